@@ -1,0 +1,6 @@
+"""A drop-in MONAI trainer that scales from one config and resumes exactly.
+
+Nothing is imported here, so that the command line answers without loading torch.
+"""
+
+__version__ = "0.1.0"

@@ -1,0 +1,37 @@
+"""The `monai-ext` command. Each subcommand imports torch only when it runs."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+
+from monai_ext import __version__
+from monai_ext.cli import check, demo, new
+from monai_ext.errors import find_ours
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand and return its exit code."""
+    parser = argparse.ArgumentParser(
+        prog="monai-ext", description="Tools around the monai_ext bundles. To train, use `python -m monai.bundle run`."
+    )
+    parser.add_argument("--version", action="version", version=f"monai_ext {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (demo, new, check):
+        summary = str(module.__doc__).splitlines()[0]
+        command = commands.add_parser(module.__name__.rsplit(".", 1)[1], help=summary, description=summary)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    try:
+        return arguments.run(arguments)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if (ours := find_ours(error)) is None:
+            raise
+        print(f"Error: {ours}", file=sys.stderr)
+        return 1

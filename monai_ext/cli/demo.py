@@ -1,0 +1,42 @@
+"""Train and evaluate a bundle on generated data, offline, in about a minute."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from monai_ext.cli.new import BUNDLES, bundle_names
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", nargs="?", default="segmentation", choices=bundle_names())
+    parser.add_argument("--output-dir", "--output_dir", type=Path, help="by default runs/demo/BUNDLE")
+    parser.add_argument("--max-epochs", "--max_epochs", type=int, default=6)
+
+
+def _generate(bundle: str, folder: Path) -> list[str]:
+    """Write the demo's data, and return the settings that go with it."""
+    from monai_ext.data.phantoms import write_phantoms
+
+    write_phantoms(folder, 30)
+    return ["--epoch_length", "60", "--val_interval", "2"]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    output = arguments.output_dir or Path("runs", "demo", arguments.bundle)
+    configs = BUNDLES / arguments.bundle / "configs"
+    training = [*_generate(arguments.bundle, output / "data"), "--max_epochs", str(arguments.max_epochs)]
+    train, evaluate = str(configs / "train.json"), str(configs / "evaluate.json")
+    for config, extra in ((train, training), (repr([train, evaluate]), [])):
+        command = ["-m", "monai.bundle", "run", "--config_file", config]
+        command += ["--dataset_dir", str(output / "data"), "--output_dir", str(output), *extra]
+        print(f"$ python {shlex.join(command)}", flush=True)
+        if code := subprocess.call([sys.executable, "-W", "ignore:parsing config_file", *command]):
+            return code
+    print(
+        f"The model is in {output / 'models'}, its scores in {output / 'eval'}, its results in {output / 'predictions'}."
+    )
+    return 0

@@ -1,0 +1,37 @@
+"""Copy a bundle into a folder of your own."""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+from pathlib import Path
+
+from monai_ext.errors import SettingError
+from monai_ext.files import write_error
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+BUNDLES = _PACKAGE / "bundles" if (_PACKAGE / "bundles").is_dir() else _PACKAGE.parent / "bundles"  # else a checkout
+
+
+def bundle_names() -> list[str]:
+    return sorted(path.parents[1].name for path in BUNDLES.glob("*/configs/train.json"))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", choices=bundle_names())
+    parser.add_argument("folder", type=Path, help="a new or empty folder")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    source, target = BUNDLES / arguments.bundle, arguments.folder
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise SettingError(f"{target} exists and is not an empty folder. Choose another.")
+    try:
+        for part in ("configs", "docs"):
+            shutil.copytree(source / part, target / part)
+        shutil.copy(source / "LICENSE", target)
+    except OSError as error:
+        raise write_error(target, error) from error
+    print(f"Train with:\n  python -m monai.bundle run --config_file {target / 'configs' / 'train.json'} ", end="")
+    print("--dataset_dir DATA --output_dir OUTPUT")
+    return 0

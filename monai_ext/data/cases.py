@@ -1,0 +1,83 @@
+"""Names for the items of a data set, for messages, and a digest that tells two data sets apart."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import Dataset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+_SAMPLED_VALUES = 4096
+
+
+def _record(dataset: Any, index: int) -> Any:
+    """The item as it is listed, before any file is read."""
+    if isinstance(dataset, Subset):
+        return _record(dataset.dataset, dataset.indices[index])
+    if isinstance(dataset, Dataset):
+        return _record(dataset.data, index)
+    if hasattr(dataset, "record"):
+        return dataset.record(index)
+    return dataset[index] if isinstance(dataset, list | tuple) else None
+
+
+def describe_case(dataset: Any, index: int) -> str:
+    """Name item `index` without loading it: its `name` if it has one, and its files.
+
+    A source that loads in `__getitem__` takes part by offering `record(index)`, a dictionary of names and paths.
+    """
+    record = _record(dataset, index)
+    if not isinstance(record, Mapping):
+        record = {"image": record}
+    name = record["name"] if isinstance(record.get("name"), str) else f"item {index}"
+    listed = [v for key, value in record.items() if key != "name" for v in (value if type(value) is list else [value])]
+    paths = [str(v) for v in listed if isinstance(v, os.PathLike) or (isinstance(v, str) and "." in v)]
+    return f"{name} ({', '.join(paths)})" if paths else name
+
+
+def _contents(node: Any) -> Iterator[str]:
+    if hasattr(node, "fingerprint"):
+        yield node.fingerprint()
+    elif isinstance(node, Subset):
+        yield repr(np.asarray(node.indices).tolist()) + fingerprint(node.dataset)
+    elif isinstance(node, Dataset):
+        yield from _contents(node.data)
+    elif isinstance(node, ConcatDataset | TensorDataset):
+        yield from _contents(node.datasets if isinstance(node, ConcatDataset) else node.tensors)
+    elif isinstance(node, Mapping):
+        yield from _contents([node[key] for key in sorted(node, key=str)])
+    elif isinstance(node, list | tuple):
+        for item in node:
+            yield from _contents(item)
+    elif isinstance(node, np.ndarray | torch.Tensor):
+        flat = node.reshape(-1)
+        sample = repr((tuple(node.shape), flat[:: len(flat) // _SAMPLED_VALUES + 1].tolist()))
+        yield hashlib.blake2b(sample.encode(), digest_size=8).hexdigest()
+    elif isinstance(node, str | os.PathLike | int | float):
+        yield str(node)
+    elif isinstance(node, Sized):
+        yield f"{len(node)} items"
+
+
+def listed_paths(dataset: Any) -> set[str]:
+    """The file paths that a data set lists."""
+    return {text for text in _contents(dataset) if os.sep in text}
+
+
+def fingerprint(dataset: Any) -> str:
+    """A short digest of what a data set lists, without reading its files.
+
+    The folder that all paths share is left out, so that a moved data set stays the same. Arrays are sampled.
+    A source of an unknown kind counts by its length, unless it offers `fingerprint()`.
+    """
+    contents = list(_contents(dataset))
+    root = os.path.dirname(os.path.commonprefix([text for text in contents if os.sep in text]))
+    root = root if len(dataset) > 1 else os.path.dirname(root)
+    listing = "\0".join(text.removeprefix(root).lstrip(os.sep) for text in contents)
+    digest = hashlib.blake2b(listing.encode(errors="replace"), digest_size=6)
+    return f"{len(dataset)} items, digest {digest.hexdigest()}"

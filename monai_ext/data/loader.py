@@ -1,0 +1,157 @@
+"""The loader whose position is one integer."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sized
+from typing import Any
+
+import torch
+from monai.data import list_data_collate
+from torch.utils.data import DataLoader, IterableDataset
+
+from monai_ext import settings
+from monai_ext.data.cases import describe_case
+from monai_ext.data.fetch import BatchFetcher, start_worker
+from monai_ext.data.sampler import Order, Share, StreamOrder
+from monai_ext.errors import DataError, SettingError
+from monai_ext.runtime import World, current_world
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+class KeyedLoader:
+    """A loader whose batches, with their augmentations, depend on the seed and the step alone.
+
+    The data is an endless stream of shuffled passes, cut into full batches; iterating gives the next pass's worth of
+    them. Every draw for a sample (MONAI's random transforms; the torch, NumPy and `random` globals) is keyed by its
+    position in the stream, so neither the number of workers nor of processes changes a global batch.
+
+    `SupervisedEvaluatorMGPU` reads the same loader differently: each case once, in order, `batch_size` at a time in
+    each process, with draws keyed by the case.
+
+    Args:
+        dataset: anything with a length and integer indexing.
+        batch_size: samples per step, over all processes. If it does not divide, the first ranks take one more.
+        shuffle: draw a new order for each pass.
+        seed: the key of the order and of all draws.
+        num_workers: loading processes for each rank.
+        collate_fn: MONAI's `list_data_collate` by default.
+        persistent_workers: keep the workers, and their prefetching, from one pass to the next. Turn it off for a
+            data set that changes between epochs, such as `SmartCacheDataset`.
+        worker_init_fn: called in each worker; it need not seed anything.
+        loader_kwargs: `pin_memory`, `prefetch_factor`, `timeout` or `multiprocessing_context`, as in torch.
+
+    Attributes:
+        step: the number of batches handed out so far, which is all of the loader's state. Set it to seek.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 1,
+        shuffle: bool = True,
+        *,
+        seed: int = 0,
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        persistent_workers: bool = True,
+        worker_init_fn: Callable[[int], None] | None = None,
+        **loader_kwargs: Any,
+    ) -> None:
+        if isinstance(dataset, IterableDataset) or not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
+            raise SettingError(
+                f"KeyedLoader needs a data set with a length and indexing, got {type(dataset).__name__}."
+            )
+        loader_kwargs.pop("drop_last", None)  # no training batch is ever short
+        if unknown := set(loader_kwargs) - {"pin_memory", "prefetch_factor", "timeout", "multiprocessing_context"}:
+            raise SettingError(
+                f"KeyedLoader orders and shards the data itself and takes no {', '.join(sorted(unknown))}. "
+                "Remove that, or give the trainer a plain DataLoader."
+            )
+        self.dataset = dataset
+        self.batch_size = settings.integer("batch_size", batch_size)
+        self.seed = settings.integer("seed", seed, 0)
+        self.num_workers = settings.integer("num_workers", num_workers, 0)
+        self.collate_fn = collate_fn or list_data_collate
+        self.persistent_workers = persistent_workers
+        self.worker_init_fn = worker_init_fn
+        self.loader_kwargs = loader_kwargs
+        self.order: Order = StreamOrder(len(dataset), self.batch_size, self.seed, settings.flag("shuffle", shuffle))
+        self.step = 0
+        self._world: World | None = None
+        self._stream: Iterator[Any] | None = None
+        self._stream_step = 0
+
+    def __repr__(self) -> str:
+        return f"KeyedLoader({len(self.dataset)} items, batch_size={self.batch_size}, seed={self.seed})"
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def bound(self, world: World, order: Order | None = None) -> KeyedLoader:
+        """A copy at step 0 that serves one rank of `world`, in another `order` if that is given."""
+        loader = copy.copy(self)
+        loader.step, loader._stream, loader._world = 0, None, world
+        loader.order = self.order if order is None else order
+        return loader
+
+    def share(self, step: int) -> Share:
+        """This rank's part of a step. Steps count from 0 here; the trainer's iteration is one more."""
+        world = self._world or current_world()
+        return self.order.share(step, world.rank, world.size)
+
+    def cases(self, step: int) -> list[str]:
+        """The names and files of this rank's samples in a step."""
+        return [describe_case(self.dataset, index) for index in self.share(step).indices]
+
+    def batch_at(self, step: int) -> Any:
+        """Rebuild this rank's batch of any step, augmentations included, without moving the loader."""
+        return self._checked(BatchFetcher(self.dataset, self.collate_fn)[self.share(step)])
+
+    def _checked(self, batch: Any) -> Any:
+        if isinstance(batch, DataError):
+            self.close()
+            raise batch
+        return batch
+
+    def _open(self, end: int) -> Iterator[Any]:
+        world, order = self._world or current_world(), self.order
+        steps = itertools.count(self.step) if self.persistent_workers else range(self.step, end)
+        shares = (order.share(step, world.rank, world.size) for step in steps)
+        fetcher = BatchFetcher(self.dataset, self.collate_fn)
+        options = (
+            self.loader_kwargs if self.num_workers else {"pin_memory": self.loader_kwargs.get("pin_memory", False)}
+        )
+        loader = DataLoader(
+            fetcher,
+            batch_size=None,
+            sampler=shares,
+            num_workers=self.num_workers,
+            collate_fn=_unchanged,
+            worker_init_fn=functools.partial(start_worker, self.worker_init_fn),
+            generator=torch.Generator(),  # or torch draws the workers' seed from the global generator
+            **options,
+        )
+        return iter(loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        if len(self) == 0:
+            return
+        end = (self.step // len(self) + 1) * len(self)
+        while self.step < end:
+            if self._stream is None or self._stream_step != self.step:
+                self._stream = self._open(end)
+            batch = self._checked(next(self._stream))
+            self._stream_step = self.step = self.step + 1
+            if self.step == end and not self.persistent_workers:
+                self.close()
+            yield batch
+
+    def close(self) -> None:
+        """Stop the workers. Iterating starts them again, at the same step."""
+        self._stream = None

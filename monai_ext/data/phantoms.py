@@ -1,0 +1,52 @@
+"""Generated abdominal CT phantoms with named organs, for demos and tests."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+from scipy import ndimage
+
+from monai_ext.files import PathLike, atomic_write, write_json
+
+# name: label value, Hounsfield units, then the centre and radii of each part, as shares of the half field of view
+_ORGANS = {
+    "liver": (1, 110, [((0.38, 0.18, 0.25), (0.40, 0.42, 0.55))]),
+    "spleen": (2, 160, [((-0.52, 0.12, 0.35), (0.22, 0.28, 0.38))]),
+    "kidney": (5, 220, [((0.42, -0.36, -0.42), (0.17, 0.19, 0.36)), ((-0.42, -0.36, -0.36), (0.17, 0.19, 0.36))]),
+    "spine": (8, 600, [((0.0, -0.48, 0.0), (0.16, 0.17, 4.0))]),
+}
+PHANTOM_LABELS = {"background": 0, **{name: organ[0] for name, organ in _ORGANS.items()}}
+
+
+def make_phantom(seed: int, shape: Sequence[int] = (36, 32, 24), noise: float = 12.0) -> tuple[np.ndarray, np.ndarray]:
+    """Return an image in Hounsfield units (int16) and its label map (uint8), both (X, Y, Z) in RAS+ order."""
+    rng = np.random.RandomState(seed)
+    axes = np.stack(np.meshgrid(*[np.linspace(-1, 1, side) for side in shape], indexing="ij"), axis=-1)
+
+    def ellipsoid(centre: Sequence[float], radii: Sequence[float]) -> np.ndarray:
+        moved = (axes - centre - rng.uniform(-0.05, 0.05, 3)) / (radii * rng.uniform(0.88, 1.12, 3))
+        return np.square(moved).sum(axis=-1) < 1
+
+    body = ellipsoid((0, 0, 0), (0.95, 0.85, 6.0))
+    image, label = np.where(body, -60.0, -1000.0), np.zeros(shape, np.uint8)
+    texture = ndimage.gaussian_filter(rng.standard_normal(shape), max(shape) / 40)
+    for value, units, parts in _ORGANS.values():
+        for centre, radii in parts:
+            inside = ellipsoid(centre, radii) & body
+            image[inside], label[inside] = units + rng.uniform(-15, 15), value
+    image = ndimage.gaussian_filter(image + 15 * body * texture / texture.std(), 0.5)
+    return np.rint(image + noise * rng.standard_normal(shape)).astype(np.int16), label
+
+
+def write_phantoms(folder: PathLike, count: int, shape: Sequence[int] = (36, 32, 24), seed: int = 0) -> Path:
+    """Write `count` phantoms with 8 mm voxels as `images/`, `labels/` and a dataset.json, and return the folder."""
+    folder = Path(folder)
+    for number in range(count):
+        for kind, array in zip(("images", "labels"), make_phantom(seed + number, shape), strict=True):
+            with atomic_write(folder / kind / f"phantom_{number:03d}.nii", durable=False) as file:
+                file.write(nib.Nifti1Image(array, np.diag([8.0, 8.0, 8.0, 1.0])).to_bytes())
+    write_json(folder / "dataset.json", {"channel_names": {"0": "CT"}, "labels": PHANTOM_LABELS})
+    return folder

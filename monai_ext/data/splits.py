@@ -1,0 +1,122 @@
+"""Which cases train and which validate."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from monai_ext import settings
+from monai_ext.errors import DataError, SettingError, some
+from monai_ext.files import PathLike, fold, locate, read_json
+from monai_ext.seeding import derive_seed
+
+FOLDS = 5
+_OWN_FILES = ("splits_final.json", "split.json")
+_FORM = '{"train": [names], "val": [names]}, or a list of such folds'
+
+logger = logging.getLogger(__name__)
+
+
+class Split(NamedTuple):
+    """Case names in data set order, a few words on where the split comes from, and what is wrong with it."""
+
+    train: list[str]
+    validation: list[str]
+    source: str
+    problems: tuple[str, ...] = ()
+
+
+def _resolve(entry: Any, known: Mapping[str, str]) -> str | None:
+    """Match a name, file name or path to a case: with or without folders, endings and a channel number."""
+    if isinstance(entry, Mapping):
+        entry = entry.get("image", entry.get("name"))
+    text = fold(str(entry).strip().replace("\\", "/"))
+    for name in (text, text.rsplit("/", 1)[-1]):
+        for _ in range(3):
+            if found := known.get(name) or known.get(name.removesuffix("_0000")):
+                return found
+            name = name.rsplit(".", 1)[0]
+    return None
+
+
+def read_split(path: PathLike, number: int, names: Sequence[str]) -> Split:
+    """Read fold `number` of a split file. Cases that it does not name are left out."""
+    content = read_json(path)
+    folds = content if isinstance(content, list) else [content]
+    if number >= len(folds):
+        raise SettingError(f"fold is {number}, but {path} holds {len(folds)}, counted from 0.")
+    sides = (
+        {key.strip().lower(): value for key, value in folds[number].items()} if isinstance(folds[number], dict) else {}
+    )
+    listed = sides.get("train", sides.get("training", [])), sides.get("val", sides.get("validation"))
+    if not all(isinstance(side, list) for side in listed):
+        raise DataError(f"{path} must hold {_FORM}.")
+    known, problems = {fold(name): name for name in names}, []
+    train, validation = ({_resolve(entry, known) for entry in side or ()} - {None} for side in listed)
+    if unknown := [str(entry) for side in listed for entry in side or () if _resolve(entry, known) is None]:
+        problems.append(f"{path} names cases that the data set lacks: {some(unknown)}. Correct or remove them.")
+    if both := [name for name in names if name in train and name in validation]:
+        problems.append(f"{path} has cases on both sides: {some(both)}. Keep each on one side.")
+    source = f"{path}, fold {number}" if isinstance(content, list) else str(path)
+    return Split([n for n in names if n in train], [n for n in names if n in validation], source, tuple(problems))
+
+
+def seeded_split(names: Sequence[str], number: int, seed: int) -> Split:
+    """Hold out every fifth case of a seeded order; the five folds together cover all cases."""
+    if number >= FOLDS:
+        raise SettingError(f"fold is {number}, but without a split_file there are the folds 0 to {FOLDS - 1}.")
+    held_out = set(sorted(names, key=lambda name: derive_seed(seed, "split", fold(name)))[number::FOLDS])
+    source = f"seed {seed}, fold {number} of {FOLDS}"
+    return Split([n for n in names if n not in held_out], [n for n in names if n in held_out], source)
+
+
+def choose_split(
+    root: Path,
+    names: Sequence[str],
+    split_file: PathLike | None,
+    number: int | None,
+    seed: int,
+    own: Sequence[str] = (),
+) -> Split:
+    """Use `split_file`; else the data set's `own` validation cases or split file; else a seeded split."""
+    number = settings.integer("fold", settings.literal(number) or 0, 0)
+    if settings.literal(split_file) not in (None, ""):
+        path = Path(str(split_file)).expanduser()
+        return read_split(path if path.exists() or not (root / path).exists() else root / path, number, names)
+    if own:
+        if number:
+            raise SettingError(f"fold is {number}, but the data set has one split of its own. Give a split_file.")
+        held_out = set(own)
+        return Split([n for n in names if n not in held_out], [n for n in names if n in held_out], "the data set's own")
+    for name in _OWN_FILES:
+        if (path := locate(root, name)).is_file():
+            return read_split(path, number, names)
+    return seeded_split(names, number, seed)
+
+
+def recall_split(
+    root: Path,
+    names: Sequence[str],
+    split_file: PathLike | None,
+    number: int | None,
+    seed: int,
+    trained: Sequence[str],
+    validated: Sequence[str],
+) -> Split:
+    """The cases to evaluate a model on, as a split with no training side.
+
+    A given `split_file` or fold decides. Else they are the cases that the model was `validated` on or, if the data set
+    has none of those, all that it was not `trained` on.
+    """
+    seen, held_out = {fold(name) for name in trained}, {fold(name) for name in validated}
+    if settings.literal(split_file) or settings.literal(number) is not None:
+        split = choose_split(root, names, split_file, number, seed)._replace(train=[])
+    elif known := [name for name in names if fold(name) in held_out]:
+        split = Split([], known, "those that the model was validated on")
+    else:
+        split = Split([], [name for name in names if fold(name) not in seen], "all that the model was not trained on")
+    if leaked := [name for name in split.validation if fold(name) in seen]:
+        logger.warning("The model was trained on cases named %s, so the scores may flatter it.", some(leaked))
+    return split

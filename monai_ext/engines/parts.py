@@ -1,0 +1,145 @@
+"""Finding what is attached to an engine and has state, stock MONAI and Ignite handlers included."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import ignite.distributed as idist
+from ignite.base import Serializable
+from ignite.engine import Engine
+from ignite.handlers import Checkpoint, DiskSaver
+from ignite.metrics import Metric
+from monai.metrics import Cumulative
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from monai_ext.engines.checkpoint import encode
+from monai_ext.errors import ResumeError
+from monai_ext.weights import unwrap
+
+_HELD_TYPES = (LRScheduler, Serializable, nn.Module)  # Serializable covers engines, Checkpoint and EarlyStopping
+
+
+def _has_state(item: Any) -> bool:
+    return hasattr(item, "state_dict") and hasattr(item, "load_state_dict") and not inspect.isclass(item)
+
+
+def attached(engine: Engine) -> Iterator[Any]:
+    """The objects behind an engine's event handlers, and the arguments that they were registered with."""
+    for name in sorted(engine._event_handlers, key=str):
+        for function, args, kwargs in engine._event_handlers[name]:
+            function = inspect.unwrap(function)
+            if isinstance(function, functools.partial):
+                function, args = function.func, (*args, *function.args, *function.keywords.values())
+            yield getattr(function, "__self__", function)
+            yield from (item for item in (*args, *kwargs.values()) if isinstance(item, LRScheduler | Engine))
+
+
+def _held(owner: Any) -> list[Any]:
+    """The stateful things that a handler refers to."""
+    if inspect.isfunction(owner):
+        try:
+            used = inspect.getclosurevars(owner)
+        except ValueError:  # a variable that has no value yet
+            return []
+        named = sorted({**used.globals, **used.nonlocals}.items())
+        return [item for _, item in named if isinstance(item, LRScheduler | Engine)]
+    return [item for item in getattr(owner, "__dict__", {}).values() if isinstance(item, _HELD_TYPES)]
+
+
+class EngineState:
+    """An engine's best score and latest metrics."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    def state_dict(self) -> dict[str, Any]:
+        state, metrics = self.engine.state, {}
+        for name, value in state.metrics.items():
+            with contextlib.suppress(ResumeError):  # a metric may be any object, and is computed again anyway
+                encode(value, name)
+                metrics[name] = value
+        keys = ["best_metric", "best_metric_epoch", *self.engine.state_dict_user_keys]
+        return {"metrics": metrics, **{key: getattr(state, key) for key in keys if hasattr(state, key)}}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for key, value in saved.items():
+            setattr(self.engine.state, key, value)
+
+
+class MetricState:
+    """What a metric has gathered on this rank so far. Ignite's own `state_dict` is a collective."""
+
+    def __init__(self, metric: Metric) -> None:
+        inner = getattr(metric, "metric_fn", None)
+        self.owner = inner if isinstance(inner, Cumulative) else metric
+        keys = ("_buffers",) if isinstance(inner, Cumulative) else getattr(metric, "_state_dict_all_req_keys", ())
+        self.keys = [key for key in keys if not isinstance(getattr(self.owner, key, None), Metric)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: getattr(self.owner, key) for key in self.keys if hasattr(self.owner, key)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for key, value in saved.items():
+            setattr(self.owner, key, value)
+
+
+def _make_safe(checkpoint: Checkpoint) -> None:
+    """Make a stock saver write atomically, never delete a file that it is about to replace, and bear a replay."""
+    saver = checkpoint.save_handler
+    if not isinstance(saver, DiskSaver):
+        return
+
+    def remove(filename: str) -> None:
+        if getattr(saver, "filename", None) is None and idist.get_rank() == saver.save_on_rank:
+            (saver.dirname / filename).unlink(missing_ok=True)
+
+    saver._atomic = True
+    vars(saver)["remove"] = remove
+
+
+def find_parts(trainer: Engine, also: Iterable[Any], known: Iterable[Any]) -> dict[str, Any]:
+    """Name everything stateful that hangs on the trainer or on the engines that it runs.
+
+    Names are a class and a count, so that adding a handler of another kind does not shift them.
+
+    Args:
+        trainer: where the search starts.
+        also: further objects to look at.
+        known: objects that are saved separately.
+    """
+    parts: dict[str, Any] = {}
+    seen, counts = {id(item) for item in known}, Counter[str]()
+
+    def visit(item: Any, engine: Engine) -> None:
+        item = unwrap(item) if isinstance(item, nn.Module) else item
+        if id(item) in seen or (isinstance(item, Metric) and engine is not trainer):
+            return
+        seen.add(id(item))
+        if isinstance(item, Checkpoint):
+            _make_safe(item)
+        if not _has_state(item):
+            for held in _held(item):
+                visit(held, engine)
+            return
+        kind = "Trainer" if item is trainer else "Evaluator" if isinstance(item, Engine) else type(item).__name__
+        name = f"{kind}.{counts[kind]}"
+        counts[kind] += 1
+        if isinstance(item, Engine):
+            parts[name] = EngineState(item)
+            for owner in attached(item):
+                visit(owner, item)
+        else:
+            parts[name] = MetricState(item) if isinstance(item, Metric) else item
+            for held in _held(item):
+                if isinstance(held, Engine):
+                    visit(held, engine)
+
+    for start in (trainer, *also):
+        visit(start, trainer)
+    return parts

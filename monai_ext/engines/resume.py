@@ -1,0 +1,263 @@
+"""Saving a trainer's whole state between steps, and continuing from it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+from monai.handlers import ValidationHandler
+
+from monai_ext import settings
+from monai_ext.data.cases import fingerprint
+from monai_ext.data.loader import KeyedLoader
+from monai_ext.devices import CPU
+from monai_ext.engines.checkpoint import CheckpointFolder, decode, encode
+from monai_ext.engines.parts import EngineState, MetricState, attached, find_parts
+from monai_ext.engines.preemption import Preempted, StopRequest, describe
+from monai_ext.errors import ResumeError, some
+from monai_ext.files import PathLike, remove_partial_files
+from monai_ext.locking import locked
+
+logger = logging.getLogger(__name__)
+
+
+def check_identity(saved: Mapping[str, Any], identity: Mapping[str, Any], folder: PathLike) -> None:
+    """Refuse to continue a run under settings that would make it another run."""
+    changes = [
+        f"  {name}: was {saved[name]}, now {value}"
+        for name, value in identity.items()
+        if saved.get(name, value) != value
+    ]
+    if changes:
+        raise ResumeError(
+            "\n".join([f"The run in {folder} cannot be continued, because these differ:", *changes])
+            + "\nTo continue it, restore them. To start afresh, choose another output_dir (checkpoint_dir in a script)."
+            f"\nTo fine-tune, do that and add --init_weights {CheckpointFolder(folder).newest} "
+            "(monai_ext.engines.load_weights in a script). Nothing was changed."
+        )
+
+
+class Resumer:
+    """Checkpoints a `SupervisedTrainerMGPU`; its arguments are described there.
+
+    State is saved just before a batch is fetched: by then the previous step is over, and so are its epoch's scheduler
+    step and validation. It is restored at that same point, which undoes whatever the second firing of `STARTED` and
+    `EPOCH_STARTED` did, such as resetting a metric or loading initial weights.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        folder: PathLike,
+        interval: int | None,
+        seconds: float,
+        objects: Mapping[str, Any] | None,
+        identity: Mapping[str, Any] | None,
+        time_limit: float | str | None,
+    ) -> None:
+        self.trainer, self.world = trainer, trainer.world
+        self.files = CheckpointFolder(folder)
+        self.interval = None if interval is None else settings.integer("checkpoint_interval", interval)
+        self.seconds = settings.positive("checkpoint_seconds", seconds)
+        self.objects = dict(objects or {})
+        self.identity = encode({**self._own_identity(), **(identity or {})}, "identity")
+        self.stop = StopRequest(None if time_limit is None else settings.duration("time_limit", time_limit))
+        self._parts: dict[str, Any] = {}
+        self._pending: dict[str, Any] | None = None
+        self._saved_step, self._saved_time, self._saved_best = -1, 0.0, ""
+        self._exit_code = 0
+
+    def _own_identity(self) -> dict[str, Any]:
+        trainer, loader = self.trainer, self.trainer.data_loader
+        identity = {"accumulation_steps": trainer.accumulation_steps, "optimizer": type(trainer.optimizer).__name__}
+        if trainer.state.epoch_length is not None:
+            identity["epoch_length"] = trainer.state.epoch_length
+        if trainer.seed_is_given:
+            identity["seed"] = trainer.seed
+        if not isinstance(loader, KeyedLoader):
+            logger.warning("A stream cannot seek: after a resume it starts from its beginning, and is not exact.")
+            return identity
+        if trainer.seed_is_given and loader.seed != trainer.seed:
+            identity["loader's seed"] = loader.seed
+        return {
+            **identity,
+            "batch_size": loader.batch_size,
+            "data set": self.world.broadcast(fingerprint(loader.dataset)),
+        }
+
+    def _shared(self) -> dict[str, Any]:
+        """The parts that are alike on all ranks."""
+        trainer = self.trainer
+        parts = {
+            "network": trainer.module,
+            "optimizer": trainer.optimizer,
+            "scaler": trainer.scaler,
+            "ema": trainer.ema,
+        }
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def _find_parts(self) -> None:
+        trainer = self.trainer
+        named = {name: item for name, item in self.objects.items() if not isinstance(item, Engine)}
+        known = [self, trainer.module, trainer.ema and trainer.ema.network, *named.values()]
+        also = [trainer.loss_function, *trainer.batch_transforms.transforms, *self.objects.values()]
+        self._parts = {**find_parts(trainer, also, known), **{f"object.{name}": item for name, item in named.items()}}
+        scheduled = any("initial_lr" in group for group in trainer.optimizer.param_groups)
+        if scheduled and not any(hasattr(p, "last_epoch") or hasattr(p, "event_index") for p in self._parts.values()):
+            logger.warning("The optimizer's scheduler was not found among the handlers. Add it to checkpoint_objects.")
+
+    def _best(self) -> str:
+        """Changes whenever an evaluator has a new best score, and so whenever a best model may have been written."""
+        engines = [part.engine for part in self._parts.values() if isinstance(part, EngineState)]
+        return repr([getattr(engine.state, "best_metric", None) for engine in engines if engine is not self.trainer])
+
+    def _mark_saved(self) -> None:
+        self._saved_step, self._saved_time, self._saved_best = (
+            self.trainer.state.iteration,
+            time.monotonic(),
+            self._best(),
+        )
+
+    def _save(self, finished: bool) -> None:
+        trainer, state = self.trainer, self.trainer.state
+        own = {name: encode(part.state_dict(), name) for name, part in self._parts.items()}
+        ranks = self.world.gather_on_first(own)
+
+        def write() -> None:
+            content = {name: encode(part.state_dict(), name) for name, part in self._shared().items()}
+            content["network"] = decode(content["network"], CPU)  # a plain state dict, for any tool to read
+            content |= {
+                "identity": self.identity,
+                "seed": trainer.seed,
+                "iteration": state.iteration,
+                "epoch": state.epoch,
+                "steps_in_epoch": trainer.steps_in_epoch,
+                "epoch_length": state.epoch_length,
+                "max_epochs": state.max_epochs,
+                "finished": finished,
+                "skipped_in_a_row": trainer.skipped_in_a_row,
+                "has_gradient": [parameter.grad is not None for parameter in trainer.update.parameters()],
+                "ranks": ranks,
+            }
+            self.files.save(content)
+
+        self.world.on_first(write)
+        self._mark_saved()
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        trainer, device = self.trainer, self.trainer.state.device
+        same_world = len(saved["ranks"]) == self.world.size
+        own = saved["ranks"][self.world.rank if same_world else 0]
+        work = [(name, part, saved) for name, part in self._shared().items()]
+        work += [(name, part, own) for name, part in self._parts.items()]
+        for name, part, source in work:
+            if name not in source or (isinstance(part, MetricState) and not same_world):
+                continue
+            try:
+                part.load_state_dict(decode(source[name], device))
+            except (RuntimeError, ValueError, KeyError) as error:
+                raise ResumeError(
+                    f"The {name} in {self.files.folder} does not fit this run's: {' '.join(str(error).split())[:300]}\n"
+                    "Restore the earlier settings, or choose another output_dir (checkpoint_dir in a script)."
+                ) from error
+        # An optimizer treats a gradient of zero and no gradient differently.
+        for parameter, has_gradient in zip(trainer.update.parameters(), saved["has_gradient"], strict=True):
+            if has_gradient and not trainer.optim_set_to_none and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        trainer.skipped_in_a_row = saved["skipped_in_a_row"]
+        self._mark_saved()
+
+    def _begin(self) -> bool:
+        """Load the checkpoint, if there is one. False when nothing is left to do."""
+        trainer, state = self.trainer, self.trainer.state
+        self._find_parts()
+        saved = self.world.on_first(self.files.load)
+        if saved is None:
+            return True
+        check_identity(saved["identity"], self.identity, self.files.folder)
+        done = saved["finished"] and state.max_epochs <= saved["max_epochs"]
+        if not done and saved["epoch"] > state.max_epochs:
+            raise ResumeError(
+                f"The run in {self.files.folder} is in epoch {saved['epoch']}, past max_epochs {state.max_epochs}. "
+                "Raise max_epochs, or choose another output_dir (checkpoint_dir in a script)."
+            )
+        state.epoch_length = saved["epoch_length"]
+        trainer.seek(saved["iteration"], saved["epoch"], saved["steps_in_epoch"], saved["seed"])
+        self._restore(saved)
+        if done:
+            state.epoch = saved["epoch"]
+            logger.warning(
+                "The run in %s is already finished (%d epochs, %d steps): nothing to do. Raise max_epochs to continue it.",
+                *(self.files.folder, saved["epoch"], saved["iteration"]),
+            )
+            return False
+        if new := [name for name in (*self._shared(), *self._parts) if name not in {**saved, **saved["ranks"][0]}]:
+            logger.warning("The checkpoint has no state for %s, which start afresh.", some(new))
+        if len(saved["ranks"]) != self.world.size:
+            logger.info("The run had %d processes and now has %d.", len(saved["ranks"]), self.world.size)
+        logger.info("Resuming from step %d (epoch %d) in %s.", saved["iteration"], saved["epoch"], self.files.folder)
+        self._pending = saved
+        for handler in list(attached(trainer)):  # exec_at_start had its turn in the first process
+            if isinstance(handler, ValidationHandler) and trainer.has_event_handler(handler, Events.STARTED):
+                trainer.remove_event_handler(handler, Events.STARTED)
+        return True
+
+    def _started(self) -> None:
+        if self._pending is not None and self.trainer.state.epoch == self._pending["epoch"]:
+            self._restore(self._pending)  # it was saved at the end of a run, before the next epoch had started
+            self._pending = None
+
+    def _before_batch(self) -> None:
+        trainer, step = self.trainer, self.trainer.state.iteration
+        if self._pending is not None:
+            self._restore(self._pending)
+            self._pending = None
+        if step == self._saved_step or trainer.steps_in_epoch % trainer.accumulation_steps:
+            return
+        by_steps = (
+            step // self.interval > self._saved_step // self.interval if self.interval else not trainer.steps_in_epoch
+        )
+        due = by_steps or time.monotonic() - self._saved_time >= self.seconds or self._best() != self._saved_best
+        exit_code = self.stop.exit_code()
+        due_anywhere, stop_anywhere = self.world.sum([due, exit_code])
+        if due_anywhere or stop_anywhere:
+            self._save(finished=False)
+        if stop_anywhere:
+            self._exit_code = max(self.world.gather(exit_code))
+            trainer.should_terminate = "skip_completed"
+
+    def _completed(self) -> None:
+        self._save(finished=True)
+
+    @contextlib.contextmanager
+    def running(self, continued: bool) -> Iterator[bool]:
+        """Hold the folder and checkpoint the run inside. Yields whether there is anything to run.
+
+        Args:
+            continued: the engine was only interrupted, and has all its state in memory.
+        """
+        trainer, self._exit_code = self.trainer, 0
+        with contextlib.ExitStack() as stack:
+
+            def claim() -> None:
+                stack.enter_context(locked(self.files.folder))
+                remove_partial_files(self.files.folder, exclusive=True)
+
+            self.world.on_first(claim)
+            stack.enter_context(self.stop.listening())
+            has_work = continued or self._begin()
+            stack.enter_context(trainer.add_event_handler(Events.STARTED, self._started))
+            stack.enter_context(trainer.add_event_handler(Events.GET_BATCH_STARTED, self._before_batch))
+            stack.enter_context(trainer.add_event_handler(Events.COMPLETED, self._completed))
+            yield has_work
+        if self._exit_code:
+            logger.warning(
+                "Stopped by %s after step %d, which is saved in %s. Run the same command again to continue.",
+                *(describe(self._exit_code), trainer.state.iteration, self.files.folder),
+            )
+            raise Preempted(self._exit_code)

@@ -1,0 +1,377 @@
+"""The trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import logging
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+from ignite.metrics import Metric
+from monai.engines import IterationEvents, SupervisedTrainer, Workflow, default_metric_cmp_fn, default_prepare_batch
+from monai.inferers import Inferer
+from monai.utils import CommonKeys as Keys
+from torch.nn.parallel import DistributedDataParallel
+
+from monai_ext import settings
+from monai_ext.data.loader import KeyedLoader
+from monai_ext.data.sampler import Share
+from monai_ext.data.sharding import training_loader
+from monai_ext.devices import DeviceSpec
+from monai_ext.engines import batches, parallel
+from monai_ext.engines.ema import WeightAverage
+from monai_ext.engines.precision import Precision
+from monai_ext.engines.ranks import attach_all
+from monai_ext.engines.resume import Resumer
+from monai_ext.engines.sync_norm import synchronize_batch_norm
+from monai_ext.engines.update import Update
+from monai_ext.errors import NonFiniteError, SettingError, some
+from monai_ext.files import PathLike
+from monai_ext.runtime import Runtime
+from monai_ext.seeding import derive_seed, seed_globals
+from monai_ext.weights import unwrap
+
+logger = logging.getLogger(__name__)
+
+
+class SupervisedTrainerMGPU(SupervisedTrainer):
+    """`SupervisedTrainer` for one device, DataParallel and DistributedDataParallel, with exact resume.
+
+    Arguments that are not listed here are MONAI's. A step is one iteration of the engine.
+
+    Args:
+        train_data_loader: a `KeyedLoader`, whose batch size is global, or a plain loader, whose batch size counts per
+            process and whose batches are dealt out to the ranks.
+        device: nothing (choose), one device, or a list of ids, strings or devices. Several mean DataParallel.
+        iteration_update: replaces the step, and with it accumulation, clipping and the guard against non-finite values.
+        amp: false, true (the device's usual type), "fp16", "bf16", or "auto" (on CUDA only).
+        distributed: nothing (follow the launcher), true or false.
+        accumulation_steps: steps per optimizer update. All samples weigh the same, in an epoch's short last window too.
+        max_grad_norm: clip the gradients to this total norm.
+        ema: a `WeightAverage`, or the decay for a new one.
+        sync_batch_norm: take batch statistics over all ranks.
+        channels_last: use that memory layout for kernels and inputs.
+        batch_transform: one or a list of transforms of the whole batch, run on the device.
+        ddp_kwargs: arguments for DistributedDataParallel, such as `find_unused_parameters`.
+        shard_data: false says that each rank's plain loader holds its own data already.
+        seed: keys each step's draws, such as dropout. By default the `KeyedLoader`'s, else torch's initial seed.
+        max_skipped_steps: this many non-finite updates in a row raise `NonFiniteError`.
+        checkpoint_dir: save checkpoints there, and resume from them when `run` is called.
+        checkpoint_interval: steps between checkpoints; by default one per epoch. A new best score also causes one.
+        checkpoint_seconds: the longest time between checkpoints.
+        checkpoint_objects: name -> object with `state_dict` and `load_state_dict`, for state that no handler holds.
+        identity: name -> plain value; a run whose values differ from its checkpoint's is refused.
+        time_limit: seconds or HH:MM:SS from now, after which training saves and exits with code 75.
+
+    Attributes:
+        net: the wrapped network, which is also `network`.
+        module: the bare network.
+        devices_: this process's devices.
+        world: the ranks, and collectives over them.
+    """
+
+    def __init__(
+        self,
+        max_epochs: int,
+        train_data_loader: Iterable[Any],
+        network: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loss_function: Callable[..., torch.Tensor],
+        device: DeviceSpec = None,
+        epoch_length: int | None = None,
+        non_blocking: bool = False,
+        iteration_update: Callable[[Engine, Any], Any] | None = None,
+        inferer: Inferer | None = None,
+        postprocessing: Any = None,
+        key_train_metric: dict[str, Metric] | None = None,
+        additional_metrics: dict[str, Metric] | None = None,
+        train_handlers: Sequence[Any] | None = None,
+        amp: bool | str = False,
+        distributed: bool | None = None,
+        *,
+        prepare_batch: Callable[..., Any] = default_prepare_batch,
+        metric_cmp_fn: Callable[[float, float], bool] = default_metric_cmp_fn,
+        event_names: list[Any] | None = None,
+        event_to_attr: dict[Any, str] | None = None,
+        decollate: bool = True,
+        optim_set_to_none: bool = False,
+        to_kwargs: dict[str, Any] | None = None,
+        amp_kwargs: dict[str, Any] | None = None,
+        compile: bool = False,
+        compile_kwargs: dict[str, Any] | None = None,
+        accumulation_steps: int = 1,
+        max_grad_norm: float | None = None,
+        ema: WeightAverage | float | None = None,
+        sync_batch_norm: bool = False,
+        channels_last: bool = False,
+        batch_transform: Callable[[Any], Any] | Sequence[Any] | None = None,
+        ddp_kwargs: dict[str, Any] | None = None,
+        shard_data: bool = True,
+        seed: int | None = None,
+        max_skipped_steps: int = 5,
+        checkpoint_dir: PathLike | None = None,
+        checkpoint_interval: int | None = None,
+        checkpoint_seconds: float = 600.0,
+        checkpoint_objects: Mapping[str, Any] | None = None,
+        identity: Mapping[str, Any] | None = None,
+        time_limit: float | str | None = None,
+    ) -> None:
+        epoch_length, max_grad_norm, ema, checkpoint_dir, checkpoint_interval, time_limit = map(
+            settings.literal, (epoch_length, max_grad_norm, ema, checkpoint_dir, checkpoint_interval, time_limit)
+        )
+        if checkpoint_dir is None and (checkpoint_interval or checkpoint_objects or time_limit):
+            raise SettingError("checkpoint_interval, checkpoint_objects and time_limit need a checkpoint_dir.")
+        runtime = Runtime(device, distributed)
+        self.world, self.devices_ = runtime.world, runtime.devices
+        self.precision = Precision(amp, runtime.device, amp_kwargs)
+        self.channels_last = settings.flag("channels_last", channels_last)
+        self.max_skipped_steps = settings.integer("max_skipped_steps", max_skipped_steps)
+        self.batch_transforms = batches.BatchTransforms(batch_transform)
+        self.skipped_in_a_row = self._epoch_start = 0
+        self._stop_wanted, self._made_step = [0, 0], False
+        self._suspects: list[tuple[int, bool]] = []
+
+        if seed is None and isinstance(train_data_loader, KeyedLoader):
+            seed = train_data_loader.seed
+        self.seed_is_given = seed is not None
+        self.seed = self.world.broadcast(torch.initial_seed() if seed is None else settings.integer("seed", seed, 0))
+        # With nothing to share or to resume, a plain loader and the global generators are left as MONAI has them.
+        self._keyed = self.seed_is_given or self.world.size > 1 or checkpoint_dir is not None
+        self._given_loader, self._shard_data = train_data_loader, settings.flag("shard_data", shard_data)
+
+        self.module = parallel.place(unwrap(network), runtime.device, self.channels_last)
+        if isinstance(loss_function, torch.nn.Module):
+            loss_function.to(runtime.device)
+        self.net = self._wrap(network, runtime, settings.flag("sync_batch_norm", sync_batch_norm), ddp_kwargs)
+        self._ddp = next((m for m in self.net.modules() if isinstance(m, DistributedDataParallel)), None)
+        self._own_update = iteration_update
+        super().__init__(
+            device=runtime.device,
+            max_epochs=settings.integer("max_epochs", max_epochs),
+            train_data_loader=self._fit(train_data_loader),
+            network=self.net,
+            optimizer=optimizer,
+            loss_function=loss_function,
+            epoch_length=None if epoch_length is None else settings.integer("epoch_length", epoch_length, 0),
+            non_blocking=non_blocking,
+            prepare_batch=prepare_batch,
+            iteration_update=None if iteration_update is None else self._run_own_update,
+            inferer=inferer,
+            postprocessing=postprocessing,
+            metric_cmp_fn=metric_cmp_fn,
+            amp=self.precision.enabled,
+            event_names=None if event_names is None else list(event_names),
+            event_to_attr=event_to_attr,
+            decollate=decollate,
+            optim_set_to_none=optim_set_to_none,
+            to_kwargs=to_kwargs,
+            amp_kwargs=amp_kwargs,
+            compile=settings.flag("compile", compile),
+            compile_kwargs=compile_kwargs,
+            accumulation_steps=settings.integer("accumulation_steps", accumulation_steps),
+        )
+        self.net = self.network
+        self.scaler: Any = self.precision.make_scaler()
+        max_norm = None if max_grad_norm is None else settings.positive("max_grad_norm", max_grad_norm)
+        self.update = Update(self.module, optimizer, self.world, max_norm)
+        self.ema = ema if ema is None or isinstance(ema, WeightAverage) else WeightAverage(self.module, ema)
+        if self.ema is not None:
+            parallel.place(self.ema.network, runtime.device, self.channels_last)
+
+        self.add_event_handler(Events.EPOCH_STARTED, self._start_epoch)
+        self.add_event_handler(Events.GET_BATCH_STARTED, self._seek_loader)
+        self.add_event_handler(Events.ITERATION_STARTED, self._start_step)
+        attach_all(self, key_train_metric, additional_metrics, train_handlers)
+        self._resumer = None
+        if checkpoint_dir is not None:
+            self._resumer = Resumer(
+                self, checkpoint_dir, checkpoint_interval, checkpoint_seconds, checkpoint_objects, identity, time_limit
+            )
+
+    def _wrap(
+        self, network: torch.nn.Module, runtime: Runtime, sync_batch_norm: bool, ddp_kwargs: dict[str, Any] | None
+    ) -> torch.nn.Module:
+        wrappers = {type(module) for module in network.modules()}
+        if not runtime.distributed:
+            return network if torch.nn.DataParallel in wrappers else parallel.data_parallel(network, runtime.devices)
+        if DistributedDataParallel in wrappers:
+            return network
+        if sync_batch_norm:
+            self.module = synchronize_batch_norm(self.module, runtime.device)
+        inner = self.module if torch.nn.DataParallel in wrappers else network
+        return parallel.distributed_data_parallel(inner, runtime.device, ddp_kwargs)
+
+    def _fit(self, loader: Any) -> Any:
+        return training_loader(loader, self.world, self.seed, self._shard_data) if self._keyed else loader
+
+    def set_data(self, data: Iterable[Any]) -> None:
+        """Switch to another loader, which is shared out like the first."""
+        super().set_data(self._fit(data))
+
+    @property
+    def steps_in_epoch(self) -> int:
+        """How many steps of the present epoch have been started."""
+        return self.state.iteration - self._epoch_start
+
+    def seek(self, iteration: int, epoch: int, steps_in_epoch: int, seed: int) -> None:
+        """Make the next `run` continue after `iteration`, the last of `steps_in_epoch` steps made in `epoch`."""
+        over = steps_in_epoch == self.state.epoch_length
+        self.state.iteration, self.state.epoch = iteration, epoch if over else epoch - 1
+        self._init_iter, self.should_terminate = 0 if over else steps_in_epoch, False
+        if seed != self.seed:
+            self.seed = seed
+            self.data_loader = self._fit(self._given_loader)
+
+    def run(self) -> None:
+        """Train, continuing from `checkpoint_dir` if there is a checkpoint.
+
+        Raises:
+            Preempted: a `SystemExit`, after a signal or the time limit; a checkpoint has been saved.
+            ResumeError: when the checkpoint belongs to other settings, or another job is using the folder.
+            NonFiniteError: after `max_skipped_steps` skipped updates in a row.
+        """
+        interrupted = self._internal_run_generator is not None
+        with contextlib.ExitStack() as stack:
+            if self._resumer is not None and not stack.enter_context(self._resumer.running(interrupted)):
+                return
+            if self.ema is not None:
+                stack.enter_context(self.add_event_handler(Events.STARTED, self._start_average))
+                stack.enter_context(self.optimizer.register_step_post_hook(self._update_average))
+            if self.world.size > 1:  # added last, so that they follow every handler that might ask for a stop
+                events = Events.STARTED | Events.EPOCH_STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED
+                stack.enter_context(self.add_event_handler(events, self._agree_on_stop))
+            if isinstance(self.data_loader, KeyedLoader):
+                stack.callback(self.data_loader.close)
+            try:
+                Workflow.run(self)  # Trainer.run would replace the scaler, and with it the restored scale
+            except BaseException:
+                self._internal_run_generator = None
+                raise
+
+    def terminate(self, skip_completed: bool = False) -> None:
+        """Stop after this step. If any rank asks, all stop."""
+        self._stop_wanted[0] = 1 + bool(skip_completed)
+        if self.world.size == 1:
+            self._agree_on_stop()
+
+    def terminate_epoch(self, skip_epoch_completed: bool = False) -> None:
+        """End the epoch after this step. If any rank asks, all do."""
+        self._stop_wanted[1] = 1 + bool(skip_epoch_completed)
+        if self.world.size == 1:
+            self._agree_on_stop()
+
+    def _agree_on_stop(self) -> None:
+        wanted, self._stop_wanted = self._stop_wanted, [0, 0]
+        if any(self.world.sum(wanted)):
+            run, epoch = (max(column) for column in zip(*self.world.gather(wanted), strict=True))
+            if run:
+                super().terminate(run == 2)
+            if epoch:
+                super().terminate_epoch(epoch == 2)
+
+    def _start_average(self) -> None:
+        if self.ema is not None and self.ema.updates == 0:
+            self.ema.reset()  # a handler may have loaded weights since the copy was made
+
+    def _update_average(self, *_: Any) -> None:
+        if self.ema is not None:
+            self.ema.update()
+
+    def _start_epoch(self) -> None:
+        done = 0
+        if self._dataloader_iter is None and self.state.epoch_length:  # a run's first epoch may be under way
+            done = self.state.iteration % self.state.epoch_length if self._init_iter is None else self._init_iter
+        self._epoch_start = self.state.iteration - done
+
+    def _seek_loader(self) -> None:
+        if isinstance(self.state.dataloader, KeyedLoader):
+            self.state.dataloader.step = self.state.iteration
+
+    def _share(self, iteration: int) -> Share:
+        loader = self.state.dataloader or self.data_loader
+        if isinstance(loader, KeyedLoader):
+            return loader.share(iteration - 1)
+        return Share([], [derive_seed(self.seed, "sample", iteration, self.world.rank)])
+
+    def _transform(self, batch: Any, iteration: int) -> Any:
+        if self._keyed:
+            seed_globals(derive_seed(self.seed, "step", iteration, self.world.rank), self.state.device)
+        return self.batch_transforms(batch, self._share(iteration).seeds, self.state.device, self.non_blocking)
+
+    def _start_step(self) -> None:
+        self.state.batch = self._transform(self.state.batch, self.state.iteration)
+
+    def batch_at(self, step: int) -> Any:
+        """Rebuild this rank's batch of a step, as logs number it (from 1), batch transforms included."""
+        if not isinstance(self.data_loader, KeyedLoader):
+            raise SettingError("Only a keyed run can rebuild a batch. Use a KeyedLoader, or give the trainer a seed.")
+        return self._transform(self.data_loader.batch_at(settings.integer("step", step) - 1), step)
+
+    def _run_own_update(self, engine: Engine, batch: Any) -> Any:
+        assert self._own_update is not None
+        self._made_step = False
+        output = self._own_update(engine, batch)
+        if self.world.size > 1 and not self._made_step and isinstance(output, dict) and Keys.LOSS in output:
+            loss = torch.as_tensor(output[Keys.LOSS]).detach().mean().item()
+            output[Keys.LOSS] = self.world.sum([loss])[0] / self.world.size
+        return output
+
+    def _iteration(self, engine: Any, batchdata: Any) -> dict[Any, Any]:
+        inputs, targets, args, kwargs = batches.prepare(self, batchdata)
+        self.state.output = output = {Keys.IMAGE: inputs, Keys.LABEL: targets}
+        samples = 0 if self._share(self.state.iteration).filler else batches.count_samples(inputs)
+        (all_samples,) = self.world.sum([samples])
+
+        place = (self.steps_in_epoch - 1) % self.accumulation_steps
+        left_in_epoch = (self.state.epoch_length or math.inf) - self.steps_in_epoch
+        left_in_window = min(self.accumulation_steps - 1 - place, left_in_epoch)
+        self.network.train()
+        if place == 0:
+            self.update.begin((left_in_window + 1) * all_samples, self.optim_set_to_none)
+            self._suspects = []
+        with self._ddp.no_sync() if self._ddp is not None and left_in_window else contextlib.nullcontext():
+            with self.precision.autocast():
+                output[Keys.PRED] = batches.infer(self, inputs, args, kwargs)
+                self.fire_event(IterationEvents.FORWARD_COMPLETED)
+                output[Keys.LOSS] = self.loss_function(output[Keys.PRED], targets).mean()
+                self.fire_event(IterationEvents.LOSS_COMPLETED)
+            output = self.state.output
+            mean_loss = self.update.backward(output[Keys.LOSS], samples, all_samples, self.scaler)
+        self._suspects.append((self.state.iteration, math.isfinite(mean_loss) or bool(output[Keys.LOSS].isfinite())))
+        if self.world.size > 1:
+            output[Keys.LOSS] = torch.tensor(mean_loss, dtype=torch.float32)
+        self.fire_event(IterationEvents.BACKWARD_COMPLETED)
+        if not left_in_window:
+            self._count_skip(self.update.finish(self.scaler))
+        output[Keys.PRED] = batches.widen(output[Keys.PRED])
+        self._made_step = True
+        self.fire_event(IterationEvents.MODEL_COMPLETED)
+        return self.state.output
+
+    def _count_skip(self, culprit: str | None) -> None:
+        self.skipped_in_a_row = 0 if culprit is None else self.skipped_in_a_row + 1
+        if culprit is None:
+            return
+        loader = self.state.dataloader
+        steps = [step for step, finite in self._suspects if culprit == "gradient" or not finite]
+        own = [case for step in steps for case in loader.cases(step - 1)] if isinstance(loader, KeyedLoader) else []
+        cases = some(list(dict.fromkeys(case for rank in self.world.gather(own) for case in rank)), 64)
+        report = f"Step {self.state.iteration} was skipped: its {culprit} is not finite. Cases: {cases or 'unknown'}."
+        logger.warning(report)
+        if self.skipped_in_a_row >= self.max_skipped_steps:
+            raise NonFiniteError(
+                f"{report}\nThat makes {self.skipped_in_a_row} in a row, so training stops; the weights and checkpoints "
+                "are untouched. Check those cases (`monai-ext check`, trainer.batch_at(step)), or lower the learning rate."
+            )
+
+
+def supervised_trainer_multi_gpu(*args: Any, **kwargs: Any) -> SupervisedTrainerMGPU:
+    """Build a `SupervisedTrainerMGPU`; the arguments are the same."""
+    return SupervisedTrainerMGPU(*args, **kwargs)
+
+
+vars(supervised_trainer_multi_gpu)["__signature__"] = inspect.signature(SupervisedTrainerMGPU)

@@ -1,0 +1,8 @@
+"""Handlers that show and record a run. All write from rank 0 alone."""
+
+from monai_ext.handlers.history import HistoryHandler
+from monai_ext.handlers.progress import ProgressHandler
+from monai_ext.handlers.savers import ModelSaver, ScoreSaver
+from monai_ext.handlers.validation import ValidationHandler
+
+__all__ = ["HistoryHandler", "ModelSaver", "ProgressHandler", "ScoreSaver", "ValidationHandler"]

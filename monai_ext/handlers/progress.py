@@ -1,0 +1,96 @@
+"""Progress on the console."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import sys
+import time
+from typing import Any
+
+from ignite.engine import Engine, Events
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from monai_ext.handlers.reading import latest_loss, scalar_metrics
+
+_SHOWN_SCORES = 6
+
+logger = logging.getLogger(__name__)
+
+
+def describe_scores(evaluator: Any) -> str:
+    """The key metric and the first few scores that belong to it."""
+    scores, key = scalar_metrics(evaluator), evaluator.state.key_metric_name or ""
+    shown = sorted((name for name in scores if key in name), key=lambda name: name != key)[:_SHOWN_SCORES]
+    return ", ".join(f"{name} {scores[name]:.4f}" for name in shown)
+
+
+class ProgressHandler:
+    """Shows one bar with the loss and the time left; off a terminal, logs a line per epoch and every `seconds`.
+
+    Args:
+        evaluator: its scores are logged after each validation.
+        seconds: the longest silence when there is no bar.
+    """
+
+    def __init__(self, evaluator: Engine | None = None, seconds: float = 60.0) -> None:
+        self.evaluator, self.seconds = evaluator, seconds
+        self._bar: Any = None
+        self._stack = contextlib.ExitStack()
+        self._losses: list[float] = []
+        self._first_step, self._start, self._last_line = 0, 0.0, 0.0
+
+    def attach(self, engine: Any) -> None:
+        if engine.state.rank > 0:
+            return
+        engine.add_event_handler(Events.STARTED, self._open)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._step)
+        engine.add_event_handler(Events.COMPLETED | Events.TERMINATE, self._close)
+        if self.evaluator is not None:
+            self.evaluator.add_event_handler(Events.COMPLETED, self._validated)
+
+    @staticmethod
+    def _total(engine: Any) -> int | None:
+        return engine.state.epoch_length and engine.state.epoch_length * engine.state.max_epochs
+
+    def _open(self, engine: Any) -> None:
+        self._close()
+        self._first_step, self._losses = engine.state.iteration, []
+        self._start = self._last_line = time.monotonic()
+        if sys.stderr.isatty():
+            bar = tqdm(
+                total=self._total(engine), initial=self._first_step, unit="step", smoothing=0, dynamic_ncols=True
+            )
+            self._bar = self._stack.enter_context(bar)
+            self._stack.enter_context(logging_redirect_tqdm())
+
+    def _close(self) -> None:
+        self._stack.close()
+        self._bar = None
+
+    def _step(self, engine: Any) -> None:
+        state, now = engine.state, time.monotonic()
+        if math.isfinite(loss := latest_loss(engine)):
+            self._losses.append(loss)
+        if self._bar is not None:
+            del self._losses[:-20]
+            self._bar.set_description(f"epoch {state.epoch}/{state.max_epochs}", refresh=False)
+            self._bar.set_postfix_str(f"loss {self._mean_loss():.4g}", refresh=False)
+            self._bar.update()
+        elif now - self._last_line >= self.seconds or state.iteration % (state.epoch_length or math.inf) == 0:
+            line = f"Epoch {state.epoch}/{state.max_epochs}, step {state.iteration}: loss {self._mean_loss():.4g}"
+            if total := self._total(engine):
+                pace = (now - self._start) / max(1, state.iteration - self._first_step)
+                line += f", {tqdm.format_interval(pace * (total - state.iteration))} left"
+            logger.info(line)
+            self._losses, self._last_line = [], now
+
+    def _mean_loss(self) -> float:
+        return sum(self._losses) / len(self._losses) if self._losses else math.nan
+
+    def _validated(self, evaluator: Any) -> None:
+        state = evaluator.state
+        best = f" (best {state.best_metric:.4f}, epoch {state.best_metric_epoch})" if state.key_metric_name else ""
+        logger.info("Validation after epoch %d: %s%s", state.epoch, describe_scores(evaluator), best)

@@ -1,0 +1,33 @@
+"""Reading numbers off an engine's state."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import torch
+
+
+def latest_loss(engine: Any) -> float:
+    """The loss of the step just made, decollated or not; NaN if the output has none."""
+    output = engine.state.output
+    output = output[0] if isinstance(output, list) and output else output
+    loss = output.get("loss") if isinstance(output, dict) else output
+    if isinstance(loss, torch.Tensor):
+        return loss.detach().mean().item()
+    return float(loss) if isinstance(loss, numbers.Real) else math.nan
+
+
+def scalar_metrics(engine: Any) -> dict[str, float]:
+    """The engine's metrics that are single numbers."""
+    return {name: float(value) for name, value in engine.state.metrics.items() if isinstance(value, numbers.Real)}
+
+
+def has_new_best(engine: Any) -> bool:
+    """Whether the evaluation that just ended set the best key metric."""
+    state = engine.state
+    if state.key_metric_name is None:
+        return True
+    score = state.metrics[state.key_metric_name]
+    return bool(state.best_metric_epoch == state.epoch and (score == state.best_metric or score != score))

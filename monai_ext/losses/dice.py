@@ -1,0 +1,33 @@
+"""Dice plus cross-entropy for partly annotated label maps."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+
+class PartialDiceCELoss(nn.Module):
+    """MONAI's `DiceCELoss(softmax=True, to_onehot_y=True, include_background=False)`, with unannotated voxels.
+
+    A voxel whose target is no channel number adds nothing to the loss or its gradient. Each sample is scored by
+    itself, so the loss of a batch does not depend on how ranks share it.
+
+    Args:
+        smooth: added above and below the line of each Dice.
+    """
+
+    def __init__(self, smooth: float = 1e-5) -> None:
+        super().__init__()
+        self.smooth = smooth
+
+    def forward(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        """Score logits (batch, channels, ...) against channel numbers (batch, 1, ...)."""
+        log_p = logits.float().contiguous().flatten(2).log_softmax(1)
+        target = target.flatten(2).int()
+        truth = (target == torch.arange(log_p.shape[1], dtype=torch.int32, device=target.device)[:, None]).float()
+        annotated = truth.sum(1, keepdim=True)
+        cross_entropy = -(log_p * truth).sum((1, 2)) / annotated.sum((1, 2)).clamp(min=1)
+        p = log_p.exp()
+        common, total = (p * truth).sum(2), (p * annotated).sum(2) + truth.sum(2)
+        dice = (2 * common + self.smooth) / (total + self.smooth)
+        return (cross_entropy + 1 - dice[:, 1:].mean(1)).mean()

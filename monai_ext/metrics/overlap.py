@@ -1,0 +1,110 @@
+"""Per-label overlap scores, all from one confusion matrix."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_ext.errors import DataError
+from monai_ext.labels import LabelTable
+
+Labels = Mapping[Any, Any] | LabelTable
+_CHUNK = 2**18  # voxels at a time: the temporaries stay in the CPU's cache, whatever the volume's size
+
+
+def plain_tensor(array: Any) -> torch.Tensor:
+    """View an array or a MetaTensor as a tensor without metadata, of a type that torch can compute with."""
+    if isinstance(array, torch.Tensor):
+        return array.detach().as_subclass(torch.Tensor)
+    array = np.asarray(array)
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def _rank_pairs(pred: torch.Tensor, label: torch.Tensor, table: LabelTable, ignore: int | None) -> torch.Tensor:
+    side = len(table) + 1
+    pairs = table.ranks(label).mul_(side).add_(pred)
+    return pairs if ignore is None else pairs.masked_fill_(label.int() == ignore, side * side - 1)
+
+
+def confusion_of_ranks(
+    pred_ranks: torch.Tensor, label: torch.Tensor, table: LabelTable, ignore: int | None
+) -> torch.Tensor:
+    """(cases, K + 1, K + 1) counts, from (cases, voxels) predicted ranks and true values; see `label_confusion`."""
+    cases, cells = len(label), (len(table) + 1) ** 2
+    offsets = torch.arange(0, cases * cells, cells, dtype=torch.int32, device=label.device)[:, None]
+    step = max(_CHUNK, cells * 4) if label.device.type == "cpu" else 2**26
+    counts = torch.zeros(cases * cells, dtype=torch.int64, device=label.device)
+    for preds, labels in zip(*(x.split(-(-step // cases), dim=1) for x in (pred_ranks, label)), strict=True):
+        counts += torch.bincount(_rank_pairs(preds, labels, table, ignore).add_(offsets).ravel(), minlength=len(counts))
+    counts = counts.view(cases, len(table) + 1, -1)
+    counts[:, -1, -1] = 0
+    return counts
+
+
+def label_confusion(pred: Any, label: Any, label_names: Labels, ignore_label: int | None = None) -> torch.Tensor:
+    """Count the voxels of one case by true label (rows) and predicted label (columns), in order of value.
+
+    Args:
+        pred: a label map, with or without a channel axis of one.
+        label: the true label map.
+        label_names: name -> value, for K labels with the background.
+        ignore_label: voxels with this true value are not counted.
+
+    Returns:
+        (K + 1, K + 1) counts. The last row and column hold values that have no name; the cell where they meet is 0.
+    """
+    table = LabelTable.of(label_names)
+    pred, label = plain_tensor(pred), plain_tensor(label)
+    if pred.squeeze().shape != label.squeeze().shape:
+        raise DataError(f"pred {tuple(pred.shape)} and label {tuple(label.shape)} must be label maps of one shape.")
+    chunks = [table.ranks(chunk) for chunk in pred.to(label.device).reshape(-1).split(_CHUNK)]
+    return confusion_of_ranks(torch.cat(chunks)[None], label.reshape(1, -1), table, ignore_label)[0]
+
+
+def totals(confusion: torch.Tensor) -> torch.Tensor:
+    """Reduce (..., K + 1, K + 1) to (..., 3, K - 1): voxels in common, predicted and true, for each foreground label."""
+    return torch.stack([confusion.diagonal(dim1=-2, dim2=-1), confusion.sum(-2), confusion.sum(-1)], -2)[..., 1:-1]
+
+
+def scores_from_totals(counts: np.ndarray, voxel_ml: Any) -> dict[str, np.ndarray]:
+    """Scores of shape (..., labels). A ratio with nothing below the line is NaN."""
+    common, predicted, true = np.moveaxis(counts.astype(np.float64), -2, 0)
+    with np.errstate(invalid="ignore"):
+        return {
+            "dice": 2 * common / (predicted + true),
+            "iou": common / (predicted + true - common),
+            "precision": common / predicted,
+            "recall": common / true,
+            "volume": predicted * voxel_ml,
+            "true_volume": true * voxel_ml,
+        }
+
+
+def label_scores(
+    pred: Any, label: Any, label_names: Labels, spacing: Any = None, ignore_label: int | None = None
+) -> dict[str, dict[str, float]]:
+    """Score two label maps of one case: {score: {name: value}} for every label but the background.
+
+    The scores are `dice`, `iou`, `precision`, `recall`, and `volume` (predicted) and `true_volume` in millilitres,
+    from `spacing` in mm per axis (1 mm by default). Other arguments are those of `label_confusion`.
+    """
+    table = LabelTable.of(label_names)
+    counts = totals(label_confusion(pred, label, table, ignore_label)).cpu().numpy()
+    scores = scores_from_totals(counts, math.prod(() if spacing is None else spacing) / 1000)
+    return {kind: dict(zip(table.names[1:], values.tolist(), strict=True)) for kind, values in scores.items()}
+
+
+def label_dice(pred: Any, label: Any, label_names: Labels) -> dict[str, float]:
+    """Dice of two label maps of one case, by name, for every label but the background.
+
+    A label that is in neither map gets NaN; one that is in only one of them gets 0.
+
+    Example:
+        >>> label_dice([0, 5, 5, 0], [0, 5, 0, 0], {"background": 0, "liver": 5, "rib": 117})
+        {'liver': 0.6666666666666666, 'rib': nan}
+    """
+    return label_scores(pred, label, label_names)["dice"]

@@ -1,0 +1,129 @@
+"""The Ignite metric over the per-label scores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_ext import settings
+from monai_ext.errors import DataError
+from monai_ext.labels import LabelTable
+from monai_ext.metrics.base import CaseMetric, column, mean_of_known, pred_and_label
+from monai_ext.metrics.overlap import Labels, confusion_of_ranks, plain_tensor, scores_from_totals, totals
+from monai_ext.metrics.surface import surface_scores
+
+_FEW_CHANNELS = 8
+
+
+def _strongest_channel(scores: torch.Tensor) -> torch.Tensor:
+    """`argmax(1)`, which on a CPU is ten times slower than this for a few channels."""
+    if scores.shape[1] > _FEW_CHANNELS or scores.device.type != "cpu":
+        return scores.max(1).indices.int()
+    best, *others = scores.contiguous().unbind(1)
+    index = torch.zeros_like(best, dtype=torch.uint8)
+    for number, channel in enumerate(others, start=1):
+        torch.maximum(index, (channel > best).view(torch.uint8).mul_(number), out=index)
+        best = torch.maximum(best, channel)
+    return index
+
+
+class LabelScores(CaseMetric):
+    """Per-label Dice, IoU, precision, recall and volume, and optionally HD95 and surface Dice, keyed by name.
+
+    `dice_<label>` is the mean over the cases that have the label in truth or prediction, `dice` the mean of those over
+    the labels, and so on for the others. The background is not scored.
+
+    Predictions and truths are (batch, channels, ...) or lists of (channels, ...). One channel is a label map; of
+    several, the largest counts, so logits need no postprocessing and the engine no `decollate`. Voxel sizes come from
+    the batch's `spacing`, else from a MetaTensor, else they are 1 mm.
+
+    Args:
+        label_names: name -> value.
+        ignore_label: voxels with this true value are not scored.
+        surface_tolerance: in mm; if given, `hd95` and `surface_dice` are computed too.
+        output_transform: picks prediction and truth from the engine's output.
+    """
+
+    headline = "dice"
+
+    def __init__(
+        self,
+        label_names: Labels,
+        ignore_label: int | None = None,
+        surface_tolerance: float | None = None,
+        output_transform: Callable[[Any], Any] = pred_and_label,
+    ) -> None:
+        self.table, self.ignore_label = LabelTable.of(label_names), ignore_label
+        tolerance = settings.literal(surface_tolerance)
+        self.surface_tolerance = None if tolerance is None else settings.number("surface_tolerance", tolerance, 0)
+        super().__init__(output_transform)
+
+    def _values(self, data: torch.Tensor) -> torch.Tensor:
+        """(cases, channels, ...) to (cases, ...) label values."""
+        if data.shape[1] == 1:
+            return data[:, 0]
+        channels, strongest = self.table.channels(data.shape[1]), _strongest_channel(data)
+        if channels == self.table.values:
+            return strongest
+        return torch.tensor(self.table.values, dtype=torch.int32, device=data.device)[strongest.int()]
+
+    def _spacing(self, label: Any, batch: Any, cases: int, axes: int) -> torch.Tensor:
+        spacing = column(batch, "spacing")
+        if spacing is not None:
+            return torch.stack([torch.as_tensor(case) for case in spacing]).reshape(cases, axes).cpu().double()
+        if hasattr(label, "affine"):
+            return label.affine[..., :-1, :axes].norm(dim=-2).expand(cases, axes).double()
+        return torch.ones(cases, axes, dtype=torch.float64)
+
+    def measure(self, pred: Any, label: Any, batch: Any) -> torch.Tensor:
+        if isinstance(pred, list | tuple):  # the cases may differ in size
+            cases = batch if isinstance(batch, list) and len(batch) == len(pred) else [None] * len(pred)
+            parts = zip(pred, label, cases, strict=True)
+            return torch.cat([self._measure(p, t, [case], single=True) for p, t, case in parts])
+        return self._measure(pred, label, batch, single=False)
+
+    def _measure(self, pred: Any, label: Any, batch: Any, single: bool) -> torch.Tensor:
+        maps = [plain_tensor(x)[None] if single else plain_tensor(x) for x in (pred, label)]
+        if maps[0].shape[2:] != maps[1].shape[2:] or len(maps[0]) != len(maps[1]):
+            raise DataError(f"pred {tuple(pred.shape)} and label {tuple(label.shape)} may differ only in channels.")
+        predicted, true = self._values(maps[0]), self._values(maps[1].to(maps[0].device))
+        confusion = confusion_of_ranks(
+            self.table.ranks(predicted).flatten(1), true.flatten(1), self.table, self.ignore_label
+        )
+        counts, spacing = totals(confusion).cpu().double(), self._spacing(label, batch, len(true), true.ndim - 1)
+        record = [counts, (spacing.prod(1) / 1000).view(-1, 1, 1).expand_as(counts[:, :1])]
+        if self.surface_tolerance is not None:
+            surfaces = [
+                surface_scores(*case, self.table, sides, self.surface_tolerance, self.ignore_label)
+                for *case, sides in zip(predicted, true, spacing, strict=True)
+            ]
+            rows = [[list(by_name.values()) for by_name in case.values()] for case in surfaces]
+            record.append(torch.tensor(rows, dtype=torch.float64))
+        return torch.cat(record, dim=1)
+
+    def _by_label(self, records: np.ndarray) -> dict[str, np.ndarray]:
+        scores = scores_from_totals(records[:, :3], records[:, 3])
+        return (
+            scores
+            if self.surface_tolerance is None
+            else {**scores, "hd95": records[:, 4], "surface_dice": records[:, 5]}
+        )
+
+    def _flatten(self, by_label: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Turn each (..., labels) into its mean over the labels, and one entry per label."""
+        flat = {}
+        for kind, values in by_label.items():
+            if not kind.endswith("volume"):
+                flat[kind] = mean_of_known(values.T)
+            flat |= {f"{kind}_{name}": column for name, column in zip(self.table.names[1:], values.T, strict=True)}
+        return flat
+
+    def case_scores(self, records: np.ndarray) -> dict[str, np.ndarray]:
+        return self._flatten(self._by_label(records))
+
+    def summarize(self, names: list[str], records: np.ndarray) -> dict[str, Any]:
+        means = {kind: mean_of_known(values) for kind, values in self._by_label(records).items()}
+        return {key: float(value) for key, value in self._flatten(means).items()}

@@ -1,0 +1,88 @@
+"""What inference does around any bundle's inputs: naming their outputs, and going on past bad files."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from monai_ext.data.check import list_problems
+from monai_ext.data.layouts import Case, Problem
+from monai_ext.data.work import map_shared
+from monai_ext.errors import DataError, SettingError
+from monai_ext.files import fold, visible
+from monai_ext.tasks.run import Run
+
+_MAX_DEPTH = 4
+
+logger = logging.getLogger(__name__)
+
+
+def find_files(root: Path, list_folder: Callable[[Path], list[Path]], depth: int = _MAX_DEPTH) -> list[Path]:
+    """`root` if it is a file; else the files in it; else, if it has none, those of its subfolders."""
+    if root.is_file():
+        return [root]
+    folders = [entry for entry in visible(root) if entry.is_dir()] if depth else []
+    return list_folder(root) or [path for folder in folders for path in find_files(folder, list_folder, depth - 1)]
+
+
+def with_unique_names(cases: Sequence[Case]) -> list[Case]:
+    """Where names repeat, add the folder's name or the file's ending, and failing that a number."""
+    for mark in (
+        lambda c, _: c.images[0].parent.name,
+        lambda c, _: "_".join(c.images[0].name.split(".")[1:]),
+        lambda _, i: i,
+    ):
+        groups: dict[str, set[Any]] = {}
+        for number, case in enumerate(cases):
+            groups.setdefault(fold(case.name), set()).add(mark(case, number))
+        cases = [
+            case._replace(name=f"{case.name}_{mark(case, number)}") if len(groups[fold(case.name)]) > 1 else case
+            for number, case in enumerate(cases)
+        ]
+    return list(cases)
+
+
+class CheckedInputs(Sequence[dict[str, Any]]):
+    """The inputs that can be processed. The others are logged at once, and again by `finish`, which then fails."""
+
+    def __init__(self, run: Run, cases: Sequence[Case]) -> None:
+        self.run, self.folder = run, run.output_dir / "predictions"
+        if any(self.folder.resolve() in case.images[0].resolve().parents for case in cases):
+            raise SettingError(f"The inputs lie in {self.folder}, and would be overwritten. Choose another output_dir.")
+        cases = with_unique_names(cases)
+        faults = map_shared(self._fault, cases, run.world, "Checking")
+        self.cases = [case for case, fault in zip(cases, faults, strict=True) if fault is None]
+        self.problems = [Problem(case.name, fault) for case, fault in zip(cases, faults, strict=True) if fault]
+        if not self.cases:
+            raise DataError(f"No input can be processed:\n{list_problems(self.problems)}")
+        if self.problems:
+            logger.warning("These inputs are left out:\n%s", list_problems(self.problems))
+
+    def check(self, case: Case) -> None:
+        """Raise `DataError` if the case cannot be processed."""
+        raise NotImplementedError
+
+    def _fault(self, case: Case) -> str | None:
+        try:
+            self.check(case)
+        except DataError as error:
+            return str(error)
+        return None
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def record(self, index: int) -> dict[str, Any]:
+        return {"name": self.cases[index].name, "image": list(self.cases[index].images)}
+
+    def finish(self) -> None:
+        """Say where the predictions are, and fail if inputs were left out without `skip_bad_cases`."""
+        self.run.world.sum([0])
+        logger.info("Wrote the predictions for %d input(s) to %s.", len(self), self.folder)
+        if self.problems and not self.run.settings.get("skip_bad_cases"):
+            raise DataError(
+                f"{len(self.problems)} input(s) got no prediction; the other {len(self)} did:\n"
+                f"{list_problems(self.problems)}\nMend them, or accept this with --skip_bad_cases true."
+            )

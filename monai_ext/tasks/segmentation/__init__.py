@@ -1,0 +1,20 @@
+"""The parts of the segmentation bundle."""
+
+from monai_ext.tasks.segmentation.cache import PreprocessedCases
+from monai_ext.tasks.segmentation.data import LabelledScans
+from monai_ext.tasks.segmentation.export import RestoreLabelMapd, SaveLabelMapd
+from monai_ext.tasks.segmentation.inputs import UnlabelledScans
+from monai_ext.tasks.segmentation.patches import RandPatchd
+from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.tasks.segmentation.planner import make_plan
+
+__all__ = [
+    "LabelledScans",
+    "Plan",
+    "PreprocessedCases",
+    "RandPatchd",
+    "RestoreLabelMapd",
+    "SaveLabelMapd",
+    "UnlabelledScans",
+    "make_plan",
+]

@@ -1,0 +1,91 @@
+"""A labelled data set, checked and split for a run."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from monai_ext import settings
+from monai_ext.data.check import case_names, check_data_set, list_problems
+from monai_ext.data.layouts import Layout, read_layout
+from monai_ext.data.splits import Split, choose_split, recall_split
+from monai_ext.errors import DataError, some
+from monai_ext.files import PathLike
+from monai_ext.tasks.run import Run
+from monai_ext.tasks.segmentation.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+
+class LabelledScans:
+    """Reads, splits and checks a data set, and stops with all its problems at once.
+
+    Args:
+        run: the bundle's run.
+        dataset_dir: a Decathlon or nnU-Net v2 folder, or one with `images/` and `labels/`.
+        split_file: case names under `train` and `val`. Without it, evaluation takes the cases that the model was
+            validated on, or all cases of a data set that it has never seen.
+        fold: which split of several.
+        labels: name -> value, in place of the data set's.
+        skip_bad_cases: leave out, and log, the cases that have problems.
+
+    Attributes:
+        train: the cases with their surveys, in order of name; `validation` likewise.
+        saved_plan: the plan of the model that is resumed or evaluated.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        dataset_dir: PathLike | None,
+        split_file: PathLike | None = None,
+        fold: int | None = None,
+        labels: Any = None,
+        skip_bad_cases: bool = False,
+    ) -> None:
+        self.run, training = run, run.mode == "train"
+        has_plan = not training or (run.resumed and (run.model_dir / "plan.json").exists())
+        self.saved_plan = Plan.load(run.model_dir) if has_plan else None
+        layout = read_layout(dataset_dir, labels)
+        if training or self.saved_plan is None:
+            split = choose_split(layout.root, case_names(layout), split_file, fold, run.seed, layout.validation)
+        else:
+            split = self._for_evaluation(layout, self.saved_plan, split_file, fold)
+        findings = check_data_set(layout, split, run.cache_dir, run.world)
+        skippable = all(problem.case for problem in findings.problems)
+        if findings.problems and not (skippable and settings.flag("skip_bad_cases", skip_bad_cases)):
+            hint = "\nMend them, or leave those cases out with --skip_bad_cases true." * skippable
+            raise DataError(
+                f"{layout.root} has {len(findings.problems)} problem(s):\n{list_problems(findings.problems)}{hint}"
+            )
+        if findings.problems:
+            logger.warning("Skipping these cases, as skip_bad_cases asks:\n%s", list_problems(findings.problems))
+        for note in findings.notes:
+            logger.warning(note)
+        self.train = [findings.sound[name] for name in split.train if name in findings.sound]
+        self.validation = [findings.sound[name] for name in split.validation if name in findings.sound]
+        counts = (
+            f"{len(self.train)} training and " * training + f"{len(self.validation)} validation cases ({split.source})"
+        )
+        if not self.validation or (training and not self.train) or findings.labels is None:
+            raise DataError(
+                f"{layout.root} gives {counts}. Each side needs at least one: add cases or change the split."
+            )
+        if training and not any(set(survey.values) - {0, layout.ignore_label} for _, survey in self.train):
+            raise DataError(f"The training cases in {layout.root} hold nothing but background. Change the split.")
+        logger.info("%s: %s.", layout.root, counts)
+        self.labels, self.channels, self.ignore_label = findings.labels, findings.channels, layout.ignore_label
+
+    def _for_evaluation(self, layout: Layout, plan: Plan, split_file: PathLike | None, fold: int | None) -> Split:
+        """Hold the data set to the model's labels and channels, and pick the cases to score."""
+        declared = layout.labels.as_dict() if layout.labels is not None else {}
+        if moved := [name for name, value in declared.items() if plan.labels.get(name, value) != value]:
+            raise DataError(
+                f"{layout.root} gives other values than the model to {some(moved)}; the model has {plan.labels}. "
+                "Convert the label maps to those values."
+            )
+        layout.labels, layout.channels = plan.table, plan.channels
+        layout.ignore_label = plan.ignore_label = layout.ignore_label or plan.ignore_label
+        return recall_split(
+            layout.root, case_names(layout), split_file, fold, self.run.seed, plan.train_cases, plan.validation_cases
+        )

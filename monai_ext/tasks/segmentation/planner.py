@@ -1,0 +1,151 @@
+"""Deriving a plan from the training cases."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from monai_ext import settings
+from monai_ext.data.geometry import resampled_shape
+from monai_ext.data.survey import Survey
+from monai_ext.errors import SettingError
+from monai_ext.tasks.segmentation.data import LabelledScans
+from monai_ext.tasks.segmentation.plan import NORMALIZATIONS, Plan
+
+PATCH_VOXELS = 96**3
+_SMALLEST_SIDE = 6  # of the deepest feature map
+_FEATURES = (16, 32, 64, 128, 256, 320)
+_ANISOTROPY = 3
+_AIR = -800  # Hounsfield units; no other common modality has much below this
+
+logger = logging.getLogger(__name__)
+
+
+def choose_spacing(surveys: Sequence[Survey]) -> list[float]:
+    """The median; for an axis that is much coarser than the others the 10th percentile, which keeps thin slices."""
+    spacings = np.array([survey.spacing for survey in surveys])
+    target = np.median(spacings, axis=0)
+    coarse = int(target.argmax())
+    if target[coarse] > _ANISOTROPY * np.delete(target, coarse).max():
+        target[coarse] = max(np.quantile(spacings[:, coarse], 0.1), np.delete(target, coarse).max())
+    return [float(f"{side:.5g}") for side in target]
+
+
+def choose_normalization(surveys: Sequence[Survey], names: Sequence[str], given: Any) -> list[dict[str, Any]]:
+    """A channel is CT if it is named so or, having no name, if it shows air in Hounsfield units."""
+    rules = []
+    for channel, (name, kind) in enumerate(
+        zip(names, settings.per_axis("normalization", given, len(names)), strict=True)
+    ):
+        if isinstance(kind, Mapping):
+            rules.append({"kind": "ct", **kind})
+            continue
+        if kind is None:
+            has_air = name == f"channel_{channel}" and _AIR > np.median([s.low[channel] for s in surveys]) > -4000
+            kind = "ct" if has_air else {"ct": "ct", "cta": "ct", "nonorm": "none"}.get(name.strip().lower(), "volume")
+        rule: dict[str, Any] = {"kind": settings.choice("normalization", kind, NORMALIZATIONS)}
+        if rule["kind"] == "ct":
+            values = np.concatenate([survey.foreground[channel] for survey in surveys])
+            low, high = np.quantile(values, (0.005, 0.995))
+            if low == high:  # clipping to one value would erase the image
+                low, high = low - 100, high + 100
+            numbers = {"low": low, "high": high, "mean": values.mean(), "std": values.std() or 100}
+            rule |= {key: float(f"{value:.5g}") for key, value in numbers.items()}
+        rules.append(rule)
+    return rules
+
+
+def choose_strides(patch: Sequence[int], spacing: Sequence[float], must_divide: bool) -> list[list[int]]:
+    """Halve the finest axes, level by level, for as long as two axes are long enough."""
+    sides, sizes = np.array(patch, float), np.array(spacing, float)
+    strides: list[list[int]] = []
+    while len(strides) < len(_FEATURES) - 1:
+        long_enough = sides >= 2 * (_SMALLEST_SIDE if strides else 1)
+        if must_divide:
+            long_enough &= sides % 2 == 0
+        if strides and long_enough.sum() < 2:
+            break
+        stride = 1 + (long_enough & (sizes < 2 * sizes[long_enough].min(initial=math.inf)))
+        strides.append(stride.tolist())
+        sides, sizes = sides / stride, sizes * stride
+    return strides
+
+
+def choose_patch(shape: Sequence[float], spacing: Sequence[float]) -> list[int]:
+    """The median scan, cut along its longest side in mm until it fits `PATCH_VOXELS`, in multiples of the strides."""
+    patch = np.ceil(shape)
+    while patch.prod() > PATCH_VOXELS:
+        patch[(patch * spacing * (patch > 1)).argmax()] -= 1
+    total = np.prod(choose_strides(patch.tolist(), spacing, must_divide=False), axis=0)
+    return [int(side) for side in np.maximum(1, patch // total) * total]
+
+
+def make_plan(
+    scans: LabelledScans,
+    spacing: Any = None,
+    normalization: Any = None,
+    patch_size: Any = None,
+    network_name: str | None = None,
+    network_args: Mapping[str, Any] | None = None,
+) -> Plan:
+    """Derive what is not given from the training cases; a resumed run takes it from its saved plan instead.
+
+    Args:
+        scans: the checked data set. For evaluation the saved plan is returned as it is.
+        spacing: mm, one number or three.
+        normalization: "ct", "volume", "none", or a dictionary of `low`, `high`, `mean` and `std`; or one per channel.
+        patch_size: voxels, one number or three.
+        network_name: a class in `monai.networks.nets`; by default a residual UNet as deep as the patch allows.
+        network_args: its arguments, apart from dimensions and channels. For the UNet they replace the derived ones.
+    """
+    saved, surveys = scans.saved_plan, [survey for _, survey in scans.train]
+    if scans.run.mode != "train" and saved is not None:
+        logger.info(saved.describe())
+        return saved
+    spacing, patch_size, network_name, network_args = map(
+        settings.literal, (spacing, patch_size, network_name, network_args)
+    )
+    normalization = None if str(normalization).lower() == "null" else normalization
+    if not isinstance(network_args or {}, Mapping):
+        raise SettingError(f"network_args must be a dictionary, such as \"{{'dropout': 0.1}}\"; got {network_args!r}.")
+    if saved is not None and len(saved.channels) == len(scans.channels):
+        spacing, patch_size = spacing or saved.spacing, patch_size or saved.patch_size
+        normalization = normalization or saved.normalization
+        if network_name in (None, saved.network_name):
+            network_name, network_args = saved.network_name, {**saved.network_args, **(network_args or {})}
+
+    spacing = settings.per_axis("spacing", choose_spacing(surveys) if spacing is None else spacing, 3)
+    spacing = [settings.positive("spacing", side) for side in spacing]
+    shapes = np.array([resampled_shape(survey.shape, survey.spacing, spacing) for survey in surveys])
+    patch = choose_patch(np.median(shapes, axis=0), spacing) if patch_size is None else patch_size
+    patch = [settings.integer("patch_size", side) for side in settings.per_axis("patch_size", patch, 3)]
+    if (patch > 2 * shapes.max(axis=0)).any():
+        raise SettingError(
+            f"patch_size {patch} is more than twice the largest scan, {shapes.max(axis=0).tolist()} voxels at {spacing} "
+            "mm, so patches would be mostly padding. Lower it, or leave it unset."
+        )
+    arguments: dict[str, Any] = {}
+    if network_name in (None, "UNet"):
+        strides = choose_strides(patch, spacing, must_divide=True)
+        arguments = {**Plan.example().network_args, "channels": list(_FEATURES[: len(strides) + 1]), "strides": strides}
+        if "channels" in (network_args or {}) and "strides" not in (network_args or {}):
+            arguments["strides"] = (strides + [[1, 1, 1]] * len(_FEATURES))[: len((network_args or {})["channels"]) - 1]
+    plan = Plan(
+        labels=scans.labels.as_dict(),
+        channels=scans.channels,
+        spacing=spacing,
+        normalization=choose_normalization(surveys, scans.channels, normalization),
+        patch_size=patch,
+        network_name=network_name or "UNet",
+        network_args=json.loads(json.dumps({**arguments, **(network_args or {})})),
+        ignore_label=scans.ignore_label,
+        train_cases=[case.name for case, _ in scans.train],
+        validation_cases=[case.name for case, _ in scans.validation],
+    )
+    logger.info(plan.describe())
+    return plan
