@@ -85,8 +85,8 @@ def choose_devices(device: DeviceSpec, distributed: bool, machine: Machine | Non
             f"device lists {len(items)} devices, but each process of a distributed run takes one. Leave device unset "
             "and give torchrun --nproc_per_node; choose the GPUs with CUDA_VISIBLE_DEVICES."
         )
-    if all(isinstance(item, int) for item in items):
-        devices = _devices_for_ids(items, machine)
+    if len(ids := [item for item in items if isinstance(item, int)]) == len(items):
+        devices = _devices_for_ids(ids, machine)
     else:
         devices = [_parse(item, machine) for item in items]
     if len({device.type for device in devices}) > 1:

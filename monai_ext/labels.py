@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,9 +21,7 @@ def _as_value(item: Any) -> int | None:
         item = item.tolist()
     if isinstance(item, list | tuple):
         return _as_value(item[0]) if item and all(other == item[0] for other in item) else None
-    if isinstance(item, numbers.Real) and not isinstance(item, bool) and item % 1 == 0:
-        return int(item // 1)
-    return None
+    return int(item) if type(item) in (int, float) and item % 1 == 0 else None
 
 
 def _name_value_pairs(labels: Any) -> list[tuple[Any, Any]]:
@@ -100,17 +97,18 @@ class LabelTable:
 
     def ranks(self, label_map: torch.Tensor) -> torch.Tensor:
         """Replace each value by its rank, as int32. Values that the table lacks become `len(self)`."""
-        if label_map.is_floating_point() and bool(torch.count_nonzero(label_map.frac())):
+        if label_map.is_floating_point() and label_map.frac().abs_().sum() != 0:
             raise DataError(
                 "A label map holds fractional or non-finite values. Resample labels with nearest-neighbour "
                 "interpolation, and make predictions discrete or pass all their channels."
             )
         other = self.values[-1] + 1
-        if other == len(self) and label_map.dtype == torch.uint8:
-            return label_map.int().clamp_(max=other)
+        index = label_map.to(torch.int32, copy=True)
+        if other == len(self) and (label_map.dtype == torch.uint8 or (index.is_cpu and index.min() >= 0)):
+            return index.clamp_(max=other)
         if label_map.device not in self._lookups:
             lookup = torch.full((other + 2,), len(self), dtype=torch.int32)
             lookup[torch.tensor(self.values) + 1] = torch.arange(len(self), dtype=torch.int32)
             self._lookups[label_map.device] = lookup.to(label_map.device)
-        index = label_map.to(torch.int32, copy=True).clamp_(-1, other).add_(1)
+        index.clamp_(-1, other).add_(1)
         return self._lookups[label_map.device].index_select(0, index.reshape(-1)).view(label_map.shape)

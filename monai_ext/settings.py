@@ -61,6 +61,7 @@ def choice(name: str, value: Any, options: Collection[Any]) -> Any:
 
 def per_axis(name: str, value: Any, axes: int) -> list[Any]:
     """Return one value per axis, from a single value or a list of that many."""
+    value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, str) or not isinstance(value, Sequence):
         return [value] * axes
     if len(value) != axes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import shlex
 import subprocess
 import sys
@@ -22,7 +23,7 @@ def _generate(bundle: str, folder: Path) -> list[str]:
     from monai_ext.data.phantoms import write_phantoms
 
     write_phantoms(folder, 30)
-    return ["--epoch_length", "60", "--val_interval", "2"]
+    return ["--epoch_length", "50", "--val_interval", "2"]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -30,13 +31,11 @@ def run(arguments: argparse.Namespace) -> int:
     configs = BUNDLES / arguments.bundle / "configs"
     training = [*_generate(arguments.bundle, output / "data"), "--max_epochs", str(arguments.max_epochs)]
     train, evaluate = str(configs / "train.json"), str(configs / "evaluate.json")
-    for config, extra in ((train, training), (repr([train, evaluate]), [])):
+    for config, extra in ((train, training), (json.dumps([train, evaluate]), [])):
         command = ["-m", "monai.bundle", "run", "--config_file", config]
         command += ["--dataset_dir", str(output / "data"), "--output_dir", str(output), *extra]
         print(f"$ python {shlex.join(command)}", flush=True)
         if code := subprocess.call([sys.executable, "-W", "ignore:parsing config_file", *command]):
             return code
-    print(
-        f"The model is in {output / 'models'}, its scores in {output / 'eval'}, its results in {output / 'predictions'}."
-    )
+    print(f"Done: see models/, eval/ and predictions/ in {output}.")
     return 0

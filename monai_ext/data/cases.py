@@ -76,7 +76,8 @@ def fingerprint(dataset: Any) -> str:
     A source of an unknown kind counts by its length, unless it offers `fingerprint()`.
     """
     contents = list(_contents(dataset))
-    root = os.path.dirname(os.path.commonprefix([text for text in contents if os.sep in text]))
+    paths = [text for text in contents if os.sep in text]
+    root = os.path.dirname(os.path.commonprefix(paths))  # noqa: RUF071 (commonpath refuses a mix with relative paths)
     root = root if len(dataset) > 1 else os.path.dirname(root)
     listing = "\0".join(text.removeprefix(root).lstrip(os.sep) for text in contents)
     digest = hashlib.blake2b(listing.encode(errors="replace"), digest_size=6)

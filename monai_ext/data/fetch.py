@@ -71,6 +71,18 @@ class BatchFetcher(torch.utils.data.Dataset):
                 return _explain(error, "a batch of " + ", ".join(describe_case(self.dataset, i) for i in share.indices))
 
 
+@contextlib.contextmanager
+def signals_held() -> Iterator[None]:
+    """Hold back SIGTERM and Ctrl-C while workers are started, which inherit that until `start_worker` has run."""
+    can_hold = hasattr(signal, "sigtimedwait")
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT}) if can_hold else None
+    try:
+        yield
+    finally:
+        if before is not None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def start_worker(user_init: Callable[[int], None] | None, worker_id: int) -> None:
     """Make a worker outlive the signals that a scheduler sends to the whole job, but not its parent.
 

@@ -161,7 +161,7 @@ def _listed_cases(description: Mapping[str, Any], source: Path) -> list[tuple[st
         images = images if isinstance(images, list) else [images]
         if not images or not all(isinstance(path, str) and path and "\0" not in path for path in (*images, label)):
             raise DataError(f'{source}: each case needs the paths "image" and "label", got {entry!r}.')
-        listed.append((name or stem(images[0] if len(images) == 1 else label), images, str(label), held_out))
+        listed.append((name or stem(images[0] if len(images) == 1 else str(label)), images, str(label), held_out))
     if len({fold(case[0]) for case in listed}) == 1 < len(listed):  # a folder per case, with the same file names
         return [(Path(images[0].replace("\\", "/")).parent.name, images, *rest) for _, images, *rest in listed]  # type: ignore[misc]
     return listed

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from monai_ext import settings
 from monai_ext.data.cases import describe_case
-from monai_ext.data.fetch import BatchFetcher, start_worker
+from monai_ext.data.fetch import BatchFetcher, signals_held, start_worker
 from monai_ext.data.sampler import Order, Share, StreamOrder
 from monai_ext.errors import DataError, SettingError
 from monai_ext.runtime import World, current_world
@@ -137,7 +137,8 @@ class KeyedLoader:
             generator=torch.Generator(),  # or torch draws the workers' seed from the global generator
             **options,
         )
-        return iter(loader)
+        with signals_held():
+            return iter(loader)
 
     def __iter__(self) -> Iterator[Any]:
         if len(self) == 0:

@@ -72,7 +72,7 @@ class StreamOrder:
 
 
 def _as_indices(batch: Any) -> list[int]:
-    return [int(index) for index in batch] if isinstance(batch, Iterable) and np.ndim(batch) else [int(batch)]
+    return np.asarray(batch).reshape(-1).tolist()
 
 
 def draw_batches(batches: Iterable[Any], seed: int, number: int) -> list[list[int]]:

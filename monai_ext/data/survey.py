@@ -74,10 +74,10 @@ def _label_problem(label: Volume, path: Path, survey: Survey) -> str | None:
         return f"{path} has {bad:,} NaN or infinite voxels. Set them to 0."
     values, counts = np.unique(label.array, return_counts=True)
     if len(fractional := values[values % 1 != 0]):
-        return f"{path} has fractional label values, such as {fractional[0]:.6g}. Resample labels by nearest neighbour."
+        return f"{path} has fractional label values, such as {fractional[0]:.6g}. Resample it by nearest neighbour."
     if values[0] < 0 or int(values[-1]) > MAX_LABEL_VALUE or len(values) > MAX_LABELS:
         return (
-            f"{path} has {len(values):,} values from {values[0]:g} to {values[-1]:g}; a label map may have {MAX_LABELS} "
+            f"{path} has {len(values):,} values from {values[0]:g} to {values[-1]:g}; the limit is {MAX_LABELS} "
             f"from 0 to {MAX_LABEL_VALUE}. Check that image and label map are not exchanged."
         )
     survey.values, survey.counts = [int(value) for value in values], counts.tolist()
@@ -119,7 +119,7 @@ def survey_case(case: Case, ignore_label: int | None) -> Survey:
 def file_stamp(paths: Sequence[Path], *more: object) -> str:
     """Changes when any of the files does. The change time also catches a copy that keeps the modification time."""
     facts = list(more)
-    for path in (file for path in paths for file in volume_files(path)):
+    for path in (file for listed in paths for file in volume_files(listed)):
         with contextlib.suppress(OSError):
             status = path.stat()
             facts += [os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]

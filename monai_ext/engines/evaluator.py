@@ -19,7 +19,7 @@ from monai_ext.data.sharding import evaluation_loader
 from monai_ext.devices import DeviceSpec
 from monai_ext.engines import batches, parallel
 from monai_ext.engines.precision import Precision
-from monai_ext.engines.ranks import attach_all, include_idle_ranks
+from monai_ext.engines.ranks import attach_all, even_out_metrics
 from monai_ext.errors import SettingError
 from monai_ext.runtime import Runtime
 from monai_ext.seeding import derive_seed
@@ -108,7 +108,7 @@ class SupervisedEvaluatorMGPU(SupervisedEvaluator):
         self.add_event_handler(Events.EPOCH_COMPLETED, self._prepare_metrics)
         attach_all(self, key_val_metric, additional_metrics, val_handlers)
 
-    def run(self, global_epoch: int = 1) -> None:
+    def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         """Evaluate once; `global_epoch` is the trainer's epoch. Every rank must call this."""
         self.world.broadcast_tensors(self.module.buffers())
         if isinstance(self.data_loader, KeyedLoader):
@@ -125,13 +125,13 @@ class SupervisedEvaluatorMGPU(SupervisedEvaluator):
             self.fire_event(event)
 
     def _prepare_metrics(self) -> None:
-        if self._idle_ranks:
-            include_idle_ranks(self, idle=self.state.epoch_length == 0)
+        if self.world.size > 1:
+            even_out_metrics(self, self._idle_ranks)
 
     def _transform_batch(self) -> None:
         state, loader = self.state, self.data_loader
-        keyed = isinstance(loader, KeyedLoader)
-        keys = loader.share(state.iteration - 1).seeds if keyed else [derive_seed("batch", state.iteration)]
+        step = state.iteration - 1
+        keys = loader.share(step).seeds if isinstance(loader, KeyedLoader) else [derive_seed("batch", step)]
         state.batch = self.batch_transforms(state.batch, keys, state.device, self.non_blocking)
 
     def _iteration(self, engine: Any, batchdata: Any) -> dict[Any, Any]:

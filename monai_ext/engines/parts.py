@@ -35,7 +35,8 @@ def attached(engine: Engine) -> Iterator[Any]:
         for function, args, kwargs in engine._event_handlers[name]:
             function = inspect.unwrap(function)
             if isinstance(function, functools.partial):
-                function, args = function.func, (*args, *function.args, *function.keywords.values())
+                args = (*args, *function.args, *function.keywords.values())
+                function = function.func
             yield getattr(function, "__self__", function)
             yield from (item for item in (*args, *kwargs.values()) if isinstance(item, LRScheduler | Engine))
 
@@ -76,13 +77,13 @@ class MetricState:
     """What a metric has gathered on this rank so far. Ignite's own `state_dict` is a collective."""
 
     def __init__(self, metric: Metric) -> None:
-        inner = getattr(metric, "metric_fn", None)
+        inner = vars(metric).get("metric_fn")  # getattr finds every name on an Ignite metric
         self.owner = inner if isinstance(inner, Cumulative) else metric
         keys = ("_buffers",) if isinstance(inner, Cumulative) else getattr(metric, "_state_dict_all_req_keys", ())
-        self.keys = [key for key in keys if not isinstance(getattr(self.owner, key, None), Metric)]
+        self.keys = [key for key in keys if not isinstance(vars(self.owner).get(key), Metric)]
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: getattr(self.owner, key) for key in self.keys if hasattr(self.owner, key)}
+        return {key: getattr(self.owner, key) for key in self.keys if key in vars(self.owner)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for key, value in saved.items():

@@ -14,7 +14,7 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") i
 
 
 class Preempted(SystemExit):
-    """Training saved a checkpoint and stopped early. `code` is 128 plus the signal's number, or 75 for the time limit."""
+    """Training saved a checkpoint and stopped early. `code` is 128 plus the signal, or 75 for the time limit."""
 
 
 class StopRequest:

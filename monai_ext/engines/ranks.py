@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from ignite.metrics import Metric
+from ignite.metrics import EpochMetric, Metric
 from monai.handlers import MLFlowHandler, TensorBoardHandler
 from monai.metrics import Cumulative
 from monai.utils import ensure_tuple
@@ -36,21 +36,32 @@ def _emptied(value: Any) -> Any:
     return type(value)(0) if type(value) in (int, float) else value
 
 
-def include_idle_ranks(engine: Any, idle: bool) -> None:
-    """Prepare the engine's metrics for `compute` when some ranks have seen no case.
+def _pooled(engine: Any, pieces: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Join each of this rank's tensors with the other ranks', in rank order. An idle rank has none."""
+    ranks = decode(engine.world.gather(encode(pieces, "metric")), engine.state.device)
+    return [torch.cat(column) for column in zip(*filter(None, ranks), strict=True)]
 
-    On such a rank MONAI's metrics would skip their collective, and Ignite's would enter theirs with the wrong shapes.
+
+def even_out_metrics(engine: Any, idle_ranks: int) -> None:
+    """Prepare the engine's metrics for `compute` when ranks have seen different numbers of cases, or none.
+
+    Ignite's `EpochMetric` gathers equal shares only. On an idle rank MONAI's metrics would skip their collective, and
+    Ignite's others would enter theirs with the wrong shapes.
     """
-    world, device = engine.world, engine.state.device
     for metric in dict.fromkeys(item for item in attached(engine) if isinstance(item, Metric)):
         part = MetricState(metric)
-        if isinstance(part.owner, Cumulative):
-            stacks = [torch.stack(buffer) for buffer in part.owner._buffers or ()]
-            ranks = [stacks for stacks in decode(world.gather(encode(stacks, "metric")), device) if stacks]
-            part.owner._synced_tensors = [torch.cat(pieces) for pieces in zip(*ranks, strict=True)]
+        if isinstance(metric, EpochMetric):
+            own = [torch.cat(side) for side in (metric._predictions, metric._targets) if side]
+            pred, target = (side.to(metric._device) for side in _pooled(engine, own))
+            metric._predictions, metric._targets, metric._result = [pred], [target], metric.compute_fn(pred, target)
+        elif idle_ranks and isinstance(part.owner, Cumulative):
+            part.owner._synced_tensors = list(
+                _pooled(engine, [torch.stack(rows) for rows in part.owner._buffers or ()])
+            )
             part.owner._synced = True
-        elif not getattr(metric, "allows_idle_ranks", False):
-            modes = {key: getattr(metric, key) for key in ("_type", "_num_classes") if hasattr(metric, key)}
-            shapes, modes = decode(world.broadcast(encode([part.state_dict(), modes], "metric")), device)
-            if idle:
+        elif idle_ranks and not getattr(type(metric), "allows_idle_ranks", False):
+            modes = {key: value for key, value in vars(metric).items() if key in ("_type", "_num_classes")}
+            first = engine.world.broadcast(encode([part.state_dict(), modes], "metric"))
+            if engine.state.epoch_length == 0:
+                shapes, modes = decode(first, engine.state.device)
                 part.load_state_dict({**{key: _emptied(value) for key, value in shapes.items()}, **modes})

@@ -192,7 +192,7 @@ class Resumer:
         if done:
             state.epoch = saved["epoch"]
             logger.warning(
-                "The run in %s is already finished (%d epochs, %d steps): nothing to do. Raise max_epochs to continue it.",
+                "The run in %s is already finished (%d epochs, %d steps): nothing to do. Raise max_epochs to go on.",
                 *(self.files.folder, saved["epoch"], saved["iteration"]),
             )
             return False
@@ -223,7 +223,7 @@ class Resumer:
             step // self.interval > self._saved_step // self.interval if self.interval else not trainer.steps_in_epoch
         )
         due = by_steps or time.monotonic() - self._saved_time >= self.seconds or self._best() != self._saved_best
-        exit_code = self.stop.exit_code()
+        exit_code = self.stop.exit_code() if step else 0  # every call makes progress, however short its time limit
         due_anywhere, stop_anywhere = self.world.sum([due, exit_code])
         if due_anywhere or stop_anywhere:
             self._save(finished=False)

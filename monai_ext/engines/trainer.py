@@ -226,7 +226,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
             self.seed = seed
             self.data_loader = self._fit(self._given_loader)
 
-    def run(self) -> None:
+    def run(self) -> None:  # type: ignore[override]
         """Train, continuing from `checkpoint_dir` if there is a checkpoint.
 
         Raises:
@@ -364,8 +364,8 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         logger.warning(report)
         if self.skipped_in_a_row >= self.max_skipped_steps:
             raise NonFiniteError(
-                f"{report}\nThat makes {self.skipped_in_a_row} in a row, so training stops; the weights and checkpoints "
-                "are untouched. Check those cases (`monai-ext check`, trainer.batch_at(step)), or lower the learning rate."
+                f"{report}\nThat makes {self.skipped_in_a_row} in a row, so training stops; none of them reached the "
+                "weights. Check those cases (`monai-ext check`, trainer.batch_at(step)), or lower the learning rate."
             )
 
 

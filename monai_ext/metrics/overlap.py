@@ -13,7 +13,7 @@ from monai_ext.errors import DataError
 from monai_ext.labels import LabelTable
 
 Labels = Mapping[Any, Any] | LabelTable
-_CHUNK = 2**18  # voxels at a time: the temporaries stay in the CPU's cache, whatever the volume's size
+_CHUNK = 2**16  # voxels at a time: the temporaries stay in the CPU's cache, whatever the volume's size
 
 
 def plain_tensor(array: Any) -> torch.Tensor:
@@ -24,23 +24,18 @@ def plain_tensor(array: Any) -> torch.Tensor:
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
-def _rank_pairs(pred: torch.Tensor, label: torch.Tensor, table: LabelTable, ignore: int | None) -> torch.Tensor:
-    side = len(table) + 1
-    pairs = table.ranks(label).mul_(side).add_(pred)
-    return pairs if ignore is None else pairs.masked_fill_(label.int() == ignore, side * side - 1)
-
-
-def confusion_of_ranks(
-    pred_ranks: torch.Tensor, label: torch.Tensor, table: LabelTable, ignore: int | None
-) -> torch.Tensor:
-    """(cases, K + 1, K + 1) counts, from (cases, voxels) predicted ranks and true values; see `label_confusion`."""
-    cases, cells = len(label), (len(table) + 1) ** 2
-    offsets = torch.arange(0, cases * cells, cells, dtype=torch.int32, device=label.device)[:, None]
-    step = max(_CHUNK, cells * 4) if label.device.type == "cpu" else 2**26
-    counts = torch.zeros(cases * cells, dtype=torch.int64, device=label.device)
-    for preds, labels in zip(*(x.split(-(-step // cases), dim=1) for x in (pred_ranks, label)), strict=True):
-        counts += torch.bincount(_rank_pairs(preds, labels, table, ignore).add_(offsets).ravel(), minlength=len(counts))
-    counts = counts.view(cases, len(table) + 1, -1)
+def confusions(pred: torch.Tensor, label: torch.Tensor, table: LabelTable, ignore: int | None) -> torch.Tensor:
+    """`label_confusion` for each row of two tensors (cases, voxels)."""
+    cases, side = len(label), len(table) + 1
+    counts = torch.zeros(cases * side**2, dtype=torch.int64, device=label.device)
+    offsets = torch.arange(0, len(counts), side**2, dtype=torch.int32, device=label.device)[:, None]
+    step = -(-max(_CHUNK if label.is_cpu else 2**26, 4 * len(counts)) // cases)
+    for predicted, true in zip(pred.split(step, dim=1), label.split(step, dim=1), strict=True):
+        cells = table.ranks(predicted).add_(table.ranks(true), alpha=side)
+        if ignore is not None:
+            cells.masked_fill_(true.int() == ignore, side**2 - 1)
+        counts += torch.bincount(cells.add_(offsets).ravel(), minlength=len(counts))
+    counts = counts.view(cases, side, side)
     counts[:, -1, -1] = 0
     return counts
 
@@ -61,12 +56,11 @@ def label_confusion(pred: Any, label: Any, label_names: Labels, ignore_label: in
     pred, label = plain_tensor(pred), plain_tensor(label)
     if pred.squeeze().shape != label.squeeze().shape:
         raise DataError(f"pred {tuple(pred.shape)} and label {tuple(label.shape)} must be label maps of one shape.")
-    chunks = [table.ranks(chunk) for chunk in pred.to(label.device).reshape(-1).split(_CHUNK)]
-    return confusion_of_ranks(torch.cat(chunks)[None], label.reshape(1, -1), table, ignore_label)[0]
+    return confusions(pred.to(label.device).reshape(1, -1), label.reshape(1, -1), table, ignore_label)[0]
 
 
 def totals(confusion: torch.Tensor) -> torch.Tensor:
-    """Reduce (..., K + 1, K + 1) to (..., 3, K - 1): voxels in common, predicted and true, for each foreground label."""
+    """Reduce (..., K + 1, K + 1) to (..., 3, K - 1): voxels in common, predicted and true, per foreground label."""
     return torch.stack([confusion.diagonal(dim1=-2, dim2=-1), confusion.sum(-2), confusion.sum(-1)], -2)[..., 1:-1]
 
 

@@ -12,7 +12,7 @@ from monai_ext import settings
 from monai_ext.errors import DataError
 from monai_ext.labels import LabelTable
 from monai_ext.metrics.base import CaseMetric, column, mean_of_known, pred_and_label
-from monai_ext.metrics.overlap import Labels, confusion_of_ranks, plain_tensor, scores_from_totals, totals
+from monai_ext.metrics.overlap import Labels, confusions, plain_tensor, scores_from_totals, totals
 from monai_ext.metrics.surface import surface_scores
 
 _FEW_CHANNELS = 8
@@ -90,15 +90,13 @@ class LabelScores(CaseMetric):
         if maps[0].shape[2:] != maps[1].shape[2:] or len(maps[0]) != len(maps[1]):
             raise DataError(f"pred {tuple(pred.shape)} and label {tuple(label.shape)} may differ only in channels.")
         predicted, true = self._values(maps[0]), self._values(maps[1].to(maps[0].device))
-        confusion = confusion_of_ranks(
-            self.table.ranks(predicted).flatten(1), true.flatten(1), self.table, self.ignore_label
-        )
+        confusion = confusions(predicted.flatten(1), true.flatten(1), self.table, self.ignore_label)
         counts, spacing = totals(confusion).cpu().double(), self._spacing(label, batch, len(true), true.ndim - 1)
         record = [counts, (spacing.prod(1) / 1000).view(-1, 1, 1).expand_as(counts[:, :1])]
         if self.surface_tolerance is not None:
             surfaces = [
-                surface_scores(*case, self.table, sides, self.surface_tolerance, self.ignore_label)
-                for *case, sides in zip(predicted, true, spacing, strict=True)
+                surface_scores(ours, theirs, self.table, sides, self.surface_tolerance, self.ignore_label)
+                for ours, theirs, sides in zip(predicted, true, spacing, strict=True)
             ]
             rows = [[list(by_name.values()) for by_name in case.values()] for case in surfaces]
             record.append(torch.tensor(rows, dtype=torch.float64))

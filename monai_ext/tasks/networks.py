@@ -23,7 +23,7 @@ def build_network(name: str, arguments: Mapping[str, Any], derived: Mapping[str,
     """
     known = {key: kind for key, kind in vars(nets).items() if inspect.isclass(kind) and issubclass(kind, nn.Module)}
     if name not in known:
-        near = difflib.get_close_matches(str(name), known, n=3)
+        near = difflib.get_close_matches(str(name), {kind.__name__ for kind in known.values()} & set(known), n=3)
         raise SettingError(
             f"network_name must be a class in monai.networks.nets{', such as ' + ', '.join(near) if near else ''}; "
             f"got {name!r}. For a network of your own, replace network_def."

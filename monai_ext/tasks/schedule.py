@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
@@ -19,4 +21,6 @@ def warmup_linear_decay(
     def factor(step: int) -> float:
         return max(0.0, min((step + 1) / max(1.0, warmup * steps), 1.0, (steps - step) / (decay * steps)))
 
+    # With accumulation, or a skipped update, the schedule rightly moves on before the optimizer has stepped.
+    warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
     return LambdaLR(optimizer, factor)

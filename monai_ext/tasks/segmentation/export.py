@@ -18,7 +18,7 @@ from monai_ext.tasks.segmentation.plan import Plan
 
 
 class RestoreLabelMapd(Transform):
-    """Turn the scores in `pred` into a (1, X, Y, Z) map of the user's label values, on the grid of the file at `path`."""
+    """Turn the scores in `pred` into a (1, X, Y, Z) map of label values, on the grid of the file at `path`."""
 
     def __init__(self, plan: Plan) -> None:
         self.values = np.array(plan.table.values, np.min_scalar_type(-plan.table.values[-1] - 1))

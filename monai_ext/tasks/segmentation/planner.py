@@ -101,7 +101,7 @@ def make_plan(
         normalization: "ct", "volume", "none", or a dictionary of `low`, `high`, `mean` and `std`; or one per channel.
         patch_size: voxels, one number or three.
         network_name: a class in `monai.networks.nets`; by default a residual UNet as deep as the patch allows.
-        network_args: its arguments, apart from dimensions and channels. For the UNet they replace the derived ones.
+        network_args: its arguments, without dimensions and channels. For the UNet they replace the derived ones.
     """
     saved, surveys = scans.saved_plan, [survey for _, survey in scans.train]
     if scans.run.mode != "train" and saved is not None:
@@ -122,11 +122,11 @@ def make_plan(
     spacing = settings.per_axis("spacing", choose_spacing(surveys) if spacing is None else spacing, 3)
     spacing = [settings.positive("spacing", side) for side in spacing]
     shapes = np.array([resampled_shape(survey.shape, survey.spacing, spacing) for survey in surveys])
-    patch = choose_patch(np.median(shapes, axis=0), spacing) if patch_size is None else patch_size
+    patch = choose_patch(np.median(shapes, axis=0).tolist(), spacing) if patch_size is None else patch_size
     patch = [settings.integer("patch_size", side) for side in settings.per_axis("patch_size", patch, 3)]
     if (patch > 2 * shapes.max(axis=0)).any():
         raise SettingError(
-            f"patch_size {patch} is more than twice the largest scan, {shapes.max(axis=0).tolist()} voxels at {spacing} "
+            f"patch_size {patch} is over twice the largest scan, {shapes.max(axis=0).tolist()} voxels at {spacing} "
             "mm, so patches would be mostly padding. Lower it, or leave it unset."
         )
     arguments: dict[str, Any] = {}

@@ -1,0 +1,100 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from monai import transforms as T
+from monai.data import CacheDataset, Dataset
+
+from monai_ext.data import KeyedLoader
+from monai_ext.data.cases import fingerprint
+from monai_ext.errors import DataError, SettingError
+from monai_ext.runtime import World
+from monai_ext.seeding import derive_seed
+from tests.support import toy
+
+
+def from_globals(sample):
+    return {**sample, "image": sample["image"] + torch.rand(1) + np.random.rand() + random.random()}
+
+
+def stock_data():
+    keys = ["image", "label"]
+    steps = [
+        T.RandAffined(keys, prob=1.0, rotate_range=0.5, mode=("bilinear", "nearest")),
+        T.OneOf([T.RandGaussianNoised("image", 1.0), T.Compose([T.RandAdjustContrastd("image", 1.0)])]),
+        T.RandCropByPosNegLabeld(keys, "label", (4, 4), num_samples=2),
+        from_globals,
+    ]
+    return CacheDataset(toy.items(7), T.Compose(steps), progress=False)
+
+
+def images(loader, passes=2):
+    return [batch["image"].as_tensor() for _ in range(passes) for batch in loader]
+
+
+def test_batches_depend_on_neither_workers_nor_ranks():
+    expected = images(KeyedLoader(stock_data(), 5, seed=3))
+    with_workers = images(KeyedLoader(stock_data(), 5, seed=3, num_workers=2))
+    ranks = [images(KeyedLoader(stock_data(), 5, seed=3).bound(World(rank, 3))) for rank in range(3)]
+    assert [len(rank[0]) for rank in ranks] == [4, 4, 2]
+    for step, batch in enumerate(expected):
+        assert torch.equal(batch, with_workers[step])
+        assert torch.equal(batch, torch.cat([rank[step] for rank in ranks]))
+    assert len({sample.numpy().tobytes() for batch in expected for sample in batch}) == 40
+    assert not torch.equal(expected[0], images(KeyedLoader(stock_data(), 5, seed=4))[0])
+
+
+def test_any_step_can_be_rebuilt_or_sought():
+    expected, loader = images(KeyedLoader(stock_data(), 2)), KeyedLoader(stock_data(), 2, num_workers=1)
+    assert torch.equal(loader.batch_at(6)["image"], expected[6])
+    for step in (5, 1):
+        loader.step = step
+        assert torch.equal(next(iter(loader))["image"], expected[step])
+
+
+@given(st.integers(1, 20), st.integers(1, 9), st.integers(1, 4), st.integers(0, 2**40))
+def test_the_stream_is_a_row_of_permutations(length, extra, size, seed):
+    loader = KeyedLoader(range(length), size - 1 + extra, seed=seed)
+    stream = [i for s in range(3 * len(loader)) for r in range(size) for i in loader.order.share(s, r, size).indices]
+    assert all(sorted(stream[n * length : (n + 1) * length]) == list(range(length)) for n in range(3))
+
+
+def test_keys_never_change():
+    """Saved runs continue from these."""
+    assert derive_seed(0, "sample", 0) == 1170510158946665638
+    assert KeyedLoader(range(8), 8).share(0).indices == [3, 5, 2, 4, 0, 7, 6, 1]
+
+
+def test_global_generators_are_left_alone():
+    torch.manual_seed(0), np.random.seed(0)
+    expected = torch.rand(1), np.random.rand()
+    dataset = stock_data()
+    torch.manual_seed(0), np.random.seed(0)
+    images(KeyedLoader(dataset, 2))
+    assert (torch.rand(1), np.random.rand()) == expected
+
+
+def test_a_batch_smaller_than_the_world_is_refused():
+    with pytest.raises(SettingError, match="Raise batch_size to at least 3"):
+        next(iter(KeyedLoader(toy.items(), 2).bound(World(0, 3))))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_read_error_names_case_and_file(phantoms, workers):
+    path = phantoms / "images" / "phantom_002.nii"
+    path.write_bytes(path.read_bytes()[:999])
+    data = Dataset([{"image": str(path), "name": "second"}], T.LoadImaged("image"))
+    with pytest.raises(DataError, match=r"^Cannot load second \(.*phantom_002.nii\)") as caught:
+        next(iter(KeyedLoader(data, num_workers=workers)))
+    assert "Traceback" not in str(caught.value)
+
+
+def test_a_moved_data_set_is_the_same_and_a_changed_one_is_not():
+    def listing(root, names):
+        return fingerprint(Dataset([{"image": f"{root}/{name}/ct.nii"} for name in names]))
+
+    assert listing("/a", "xyz") == listing("/b/c", "xyz")
+    assert len({listing("/a", names) for names in ("xyz", "xzy", "xyw", "xy")}) == 4

@@ -1,0 +1,187 @@
+import math
+
+import pytest
+import torch
+from ignite.engine import Events
+from ignite.metrics import Accuracy, EpochMetric, Precision
+from monai.data import DataLoader, DistributedSampler, partition_dataset
+from monai.handlers import MeanDice, MetricsSaver, StatsHandler, TensorBoardStatsHandler, from_engine
+from monai.transforms import AsDiscreted
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from monai_ext.data import KeyedLoader
+from monai_ext.engines import SupervisedEvaluatorMGPU
+from monai_ext.metrics import LabelScores
+from monai_ext.runtime import Runtime
+from tests.support import toy
+from tests.support.processes import launch
+
+
+class ScaledLoss(nn.Module):
+    """Has a parameter that DDP does not know about."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, pred, target):
+        return (pred * self.scale - target).square()
+
+
+def train_uneven(norm):
+    net, loss, losses = toy.network(norm=norm), ScaledLoss(), []
+    optimizer = torch.optim.SGD([*net.parameters(), loss.scale], 0.1)
+    options = {"optimizer": optimizer, "loss_function": loss, "sync_batch_norm": norm, "accumulation_steps": 2}
+    engine = toy.trainer(KeyedLoader(toy.augmented(13), 5), net, **options)
+    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda e: losses.append(e.state.output["loss"].item()))
+    engine.run()
+    return torch.cat([toy.weights(net), toy.weights(loss), torch.tensor(losses)])
+
+
+@pytest.mark.parametrize(("size", "norm"), [(2, False), (3, False), (3, True)])
+def test_ranks_agree_with_one_process_in_weights_and_logged_loss(size, norm):
+    for result in launch(size, train_uneven, norm).ok().results:
+        torch.testing.assert_close(result, train_uneven(norm), atol=2e-6, rtol=1e-5)
+
+
+def train_plain(kind):
+    world, data, seen = Runtime().world, toy.items(11), []
+    torch.manual_seed(world.rank)
+    loader = {
+        "ordered": lambda: DataLoader(data, batch_size=2),
+        "shuffled": lambda: DataLoader(data, batch_size=1, shuffle=True),
+        "sampler": lambda: DataLoader(data[:8], batch_size=2, sampler=DistributedSampler(data[:8])),
+        "partitioned": lambda: DataLoader(partition_dataset(data[:8], num_partitions=world.size)[world.rank]),
+        "list": lambda: list(DataLoader(data[:8], batch_size=2)),
+        "stream": lambda: iter(DataLoader(data)),
+        "unsorted": lambda: DataLoader([f"/scans/{i}.nii" for i in range(4)][:: 1 - 2 * world.rank]),
+    }[kind]()
+    engine = toy.trainer(loader, max_epochs=1)
+    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda e: seen.extend(e.state.batch["index"].tolist()))
+    engine.run()
+    return seen, toy.weights(engine.module)
+
+
+def test_a_plain_loader_trains_like_one_with_the_global_batch():
+    """Six batches on four ranks: the last step has a short batch and two fillers."""
+    expected = toy.train(loader=DataLoader(toy.items(11), batch_size=8), max_epochs=1)
+    torch.testing.assert_close(launch(4, train_plain, "ordered").ok().results[0][1], expected)
+
+
+@pytest.mark.parametrize(("kind", "count"), [("shuffled", 11), ("sampler", 8), ("partitioned", 8), ("list", 8)])
+def test_plain_loaders_are_shared_out_once(kind, count):
+    (first, _), (second, _) = launch(2, train_plain, kind).ok().results
+    assert sorted((first + second)[:count]) == list(range(count))
+
+
+@pytest.mark.parametrize(("kind", "message"), [("stream", "shard_data=False"), ("unsorted", "Sort the file list")])
+def test_data_that_cannot_be_shared_out_is_refused(kind, message):
+    outcome = launch(2, train_plain, kind)
+    assert outcome.codes == [1, 1] and message in outcome.logs[0]
+
+
+def count_reductions():
+    engine, calls = toy.trainer(max_epochs=1, epoch_length=7, accumulation_steps=3), []
+    engine.net.register_comm_hook(
+        None, lambda _, bucket: calls.append(engine.state.iteration) or allreduce_hook(None, bucket)
+    )
+    engine.run()
+    return calls
+
+
+def test_gradients_travel_once_per_window():
+    assert launch(2, count_reductions).ok().results == [[3, 6, 7]] * 2
+
+
+def stop_on_one_rank(event):
+    engine = toy.trainer(max_epochs=5)
+    if engine.world.rank == 1:
+        engine.add_event_handler(getattr(Events, event)(once=2), lambda e: e.terminate())
+    engine.run()
+    return engine.state.iteration
+
+
+@pytest.mark.parametrize(("event", "step"), [("ITERATION_COMPLETED", 2), ("EPOCH_COMPLETED", 6)])
+def test_one_ranks_early_stop_stops_all(event, step):
+    assert launch(3, stop_on_one_rank, event).ok().results == [step] * 3
+
+
+def train_poisoned(indices, folder):
+    data = toy.items(12)
+    for index in indices:
+        data[index]["image"][0, 0, 0] = math.nan
+    options = {"max_skipped_steps": 3, "checkpoint_dir": folder, "checkpoint_interval": 1}
+    return toy.train(loader=KeyedLoader(data, 3, shuffle=False), net=toy.network(norm=True), **options)
+
+
+def test_all_ranks_skip_a_nan_together(tmp_path):
+    outcome = launch(3, train_poisoned, [5], tmp_path).ok()
+    assert all(result.isfinite().all() for result in outcome.results)
+    assert outcome.log.count("Step 2 was skipped: its loss is not finite. Cases: case5.") == 1
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_nans_in_a_row_stop_the_run_with_a_sound_checkpoint(tmp_path, size):
+    outcome = launch(size, train_poisoned, [5, 8, 11], tmp_path)
+    assert outcome.codes == [1] * size and "3 in a row" in outcome.logs[0] and "case11" in outcome.logs[0]
+    saved = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
+    assert saved["iteration"] == 3 and all(value.isfinite().all() for value in saved["network"].values())
+
+
+def train_with_stock_loggers(folder):
+    loss = from_engine(["loss"], first=True)
+    handlers = [StatsHandler(output_transform=loss), TensorBoardStatsHandler(log_dir=folder, output_transform=loss)]
+    toy.train(max_epochs=1, decollate=True, train_handlers=handlers)
+    handlers[1].close()
+
+
+def test_stock_loggers_log_once(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    outcome = launch(2, train_with_stock_loggers, str(tmp_path)).ok()
+    assert "Iter: 2/3" in outcome.logs[0] and "Iter" not in outcome.logs[1]
+    assert [event.step for event in EventAccumulator(str(tmp_path)).Reload().Scalars("Loss")] == [1, 2, 3]
+
+
+def evaluate(count, kind, folder):
+    world, data, net = Runtime().world, toy.items(count), toy.network(norm=True)
+    net[1].running_mean += world.rank
+    loader = {
+        "keyed": lambda: KeyedLoader(data),
+        "plain": lambda: DataLoader(data, batch_size=2),
+        "padded": lambda: DataLoader(data, sampler=DistributedSampler(data, shuffle=False) if world.size > 1 else None),
+    }[kind]()
+    pair, ours = from_engine(["pred", "label"]), LabelScores({"bright": 1})
+
+    def flat(output):
+        return tuple(torch.stack(side).flatten().long() for side in pair(output))
+
+    engine = SupervisedEvaluatorMGPU(
+        "cpu",
+        loader,
+        net,
+        postprocessing=AsDiscreted("pred", threshold=0.0),
+        key_val_metric={"stock": MeanDice(output_transform=pair)},
+        additional_metrics={
+            "ours": ours,
+            "accuracy": Accuracy(flat),
+            "precise": Precision(flat),
+            "sum": EpochMetric(lambda pred, _: float(pred.sum()), flat),
+        },
+        val_handlers=[
+            MetricsSaver(folder, "stock", "stock", lambda batch: [{"filename_or_obj": item["name"]} for item in batch])
+        ],
+    )
+    for epoch in (1, 2):
+        engine.run(epoch)
+    return engine.state.metrics, ours.rows(), engine.state.epoch
+
+
+@pytest.mark.parametrize(("count", "kind"), [(5, "keyed"), (2, "keyed"), (3, "plain"), (5, "padded")])
+def test_each_case_counts_once(tmp_path, count, kind):
+    expected = evaluate(count, kind, str(tmp_path / "one"))
+    assert expected[0]["ours"] == pytest.approx(expected[0]["stock"]) and len(expected[1]) == count
+    for metrics, rows, epoch in launch(3, evaluate, count, kind, str(tmp_path / "three")).ok().results:
+        assert metrics == pytest.approx(expected[0]) and (rows, epoch) == expected[1:]
+    assert (tmp_path / "three" / "stock_raw.csv").read_text() == (tmp_path / "one" / "stock_raw.csv").read_text()

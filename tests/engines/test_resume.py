@@ -1,0 +1,229 @@
+"""Resume in scripts that use the trainer with stock parts. Kills and signals are in tests/bundles."""
+
+import numpy as np
+import pytest
+import torch
+from ignite.engine import Events
+from monai.data import DataLoader
+from monai.handlers import (
+    CheckpointLoader,
+    CheckpointSaver,
+    EarlyStopHandler,
+    LrScheduleHandler,
+    MeanSquaredError,
+    ValidationHandler,
+    from_engine,
+)
+
+from monai_ext.data import KeyedLoader
+from monai_ext.engines import Preempted, SupervisedEvaluatorMGPU
+from monai_ext.errors import ResumeError
+from tests.support import toy
+from tests.support.processes import launch
+
+
+class Crash(Exception):
+    pass
+
+
+class Drift:
+    """A batch transform with state."""
+
+    def __init__(self):
+        self.offset = np.zeros(1, np.float32)
+
+    def __call__(self, batch):
+        self.offset += 0.01
+        return {**batch, "image": batch["image"] + float(self.offset[0])}
+
+    def state_dict(self):
+        return {"offset": self.offset}
+
+    def load_state_dict(self, state):
+        self.offset = state["offset"]
+
+
+def crash_at(engine, step):
+    def crash():
+        raise Crash
+
+    if step:
+        engine.add_event_handler(Events.ITERATION_COMPLETED(once=step), crash)
+
+
+def script(folder, crash=None, plain=False, amp=False):
+    """Every kind of state at once; the scores get worse, so that a forgotten best score would show."""
+    net, pair = toy.network(norm=True, dropout=0.2), from_engine(["pred", "label"])
+    optimizer = torch.optim.AdamW(net.parameters(), 0.02)
+    stopper = EarlyStopHandler(4, lambda engine: engine.state.metrics["error"])
+    saver = CheckpointSaver(folder, {"model": net}, save_key_metric=True, key_metric_filename="model.pt")
+    evaluator = SupervisedEvaluatorMGPU(
+        "cpu",
+        KeyedLoader(toy.items(4)),
+        net,
+        key_val_metric={"error": MeanSquaredError(output_transform=pair)},
+        val_handlers=[saver, stopper],
+    )
+    handlers = [
+        CheckpointLoader(str(folder.parent / "start.pt"), {"model": net}),
+        LrScheduleHandler(torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 3], 0.7)),
+        ValidationHandler(1, evaluator, exec_at_start=True),
+    ]
+    loader = DataLoader(toy.augmented(15), batch_size=2, shuffle=True) if plain else KeyedLoader(toy.augmented(15), 3)
+    engine = toy.trainer(
+        loader,
+        net,
+        9,
+        optimizer,
+        epoch_length=5,
+        train_handlers=handlers,
+        key_train_metric={"train_error": MeanSquaredError(output_transform=pair)},
+        decollate=True,
+        accumulation_steps=2,
+        amp=amp,
+        ema=0.9,
+        batch_transform=Drift(),
+        checkpoint_dir=folder,
+        checkpoint_interval=1,
+    )
+    stopper.set_trainer(engine)
+    warm = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+    engine.add_event_handler(Events.EPOCH_STARTED, lambda: warm.step())
+    crash_at(engine, crash)
+    engine.run()
+    best = torch.load(folder / "model.pt", weights_only=True) if engine.world.rank == 0 else {}
+    state = engine.state
+    return (
+        *(toy.weights(n).tolist() for n in (net, engine.ema.network)),
+        [value.tolist() for value in best.values()],
+        (state.iteration, state.metrics, state.best_metric, evaluator.state.best_metric_epoch),
+        engine.scaler and engine.scaler.state_dict(),
+    )
+
+
+@pytest.fixture
+def start(tmp_path):
+    net = toy.network(norm=True)
+    net[-1].bias.data += 0.5
+    torch.save(net.state_dict(), tmp_path / "start.pt")
+
+
+@pytest.mark.parametrize("options", [{}, {"plain": True}, {"amp": "fp16"}])
+def test_a_crash_at_every_step_changes_nothing(tmp_path, start, options):
+    expected = script(tmp_path / "whole", **options)
+    steps = expected[3][0]
+    assert 15 <= steps < 45, "early stopping should end the run"
+    for step in range(1, steps + 1):
+        with pytest.raises(Crash):
+            script(tmp_path / "broken", step, **options)
+    assert script(tmp_path / "broken", **options) == expected
+    assert script(tmp_path / "broken", **options) == expected  # finished early, and stays so
+
+
+def test_a_plain_loader_resumes_exactly_on_three_ranks(tmp_path, start):
+    expected = launch(3, script, tmp_path / "whole", plain=True).ok().results
+    for step in (4, 13):
+        assert launch(3, script, tmp_path / "broken", step, plain=True).codes == [1] * 3
+    assert launch(3, script, tmp_path / "broken", plain=True).ok().results[0] == expected[0]
+
+
+def train(folder, crash=None, **options):
+    engine = toy.trainer(**{"checkpoint_dir": folder, "checkpoint_interval": 1, **options})
+    crash_at(engine, crash)
+    engine.run()
+    return toy.weights(engine.module)
+
+
+def test_another_number_of_processes_continues_with_the_same_samples(tmp_path):
+    assert launch(3, train, tmp_path, 3).codes == [1] * 3
+    assert launch(2, train, tmp_path, 5).codes == [1] * 2
+    torch.testing.assert_close(train(tmp_path), toy.train())
+
+
+def test_a_finished_run_rests_until_it_is_given_more_epochs(tmp_path, caplog):
+    first, saved = train(tmp_path), (tmp_path / "checkpoint.pt").read_bytes()
+    assert torch.equal(train(tmp_path, crash=1), first) and "already finished" in caplog.text
+    assert (tmp_path / "checkpoint.pt").read_bytes() == saved
+    assert torch.equal(train(tmp_path, max_epochs=4, crash=6), toy.train(max_epochs=4))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"loader": KeyedLoader(toy.augmented(), 4, seed=1)}, "seed: was 0, now 1"),
+        ({"loader": KeyedLoader(toy.augmented(), 5)}, "batch_size: was 4, now 5"),
+        ({"loader": KeyedLoader(toy.augmented(11), 4)}, "data set: was 10 items"),
+        ({"identity": {"labels": {"a": 2}}}, "labels: was {'a': 1}, now {'a': 2}"),
+        ({"net": toy.network(norm=True)}, "network .* does not fit"),
+    ],
+)
+def test_another_run_is_refused(tmp_path, options, message):
+    train(tmp_path, identity={"labels": {"a": 1}})
+    saved = (tmp_path / "checkpoint.pt").read_bytes()
+    with pytest.raises(ResumeError, match=f"(?s){message}.*another output_dir"):
+        train(tmp_path, max_epochs=3, **options)
+    assert (tmp_path / "checkpoint.pt").read_bytes() == saved
+
+
+def test_a_run_that_never_made_a_step_binds_nothing(tmp_path):
+    with pytest.raises(Crash):
+        train(tmp_path, crash=1, loader=KeyedLoader(toy.augmented(), 9))
+    assert torch.equal(train(tmp_path), toy.train())
+
+
+def flip_a_weight(raw):
+    place = raw.index(b"data/0") + 200
+    return raw[:place] + bytes([raw[place] ^ 1]) + raw[place + 1 :]
+
+
+@pytest.mark.parametrize("damage", [lambda raw: b"", lambda raw: raw[: len(raw) // 2], flip_a_weight])
+def test_a_damaged_checkpoint_gives_way_to_the_previous(tmp_path, caplog, damage):
+    with pytest.raises(Crash):
+        train(tmp_path, crash=5)
+    newest = tmp_path / "checkpoint.pt"
+    newest.write_bytes(damage(newest.read_bytes()))
+    with pytest.raises(Crash):
+        train(tmp_path, crash=5)
+    assert "checkpoint.pt is damaged" in caplog.text and "previous checkpoint, from step 3" in caplog.text
+    assert torch.load(tmp_path / "checkpoint_previous.pt", weights_only=True)["iteration"] == 3
+    assert torch.equal(train(tmp_path), toy.train())
+
+
+def test_no_whole_checkpoint_or_a_later_format_is_an_error(tmp_path):
+    (tmp_path / "checkpoint.pt").write_bytes(b"")
+    with pytest.raises(ResumeError, match="Restore a copy"):
+        train(tmp_path)
+    torch.save({"format_version": 99, "written_by": "7.0"}, tmp_path / "checkpoint.pt")
+    with pytest.raises(ResumeError, match=r"Install monai_ext 7\.0"):
+        train(tmp_path)
+
+
+def test_state_that_cannot_be_saved_fails_before_the_first_step(tmp_path):
+    drift = Drift()
+    drift.offset = object()
+    with pytest.raises(ResumeError, match=r"object\.mine\.offset is a object"):
+        train(tmp_path, crash=1, checkpoint_objects={"mine": drift})
+
+
+def test_each_time_limit_makes_progress(tmp_path):
+    for _ in range(5):
+        with pytest.raises(Preempted) as caught:
+            train(tmp_path, time_limit=1e-9)
+        assert caught.value.code == 75
+    assert torch.equal(train(tmp_path, time_limit=1e-9), toy.train())
+
+
+def test_interrupt_and_terminate_epoch_still_work(tmp_path):
+    def run(folder, pause):
+        engine = toy.trainer(max_epochs=3, checkpoint_dir=folder, checkpoint_interval=1)
+        engine.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda e: e.terminate_epoch())
+        engine.add_event_handler(Events.ITERATION_COMPLETED(once=4), pause)
+        engine.run()
+        return engine
+
+    expected = run(tmp_path / "a", lambda e: None)
+    paused = run(tmp_path / "b", lambda e: e.interrupt())
+    paused.run()
+    run(tmp_path / "c", lambda e: e.interrupt())
+    for engine in (paused, run(tmp_path / "c", lambda e: None)):
+        assert engine.state.iteration == 8 and torch.equal(toy.weights(engine.module), toy.weights(expected.module))

@@ -1,0 +1,78 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from monai.data import MetaTensor
+from monai.metrics import compute_dice, compute_hausdorff_distance, compute_iou, compute_surface_dice
+
+from monai_ext.data.phantoms import PHANTOM_LABELS, make_phantom
+from monai_ext.errors import DataError
+from monai_ext.metrics import LabelScores, label_dice, label_scores, surface_scores
+
+NAMES = {"background": 0, "liver": 5, "rib": 117}
+MAPS = arrays(np.uint8, (3, 4), elements=st.sampled_from([0, 5, 117, 200]))
+
+
+def ratio(above, below):
+    return above / below if below else math.nan
+
+
+@given(MAPS, MAPS, st.sampled_from([np.uint8, np.uint16, np.int64, np.float32]))
+def test_scores_equal_their_definitions(pred, label, dtype):
+    scores = label_scores(pred.astype(dtype), label.astype(dtype)[None], NAMES, spacing=(2, 5), ignore_label=200)
+    for name in ("liver", "rib"):
+        p, t = (pred == NAMES[name]) & (label != 200), label == NAMES[name]
+        both, n_p, n_t = (p & t).sum(), p.sum(), t.sum()
+        expected = [ratio(2 * both, n_p + n_t), ratio(both, (p | t).sum()), ratio(both, n_p), ratio(both, n_t)]
+        np.testing.assert_allclose([values[name] for values in scores.values()], [*expected, n_p / 100, n_t / 100])
+
+
+def test_agrees_with_monai_on_organs():
+    pred, label, spacing = make_phantom(0, (80, 70, 60))[1], make_phantom(1, (80, 70, 60))[1], (0.8, 1.0, 2.5)
+    p, t = (torch.tensor(np.stack([x == v for v in PHANTOM_LABELS.values()]))[None] for x in (pred, label))
+    ours = label_scores(pred, label, PHANTOM_LABELS) | surface_scores(pred, label, PHANTOM_LABELS, spacing, 2.1)
+    stock = {
+        "dice": compute_dice(p, t, include_background=False),
+        "iou": compute_iou(p, t, include_background=False),
+        "hd95": compute_hausdorff_distance(p, t, percentile=95, spacing=spacing),
+        "surface_dice": compute_surface_dice(p, t, [2.1] * 4, spacing=spacing),
+    }
+    for kind, values in stock.items():
+        np.testing.assert_allclose(list(ours[kind].values()), values[0], rtol=1e-5)
+
+
+def test_absent_labels_are_left_out_and_invented_ones_score_zero():
+    metric = LabelScores({**NAMES, "never": 9}, surface_tolerance=1.0)
+    metric.update((torch.tensor([[[5, 5, 0]], [[5, 117, 0]]]), torch.tensor([[[5, 0, 0]], [[5, 0, 0]]])))
+    scores = metric.compute()
+    assert scores["dice_liver"] == pytest.approx(5 / 6) and scores["dice"] == pytest.approx(5 / 12)
+    assert scores["dice_rib"] == scores["surface_dice_rib"] == 0
+    assert math.isnan(scores["dice_never"]) and math.isnan(scores["hd95_rib"])
+    assert [row["dice"] for row in metric.rows()] == pytest.approx([2 / 3, 1 / 2])
+
+
+@pytest.mark.parametrize("channels", [3, 118])
+@pytest.mark.parametrize("decollated", [False, True])
+def test_logits_score_like_their_label_maps(channels, decollated):
+    torch.manual_seed(0)
+    values, logits = torch.tensor([0, 5, 117]), torch.randn(2, channels, 9, 9)
+    logits[:, values if channels > 3 else slice(None)] += 9
+    label = MetaTensor(values[torch.randint(3, (2, 1, 9, 9))], affine=torch.diag(torch.tensor([2.0, 3, 1, 1])))
+    pred = logits.argmax(1) if channels > 3 else values[logits.argmax(1)]
+    metric = LabelScores(NAMES)
+    metric.update((list(logits), [label[0], label[1]]) if decollated else (logits, label))
+    metric.compute()
+    for row, ours, theirs in zip(metric.rows(), pred, label, strict=True):
+        assert row["dice_rib"] == label_dice(ours, theirs, NAMES)["rib"]
+        assert row["volume_rib"] == pytest.approx(int((ours == 117).sum()) * 0.006)
+
+
+def test_probabilities_and_other_shapes_are_refused():
+    with pytest.raises(DataError, match="fractional"):
+        label_dice(torch.full((2, 2), 0.5), torch.zeros(2, 2), NAMES)
+    with pytest.raises(DataError, match="one shape"):
+        label_dice(torch.zeros(2, 3), torch.zeros(3, 2), NAMES)

@@ -1,0 +1,54 @@
+import csv
+import json
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from monai_ext import files
+from monai_ext.errors import DataError
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_json_in_any_encoding(tmp_path, encoding):
+    (tmp_path / "a.json").write_bytes('{\r\n"côte": 1\r\n}'.encode(encoding))
+    assert files.read_json(tmp_path / "a.json") == {"côte": 1}
+
+
+@pytest.mark.parametrize(("text", "message"), [('{"a": 1,}', "line 1"), ('{"a": 1, "a": 2}', "'a'"), ("", "not valid")])
+def test_bad_json_names_file_and_place(tmp_path, text, message):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(DataError, match=f"a.json.*{message}"):
+        files.read_json(tmp_path / "a.json")
+
+
+@given(st.binary(max_size=40))
+def test_any_bytes_give_json_or_a_clear_error(tmp_path, raw):
+    (tmp_path / "a.json").write_bytes(raw)
+    try:
+        files.read_json(tmp_path / "a.json")
+    except DataError as error:
+        assert "a.json" in str(error)
+
+
+def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
+    files.write_text(tmp_path / "a", "old")
+    with pytest.raises(KeyboardInterrupt), files.atomic_write(tmp_path / "a") as file:
+        file.write(b"new")
+        raise KeyboardInterrupt
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a", "old")]
+
+
+def test_outputs_are_strict_and_text_stays_text(tmp_path):
+    files.write_json(tmp_path / "a.json", {"x": math.nan, "y": [math.inf]})
+    assert json.loads((tmp_path / "a.json").read_text()) == {"x": None, "y": [None]}
+    files.write_csv(tmp_path / "a.csv", [{"case": "=1+1", "x": -1.5}, {"case": 'a,"b"\nc', "x": math.nan}])
+    with open(tmp_path / "a.csv", newline="") as file:
+        assert list(csv.reader(file)) == [["case", "x"], ["'=1+1", "-1.5"], ['a,"b"\nc', ""]]
+
+
+def test_locate_ignores_slashes_case_and_accent_form(tmp_path):
+    files.write_text(tmp_path / "Images" / "cafe\u0301.NII", "")
+    assert files.locate(tmp_path, ".\\images\\Caf\u00e9.nii").exists()
+    assert not files.locate(tmp_path, "images/other.nii").exists()
