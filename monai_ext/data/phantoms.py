@@ -41,12 +41,20 @@ def make_phantom(seed: int, shape: Sequence[int] = (36, 32, 24), noise: float = 
     return np.rint(image + noise * rng.standard_normal(shape)).astype(np.int16), label
 
 
-def write_phantoms(folder: PathLike, count: int, shape: Sequence[int] = (36, 32, 24), seed: int = 0) -> Path:
-    """Write `count` phantoms with 8 mm voxels as `images/`, `labels/` and a dataset.json, and return the folder."""
+def write_phantoms(
+    folder: PathLike, count: int, shape: Sequence[int] = (36, 32, 24), spacing: float = 8.0, modality: str = "CT"
+) -> Path:
+    """Write phantoms as `images/`, `labels/` and a dataset.json, and return the folder.
+
+    For a `modality` other than CT, the same anatomy gets the positive intensities of a magnitude image.
+    """
     folder = Path(folder)
     for number in range(count):
-        for kind, array in zip(("images", "labels"), make_phantom(seed + number, shape), strict=True):
+        image, label = make_phantom(number, shape, noise=12.0 if modality == "CT" else 2.0)
+        if modality != "CT":
+            image = np.interp(image, (-950, -100, 250, 600), (0, 250, 1000, 450)).astype(np.int16)
+        for kind, array in (("images", image), ("labels", label)):
             with atomic_write(folder / kind / f"phantom_{number:03d}.nii", durable=False) as file:
-                file.write(nib.Nifti1Image(array, np.diag([8.0, 8.0, 8.0, 1.0])).to_bytes())
-    write_json(folder / "dataset.json", {"channel_names": {"0": "CT"}, "labels": PHANTOM_LABELS})
+                file.write(nib.Nifti1Image(array, np.diag([spacing] * 3 + [1.0])).to_bytes())
+    write_json(folder / "dataset.json", {"channel_names": {"0": modality}, "labels": PHANTOM_LABELS})
     return folder

@@ -62,6 +62,11 @@ def count_non_finite(array: np.ndarray) -> int:
     )
 
 
+def shows_air(first_percentile: float) -> bool:
+    """Whether an image's low end is that of air in Hounsfield units; no other common modality goes there."""
+    return -4000 < first_percentile < -800
+
+
 def _thinned(values: np.ndarray) -> np.ndarray:
     flat = values.ravel(order="K")
     return flat[:: len(flat) // _SAMPLED_VOXELS | 1].astype(np.float64)

@@ -12,7 +12,7 @@ import numpy as np
 
 from monai_ext import settings
 from monai_ext.data.geometry import resampled_shape
-from monai_ext.data.survey import Survey
+from monai_ext.data.survey import Survey, shows_air
 from monai_ext.errors import SettingError
 from monai_ext.tasks.segmentation.data import LabelledScans
 from monai_ext.tasks.segmentation.plan import NORMALIZATIONS, Plan
@@ -21,7 +21,6 @@ PATCH_VOXELS = 96**3
 _SMALLEST_SIDE = 6  # of the deepest feature map
 _FEATURES = (16, 32, 64, 128, 256, 320)
 _ANISOTROPY = 3
-_AIR = -800  # Hounsfield units; no other common modality has much below this
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +45,7 @@ def choose_normalization(surveys: Sequence[Survey], names: Sequence[str], given:
             rules.append({"kind": "ct", **kind})
             continue
         if kind is None:
-            has_air = name == f"channel_{channel}" and _AIR > np.median([s.low[channel] for s in surveys]) > -4000
+            has_air = name == f"channel_{channel}" and shows_air(float(np.median([s.low[channel] for s in surveys])))
             kind = "ct" if has_air else {"ct": "ct", "cta": "ct", "nonorm": "none"}.get(name.strip().lower(), "volume")
         rule: dict[str, Any] = {"kind": settings.choice("normalization", kind, NORMALIZATIONS)}
         if rule["kind"] == "ct":

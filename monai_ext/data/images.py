@@ -1,0 +1,64 @@
+"""Pictures and volumes behind one pair of functions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+
+from monai_ext.data.nifti import Grid, is_volume, list_volumes, read_volume, stem, write_volume
+from monai_ext.data.pictures import count_frames, list_pictures, read_picture, to_type, write_picture
+from monai_ext.data.survey import count_non_finite
+from monai_ext.errors import DataError
+from monai_ext.files import PathLike
+
+
+@dataclass(frozen=True)
+class Image:
+    """A file's `values`, channel first, in its own units and type. `grid` is None for a picture."""
+
+    path: Path
+    values: torch.Tensor
+    grid: Grid | None
+
+    def with_affine(self) -> torch.Tensor:
+        """The values as a MetaTensor if they have a place in space."""
+        return self.values if self.grid is None else MetaTensor(self.values, affine=torch.from_numpy(self.grid.affine))
+
+
+def list_images(folder: Path) -> list[Path]:
+    return list_pictures(folder) + list_volumes(folder)
+
+
+def name_of(path: Path) -> str:
+    """The file's name without its ending."""
+    return stem(path) if is_volume(path) else path.stem
+
+
+def read_image(path: Path) -> Image:
+    """Read a picture or a volume whose values are all finite."""
+    if is_volume(path):
+        volume = read_volume(path)
+        image = Image(path, torch.from_numpy(np.ascontiguousarray(volume.array)), volume.grid)
+    elif (frames := count_frames(path)) > 1:
+        raise DataError(f"{path} has {frames} pages. Save each as a picture of its own, or all as a NIfTI volume.")
+    else:
+        image = Image(path, read_picture(path), None)
+    if bad := count_non_finite(image.values.numpy()):
+        raise DataError(f"{path} has {bad:,} NaN or infinite values. Replace them, as np.nan_to_num does.")
+    return image
+
+
+def write_image(path_stem: PathLike, values: torch.Tensor, like: Image, dtype: torch.dtype) -> Path:
+    """Write `values` as the same kind of file as `like`. A volume of another size covers the same space."""
+    values = values.as_subclass(torch.Tensor).cpu()
+    if like.grid is None:
+        return write_picture(path_stem, values, dtype)
+    ratios, voxel_map = np.divide(like.grid.shape, values.shape[1:]), np.eye(4)
+    voxel_map[:3, :3], voxel_map[:3, 3] = np.diag(ratios), (ratios - 1) / 2
+    path, array = Path(f"{path_stem}.nii.gz"), to_type(values.numpy(), torch.empty(0, dtype=dtype).numpy().dtype)
+    write_volume(path, array, like.grid, None if (ratios == 1).all() else voxel_map)
+    return path

@@ -1,0 +1,120 @@
+"""PNG, JPEG and TIFF pictures as tensors (channels, rows, columns), at their own bit depth."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+import sys
+import warnings
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from monai_ext.errors import DataError
+from monai_ext.files import PathLike, atomic_write, visible
+
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP")
+_OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+
+
+def is_picture(path: PathLike) -> bool:
+    return Path(path).suffix.lower() in PICTURE_SUFFIXES
+
+
+def list_pictures(folder: Path) -> list[Path]:
+    return [path for path in visible(folder) if is_picture(path) and not path.is_dir()]
+
+
+@contextlib.contextmanager
+def _opened(path: PathLike, frame: int = 0) -> Iterator[Any]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Pillow still refuses twice that size
+            with Image.open(path, formats=_FORMATS) as image:
+                image.seek(frame)
+                yield image
+    except Image.DecompressionBombError as error:
+        raise DataError(f"{path} is too large: {str(error).split(',')[0]}. Cut it into tiles.") from error
+    except DataError:
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds
+        reason = getattr(error, "strerror", None) or (
+            "it is no PNG, JPEG, TIFF or BMP" if isinstance(error, Image.UnidentifiedImageError) else error
+        )
+        raise DataError(f"{path} cannot be read: {reason}. Copy or export it again.") from error
+
+
+def count_frames(path: PathLike) -> int:
+    """The pages of a TIFF; 1 for any other picture."""
+    with _opened(path) as image:
+        return image.n_frames if image.format == "TIFF" else 1
+
+
+def _raw_mode(tile: Any) -> str:
+    return tile.args if isinstance(tile.args, str) else str(tile.args[0])
+
+
+def _decode(image: Any) -> np.ndarray:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):
+        return np.asarray(image).astype(np.uint16)
+    if image.mode in ("I", "F"):
+        return np.asarray(image).astype(np.float32)
+    return np.array(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"))
+
+
+def read_picture(path: PathLike, frame: int = 0) -> torch.Tensor:
+    """Read a gray or RGB picture as uint8, uint16 or float32, turned as its EXIF data says. Alpha is dropped.
+
+    Raises:
+        DataError: naming the file, when it is damaged or has more than Pillow's limit of about 179 million pixels.
+    """
+    with _opened(path, frame) as image:
+        deep_colour = image.mode in ("RGB", "RGBA") and bool(image.tile) and _raw_mode(image.tile[0])[-4:-1] == ";16"
+        if deep_colour and not _raw_mode(image.tile[0]).startswith("RGB"):
+            raise DataError(f"{path} is 16-bit gray with alpha, or has separate planes. Save it as plain gray or RGB.")
+        array = _decode(image)
+    if deep_colour:  # Pillow keeps only the high bytes; told the opposite byte order, it keeps the low ones
+        with _opened(path, frame) as image:
+            for number, tile in enumerate(image.tile):
+                mode = _raw_mode(tile)[:-1] + _OTHER_BYTE[_raw_mode(tile)[-1]]
+                image.tile[number] = tile._replace(args=mode if isinstance(tile.args, str) else (mode, *tile.args[1:]))
+            array = array.astype(np.uint16) * 256 + _decode(image)
+    return torch.from_numpy(np.ascontiguousarray(np.atleast_3d(array).transpose(2, 0, 1)))
+
+
+def _deep_colour_png(pixels: np.ndarray) -> bytes:
+    """Pillow cannot write 16-bit RGB."""
+    rows, columns, _ = pixels.shape
+    lines = np.pad(pixels.astype(">u2", order="C").view(np.uint8).reshape(rows, -1), ((0, 0), (1, 0)))
+    header = struct.pack(">IIBBBBB", columns, rows, 16, 2, 0, 0, 0)
+    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(lines.tobytes()), b"IEND")
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks
+    )
+
+
+def to_type(values: np.ndarray, dtype: Any) -> np.ndarray:
+    """Convert to `dtype`; for an integer type, round and saturate."""
+    if np.dtype(dtype).kind == "f" or values.dtype == dtype:
+        return values.astype(dtype, copy=False)
+    return np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+
+
+def write_picture(stem: PathLike, picture: torch.Tensor, dtype: torch.dtype) -> Path:
+    """Write (1 or 3, rows, columns) losslessly and atomically in `dtype`: `<stem>.png`, or `<stem>.tif` for floats."""
+    pixels = to_type(picture.cpu().numpy(), torch.empty(0, dtype=dtype).numpy().dtype).transpose(1, 2, 0)
+    path = Path(f"{stem}.{'tif' if dtype.is_floating_point else 'png'}")
+    with atomic_write(path) as file:
+        if pixels.shape[2] == 3 and dtype == torch.uint16:
+            file.write(_deep_colour_png(pixels))
+        else:
+            image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+            image.save(file, "TIFF" if dtype.is_floating_point else "PNG")
+    return path

@@ -1,0 +1,107 @@
+"""Linear maps along one axis, such as blur and resampling, applied as banded matrix products."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from monai_ext.degradation.batches import border_index, upload
+
+_TILE = 32  # outputs per matrix product; each reads only its own band, so the cost per voxel is the same at any size
+_BATCH_TILE = 256
+
+
+class Band(NamedTuple):
+    """Maps as dense `blocks` (maps, outputs, span); each `tile` of outputs reads the inputs from its entry in `starts`."""
+
+    blocks: torch.Tensor
+    starts: list[int]
+    tile: int
+
+
+@dataclass(frozen=True)
+class Taps:
+    """Output i is the sum over t of `weight[i, t] * input[source[i, t]]`."""
+
+    source: np.ndarray
+    weight: np.ndarray
+
+    @functools.cached_property
+    def band(self) -> Band:
+        return _band([self], _TILE, torch.device("cpu"))
+
+    def then(self, later: Taps) -> Taps:
+        """The one map that equals this one followed by `later`."""
+        count = len(later.source)
+        source = self.source[later.source].reshape(count, -1)
+        weight = (self.weight[later.source] * later.weight[..., None]).reshape(count, -1)
+        first = source.min(axis=1, keepdims=True)
+        width = int((source - first).max()) + 1
+        merged = np.bincount(
+            (source - first + width * np.arange(count)[:, None]).ravel(), weight.ravel(), count * width
+        )
+        return Taps(np.minimum(first + np.arange(width), source.max()), merged.reshape(count, width))
+
+
+def identity_taps(side: int) -> Taps:
+    return Taps(np.arange(side)[:, None], np.ones((side, 1)))
+
+
+@functools.lru_cache(maxsize=32)
+def gaussian_taps(side: int, sigma: float, radius: int | None = None, border: str = "replicate") -> Taps:
+    """A Gaussian of `sigma` samples, cut at `radius` (by default four sigmas, as in SciPy)."""
+    radius = int(4 * sigma + 0.5) if radius is None else radius
+    offsets = np.arange(-radius, radius + 1)
+    weight = np.exp(-0.5 * (offsets / max(sigma, 1e-6)) ** 2)
+    source = border_index(np.arange(side)[:, None] + offsets, side, border)
+    return Taps(source, np.broadcast_to(weight / weight.sum(), source.shape))
+
+
+def _band(maps: Sequence[Taps], tile: int, device: torch.device) -> Band:
+    length = max(len(taps.source) for taps in maps)
+    bounds = np.arange(0, length, tile)
+    first, last = np.full(len(bounds), 2**62), np.zeros(len(bounds), int)
+    for taps in maps:
+        own = bounds[bounds < len(taps.source)] * taps.source.shape[1]
+        first[: len(own)] = np.minimum(first[: len(own)], np.minimum.reduceat(taps.source.ravel(), own))
+        last[: len(own)] = np.maximum(last[: len(own)], np.maximum.reduceat(taps.source.ravel(), own))
+    span = int((last - first).max()) + 1
+    first = np.minimum(first, last.max() + 1 - span)
+    offsets = (np.arange(length) * span - first.repeat(tile)[:length])[:, None]
+    blocks = [np.bincount((t.source + offsets[: len(t.source)]).ravel(), t.weight.ravel(), length * span) for t in maps]
+    return Band(upload(blocks, device).view(len(maps), length, span), first.tolist(), tile)
+
+
+def apply_taps(images: torch.Tensor, axis: int, maps: Sequence[Taps | None]) -> torch.Tensor:
+    """Apply a map along `axis` of a batch: one for each sample, or one for all. None leaves a sample as it is.
+
+    Where the maps differ in their number of outputs, the shorter results are followed by zeros.
+    """
+    if not any(maps):
+        return images
+    axis, side = axis % images.ndim, images.shape[axis]
+    known = [taps or identity_taps(side) for taps in maps]
+    in_place = len(known) == 1 and images.is_cpu
+    blocks, starts, tile = known[0].band if in_place else _band(known, _BATCH_TILE, images.device)
+    (length, span), after = blocks.shape[1:], math.prod(images.shape[axis + 1 :])
+    source = images.reshape(len(known), -1, side, after)
+    whole = result = source.new_empty((*source.shape[:2], length, after))
+    if not in_place:
+        for start, block, target in zip(starts, blocks.split(tile, 1), result.split(tile, 2), strict=True):
+            band = source.narrow(2, start, span)
+            target.copy_((band[..., 0] @ block.mT)[..., None] if after == 1 else block[:, None] @ band)
+    elif after == 1:
+        source, result = source.reshape(-1, side), result.view(-1, length)
+        for start, block, target in zip(starts, blocks[0].T.split(tile, 1), result.split(tile, 1), strict=True):
+            torch.mm(source.narrow(1, start, span), block, out=target)
+    else:
+        source, blocks = source[0], blocks.expand(source.shape[1], -1, -1)
+        for start, block, target in zip(starts, blocks.split(tile, 1), result[0].split(tile, 1), strict=True):
+            torch.bmm(block, source.narrow(1, start, span), out=target)
+    return whole.view(*images.shape[:axis], length, *images.shape[axis + 1 :])

@@ -1,0 +1,50 @@
+import json
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from monai_ext import transforms
+from monai_ext.cli import main
+from monai_ext.data.pictures import read_picture, write_picture
+from tests.support.pictures import picture
+
+
+@pytest.fixture
+def folder(phantoms):
+    write_picture(phantoms / "images" / "Côte 1", picture() * 255, torch.uint8)
+    write_picture(phantoms / "images" / "deep", picture(1) * 4000, torch.uint16)
+    (phantoms / "images" / "._deep.png").write_text("a side file")
+    return phantoms / "images"
+
+
+def test_copies_can_be_made_again_from_their_parameters(folder, tmp_path):
+    assert main(["degrade", str(folder), str(tmp_path / "out"), "--scale", "2", "--kind", "real-esrgan"]) == 1
+    assert main(["degrade", str(folder), str(tmp_path / "out")]) == 1  # will not overwrite
+    assert main(["degrade", str(folder), str(tmp_path / "out"), "--overwrite"]) == 0
+    for name in ("Côte 1", "deep"):
+        record, clean = (
+            json.loads((tmp_path / "out" / f"{name}.json").read_text()),
+            read_picture(folder / f"{name}.png"),
+        )
+        transform = getattr(transforms, record["transform"])("image", value_range=record["value_range"])
+        written = read_picture(tmp_path / "out" / f"{name}.png")
+        assert written.dtype == clean.dtype and written.shape[1:] == (12, 16)
+        assert torch.equal(transform.apply({"image": clean}, record["params"])["image"].round(), written.float())
+    source, copy = nib.load(folder / "phantom_002.nii"), nib.load(tmp_path / "out" / "phantom_002.nii.gz")
+    assert np.array_equal(source.affine, copy.affine) and 1 < (source.get_fdata() - copy.get_fdata()).std() < 100
+    assert json.loads((tmp_path / "out" / "phantom_002.json").read_text())["transform"] == "RandCTDegradationd"
+
+
+@pytest.mark.parametrize("options", [["deep.png"], ["phantom_000.nii", "--kind", "mri", "--effect", "motion"]])
+def test_a_sheet(folder, tmp_path, options):
+    assert main(["degrade", str(folder / options[0]), str(tmp_path / "s.png"), "--sheet", *options[1:]]) == 0
+    width, height = Image.open(tmp_path / "s.png").size
+    assert width > 900 and (height < 300) == ("--effect" in options)
+
+
+def test_inputs_are_never_overwritten(folder, capsys):
+    assert main(["degrade", str(folder), str(folder), "--overwrite"]) == 1
+    assert "holds the inputs" in capsys.readouterr().err

@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from monai_ext.data.pictures import read_picture, write_picture
+from monai_ext.errors import DataError
+
+
+@pytest.mark.parametrize(
+    ("channels", "dtype"),
+    [(1, torch.uint8), (3, torch.uint8), (1, torch.uint16), (3, torch.uint16), (1, torch.float32)],
+)
+def test_bit_depth_survives_a_round_trip(tmp_path, channels, dtype):
+    torch.manual_seed(0)
+    values = torch.randint(256 if dtype == torch.uint8 else 65536, (channels, 5, 7)).float()
+    path = write_picture(tmp_path / "a.b", values, dtype)
+    ours, pillows = read_picture(path), np.atleast_3d(Image.open(path)).transpose(2, 0, 1)
+    assert ours.dtype == dtype and torch.equal(ours.float(), values)
+    assert np.array_equal(pillows, values // 256 if (channels, dtype) == (3, torch.uint16) else values)
+
+
+def test_exif_palette_and_alpha(tmp_path):
+    image, exif = Image.new("RGBA", (4, 2)), Image.Exif()
+    image.putpixel((0, 0), (255, 0, 0, 9))
+    exif[274] = 6
+    image.save(tmp_path / "turned.PNG", exif=exif)
+    image.convert("RGB").convert("P").save(tmp_path / "palette.tif")
+    assert read_picture(tmp_path / "turned.PNG").nonzero().tolist() == [[0, 0, 1]]
+    assert read_picture(tmp_path / "palette.tif")[:, 0, 0].tolist() == [255, 0, 0]
+
+
+@pytest.mark.parametrize("keep", [0, 20, 200])
+def test_a_damaged_picture_is_named(tmp_path, keep):
+    path = write_picture(tmp_path / "a", torch.rand(3, 32, 32) * 255, torch.uint8)
+    path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(DataError, match=r"a\.png cannot be read"):
+        read_picture(path)
