@@ -53,7 +53,9 @@ class BasicSRPeer:
             kernel = np.ones((1, 1))
         else:
             sigma, weights = (0.2, STAGES[stage][0]), [0.45, 0.25, 0.12, 0.03, 0.12, 0.03]
-            kernel = self.noise.random_mixed_kernels(FAMILIES, weights, size, sigma, sigma, (-math.pi, math.pi), (0.5, 4), (1, 2))
+            kernel = self.noise.random_mixed_kernels(
+                FAMILIES, weights, size, sigma, sigma, (-math.pi, math.pi), (0.5, 4), (1, 2)
+            )
         return np.pad(kernel, (21 - len(kernel)) // 2)
 
     def _blur(self, images, stage):

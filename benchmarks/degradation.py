@@ -94,7 +94,7 @@ def three_mri_effects(device):
 
 
 ROWS = {
-    "real-esrgan": ("8x3x256x256, x4plus, no unsharp mask, no pool", real_esrgan, 60),
+    "real-esrgan": ("8x3x256x256, x4plus, no unsharp mask, no pool", real_esrgan, 120),
     "diffbir": ("DiffBIR's form, with unsharp mask and pool", diffbir, 10),
     "mri": ("4x1x96^3, every MRI effect", every_mri_effect, 10),
     "mri-3": ("4x1x96^3, blur + thick slices + noise", three_mri_effects, 30),

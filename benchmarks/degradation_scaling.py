@@ -9,7 +9,10 @@ from monai_ext import transforms
 DRAWS = 3
 VOLUMES = [(1, 240, 240, 136), (1, 512, 512, 300)]
 WORK = {
-    "Real-ESRGAN with unsharp mask": (transforms.RandRealESRGANd("image", sharpen=True), [(3, 648, 648), (3, 2048, 2048)]),
+    "Real-ESRGAN with unsharp mask": (
+        transforms.RandRealESRGANd("image", sharpen=True),
+        [(3, 648, 648), (3, 2048, 2048)],
+    ),
     "every MRI effect": (transforms.RandMRIDegradationd("image", 1), VOLUMES),
     "every CT effect": (transforms.RandCTDegradationd("image", 1), VOLUMES),
 }

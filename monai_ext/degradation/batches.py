@@ -85,7 +85,8 @@ def extend(images: torch.Tensor, sizes: Sizes, before: int, total: Size, mode: s
     height, width = sizes[0]
     pads = (before, total[1] - width - before, before, total[0] - height - before)
     if len(set(sizes)) == 1 and (mode != "reflect" or (max(pads[:2]) < width and max(pads[2:]) < height)):
-        images = images[..., :height, :width]
+        if sizes[0] != images.shape[-2:]:
+            images = images[..., :height, :width]
         return F.pad(images.flatten(0, -3), pads, mode).view(*images.shape[:-2], *total) if any(pads) else images
     for axis in (-2, -1):
         positions, shape = np.arange(total[axis]) - before, [len(images), *[1] * (images.ndim - 1)]

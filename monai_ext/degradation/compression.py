@@ -101,12 +101,13 @@ def simulate_jpeg(images: torch.Tensor, qualities: Sequence[float], faithful: bo
 
 
 def _through_libjpeg(planes: np.ndarray, quality: float) -> np.ndarray:
-    """One or three planes of bytes, to (rows, columns, planes)."""
-    mode, size, buffer = "RGB" if len(planes) == 3 else "L", planes.shape[:0:-1], io.BytesIO()
-    bands = [Image.frombuffer("L", size, np.ascontiguousarray(plane), "raw", "L", 0, 1) for plane in planes]
-    Image.merge(mode, bands).save(buffer, "JPEG", quality=round(quality))
-    decoded = Image.frombytes(mode, size, buffer.getvalue(), "jpeg", mode, "")
-    return np.frombuffer(decoded.tobytes(), np.uint8).reshape(*planes.shape[1:], -1)
+    """Encode and decode one or three planes of bytes."""
+    mode, layout = ("RGB", "RGB;L") if len(planes) == 3 else ("L", "L")
+    size, buffer = (planes.shape[2], planes.shape[1]), io.BytesIO()
+    lines = planes.transpose(1, 0, 2).tobytes()  # each row's planes in turn, which Pillow calls line interleaved
+    Image.frombytes(mode, size, lines, "raw", layout).save(buffer, "JPEG", quality=round(quality))
+    lines = Image.frombytes(mode, size, buffer.getvalue(), "jpeg", mode, "").tobytes("raw", layout)
+    return np.frombuffer(lines, np.uint8).reshape(size[1], -1, size[0]).transpose(1, 0, 2)
 
 
 def jpeg(
@@ -132,5 +133,5 @@ def jpeg(
     grouped = pixels.reshape(len(images), -1, 3 if images.shape[-3] == 3 else 1, *images.shape[-2:])
     for pictures, value, (rows, columns) in zip(grouped, qualities, sizes, strict=True):
         for planes in pictures[..., :rows, :columns]:
-            planes[:] = _through_libjpeg(planes, value).transpose(2, 0, 1)
+            planes[:] = _through_libjpeg(planes, value)
     return torch.from_numpy(grouped.astype(np.float32)).div_(255).view(images.shape)

@@ -109,9 +109,15 @@ def _directions(rng: Rng, count: int, axes: int) -> np.ndarray:
 
 
 def _motion(rng: Rng, values: Values, axes: int) -> Values:
-    times = [rng.uniform(0.1, 0.3), *sorted(rng.uniform(0.3, 0.9) for _ in range(values["count"] - 1))]
-    shifts = values["shift_mm"] * _directions(rng, values["count"], axes)
-    return {"axis": values["axis"], "times": times, "shifts_mm": shifts.tolist()}
+    """Each movement lasts half of its own stretch of the scan, and ends at rest, where the labels are."""
+    times: list[float] = []
+    shifts: list[list[float]] = []
+    stretch = 0.6 / values["count"]
+    for number, direction in enumerate(_directions(rng, values["count"], axes)):
+        start = 0.05 + stretch * (number + rng.uniform(0, 0.3))
+        times += [start, start + stretch / 2]
+        shifts += [(values["shift_mm"] * direction).tolist(), [0.0] * axes]
+    return {"axis": values["axis"], "times": times, "shifts_mm": shifts}
 
 
 def _spikes(rng: Rng, values: Values, axes: int) -> Values:
@@ -178,7 +184,7 @@ MRI_EFFECTS = {
     ),
     "motion": Effect(
         {
-            "shift_mm": Number((0.5, 3.0), (0, 100), (1, 2, 3, 5, 8)),
+            "shift_mm": Number((0.5, 3.0), (0, 100), (0.5, 1, 1.75, 3, 6)),
             "count": Number((1, 3), (1, 64), whole=True),
             "axis": _AXIS,
         },

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,29 @@ def _normal_quantiles() -> torch.Tensor:
     return (quantiles / quantiles.square().mean().sqrt()).float()
 
 
+@functools.cache
+def _complex_normal_points() -> torch.Tensor:
+    """Equally likely points of a complex normal, on a Fibonacci spiral, two numbers to an int32.
+
+    Read as float32 an entry is the real part; its low half is the imaginary part's square as bfloat16.
+    """
+    number = np.arange(LEVELS) + 0.5
+    points = np.sqrt(-2 * np.log(number / LEVELS)) * np.exp(1j * np.pi * (3 - math.sqrt(5)) * number)
+    real, square = (part.astype(np.float32).view(np.int32).astype(np.int64) for part in (points.real, points.imag**2))
+    low = (square + 0x8000) >> 16
+    return torch.from_numpy((((real - low + 0x8000) & ~0xFFFF) | low).astype(np.int32))
+
+
+class _RawSeed(np.random.bit_generator.ISeedSequence):
+    """Hands SFC64 the seed as it is, for its own warm-up to mix. NumPy's hashing costs as much as a small field."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint64) -> np.ndarray:
+        return np.full(n_words, self.seed, dtype)
+
+
 class Stream:
     """Random numbers from one seed. They are the same on any CPU, but differ between kinds of device.
 
@@ -27,7 +51,8 @@ class Stream:
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self.device = device
-        self._bits = np.random.SFC64(seed) if device.type == "cpu" else None
+        raw: Any = _RawSeed(seed)
+        self._bits = np.random.SFC64(raw) if device.type == "cpu" else None
         self._generator = None if device.type in ("cpu", "meta") else torch.Generator(device).manual_seed(seed)
 
     def integers(self, shape: Sequence[int]) -> torch.Tensor:
@@ -42,6 +67,13 @@ class Stream:
         if self._bits is None:
             return torch.randn(tuple(shape), generator=self._generator, device=self.device, dtype=torch.float32)
         return _normal_quantiles().index_select(0, self.integers([math.prod(shape)])).view(*shape)
+
+    def complex_normal(self, shape: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The real part and the squared imaginary part, each part with deviation 1. On a CPU it is one look-up."""
+        if self._bits is None:
+            return self.normal(shape), self.normal(shape).square_()
+        packed = _complex_normal_points().index_select(0, self.integers([math.prod(shape)])).view(*shape)
+        return packed.view(torch.float32), (packed << 16).view(torch.float32)
 
 
 def stack_fields(fields: Sequence[torch.Tensor], shape: Sequence[int]) -> torch.Tensor:

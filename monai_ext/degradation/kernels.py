@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import scipy.special
 import torch
 
 KERNEL_FAMILIES = ("gaussian", "generalized", "plateau", "sinc")
+
+
+@functools.lru_cache(maxsize=32)
+def _offsets(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    x = np.arange(size) - float(size // 2)
+    return x, x[:, None], np.maximum(np.hypot(x, x[:, None]), 1e-9)  # J1(r) / r has a limit at 0
 
 
 def _kernel(
@@ -23,14 +31,12 @@ def _kernel(
 ) -> np.ndarray:
     if family not in KERNEL_FAMILIES or size % 2 == 0:
         raise ValueError(f"A kernel needs an odd size and a family in {KERNEL_FAMILIES}; got {size} and {family!r}.")
-    x = np.arange(size) - size // 2
-    y = x[:, None]
+    x, y, radius = _offsets(size)
     if family == "sinc":
-        phase = np.maximum(cutoff * np.hypot(x, y), 1e-9)  # J1(r) / r tends to 1/2
-        values = torch.special.bessel_j1(torch.from_numpy(phase)).numpy() / phase
+        values = scipy.special.j1(cutoff * radius) / radius
     else:
         cos, sin = math.cos(angle), math.sin(angle)
-        distance = ((x * cos + y * sin) / sigma_x) ** 2 + ((y * cos - x * sin) / sigma_y) ** 2
+        distance = (x * (cos / sigma_x) + y * (sin / sigma_x)) ** 2 + (y * (cos / sigma_y) - x * (sin / sigma_y)) ** 2
         shaped = distance if family == "gaussian" else distance**beta
         values = 1 / (1 + shaped) if family == "plateau" else np.exp(-0.5 * shaped)
     return values / values.sum()

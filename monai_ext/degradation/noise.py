@@ -11,7 +11,8 @@ import torch
 from monai_ext.degradation.batches import Sizes, extend, for_each, per_sample, sizes_of, upload
 from monai_ext.degradation.fields import LEVELS, Stream, stack_fields
 
-_QUANTILES = 4096
+_SPARE_BITS = 4
+_QUANTILES = LEVELS >> _SPARE_BITS
 _GRAY = (0.2989, 0.587, 0.114)
 
 
@@ -48,10 +49,17 @@ def _poisson_table(device: torch.device) -> torch.Tensor:
     return upload(table.ravel(), device, np.int16)
 
 
+@functools.lru_cache(maxsize=4)
+def _photon_scales(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each number of different levels: the table's first row for its L, and 1 / (255 L)."""
+    powers = np.array([max(count - 1, 0).bit_length() for count in range(257)])
+    return upload(256 * powers, device, np.int32), upload(1 / (255 * 2.0**powers), device)
+
+
 def count_levels(levels: torch.Tensor) -> torch.Tensor:
     """The number of different values in each row of whole numbers from 0 to 255."""
     if levels.device.type == "cpu":
-        return torch.stack([torch.bincount(row).count_nonzero() for row in levels])
+        return torch.stack([torch.bincount(row.byte()).count_nonzero() for row in levels])
     return levels.new_zeros(len(levels), 256).scatter_(1, levels.long(), 1).sum(1)  # bincount would wait for the host
 
 
@@ -74,12 +82,10 @@ def poisson_noise(
     """
     source = extend(to_gray(images) if gray else images, sizes, 0, (images.shape[-2], images.shape[-1]), "replicate")
     levels = source.mul(255).round_().int().clamp_(0, 255).contiguous()
-    distinct = count_levels(levels.flatten(-3).flatten(0, -2))
-    power = (distinct[:, None] > upload(2 ** np.arange(8), images.device)).sum(1).view(*levels.shape[:-3], 1, 1, 1)
-    index = _fields(Stream.integers, levels.shape[1:], images, seeds, sizes)
-    index.bitwise_right_shift_((LEVELS // _QUANTILES).bit_length() - 1).add_(
-        levels.add_(power.int() * 256), alpha=_QUANTILES
-    )
+    distinct = count_levels(levels.flatten(-3).flatten(0, -2)).view(*levels.shape[:-3], 1, 1, 1)
+    first_rows, unit = _photon_scales(images.device)
+    index = _fields(Stream.integers, levels.shape[1:], images, seeds, sizes).bitwise_right_shift_(_SPARE_BITS)
+    index.add_(levels.add_(first_rows[distinct]), alpha=_QUANTILES)
     noise = _poisson_table(images.device).index_select(0, index.view(-1)).view(index.shape).float()
-    strength = per_sample(for_each(scale, len(images)), images) / (255 * torch.exp2(power.float()))
+    strength = per_sample(for_each(scale, len(images)), images) * unit[distinct]
     return torch.addcmul(images, noise, strength).clamp_(0, 1)

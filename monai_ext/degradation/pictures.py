@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from monai_ext.degradation.batches import Size, on_some, sizes_of
-from monai_ext.degradation.compression import JPEG_MODES, jpeg
+from monai_ext.degradation.compression import jpeg
 from monai_ext.degradation.filtering import filter2d, unsharp_mask
 from monai_ext.degradation.kernels import make_kernels
 from monai_ext.degradation.noise import gaussian_noise, poisson_noise
@@ -43,9 +43,12 @@ class _Batch:
             self._step(entries, lambda x, own, sizes: filter2d(x, torch.stack(own), sizes), [kernels.unbind()])
 
     def resize(self, sizes: Sequence[Size], modes: Sequence[str] | str) -> None:
-        self.images, self.sizes = resize(self.images, sizes, modes, self.sizes), list(sizes)
+        if len(sizes) > 1 or sizes != self.sizes:
+            self.images, self.sizes = resize(self.images, sizes, modes, self.sizes), list(sizes)
 
-    def blur_and_resize(self, entries: Entries, kernels: torch.Tensor | None, sizes: Sequence[Size], modes: Sequence[str]) -> None:
+    def blur_and_resize(
+        self, entries: Entries, kernels: torch.Tensor | None, sizes: Sequence[Size], modes: Sequence[str]
+    ) -> None:
         if len(entries) == 1 and entries[0] and self.images.is_cpu:
             kernel = (make_kernels(entries) if kernels is None else kernels)[0].numpy()
             self.images, self.sizes = blur_and_resize(self.images, kernel, sizes[0], modes[0]), list(sizes)
@@ -61,7 +64,7 @@ class _Batch:
 
     def compress(self, entries: Entries) -> None:
         qualities = [entry and entry["quality"] for entry in entries]
-        for mode in JPEG_MODES:
+        for mode in sorted({entry["mode"] for entry in entries if entry}):
             self._step([entry and entry["mode"] == mode for entry in entries], jpeg, [qualities], mode=mode)
 
 

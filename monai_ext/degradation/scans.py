@@ -64,7 +64,7 @@ def _spike_terms(entry: Mapping[str, Any] | None, shape: Sequence[int], count: i
 
 
 def _bias_terms(entry: Mapping[str, Any] | None, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    """The gain's binary logarithm, a series of orthonormal Legendre polynomials, as a product like that of the spikes."""
+    """The gain's binary logarithm, a series of orthonormal Legendre polynomials, as a product like the spikes'."""
     core = np.array(entry["coefficients"]) if entry else np.zeros([BIAS_DEGREE + 1] * len(shape))
     norms = np.sqrt(2 * np.arange(BIAS_DEGREE + 1) + 1)
     *bases, last = (
@@ -78,14 +78,16 @@ def _uploaded(terms: Sequence[tuple[np.ndarray, np.ndarray]], device: torch.devi
     return [upload(side, device)[:, None] for side in zip(*terms, strict=True)]
 
 
-def _voxelwise(images: torch.Tensor, params: Params, low: torch.Tensor, span: torch.Tensor) -> torch.Tensor:
+def _voxelwise(
+    images: torch.Tensor, params: Params, low: torch.Tensor, span: torch.Tensor, in_place: bool
+) -> torch.Tensor:
     """Spikes, bias field and Rician noise."""
     spikes, bias, noise = ([entry.get(name) for entry in params] for name in ("spikes", "bias_field", "noise"))
     if not any((*spikes, *bias, *noise)):
         return images
     shape, device = images.shape[2:], images.device
-    rows = images.reshape(*images.shape[:2], -1, shape[-1])
-    low, span, result = low.view(len(rows), -1, 1, 1), span.view(len(rows), -1, 1, 1), torch.empty_like(rows)
+    rows = (images if in_place else images.clone()).reshape(*images.shape[:2], -1, shape[-1])
+    low, span = low.view(len(rows), -1, 1, 1), span.view(len(rows), -1, 1, 1)
     if any(spikes):
         count = max(len(entry["phases"]) for entry in spikes if entry)
         spike_left, spike_right = _uploaded([_spike_terms(entry, shape, count) for entry in spikes], device)
@@ -94,23 +96,26 @@ def _voxelwise(images: torch.Tensor, params: Params, low: torch.Tensor, span: to
         bias_left, bias_right = _uploaded([_bias_terms(entry, shape) for entry in bias], device)
     streams = [Stream(entry["seed"] if entry else 0, device) for entry in noise] if any(noise) else []
     sigma = per_sample([entry["sigma"] if entry else 0 for entry in noise], rows) * span
-    step = max(1, _SLAB_VOXELS // shape[-1]) if device.type == "cpu" else rows.shape[2]
-    for start in range(0, rows.shape[2], step):
-        part = slice(start, start + step)
-        slab = torch.sub(rows[:, :, part], low, out=result[:, :, part])
+    variance, has_offset = sigma.square(), not images.is_cpu or bool(low.any())
+    step = max(1, _SLAB_VOXELS // shape[-1]) if images.is_cpu else rows.shape[2]
+    for number, slab in enumerate(rows.split(step, 2)):
+        part = slice(number * step, (number + 1) * step)
+        if has_offset:
+            slab.sub_(low)
         if any(spikes):
             slab.add_(spike_left[:, :, part] @ spike_right)
         if any(bias):
             slab.mul_((bias_left[:, :, part] @ bias_right).exp2_())
         if streams:
-            both = (2, *slab.shape[1:])
-            real, imaginary = stack_fields([stream.normal(both) for stream in streams], both).unbind(1)
-            magnitude = torch.addcmul(slab, real, sigma, out=real).square_()
-            magnitude = magnitude.addcmul_(imaginary.mul_(sigma), imaginary).sqrt_()
-            torch.add(magnitude if all(noise) else torch.where(sigma > 0, magnitude, slab), low, out=slab)
-        else:
+            drawn = zip(*(stream.complex_normal(slab.shape[1:]) for stream in streams), strict=True)
+            real, imaginary_squared = (stack_fields(fields, slab.shape[1:]) for fields in drawn)
+            magnitude = slab if all(noise) else slab.clone()
+            magnitude.addcmul_(real, sigma).mul_(magnitude).addcmul_(imaginary_squared, variance).sqrt_()
+            if not all(noise):
+                slab.copy_(torch.where(sigma > 0, magnitude, slab))
+        if has_offset:
             slab.add_(low)
-    return result.view(images.shape)
+    return rows.view(images.shape)
 
 
 def mri(
@@ -128,11 +133,11 @@ def mri(
         low: for each sample, or each of its channels, the value that stands for no signal.
         span: likewise, the range of values that noise and spikes are shares of.
     """
-    shape, samples = images.shape[2:], list(zip(params, spacings, strict=True))
+    given, shape, samples = images, images.shape[2:], list(zip(params, spacings, strict=True))
     for axis, side in enumerate(shape):
         images = apply_taps(images, axis + 2, [_mri_taps(entry, axis, side, mm[axis]) for entry, mm in samples])
     images = kspace.filter_spectrum(images, [_mri_factors(entry, shape, mm) for entry, mm in samples])
-    return _voxelwise(images, params, low, span)
+    return _voxelwise(images, params, low, span, in_place=images is not given)
 
 
 def ct(

@@ -13,7 +13,7 @@ from monai_ext.degradation.batches import Size, extend
 from monai_ext.degradation.resampling import resize_taps
 from monai_ext.degradation.taps import Band
 
-TOLERANCE = 1e-3  # the most that the taps which are left out add up to; a quarter of one 8-bit level
+TOLERANCE = 0.5 / 255  # the most that the taps which are left out add up to: half of one 8-bit level
 
 
 def factorize(kernel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -21,15 +21,25 @@ def factorize(kernel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     size, total = len(kernel), float(kernel.sum())
     mass = np.abs(kernel)
     lines = mass.sum(0) + mass.sum(1)
-    rim = int(np.count_nonzero((lines + lines[::-1])[: size // 2].cumsum() <= TOLERANCE / 4))
-    down, strengths, across = np.linalg.svd(kernel[rim : size - rim, rim : size - rim])
+    rim = int(np.count_nonzero((lines + lines[::-1])[: size // 2].cumsum() <= TOLERANCE / 2))
+    kernel = kernel[rim : size - rim, rim : size - rim]
+    down, across = kernel.sum(1, keepdims=True), kernel.sum(0, keepdims=True)
+    if abs(total) > 0.5 and np.abs(down * across / total - kernel).sum() <= TOLERANCE / 2:
+        return down.T * (total / float(down.sum()) ** 2), across
+    down, strengths, across = np.linalg.svd(kernel)
     down = down.T * strengths[:, None]
     sizes = np.abs(down).sum(1) * np.abs(across).sum(1)
-    terms = max(1, int(np.count_nonzero(sizes[::-1].cumsum() > TOLERANCE / 4)))
+    terms = max(1, int(np.count_nonzero(sizes[::-1].cumsum() > TOLERANCE / 2)))
     down, across = down[:terms], across[:terms]
     if abs(total) > 0.5:  # so that a flat picture keeps its brightness
         down = down * (total / float(down.sum(1) @ across.sum(1)))
     return down, across
+
+
+def _band(old: int, new: int, mode: str, terms: int) -> Band:
+    """Narrow tiles waste less arithmetic, and wide ones need fewer calls."""
+    taps = resize_taps(old, new, mode)
+    return taps.band if terms <= 2 and old < 2 * new else taps.narrow_band
 
 
 def _folded(band: Band, factors: np.ndarray) -> torch.Tensor:
@@ -38,8 +48,12 @@ def _folded(band: Band, factors: np.ndarray) -> torch.Tensor:
     line = np.zeros((terms, 2 * span + taps - 2), np.float32)
     line[:, span - 1 : span - 1 + taps] = factors
     step = line.itemsize
-    shifted = np.ndarray((span, terms, span + taps - 1), line.dtype, line, (span - 1) * step, (-step, line.strides[0], step))
-    return (band.blocks[0] @ torch.from_numpy(shifted.copy().reshape(span, -1))).view(-1, terms, span + taps - 1)
+    shifted = np.ndarray(
+        (span, terms, span + taps - 1), line.dtype, line, (span - 1) * step, (-step, line.strides[0], step)
+    )
+    return (torch.mm(band.blocks[0], torch.from_numpy(shifted.copy().reshape(span, -1)))).view(
+        -1, terms, span + taps - 1
+    )
 
 
 def blur_and_resize(image: torch.Tensor, kernel: np.ndarray, size: Size, mode: str) -> torch.Tensor:
@@ -49,14 +63,14 @@ def blur_and_resize(image: torch.Tensor, kernel: np.ndarray, size: Size, mode: s
     padded = extend(image, None, taps // 2, (rows + taps - 1, columns + taps - 1), "reflect").flatten(0, -3)
     planes, width = padded.shape[0], padded.shape[2]
 
-    band = resize_taps(rows, size[0], mode).band
+    band = _band(rows, size[0], mode, terms)
     blocks = _folded(band, down).flatten(0, 1).expand(planes, -1, -1)
     middle, span = padded.new_empty(planes, size[0] * terms, width), blocks.shape[-1]
     tiles = zip(band.starts, blocks.split(band.tile * terms, 1), middle.split(band.tile * terms, 1), strict=True)
     for start, block, target in tiles:
         torch.bmm(block, padded.narrow(1, start, span), out=target)
 
-    band = resize_taps(columns, size[1], mode).band
+    band = _band(columns, size[1], mode, terms)
     blocks, middle = _folded(band, across).permute(1, 2, 0), middle.view(-1, terms, width).transpose(0, 1)
     result, span = padded.new_empty(planes * size[0], size[1]), blocks.shape[1]
     for start, block, target in zip(band.starts, blocks.split(band.tile, 2), result.split(band.tile, 1), strict=True):

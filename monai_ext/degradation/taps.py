@@ -18,7 +18,7 @@ _BATCH_TILE = 256
 
 
 class Band(NamedTuple):
-    """Maps as dense `blocks` (maps, outputs, span); each `tile` of outputs reads the inputs from its entry in `starts`."""
+    """Maps as dense `blocks` (maps, outputs, span); each `tile` of outputs reads from its entry in `starts`."""
 
     blocks: torch.Tensor
     starts: list[int]
@@ -35,6 +35,10 @@ class Taps:
     @functools.cached_property
     def band(self) -> Band:
         return _band([self], _TILE, torch.device("cpu"))
+
+    @functools.cached_property
+    def narrow_band(self) -> Band:
+        return _band([self], _TILE // 2, torch.device("cpu"))
 
     def then(self, later: Taps) -> Taps:
         """The one map that equals this one followed by `later`."""

@@ -197,7 +197,9 @@ class RandDegradationd(Randomizable, MapTransform):
         parts = []
         for start in range(0, len(images), count):
             span = slice(start, start + count)
-            parts.append(self._run_chosen(_aligned(clean[span]), params[span], source._replace(affines=source.affines[span])))
+            parts.append(
+                self._run_chosen(_aligned(clean[span]), params[span], source._replace(affines=source.affines[span]))
+            )
         if len({part[0].shape for part in parts}) > 1:
             raise DataError("Samples with different scales make no batch. Use one scale, or resize_back=True.")
         degraded = parts[0][0] if len(parts) == 1 else torch.cat([part[0] for part in parts])

@@ -99,7 +99,7 @@ class RandGhostingd(RandMRIDegradationd):
 
 
 class RandMotiond(RandMRIDegradationd):
-    """`count` sudden shifts of `shift_mm` while lines along `axis` are read. k-space's centre stays with the labels."""
+    """`count` brief shifts of `shift_mm` while k-space lines along `axis` are read; its centre is read at rest."""
 
     effect = "motion"
 

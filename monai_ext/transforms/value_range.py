@@ -63,12 +63,15 @@ class UnitScale:
     """Takes each sample of a float32 batch to 0..1, and results back to its units; see `find_range`."""
 
     def __init__(self, images: torch.Tensor, dtype: torch.dtype, stated: Range | str | None, name: object) -> None:
-        ends = find_range(images.flatten(1), dtype, stated, name)
-        self.low, self.span = (end.view(-1, *[1] * (images.ndim - 1)) for end in ends)
-        self._is_unit = images.device.type == "cpu" and all(
-            (a, b) == (0, 1) for a, b in zip(*map(torch.Tensor.tolist, ends), strict=True)
+        self.images, self._ends = images, None
+        if images.is_cpu and (stated or _BY_TYPE.get(dtype, (0, 1))) == (0, 1):
+            least, most = images.aminmax()
+            if least.item() >= 0 and most.item() <= 1:
+                return
+        low, span = (
+            end.view(-1, *[1] * (images.ndim - 1)) for end in find_range(images.flatten(1), dtype, stated, name)
         )
-        self.images = images if self._is_unit else (images - self.low).div_(self.span)
+        self.images, self._ends = (images - low).div_(span), (low, span)
 
     def back(self, images: torch.Tensor) -> torch.Tensor:
-        return images if self._is_unit else torch.addcmul(self.low, images, self.span)
+        return images if self._ends is None else torch.addcmul(self._ends[0], images, self._ends[1])

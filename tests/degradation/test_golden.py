@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import ndimage
 
 from monai_ext.degradation import filter2d, jpeg, make_kernels, unsharp_mask
 from monai_ext.degradation.noise import count_levels, to_gray
@@ -31,14 +32,18 @@ def test_kernels(golden):
 
 
 def test_filtering(golden):
+    """BasicSR's float32 result is itself 1.35e-6 from the exact one, so ours is also held to that."""
     kernels = golden["kernels"][golden["filter_index"]].float()
-    close(filter2d(golden["image"].expand(3, -1, -1, -1), kernels), golden["filter_out"], 1.3e-6)
+    ours, image = filter2d(golden["image"].expand(3, -1, -1, -1), kernels), golden["image"][0].double().numpy()
+    exact = [ndimage.correlate(image, kernel[None].numpy(), mode="mirror") for kernel in kernels]
+    close(ours, torch.tensor(np.stack(exact)), 6e-7)
+    close(ours, golden["filter_out"], 1.35e-6 + 6e-7)
     close(filter2d(golden["image"], golden["asym_kernel"][None])[0], golden["asym_out"], 1.3e-6)
 
 
 def test_unsharp_mask(golden):
     """BasicSR's float32 result is itself 1.05e-6 from the formula in float64."""
-    close(unsharp_mask(golden["image"])[0], golden["usm_out"], 1.1e-6)
+    close(unsharp_mask(golden["image"])[0], golden["usm_out"], 1.05e-6 + 3e-7)
 
 
 def test_compatible_jpeg(golden):

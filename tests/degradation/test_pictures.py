@@ -14,6 +14,8 @@ from scipy import ndimage, special, stats
 
 from monai_ext import degradation
 from monai_ext.degradation import RealESRGANRecipe, filter2d, jpeg, make_kernels, real_esrgan, resize
+from monai_ext.degradation.compression import simulate_jpeg
+from monai_ext.degradation.separable import TOLERANCE, blur_and_resize
 from tests.support.pictures import picture
 
 SIDE = st.integers(1, 140)
@@ -49,6 +51,16 @@ def test_resizing_is_torchs(rows, columns, new_rows, new_columns, mode):
     torch.testing.assert_close(resize(images, (new_rows, new_columns), mode), expected, atol=2e-6, rtol=0)
 
 
+@given(SIDE, SIDE, SIDE, SIDE, st.sampled_from(["area", "bilinear", "bicubic"]), st.integers(0, 999))
+def test_the_fused_blur_and_resize_equals_the_two(rows, columns, new_rows, new_columns, mode, seed):
+    rng = np.random.RandomState(seed)
+    drawn = make_kernels([RealESRGANRecipe().first.draw_kernel(rng)], 21)
+    kernel = drawn if seed % 4 else torch.tensor(rng.rand(1, 5, 5) / 25).float()
+    image = torch.tensor(rng.rand(1, 2, rows, columns) > 0.5).float()
+    expected = F.interpolate(filter2d(image, kernel).double(), (new_rows, new_columns), mode=mode)
+    assert (blur_and_resize(image, kernel[0].numpy(), (new_rows, new_columns), mode) - expected).abs().max() < TOLERANCE
+
+
 def test_unsharp_mask_follows_its_formula():
     def blur(x):
         return ndimage.gaussian_filter(x, 8, mode="mirror", radius=25, axes=(1, 2))
@@ -63,12 +75,16 @@ def pillow_psnr(image, quality):
     buffer, pixels = io.BytesIO(), (image * 255).round().byte().permute(1, 2, 0).numpy()
     Image.fromarray(pixels if len(image) == 3 else pixels[..., 0]).save(buffer, "JPEG", quality=quality)
     theirs = torch.tensor(np.atleast_3d(Image.open(buffer))).permute(2, 0, 1) / 255
-    return -10 * (jpeg(image[None], quality)[0] - theirs).square().mean().log10().item()
+    assert torch.equal(jpeg(image[None], quality)[0], theirs)
+    canvas = F.pad(torch.stack([image, image]), (0, 19, 0, 5), value=0.7)  # as an accelerator meets it, among others
+    rows, columns = image.shape[1:]
+    simulated = simulate_jpeg(canvas, [quality, 80], True, [(rows, columns), canvas.shape[2:]])[0, :, :rows, :columns]
+    return -10 * (simulated - theirs).square().mean().log10().item()
 
 
 @pytest.mark.parametrize("quality", [10, 30, 50, 75, 95, 100])
 @pytest.mark.parametrize("shape", [(3, 96, 128), (3, 37, 50), (3, 50, 41), (1, 61, 70)])
-def test_jpeg_is_within_45_db_of_pillows(quality, shape):
+def test_jpeg_is_pillows_on_a_cpu_and_within_45_db_in_tensors(quality, shape):
     assert pillow_psnr(picture(*shape), quality) >= 45
 
 
@@ -149,5 +165,8 @@ def test_the_chain_is_its_steps_in_the_published_order(seed):
         if final["jpeg_first"]
         else jpeg(finish(x), second["jpeg"]["quality"])
     )
-    degraded, target = real_esrgan(picture()[None], [params])
-    assert torch.equal(target, sharp) and (degraded - (x * 255).round().clamp(0, 255) / 255).abs().max() < 1e-6
+    expected = (x * 255).round().clamp(0, 255) / 255
+    degraded, target = real_esrgan(torch.stack([picture()] * 2), [params] * 2)
+    assert torch.allclose(target, sharp, atol=1e-6) and (degraded - expected).abs().mean() < 1e-4
+    fused = real_esrgan(picture()[None], [params])[0]  # JPEG magnifies its small differences in some blocks
+    assert (fused - expected).abs().mean() < 0.5 * (expected - resize(sharp, (24, 32), "area")).abs().mean()

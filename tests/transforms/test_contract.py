@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from monai_ext import transforms as T
 from monai_ext.data.phantoms import make_phantom
+from monai_ext.degradation import separable
 from monai_ext.errors import DataError, SettingError
 from monai_ext.transforms.effects import RandEffectsd
 from tests.support.pictures import picture
@@ -67,7 +68,8 @@ def nearly_equal(first, second):
     assert (first - second).abs().mean() < 2e-3
 
 
-def test_a_batch_equals_its_samples(subject):
+def test_a_batch_equals_its_samples(subject, monkeypatch):
+    monkeypatch.setattr(separable, "TOLERANCE", 1e-9)  # which only the CPU's form of the chain uses
     samples, alone = subject.samples(6), subject.make(target_key="clean")
     expected = [alone(sample) for sample in samples]
     batch = subject.make(target_key="clean").batch(list_data_collate(samples))
@@ -177,9 +179,10 @@ def test_axes_are_never_guessed(subject):
 @pytest.mark.parametrize("kind", EFFECTS, ids=lambda kind: kind.__name__)
 def test_damage_grows_with_severity(kind):
     image = picture() if kind.spatial_dims == (2,) else torch.tensor(make_phantom(0, (64, 64, 64))[0])[None]
-    errors = [
-        (kind("image", severity=s).set_random_state(0)({"image": image})["image"] - image).std() for s in range(1, 6)
-    ]
+    errors = []
+    for severity in range(1, 6):
+        transform = kind("image", severity=severity).set_random_state(0)
+        errors.append(sum((transform({"image": image})["image"] - image).std() for _ in range(8)))
     assert errors[0] > 0 and errors == sorted(set(errors))
 
 
