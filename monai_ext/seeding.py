@@ -44,7 +44,7 @@ def seed_globals(seed: int, device: torch.device | None = None) -> None:
 @contextlib.contextmanager
 def preserved_globals() -> Iterator[None]:
     """Put the global CPU generators back as they were."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    states = torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()
     try:
         yield
     finally:

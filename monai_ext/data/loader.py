@@ -124,6 +124,8 @@ class KeyedLoader:
         steps = itertools.count(self.step) if self.persistent_workers else range(self.step, end)
         shares = (order.share(step, world.rank, world.size) for step in steps)
         fetcher = BatchFetcher(self.dataset, self.collate_fn)
+        if not self.num_workers and not self.loader_kwargs.get("pin_memory"):
+            return map(fetcher.__getitem__, shares)
         options = (
             self.loader_kwargs if self.num_workers else {"pin_memory": self.loader_kwargs.get("pin_memory", False)}
         )

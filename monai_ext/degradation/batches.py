@@ -10,6 +10,7 @@ is filler that no result depends on.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+_LARGE_BYTES = 2**24
 Size = tuple[int, int]
 Sizes = Sequence[Size] | None
 
@@ -35,6 +37,17 @@ def upload(values: Any, device: torch.device, dtype: Any = np.float32) -> torch.
     if device.type == "cpu":
         return tensor
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def new_empty(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """An uninitialized tensor. Large ones come from NumPy, which asks for huge pages: with small pages, touching fresh
+    memory would double a large image's cost per pixel.
+    """
+    size = math.prod(shape) * like.element_size()
+    if not like.is_cpu or size < _LARGE_BYTES:
+        return like.new_empty(shape)
+    raw = torch.from_numpy(np.empty(size + 64, np.uint8))
+    return raw[-raw.data_ptr() % 64 :][:size].view(like.dtype).view(*shape)  # BLAS rounds by alignment
 
 
 def per_sample(values: Any, like: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from monai_ext.degradation.batches import new_empty
+
 LEVELS = 2**16
 
 
@@ -66,7 +68,8 @@ class Stream:
         """Mean 0 and deviation 1, as float32."""
         if self._bits is None:
             return torch.randn(tuple(shape), generator=self._generator, device=self.device, dtype=torch.float32)
-        return _normal_quantiles().index_select(0, self.integers([math.prod(shape)])).view(*shape)
+        table, count = _normal_quantiles(), math.prod(shape)
+        return torch.index_select(table, 0, self.integers([count]), out=new_empty(table, [count])).view(*shape)
 
     def complex_normal(self, shape: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
         """The real part and the squared imaginary part, each part with deviation 1. On a CPU it is one look-up."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from scipy.fft import next_fast_len
 
-from monai_ext.degradation.batches import Sizes, extend, for_each, per_sample, upload
+from monai_ext.degradation.batches import Sizes, extend, for_each, new_empty, per_sample, upload
 from monai_ext.degradation.fourier import irfft, rfft
 from monai_ext.degradation.taps import apply_taps, gaussian_taps
 
@@ -66,7 +66,8 @@ def unsharp_mask(
 
     The defaults are Real-ESRGAN's. `weight`, for all samples or each, is how much of that difference is added.
     """
-    detail = images - _smooth(images, sigma, radius)
-    mask = _smooth(detail.abs().gt_(threshold), sigma, radius)
+    detail = _smooth(images, sigma, radius)
+    torch.sub(images, detail, out=detail)
+    mask = _smooth(torch.abs(detail, out=new_empty(detail, detail.shape)).gt_(threshold), sigma, radius)
     sharp = detail.mul_(per_sample(for_each(weight, len(images)), images)).add_(images).clamp_(0, 1)
     return torch.lerp(images, sharp, mask, out=sharp).clamp_(0, 1)

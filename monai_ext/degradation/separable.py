@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from monai_ext.degradation.batches import Size, extend
+from monai_ext.degradation.batches import Size, extend, new_empty
 from monai_ext.degradation.resampling import resize_taps
 from monai_ext.degradation.taps import Band
 
@@ -65,14 +65,14 @@ def blur_and_resize(image: torch.Tensor, kernel: np.ndarray, size: Size, mode: s
 
     band = _band(rows, size[0], mode, terms)
     blocks = _folded(band, down).flatten(0, 1).expand(planes, -1, -1)
-    middle, span = padded.new_empty(planes, size[0] * terms, width), blocks.shape[-1]
+    middle, span = new_empty(padded, (planes, size[0] * terms, width)), blocks.shape[-1]
     tiles = zip(band.starts, blocks.split(band.tile * terms, 1), middle.split(band.tile * terms, 1), strict=True)
     for start, block, target in tiles:
         torch.bmm(block, padded.narrow(1, start, span), out=target)
 
     band = _band(columns, size[1], mode, terms)
     blocks, middle = _folded(band, across).permute(1, 2, 0), middle.view(-1, terms, width).transpose(0, 1)
-    result, span = padded.new_empty(planes * size[0], size[1]), blocks.shape[1]
+    result, span = new_empty(padded, (planes * size[0], size[1])), blocks.shape[1]
     for start, block, target in zip(band.starts, blocks.split(band.tile, 2), result.split(band.tile, 1), strict=True):
         target.addbmm_(middle.narrow(2, start, span), block, beta=0)
     return result.view(*image.shape[:-2], *size)

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from monai_ext.degradation.batches import border_index, upload
+from monai_ext.degradation.batches import border_index, new_empty, upload
 
 _TILE = 32  # outputs per matrix product; each reads only its own band, so the cost per voxel is the same at any size
 _BATCH_TILE = 256
+_CACHED_VALUES = 2**18
 
 
 class Band(NamedTuple):
@@ -95,15 +96,18 @@ def apply_taps(images: torch.Tensor, axis: int, maps: Sequence[Taps | None]) -> 
     blocks, starts, tile = known[0].band if in_place else _band(known, _BATCH_TILE, images.device)
     (length, span), after = blocks.shape[1:], math.prod(images.shape[axis + 1 :])
     source = images.reshape(len(known), -1, side, after)
-    whole = result = source.new_empty((*source.shape[:2], length, after))
+    whole = result = new_empty(source, (*source.shape[:2], length, after))
     if not in_place:
         for start, block, target in zip(starts, blocks.split(tile, 1), result.split(tile, 2), strict=True):
             band = source.narrow(2, start, span)
             target.copy_((band[..., 0] @ block.mT)[..., None] if after == 1 else block[:, None] @ band)
     elif after == 1:
-        source, result = source.reshape(-1, side), result.view(-1, length)
-        for start, block, target in zip(starts, blocks[0].T.split(tile, 1), result.split(tile, 1), strict=True):
-            torch.mm(source.narrow(1, start, span), block, out=target)
+        rows, tiles = max(256, _CACHED_VALUES // side), blocks[0].T.split(tile, 1)
+        for lines, targets in zip(
+            source.reshape(-1, side).split(rows), result.view(-1, length).split(rows), strict=True
+        ):
+            for start, block, target in zip(starts, tiles, targets.split(tile, 1), strict=True):
+                torch.mm(lines.narrow(1, start, span), block, out=target)
     else:
         source, blocks = source[0], blocks.expand(source.shape[1], -1, -1)
         for start, block, target in zip(starts, blocks.split(tile, 1), result[0].split(tile, 1), strict=True):

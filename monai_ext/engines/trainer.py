@@ -132,7 +132,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         self.max_skipped_steps = settings.integer("max_skipped_steps", max_skipped_steps)
         self.batch_transforms = batches.BatchTransforms(batch_transform)
         self.skipped_in_a_row = self._epoch_start = 0
-        self._stop_wanted, self._made_step = [0, 0], False
+        self._stop_wanted, self._made_step, self._is_filler = [0, 0], False, False
         self._suspects: list[tuple[int, bool]] = []
 
         if seed is None and isinstance(train_data_loader, KeyedLoader):
@@ -297,19 +297,20 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
             return loader.share(iteration - 1)
         return Share([], [derive_seed(self.seed, "sample", iteration, self.world.rank)])
 
-    def _transform(self, batch: Any, iteration: int) -> Any:
+    def _transform(self, batch: Any, iteration: int, share: Share) -> Any:
         if self._keyed:
             seed_globals(derive_seed(self.seed, "step", iteration, self.world.rank), self.state.device)
-        return self.batch_transforms(batch, self._share(iteration).seeds, self.state.device, self.non_blocking)
+        return self.batch_transforms(batch, share.seeds, self.state.device, self.non_blocking)
 
     def _start_step(self) -> None:
-        self.state.batch = self._transform(self.state.batch, self.state.iteration)
+        share = self._share(self.state.iteration)
+        self.state.batch, self._is_filler = self._transform(self.state.batch, self.state.iteration, share), share.filler
 
     def batch_at(self, step: int) -> Any:
         """Rebuild this rank's batch of a step, as logs number it (from 1), batch transforms included."""
         if not isinstance(self.data_loader, KeyedLoader):
             raise SettingError("Only a keyed run can rebuild a batch. Use a KeyedLoader, or give the trainer a seed.")
-        return self._transform(self.data_loader.batch_at(settings.integer("step", step) - 1), step)
+        return self._transform(self.data_loader.batch_at(settings.integer("step", step) - 1), step, self._share(step))
 
     def _run_own_update(self, engine: Engine, batch: Any) -> Any:
         assert self._own_update is not None
@@ -323,7 +324,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
     def _iteration(self, engine: Any, batchdata: Any) -> dict[Any, Any]:
         inputs, targets, args, kwargs = batches.prepare(self, batchdata)
         self.state.output = output = {Keys.IMAGE: inputs, Keys.LABEL: targets}
-        samples = 0 if self._share(self.state.iteration).filler else batches.count_samples(inputs)
+        samples = 0 if self._is_filler else batches.count_samples(inputs)
         (all_samples,) = self.world.sum([samples])
 
         place = (self.steps_in_epoch - 1) % self.accumulation_steps

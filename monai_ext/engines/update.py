@@ -11,15 +11,24 @@ from torch import nn
 from monai_ext.runtime import World
 
 
+def _total_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
+    """Torch's `get_total_norm` without its sorting by device and type, which shows in a small network's step."""
+    if not gradients:
+        return torch.zeros(())
+    norms = torch._foreach_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+    return torch.linalg.vector_norm(torch.stack(norms))
+
+
 class Update:
     """Accumulates a window of micro-batches so that every sample in it, on every rank, has the same weight."""
 
     def __init__(self, network: nn.Module, optimizer: torch.optim.Optimizer, world: World, max_norm: float | None):
-        self._network, self._optimizer, self._world, self._max_norm = network, optimizer, world, max_norm
+        self._optimizer, self._world, self._max_norm = optimizer, world, max_norm
         inside = {id(parameter) for parameter in network.parameters()}
         # DDP knows only the network's parameters; those of a loss, say, are kept in step here.
         self._outside = [parameter for parameter in self.parameters() if id(parameter) not in inside]
         world.broadcast_tensors(self._outside)
+        self._layers = [layer for layer in network.modules() if layer._buffers]
         self._buffers: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._planned = self._seen = 0.0
         self._loss_is_finite = True
@@ -32,7 +41,7 @@ class Update:
         self._optimizer.zero_grad(set_to_none=set_to_none)
         self._planned, self._seen, self._loss_is_finite = planned_samples, 0.0, True
         # One NaN input would poison batch normalisation's running statistics, whatever the optimizer does.
-        self._buffers = [(buffer, buffer.clone()) for buffer in self._network.buffers()]
+        self._buffers = [(buffer, buffer.clone()) for layer in self._layers for buffer in layer.buffers(recurse=False)]
 
     def backward(
         self, loss: torch.Tensor, samples: int, all_samples: float, scaler: torch.amp.GradScaler | None
@@ -61,7 +70,7 @@ class Update:
         gradients = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
         if self._seen != self._planned:
             torch._foreach_mul_(gradients, self._planned / self._seen)
-        norm = nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+        norm = _total_norm(gradients)
         if not math.isfinite(norm.item()):
             if scaler is None:
                 return self._undo("gradient")

@@ -22,12 +22,12 @@ def _strongest_channel(scores: torch.Tensor) -> torch.Tensor:
     """`argmax(1)`, which on a CPU is ten times slower than this for a few channels."""
     if scores.shape[1] > _FEW_CHANNELS or scores.device.type != "cpu":
         return scores.max(1).indices.int()
-    best, *others = scores.contiguous().unbind(1)
-    index = torch.zeros_like(best, dtype=torch.uint8)
-    for number, channel in enumerate(others, start=1):
-        torch.maximum(index, (channel > best).view(torch.uint8).mul_(number), out=index)
-        best = torch.maximum(best, channel)
-    return index
+    first, *others = scores.contiguous().unbind(1)
+    best, index, wins = first.clone(), torch.zeros_like(first), torch.empty_like(first)
+    for number, channel in enumerate(others, start=1):  # in floats throughout: only those comparisons are vectorized
+        torch.maximum(index, torch.gt(channel, best, out=wins).mul_(number), out=index)
+        torch.maximum(best, channel, out=best)
+    return index.int()
 
 
 class LabelScores(CaseMetric):

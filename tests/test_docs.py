@@ -1,0 +1,35 @@
+import os
+import re
+
+import pytest
+
+from monai_ext import transforms
+from tests.support.processes import ROOT, launch
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("bundles/*/docs/*.md"))]
+EXAMPLES = {page.name: code for page in PAGES if (code := re.findall(r"```python\n(.*?)```", page.read_text(), re.S))}
+
+
+def run_example(folder, blocks):
+    os.chdir(folder)
+    for block in blocks:
+        exec(block, {})
+
+
+@pytest.mark.parametrize(("page", "size"), [*((page, 1) for page in EXAMPLES), ("trainer.md", 2)])
+def test_examples_run(tmp_path, page, size):
+    launch(size, run_example, tmp_path, EXAMPLES[page]).ok()
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#:]+)\)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
+
+
+def test_the_severities_are_the_documented_ones():
+    text = (ROOT / "docs" / "degradation.md").read_text().splitlines()
+    for name in transforms.__all__:
+        if effect := getattr(kind := getattr(transforms, name), "effect", None):
+            levels = ", ".join(f"{level:g}" for level in next(iter(kind.table[effect].settings.values())).severities)
+            assert any(line.startswith(f"| `{name}`") and levels in line for line in text), name
