@@ -29,7 +29,9 @@ def _name_value_pairs(labels: Any) -> list[tuple[Any, Any]]:
         return [(name, value) for value, name in enumerate(labels)]
     if not isinstance(labels, Mapping):
         raise SettingError(f"Labels must map names to values, as in {{'background': 0, 'liver': 1}}; got {labels!r}.")
-    value_first = all(_as_value(key) is not None and isinstance(item, str) for key, item in labels.items())
+    value_first = 2 * sum(
+        _as_value(key) is not None and _as_value(item) is None for key, item in labels.items()
+    ) >= len(labels)
     return [(item, key) if value_first else (key, item) for key, item in labels.items()]
 
 
@@ -57,7 +59,7 @@ class LabelTable:
                 raise SettingError(f"Label {name!r} needs one whole value from 0 to {MAX_LABEL_VALUE}, got {given!r}.")
             if value in by_value:
                 raise SettingError(f"Labels {by_value[value]!r} and {name!r} share the value {value}. Change one.")
-            by_value[value] = name
+            by_value[value] = name.strip()
         by_value.setdefault(0, "background")
         self.values = tuple(sorted(by_value))
         self.names = tuple(by_value[value] for value in self.values)

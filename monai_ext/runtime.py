@@ -101,13 +101,14 @@ def _has_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def current_world() -> World:
+def current_world(timeout: float = DEFAULT_TIMEOUT) -> World:
     """The world of the present process group, or a world of one. The first call for a group is a collective."""
     if not _has_group():
         return SOLO
     group = dist.group.WORLD
     if group not in _joined:
-        host_group = None if "gloo" in dist.get_backend() else dist.new_group(backend="gloo")
+        patience = datetime.timedelta(seconds=timeout)
+        host_group = None if "gloo" in dist.get_backend() else dist.new_group(backend="gloo", timeout=patience)
         _joined.clear()
         _joined[group] = World(dist.get_rank(), dist.get_world_size(), host_group)
         idist.sync()  # otherwise Ignite's first get_rank() is a collective, and hangs if one rank calls it alone
@@ -211,8 +212,9 @@ class Runtime:
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+        timeout = settings.positive("timeout", timeout)
         if self.distributed and not _has_group():
-            _join_group(self.device, settings.positive("timeout", timeout))
-        self.world = current_world() if self.distributed else SOLO
+            _join_group(self.device, timeout)
+        self.world = current_world(timeout) if self.distributed else SOLO
         if seed is not None:
             seed_globals(settings.integer("seed", seed, 0) % 2**63, self.device)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from monai.transforms import Randomizable
+from torch.utils.data import Dataset
 
 
 def derive_seed(*key: int | str) -> int:
@@ -53,6 +54,10 @@ def preserved_globals() -> Iterator[None]:
         random.setstate(states[2])
 
 
+def _lists_samples(value: Any) -> bool:
+    return isinstance(value, list) and not (value and isinstance(value[0], Dataset))
+
+
 def _children(node: Any) -> list[Any]:
     if isinstance(node, list | tuple):
         return list(node)
@@ -65,11 +70,11 @@ def _children(node: Any) -> list[Any]:
     if isinstance(node, torch.Tensor | type | types.ModuleType | types.FunctionType):
         return []
     # Samples hold no transforms, and there may be millions of them.
-    is_dataset = isinstance(node, torch.utils.data.Dataset)
+    is_dataset = isinstance(node, Dataset)
     return [
         value
         for name, value in getattr(node, "__dict__", {}).items()
-        if not (is_dataset and name in ("data", "_cache") and isinstance(value, list))
+        if not (is_dataset and name in ("data", "_cache") and _lists_samples(value))
     ]
 
 
@@ -88,13 +93,33 @@ def find_randomizables(root: Any) -> list[Randomizable]:
     return found
 
 
+def _lockstep_key(owner: Randomizable, generators: set[int]) -> Any:
+    """Equal for transforms that the user seeded alike, as is done to keep an image's and a label's in step.
+
+    It is noted on the transform when that is first met, since drawing and reseeding then change the generator.
+    """
+    if "_lockstep_key" not in vars(owner):
+        state: Any = owner.R.get_state() if "R" in vars(owner) and id(owner.R) not in generators else None
+        vars(owner)["_lockstep_key"] = state and (
+            type(owner).__qualname__,
+            derive_seed(state[1].tobytes().hex(), state[2]),
+        )
+        generators.add(id(owner.R))
+    return vars(owner)["_lockstep_key"] or id(owner)
+
+
 class Reseeder:
     """Reseeds all random transforms under `root` in place, 40 times faster than `Compose.set_random_state`."""
 
     def __init__(self, root: Any) -> None:
-        self._streams = [(owner, np.random.RandomState(0)) for owner in find_randomizables(root)]
+        numbers: dict[Any, int] = {}
+        generators: set[int] = set()
+        self._streams = [
+            (owner, numbers.setdefault(_lockstep_key(owner, generators), place), np.random.RandomState(0))
+            for place, owner in enumerate(find_randomizables(root), start=1)
+        ]
 
     def __call__(self, seed: int) -> None:
-        for stream, (owner, state) in enumerate(self._streams, start=1):
-            state.seed(_words(seed, stream))
+        for owner, number, state in self._streams:
+            state.seed(_words(seed, number))
             owner.R = state

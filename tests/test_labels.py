@@ -12,7 +12,7 @@ from monai_ext.labels import LabelTable
     [
         {"rib": 117, "background": 0, "liver": 5},
         {"0": "background", "117": "rib", "5": "liver"},
-        {"liver": "5", "rib": 117.0},
+        {" liver ": "5", "rib": 117.0},
         {"liver": torch.tensor([5, 5]), "rib": [117]},
     ],
 )
@@ -28,6 +28,7 @@ def test_every_spelling_gives_one_table(labels):
         ({"a": -1}, "whole value"),
         ({"a": 1.5}, "whole value"),
         ({"a": float("nan")}, "whole value"),
+        ({"0": None, "1": "a"}, "value '0' needs a name"),
         ({"": 1}, "needs a name"),
         ({"background": 0}, "nothing but the background"),
         ("liver", "must map names"),

@@ -13,6 +13,7 @@ from monai.data import Dataset
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 _SAMPLED_VALUES = 4096
+_IMAGE = "image:"
 
 
 def _record(dataset: Any, index: int) -> Any:
@@ -57,23 +58,25 @@ def _contents(node: Any) -> Iterator[str]:
     elif isinstance(node, np.ndarray | torch.Tensor):
         flat = node.reshape(-1)
         sample = repr((tuple(node.shape), flat[:: len(flat) // _SAMPLED_VALUES + 1].tolist()))
-        yield hashlib.blake2b(sample.encode(), digest_size=8).hexdigest()
+        yield _IMAGE * (len(flat) > 16) + hashlib.blake2b(sample.encode(), digest_size=8).hexdigest()
     elif isinstance(node, str | os.PathLike | int | float):
         yield str(node)
     elif isinstance(node, Sized):
         yield f"{len(node)} items"
+        held = getattr(node, "__dict__", {}).values() if isinstance(node, torch.utils.data.Dataset) else ()
+        yield from _contents([item for item in held if isinstance(item, list | tuple | np.ndarray | torch.Tensor)])
 
 
-def listed_paths(dataset: Any) -> set[str]:
-    """The file paths that a data set lists."""
-    return {text for text in _contents(dataset) if os.sep in text}
+def listed_images(dataset: Any) -> set[str]:
+    """The file paths that a data set lists, and digests of the images that it holds."""
+    return {text for text in _contents(dataset) if os.sep in text or text.startswith(_IMAGE)}
 
 
 def fingerprint(dataset: Any) -> str:
     """A short digest of what a data set lists, without reading its files.
 
     The folder that all paths share is left out, so that a moved data set stays the same. Arrays are sampled.
-    A source of an unknown kind counts by its length, unless it offers `fingerprint()`.
+    A data set of an unknown kind counts by its length and the lists and arrays that it holds, or by `fingerprint()`.
     """
     contents = list(_contents(dataset))
     paths = [text for text in contents if os.sep in text]

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from monai_ext.data.cases import fingerprint, listed_paths
+from monai_ext.data.cases import fingerprint, listed_images
 from monai_ext.data.loader import KeyedLoader
 from monai_ext.data.sampler import FixedOrder, SamplerOrder, block, draw_batches
 from monai_ext.errors import SettingError
@@ -58,10 +58,10 @@ def _differs_by_rank(dataset: Any, world: World) -> bool:
     """Whether each rank was given its own part of the data, as with `partition_dataset`."""
     if world.size == 1 or len(set(world.gather(fingerprint(dataset)))) == 1:
         return False
-    first, *others = world.gather(listed_paths(dataset))
+    first, *others = world.gather(listed_images(dataset))
     if any(2 * len(first & other) > len(first) for other in others):
         raise SettingError(
-            "The ranks list mostly the same files, but not in the same order or not all the same. "
+            "The ranks list mostly the same cases, but not in the same order or not all the same. "
             "Sort the file list and seed the split, so that every rank has the same data set."
         )
     return True
@@ -70,6 +70,14 @@ def _differs_by_rank(dataset: Any, world: World) -> bool:
 def _has_rank_sampler(batches: Any) -> bool:
     samplers = (batches, getattr(batches, "sampler", None))
     return any(isinstance(s, DistributedSampler) or getattr(s, "num_replicas", 1) > 1 for s in samplers)
+
+
+def _picks_differ_by_rank(batches: Any, seed: int, world: World) -> bool:
+    """Whether each rank's sampler picks its own cases, as `sampler=range(rank, count, size)` does."""
+    if world.size == 1:
+        return False
+    picked = sorted(index for batch in draw_batches(batches, seed, 0) for index in batch)
+    return len(set(world.gather(hash(tuple(picked))))) > 1
 
 
 def _refuse_stream(loader: Any, world: World, shard_data: bool) -> None:
@@ -99,6 +107,7 @@ def training_loader(loader: Any, world: World, seed: int, shard_data: bool) -> A
         return loader
     keyed, batches = converted
     deal = shard_data and not _has_rank_sampler(batches) and not _differs_by_rank(keyed.dataset, world)
+    deal = deal and not _picks_differ_by_rank(batches, seed, world)
     keyed = keyed.bound(world, SamplerOrder(batches, seed, world.size if deal else 1))
     keyed.batch_size *= world.size
     if world.size > 1:
@@ -118,19 +127,23 @@ def evaluation_loader(loader: Any, world: World, shard_data: bool, limit: int | 
     Ranks take consecutive runs of whole batches, so the batches are those of a single process, and results gathered
     in rank order stand in data set order. `limit` cuts the pass to that many batches over all ranks.
     """
+    has_workers = getattr(loader, "num_workers", 0) > 0  # only ours outlive the signal that asks for a checkpoint
     if isinstance(loader, KeyedLoader):
         keyed, batches = loader, None
-    elif world.size > 1 and (converted := _as_keyed(loader, 0)) is not None:
+    elif (world.size > 1 or has_workers) and (converted := _as_keyed(loader, 0)) is not None:
         keyed, batches = converted
     else:
         _refuse_stream(loader, world, shard_data)
         return loader
     deal = shard_data and not _differs_by_rank(keyed.dataset, world)
-    if batches is None or (deal and _has_rank_sampler(batches)):  # DistributedSampler pads with repeated cases
+    if batches is None or (
+        deal and world.size > 1 and _has_rank_sampler(batches)
+    ):  # DistributedSampler pads with repeated cases
         count = len(keyed.dataset)
         plan: list[Any] = [range(i, min(i + keyed.batch_size, count)) for i in range(0, count, keyed.batch_size)]
     else:
         plan = draw_batches(batches, keyed.seed, 0)
+        deal = deal and not _picks_differ_by_rank(batches, keyed.seed, world)
     plan = plan[:limit]
     if deal:
         plan = [plan[number] for number in block(len(plan), world.rank, world.size)]

@@ -123,7 +123,7 @@ def _motion(rng: Rng, values: Values, axes: int) -> Values:
 def _spikes(rng: Rng, values: Values, axes: int) -> Values:
     count = values["count"]
     frequencies = rng.uniform(0.05, 0.35, (count, 1)) * _directions(rng, count, axes)
-    phases = rng.uniform(0, 2 * math.pi, count)
+    phases = 2 * math.pi * rng.random_sample(int(count))
     return {"amplitude": values["amplitude"], "frequencies": frequencies.tolist(), "phases": phases.tolist()}
 
 

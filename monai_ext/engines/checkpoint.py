@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 from collections import Counter
 from collections.abc import Mapping
+from enum import Enum, EnumMeta
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,8 @@ def encode(value: Any, where: str) -> Any:
         return kind(encode(item, where) for item in value)
     if isinstance(value, str | os.PathLike):
         return str.__str__(value) if isinstance(value, str) else os.fspath(value)
+    if isinstance(value, Enum):  # a tuple, since it may be a key
+        return _TAG, type(value).__module__, type(value).__name__, value.name
     if value is None or type(value) in (bool, int, float, bytes, torch.dtype, torch.device):
         return value
     raise ResumeError(
@@ -60,7 +64,12 @@ def decode(value: Any, device: torch.device) -> Any:
         if value.get(_TAG) == "numpy":
             array = value["value"].numpy().copy()
             return array[()] if value["scalar"] else array
-        return type(value)({key: decode(item, device) for key, item in value.items()})
+        return type(value)({decode(key, device): decode(item, device) for key, item in value.items()})
+    if isinstance(value, tuple) and value and isinstance(value[0], str) and value[0] == _TAG:
+        kind = getattr(sys.modules.get(value[1]), value[2], None)  # nothing is imported or called
+        if not isinstance(kind, EnumMeta):
+            raise ValueError(f"the enumeration {value[1]}.{value[2]} is not loaded")
+        return kind[value[3]]
     return type(value)(decode(item, device) for item in value) if type(value) in (list, tuple) else value
 
 

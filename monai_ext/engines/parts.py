@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -22,6 +24,7 @@ from monai_ext.engines.checkpoint import encode
 from monai_ext.errors import ResumeError
 from monai_ext.weights import unwrap
 
+_SCHEDULE_LENGTHS = ("T_max", "total_iters", "total_steps", "t_total")
 _HELD_TYPES = (LRScheduler, Serializable, nn.Module)  # Serializable covers engines, Checkpoint and EarlyStopping
 
 
@@ -90,6 +93,33 @@ class MetricState:
             setattr(self.owner, key, value)
 
 
+class SchedulerState:
+    """A learning rate scheduler that may have been built for a longer run than the one it resumes.
+
+    Its saved state would bring back the old length, and with it a rate of zero. So a scheduler of another length is
+    stepped from its own start to the saved position instead.
+    """
+
+    def __init__(self, scheduler: LRScheduler) -> None:
+        self.scheduler = scheduler
+        self._start = copy.deepcopy(scheduler.state_dict())
+        self._rates = [group["lr"] for group in scheduler.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.scheduler.state_dict()
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if all(saved.get(key) == self._start.get(key) for key in _SCHEDULE_LENGTHS):
+            return self.scheduler.load_state_dict(saved)
+        self.scheduler.load_state_dict(copy.deepcopy(self._start))
+        for group, rate in zip(self.scheduler.optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # about stepping without the optimizer
+            for _ in range(saved["last_epoch"] - self._start["last_epoch"]):
+                self.scheduler.step()
+
+
 def _make_safe(checkpoint: Checkpoint) -> None:
     """Make a stock saver write atomically, never delete a file that it is about to replace, and bear a replay."""
     saver = checkpoint.save_handler
@@ -136,7 +166,8 @@ def find_parts(trainer: Engine, also: Iterable[Any], known: Iterable[Any]) -> di
             for owner in attached(item):
                 visit(owner, item)
         else:
-            parts[name] = MetricState(item) if isinstance(item, Metric) else item
+            adapter: Any = MetricState if isinstance(item, Metric) else SchedulerState
+            parts[name] = adapter(item) if isinstance(item, Metric | LRScheduler) else item
             for held in _held(item):
                 if isinstance(held, Engine):
                     visit(held, engine)

@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from ignite.engine import Engine, Events
+from ignite.handlers import ParamScheduler
+from monai.data import SmartCacheDataset
 from monai.handlers import ValidationHandler
+from torch.optim.lr_scheduler import LRScheduler
 
 from monai_ext import settings
 from monai_ext.data.cases import fingerprint
 from monai_ext.data.loader import KeyedLoader
 from monai_ext.devices import CPU
 from monai_ext.engines.checkpoint import CheckpointFolder, decode, encode
-from monai_ext.engines.parts import EngineState, MetricState, attached, find_parts
+from monai_ext.engines.parts import EngineState, MetricState, SchedulerState, attached, find_parts
 from monai_ext.engines.preemption import Preempted, StopRequest, describe
 from monai_ext.errors import ResumeError, some
 from monai_ext.files import PathLike, remove_partial_files
 from monai_ext.locking import locked
+
+# Seconds of training. Nothing can be saved during a validation, which may outlast a scheduler's grace period.
+_UNSAVED_AT_EPOCH_END = 30.0
 
 logger = logging.getLogger(__name__)
 
@@ -77,11 +84,15 @@ class Resumer:
         identity = {"accumulation_steps": trainer.accumulation_steps, "optimizer": type(trainer.optimizer).__name__}
         if trainer.state.epoch_length is not None:
             identity["epoch_length"] = trainer.state.epoch_length
-        if trainer.seed_is_given:
+        if "lr" in trainer.optimizer.defaults:
+            identity["learning_rate"] = float(trainer.optimizer.defaults["lr"])
+        if trainer.seed_is_given or trainer.seed < 2**32:  # a seed that torch chose itself has 64 bits
             identity["seed"] = trainer.seed
         if not isinstance(loader, KeyedLoader):
             logger.warning("A stream cannot seek: after a resume it starts from its beginning, and is not exact.")
             return identity
+        if isinstance(loader.dataset, SmartCacheDataset):
+            logger.warning("After a resume SmartCacheDataset starts from its first cases again, and is not exact.")
         if trainer.seed_is_given and loader.seed != trainer.seed:
             identity["loader's seed"] = loader.seed
         return {
@@ -108,7 +119,9 @@ class Resumer:
         also = [trainer.loss_function, *trainer.batch_transforms.transforms, *self.objects.values()]
         self._parts = {**find_parts(trainer, also, known), **{f"object.{name}": item for name, item in named.items()}}
         scheduled = any("initial_lr" in group for group in trainer.optimizer.param_groups)
-        if scheduled and not any(hasattr(p, "last_epoch") or hasattr(p, "event_index") for p in self._parts.values()):
+        if scheduled and not any(
+            isinstance(part, SchedulerState | LRScheduler | ParamScheduler) for part in self._parts.values()
+        ):
             logger.warning("The optimizer's scheduler was not found among the handlers. Add it to checkpoint_objects.")
 
     def _best(self) -> str:
@@ -212,6 +225,15 @@ class Resumer:
             self._restore(self._pending)  # it was saved at the end of a run, before the next epoch had started
             self._pending = None
 
+    def _is_due(self) -> bool:
+        trainer, step, seconds = self.trainer, self.trainer.state.iteration, self.seconds
+        if (trainer.state.epoch_length or math.inf) - trainer.steps_in_epoch <= trainer.accumulation_steps:
+            seconds = min(seconds, _UNSAVED_AT_EPOCH_END)
+        by_steps = (
+            step // self.interval > self._saved_step // self.interval if self.interval else not trainer.steps_in_epoch
+        )
+        return by_steps or time.monotonic() - self._saved_time >= seconds or self._best() != self._saved_best
+
     def _before_batch(self) -> None:
         trainer, step = self.trainer, self.trainer.state.iteration
         if self._pending is not None:
@@ -219,10 +241,7 @@ class Resumer:
             self._pending = None
         if step == self._saved_step or trainer.steps_in_epoch % trainer.accumulation_steps:
             return
-        by_steps = (
-            step // self.interval > self._saved_step // self.interval if self.interval else not trainer.steps_in_epoch
-        )
-        due = by_steps or time.monotonic() - self._saved_time >= self.seconds or self._best() != self._saved_best
+        due = self._is_due()
         exit_code = self.stop.exit_code() if step else 0  # every call makes progress, however short its time limit
         due_anywhere, stop_anywhere = self.world.sum([due, exit_code])
         if due_anywhere or stop_anywhere:

@@ -331,7 +331,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         left_in_epoch = (self.state.epoch_length or math.inf) - self.steps_in_epoch
         left_in_window = min(self.accumulation_steps - 1 - place, left_in_epoch)
         self.network.train()
-        if place == 0:
+        if place == 0 or not self.update.is_open:
             self.update.begin((left_in_window + 1) * all_samples, self.optim_set_to_none)
             self._suspects = []
         with self._ddp.no_sync() if self._ddp is not None and left_in_window else contextlib.nullcontext():
@@ -366,7 +366,8 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         if self.skipped_in_a_row >= self.max_skipped_steps:
             raise NonFiniteError(
                 f"{report}\nThat makes {self.skipped_in_a_row} in a row, so training stops; none of them reached the "
-                "weights. Check those cases (`monai-ext check`, trainer.batch_at(step)), or lower the learning rate."
+                "weights. Check those cases (`monai-ext check`, trainer.batch_at(step)), or fine-tune from the "
+                "checkpoint in another folder, at a lower learning rate."
             )
 
 

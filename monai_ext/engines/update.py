@@ -33,6 +33,11 @@ class Update:
         self._planned = self._seen = 0.0
         self._loss_is_finite = True
 
+    @property
+    def is_open(self) -> bool:
+        """False for a run that continues in the middle of a window, as after an early stop."""
+        return self._planned > 0
+
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
 
@@ -60,6 +65,7 @@ class Update:
 
         All ranks hold the same gradients and the same mean loss by now, so all decide alike.
         """
+        planned, self._planned = self._planned, 0.0
         if not self._loss_is_finite:
             return self._undo("loss")
         for parameter in self._outside if self._world.size > 1 else ():
@@ -68,8 +74,8 @@ class Update:
         if scaler is not None:
             scaler.unscale_(self._optimizer)
         gradients = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
-        if self._seen != self._planned:
-            torch._foreach_mul_(gradients, self._planned / self._seen)
+        if self._seen != planned:
+            torch._foreach_mul_(gradients, planned / self._seen)
         norm = _total_norm(gradients)
         if not math.isfinite(norm.item()):
             if scaler is None:

@@ -12,6 +12,17 @@ from monai_ext.files import PathLike, read_json, write_json
 PlanType = TypeVar("PlanType", bound="StoredPlan")
 
 
+def require_plan(model_dir: PathLike) -> Path:
+    """The path of a trained model's plan."""
+    path = Path(model_dir) / "plan.json"
+    if not path.exists():
+        raise DataError(
+            f"There is no trained model: {path} is missing. Train first, or give that run's output_dir, or "
+            "--model_dir with the folder that holds plan.json and the weights."
+        )
+    return path
+
+
 @dataclasses.dataclass
 class StoredPlan:
     """The base of each bundle's plan. Its fields are plain data, checked in `__post_init__`."""
@@ -25,11 +36,7 @@ class StoredPlan:
 
     @classmethod
     def load(cls: type[PlanType], model_dir: PathLike) -> PlanType:
-        path = Path(model_dir) / "plan.json"
-        if not path.exists():
-            raise DataError(
-                f"There is no trained model: {path} is missing. Train first, or give that run's output_dir."
-            )
+        path = require_plan(model_dir)
         content = read_json(path)
         if not isinstance(content, dict) or content.pop("task", None) != cls.task:
             raise DataError(f"{path} is not a plan of the {cls.task} bundle. Use the bundle that wrote it.")
@@ -47,7 +54,7 @@ class StoredPlan:
 
     @classmethod
     def load_or_example(cls: type[PlanType], model_dir: PathLike) -> PlanType:
-        """Lets MONAI's bundle checks build `network_def` before any training. Inference then stops at the weights."""
+        """Lets MONAI's bundle checks build `network_def` before any training. Inference itself refuses that."""
         folder = Path(model_dir).expanduser()
         return cls.load(folder) if any(folder.glob("*.pt")) or (folder / "plan.json").exists() else cls.example()
 

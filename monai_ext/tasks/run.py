@@ -21,7 +21,7 @@ from monai_ext.errors import ResumeError, SettingError
 from monai_ext.files import remove_partial_files
 from monai_ext.locking import locked
 from monai_ext.runtime import DEFAULT_TIMEOUT, Runtime
-from monai_ext.tasks.plans import StoredPlan
+from monai_ext.tasks.plans import StoredPlan, require_plan
 from monai_ext.weights import load_weights
 
 _count = functools.partial(check.integer, minimum=0)
@@ -135,6 +135,7 @@ class Run:
     def prepare(self, network: Any) -> Any:
         """Give the network its weights: `init_weights` for a new run, else `weights`, by default the best model's."""
         if self.mode != "train":
+            require_plan(self.model_dir)
             load_weights(network, Path(str(self.settings.get("weights") or self.model_dir / "model.pt")).expanduser())
         elif self.settings.get("init_weights") and not self.resumed:
             load_weights(network, Path(str(self.settings["init_weights"])).expanduser(), strict=False)
@@ -142,8 +143,7 @@ class Run:
 
     def identity(self, plan: StoredPlan, validation: Any) -> dict[str, Any]:
         """What a resumed run must not change, beyond what the trainer itself watches."""
-        fixed = {name: self.settings[name] for name in ("learning_rate", "ema_decay")}
-        return {**plan.identity(), **fixed, "validation set": fingerprint(validation)}
+        return {**plan.identity(), "ema_decay": self.settings["ema_decay"], "validation set": fingerprint(validation)}
 
     def close(self) -> None:
         """Free `output_dir`, once every rank is done."""

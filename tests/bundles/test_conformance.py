@@ -8,14 +8,9 @@ import pytest
 from monai_ext.cli import main
 from monai_ext.cli.new import BUNDLES, bundle_names
 from tests.support import bundles
+from tests.support.processes import launch
 
 pytestmark = pytest.mark.parametrize("bundle", bundle_names())
-
-
-@pytest.mark.parametrize(("mode", "kind"), [("train", "train"), ("evaluate", "train"), ("inference", "infer")])
-def test_monais_properties(bundle, mode, kind):
-    files = bundles.config_files(bundle, mode)
-    assert monai.bundle.ConfigWorkflow(files, workflow_type=kind, logging_file=False).check_properties() == []
 
 
 def test_the_network_matches_the_metadata_before_any_training(bundle, tmp_path):
@@ -34,7 +29,18 @@ def test_every_setting_is_documented(bundle):
             assert f"`{name}`" in manual, (path.name, name)
 
 
-def test_the_demo(bundle, tmp_path, monkeypatch):
+def missing_properties(bundle, mode, output):
+    """MONAI builds each property to check it, so this needs data and, beyond training, a model."""
+    folders = {"dataset_dir": str(output / "data"), "output_dir": str(output)}
+    kind = "infer" if mode == "inference" else "train"
+    workflow = monai.bundle.ConfigWorkflow(bundles.config_files(bundle, mode), workflow_type=kind, **folders)
+    workflow.initialize()
+    return workflow.check_properties()
+
+
+def test_the_demo_and_monais_properties(bundle, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert main(["demo", bundle, "--output-dir", str(tmp_path), "--max-epochs", "1"]) == 0
     assert bundles.scores(tmp_path) and any((tmp_path / "predictions").iterdir())
+    for mode in ("train", "evaluate", "inference"):
+        assert launch(1, missing_properties, bundle, mode, tmp_path).ok().results == [[]]

@@ -128,6 +128,8 @@ def test_nnunet_channels_ignore_label_and_another_network(phantoms, tmp_path):
     assert [rule["kind"] for rule in plan["normalization"]] == ["ct", "volume"] and plan["ignore_label"] == 301
     assert "dice_=spine" in bundles.scores(tmp_path) and "dice_ignore" not in bundles.scores(tmp_path)
     run("inference", data / "imagesTr", tmp_path).ok()
+    (data / "dataset.json").write_text(json.dumps({"labels": labels, "channel_names": {"0": "T2", "1": "CT"}}))
+    assert "in the model's order" in run("evaluate", data, tmp_path).log
     assert sorted(path.name for path in (tmp_path / "predictions").iterdir())[:1] == ["phantom_000.nii.gz"]
     assert set(np.unique(voxels(tmp_path / "predictions" / "phantom_000.nii.gz"))) <= {0, 1, 5, 300}
 
@@ -178,6 +180,11 @@ def test_bad_cases_stop_training_unless_they_are_skipped(phantoms, tmp_path):
 def test_mistakes_end_in_a_short_message(phantoms, tmp_path, mode, settings, message):
     outcome = run(mode, phantoms, tmp_path / "out", **settings)
     assert all(outcome.codes) and message in outcome.logs[0] and "Traceback" not in outcome.log
+
+
+def test_weights_are_never_used_without_their_plan(trained, tmp_path):
+    outcome = run("inference", trained[0], tmp_path, weights=str(trained[1] / "models" / "model.pt"))
+    assert outcome.codes == [1] and "--model_dir" in outcome.log and not (tmp_path / "predictions").exists()
 
 
 def test_a_trained_model_exports(trained, tmp_path):

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from monai import transforms as T
-from monai.data import CacheDataset, Dataset
+from monai.data import CacheDataset, Dataset, ZipDataset
 
 from monai_ext.data import KeyedLoader
 from monai_ext.data.cases import fingerprint
@@ -29,6 +29,17 @@ def stock_data():
         from_globals,
     ]
     return CacheDataset(toy.items(7), T.Compose(steps), progress=False)
+
+
+class Flipped(torch.utils.data.Dataset):
+    def __init__(self, flip):
+        self.flip = flip
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return self.flip(torch.arange(2.0)[None])
 
 
 def images(loader, passes=2):
@@ -75,6 +86,19 @@ def test_global_generators_are_left_alone():
     torch.manual_seed(0), np.random.seed(0)
     images(KeyedLoader(dataset, 2))
     assert (torch.rand(1), np.random.rand()) == expected
+
+
+def test_transforms_seeded_alike_stay_in_step_and_others_do_not():
+    def flipped(state=None):
+        return Flipped(T.RandFlip(0.5, 0).set_random_state(None if state else 0, state))
+
+    pair = ZipDataset([flipped(), flipped()])
+    for workers in (0, 1, 0):
+        image, label = next(iter(KeyedLoader(pair, 40, num_workers=workers)))
+        assert torch.equal(image, label) and 0 < image[:, 0, 0].sum() < 40
+        assert torch.equal(image, KeyedLoader(pair, 40).batch_at(0)[0])
+    shared = np.random.RandomState(0)
+    assert not torch.equal(*KeyedLoader(ZipDataset([flipped(shared), flipped(shared)]), 40).batch_at(0))
 
 
 def test_a_batch_smaller_than_the_world_is_refused():

@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from monai_ext.data import KeyedLoader
+from monai_ext.data.sampler import block
 from monai_ext.engines import SupervisedEvaluatorMGPU
 from monai_ext.metrics import LabelScores
 from monai_ext.runtime import Runtime
@@ -45,6 +46,17 @@ def test_ranks_agree_with_one_process_in_weights_and_logged_loss(size, norm):
         torch.testing.assert_close(result, train_uneven(norm), atol=2e-6, rtol=1e-5)
 
 
+class Own(torch.utils.data.Dataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        return self.items[index]
+
+
 def train_plain(kind):
     world, data, seen = Runtime().world, toy.items(11), []
     torch.manual_seed(world.rank)
@@ -53,6 +65,9 @@ def train_plain(kind):
         "shuffled": lambda: DataLoader(data, batch_size=1, shuffle=True),
         "sampler": lambda: DataLoader(data[:8], batch_size=2, sampler=DistributedSampler(data[:8])),
         "partitioned": lambda: DataLoader(partition_dataset(data[:8], num_partitions=world.size)[world.rank]),
+        "own class": lambda: DataLoader(Own(data[world.rank : 8 : 2])),
+        "own sampler": lambda: DataLoader(data, sampler=range(world.rank, 8, 2)),
+        "reversed": lambda: DataLoader(data[:: 1 - 2 * world.rank]),
         "list": lambda: list(DataLoader(data[:8], batch_size=2)),
         "stream": lambda: iter(DataLoader(data)),
         "unsorted": lambda: DataLoader([f"/scans/{i}.nii" for i in range(4)][:: 1 - 2 * world.rank]),
@@ -69,13 +84,19 @@ def test_a_plain_loader_trains_like_one_with_the_global_batch():
     torch.testing.assert_close(launch(4, train_plain, "ordered").ok().results[0][1], expected)
 
 
-@pytest.mark.parametrize(("kind", "count"), [("shuffled", 11), ("sampler", 8), ("partitioned", 8), ("list", 8)])
+@pytest.mark.parametrize(
+    ("kind", "count"),
+    [("shuffled", 11), ("sampler", 8), ("partitioned", 8), ("list", 8), ("own class", 8), ("own sampler", 8)],
+)
 def test_plain_loaders_are_shared_out_once(kind, count):
     (first, _), (second, _) = launch(2, train_plain, kind).ok().results
     assert sorted((first + second)[:count]) == list(range(count))
 
 
-@pytest.mark.parametrize(("kind", "message"), [("stream", "shard_data=False"), ("unsorted", "Sort the file list")])
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("stream", "shard_data=False"), ("unsorted", "Sort the file list"), ("reversed", "same order")],
+)
 def test_data_that_cannot_be_shared_out_is_refused(kind, message):
     outcome = launch(2, train_plain, kind)
     assert outcome.codes == [1, 1] and message in outcome.logs[0]
@@ -150,6 +171,8 @@ def evaluate(count, kind, folder):
     loader = {
         "keyed": lambda: KeyedLoader(data),
         "plain": lambda: DataLoader(data, batch_size=2),
+        "own class": lambda: DataLoader(Own([data[i] for i in block(count, world.rank, world.size)])),
+        "own sampler": lambda: DataLoader(data, sampler=block(count, world.rank, world.size)),
         "padded": lambda: DataLoader(data, sampler=DistributedSampler(data, shuffle=False) if world.size > 1 else None),
     }[kind]()
     pair, ours = from_engine(["pred", "label"]), LabelScores({"bright": 1})
@@ -178,7 +201,9 @@ def evaluate(count, kind, folder):
     return engine.state.metrics, ours.rows(), engine.state.epoch
 
 
-@pytest.mark.parametrize(("count", "kind"), [(5, "keyed"), (2, "keyed"), (3, "plain"), (5, "padded")])
+@pytest.mark.parametrize(
+    ("count", "kind"), [(5, "keyed"), (2, "keyed"), (3, "plain"), (5, "padded"), (6, "own class"), (6, "own sampler")]
+)
 def test_each_case_counts_once(tmp_path, count, kind):
     expected = evaluate(count, kind, str(tmp_path / "one"))
     assert expected[0]["ours"] == pytest.approx(expected[0]["stock"]) and len(expected[1]) == count

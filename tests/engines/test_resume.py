@@ -1,5 +1,7 @@
 """Resume in scripts that use the trainer with stock parts. Kills and signals are in tests/bundles."""
 
+import signal
+
 import numpy as np
 import pytest
 import torch
@@ -11,14 +13,15 @@ from monai.handlers import (
     EarlyStopHandler,
     LrScheduleHandler,
     MeanSquaredError,
+    MetricLogger,
     ValidationHandler,
     from_engine,
 )
 
 from monai_ext.data import KeyedLoader
-from monai_ext.engines import Preempted, SupervisedEvaluatorMGPU
+from monai_ext.engines import Preempted, SupervisedEvaluatorMGPU, resume
 from monai_ext.errors import ResumeError
-from tests.support import toy
+from tests.support import faults, toy
 from tests.support.processes import launch
 
 
@@ -154,6 +157,7 @@ def test_a_finished_run_rests_until_it_is_given_more_epochs(tmp_path, caplog):
         ({"loader": KeyedLoader(toy.augmented(), 5)}, "batch_size: was 4, now 5"),
         ({"loader": KeyedLoader(toy.augmented(11), 4)}, "data set: was 10 items"),
         ({"identity": {"labels": {"a": 2}}}, "labels: was {'a': 1}, now {'a': 2}"),
+        ({"optimizer": torch.optim.SGD(toy.network().parameters(), 0.5)}, "learning_rate: was 0.1, now 0.5"),
         ({"net": toy.network(norm=True)}, "network .* does not fit"),
     ],
 )
@@ -227,3 +231,63 @@ def test_interrupt_and_terminate_epoch_still_work(tmp_path):
     run(tmp_path / "c", lambda e: e.interrupt())
     for engine in (paused, run(tmp_path / "c", lambda e: None)):
         assert engine.state.iteration == 8 and torch.equal(toy.weights(engine.module), toy.weights(expected.module))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.lr_scheduler.PolynomialLR, torch.optim.lr_scheduler.CosineAnnealingLR])
+def test_more_epochs_follow_the_longer_stock_schedule(tmp_path, kind):
+    def rates(folder, epochs):
+        net, seen = toy.network(), []
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        handlers = [LrScheduleHandler(kind(optimizer, epochs))]
+        engine = toy.trainer(None, net, epochs, optimizer, train_handlers=handlers, checkpoint_dir=folder)
+        engine.add_event_handler(Events.ITERATION_STARTED, lambda: seen.append(optimizer.param_groups[0]["lr"]))
+        engine.run()
+        return seen
+
+    rates(tmp_path / "short", 2)
+    assert rates(tmp_path / "short", 4) == rates(tmp_path / "long", 4)[6:]
+
+
+def test_a_changed_torch_seed_is_refused_with_a_plain_loader(tmp_path):
+    def run(seed):
+        net = toy.network()
+        torch.manual_seed(seed)
+        train(tmp_path, loader=DataLoader(toy.items(), batch_size=4), net=net)
+
+    run(1)
+    with pytest.raises(ResumeError, match="seed: was 1, now 2"):
+        run(2)
+
+
+def test_a_metric_logger_keeps_each_step_once(tmp_path):
+    with pytest.raises(Crash):
+        train(tmp_path, crash=4, train_handlers=[MetricLogger(lambda output: output["loss"].item())])
+    log = MetricLogger(lambda output: output["loss"].item())
+    train(tmp_path, train_handlers=[log])
+    assert [step for step, _ in log.loss] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_run_stopped_within_a_window_can_go_on(tmp_path):
+    engine = toy.trainer(checkpoint_dir=tmp_path, accumulation_steps=2)
+    engine.add_event_handler(Events.ITERATION_COMPLETED(once=1), lambda e: e.terminate())
+    engine.run()
+    assert not torch.equal(train(tmp_path, max_epochs=3, accumulation_steps=2), toy.weights(toy.network()))
+
+
+def test_a_long_epoch_is_saved_before_its_validation(tmp_path, monkeypatch):
+    monkeypatch.setattr(resume, "_UNSAVED_AT_EPOCH_END", 0.0)
+    with pytest.raises(Crash):
+        train(tmp_path, crash=5, epoch_length=5, checkpoint_interval=None)
+    assert torch.load(tmp_path / "checkpoint.pt", weights_only=True)["iteration"] == 4
+
+
+def signal_with_plain_validation_workers(folder):
+    faults.signal_at_step(5, signal.SIGTERM)
+    net = toy.network()
+    evaluator = SupervisedEvaluatorMGPU("cpu", DataLoader(toy.items(2), 1, persistent_workers=True), net)
+    train(folder, net=net, max_epochs=3, checkpoint_interval=None, train_handlers=[ValidationHandler(1, evaluator)])
+
+
+def test_plain_validation_workers_do_not_spoil_a_signal(tmp_path):
+    assert launch(1, signal_with_plain_validation_workers, tmp_path).codes == [143]
+    assert torch.load(tmp_path / "checkpoint.pt", weights_only=True)["iteration"] == 5

@@ -84,6 +84,14 @@ class LabelledScans:
                 f"{layout.root} gives other values than the model to {some(moved)}; the model has {plan.labels}. "
                 "Convert the label maps to those values."
             )
+        theirs, ours = (
+            [name.casefold() for name in names] for names in (layout.channels or plan.channels, plan.channels)
+        )
+        if theirs != ours:
+            difference = f"{layout.root} has the channels {layout.channels}, and the model takes {plan.channels}."
+            if sorted(theirs) == sorted(ours):
+                raise DataError(f"{difference} Put them in the model's order.")
+            logger.warning(difference)
         layout.labels, layout.channels = plan.table, plan.channels
         layout.ignore_label = plan.ignore_label = layout.ignore_label or plan.ignore_label
         return recall_split(
