@@ -104,6 +104,11 @@ class CaseMetric(Metric):
         scores = self.compute()
         engine.state.metrics.update({**scores, name: scores.get(name, scores[self.headline])})
 
+    def scores_of(self, cases: slice) -> dict[str, Any]:
+        """The result for only some of the cases of the latest `compute`."""
+        names, records = self._pooled
+        return self.summarize(names[cases], records[cases])
+
     def rows(self) -> list[dict[str, Any]]:
         """One row of scores for each case of the latest `compute`, in data set order."""
         names, records = self._pooled

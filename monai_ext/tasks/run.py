@@ -143,7 +143,8 @@ class Run:
 
     def identity(self, plan: StoredPlan, validation: Any) -> dict[str, Any]:
         """What a resumed run must not change, beyond what the trainer itself watches."""
-        return {**plan.identity(), "ema_decay": self.settings.get("ema_decay"), "validation set": fingerprint(validation)}
+        fixed = {name: self.settings.get(name) for name in ("ema_decay", "degradation")}
+        return {**plan.identity(), **fixed, "validation set": fingerprint(validation)}
 
     def close(self) -> None:
         """Free `output_dir`, once every rank is done."""

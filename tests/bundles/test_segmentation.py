@@ -66,6 +66,32 @@ def test_evaluation_is_the_same_on_any_number_of_ranks(trained, tmp_path, count)
     assert [row["case"] for row in rows(tmp_path / "3")] == names and "was trained on" in outcome.log
 
 
+def test_robustness_is_the_same_on_any_number_of_ranks(trained, tmp_path):
+    data, output = trained
+    settings = {"model_dir": str(output / "models"), "effects": ["noise", "all"]}
+    for size in (1, 3):
+        run("robustness", data, tmp_path / str(size), size=size, **settings).ok()
+    table = (tmp_path / "3" / "eval" / "robustness.csv").read_text()
+    assert table == (tmp_path / "1" / "eval" / "robustness.csv").read_text()
+    clean, *noisy, chain = csv.DictReader(table.splitlines())
+    assert float(clean["dice_liver"]) == bundles.scores(output)["dice_liver"] and chain["effect"] == "all"
+    assert [row["severity"] for row in noisy] == list("12345") and float(noisy[4]["dice"]) < float(noisy[0]["dice"])
+    assert (tmp_path / "3" / "eval" / "robustness.png").stat().st_size > 5000
+    assert not (tmp_path / "3" / "eval" / "metrics.json").exists()
+
+
+@pytest.mark.parametrize("kind", ["mri", "ct"])
+def test_training_with_degradation_resumes_exactly(phantoms, tmp_path, kind):
+    for name, settings in (("clean", {}), ("whole", {"degradation": kind})):
+        run("train", phantoms, tmp_path / name, **settings, **QUICK).ok()
+    assert run("train", phantoms, tmp_path / "cut", degradation=kind, time_limit=0.001, **QUICK).codes == [75]
+    assert f"degradation: was {kind}, now None" in run("train", phantoms, tmp_path / "cut", **QUICK).log
+    run("train", phantoms, tmp_path / "cut", degradation=kind, **QUICK).ok()
+    assert (
+        bundles.results(tmp_path / "cut") == bundles.results(tmp_path / "whole") != bundles.results(tmp_path / "clean")
+    )
+
+
 def test_orientation_does_not_change_a_prediction(trained, tmp_path):
     data, output = trained
     image, change = nib.load(data / "images" / "phantom_000.nii"), np.array([[2, -1], [0, -1], [1, 1]])
@@ -171,6 +197,8 @@ def test_bad_cases_stop_training_unless_they_are_skipped(phantoms, tmp_path):
         ("train", {"patch_size": 128}, "Lower it"),
         ("train", {"patch_size": 14, "network_args": {"channels": [2, 2, 2], "strides": [2, 2]}}, "total stride"),
         ("train", {"network_name": "Unet3"}, "such as UNet"),
+        ("train", {"degradation": "ct", "normalization": "volume"}, "needs Hounsfield units"),
+        ("train", {"degradation": "xray"}, "one of mri, ct"),
         ("train", {"fold": 5}, "folds 0 to 4"),
         ("train", {"batch_size": 1, "size": 2}, "Raise batch_size to at least 2"),
         ("evaluate", {}, "Train first"),

@@ -7,14 +7,18 @@ from monai_ext.tasks.segmentation.inputs import UnlabelledScans
 from monai_ext.tasks.segmentation.patches import RandPatchd
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.planner import make_plan
+from monai_ext.tasks.segmentation.robustness import DegradedCases, RobustnessSaver, training_degradation
 
 __all__ = [
+    "DegradedCases",
     "LabelledScans",
     "Plan",
     "PreprocessedCases",
     "RandPatchd",
     "RestoreLabelMapd",
+    "RobustnessSaver",
     "SaveLabelMapd",
     "UnlabelledScans",
     "make_plan",
+    "training_degradation",
 ]

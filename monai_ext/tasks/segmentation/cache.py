@@ -37,6 +37,18 @@ def _foreground_points(ranks: np.ndarray, count: int) -> np.ndarray:
     return np.stack(np.unravel_index(where[picks], ranks.shape[-3:]), axis=-1).astype(np.int32)
 
 
+def truth_of(case: Case) -> dict[str, Any]:
+    """What scoring needs beside the image: the true `label` with its `spacing`, on the grid of the file at `path`."""
+    assert case.label is not None
+    label = read_volume(case.label)
+    return {
+        "label": torch.from_numpy(label.array.astype(np.int32, order="C")),
+        "spacing": torch.tensor(label.grid.spacing, dtype=torch.float64),
+        "name": case.name,
+        "path": str(case.images[0]),
+    }
+
+
 class PreprocessedCases(Sequence[dict[str, Any]]):
     """Cases as the plan prepares them, made once and kept in the run's `cache_dir`.
 
@@ -44,7 +56,7 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
 
     For training an item has `image` and `label` (channel numbers; the ignore label is one past the last) as memory
     maps, which cost nothing until they are sliced, and `foreground` for `RandPatchd`. Otherwise it has the whole
-    `image`, and the true `label` with its `spacing` on the grid of the file at `path`.
+    `image`, and what `truth_of` gives.
     """
 
     def __init__(self, run: Run, plan: Plan, cases: Sequence[tuple[Case, Survey]], training: bool) -> None:
@@ -107,12 +119,4 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
         case, item = self.cases[index], self._open(index)
         if self.training:
             return {**item, "name": case.name}
-        assert case.label is not None
-        label = read_volume(case.label)
-        return {
-            "image": torch.from_numpy(np.array(item["image"])),
-            "label": torch.from_numpy(label.array.astype(np.int32, order="C")),
-            "spacing": torch.tensor(label.grid.spacing, dtype=torch.float64),
-            "name": case.name,
-            "path": str(case.images[0]),
-        }
+        return {"image": torch.from_numpy(np.array(item["image"])), **truth_of(case)}
