@@ -114,7 +114,7 @@ def main():
         times = interleaved(build(arguments.device), rounds, arguments.device, np.mean)
         print(title)
         for name, seconds in times.items():
-            print(f"  {name:<30}{1000 * seconds:8.1f} ms {seconds / next(iter(times.values())):6.1f}x", flush=True)
+            print(f"  {name:<30}{1000 * seconds:8.1f} ms {seconds / next(iter(times.values())):7.2f}x", flush=True)
 
 
 if __name__ == "__main__":

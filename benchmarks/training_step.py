@@ -19,7 +19,7 @@ from monai_ext.engines import SupervisedTrainerMGPU
 from monai_ext.metrics import LabelScores
 
 LABELS = {"background": 0, "a": 1, "b": 2}
-STEPS = 10
+STEPS = 25  # an epoch
 PROBLEMS = {
     "3D UNet, 2 x 32^3": (lambda: UNet(3, 1, 3, (16, 32, 64, 128), (2, 2, 2), num_res_units=2), 2, (32, 32, 32)),
     "small 2D UNet, 64 x 32^2": (lambda: UNet(2, 1, 3, (8, 16), (2,)), 64, (32, 32)),

@@ -21,16 +21,16 @@ def factorize(kernel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     size, total = len(kernel), float(kernel.sum())
     mass = np.abs(kernel)
     lines = mass.sum(0) + mass.sum(1)
-    rim = int(np.count_nonzero((lines + lines[::-1])[: size // 2].cumsum() <= TOLERANCE / 2))
-    kernel = kernel[rim : size - rim, rim : size - rim]
-    down, across = kernel.sum(1, keepdims=True), kernel.sum(0, keepdims=True)
-    if abs(total) > 0.5 and np.abs(down * across / total - kernel).sum() <= TOLERANCE / 2:
-        return down.T * (total / float(down.sum()) ** 2), across
-    down, strengths, across = np.linalg.svd(kernel)
-    down = down.T * strengths[:, None]
-    sizes = np.abs(down).sum(1) * np.abs(across).sum(1)
-    terms = max(1, int(np.count_nonzero(sizes[::-1].cumsum() > TOLERANCE / 2)))
-    down, across = down[:terms], across[:terms]
+    outside = (lines + lines[::-1])[: size // 2].cumsum()
+    rim = int(np.count_nonzero(outside <= TOLERANCE / 2))
+    kernel, allowed = kernel[rim : size - rim, rim : size - rim], TOLERANCE - (outside[rim - 1] if rim else 0)
+    down, across = kernel.sum(1)[None], kernel.sum(0)[None]
+    if abs(total) <= 0.5 or np.abs(down.T * across / total - kernel).sum() > allowed:
+        down, strengths, across = np.linalg.svd(kernel)
+        down = down.T * strengths[:, None]
+        left_out = np.abs((down[:, :, None] * across[:, None]).cumsum(0) - kernel).sum((1, 2))
+        terms = min(len(down), 1 + int(np.count_nonzero(left_out > allowed)))
+        down, across = down[:terms], across[:terms]
     if abs(total) > 0.5:  # so that a flat picture keeps its brightness
         down = down * (total / float(down.sum(1) @ across.sum(1)))
     return down, across

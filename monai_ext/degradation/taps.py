@@ -68,14 +68,20 @@ def gaussian_taps(side: int, sigma: float, radius: int | None = None, border: st
     return Taps(source, np.broadcast_to(weight / weight.sum(), source.shape))
 
 
+def _reach(maps: Sequence[Taps], bounds: np.ndarray, extreme: np.ufunc) -> np.ndarray:
+    """The first or last input that any map reads, in each tile of outputs."""
+    longest, *others = sorted(maps, key=lambda taps: -len(taps.source))
+    reach = extreme.reduceat(longest.source.ravel(), bounds * longest.source.shape[1])
+    for taps in others:
+        own = extreme.reduceat(taps.source.ravel(), bounds[bounds < len(taps.source)] * taps.source.shape[1])
+        reach[: len(own)] = extreme(reach[: len(own)], own)
+    return reach
+
+
 def _band(maps: Sequence[Taps], tile: int, device: torch.device) -> Band:
     length = max(len(taps.source) for taps in maps)
     bounds = np.arange(0, length, tile)
-    first, last = np.full(len(bounds), 2**62), np.zeros(len(bounds), int)
-    for taps in maps:
-        own = bounds[bounds < len(taps.source)] * taps.source.shape[1]
-        first[: len(own)] = np.minimum(first[: len(own)], np.minimum.reduceat(taps.source.ravel(), own))
-        last[: len(own)] = np.maximum(last[: len(own)], np.maximum.reduceat(taps.source.ravel(), own))
+    first, last = (_reach(maps, bounds, extreme) for extreme in (np.minimum, np.maximum))
     span = int((last - first).max()) + 1
     first = np.minimum(first, last.max() + 1 - span)
     offsets = (np.arange(length) * span - first.repeat(tile)[:length])[:, None]

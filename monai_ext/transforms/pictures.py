@@ -69,8 +69,9 @@ class RandRealESRGANd(RandDegradationd):
         self, images: torch.Tensor, params: Sequence[dict[str, Any]], source: Source
     ) -> tuple[torch.Tensor, torch.Tensor]:
         scale = UnitScale(images, source.dtype, self.value_range, repr(source.key))
-        degraded, target = real_esrgan(scale.images, params)
-        return scale.back(degraded), images if target is scale.images else scale.back(target)
+        with torch.inference_mode():  # which makes each of the many small operations cheaper
+            degraded, target = real_esrgan(scale.images, params)
+        return scale.back(degraded).clone(), images if target is scale.images else scale.back(target).clone()
 
 
 class RandClipRealESRGANd(RandRealESRGANd):
