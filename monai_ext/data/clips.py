@@ -1,0 +1,128 @@
+"""Finding video clips, and decoding their frames through a bounded cache."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_ext.data.nifti import is_volume, list_volumes, read_grid, read_volume, stem
+from monai_ext.data.pictures import count_frames, list_pictures, read_picture
+from monai_ext.data.survey import count_non_finite
+from monai_ext.errors import DataError, some
+from monai_ext.files import visible
+
+_MAX_DEPTH = 5
+_LAST_NUMBER = re.compile(r"(\d+)\D*$")
+_LAYOUT_FOLDERS = re.compile(r"^((sequences|[xX]\d)/)+")  # Vimeo-90K's, and the level that some copies of REDS have
+
+
+@dataclass(frozen=True)
+class Clip:
+    """`path` is a folder with one file per entry of `frames`, or one TIFF or NIfTI file that holds them all."""
+
+    name: str
+    path: Path
+    frames: tuple[str, ...]
+    is_folder: bool
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+
+def _folder_clip(name: str, folder: Path, pictures: list[Path]) -> Clip:
+    numbered: dict[int, str] = {}
+    for path in pictures:
+        if not (match := _LAST_NUMBER.search(path.stem)):
+            raise DataError(f"{path} has no frame number in its name. Rename it, or move it out of the clip's folder.")
+        if (other := numbered.setdefault(int(match[1]), path.name)) != path.name:
+            raise DataError(f"{path} and {other} have the same frame number. Keep one clip in each folder.")
+    numbers = sorted(numbered)
+    if gaps := [str(number + 1) for number in numbers[:-1] if number + 1 not in numbered]:
+        raise DataError(f"{folder} lacks frame {some(gaps)}. Restore it, or split the clip there.")
+    return Clip(name, folder, tuple(numbered[number] for number in numbers), is_folder=True)
+
+
+def _file_clip(name: str, path: Path) -> Clip:
+    if is_volume(path):
+        grid = read_grid(path)
+        if grid.shape[2] > 1 and grid.channels > 1:
+            raise DataError(
+                f"{path} has {grid.shape[2]} slices at each time. Save each slice's cine as a file of its own."
+            )
+        count = grid.shape[2] * grid.channels
+    else:
+        count = count_frames(path)
+    return Clip(name, path, tuple(f"{number:04d}" for number in range(count)), is_folder=False)
+
+
+def _clips_under(folder: Path, prefix: str, depth: int) -> list[Clip]:
+    pictures = list_pictures(folder)
+    stacks = [path for path in pictures if path.suffix.lower() in (".tif", ".tiff") and count_frames(path) > 1]
+    clips = [_file_clip(prefix + path.stem, path) for path in stacks]
+    clips += [_file_clip(prefix + stem(path), path) for path in list_volumes(folder)]
+    if frames := [path for path in pictures if path not in stacks]:
+        return [*clips, _folder_clip(prefix.rstrip("/") or folder.resolve().name, folder, frames)]
+    inner = [entry for entry in visible(folder) if entry.is_dir()] if depth else []
+    return clips + [clip for entry in inner for clip in _clips_under(entry, f"{prefix}{entry.name}/", depth - 1)]
+
+
+def find_clips(root: Path) -> list[Clip]:
+    """The clips at any depth under `root`, named by their paths from there. `root` may be one clip itself."""
+    clips = (
+        [_file_clip(stem(root) if is_volume(root) else root.stem, root)]
+        if root.is_file()
+        else _clips_under(root, "", _MAX_DEPTH)
+    )
+    if not clips:
+        raise DataError(
+            f"{root} holds no clips: folders of numbered pictures, multi-page TIFFs or 2D+time NIfTI files."
+        )
+    return [Clip(_LAYOUT_FOLDERS.sub("", clip.name), clip.path, clip.frames, clip.is_folder) for clip in clips]
+
+
+def _read_cine(path: Path) -> list[torch.Tensor]:
+    """Frames (1, X, Y), scaled to 0..1 by the whole clip's range."""
+    array = read_volume(path).array
+    if bad := count_non_finite(array):
+        raise DataError(f"{path} has {bad:,} NaN or infinite values. Replace them, as np.nan_to_num does.")
+    frames = np.moveaxis(array, 3, 1).reshape(-1, 1, *array.shape[1:3]).astype(np.float32)
+    return [torch.from_numpy(np.ascontiguousarray(f)) for f in (frames - frames.min()) / (np.ptp(frames) or 1)]
+
+
+class FrameCache:
+    """Decoded frames in their own type, up to `megabytes`; the one unused for longest goes first."""
+
+    def __init__(self, megabytes: float) -> None:
+        self.megabytes, self.bytes = megabytes, 0
+        self._frames: OrderedDict[tuple[Path, int], torch.Tensor] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> Any:
+        return FrameCache, (self.megabytes,)  # a spawned worker starts empty
+
+    def frame(self, clip: Clip, number: int) -> torch.Tensor:
+        """(channels, rows, columns). Do not change it."""
+        with self._lock:
+            if (clip.path, number) in self._frames:
+                self._frames.move_to_end((clip.path, number))
+                return self._frames[clip.path, number]
+        if clip.is_folder:
+            decoded = {number: read_picture(clip.path / clip.frames[number])}
+        elif is_volume(clip.path):
+            decoded = dict(enumerate(_read_cine(clip.path)))
+        else:
+            decoded = {number: read_picture(clip.path, number)}
+        with self._lock:
+            for place, frame in decoded.items():
+                if self._frames.setdefault((clip.path, place), frame) is frame:
+                    self.bytes += frame.nbytes
+            while self.bytes > self.megabytes * 2**20:
+                self.bytes -= self._frames.popitem(last=False)[1].nbytes
+        return decoded[number]

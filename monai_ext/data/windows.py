@@ -1,0 +1,227 @@
+"""Windows of neighbouring video frames, for training and for evaluation."""
+
+from __future__ import annotations
+
+import bisect
+import hashlib
+import itertools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.transforms import Randomizable
+
+from monai_ext import settings
+from monai_ext.data.clips import Clip, FrameCache, find_clips
+from monai_ext.data.layouts import existing_path
+from monai_ext.errors import DataError, SettingError, some
+from monai_ext.files import PathLike, fold, read_text
+
+PADDINGS = ("replicate", "reflection", "new_info", "circle")
+CLIP_PRESETS = {"REDS4": ("000", "011", "015", "020")}
+_PEAKS = {torch.uint8: 255, torch.uint16: 65535}
+
+
+def _shortest_clip(size: int, padding: str) -> int:
+    return {"replicate": 1, "reflection": size // 2 + 1}.get(padding, size)
+
+
+def _odd(size: Any) -> int:
+    if settings.integer("size", size) % 2 == 0:
+        raise SettingError(f"A window's size must be odd, got {size}.")
+    return int(size)
+
+
+def frame_window(centre: int, size: int, length: int, padding: str) -> list[int]:
+    """The numbers, from 0, of the `size` frames around `centre` in a clip of `length` frames.
+
+    Example:
+        At the first frame, five frames are 0 0 0 1 2 with "replicate", 2 1 0 1 2 with "reflection", 4 3 0 1 2 with
+        "new_info" and 3 4 0 1 2 with "circle".
+    """
+    half, last, padding = _odd(size) // 2, length - 1, settings.choice("padding", padding, PADDINGS)
+    if not 0 <= centre <= last or length < _shortest_clip(size, padding):
+        raise SettingError(f"No window of {size} frames with {padding} padding fits frame {centre} of {length}.")
+
+    def stand_in(number: int) -> int:
+        edge, inward = (0, 1) if number < 0 else (last, -1)
+        beyond = abs(number - edge)
+        return {
+            "replicate": edge,
+            "reflection": edge + inward * beyond,
+            "new_info": centre + inward * (half + beyond),
+            "circle": number + inward * size,
+        }[padding]
+
+    return [number if 0 <= number <= last else stand_in(number) for number in range(centre - half, centre + half + 1)]
+
+
+def _select(clips: list[Clip], held_out: Any, training: bool, root: Path) -> list[Clip]:
+    if held_out is None:
+        return clips
+    if isinstance(held_out, str | os.PathLike):
+        names = CLIP_PRESETS.get(str(held_out).upper())
+        lines = names or read_text(existing_path("held_out", held_out)).splitlines()
+        held_out = [line.split()[0] for line in lines if line.strip()]  # BasicSR's lists add a count and a shape
+    wanted = {fold(str(name).replace("\\", "/")) for name in held_out}
+    if unknown := sorted(wanted - {fold(clip.name) for clip in clips}):
+        raise DataError(f"{root} has no clip {some(unknown)}. Its clips are {some([clip.name for clip in clips])}.")
+    if chosen := [clip for clip in clips if (fold(clip.name) in wanted) != training]:
+        return chosen
+    raise DataError(f"held_out leaves no clip of {root} for {'training' if training else 'evaluation'}.")
+
+
+def _unit(frames: torch.Tensor) -> torch.Tensor:
+    return frames.to(torch.float32, memory_format=torch.contiguous_format, copy=True).div_(_PEAKS.get(frames.dtype, 1))
+
+
+class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
+    """One window for each frame of each clip: REDS, Vimeo-90K or Vid4 folders, multi-page TIFFs, 2D+time NIfTI.
+
+    An item has `image` (frames, channels, rows, columns) and the target `label` (channels, rows, columns), in 0..1,
+    with `clip`, `frame` and `name`, which is `<clip>/<frame>`. Evaluation items are deterministic. Training items are
+    drawn at each access, keyed by a `KeyedLoader`, so do not put them in a `CacheDataset`.
+
+    Args:
+        root: the clean clips; for inference, the inputs.
+        size: frames in a window; odd.
+        low_quality: the same clips, `scale` times smaller. Without it the window is clean, to be degraded on the fly.
+        scale: 1 for deblurring.
+        training: draw windows that need no padding, and crop, flip and transpose them with their target.
+        held_out: clip names, a file of them, or "REDS4". Training takes the other clips, and evaluation these.
+        padding: for evaluation; see `frame_window`.
+        centre_only: only each clip's middle frame is a target, as in Vimeo-90K.
+        crop_size: in training, the target's side; a multiple of `scale`.
+        frame_steps: in training, the distances between frames to draw from.
+        reverse: in training, run time backwards in half of the windows.
+        border_mode: in training, the window starts at the target and runs whichever way fits.
+        cache_mb: the bound on decoded frames, in each process.
+    """
+
+    def __init__(
+        self,
+        root: PathLike,
+        size: int = 5,
+        *,
+        low_quality: PathLike | None = None,
+        scale: int = 1,
+        training: bool = False,
+        held_out: Sequence[str] | PathLike | None = None,
+        padding: str = "replicate",
+        centre_only: bool = False,
+        crop_size: int | None = None,
+        frame_steps: Sequence[int] = (1,),
+        reverse: bool = False,
+        border_mode: bool = False,
+        cache_mb: float = 1024,
+    ) -> None:
+        self.size, self.scale = _odd(size), settings.integer("scale", scale)
+        self.training, self.centre_only = settings.flag("training", training), settings.flag("centre_only", centre_only)
+        self.reverse, self.border_mode = settings.flag("reverse", reverse), settings.flag("border_mode", border_mode)
+        self.padding = settings.choice("padding", padding, PADDINGS)
+        self.crop_size = None if crop_size is None else settings.integer("crop_size", crop_size)
+        self.frame_steps = [settings.integer("frame_steps", step) for step in np.ravel(frame_steps).tolist() or [0]]
+        if (self.crop_size or 0) % self.scale:
+            raise SettingError(f"crop_size must be a multiple of scale {self.scale}, got {crop_size}.")
+        self.cache, self.R = FrameCache(settings.number("cache_mb", cache_mb, 0)), np.random.RandomState()
+        folder = existing_path("root", root)
+        self.clips = _select(find_clips(folder), held_out, self.training, folder)
+        self.inputs = self.clips if low_quality is None else self._partners(existing_path("low_quality", low_quality))
+        self._ratio = 1 if low_quality is None else self.scale
+        needed = (
+            (self.size - 1) * min(self.frame_steps) + 1 if self.training else _shortest_clip(self.size, self.padding)
+        )
+        if short := [f"{clip.path} ({len(clip)})" for clip in self.clips if len(clip) < needed]:
+            raise DataError(
+                f"These windows need {needed} frames, and some clips have fewer: {some(short)}. Lower size."
+            )
+        self._starts = [0, *itertools.accumulate(1 if self.centre_only else len(clip) for clip in self.clips)]
+
+    def _partners(self, folder: Path) -> list[Clip]:
+        found = find_clips(folder)
+        by_name = {fold(clip.name): clip for clip in found}
+        if len(found) == len(self.clips) == 1 and found[0].path == folder:  # one clip, named by its own folder
+            by_name = {fold(self.clips[0].name): found[0]}
+        for clip in self.clips:
+            if len(by_name.get(fold(clip.name), ())) != len(clip):
+                raise DataError(f"{folder} needs a clip {clip.name} of {len(clip)} frames, as {clip.path} has.")
+        return [by_name[fold(clip.name)] for clip in self.clips]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        index = range(len(self))[index]
+        which = bisect.bisect_right(self._starts, index) - 1
+        return which, len(self.clips[which]) // 2 if self.centre_only else index - self._starts[which]
+
+    def record(self, index: int) -> dict[str, Any]:
+        clip = self.clips[self._locate(index)[0]]
+        return {"name": clip.name, "image": clip.path}
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(ascii([(clip.name, clip.frames) for clip in self.clips]).encode()).hexdigest()[:12]
+
+    def _draw_window(self, centre: int, length: int) -> tuple[int, list[int]]:
+        steps = [step for step in self.frame_steps if (self.size - 1) * step < length]
+        step, backwards = steps[self.R.randint(len(steps))], self.reverse and self.R.random_sample() < 0.5
+        reach = (self.size - 1) * step
+        if self.border_mode:
+            if centre + reach >= length and centre < reach:  # neither way fits
+                centre = int(self.R.randint(length - reach))
+            step *= -1 if centre + reach >= length or (backwards and centre >= reach) else 1
+            return centre, [centre + place * step for place in range(self.size)]
+        if not reach // 2 <= centre < length - reach // 2:
+            centre = int(self.R.randint(reach // 2, length - reach // 2))
+        numbers = list(range(centre - reach // 2, centre + reach // 2 + 1, step))
+        return centre, numbers[::-1] if backwards else numbers
+
+    def _crop(
+        self, frames: list[torch.Tensor], target: torch.Tensor, clip: Clip
+    ) -> tuple[list[torch.Tensor], torch.Tensor]:
+        assert self.crop_size is not None
+        if min(target.shape[1:]) < self.crop_size:
+            raise DataError(
+                f"{clip.path} has frames of {tuple(target.shape[1:])}. Lower crop_size from {self.crop_size}."
+            )
+        side, ratio = self.crop_size // self._ratio, self._ratio
+        top, left = (int(self.R.randint(whole - side + 1)) for whole in frames[0].shape[1:])
+        cropped = [frame[:, top : top + side, left : left + side] for frame in frames]
+        return cropped, target[:, top * ratio : (top + side) * ratio, left * ratio : (left + side) * ratio]
+
+    def __getitem__(self, index: Any) -> Any:
+        which, centre = self._locate(index)
+        clip, source = self.clips[which], self.inputs[which]
+        if self.training:
+            centre, numbers = self._draw_window(centre, len(clip))
+        else:
+            numbers = frame_window(centre, self.size, len(clip), self.padding)
+        frames, target = [self.cache.frame(source, number) for number in numbers], self.cache.frame(clip, centre)
+        for number, frame in zip(numbers, frames, strict=True):
+            if (len(frame), *(side * self._ratio for side in frame.shape[1:])) != target.shape or frame.dtype != frames[
+                0
+            ].dtype:
+                raise DataError(
+                    f"Frame {source.frames[number]} of {source.path} is {tuple(frame.shape)}, {frame.dtype}, "
+                    f"which at scale {self._ratio} does not fit {tuple(target.shape)} in {clip.path}, or its "
+                    "neighbours. Check the files and the scale."
+                )
+        if self.training and self.crop_size:
+            frames, target = self._crop(frames, target, clip)
+        pair = [_unit(torch.stack(frames)), _unit(target)]
+        if self.training:
+            *flips, transpose = self.R.random_sample(3) < 0.5
+            pair = [x.flip([axis for axis, flip in zip((-2, -1), flips, strict=True) if flip]) for x in pair]
+            if transpose and target.shape[1] == target.shape[2]:  # or the samples would make no batch
+                pair = [x.mT.contiguous() for x in pair]
+        frame_name = Path(clip.frames[centre]).stem
+        return {
+            "image": pair[0],
+            "label": pair[1],
+            "clip": clip.name,
+            "frame": frame_name,
+            "name": f"{clip.name}/{frame_name}",
+        }

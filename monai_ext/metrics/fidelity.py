@@ -1,0 +1,121 @@
+"""PSNR and SSIM, as the super-resolution literature computes them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_ext import settings
+from monai_ext.errors import DataError
+from monai_ext.metrics.base import CaseMetric, pred_and_label
+from monai_ext.metrics.overlap import plain_tensor
+
+_LUMA = (65.481, 128.553, 24.966)  # ITU-R BT.601, for 16..235
+_WINDOW, _SIGMA = 11, 1.5
+
+
+def _prepared(pred: Any, target: Any, y_channel: bool, crop_border: int) -> list[torch.Tensor]:
+    images, border = (
+        [plain_tensor(x).cpu().double() for x in (pred, target)],
+        settings.integer("crop_border", crop_border, 0),
+    )
+    shape = images[0].shape
+    if shape != images[1].shape or len(shape) < 2 or min(shape[1:]) <= 2 * border:
+        raise DataError(
+            f"pred {tuple(shape)} and target {tuple(images[1].shape)} must be (channels, ...) of one shape, "
+            f"with sides over twice crop_border ({border})."
+        )
+    for axis in range(1, len(shape)):
+        images = [x.narrow(axis, border, shape[axis] - 2 * border) for x in images]
+    if y_channel and shape[0] == 3:
+        return [(16 + torch.tensordot(x.new_tensor([_LUMA]), x, 1)) / 255 for x in images]
+    return images
+
+
+def psnr(pred: Any, target: Any, y_channel: bool = False, crop_border: int = 0) -> float:
+    """The peak signal-to-noise ratio in dB, from one mean squared error over all channels; infinite for equal images.
+
+    Args:
+        pred: (channels, ...) in 0..1. It is neither clipped nor rounded here.
+        target: likewise.
+        y_channel: score the luma of RGB pictures; other channel counts are scored as they are.
+        crop_border: pixels to leave out on every side.
+    """
+    ours, theirs = _prepared(pred, target, y_channel, crop_border)
+    error = (ours - theirs).square().mean().item()
+    return math.inf if error == 0 else -10 * math.log10(error)
+
+
+def _local_mean(image: torch.Tensor) -> torch.Tensor:
+    for axis, side in enumerate(image.shape):
+        taps = min(_WINDOW, side - 1 + side % 2)
+        weights = np.exp(-0.5 * ((np.arange(taps) - taps // 2) / _SIGMA) ** 2)
+        total = torch.zeros_like(image.narrow(axis, 0, side - taps + 1))
+        for offset, weight in enumerate((weights / weights.sum()).tolist()):
+            total.add_(image.narrow(axis, offset, side - taps + 1), alpha=weight)
+        image = total
+    return image
+
+
+def ssim(pred: Any, target: Any, y_channel: bool = False, crop_border: int = 0) -> float:
+    """The structural similarity, averaged over channels; the arguments are those of `psnr`.
+
+    The window is a Gaussian of 11 pixels and sigma 1.5, at positions wholly inside the image. It is cut to fit an axis
+    that is shorter.
+    """
+    scores = []
+    for x, y in zip(*_prepared(pred, target, y_channel, crop_border), strict=True):
+        mean_x, mean_y = _local_mean(x), _local_mean(y)
+        product, squares = mean_x * mean_y, mean_x.square() + mean_y.square()
+        structure = (2 * (_local_mean(x * y) - product) + 0.03**2) / (_local_mean(x * x + y * y) - squares + 0.03**2)
+        scores.append(((2 * product + 0.01**2) / (squares + 0.01**2) * structure).mean().item())
+    return sum(scores) / len(scores)
+
+
+class FidelityScores(CaseMetric):
+    """`psnr` and `ssim` of each case, with the `y_channel` and `crop_border` that they were computed with.
+
+    Predictions are clipped to 0..1. Cases that the batch names `<clip>/<frame>` are averaged over frames, then clips.
+
+    Args:
+        y_channel: see `psnr`; `crop_border` likewise.
+        levels: round predictions to this many levels first, as saving them would; published figures use 256.
+        output_transform: picks prediction and target, batched or decollated, from the engine's output.
+    """
+
+    headline = "psnr"
+
+    def __init__(
+        self,
+        y_channel: bool = False,
+        crop_border: int = 0,
+        levels: int | None = None,
+        output_transform: Callable[[Any], Any] = pred_and_label,
+    ) -> None:
+        self.y_channel, self.crop_border = (
+            settings.flag("y_channel", y_channel),
+            settings.integer("crop_border", crop_border, 0),
+        )
+        self.steps = None if levels is None else settings.integer("levels", levels, 2) - 1
+        super().__init__(output_transform)
+
+    def measure(self, pred: Any, label: Any, batch: Any) -> torch.Tensor:
+        rows = []
+        for ours, theirs in zip(pred, label, strict=True):
+            ours = plain_tensor(ours).clamp(0, 1)
+            ours = ours if self.steps is None else (ours * self.steps).round() / self.steps
+            rows.append([score(ours, theirs, self.y_channel, self.crop_border) for score in (psnr, ssim)])
+        return torch.tensor(rows, dtype=torch.float64)
+
+    def case_scores(self, records: np.ndarray) -> dict[str, np.ndarray]:
+        return {"psnr": records[:, 0], "ssim": records[:, 1]}
+
+    def summarize(self, names: list[str], records: np.ndarray) -> dict[str, Any]:
+        clips = [name.rpartition("/")[0] or f"/{number}" for number, name in enumerate(names)]
+        _, groups, counts = np.unique(clips, return_inverse=True, return_counts=True)
+        means = np.average(records, axis=0, weights=1 / counts[groups]).tolist()
+        return {"psnr": means[0], "ssim": means[1], "y_channel": self.y_channel, "crop_border": self.crop_border}
