@@ -13,6 +13,8 @@ import torch
 from monai_ext.data.geometry import ras_extent, to_ras
 from monai_ext.data.images import Image, list_images, name_of, read_image, write_image
 from monai_ext.data.layouts import Case, existing_path
+from monai_ext.data.nifti import is_volume
+from monai_ext.data.pictures import is_picture
 from monai_ext.data.survey import shows_air
 from monai_ext.errors import DataError, SettingError
 from monai_ext.files import write_json
@@ -54,6 +56,8 @@ def _options(image: Image, kind: str) -> dict[str, Any]:
 
 def write_copies(arguments: argparse.Namespace) -> int:
     """Degrade each input. A file that cannot be read is reported, and does not stop the others."""
+    if is_picture(arguments.output) or is_volume(arguments.output):
+        raise SettingError(f"The output is a folder for the copies, but {arguments.output} is a file's name.")
     cases = with_unique_names([Case(name_of(path), (path,)) for path in _inputs(arguments)])
     if any(case.images[0].parent.resolve() == arguments.output.resolve() for case in cases):
         raise SettingError(f"{arguments.output} holds the inputs, which would be overwritten. Choose another folder.")
@@ -74,8 +78,8 @@ def write_copies(arguments: argparse.Namespace) -> int:
                 transform = _CHAINS[kind]("image", effect_prob=1, **options)
             transform.set_random_state(derive_seed(arguments.seed, case.name))
             degraded = transform({"image": image.with_affine()})
-        except DataError as error:
-            print(f"Error: {error}", file=sys.stderr)
+        except (DataError, SettingError) as error:  # an option may suit only some of a folder's files
+            print(f"Error: {case.images[0].name} is left out: {error}", file=sys.stderr)
             failed += 1
             continue
         dtype = image.values.dtype if image.grid is None else torch.float32
@@ -90,6 +94,8 @@ def write_sheet(arguments: argparse.Namespace) -> int:
     """Show the middle of a picture, or a volume's middle coronal slice, which cuts across its axial slices."""
     if arguments.output.suffix.lower() != ".png" or (arguments.output.exists() and not arguments.overwrite):
         raise SettingError(f"A sheet needs the name of a new .png file (or --overwrite), got {arguments.output}.")
+    if arguments.severity:
+        raise SettingError("A sheet shows every severity. Leave out --severity.")
     image = read_image(_inputs(arguments)[0])
     kind = _kind(image, arguments)
     options, aspect, values = _options(image, kind), 1.0, image.values.numpy()

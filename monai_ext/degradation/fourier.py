@@ -11,14 +11,14 @@ _SMALL = 2**15  # values; below this SciPy's overhead outweighs its speed
 
 
 def rfft(images: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
-    if not images.is_cpu or images.numel() < _SMALL:
+    if not images.is_cpu or images.requires_grad or images.numel() < _SMALL:
         return torch.fft.rfftn(images, dim=dims)
-    return torch.from_numpy(scipy.fft.rfftn(images.detach().numpy(), axes=dims, workers=torch.get_num_threads()))
+    return torch.from_numpy(scipy.fft.rfftn(images.numpy(), axes=dims, workers=torch.get_num_threads()))
 
 
 def irfft(spectrum: torch.Tensor, sides: Sequence[int], dims: Sequence[int]) -> torch.Tensor:
     """Undo `rfft`; `spectrum` is overwritten."""
-    if not spectrum.is_cpu or 2 * spectrum.numel() < _SMALL:
+    if not spectrum.is_cpu or spectrum.requires_grad or 2 * spectrum.numel() < _SMALL:
         return torch.fft.irfftn(spectrum, sides, dim=dims)
     values, workers = spectrum.numpy(), torch.get_num_threads()
     if len(dims) > 1:  # irfftn would take a copy of the whole spectrum for this

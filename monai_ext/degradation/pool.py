@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from monai_ext import settings
 from monai_ext.degradation.ranges import Rng
+from monai_ext.errors import DataError
 
 Item = dict[str, Any]
 _LIST = "__list__"
@@ -22,30 +24,46 @@ def _form(value: Any) -> Any:
     return [getattr(value, name, None) for name in ("shape", "dtype", "device")]
 
 
+def _is_collated(value: Any, count: int) -> bool:
+    """Whether `value` is what collation makes of `count` values: it stacks arrays, and transposes containers."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.shape[:1] == (count,)
+    if not isinstance(value, Mapping | list | tuple) or not value:
+        return False
+    inner = list(value.values() if isinstance(value, Mapping) else value)
+    is_text = not isinstance(value, Mapping) and len(inner) == count and all(isinstance(text, str) for text in inner)
+    return is_text or all(_is_collated(part, count) for part in inner)
+
+
+def _item_of(value: Any, number: int) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.as_subclass(torch.Tensor)[number].clone()
+    if isinstance(value, Mapping):
+        return {key: _item_of(part, number) for key, part in value.items()}
+    if isinstance(value, np.ndarray) or isinstance(value[0], str):
+        return copy.copy(value[number])
+    return {_LIST: True, **_item_of(dict(enumerate(value)), number)}
+
+
 def split_items(batch: Mapping[str, Any], count: int) -> tuple[list[Item], Item]:
-    """Take a collated batch apart into its items, and the entries that do not have one value per item."""
+    """Take a collated batch apart into its items, as plain tensors, and the entries that belong to all of them."""
     items: list[Item] = [{} for _ in range(count)]
     shared = {}
     for key, value in batch.items():
-        if isinstance(value, Mapping) and not (inner := split_items(value, count))[1]:
-            parts: Any = inner[0]
-        elif isinstance(value, torch.Tensor | np.ndarray) and value.shape[:1] == (count,):
-            parts = [part.clone() if isinstance(part, torch.Tensor) else part.copy() for part in value]
-        elif isinstance(value, list | tuple) and value and all(_is_column(part, count) for part in value):
-            parts = [{_LIST: True, **item} for item in split_items(dict(enumerate(value)), count)[0]]  # type: ignore[arg-type]
+        if _is_collated(value, count):
+            parts = [_item_of(value, number) for number in range(count)]
         elif isinstance(value, list | tuple) and len(value) == count:
-            parts = value
+            parts = list(value)
+        elif isinstance(value, Mapping) and any(_is_collated(part, count) for part in value.values()):
+            raise DataError(
+                f"Only some entries of {key!r} have one value per picture. Give the others keys of their own."
+            )
         else:
             shared[key] = value
             continue
         for item, part in zip(items, parts, strict=True):
             item[key] = part
     return items, shared
-
-
-def _is_column(value: Any, count: int) -> bool:
-    """Whether this is one place of a list that collation has transposed."""
-    return isinstance(value, torch.Tensor) and value.shape[:1] == (count,)
 
 
 def join_items(items: list[Any]) -> Any:

@@ -330,7 +330,8 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         place = (self.steps_in_epoch - 1) % self.accumulation_steps
         left_in_epoch = (self.state.epoch_length or math.inf) - self.steps_in_epoch
         left_in_window = min(self.accumulation_steps - 1 - place, left_in_epoch)
-        self.network.train()
+        if not all(layer.training for layer in self.network.modules()):  # looking costs less than setting
+            self.network.train()
         if place == 0 or not self.update.is_open:
             self.update.begin((left_in_window + 1) * all_samples, self.optim_set_to_none)
             self._suspects = []

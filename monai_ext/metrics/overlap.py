@@ -24,14 +24,17 @@ def plain_tensor(array: Any) -> torch.Tensor:
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
-def confusions(pred: torch.Tensor, label: torch.Tensor, table: LabelTable, ignore: int | None) -> torch.Tensor:
-    """`label_confusion` for each row of two tensors (cases, voxels)."""
+def confusions(
+    pred: torch.Tensor, label: torch.Tensor, table: LabelTable, ignore: int | None, ranked: bool = False
+) -> torch.Tensor:
+    """`label_confusion` for each row of two tensors (cases, voxels). `ranked` says that `pred` holds ranks."""
     cases, side = len(label), len(table) + 1
     counts = torch.zeros(cases * side**2, dtype=torch.int64, device=label.device)
     offsets = torch.arange(0, len(counts), side**2, dtype=torch.int32, device=label.device)[:, None]
     step = -(-max(_CHUNK if label.is_cpu else 2**26, 4 * len(counts)) // cases)
     for predicted, true in zip(pred.split(step, dim=1), label.split(step, dim=1), strict=True):
-        cells = table.ranks(predicted).add_(table.ranks(true), alpha=side)
+        cells = table.ranks(true)
+        torch.add(predicted if ranked else table.ranks(predicted), cells, alpha=side, out=cells)
         if ignore is not None:
             cells.masked_fill_(true.int() == ignore, side**2 - 1)
         counts += torch.bincount(cells.add_(offsets).ravel(), minlength=len(counts))

@@ -22,11 +22,11 @@ def _strongest_channel(scores: torch.Tensor) -> torch.Tensor:
     """`argmax(1)`, which on a CPU is ten times slower than this for a few channels."""
     if scores.shape[1] > _FEW_CHANNELS or scores.device.type != "cpu":
         return scores.max(1).indices.int()
-    first, *others = scores.contiguous().unbind(1)
-    best, index, wins = first.clone(), torch.zeros_like(first), torch.empty_like(first)
-    for number, channel in enumerate(others, start=1):  # in floats throughout: only those comparisons are vectorized
-        torch.maximum(index, torch.gt(channel, best, out=wins).mul_(number), out=index)
-        torch.maximum(best, channel, out=best)
+    best, *others = scores.contiguous().unbind(1)
+    index = torch.gt(others[0], best, out=torch.empty_like(best))  # comparisons are vectorized only into floats
+    for number in range(1, len(others)):
+        best = torch.maximum(best, others[number - 1])
+        torch.maximum(index, torch.gt(others[number], best, out=torch.empty_like(best)).mul_(number + 1), out=index)
     return index.int()
 
 
@@ -89,8 +89,10 @@ class LabelScores(CaseMetric):
         maps = [plain_tensor(x)[None] if single else plain_tensor(x) for x in (pred, label)]
         if maps[0].shape[2:] != maps[1].shape[2:] or len(maps[0]) != len(maps[1]):
             raise DataError(f"pred {tuple(pred.shape)} and label {tuple(label.shape)} may differ only in channels.")
-        predicted, true = self._values(maps[0]), self._values(maps[1].to(maps[0].device))
-        confusion = confusions(predicted.flatten(1), true.flatten(1), self.table, self.ignore_label)
+        true = self._values(maps[1].to(maps[0].device))
+        ranked = maps[0].shape[1] == len(self.table) and self.surface_tolerance is None  # then a channel is a rank
+        predicted = _strongest_channel(maps[0]) if ranked else self._values(maps[0])
+        confusion = confusions(predicted.flatten(1), true.flatten(1), self.table, self.ignore_label, ranked)
         counts, spacing = totals(confusion).cpu().double(), self._spacing(label, batch, len(true), true.ndim - 1)
         record = [counts, (spacing.prod(1) / 1000).view(-1, 1, 1).expand_as(counts[:, :1])]
         if self.surface_tolerance is not None:

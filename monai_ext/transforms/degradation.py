@@ -61,6 +61,7 @@ def _like(result: torch.Tensor, original: Any) -> Any:
         for axis, (old, new) in enumerate(zip(original.shape[-2:], result.shape[-2:], strict=True)):
             change[axis, axis], change[axis, -1] = old / new, (old / new - 1) / 2
         wrapped.meta["affine"] = original.affine @ change
+        wrapped.applied_operations = []  # inverting them at another size would silently give nonsense
     return wrapped
 
 
@@ -77,6 +78,7 @@ class RandDegradationd(Randomizable, MapTransform):
         keys: the images to degrade.
         prob: the chance that a sample is degraded at all.
         target_key: where to keep the clean image; one for each of `keys`.
+        record: false leaves out `degradation`, which under `OneOf` only some samples of a batch would have.
         allow_missing_keys: do not raise for a missing key.
     """
 
@@ -90,10 +92,11 @@ class RandDegradationd(Randomizable, MapTransform):
         *,
         prob: float = 1.0,
         target_key: KeysCollection | None = None,
+        record: bool = True,
         allow_missing_keys: bool = False,
     ) -> None:
         MapTransform.__init__(self, keys, allow_missing_keys)
-        self.prob = settings.number("prob", prob, 0, 1)
+        self.prob, self.record = settings.number("prob", prob, 0, 1), settings.flag("record", record)
         targets = () if target_key is None else ensure_tuple(target_key)
         if targets and (len(set(targets)) != len(self.keys) or set(targets) & set(self.keys)):
             raise SettingError(f"target_key needs one new key for each of {self.keys}, got {target_key!r}.")
@@ -182,6 +185,8 @@ class RandDegradationd(Randomizable, MapTransform):
             result[key] = _like(degraded if batched else degraded[0], original)
             if key in self.target_keys:
                 result[self.target_keys[key]] = _like(target if batched else target[0], original)
+        if not self.record:
+            return result
         earlier = data.get(RECORD_KEY, ["[]"] * len(params) if batched else "[]")
         entry = {"transform": type(self).__name__, "keys": list(map(str, self.keys))}
         records = [

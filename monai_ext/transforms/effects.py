@@ -40,7 +40,11 @@ class RandEffectsd(RandDegradationd):
         severity: int | None = None,
         **options: Any,
     ) -> None:
-        common = {name: options.pop(name) for name in ("prob", "target_key", "allow_missing_keys") if name in options}
+        common = {
+            name: options.pop(name)
+            for name in ("prob", "target_key", "record", "allow_missing_keys")
+            if name in options
+        }
         super().__init__(keys, **common)
         if self.effect is not None:
             if effects is not None:

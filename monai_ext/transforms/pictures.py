@@ -52,9 +52,10 @@ class RandRealESRGANd(RandDegradationd):
         value_range: ValueRange = None,
         prob: float = 1.0,
         target_key: KeysCollection | None = None,
+        record: bool = True,
         allow_missing_keys: bool = False,
     ) -> None:
-        super().__init__(keys, prob=prob, target_key=target_key, allow_missing_keys=allow_missing_keys)
+        super().__init__(keys, prob=prob, target_key=target_key, record=record, allow_missing_keys=allow_missing_keys)
         self.value_range = check_value_range(value_range)
         self.recipe = RealESRGANRecipe(
             scale, sharpen, preset, first, second, final_sinc_prob, jpeg_mode, resize_back, resize_target

@@ -47,7 +47,7 @@ def find_range(
         raise DataError(f"{name} has NaN or infinite values, which degradation would spread. Replace them first.")
     if isinstance(stated, str):
         low = least.clamp(max=0) if with_zero else least
-        return low, torch.where(most > low, most - low, 1)
+        return low, most - low
     low_end, high_end = stated or _BY_TYPE.get(dtype, (0.0, 1.0))
     slack = _TOLERANCE * (high_end - low_end)
     if found and (found[0] < low_end - slack or found[1] > high_end + slack):
@@ -71,7 +71,7 @@ class UnitScale:
         low, span = (
             end.view(-1, *[1] * (images.ndim - 1)) for end in find_range(images.flatten(1), dtype, stated, name)
         )
-        self.images, self._ends = (images - low).div_(span), (low, span)
+        self.images, self._ends = (images - low).div_(torch.where(span > 0, span, 1)), (low, span)
 
     def back(self, images: torch.Tensor) -> torch.Tensor:
         return images if self._ends is None else torch.addcmul(self._ends[0], images, self._ends[1])

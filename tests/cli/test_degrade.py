@@ -45,6 +45,12 @@ def test_a_sheet(folder, tmp_path, options):
     assert width > 900 and (height < 300) == ("--effect" in options)
 
 
+def test_an_option_that_suits_only_some_files_spares_the_rest(folder, tmp_path, capsys):
+    assert main(["degrade", str(folder), str(tmp_path / "out"), "--effect", "thick_slices"]) == 1
+    assert "deep.png is left out" in capsys.readouterr().err and len(list(tmp_path.glob("out/*.nii.gz"))) == 6
+    assert main(["degrade", str(folder / "deep.png"), str(tmp_path / "copy.png")]) == 1
+
+
 def test_inputs_are_never_overwritten(folder, capsys):
     assert main(["degrade", str(folder), str(folder), "--overwrite"]) == 1
     assert "holds the inputs" in capsys.readouterr().err

@@ -30,6 +30,13 @@ def test_filtering_is_scipys_at_any_size(rows, columns, taps):
     np.testing.assert_allclose(filter2d(image, kernel)[0, 0], expected, atol=5e-6)
 
 
+@pytest.mark.parametrize("side", [16, 200])
+def test_filtering_has_a_gradient_at_any_size(side):
+    image = torch.rand(1, 1, side, side, requires_grad=True)
+    filter2d(image, torch.full((1, 3, 3), 0.5)).sum().backward()
+    torch.testing.assert_close(image.grad[..., 2:-2, 2:-2], torch.full((1, 1, side - 4, side - 4), 4.5))
+
+
 def test_sinc_is_the_circular_low_pass():
     radius = np.hypot(*np.mgrid[-10:11, -10:11])
     expected = np.where(radius, special.j1(2.9 * radius) / np.maximum(2.9 * radius, 1e-9), 0.5)

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 import torch
-from monai.data import DataLoader, MetaTensor
+from monai.data import DataLoader, Dataset, MetaTensor
 from monai.engines import SupervisedTrainer
+from monai.transforms import OneOf, RandFlipd, SpatialPadd
 from scipy import ndimage
 
 from monai_ext import transforms as T
@@ -86,6 +87,25 @@ def test_nan_and_mixed_scales_are_refused():
         T.RandGibbsRingingd("image")({"image": torch.full((1, 4, 4), torch.nan)})
     with pytest.raises(DataError, match="resize_back"):
         T.RandRealESRGANd("image", (1, 4)).set_random_state(0).batch({"image": torch.rand(4, 1, 32, 32)})
+
+
+def test_one_of_collates_without_records():
+    either = OneOf([T.RandGhostingd("image", record=False), RandFlipd("image")]).set_random_state(0)
+    assert set(next(iter(DataLoader(Dataset([{"image": picture()}] * 8, either), batch_size=8)))) == {"image"}
+
+
+def test_only_the_target_of_a_resize_stays_invertible():
+    pad = SpatialPadd("image", (64, 64))
+    pair = T.RandRealESRGANd("image", target_key="label")(pad({"image": picture()}))
+    assert not pair["image"].applied_operations and torch.equal(
+        pad.inverse({"image": pair["label"]})["image"], picture()
+    )
+
+
+def test_an_empty_image_gains_no_signal():
+    assert not T.RandMRIDegradationd("image", 1)({"image": torch.zeros(1, 9, 9, 9)})["image"].any()
+    flat = torch.full((1, 9, 9), 1e-4)
+    assert torch.equal(T.RandPixelNoised("image", value_range="image")({"image": flat})["image"], flat)
 
 
 def test_prepare_batch_for_a_stock_engine():

@@ -3,7 +3,7 @@ import inspect
 import pytest
 import torch
 from ignite.engine import Events
-from monai.data import Dataset, list_data_collate
+from monai.data import Dataset, MetaTensor, list_data_collate
 
 from monai_ext import transforms as T
 from monai_ext.data import KeyedLoader
@@ -58,6 +58,24 @@ def test_ranges_hold_with_every_option_on(channels, dtype):
     assert (
         transform({"hq": hq.to("meta", dtype), "kernel1": torch.rand(3, 21, 21)})["hint"].shape == result["hint"].shape
     )
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_nested_entries_follow_too(size):
+    def batch(numbers):
+        entries = [
+            {"tags": [f"a{n}", f"b{n}"], "meta": {"id": n, "boxes": [[n, 0], [1, n]]}, "mask": MetaTensor([[n]])}
+            for n in numbers
+        ]
+        return {**list_data_collate(entries), "hq": torch.zeros(size, 1, 8, 8)}
+
+    transform = T.RealESRGANBatchTransform(queue_size=size)
+    transform(batch(range(size)))
+    result = transform(batch(range(size, 2 * size)))
+    numbers = result["mask"].ravel().int().tolist()
+    assert sorted(numbers) == list(range(size)) and type(result["mask"]) is torch.Tensor
+    assert result["tags"][1] == [f"b{n}" for n in numbers]
+    assert result["meta"]["id"].tolist() == result["meta"]["boxes"][1][1].tolist() == numbers
 
 
 def test_the_given_kernels_are_used_and_other_ranges_refused():
