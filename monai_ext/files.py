@@ -9,6 +9,7 @@ import io
 import json
 import math
 import os
+import re
 import time
 import unicodedata
 import uuid
@@ -143,6 +144,11 @@ def read_json(path: PathLike) -> Any:
 def fold(name: str) -> str:
     """The form in which names are matched: neither case nor the way accents are composed counts."""
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def safe_name(name: object) -> str:
+    """`name` as the name of one visible file, whatever folders it spells."""
+    return re.sub(r"[/\\\0]|^\.", "_", str(name))
 
 
 def visible(folder: Path) -> list[Path]:

@@ -20,10 +20,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _generate(bundle: str, folder: Path) -> list[str]:
     """Write the demo's data, and return the settings that go with it."""
-    from monai_ext.data.phantoms import write_phantoms
+    from monai_ext.data import drawings, phantoms
 
-    write_phantoms(folder, 30)
-    return ["--epoch_length", "50", "--val_interval", "2"]
+    write, count, settings = {
+        "segmentation": (phantoms.write_phantoms, 30, ""),
+        "restoration": (drawings.write_slides, 30, "--degradation bicubic --scale 2 --noise 10"),
+        "video_sr": (drawings.write_clips, 15, "--scale 2 --noise 10 --patch_size 48"),
+        "detection": (drawings.write_marked_slides, 80, ""),
+        "embedding": (drawings.write_signs, 60, "--batch_size 32"),
+    }[bundle]
+    write(folder, count)  # type: ignore[operator]
+    return ["--epoch_length", "50", "--val_interval", "2", *settings.split()]
 
 
 def run(arguments: argparse.Namespace) -> int:

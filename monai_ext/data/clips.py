@@ -5,35 +5,46 @@ from __future__ import annotations
 import re
 import threading
 from collections import OrderedDict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from monai_ext.data.layouts import existing_path
 from monai_ext.data.nifti import is_volume, list_volumes, read_grid, read_volume, stem
 from monai_ext.data.pictures import count_frames, list_pictures, read_picture
 from monai_ext.data.survey import count_non_finite
 from monai_ext.errors import DataError, some
-from monai_ext.files import visible
+from monai_ext.files import fold, read_text, visible
 
+CLIP_PRESETS = {"REDS4": ("000", "011", "015", "020")}
 _MAX_DEPTH = 5
 _LAST_NUMBER = re.compile(r"(\d+)\D*$")
+_LIST_DETAILS = re.compile(r"\s+\d+\s+\(.*$")  # BasicSR's lists add a count and a shape
 _LAYOUT_FOLDERS = re.compile(r"^((sequences|[xX]\d)/)+")  # Vimeo-90K's, and the level that some copies of REDS have
 
 
 @dataclass(frozen=True)
 class Clip:
-    """`path` is a folder with one file per entry of `frames`, or one TIFF or NIfTI file that holds them all."""
+    """`path` is a folder with one file per entry of `frames`, or one TIFF or NIfTI file that holds them all.
+
+    `start` counts the frames before the first, in a part of a clip.
+    """
 
     name: str
     path: Path
     frames: tuple[str, ...]
     is_folder: bool
+    start: int = 0
 
     def __len__(self) -> int:
         return len(self.frames)
+
+    def part(self, first: int, end: int) -> Clip:
+        return replace(self, frames=self.frames[first:end], start=self.start + first)
 
 
 def _folder_clip(name: str, folder: Path, pictures: list[Path]) -> Clip:
@@ -62,29 +73,64 @@ def _file_clip(name: str, path: Path) -> Clip:
     return Clip(name, path, tuple(f"{number:04d}" for number in range(count)), is_folder=False)
 
 
-def _clips_under(folder: Path, prefix: str, depth: int) -> list[Clip]:
+def _clips_under(folder: Path, prefix: str, depth: int, without: set[Path]) -> list[Clip]:
     pictures = list_pictures(folder)
     stacks = [path for path in pictures if path.suffix.lower() in (".tif", ".tiff") and count_frames(path) > 1]
     clips = [_file_clip(prefix + path.stem, path) for path in stacks]
     clips += [_file_clip(prefix + stem(path), path) for path in list_volumes(folder)]
     if frames := [path for path in pictures if path not in stacks]:
         return [*clips, _folder_clip(prefix.rstrip("/") or folder.resolve().name, folder, frames)]
-    inner = [entry for entry in visible(folder) if entry.is_dir()] if depth else []
-    return clips + [clip for entry in inner for clip in _clips_under(entry, f"{prefix}{entry.name}/", depth - 1)]
+    inner = [entry for entry in visible(folder) if entry.is_dir() and entry.resolve() not in without] if depth else []
+    return clips + [
+        clip for entry in inner for clip in _clips_under(entry, f"{prefix}{entry.name}/", depth - 1, without)
+    ]
 
 
-def find_clips(root: Path) -> list[Clip]:
+def find_clips(root: Path, without: Sequence[Path | None] = ()) -> list[Clip]:
     """The clips at any depth under `root`, named by their paths from there. `root` may be one clip itself."""
     clips = (
         [_file_clip(stem(root) if is_volume(root) else root.stem, root)]
         if root.is_file()
-        else _clips_under(root, "", _MAX_DEPTH)
+        else _clips_under(root, "", _MAX_DEPTH, {folder.resolve() for folder in without if folder is not None})
     )
     if not clips:
         raise DataError(
             f"{root} holds no clips: folders of numbered pictures, multi-page TIFFs or 2D+time NIfTI files."
         )
-    return [Clip(_LAYOUT_FOLDERS.sub("", clip.name), clip.path, clip.frames, clip.is_folder) for clip in clips]
+    named: dict[str, Clip] = {}
+    for clip in clips:
+        name = _LAYOUT_FOLDERS.sub("", clip.name)
+        if (other := named.setdefault(fold(name), replace(clip, name=name))).path != clip.path:
+            raise DataError(f"{clip.path} and {other.path} would both be the clip {name}. Give a folder with only one.")
+    return list(named.values())
+
+
+def held_out_names(held_out: Any, clips: Sequence[Clip], root: object) -> set[str]:
+    """The clips that a list of names, one name, a file of them or a preset such as "REDS4" means."""
+    known = {fold(clip.name): clip.name for clip in clips}
+    known = {**{str(int(key)): name for key, name in known.items() if key.isdecimal()}, **known}  # 011 typed as 11
+    if isinstance(held_out, list | tuple):
+        listed = list(held_out)
+    elif str(held_out).upper() in CLIP_PRESETS or fold(str(held_out)) in known:
+        listed = list(CLIP_PRESETS.get(str(held_out).upper(), [held_out]))
+    else:
+        lines = read_text(existing_path("held_out", held_out)).splitlines()
+        listed = [_LIST_DETAILS.sub("", line.strip()) for line in lines if line.strip()]
+    wanted = {fold(str(name).replace("\\", "/")) for name in listed}
+    if unknown := sorted(wanted - set(known)):
+        raise DataError(f"{root} has no clip {some(unknown)}. Its clips are {some([clip.name for clip in clips])}.")
+    return {known[name] for name in wanted}
+
+
+def partners(clips: Sequence[Clip], found: Sequence[Clip], folder: object) -> list[Clip]:
+    """For each clip, the one of the same name and length among those `found` in `folder`."""
+    if len(found) == len(clips) == 1:  # a lone clip is named by its own folder
+        found = [replace(found[0], name=clips[0].name)]
+    by_name = {fold(clip.name): clip for clip in found}
+    for clip in clips:
+        if len(by_name.get(fold(clip.name), ())) != len(clip):
+            raise DataError(f"{folder} needs a clip {clip.name} of {len(clip)} frames, as {clip.path} has.")
+    return [by_name[fold(clip.name)] for clip in clips]
 
 
 def _read_cine(path: Path) -> list[torch.Tensor]:
@@ -109,12 +155,13 @@ class FrameCache:
 
     def frame(self, clip: Clip, number: int) -> torch.Tensor:
         """(channels, rows, columns). Do not change it."""
+        file, number = clip.frames[number], number + clip.start
         with self._lock:
             if (clip.path, number) in self._frames:
                 self._frames.move_to_end((clip.path, number))
                 return self._frames[clip.path, number]
         if clip.is_folder:
-            decoded = {number: read_picture(clip.path / clip.frames[number])}
+            decoded = {number: read_picture(clip.path / file)}
         elif is_volume(clip.path):
             decoded = dict(enumerate(_read_cine(clip.path)))
         else:

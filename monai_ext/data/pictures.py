@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import struct
 import sys
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -107,14 +108,46 @@ def to_type(values: np.ndarray, dtype: Any) -> np.ndarray:
     return np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
 
 
+def peak_of(dtype: torch.dtype) -> int:
+    """The value of white."""
+    return {torch.uint8: 255, torch.uint16: 65535}.get(dtype, 1)
+
+
+def to_unit(pictures: torch.Tensor) -> torch.Tensor:
+    """A float32 copy in 0..1."""
+    return pictures.to(torch.float32, memory_format=torch.contiguous_format, copy=True).div_(peak_of(pictures.dtype))
+
+
+def as_saved(pictures: torch.Tensor, dtype: str) -> torch.Tensor:
+    """Clip and round values in 0..1 as a file of the named type would."""
+    peak = peak_of(getattr(torch, dtype))
+    return pictures if peak == 1 else (pictures.clamp(0, 1) * peak).round() / peak
+
+
+def picture_path(stem: PathLike, dtype: torch.dtype) -> Path:
+    return Path(f"{stem}.{'tif' if dtype.is_floating_point else 'png'}")
+
+
+def _as_pillow(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def write_pages(path: PathLike, pictures: Sequence[torch.Tensor]) -> None:
+    """Write a multi-page TIFF atomically."""
+    first, *others = (_as_pillow(picture.numpy().transpose(1, 2, 0)) for picture in pictures)
+    buffer = io.BytesIO()  # Pillow reads back what it has written
+    first.save(buffer, "TIFF", save_all=True, append_images=others)
+    with atomic_write(path) as file:
+        file.write(buffer.getbuffer())
+
+
 def write_picture(stem: PathLike, picture: torch.Tensor, dtype: torch.dtype) -> Path:
     """Write (1 or 3, rows, columns) losslessly and atomically in `dtype`: `<stem>.png`, or `<stem>.tif` for floats."""
     pixels = to_type(picture.cpu().numpy(), torch.empty(0, dtype=dtype).numpy().dtype).transpose(1, 2, 0)
-    path = Path(f"{stem}.{'tif' if dtype.is_floating_point else 'png'}")
+    path = picture_path(stem, dtype)
     with atomic_write(path) as file:
         if pixels.shape[2] == 3 and dtype == torch.uint16:
             file.write(_deep_colour_png(pixels))
         else:
-            image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-            image.save(file, "TIFF" if dtype.is_floating_point else "PNG")
+            _as_pillow(pixels).save(file, "TIFF" if dtype.is_floating_point else "PNG")
     return path

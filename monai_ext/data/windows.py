@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import hashlib
 import itertools
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,14 +14,13 @@ import torch
 from monai.transforms import Randomizable
 
 from monai_ext import settings
-from monai_ext.data.clips import Clip, FrameCache, find_clips
+from monai_ext.data.clips import Clip, FrameCache, find_clips, held_out_names, partners
 from monai_ext.data.layouts import existing_path
+from monai_ext.data.pictures import to_unit
 from monai_ext.errors import DataError, SettingError, some
-from monai_ext.files import PathLike, fold, read_text
+from monai_ext.files import PathLike
 
 PADDINGS = ("replicate", "reflection", "new_info", "circle")
-CLIP_PRESETS = {"REDS4": ("000", "011", "015", "020")}
-_PEAKS = {torch.uint8: 255, torch.uint16: 65535}
 
 
 def _shortest_clip(size: int, padding: str) -> int:
@@ -59,31 +57,24 @@ def frame_window(centre: int, size: int, length: int, padding: str) -> list[int]
     return [number if 0 <= number <= last else stand_in(number) for number in range(centre - half, centre + half + 1)]
 
 
-def _select(clips: list[Clip], held_out: Any, training: bool, root: Path) -> list[Clip]:
-    if held_out is None:
-        return clips
-    if isinstance(held_out, str | os.PathLike):
-        names = CLIP_PRESETS.get(str(held_out).upper())
-        lines = names or read_text(existing_path("held_out", held_out)).splitlines()
-        held_out = [line.split()[0] for line in lines if line.strip()]  # BasicSR's lists add a count and a shape
-    wanted = {fold(str(name).replace("\\", "/")) for name in held_out}
-    if unknown := sorted(wanted - {fold(clip.name) for clip in clips}):
-        raise DataError(f"{root} has no clip {some(unknown)}. Its clips are {some([clip.name for clip in clips])}.")
-    if chosen := [clip for clip in clips if (fold(clip.name) in wanted) != training]:
-        return chosen
-    raise DataError(f"held_out leaves no clip of {root} for {'training' if training else 'evaluation'}.")
+def _clips_of(name: str, given: PathLike | Sequence[Clip]) -> list[Clip]:
+    return list(given) if isinstance(given, list | tuple) else find_clips(existing_path(name, given))  # type: ignore[arg-type]
 
 
-def _unit(frames: torch.Tensor) -> torch.Tensor:
-    return frames.to(torch.float32, memory_format=torch.contiguous_format, copy=True).div_(_PEAKS.get(frames.dtype, 1))
+def _frames_for(clip: Clip, held_out: float, training: bool) -> Clip:
+    """The frames before the held-out ones, or those themselves."""
+    count = round(held_out * len(clip)) if settings.positive("held_out_frames", held_out) < 1 else held_out
+    boundary = max(0, len(clip) - settings.integer("held_out_frames", count, 0))
+    return clip.part(0, boundary) if training else clip.part(boundary, len(clip))
 
 
 class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
     """One window for each frame of each clip: REDS, Vimeo-90K or Vid4 folders, multi-page TIFFs, 2D+time NIfTI.
 
     An item has `image` (frames, channels, rows, columns) and the target `label` (channels, rows, columns), in 0..1,
-    with `clip`, `frame` and `name`, which is `<clip>/<frame>`. Evaluation items are deterministic. Training items are
-    drawn at each access, keyed by a `KeyedLoader`, so do not put them in a `CacheDataset`.
+    with `clip`, `frame` and `name`, which is `<clip>/<frame>`, the frames' `numbers` and the target file's `dtype`.
+    Evaluation items are deterministic. Training items are drawn at each access, keyed by a `KeyedLoader`, so do not
+    put them in a `CacheDataset`.
 
     Args:
         root: the clean clips; for inference, the inputs.
@@ -92,24 +83,26 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
         scale: 1 for deblurring.
         training: draw windows that need no padding, and crop, flip and transpose them with their target.
         held_out: clip names, a file of them, or "REDS4". Training takes the other clips, and evaluation these.
+        held_out_frames: likewise the last frames of each clip, as a count or a share below 1. No window has both kinds.
         padding: for evaluation; see `frame_window`.
         centre_only: only each clip's middle frame is a target, as in Vimeo-90K.
         crop_size: in training, the target's side; a multiple of `scale`.
         frame_steps: in training, the distances between frames to draw from.
         reverse: in training, run time backwards in half of the windows.
-        border_mode: in training, the window starts at the target and runs whichever way fits.
+        border_mode: the window starts at the target and runs whichever way fits.
         cache_mb: the bound on decoded frames, in each process.
     """
 
     def __init__(
         self,
-        root: PathLike,
+        root: PathLike | Sequence[Clip],
         size: int = 5,
         *,
-        low_quality: PathLike | None = None,
+        low_quality: PathLike | Sequence[Clip] | None = None,
         scale: int = 1,
         training: bool = False,
         held_out: Sequence[str] | PathLike | None = None,
+        held_out_frames: float | None = None,
         padding: str = "replicate",
         centre_only: bool = False,
         crop_size: int | None = None,
@@ -127,28 +120,30 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
         if (self.crop_size or 0) % self.scale:
             raise SettingError(f"crop_size must be a multiple of scale {self.scale}, got {crop_size}.")
         self.cache, self.R = FrameCache(settings.number("cache_mb", cache_mb, 0)), np.random.RandomState()
-        folder = existing_path("root", root)
-        self.clips = _select(find_clips(folder), held_out, self.training, folder)
-        self.inputs = self.clips if low_quality is None else self._partners(existing_path("low_quality", low_quality))
+        self.clips = _clips_of("root", root)
+        if held_out is not None:
+            names = held_out_names(held_out, self.clips, root)
+            self.clips = [clip for clip in self.clips if (clip.name in names) != self.training]
+            if not self.clips:
+                raise DataError(f"held_out leaves no clip of {root} for {'training' if training else 'evaluation'}.")
+        self.inputs = self.clips
+        if low_quality is not None:
+            self.inputs = partners(self.clips, _clips_of("low_quality", low_quality), low_quality)
+        if held_out_frames is not None:
+            self.clips, self.inputs = (
+                [_frames_for(clip, held_out_frames, self.training) for clip in side]
+                for side in (self.clips, self.inputs)
+            )
         self._ratio = 1 if low_quality is None else self.scale
         needed = (
             (self.size - 1) * min(self.frame_steps) + 1 if self.training else _shortest_clip(self.size, self.padding)
         )
         if short := [f"{clip.path} ({len(clip)})" for clip in self.clips if len(clip) < needed]:
             raise DataError(
-                f"These windows need {needed} frames, and some clips have fewer: {some(short)}. Lower size."
+                f"These windows need {needed} frames, and some clips have fewer: {some(short)}. Use shorter windows"
+                + (", or change held_out_frames." if held_out_frames else ", or replicate padding for evaluation.")
             )
         self._starts = [0, *itertools.accumulate(1 if self.centre_only else len(clip) for clip in self.clips)]
-
-    def _partners(self, folder: Path) -> list[Clip]:
-        found = find_clips(folder)
-        by_name = {fold(clip.name): clip for clip in found}
-        if len(found) == len(self.clips) == 1 and found[0].path == folder:  # one clip, named by its own folder
-            by_name = {fold(self.clips[0].name): found[0]}
-        for clip in self.clips:
-            if len(by_name.get(fold(clip.name), ())) != len(clip):
-                raise DataError(f"{folder} needs a clip {clip.name} of {len(clip)} frames, as {clip.path} has.")
-        return [by_name[fold(clip.name)] for clip in self.clips]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -197,13 +192,15 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
         clip, source = self.clips[which], self.inputs[which]
         if self.training:
             centre, numbers = self._draw_window(centre, len(clip))
+        elif self.border_mode:
+            step = 1 if len(clip) - 1 - centre >= min(centre, self.size - 1) else -1
+            numbers = [min(max(centre + step * place, 0), len(clip) - 1) for place in range(self.size)]
         else:
             numbers = frame_window(centre, self.size, len(clip), self.padding)
         frames, target = [self.cache.frame(source, number) for number in numbers], self.cache.frame(clip, centre)
         for number, frame in zip(numbers, frames, strict=True):
-            if (len(frame), *(side * self._ratio for side in frame.shape[1:])) != target.shape or frame.dtype != frames[
-                0
-            ].dtype:
+            enlarged = (len(frame), *(side * self._ratio for side in frame.shape[1:]))
+            if enlarged != target.shape or frame.dtype != frames[0].dtype:
                 raise DataError(
                     f"Frame {source.frames[number]} of {source.path} is {tuple(frame.shape)}, {frame.dtype}, "
                     f"which at scale {self._ratio} does not fit {tuple(target.shape)} in {clip.path}, or its "
@@ -211,7 +208,7 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
                 )
         if self.training and self.crop_size:
             frames, target = self._crop(frames, target, clip)
-        pair = [_unit(torch.stack(frames)), _unit(target)]
+        pair = [to_unit(torch.stack(frames)), to_unit(target)]
         if self.training:
             *flips, transpose = self.R.random_sample(3) < 0.5
             pair = [x.flip([axis for axis, flip in zip((-2, -1), flips, strict=True) if flip]) for x in pair]
@@ -224,4 +221,6 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
             "clip": clip.name,
             "frame": frame_name,
             "name": f"{clip.name}/{frame_name}",
+            "numbers": torch.tensor(numbers) + clip.start,
+            "dtype": str(target.dtype).removeprefix("torch."),
         }

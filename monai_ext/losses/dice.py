@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -21,7 +23,14 @@ class PartialDiceCELoss(nn.Module):
         self.smooth = smooth
 
     def forward(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        """Score logits (batch, channels, ...) against channel numbers (batch, 1, ...)."""
+        """Score logits (batch, channels, ...) against channel numbers (batch, 1, ...).
+
+        Logits (batch, heads, channels, ...) are DynUNet's deep supervision: each head weighs half the one before.
+        """
+        if logits.ndim == target.ndim + 1:
+            heads = logits.unbind(1)
+            total: Any = sum(self.forward(head, target) / 2**depth for depth, head in enumerate(heads))
+            return total / (2 - 2 ** (1 - len(heads)))
         log_p = logits.float().contiguous().flatten(2).log_softmax(1)
         target = target.flatten(2).int()
         truth = (target == torch.arange(log_p.shape[1], dtype=torch.int32, device=target.device)[:, None]).float()

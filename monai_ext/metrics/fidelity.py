@@ -11,11 +11,13 @@ import torch
 
 from monai_ext import settings
 from monai_ext.errors import DataError
-from monai_ext.metrics.base import CaseMetric, pred_and_label
+from monai_ext.metrics.base import CaseMetric, column, pred_and_label
 from monai_ext.metrics.overlap import plain_tensor
 
 _LUMA = (65.481, 128.553, 24.966)  # ITU-R BT.601, for 16..235
 _WINDOW, _SIGMA = 11, 1.5
+_COLUMNS = ("psnr", "ssim", "input_psnr", "input_ssim")
+MAX_PSNR = 100.0
 
 
 def _prepared(pred: Any, target: Any, y_channel: bool, crop_border: int) -> list[torch.Tensor]:
@@ -80,6 +82,8 @@ class FidelityScores(CaseMetric):
     """`psnr` and `ssim` of each case, with the `y_channel` and `crop_border` that they were computed with.
 
     Predictions are clipped to 0..1. Cases that the batch names `<clip>/<frame>` are averaged over frames, then clips.
+    If the batch has a `baseline`, such as the interpolated input, its scores are `input_psnr` and `input_ssim`.
+    PSNR stops at 100 dB, or one black frame would make the mean infinite.
 
     Args:
         y_channel: see `psnr`; `crop_border` likewise.
@@ -103,19 +107,28 @@ class FidelityScores(CaseMetric):
         self.steps = None if levels is None else settings.integer("levels", levels, 2) - 1
         super().__init__(output_transform)
 
+    def _scores(self, image: Any, target: Any) -> list[float]:
+        image = plain_tensor(image).clamp(0, 1)
+        image = image if self.steps is None else (image * self.steps).round() / self.steps
+        arguments = image, target, self.y_channel, self.crop_border
+        return [min(psnr(*arguments), MAX_PSNR), ssim(*arguments)]
+
     def measure(self, pred: Any, label: Any, batch: Any) -> torch.Tensor:
-        rows = []
-        for ours, theirs in zip(pred, label, strict=True):
-            ours = plain_tensor(ours).clamp(0, 1)
-            ours = ours if self.steps is None else (ours * self.steps).round() / self.steps
-            rows.append([score(ours, theirs, self.y_channel, self.crop_border) for score in (psnr, ssim)])
-        return torch.tensor(rows, dtype=torch.float64)
+        sides = [side for side in (pred, column(batch, "baseline")) if side is not None]
+        rows = [
+            [self._scores(image, target) for image in images] for target, *images in zip(label, *sides, strict=True)
+        ]
+        return torch.tensor(rows, dtype=torch.float64).flatten(1)
 
     def case_scores(self, records: np.ndarray) -> dict[str, np.ndarray]:
-        return {"psnr": records[:, 0], "ssim": records[:, 1]}
+        return dict(zip(_COLUMNS, records.T, strict=False))
 
     def summarize(self, names: list[str], records: np.ndarray) -> dict[str, Any]:
         clips = [name.rpartition("/")[0] or f"/{number}" for number, name in enumerate(names)]
         _, groups, counts = np.unique(clips, return_inverse=True, return_counts=True)
         means = np.average(records, axis=0, weights=1 / counts[groups]).tolist()
-        return {"psnr": means[0], "ssim": means[1], "y_channel": self.y_channel, "crop_border": self.crop_border}
+        return {
+            **dict(zip(_COLUMNS, means, strict=False)),
+            "y_channel": self.y_channel,
+            "crop_border": self.crop_border,
+        }

@@ -10,8 +10,8 @@ from typing import Any
 from monai_ext.data.check import list_problems
 from monai_ext.data.layouts import Case, Problem
 from monai_ext.data.work import map_shared
-from monai_ext.errors import DataError, SettingError
-from monai_ext.files import fold, visible
+from monai_ext.errors import DataError
+from monai_ext.files import fold, locate, visible
 from monai_ext.tasks.run import Run
 
 _MAX_DEPTH = 4
@@ -19,12 +19,27 @@ _MAX_DEPTH = 4
 logger = logging.getLogger(__name__)
 
 
-def find_files(root: Path, list_folder: Callable[[Path], list[Path]], depth: int = _MAX_DEPTH) -> list[Path]:
-    """`root` if it is a file; else the files in it; else, if it has none, those of its subfolders."""
+def find_files(
+    root: Path,
+    list_folder: Callable[[Path], list[Path]],
+    depth: int = _MAX_DEPTH,
+    everywhere: bool = False,
+    without: Sequence[Path | None] = (),
+) -> list[Path]:
+    """`root` if it is a file; else the files in it and, if it has none or `everywhere` is set, in its subfolders."""
     if root.is_file():
         return [root]
-    folders = [entry for entry in visible(root) if entry.is_dir()] if depth else []
-    return list_folder(root) or [path for folder in folders for path in find_files(folder, list_folder, depth - 1)]
+    found, skipped = list_folder(root), {folder.resolve() for folder in without if folder is not None}
+    for entry in visible(root) if depth and (everywhere or not found) else ():
+        if entry.is_dir() and entry.resolve() not in skipped:
+            found += find_files(entry, list_folder, depth - 1, everywhere, without)
+    return found
+
+
+def first_folder(root: Path, names: Sequence[str]) -> Path | None:
+    """The first of these subfolders, in any case, that exists and is not empty."""
+    folders = [locate(root, name) for name in names] if root.is_dir() else []
+    return next((folder for folder in folders if folder.is_dir() and visible(folder)), None)
 
 
 def with_unique_names(cases: Sequence[Case]) -> list[Case]:
@@ -49,8 +64,7 @@ class CheckedInputs(Sequence[dict[str, Any]]):
 
     def __init__(self, run: Run, cases: Sequence[Case]) -> None:
         self.run, self.folder = run, run.output_dir / "predictions"
-        if any(self.folder.resolve() in case.images[0].resolve().parents for case in cases):
-            raise SettingError(f"The inputs lie in {self.folder}, and would be overwritten. Choose another output_dir.")
+        run.protect_inputs([case.images[0] for case in cases])
         cases = with_unique_names(cases)
         faults = map_shared(self._fault, cases, run.world, "Checking")
         self.cases = [case for case, fault in zip(cases, faults, strict=True) if fault is None]

@@ -3,13 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from monai_ext.errors import DataError
+from torch import nn
+
+from monai_ext import settings
+from monai_ext.errors import DataError, SettingError
 from monai_ext.files import PathLike, read_json, write_json
+from monai_ext.tasks.networks import check_network
 
 PlanType = TypeVar("PlanType", bound="StoredPlan")
+_OWNERS = {"network_args": "network_name", "degradation_args": "degradation", "noise": "degradation"}
+
+logger = logging.getLogger(__name__)
+
+
+def channel_names(count: int) -> list[str]:
+    """Of a picture."""
+    return ["red", "green", "blue"] if count == 3 else ["intensity"]
 
 
 def require_plan(model_dir: PathLike) -> Path:
@@ -29,6 +44,7 @@ class StoredPlan:
 
     task: ClassVar[str]
     format_version: ClassVar[int] = 1
+    network_advice: ClassVar[str] = "Check network_name and network_args."
 
     def save(self, model_dir: PathLike) -> None:
         content = {"task": self.task, "format_version": self.format_version, **dataclasses.asdict(self)}
@@ -57,6 +73,36 @@ class StoredPlan:
         """Lets MONAI's bundle checks build `network_def` before any training. Inference itself refuses that."""
         folder = Path(model_dir).expanduser()
         return cls.load(folder) if any(folder.glob("*.pt")) or (folder / "plan.json").exists() else cls.example()
+
+    @staticmethod
+    def fill_in(saved: StoredPlan | None, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """The `chosen` settings as JSON data, with the saved plan's in place of unset ones.
+
+        So a run goes on as it began, even under a release that would derive another plan.
+        """
+        given = json.loads(json.dumps({name: settings.literal(value) for name, value in chosen.items()}))
+        for name in (name for name in given if name.endswith("_args")):
+            if not isinstance(given[name], dict | None):
+                raise SettingError(f"{name} must be a dictionary, as in \"{{'name': 1}}\"; got {given[name]!r}.")
+        kept = {} if saved is None else dataclasses.asdict(saved)
+        changed = {name for name, value in given.items() if value not in (None, kept.get(name))}
+        return {
+            name: kept.get(name) if value is None and _OWNERS.get(name) not in changed else value
+            for name, value in given.items()
+        }
+
+    def describe(self) -> str:
+        return "\n".join(["Plan:", *(f"  {name}: {value}" for name, value in self.identity().items())])
+
+    def announced(self: PlanType) -> PlanType:
+        """Log the plan, and return it."""
+        logger.info(self.describe())
+        return self
+
+    def check_network(self, network: nn.Module) -> nn.Module:
+        """Return the network if it has the shapes of `network_io`, and say what is wrong otherwise."""
+        takes, gives = ([len(names), *shape] for names, shape in self.network_io().values())
+        return check_network(network, takes, gives, self.network_advice)
 
     def network_io(self) -> dict[str, tuple[list[str], list[int]]]:
         """For "inputs" and "outputs", the names of the network's channels and a valid spatial shape."""

@@ -8,7 +8,7 @@ import functools
 import logging
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from monai_ext.errors import ResumeError, SettingError
 from monai_ext.files import remove_partial_files
 from monai_ext.locking import locked
 from monai_ext.runtime import DEFAULT_TIMEOUT, Runtime
-from monai_ext.tasks.plans import StoredPlan, require_plan
+from monai_ext.tasks.plans import PlanType, StoredPlan, require_plan
 from monai_ext.weights import load_weights
 
 _count = functools.partial(check.integer, minimum=0)
@@ -120,6 +120,23 @@ class Run:
             if near and flag not in self.settings and "#" not in flag and flag not in ("network_def", "config_file"):
                 logger.warning("--%s is not one of this bundle's settings. Did you mean --%s?", flag, near[0])
 
+    def saved_plan(self, kind: type[PlanType]) -> PlanType | None:
+        """The plan of the model that is resumed or evaluated; None for a new run."""
+        has_plan = self.mode != "train" or (self.resumed and (self.model_dir / "plan.json").exists())
+        return kind.load(self.model_dir) if has_plan else None
+
+    def written_folders(self) -> list[Path]:
+        """Where the bundles put pictures, which are no inputs even if `output_dir` lies among the data."""
+        return [self.output_dir / "predictions", self.output_dir / "eval"]
+
+    def protect_inputs(self, paths: Iterable[Path]) -> None:
+        """Refuse inputs that predictions would overwrite."""
+        folder = self.output_dir / "predictions"
+        if any(
+            (parent / "input").resolve().is_relative_to(folder.resolve()) for parent in {path.parent for path in paths}
+        ):
+            raise SettingError(f"The inputs lie in {folder}, and would be overwritten. Choose another output_dir.")
+
     def epoch_length(self, samples: int) -> int:
         """The setting; else the resumed run's; else enough steps for this many samples."""
         steps = self.settings.get("epoch_length") or self.resumed.get("epoch_length") or -(-samples // self.batch_size)
@@ -143,8 +160,11 @@ class Run:
 
     def identity(self, plan: StoredPlan, validation: Any) -> dict[str, Any]:
         """What a resumed run must not change, beyond what the trainer itself watches."""
-        fixed = {name: self.settings.get(name) for name in ("ema_decay", "degradation")}
-        return {**plan.identity(), **fixed, "validation set": fingerprint(validation)}
+        fixed = {
+            name: self.settings.get(name)
+            for name in ("ema_decay", "degradation", "frame_steps", "reverse", "y_channel", "crop_border")
+        }
+        return {**fixed, **plan.identity(), "validation set": fingerprint(validation)}
 
     def close(self) -> None:
         """Free `output_dir`, once every rank is done."""

@@ -43,10 +43,11 @@ def _aligned(images: torch.Tensor) -> torch.Tensor:
     return images.clone() if images.is_cpu and images.data_ptr() % 64 else images
 
 
-def _offset_seeds(params: Any, offset: int) -> Any:
+def offset_seeds(params: Any, offset: int) -> Any:
+    """The same draw with other noise."""
     if not offset or not isinstance(params, dict):
         return params
-    return {key: item + offset if key == "seed" else _offset_seeds(item, offset) for key, item in params.items()}
+    return {key: item + offset if key == "seed" else offset_seeds(item, offset) for key, item in params.items()}
 
 
 def _like(result: torch.Tensor, original: Any) -> Any:
@@ -179,7 +180,7 @@ class RandDegradationd(Randomizable, MapTransform):
             affines: Any = [None] * len(images)
             if isinstance(original, MetaTensor):
                 affines = original.affine.cpu().expand(len(images), -1, -1).numpy()
-            own = [_offset_seeds(entry, self.keys.index(key)) for entry in params]
+            own = [offset_seeds(entry, self.keys.index(key)) for entry in params]
             with full_precision(images.device):
                 degraded, target = self._run(images, own, Source(key, images.dtype, affines))
             result[key] = _like(degraded if batched else degraded[0], original)

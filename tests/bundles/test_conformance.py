@@ -1,16 +1,21 @@
 """What holds for every bundle."""
 
+import csv
 import json
+from functools import partial
 
 import monai.bundle
 import pytest
+import torch
 
 from monai_ext.cli import main
 from monai_ext.cli.new import BUNDLES, bundle_names
-from tests.support import bundles
+from tests.support import bundles, faults
+from tests.support.bundles import TINY
 from tests.support.processes import launch
 
 pytestmark = pytest.mark.parametrize("bundle", bundle_names())
+SHORT = {"max_epochs": 3, "epoch_length": 3, "batch_size": 4, "val_interval": 1, "checkpoint_interval": 2}
 
 
 def test_the_network_matches_the_metadata_before_any_training(bundle, tmp_path):
@@ -27,6 +32,45 @@ def test_every_setting_is_documented(bundle):
         config = json.loads(path.read_text())
         for name in config.get("runtime#settings") or config.get("runtime", {}).get("settings", {}):
             assert f"`{name}`" in manual, (path.name, name)
+
+
+def train(bundle, data, output, **settings):
+    return bundles.run(bundle, "train", data, output, **{**SHORT, **TINY[bundle].settings, **settings})
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_killed_run_ends_as_an_undisturbed_one(bundle, tmp_path, size):
+    data, whole, killed = TINY[bundle].write(tmp_path / "données 1"), tmp_path / "whole", tmp_path / "killed"
+    train(bundle, data, whole, size=size).ok()
+    for fault in (partial(faults.kill_at_step, 5, rank=size - 1), partial(faults.kill_in_validation, 3)):
+        assert any(train(bundle, data, killed, size=size, setup=fault).codes)
+    assert "Resuming from step 8" in train(bundle, data, killed, size=size).ok().log
+    assert bundles.results(killed) == bundles.results(whole)
+    assert "learning_rate: was" in train(bundle, data, killed, learning_rate=0.123).log
+
+
+def predictions(output):
+    folder = output / "predictions"
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_evaluation_and_inference_do_not_depend_on_the_ranks(bundle, tmp_path):
+    data, tiny = TINY[bundle].write(tmp_path / "données 1"), TINY[bundle]
+    train(bundle, data, tmp_path / "run", num_workers=1).ok()
+    trained, model_dir = bundles.scores(tmp_path / "run"), str(tmp_path / "run" / "models")
+    assert all(isinstance(trained[key], float) for key in tiny.scores)
+    state = torch.load(tmp_path / "run" / "models" / "model.pt", weights_only=True)
+    assert all(isinstance(value, torch.Tensor) and not key.startswith("module.") for key, value in state.items())
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["settings"]["batch_size"] == 4
+    for size in (1, 2):
+        bundles.run(bundle, "evaluate", data, tmp_path / f"e{size}", size=size, model_dir=model_dir).ok()
+        bundles.run(bundle, "inference", data, tmp_path / f"i{size}", size=size, model_dir=model_dir).ok()
+        assert all(bundles.scores(tmp_path / f"e{size}")[key] == pytest.approx(trained[key]) for key in tiny.scores)
+    cases = [list(csv.DictReader((tmp_path / f"e{size}" / "eval" / "cases.csv").open())) for size in (1, 2)]
+    assert cases[0] == cases[1] and len({row["case"] for row in cases[0]}) == len(cases[0])
+    assert predictions(tmp_path / "i1") == predictions(tmp_path / "i2")
+    assert len(predictions(tmp_path / "i1")) == tiny.predictions
+    assert "Train first" in bundles.run(bundle, "inference", data, tmp_path / "untrained").log
 
 
 def missing_properties(bundle, mode, output):

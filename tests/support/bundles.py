@@ -2,11 +2,47 @@
 
 import hashlib
 import json
+from functools import partial
+from typing import Any, NamedTuple
 
 import monai.bundle
 import torch
 
+from monai_ext.data import drawings, phantoms
 from tests.support.processes import ROOT, Job
+
+
+class Tiny(NamedTuple):
+    """A bundle's smallest data set and settings, its documented scores, and how many files inference writes."""
+
+    write: Any
+    settings: dict
+    scores: tuple
+    predictions: int
+
+
+FIDELITY, NARROW = ("psnr", "ssim", "input_psnr"), {"features": 8, "blocks": 1}
+TINY = {
+    "segmentation": Tiny(
+        partial(phantoms.write_phantoms, count=8, shape=(16, 16, 12)),
+        {"network_args": {"channels": [4, 8]}},
+        ("dice", "dice_liver"),
+        8,
+    ),
+    "restoration": Tiny(
+        partial(drawings.write_slides, count=8, side=50), {"network_args": NARROW, "scale": 2}, FIDELITY, 8
+    ),
+    "video_sr": Tiny(
+        partial(drawings.write_clips, count=3, frames=5, side=32),
+        {"network_args": NARROW, "scale": 2, "noise": 5},
+        FIDELITY,
+        15,
+    ),
+    "detection": Tiny(
+        partial(drawings.write_marked_slides, count=20, side=32), {}, ("auc", "f1", "iou", "overall"), 21
+    ),
+    "embedding": Tiny(partial(drawings.write_signs, classes=10, each=5, side=16), {}, ("accuracy", "tar"), 2),
+}
 
 
 def config_files(bundle, mode):

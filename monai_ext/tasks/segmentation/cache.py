@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from monai_ext.data.arrays import mapped
 from monai_ext.data.geometry import resampled_shape, resize_labels, to_ras
 from monai_ext.data.layouts import Case
 from monai_ext.data.nifti import read_volume
 from monai_ext.data.survey import Survey, digest_of
 from monai_ext.data.work import map_shared
 from monai_ext.errors import DataError
-from monai_ext.files import atomic_write
 from monai_ext.tasks.run import Run
 from monai_ext.tasks.segmentation.plan import Plan
 
@@ -86,7 +86,7 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
         parts = ("image", "label", "foreground") if self.training else ("image",)
         return {part: self.folder / f"{key}.{part}.npy" for part in parts}
 
-    def _build(self, index: int) -> None:
+    def _build(self, index: int) -> dict[str, np.ndarray]:
         case, table = self.cases[index], self.plan.table
         assert case.label is not None
         *images, label = volumes = [read_volume(path) for path in (*case.images, case.label)]
@@ -98,19 +98,10 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
             ranks = table.ranks(torch.from_numpy(values.astype(np.int32, order="C"))).numpy()
             arrays["label"] = ranks.astype(np.uint8 if len(table) < 256 else np.int16)
             arrays["foreground"] = _foreground_points(arrays["label"], len(table))
-        for part, path in self._paths(index).items():
-            with atomic_write(path) as file:
-                array = np.ascontiguousarray(arrays[part])
-                np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
-                file.write(array.tobytes())  # np.save would hide the reason for a short write
+        return arrays
 
     def _open(self, index: int) -> dict[str, Any]:
-        """Map the entry; it is built if it is missing or cut short, as on a node that does not share the folder."""
-        try:
-            return {part: np.load(path, mmap_mode="r") for part, path in self._paths(index).items()}
-        except (OSError, ValueError, EOFError):
-            self._build(index)
-        return {part: np.load(path, mmap_mode="r") for part, path in self._paths(index).items()}
+        return mapped(self._paths(index), lambda: self._build(index))
 
     def _ensure(self, index: int) -> None:
         self._open(index)

@@ -6,13 +6,14 @@ import logging
 from typing import Any
 
 from monai_ext import settings
-from monai_ext.data.check import case_names, check_data_set, list_problems
+from monai_ext.data.check import case_names, check_data_set
 from monai_ext.data.layouts import Layout, read_layout
 from monai_ext.data.splits import Split, choose_split, recall_split
 from monai_ext.errors import DataError, some
 from monai_ext.files import PathLike
 from monai_ext.tasks.run import Run
 from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.tasks.selection import announce_split, tolerate
 
 logger = logging.getLogger(__name__)
 
@@ -44,36 +45,23 @@ class LabelledScans:
         skip_bad_cases: bool = False,
     ) -> None:
         self.run, training = run, run.mode == "train"
-        has_plan = not training or (run.resumed and (run.model_dir / "plan.json").exists())
-        self.saved_plan = Plan.load(run.model_dir) if has_plan else None
+        self.saved_plan = run.saved_plan(Plan)
         layout = read_layout(dataset_dir, labels)
         if training or self.saved_plan is None:
             split = choose_split(layout.root, case_names(layout), split_file, fold, run.seed, layout.validation)
         else:
             split = self._for_evaluation(layout, self.saved_plan, split_file, fold)
         findings = check_data_set(layout, split, run.cache_dir, run.world)
-        skippable = all(problem.case for problem in findings.problems)
-        if findings.problems and not (skippable and settings.flag("skip_bad_cases", skip_bad_cases)):
-            hint = "\nMend them, or leave those cases out with --skip_bad_cases true." * skippable
-            raise DataError(
-                f"{layout.root} has {len(findings.problems)} problem(s):\n{list_problems(findings.problems)}{hint}"
-            )
-        if findings.problems:
-            logger.warning("Skipping these cases, as skip_bad_cases asks:\n%s", list_problems(findings.problems))
+        tolerate(layout.root, findings.problems, settings.flag("skip_bad_cases", skip_bad_cases))
         for note in findings.notes:
             logger.warning(note)
         self.train = [findings.sound[name] for name in split.train if name in findings.sound]
         self.validation = [findings.sound[name] for name in split.validation if name in findings.sound]
-        counts = (
-            f"{len(self.train)} training and " * training + f"{len(self.validation)} validation cases ({split.source})"
-        )
-        if not self.validation or (training and not self.train) or findings.labels is None:
-            raise DataError(
-                f"{layout.root} gives {counts}. Each side needs at least one: add cases or change the split."
-            )
+        announce_split(run, layout.root, len(self.train), len(self.validation), split.source)
+        if findings.labels is None:
+            raise DataError(f"{layout.root} has no labels. Name them in dataset.json, or with --labels.")
         if training and not any(set(survey.values) - {0, layout.ignore_label} for _, survey in self.train):
             raise DataError(f"The training cases in {layout.root} hold nothing but background. Change the split.")
-        logger.info("%s: %s.", layout.root, counts)
         self.labels, self.channels, self.ignore_label = findings.labels, findings.channels, layout.ignore_label
 
     def _for_evaluation(self, layout: Layout, plan: Plan, split_file: PathLike | None, fold: int | None) -> Split:

@@ -12,7 +12,7 @@ from monai.transforms import Transform
 
 from monai_ext.data.geometry import from_ras, ras_extent, resize
 from monai_ext.data.nifti import read_grid, write_volume
-from monai_ext.files import PathLike
+from monai_ext.files import PathLike, safe_name
 from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.tasks.segmentation.plan import Plan
 
@@ -45,6 +45,7 @@ class SaveLabelMapd(Transform):
         self.folder = Path(folder)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        name = str(data["name"]).replace("/", "_").replace("\\", "_")
-        write_volume(self.folder / f"{name}.nii.gz", data["pred"].cpu().numpy(), read_grid(data["path"]))
+        write_volume(
+            self.folder / f"{safe_name(data['name'])}.nii.gz", data["pred"].cpu().numpy(), read_grid(data["path"])
+        )
         return dict(data)

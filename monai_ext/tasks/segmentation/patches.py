@@ -41,6 +41,7 @@ class RandPatchd(Randomizable, Transform):
         warp_prob: the chance of rotation and zoom.
         max_degrees: the largest rotation about each axis.
         max_zoom: the largest change of size, as a share.
+        mirror_axes: the patch is flipped along each of these with a chance of one half.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class RandPatchd(Randomizable, Transform):
         warp_prob: float = 0.3,
         max_degrees: float = 15.0,
         max_zoom: float = 0.15,
+        mirror_axes: Sequence[int] = (),
     ) -> None:
         self.size = np.array(
             [settings.integer("patch_size", v) for v in settings.per_axis("patch_size", patch_size, 3)]
@@ -60,6 +62,7 @@ class RandPatchd(Randomizable, Transform):
         self.warp_prob = settings.number("warp_prob", warp_prob, 0, 1)
         self.max_degrees = settings.number("max_degrees", max_degrees, 0, 180)
         self.max_zoom = settings.number("max_zoom", max_zoom, 0, 0.9)
+        self.mirror_axes = [settings.choice("mirror_axes", axis, range(3)) for axis in mirror_axes]
 
     def _draw_start(self, shape: np.ndarray, foreground: np.ndarray | None) -> np.ndarray:
         slack = self.size // 16  # a little overhang, so that a volume the size of the patch still moves
@@ -109,5 +112,7 @@ class RandPatchd(Randomizable, Transform):
             patches = self._warped(sample, start, self._draw_warp())
         else:
             patches = [cut(sample[key], start.tolist(), self.size.tolist()) for key in ("image", "label")]
+        if flips := [1 + axis for axis in self.mirror_axes if self.R.rand() < 0.5]:
+            patches = [patch.flip(flips) for patch in patches]
         sample["image"], sample["label"] = patches
         return sample

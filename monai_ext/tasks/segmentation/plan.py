@@ -14,7 +14,7 @@ from torch import nn
 from monai_ext import settings
 from monai_ext.data.geometry import ras_extent, resampled_shape, resize, to_ras
 from monai_ext.data.nifti import MAX_VOXELS, Grid, Volume
-from monai_ext.errors import DataError, SettingError
+from monai_ext.errors import DataError
 from monai_ext.labels import LabelTable
 from monai_ext.tasks.networks import build_network
 from monai_ext.tasks.plans import StoredPlan
@@ -53,9 +53,13 @@ class Plan(StoredPlan):
         network_name: a class in `monai.networks.nets`, built with `network_args`.
         ignore_label: the value of unannotated voxels.
         train_cases: the names of the cases that were trained on; `validation_cases` likewise.
+        mirror_axes: training flips patches along these, and inference averages over the flips.
     """
 
     task: ClassVar[str] = "segmentation"
+    network_advice: ClassVar[str] = (
+        "Make each side of patch_size a multiple of its total stride, and check its channels."
+    )
 
     labels: dict[str, int]
     channels: list[str]
@@ -67,6 +71,7 @@ class Plan(StoredPlan):
     ignore_label: int | None = None
     train_cases: list[str] = field(default_factory=list)
     validation_cases: list[str] = field(default_factory=list)
+    mirror_axes: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.table = LabelTable(self.labels)
@@ -75,6 +80,7 @@ class Plan(StoredPlan):
         self.patch_size = [
             settings.integer("patch_size", v) for v in settings.per_axis("patch_size", self.patch_size, 3)
         ]
+        self.mirror_axes = sorted({settings.choice("mirror_axes", axis, range(3)) for axis in self.mirror_axes})
         for rule in settings.per_axis("normalization", self.normalization, len(self.channels)):
             if settings.choice("normalization", rule["kind"], NORMALIZATIONS) == "ct":
                 for key in ("low", "high", "mean", "std"):
@@ -99,23 +105,6 @@ class Plan(StoredPlan):
         derived = {"spatial_dims": 3, "in_channels": len(self.channels), "out_channels": len(self.labels)}
         return build_network(self.network_name, self.network_args, {**derived, "img_size": self.patch_size})
 
-    def check_network(self, network: nn.Module) -> nn.Module:
-        """Return the network if it turns a patch into one channel per label, and say what is wrong otherwise."""
-        wanted, training = (1, len(self.labels), *self.patch_size), network.training
-        try:
-            with torch.no_grad():
-                patch = torch.zeros(1, len(self.channels), *self.patch_size, device=next(network.parameters()).device)
-                shape: Any = tuple(network.eval()(patch).shape)
-        except (RuntimeError, ValueError) as error:
-            shape = f"the error: {str(error).splitlines()[0]}"
-        network.train(training)
-        if shape != wanted:
-            raise SettingError(
-                f"The network must turn a patch of {len(self.channels)} channels into {wanted}, but gives {shape}\n"
-                "Make each side of patch_size a multiple of the network's total stride, and check its channels."
-            )
-        return network
-
     def describe(self) -> str:
         rules = [
             "{kind}, clipped to {low:g}..{high:g}, mean {mean:g}, deviation {std:g}".format(**rule)
@@ -129,6 +118,7 @@ class Plan(StoredPlan):
             "spacing": " x ".join(f"{side:g}" for side in self.spacing) + " mm",
             "normalization": "; ".join(rules),
             "patch_size": " x ".join(map(str, self.patch_size)),
+            "mirror_axes": str(self.mirror_axes),
             "network": f"{self.network_name} {self.network_args}",
         }
         return "\n".join(["Plan:", *(f"  {name}: {text}" for name, text in lines.items())])

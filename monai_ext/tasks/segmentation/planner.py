@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-import logging
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,8 +21,7 @@ PATCH_VOXELS = 96**3
 _SMALLEST_SIDE = 6  # of the deepest feature map
 _FEATURES = (16, 32, 64, 128, 256, 320)
 _ANISOTROPY = 3
-
-logger = logging.getLogger(__name__)
+_SIDE_WORDS = {"left", "right", "l", "r", "lt", "rt", "lv", "rv", "la", "ra"}
 
 
 def choose_spacing(surveys: Sequence[Survey]) -> list[float]:
@@ -84,6 +83,38 @@ def choose_patch(shape: Sequence[float], spacing: Sequence[float]) -> list[int]:
     return [int(side) for side in np.maximum(1, patch // total) * total]
 
 
+def choose_mirror_axes(given: Any, labels: Sequence[str]) -> list[Any]:
+    """For "auto", left to right, the one axis along which bodies are near symmetric, unless a label names a side."""
+    if str(given).lower() != "auto":
+        return [] if given is None else np.ravel(given).tolist()
+    words = {word.lower() for name in labels for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+    unnamed = len(labels) > 2 and all(re.fullmatch(r"label_\d+", name) for name in labels[1:])
+    return [] if words & _SIDE_WORDS or unnamed else [0]
+
+
+def derive_network_args(
+    name: str, given: Mapping[str, Any], patch: Sequence[int], spacing: Sequence[float]
+) -> dict[str, Any]:
+    """Arguments that make the two networks we plan for as deep as the patch allows."""
+    strides = choose_strides(patch, spacing, must_divide=True)
+    if name == "UNet":
+        channels = list(_FEATURES[: len(strides) + 1])
+        if "channels" in given:
+            strides = (strides + [[1, 1, 1]] * len(_FEATURES))[: len(given["channels"]) - 1]
+        return {**Plan.example().network_args, "channels": channels, "strides": strides}
+    if name == "DynUNet":
+        return {
+            "kernel_size": [3] * (len(strides) + 1),
+            "strides": [[1, 1, 1], *strides],
+            "upsample_kernel_size": strides,
+            "filters": list(_FEATURES[: len(strides) + 1]),
+            "norm_name": "batch",
+            "deep_supervision": len(strides) > 1,
+            "deep_supr_num": min(2, max(1, len(strides) - 1)),
+        }
+    return {}
+
+
 def make_plan(
     scans: LabelledScans,
     spacing: Any = None,
@@ -91,6 +122,7 @@ def make_plan(
     patch_size: Any = None,
     network_name: str | None = None,
     network_args: Mapping[str, Any] | None = None,
+    mirror_axes: Any = None,
 ) -> Plan:
     """Derive what is not given from the training cases; a resumed run takes it from its saved plan instead.
 
@@ -100,14 +132,14 @@ def make_plan(
         normalization: "ct", "volume", "none", or a dictionary of `low`, `high`, `mean` and `std`; or one per channel.
         patch_size: voxels, one number or three.
         network_name: a class in `monai.networks.nets`; by default a residual UNet as deep as the patch allows.
-        network_args: its arguments, without dimensions and channels. For the UNet they replace the derived ones.
+        network_args: its arguments, without dimensions and channels. They replace the derived ones.
+        mirror_axes: 0, 1 and 2 are the R, A and S axes; see `choose_mirror_axes` for "auto".
     """
     saved, surveys = scans.saved_plan, [survey for _, survey in scans.train]
     if scans.run.mode != "train" and saved is not None:
-        logger.info(saved.describe())
-        return saved
-    spacing, patch_size, network_name, network_args = map(
-        settings.literal, (spacing, patch_size, network_name, network_args)
+        return saved.announced()
+    spacing, patch_size, network_name, network_args, mirror_axes = map(
+        settings.literal, (spacing, patch_size, network_name, network_args, mirror_axes)
     )
     normalization = None if str(normalization).lower() == "null" else normalization
     if not isinstance(network_args or {}, Mapping):
@@ -128,12 +160,7 @@ def make_plan(
             f"patch_size {patch} is over twice the largest scan, {shapes.max(axis=0).tolist()} voxels at {spacing} "
             "mm, so patches would be mostly padding. Lower it, or leave it unset."
         )
-    arguments: dict[str, Any] = {}
-    if network_name in (None, "UNet"):
-        strides = choose_strides(patch, spacing, must_divide=True)
-        arguments = {**Plan.example().network_args, "channels": list(_FEATURES[: len(strides) + 1]), "strides": strides}
-        if "channels" in (network_args or {}) and "strides" not in (network_args or {}):
-            arguments["strides"] = (strides + [[1, 1, 1]] * len(_FEATURES))[: len((network_args or {})["channels"]) - 1]
+    arguments = derive_network_args(network_name or "UNet", network_args or {}, patch, spacing)
     plan = Plan(
         labels=scans.labels.as_dict(),
         channels=scans.channels,
@@ -145,6 +172,6 @@ def make_plan(
         ignore_label=scans.ignore_label,
         train_cases=[case.name for case, _ in scans.train],
         validation_cases=[case.name for case, _ in scans.validation],
+        mirror_axes=choose_mirror_axes(mirror_axes, scans.labels.names),
     )
-    logger.info(plan.describe())
-    return plan
+    return plan.announced()

@@ -1,0 +1,32 @@
+"""Averaging a network's answers over mirror images of its input."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from monai.inferers import Inferer
+
+from monai_ext import settings
+
+
+class MirroredInferer(Inferer):
+    """Runs `inferer` on every combination of flips along `axes`, and averages the results, flipped back.
+
+    Args:
+        inferer: such as a sliding window.
+        axes: spatial axes, counted from 0. With none, this is `inferer` itself.
+    """
+
+    def __init__(self, inferer: Callable[..., torch.Tensor], axes: Sequence[int] = ()) -> None:
+        self.inferer = inferer
+        dims = sorted({2 + settings.integer("mirror_axes", axis, 0) for axis in axes})
+        self._flips = [flip for count in range(len(dims)) for flip in itertools.combinations(dims, count + 1)]
+
+    def __call__(self, inputs: torch.Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+        total = self.inferer(inputs, network, *args, **kwargs)
+        for flip in self._flips:
+            total = total + self.inferer(inputs.flip(flip), network, *args, **kwargs).flip(flip).to(total.device)
+        return total / (len(self._flips) + 1) if self._flips else total

@@ -1,0 +1,73 @@
+"""Running an upscaler on an image of any size, one tile at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from monai.inferers import Inferer
+
+from monai_ext import settings
+from monai_ext.errors import SettingError
+from monai_ext.weights import unwrap
+
+_UNKNOWN = 32  # the margin and the multiple for a network that does not state its own
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+class TiledInferer(Inferer):
+    """Gives the network tiles with a margin of context, and keeps only their middles, so that no seam shows.
+
+    For a network that sees no farther than the margin, the result is that of one pass over the whole image, which
+    blending overlapping windows, as MONAI's sliding window does, cannot give. It is put together on the CPU.
+
+    Args:
+        scale: how much the network enlarges each of the input's last axes.
+        tile_size: the side of a tile's middle, in input pixels.
+        margin: by default the network's `reach`, else 32.
+        multiple: tiles start at multiples of this, and are padded to them. By default the network's, else 32.
+    """
+
+    def __init__(
+        self, scale: Sequence[int], tile_size: int, margin: int | None = None, multiple: int | None = None
+    ) -> None:
+        self.scale = [settings.integer("scale", factor) for factor in scale]
+        self.tile_size = settings.integer("tile_size", tile_size)
+        self.margin = None if margin is None else settings.integer("margin", margin, 0)
+        self.multiple = None if multiple is None else settings.integer("multiple", multiple)
+
+    def __call__(self, inputs: torch.Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+        bare = unwrap(network) if isinstance(network, torch.nn.Module) else network
+        multiple: int = self.multiple or getattr(bare, "multiple", _UNKNOWN)
+        margin = _round_up(getattr(bare, "reach", _UNKNOWN) if self.margin is None else self.margin, multiple)
+        step, axes = _round_up(self.tile_size, multiple), range(-len(self.scale), 0)
+        sides, result = inputs.shape[axes[0] :], None
+        for corner in itertools.product(*(range(0, side, step) for side in sides)):
+            tile = inputs
+            for axis in axes:
+                first, end = (
+                    max(0, corner[axis] - margin),
+                    _round_up(min(sides[axis], corner[axis] + step + margin), multiple),
+                )
+                tile = tile.index_select(axis, torch.arange(first, end, device=tile.device).clamp(max=sides[axis] - 1))
+            output = network(tile, *args, **kwargs)
+            if any(output.shape[axis] != tile.shape[axis] * self.scale[axis] for axis in axes):
+                raise SettingError(
+                    f"The network turns {tuple(tile.shape)} into {tuple(output.shape)}, which is not the scale "
+                    f"{self.scale}. Use the network that the model was trained with."
+                )
+            if result is None:
+                result = torch.empty(*output.shape[: axes[0]], *(sides[axis] * self.scale[axis] for axis in axes))
+            place = result
+            for axis in axes:
+                start, length = corner[axis], min(step, sides[axis] - corner[axis])
+                output = output.narrow(axis, min(start, margin) * self.scale[axis], length * self.scale[axis])
+                place = place.narrow(axis, start * self.scale[axis], length * self.scale[axis])
+            place.copy_(output)
+        assert result is not None
+        return result

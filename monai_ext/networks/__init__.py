@@ -1,0 +1,7 @@
+"""Networks that MONAI lacks."""
+
+from monai_ext.networks.flow import estimate_flow, warp
+from monai_ext.networks.fusion import FrameFusion
+from monai_ext.networks.upscaler import AfterInterpolation, ResidualUpscaler
+
+__all__ = ["AfterInterpolation", "FrameFusion", "ResidualUpscaler", "estimate_flow", "warp"]

@@ -1,0 +1,67 @@
+"""Video super-resolution from a window of frames."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from monai_ext import settings
+from monai_ext.networks.flow import estimate_flow, warp
+from monai_ext.networks.upscaler import DetailDecoder, enlarge
+
+
+class FrameFusion(nn.Module):
+    """Turns frames (batch, frames, channels, rows, columns) in 0..1 into one enlarged frame.
+
+    Each frame is warped onto the target by optical flow, and encoded together with the target and with the fraction of
+    a pixel that it moved. A learned weight for each pixel and frame then mixes the frames, so that one that is occluded
+    or badly aligned drops out. The weights are the same for any number of frames.
+
+    Args:
+        in_channels: of each frame.
+        scale: a whole factor; 1 keeps the size.
+        features: the width of the layers.
+        blocks: residual blocks after the fusion.
+        flow_levels: follows motion of up to about 2 ** this many input pixels; 0 turns alignment off.
+        first_is_target: restore the window's first frame instead of its middle one.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        scale: int = 4,
+        features: int = 32,
+        blocks: int = 4,
+        flow_levels: int = 3,
+        first_is_target: bool = False,
+    ) -> None:
+        super().__init__()
+        self.scale, self.flow_levels = (
+            [settings.integer("scale", scale)] * 2,
+            settings.integer("flow_levels", flow_levels, 0),
+        )
+        self.first_is_target, features = (
+            settings.flag("first_is_target", first_is_target),
+            settings.integer("features", features),
+        )
+        self.encoder = nn.Sequential(
+            nn.Conv2d(2 * in_channels + 2, features, 3, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(features, features, 3, padding=1),
+        )
+        self.trust = nn.Conv2d(features, 1, 1)
+        self.own = nn.Conv2d(in_channels, features, 3, padding=1)
+        self.decoder = DetailDecoder(features, blocks, in_channels, self.scale)
+
+    def forward(self, frames: torch.Tensor) -> torch.Tensor:
+        batch, count = frames.shape[0], frames.shape[1]
+        target = frames[:, 0 if self.first_is_target else count // 2]
+        others, targets = frames.flatten(0, 1), target[:, None].expand_as(frames).flatten(0, 1)
+        flow = others.new_zeros([batch * count, 2, frames.shape[3], frames.shape[4]])
+        if self.flow_levels > 0 and count > 1:
+            flow = estimate_flow(targets, others, self.flow_levels)
+            others = warp(others.float(), flow, "bicubic")
+        encoded = self.encoder(torch.cat([others - 0.5, others - targets, torch.sin(2 * torch.pi * flow) / 8], 1))
+        weights = self.trust(encoded).unflatten(0, [batch, count]).softmax(1)
+        fused = (weights * encoded.unflatten(0, [batch, count])).sum(1)
+        return enlarge(target, self.scale) + self.decoder(fused + self.own(target - 0.5))

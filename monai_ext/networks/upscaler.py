@@ -1,0 +1,113 @@
+"""Networks that learn what interpolation misses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from monai.networks.layers import Conv
+from torch import nn
+
+from monai_ext import settings
+
+
+def enlarge(images: torch.Tensor, scale: list[int]) -> torch.Tensor:
+    """Bicubic enlargement of pictures, or trilinear of volumes, by whole factors."""
+    if max(scale) == 1:
+        return images
+    size = [images.shape[2 + axis] * scale[axis] for axis in range(len(scale))]
+    return F.interpolate(images, size, mode="bicubic" if len(scale) == 2 else "trilinear", align_corners=False)
+
+
+def _factors(name: str, value: int | Sequence[int], spatial_dims: int) -> list[int]:
+    axes = settings.choice("spatial_dims", spatial_dims, (2, 3))
+    return [settings.integer(name, factor) for factor in settings.per_axis(name, value, axes)]
+
+
+class _Block(nn.Module):
+    def __init__(self, spatial_dims: int, features: int) -> None:
+        super().__init__()
+        self.first, self.second = (Conv["conv", spatial_dims](features, features, 3, padding=1) for _ in range(2))
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return features + self.second(F.relu(self.first(features)))
+
+
+class DetailDecoder(nn.Module):
+    """Residual blocks, then a sub-pixel convolution that enlarges by `factors`. It starts out giving zeros."""
+
+    def __init__(self, features: int, blocks: int, out_channels: int, factors: list[int]) -> None:
+        super().__init__()
+        self.factors, self.out_channels = factors, out_channels
+        count = settings.integer("blocks", blocks, 0)
+        self.blocks = nn.Sequential(*(_Block(len(factors), features) for _ in range(count)))
+        self.last = Conv["conv", len(factors)](features, out_channels * math.prod(factors), 3, padding=1)
+        nn.init.zeros_(self.last.weight)
+        nn.init.zeros_(self.last.bias)
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        parts, axes = self.last(self.blocks(features)), len(self.factors)
+        sides, order, shape = list(parts.shape[2:]), [0, 1], [parts.shape[0], self.out_channels]
+        parts = parts.reshape(shape + self.factors + sides)
+        for axis in range(axes):
+            order += [2 + axes + axis, 2 + axis]
+            shape.append(sides[axis] * self.factors[axis])
+        return parts.permute(order).reshape(shape)
+
+
+class ResidualUpscaler(nn.Module):
+    """A small network for 2D and 3D that adds learned detail to its interpolated input, which is in about 0..1.
+
+    It has no normalization layers, so a pixel's result depends only on the input within `reach` of it.
+
+    Args:
+        spatial_dims: 2 or 3.
+        in_channels: also the number of output channels.
+        scale: a whole factor, or one per axis; 1 keeps the size.
+        features: the width of the layers.
+        blocks: residual blocks of two convolutions.
+        stride: the blocks work on a grid that is this much coarser than the input, where they cost less and see more.
+
+    Attributes:
+        reach: in input pixels.
+        multiple: shifting the input by a multiple of this shifts the output alike.
+    """
+
+    def __init__(
+        self,
+        spatial_dims: int,
+        in_channels: int,
+        scale: int | Sequence[int] = 1,
+        features: int = 48,
+        blocks: int = 4,
+        stride: int | Sequence[int] = 1,
+    ) -> None:
+        super().__init__()
+        self.scale, strides = _factors("scale", scale, spatial_dims), _factors("stride", stride, spatial_dims)
+        kernel = [2 * step + 1 for step in strides]
+        self.first = Conv["conv", spatial_dims](
+            in_channels, settings.integer("features", features), kernel, strides, padding=strides
+        )
+        factors = [step * factor for step, factor in zip(strides, self.scale, strict=True)]
+        self.decoder = DetailDecoder(features, blocks, in_channels, factors)
+        self.reach, self.multiple = max(strides) * (2 * blocks + 3), math.lcm(*strides)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        enlarged, detail = enlarge(images, self.scale), self.decoder(self.first(images - 0.5))
+        for axis in range(2, images.dim()):
+            detail = detail.narrow(axis, 0, enlarged.shape[axis])
+        return enlarged + detail
+
+
+class AfterInterpolation(nn.Module):
+    """Makes an upscaler of a `network` that keeps the size: it sees the interpolated input, and its output is added."""
+
+    def __init__(self, network: nn.Module, spatial_dims: int, scale: int | Sequence[int] = 1) -> None:
+        super().__init__()
+        self.network, self.scale = network, _factors("scale", scale, spatial_dims)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        enlarged = enlarge(images, self.scale)
+        return enlarged + self.network(enlarged)

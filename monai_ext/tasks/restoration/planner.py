@@ -1,0 +1,77 @@
+"""Deriving a restoration plan from the training cases."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from monai_ext import settings
+from monai_ext.errors import DataError, SettingError
+from monai_ext.tasks.degrader import check_scale, choose_degradation
+from monai_ext.tasks.restoration.data import CleanImages
+from monai_ext.tasks.restoration.plan import Plan
+
+_INPUT_SIDE = 32  # of a training patch
+_LEAST_PICTURE_SIDE = 64  # of its target
+
+
+def _for_evaluation(images: CleanImages, plan: Plan, degrading: dict[str, Any]) -> Plan:
+    """The model's plan, with whichever degradation it is to be scored under."""
+    if images.scale not in (None, plan.scale):
+        raise DataError(f"The pairs have the scale {images.scale}, and the model {plan.scale}. Use its scale.")
+    if (kind := degrading["degradation"]) not in (None, "bicubic") and (kind == "ct") != plan.hounsfield:
+        raise SettingError(f"degradation {kind} does not suit this model's units. Use {plan.degradation or 'pairs'}.")
+    return dataclasses.replace(plan, **degrading)
+
+
+def make_plan(images: CleanImages, **chosen: Any) -> Plan:
+    """Derive what is not `chosen` from the training cases; a resumed or evaluated run has it in its saved plan.
+
+    Args:
+        images: the checked data set.
+        chosen: `degradation`, `noise`, `degradation_args`, `scale`, `patch_size`, `network_name` and `network_args`.
+    """
+    given, axes = Plan.fill_in(images.saved_plan, chosen), images.spatial_dims
+    facts = [pair.clean.facts for pair in images.train or images.validation]
+    has_air = bool(np.median([fact.has_air for fact in facts]) > 0.5)
+    default = "real-esrgan" if axes == 2 else "ct" if has_air else "mri"
+    degrading = choose_degradation(chosen, given, images.low_folder, default)
+    if images.run.mode != "train" and images.saved_plan is not None:
+        return _for_evaluation(images, images.saved_plan, degrading).announced()
+    kind = degrading["degradation"]
+    if kind == "ct" and any(fact.dtype == "uint8" for fact in facts):
+        raise SettingError("degradation ct needs Hounsfield units, which 8-bit data lacks. Use another degradation.")
+    shapes = np.array([fact.shape[1:] for fact in facts])
+    median = np.median(shapes, axis=0).astype(int)
+    usual = images.scale or {"real-esrgan": 4, "bicubic": 4 if axes == 2 else 2}.get(str(kind), 1)
+    scale = usual if given["scale"] is None else given["scale"]
+    if not isinstance(scale, list):
+        scale = np.where(median > 1, check_scale(scale), 1)
+    scale = [check_scale(factor) for factor in settings.per_axis("scale", scale, axes)]
+    if images.scale not in (None, scale):
+        raise SettingError(f"scale is {scale}, but the pairs differ in size by {images.scale}. Leave scale unset.")
+    wanted = np.maximum(np.multiply(scale, _INPUT_SIDE), _LEAST_PICTURE_SIDE * (axes == 2))
+    patch = np.maximum(1, np.minimum(wanted, median) // scale) * scale
+    name, arguments = given["network_name"] or "ResidualUpscaler", {}
+    if name == "ResidualUpscaler":
+        stride = [2 if factor == 1 and side >= 16 else 1 for factor, side in zip(scale, patch, strict=True)]
+        arguments = {"features": 48 if axes == 2 or max(stride) > 1 else 24, "blocks": 6 - axes, "stride": stride}
+    plan = Plan(
+        channels=3 if axes == 2 and any(fact.shape[0] == 3 for fact in facts) else 1,
+        scale=scale,
+        **degrading,
+        hounsfield=kind == "ct" or (axes == 3 and has_air and kind in (None, "bicubic")),
+        patch_size=patch.tolist() if given["patch_size"] is None else given["patch_size"],
+        network_name=name,
+        network_args={**arguments, **(given["network_args"] or {})},
+        train_cases=[pair.name for pair in images.train],
+        validation_cases=[pair.name for pair in images.validation],
+    )
+    if (plan.patch_size > np.maximum(2 * shapes.max(axis=0), scale)).any():
+        raise SettingError(
+            f"patch_size {plan.patch_size} is over twice the largest image, {shapes.max(axis=0).tolist()}, so patches "
+            "would be mostly padding. Lower it, or leave it unset."
+        )
+    return plan.announced()

@@ -1,0 +1,82 @@
+"""The video super-resolution plan."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from torch import nn
+
+from monai_ext import settings
+from monai_ext.data.windows import PADDINGS
+from monai_ext.errors import SettingError
+from monai_ext.networks import FrameFusion
+from monai_ext.tasks.degrader import Degrader, check_scale
+from monai_ext.tasks.networks import build_network
+from monai_ext.tasks.plans import StoredPlan, channel_names
+
+
+@dataclass
+class Plan(StoredPlan):
+    """Which windows a model sees, how they are degraded, and the network's settings.
+
+    Attributes:
+        channels: 1 or 3.
+        scale: the enlargement.
+        frames: in a window; `padding`, `border_mode` and `centre_only` are as in `FrameWindows`.
+        degradation: a `Degrader`'s kind, made with `noise` and `degradation_args`; None for paired data.
+        patch_size: the side of the training targets.
+        network_args: for `FrameFusion`.
+        held_out_frames: this many at the end of each clip were kept for validation, in place of whole clips.
+        train_cases: the names of the clips that were trained on; `validation_cases` likewise.
+    """
+
+    task: ClassVar[str] = "video_sr"
+    network_advice: ClassVar[str] = "It takes (batch, frames, channels, rows, columns). Check its scale."
+
+    channels: int
+    scale: int
+    frames: int
+    padding: str
+    border_mode: bool
+    centre_only: bool
+    degradation: str | None
+    noise: float
+    degradation_args: dict[str, Any]
+    patch_size: int
+    network_args: dict[str, Any]
+    held_out_frames: float | None = None
+    train_cases: list[str] = field(default_factory=list)
+    validation_cases: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.channels, self.scale = settings.choice("channels", self.channels, (1, 3)), check_scale(self.scale)
+        self.padding = settings.choice("padding", self.padding, PADDINGS)
+        self.border_mode = settings.flag("border_mode", self.border_mode)
+        self.centre_only = settings.flag("centre_only", self.centre_only)
+        if settings.integer("frames", self.frames) % 2 == 0:
+            raise SettingError(f"frames must be odd, so that a window has a middle; got {self.frames}.")
+        if settings.integer("patch_size", self.patch_size) % self.scale:
+            raise SettingError(f"patch_size {self.patch_size} must be a multiple of scale {self.scale}.")
+        if self.degradation == "ct":
+            raise SettingError("Frames have no Hounsfield units. Use degradation bicubic, real-esrgan or mri.")
+
+    @classmethod
+    def example(cls) -> Plan:
+        return cls(3, 4, 5, "new_info", False, False, "bicubic", 0, {}, 128, {})
+
+    def network_io(self) -> dict[str, tuple[list[str], list[int]]]:
+        frames, side = [f"frame_{number}" for number in range(self.frames)], self.patch_size // self.scale
+        return {
+            "inputs": (frames, [self.channels, side, side]),
+            "outputs": (channel_names(self.channels), [self.patch_size] * 2),
+        }
+
+    def build_network(self) -> nn.Module:
+        derived = {"in_channels": self.channels, "scale": self.scale, "first_is_target": self.border_mode}
+        return build_network("FrameFusion", self.network_args, derived, [FrameFusion])
+
+    def degrader(self) -> Degrader | None:
+        if self.degradation is None:
+            return None
+        return Degrader(self.degradation, [self.scale] * 2, self.noise, self.degradation_args)

@@ -1,0 +1,46 @@
+"""Deriving a video plan from the training clips."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from monai_ext.errors import SettingError
+from monai_ext.tasks.degrader import check_scale, choose_degradation
+from monai_ext.tasks.video_sr.data import CleanClips
+from monai_ext.tasks.video_sr.plan import Plan
+
+_INPUT_SIDE = 32  # of a training patch
+_DEFAULTS = {"frames": 5, "padding": "new_info", "border_mode": False, "network_args": {}}
+
+
+def make_plan(clips: CleanClips, **chosen: Any) -> Plan:
+    """Derive what is not `chosen` from the clips; a resumed or evaluated run has it in its saved plan.
+
+    Args:
+        clips: the checked data set.
+        chosen: the plan's fields from `scale` to `network_args`, each perhaps None.
+    """
+    saved = clips.saved_plan
+    given = {name: value for name, value in Plan.fill_in(saved, chosen).items() if value is not None}
+    given |= choose_degradation(chosen, given, clips.low_folder, "bicubic")
+    scale = check_scale(given.get("scale", clips.scale or 4))
+    if clips.scale not in (None, scale):
+        raise SettingError(f"The scale is {scale}, but the pairs differ in size by {clips.scale}. Use that scale.")
+    if clips.run.mode != "train" and saved is not None:
+        free = ("degradation", "noise", "degradation_args", "padding", "centre_only")
+        return dataclasses.replace(saved, **{name: given[name] for name in free}).announced()
+    smallest = min(min(frame.shape[1:]) for frame in clips.first_frames)
+    derived = {"patch_size": max(1, min(_INPUT_SIDE, smallest // scale)) * scale, "centre_only": clips.is_vimeo}
+    plan = Plan(
+        **{**_DEFAULTS, **derived, **given, "scale": scale},
+        channels=clips.channels,
+        held_out_frames=clips.held_out_frames,
+        train_cases=[clip.name for clip in clips.train],
+        validation_cases=[clip.name for clip in clips.validation],
+    )
+    if plan.patch_size > smallest:
+        raise SettingError(
+            f"patch_size is {plan.patch_size}, and the smallest frames have a side of {smallest}. Lower it."
+        )
+    return plan.announced()
