@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator
+from typing import Any
 
 
 class MonaiExtError(Exception):
@@ -27,6 +29,19 @@ class WriteError(MonaiExtError, OSError):
 
 class NonFiniteError(MonaiExtError, FloatingPointError):
     """Too many steps in a row had a non-finite loss or gradient."""
+
+
+class MissingExtraError(MonaiExtError, ImportError):
+    """An optional package is not installed."""
+
+
+def require(module: str, purpose: str) -> Any:
+    """Import an optional package."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.split(".")[0]
+        raise MissingExtraError(f"{purpose} needs {package}. Install it with: pip install {package}") from error
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:

@@ -10,6 +10,7 @@ import json
 import math
 import os
 import re
+import shutil
 import time
 import unicodedata
 import uuid
@@ -17,12 +18,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from monai_ext.errors import DataError, WriteError
+from monai_ext import settings
+from monai_ext.errors import DataError, SettingError, WriteError
 
 PathLike = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 256 * 2**20
 _ABANDONED_SECONDS = 3600
+_READ_BYTES = 2**24  # at a time, so that memory follows the file and not the size that was asked for
 
 
 @contextlib.contextmanager
@@ -54,6 +57,24 @@ def atomic_write(path: PathLike, *, keep_as: PathLike | None = None, durable: bo
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+@contextlib.contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `path` only once it is complete. `path` must be new or empty."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise SettingError(f"{path} exists and is not an empty folder. Choose another.")
+    # An empty folder is filled and not replaced, since it may be a mount or somebody's working directory.
+    partial = (path if path.exists() else path.parent) / f".{uuid.uuid4().hex[:12]}.partial"
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        for entry in list(partial.iterdir()) if path.exists() else [partial]:
+            entry.rename(path if entry == partial else path / entry.name)
+    except OSError as error:
+        raise write_error(path, error) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_error(path: PathLike, error: OSError) -> WriteError:
@@ -151,10 +172,40 @@ def safe_name(name: object) -> str:
     return re.sub(r"[/\\\0]|^\.", "_", str(name))
 
 
-def visible(folder: Path) -> list[Path]:
-    """List a folder in a fixed order, without dot files such as the `._` companions that macOS adds."""
+def existing_path(name: str, value: PathLike | None) -> Path:
+    """Check the path in a setting such as `dataset_dir`."""
+    if settings.literal(value) in (None, ""):
+        raise SettingError(f"{name} is not set. Add --{name} PATH to the command.")
+    path = Path(str(value)).expanduser()
+    if not path.exists():
+        raise DataError(f"{name} is {path}, which does not exist. Check the path.")
+    return path
+
+
+def read_at(path: PathLike, offset: int, size: int) -> bytes:
+    """Up to `size` bytes from `offset`. No file stays open, so this is safe in threads and forked workers."""
     try:
-        entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            parts = [os.pread(descriptor, min(_READ_BYTES, size), offset)]
+            while len(parts[-1]) == _READ_BYTES and (done := len(parts) * _READ_BYTES) < size:
+                parts.append(os.pread(descriptor, min(_READ_BYTES, size - done), offset + done))
+            return b"".join(parts)
+        finally:
+            os.close(descriptor)
+    except (OSError, OverflowError) as error:
+        raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path.") from error
+
+
+def is_hidden(name: str) -> bool:
+    """Dot files, such as the `._` companions that macOS adds, and the folder of them in its archives."""
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def visible(folder: Path) -> list[Path]:
+    """List a folder in a fixed order, without what `is_hidden`."""
+    try:
+        entries = [entry for entry in folder.iterdir() if not is_hidden(entry.name)]
     except OSError as error:
         raise DataError(f"Cannot list {folder}: {error.strerror}. Check the path.") from error
     return sorted(entries, key=lambda entry: (fold(entry.name), entry.name))

@@ -12,12 +12,12 @@ import torch
 
 from monai_ext.data.geometry import ras_extent, to_ras
 from monai_ext.data.images import Image, list_images, name_of, read_image, write_image
-from monai_ext.data.layouts import Case, existing_path
+from monai_ext.data.layouts import Case
 from monai_ext.data.nifti import is_volume
 from monai_ext.data.pictures import is_picture
 from monai_ext.data.survey import shows_air
 from monai_ext.errors import DataError, SettingError
-from monai_ext.files import write_json
+from monai_ext.files import existing_path, write_json
 from monai_ext.reports.sheet import save_sheet
 from monai_ext.seeding import derive_seed
 from monai_ext.tasks.inputs import find_files, with_unique_names

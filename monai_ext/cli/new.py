@@ -6,8 +6,7 @@ import argparse
 import shutil
 from pathlib import Path
 
-from monai_ext.errors import SettingError
-from monai_ext.files import write_error
+from monai_ext.files import atomic_folder
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 BUNDLES = _PACKAGE / "bundles" if (_PACKAGE / "bundles").is_dir() else _PACKAGE.parent / "bundles"  # else a checkout
@@ -24,14 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     source, target = BUNDLES / arguments.bundle, arguments.folder
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise SettingError(f"{target} exists and is not an empty folder. Choose another.")
-    try:
+    with atomic_folder(target) as folder:
         for part in ("configs", "docs"):
-            shutil.copytree(source / part, target / part)
-        shutil.copy(source / "LICENSE", target)
-    except OSError as error:
-        raise write_error(target, error) from error
+            shutil.copytree(source / part, folder / part)
+        shutil.copy(source / "LICENSE", folder)
     print(f"Train with:\n  python -m monai.bundle run --config_file {target / 'configs' / 'train.json'} ", end="")
     print("--dataset_dir DATA --output_dir OUTPUT")
     return 0

@@ -10,10 +10,10 @@ import numpy as np
 from monai_ext.files import atomic_write
 
 
-def save_array(path: Path, array: np.ndarray) -> None:
+def save_array(path: Path, array: np.ndarray, durable: bool = True) -> None:
     """Write atomically. `np.save` would hide the reason for a short write."""
     array = np.ascontiguousarray(array)
-    with atomic_write(path) as file:
+    with atomic_write(path, durable=durable) as file:
         np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
         file.write(array.tobytes())
 

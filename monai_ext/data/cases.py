@@ -27,6 +27,16 @@ def _record(dataset: Any, index: int) -> Any:
     return dataset[index] if isinstance(dataset, list | tuple) else None
 
 
+def blocks_of(dataset: Any) -> tuple[np.ndarray, np.ndarray] | None:
+    """What a source that reads its items in blocks says of them with `blocks()`; see `StreamOrder`."""
+    if isinstance(dataset, Subset):
+        inner = blocks_of(dataset.dataset)
+        return inner and (inner[0][np.asarray(dataset.indices)], inner[1])
+    if isinstance(dataset, Dataset):
+        return blocks_of(dataset.data) if type(dataset) is Dataset else None  # the others have caches of their own
+    return dataset.blocks() if callable(getattr(dataset, "blocks", None)) else None
+
+
 def describe_case(dataset: Any, index: int) -> str:
     """Name item `index` without loading it: its `name` if it has one, and its files.
 

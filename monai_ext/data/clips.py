@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import re
-import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_ext.data.layouts import existing_path
+from monai_ext.data.caching import BoundedCache
 from monai_ext.data.nifti import is_volume, list_volumes, read_grid, read_volume, stem
 from monai_ext.data.pictures import count_frames, list_pictures, read_picture
 from monai_ext.data.survey import count_non_finite
 from monai_ext.errors import DataError, some
-from monai_ext.files import fold, read_text, visible
+from monai_ext.files import existing_path, fold, read_text, visible
 
 CLIP_PRESETS = {"REDS4": ("000", "011", "015", "020")}
 _MAX_DEPTH = 5
@@ -133,43 +131,29 @@ def partners(clips: Sequence[Clip], found: Sequence[Clip], folder: object) -> li
     return [by_name[fold(clip.name)] for clip in clips]
 
 
-def _read_cine(path: Path) -> list[torch.Tensor]:
-    """Frames (1, X, Y), scaled to 0..1 by the whole clip's range."""
+def _read_cine(path: Path) -> torch.Tensor:
+    """(frames, 1, X, Y), scaled to 0..1 by the whole clip's range."""
     array = read_volume(path).array
     if bad := count_non_finite(array):
         raise DataError(f"{path} has {bad:,} NaN or infinite values. Replace them, as np.nan_to_num does.")
     frames = np.moveaxis(array, 3, 1).reshape(-1, 1, *array.shape[1:3]).astype(np.float32)
-    return [torch.from_numpy(np.ascontiguousarray(f)) for f in (frames - frames.min()) / (np.ptp(frames) or 1)]
+    return torch.from_numpy(np.ascontiguousarray((frames - frames.min()) / (np.ptp(frames) or 1)))
 
 
-class FrameCache:
-    """Decoded frames in their own type, up to `megabytes`; the one unused for longest goes first."""
+def _sized(frames: Any) -> tuple[Any, int]:
+    return frames, frames.nbytes
 
-    def __init__(self, megabytes: float) -> None:
-        self.megabytes, self.bytes = megabytes, 0
-        self._frames: OrderedDict[tuple[Path, int], torch.Tensor] = OrderedDict()
-        self._lock = threading.Lock()
 
-    def __reduce__(self) -> Any:
-        return FrameCache, (self.megabytes,)  # a spawned worker starts empty
+class FrameCache(BoundedCache):
+    """Decoded frames in their own type. A NIfTI file can only be read whole, and is one entry."""
 
     def frame(self, clip: Clip, number: int) -> torch.Tensor:
         """(channels, rows, columns). Do not change it."""
-        file, number = clip.frames[number], number + clip.start
-        with self._lock:
-            if (clip.path, number) in self._frames:
-                self._frames.move_to_end((clip.path, number))
-                return self._frames[clip.path, number]
         if clip.is_folder:
-            decoded = {number: read_picture(clip.path / file)}
-        elif is_volume(clip.path):
-            decoded = dict(enumerate(_read_cine(clip.path)))
-        else:
-            decoded = {number: read_picture(clip.path, number)}
-        with self._lock:
-            for place, frame in decoded.items():
-                if self._frames.setdefault((clip.path, place), frame) is frame:
-                    self.bytes += frame.nbytes
-            while self.bytes > self.megabytes * 2**20:
-                self.bytes -= self._frames.popitem(last=False)[1].nbytes
-        return decoded[number]
+            return self.get(
+                (clip.path, clip.frames[number]), lambda: _sized(read_picture(clip.path / clip.frames[number]))
+            )
+        number += clip.start
+        if is_volume(clip.path):
+            return self.get(clip.path, lambda: _sized(_read_cine(clip.path)))[number]
+        return self.get((clip.path, number), lambda: _sized(read_picture(clip.path, number)))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from monai_ext import settings
 from monai_ext.data.nifti import is_volume, list_volumes, stem
 from monai_ext.errors import DataError, SettingError, some
-from monai_ext.files import PathLike, fold, locate, read_json, visible
+from monai_ext.files import PathLike, existing_path, fold, locate, read_json, visible
 from monai_ext.labels import LabelTable
 
 _CHANNEL = re.compile(r"(.+)_(\d{4})$")
@@ -192,16 +192,6 @@ def _follow_list(layout: Layout, listed: list[tuple[str, list[str], str, bool]],
             ]
         else:
             layout.cases.append(Case(name, tuple(images), label))
-
-
-def existing_path(name: str, value: PathLike | None) -> Path:
-    """Check the path in a setting such as `dataset_dir`."""
-    if settings.literal(value) in (None, ""):
-        raise SettingError(f"{name} is not set. Add --{name} PATH to the command.")
-    path = Path(str(value)).expanduser()
-    if not path.exists():
-        raise DataError(f"{name} is {path}, which does not exist. Check the path.")
-    return path
 
 
 def read_layout(folder: PathLike | None, labels: Any = None) -> Layout:

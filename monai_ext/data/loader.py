@@ -13,7 +13,7 @@ from monai.data import list_data_collate
 from torch.utils.data import DataLoader, IterableDataset
 
 from monai_ext import settings
-from monai_ext.data.cases import describe_case
+from monai_ext.data.cases import blocks_of, describe_case
 from monai_ext.data.fetch import BatchFetcher, signals_held, start_worker
 from monai_ext.data.sampler import Order, Share, StreamOrder
 from monai_ext.errors import DataError, SettingError
@@ -81,7 +81,9 @@ class KeyedLoader:
         self.persistent_workers = persistent_workers
         self.worker_init_fn = worker_init_fn
         self.loader_kwargs = loader_kwargs
-        self.order: Order = StreamOrder(len(dataset), self.batch_size, self.seed, settings.flag("shuffle", shuffle))
+        self.order: Order = StreamOrder(
+            len(dataset), self.batch_size, self.seed, settings.flag("shuffle", shuffle), blocks_of(dataset)
+        )
         self.step = 0
         self._world: World | None = None
         self._stream: Iterator[Any] | None = None

@@ -1,4 +1,4 @@
-"""PNG, JPEG and TIFF pictures as tensors (channels, rows, columns), at their own bit depth."""
+"""Pictures, in files or in memory, as tensors (channels, rows, columns), at their own bit depth."""
 
 from __future__ import annotations
 
@@ -10,18 +10,34 @@ import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image, ImageOps
 
 from monai_ext.errors import DataError
-from monai_ext.files import PathLike, atomic_write, visible
+from monai_ext.files import PathLike, atomic_write, read_at, visible
 
-PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
-_FORMATS = ("PNG", "JPEG", "TIFF", "BMP")
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
+_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF")
+_ORIENTATION_KEYS = {"exif", "xmp", "Raw profile type exif", "XML:com.adobe.xmp"}
+_MAX_FILE_BYTES = 2**31
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+
+
+class Encoded(NamedTuple):
+    """The bytes of a picture file, and what messages call them."""
+
+    data: bytes
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Source = PathLike | Encoded
 
 
 def is_picture(path: PathLike) -> bool:
@@ -33,11 +49,12 @@ def list_pictures(folder: Path) -> list[Path]:
 
 
 @contextlib.contextmanager
-def _opened(path: PathLike, frame: int = 0) -> Iterator[Any]:
+def opened(path: Source, frame: int = 0) -> Iterator[Any]:
+    """The picture in Pillow. Whatever goes wrong while it is open is said to be the picture's fault."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Pillow still refuses twice that size
-            with Image.open(path, formats=_FORMATS) as image:
+            with Image.open(io.BytesIO(path.data) if isinstance(path, Encoded) else path, formats=_FORMATS) as image:
                 image.seek(frame)
                 yield image
     except Image.DecompressionBombError as error:
@@ -46,14 +63,14 @@ def _opened(path: PathLike, frame: int = 0) -> Iterator[Any]:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds
         reason = getattr(error, "strerror", None) or (
-            "it is no PNG, JPEG, TIFF or BMP" if isinstance(error, Image.UnidentifiedImageError) else error
+            "it is no PNG, JPEG, TIFF, BMP or WebP" if isinstance(error, Image.UnidentifiedImageError) else error
         )
         raise DataError(f"{path} cannot be read: {reason}. Copy or export it again.") from error
 
 
 def count_frames(path: PathLike) -> int:
     """The pages of a TIFF; 1 for any other picture."""
-    with _opened(path) as image:
+    with opened(path) as image:
         return image.n_frames if image.format == "TIFF" else 1
 
 
@@ -61,33 +78,71 @@ def _raw_mode(tile: Any) -> str:
     return tile.args if isinstance(tile.args, str) else str(tile.args[0])
 
 
+def upright(image: Any) -> Any:
+    """Load the picture, and turn it as its EXIF data says. Looking for that data costs as much as a small JPEG."""
+    image.load()
+    return ImageOps.exif_transpose(image) if image.format == "TIFF" or _ORIENTATION_KEYS & image.info.keys() else image
+
+
 def _decode(image: Any) -> np.ndarray:
-    image = ImageOps.exif_transpose(image)
+    """(channels, rows, columns)."""
+    image = upright(image)
     if image.mode.startswith("I;16"):
-        return np.asarray(image).astype(np.uint16)
+        return np.asarray(image).astype(np.uint16)[None]
     if image.mode in ("I", "F"):
-        return np.asarray(image).astype(np.float32)
-    return np.array(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"))
+        return np.asarray(image).astype(np.float32)[None]
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if image.mode != mode:
+        image.info.pop("transparency", None)
+        image = image.convert(mode)
+    planes = bytearray().join([image.tobytes("raw", band) for band in mode])  # faster than NumPy's transposing
+    return np.frombuffer(planes, np.uint8).reshape(len(mode), image.height, image.width)
 
 
-def read_picture(path: PathLike, frame: int = 0) -> torch.Tensor:
+def read_picture(path: Source, frame: int = 0) -> torch.Tensor:
     """Read a gray or RGB picture as uint8, uint16 or float32, turned as its EXIF data says. Alpha is dropped.
 
     Raises:
         DataError: naming the file, when it is damaged or has more than Pillow's limit of about 179 million pixels.
     """
-    with _opened(path, frame) as image:
+    with opened(path, frame) as image:
         deep_colour = image.mode in ("RGB", "RGBA") and bool(image.tile) and _raw_mode(image.tile[0])[-4:-1] == ";16"
         if deep_colour and not _raw_mode(image.tile[0]).startswith("RGB"):
             raise DataError(f"{path} is 16-bit gray with alpha, or has separate planes. Save it as plain gray or RGB.")
         array = _decode(image)
     if deep_colour:  # Pillow keeps only the high bytes; told the opposite byte order, it keeps the low ones
-        with _opened(path, frame) as image:
+        with opened(path, frame) as image:
             for number, tile in enumerate(image.tile):
                 mode = _raw_mode(tile)[:-1] + _OTHER_BYTE[_raw_mode(tile)[-1]]
                 image.tile[number] = tile._replace(args=mode if isinstance(tile.args, str) else (mode, *tile.args[1:]))
             array = array.astype(np.uint16) * 256 + _decode(image)
-    return torch.from_numpy(np.ascontiguousarray(np.atleast_3d(array).transpose(2, 0, 1)))
+    return torch.from_numpy(array)
+
+
+def file_bytes(source: Source) -> bytes:
+    return source.data if isinstance(source, Encoded) else read_at(source, 0, _MAX_FILE_BYTES)
+
+
+def read_cut_jpeg(source: Source) -> torch.Tensor | None:
+    """A JPEG that ends early, with the rest gray; None for anything else. Pillow's switch for this is global."""
+    with contextlib.suppress(DataError):
+        if (data := file_bytes(source)).startswith(b"\xff\xd8"):
+            return read_picture(Encoded(data + b"\xff\xd9", str(source)))
+    return None
+
+
+def to_rgb8(picture: torch.Tensor) -> torch.Tensor:
+    """Three channels of uint8. 16 bits are scaled, not clipped; floats are taken to be in 0..1."""
+    if picture.dtype != torch.uint8:
+        picture = to_unit(picture).nan_to_num_().clamp_(0, 1).mul_(255).round_().to(torch.uint8)
+    return picture if len(picture) == 3 else picture.repeat(3, 1, 1)
+
+
+def resized(picture: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    """Resize (channels, rows, columns) of uint8 or floats, bilinearly and with antialiasing."""
+    if list(picture.shape[1:]) == list(size):
+        return picture
+    return F.interpolate(picture[None], list(size), mode="bilinear", antialias=True)[0].contiguous()
 
 
 def _deep_colour_png(pixels: np.ndarray) -> bytes:

@@ -41,14 +41,39 @@ def block(count: int, rank: int, size: int) -> range:
 
 
 class StreamOrder:
-    """An endless stream of passes over the data, cut into full global batches, which may span two passes."""
+    """An endless stream of passes over the data, cut into full global batches, which may span two passes.
 
-    def __init__(self, length: int, batch_size: int, seed: int, shuffle: bool) -> None:
+    `blocks` is each item's block and each block's share of a cache. If they do not all fit, a pass takes the blocks in
+    a random order, and shuffles together as many as do.
+    """
+
+    def __init__(
+        self,
+        length: int,
+        batch_size: int,
+        seed: int,
+        shuffle: bool,
+        blocks: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> None:
+        self.blocks = blocks if blocks is not None and blocks[1].sum() > 1 else None
         self.length, self.batch_size, self.seed, self.shuffle = length, batch_size, seed, shuffle
         self._passes: dict[int, np.ndarray] = {}
 
     def __len__(self) -> int:
         return -(-self.length // self.batch_size)
+
+    def _shuffled(self, rng: np.random.RandomState) -> np.ndarray:
+        order = rng.permutation(self.length)
+        if self.blocks is None:
+            return order
+        block_of, shares = self.blocks
+        turns, turn, filled = np.zeros(len(shares), np.int64), 0, 0.0
+        for number in rng.permutation(len(shares)):
+            turn, filled = (
+                (turn + 1, shares[number]) if filled + shares[number] > 1 else (turn, filled + shares[number])
+            )
+            turns[number] = turn
+        return order[np.argsort(turns[block_of[order]], kind="stable")]
 
     def _index(self, position: int) -> int:
         number, place = divmod(position, self.length)
@@ -58,7 +83,7 @@ class StreamOrder:
             self._passes = {n: order for n, order in self._passes.items() if abs(n - number) == 1}
             # Unlike Generator, RandomState promises the same numbers in every NumPy release.
             key = divmod(derive_seed(self.seed, "order", number), 2**32)
-            self._passes[number] = np.random.RandomState(key).permutation(self.length)
+            self._passes[number] = self._shuffled(np.random.RandomState(key))
         return int(self._passes[number][place])
 
     def share(self, step: int, rank: int, size: int) -> Share:

@@ -15,10 +15,10 @@ from monai.transforms import Randomizable
 
 from monai_ext import settings
 from monai_ext.data.clips import Clip, FrameCache, find_clips, held_out_names, partners
-from monai_ext.data.layouts import existing_path
+from monai_ext.data.geometry import crop_start
 from monai_ext.data.pictures import to_unit
 from monai_ext.errors import DataError, SettingError, some
-from monai_ext.files import PathLike
+from monai_ext.files import PathLike, existing_path
 
 PADDINGS = ("replicate", "reflection", "new_info", "circle")
 
@@ -183,7 +183,7 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
                 f"{clip.path} has frames of {tuple(target.shape[1:])}. Lower crop_size from {self.crop_size}."
             )
         side, ratio = self.crop_size // self._ratio, self._ratio
-        top, left = (int(self.R.randint(whole - side + 1)) for whole in frames[0].shape[1:])
+        top, left = crop_start(self.R, frames[0].shape[1:], [side, side]).tolist()
         cropped = [frame[:, top : top + side, left : left + side] for frame in frames]
         return cropped, target[:, top * ratio : (top + side) * ratio, left * ratio : (left + side) * ratio]
 

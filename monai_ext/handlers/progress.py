@@ -15,15 +15,16 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from monai_ext.handlers.reading import latest_loss, scalar_metrics
 
-_SHOWN_SCORES = 6
+_SHOWN_SCORES, _FEW_SCORES = 6, 8
 
 logger = logging.getLogger(__name__)
 
 
 def describe_scores(evaluator: Any) -> str:
-    """The key metric and the first few scores that belong to it."""
+    """The key metric and the first few other scores; of many, only those that belong to it."""
     scores, key = scalar_metrics(evaluator), evaluator.state.key_metric_name or ""
-    shown = sorted((name for name in scores if key in name), key=lambda name: name != key)[:_SHOWN_SCORES]
+    names = [name for name in scores if (key in name or len(scores) <= _FEW_SCORES) and name != "crop_border"]
+    shown = sorted(names, key=lambda name: name != key)[:_SHOWN_SCORES]
     return ", ".join(f"{name} {scores[name]:.4f}" for name in shown)
 
 

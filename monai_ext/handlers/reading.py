@@ -21,7 +21,8 @@ def latest_loss(engine: Any) -> float:
 
 def scalar_metrics(engine: Any) -> dict[str, float]:
     """The engine's metrics that are single numbers."""
-    return {name: float(value) for name, value in engine.state.metrics.items() if isinstance(value, numbers.Real)}
+    metrics = engine.state.metrics.items()
+    return {name: float(v) for name, v in metrics if isinstance(v, numbers.Real) and not isinstance(v, bool)}
 
 
 def has_new_best(engine: Any) -> bool:

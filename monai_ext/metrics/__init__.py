@@ -1,19 +1,27 @@
 """Scores as plain functions, each with an Ignite metric over it."""
 
 from monai_ext.metrics.base import CaseMetric
+from monai_ext.metrics.detection import DetectionScores, roc_auc
 from monai_ext.metrics.fidelity import FidelityScores, psnr, ssim
 from monai_ext.metrics.overlap import label_confusion, label_dice, label_scores
 from monai_ext.metrics.segmentation import LabelScores
 from monai_ext.metrics.surface import surface_scores
+from monai_ext.metrics.verification import PairSet, VerificationScores, tar_at_far, verification_accuracy
 
 __all__ = [
     "CaseMetric",
+    "DetectionScores",
     "FidelityScores",
     "LabelScores",
+    "PairSet",
+    "VerificationScores",
     "label_confusion",
     "label_dice",
     "label_scores",
     "psnr",
+    "roc_auc",
     "ssim",
     "surface_scores",
+    "tar_at_far",
+    "verification_accuracy",
 ]

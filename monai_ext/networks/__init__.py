@@ -1,7 +1,17 @@
 """Networks that MONAI lacks."""
 
+from monai_ext.networks.detector import PatchDetector
+from monai_ext.networks.embedder import CosineEmbedder
 from monai_ext.networks.flow import estimate_flow, warp
 from monai_ext.networks.fusion import FrameFusion
 from monai_ext.networks.upscaler import AfterInterpolation, ResidualUpscaler
 
-__all__ = ["AfterInterpolation", "FrameFusion", "ResidualUpscaler", "estimate_flow", "warp"]
+__all__ = [
+    "AfterInterpolation",
+    "CosineEmbedder",
+    "FrameFusion",
+    "PatchDetector",
+    "ResidualUpscaler",
+    "estimate_flow",
+    "warp",
+]

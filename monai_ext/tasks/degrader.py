@@ -102,12 +102,16 @@ class Degrader:
         return degraded.as_subclass(torch.Tensor).reshape(*clean.shape[:-axes], *degraded.shape[-axes:])
 
     def batch(self, data: Mapping[str, Any], seeds: Sequence[int] | None = None) -> dict[str, Any]:
-        """Degrade `image`, by its `spacing` in mm if it has one. Without a `label`, the clean image becomes that."""
+        """Degrade `image`, by its `spacing` in mm if it has one. Without a `label`, the clean image becomes that.
+
+        If the batch has a `gain`, both are then multiplied by it.
+        """
         clean: Any = data["image"]
         result: Any = {"image": self._prepare(clean, data.get("spacing"))}
         result = result if self.chain is None else self.chain.batch(result, seeds)
         target = result["target"].view_as(clean) if self.kind == "real-esrgan" else clean  # which may be sharpened
-        return {"label": target, **data, "image": self._finish(result["image"], clean)}
+        gain = data.get("gain", 1)
+        return {"label": target * gain, **data, "image": self._finish(result["image"], clean) * gain}
 
     def fixed(self, clean: torch.Tensor, key: Sequence[Any], frame: int = 0, spacing: Any = None) -> torch.Tensor:
         """Degrade one image, always alike for the same `key`, and by at least one effect. Noise differs by `frame`."""

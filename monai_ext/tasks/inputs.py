@@ -9,9 +9,10 @@ from typing import Any
 
 from monai_ext.data.check import list_problems
 from monai_ext.data.layouts import Case, Problem
+from monai_ext.data.pictures import PICTURE_SUFFIXES, Source, is_picture, list_pictures, read_picture
 from monai_ext.data.work import map_shared
 from monai_ext.errors import DataError
-from monai_ext.files import fold, locate, visible
+from monai_ext.files import fold, locate, safe_name, visible
 from monai_ext.tasks.run import Run
 
 _MAX_DEPTH = 4
@@ -100,3 +101,51 @@ class CheckedInputs(Sequence[dict[str, Any]]):
                 f"{len(self.problems)} input(s) got no prediction; the other {len(self)} did:\n"
                 f"{list_problems(self.problems)}\nMend them, or accept this with --skip_bad_cases true."
             )
+
+
+def picture_files(run: Run, root: Path, folders: Sequence[Path] = ()) -> tuple[list[str], Callable[[int], Source]]:
+    """For `PictureInputs`: the pictures at any depth under `root`, or only under these `folders` of it."""
+    paths = [
+        path
+        for folder in folders or [root]
+        for path in find_files(folder, list_pictures, everywhere=True, without=run.written_folders())
+    ]
+    if not paths:
+        raise DataError(f"{root} holds no pictures ({', '.join(PICTURE_SUFFIXES)}). Give the folder with them.")
+    run.protect_inputs(paths)
+    return [path.relative_to(root).as_posix() if root.is_dir() else path.name for path in paths], paths.__getitem__
+
+
+class PictureInputs(CheckedInputs):
+    """Pictures from files, tables or packs. Each has its own `name`, and a `stem` for its output that no other has.
+
+    Args:
+        run: the bundle's run.
+        names: of the pictures.
+        source: gives a picture, not yet decoded, by its number.
+    """
+
+    def __init__(self, run: Run, names: Sequence[str], source: Callable[[int], Source]) -> None:
+        stems = self.stems(names)
+        self._names, self._source, self._numbers = names, source, {stem: n for n, stem in enumerate(stems)}
+        super().__init__(run, [Case(stem, (Path(stem),)) for stem in stems])
+
+    @staticmethod
+    def stems(names: Sequence[str]) -> list[str]:
+        paths = [Path(name.replace("\\", "/")) for name in names]
+        cases = [Case(safe_name(path.stem if is_picture(path) else path.name)[:200] or "_", (path,)) for path in paths]
+        return [safe_name(case.name) for case in with_unique_names(cases)]
+
+    def decode(self, source: Source) -> Any:
+        return read_picture(source)
+
+    def check(self, case: Case) -> None:
+        self.decode(self._source(self._numbers[case.name]))
+
+    def named(self, index: int) -> tuple[Source, dict[str, str]]:
+        """A picture, not yet decoded, and the entries of its item that name it."""
+        stem = self.cases[index].name
+        return self._source(self._numbers[stem]), {"name": self._names[self._numbers[stem]], "stem": stem}
+
+    def record(self, index: int) -> dict[str, Any]:
+        return {"name": self._names[self._numbers[self.cases[index].name]]}

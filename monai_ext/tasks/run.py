@@ -37,6 +37,10 @@ _OPTIONAL: dict[str, Callable[[str, Any], Any]] = {
     "fold": _count,
     "time_limit": check.duration,
 }
+_FIXED = (
+    *("ema_decay", "degradation", "frame_steps", "reverse", "y_channel", "crop_border", "stage", "flip", "jitter"),
+    *("head", "margin", "logit_scale", "channel_order"),
+)
 
 logger = logging.getLogger(__name__)
 
@@ -160,10 +164,7 @@ class Run:
 
     def identity(self, plan: StoredPlan, validation: Any) -> dict[str, Any]:
         """What a resumed run must not change, beyond what the trainer itself watches."""
-        fixed = {
-            name: self.settings.get(name)
-            for name in ("ema_decay", "degradation", "frame_steps", "reverse", "y_channel", "crop_border")
-        }
+        fixed = {name: self.settings.get(name) for name in _FIXED if name in self.settings}
         return {**fixed, **plan.identity(), "validation set": fingerprint(validation)}
 
     def close(self) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 
 from monai_ext import settings
 from monai_ext.data.check import list_problems
-from monai_ext.data.layouts import Problem, existing_path
+from monai_ext.data.layouts import Problem
 from monai_ext.data.splits import Split, choose_split, recall_split
 from monai_ext.errors import DataError
-from monai_ext.files import PathLike, fold
+from monai_ext.files import PathLike, existing_path, fold
 from monai_ext.tasks.inputs import first_folder
 from monai_ext.tasks.run import Run
 

@@ -41,7 +41,7 @@ TINY = {
     "detection": Tiny(
         partial(drawings.write_marked_slides, count=20, side=32), {}, ("auc", "f1", "iou", "overall"), 21
     ),
-    "embedding": Tiny(partial(drawings.write_signs, classes=10, each=5, side=16), {}, ("accuracy", "tar"), 2),
+    "embedding": Tiny(partial(drawings.write_signs, classes=10, each=5, side=16), {}, ("accuracy", "tar"), 52),
 }
 
 

@@ -16,20 +16,27 @@ from monai_ext.data.survey import file_stamp, shows_air
 from monai_ext.errors import DataError
 from monai_ext.files import read_json, write_json
 
-_VERSION = 1
+_VERSION = 2
+_SAMPLED_VALUES = 2**16
+
+
+def _range(values: np.ndarray) -> list[float]:
+    low, high = min(0.0, float(values.min())), float(values.max())
+    sample = values.ravel()[:: values.size // _SAMPLED_VALUES | 1].astype(np.float64) - low
+    level = float(sample @ sample / sample.sum()) if sample.any() else high - low
+    return [low, high - low or 1.0, 2 * level or 1.0]
 
 
 def value_range(values: np.ndarray) -> list[list[float]]:
-    """The low end and the span of each channel.
+    """For each channel its low end, its span, and a robust span. An 8-bit picture has 0, 255 and 255.
 
-    An 8-bit picture has 0..255. Other data fills no known range, so it has its own, stretched to include 0: one for a
-    picture, and one for each channel of a volume.
+    Other data fills no known range, so it has its own, stretched to include 0: one for a picture, and one for each
+    channel of a volume. The robust span is twice the mean value, weighted by value. Unlike the highest value, that
+    hardly changes with blur, noise, a bright vessel or an empty background.
     """
-    if values.ndim == 3 and values.dtype == np.uint8:
-        return [[0.0, 255.0]] * len(values)
-    parts = [values] if values.ndim == 3 else values
-    ends = [(min(0.0, float(part.min())), float(part.max())) for part in parts]
-    return [[low, high - low or 1.0] for low, high in ends] * (len(values) // len(ends))
+    if values.ndim == 3:
+        return [[0.0, 255.0, 255.0] if values.dtype == np.uint8 else _range(values)] * len(values)
+    return [_range(channel) for channel in values]
 
 
 def oriented(image: Image) -> np.ndarray:
@@ -55,7 +62,7 @@ def _decode(path: Path) -> tuple[Facts, np.ndarray]:
     spacing = [1.0, 1.0] if image.grid is None else ras_extent(image.grid)[1]
     digest = hashlib.sha256(values)
     digest.update(repr((values.shape, values.dtype.str, np.round(spacing, 5).tolist())).encode())
-    has_air = shows_air(float(np.quantile(values.ravel()[:: values.size // 2**16 | 1], 0.01)))
+    has_air = shows_air(float(np.quantile(values.ravel()[:: values.size // _SAMPLED_VALUES | 1], 0.01)))
     facts = Facts(list(values.shape), values.dtype.name, spacing, value_range(values), has_air, digest.hexdigest()[:24])
     return facts, values
 

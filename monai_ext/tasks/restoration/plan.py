@@ -80,7 +80,10 @@ class Plan(StoredPlan):
         """The setting; else a side at which a tile's features take a few hundred MB."""
         return settings.literal(given) or (384 if len(self.scale) == 2 else 96)
 
-    def window(self, own_range: list[list[float]]) -> torch.Tensor:
-        """(2, channels, 1, ...): the value that the network sees as 0, and the difference that it sees as 1."""
-        ends = [[_AIR, HU_PER_UNIT]] * len(own_range) if self.hounsfield else own_range
+    def window(self, own_range: list[list[float]], robust: bool) -> torch.Tensor:
+        """(2, channels, 1, ...): the value that counts as 0, and the difference that counts as 1.
+
+        The network sees an image in its `robust` window. A `Degrader` sees it in the other, which holds all values.
+        """
+        ends = [[_AIR, HU_PER_UNIT] if self.hounsfield else [low, spans[robust]] for low, *spans in own_range]
         return torch.tensor(ends).T.reshape(2, -1, *[1] * len(self.scale))

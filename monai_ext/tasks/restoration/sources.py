@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from monai.transforms import Randomizable
 
+from monai_ext.data.geometry import crop_start
 from monai_ext.data.images import list_images, name_of, read_image
-from monai_ext.data.layouts import Case, existing_path
+from monai_ext.data.layouts import Case
 from monai_ext.data.nifti import MAX_VOXELS
 from monai_ext.data.pictures import to_type
 from monai_ext.errors import DataError
-from monai_ext.files import PathLike
+from monai_ext.files import PathLike, existing_path
 from monai_ext.tasks.degrader import interpolated
 from monai_ext.tasks.inputs import CheckedInputs, find_files, first_folder
 from monai_ext.tasks.restoration.cache import oriented, value_range
@@ -38,7 +39,7 @@ def _filled(values: np.ndarray, sides: Any) -> np.ndarray:
 
 
 def _as_input(plan: Plan, values: np.ndarray) -> dict[str, Any]:
-    window = plan.window(value_range(values))
+    window = plan.window(value_range(values), robust=True)
     return {"image": _scaled(values, window), "window": window, "dtype": values.dtype.name}
 
 
@@ -62,7 +63,7 @@ class TrainingPatches(Randomizable, _Pairs):
     """A random, flipped patch of each case at each access.
 
     Of paired data an item has the input as `image` and the target as `label`. Otherwise `image` is clean, with its
-    `spacing`, for a `Degrader`.
+    `spacing` and `gain`, for a `Degrader`.
     """
 
     def patches_per_epoch(self) -> int:
@@ -73,12 +74,13 @@ class TrainingPatches(Randomizable, _Pairs):
         source, ratio = (clean, 1) if low is None else (low, np.array(plan.scale))
         count, *sides = source.facts.shape
         size = np.floor_divide(plan.patch_size, ratio)
-        start = self.R.randint(np.maximum(0, sides - size) + 1)
+        start = crop_start(self.R, sides, size)
         end = np.minimum(start + size, sides)
         channels = [self.R.randint(count)] * plan.channels if count != plan.channels else list(range(count))
         flips = [1 + axis for axis in range(len(sides)) if self.R.rand() < 0.5]
         transpose = len(sides) == 2 and len({*plan.patch_size}) == len({*plan.scale}) == 1 and self.R.rand() < 0.5
-        window, item = plan.window(source.facts.range)[:, channels], {"name": name}
+        whole, robust = (plan.window(source.facts.range, robust)[:, channels] for robust in (False, True))
+        window, item = whole if low is None else robust, {"name": name, "gain": whole[1] / robust[1]}
         for key, image, factor in (("image", source, 1), ("label", clean, ratio))[: 1 + (low is not None)]:
             block = image.values()[(slice(None), *map(slice, start * factor, end * factor))][channels]
             patch = _scaled(_filled(block, size * factor), window).flip(flips)
@@ -99,7 +101,7 @@ class ValidationPairs(_Pairs):
     def _degraded(self, pair: Pair, clean: np.ndarray) -> np.ndarray:
         """As a file of the same type would hold it."""
         assert self.degrader is not None
-        window, scale = self.plan.window(pair.clean.facts.range), self.plan.scale
+        window, scale = self.plan.window(pair.clean.facts.range, robust=False), self.plan.scale
         whole = _scaled(_filled(clean, -(np.negative(clean.shape[1:]) // scale) * scale), window)
         degraded = self.degrader.fixed(whole, (self.seed, pair.name), spacing=pair.clean.facts.spacing)
         return to_type((degraded * window[1] + window[0]).numpy(), clean.dtype)
@@ -110,7 +112,7 @@ class ValidationPairs(_Pairs):
         low = self._degraded(pair, clean) if pair.low is None else np.array(pair.low.values())
         shared = (slice(None), *map(slice, np.minimum(clean.shape[1:], np.multiply(low.shape[1:], scale))))
         baseline = to_type(interpolated(torch.from_numpy(low.astype(np.float32)), scale).numpy(), low.dtype)
-        own = torch.tensor(pair.clean.facts.range).T.reshape(2, -1, *[1] * len(scale))
+        own = torch.tensor(pair.clean.facts.range).T[:2].reshape(2, -1, *[1] * len(scale))
         return {
             **_as_input(self.plan, low),
             "label": _scaled(clean[shared], own),

@@ -10,11 +10,10 @@ import torch
 
 from monai_ext import settings
 from monai_ext.data.clips import Clip, find_clips
-from monai_ext.data.layouts import existing_path
 from monai_ext.data.pictures import as_saved
 from monai_ext.data.windows import FrameWindows
 from monai_ext.errors import some
-from monai_ext.files import PathLike
+from monai_ext.files import PathLike, existing_path
 from monai_ext.tasks.degrader import interpolated
 from monai_ext.tasks.inputs import first_folder
 from monai_ext.tasks.run import Run

@@ -1,0 +1,34 @@
+"""A cache with a bound in bytes."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+
+class BoundedCache:
+    """Holds values up to `megabytes`; the one unused for longest goes first. A spawned worker's copy starts empty."""
+
+    def __init__(self, megabytes: float) -> None:
+        self.megabytes, self.bytes = megabytes, 0
+        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.megabytes,)
+
+    def get(self, key: Hashable, make: Callable[[], tuple[Any, int]]) -> Any:
+        """The value under `key`. If there is none, `make` gives it with its size in bytes."""
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+                return self._entries[key][0]
+        entry = make()
+        with self._lock:
+            if self._entries.setdefault(key, entry) is entry:
+                self.bytes += entry[1]
+            while self.bytes > self.megabytes * 2**20:
+                self.bytes -= self._entries.popitem(last=False)[1][1]
+        return entry[0]

@@ -1,0 +1,117 @@
+"""A folder of pictures for each identity."""
+
+from __future__ import annotations
+
+import array
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from monai_ext import settings
+from monai_ext.data.identities import IdentityPictures, JoinedIdentities
+from monai_ext.data.pictures import PICTURE_SUFFIXES
+from monai_ext.data.recordio import RecordIOImages, find_pack
+from monai_ext.errors import DataError
+from monai_ext.files import PathLike, existing_path, is_hidden
+
+_MAX_DEPTH = 6
+
+
+def _walk(folder: str, parts: tuple[str, ...], without: set[str]) -> Iterator[tuple[tuple[str, ...], list[str]]]:
+    """Each folder's path from the root, and its pictures, in order as text. `os.scandir` keeps millions quick."""
+    try:
+        with os.scandir(folder) as listing:
+            entries = sorted(
+                (unicodedata.normalize("NFC", entry.name), entry.name, entry.is_dir())
+                for entry in listing
+                if not is_hidden(entry.name)
+            )
+    except OSError as error:
+        raise DataError(f"Cannot list {folder}: {error.strerror}. Check the path.") from error
+    yield parts, [name for _, name, is_dir in entries if not is_dir and name.lower().endswith(PICTURE_SUFFIXES)]
+    for _, name, is_dir in entries if len(parts) < _MAX_DEPTH else ():
+        if is_dir and os.path.abspath(inner := os.path.join(folder, name)) not in without:
+            yield from _walk(inner, (*parts, name), without)
+
+
+def as_paths(name: str, roots: Any) -> list[Path]:
+    """The existing paths in a setting that takes one or several."""
+    listed = roots if isinstance(roots, list | tuple) else [roots]
+    return [existing_path(name, root) for root in listed or [None]]
+
+
+class ClassFolders(IdentityPictures):
+    """`root/<class>/<picture>`. Classes are numbered in order as text, as torchvision does: 0, 1, 10, 2.
+
+    Args:
+        roots: one or several. The classes of each follow those of the one before, even where their names are alike.
+        depth: the level of the folders that are classes, with all that is below them; 1 for `patient/study/picture`.
+            By default every folder that has pictures is a class, as for `alphabet/character/picture`.
+        without: folders to pass over.
+        options: see `SignedPictures`.
+
+    Attributes:
+        classes: their names.
+    """
+
+    def __init__(
+        self,
+        roots: PathLike | Sequence[PathLike],
+        depth: int | None = None,
+        without: Sequence[PathLike] = (),
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        depth = None if settings.literal(depth) is None else settings.integer("depth", depth)
+        self.classes: list[str] = []
+        self._folders: list[tuple[Path, str]] = []
+        # One buffer for all names: a list of millions would be copied into every worker, bit by bit.
+        self._names, self._ends, counts, labels = bytearray(), array.array("q", [0]), [], []
+        for root in as_paths("root", roots):
+            first = len(self.classes)
+            if root.is_file():
+                raise DataError(f"{root} is a file, not a folder of class folders. For packs, use open_identities.")
+            for parts, pictures in _walk(str(root), (), set(map(os.path.abspath, without))):
+                if not pictures or not parts:  # loose pictures have no class
+                    continue
+                if len(self.classes) == first or self.classes[-1] != "/".join(parts[:depth]):
+                    self.classes.append("/".join(parts[:depth]))
+                self._folders.append((root, "/".join(parts)))
+                counts.append(len(pictures))
+                labels.append(len(self.classes) - 1)
+                for name in pictures:
+                    self._names += os.fsencode(name)
+                    self._ends.append(len(self._names))
+            if len(self.classes) == first:
+                raise DataError(f"{root} has no folders with pictures. Give each identity a folder of its own there.")
+        self._folder_of = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+        self.labels, self.num_classes = np.array(labels, np.int32)[self._folder_of], len(self.classes)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def name(self, index: int) -> str:
+        file = os.fsdecode(bytes(self._names[self._ends[index] : self._ends[index + 1]]))
+        return f"{self._folders[self._folder_of[index]][1]}/{file}"
+
+    def entry(self, index: int) -> tuple[Path, int]:
+        return self._folders[self._folder_of[index]][0] / self.name(index), int(self.labels[index])
+
+    def class_name(self, label: int) -> str:
+        return self.classes[label]
+
+    def contents(self) -> list[Any]:
+        return [self._names, self.labels]
+
+
+def open_identities(
+    paths: PathLike | Sequence[PathLike], depth: int | None = None, without: Sequence[PathLike] = (), **options: Any
+) -> JoinedIdentities:
+    """Join any mix of packs, folders with a pack, and roots of class folders. See `ClassFolders` for the arguments."""
+    packs = [(path, find_pack(path)) for path in as_paths("dataset_dir", paths)]
+    parts = [ClassFolders(path, depth, without) if pack is None else RecordIOImages(pack) for path, pack in packs]
+    return JoinedIdentities(parts, **options)

@@ -1,0 +1,39 @@
+"""ArcFace and CosFace."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from monai_ext import settings
+
+MARGINS = {"arcface": 0.5, "cosface": 0.35}
+
+
+class MarginLoss(nn.Module):
+    """Cross-entropy over cosines (batch, classes), in which the true class must win by a margin.
+
+    Args:
+        head: "arcface" adds the margin to the true class's angle; "cosface" takes it from its cosine.
+        margin: by default the published 0.5 and 0.35.
+        scale: the cosines are multiplied by this.
+    """
+
+    def __init__(self, head: str = "arcface", margin: float | None = None, scale: float = 64.0) -> None:
+        super().__init__()
+        self.head, margin = settings.choice("head", head, MARGINS), settings.literal(margin)
+        self.margin = MARGINS[self.head] if margin is None else settings.number("margin", margin, 0, 1.5)
+        self.scale = settings.positive("logit_scale", scale)
+
+    def forward(self, cosines: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        cosines, labels, margin = cosines.float(), labels.view(-1, 1).long(), self.margin
+        true = cosines.gather(1, labels)
+        lowered = true - margin
+        if self.head == "arcface":
+            turned = true * math.cos(margin) - (1 - true.square()).clamp(min=1e-7).sqrt() * math.sin(margin)
+            # Past half a turn the cosine would rise again, and reward moving away from the class.
+            lowered = torch.where(true > -math.cos(margin), turned, true + math.cos(margin) - 1)
+        return F.cross_entropy(self.scale * cosines.scatter(1, labels, lowered), labels[:, 0])

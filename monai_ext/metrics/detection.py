@@ -1,0 +1,97 @@
+"""Scores for finding something in a picture: whether it is there, and where."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.stats import rankdata
+
+from monai_ext.errors import DataError
+from monai_ext.metrics.base import CaseMetric, column, mean_of_known, pred_and_label
+from monai_ext.metrics.overlap import plain_tensor
+
+
+def roc_auc(scores: Any, labels: Any) -> float:
+    """The chance that a positive scores above a negative, with ties as half; NaN without both kinds."""
+    positive = np.asarray(labels) > 0
+    count, others = int(positive.sum()), int((~positive).sum())
+    return (
+        float((rankdata(scores)[positive].sum() - count * (count + 1) / 2) / (count * others))
+        if count * others
+        else math.nan
+    )
+
+
+def roc_curve(scores: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The false and true positive rates at every threshold."""
+    scores, positive = np.asarray(scores), np.asarray(labels) > 0
+    thresholds = np.append(np.inf, np.unique(scores)[::-1])
+    false, true = (
+        1 - np.sort(side).searchsorted(thresholds) / max(1, len(side)) for side in (scores[~positive], scores[positive])
+    )
+    return false, true
+
+
+def _ratio(above: Any, below: Any) -> Any:
+    with np.errstate(invalid="ignore"):
+        return np.divide(above, below)
+
+
+def _overlap(hit: Any, extra: Any, missed: Any, clear: Any) -> dict[str, Any]:
+    ious = np.array([_ratio(right, right + extra + missed) for right in (hit, clear)])
+    return {"f1": _ratio(2 * hit, 2 * hit + extra + missed), "iou": mean_of_known(ious)}
+
+
+class DetectionScores(CaseMetric):
+    """Loupe's scores, and the false alarms that they leave out.
+
+    `auc` is that of the image scores. `f1` and `iou` pool the pixels of all pictures whose true mask is not empty;
+    `iou` is the mean of the background's and the foreground's. `overall` is the mean of those three that exist.
+    Of the negatives, `false_positive_rate` is the share that score above one half, `false_positive_masks` the share
+    with any marked pixel, and `false_positive_pixels` the share of their pixels that are marked.
+
+    Args:
+        output_transform: picks `pred` and the true masks from the engine's output. A `pred` is (2, rows, columns): the
+            chances of each pixel and, at every pixel, of the image. A batch's `positive` may state the true labels.
+    """
+
+    headline = "overall"
+
+    def __init__(self, output_transform: Callable[[Any], Any] = pred_and_label) -> None:
+        super().__init__(output_transform)
+
+    def measure(self, pred: Any, label: Any, batch: Any) -> torch.Tensor:
+        rows, stated = [], column(batch, "positive")
+        for number, (ours, theirs) in enumerate(zip(pred, label, strict=True)):
+            ours, truth = plain_tensor(ours).cpu(), plain_tensor(theirs)[0].cpu() > 0
+            if ours.shape != (2, *truth.shape):
+                raise DataError(
+                    f"pred must be (2, ...) of the mask's size {tuple(truth.shape)}, got {tuple(ours.shape)}."
+                )
+            marked = ours[0] > 0.5
+            hit, found, true = (int(x.count_nonzero()) for x in (marked & truth, marked, truth))
+            positive = true > 0 if stated is None else bool(stated[number])
+            rows.append(
+                [positive, float(ours[1].max()), hit, found - hit, true - hit, truth.numel() - found - true + hit]
+            )
+        return torch.tensor(rows, dtype=torch.float64)
+
+    def case_scores(self, records: np.ndarray) -> dict[str, np.ndarray]:
+        label, score, hit, extra, missed, clear = records.T
+        overlap = {k: np.where(hit + missed > 0, v, np.nan) for k, v in _overlap(hit, extra, missed, clear).items()}
+        return {"label": label, "score": score, **overlap, "true_pixels": hit + missed, "marked_pixels": hit + extra}
+
+    def summarize(self, names: list[str], records: np.ndarray) -> dict[str, Any]:
+        masked, negatives = records[records[:, 2] + records[:, 4] > 0], records[records[:, 0] == 0]
+        scores = {"auc": roc_auc(records[:, 1], records[:, 0]), **_overlap(*masked[:, 2:].sum(axis=0))}
+        scores |= {
+            "overall": mean_of_known(np.array(list(scores.values()))),
+            "false_positive_rate": _ratio((negatives[:, 1] > 0.5).sum(), len(negatives)),
+            "false_positive_masks": _ratio((negatives[:, 3] > 0).sum(), len(negatives)),
+            "false_positive_pixels": _ratio(negatives[:, 3].sum(), negatives[:, 2:].sum()),
+        }
+        return {name: float(value) for name, value in scores.items()}

@@ -1,0 +1,58 @@
+"""An image score and a mask from one network."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from monai_ext import settings
+
+PARTS = ("backbone", "mask_head", "classifier")
+_RARE = -3.0  # the logit that the heads start at: most pixels and patches show nothing
+
+
+def _head(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    last = nn.Conv2d(hidden, outputs, 1)
+    nn.init.constant_(last.get_parameter("bias"), _RARE)
+    return nn.Sequential(nn.Conv2d(inputs, hidden, 3, padding=1), nn.LeakyReLU(), last)
+
+
+class PatchDetector(nn.Module):
+    """Puts a mask head and a patch classifier on a `backbone` that turns a picture into `features` of the same size.
+
+    The result is one tensor (batch, 3, rows, columns) of logits, so that every wrapper and exporter takes it: the mask;
+    each patch's marked share, repeated over its pixels; and the image's score, repeated over all. That score is the
+    strongest patch's evidence, so a network that was trained on crops can judge whole pictures.
+
+    Args:
+        backbone: such as MONAI's `UNet`.
+        features: its output channels.
+        patch_size: the side of a patch, which must divide the picture's.
+    """
+
+    def __init__(self, backbone: nn.Module, features: int, patch_size: int = 16) -> None:
+        super().__init__()
+        self.backbone, self.patch_size = backbone, settings.integer("patch_size", patch_size)
+        self.mask_head, self.classifier = _head(features, features, 1), _head(2 * features, 32, 2)
+        self.frozen: tuple[str, ...] = ()
+
+    def freeze(self, parts: tuple[str, ...]) -> PatchDetector:
+        """Fix the weights and running statistics of these `PARTS`, and free the others."""
+        self.frozen = tuple(settings.choice("A part", part, PARTS) for part in parts)
+        for part in PARTS:
+            self.get_submodule(part).requires_grad_(part not in self.frozen)
+        return self.train(self.training)
+
+    def train(self, mode: bool = True) -> PatchDetector:
+        super().train(mode)
+        for part in self.frozen:
+            self.get_submodule(part).eval()
+        return self
+
+    def forward(self, pictures: torch.Tensor) -> torch.Tensor:
+        features, side = self.backbone(pictures), self.patch_size
+        patches = self.classifier(torch.cat([F.avg_pool2d(features, side), F.max_pool2d(features, side)], 1))
+        mask = self.mask_head(features)
+        shares = F.interpolate(patches[:, :1], scale_factor=float(side))
+        return torch.cat([mask, shares, patches[:, 1:].amax((2, 3), keepdim=True).expand_as(mask)], 1)

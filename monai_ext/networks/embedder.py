@@ -1,0 +1,26 @@
+"""Embeddings that are trained by classifying identities."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class CosineEmbedder(nn.Module):
+    """In evaluation mode, the embedding that `backbone` gives; in training, its cosine to each class's direction.
+
+    Args:
+        backbone: turns pictures into (batch, `size`).
+        size: of an embedding.
+        num_classes: the identities in the training data.
+    """
+
+    def __init__(self, backbone: nn.Module, size: int, num_classes: int) -> None:
+        super().__init__()
+        self.backbone, self.norm = backbone, nn.BatchNorm1d(size, affine=False)
+        self.directions = nn.Parameter(torch.randn(num_classes, size) / size**0.5)
+
+    def forward(self, pictures: torch.Tensor) -> torch.Tensor:
+        embeddings = self.norm(self.backbone(pictures))
+        return F.linear(F.normalize(embeddings), F.normalize(self.directions)) if self.training else embeddings

@@ -1,0 +1,79 @@
+"""The detection plan."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from monai_ext import settings
+from monai_ext.data.pictures import resized, to_unit
+from monai_ext.errors import SettingError
+from monai_ext.networks import PatchDetector
+from monai_ext.tasks.networks import build_network
+from monai_ext.tasks.plans import StoredPlan, channel_names
+
+FEATURES = 8
+UNET = {"channels": [16, 32, 64, 96], "strides": [2, 2, 2], "num_res_units": 2, "norm": "batch", "act": "leakyrelu"}
+
+
+@dataclass
+class Plan(StoredPlan):
+    """How pictures are resized, and which backbone reads them.
+
+    Attributes:
+        image_size: rows and columns; every picture is resized to these, whatever its shape.
+        crop_size: of the training crops, at that size.
+        patch_size: the side of the patches that get soft labels.
+        network_name: a class in `monai.networks.nets` that keeps its input's size, built with `network_args`.
+        train_cases: `<split>:<name>` of the rows that this run or an earlier stage trained on with their masks.
+        validation_cases: likewise, of those that it was validated on.
+    """
+
+    task: ClassVar[str] = "detection"
+    network_advice: ClassVar[str] = "Make image_size and crop_size multiples of the backbone's total stride."
+
+    image_size: list[int]
+    crop_size: list[int]
+    patch_size: int
+    network_name: str
+    network_args: dict[str, Any]
+    train_cases: list[str] = field(default_factory=list)
+    validation_cases: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.patch_size = settings.integer("patch_size", self.patch_size)
+        self.image_size, self.crop_size = (
+            [settings.integer(name, side) for side in settings.per_axis(name, getattr(self, name), 2)]
+            for name in ("image_size", "crop_size")
+        )
+        if any(side % self.patch_size for side in self.image_size + self.crop_size):
+            raise SettingError(
+                f"image_size {self.image_size} and crop_size {self.crop_size} must be multiples of patch_size "
+                f"{self.patch_size}."
+            )
+        if any(crop > side for crop, side in zip(self.crop_size, self.image_size, strict=True)):
+            raise SettingError(f"crop_size {self.crop_size} is larger than image_size {self.image_size}. Lower it.")
+
+    @classmethod
+    def example(cls) -> Plan:
+        return cls([384, 384], [128, 128], 16, "UNet", UNET)
+
+    def network_io(self) -> dict[str, tuple[list[str], list[int]]]:
+        return {"inputs": (channel_names(3), self.image_size), "outputs": (["mask", "patch", "image"], self.image_size)}
+
+    def build_network(self) -> nn.Module:
+        features = self.network_args.get("out_channels", FEATURES)
+        derived = {"spatial_dims": 2, "in_channels": 3, "out_channels": features}
+        return PatchDetector(build_network(self.network_name, self.network_args, derived), features, self.patch_size)
+
+    def fit(self, picture: torch.Tensor) -> torch.Tensor:
+        """Resize a picture as it was read. It keeps its channels, and its type if that is uint8."""
+        return resized(picture if picture.dtype == torch.uint8 else to_unit(picture), self.image_size)
+
+    @staticmethod
+    def normalize(picture: torch.Tensor) -> torch.Tensor:
+        """What `fit` gives, as RGB in -1..1."""
+        return to_unit(picture.expand(3, -1, -1)).mul_(2).sub_(1)

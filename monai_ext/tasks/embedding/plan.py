@@ -1,0 +1,82 @@
+"""The embedding plan."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from monai_ext import settings
+from monai_ext.data.pictures import resized
+from monai_ext.networks import CosineEmbedder
+from monai_ext.tasks.networks import build_network
+from monai_ext.tasks.plans import StoredPlan, channel_names
+
+_WIDTHS = (32, 64, 128, 256, 512)
+_LAST_SIDE = 7  # of the feature map that is flattened into the embedding
+
+
+def regressor_args(image_size: list[int]) -> dict[str, Any]:
+    """Arguments for MONAI's `Regressor`, a residual network that keeps the layout of its last features."""
+    levels = min(len(_WIDTHS), max(2, math.ceil(math.log2(max(image_size) / _LAST_SIDE))))
+    return {"channels": list(_WIDTHS[:levels]), "strides": [2] * levels, "norm": "batch", "bias": False}
+
+
+@dataclass
+class Plan(StoredPlan):
+    """How pictures are resized, and which backbone embeds them.
+
+    Attributes:
+        image_size: rows and columns; every picture is resized to these, whatever its shape.
+        embedding_size: numbers per picture.
+        num_classes: the identities that were trained on.
+        mirror: add the embedding of each picture's mirror image to its own.
+        network_name: a class in `monai.networks.nets` that gives one vector, built with `network_args`.
+        validation_cases: for each identity that was held out, the name of its first picture.
+    """
+
+    task: ClassVar[str] = "embedding"
+
+    image_size: list[int]
+    embedding_size: int
+    num_classes: int
+    mirror: bool
+    network_name: str
+    network_args: dict[str, Any]
+    validation_cases: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.image_size = [
+            settings.integer("image_size", s) for s in settings.per_axis("image_size", self.image_size, 2)
+        ]
+        self.embedding_size = settings.integer("embedding_size", self.embedding_size, 2)
+        self.num_classes, self.mirror = (
+            settings.integer("num_classes", self.num_classes),
+            settings.flag("mirror", self.mirror),
+        )
+
+    @classmethod
+    def example(cls) -> Plan:
+        return cls([112, 112], 128, 2, False, "Regressor", regressor_args([112, 112]))
+
+    def network_io(self) -> dict[str, tuple[list[str], list[int]]]:
+        return {"inputs": (channel_names(3), self.image_size), "outputs": (["embedding"] * self.embedding_size, [])}
+
+    def build_network(self) -> nn.Module:
+        size = self.embedding_size
+        derived = {
+            **dict.fromkeys(("in_channels", "n_input_channels"), 3),
+            **dict.fromkeys(("out_channels", "num_classes", "classes"), size),
+            **{"spatial_dims": 2, "in_shape": [3, *self.image_size], "out_shape": [size], "img_size": self.image_size},
+        }
+        return CosineEmbedder(build_network(self.network_name, self.network_args, derived), size, self.num_classes)
+
+    def logit_scale(self, given: float | None) -> float:
+        """The setting; else one that grows with the number of identities, and reaches the published 64 at 100,000."""
+        return settings.literal(given) or min(64.0, max(16.0, 16 * math.log10(self.num_classes) - 16))
+
+    def fit(self, picture: torch.Tensor) -> torch.Tensor:
+        return resized(picture, self.image_size)

@@ -1,0 +1,44 @@
+"""Deriving an embedding plan from the training pictures."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from monai_ext import settings
+from monai_ext.tasks.embedding.data import Identities
+from monai_ext.tasks.embedding.plan import Plan, regressor_args
+
+_LONGEST_SIDE = 112
+_SAMPLED_PICTURES = 32
+
+
+def make_plan(identities: Identities, flip: bool = False, **chosen: Any) -> Plan:
+    """Derive what is not `chosen` from the training pictures; a resumed or evaluated run has it in its saved plan.
+
+    Args:
+        identities: the data set.
+        flip: whether training mirrors pictures, and so whether `mirror` is on by default.
+        chosen: `image_size`, `embedding_size`, `mirror`, `network_name` and `network_args`, each perhaps None.
+    """
+    saved, train = identities.saved_plan, identities.train
+    given = Plan.fill_in(saved, chosen)
+    if identities.run.mode != "train" and saved is not None:
+        return dataclasses.replace(saved, mirror=given["mirror"]).announced()
+    if (size := given["image_size"]) is None:
+        sampled = train[:: len(train) // _SAMPLED_PICTURES + 1]
+        median = np.median([identities.pictures[int(index)]["image"].shape[1:] for index in sampled], axis=0)
+        size = np.ceil(median * min(1, _LONGEST_SIDE / median.max())).tolist()
+    size = [settings.integer("image_size", side) for side in settings.per_axis("image_size", size, 2)]
+    name = given["network_name"] or "Regressor"
+    return Plan(
+        image_size=size,
+        embedding_size=128 if given["embedding_size"] is None else given["embedding_size"],
+        num_classes=int(identities.classes.max()) + 1,
+        mirror=flip if given["mirror"] is None else given["mirror"],
+        network_name=name,
+        network_args={**(regressor_args(size) if name == "Regressor" else {}), **(given["network_args"] or {})},
+        validation_cases=identities.held_out,
+    ).announced()
