@@ -6,7 +6,12 @@ import pytest
 from monai_ext import transforms
 from tests.support.processes import ROOT, launch
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("bundles/*/docs/*.md"))]
+PAGES = [
+    *ROOT.glob("[CR]*.md"),
+    ROOT / "bundles" / "common.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("bundles/*/docs/*.md")),
+]
 EXAMPLES = {page.name: code for page in PAGES if (code := re.findall(r"```python\n(.*?)```", page.read_text(), re.S))}
 
 

@@ -5,9 +5,11 @@ from tests.support.processes import ROOT
 
 PACKAGE = ROOT / "monai_ext"
 PARTS = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
+TASKS = {path.parent.name for path in PACKAGE.glob("tasks/*/__init__.py")}
+NEVER = {"torchvision", "mxnet", "bcolz", "datasets", "lightning", "pyarrow", "blosc"}  # the extras load by `require`
 MAY_IMPORT = {
     "transforms": {"degradation"},
-    "handlers": {"metrics"},
+    "handlers": {"metrics", "reports"},
     "engines": {"data"},
     "tasks": PARTS - {"cli"},
     "cli": PARTS,
@@ -27,6 +29,10 @@ def test_imports_run_one_way():
         part, modules = path.relative_to(PACKAGE).parts[0], list(imports(path))
         used = {module[1] for module in modules if module[0] == "monai_ext"} & PARTS
         assert used <= {part, *MAY_IMPORT.get(part, ())}, path
+        if part == "tasks":
+            others = {module[2] for module in modules if module[:2] == ["monai_ext", "tasks"]} & TASKS
+            assert others <= {path.parent.name}, path
+        assert not {module[0] for module in modules} & NEVER, path
         assert part != "degradation" or all(module[0] != "monai" for module in modules), path
 
 

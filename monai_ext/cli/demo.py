@@ -44,5 +44,5 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"$ python {shlex.join(command)}", flush=True)
         if code := subprocess.call([sys.executable, "-W", "ignore:parsing config_file", *command]):
             return code
-    print(f"Done: see models/, eval/ and predictions/ in {output}.")
+    print(f"Done: open {output / 'report.html'}. Beside it are models/, eval/ and predictions/.")
     return 0

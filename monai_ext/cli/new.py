@@ -27,6 +27,9 @@ def run(arguments: argparse.Namespace) -> int:
         for part in ("configs", "docs"):
             shutil.copytree(source / part, folder / part)
         shutil.copy(source / "LICENSE", folder)
+        shutil.copy(BUNDLES / "common.md", folder / "docs")
+        manual = folder / "docs" / "README.md"
+        manual.write_bytes(manual.read_bytes().replace(b"(../../common.md)", b"(common.md)"))
     print(f"Train with:\n  python -m monai.bundle run --config_file {target / 'configs' / 'train.json'} ", end="")
     print("--dataset_dir DATA --output_dir OUTPUT")
     return 0

@@ -65,4 +65,4 @@ class BcolzArray:
     def blank_rows(self) -> int:
         """How many rows at the end of the last chunk are all 0, as a writer that never flushed leaves them."""
         last = self._chunk((len(self) - 1) // self.chunk_rows)
-        return len(last) - len(np.trim_zeros(last.any(axis=(1, 2, 3)), "b"))
+        return len(last) - max((number + 1 for number, row in enumerate(last) if row.any()), default=0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
+import time
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
@@ -48,6 +49,7 @@ class KeyedLoader:
 
     Attributes:
         step: the number of batches handed out so far, which is all of the loader's state. Set it to seek.
+        waited: the seconds that it took to get the latest batch.
     """
 
     def __init__(
@@ -84,7 +86,7 @@ class KeyedLoader:
         self.order: Order = StreamOrder(
             len(dataset), self.batch_size, self.seed, settings.flag("shuffle", shuffle), blocks_of(dataset)
         )
-        self.step = 0
+        self.step, self.waited = 0, 0.0
         self._world: World | None = None
         self._stream: Iterator[Any] | None = None
         self._stream_step = 0
@@ -149,9 +151,11 @@ class KeyedLoader:
             return
         end = (self.step // len(self) + 1) * len(self)
         while self.step < end:
+            start = time.perf_counter()
             if self._stream is None or self._stream_step != self.step:
                 self._stream = self._open(end)
             batch = self._checked(next(self._stream))
+            self.waited = time.perf_counter() - start
             self._stream_step = self.step = self.step + 1
             if self.step == end and not self.persistent_workers:
                 self.close()

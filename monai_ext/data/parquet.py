@@ -35,7 +35,7 @@ class _Shard:
                     f"{path} has no column {columns[role]!r}; it has {', '.join(table.schema_arrow.names)}. Set "
                     f"{role}_column{', to null if there are no masks' * (role == 'mask')}."
                 )
-            self.columns = {
+            self.columns: dict[str, PictureColumn] = {
                 r: PictureColumn(path, table, str(found[r]), cache) for r in ("image", "mask") if r in found
             }
             count, image = len(self.columns["image"].present), str(found["image"])
@@ -49,8 +49,9 @@ class _Shard:
             name = found.get("name") or next((known[n] for n in _NAME_COLUMNS if known.get(n, image) != image), None)
             is_struct = require("pyarrow", "Reading parquet").types.is_struct(table.schema_arrow.field(image).type)
             leaf = name or (f"{image}.path" if is_struct else None)
-            self.names = leaf and table.read([leaf]).flatten().column(0).cast("large_string").combine_chunks()
+            self.names: Any = None
             if leaf:
+                self.names = table.read([leaf]).flatten().column(0).cast("large_string").combine_chunks()
                 self.names.validate(full=True)
         if {len(self.has_mask), len(self.labels), len(self.names) if leaf else count} != {count}:
             raise DataError(f"{path} has columns of different lengths. Fetch it again.")

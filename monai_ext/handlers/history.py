@@ -108,3 +108,4 @@ class HistoryHandler:
 
     def _validated(self, evaluator: Any, trainer: Any) -> None:
         self._record("validation", trainer, scalar_metrics(evaluator))
+        self._flush()

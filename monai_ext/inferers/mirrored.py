@@ -20,7 +20,7 @@ class MirroredInferer(Inferer):
         axes: spatial axes, counted from 0. With none, this is `inferer` itself.
     """
 
-    def __init__(self, inferer: Callable[..., torch.Tensor], axes: Sequence[int] = ()) -> None:
+    def __init__(self, inferer: Callable[..., Any], axes: Sequence[int] = ()) -> None:
         self.inferer = inferer
         dims = sorted({2 + settings.integer("mirror_axes", axis, 0) for axis in axes})
         self._flips = [flip for count in range(len(dims)) for flip in itertools.combinations(dims, count + 1)]

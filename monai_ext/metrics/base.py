@@ -104,6 +104,11 @@ class CaseMetric(Metric):
         scores = self.compute()
         engine.state.metrics.update({**scores, name: scores.get(name, scores[self.headline])})
 
+    def latest(self) -> list[dict[str, float]]:
+        """The scores of each case of this rank's latest batch."""
+        columns = self.case_scores(self._records[-1].cpu().numpy())
+        return [dict(zip(columns, map(float, row), strict=True)) for row in zip(*columns.values(), strict=True)]
+
     def scores_of(self, cases: slice) -> dict[str, Any]:
         """The result for only some of the cases of the latest `compute`."""
         names, records = self._pooled

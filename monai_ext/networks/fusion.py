@@ -9,13 +9,16 @@ from monai_ext import settings
 from monai_ext.networks.flow import estimate_flow, warp
 from monai_ext.networks.upscaler import DetailDecoder, enlarge
 
+_COMPARED = 16  # channels for each frame: two weights, and features
+_GAIN = 4  # brings pictures in 0..1 to about unit deviation, at which layers learn fastest
+
 
 class FrameFusion(nn.Module):
     """Turns frames (batch, frames, channels, rows, columns) in 0..1 into one enlarged frame.
 
-    Each frame is warped onto the target by optical flow, and encoded together with the target and with the fraction of
-    a pixel that it moved. A learned weight for each pixel and frame then mixes the frames, so that one that is occluded
-    or badly aligned drops out. The weights are the same for any number of frames.
+    Each frame is warped onto the target by optical flow, and compared with it. From that comes a weight for each pixel
+    and frame, by which one that is occluded or badly aligned drops out. The weights mix the frames, and also features
+    that know by which fraction of a pixel each frame moved. The network is the same for any number of frames.
 
     Args:
         in_channels: of each frame.
@@ -44,24 +47,29 @@ class FrameFusion(nn.Module):
             settings.flag("first_is_target", first_is_target),
             settings.integer("features", features),
         )
-        self.encoder = nn.Sequential(
-            nn.Conv2d(2 * in_channels + 2, features, 3, padding=1),
+        self.compare = nn.Sequential(
+            nn.Conv2d(2 * in_channels + 2, _COMPARED, 3, padding=1),
             nn.ReLU(),
-            nn.Conv2d(features, features, 3, padding=1),
+            nn.Conv2d(_COMPARED, _COMPARED, 3, padding=1),
         )
-        self.trust = nn.Conv2d(features, 1, 1)
-        self.own = nn.Conv2d(in_channels, features, 3, padding=1)
+        self.fuse = nn.Conv2d(3 * in_channels + _COMPARED - 2, features, 3, padding=1)
         self.decoder = DetailDecoder(features, blocks, in_channels, self.scale)
 
     def forward(self, frames: torch.Tensor) -> torch.Tensor:
         batch, count = frames.shape[0], frames.shape[1]
+        frames = _GAIN * (frames - 0.5)
         target = frames[:, 0 if self.first_is_target else count // 2]
         others, targets = frames.flatten(0, 1), target[:, None].expand_as(frames).flatten(0, 1)
         flow = others.new_zeros([batch * count, 2, frames.shape[3], frames.shape[4]])
         if self.flow_levels > 0 and count > 1:
-            flow = estimate_flow(targets, others, self.flow_levels)
+            flow = estimate_flow(targets / _GAIN, others / _GAIN, self.flow_levels)
             others = warp(others.float(), flow, "bicubic")
-        encoded = self.encoder(torch.cat([others - 0.5, others - targets, torch.sin(2 * torch.pi * flow) / 8], 1))
-        weights = self.trust(encoded).unflatten(0, [batch, count]).softmax(1)
-        fused = (weights * encoded.unflatten(0, [batch, count])).sum(1)
-        return enlarge(target, self.scale) + self.decoder(fused + self.own(target - 0.5))
+        evidence = torch.cat([targets, 2 * (others - targets), torch.sin(2 * torch.pi * flow) / 4], 1)
+        compared = self.compare(evidence.contiguous(memory_format=torch.channels_last)).unflatten(0, [batch, count])
+        weights, others = compared[:, :, :2].softmax(1), others.unflatten(0, [batch, count])
+        mixed = (weights[:, :, :1] * others).sum(1)
+        more = (weights[:, :, 1:] * torch.cat([others, compared[:, :, 2:]], 2)).sum(1)
+        detail = self.decoder(
+            self.fuse(torch.cat([target, mixed, more], 1).contiguous(memory_format=torch.channels_last))
+        )
+        return (enlarge(mixed, self.scale) + detail) / _GAIN + 0.5

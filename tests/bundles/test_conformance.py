@@ -27,7 +27,7 @@ def test_the_network_matches_the_metadata_before_any_training(bundle, tmp_path):
 
 
 def test_every_setting_is_documented(bundle):
-    manual = (BUNDLES / bundle / "docs" / "README.md").read_text()
+    manual = (BUNDLES / bundle / "docs" / "README.md").read_text() + (BUNDLES / "common.md").read_text()
     for path in (BUNDLES / bundle / "configs").glob("*.json"):
         config = json.loads(path.read_text())
         for name in config.get("runtime#settings") or config.get("runtime", {}).get("settings", {}):
@@ -62,12 +62,16 @@ def test_evaluation_and_inference_do_not_depend_on_the_ranks(bundle, tmp_path):
     state = torch.load(tmp_path / "run" / "models" / "model.pt", weights_only=True)
     assert all(isinstance(value, torch.Tensor) and not key.startswith("module.") for key, value in state.items())
     assert json.loads((tmp_path / "run" / "run.json").read_text())["settings"]["batch_size"] == 4
+    report = bundles.Report(tmp_path / "run")
+    assert {"The worst cases", "waiting for data", "learning_rate", f"{trained[tiny.scores[0]]:.4g}"} <= {*report.texts}
+    assert "Training loss" in report.pictures and len(report.pictures) >= 5
     for size in (1, 2):
         bundles.run(bundle, "evaluate", data, tmp_path / f"e{size}", size=size, model_dir=model_dir).ok()
         bundles.run(bundle, "inference", data, tmp_path / f"i{size}", size=size, model_dir=model_dir).ok()
         assert all(bundles.scores(tmp_path / f"e{size}")[key] == pytest.approx(trained[key]) for key in tiny.scores)
     cases = [list(csv.DictReader((tmp_path / f"e{size}" / "eval" / "cases.csv").open())) for size in (1, 2)]
     assert cases[0] == cases[1] and len({row["case"] for row in cases[0]}) == len(cases[0])
+    assert bundles.Report(tmp_path / "e1").pictures == bundles.Report(tmp_path / "e2").pictures
     assert predictions(tmp_path / "i1") == predictions(tmp_path / "i2")
     assert len(predictions(tmp_path / "i1")) == tiny.predictions
     assert "Train first" in bundles.run(bundle, "inference", data, tmp_path / "untrained").log

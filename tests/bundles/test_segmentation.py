@@ -215,9 +215,42 @@ def test_weights_are_never_used_without_their_plan(trained, tmp_path):
     assert outcome.codes == [1] and "--model_dir" in outcome.log and not (tmp_path / "predictions").exists()
 
 
+def test_the_long_preset_and_an_ensemble_of_folds(trained, tmp_path):
+    data, output = trained
+    for fold, size in ((0, 1), (1, 2)):
+        run("long", data, tmp_path / f"fold_{fold}", fold=fold, size=size, patch_size=[24, 24, 16], **QUICK).ok()
+    plan = json.loads((tmp_path / "fold_1" / "models" / "plan.json").read_text())
+    assert plan["mirror_axes"] == [0] and plan["network_args"]["deep_supervision"]
+    run("evaluate", data, tmp_path / "fold_1").ok()
+    assert "An ensemble of 2" in run("ensemble", data, tmp_path, size=2).ok().log
+    assert len(list((tmp_path / "predictions").iterdir())) == 12
+    good, untrained, scan = (
+        str(output / "models"),
+        str(tmp_path / "fold_0" / "models"),
+        data / "images" / "phantom_000.nii",
+    )
+    run("inference", scan, tmp_path / "alone", model_dir=good).ok()
+    run("ensemble", scan, tmp_path / "mixed", model_dirs=[untrained, good, good, good]).ok()
+    alone, mixed = (voxels(tmp_path / name / "predictions" / "phantom_000.nii.gz") for name in ("alone", "mixed"))
+    assert 0.97 < (alone == mixed).mean() < 1 and (mixed == 1).sum() > 0.8 * (alone == 1).sum()
+
+
 def test_a_trained_model_exports(trained, tmp_path):
     models, config = trained[1] / "models", bundles.config_files("segmentation", "inference")
     common = {"meta_file": str(models / "metadata.json"), "config_file": config, "output_dir": str(trained[1])}
     monai.bundle.verify_net_in_out("network_def", device="cpu", **common)
     monai.bundle.ckpt_export("network_def", str(tmp_path / "model.ts"), str(models / "model.pt"), **common)
     assert torch.jit.load(tmp_path / "model.ts")(torch.zeros(1, 1, 8, 8, 8)).shape == (1, 5, 8, 8, 8)
+
+
+def test_names_stay_text_in_the_report(phantoms, tmp_path):
+    name = "<img src=x onerror=alert(1)>$\\frac$&"
+    for path in list(phantoms.glob("*/*.nii")):
+        path.rename(path.with_name(f"=<b>{path.name}"))
+    run(
+        "train", phantoms, tmp_path, labels={**{k: v for k, v in PHANTOM_LABELS.items() if v != 1}, name: 1}, **QUICK
+    ).ok()
+    run("robustness", phantoms, tmp_path, effects="noise").ok()
+    report = bundles.Report(tmp_path)
+    assert report.texts.count(name) >= 2 and any(text.startswith("=<b>phantom") for text in report.texts)
+    assert "Dice against severity" in report.pictures and rows(tmp_path)[0]["case"].startswith("'=<b>")

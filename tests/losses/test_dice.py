@@ -1,5 +1,5 @@
 import torch
-from monai.losses import DiceCELoss
+from monai.losses import DeepSupervisionLoss, DiceCELoss
 
 from monai_ext.losses import PartialDiceCELoss
 
@@ -20,3 +20,8 @@ def test_unannotated_voxels_count_for_nothing():
     torch.testing.assert_close(loss, PartialDiceCELoss()(logits[:, :, :5], target[:, :, :5]))
     assert not logits.grad[:, :, 5:].any()
     assert PartialDiceCELoss()(logits, torch.full_like(target, 3)) == 0
+
+
+def test_deep_supervision_weighs_heads_as_monai_does():
+    heads, target, loss = torch.randn(2, 3, 4, 5, 5), torch.randint(4, (2, 1, 5, 5)), PartialDiceCELoss()
+    torch.testing.assert_close(loss(heads, target), DeepSupervisionLoss(loss)(list(heads.unbind(1)), target) / 1.75)

@@ -1,12 +1,16 @@
 """Calling the bundles as `python -m monai.bundle run` does."""
 
+import base64
 import hashlib
+import io
 import json
 from functools import partial
+from html.parser import HTMLParser
 from typing import Any, NamedTuple
 
 import monai.bundle
 import torch
+from PIL import Image
 
 from monai_ext.data import drawings, phantoms
 from tests.support.processes import ROOT, Job
@@ -47,7 +51,7 @@ TINY = {
 
 def config_files(bundle, mode):
     configs = ROOT / "bundles" / bundle / "configs"
-    names = [mode] if mode in ("train", "inference") else ["train", mode]
+    names = [mode] if mode in ("train", "inference") else ["inference" if mode == "ensemble" else "train", mode]
     return [str(configs / f"{name}.json") for name in names]
 
 
@@ -90,3 +94,22 @@ def snapshot(folder):
         path for path in folder.rglob("*") if path.is_file() and path.name != ".lock" and "cache" not in path.parts
     ]
     return {path: path.read_bytes() for path in files}
+
+
+class Report(HTMLParser):
+    """The texts and pictures of a report.html, which must need no other file."""
+
+    def __init__(self, output):
+        super().__init__()
+        self.texts, self.pictures = [], {}
+        self.feed((output / "report.html").read_text())
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+    def handle_starttag(self, tag, attrs):
+        attrs = dict(attrs)
+        assert tag not in ("script", "link", "a") and not any(name.startswith("on") for name in attrs)
+        if tag == "img":
+            png = base64.b64decode(attrs["src"].removeprefix("data:image/png;base64,"), validate=True)
+            self.pictures[attrs["alt"]] = Image.open(io.BytesIO(png))

@@ -10,6 +10,7 @@ from monai_ext.tasks.segmentation import RandPatchd
 from monai_ext.tasks.segmentation.patches import cut
 from monai_ext.tasks.segmentation.planner import (
     PATCH_VOXELS,
+    choose_mirror_axes,
     choose_normalization,
     choose_patch,
     choose_spacing,
@@ -83,3 +84,18 @@ def test_patches_find_a_tiny_label_and_read_only_their_block():
         patch = transform({"image": Huge(), "label": Huge(), "foreground": np.array([[[3000, 10, 777]]])})
         assert patch["image"].shape == (1, 16, 16, 16) and torch.count_nonzero(patch["image"])
     assert Huge.largest_read < 32**3
+
+
+@pytest.mark.parametrize(
+    ("names", "axes"),
+    [
+        ("liver Anterior", [0]),
+        ("kidney_left", []),
+        ("leftLung", []),
+        ("LV myo", []),
+        ("label_1 label_2", []),
+        ("bright", [0]),
+    ],
+)
+def test_sides_are_never_mirrored_into_each_other(names, axes):
+    assert choose_mirror_axes("auto", ["background", *names.split()]) == axes

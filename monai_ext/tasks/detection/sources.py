@@ -144,7 +144,8 @@ class UnlabelledPictures(PictureInputs):
         usual = next((name for name in ("test", "validation") if name in places), next(iter(places), "train"))
         split = settings.choice("split", split_name(settings.literal(split) or usual), places or ["train"])
         if places and places[split] is None:
-            table = ParquetImages(root, split, **{**(table_options or {}), "mask_column": None, "label_column": None})
+            options: dict[str, Any] = {**(table_options or {}), "mask_column": None, "label_column": None}
+            table = ParquetImages(root, split, **options)
             super().__init__(
                 run, [table.name(i) for i in range(len(table))], functools.partial(table.source, kind="image")
             )

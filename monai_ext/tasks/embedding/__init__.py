@@ -1,6 +1,7 @@
 """The parts of the embedding bundle."""
 
 from monai_ext.tasks.embedding.data import Identities
+from monai_ext.tasks.embedding.examples import PairExamples
 from monai_ext.tasks.embedding.export import EmbeddingInferer, EmbeddingSaver
 from monai_ext.tasks.embedding.plan import Plan
 from monai_ext.tasks.embedding.planner import make_plan
@@ -11,6 +12,7 @@ __all__ = [
     "EmbeddingSaver",
     "Identities",
     "Jitter",
+    "PairExamples",
     "PairedPictures",
     "Plan",
     "TrainingPictures",

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from monai_ext import settings
+from monai_ext.errors import SettingError
 from monai_ext.tasks.embedding.data import Identities
 from monai_ext.tasks.embedding.plan import Plan, regressor_args
 
@@ -27,6 +28,9 @@ def make_plan(identities: Identities, flip: bool = False, **chosen: Any) -> Plan
     given = Plan.fill_in(saved, chosen)
     if identities.run.mode != "train" and saved is not None:
         return dataclasses.replace(saved, mirror=given["mirror"]).announced()
+    run = identities.run
+    if run.batch_size < 2 * run.world.size * len(run.devices):
+        raise SettingError(f"batch_size is {run.batch_size}, and each device needs two pictures or more. Raise it.")
     if (size := given["image_size"]) is None:
         sampled = train[:: len(train) // _SAMPLED_PICTURES + 1]
         median = np.median([identities.pictures[int(index)]["image"].shape[1:] for index in sampled], axis=0)

@@ -60,7 +60,7 @@ def _decode(path: Path) -> tuple[Facts, np.ndarray]:
     image = read_image(path)
     values = np.ascontiguousarray(oriented(image))
     spacing = [1.0, 1.0] if image.grid is None else ras_extent(image.grid)[1]
-    digest = hashlib.sha256(values)
+    digest = hashlib.sha256(values.data)
     digest.update(repr((values.shape, values.dtype.str, np.round(spacing, 5).tolist())).encode())
     has_air = shows_air(float(np.quantile(values.ravel()[:: values.size // _SAMPLED_VALUES | 1], 0.01)))
     facts = Facts(list(values.shape), values.dtype.name, spacing, value_range(values), has_air, digest.hexdigest()[:24])

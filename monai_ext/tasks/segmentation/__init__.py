@@ -2,6 +2,8 @@
 
 from monai_ext.tasks.segmentation.cache import PreprocessedCases
 from monai_ext.tasks.segmentation.data import LabelledScans
+from monai_ext.tasks.segmentation.ensemble import Ensemble, EnsembleScans
+from monai_ext.tasks.segmentation.examples import LabelExamples
 from monai_ext.tasks.segmentation.export import RestoreLabelMapd, SaveLabelMapd
 from monai_ext.tasks.segmentation.inputs import UnlabelledScans
 from monai_ext.tasks.segmentation.patches import RandPatchd
@@ -11,6 +13,9 @@ from monai_ext.tasks.segmentation.robustness import DegradedCases, RobustnessSav
 
 __all__ = [
     "DegradedCases",
+    "Ensemble",
+    "EnsembleScans",
+    "LabelExamples",
     "LabelledScans",
     "Plan",
     "PreprocessedCases",

@@ -57,6 +57,11 @@ def _join(clip: Clip, folder: Path) -> None:
 def join_clips(run: Run, windows: FrameWindows) -> None:
     """Once every rank has saved its frames, turn those of a TIFF or NIfTI clip into one such file again."""
     folder = run.output_dir / "predictions"
+
+    def join() -> None:
+        for clip in (clip for clip in windows.clips if not clip.is_folder):
+            _join(clip, folder / clip.name)
+
     run.world.sum([0])
-    run.world.on_first(lambda: [_join(clip, folder / clip.name) for clip in windows.clips if not clip.is_folder])
+    run.world.on_first(join)
     logger.info("Wrote %d frames of %d clip(s) to %s.", len(windows), len(windows.clips), folder)

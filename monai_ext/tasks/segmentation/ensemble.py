@@ -1,0 +1,83 @@
+"""Several trained models, such as those of five folds, as one."""
+
+from __future__ import annotations
+
+import glob
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.inferers import SlidingWindowInfererAdapt
+from torch import nn
+
+from monai_ext import settings
+from monai_ext.data.geometry import resize
+from monai_ext.data.nifti import read_volume
+from monai_ext.errors import DataError, SettingError
+from monai_ext.files import PathLike
+from monai_ext.inferers import MirroredInferer
+from monai_ext.tasks.run import Run
+from monai_ext.tasks.segmentation.inputs import UnlabelledScans
+from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.weights import load_weights
+
+logger = logging.getLogger(__name__)
+
+
+class Ensemble(nn.Module):
+    """Averages the models' probabilities on the first one's grid. Each prepares the scan by its own plan.
+
+    Args:
+        run: the bundle's run.
+        model_dirs: folders with a plan.json and weights, or a pattern for them. By default `fold_*/models` under the
+            run's `output_dir`.
+        weights: the file's name in each.
+    """
+
+    def __init__(self, run: Run, model_dirs: Any = None, weights: str = "model.pt") -> None:
+        super().__init__()
+        if len(run.devices) > 1:
+            raise SettingError("An ensemble takes one device in each process. Use torchrun for several.")
+        given = settings.literal(model_dirs) or f"{glob.escape(str(run.output_dir))}/fold_*/models"
+        listed = [os.path.expanduser(str(entry)) for entry in (given if isinstance(given, list | tuple) else [given])]
+        folders = [
+            f for entry in listed for f in ([entry] if os.path.exists(entry) else sorted(glob.glob(entry)) or [entry])
+        ]
+        self.plans = [Plan.load(folder) for folder in folders]
+        for folder, plan in zip(folders, self.plans, strict=True):
+            if (plan.labels, plan.channels) != (self.plans[0].labels, self.plans[0].channels):
+                raise DataError(f"{folder} has other labels or channels than {folders[0]}. Leave one of them out.")
+        self.members = nn.ModuleList(
+            load_weights(plan.build_network(), Path(folder) / weights)
+            for folder, plan in zip(folders, self.plans, strict=True)
+        )
+        logger.info("An ensemble of %d: %s.", len(folders), ", ".join(map(str, folders)))
+
+    @staticmethod
+    def prepare_batch(batch: Mapping[str, Any], device: torch.device, *_: Any, **__: Any) -> tuple[Any, ...]:
+        return batch["image"].to(device), None, tuple(batch.get("others", {}).values()), {}
+
+    def forward(self, first: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+        total: Any = 0
+        for plan, network, image in zip(self.plans, self.members, (first, *others), strict=True):
+            windows = SlidingWindowInfererAdapt(plan.patch_size, sw_batch_size=4, overlap=0.5, mode="gaussian")
+            scores = MirroredInferer(windows, plan.mirror_axes)(image.to(first.device), network)
+            total = total + resize(scores[0].float().softmax(0), first.shape[2:]).cpu()
+        return total[None] / len(self.plans)
+
+
+class EnsembleScans(UnlabelledScans):
+    """`UnlabelledScans` whose items also have, as `others`, the scan as each later member prepares it."""
+
+    def __init__(self, run: Run, ensemble: Ensemble, dataset_dir: PathLike | None) -> None:
+        self.others = ensemble.plans[1:]
+        super().__init__(run, ensemble.plans[0], dataset_dir)
+
+    def __getitem__(self, index: Any) -> Any:
+        item, files = super().__getitem__(index), self.cases[index].images
+        volumes = [read_volume(path) for path in files] if self.others else []
+        others = {str(number): plan.preprocess(volumes, files[0]) for number, plan in enumerate(self.others)}
+        return {**item, "others": others} if others else item

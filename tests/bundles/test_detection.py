@@ -1,0 +1,125 @@
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from monai_ext.data import ParquetImages
+from monai_ext.data.drawings import write_marked_slides
+from tests.support import bundles
+from tests.support.formats import FIXTURES, expected
+
+TABLES = FIXTURES / "parquet" / "embedded"
+QUICK = {"max_epochs": 1, "epoch_length": 2, "batch_size": 4, "network_args": {"channels": [8, 8], "strides": [2]}}
+
+
+def run(mode, data, output, **settings):
+    return bundles.run("detection", mode, data, output, **settings)
+
+
+def table(path):
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def changed_parts(before, after):
+    first, second = (torch.load(folder / "models" / "model.pt", weights_only=True) for folder in (before, after))
+    return {key.split(".")[0] for key in first if not torch.equal(first[key], second[key])}
+
+
+def test_it_learns_and_the_scores_are_those_of_the_files(tmp_path):
+    data = write_marked_slides(tmp_path / "data", 40, 40)
+    run("train", data, tmp_path, **{**QUICK, "epoch_length": 150, "batch_size": 8, "learning_rate": 0.02}).ok()
+    run("inference", data, tmp_path).ok()
+    scores, rows = bundles.scores(tmp_path), table(tmp_path / "eval" / "cases.csv")
+    positives = [row["case"] for row in rows if float(row["label"])]
+    ours, theirs = (
+        np.stack([np.array(Image.open(f / n)) > 0 for n in positives])
+        for f in (tmp_path / "predictions", data / "masks")
+    )
+    assert scores["f1"] == pytest.approx(2 * (ours & theirs).sum() / (ours.sum() + theirs.sum()))
+    assert scores["f1"] > 0.7 and scores["auc"] > 0.9
+    saved = {row["name"]: float(row["score"]) for row in table(tmp_path / "predictions" / "scores.csv")}
+    assert all(saved[f"images/{row['case']}"] == pytest.approx(float(row["score"])) for row in rows)
+
+
+def test_the_stages_follow_each_other(tmp_path):
+    picked = next(
+        c for c in expected("parquet/embedded")["train_test_split"] if c["split"] == "validation" and c["seed"] == 42
+    )
+    names, logs = ParquetImages(TABLES, "validation"), {}
+    for stage in ("joint", "cls", "seg", "cls_seg", "test"):
+        held_out = {} if stage == "joint" else {"held_out": picked["test_size"]}
+        logs[stage] = (
+            run(
+                "train",
+                TABLES,
+                tmp_path / stage,
+                stage=stage,
+                tta=stage == "test",
+                size=1 + (stage == "seg"),
+                **held_out,
+                **QUICK,
+            )
+            .ok()
+            .log
+        )
+    assert changed_parts(tmp_path / "joint", tmp_path / "cls") == {"classifier"}
+    assert changed_parts(tmp_path / "cls", tmp_path / "seg") == {"mask_head"}
+    assert changed_parts(tmp_path / "seg", tmp_path / "cls_seg") == {"backbone", "classifier", "mask_head"}
+    assert changed_parts(tmp_path / "cls_seg", tmp_path / "test") == {"mask_head"}
+    assert [row["case"] for row in table(tmp_path / "cls_seg" / "eval" / "cases.csv")] == [
+        *map(names.name, picked["test"])
+    ]
+    assert f"{len(picked['train'])} training" in logs["cls_seg"] and "24 training" in logs["cls"]
+    assert [stage for stage, log in logs.items() if "were trained on" in log] == ["test"]
+    assert (
+        f"{len(picked['train'])} of the 17 rows" in run("evaluate", TABLES, tmp_path / "cls_seg", stage="test").ok().log
+    )
+    assert "leaves stage cls_seg no rows" in run("train", TABLES, tmp_path / "x", stage="cls_seg", held_out=1.0).log
+    outcome = run("train", TABLES, tmp_path / "x", stage="cls_seg", held_out=1.0, train_on_trainset=True, **QUICK).ok()
+    assert "24 training and 17 validation" in outcome.log
+
+
+def test_adaptation_sees_no_true_mask(tmp_path):
+    for split in ("train", "val"):
+        write_marked_slides(tmp_path / "data" / split, 10, 32)
+    run("train", tmp_path / "data", tmp_path / "joint", **QUICK).ok()
+    run("train", tmp_path / "data", tmp_path / "a", stage="test", tta=True, **QUICK).ok()
+    shutil.rmtree(tmp_path / "data" / "val" / "masks")
+    run("train", tmp_path / "data", tmp_path / "b", stage="test", tta=True, **QUICK).ok()
+    assert not changed_parts(tmp_path / "a", tmp_path / "b") and changed_parts(tmp_path / "joint", tmp_path / "a")
+
+
+def test_masks_have_their_inputs_sizes_and_names(tmp_path):
+    run("train", TABLES, tmp_path, label_column="label", **QUICK).ok()
+    run("inference", TABLES, tmp_path).ok()
+    for row in expected("parquet/embedded")["rows"]["test"]:
+        assert list(Image.open(tmp_path / "predictions" / f"{row['path'][5:]}.png").size[::-1]) == row["image"]["hw"]
+    assert "has no label for" in run("evaluate", TABLES, tmp_path, split="test", label_column="label").log
+    raw = shutil.copytree(FIXTURES / "parquet" / "path_only" / "raw", tmp_path / "raw")
+    (raw / "train" / "real" / "03.png").rename(raw / "train" / "real" / "00.png")
+    (raw / "train" / "real" / "04.png").write_text("no picture")
+    outcome = run("inference", raw, tmp_path / "o", model_dir=str(tmp_path / "models"), split="train")
+    assert outcome.codes == [1] and "04.png cannot be read" in outcome.log
+    masks = [row["mask"] for row in table(tmp_path / "o" / "predictions" / "scores.csv")]
+    assert masks == ["00_fake.png", "01.png", "02.png", "00_real.png", "05.png"]
+    assert json.loads((tmp_path / "models" / "plan.json").read_text())["train_cases"][0] == "train:train/train_000"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"stage": "test"}, "tta goes with --stage test"),
+        ({"stage": "test", "tta": True}, "needs a trained model"),
+        ({"mask_column": "null"}, "No training row"),
+        ({"image_size": 50}, "multiples of patch_size"),
+        ({"held_out": 99}, "a count from 1 to 17"),
+    ],
+)
+def test_mistakes_end_in_a_short_message(tmp_path, settings, message):
+    outcome = run("train", TABLES, tmp_path / "out", **settings)
+    assert outcome.codes == [1] and message in outcome.log and "Traceback" not in outcome.log

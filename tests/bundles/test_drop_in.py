@@ -1,0 +1,64 @@
+"""A bundle in the model zoo's manner, changed by exactly the lines that the manual shows."""
+
+import json
+import re
+from functools import partial
+
+import monai.bundle
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from monai_ext.data.phantoms import write_phantoms
+from tests.support import faults
+from tests.support.formats import FIXTURES
+from tests.support.processes import ROOT, launch
+
+
+def documented_changes():
+    changes, path = {}, []
+    for line in re.search(r"```diff\n(.*?)```", (ROOT / "docs" / "drop_in.md").read_text(), re.S)[1].splitlines():
+        if line.endswith("{"):
+            path[line.index('"') // 4 - 1 :] = [line.split('"')[1]]
+        elif line.startswith("+"):
+            changes |= {"#".join([*path, key]): v for key, v in json.loads("{" + line[1:-1] + "}").items()}
+    return changes
+
+
+def train(data, output, changes, fault=None):
+    if fault is not None:
+        fault()
+    config = str(FIXTURES / "zoo_bundle" / "train.json")
+    monai.bundle.run(config_file=config, dataset_dir=str(data), output_dir=str(output), **changes)
+
+
+def results(output):
+    weights = [torch.load(output / name, weights_only=True) for name in ("model.pt", "model_final.pt")]
+    return weights, {path.name: path.read_text() for path in (output / "eval").iterdir()}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_phantoms(tmp_path_factory.mktemp("data"), 11, (16, 16, 12))
+
+
+def test_the_bundle_is_a_stock_one(data, tmp_path):
+    launch(1, train, data, tmp_path, {"epochs": 1}).ok()
+    assert len(documented_changes()) == 5 and "liver_dice_raw.csv" in results(tmp_path)[1]
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_it_scales_logs_once_and_resumes_exactly(data, tmp_path, size):
+    changes = documented_changes()
+    if size == 1:
+        changes["train#trainer#device"] = changes["validate#evaluator#device"] = "$get_device_list([0, 1])"
+    log = launch(size, train, data, tmp_path / "whole", changes).ok().log
+    assert log.count("train_loss:") == 9 and log.count("Metrics -- kidney_dice") == 3
+    events = EventAccumulator(str(tmp_path / "whole" / "logs")).Reload()
+    assert [event.step for event in events.Scalars("train_loss")] == list(range(1, 10))
+    for fault in (partial(faults.kill_at_step, 5, rank=size - 1), partial(faults.kill_in_validation, 3)):
+        assert any(launch(size, train, data, tmp_path / "killed", changes, fault).codes)
+    assert "Resuming from step 6" in launch(size, train, data, tmp_path / "killed", changes).ok().log
+    (weights, files), (expected_weights, expected_files) = results(tmp_path / "killed"), results(tmp_path / "whole")
+    torch.testing.assert_close(weights, expected_weights, rtol=0, atol=0)
+    assert files == expected_files and len(files["kidney_dice_raw.csv"].splitlines()) == 1 + 2

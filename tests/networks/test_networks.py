@@ -1,0 +1,37 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy import ndimage
+
+from monai_ext.networks import FrameFusion, estimate_flow, warp
+from monai_ext.networks.upscaler import DetailDecoder
+from tests.support.pictures import picture
+
+
+def shifted(image, rows, columns):
+    return torch.from_numpy(ndimage.shift(image, (0, rows, columns), mode="nearest"))
+
+
+@pytest.mark.parametrize("shift", [(0.4, -0.3), (-2.5, 1.25), (5.0, 6.0)])
+def test_flow_finds_a_known_shift(shift):
+    target = picture(3, 96, 110)[None]
+    other = shifted(target[0], *shift)[None]
+    flow, middle = estimate_flow(target, other), (..., slice(16, -16), slice(16, -16))
+    assert flow[middle].flatten(2).median(2).values[0].tolist() == pytest.approx(shift[::-1], abs=0.1)
+    assert (warp(other, flow) - shifted(other[0], -shift[0], -shift[1]))[middle].abs().mean() < 0.02
+
+
+def test_fusion_averages_moving_frames_without_smearing_them():
+    torch.manual_seed(0)
+    clean = picture(3, 96, 96)
+    frames = torch.stack([shifted(clean, 2 * step, -step) for step in range(-2, 3)])[None]
+    frames = frames + 0.05 * torch.randn_like(frames)
+    with torch.no_grad():
+        errors = [(FrameFusion(3, 1, flow_levels=n)(frames) - clean)[..., 12:-12, 12:-12].std() for n in (3, 0)]
+    assert errors[0] < 0.03 and errors[1] > 0.05
+
+
+def test_the_sub_pixel_layer_is_torchs():
+    decoder, features = DetailDecoder(4, 0, 3, [2, 2]), torch.randn(2, 4, 5, 6)
+    torch.nn.init.normal_(decoder.last.weight)
+    assert torch.equal(decoder(features), F.pixel_shuffle(decoder.last(features), 2))

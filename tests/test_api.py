@@ -1,0 +1,90 @@
+"""What users' programs and configs rely on. All that `public_api.json` records must keep working.
+
+Adding is free: a name, a trailing or keyword-only argument with a default, a setting, a flag. After that,
+`python -m tests.test_api` records it. Nothing is ever taken out of the file.
+"""
+
+import importlib
+import inspect
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from monai_ext.cli.new import BUNDLES, bundle_names
+from tests.support.processes import ROOT
+
+RECORD = ROOT / "tests" / "fixtures" / "public_api.json"
+PACKAGES = [
+    ".".join(path.parent.relative_to(ROOT).parts)
+    for path in sorted((ROOT / "monai_ext").rglob("__init__.py"))
+    if "__all__" in path.read_text()
+]
+SINGLES = ["monai_ext.runtime.Runtime", "monai_ext.labels.LabelTable", "monai_ext.data.phantoms.write_phantoms"]
+
+
+def parameters(item):
+    """As they are written, without types; a default that is no plain value shows as `...`."""
+    shown = []
+    for p in inspect.signature(item).parameters.values():
+        default = repr(p.default) if isinstance(p.default, str | int | float | tuple | None) else "..."
+        stars = {p.VAR_POSITIONAL: "*", p.VAR_KEYWORD: "**", p.KEYWORD_ONLY: "keyword "}.get(p.kind, "")
+        shown.append(stars + p.name + ("" if p.default is p.empty else f"={default}"))
+    return shown
+
+
+def signatures():
+    names = [f"{package}.{name}" for package in PACKAGES for name in importlib.import_module(package).__all__]
+    found = {}
+    for name in names + SINGLES:
+        module, _, last = name.rpartition(".")
+        item = getattr(importlib.import_module(module), last)
+        is_plain = not callable(item) or (inspect.isclass(item) and issubclass(item, BaseException))
+        found[name] = [] if is_plain else parameters(item)
+    return found
+
+
+def settings():
+    """Each config's ids, at the levels that overrides name, and the defaults of its settings."""
+    found = {}
+    for bundle in bundle_names():
+        for path in sorted((BUNDLES / bundle / "configs").glob("*.json")):
+            config = json.loads(path.read_text())
+            own = config.get("runtime#settings") or config.get("runtime", {}).get("settings", {})
+            ids = [f"{key}={json.dumps(value)}" if key in own else key for key, value in config.items()]
+            ids += [f"{key}#{inner}" for key in ("train", "validate") for inner in config.get(key, ())]
+            found[f"{bundle}/{path.name}"] = ids
+    del found["segmentation/long.json"][:]  # a preset may change what it overrides
+    return {name: ids for name, ids in found.items() if not name.endswith("metadata.json")}
+
+
+def flags():
+    def shown(*words):
+        return subprocess.check_output([sys.executable, "-m", "monai_ext", *words, "--help"], text=True)
+
+    commands = re.findall(r"^    (\w+)  ", shown(), re.M)
+    return {command: sorted(set(re.findall(r"--[\w-]+\w", shown(command)))) for command in commands}
+
+
+PARTS = {part.__name__: part for part in (signatures, settings, flags)}
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_nothing_recorded_is_gone_or_changed_and_nothing_is_unrecorded(part):
+    recorded, present = json.loads(RECORD.read_text())[part], PARTS[part]()
+    for name, entries in recorded.items():
+        assert set(entries) <= set(present[name]), f"{name} breaks its users"
+        if part == "signatures":
+            positional = [entry for entry in entries if not entry.startswith(("keyword ", "*"))]
+            assert present[name][: len(positional)] == positional, f"{name} has moved an argument"
+            assert all("=" in new or "*" in new for new in set(present[name]) - set(entries)), f"{name} needs more"
+    assert recorded == present, "Something was added. Record it with: python -m tests.test_api"
+
+
+if __name__ == "__main__":
+    rows = {name: [f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in part().items()] for name, part in PARTS.items()}
+    RECORD.write_text(
+        "{\n" + ",\n".join(f'"{name}": {{\n' + ",\n".join(lines) + "\n}" for name, lines in rows.items()) + "\n}\n"
+    )
