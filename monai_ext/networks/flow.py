@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
+from monai_ext.networks.upscaler import local_mean
+
 _WINDOW = 11  # pixels of each level that are taken to move together
 _DAMPING = 1e-4  # a squared gradient, in 0..1 per pixel, below which a window counts as flat and does not move
 
@@ -17,24 +19,14 @@ def warp(frames: torch.Tensor, flow: torch.Tensor, mode: str = "bilinear") -> to
     return F.grid_sample(frames, torch.stack([x, y], -1), mode, "border", align_corners=False)
 
 
-def _box(images: torch.Tensor, side: int) -> torch.Tensor:
-    for axis in (2, 3):
-        edges = [side // 2, side // 2, 0, 0] if axis == 3 else [0, 0, side // 2, side // 2]
-        padded, length = F.pad(images, edges, "replicate"), images.shape[axis]
-        images = padded.narrow(axis, 0, length).clone()
-        for offset in range(1, side):
-            images += padded.narrow(axis, offset, length)
-    return images / (side * side)
-
-
 def _refine(target: torch.Tensor, other: torch.Tensor, flow: torch.Tensor) -> torch.Tensor:
     moved = warp(other, flow)
     mean, change = F.pad((target + moved) / 2, [1, 1, 1, 1], "replicate"), target - moved
     dx, dy = (mean[:, :, 1:-1, 2:] - mean[:, :, 1:-1, :-2]) / 2, (mean[:, :, 2:, 1:-1] - mean[:, :, :-2, 1:-1]) / 2
-    sums = _box(torch.cat([dx * dx, dx * dy, dy * dy, dx * change, dy * change], 1), _WINDOW)
+    sums = local_mean(torch.cat([dx * dx, dx * dy, dy * dy, dx * change, dy * change], 1), _WINDOW)
     xx, xy, yy, xt, yt = sums[:, 0] + _DAMPING, sums[:, 1], sums[:, 2] + _DAMPING, sums[:, 3], sums[:, 4]
     step = torch.stack([yy * xt - xy * yt, xx * yt - xy * xt], 1) / (xx * yy - xy * xy)[:, None]
-    return _box(flow + step.clamp(-2, 2), 5)
+    return local_mean(flow + step.clamp(-2, 2), 5)
 
 
 def estimate_flow(target: torch.Tensor, other: torch.Tensor, levels: int = 3) -> torch.Tensor:
@@ -42,7 +34,9 @@ def estimate_flow(target: torch.Tensor, other: torch.Tensor, levels: int = 3) ->
 
     It works from coarse to fine, and follows motion of up to about 2 ** `levels` pixels. It has no gradient.
     """
-    pyramid = [_box(torch.cat([target.mean(1, keepdim=True), other.mean(1, keepdim=True)], 1).detach().float(), 3)]
+    pyramid = [
+        local_mean(torch.cat([target.mean(1, keepdim=True), other.mean(1, keepdim=True)], 1).detach().float(), 3)
+    ]
     for _ in range(levels - 1):
         pyramid.append(F.avg_pool2d(pyramid[-1], 2, ceil_mode=True))
     flow = torch.zeros_like(pyramid[-1])

@@ -21,6 +21,18 @@ def enlarge(images: torch.Tensor, scale: list[int]) -> torch.Tensor:
     return F.interpolate(images, size, mode="bicubic" if len(scale) == 2 else "trilinear", align_corners=False)
 
 
+def local_mean(images: torch.Tensor, side: int) -> torch.Tensor:
+    """The mean over a box of an odd `side` around each pixel of a batch, with the edges repeated."""
+    for axis in range(2, images.dim()):
+        length = images.shape[axis]
+        places = torch.arange(-(side // 2), length + side // 2, device=images.device).clamp(0, length - 1)
+        padded = images.index_select(axis, places)
+        images = padded.narrow(axis, 0, length).clone()
+        for offset in range(1, side):
+            images += padded.narrow(axis, offset, length)
+    return images / side ** (images.dim() - 2)
+
+
 def _factors(name: str, value: int | Sequence[int], spatial_dims: int) -> list[int]:
     axes = settings.choice("spatial_dims", spatial_dims, (2, 3))
     return [settings.integer(name, factor) for factor in settings.per_axis(name, value, axes)]
@@ -88,14 +100,16 @@ class ResidualUpscaler(nn.Module):
         self.scale, strides = _factors("scale", scale, spatial_dims), _factors("stride", stride, spatial_dims)
         kernel = [2 * step + 1 for step in strides]
         self.first = Conv["conv", spatial_dims](
-            in_channels, settings.integer("features", features), kernel, strides, padding=strides
+            2 * in_channels, settings.integer("features", features), kernel, strides, padding=strides
         )
         factors = [step * factor for step, factor in zip(strides, self.scale, strict=True)]
         self.decoder = DetailDecoder(features, blocks, in_channels, factors)
-        self.reach, self.multiple = max(strides) * (2 * blocks + 3), math.lcm(*strides)
+        self.reach, self.multiple = max(strides) * (2 * blocks + 3) + 1, math.lcm(*strides)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        enlarged, detail = enlarge(images, self.scale), self.decoder(self.first(images - 0.5))
+        # Fine structure is faint beside the brightness. Given apart and magnified, it is learned several times sooner.
+        features = self.first(torch.cat([images - 0.5, 16 * (images - local_mean(images, 3))], 1))
+        enlarged, detail = enlarge(images, self.scale), self.decoder(features) / 8
         for axis in range(2, images.dim()):
             detail = detail.narrow(axis, 0, enlarged.shape[axis])
         return enlarged + detail

@@ -21,6 +21,8 @@ KINDS = ("real-esrgan", "bicubic", "mri", "ct")
 HU_PER_UNIT = 1000.0
 MAX_SCALE = 16
 _REDRAWS = 100
+# A fast acquisition. Of the other effects, motion, ghosts and bias span the field of view, which a patch cannot show.
+_USUAL_MRI: dict[str, Any] = {"effect_prob": {"thick_slices": 0.75, "noise": 1}}
 
 
 def check_scale(factor: Any) -> int:
@@ -79,7 +81,8 @@ class Degrader:
         if self.kind == "real-esrgan":
             return RandClipRealESRGANd("image", self.scale[0], **options)
         if self.kind == "mri":
-            return RandMRIDegradationd("image", value_range=(0, 1), **options)
+            chosen = options.keys() & {"effects", "effect_prob"}
+            return RandMRIDegradationd("image", value_range=(0, 1), **options, **({} if chosen else _USUAL_MRI))
         if self.kind == "ct":
             return RandCTDegradationd("image", hu_per_unit=HU_PER_UNIT, **options)
         effects = {"gaussian_noise": {"sigma": noise, "gray": False}}

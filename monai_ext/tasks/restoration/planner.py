@@ -13,7 +13,7 @@ from monai_ext.tasks.degrader import check_scale, choose_degradation
 from monai_ext.tasks.restoration.data import CleanImages
 from monai_ext.tasks.restoration.plan import Plan
 
-_INPUT_SIDE = 32  # of a training patch
+_INPUT_SIDE = {2: 32, 3: 20}  # of a training patch
 _LEAST_PICTURE_SIDE = 64  # of its target
 
 
@@ -52,12 +52,11 @@ def make_plan(images: CleanImages, **chosen: Any) -> Plan:
     scale = [check_scale(factor) for factor in settings.per_axis("scale", scale, axes)]
     if images.scale not in (None, scale):
         raise SettingError(f"scale is {scale}, but the pairs differ in size by {images.scale}. Leave scale unset.")
-    wanted = np.maximum(np.multiply(scale, _INPUT_SIDE), _LEAST_PICTURE_SIDE * (axes == 2))
+    wanted = np.maximum(np.multiply(scale, _INPUT_SIDE[axes]), _LEAST_PICTURE_SIDE * (axes == 2))
     patch = np.maximum(1, np.minimum(wanted, median) // scale) * scale
     name, arguments = given["network_name"] or "ResidualUpscaler", {}
     if name == "ResidualUpscaler":
-        stride = [2 if factor == 1 and side >= 16 else 1 for factor, side in zip(scale, patch, strict=True)]
-        arguments = {"features": 48 if axes == 2 or max(stride) > 1 else 24, "blocks": 6 - axes, "stride": stride}
+        arguments = {"features": 48, "stride": 1 + (max(scale) == 1)} if axes == 2 else {"features": 16, "blocks": 3}
     plan = Plan(
         channels=3 if axes == 2 and any(fact.shape[0] == 3 for fact in facts) else 1,
         scale=scale,

@@ -26,7 +26,7 @@ from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.tasks.run import Run
 from monai_ext.tasks.selection import LOW_FOLDERS
 
-_EPOCH_PATCHES = {2: 1024, 3: 256}
+_EPOCH_PATCHES = {2: 1024, 3: 512}
 
 
 def _scaled(values: np.ndarray, window: torch.Tensor) -> torch.Tensor:
