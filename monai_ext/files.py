@@ -9,16 +9,13 @@ import io
 import json
 import math
 import os
-import re
 import shutil
 import time
-import unicodedata
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from monai_ext import settings
 from monai_ext.errors import DataError, SettingError, WriteError
 
 PathLike = str | os.PathLike[str]
@@ -162,26 +159,6 @@ def read_json(path: PathLike) -> Any:
         raise DataError(f"{path} is not valid JSON: {error}. Correct it there.") from error
 
 
-def fold(name: str) -> str:
-    """The form in which names are matched: neither case nor the way accents are composed counts."""
-    return unicodedata.normalize("NFC", name).casefold()
-
-
-def safe_name(name: object) -> str:
-    """`name` as the name of one visible file, whatever folders it spells."""
-    return re.sub(r"[/\\\0]|^\.", "_", str(name))
-
-
-def existing_path(name: str, value: PathLike | None) -> Path:
-    """Check the path in a setting such as `dataset_dir`."""
-    if settings.literal(value) in (None, ""):
-        raise SettingError(f"{name} is not set. Add --{name} PATH to the command.")
-    path = Path(str(value)).expanduser()
-    if not path.exists():
-        raise DataError(f"{name} is {path}, which does not exist. Check the path.")
-    return path
-
-
 def read_at(path: PathLike, offset: int, size: int) -> bytes:
     """Up to `size` bytes from `offset`. No file stays open, so this is safe in threads and forked workers."""
     try:
@@ -195,27 +172,3 @@ def read_at(path: PathLike, offset: int, size: int) -> bytes:
             os.close(descriptor)
     except (OSError, OverflowError) as error:
         raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path.") from error
-
-
-def is_hidden(name: str) -> bool:
-    """Dot files, such as the `._` companions that macOS adds, and the folder of them in its archives."""
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def visible(folder: Path) -> list[Path]:
-    """List a folder in a fixed order, without what `is_hidden`."""
-    try:
-        entries = [entry for entry in folder.iterdir() if not is_hidden(entry.name)]
-    except OSError as error:
-        raise DataError(f"Cannot list {folder}: {error.strerror}. Check the path.") from error
-    return sorted(entries, key=lambda entry: (fold(entry.name), entry.name))
-
-
-def locate(root: Path, relative: str) -> Path:
-    """Resolve a path written on any system against `root`: either slash, any case. It need not exist."""
-    written = root / relative.strip().replace("\\", "/")
-    if os.path.exists(written) or written.parent == written:
-        return written
-    parent = locate(written.parent, "")
-    matches = [e for e in visible(parent) if fold(e.name) == fold(written.name)] if os.path.isdir(parent) else []
-    return matches[0] if len(matches) == 1 else written

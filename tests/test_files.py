@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from monai_ext import files
 from monai_ext.errors import DataError
+from monai_ext.paths import locate
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
@@ -50,5 +51,5 @@ def test_outputs_are_strict_and_text_stays_text(tmp_path):
 
 def test_locate_ignores_slashes_case_and_accent_form(tmp_path):
     files.write_text(tmp_path / "Images" / "cafe\u0301.NII", "")
-    assert files.locate(tmp_path, ".\\images\\Caf\u00e9.nii").exists()
-    assert not files.locate(tmp_path, "images/other.nii").exists()
+    assert locate(tmp_path, ".\\images\\Caf\u00e9.nii").exists()
+    assert not locate(tmp_path, "images/other.nii").exists()

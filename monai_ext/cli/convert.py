@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     from monai_ext.data import ClassFolders, RecordIOImages, VerificationPairs, conversion
     from monai_ext.data.bcolz import is_bcolz
     from monai_ext.data.recordio import find_pack
-    from monai_ext.files import existing_path
+    from monai_ext.paths import existing_path
 
     source, target = existing_path("source", arguments.source), arguments.target
     if pack := find_pack(source):

@@ -17,7 +17,8 @@ from monai_ext.data.nifti import is_volume
 from monai_ext.data.pictures import is_picture
 from monai_ext.data.survey import shows_air
 from monai_ext.errors import DataError, SettingError
-from monai_ext.files import existing_path, write_json
+from monai_ext.files import write_json
+from monai_ext.paths import existing_path
 from monai_ext.reports.sheet import save_sheet
 from monai_ext.seeding import derive_seed
 from monai_ext.tasks.inputs import find_files, with_unique_names

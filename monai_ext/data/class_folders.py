@@ -16,12 +16,11 @@ from monai_ext.data.identities import IdentityPictures, JoinedIdentities
 from monai_ext.data.pictures import PICTURE_SUFFIXES
 from monai_ext.data.recordio import RecordIOImages, find_pack
 from monai_ext.errors import DataError
-from monai_ext.files import PathLike, existing_path, is_hidden
+from monai_ext.files import PathLike
+from monai_ext.paths import MAX_DEPTH, existing_path, is_hidden
 
-_MAX_DEPTH = 6
 
-
-def _walk(folder: str, parts: tuple[str, ...], without: set[str]) -> Iterator[tuple[tuple[str, ...], list[str]]]:
+def _walk(folder: str, parts: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], list[str]]]:
     """Each folder's path from the root, and its pictures, in order as text. `os.scandir` keeps millions quick."""
     try:
         with os.scandir(folder) as listing:
@@ -33,9 +32,14 @@ def _walk(folder: str, parts: tuple[str, ...], without: set[str]) -> Iterator[tu
     except OSError as error:
         raise DataError(f"Cannot list {folder}: {error.strerror}. Check the path.") from error
     yield parts, [name for _, name, is_dir in entries if not is_dir and name.lower().endswith(PICTURE_SUFFIXES)]
-    for _, name, is_dir in entries if len(parts) < _MAX_DEPTH else ():
-        if is_dir and os.path.abspath(inner := os.path.join(folder, name)) not in without:
-            yield from _walk(inner, (*parts, name), without)
+    for _, name, is_dir in entries if len(parts) < MAX_DEPTH else ():
+        if is_dir:
+            yield from _walk(os.path.join(folder, name), (*parts, name))
+
+
+def _classes_of(root: Path, folders: Sequence[PathLike], depth: int | None) -> set[tuple[str, ...]]:
+    ways = {(way(folder), way(root)) for folder in folders for way in (os.path.abspath, os.path.realpath)}
+    return {Path(folder).relative_to(base).parts[:depth] for folder, base in ways if Path(folder).is_relative_to(base)}
 
 
 def as_paths(name: str, roots: Any) -> list[Path]:
@@ -51,7 +55,7 @@ class ClassFolders(IdentityPictures):
         roots: one or several. The classes of each follow those of the one before, even where their names are alike.
         depth: the level of the folders that are classes, with all that is below them; 1 for `patient/study/picture`.
             By default every folder that has pictures is a class, as for `alphabet/character/picture`.
-        without: folders to pass over.
+        without: folders to pass over, each with the whole class that it belongs to.
         options: see `SignedPictures`.
 
     Attributes:
@@ -75,8 +79,9 @@ class ClassFolders(IdentityPictures):
             first = len(self.classes)
             if root.is_file():
                 raise DataError(f"{root} is a file, not a folder of class folders. For packs, use open_identities.")
-            for parts, pictures in _walk(str(root), (), set(map(os.path.abspath, without))):
-                if not pictures or not parts:  # loose pictures have no class
+            apart = _classes_of(root, without, depth)
+            for parts, pictures in _walk(str(root), ()):
+                if not pictures or not parts or any(parts[:n] in apart for n in range(1, len(parts) + 1)):
                     continue
                 if len(self.classes) == first or self.classes[-1] != "/".join(parts[:depth]):
                     self.classes.append("/".join(parts[:depth]))
@@ -86,6 +91,8 @@ class ClassFolders(IdentityPictures):
                 for name in pictures:
                     self._names += os.fsencode(name)
                     self._ends.append(len(self._names))
+            if len(self.classes) == first and any(root.joinpath(*parts).exists() for parts in apart - {()}):
+                raise DataError(f"The pairs name every identity in {root}. Pair only some, or leave pairs unset.")
             if len(self.classes) == first:
                 raise DataError(f"{root} has no folders with pictures. Give each identity a folder of its own there.")
         self._folder_of = np.repeat(np.arange(len(counts), dtype=np.int32), counts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,24 +13,28 @@ import numpy as np
 import torch
 
 from monai_ext.data.caching import BoundedCache
-from monai_ext.data.nifti import is_volume, list_volumes, read_grid, read_volume, stem
+from monai_ext.data.images import read_image
+from monai_ext.data.nifti import is_volume, list_volumes, read_grid, stem
 from monai_ext.data.pictures import count_frames, list_pictures, read_picture
-from monai_ext.data.survey import count_non_finite
+from monai_ext.data.pixels import is_scaled
 from monai_ext.errors import DataError, some
-from monai_ext.files import existing_path, fold, read_text, visible
+from monai_ext.files import read_text
+from monai_ext.paths import MAX_DEPTH, existing_path, fold, visible
 
 CLIP_PRESETS = {"REDS4": ("000", "011", "015", "020")}
-_MAX_DEPTH = 5
 _LAST_NUMBER = re.compile(r"(\d+)\D*$")
 _LIST_DETAILS = re.compile(r"\s+\d+\s+\(.*$")  # BasicSR's lists add a count and a shape
 _LAYOUT_FOLDERS = re.compile(r"^((sequences|[xX]\d)/)+")  # Vimeo-90K's, and the level that some copies of REDS have
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Clip:
     """`path` is a folder with one file per entry of `frames`, or one TIFF or NIfTI file that holds them all.
 
-    `start` counts the frames before the first, in a part of a clip.
+    `start` counts the frames before the first, in a part of a clip. A NIfTI file is scaled by the range of
+    `range_from`, if that is not its own.
     """
 
     name: str
@@ -37,6 +42,7 @@ class Clip:
     frames: tuple[str, ...]
     is_folder: bool
     start: int = 0
+    range_from: Path | None = None
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -76,20 +82,24 @@ def _clips_under(folder: Path, prefix: str, depth: int, without: set[Path]) -> l
     stacks = [path for path in pictures if path.suffix.lower() in (".tif", ".tiff") and count_frames(path) > 1]
     clips = [_file_clip(prefix + path.stem, path) for path in stacks]
     clips += [_file_clip(prefix + stem(path), path) for path in list_volumes(folder)]
-    if frames := [path for path in pictures if path not in stacks]:
+    frames = [path for path in pictures if path not in stacks]
+    folders = [entry for entry in visible(folder) if entry.is_dir() and entry.resolve() not in without] if depth else []
+    inner = [clip for entry in folders for clip in _clips_under(entry, f"{prefix}{entry.name}/", depth - 1, without)]
+    if frames and len(frames) >= max(map(len, inner), default=0):
         return [*clips, _folder_clip(prefix.rstrip("/") or folder.resolve().name, folder, frames)]
-    inner = [entry for entry in visible(folder) if entry.is_dir() and entry.resolve() not in without] if depth else []
-    return clips + [
-        clip for entry in inner for clip in _clips_under(entry, f"{prefix}{entry.name}/", depth - 1, without)
-    ]
+    if frames:
+        logger.warning(
+            "%s holds clips, so its loose pictures are left out: %s.", folder, some([p.name for p in frames])
+        )
+    return clips + inner
 
 
 def find_clips(root: Path, without: Sequence[Path | None] = ()) -> list[Clip]:
-    """The clips at any depth under `root`, named by their paths from there. `root` may be one clip itself."""
+    """The clips under `root`, named by their paths from there. `root` may be one clip itself."""
     clips = (
         [_file_clip(stem(root) if is_volume(root) else root.stem, root)]
         if root.is_file()
-        else _clips_under(root, "", _MAX_DEPTH, {folder.resolve() for folder in without if folder is not None})
+        else _clips_under(root, "", MAX_DEPTH, {folder.resolve() for folder in without if folder is not None})
     )
     if not clips:
         raise DataError(
@@ -111,6 +121,8 @@ def held_out_names(held_out: Any, clips: Sequence[Clip], root: object) -> set[st
         listed = list(held_out)
     elif str(held_out).upper() in CLIP_PRESETS or fold(str(held_out)) in known:
         listed = list(CLIP_PRESETS.get(str(held_out).upper(), [held_out]))
+    elif re.fullmatch(r"\[.*\]|.*,.*", str(held_out)) and not Path(held_out).exists():  # [001,002] stays text
+        listed = [name.strip(" '\"") for name in str(held_out).strip("[]").split(",")]
     else:
         lines = read_text(existing_path("held_out", held_out)).splitlines()
         listed = [_LIST_DETAILS.sub("", line.strip()) for line in lines if line.strip()]
@@ -131,13 +143,19 @@ def partners(clips: Sequence[Clip], found: Sequence[Clip], folder: object) -> li
     return [by_name[fold(clip.name)] for clip in clips]
 
 
-def _read_cine(path: Path) -> torch.Tensor:
+def _read_cine(clip: Clip) -> torch.Tensor:
     """(frames, 1, X, Y), scaled to 0..1 by the whole clip's range."""
-    array = read_volume(path).array
-    if bad := count_non_finite(array):
-        raise DataError(f"{path} has {bad:,} NaN or infinite values. Replace them, as np.nan_to_num does.")
-    frames = np.moveaxis(array, 3, 1).reshape(-1, 1, *array.shape[1:3]).astype(np.float32)
-    return torch.from_numpy(np.ascontiguousarray((frames - frames.min()) / (np.ptp(frames) or 1)))
+    array = read_image(clip.path).values.numpy()
+    ends = array if clip.range_from is None else read_image(clip.range_from).values.numpy()
+    frames = np.moveaxis(array, 3, 1).reshape(-1, 1, *array.shape[1:3]).astype(np.float32, order="C")
+    return torch.from_numpy((frames - float(ends.min())) / (float(ends.max()) - float(ends.min()) or 1))
+
+
+def _read_frame(path: Path, page: int = 0) -> torch.Tensor:
+    frame = read_picture(path, page)
+    if not is_scaled(frame):
+        raise DataError(f"{path} holds floats or signed numbers that are not in 0..1. Scale them, or save 16 bits.")
+    return frame
 
 
 def _sized(frames: Any) -> tuple[Any, int]:
@@ -151,9 +169,9 @@ class FrameCache(BoundedCache):
         """(channels, rows, columns). Do not change it."""
         if clip.is_folder:
             return self.get(
-                (clip.path, clip.frames[number]), lambda: _sized(read_picture(clip.path / clip.frames[number]))
+                (clip.path, clip.frames[number]), lambda: _sized(_read_frame(clip.path / clip.frames[number]))
             )
         number += clip.start
         if is_volume(clip.path):
-            return self.get(clip.path, lambda: _sized(_read_cine(clip.path)))[number]
-        return self.get((clip.path, number), lambda: _sized(read_picture(clip.path, number)))
+            return self.get((clip.path, clip.range_from), lambda: _sized(_read_cine(clip)))[number]
+        return self.get((clip.path, number), lambda: _sized(_read_frame(clip.path, number)))

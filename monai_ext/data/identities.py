@@ -15,7 +15,8 @@ import torch
 from monai.transforms import Randomizable
 
 from monai_ext import settings
-from monai_ext.data.pictures import Source, read_cut_jpeg, read_picture, to_rgb8
+from monai_ext.data.pictures import Source, read_cut_jpeg, read_picture
+from monai_ext.data.pixels import to_rgb8
 from monai_ext.errors import DataError
 
 logger = logging.getLogger(__name__)

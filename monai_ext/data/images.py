@@ -10,7 +10,8 @@ import torch
 from monai.data import MetaTensor
 
 from monai_ext.data.nifti import Grid, is_volume, list_volumes, read_volume, stem, write_volume
-from monai_ext.data.pictures import count_frames, list_pictures, read_picture, to_type, write_picture
+from monai_ext.data.pictures import count_frames, list_pictures, read_picture, write_picture
+from monai_ext.data.pixels import to_type
 from monai_ext.data.survey import count_non_finite
 from monai_ext.errors import DataError
 from monai_ext.files import PathLike

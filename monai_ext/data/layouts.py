@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from monai_ext import settings
 from monai_ext.data.nifti import is_volume, list_volumes, stem
 from monai_ext.errors import DataError, SettingError, some
-from monai_ext.files import PathLike, existing_path, fold, locate, read_json, visible
+from monai_ext.files import PathLike, read_json
 from monai_ext.labels import LabelTable
+from monai_ext.paths import existing_path, fold, locate, visible
 
 _CHANNEL = re.compile(r"(.+)_(\d{4})$")
 _FOLDERS = (("imagesTr", "labelsTr"), ("images", "labels"))

@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_ext.data.pictures import Source, list_pictures, opened, read_picture, to_unit, upright
+from monai_ext.data.pictures import Source, list_pictures, opened, read_picture, upright
+from monai_ext.data.pixels import scaled, to_unit
 from monai_ext.errors import DataError, some
-from monai_ext.files import PathLike, existing_path, fold, locate
+from monai_ext.files import PathLike
+from monai_ext.paths import existing_path, fold, locate
 
 _CLASS_NUMBERS, _FEW_LEVELS = 64, 6
 _MASK_SUFFIX = re.compile(r"[_-](mask|gt|label)$")
@@ -28,8 +30,17 @@ def read_mask(source: Source) -> torch.Tensor:
     """
     with opened(source) as file:
         image, is_lossy = upright(file), file.format == "JPEG"
-        if image.mode == "P" and all(r == g == b for _, (r, g, b) in image.convert("RGB").getcolors(256)):
-            image = image.convert("L")  # an optimizer's palette, whose order means nothing
+        if image.mode == "P":
+            colours = [colour for _, colour in image.convert("RGB").getcolors(256)]
+            if (
+                all(r == g == b for r, g, b in colours)
+                and len(colours) == len(image.getcolors(256))
+                and max(colours)[0]
+            ):
+                image = image.convert("L")  # an optimizer's gray palette, whose order means nothing
+        elif image.mode in ("RGBA", "LA"):
+            *is_even, is_opaque = (low == high for low, high in image.getextrema())
+            image = image.getchannel("A") if all(is_even) and not is_opaque else image
         values = np.asarray(image if len(image.getbands()) == 1 else image.convert("RGB"))
     values = values if values.ndim == 2 else values.max(axis=2)
     highest = float(values.max())
@@ -89,7 +100,7 @@ class MaskedPictures(Sequence[dict[str, Any]]):
     def __getitem__(self, index: Any) -> Any:
         index = range(len(self))[index]
         picture, mask = self.pair(index)
-        image = to_unit(picture.expand(3, -1, -1))
+        image = to_unit(scaled(picture).expand(3, -1, -1))
         return {"image": image, "mask": mask, "label": int(self.labels[index]), "name": self.name(index)}
 
 

@@ -22,7 +22,8 @@ import nibabel as nib
 import numpy as np
 
 from monai_ext.errors import DataError
-from monai_ext.files import PathLike, atomic_write, locate, visible
+from monai_ext.files import PathLike, atomic_write
+from monai_ext.paths import locate, visible
 
 MAX_VOXELS = 2**31
 _MAX_HEADER_BYTES = 2**28

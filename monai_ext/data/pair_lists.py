@@ -10,7 +10,8 @@ import numpy as np
 
 from monai_ext.data.pictures import is_picture
 from monai_ext.errors import DataError, some
-from monai_ext.files import locate, read_text
+from monai_ext.files import read_text
+from monai_ext.paths import locate
 from monai_ext.seeding import derive_seed
 
 _FLAGS = {"1": True, "true": True, "same": True, "0": False, "-1": False, "false": False, "different": False}

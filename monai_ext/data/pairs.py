@@ -17,7 +17,8 @@ from monai_ext.data.pair_lists import read_pair_list
 from monai_ext.data.pickled_pairs import read_pickled_pairs
 from monai_ext.data.pictures import Encoded, Source
 from monai_ext.errors import DataError
-from monai_ext.files import PathLike, existing_path, locate, read_at
+from monai_ext.files import PathLike, read_at
+from monai_ext.paths import existing_path, locate
 
 logger = logging.getLogger(__name__)
 

@@ -18,11 +18,18 @@ from monai_ext.data.parquet_cells import PictureColumn, opened_table
 from monai_ext.data.parquet_splits import find_splits, split_name
 from monai_ext.data.pictures import Encoded, Source
 from monai_ext.errors import DataError, require
-from monai_ext.files import PathLike, existing_path, locate
+from monai_ext.files import PathLike
+from monai_ext.paths import existing_path, locate
 
 _NAME_COLUMNS = ("path", "name", "file_name", "filename", "image_id", "id")
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _CACHE_MB, _MIXED_MB = 640, 400  # the cache has room for the blocks that are mixed, and for one more
+
+
+def _names_rows(table: Any, column: str) -> bool:
+    """Whether a column has text or numbers that tell most rows apart, and not, say, the names of classes."""
+    is_plain = re.fullmatch(r"(large_)?string|u?int\d+", str(table.schema_arrow.field(column).type))
+    return bool(is_plain) and 2 * len(table.read([column]).column(0).unique()) > table.metadata.num_rows
 
 
 class _Shard:
@@ -47,7 +54,8 @@ class _Shard:
                 if not re.match("u?int|bool", str(labels.type)):
                     raise DataError(f"{path}: the column {found['label']!r} holds {labels.type}, not class numbers.")
                 self.labels = np.array(labels.cast("int64").fill_null(-1))
-            name = found.get("name") or next((known[n] for n in _NAME_COLUMNS if known.get(n, image) != image), None)
+            usual = (known[n] for n in _NAME_COLUMNS if known.get(n, image) != image)
+            name = found.get("name") or next((column for column in usual if _names_rows(table, column)), None)
             is_struct = require("pyarrow", "Reading parquet").types.is_struct(table.schema_arrow.field(image).type)
             leaf = name or (f"{image}.path" if is_struct else None)
             self.names: Any = None
@@ -95,7 +103,7 @@ class ParquetImages(MaskedPictures):
         self._has_root = settings.literal(picture_root) is not None
         base = root.absolute().parent if root.is_file() else root.absolute()
         self._roots = [existing_path("picture_root", picture_root)] if self._has_root else [base, base.parent]
-        self._folders: dict[str, Path] = {}
+        self._folders: dict[str, list[Path]] = {}
         given = {"image": image_column or "image", "mask": mask_column, "label": label_column, "name": name_column}
         columns = {role: settings.literal(name) and str(name) for role, name in given.items()}
         cache = BoundedCache(_CACHE_MB)
@@ -120,10 +128,12 @@ class ParquetImages(MaskedPictures):
             parts = [part for part in folder.split("/") if part]
             tails = ["/".join(parts[cut:]) for cut in range(len(parts) + 1)] if self._has_root else [folder + slash]
             places = [locate(root, tail) for tail in (*tails[:-1], folder + slash, tails[-1]) for root in self._roots]
-            self._folders[folder] = next((place for place in places if os.path.isdir(place)), places[0])
-        if not os.path.isfile(path := locate(self._folders[folder], file)):
-            raise DataError(f"{where} is only the path {written}, and {path} does not exist. Set picture_root.")
-        return path
+            self._folders[folder] = [place for place in places if os.path.isdir(place)][: len(self._roots)] or places
+        if path := next(filter(os.path.isfile, (locate(place, file) for place in self._folders[folder])), None):
+            return path
+        raise DataError(
+            f"{where} is only the path {written}, and {self._folders[folder][0]} lacks it. Set picture_root."
+        )
 
     def source(self, index: int, kind: str) -> Source:
         shard, row = self._locate(index)

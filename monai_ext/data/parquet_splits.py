@@ -11,7 +11,7 @@ import numpy as np
 
 from monai_ext import settings
 from monai_ext.errors import SettingError, some
-from monai_ext.files import visible
+from monai_ext.paths import visible
 
 SPLIT_WORDS = {
     "train": ("train", "training"),

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image, ImageOps
 
+from monai_ext.data.pixels import to_type
 from monai_ext.errors import DataError
-from monai_ext.files import PathLike, atomic_write, read_at, visible
+from monai_ext.files import PathLike, atomic_write, read_at
+from monai_ext.paths import visible
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF")
@@ -131,20 +132,6 @@ def read_cut_jpeg(source: Source) -> torch.Tensor | None:
     return None
 
 
-def to_rgb8(picture: torch.Tensor) -> torch.Tensor:
-    """Three channels of uint8. 16 bits are scaled, not clipped; floats are taken to be in 0..1."""
-    if picture.dtype != torch.uint8:
-        picture = to_unit(picture).nan_to_num_().clamp_(0, 1).mul_(255).round_().to(torch.uint8)
-    return picture if len(picture) == 3 else picture.repeat(3, 1, 1)
-
-
-def resized(picture: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
-    """Resize (channels, rows, columns) of uint8 or floats, bilinearly and with antialiasing."""
-    if list(picture.shape[1:]) == list(size):
-        return picture
-    return F.interpolate(picture[None], list(size), mode="bilinear", antialias=True)[0].contiguous()
-
-
 def _deep_colour_png(pixels: np.ndarray) -> bytes:
     """Pillow cannot write 16-bit RGB."""
     rows, columns, _ = pixels.shape
@@ -154,29 +141,6 @@ def _deep_colour_png(pixels: np.ndarray) -> bytes:
     return b"\x89PNG\r\n\x1a\n" + b"".join(
         struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks
     )
-
-
-def to_type(values: np.ndarray, dtype: Any) -> np.ndarray:
-    """Convert to `dtype`; for an integer type, round and saturate."""
-    if np.dtype(dtype).kind == "f" or values.dtype == dtype:
-        return values.astype(dtype, copy=False)
-    return np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
-
-
-def peak_of(dtype: torch.dtype) -> int:
-    """The value of white."""
-    return {torch.uint8: 255, torch.uint16: 65535}.get(dtype, 1)
-
-
-def to_unit(pictures: torch.Tensor) -> torch.Tensor:
-    """A float32 copy in 0..1."""
-    return pictures.to(torch.float32, memory_format=torch.contiguous_format, copy=True).div_(peak_of(pictures.dtype))
-
-
-def as_saved(pictures: torch.Tensor, dtype: str) -> torch.Tensor:
-    """Clip and round values in 0..1 as a file of the named type would."""
-    peak = peak_of(getattr(torch, dtype))
-    return pictures if peak == 1 else (pictures.clamp(0, 1) * peak).round() / peak
 
 
 def picture_path(stem: PathLike, dtype: torch.dtype) -> Path:

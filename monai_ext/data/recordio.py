@@ -16,7 +16,8 @@ import numpy as np
 from monai_ext.data.identities import IdentityPictures
 from monai_ext.data.pictures import Encoded
 from monai_ext.errors import DataError
-from monai_ext.files import PathLike, existing_path, locate, read_at, read_text, visible
+from monai_ext.files import PathLike, read_at, read_text
+from monai_ext.paths import existing_path, locate, visible
 
 MAX_RECORD_BYTES = 2**28
 MAX_CLASSES = 2**24  # float32 labels are exact no further
@@ -163,6 +164,10 @@ class RecordIOImages(IdentityPictures):
     def entry(self, index: int) -> tuple[Encoded, int]:
         label, picture = self._read(index)
         return picture, self._class_of(label, index)
+
+    def picture(self, index: int) -> Encoded:
+        """Whatever its label, which in an unlabelled pack is no class."""
+        return self._read(index)[1]
 
     def name(self, index: int) -> str:
         return str(self.keys[index])

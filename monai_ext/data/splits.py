@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from monai_ext import settings
+from monai_ext.data.pictures import is_picture
 from monai_ext.errors import DataError, SettingError, some
-from monai_ext.files import PathLike, fold, locate, read_json
+from monai_ext.files import PathLike, read_json
+from monai_ext.paths import fold, locate
 from monai_ext.seeding import derive_seed
 
 FOLDS = 5
@@ -53,7 +56,9 @@ def read_split(path: PathLike, number: int, names: Sequence[str]) -> Split:
     listed = sides.get("train", sides.get("training", [])), sides.get("val", sides.get("validation"))
     if not all(isinstance(side, list) for side in listed):
         raise DataError(f"{path} must hold {_FORM}.")
-    known, problems = {fold(name): name for name in names}, []
+    stems = Counter(fold(name).rpartition(".")[0] for name in names)
+    known = {stem: name for name in names if stems[stem := fold(name).rpartition(".")[0]] == 1 and is_picture(name)}
+    known, problems = known | {fold(name): name for name in names}, []
     train, validation = ({_resolve(entry, known) for entry in side or ()} - {None} for side in listed)
     if unknown := [str(entry) for side in listed for entry in side or () if _resolve(entry, known) is None]:
         problems.append(f"{path} names cases that the data set lacks: {some(unknown)}. Correct or remove them.")
@@ -65,6 +70,7 @@ def read_split(path: PathLike, number: int, names: Sequence[str]) -> Split:
 
 def seeded_split(names: Sequence[str], number: int, seed: int) -> Split:
     """Hold out every fifth case of a seeded order; the five folds together cover all cases."""
+    number = settings.integer("fold", number, 0)
     if number >= FOLDS:
         raise SettingError(f"fold is {number}, but without a split_file there are the folds 0 to {FOLDS - 1}.")
     held_out = set(sorted(names, key=lambda name: derive_seed(seed, "split", fold(name)))[number::FOLDS])
@@ -107,16 +113,28 @@ def recall_split(
 ) -> Split:
     """The cases to evaluate a model on, as a split with no training side.
 
-    A given `split_file` or fold decides. Else they are the cases that the model was `validated` on or, if the data set
-    has none of those, all that it was not `trained` on.
+    A given `split_file` or fold decides; the file "all" means every case.
+    Else they are the cases that the model was `validated` on or, if the data set has none of those, all that it was not
+    `trained` on.
     """
     seen, held_out = {fold(name) for name in trained}, {fold(name) for name in validated}
-    if settings.literal(split_file) or settings.literal(number) is not None:
+    if split_file == "all":
+        split = Split([], list(names), "all")
+    elif settings.literal(split_file) or settings.literal(number) is not None:
         split = choose_split(root, names, split_file, number, seed)._replace(train=[])
     elif known := [name for name in names if fold(name) in held_out]:
         split = Split([], known, "those that the model was validated on")
     else:
         split = Split([], [name for name in names if fold(name) not in seen], "all that the model was not trained on")
+    is_recalled = not settings.literal(split_file) and settings.literal(number) is None
+    if is_recalled and len(split.validation) < len(names) and {fold(name) for name in names} != seen | held_out:
+        logger.warning(
+            "Going by their names, only %d of the %d cases in %s are scored. If they are all new to the model, add "
+            "--split_file all.",
+            len(split.validation),
+            len(names),
+            root,
+        )
     if leaked := [name for name in split.validation if fold(name) in seen]:
         logger.warning("The model was trained on cases named %s, so the scores may flatter it.", some(leaked))
     return split

@@ -6,6 +6,7 @@ import bisect
 import hashlib
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,11 @@ from monai.transforms import Randomizable
 from monai_ext import settings
 from monai_ext.data.clips import Clip, FrameCache, find_clips, held_out_names, partners
 from monai_ext.data.geometry import crop_start
-from monai_ext.data.pictures import to_unit
+from monai_ext.data.nifti import is_volume
+from monai_ext.data.pixels import to_unit
 from monai_ext.errors import DataError, SettingError, some
-from monai_ext.files import PathLike, existing_path
+from monai_ext.files import PathLike, read_at
+from monai_ext.paths import existing_path
 
 PADDINGS = ("replicate", "reflection", "new_info", "circle")
 
@@ -129,6 +132,8 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
         self.inputs = self.clips
         if low_quality is not None:
             self.inputs = partners(self.clips, _clips_of("low_quality", low_quality), low_quality)
+            pairs = zip(self.clips, self.inputs, strict=True)  # inference knows only the input's range
+            self.clips = [replace(c, range_from=low.path) if is_volume(low.path) else c for c, low in pairs]
         if held_out_frames is not None:
             self.clips, self.inputs = (
                 [_frames_for(clip, held_out_frames, self.training) for clip in side]
@@ -158,7 +163,12 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
         return {"name": clip.name, "image": clip.path}
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(ascii([(clip.name, clip.frames) for clip in self.clips]).encode()).hexdigest()[:12]
+        """Of the clips' names and frames, and of the start of each one's first file."""
+        digest = hashlib.sha256()
+        for clip in self.clips + self.inputs * (self.inputs[0].path != self.clips[0].path):
+            digest.update(ascii((clip.name, clip.frames)).encode())
+            digest.update(read_at(clip.path / clip.frames[0] if clip.is_folder else clip.path, 0, 2**14))
+        return digest.hexdigest()[:12]
 
     def _draw_window(self, centre: int, length: int) -> tuple[int, list[int]]:
         steps = [step for step in self.frame_steps if (self.size - 1) * step < length]

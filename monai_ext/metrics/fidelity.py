@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,13 @@ from monai_ext.metrics.overlap import plain_tensor
 _LUMA = (65.481, 128.553, 24.966)  # ITU-R BT.601, for 16..235
 _WINDOW, _SIGMA = 11, 1.5
 _COLUMNS = ("psnr", "ssim", "input_psnr", "input_ssim")
+_SLAB_VALUES = 2**21
 MAX_PSNR = 100.0
 
 
-def _prepared(pred: Any, target: Any, y_channel: bool, crop_border: int) -> list[torch.Tensor]:
-    images, border = (
-        [plain_tensor(x).cpu().double() for x in (pred, target)],
-        settings.integer("crop_border", crop_border, 0),
-    )
+def _slabs(pred: Any, target: Any, y_channel: bool, crop_border: int, overlap: int) -> Iterator[list[torch.Tensor]]:
+    """Both images in float64, some rows at a time, since scoring a whole scan would take 80 bytes for each voxel."""
+    images, border = [plain_tensor(x) for x in (pred, target)], settings.integer("crop_border", crop_border, 0)
     shape = images[0].shape
     if shape != images[1].shape or len(shape) < 2 or min(shape[1:]) <= 2 * border:
         raise DataError(
@@ -33,9 +32,16 @@ def _prepared(pred: Any, target: Any, y_channel: bool, crop_border: int) -> list
         )
     for axis in range(1, len(shape)):
         images = [x.narrow(axis, border, shape[axis] - 2 * border) for x in images]
-    if y_channel and shape[0] == 3:
-        return [(16 + torch.tensordot(x.new_tensor([_LUMA]), x, 1)) / 255 for x in images]
-    return images
+    step = max(2 * _WINDOW, _SLAB_VALUES * shape[1] // shape.numel())
+    for first in range(0, max(1, images[0].shape[1] - overlap), step):
+        slabs = [x[:, first : first + step + overlap].cpu().double() for x in images]
+        is_luma = y_channel and shape[0] == 3
+        yield [(16 + torch.tensordot(x.new_tensor([_LUMA]), x, 1)) / 255 for x in slabs] if is_luma else slabs
+
+
+def _mean(parts: Iterable[torch.Tensor]) -> float:
+    total, count = np.sum([(part.sum().item(), part.numel()) for part in parts], axis=0)
+    return float(total / count)
 
 
 def psnr(pred: Any, target: Any, y_channel: bool = False, crop_border: int = 0) -> float:
@@ -47,8 +53,7 @@ def psnr(pred: Any, target: Any, y_channel: bool = False, crop_border: int = 0) 
         y_channel: score the luma of RGB pictures; other channel counts are scored as they are.
         crop_border: pixels to leave out on every side.
     """
-    ours, theirs = _prepared(pred, target, y_channel, crop_border)
-    error = (ours - theirs).square().mean().item()
+    error = _mean((x - y).square() for x, y in _slabs(pred, target, y_channel, crop_border, 0))
     return math.inf if error == 0 else -10 * math.log10(error)
 
 
@@ -63,19 +68,21 @@ def _local_mean(image: torch.Tensor) -> torch.Tensor:
     return image
 
 
+def _similarity(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    mean_x, mean_y = _local_mean(x), _local_mean(y)
+    product, squares = mean_x * mean_y, mean_x.square() + mean_y.square()
+    structure = (2 * (_local_mean(x * y) - product) + 0.03**2) / (_local_mean(x * x + y * y) - squares + 0.03**2)
+    return (2 * product + 0.01**2) / (squares + 0.01**2) * structure
+
+
 def ssim(pred: Any, target: Any, y_channel: bool = False, crop_border: int = 0) -> float:
     """The structural similarity, averaged over channels; the arguments are those of `psnr`.
 
     The window is a Gaussian of 11 pixels and sigma 1.5, at positions wholly inside the image. It is cut to fit an axis
     that is shorter.
     """
-    scores = []
-    for x, y in zip(*_prepared(pred, target, y_channel, crop_border), strict=True):
-        mean_x, mean_y = _local_mean(x), _local_mean(y)
-        product, squares = mean_x * mean_y, mean_x.square() + mean_y.square()
-        structure = (2 * (_local_mean(x * y) - product) + 0.03**2) / (_local_mean(x * x + y * y) - squares + 0.03**2)
-        scores.append(((2 * product + 0.01**2) / (squares + 0.01**2) * structure).mean().item())
-    return sum(scores) / len(scores)
+    slabs = _slabs(pred, target, y_channel, crop_border, _WINDOW - 1)
+    return _mean(_similarity(x, y) for slab in slabs for x, y in zip(*slab, strict=True))
 
 
 class FidelityScores(CaseMetric):

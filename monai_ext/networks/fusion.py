@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from monai_ext import settings
 from monai_ext.networks.flow import estimate_flow, warp
-from monai_ext.networks.upscaler import DetailDecoder, enlarge
+from monai_ext.networks.upscaler import DetailDecoder, enlarge, with_edges
 
 _COMPARED = 16  # channels for each frame: two weights, and features
 _GAIN = 4  # brings pictures in 0..1 to about unit deviation, at which layers learn fastest
@@ -28,6 +29,8 @@ class FrameFusion(nn.Module):
         flow_levels: follows motion of up to about 2 ** this many input pixels; 0 turns alignment off.
         first_is_target: restore the window's first frame instead of its middle one.
     """
+
+    bicubic: torch.Tensor
 
     def __init__(
         self,
@@ -54,6 +57,15 @@ class FrameFusion(nn.Module):
         )
         self.fuse = nn.Conv2d(3 * in_channels + _COMPARED - 2, features, 3, padding=1)
         self.decoder = DetailDecoder(features, blocks, in_channels, self.scale)
+        # Bicubic enlargement as a convolution, whose gradient, unlike that of `interpolate`, is repeatable on CUDA.
+        responses = enlarge(torch.eye(25).view(25, 1, 5, 5), self.scale)[
+            :, 0, 2 * scale : 3 * scale, 2 * scale : 3 * scale
+        ]
+        self.register_buffer("bicubic", responses.flatten(1).T.reshape(-1, 1, 5, 5), persistent=False)
+
+    def _enlarge(self, frame: torch.Tensor) -> torch.Tensor:
+        planes = with_edges(with_edges(frame, 2, 2), 3, 2).flatten(0, 1)[:, None]
+        return F.pixel_shuffle(F.conv2d(planes, self.bicubic), self.scale[0])[:, 0].unflatten(0, frame.shape[:2])
 
     def forward(self, frames: torch.Tensor) -> torch.Tensor:
         batch, count = frames.shape[0], frames.shape[1]
@@ -72,4 +84,4 @@ class FrameFusion(nn.Module):
         detail = self.decoder(
             self.fuse(torch.cat([target, mixed, more], 1).contiguous(memory_format=torch.channels_last))
         )
-        return (enlarge(mixed, self.scale) + detail) / _GAIN + 0.5
+        return (self._enlarge(mixed) + detail) / _GAIN + 0.5

@@ -21,12 +21,16 @@ def enlarge(images: torch.Tensor, scale: list[int]) -> torch.Tensor:
     return F.interpolate(images, size, mode="bicubic" if len(scale) == 2 else "trilinear", align_corners=False)
 
 
+def with_edges(images: torch.Tensor, axis: int, count: int) -> torch.Tensor:
+    """Repeat both ends of an axis `count` times."""
+    length = images.shape[axis]
+    return images.index_select(axis, torch.arange(-count, length + count, device=images.device).clamp(0, length - 1))
+
+
 def local_mean(images: torch.Tensor, side: int) -> torch.Tensor:
     """The mean over a box of an odd `side` around each pixel of a batch, with the edges repeated."""
     for axis in range(2, images.dim()):
-        length = images.shape[axis]
-        places = torch.arange(-(side // 2), length + side // 2, device=images.device).clamp(0, length - 1)
-        padded = images.index_select(axis, places)
+        length, padded = images.shape[axis], with_edges(images, axis, side // 2)
         images = padded.narrow(axis, 0, length).clone()
         for offset in range(1, side):
             images += padded.narrow(axis, offset, length)

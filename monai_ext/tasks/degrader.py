@@ -116,11 +116,11 @@ class Degrader:
         gain = data.get("gain", 1)
         return {"label": target * gain, **data, "image": self._finish(result["image"], clean) * gain}
 
-    def fixed(self, clean: torch.Tensor, key: Sequence[Any], frame: int = 0, spacing: Any = None) -> torch.Tensor:
-        """Degrade one image, always alike for the same `key`, and by at least one effect. Noise differs by `frame`."""
+    def fixed(self, clean: torch.Tensor, name: str, frame: int = 0, spacing: Any = None) -> torch.Tensor:
+        """Degrade one image, always alike for the same `name`, and by at least one effect. Noise differs by `frame`."""
         images = self._prepare(clean[None], None if spacing is None else torch.tensor(spacing))
         if self.chain is not None:
-            rng, sides = np.random.RandomState(divmod(derive_seed(*key), 2**32)), images.shape[-len(self.scale) :]
+            rng, sides = np.random.RandomState(divmod(derive_seed(0, name), 2**32)), images.shape[-len(self.scale) :]
             draws = (self.chain.draw_params(rng, sides) for _ in range(_REDRAWS))
             params = offset_seeds(next(filter(None, draws), None), frame)
             images = self.chain.apply_batch({"image": images}, [params])["image"]

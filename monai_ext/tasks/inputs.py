@@ -12,10 +12,8 @@ from monai_ext.data.layouts import Case, Problem
 from monai_ext.data.pictures import PICTURE_SUFFIXES, Source, is_picture, list_pictures, read_picture
 from monai_ext.data.work import map_shared
 from monai_ext.errors import DataError
-from monai_ext.files import fold, locate, safe_name, visible
+from monai_ext.paths import MAX_DEPTH, fold, locate, safe_name, visible
 from monai_ext.tasks.run import Run
-
-_MAX_DEPTH = 4
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +21,7 @@ logger = logging.getLogger(__name__)
 def find_files(
     root: Path,
     list_folder: Callable[[Path], list[Path]],
-    depth: int = _MAX_DEPTH,
+    depth: int = MAX_DEPTH,
     everywhere: bool = False,
     without: Sequence[Path | None] = (),
 ) -> list[Path]:
@@ -45,16 +43,18 @@ def first_folder(root: Path, names: Sequence[str]) -> Path | None:
 
 def with_unique_names(cases: Sequence[Case]) -> list[Case]:
     """Where names repeat, add the folder's name or the file's ending, and failing that a number."""
-    for mark in (
-        lambda c, _: c.images[0].parent.name,
-        lambda c, _: "_".join(c.images[0].name.split(".")[1:]),
-        lambda _, i: i,
-    ):
-        groups: dict[str, set[Any]] = {}
+    marks: list[Callable[[Case, int], object]] = [
+        lambda case, _: case.images[0].parent.name,
+        lambda case, _: "_".join(case.images[0].name.split(".")[1:]),
+    ]
+    while len({fold(case.name) for case in cases}) < len(cases):
+        mark, groups = marks.pop(0) if marks else lambda _, number: number, dict[str, set[object]]()
         for number, case in enumerate(cases):
             groups.setdefault(fold(case.name), set()).add(mark(case, number))
         cases = [
-            case._replace(name=f"{case.name}_{mark(case, number)}") if len(groups[fold(case.name)]) > 1 else case
+            case._replace(name=safe_name(f"{case.name}_{mark(case, number)}"))
+            if len(groups[fold(case.name)]) > 1
+            else case
             for number, case in enumerate(cases)
         ]
     return list(cases)
@@ -104,7 +104,7 @@ class CheckedInputs(Sequence[dict[str, Any]]):
 
 
 def picture_files(run: Run, root: Path, folders: Sequence[Path] = ()) -> tuple[list[str], Callable[[int], Source]]:
-    """For `PictureInputs`: the pictures at any depth under `root`, or only under these `folders` of it."""
+    """For `PictureInputs`: the pictures under `root`, or only under these `folders` of it."""
     paths = [
         path
         for folder in folders or [root]
@@ -134,7 +134,7 @@ class PictureInputs(CheckedInputs):
     def stems(names: Sequence[str]) -> list[str]:
         paths = [Path(name.replace("\\", "/")) for name in names]
         cases = [Case(safe_name(path.stem if is_picture(path) else path.name)[:200] or "_", (path,)) for path in paths]
-        return [safe_name(case.name) for case in with_unique_names(cases)]
+        return [case.name for case in with_unique_names(cases)]
 
     def decode(self, source: Source) -> Any:
         return read_picture(source)

@@ -110,4 +110,6 @@ class StoredPlan:
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must not change. The cases are watched by their contents, not by their names."""
-        return {name: value for name, value in dataclasses.asdict(self).items() if not name.endswith("_cases")}
+        return {
+            name: value for name, value in dataclasses.asdict(self).items() if not name.endswith(("_cases", "_digest"))
+        }

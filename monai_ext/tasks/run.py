@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import functools
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -18,7 +19,7 @@ from monai_ext.data.cases import fingerprint
 from monai_ext.engines.checkpoint import CheckpointFolder
 from monai_ext.engines.precision import Precision
 from monai_ext.errors import ResumeError, SettingError
-from monai_ext.files import remove_partial_files
+from monai_ext.files import read_json, remove_partial_files
 from monai_ext.locking import locked
 from monai_ext.runtime import DEFAULT_TIMEOUT, Runtime
 from monai_ext.tasks.plans import PlanType, StoredPlan, require_plan
@@ -41,6 +42,8 @@ _FIXED = (
     *("ema_decay", "degradation", "frame_steps", "reverse", "y_channel", "crop_border", "stage", "flip", "jitter"),
     *("head", "margin", "logit_scale", "channel_order"),
 )
+_SCORING = ("y_channel", "crop_border", "channel_order", "far", "mask_column")
+_READING = ("low_quality_dir", "pairs", "class_depth", "picture_root", "label_column", "name_column", *_SCORING)
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +81,8 @@ class Run:
         self.output_dir = Path(str(given["output_dir"])).expanduser()
         self.model_dir = Path(str(given.get("model_dir") or self.output_dir / "models")).expanduser()
         self.cache_dir = Path(str(given.get("cache_dir") or self.output_dir / "cache")).expanduser()
+        if self.mode == "evaluate":
+            self._recall()
         self.seed: int = given.get("seed", 0)
         runtime = Runtime(
             given.get("device"),
@@ -97,6 +102,19 @@ class Run:
         if mode == "train":
             given["batch_size"] = self.batch_size
         self._announce()
+
+    def _recall(self) -> None:
+        """On the data set that the model was trained on, read it as training did, unless a setting says otherwise."""
+        path = self.model_dir.parent / "run.json"
+        record = read_json(path) if path.is_file() else None
+        trained = record.get("settings", {}) if isinstance(record, dict) else {}
+        if len({os.path.realpath(str(given.get("dataset_dir"))) for given in (trained, self.settings)}) > 1:
+            return
+        for name in (name for name in _READING if name in self.settings and trained.get(name) is not None):
+            if self.settings[name] is None:
+                self.settings[name] = trained[name]
+            elif name in _SCORING and self.settings[name] != trained[name]:
+                logger.warning("%s is %s, and was %s in training.", name, self.settings[name], trained[name])
 
     def _claim(self) -> dict[str, Any]:
         if self.mode == "inference":

@@ -12,7 +12,8 @@ from monai_ext.data.check import list_problems
 from monai_ext.data.layouts import Problem
 from monai_ext.data.splits import Split, choose_split, recall_split
 from monai_ext.errors import DataError
-from monai_ext.files import PathLike, existing_path, fold
+from monai_ext.files import PathLike
+from monai_ext.paths import existing_path, fold, visible
 from monai_ext.tasks.inputs import first_folder
 from monai_ext.tasks.run import Run
 
@@ -29,7 +30,16 @@ def paired_folders(dataset_dir: PathLike | None, low_quality_dir: PathLike | Non
     clean = first_folder(root, CLEAN_FOLDERS)
     if settings.literal(low_quality_dir) is not None:
         return root, clean or root, existing_path("low_quality_dir", low_quality_dir)
-    return root, clean or root, clean and first_folder(root, LOW_FOLDERS)
+    for inner in visible(root) if clean is None and root.is_dir() else ():
+        if first_folder(inner, CLEAN_FOLDERS) and first_folder(inner, LOW_FOLDERS):
+            raise DataError(
+                f"{root} has pairs in its subfolders, such as {inner}. Give one of them as dataset_dir: the training "
+                "pairs to train.json, and any others to evaluate.json."
+            )
+    low = clean and first_folder(root, LOW_FOLDERS)
+    if clean and not low:
+        logger.info("Degrading the clean data in %s. For pairs, give low_quality_dir.", clean)
+    return root, clean or root, low
 
 
 def in_validation_folder(path: Path, root: Path) -> bool:

@@ -1,5 +1,4 @@
 import csv
-import json
 import shutil
 
 import numpy as np
@@ -10,7 +9,7 @@ from PIL import Image
 from monai_ext.data import ParquetImages
 from monai_ext.data.drawings import write_marked_slides
 from tests.support import bundles
-from tests.support.formats import FIXTURES, expected
+from tests.support.formats import FIXTURES, expected, write_table
 
 TABLES = FIXTURES / "parquet" / "embedded"
 QUICK = {"max_epochs": 1, "epoch_length": 2, "batch_size": 4, "network_args": {"channels": [8, 8], "strides": [2]}}
@@ -72,7 +71,7 @@ def test_the_stages_follow_each_other(tmp_path):
     assert changed_parts(tmp_path / "seg", tmp_path / "cls_seg") == {"backbone", "classifier", "mask_head"}
     assert changed_parts(tmp_path / "cls_seg", tmp_path / "test") == {"mask_head"}
     assert [row["case"] for row in table(tmp_path / "cls_seg" / "eval" / "cases.csv")] == [
-        *map(names.name, picked["test"])
+        *map(names.name, sorted(picked["test"]))
     ]
     assert f"{len(picked['train'])} training" in logs["cls_seg"] and "24 training" in logs["cls"]
     assert [stage for stage, log in logs.items() if "were trained on" in log] == ["test"]
@@ -107,7 +106,16 @@ def test_masks_have_their_inputs_sizes_and_names(tmp_path):
     assert outcome.codes == [1] and "04.png cannot be read" in outcome.log
     masks = [row["mask"] for row in table(tmp_path / "o" / "predictions" / "scores.csv")]
     assert masks == ["00_fake.png", "01.png", "02.png", "00_real.png", "05.png"]
-    assert json.loads((tmp_path / "models" / "plan.json").read_text())["train_cases"][0] == "train:train/train_000"
+
+
+def test_other_tables_are_scored_whole_and_copies_are_noticed(tmp_path):
+    write_table(tmp_path / "a.parquet", 20)
+    run("train", tmp_path / "a.parquet", tmp_path, **QUICK).ok()
+    assert "40 validation rows" in run("evaluate", write_table(tmp_path / "b.parquet"), tmp_path).ok().log
+    (tmp_path / "both").mkdir()
+    for split in ("train", "valid"):
+        write_table(tmp_path / "both" / f"{split}.parquet", 6)
+    assert "6 of the 6 rows" in run("train", tmp_path / "both", tmp_path / "leak", **QUICK).ok().log
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,23 @@ def test_named_sets_are_found_beside_a_pack(tmp_path):
 def test_identities_of_a_pair_list_are_not_trained_on(tmp_path):
     data = write_signs(tmp_path / "data", 6, 4, 16)
     (data / "lfw.txt").write_text("sign_000/00.png sign_000/01.png 1\nsign_000/00.png sign_001/00.png 0\n" * 5)
-    assert "16 training" in run("train", data, tmp_path, **QUICK).ok().log
+    (data / "sign_000" / "later").mkdir()
+    (data / "sign_000" / "03.png").rename(data / "sign_000" / "later" / "03.png")
+    (tmp_path / "link").symlink_to(data)
+    (data / "lfw.txt").rename(data / "mine.txt")
+    assert (
+        "16 training"
+        in run("train", tmp_path / "link", tmp_path, pairs=str(data / "mine.txt"), class_depth=1, **QUICK).ok().log
+    )
+    assert "(mine)" in run("evaluate", data, tmp_path).ok().log
+
+
+def test_a_data_sets_own_split(tmp_path):
+    write_signs(tmp_path / "data" / "train", 5, 4, 16)
+    write_signs(tmp_path / "data" / "val", 2, 4, 16)
+    log = run("train", tmp_path / "data", tmp_path, **QUICK).ok().log
+    assert "20 training and 8 validation" in log and "these names are: sign_000, sign_001" in log
+    assert "trained on identities that are scored" in run("evaluate", tmp_path / "data" / "train", tmp_path).ok().log
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,14 @@ def test_a_monai_network_and_another_loss(phantoms, tmp_path):
     assert {nib.load(path).shape for path in (tmp_path / "predictions").iterdir()} == {(16, 16, 12)}
 
 
+def test_other_data_with_the_same_names(pairs, tmp_path):
+    run("train", pairs, tmp_path, seed=3, **QUICK).ok()
+    others = write_slides(tmp_path / "others", 7, 48)
+    assert "add --split_file all" in run("evaluate", others, tmp_path, degradation="bicubic").ok().log
+    assert "7 validation cases" in run("evaluate", others, tmp_path, split_file="all").ok().log
+    assert "has pairs in its subfolders" in run("train", tmp_path, tmp_path / "nested").log
+
+
 def test_bad_pairs_are_all_named(pairs, tmp_path):
     (pairs / "LR" / "slide_000x2.png").unlink()
     shutil.copy(pairs / "HR" / "slide_001.png", pairs / "LR" / "slide_001x2.png")

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 
 import nibabel as nib
 import numpy as np
@@ -70,6 +71,17 @@ def test_a_stack_and_a_cine_come_back_as_one_file_each(tmp_path):
     assert [np.unique(page).tolist() for page in ImageSequence.Iterator(stack)] == [[4000]] * 6
 
 
+def test_vimeos_lists_and_a_model_that_moves_on_to_whole_clips(tmp_path):
+    write_clips(tmp_path / "vimeo" / "sequences" / "00001", 4, 7, 16)
+    (tmp_path / "vimeo" / "sep_trainlist.txt").write_text("00001/clip_000\r\n00001/clip_001\r\n")
+    (tmp_path / "vimeo" / "sep_testlist.txt").write_text("00001/clip_003")
+    assert "2 training and 1 validation" in run("train", tmp_path / "vimeo", tmp_path, scale=2, **STILL).ok().log
+    assert cases(tmp_path) == ["00001/clip_003/003"]
+    shutil.copy(next((tmp_path / "vimeo").rglob("*.png")), write_clips(tmp_path / "vid4", 3, 5, 16) / "preview1.png")
+    run("evaluate", tmp_path / "vid4", tmp_path, held_out="[clip_000,clip_002]").ok()
+    assert len(cases(tmp_path)) == 10
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -77,6 +89,7 @@ def test_a_stack_and_a_cine_come_back_as_one_file_each(tmp_path):
         ({"frames": 7}, "need 7 frames"),
         ({"held_out": "REDS4"}, "has no clip 000"),
         ({"held_out": "clip_000", "held_out_frames": 2}, "only one of"),
+        ({"held_out_frames": "20%"}, "must be a number"),
         ({"patch_size": 64}, "Lower it"),
     ],
 )

@@ -1,5 +1,4 @@
 import contextlib
-import io
 import shutil
 import sys
 
@@ -18,24 +17,9 @@ from monai_ext.data.masks import read_mask
 from monai_ext.data.parquet_splits import find_splits
 from monai_ext.data.pictures import Encoded
 from monai_ext.errors import DataError, MissingExtraError, SettingError
-from tests.support.formats import FIXTURES, damaged, expected
+from tests.support.formats import CELL, FIXTURES, damaged, encoded, expected, write_table
 
-CELL = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 PLAIN = {"compression": "none", "use_dictionary": False}
-
-
-def encoded(image, kind="PNG", **options):
-    file = io.BytesIO()
-    image.save(file, kind, **options)
-    return file.getvalue()
-
-
-def write_table(path, count=40, **options):
-    """Row i has a picture of the value i, and a mask unless 3 divides i."""
-    images = [{"bytes": encoded(Image.new("L", (5, 4), i)), "path": f"{i}.png"} for i in range(count)]
-    masks = [{"bytes": encoded(Image.new("1", (5, 4), 1))} if i % 3 else None for i in range(count)]
-    pq.write_table(pa.table({"image": pa.array(images, CELL), "mask": pa.array(masks, CELL)}), path, **options)
-    return path
 
 
 @pytest.mark.parametrize("split", ["train", "validation", "test"])
@@ -177,7 +161,8 @@ def test_masks_of_every_kind_agree():
     classes = Image.fromarray(truth * np.where(np.arange(32) < 12, 80, 240).astype(np.uint8))
     pictures = [Image.fromarray(x) for x in (truth, truth * 255, truth > 0, truth.astype(np.uint16) * 65535)]
     files = [*map(encoded, [*pictures, dark, reversed_gray, classes]), encoded(pictures[1], "JPEG", quality=60)]
-    for data in files:
+    alpha = Image.fromarray(np.dstack([np.zeros((32, 32, 3), np.uint8), truth * 255]))
+    for data in [*files, encoded(alpha), encoded(Image.frombytes("P", (32, 32), truth.tobytes()), "TIFF")]:
         assert np.array_equal(read_mask(Encoded(data, "mask"))[0], truth)
 
 
@@ -197,3 +182,13 @@ def test_folders_match_masks_by_stem(tmp_path):
     (tmp_path / "Images" / "03.png").unlink()
     with pytest.raises(DataError, match=r"03.png must be the only mask"):
         MaskFolders(tmp_path)
+
+
+def test_signed_pictures_are_scaled_and_class_names_name_no_row(tmp_path):
+    cell = {"bytes": encoded(Image.fromarray(np.array([[-1000, 0, 3000]], np.int32)), "TIFF")}
+    pq.write_table(
+        pa.table({"image": pa.array([cell] * 4, CELL), "name": ["dog"] * 4, "id": [b"\xff"] * 4}),
+        tmp_path / "a.parquet",
+    )
+    item = ParquetImages(tmp_path, mask_column=None)[2]
+    assert item["image"][0].tolist() == [[0, 0.25, 1]] and item["name"] == "train_000002"

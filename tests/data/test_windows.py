@@ -38,7 +38,7 @@ def test_evaluation_sees_each_frame_once_and_decodes_it_once(tmp_path, monkeypat
     write_clip(tmp_path / "città", 5)
     (tmp_path / "città" / "._00000000.png").touch()
     reads, read = [], clips.read_picture
-    monkeypatch.setattr(clips, "read_picture", lambda path: reads.append(path) or read(path))
+    monkeypatch.setattr(clips, "read_picture", lambda path, _: reads.append(path) or read(path))
     items = list(FrameWindows(tmp_path, 5, padding="new_info"))
     assert [places(item["label"]) for item in items] == [*range(5), *range(11)] and len(reads) == 16
     assert items[-1]["name"] == "00001/0001/im11" and places(items[-1]["image"]) == [8, 9, 10, 7, 6]
@@ -91,3 +91,17 @@ def test_faults_are_named(tmp_path):
     (tmp_path / "a" / "x" / "00000002.png").unlink()
     with pytest.raises(DataError, match="lacks frame 2"):
         FrameWindows(tmp_path / "a")
+
+
+def test_paired_cines_share_the_inputs_range_and_float_frames_must_be_scaled(tmp_path):
+    values = np.random.RandomState(0).uniform(0, 100, (6, 6, 1, 3)).astype(np.float32)
+    for name, spike in (("clean", 0), ("low", 900), ("other", 800)):
+        values[0, 0, 0, 0] = spike
+        nib.save(nib.Nifti1Image(values, np.eye(4)), tmp_path / f"{name}.nii")
+    windows, others = (
+        FrameWindows(tmp_path / "clean.nii", 1, low_quality=tmp_path / f"{n}.nii") for n in ("low", "other")
+    )
+    assert torch.equal(windows[1]["image"][0], windows[1]["label"]) and windows.fingerprint() != others.fingerprint()
+    Image.fromarray(values[:, :, 0, 1]).save(tmp_path / "stack.tif")
+    with pytest.raises(DataError, match=r"not in 0\.\.1"):
+        FrameWindows(tmp_path / "stack.tif", 1)[0]

@@ -32,3 +32,11 @@ def test_frames_are_averaged_before_clips():
     records = metric.measure(target + torch.tensor([0.1, 0.01, 0.001]).view(3, 1, 1, 1), target, None).numpy()
     assert metric.summarize(["a/0", "a/1", "b/0"], records)["psnr"] == pytest.approx((30 + 60) / 2)
     assert metric.summarize(["x", "y", "z"], records)["psnr"] == pytest.approx(40)
+
+
+@pytest.mark.parametrize("rows", [7, 23, 32, 33, 70])
+def test_slabs_change_nothing(monkeypatch, rows):
+    pair = torch.rand(2, 3, rows, 15)
+    whole = psnr(*pair, True, 1), ssim(*pair, True, 1)
+    monkeypatch.setattr("monai_ext.metrics.fidelity._SLAB_VALUES", 1)
+    assert (psnr(*pair, True, 1), ssim(*pair, True, 1)) == pytest.approx(whole)

@@ -35,3 +35,10 @@ def test_the_sub_pixel_layer_is_torchs():
     decoder, features = DetailDecoder(4, 0, 3, [2, 2]), torch.randn(2, 4, 5, 6)
     torch.nn.init.normal_(decoder.last.weight)
     assert torch.equal(decoder(features), F.pixel_shuffle(decoder.last(features), 2))
+
+
+@pytest.mark.parametrize("scale", [1, 3, 4])
+def test_untrained_fusion_of_one_frame_is_bicubic(scale):
+    frame = torch.rand(2, 3, 5, 7)
+    expected = F.interpolate(frame, scale_factor=scale, mode="bicubic")
+    torch.testing.assert_close(FrameFusion(3, scale)(frame[:, None]), expected)

@@ -1,13 +1,18 @@
 """Fixtures from real writers, ways to damage them, and writers for larger files."""
 
+import io
 import json
 import struct
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from hypothesis import strategies as st
+from PIL import Image
 
 from tests.support.processes import ROOT
 
 FIXTURES = ROOT / "tests" / "fixtures"
+CELL = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 MAGIC = struct.pack("<I", 0xCED7230A)
 
 
@@ -38,4 +43,18 @@ def write_pack(path, records):
             lines.append(f"{key}\t{file.tell()}\n")
             file.write(MAGIC + struct.pack("<I", len(payload)) + payload + bytes(-len(payload) % 4))
     path.with_suffix(".idx").write_text("".join(lines))
+    return path
+
+
+def encoded(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def write_table(path, count=40, **options):
+    """Row i has a picture of the value i, and a mask unless 3 divides i."""
+    images = [{"bytes": encoded(Image.new("L", (5, 4), i)), "path": f"{i}.png"} for i in range(count)]
+    masks = [{"bytes": encoded(Image.new("1", (5, 4), 1))} if i % 3 else None for i in range(count)]
+    pq.write_table(pa.table({"image": pa.array(images, CELL), "mask": pa.array(masks, CELL)}), path, **options)
     return path

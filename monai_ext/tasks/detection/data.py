@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,17 +15,25 @@ from monai_ext.data.layouts import Problem
 from monai_ext.data.masks import MaskedPictures, MaskFolders, picture_folders
 from monai_ext.data.parquet import ParquetImages
 from monai_ext.data.parquet_splits import SPLIT_WORDS, find_splits, split_indices, split_name
+from monai_ext.data.pictures import file_bytes
 from monai_ext.data.splits import choose_split
 from monai_ext.errors import DataError, SettingError, some
-from monai_ext.files import PathLike, existing_path, visible
+from monai_ext.files import PathLike
+from monai_ext.paths import existing_path, visible
 from monai_ext.tasks.detection.plan import Plan
 from monai_ext.tasks.detection.stages import Stage
 from monai_ext.tasks.run import Run
 from monai_ext.tasks.selection import announce_split, tolerate
 
 _LOUPES_SHARE = 0.1
+_COMPARED_ROWS = 500  # of those with a namesake in another split
 
 logger = logging.getLogger(__name__)
+
+
+def short(key: str) -> str:
+    """A key as plans hold it, which leaves room for ten million."""
+    return hashlib.blake2b(key.encode(errors="replace"), digest_size=6).hexdigest()
 
 
 def split_places(root: Path) -> dict[str, Path | None]:
@@ -45,6 +54,14 @@ class Rows:
         self.keys = [f"{split}:{source.name(i)}" for split, source in splits.items() for i in range(len(source))]
         self.labels = np.concatenate([source.labels for source in self._sources])
         self.has_mask = np.concatenate([source.has_mask for source in self._sources])
+
+    def digest(self) -> str:
+        """Of the rows' names alone, so that labels can be corrected."""
+        return short("\0".join(self.keys))
+
+    def encoded(self, row: int) -> bytes:
+        source, index = self.locate(row)
+        return file_bytes(source.source(index, "image"))
 
     def of(self, split: str) -> list[int]:
         place = list(self.splits).index(split)
@@ -82,7 +99,7 @@ class LabelledPictures:
 
     Attributes:
         train: numbers among `rows`; `validation` likewise.
-        seen: the keys of all rows whose masks the model has been trained on.
+        seen: the `short` keys of all rows whose masks the model has been trained on.
     """
 
     def __init__(
@@ -110,10 +127,11 @@ class LabelledPictures:
         )
         held_out, split_file, fold = map(settings.literal, (held_out, split_file, fold))
         explicit = any(value is not None for value in (held_out, split_file, fold)) or stage.name != "joint"
-        known = set(self.saved_plan.validation_cases) if self.saved_plan and run.mode != "train" else set()
+        is_own = self.saved_plan and run.mode != "train" and self.saved_plan.data_digest == rows.digest()
+        known = set(self.saved_plan.validation_cases) if self.saved_plan and is_own else set()
         if split:
             self.train, self.validation, source = list[int](), rows.of(split), f"the split {split}"
-        elif not explicit and (same := [row for row, key in enumerate(rows.keys) if key in known]):
+        elif not explicit and (same := [row for row, key in enumerate(rows.keys) if short(key) in known]):
             self.train, self.validation, source = [], same, "those that the model was validated on"
         elif not explicit and run.mode != "train":
             self.train, self.validation, source = [], rows.of(wanted[-1]), f"the split {wanted[-1]}"
@@ -139,7 +157,7 @@ class LabelledPictures:
         size = _LOUPES_SHARE if size is None and stage.name != "joint" else size
         if size is None or not whole:
             return ""
-        kept, held = ([whole[i] for i in side] for side in split_indices(len(whole), size, seed))
+        kept, held = ([whole[i] for i in sorted(side)] for side in split_indices(len(whole), size, seed))
         self.train = kept if stage.trains_on_validation else self.train
         self.validation = whole if stage.name == "test" else held
         if not self.train and self.run.mode == "train":
@@ -157,11 +175,14 @@ class LabelledPictures:
             logger.warning("The validation rows are all of one kind, so they have no AUC.")
         earlier = self.saved_plan or self.stage.earlier
         self.seen = list(
-            dict.fromkeys([*(earlier.train_cases if earlier else ()), *(rows.keys[r] for r in supervised)])
+            dict.fromkeys([*(earlier.train_cases if earlier else ()), *(short(rows.keys[r]) for r in supervised)])
         )
         seen = set(self.seen)
-        if leaked := [rows.name(row) for row in self.validation if rows.keys[row] in seen]:
+        namesakes = {rows.name(row): row for row in supervised}
+        suspects = [(row, namesakes[rows.name(row)]) for row in self.validation if rows.name(row) in namesakes]
+        copies = {row for row, other in suspects[:_COMPARED_ROWS] if rows.encoded(row) == rows.encoded(other)}
+        if leaked := [rows.name(row) for row in self.validation if short(rows.keys[row]) in seen or row in copies]:
             logger.warning(
-                "%d of the %d rows that are scored were trained on, so the scores flatter the model: %s.",
+                "Going by their names, %d of the %d rows that are scored were trained on, which flatters them: %s.",
                 *(len(leaked), len(self.validation), some(leaked)),
             )

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from monai_ext import settings
-from monai_ext.data.pictures import resized, to_unit
+from monai_ext.data.pixels import resized, scaled, to_unit
 from monai_ext.errors import SettingError
 from monai_ext.networks import PatchDetector
 from monai_ext.tasks.networks import build_network
@@ -28,8 +28,9 @@ class Plan(StoredPlan):
         crop_size: of the training crops, at that size.
         patch_size: the side of the patches that get soft labels.
         network_name: a class in `monai.networks.nets` that keeps its input's size, built with `network_args`.
-        train_cases: `<split>:<name>` of the rows that this run or an earlier stage trained on with their masks.
+        train_cases: digests of `<split>:<name>` for the rows whose masks this run or an earlier stage trained on.
         validation_cases: likewise, of those that it was validated on.
+        data_digest: tells the data set that has those from another with such names.
     """
 
     task: ClassVar[str] = "detection"
@@ -42,6 +43,7 @@ class Plan(StoredPlan):
     network_args: dict[str, Any]
     train_cases: list[str] = field(default_factory=list)
     validation_cases: list[str] = field(default_factory=list)
+    data_digest: str = ""
 
     def __post_init__(self) -> None:
         self.patch_size = settings.integer("patch_size", self.patch_size)
@@ -71,7 +73,7 @@ class Plan(StoredPlan):
 
     def fit(self, picture: torch.Tensor) -> torch.Tensor:
         """Resize a picture as it was read. It keeps its channels, and its type if that is uint8."""
-        return resized(picture if picture.dtype == torch.uint8 else to_unit(picture), self.image_size)
+        return resized(picture if picture.dtype == torch.uint8 else to_unit(scaled(picture)), self.image_size)
 
     @staticmethod
     def normalize(picture: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 
 from monai_ext import settings
 from monai_ext.data.pictures import read_picture
-from monai_ext.tasks.detection.data import LabelledPictures
+from monai_ext.tasks.detection.data import LabelledPictures, short
 from monai_ext.tasks.detection.plan import UNET, Plan
 
 _PIXELS = 384**2
@@ -45,5 +45,6 @@ def make_plan(pictures: LabelledPictures, **chosen: Any) -> Plan:
         network_name=name,
         network_args={**(UNET if name == "UNet" else {}), **(given["network_args"] or {})},
         train_cases=pictures.seen,
-        validation_cases=[rows.keys[row] for row in pictures.validation],
+        validation_cases=[short(rows.keys[row]) for row in pictures.validation],
+        data_digest=rows.digest(),
     ).announced()

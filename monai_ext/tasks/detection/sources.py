@@ -17,8 +17,10 @@ from monai_ext.data.caching import BoundedCache
 from monai_ext.data.masks import picture_folders
 from monai_ext.data.parquet import ParquetImages
 from monai_ext.data.parquet_splits import split_name
-from monai_ext.data.pictures import read_picture, resized
-from monai_ext.files import PathLike, existing_path
+from monai_ext.data.pictures import read_picture
+from monai_ext.data.pixels import resized
+from monai_ext.files import PathLike
+from monai_ext.paths import existing_path
 from monai_ext.tasks.detection.data import LabelledPictures, split_places
 from monai_ext.tasks.detection.plan import Plan
 from monai_ext.tasks.inputs import PictureInputs, picture_files

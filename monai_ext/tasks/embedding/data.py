@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,19 +13,24 @@ import numpy as np
 from monai_ext import settings
 from monai_ext.data.bcolz import is_bcolz
 from monai_ext.data.class_folders import as_paths, open_identities
+from monai_ext.data.identities import IdentityPictures
 from monai_ext.data.layouts import Problem
 from monai_ext.data.pair_lists import draw_pairs
 from monai_ext.data.pairs import VerificationPairs
 from monai_ext.data.splits import choose_split, seeded_split
-from monai_ext.errors import DataError, SettingError
-from monai_ext.files import PathLike, locate
+from monai_ext.errors import DataError, SettingError, some
+from monai_ext.files import PathLike
 from monai_ext.metrics.verification import FOLDS, PairSet
+from monai_ext.paths import locate
 from monai_ext.tasks.embedding.plan import Plan
+from monai_ext.tasks.inputs import first_folder
 from monai_ext.tasks.run import Run
-from monai_ext.tasks.selection import announce_split, tolerate
+from monai_ext.tasks.selection import VALIDATION_FOLDERS, announce_split, tolerate
 
 KNOWN_SETS = ("lfw", "cfp_fp", "agedb_30", "calfw", "cplfw")
 _DRAWN_PAIRS = 6000
+
+logger = logging.getLogger(__name__)
 
 
 def find_pair_sets(roots: list[Path], pairs: Any) -> dict[str, Path]:
@@ -32,15 +38,26 @@ def find_pair_sets(roots: list[Path], pairs: Any) -> dict[str, Path]:
     folders = [root if root.is_dir() else root.parent for root in roots]
 
     def find(name: str) -> Path | None:
-        places = [locate(folder, name + ending) for ending in (".bin", "", ".txt") for folder in folders]
+        places = [locate(folder, name + ending) for ending in (".bin", "", ".txt", "/pairs.txt") for folder in folders]
         return next((path for path in places if path.is_file() or is_bcolz(path)), None)
 
     if pairs is None:
         return {name: path for name in KNOWN_SETS if (path := find(name))}
     listed = pairs.values() if isinstance(pairs, Mapping) else pairs if isinstance(pairs, list | tuple) else [pairs]
-    paths = [path if (path := Path(str(entry)).expanduser()).exists() else find(str(entry)) or path for entry in listed]
+    paths = [
+        path.absolute()
+        if (path := Path(str(entry)).expanduser()).is_file() or is_bcolz(path)
+        else find(str(entry)) or path
+        for entry in listed
+    ]
     sets = dict(
-        zip(map(str, pairs) if isinstance(pairs, Mapping) else (path.stem for path in paths), paths, strict=True)
+        zip(
+            map(str, pairs)
+            if isinstance(pairs, Mapping)
+            else (p.parent.name if p.name == "pairs.txt" else p.stem for p in paths),
+            paths,
+            strict=True,
+        )
     )
     if len(sets) < len(paths):
         raise SettingError(f"Two of the pairs have one name. Name them, as in {json.dumps({'a': str(paths[0])})}.")
@@ -102,14 +119,22 @@ class Identities:
             )
         self.train: Any = range(0)
         where = ", ".join(found)
-        if training or not found:
-            # A list's pictures may lie among the class folders, and must not be trained on.
-            apart = {p.parent for source, i in self.scored if isinstance(p := source.source(i), Path)}
-            self.pictures = open_identities(
-                roots, class_depth, [*run.written_folders(), *apart], normalize=False, **options
-            )
+        apart = {p.parent for source, i in self.scored if isinstance(p := source.source(i), Path)}
+        apart |= {*run.written_folders(), *(locate(root, name) for root in roots for name in KNOWN_SETS)}
+        own = [first_folder(root, VALIDATION_FOLDERS) for root in roots if first_folder(root, ["train"])]
+        inner = [first_folder(root, ["train"]) or root for root in roots]
+        uses_own = any(own) and not found and split_file is None and fold is None
+        if uses_own:
+            others = open_identities([folder for folder in own if folder], class_depth, normalize=False, **options)
+            where = self._pair_up(others, np.arange(len(others)), roots[0]) + ", the data set's own"
+        if training or not (found or uses_own):
+            self.pictures = open_identities(inner, class_depth, list(apart), normalize=False, **options)
             self.train, self.classes = range(len(self.pictures)), np.arange(self.pictures.num_classes)
             where = where or self._hold_out(roots[0], split_file, fold)
+        if training and uses_own:
+            ours, theirs = ({*map(side.class_name, range(side.num_classes))} for side in (self.pictures, others))
+            if both := sorted(ours & theirs):
+                logger.warning("Identities on both sides flatter the scores, and these names are: %s.", some(both))
         trained = f"; {self.classes.max() + 1} identities to train on" if training else ""
         announce_split(
             run, roots[0] if roots else Path(), len(self.train), len(self.scored), where + trained, "pictures"
@@ -153,10 +178,18 @@ class Identities:
         self.train, members = (np.flatnonzero(np.isin(labels, side)) for side in (train, held))
         self.classes = np.full(pictures.num_classes, -1)
         self.classes[train] = np.arange(len(train))
+        is_own = self.saved_plan and any(part.fingerprint() in self.saved_plan.data_digest for part in pictures.parts)
+        if is_own and known is not None and not known.issuperset(self.held_out):
+            logger.warning("The model was trained on identities that are scored, so the scores flatter it.")
+        return f"{self._pair_up(pictures, members, root)}, {source}"
+
+    def _pair_up(self, pictures: IdentityPictures, members: np.ndarray, root: Path) -> str:
+        labels = pictures.labels[members]
+        count = len(np.unique(labels))
         try:
-            drawn, same = draw_pairs(labels[members], _DRAWN_PAIRS, self.run.seed)
+            drawn, same = draw_pairs(labels, _DRAWN_PAIRS, 0)
         except DataError as error:
-            raise DataError(f"{root} has {len(held)} of {len(present)} identities to validate on. {error}") from error
+            raise DataError(f"{root} has {count} identities to validate on. {error}") from error
         numbers = members[drawn.ravel()].tolist()
         self._add("held_out", pictures, numbers, same, numbers)
-        return f"{len(same)} pairs of {len(held)} identities, {source}"
+        return f"{len(same)} pairs of {count} identities"

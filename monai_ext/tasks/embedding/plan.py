@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from monai_ext import settings
-from monai_ext.data.pictures import resized
+from monai_ext.data.pixels import resized
 from monai_ext.networks import CosineEmbedder
 from monai_ext.tasks.networks import build_network
 from monai_ext.tasks.plans import StoredPlan, channel_names
@@ -36,6 +36,7 @@ class Plan(StoredPlan):
         mirror: add the embedding of each picture's mirror image to its own.
         network_name: a class in `monai.networks.nets` that gives one vector, built with `network_args`.
         validation_cases: for each identity that was held out, the name of its first picture.
+        data_digest: of each source that was trained on.
     """
 
     task: ClassVar[str] = "embedding"
@@ -47,6 +48,7 @@ class Plan(StoredPlan):
     network_name: str
     network_args: dict[str, Any]
     validation_cases: list[str] = field(default_factory=list)
+    data_digest: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.image_size = [

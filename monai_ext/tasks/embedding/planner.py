@@ -45,4 +45,5 @@ def make_plan(identities: Identities, flip: bool = False, **chosen: Any) -> Plan
         network_name=name,
         network_args={**(regressor_args(size) if name == "Regressor" else {}), **(given["network_args"] or {})},
         validation_cases=identities.held_out,
+        data_digest=[part.fingerprint() for part in identities.pictures.parts],
     ).announced()

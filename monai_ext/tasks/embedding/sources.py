@@ -13,7 +13,8 @@ from monai_ext import settings
 from monai_ext.data.identities import SignedPictures, to_signed
 from monai_ext.data.pictures import Source
 from monai_ext.data.recordio import RecordIOImages, find_pack
-from monai_ext.files import PathLike, existing_path
+from monai_ext.files import PathLike
+from monai_ext.paths import existing_path
 from monai_ext.tasks.embedding.data import Identities
 from monai_ext.tasks.embedding.plan import Plan
 from monai_ext.tasks.inputs import PictureInputs, picture_files
@@ -111,7 +112,7 @@ class UnlabelledPictures(PictureInputs):
             super().__init__(run, [self.pack.name(index) for index in range(len(self.pack))], self._packed)
 
     def _packed(self, index: int) -> Source:
-        return self.pack.entry(index)[0]
+        return self.pack.picture(index)
 
     def decode(self, source: Source) -> torch.Tensor:
         return self.reader.finish(self.reader.decode(source))

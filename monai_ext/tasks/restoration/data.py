@@ -7,11 +7,14 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from monai_ext.data.images import list_images, name_of
 from monai_ext.data.layouts import Case, Problem
 from monai_ext.data.work import map_shared
 from monai_ext.errors import DataError
-from monai_ext.files import PathLike, fold
+from monai_ext.files import PathLike
+from monai_ext.paths import fold
 from monai_ext.tasks.inputs import find_files, first_folder, with_unique_names
 from monai_ext.tasks.restoration.cache import CachedImage
 from monai_ext.tasks.restoration.plan import Plan
@@ -42,7 +45,7 @@ def _with_partners(cases: list[Case], clean: Path, low: Path) -> list[Case]:
         found = partners.get(fold(name_of(path)), [])
         if len(found) > 1:
             folder = fold(str(path.parent.relative_to(clean)))
-            found = [other for other in found if fold(str(other.parent.relative_to(low))) == folder]
+            found = [other for other in found if fold(str(other.parent.relative_to(low))) == folder] or found
         matched.append(case._replace(images=(path, *found)))
     return matched
 
@@ -57,7 +60,7 @@ class CleanImages:
 
     Args:
         run: the bundle's run.
-        dataset_dir: pictures or volumes at any depth; of a segmentation data set, its images.
+        dataset_dir: pictures or volumes in it or its subfolders; of a segmentation data set, its images.
         low_quality_dir: their partners, by name. A `dataset_dir` with folders such as `hr` and `lr` needs none.
         split_file: case names under `train` and `val`.
         fold: which split of several.
@@ -117,6 +120,10 @@ class CleanImages:
             if kinds[0][:2] != kinds[1][:2] or (kinds[0][0] == 3 and kinds[0] != kinds[1]):
                 both = " and ".join(f"{i.path} {tuple(i.facts.shape)}, {i.facts.dtype}" for i in (clean, other))
                 return Problem(case.name, f"{both} differ in channels or bit depth. Save them alike.")
+            highest = max(first + span for first, span, _ in clean.facts.range)
+            if "int" in other.facts.dtype and highest > np.iinfo(other.facts.dtype).max:
+                text = f"{clean.path} reaches {highest:g}, which the {other.facts.dtype} of {other.path} cannot hold"
+                return Problem(case.name, f"{text}. Save both in the same units.")
         return Pair(case.name, clean, low[0] if low else None)
 
     def _misfit(self, pair: Pair) -> str | None:

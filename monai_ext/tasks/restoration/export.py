@@ -13,8 +13,9 @@ from monai.transforms import Transform
 from monai_ext.data.geometry import from_ras
 from monai_ext.data.images import Image, write_image
 from monai_ext.data.nifti import is_volume, read_grid
-from monai_ext.data.pictures import to_type
-from monai_ext.files import PathLike, safe_name
+from monai_ext.data.pixels import to_type
+from monai_ext.files import PathLike
+from monai_ext.paths import safe_name
 
 
 class RestoreUnitsd(Transform):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,9 +16,10 @@ from monai_ext.data.geometry import crop_start
 from monai_ext.data.images import list_images, name_of, read_image
 from monai_ext.data.layouts import Case
 from monai_ext.data.nifti import MAX_VOXELS
-from monai_ext.data.pictures import to_type
+from monai_ext.data.pixels import to_type
 from monai_ext.errors import DataError
-from monai_ext.files import PathLike, existing_path
+from monai_ext.files import PathLike
+from monai_ext.paths import existing_path
 from monai_ext.tasks.degrader import interpolated
 from monai_ext.tasks.inputs import CheckedInputs, find_files, first_folder
 from monai_ext.tasks.restoration.cache import oriented, value_range
@@ -27,6 +29,8 @@ from monai_ext.tasks.run import Run
 from monai_ext.tasks.selection import LOW_FOLDERS
 
 _EPOCH_PATCHES = {2: 1024, 3: 512}
+
+logger = logging.getLogger(__name__)
 
 
 def _scaled(values: np.ndarray, window: torch.Tensor) -> torch.Tensor:
@@ -89,21 +93,21 @@ class TrainingPatches(Randomizable, _Pairs):
 
 
 class ValidationPairs(_Pairs):
-    """Whole images, prepared as inference would prepare them. A clean one is degraded by its name and the seed alone.
+    """Whole images, prepared as inference would prepare them. A clean one is degraded by its name alone.
 
     `label` and `baseline`, the interpolated input, are in 0..1 of the clean image's `range`.
     """
 
-    def __init__(self, plan: Plan, pairs: Sequence[Pair], seed: int = 0) -> None:
+    def __init__(self, plan: Plan, pairs: Sequence[Pair]) -> None:
         super().__init__(plan, pairs)
-        self.degrader, self.seed = plan.degrader(), seed
+        self.degrader = plan.degrader()
 
     def _degraded(self, pair: Pair, clean: np.ndarray) -> np.ndarray:
         """As a file of the same type would hold it."""
         assert self.degrader is not None
         window, scale = self.plan.window(pair.clean.facts.range, robust=False), self.plan.scale
         whole = _scaled(_filled(clean, -(np.negative(clean.shape[1:]) // scale) * scale), window)
-        degraded = self.degrader.fixed(whole, (self.seed, pair.name), spacing=pair.clean.facts.spacing)
+        degraded = self.degrader.fixed(whole, pair.name, spacing=pair.clean.facts.spacing)
         return to_type((degraded * window[1] + window[0]).numpy(), clean.dtype)
 
     def __getitem__(self, index: Any) -> Any:
@@ -131,6 +135,7 @@ class LowQualityImages(CheckedInputs):
         root = existing_path("dataset_dir", dataset_dir)
         root = first_folder(root, (*LOW_FOLDERS, "imagesTs", "images", "imagesTr")) or root
         paths = find_files(root, list_images, everywhere=True, without=run.written_folders())
+        logger.info("%s: %d file(s).", root, len(paths))
         if not paths:
             raise DataError(f"{root} holds no PNG, JPEG, TIFF, BMP or NIfTI files. Give the folder with the images.")
         super().__init__(run, [Case(name_of(path), (path,)) for path in paths])

@@ -12,8 +12,9 @@ from monai.transforms import Transform
 
 from monai_ext.data.geometry import from_ras, ras_extent, resize
 from monai_ext.data.nifti import read_grid, write_volume
-from monai_ext.files import PathLike, safe_name
+from monai_ext.files import PathLike
 from monai_ext.metrics.overlap import plain_tensor
+from monai_ext.paths import safe_name
 from monai_ext.tasks.segmentation.plan import Plan
 
 

@@ -10,7 +10,8 @@ from monai_ext.data.layouts import Case, missing_channel, split_channel
 from monai_ext.data.nifti import list_volumes, read_grid, read_volume, stem
 from monai_ext.data.survey import count_non_finite
 from monai_ext.errors import DataError
-from monai_ext.files import PathLike, existing_path, fold, locate
+from monai_ext.files import PathLike
+from monai_ext.paths import existing_path, fold, locate
 from monai_ext.tasks.inputs import CheckedInputs, find_files
 from monai_ext.tasks.run import Run
 from monai_ext.tasks.segmentation.plan import Plan

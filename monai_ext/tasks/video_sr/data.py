@@ -11,10 +11,11 @@ from monai_ext.data.layouts import Problem
 from monai_ext.data.splits import Split
 from monai_ext.data.work import map_shared
 from monai_ext.errors import DataError, SettingError
-from monai_ext.files import PathLike, locate
+from monai_ext.files import PathLike
+from monai_ext.paths import locate
 from monai_ext.tasks.run import Run
 from monai_ext.tasks.selection import announce_split, in_validation_folder, paired_folders, split_for, tolerate
-from monai_ext.tasks.video_sr.plan import Plan
+from monai_ext.tasks.video_sr.plan import DEFAULT_FRAMES, Plan
 
 _CHECKED_CLIPS = 2000  # Vimeo-90K has 70,000; a fault in one of the others is named when training meets it
 _LONE_CLIP_SHARE = 0.2
@@ -63,6 +64,8 @@ class CleanClips:
             None if self.low_folder is None else partners(clips, find_clips(self.low_folder), self.low_folder)
         )
         held_out, self.held_out_frames = settings.literal(held_out), settings.literal(held_out_frames)
+        if self.held_out_frames is not None:
+            settings.positive("held_out_frames", self.held_out_frames)
         ways = sum(
             way is not None
             for way in (held_out, self.held_out_frames, settings.literal(split_file) or settings.literal(fold))
@@ -74,14 +77,15 @@ class CleanClips:
         if not ways and self.saved_plan is not None and set(names) & set(self.saved_plan.train_cases):
             self.held_out_frames = self.saved_plan.held_out_frames
         elif not ways and len(clips) == 1 and run.mode == "train":
-            self.held_out_frames = _LONE_CLIP_SHARE
+            window = settings.integer("frames", run.settings.get("frames") or DEFAULT_FRAMES)
+            self.held_out_frames = max(window, round(_LONE_CLIP_SHARE * len(clips[0])))
         if self.held_out_frames is not None:
-            split = Split(
-                names * (run.mode == "train"), names, f"the last {self.held_out_frames:g} of the frames of each"
-            )
+            split = Split(names * (run.mode == "train"), names, f"held_out_frames {self.held_out_frames:g} of each")
         elif held_out is not None or (self.is_vimeo and not ways):
             wanted = held_out_names(test_list if held_out is None else held_out, clips, clean)
-            others = [name for name in names if name not in wanted] * (run.mode == "train")
+            train_list = locate(root, "sep_trainlist.txt")
+            usable = held_out_names(train_list, clips, clean) if self.is_vimeo and train_list.is_file() else set(names)
+            others = [name for name in names if name in usable and name not in wanted] * (run.mode == "train")
             split = Split(others, [name for name in names if name in wanted], "held out by name")
         else:
             own = [clip.name for clip in clips if clean.is_dir() and in_validation_folder(clip.path / "frame", clean)]

@@ -14,10 +14,13 @@ from monai.transforms import Transform
 from monai_ext.data.clips import Clip
 from monai_ext.data.images import read_image, write_image
 from monai_ext.data.nifti import is_volume
-from monai_ext.data.pictures import as_saved, peak_of, picture_path, read_picture, write_pages, write_picture
+from monai_ext.data.pictures import picture_path, read_picture, write_pages, write_picture
+from monai_ext.data.pixels import as_saved, peak_of
 from monai_ext.data.windows import FrameWindows
 from monai_ext.files import PathLike
 from monai_ext.tasks.run import Run
+
+_MAX_STACK_BYTES = 2**30
 
 logger = logging.getLogger(__name__)
 
@@ -38,14 +41,15 @@ class RoundFramed(Transform):
 def _join(clip: Clip, folder: Path) -> None:
     dtype = torch.float32 if is_volume(clip.path) else read_picture(clip.path).dtype
     paths = [picture_path(folder / name, dtype) for name in clip.frames]
+    first = read_picture(paths[0])
     if is_volume(clip.path):
         like = read_image(clip.path)
         low, high = (float(end) for end in like.values.double().aminmax())
         frames = torch.stack([read_picture(path)[0] for path in paths]) * (high - low) + low
         values = frames[..., None] if like.values.shape[3] == 1 else frames.permute(1, 2, 0)[None]
         write_image(folder, values, like, like.values.dtype)
-    elif dtype == torch.uint16 and len(read_picture(paths[0])) == 3:  # Pillow cannot write such a TIFF
-        return
+    elif (dtype == torch.uint16 and len(first) == 3) or first.nbytes * len(paths) > _MAX_STACK_BYTES:
+        return  # Pillow cannot write the one, and would hold all of the other in memory
     else:
         write_pages(f"{folder}.tif", [read_picture(path) for path in paths])
     for path in paths:

@@ -15,6 +15,8 @@ from monai_ext.tasks.degrader import Degrader, check_scale
 from monai_ext.tasks.networks import build_network
 from monai_ext.tasks.plans import StoredPlan, channel_names
 
+DEFAULT_FRAMES = 5
+
 
 @dataclass
 class Plan(StoredPlan):

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from monai_ext import settings
 from monai_ext.errors import SettingError
 from monai_ext.tasks.degrader import check_scale, choose_degradation
 from monai_ext.tasks.video_sr.data import CleanClips
-from monai_ext.tasks.video_sr.plan import Plan
+from monai_ext.tasks.video_sr.plan import DEFAULT_FRAMES, Plan
 
 _INPUT_SIDE = 32  # of a training patch
-_DEFAULTS = {"frames": 5, "padding": "new_info", "border_mode": False, "network_args": {}}
+_DEFAULTS = {"frames": DEFAULT_FRAMES, "padding": "new_info", "border_mode": False, "network_args": {}}
 
 
 def make_plan(clips: CleanClips, **chosen: Any) -> Plan:
@@ -28,6 +29,9 @@ def make_plan(clips: CleanClips, **chosen: Any) -> Plan:
     if clips.scale not in (None, scale):
         raise SettingError(f"The scale is {scale}, but the pairs differ in size by {clips.scale}. Use that scale.")
     if clips.run.mode != "train" and saved is not None:
+        if settings.literal(chosen.get("centre_only")) is None:  # it belongs to the data set, not to the model
+            is_own = {clip.name for clip in clips.validation} <= set(saved.validation_cases)
+            given["centre_only"] = clips.is_vimeo or (saved.centre_only and is_own)
         free = ("degradation", "noise", "degradation_args", "padding", "centre_only")
         return dataclasses.replace(saved, **{name: given[name] for name in free}).announced()
     smallest = min(min(frame.shape[1:]) for frame in clips.first_frames)

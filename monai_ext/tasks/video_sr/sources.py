@@ -10,10 +10,11 @@ import torch
 
 from monai_ext import settings
 from monai_ext.data.clips import Clip, find_clips
-from monai_ext.data.pictures import as_saved
+from monai_ext.data.pixels import as_saved
 from monai_ext.data.windows import FrameWindows
 from monai_ext.errors import some
-from monai_ext.files import PathLike, existing_path
+from monai_ext.files import PathLike
+from monai_ext.paths import existing_path
 from monai_ext.tasks.degrader import interpolated
 from monai_ext.tasks.inputs import first_folder
 from monai_ext.tasks.run import Run
@@ -62,12 +63,12 @@ def input_windows(
 class ValidationWindows(Sequence[dict[str, Any]]):
     """A window for each validation frame, with the interpolated input as `baseline`.
 
-    Clean frames are degraded by the seed, the clip's name and the frame's number alone. So a frame is the same in every
+    Clean frames are degraded by the clip's name and the frame's number alone. So a frame is the same in every
     window that has it, as in a real video.
     """
 
-    def __init__(self, plan: Plan, clips: CleanClips, seed: int = 0, cache_mb: float = 1024) -> None:
-        self.plan, self.seed, self.degrader = plan, seed, plan.degrader()
+    def __init__(self, plan: Plan, clips: CleanClips, cache_mb: float = 1024) -> None:
+        self.plan, self.degrader = plan, plan.degrader()
         self.windows = _windows(plan, clips.validation, clips, cache_mb=cache_mb)
         self.record, self.fingerprint = self.windows.record, self.windows.fingerprint
         uneven = {f.name for f in clips.first_frames if f.shape[1] % plan.scale or f.shape[2] % plan.scale}
@@ -84,7 +85,7 @@ class ValidationWindows(Sequence[dict[str, Any]]):
         if self.degrader is not None:
             rows, columns = (side // scale * scale for side in item["label"].shape[1:])
             clean = zip(item["image"][..., :rows, :columns], item["numbers"].tolist(), strict=True)
-            frames = [self.degrader.fixed(frame, (self.seed, item["clip"]), number) for frame, number in clean]
+            frames = [self.degrader.fixed(frame, item["clip"], number) for frame, number in clean]
             item |= {"image": as_saved(torch.stack(frames), item["dtype"]), "label": item["label"][:, :rows, :columns]}
         target = item["image"][0 if self.plan.border_mode else self.plan.frames // 2]
         return {**item, "baseline": as_saved(interpolated(target, [scale] * 2), item["dtype"])}
