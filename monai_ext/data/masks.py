@@ -43,14 +43,9 @@ def read_mask(source: Source) -> torch.Tensor:
             image = image.getchannel("A") if all(is_even) and not is_opaque else image
         values = np.asarray(image if len(image.getbands()) == 1 else image.convert("RGB"))
     values = values if values.ndim == 2 else values.max(axis=2)
-    highest = float(values.max())
-    marked = values[values > 0]
-    is_soft = highest >= _CLASS_NUMBERS or values.dtype.kind == "f"
-    is_soft = (
-        is_soft
-        and image.mode != "P"
-        and (is_lossy or ((marked != highest).any() and len(np.unique(marked)) >= _FEW_LEVELS))
-    )
+    highest, marked = float(values.max()), values[values > 0]
+    may_be_soft = image.mode != "P" and (highest >= _CLASS_NUMBERS or values.dtype.kind == "f")
+    is_soft = may_be_soft and (marked != highest).any() and (is_lossy or len(np.unique(marked)) >= _FEW_LEVELS)
     return torch.from_numpy((values > (highest / 2 if is_soft else 0)).view(np.uint8))[None]
 
 

@@ -49,7 +49,9 @@ def read_split(path: PathLike, number: int, names: Sequence[str]) -> Split:
     content = read_json(path)
     folds = content if isinstance(content, list) else [content]
     if number >= len(folds):
-        raise SettingError(f"fold is {number}, but {path} holds {len(folds)}, counted from 0.")
+        raise SettingError(
+            f"fold is {number}, but {path} holds {len(folds)}, counted from 0. For five folds, use --split_file seeded."
+        )
     sides = (
         {key.strip().lower(): value for key, value in folds[number].items()} if isinstance(folds[number], dict) else {}
     )
@@ -86,14 +88,16 @@ def choose_split(
     seed: int,
     own: Sequence[str] = (),
 ) -> Split:
-    """Use `split_file`; else the data set's `own` validation cases or split file; else a seeded split."""
+    """Use `split_file`, which may be "seeded"; else the data set's `own` cases or split file; else a seeded split."""
     number = settings.integer("fold", settings.literal(number) or 0, 0)
+    if split_file == "seeded":
+        return seeded_split(names, number, seed)
     if settings.literal(split_file) not in (None, ""):
         path = Path(str(split_file)).expanduser()
         return read_split(path if path.exists() or not (root / path).exists() else root / path, number, names)
     if own:
         if number:
-            raise SettingError(f"fold is {number}, but the data set has one split of its own. Give a split_file.")
+            raise SettingError(f"fold is {number}, but the data set has one split of its own. Add --split_file seeded.")
         held_out = set(own)
         return Split([n for n in names if n not in held_out], [n for n in names if n in held_out], "the data set's own")
     for name in _OWN_FILES:

@@ -7,9 +7,6 @@ import torch.nn.functional as F
 
 from monai_ext.networks.upscaler import local_mean
 
-_WINDOW = 11  # pixels of each level that are taken to move together
-_DAMPING = 1e-4  # a squared gradient, in 0..1 per pixel, below which a window counts as flat and does not move
-
 
 def warp(frames: torch.Tensor, flow: torch.Tensor, mode: str = "bilinear") -> torch.Tensor:
     """Sample (batch, channels, rows, columns) at each pixel plus its `flow` (batch, 2, ...): columns, then rows."""
@@ -19,12 +16,15 @@ def warp(frames: torch.Tensor, flow: torch.Tensor, mode: str = "bilinear") -> to
     return F.grid_sample(frames, torch.stack([x, y], -1), mode, "border", align_corners=False)
 
 
-def _refine(target: torch.Tensor, other: torch.Tensor, flow: torch.Tensor) -> torch.Tensor:
+def _refine(
+    target: torch.Tensor, other: torch.Tensor, flow: torch.Tensor, window: int = 11, damping: float = 1e-4
+) -> torch.Tensor:
+    """One step. A `window` of pixels moves together, unless its squared gradient is below about `damping`."""
     moved = warp(other, flow)
     mean, change = F.pad((target + moved) / 2, [1, 1, 1, 1], "replicate"), target - moved
     dx, dy = (mean[:, :, 1:-1, 2:] - mean[:, :, 1:-1, :-2]) / 2, (mean[:, :, 2:, 1:-1] - mean[:, :, :-2, 1:-1]) / 2
-    sums = local_mean(torch.cat([dx * dx, dx * dy, dy * dy, dx * change, dy * change], 1), _WINDOW)
-    xx, xy, yy, xt, yt = sums[:, 0] + _DAMPING, sums[:, 1], sums[:, 2] + _DAMPING, sums[:, 3], sums[:, 4]
+    sums = local_mean(torch.cat([dx * dx, dx * dy, dy * dy, dx * change, dy * change], 1), window)
+    xx, xy, yy, xt, yt = sums[:, 0] + damping, sums[:, 1], sums[:, 2] + damping, sums[:, 3], sums[:, 4]
     step = torch.stack([yy * xt - xy * yt, xx * yt - xy * xt], 1) / (xx * yy - xy * xy)[:, None]
     return local_mean(flow + step.clamp(-2, 2), 5)
 

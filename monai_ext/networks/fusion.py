@@ -11,7 +11,6 @@ from monai_ext.networks.flow import estimate_flow, warp
 from monai_ext.networks.upscaler import DetailDecoder, enlarge, with_edges
 
 _COMPARED = 16  # channels for each frame: two weights, and features
-_GAIN = 4  # brings pictures in 0..1 to about unit deviation, at which layers learn fastest
 
 
 class FrameFusion(nn.Module):
@@ -29,8 +28,6 @@ class FrameFusion(nn.Module):
         flow_levels: follows motion of up to about 2 ** this many input pixels; 0 turns alignment off.
         first_is_target: restore the window's first frame instead of its middle one.
     """
-
-    bicubic: torch.Tensor
 
     def __init__(
         self,
@@ -50,6 +47,7 @@ class FrameFusion(nn.Module):
             settings.flag("first_is_target", first_is_target),
             settings.integer("features", features),
         )
+        self.gain = 4.0  # brings pictures in 0..1 to about unit deviation, at which layers learn fastest
         self.compare = nn.Sequential(
             nn.Conv2d(2 * in_channels + 2, _COMPARED, 3, padding=1),
             nn.ReLU(),
@@ -65,16 +63,17 @@ class FrameFusion(nn.Module):
 
     def _enlarge(self, frame: torch.Tensor) -> torch.Tensor:
         planes = with_edges(with_edges(frame, 2, 2), 3, 2).flatten(0, 1)[:, None]
-        return F.pixel_shuffle(F.conv2d(planes, self.bicubic), self.scale[0])[:, 0].unflatten(0, frame.shape[:2])
+        phases = F.conv2d(planes, self.bicubic)  # type: ignore[call-overload]
+        return F.pixel_shuffle(phases, self.scale[0])[:, 0].unflatten(0, frame.shape[:2])
 
     def forward(self, frames: torch.Tensor) -> torch.Tensor:
         batch, count = frames.shape[0], frames.shape[1]
-        frames = _GAIN * (frames - 0.5)
+        frames = self.gain * (frames - 0.5)
         target = frames[:, 0 if self.first_is_target else count // 2]
         others, targets = frames.flatten(0, 1), target[:, None].expand_as(frames).flatten(0, 1)
         flow = others.new_zeros([batch * count, 2, frames.shape[3], frames.shape[4]])
         if self.flow_levels > 0 and count > 1:
-            flow = estimate_flow(targets / _GAIN, others / _GAIN, self.flow_levels)
+            flow = estimate_flow(targets / self.gain, others / self.gain, self.flow_levels)
             others = warp(others.float(), flow, "bicubic")
         evidence = torch.cat([targets, 2 * (others - targets), torch.sin(2 * torch.pi * flow) / 4], 1)
         compared = self.compare(evidence.contiguous(memory_format=torch.channels_last)).unflatten(0, [batch, count])
@@ -84,4 +83,4 @@ class FrameFusion(nn.Module):
         detail = self.decoder(
             self.fuse(torch.cat([target, mixed, more], 1).contiguous(memory_format=torch.channels_last))
         )
-        return (self._enlarge(mixed) + detail) / _GAIN + 0.5
+        return (self._enlarge(mixed) + detail) / self.gain + 0.5

@@ -217,8 +217,20 @@ def test_weights_are_never_used_without_their_plan(trained, tmp_path):
 
 def test_the_long_preset_and_an_ensemble_of_folds(trained, tmp_path):
     data, output = trained
+    data = shutil.copytree(data, tmp_path / "data")
+    (data / "split.json").write_text(json.dumps({"train": ["phantom_000"], "val": ["phantom_001"]}))
+    assert "--split_file seeded" in run("long", data, tmp_path / "refused", fold=1).log
     for fold, size in ((0, 1), (1, 2)):
-        run("long", data, tmp_path / f"fold_{fold}", fold=fold, size=size, patch_size=[24, 24, 16], **QUICK).ok()
+        run(
+            "long",
+            data,
+            tmp_path / f"fold_{fold}",
+            fold=fold,
+            split_file="seeded",
+            size=size,
+            patch_size=[24, 24, 16],
+            **QUICK,
+        ).ok()
     plan = json.loads((tmp_path / "fold_1" / "models" / "plan.json").read_text())
     assert plan["mirror_axes"] == [0] and plan["network_args"]["deep_supervision"]
     run("evaluate", data, tmp_path / "fold_1").ok()

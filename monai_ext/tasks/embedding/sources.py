@@ -80,7 +80,7 @@ class PairedPictures(Sequence[dict[str, Any]]):
     """Each picture of the sets of pairs, once."""
 
     def __init__(self, plan: Plan, identities: Identities) -> None:
-        self.plan, self.scored, self.sets = plan, identities.scored, identities.sets
+        self.plan, self.scored, self.sets = plan, identities.scored.pictures, identities.sets
 
     def __len__(self) -> int:
         return len(self.scored)

@@ -174,4 +174,7 @@ def make_plan(
         validation_cases=[case.name for case, _ in scans.validation],
         mirror_axes=choose_mirror_axes(mirror_axes, scans.labels.names),
     )
+    if plan.network_args.get("deep_supervision") and len(scans.run.devices) > 1:
+        # DynUNet passes its heads' outputs through one list, which DataParallel's replicas would share.
+        raise SettingError("Deep supervision does not work with DataParallel. Use torchrun, with one device each.")
     return plan.announced()
