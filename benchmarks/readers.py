@@ -99,7 +99,9 @@ def recordio(root):
     pack = RecordIOImages(write_pack(root / "train.rec", RECORDS, pictures))
     order = np.random.RandomState(0).permutation(RECORDS).tolist()
     decode = reader(lambda key: np.asarray(Image.open(io.BytesIO(pictures[key % 64])).convert("RGB")).size, order)
-    times = interleaved({"decoding alone": decode, "ours": reader(pack.__getitem__, order)}, RECORDS // READS - 1)
+    as_bytes = RecordIOImages(pack.path, normalize=False)
+    ours = {"ours, uint8": reader(as_bytes.__getitem__, order), "ours, -1..1": reader(pack.__getitem__, order)}
+    times = interleaved({"decoding alone": decode, **ours}, RECORDS // READS - 1)
     for name, seconds in times.items():
         print(f"RecordIO, {name}: {seconds / READS * 1e6:.0f} us, {seconds / times['decoding alone']:.2f}x the time")
     write_pack(root / "train.rec", 17_000_000, [bytes(100)])  # opening decodes nothing

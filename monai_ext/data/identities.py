@@ -24,10 +24,12 @@ logger = logging.getLogger(__name__)
 
 def to_signed(picture: torch.Tensor) -> torch.Tensor:
     """From 0..255 to float32 in -1..1."""
-    if picture.device.type != "cpu" or picture.dtype != torch.uint8:
+    if not picture.is_cpu or picture.dtype != torch.uint8:
         return (picture.float() - 127.5) / 127.5
-    values = np.subtract(picture.numpy(), np.float32(127.5), dtype=np.float32)  # a third of torch's time at this size
-    return torch.from_numpy(np.divide(values, np.float32(127.5), out=values))
+    values = picture.numpy().astype(np.float32)  # NumPy takes a third of torch's time at this size
+    values -= 127.5
+    values /= 127.5
+    return torch.from_numpy(values)
 
 
 def from_signed(picture: torch.Tensor) -> torch.Tensor:

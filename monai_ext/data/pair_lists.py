@@ -14,7 +14,9 @@ from monai_ext.files import read_text
 from monai_ext.paths import locate
 from monai_ext.seeding import derive_seed
 
-_FLAGS = {"1": True, "true": True, "same": True, "0": False, "-1": False, "false": False, "different": False}
+_FLAGS = dict.fromkeys(("1", "1.0", "true", "same"), True) | dict.fromkeys(
+    ("0", "0.0", "-1", "false", "different"), False
+)
 _FORMS = "`path, path, 1 or 0`, or LFW's `name i j` and `name i name j`, with tabs, commas or spaces between"
 _TRIES = 20  # draws for each pair that is wanted, before a small set counts as used up
 

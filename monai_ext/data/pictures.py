@@ -24,7 +24,9 @@ from monai_ext.paths import visible
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF")
 _ORIENTATION_KEYS = {"exif", "xmp", "Raw profile type exif", "XML:com.adobe.xmp"}
-_MAX_FILE_BYTES = 2**31
+_MAX_FILE_BYTES, _SMALL_JPEG = 2**31, 2**22  # the latter in pixels
+_JPEG_FRAMES, _JPEG_SCAN = (0xFFC0, 0xFFC1, 0xFFC2), 0xFFDA
+_JPEG_TABLES = (0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE)  # also JFIF's header and comments
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
@@ -96,8 +98,31 @@ def _decode(image: Any) -> np.ndarray:
     if image.mode != mode:
         image.info.pop("transparency", None)
         image = image.convert(mode)
-    planes = bytearray().join([image.tobytes("raw", band) for band in mode])  # faster than NumPy's transposing
-    return np.frombuffer(planes, np.uint8).reshape(len(mode), image.height, image.width)
+    return _planes(image)
+
+
+def _planes(image: Any) -> np.ndarray:
+    lines = image.tobytes("raw", "RGB;L" if image.mode == "RGB" else "L")  # each row's channels one after the other
+    return np.frombuffer(lines, np.uint8).reshape(image.height, -1, image.width).transpose(1, 0, 2).copy()
+
+
+def _plain_jpeg(data: bytes) -> np.ndarray | None:
+    """Decode a small colour JPEG that has no metadata; None for anything else.
+
+    It goes straight to Pillow's decoder, since Pillow's reading of the header takes a third of the time for a face.
+    """
+    position, size = 2, (0, 0)
+    with contextlib.suppress(struct.error, ValueError, OSError):
+        while data.startswith(b"\xff\xd8"):
+            marker, length, bits, rows, columns, channels = struct.unpack_from(">HHBHHB", data, position)
+            if marker == _JPEG_SCAN and 0 < size[0] * size[1] <= _SMALL_JPEG:
+                return _planes(Image.frombytes("RGB", size, data, "jpeg", "RGB", ""))
+            if marker in _JPEG_FRAMES and (bits, channels, size) == (8, 3, (0, 0)):
+                size = columns, rows
+            elif marker not in _JPEG_TABLES:
+                break
+            position += 2 + length
+    return None
 
 
 def read_picture(path: Source, frame: int = 0) -> torch.Tensor:
@@ -106,6 +131,8 @@ def read_picture(path: Source, frame: int = 0) -> torch.Tensor:
     Raises:
         DataError: naming the file, when it is damaged or has more than Pillow's limit of about 179 million pixels.
     """
+    if isinstance(path, Encoded) and not frame and (plain := _plain_jpeg(path.data)) is not None:
+        return torch.from_numpy(plain)
     with opened(path, frame) as image:
         deep_colour = image.mode in ("RGB", "RGBA") and bool(image.tile) and _raw_mode(image.tile[0])[-4:-1] == ";16"
         if deep_colour and not _raw_mode(image.tile[0]).startswith("RGB"):

@@ -71,7 +71,9 @@ def _read_index(path: Path) -> np.ndarray:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # about an empty file
-            table = np.loadtxt(path if is_plain else io.StringIO(read_text(path), None), np.uint64, ndmin=2)
+            table = np.loadtxt(
+                path if is_plain else io.StringIO(read_text(path), None), np.uint64, comments=None, ndmin=2
+            )
     except (ValueError, OverflowError) as error:
         raise DataError(f"{path} is no index: {error} Restore it; or remove it, and the pack is scanned.") from error
     if table.shape[1] != 2 or not len(table):

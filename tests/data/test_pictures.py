@@ -1,10 +1,15 @@
+import contextlib
+
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
-from monai_ext.data.pictures import read_picture, write_picture
+from monai_ext.data.pictures import Encoded, read_picture, write_picture
 from monai_ext.errors import DataError
+from tests.support.formats import damaged, encoded
 
 
 @pytest.mark.parametrize(
@@ -36,3 +41,15 @@ def test_a_damaged_picture_is_named(tmp_path, keep):
     path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(DataError, match=r"a\.png cannot be read"):
         read_picture(path)
+
+
+@given(st.data(), st.sampled_from([{}, {"progressive": True}, {"subsampling": 0}, {"keep_rgb": True}]))
+def test_a_jpeg_in_memory_reads_as_its_file_does(tmp_path, data, options):
+    whole = encoded(Image.fromarray(np.random.RandomState(0).randint(0, 256, (17, 24, 3), np.uint8)), "JPEG", **options)
+    for content in (whole, data.draw(damaged(whole, [150, 600]))):
+        (tmp_path / "a.jpg").write_bytes(content)
+        with contextlib.suppress(DataError):
+            from_file = read_picture(tmp_path / "a.jpg")
+            assert torch.equal(read_picture(Encoded(content, "a")), from_file)
+        with contextlib.suppress(DataError):
+            assert len(read_picture(Encoded(content, "a"))) in (1, 3)

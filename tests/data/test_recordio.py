@@ -74,6 +74,7 @@ def test_an_index_and_a_property_file_from_windows(pack, encoding):
         ("train.idx", lambda data: data.replace(b"\t3880", b"\t18446744073709551615"), "record 2 at byte"),
         ("train.idx", lambda data: data.replace(b"\t3880", b"\t3884"), "record 2: no record starts"),
         ("train.idx", lambda data: data + b"1\t0\n", "record 1 twice"),
+        ("train.idx", lambda data: b"#" + data, "train.idx is no index"),
         ("property", lambda data: b"3,112,112", r"record \d+ has the class 3"),
     ],
 )
