@@ -21,7 +21,7 @@ figcaption, small { color: #56626e; font-size: 13px }
 i { display: inline-block; width: .8em; height: .8em; margin: 0 .3em 0 .9em }
 .row { display: flex; flex-wrap: wrap; gap: 0 .6em }
 .columns { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 480px), 1fr)); gap: 0 2em }
-.case .row { flex-wrap: nowrap } .case img { image-rendering: pixelated }
+.case .row { flex-wrap: nowrap; align-items: end } .case img { image-rendering: pixelated }
 .tiles { gap: 0 2.2em } .tiles b { display: block; font-size: 24px }
 .scroll { overflow-x: auto }
 """
@@ -69,7 +69,7 @@ def case(name: str, note: str, pictures: Mapping[str, str], legend: Mapping[str,
     """One case's pictures, with the names of their colours."""
     keys = (f'<i style="background: #{bytes(colour).hex()}"></i>{_text(label)}' for label, colour in legend.items())
     title = f"<b>{_text(name)}</b> <small>{_text(note)}{''.join(keys)}</small>"
-    return f'<div class="case">{title}{figures(pictures, 190)}</div>'
+    return f'<div class="case">{title}{figures(pictures, 570 // len(pictures))}</div>'
 
 
 def columns(parts: Iterable[str]) -> str:

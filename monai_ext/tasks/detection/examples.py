@@ -11,6 +11,8 @@ from monai_ext.handlers.examples import ExampleSaver
 from monai_ext.metrics.detection import roc_curve
 from monai_ext.reports.pictures import fitted, picture, plot
 
+_GREEN = 2  # the number of a colour that stands out on tissue and on metal
+
 
 class MaskExamples(ExampleSaver):
     """Positives rank by their F1 and their score. A negative shows only if it is a false alarm."""
@@ -26,7 +28,7 @@ class MaskExamples(ExampleSaver):
     def draw(self, item: dict[str, Any]) -> dict[str, Any]:
         image, size = item["image"].cpu().numpy() / 2 + 0.5, fitted(item["size"].tolist(), 480)
         marks = {"truth": item["label"][0].cpu().numpy(), "prediction": np.asarray(item["pred"][0] > 0.5)}
-        return {"pictures": {caption: picture(image, mask, size) for caption, mask in marks.items()}}
+        return {"pictures": {caption: picture(image, _GREEN * mask, size) for caption, mask in marks.items()}}
 
     def plots(self) -> dict[str, str]:
         rows = self.metric.rows()
