@@ -63,7 +63,7 @@ class FrameFusion(nn.Module):
 
     def _enlarge(self, frame: torch.Tensor) -> torch.Tensor:
         planes = with_edges(with_edges(frame, 2, 2), 3, 2).flatten(0, 1)[:, None]
-        phases = F.conv2d(planes, self.bicubic)  # type: ignore[call-overload]
+        phases = F.conv2d(planes, self.bicubic)  # type: ignore[arg-type]
         return F.pixel_shuffle(phases, self.scale[0])[:, 0].unflatten(0, frame.shape[:2])
 
     def forward(self, frames: torch.Tensor) -> torch.Tensor:
