@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+import sys
 
 import monai.bundle
 import nibabel as nib
@@ -208,6 +209,22 @@ def test_bad_cases_stop_training_unless_they_are_skipped(phantoms, tmp_path):
 def test_mistakes_end_in_a_short_message(phantoms, tmp_path, mode, settings, message):
     outcome = run(mode, phantoms, tmp_path / "out", **settings)
     assert all(outcome.codes) and message in outcome.logs[0] and "Traceback" not in outcome.log
+
+
+def test_a_wrong_folder_missing_labels_and_a_mistyped_setting(phantoms, tmp_path):
+    shutil.rmtree(phantoms / "labels")
+    for folder, message in (
+        (tmp_path / "nowhere", "Check the path"),
+        (phantoms / "images", "images/"),
+        (phantoms, "label"),
+    ):
+        outcome = run("train", folder, tmp_path / "out", setup=mistype)
+        assert message in outcome.log.partition("Error: ")[2] and "Traceback" not in outcome.log
+    assert "  max_epochs: 20" in outcome.log and "Did you mean --max_epochs?" in outcome.log
+
+
+def mistype():
+    sys.argv += ["--max_epoch", "3"]
 
 
 def test_weights_are_never_used_without_their_plan(trained, tmp_path):
