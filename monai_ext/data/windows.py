@@ -165,7 +165,7 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
     def fingerprint(self) -> str:
         """Of the clips' names and frames, and of the start of each one's first file."""
         digest = hashlib.sha256()
-        for clip in self.clips + self.inputs * (self.inputs[0].path != self.clips[0].path):
+        for clip in dict.fromkeys([*self.clips, *self.inputs]):
             digest.update(ascii((clip.name, clip.frames)).encode())
             digest.update(read_at(clip.path / clip.frames[0] if clip.is_folder else clip.path, 0, 2**14))
         return digest.hexdigest()[:12]

@@ -23,7 +23,10 @@ def test_one_bar_on_a_terminal(monkeypatch):
     with open(writer, "w") as terminal:
         monkeypatch.setattr(sys, "stderr", terminal)
         toy.train(train_handlers=[ProgressHandler()])
-        terminal.flush()
-        shown = os.read(reader, 2**16).decode()
+        print("<end>", file=terminal, end="", flush=True)
+        received = b""
+        while not received.endswith(b"<end>"):  # a terminal hands its text over in pieces
+            received += os.read(reader, 2**16)
+        shown = received.decode()
     os.close(reader)
     assert shown.count("\n") == 1 and "epoch 2/2" in shown and "6/6 [00:00<00:00" in shown and "loss 0." in shown
