@@ -1,0 +1,18 @@
+"""Simulated CUDA devices, on which our code and torch's Python layer take their GPU branches.
+
+A tensor on one is a CPU tensor whose storage is marked with the device's number. The simulation raises `CudaError`
+where a GPU would fail, and notes where the host would wait. It says nothing of speed, cuDNN, TF32 or streams.
+"""
+
+from tests.support.cuda import driver, nccl, tensors
+from tests.support.cuda.memory import PeakBytes
+from tests.support.cuda.state import CudaError, waits
+
+__all__ = ["CudaError", "PeakBytes", "install", "waits"]
+
+
+def install(gpus):
+    """Give this process `gpus` devices. It cannot be undone, so call it in a process of its own."""
+    driver.install(gpus)
+    nccl.install()
+    tensors.install()
