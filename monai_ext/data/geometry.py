@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from nibabel import orientations
 
 from monai_ext.data.nifti import Grid
+from monai_ext.interpolation import interpolate_linear
 
 _RAS = orientations.axcodes2ornt("RAS")
 
@@ -44,7 +44,7 @@ def resize(image: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Resample (channels, X, Y, Z) linearly; the volume's outer faces stay where they are."""
     if list(image.shape[1:]) == list(shape):
         return image
-    return F.interpolate(image[None], size=tuple(shape), mode="trilinear", align_corners=False)[0]
+    return interpolate_linear(image[None], list(shape))[0]
 
 
 def resize_labels(label_map: np.ndarray, shape: Sequence[int]) -> np.ndarray:

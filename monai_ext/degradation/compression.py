@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from monai_ext.degradation.batches import Size, Sizes, extend, for_each, sizes_of, upload
+from monai_ext.interpolation import interpolate_linear
 
 JPEG_MODES = ("libjpeg", "diffjpeg")
 _LIBJPEG_SIDE = 65500
@@ -75,7 +76,7 @@ def _chroma(planes: torch.Tensor, sizes: list[Size], qualities: Sequence[float],
     halves = [(-(-rows // 2), -(-columns // 2)) for rows, columns in sizes]
     small = extend(small, [(rows, total[1]) for rows, _ in halves], 0, total, "replicate")
     small = extend(_quantize(small, _CHROMA, qualities, faithful), halves, 0, total, "replicate")
-    return F.interpolate(small, scale_factor=2.0, mode="bilinear").round_().view(planes.shape)
+    return interpolate_linear(small, [2 * side for side in total]).round_().view(planes.shape)
 
 
 def simulate_jpeg(images: torch.Tensor, qualities: Sequence[float], faithful: bool, sizes: list[Size]) -> torch.Tensor:

@@ -40,18 +40,26 @@ class BatchTransforms:
 
     A transform with a `batch` method is called as `batch(data, seeds=...)`, with one seed per sample, which makes its
     result independent of the number of processes. Any other is called with the batch, after being reseeded.
+    Entries that a transform names in its `host_keys` stay on the host, where it can read them without a wait.
     """
 
     def __init__(self, transforms: Callable[[Any], Any] | Sequence[Any] | None) -> None:
         given = transforms if isinstance(transforms, Sequence) else [transforms]
         self.transforms = [transform for transform in given if transform is not None]
         self._reseed = Reseeder(self.transforms)
+        self._host_keys = {key for transform in self.transforms for key in getattr(transform, "host_keys", ())}
+
+    def _move(self, batch: Any, device: torch.device, non_blocking: bool) -> Any:
+        if not isinstance(batch, dict):
+            return _to_device(batch, device, non_blocking)
+        moved = _to_device({key: batch[key] for key in batch if key not in self._host_keys}, device, non_blocking)
+        return {**batch, **moved}
 
     def __call__(self, batch: Any, keys: Sequence[int], device: torch.device, non_blocking: bool) -> Any:
         """`keys` has one entry per data set item; an item may have become several samples, as with random crops."""
         if not self.transforms:
             return batch
-        batch = _to_device(batch, device, non_blocking)
+        batch = self._move(batch, device, non_blocking)
         self._reseed(derive_seed(*keys, "batch"))
         for number, transform in enumerate(self.transforms):
             if hasattr(transform, "batch"):

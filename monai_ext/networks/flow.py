@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
+from monai_ext.interpolation import interpolate_linear
 from monai_ext.networks.upscaler import local_mean
 
 
@@ -43,7 +44,8 @@ def estimate_flow(target: torch.Tensor, other: torch.Tensor, levels: int = 3) ->
     for level in range(levels - 1, -1, -1):
         pair = pyramid[level]
         if level < levels - 1:
-            flow = 2 * F.interpolate(flow, scale_factor=2.0, mode="bilinear")[:, :, : pair.shape[2], : pair.shape[3]]
+            flow = 2 * interpolate_linear(flow, [2 * flow.shape[2], 2 * flow.shape[3]])
+            flow = flow[:, :, : pair.shape[2], : pair.shape[3]]
         for _ in range(2 if level else 1):
             flow = _refine(pair[:, :1], pair[:, 1:], flow)
     return flow

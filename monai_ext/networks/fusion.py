@@ -55,16 +55,23 @@ class FrameFusion(nn.Module):
         )
         self.fuse = nn.Conv2d(3 * in_channels + _COMPARED - 2, features, 3, padding=1)
         self.decoder = DetailDecoder(features, blocks, in_channels, self.scale)
-        # Bicubic enlargement as a convolution, whose gradient, unlike that of `interpolate`, is repeatable on CUDA.
         responses = enlarge(torch.eye(25).view(25, 1, 5, 5), self.scale)[
             :, 0, 2 * scale : 3 * scale, 2 * scale : 3 * scale
         ]
-        self.register_buffer("bicubic", responses.flatten(1).T.reshape(-1, 1, 5, 5), persistent=False)
+        self.register_buffer("bicubic", responses.flatten(1).T.contiguous().view(-1, 1, 5, 5), persistent=False)
 
     def _enlarge(self, frame: torch.Tensor) -> torch.Tensor:
+        """Bicubic enlargement, with the values of `interpolate` and the gradient of an equal convolution.
+
+        Under autocast or TF32 the convolution's values have 11 bits. On CUDA, only its gradient is repeatable.
+        """
+        exact = enlarge(frame.detach(), self.scale)
+        if not frame.requires_grad:
+            return exact
         planes = with_edges(with_edges(frame, 2, 2), 3, 2).flatten(0, 1)[:, None]
         phases = F.conv2d(planes, self.bicubic)  # type: ignore[arg-type]
-        return F.pixel_shuffle(phases, self.scale[0])[:, 0].unflatten(0, frame.shape[:2])
+        rounded = F.pixel_shuffle(phases, self.scale[0])[:, 0].unflatten(0, frame.shape[:2])
+        return exact + (rounded - rounded.detach())
 
     def forward(self, frames: torch.Tensor) -> torch.Tensor:
         batch, count = frames.shape[0], frames.shape[1]
@@ -77,7 +84,7 @@ class FrameFusion(nn.Module):
             others = warp(others.float(), flow, "bicubic")
         evidence = torch.cat([targets, 2 * (others - targets), torch.sin(2 * torch.pi * flow) / 4], 1)
         compared = self.compare(evidence.contiguous(memory_format=torch.channels_last)).unflatten(0, [batch, count])
-        weights, others = compared[:, :, :2].softmax(1), others.unflatten(0, [batch, count])
+        weights, others = compared[:, :, :2].to(frames.dtype).softmax(1), others.unflatten(0, [batch, count])
         mixed = (weights[:, :, :1] * others).sum(1)
         more = (weights[:, :, 1:] * torch.cat([others, compared[:, :, 2:]], 2)).sum(1)
         detail = self.decoder(

@@ -11,6 +11,7 @@ from monai.networks.layers import Conv
 from torch import nn
 
 from monai_ext import settings
+from monai_ext.interpolation import interpolate_linear
 
 
 def enlarge(images: torch.Tensor, scale: list[int]) -> torch.Tensor:
@@ -18,7 +19,7 @@ def enlarge(images: torch.Tensor, scale: list[int]) -> torch.Tensor:
     if max(scale) == 1:
         return images
     size = [images.shape[2 + axis] * scale[axis] for axis in range(len(scale))]
-    return F.interpolate(images, size, mode="bicubic" if len(scale) == 2 else "trilinear", align_corners=False)
+    return F.interpolate(images, size, mode="bicubic") if len(scale) == 2 else interpolate_linear(images, size)
 
 
 def with_edges(images: torch.Tensor, axis: int, count: int) -> torch.Tensor:

@@ -62,6 +62,8 @@ class Degrader:
         arguments: for the kind's transform, such as `preset` or `effects`.
     """
 
+    host_keys = ("spacing",)
+
     def __init__(
         self, kind: str, scale: Sequence[int], noise: Any = 0, arguments: Mapping[str, Any] | None = None
     ) -> None:

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from monai_ext.degradation.batches import upload
+
 
 def draw_warp(rng: np.random.RandomState, strength: float) -> np.ndarray:
     """A 2 x 2 matrix. At strength 1 it turns by up to 15 degrees, zooms by 20%, and stretches and shears by 10%."""
@@ -23,6 +25,6 @@ def warped(
     """
     sides = np.array(pictures.shape[2:])
     theta = np.concatenate([warps * size / sides[:, None], (2 * centres / sides - 1)[..., None]], axis=2)
-    by_columns = torch.tensor(theta[:, ::-1][:, :, [1, 0, 2]], dtype=torch.float32, device=pictures.device)
+    by_columns = upload(theta[:, ::-1][:, :, [1, 0, 2]], pictures.device)
     grid = F.affine_grid(by_columns, [len(pictures), 1, *size], align_corners=False)
     return F.grid_sample(pictures.float(), grid, "bilinear", padding, align_corners=False)

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from ignite.engine import Events
 from monai.transforms import Transform
 
 from monai_ext.data.pictures import write_picture
 from monai_ext.files import PathLike, write_csv
+from monai_ext.interpolation import interpolate_linear
 
 
 class RestoreMaskd(Transform):
@@ -26,7 +26,7 @@ class RestoreMaskd(Transform):
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         logits = data["pred"].float().cpu()
-        mask = F.interpolate(logits[None, :1], data["size"].tolist(), mode="bilinear")[0].double().sigmoid()
+        mask = interpolate_linear(logits[None, :1], data["size"].tolist())[0].double().sigmoid()
         if self.folder is not None:
             write_picture(self.folder / data["stem"], (mask > 0.5).to(torch.uint8) * 255, torch.uint8)
         score = logits[2, 0, 0].double().sigmoid()  # in float32 the surest pictures would all tie at 1
