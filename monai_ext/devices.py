@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from monai_ext import settings
+from monai_ext import launcher, settings
 from monai_ext.errors import SettingError
 
 DeviceSpec = int | str | torch.device | Sequence[int | str | torch.device] | None
@@ -29,9 +28,10 @@ class Machine:
 
     @classmethod
     def detect(cls) -> Machine:
-        local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        torchrun = "TORCHELASTIC_RUN_ID" in os.environ
-        return cls(torch.cuda.device_count(), torch.backends.mps.is_available(), local_rank, torchrun)
+        local_rank = launcher.local_rank()
+        if local_rank is None:  # a script that starts its own processes says it with torch.cuda.set_device
+            local_rank = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        return cls(torch.cuda.device_count(), torch.backends.mps.is_available(), local_rank, launcher.is_torchrun())
 
 
 def _devices_for_ids(ids: Sequence[int], machine: Machine) -> list[torch.device]:

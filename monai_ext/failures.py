@@ -12,6 +12,7 @@ import time
 from types import TracebackType
 
 from monai_ext.errors import causes, find_ours
+from monai_ext.launcher import is_torchrun
 
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "NCCL communicator was aborted")
 _GRACE_SECONDS = 30
@@ -63,7 +64,7 @@ def report_errors(rank: int = 0, size: int = 1) -> None:
 
 def follow_launcher() -> None:
     """Stop when torchrun dies. Its workers have sessions of their own, so they would otherwise train on unseen."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
+    if not is_torchrun():
         return
     launcher = os.getppid()
 

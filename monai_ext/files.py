@@ -162,13 +162,12 @@ def read_json(path: PathLike) -> Any:
 def read_at(path: PathLike, offset: int, size: int) -> bytes:
     """Up to `size` bytes from `offset`. No file stays open, so this is safe in threads and forked workers."""
     try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            parts = [os.pread(descriptor, min(_READ_BYTES, size), offset)]
-            while len(parts[-1]) == _READ_BYTES and (done := len(parts) * _READ_BYTES) < size:
-                parts.append(os.pread(descriptor, min(_READ_BYTES, size - done), offset + done))
+        with open(path, "rb", buffering=0) as file:
+            file.seek(offset)
+            parts = []
+            while size > 0 and (part := file.read(min(_READ_BYTES, size))):
+                parts.append(part)
+                size -= len(part)
             return b"".join(parts)
-        finally:
-            os.close(descriptor)
     except (OSError, OverflowError) as error:
         raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path.") from error

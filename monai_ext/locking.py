@@ -20,19 +20,36 @@ _held: set[tuple[int, Path]] = set()
 logger = logging.getLogger(__name__)
 
 
-def _acquire(descriptor: int, folder: Path) -> None:
-    import fcntl
+def try_lock(descriptor: int) -> bool:
+    """Lock an open file. False if another process holds it.
 
+    Raises:
+        OSError: when the system or the file system has no locks.
+    """
+    try:
+        import fcntl
+
+        # Unlike flock's, this lock is not inherited by loader workers, which outlive a killed job for a moment.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except ImportError as error:
+        raise OSError("this system has no fcntl locks") from error
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            return False
+        raise
+    return True
+
+
+def _acquire(descriptor: int, folder: Path) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:
-            # Unlike flock's, this lock is not inherited by loader workers, which outlive a killed job for a moment.
-            return fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if try_lock(descriptor):
+                return
         except OSError as error:
-            if error.errno not in (errno.EACCES, errno.EAGAIN):
-                return logger.warning("%s cannot be locked (%s): do not start a second job there.", folder, error)
+            return logger.warning("%s cannot be locked (%s): do not start a second job there.", folder, error)
         if time.monotonic() > deadline:
-            holder = os.pread(descriptor, 200, 0).decode(errors="replace").strip()
+            holder = os.read(descriptor, 200).decode(errors="replace").strip()
             raise ResumeError(
                 f"Another job ({holder}) is using {folder}. Wait for it, stop it, or give this one another output_dir."
             )
@@ -47,7 +64,7 @@ def locked(folder: Path) -> Iterator[None]:
         ResumeError: when another process holds it.
     """
     key = os.getpid(), folder.resolve()
-    if key in _held or os.name != "posix":
+    if key in _held:
         yield
         return
     try:
@@ -59,7 +76,7 @@ def locked(folder: Path) -> Iterator[None]:
         _acquire(descriptor, folder)
         _held.add(key)
         with contextlib.suppress(OSError):
-            os.pwrite(descriptor, f"process {os.getpid()} on {socket.gethostname()}".ljust(200).encode(), 0)
+            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".ljust(200).encode())
         yield
     finally:
         _held.discard(key)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import datetime
+import functools
 import logging
 import os
 import time
@@ -12,11 +13,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import ignite.distributed as idist
 import torch
 import torch.distributed as dist
 
-from monai_ext import failures, settings
+from monai_ext import failures, launcher, logs, settings
 from monai_ext.devices import DeviceSpec, choose_devices
 from monai_ext.errors import MonaiExtError, SettingError
 from monai_ext.seeding import seed_globals
@@ -69,9 +69,20 @@ class World:
 
     def broadcast_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
         """Overwrite the tensors with rank 0's."""
-        if self.size > 1:
-            for tensor in tensors:
-                dist.broadcast(tensor.detach(), src=0)
+        self._in_place(functools.partial(dist.broadcast, src=0), tensors)
+
+    def sum_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Overwrite each tensor with its sum over the ranks."""
+        self._in_place(dist.all_reduce, tensors)
+
+    def _in_place(self, collective: Callable[..., Any], tensors: Iterable[torch.Tensor]) -> None:
+        """NCCL takes only contiguous tensors on a GPU. So others go as a copy, or over gloo."""
+        for tensor in tensors if self.size > 1 else ():
+            packed = tensor.detach() if tensor.is_sparse else tensor.detach().contiguous()
+            collective(packed, group=self.host_group if tensor.is_cpu else None)
+            if not tensor.is_sparse and not tensor.is_contiguous():
+                once = tuple(slice(None if stride else 1) for stride in tensor.stride())  # it may be expanded
+                tensor.detach()[once].copy_(packed[once])
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 and give every rank its result, or end every rank with its error."""
@@ -111,10 +122,9 @@ def current_world(timeout: float = DEFAULT_TIMEOUT) -> World:
         host_group = None if "gloo" in dist.get_backend() else dist.new_group(backend="gloo", timeout=patience)
         _joined.clear()
         _joined[group] = World(dist.get_rank(), dist.get_world_size(), host_group)
-        idist.sync()  # otherwise Ignite's first get_rank() is a collective, and hangs if one rank calls it alone
+        launcher.sync_ignite()  # or Ignite's first get_rank() is a collective, and hangs if one rank calls it alone
         if dist.get_rank() > 0:
-            logging.disable(logging.INFO)
-            logging.getLogger("monai_ext").setLevel(logging.ERROR)
+            logs.leave_progress_to_first_rank()
         if dist.get_world_size() > 1:
             failures.report_errors(dist.get_rank(), dist.get_world_size())
     return _joined[group]
@@ -143,19 +153,24 @@ def _fresh_store(store: dist.Store, rank: int, size: int, timeout: datetime.time
     return dist.PrefixStore(token, store)
 
 
-def _join_group(device: torch.device, seconds: float) -> None:
+def open_store(timeout: datetime.timedelta) -> tuple[dist.Store, int, int]:
+    """Meet the launcher's other ranks. Returns an empty store that they share, this rank, and their number."""
     missing = [name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
     if missing:
         raise SettingError(
             f"A distributed run needs a launcher, but {', '.join(missing)} is not set. "
             "Start it with `torchrun --standalone --nproc_per_node N ...`, or leave `distributed` unset."
         )
-    failures.follow_launcher()
-    timeout = datetime.timedelta(seconds=seconds)
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     store.set_timeout(timeout)
+    return _fresh_store(store, rank, size, timeout), rank, size
+
+
+def _join_group(device: torch.device, seconds: float) -> None:
+    failures.follow_launcher()
+    timeout = datetime.timedelta(seconds=seconds)
+    store, rank, size = open_store(timeout)
     backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
-    store = _fresh_store(store, rank, size, timeout)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     atexit.register(leave)
 
@@ -165,7 +180,16 @@ def leave() -> None:
     if _has_group():
         dist.destroy_process_group()
         _joined.clear()
-        idist.sync()
+        launcher.sync_ignite()
+
+
+@functools.cache
+def _suggest_torchrun(gpus: int) -> None:
+    logger.warning(
+        "This run uses one of %d GPUs. To use them all, put `torchrun --standalone --nproc_per_node %d` in place of "
+        "`python`. To keep to one without this message, set CUDA_VISIBLE_DEVICES.",
+        *(gpus, gpus),
+    )
 
 
 class Runtime:
@@ -218,3 +242,9 @@ class Runtime:
         self.world = current_world(timeout) if self.distributed else SOLO
         if seed is not None:
             seed_globals(settings.integer("seed", seed, 0) % 2**63, self.device)
+
+    def mention_idle_gpus(self) -> None:
+        """Say how to use all GPUs, once, if this process works alone on the first of several."""
+        is_alone = launched_size() == 1 and self.devices == [torch.device("cuda", 0)]
+        if is_alone and torch.cuda.device_count() > 1:
+            _suggest_torchrun(torch.cuda.device_count())

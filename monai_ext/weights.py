@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import logging
 import pickle
 import zipfile
 from collections.abc import Mapping
@@ -15,11 +14,10 @@ from torch import nn
 
 from monai_ext.errors import DataError, some
 from monai_ext.files import PathLike, atomic_write
+from monai_ext.logs import job_logger
 
 _WRAPPERS = ("module.", "_orig_mod.")
 _NESTED_UNDER = ("network", "model", "state_dict", "net")
-
-logger = logging.getLogger(__name__)
 
 
 def unwrap(network: nn.Module) -> nn.Module:
@@ -110,5 +108,5 @@ def load_weights(network: nn.Module, path: PathLike, strict: bool = True) -> nn.
         )
     network.load_state_dict(fitting, strict=False)
     if unfilled:
-        logger.warning("Loaded %d tensors from %s; these start afresh: %s.", len(fitting), path, some(unfilled))
+        job_logger.warning("Loaded %d tensors from %s; these start afresh: %s.", len(fitting), path, some(unfilled))
     return network

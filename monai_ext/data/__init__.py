@@ -5,6 +5,7 @@ from monai_ext.data.identities import JoinedIdentities, from_signed, to_signed
 from monai_ext.data.loader import KeyedLoader
 from monai_ext.data.masks import MaskFolders
 from monai_ext.data.nifti import read_volume, write_volume
+from monai_ext.data.node_cache import share_cache
 from monai_ext.data.pairs import VerificationPairs
 from monai_ext.data.parquet import ParquetImages
 from monai_ext.data.parquet_splits import split_indices
@@ -24,6 +25,7 @@ __all__ = [
     "from_signed",
     "open_identities",
     "read_volume",
+    "share_cache",
     "split_indices",
     "to_signed",
     "write_volume",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import numbers
 import os
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
@@ -42,10 +43,10 @@ def describe_case(dataset: Any, index: int) -> str:
 
     A source that loads in `__getitem__` takes part by offering `record(index)`, a dictionary of names and paths.
     """
-    record = _record(dataset, index)
+    record = _record(dataset, index) if isinstance(index, numbers.Integral) else None
     if not isinstance(record, Mapping):
         record = {"image": record}
-    name = record["name"] if isinstance(record.get("name"), str) else f"item {index}"
+    name = str(record["name"]) if isinstance(record.get("name"), str) else f"item {index}"
     listed = [v for key, value in record.items() if key != "name" for v in (value if type(value) is list else [value])]
     paths = [str(v) for v in listed if isinstance(v, os.PathLike) or (isinstance(v, str) and "." in v)]
     return f"{name} ({', '.join(paths)})" if paths else name

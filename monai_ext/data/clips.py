@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,14 +18,13 @@ from monai_ext.data.pictures import count_frames, list_pictures, read_picture
 from monai_ext.data.pixels import is_scaled
 from monai_ext.errors import DataError, some
 from monai_ext.files import read_text
+from monai_ext.logs import job_logger
 from monai_ext.paths import MAX_DEPTH, existing_path, fold, visible
 
 CLIP_PRESETS = {"REDS4": ("000", "011", "015", "020")}
 _LAST_NUMBER = re.compile(r"(\d+)\D*$")
 _LIST_DETAILS = re.compile(r"\s+\d+\s+\(.*$")  # BasicSR's lists add a count and a shape
 _LAYOUT_FOLDERS = re.compile(r"^((sequences|[xX]\d)/)+")  # Vimeo-90K's, and the level that some copies of REDS have
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -88,7 +86,7 @@ def _clips_under(folder: Path, prefix: str, depth: int, without: set[Path]) -> l
     if frames and len(frames) >= max(map(len, inner), default=0):
         return [*clips, _folder_clip(prefix.rstrip("/") or folder.resolve().name, folder, frames)]
     if frames:
-        logger.warning(
+        job_logger.warning(
             "%s holds clips, so its loose pictures are left out: %s.", folder, some([p.name for p in frames])
         )
     return clips + inner

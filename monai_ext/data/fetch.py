@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import signal
-import threading
+import functools
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, Subset
 
 from monai_ext.data.cases import describe_case
 from monai_ext.data.sampler import Share
+from monai_ext.data.workers import follow_trainer, starting_workers
 from monai_ext.errors import DataError, causes, find_ours
-from monai_ext.seeding import Reseeder, preserved_globals, seed_globals
+from monai_ext.seeding import Reseeder, derive_seed, preserved_globals, seed_globals
 
 
 @contextlib.contextmanager
@@ -44,67 +44,89 @@ def _explain(error: Exception, what: str) -> DataError:
     return explained
 
 
+def _has_getitems(dataset: Any) -> bool:
+    """Whether the data set loads a batch in a way of its own. A `Subset`'s way is that of the data set inside."""
+    if isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__:
+        return _has_getitems(dataset.dataset)
+    return callable(getattr(dataset, "__getitems__", None))
+
+
 class BatchFetcher(torch.utils.data.Dataset):
     """Maps a `Share` to a collated batch, seeding every random source before each sample.
 
     It sits outside the user's data set, so that the seeds reach transforms behind a cache and in persistent workers.
     A failure is returned, not raised: torch would bury its message in the text of a worker's traceback.
+
+    Args:
+        dataset: the user's.
+        collate_fn: turns samples into a batch.
+        like: a plain loader. As there, items may be batches already, and the data set's `__getitems__` is used.
     """
 
-    def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any]) -> None:
+    def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any], like: DataLoader | None = None) -> None:
         self.dataset, self.collate_fn = dataset, collate_fn
         self._reseed = Reseeder([dataset, collate_fn])
+        self._items_are_batches = like is not None and like.batch_sampler is None
+        self._loads_together = like is not None and not self._items_are_batches and _has_getitems(dataset)
+
+    def _load(self, load: Callable[[Any], Any], key: Any, seed: int) -> Any:
+        seed_globals(seed)
+        self._reseed(seed)
+        return load(key)
 
     def __getitem__(self, share: Share) -> Any:
-        samples = []
+        samples, suspects = [], share.indices
         with _like_a_worker():
-            for index, seed in zip(share.indices, share.seeds, strict=True):
-                seed_globals(seed)
-                self._reseed(seed)
-                try:
-                    samples.append(self.dataset[index])
-                except Exception as error:
-                    return _explain(error, describe_case(self.dataset, index))
             try:
-                return self.collate_fn(samples)
+                if self._loads_together:
+                    samples = self._load(self.dataset.__getitems__, share.indices, derive_seed(*share.seeds))
+                else:
+                    for index, seed in zip(share.indices, share.seeds, strict=True):
+                        suspects = [index]
+                        samples.append(self._load(self.dataset.__getitem__, index, seed))
+                suspects = share.indices
+                return self.collate_fn(samples[0] if self._items_are_batches else samples)
             except Exception as error:
-                return _explain(error, "a batch of " + ", ".join(describe_case(self.dataset, i) for i in share.indices))
+                names = ", ".join(describe_case(self.dataset, index) for index in suspects)
+                return _explain(error, f"a batch of {names}" if suspects is share.indices else names)
 
 
-@contextlib.contextmanager
-def signals_held() -> Iterator[None]:
-    """Hold back SIGTERM and Ctrl-C while workers are started, which inherit that until `start_worker` has run."""
-    can_hold = hasattr(signal, "sigtimedwait")
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT}) if can_hold else None
-    try:
-        yield
-    finally:
-        if before is not None:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+def unchanged(batch: Any) -> Any:
+    return batch
 
 
-def start_worker(user_init: Callable[[int], None] | None, worker_id: int) -> None:
-    """Make a worker outlive the signals that a scheduler sends to the whole job, but not its parent.
+class _SignalProofLoader(DataLoader):
+    def __iter__(self) -> Any:
+        with starting_workers(self.multiprocessing_context) if self.num_workers else contextlib.nullcontext():
+            return super().__iter__()
 
-    The trainer answers those signals by finishing a step and saving, and needs its workers for that.
-    """
-    for number in (signal.SIGINT, getattr(signal, "SIGUSR1", signal.SIGINT)):
-        signal.signal(number, signal.SIG_IGN)
-    if hasattr(signal, "sigtimedwait"):
-        parent = os.getppid()
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        signal.signal(signal.SIGTERM, lambda *_: None)  # for threads that are older than the mask
 
-        def watch() -> None:
-            while os.getppid() == parent:
-                received = signal.sigtimedwait({signal.SIGTERM}, 0.25)
-                if received is not None and received.si_pid == parent:
-                    break
-            os._exit(0)
-
-        threading.Thread(target=watch, name="follow-parent", daemon=True).start()
+def _start_worker(user_init: Callable[[int], None] | None, worker_id: int) -> None:
+    follow_trainer()
     if user_init is not None:
         info = torch.utils.data.get_worker_info()
         assert info is not None and isinstance(info.dataset, BatchFetcher)
         object.__setattr__(info, "dataset", info.dataset.dataset)  # what the user's function expects to find
         user_init(worker_id)
+
+
+def open_batches(
+    fetcher: BatchFetcher,
+    shares: Iterable[Share],
+    num_workers: int,
+    worker_init_fn: Callable[[int], None] | None,
+    options: Mapping[str, Any],
+) -> Iterable[Any]:
+    """The batch of each share, or its `DataError`. `options` are for torch's `DataLoader`."""
+    if not num_workers and not options.get("pin_memory"):
+        return map(fetcher.__getitem__, shares)
+    return _SignalProofLoader(
+        fetcher,
+        batch_size=None,
+        sampler=shares,
+        num_workers=num_workers,
+        collate_fn=unchanged,
+        worker_init_fn=functools.partial(_start_worker, worker_init_fn),
+        generator=torch.Generator(),  # or torch draws the workers' seed from the global generator
+        **(options if num_workers else {"pin_memory": options["pin_memory"]}),
+    )

@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import copy
-import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
-import torch
 from monai.data import list_data_collate
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 from monai_ext import settings
 from monai_ext.data.cases import blocks_of, describe_case
-from monai_ext.data.fetch import BatchFetcher, signals_held, start_worker
+from monai_ext.data.fetch import BatchFetcher, open_batches
 from monai_ext.data.sampler import Order, Share, StreamOrder
 from monai_ext.errors import DataError, SettingError
 from monai_ext.runtime import World, current_world
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
 
 
 class KeyedLoader:
@@ -115,7 +109,10 @@ class KeyedLoader:
 
     def batch_at(self, step: int) -> Any:
         """Rebuild this rank's batch of any step, augmentations included, without moving the loader."""
-        return self._checked(BatchFetcher(self.dataset, self.collate_fn)[self.share(step)])
+        return self._checked(self._fetcher()[self.share(step)])
+
+    def _fetcher(self) -> BatchFetcher:
+        return BatchFetcher(self.dataset, self.collate_fn)
 
     def _checked(self, batch: Any) -> Any:
         if isinstance(batch, DataError):
@@ -127,24 +124,7 @@ class KeyedLoader:
         world, order = self._world or current_world(), self.order
         steps = itertools.count(self.step) if self.persistent_workers else range(self.step, end)
         shares = (order.share(step, world.rank, world.size) for step in steps)
-        fetcher = BatchFetcher(self.dataset, self.collate_fn)
-        if not self.num_workers and not self.loader_kwargs.get("pin_memory"):
-            return map(fetcher.__getitem__, shares)
-        options = (
-            self.loader_kwargs if self.num_workers else {"pin_memory": self.loader_kwargs.get("pin_memory", False)}
-        )
-        loader = DataLoader(
-            fetcher,
-            batch_size=None,
-            sampler=shares,
-            num_workers=self.num_workers,
-            collate_fn=_unchanged,
-            worker_init_fn=functools.partial(start_worker, self.worker_init_fn),
-            generator=torch.Generator(),  # or torch draws the workers' seed from the global generator
-            **options,
-        )
-        with signals_held():
-            return iter(loader)
+        return iter(open_batches(self._fetcher(), shares, self.num_workers, self.worker_init_fn, self.loader_kwargs))
 
     def __iter__(self) -> Iterator[Any]:
         if len(self) == 0:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,9 +17,8 @@ from monai_ext.data.pickled_pairs import read_pickled_pairs
 from monai_ext.data.pictures import Encoded, Source
 from monai_ext.errors import DataError
 from monai_ext.files import PathLike, read_at
+from monai_ext.logs import job_logger
 from monai_ext.paths import existing_path, locate
-
-logger = logging.getLogger(__name__)
 
 
 def _read_flags(path: Path) -> np.ndarray:
@@ -54,7 +52,7 @@ class VerificationPairs(SignedPictures, Sequence[dict[str, Any]]):
                 raise DataError(f"{path} is a folder, but no bcolz array. Give a .bin, such an array or a pair list.")
             self._pictures, self.same = BcolzArray(path), _read_flags(locate(path.parent, f"{path.name}_list.npy"))
             if blank := self._pictures.blank_rows():
-                logger.warning(
+                job_logger.warning(
                     "The last %d picture(s) of %s are blank: its writer did not flush. Prefer the .bin.", blank, path
                 )
         elif path.suffix.lower() == ".bin" or read_at(path, 0, 1) == b"\x80":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import re
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 
 from monai_ext import settings
 from monai_ext.errors import SettingError, some
+from monai_ext.logs import job_logger
 from monai_ext.paths import visible
 
 SPLIT_WORDS = {
@@ -20,8 +20,6 @@ SPLIT_WORDS = {
 }
 _SHARD = re.compile(r"data/([^/]+?)-\d{5}-of-\d{5}[^/]*")
 _MAX_DEPTH = 4
-
-logger = logging.getLogger(__name__)
 
 
 def split_name(word: str) -> str:
@@ -58,9 +56,9 @@ def find_splits(root: Path) -> dict[str, list[Path]]:
     splits = splits or ({"train": sorted(tables)} if tables else {})
     used = [name for names in splits.values() for name in names]
     if unused := sorted(set(tables) - set(used)):
-        logger.warning("%s: no split has %s. Name files or folders train, validation or test.", root, some(unused))
+        job_logger.warning("%s: no split has %s. Name files or folders train, validation or test.", root, some(unused))
     if len(used) > len(set(used)):
-        logger.warning("%s: %s is in two splits, by its name.", root, max(used, key=used.count))
+        job_logger.warning("%s: %s is in two splits, by its name.", root, max(used, key=used.count))
     return {split: [tables[name] for name in names] for split, names in splits.items()}
 
 

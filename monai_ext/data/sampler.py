@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import copy
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,17 +14,19 @@ import torch
 from monai_ext.errors import SettingError
 from monai_ext.seeding import derive_seed, preserved_globals, seed_globals
 
+_LONGER_THAN_STATED = 100  # times; a sampler's length may be an estimate
+
 
 class Share(NamedTuple):
     """One rank's part of a step.
 
     Attributes:
-        indices: the data set items.
+        indices: the data set items. A plain loader's sampler may give keys of any kind.
         seeds: for each, the seed of all its random draws.
         filler: the batch only keeps this rank in step with the others, and has no weight.
     """
 
-    indices: list[int]
+    indices: list[Any]
     seeds: list[int]
     filler: bool = False
 
@@ -96,47 +101,50 @@ class StreamOrder:
         return Share([self._index(p) for p in positions], [derive_seed(self.seed, "sample", p) for p in positions])
 
 
-def _as_indices(batch: Any) -> list[int]:
-    return np.asarray(batch).reshape(-1).tolist()
+def samplers_of(batches: Any) -> list[Any]:
+    """A sampler or batch sampler, and the sampler inside it."""
+    return [sampler for sampler in (batches, getattr(batches, "sampler", None)) if sampler is not None]
 
 
-def draw_batches(batches: Iterable[Any], seed: int, number: int) -> list[list[int]]:
-    """List pass `number` of a torch sampler or batch sampler, the same way in every process."""
-    key = derive_seed(seed, "order", number)
-    for sampler in (batches, getattr(batches, "sampler", None)):
-        if sampler is not None and hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(number + 1)  # MONAI's engines count epochs from 1
-        if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
-            generator.manual_seed(key)
-    with preserved_globals():
+def draw_batches(batches: Any, seed: int, number: Sequence[int], epoch: int | None = None) -> list[Any]:
+    """List a pass of a torch sampler or batch sampler, the same way in every process.
+
+    Args:
+        batches: the sampler.
+        seed: the run's.
+        number: which pass.
+        epoch: given to `set_epoch`, for this pass only.
+    """
+    key, limit = derive_seed(seed, "order", *number), _LONGER_THAN_STATED * (len(batches) + 1)
+    with preserved_globals(), contextlib.ExitStack() as stack:
+        for sampler in samplers_of(batches):
+            if epoch is not None and hasattr(sampler, "set_epoch"):
+                stack.callback(sampler.set_epoch, getattr(sampler, "epoch", epoch))
+                sampler.set_epoch(epoch)
+            if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
+                generator.manual_seed(key)
         seed_globals(key)
-        return [_as_indices(batch) for batch in batches]
+        drawn = [copy.copy(batch) for batch in itertools.islice(batches, limit)]  # a sampler may refill one list
+    if len(drawn) == limit:
+        raise SettingError(
+            f"{type(batches).__name__} has the length {len(batches)}, but goes on far beyond it. A pass is drawn "
+            "before it begins, so make the sampler end."
+        )
+    return drawn
 
 
-class SamplerOrder:
-    """The batches of a plain loader's sampler, dealt out to `ways` ranks in turn.
+def deal(drawn: Sequence[list[Any]], seed: int, first: int, rank: int, ways: int) -> list[Share]:
+    """One rank's part of a pass that begins at step `first`, when its batches are dealt to `ways` ranks in turn.
 
     When they do not come out even, the ranks left over get a filler, so that each batch counts once per pass.
-    `ways` is 1 when each rank's sampler or data is its own already.
     """
-
-    def __init__(self, batches: Any, seed: int, ways: int) -> None:
-        self.batches, self.seed, self.ways = batches, seed, ways
-        self._drawn: dict[int, list[list[int]]] = {}
-
-    def __len__(self) -> int:
-        return -(-len(self.batches) // self.ways)
-
-    def share(self, step: int, rank: int, size: int) -> Share:
-        number, place = divmod(step, len(self))
-        if number not in self._drawn:
-            self._drawn = {n: drawn for n, drawn in self._drawn.items() if abs(n - number) == 1}
-            self._drawn[number] = draw_batches(self.batches, self.seed, number)
-        drawn = self._drawn[number]
-        turn = place * self.ways + rank % self.ways
-        indices = drawn[turn % len(drawn)]
-        seeds = [derive_seed(self.seed, "sample", step, rank, slot) for slot in range(len(indices))]
-        return Share(indices, seeds, filler=turn >= len(drawn))
+    shares = []
+    for step, start in enumerate(range(0, len(drawn), ways), start=first):
+        turn = start + rank % ways
+        keys = drawn[turn % len(drawn)]
+        seeds = [derive_seed(seed, "sample", step, rank, slot) for slot in range(len(keys))]
+        shares.append(Share(keys, seeds, filler=turn >= len(drawn)))
+    return shares
 
 
 class FixedOrder:

@@ -3,55 +3,21 @@
 from __future__ import annotations
 
 import logging
-import operator
-from collections.abc import Sized
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from monai.data import CacheDataset
+from torch.utils.data import DistributedSampler
 
 from monai_ext.data.cases import fingerprint, listed_images
 from monai_ext.data.loader import KeyedLoader
-from monai_ext.data.sampler import FixedOrder, SamplerOrder, block, draw_batches
+from monai_ext.data.plain import PlainEvaluationLoader, PlainLoader, Position, can_rebuild
+from monai_ext.data.sampler import FixedOrder, block, samplers_of
 from monai_ext.errors import SettingError
+from monai_ext.launcher import local_size
 from monai_ext.runtime import World
+from monai_ext.seeding import derive_seed
 
 logger = logging.getLogger(__name__)
-
-
-def _as_keyed(loader: Any, seed: int) -> tuple[KeyedLoader, Any] | None:
-    """Rebuild a plain loader, or a list of batches, as a keyed one and its batch sampler. None for a stream."""
-    if isinstance(loader, list | tuple):
-        return KeyedLoader(loader, seed=seed, collate_fn=operator.itemgetter(0)), range(len(loader))
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return None
-    batched = loader.batch_sampler is not None
-    batches = loader.batch_sampler if batched else loader.sampler
-    if not isinstance(batches, Sized) or not isinstance(loader.dataset, Sized):
-        return None
-    keyed = KeyedLoader(
-        loader.dataset,
-        loader.batch_size or getattr(batches, "batch_size", 1),
-        seed=seed,
-        num_workers=0 if getattr(loader, "use_thread_workers", False) else loader.num_workers,
-        collate_fn=loader.collate_fn if batched else _Single(loader.collate_fn),
-        persistent_workers=loader.persistent_workers,
-        worker_init_fn=loader.worker_init_fn,
-        pin_memory=loader.pin_memory,
-        prefetch_factor=loader.prefetch_factor,
-        timeout=loader.timeout,
-        multiprocessing_context=loader.multiprocessing_context,
-    )
-    return keyed, batches
-
-
-class _Single:
-    """The collation of a loader with `batch_size=None`, whose items are batches already."""
-
-    def __init__(self, convert: Any) -> None:
-        self.convert = convert
-
-    def __call__(self, samples: list[Any]) -> Any:
-        return self.convert(samples[0])
 
 
 def _differs_by_rank(dataset: Any, world: World) -> bool:
@@ -68,16 +34,15 @@ def _differs_by_rank(dataset: Any, world: World) -> bool:
 
 
 def _has_rank_sampler(batches: Any) -> bool:
-    samplers = (batches, getattr(batches, "sampler", None))
-    return any(isinstance(s, DistributedSampler) or getattr(s, "num_replicas", 1) > 1 for s in samplers)
+    return any(isinstance(s, DistributedSampler) or getattr(s, "num_replicas", 1) > 1 for s in samplers_of(batches))
 
 
-def _picks_differ_by_rank(batches: Any, seed: int, world: World) -> bool:
+def _picks_differ_by_rank(plain: PlainLoader, world: World) -> bool:
     """Whether each rank's sampler picks its own cases, as `sampler=range(rank, count, size)` does."""
     if world.size == 1:
         return False
-    picked = sorted(index for batch in draw_batches(batches, seed, 0) for index in batch)
-    return len(set(world.gather(hash(tuple(picked))))) > 1
+    picked = sorted(repr(key) for batch in plain.draw(0) for key in batch)
+    return len(set(world.gather(derive_seed(*picked)))) > 1
 
 
 def _refuse_stream(loader: Any, world: World, shard_data: bool) -> None:
@@ -89,36 +54,67 @@ def _refuse_stream(loader: Any, world: World, shard_data: bool) -> None:
         )
 
 
-def training_loader(loader: Any, world: World, seed: int, shard_data: bool) -> Any:
+def _mention_copies_of_cache(dataset: Any) -> None:
+    if local_size() > 1 and isinstance(dataset, CacheDataset) and dataset.cache_num:
+        logger.info(
+            "Each of this node's %d ranks holds a CacheDataset of its own. To hold the cases once, use "
+            "monai_ext.data.share_cache with a PersistentDataset.",
+            local_size(),
+        )
+
+
+def _keyed_for_training(loader: KeyedLoader, world: World, shard_data: bool) -> KeyedLoader:
+    if shard_data and _differs_by_rank(loader.dataset, world):
+        raise SettingError(
+            "The ranks hold different data sets, but KeyedLoader shares out the data itself. Give every rank the "
+            "whole data set, in the same order (sort file lists, seed the split)."
+        )
+    bound = loader.bound(world)
+    if len(bound):
+        bound.share(0)  # refuses a batch that is smaller than the world
+    _mention_copies_of_cache(loader.dataset)
+    return bound
+
+
+def training_loader(loader: Any, world: World, seed: int, shard_data: bool, position: Position | None = None) -> Any:
     """Return this rank's keyed loader. A plain loader keeps its sampler, and its batch size counts per process."""
+    loader = loader.given if isinstance(loader, PlainLoader) else loader
     if isinstance(loader, KeyedLoader):
-        if shard_data and _differs_by_rank(loader.dataset, world):
-            raise SettingError(
-                "The ranks hold different data sets, but KeyedLoader shares out the data itself. Give every rank the "
-                "whole data set, in the same order (sort file lists, seed the split)."
-            )
-        bound = loader.bound(world)
-        if len(bound):
-            bound.share(0)  # refuses a batch that is smaller than the world
-        return bound
-    converted = _as_keyed(loader, seed)
-    if converted is None:
+        return _keyed_for_training(loader, world, shard_data)
+    if not can_rebuild(loader):
         _refuse_stream(loader, world, shard_data)
         return loader
-    keyed, batches = converted
-    deal = shard_data and not _has_rank_sampler(batches) and not _differs_by_rank(keyed.dataset, world)
-    deal = deal and not _picks_differ_by_rank(batches, seed, world)
-    keyed = keyed.bound(world, SamplerOrder(batches, seed, world.size if deal else 1))
-    keyed.batch_size *= world.size
-    if world.size > 1:
-        how = "dealing its batches to the ranks" if deal else "taking it that each rank has its own part of the data"
-        logger.info("Plain loader: %s; the global batch is %d.", how, keyed.batch_size)
-    if len(set(lengths := world.gather(len(keyed)))) > 1:
+    plain = PlainLoader(loader, world, seed, position)
+    logger.info(
+        "Plain loader: each pass is drawn as it begins, and shuffling and augmentation are keyed by seed %d. "
+        "So the random draws are not those of MONAI's trainer.",
+        seed,
+    )
+    is_shared_out = not shard_data or _has_rank_sampler(plain.batches) or _differs_by_rank(plain.dataset, world)
+    if world.size > 1 and (is_shared_out or _picks_differ_by_rank(plain, world)):
+        logger.info("Each rank is taken to have its own part of the data; the global batch is %d.", plain.batch_size)
+    elif world.size > 1:
+        plain.ways = world.size
+        logger.info(
+            "Its %d batches are dealt to the ranks, so a pass has %d steps, and the global batch is %d. "
+            "With a KeyedLoader, neither depends on the number of ranks.",
+            *(len(plain.batches), len(plain), plain.batch_size),
+        )
+        _mention_copies_of_cache(plain.dataset)
+    if len(set(lengths := world.gather(len(plain)))) > 1:
         raise SettingError(
             f"The ranks' loaders have {lengths} batches, so some ranks would wait for ever. "
             "Give every rank the whole data set and let the trainer share it out."
         )
-    return keyed
+    return plain
+
+
+def _in_order(count: int, batch_size: int) -> list[Any]:
+    return [range(first, min(first + batch_size, count)) for first in range(0, count, batch_size)]
+
+
+def _own_part(plan: list[Any], world: World, deal: bool, seed: int) -> FixedOrder:
+    return FixedOrder([plan[number] for number in block(len(plan), world.rank, world.size)] if deal else plan, seed)
 
 
 def evaluation_loader(loader: Any, world: World, shard_data: bool, limit: int | None) -> Any:
@@ -127,26 +123,24 @@ def evaluation_loader(loader: Any, world: World, shard_data: bool, limit: int | 
     Ranks take consecutive runs of whole batches, so the batches are those of a single process, and results gathered
     in rank order stand in data set order. `limit` cuts the pass to that many batches over all ranks.
     """
+    loader = loader.given if isinstance(loader, PlainLoader) else loader
     has_workers = getattr(loader, "num_workers", 0) > 0  # only ours outlive the signal that asks for a checkpoint
-    if isinstance(loader, KeyedLoader):
-        keyed, batches = loader, None
-    elif (world.size > 1 or has_workers) and (converted := _as_keyed(loader, 0)) is not None:
-        keyed, batches = converted
-    else:
+    if not isinstance(loader, KeyedLoader) and not ((world.size > 1 or has_workers) and can_rebuild(loader)):
         _refuse_stream(loader, world, shard_data)
         return loader
-    deal = shard_data and not _differs_by_rank(keyed.dataset, world)
-    if batches is None or (
-        deal and world.size > 1 and _has_rank_sampler(batches)
-    ):  # DistributedSampler pads with repeated cases
-        count = len(keyed.dataset)
-        plan: list[Any] = [range(i, min(i + keyed.batch_size, count)) for i in range(0, count, keyed.batch_size)]
+    if isinstance(loader, KeyedLoader):
+        deal = shard_data and not _differs_by_rank(loader.dataset, world)
+        plan = _in_order(len(loader.dataset), loader.batch_size)
+        keyed = loader.bound(world, _own_part(plan[:limit], world, deal, loader.seed))
+        keyed.persistent_workers = False  # idle workers would hold whole prefetched volumes
+        return keyed
+    plain = PlainEvaluationLoader(loader, world, 0)
+    deal = shard_data and not _differs_by_rank(plain.dataset, world)
+    if deal and world.size > 1 and _has_rank_sampler(plain.batches):  # DistributedSampler pads with repeated cases
+        plan = _in_order(len(plain.dataset), plain.batch_size // world.size)
     else:
-        plan = draw_batches(batches, keyed.seed, 0)
-        deal = deal and not _picks_differ_by_rank(batches, keyed.seed, world)
-    plan = plan[:limit]
-    if deal:
-        plan = [plan[number] for number in block(len(plan), world.rank, world.size)]
-    keyed = keyed.bound(world, FixedOrder(plan, keyed.seed))
-    keyed.persistent_workers = False  # idle workers would hold whole prefetched volumes
-    return keyed
+        plan = plain.draw(0)
+        deal = deal and not _picks_differ_by_rank(plain, world)
+    plain.ways = world.size if deal else 1
+    plain.order = _own_part(plan[:limit], world, deal, 0)
+    return plain

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,14 +11,13 @@ from monai_ext import settings
 from monai_ext.data.pictures import is_picture
 from monai_ext.errors import DataError, SettingError, some
 from monai_ext.files import PathLike, read_json
+from monai_ext.logs import job_logger
 from monai_ext.paths import fold, locate
 from monai_ext.seeding import derive_seed
 
 FOLDS = 5
 _OWN_FILES = ("splits_final.json", "split.json")
 _FORM = '{"train": [names], "val": [names]}, or a list of such folds'
-
-logger = logging.getLogger(__name__)
 
 
 class Split(NamedTuple):
@@ -132,7 +130,7 @@ def recall_split(
         split = Split([], [name for name in names if fold(name) not in seen], "all that the model was not trained on")
     is_recalled = not settings.literal(split_file) and settings.literal(number) is None
     if is_recalled and len(split.validation) < len(names) and {fold(name) for name in names} != seen | held_out:
-        logger.warning(
+        job_logger.warning(
             "Going by their names, only %d of the %d cases in %s are scored. If they are all new to the model, add "
             "--split_file all.",
             len(split.validation),
@@ -140,5 +138,5 @@ def recall_split(
             root,
         )
     if leaked := [name for name in split.validation if fold(name) in seen]:
-        logger.warning("The model was trained on cases named %s, so the scores may flatter it.", some(leaked))
+        job_logger.warning("The model was trained on cases named %s, so the scores may flatter it.", some(leaked))
     return split

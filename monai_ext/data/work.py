@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import logging
-import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from monai_ext.launcher import local_size, usable_cores
 from monai_ext.runtime import World
 
 Item = TypeVar("Item")
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 def map_shared(work: Callable[[Item], Result], items: Sequence[Item], world: World, what: str) -> list[Result]:
     """Apply `work` to each item on one of the ranks, and give every rank all results, in order."""
-    threads = max(1, min(_MAX_THREADS, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    threads = max(1, min(_MAX_THREADS, usable_cores() // local_size()))
     results: list[Result] = []
     logged, size = time.monotonic(), _CASES_PER_ROUND * world.size
     with ThreadPoolExecutor(threads) as pool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from monai.utils import ForwardMode
 
 from monai_ext import settings
 from monai_ext.data.loader import KeyedLoader
+from monai_ext.data.plain import PlainLoader
 from monai_ext.data.sharding import evaluation_loader
 from monai_ext.devices import DeviceSpec
 from monai_ext.engines import batches, parallel
@@ -80,7 +82,10 @@ class SupervisedEvaluatorMGPU(SupervisedEvaluator):
         self.channels_last = settings.flag("channels_last", channels_last)
         self.batch_transforms = batches.BatchTransforms(batch_transform)
         self.module = parallel.place(unwrap(network), runtime.device, self.channels_last)
-        loader = evaluation_loader(val_data_loader, self.world, settings.flag("shard_data", shard_data), epoch_length)
+        self._fit = functools.partial(
+            evaluation_loader, world=self.world, shard_data=settings.flag("shard_data", shard_data), limit=epoch_length
+        )
+        loader = self._fit(val_data_loader)
         super().__init__(
             device=runtime.device,
             val_data_loader=loader,
@@ -111,6 +116,9 @@ class SupervisedEvaluatorMGPU(SupervisedEvaluator):
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         """Evaluate once; `global_epoch` is the trainer's epoch. Every rank must call this."""
         self.world.broadcast_tensors(self.module.buffers())
+        if isinstance(self.data_loader, PlainLoader):  # a handler may have changed it
+            self.data_loader = self._fit(self.data_loader)
+            self.state.epoch_length = len(self.data_loader)
         if isinstance(self.data_loader, KeyedLoader):
             self.data_loader.step = 0
         idle = self.state.epoch_length == 0

@@ -1,13 +1,13 @@
-"""Putting a network on its devices and wrapping it for them."""
+"""Putting a network on its devices, and DataParallel."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -28,47 +28,20 @@ def place(network: nn.Module, device: torch.device, channels_last: bool) -> nn.M
     return network
 
 
+def _apply_in_callers_type(wrapper: nn.DataParallel, replicas: Sequence[Any], inputs: Any, kwargs: Any) -> list[Any]:
+    """DataParallel's threads learn only that autocast is on, and would use fp16 in place of bf16."""
+    kind = wrapper.src_device_obj.type
+    dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    calls: Any = [torch.autocast(kind, dtype, enabled)(replica.__call__) for replica in replicas]
+    return type(wrapper).parallel_apply(wrapper, calls, inputs, kwargs)
+
+
 def data_parallel(network: nn.Module, devices: Sequence[torch.device]) -> nn.Module:
-    """Wrap the network if there are several devices. Without GPUs the wrapper passes calls through."""
-    if len(devices) == 1 or (devices[0].type != "cuda" and torch.accelerator.is_available()):
-        return network
-    return nn.DataParallel(network, device_ids=list(devices))
-
-
-class _TouchAll(nn.Module):
-    """Stands in for a network, and gives each of its parameters a gradient."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self) -> torch.Tensor:
-        return torch.stack([p.sum().float() for p in self.network.parameters() if p.requires_grad]).sum()
-
-
-def _settle_buckets(wrapped: DistributedDataParallel) -> None:
-    """Get DDP's one regrouping of its gradient buckets over with.
-
-    The grouping decides the order in which three or more ranks' gradients are added. Left to itself DDP regroups
-    after a process's first step, so the first step after a resume would round differently.
-    """
-    network = wrapped.module
-    wrapped.module = _TouchAll(network)
-    try:
-        for _ in range(2):
-            wrapped().backward()
-    finally:
-        wrapped.module = network
-        network.zero_grad(set_to_none=True)
-
-
-def distributed_data_parallel(
-    network: nn.Module, device: torch.device, options: dict[str, Any] | None
-) -> DistributedDataParallel:
-    """Wrap the network for DDP, which also gives every rank the weights of rank 0."""
-    options = {"device_ids": [device] if device.type == "cuda" else None, **(options or {})}
-    wrapped = DistributedDataParallel(network, **options)
-    sparse = any(getattr(module, "sparse", False) is True for module in network.modules())
-    if not (wrapped.find_unused_parameters or wrapped.static_graph or sparse):  # the first never regroups
-        _settle_buckets(wrapped)
-    return wrapped
+    """Wrap the network if there are several devices and it has no wrapper. Without GPUs that passes calls through."""
+    wrappers = [module for module in network.modules() if isinstance(module, nn.DataParallel)]
+    if not wrappers and len(devices) > 1 and (devices[0].type == "cuda" or not torch.accelerator.is_available()):
+        network = nn.DataParallel(network, device_ids=list(devices))
+        wrappers = [network]
+    for wrapper in wrappers:
+        vars(wrapper)["parallel_apply"] = functools.partial(_apply_in_callers_type, wrapper)
+    return network

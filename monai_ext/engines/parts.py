@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import inspect
 import warnings
@@ -20,6 +21,7 @@ from monai.metrics import Cumulative
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from monai_ext.data.plain import PlainLoader
 from monai_ext.engines.checkpoint import encode
 from monai_ext.errors import ResumeError
 from monai_ext.weights import unwrap
@@ -91,6 +93,23 @@ class MetricState:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for key, value in saved.items():
             setattr(self.owner, key, value)
+
+
+class LoaderState:
+    """Where the trainer stands in a plain loader. A `KeyedLoader` needs only the step."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer, loader = self.trainer, self.trainer.state.dataloader
+        if not isinstance(loader, PlainLoader):
+            return {}
+        is_epoch_over = trainer.steps_in_epoch == trainer.state.epoch_length  # the next one may change the loader
+        return {**dataclasses.asdict(trainer.position), "outline": None if is_epoch_over else loader.outline()}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        vars(self.trainer.position).update(saved, is_restored=bool(saved))
 
 
 class SchedulerState:

@@ -21,11 +21,12 @@ from monai_ext.data.cases import fingerprint
 from monai_ext.data.loader import KeyedLoader
 from monai_ext.devices import CPU
 from monai_ext.engines.checkpoint import CheckpointFolder, decode, encode
-from monai_ext.engines.parts import EngineState, MetricState, SchedulerState, attached, find_parts
+from monai_ext.engines.parts import EngineState, LoaderState, MetricState, SchedulerState, attached, find_parts
 from monai_ext.engines.preemption import Preempted, StopRequest, describe
 from monai_ext.errors import ResumeError, some
 from monai_ext.files import PathLike, remove_partial_files
 from monai_ext.locking import locked
+from monai_ext.logs import job_logger
 
 # Seconds of training. Nothing can be saved during a validation, which may outlast a scheduler's grace period.
 _UNSAVED_AT_EPOCH_END = 30.0
@@ -89,10 +90,10 @@ class Resumer:
         if trainer.seed_is_given or trainer.seed < 2**32:  # a seed that torch chose itself has 64 bits
             identity["seed"] = trainer.seed
         if not isinstance(loader, KeyedLoader):
-            logger.warning("A stream cannot seek: after a resume it starts from its beginning, and is not exact.")
+            job_logger.warning("A stream cannot seek: after a resume it starts from its beginning, and is not exact.")
             return identity
         if isinstance(loader.dataset, SmartCacheDataset):
-            logger.warning("After a resume SmartCacheDataset starts from its first cases again, and is not exact.")
+            job_logger.warning("After a resume SmartCacheDataset starts from its first cases again, and is not exact.")
         if trainer.seed_is_given and loader.seed != trainer.seed:
             identity["loader's seed"] = loader.seed
         return {
@@ -118,11 +119,14 @@ class Resumer:
         known = [self, trainer.module, trainer.ema and trainer.ema.network, *named.values()]
         also = [trainer.loss_function, *trainer.batch_transforms.transforms, *self.objects.values()]
         self._parts = {**find_parts(trainer, also, known), **{f"object.{name}": item for name, item in named.items()}}
+        self._parts["loader"] = LoaderState(trainer)
         scheduled = any("initial_lr" in group for group in trainer.optimizer.param_groups)
         if scheduled and not any(
             isinstance(part, SchedulerState | LRScheduler | ParamScheduler) for part in self._parts.values()
         ):
-            logger.warning("The optimizer's scheduler was not found among the handlers. Add it to checkpoint_objects.")
+            job_logger.warning(
+                "The optimizer's scheduler was not found among the handlers. Add it to checkpoint_objects."
+            )
 
     def _best(self) -> str:
         """Changes whenever an evaluator has a new best score, and so whenever a best model may have been written."""
@@ -204,13 +208,14 @@ class Resumer:
         self._restore(saved)
         if done:
             state.epoch = saved["epoch"]
-            logger.warning(
+            job_logger.warning(
                 "The run in %s is already finished (%d epochs, %d steps): nothing to do. Raise max_epochs to go on.",
                 *(self.files.folder, saved["epoch"], saved["iteration"]),
             )
             return False
-        if new := [name for name in (*self._shared(), *self._parts) if name not in {**saved, **saved["ranks"][0]}]:
-            logger.warning("The checkpoint has no state for %s, which start afresh.", some(new))
+        known = {*saved, *saved["ranks"][0], "loader"}  # without its state, the loader's place follows from the step
+        if new := [name for name in (*self._shared(), *self._parts) if name not in known]:
+            job_logger.warning("The checkpoint has no state for %s, which start afresh.", some(new))
         if len(saved["ranks"]) != self.world.size:
             logger.info("The run had %d processes and now has %d.", len(saved["ranks"]), self.world.size)
         logger.info("Resuming from step %d (epoch %d) in %s.", saved["iteration"], saved["epoch"], self.files.folder)
@@ -275,7 +280,7 @@ class Resumer:
             stack.enter_context(trainer.add_event_handler(Events.COMPLETED, self._completed))
             yield has_work
         if self._exit_code:
-            logger.warning(
+            job_logger.warning(
                 "Stopped by %s after step %d, which is saved in %s. Run the same command again to continue.",
                 *(describe(self._exit_code), trainer.state.iteration, self.files.folder),
             )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -19,23 +18,24 @@ from torch.nn.parallel import DistributedDataParallel
 
 from monai_ext import settings
 from monai_ext.data.loader import KeyedLoader
+from monai_ext.data.plain import PlainLoader, Position
 from monai_ext.data.sampler import Share
 from monai_ext.data.sharding import training_loader
 from monai_ext.devices import DeviceSpec
-from monai_ext.engines import batches, parallel
+from monai_ext.engines import batches, ddp, parallel
 from monai_ext.engines.ema import WeightAverage
 from monai_ext.engines.precision import Precision
 from monai_ext.engines.ranks import attach_all
 from monai_ext.engines.resume import Resumer
 from monai_ext.engines.sync_norm import synchronize_batch_norm
-from monai_ext.engines.update import Update
+from monai_ext.engines.update import Update, refuse_closure
+from monai_ext.engines.views import SampleViews
 from monai_ext.errors import NonFiniteError, SettingError, some
 from monai_ext.files import PathLike
+from monai_ext.logs import job_logger
 from monai_ext.runtime import Runtime
 from monai_ext.seeding import derive_seed, seed_globals
 from monai_ext.weights import unwrap
-
-logger = logging.getLogger(__name__)
 
 
 class SupervisedTrainerMGPU(SupervisedTrainer):
@@ -48,7 +48,9 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
             process and whose batches are dealt out to the ranks.
         device: nothing (choose), one device, or a list of ids, strings or devices. Several mean DataParallel.
         iteration_update: replaces the step, and with it accumulation, clipping and the guard against non-finite values.
-        amp: false, true (the device's usual type), "fp16", "bf16", or "auto" (on CUDA only).
+        amp: false; true or "auto" (fp16 on CUDA only, as in MONAI); "fp16" or "bf16" (on any device).
+        decollate: as in MONAI, or "views": the step keeps its batches whole, and then `state.output` also reads as
+            the list that stock handlers expect. That costs next to nothing, and never waits for the device.
         distributed: nothing (follow the launcher), true or false.
         accumulation_steps: steps per optimizer update. All samples weigh the same, in an epoch's short last window too.
         max_grad_norm: clip the gradients to this total norm.
@@ -72,6 +74,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         module: the bare network.
         devices_: this process's devices.
         world: the ranks, and collectives over them.
+        position: where the run stands in a plain loader.
     """
 
     def __init__(
@@ -97,7 +100,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         metric_cmp_fn: Callable[[float, float], bool] = default_metric_cmp_fn,
         event_names: list[Any] | None = None,
         event_to_attr: dict[Any, str] | None = None,
-        decollate: bool = True,
+        decollate: bool | str = True,
         optim_set_to_none: bool = False,
         to_kwargs: dict[str, Any] | None = None,
         amp_kwargs: dict[str, Any] | None = None,
@@ -125,12 +128,18 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         )
         if checkpoint_dir is None and (checkpoint_interval or checkpoint_objects or time_limit):
             raise SettingError("checkpoint_interval, checkpoint_objects and time_limit need a checkpoint_dir.")
+        if iteration_update is None and type(self)._iteration is SupervisedTrainerMGPU._iteration:
+            refuse_closure(optimizer)
         runtime = Runtime(device, distributed)
+        runtime.mention_idle_gpus()
         self.world, self.devices_ = runtime.world, runtime.devices
         self.precision = Precision(amp, runtime.device, amp_kwargs)
         self.channels_last = settings.flag("channels_last", channels_last)
         self.max_skipped_steps = settings.integer("max_skipped_steps", max_skipped_steps)
         self.batch_transforms = batches.BatchTransforms(batch_transform)
+        decollate = settings.choice("decollate", settings.literal(decollate) or False, (False, True, "views"))
+        self._gives_views = decollate == "views"
+        self.position = Position()
         self.skipped_in_a_row = self._epoch_start = 0
         self._stop_wanted, self._made_step, self._is_filler = [0, 0], False, False
         self._suspects: list[tuple[int, bool]] = []
@@ -148,6 +157,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
             loss_function.to(runtime.device)
         self.net = self._wrap(network, runtime, settings.flag("sync_batch_norm", sync_batch_norm), ddp_kwargs)
         self._ddp = next((m for m in self.net.modules() if isinstance(m, DistributedDataParallel)), None)
+        self._watch = None if self._ddp is None else ddp.GradientWatch(self._ddp)
         self._own_update = iteration_update
         super().__init__(
             device=runtime.device,
@@ -166,7 +176,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
             amp=self.precision.enabled,
             event_names=None if event_names is None else list(event_names),
             event_to_attr=event_to_attr,
-            decollate=decollate,
+            decollate=bool(decollate) and not self._gives_views,
             optim_set_to_none=optim_set_to_none,
             to_kwargs=to_kwargs,
             amp_kwargs=amp_kwargs,
@@ -177,7 +187,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         self.net = self.network
         self.scaler: Any = self.precision.make_scaler()
         max_norm = None if max_grad_norm is None else settings.positive("max_grad_norm", max_grad_norm)
-        self.update = Update(self.module, optimizer, self.world, max_norm)
+        self.update = Update(self.module, optimizer, self.world, max_norm, self._watch)
         self.ema = ema if ema is None or isinstance(ema, WeightAverage) else WeightAverage(self.module, ema)
         if self.ema is not None:
             parallel.place(self.ema.network, runtime.device, self.channels_last)
@@ -195,22 +205,25 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
     def _wrap(
         self, network: torch.nn.Module, runtime: Runtime, sync_batch_norm: bool, ddp_kwargs: dict[str, Any] | None
     ) -> torch.nn.Module:
-        wrappers = {type(module) for module in network.modules()}
         if not runtime.distributed:
-            return network if torch.nn.DataParallel in wrappers else parallel.data_parallel(network, runtime.devices)
+            return parallel.data_parallel(network, runtime.devices)
+        wrappers = {type(module) for module in network.modules()}
         if DistributedDataParallel in wrappers:
             return network
         if sync_batch_norm:
             self.module = synchronize_batch_norm(self.module, runtime.device)
         inner = self.module if torch.nn.DataParallel in wrappers else network
-        return parallel.distributed_data_parallel(inner, runtime.device, ddp_kwargs)
+        return ddp.distributed_data_parallel(inner, runtime.device, ddp_kwargs)
 
     def _fit(self, loader: Any) -> Any:
-        return training_loader(loader, self.world, self.seed, self._shard_data) if self._keyed else loader
+        if not self._keyed:
+            return loader
+        return training_loader(loader, self.world, self.seed, self._shard_data, self.position)
 
     def set_data(self, data: Iterable[Any]) -> None:
         """Switch to another loader, which is shared out like the first."""
         super().set_data(self._fit(data))
+        self._seek_loader()
 
     @property
     def steps_in_epoch(self) -> int:
@@ -225,6 +238,9 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         if seed != self.seed:
             self.seed = seed
             self.data_loader = self._fit(self._given_loader)
+        if isinstance(self.data_loader, PlainLoader):  # for a checkpoint that holds no position
+            number, place = divmod(iteration, len(self.data_loader))
+            vars(self.position).update(vars(Position(number, place, epoch_is_pass=True, is_restored=True)))
 
     def run(self) -> None:  # type: ignore[override]
         """Train, continuing from `checkpoint_dir` if there is a checkpoint.
@@ -244,6 +260,8 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
             if self.world.size > 1:  # added last, so that they follow every handler that might ask for a stop
                 events = Events.STARTED | Events.EPOCH_STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED
                 stack.enter_context(self.add_event_handler(events, self._agree_on_stop))
+            if self._watch is not None:
+                stack.enter_context(self._watch.watching())
             if isinstance(self.data_loader, KeyedLoader):
                 stack.callback(self.data_loader.close)
             try:
@@ -286,13 +304,15 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         if self._dataloader_iter is None and self.state.epoch_length:  # a run's first epoch may be under way
             done = self.state.iteration % self.state.epoch_length if self._init_iter is None else self._init_iter
         self._epoch_start = self.state.iteration - done
+        if isinstance(self.state.dataloader, PlainLoader):
+            self.state.dataloader.start_epoch(self.state.epoch)
 
     def _seek_loader(self) -> None:
         if isinstance(self.state.dataloader, KeyedLoader):
             self.state.dataloader.step = self.state.iteration
 
     def _share(self, iteration: int) -> Share:
-        loader = self.state.dataloader or self.data_loader
+        loader = self.data_loader if self.state.dataloader is None else self.state.dataloader
         if isinstance(loader, KeyedLoader):
             return loader.share(iteration - 1)
         return Share([], [derive_seed(self.seed, "sample", iteration, self.world.rank)])
@@ -321,7 +341,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
             output[Keys.LOSS] = self.world.sum([loss])[0] / self.world.size
         return output
 
-    def _iteration(self, engine: Any, batchdata: Any) -> dict[Any, Any]:
+    def _iteration(self, engine: Any, batchdata: Any) -> Any:
         inputs, targets, args, kwargs = batches.prepare(self, batchdata)
         self.state.output = output = {Keys.IMAGE: inputs, Keys.LABEL: targets}
         samples = 0 if self._is_filler else batches.count_samples(inputs)
@@ -342,17 +362,18 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
                 output[Keys.LOSS] = self.loss_function(output[Keys.PRED], targets).mean()
                 self.fire_event(IterationEvents.LOSS_COMPLETED)
             output = self.state.output
-            mean_loss = self.update.backward(output[Keys.LOSS], samples, all_samples, self.scaler)
-        self._suspects.append((self.state.iteration, math.isfinite(mean_loss) or bool(output[Keys.LOSS].isfinite())))
-        if self.world.size > 1:
-            output[Keys.LOSS] = torch.tensor(mean_loss, dtype=torch.float32)
+            self.update.backward(output[Keys.LOSS], samples, all_samples, self.scaler)
         self.fire_event(IterationEvents.BACKWARD_COMPLETED)
+        outcome = self.update.go_on() if left_in_window else self.update.finish(self.scaler)
+        self._suspects.append((self.state.iteration, math.isfinite(outcome.own_loss)))
+        if self.world.size > 1 or self.state.device.type != "cpu":  # on the host, so that reading it costs no wait
+            output[Keys.LOSS] = torch.tensor(outcome.mean_loss, dtype=torch.float32)
         if not left_in_window:
-            self._count_skip(self.update.finish(self.scaler))
+            self._count_skip(outcome.culprit)
         output[Keys.PRED] = batches.widen(output[Keys.PRED])
         self._made_step = True
         self.fire_event(IterationEvents.MODEL_COMPLETED)
-        return self.state.output
+        return SampleViews(self.state.output) if self._gives_views else self.state.output
 
     def _count_skip(self, culprit: str | None) -> None:
         self.skipped_in_a_row = 0 if culprit is None else self.skipped_in_a_row + 1
@@ -363,7 +384,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         own = [case for step in steps for case in loader.cases(step - 1)] if isinstance(loader, KeyedLoader) else []
         cases = some(list(dict.fromkeys(case for rank in self.world.gather(own) for case in rank)), 64)
         report = f"Step {self.state.iteration} was skipped: its {culprit} is not finite. Cases: {cases or 'unknown'}."
-        logger.warning(report)
+        job_logger.warning(report)
         if self.skipped_in_a_row >= self.max_skipped_steps:
             raise NonFiniteError(
                 f"{report}\nThat makes {self.skipped_in_a_row} in a row, so training stops; none of them reached the "

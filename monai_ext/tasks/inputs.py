@@ -12,6 +12,7 @@ from monai_ext.data.layouts import Case, Problem
 from monai_ext.data.pictures import PICTURE_SUFFIXES, Source, is_picture, list_pictures, read_picture
 from monai_ext.data.work import map_shared
 from monai_ext.errors import DataError
+from monai_ext.logs import job_logger
 from monai_ext.paths import MAX_DEPTH, fold, locate, safe_name, visible
 from monai_ext.tasks.run import Run
 
@@ -73,7 +74,7 @@ class CheckedInputs(Sequence[dict[str, Any]]):
         if not self.cases:
             raise DataError(f"No input can be processed:\n{list_problems(self.problems)}")
         if self.problems:
-            logger.warning("These inputs are left out:\n%s", list_problems(self.problems))
+            job_logger.warning("These inputs are left out:\n%s", list_problems(self.problems))
 
     def check(self, case: Case) -> None:
         """Raise `DataError` if the case cannot be processed."""

@@ -21,6 +21,7 @@ from monai_ext.engines.precision import Precision
 from monai_ext.errors import ResumeError, SettingError
 from monai_ext.files import read_json, remove_partial_files
 from monai_ext.locking import locked
+from monai_ext.logs import job_logger
 from monai_ext.runtime import DEFAULT_TIMEOUT, Runtime
 from monai_ext.tasks.plans import PlanType, StoredPlan, require_plan
 from monai_ext.weights import load_weights
@@ -61,7 +62,7 @@ class Run:
     Args:
         mode: "train", "evaluate" or "inference". The first two keep other jobs out of `output_dir`.
         settings: the bundle's settings by name. Those that all bundles share are checked here.
-        share: the bundle's batch size per process, for when `batch_size` is unset.
+        share: the bundle's batch size for each device, for when `batch_size` is unset.
 
     Attributes:
         settings: the values in force.
@@ -95,13 +96,14 @@ class Run:
         Precision(given.get("amp", False), self.device, None)
         self._stack = contextlib.ExitStack()
         self.resumed: dict[str, Any] = self.world.on_first(self._claim)
-        per_process = share * len(self.devices)
+        self._batch_on_one_device: int = given.get("batch_size") or share
         self.batch_size: int = (
-            given.get("batch_size") or self.resumed.get("batch_size") or per_process * self.world.size
+            given.get("batch_size") or self.resumed.get("batch_size") or share * len(self.devices) * self.world.size
         )
         if mode == "train":
             given["batch_size"] = self.batch_size
         self._announce()
+        runtime.mention_idle_gpus()
 
     def _recall(self) -> None:
         """On the data set that the model was trained on, read it as training did, unless a setting says otherwise."""
@@ -114,7 +116,7 @@ class Run:
             if self.settings[name] is None:
                 self.settings[name] = trained[name]
             elif name in _SCORING and self.settings[name] != trained[name]:
-                logger.warning("%s is %s, and was %s in training.", name, self.settings[name], trained[name])
+                job_logger.warning("%s is %s, and was %s in training.", name, self.settings[name], trained[name])
 
     def _claim(self) -> dict[str, Any]:
         if self.mode == "inference":
@@ -140,7 +142,7 @@ class Run:
         for flag in (word[2:].split("=")[0].replace("-", "_") for word in sys.argv if word.startswith("--")):
             near = difflib.get_close_matches(flag, self.settings, n=1, cutoff=0.75)
             if near and flag not in self.settings and "#" not in flag and flag not in ("network_def", "config_file"):
-                logger.warning("--%s is not one of this bundle's settings. Did you mean --%s?", flag, near[0])
+                job_logger.warning("--%s is not one of this bundle's settings. Did you mean --%s?", flag, near[0])
 
     def saved_plan(self, kind: type[PlanType]) -> PlanType | None:
         """The plan of the model that is resumed or evaluated; None for a new run."""
@@ -160,10 +162,20 @@ class Run:
             raise SettingError(f"The inputs lie in {folder}, and would be overwritten. Choose another output_dir.")
 
     def epoch_length(self, samples: int) -> int:
-        """The setting; else the resumed run's; else enough steps for this many samples."""
-        steps = self.settings.get("epoch_length") or self.resumed.get("epoch_length") or -(-samples // self.batch_size)
+        """The setting; else the resumed run's; else the steps that one device needs for this many samples.
+
+        So the number of updates never depends on the number of devices.
+        """
+        alone = self._batch_on_one_device
+        steps = self.settings.get("epoch_length") or self.resumed.get("epoch_length") or -(-samples // alone)
         self.settings["epoch_length"] = steps
         logger.info("An epoch has %d steps, each of %d samples over all processes.", steps, self.batch_size)
+        if self.batch_size != alone and not self.resumed:
+            logger.info(
+                "One device would make as many steps at the same learning rate, with %d samples each. So more devices "
+                "give a larger batch, and no shorter run. To finish sooner, lower max_epochs or set batch_size.",
+                alone,
+            )
         return steps
 
     def time_left(self) -> float | None:

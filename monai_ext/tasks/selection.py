@@ -13,6 +13,7 @@ from monai_ext.data.layouts import Problem
 from monai_ext.data.splits import Split, choose_split, recall_split
 from monai_ext.errors import DataError
 from monai_ext.files import PathLike
+from monai_ext.logs import job_logger
 from monai_ext.paths import existing_path, fold, visible
 from monai_ext.tasks.inputs import first_folder
 from monai_ext.tasks.run import Run
@@ -69,7 +70,7 @@ def tolerate(root: Path, problems: list[Problem], skip_bad_cases: bool | None) -
         hint = "\nMend them, or leave those cases out with --skip_bad_cases true." * skippable
         raise DataError(f"{root} has {len(problems)} problem(s):\n{list_problems(problems)}{hint}")
     if problems:
-        logger.warning("Skipping these cases, as skip_bad_cases asks:\n%s", list_problems(problems))
+        job_logger.warning("Skipping these cases, as skip_bad_cases asks:\n%s", list_problems(problems))
 
 
 def announce_split(run: Run, root: Path, train: int, validation: int, source: str, unit: str = "cases") -> None:

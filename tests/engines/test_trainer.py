@@ -67,7 +67,10 @@ def test_clipping_bounds_the_true_gradient(amp):
     assert (toy.weights(net) - before).norm().item() == pytest.approx(0.01, rel=1e-3)
 
 
-@pytest.mark.parametrize(("amp", "dtype"), [(True, torch.bfloat16), ("fp16", torch.float16), ("auto", torch.float32)])
+@pytest.mark.parametrize(
+    ("amp", "dtype"),
+    [(True, torch.float32), ("auto", torch.float32), ("bf16", torch.bfloat16), ("fp16", torch.float16)],
+)
 def test_mixed_precision_on_the_cpu(amp, dtype):
     engine, seen = toy.trainer(amp=amp, max_epochs=15), set()
     engine.add_event_handler(IterationEvents.FORWARD_COMPLETED, lambda e: seen.add(e.state.output["pred"].dtype))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from monai_ext.data.pictures import file_bytes
 from monai_ext.data.splits import choose_split
 from monai_ext.errors import DataError, SettingError, some
 from monai_ext.files import PathLike
+from monai_ext.logs import job_logger
 from monai_ext.paths import existing_path, visible
 from monai_ext.tasks.detection.plan import Plan
 from monai_ext.tasks.detection.stages import Stage
@@ -27,8 +27,6 @@ from monai_ext.tasks.selection import announce_split, tolerate
 
 _LOUPES_SHARE = 0.1
 _COMPARED_ROWS = 500  # of those with a namesake in another split
-
-logger = logging.getLogger(__name__)
 
 
 def short(key: str) -> str:
@@ -172,7 +170,7 @@ class LabelledPictures:
         if supervised and not rows.labels[supervised].any():
             raise DataError(f"No training row of {self.root} has a mask or a positive label. Check the masks' place.")
         if len(set((rows.labels[self.validation] > 0).tolist())) < 2:
-            logger.warning("The validation rows are all of one kind, so they have no AUC.")
+            job_logger.warning("The validation rows are all of one kind, so they have no AUC.")
         earlier = self.saved_plan or self.stage.earlier
         self.seen = list(
             dict.fromkeys([*(earlier.train_cases if earlier else ()), *(short(rows.keys[r]) for r in supervised)])
@@ -182,7 +180,7 @@ class LabelledPictures:
         suspects = [(row, namesakes[rows.name(row)]) for row in self.validation if rows.name(row) in namesakes]
         copies = {row for row, other in suspects[:_COMPARED_ROWS] if rows.encoded(row) == rows.encoded(other)}
         if leaked := [rows.name(row) for row in self.validation if short(rows.keys[row]) in seen or row in copies]:
-            logger.warning(
+            job_logger.warning(
                 "Going by their names, %d of the %d rows that are scored were trained on, which flatters them: %s.",
                 *(len(leaked), len(self.validation), some(leaked)),
             )

@@ -10,6 +10,7 @@ from torch import nn
 
 from monai_ext import settings
 from monai_ext.errors import SettingError
+from monai_ext.logs import job_logger
 from monai_ext.losses import DetectionLoss
 from monai_ext.networks import PatchDetector
 from monai_ext.tasks.detection.plan import Plan
@@ -67,7 +68,7 @@ class Stage:
         elif self.adapts and not run.resumed:
             raise SettingError("Stage test needs a trained model. Give its model.pt as --init_weights.")
         elif FROZEN[name] and not run.resumed:
-            logger.warning(
+            job_logger.warning(
                 "Stage %s freezes the backbone, and has no weights to start from. Unless it is pretrained, run "
                 "--stage joint first, or give --init_weights.",
                 name,

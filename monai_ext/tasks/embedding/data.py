@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +14,13 @@ from monai_ext.data.pairs import VerificationPairs
 from monai_ext.data.splits import Split, choose_split, seeded_split
 from monai_ext.errors import DataError, SettingError, some
 from monai_ext.files import PathLike
+from monai_ext.logs import job_logger
 from monai_ext.paths import locate
 from monai_ext.tasks.embedding.pair_sets import KNOWN_SETS, ScoredPairs, find_pair_sets
 from monai_ext.tasks.embedding.plan import Plan
 from monai_ext.tasks.inputs import first_folder
 from monai_ext.tasks.run import Run
 from monai_ext.tasks.selection import VALIDATION_FOLDERS, announce_split, tolerate
-
-logger = logging.getLogger(__name__)
 
 
 class Identities:
@@ -84,7 +82,7 @@ class Identities:
             self.train, self.classes = range(len(self.pictures)), np.arange(self.pictures.num_classes)
             where = where or self._hold_out(roots[0], split_file, fold)
             if own_classes and (both := own_classes & set(map(self.pictures.class_name, self.classes.tolist()))):
-                logger.warning(
+                job_logger.warning(
                     "Identities on both sides flatter the scores, and these names are: %s.", some(sorted(both))
                 )
         where += f"; {self.classes.max() + 1} identities to train on" if training else ""
@@ -115,5 +113,5 @@ class Identities:
         self.classes[present[trained]] = np.arange(trained.sum())
         is_own = evaluated and any(part.fingerprint() in evaluated.data_digest for part in pictures.parts)
         if is_own and not known.issuperset(self.held_out):
-            logger.warning("The model was trained on identities that are scored, so the scores flatter it.")
+            job_logger.warning("The model was trained on identities that are scored, so the scores flatter it.")
         return f"{self.scored.add_drawn(pictures, members, root)}, {split.source}"

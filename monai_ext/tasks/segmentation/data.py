@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 from monai_ext import settings
@@ -11,11 +10,10 @@ from monai_ext.data.layouts import Layout, read_layout
 from monai_ext.data.splits import Split, choose_split, recall_split
 from monai_ext.errors import DataError, some
 from monai_ext.files import PathLike
+from monai_ext.logs import job_logger
 from monai_ext.tasks.run import Run
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.selection import announce_split, tolerate
-
-logger = logging.getLogger(__name__)
 
 
 class LabelledScans:
@@ -54,7 +52,7 @@ class LabelledScans:
         findings = check_data_set(layout, split, run.cache_dir, run.world)
         tolerate(layout.root, findings.problems, settings.flag("skip_bad_cases", skip_bad_cases))
         for note in findings.notes:
-            logger.warning(note)
+            job_logger.warning(note)
         self.train = [findings.sound[name] for name in split.train if name in findings.sound]
         self.validation = [findings.sound[name] for name in split.validation if name in findings.sound]
         announce_split(run, layout.root, len(self.train), len(self.validation), split.source)
@@ -79,7 +77,7 @@ class LabelledScans:
             difference = f"{layout.root} has the channels {layout.channels}, and the model takes {plan.channels}."
             if sorted(theirs) == sorted(ours):
                 raise DataError(f"{difference} Put them in the model's order.")
-            logger.warning(difference)
+            job_logger.warning(difference)
         layout.labels, layout.channels = plan.table, plan.channels
         layout.ignore_label = plan.ignore_label = layout.ignore_label or plan.ignore_label
         return recall_split(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from monai_ext.data.pixels import as_saved
 from monai_ext.data.windows import FrameWindows
 from monai_ext.errors import some
 from monai_ext.files import PathLike
+from monai_ext.logs import job_logger
 from monai_ext.paths import existing_path
 from monai_ext.tasks.degrader import interpolated
 from monai_ext.tasks.inputs import first_folder
@@ -21,8 +21,6 @@ from monai_ext.tasks.run import Run
 from monai_ext.tasks.selection import LOW_FOLDERS
 from monai_ext.tasks.video_sr.data import CleanClips
 from monai_ext.tasks.video_sr.plan import Plan
-
-logger = logging.getLogger(__name__)
 
 
 def _windows(plan: Plan, clips: Sequence[Clip], data: CleanClips, **options: Any) -> FrameWindows:
@@ -73,7 +71,7 @@ class ValidationWindows(Sequence[dict[str, Any]]):
         self.record, self.fingerprint = self.windows.record, self.windows.fingerprint
         uneven = {f.name for f in clips.first_frames if f.shape[1] % plan.scale or f.shape[2] % plan.scale}
         if named := [clip.name for clip in clips.validation if clip.name in uneven]:
-            logger.warning(
+            job_logger.warning(
                 "Scale %d does not divide the frames of %s, so their last pixels are cut.", plan.scale, some(named)
             )
 

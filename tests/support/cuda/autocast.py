@@ -23,6 +23,12 @@ def _is_eligible(tensor):
     return place_of(tensor) is not None and tensor.is_floating_point() and tensor.dtype != torch.float64
 
 
+def _runs_in_float32(name, tensors):
+    if name in _listed("PROMOTE"):
+        return any(tensor.dtype == torch.float32 for tensor in tensors)
+    return name in _listed("FP32") | _listed("FP32_SET_OPT_DTYPE") | _BUILT_ON_FLOAT32
+
+
 def cast(name, args, kwargs):
     """A function's arguments, in the types in which it runs."""
     if not torch.is_autocast_enabled("cuda") or "out" in kwargs:
@@ -31,9 +37,7 @@ def cast(name, args, kwargs):
         raise CudaError("binary_cross_entropy is unsafe to autocast")
     if name in _listed("LOWER_PRECISION_FP"):
         dtype = torch.get_autocast_dtype("cuda")
-    elif name in _listed("FP32") | _listed("FP32_SET_OPT_DTYPE") | _BUILT_ON_FLOAT32:
-        dtype = torch.float32
-    elif name in _listed("PROMOTE") and any(t.dtype == torch.float32 for t in tensors_in([args, kwargs])):
+    elif _runs_in_float32(name, tensors_in([args, kwargs])):
         dtype = torch.float32
     else:
         return args, kwargs
