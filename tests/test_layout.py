@@ -11,7 +11,8 @@ MAY_IMPORT = {
     "transforms": {"degradation"},
     "handlers": {"metrics", "reports"},
     "engines": {"data"},
-    "tasks": PARTS - {"cli"},
+    "diagnostics": {"data", "engines", "losses"},
+    "tasks": PARTS - {"cli", "diagnostics"},
     "cli": PARTS,
     "__main__.py": {"cli"},
 }

@@ -1,0 +1,124 @@
+"""Running the checks on all ranks, each under a deadline."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from monai_ext.devices import DeviceSpec
+from monai_ext.diagnostics import folder, machine, training
+from monai_ext.diagnostics.board import Board
+from monai_ext.diagnostics.findings import FAILED, SKIPPED, Finding, table, worst
+from monai_ext.diagnostics.site import Site
+from monai_ext.errors import causes, find_ours
+
+
+class Check(NamedTuple):
+    """A row of the table. `fix` is for when `run` raises or hangs, and `needs` names the checks that must not fail."""
+
+    name: str
+    run: Callable[[Site], Finding]
+    fix: str
+    needs: tuple[str, ...] = ()
+
+
+_DEVICE_FIX = "Use no more ranks than there are GPUs, and a torch that is built for this GPU and its driver."
+_FOLDER_FIX = "Choose an --output-dir that every node can write."
+_TRAINING_FIX = "Run again with MONAI_EXT_TRACEBACK=1 to see where it fails; on a slow machine, raise --timeout."
+CHECKS = (
+    Check("versions", machine.check_versions, "Install the versions in constraints.txt."),
+    Check("launcher", machine.check_launcher, "Start the job with torchrun."),
+    Check("device", machine.check_device, _DEVICE_FIX),
+    Check("CPU cores", machine.check_cores, "Ask the scheduler for more cores."),
+    Check("shared memory", machine.check_shared_memory, machine.SHARED_MEMORY_FIX),
+    Check("output folder", folder.check_folder, _FOLDER_FIX),
+    Check("locks", folder.check_locks, folder.LOCK_FIX, ("output folder",)),
+    Check("collectives", training.check_collectives, training.NETWORK_FIX, ("versions", "device")),
+    Check("training", training.check_training, _TRAINING_FIX, ("versions", "device", "output folder", "collectives")),
+)
+
+
+def _attempt(check: Check, site: Site) -> Finding:
+    try:
+        return check.run(site)
+    except Exception as error:
+        if os.environ.get("MONAI_EXT_TRACEBACK"):
+            traceback.print_exc()
+        root = list(causes(error))[-1]
+        return Finding(FAILED, str(find_ours(error) or f"{type(root).__name__}: {root}"), check.fix)
+
+
+class Examination:
+    """All checks, and their table on rank 0.
+
+    Args:
+        output_dir: where a run would write. Nothing is left there.
+        device: as for the trainer.
+        timeout: the seconds after which a check counts as hung. That ends the process.
+    """
+
+    def __init__(self, output_dir: Path, device: DeviceSpec, timeout: float) -> None:
+        self._site = Site(Board(timeout + 10), output_dir, device, timeout)
+        self._findings: dict[str, list[Finding]] = {}
+        self._turn = threading.Lock()  # a check is recorded by the main thread or by its timer, and never by both
+        self._is_hung = False
+
+    def _record(self, check: Check, own: Finding, is_hung: bool = False) -> None:
+        silent: Any = [Finding(FAILED, "This rank does not answer.", "See its node's log."), True]
+        answers = [answer or silent for answer in self._site.board.exchange(check.name, [own, is_hung])]
+        self._findings[check.name] = [Finding(*finding) for finding, _ in answers]
+        self._is_hung = any(hung for _, hung in answers)
+
+    def _give_up(self, check: Check) -> None:
+        with self._turn:
+            if check.name in self._findings:
+                return
+            self._record(check, Finding(FAILED, f"Not done after {self._site.timeout:g} seconds.", check.fix), True)
+            os._exit(self._finish())  # the main thread is stuck where nothing can interrupt it
+
+    def _run(self, check: Check) -> None:
+        if unmet := [name for name in check.needs if worst(self._findings[name]) == FAILED]:
+            self._findings[check.name] = [Finding(SKIPPED, f"needs {unmet[0]}")]
+            return
+        timer = threading.Timer(self._site.timeout, self._give_up, [check])
+        timer.start()
+        try:
+            finding = _attempt(check, self._site)
+        finally:
+            timer.cancel()
+        with self._turn:
+            self._record(check, finding)
+
+    def _clean_up(self) -> None:
+        if self._site.scratch.name:
+            shutil.rmtree(self._site.scratch, ignore_errors=True)
+
+    def _finish(self) -> int:
+        board = self._site.board
+        self._clean_up()
+        if board.rank == 0:
+            skipped = [Finding(SKIPPED, "an earlier check hangs")]
+            print(table({check.name: self._findings.get(check.name, skipped) for check in CHECKS}), flush=True)
+        board.part()
+        sys.stderr.flush()
+        return int(any(worst(findings) == FAILED for findings in self._findings.values()))
+
+    def run(self) -> int:
+        """Print the table, and return 1 if a check failed."""
+        logging.disable(logging.WARNING)  # the stop that we cause is no news
+        try:
+            for check in CHECKS:
+                self._run(check)
+                if self._is_hung:
+                    os._exit(self._finish())  # leaving the process group would wait for the stuck rank
+            return self._finish()
+        finally:
+            self._clean_up()  # also after Ctrl-C
+            logging.disable(logging.NOTSET)

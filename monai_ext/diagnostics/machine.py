@@ -1,0 +1,106 @@
+"""Checks of what each rank runs on."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+import socket
+from pathlib import Path
+
+import ignite
+import monai
+import torch
+
+from monai_ext import __version__, launcher
+from monai_ext.data import KeyedLoader
+from monai_ext.devices import choose_devices
+from monai_ext.diagnostics.findings import FAILED, OK, WARNING, Finding
+from monai_ext.diagnostics.site import Site
+
+_SHARED_MEMORY = Path("/dev/shm")
+_WORKERS = 4  # the bundles' default with CUDA
+_BATCH_BYTES = 64 * 2**20  # four patches of 128^3, with their labels
+_BATCHES_PER_WORKER = 2
+SHARED_MEMORY_FIX = "Start the container with --shm-size 8g or --ipc host, or train with --num_workers 0."
+
+
+def check_versions(site: Site) -> Finding:
+    versions = {"monai_ext": __version__, "MONAI": monai.__version__, "Ignite": ignite.__version__}
+    versions |= {"torch": torch.__version__, "Python": platform.python_version()}
+    if torch.version.cuda:
+        versions |= {"CUDA": torch.version.cuda, "cuDNN": str(torch.backends.cudnn.version())}
+        if torch.distributed.is_nccl_available():
+            versions["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+    text = ", ".join(f"{name} {version}" for name, version in versions.items())
+    if len(set(site.board.exchange("own versions", text))) > 1:
+        return Finding(FAILED, text, "Give every node the same environment.")
+    return Finding(OK, text)
+
+
+def check_launcher(site: Site) -> Finding:
+    size, tasks = site.board.size, launcher.srun_tasks()
+    if size == 1 and tasks > 1:
+        return Finding(
+            FAILED,
+            f"srun started {tasks} tasks that know nothing of each other, and each would train alone.",
+            "Start one task on each node, and in it torchrun: srun --ntasks-per-node 1 torchrun ...",
+        )
+    nodes = len(set(site.board.exchange("host", socket.gethostname())))
+    job = f", SLURM job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
+    return Finding(OK, f"{size} process{'es' * (size > 1)} on {nodes} node{'s' * (nodes > 1)}{job}")
+
+
+def _hidden_gpus() -> Finding:
+    found = "There is an NVIDIA driver, but torch sees no GPU, and would train on the CPU."
+    if torch.version.cuda is None:
+        return Finding(WARNING, found, "This torch is built for CPUs only. Install a build with CUDA.")
+    fix = "Ask the scheduler for a GPU, check CUDA_VISIBLE_DEVICES, and see that the driver supports CUDA"
+    return Finding(WARNING, found, f"{fix} {torch.version.cuda}.")
+
+
+def check_device(site: Site) -> Finding:
+    site.device = device = choose_devices(site.wanted, site.board.size > 1)[0]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    square = torch.ones(64, 64, device=device)
+    if (square @ square).mean().item() != 64:
+        return Finding(FAILED, f"{device} multiplies matrices wrongly.", "Have the device and its driver looked at.")
+    if device.type != "cuda":
+        is_missed = site.wanted is None and device.type == "cpu" and shutil.which("nvidia-smi")
+        return _hidden_gpus() if is_missed else Finding(OK, str(device))
+    gpu, (free, total) = torch.cuda.get_device_properties(device), torch.cuda.mem_get_info(device)
+    text = f"{device}, {gpu.name}, {free / 2**30:.0f} of {total / 2**30:.0f} GiB free"
+    if site.board.size == 1 and (count := torch.cuda.device_count()) > 1:
+        fix = f"To use them all, start doctor and training with: torchrun --standalone --nproc_per_node {count} -m ..."
+        return Finding(WARNING, f"{text}. It is one of {count} GPUs.", fix)
+    if free < total / 2:
+        return Finding(WARNING, text, "Another program holds this GPU. Stop it, or set CUDA_VISIBLE_DEVICES.")
+    return Finding(OK, text)
+
+
+def check_cores(site: Site) -> Finding:
+    cores, ranks = launcher.usable_cores(), launcher.local_size()
+    each = 1 + _WORKERS * (site.device.type == "cuda")
+    text = f"{cores} for {ranks} process{'es' * (ranks > 1)}"
+    if cores >= ranks * each:
+        return Finding(OK, text)
+    wanted = f"Ask for {ranks * each}. Under SLURM, give --cpus-per-task to both sbatch and srun."
+    return Finding(WARNING, f"{text}{f' with {_WORKERS} loader workers each' * (each > 1)}, which is slow", wanted)
+
+
+def check_shared_memory(site: Site) -> Finding:
+    """Loader workers hand over their batches through it."""
+    text = "a loader worker hands over a batch"
+    if _SHARED_MEMORY.is_dir():
+        free = shutil.disk_usage(_SHARED_MEMORY).free
+        needed = launcher.local_size() * _WORKERS * _BATCHES_PER_WORKER * _BATCH_BYTES
+        if free < needed:
+            text = f"{_SHARED_MEMORY} has {free >> 20} MiB free, and loader workers need about {needed >> 20}."
+            return Finding(FAILED if site.device.type == "cuda" else WARNING, text, SHARED_MEMORY_FIX)
+        text += f"; {free / 2**30:.1f} GiB free"
+    sent = torch.arange(_BATCH_BYTES // 16, dtype=torch.float32)
+    (batch,) = KeyedLoader([sent], num_workers=1, persistent_workers=False)
+    if not torch.equal(batch[0], sent):
+        return Finding(FAILED, "A batch changed on its way from a loader worker.", SHARED_MEMORY_FIX)
+    return Finding(OK, text)
