@@ -2,13 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format
+.PHONY: demo test gpu-test lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/monai-ext demo segmentation
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal
+
+gpu-test: $(VENV)/.installed
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU. make test simulates one.')"
+	$(BIN)/monai-ext doctor
+	$(BIN)/pytest -m gpu -n 4 --dist worksteal -rs
+	$(BIN)/python benchmarks/training_step.py --device cuda
+	$(BIN)/python benchmarks/degradation.py --device cuda
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

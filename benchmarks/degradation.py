@@ -4,6 +4,7 @@ Every call draws anew, on both sides, kernels included; times are means, since t
 """
 
 import argparse
+import importlib.util
 import random
 
 import numpy as np
@@ -22,18 +23,30 @@ def smooth(*shape):
     return torch.tensor((field - field.min()) / np.ptp(field), dtype=torch.float32)
 
 
-def real_esrgan(device):
+def is_installed(peer):
+    found = importlib.util.find_spec(peer) is not None
+    if not found:
+        print(f"  {peer} is not installed, and is left out.")
+    return found
+
+
+def basicsr(images, *pool):
+    if not is_installed("basicsr"):
+        return {}
     from basicsr_peer import BasicSRPeer
 
-    images, peer = smooth(8, 3, 256, 256).to(device), BasicSRPeer(device)
+    peer = BasicSRPeer(images.device, *pool)
+    return {"BasicSR": lambda: peer(images)}
+
+
+def real_esrgan(device):
+    images = smooth(8, 3, 256, 256).to(device)
     transform = ours.RandRealESRGANd("image").set_random_state(0)
-    return {"monai_ext": lambda: transform.batch({"image": images}), "BasicSR": lambda: peer(images)}
+    return {"monai_ext": lambda: transform.batch({"image": images}), **basicsr(images)}
 
 
 def diffbir(device):
-    from basicsr_peer import BasicSRPeer
-
-    images, peer = smooth(8, 3, 256, 256).to(device), BasicSRPeer(device, POOL)
+    images = smooth(8, 3, 256, 256).to(device)
     transform = ours.RealESRGANBatchTransform(use_sharpener=True, queue_size=POOL).set_random_state(0)
     kernels = ours.RandRealESRGANKernelsd().set_random_state(0)
 
@@ -43,12 +56,20 @@ def diffbir(device):
 
     for _ in range(POOL // len(images)):
         run()
-    return {"monai_ext": run, "BasicSR": lambda: peer(images)}
+    return {"monai_ext": run, **basicsr(images, POOL)}
+
+
+def torchio(images):
+    if not is_installed("torchio"):
+        return {}
+    import torchio as tio
+
+    names = ("Blur", "Anisotropy", "Ghosting", "Spike", "BiasField", "Noise")
+    peer = tio.Compose([getattr(tio, f"Random{name}")() for name in names])
+    return {"TorchIO (6, CPU only)": lambda: [peer(image) for image in images.cpu()]}
 
 
 def every_mri_effect(device):
-    import torchio
-
     images, transform = smooth(4, 1, 96, 96, 96).to(device), ours.RandMRIDegradationd("image", 1).set_random_state(0)
     monai = stock.Compose(
         [
@@ -60,23 +81,21 @@ def every_mri_effect(device):
             stock.RandRicianNoise(prob=1, std=0.05),
         ]
     )
-    names = ("Blur", "Anisotropy", "Ghosting", "Spike", "BiasField", "Noise")
-    other = torchio.Compose([getattr(torchio, f"Random{name}")() for name in names])
     return {
         "monai_ext (8 effects)": lambda: transform.batch({"image": images}),
         "MONAI (6)": lambda: [monai(image) for image in images],
-        "TorchIO (6, CPU only)": lambda: [other(image) for image in images.cpu()],
+        **torchio(images),
     }
 
 
-def three_mri_effects(device):
+def batchgenerators(images):
+    if not is_installed("batchgeneratorsv2"):
+        return {}
     from batchgeneratorsv2.transforms.intensity.gaussian_noise import GaussianNoiseTransform
     from batchgeneratorsv2.transforms.noise.gaussian_blur import GaussianBlurTransform
     from batchgeneratorsv2.transforms.spatial.low_resolution import SimulateLowResolutionTransform
     from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
 
-    images = smooth(4, 1, 96, 96, 96).to(device)
-    transform = ours.RandMRIDegradationd("image", 1, effects=["blur", "thick_slices", "noise"]).set_random_state(0)
     peer = ComposeTransforms(  # with nnU-Net's ranges, and its search for the faster convolution
         [
             GaussianBlurTransform((0.5, 1.0), benchmark=True),
@@ -90,7 +109,13 @@ def three_mri_effects(device):
 
     for _ in range(5):
         run_peer()
-    return {"monai_ext": lambda: transform.batch({"image": images}), "batchgeneratorsv2 (CPU only)": run_peer}
+    return {"batchgeneratorsv2 (CPU only)": run_peer}
+
+
+def three_mri_effects(device):
+    images = smooth(4, 1, 96, 96, 96).to(device)
+    transform = ours.RandMRIDegradationd("image", 1, effects=["blur", "thick_slices", "noise"]).set_random_state(0)
+    return {"monai_ext": lambda: transform.batch({"image": images}), **batchgenerators(images)}
 
 
 ROWS = {
@@ -111,8 +136,8 @@ def main():
     for key in arguments.only:
         title, build, rounds = ROWS[key]
         random.seed(0), np.random.seed(0), torch.manual_seed(0)
-        times = interleaved(build(arguments.device), rounds, arguments.device, np.mean)
         print(title)
+        times = interleaved(build(arguments.device), rounds, arguments.device, np.mean)
         for name, seconds in times.items():
             print(f"  {name:<30}{1000 * seconds:8.1f} ms {seconds / next(iter(times.values())):7.2f}x", flush=True)
 

@@ -23,6 +23,12 @@ COMPARED = ["models/model.pt", "models/model_final.pt", "eval/metrics.json", "ev
 EPOCHS_PER_KILL = 4
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def start(root, name, arguments):
     """Start the ranks as a launcher would, each in a process group of its own."""
     config = BUNDLES / "segmentation" / "configs" / "train.json"
@@ -30,10 +36,7 @@ def start(root, name, arguments):
     command += [f"--output_dir={root / name}", f"--max_epochs={EPOCHS_PER_KILL * arguments.kills}", "--epoch_length=5"]
     command += ["--batch_size=4", "--accumulation_steps=2", "--val_interval=1", "--checkpoint_interval=2"]
     command += ["--network_args={'channels': [4, 8], 'dropout': 0.1}", f"--num_workers={random.choice([0, 0, 1])}"]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    env = {**os.environ, "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    env = {**os.environ, "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     env |= {"WORLD_SIZE": str(arguments.ranks), "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
     return [

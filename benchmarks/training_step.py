@@ -30,21 +30,24 @@ def loss(pred, label):
     return nn.functional.cross_entropy(pred, label[:, 0])
 
 
+class Copies(list):
+    """Batches that postprocessing may change."""
+
+    def __iter__(self):
+        return (dict(batch) for batch in super().__iter__())
+
+
 def contestants(make_network, size, shape, device):
     samples = [{"image": torch.randn(1, *shape), "label": torch.randint(3, (1, *shape))} for _ in range(size)]
     plain = list_data_collate(samples)
     meta = list_data_collate([{key: MetaTensor(value) for key, value in sample.items()} for sample in samples])
 
-    class Batches(list):
-        def __iter__(self):
-            return (dict(batch) for batch in super().__iter__())
-
-    def parts(batch):
+    def parts(batch, kind=list):
         network = make_network().to(device)
         return {
             "device": device,
             "max_epochs": 1,
-            "train_data_loader": Batches([batch] * STEPS),
+            "train_data_loader": kind([batch] * STEPS),
             "network": network,
             "optimizer": torch.optim.Adam(network.parameters()),
             "loss_function": loss,
@@ -61,7 +64,7 @@ def contestants(make_network, size, shape, device):
 
     def stock(batch):
         return SupervisedTrainer(
-            **parts(batch),
+            **parts(batch, Copies),
             postprocessing=AsDiscreted(["pred", "label"], argmax=[True, False], to_onehot=3),
             key_train_metric={"dice": MeanDice(False, output_transform=from_engine(["pred", "label"]))},
         ).run

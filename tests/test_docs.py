@@ -2,8 +2,10 @@ import os
 import re
 
 import pytest
+import torch
 
 from monai_ext import transforms
+from tests.support.gpus import on_gpus
 from tests.support.processes import ROOT, launch
 
 PAGES = [
@@ -24,6 +26,14 @@ def run_example(folder, blocks):
 @pytest.mark.parametrize(("page", "size"), [*((page, 1) for page in EXAMPLES), ("trainer.md", 2)])
 def test_examples_run(tmp_path, page, size):
     launch(size, run_example, tmp_path, EXAMPLES[page]).ok()
+
+
+@on_gpus(1, 2)
+@pytest.mark.parametrize("page", ["trainer.md", "drop_in.md"])
+def test_the_scripts_run_on_gpus(tmp_path, page, gpus):
+    gpus.launch(gpus.count, run_example, tmp_path, EXAMPLES[page][:1]).ok()
+    saved = torch.load(next(tmp_path.rglob("checkpoint.pt")), "cpu", weights_only=True)
+    assert saved["finished"] and saved["scaler"]["scale"] > 1
 
 
 def test_links_lead_somewhere():

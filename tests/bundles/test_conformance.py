@@ -2,11 +2,15 @@
 
 import csv
 import json
+import os
+import re
 from functools import partial
+from pathlib import Path
 
 import monai.bundle
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from monai_ext.cli import main
 from monai_ext.cli.new import BUNDLES, bundle_names
@@ -47,6 +51,47 @@ def test_a_killed_run_ends_as_an_undisturbed_one(bundle, tmp_path, size):
     assert "Resuming from step 8" in train(bundle, data, killed, size=size).ok().log
     assert bundles.results(killed) == bundles.results(whole)
     assert "learning_rate: was" in train(bundle, data, killed, learning_rate=0.123).log
+
+
+def test_stock_handlers_log_the_loss(bundle, tmp_path):
+    loss = {"tag_name": "stock_loss", "output_transform": "$monai.handlers.from_engine(['loss'], first=True)"}
+    handlers = [
+        {"_target_": "StatsHandler", **loss},
+        {"_target_": "TensorBoardStatsHandler", "log_dir": str(tmp_path / "stock"), **loss},
+    ]
+    config = json.loads(Path(bundles.config_files(bundle, "train")[0]).read_text())
+    changes = {"train#handlers": config["train"]["handlers"] + handlers, "max_epochs": 1}
+    log = train(bundle, TINY[bundle].write(tmp_path / "data"), tmp_path, **changes).ok().log
+    losses = [float(row["loss"]) for row in csv.DictReader((tmp_path / "logs" / "train.csv").open())]
+    events = EventAccumulator(str(tmp_path / "stock")).Reload().Scalars("stock_loss")
+    assert len(losses) == 3 and [event.value for event in events] == pytest.approx(losses, rel=1e-4)
+    assert [float(text) for text in re.findall(r"stock_loss: ([\d.]+)", log)] == pytest.approx(losses, abs=1e-3)
+
+
+def test_more_processes_make_as_many_updates(bundle, tmp_path):
+    data, settings = TINY[bundle].write(tmp_path / "data"), []
+    for size in (1, 2):
+        outcome = train(
+            bundle, data, tmp_path / str(size), size=size, batch_size=None, epoch_length=None, time_limit=0.001
+        )
+        assert outcome.codes == [75] * size and outcome.log.count("One device would make as many steps") == size - 1
+        assert "Grad strides" not in outcome.log
+        settings.append(json.loads((tmp_path / str(size) / "run.json").read_text())["settings"])
+    changed = {name for name in settings[0] if settings[0][name] != settings[1][name]}
+    assert changed == {"batch_size", "output_dir"} and settings[1]["batch_size"] == 2 * settings[0]["batch_size"]
+    assert settings[0]["epoch_length"] > 1
+
+
+def be_unlike_linux():
+    faults.use_forkserver()
+    del os.pread, os.pwrite
+
+
+def test_python_3_14s_workers_and_windows_reads(bundle, tmp_path):
+    data = TINY[bundle].write(tmp_path / "data")
+    train(bundle, data, tmp_path / "plain", max_epochs=1).ok()
+    train(bundle, data, tmp_path / "other", max_epochs=1, num_workers=1, setup=be_unlike_linux).ok()
+    assert bundles.results(tmp_path / "other") == bundles.results(tmp_path / "plain")
 
 
 def predictions(output):

@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from monai_ext.data.phantoms import write_phantoms
 from tests.support import faults
 from tests.support.formats import FIXTURES
+from tests.support.gpus import on_gpus
 from tests.support.processes import ROOT, launch
 
 
@@ -33,7 +34,7 @@ def train(data, output, changes, fault=None):
 
 
 def results(output):
-    weights = [torch.load(output / name, weights_only=True) for name in ("model.pt", "model_final.pt")]
+    weights = [torch.load(output / name, "cpu", weights_only=True) for name in ("model.pt", "model_final.pt")]
     return weights, {path.name: path.read_text() for path in (output / "eval").iterdir()}
 
 
@@ -62,3 +63,25 @@ def test_it_scales_logs_once_and_resumes_exactly(data, tmp_path, size):
     (weights, files), (expected_weights, expected_files) = results(tmp_path / "killed"), results(tmp_path / "whole")
     torch.testing.assert_close(weights, expected_weights, rtol=0, atol=0)
     assert files == expected_files and len(files["kidney_dice_raw.csv"].splitlines()) == 1 + 2
+
+
+@on_gpus(1, 2)
+def test_it_resumes_exactly_on_gpus(data, tmp_path, gpus):
+    changes = {**documented_changes(), "train#trainer#amp": True, "validate#evaluator#amp": True, "epochs": 2}
+    changes["loss"] = {"_target_": "DiceFocalLoss", "to_onehot_y": True, "softmax": True}
+    changes["initialize"] = ["$monai.utils.set_determinism(seed=123, use_deterministic_algorithms=True)"]
+    gpus.launch(gpus.count, train, data, tmp_path / "whole", changes).ok()
+    assert any(
+        gpus.launch(gpus.count, train, data, tmp_path / "killed", changes, partial(faults.kill_at_step, 5)).codes
+    )
+    assert "Resuming from step 3" in gpus.launch(gpus.count, train, data, tmp_path / "killed", changes).ok().log
+    (weights, files), (expected_weights, expected_files) = results(tmp_path / "killed"), results(tmp_path / "whole")
+    torch.testing.assert_close(weights, expected_weights, rtol=0, atol=0)
+    saved = torch.load(tmp_path / "whole" / "checkpoints" / "checkpoint.pt", weights_only=True, map_location="cpu")
+    assert files == expected_files and saved["scaler"]["scale"] > 1 and saved["optimizer"]["state"]
+
+
+@on_gpus(2)
+def test_it_runs_on_gpus_with_the_five_lines_alone(data, tmp_path, gpus):
+    log = gpus.launch(2, train, data, tmp_path, {**documented_changes(), "epochs": 1}).ok().log
+    assert log.count("train_loss:") == 3 and "liver_dice_raw.csv" in results(tmp_path)[1]

@@ -4,7 +4,6 @@ import json
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from functools import partial
 
@@ -14,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from monai_ext.data.phantoms import write_phantoms
 from tests.support import bundles, faults
-from tests.support.processes import ROOT, environment, free_port
+from tests.support.processes import ROOT, free_port, torchrun
 from tests.support.scans import rewrite
 
 SETTINGS = {
@@ -102,6 +101,28 @@ def test_signals_save_on_all_ranks_and_exit(data, undisturbed, tmp_path, size):
     assert bundles.results(tmp_path) == bundles.results(undisturbed(size))
 
 
+def group_is_gone(group, seconds=20):
+    """Whether all of a process group's processes end in time; those that nobody has reaped count as ended."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        rows = subprocess.check_output(["ps", "-eo", "pgid=,stat="], text=True).splitlines()
+        if not any(row.split()[0] == str(group) and not row.split()[1].startswith("Z") for row in rows):
+            return True
+        time.sleep(0.1)
+    return False
+
+
+def test_forkserver_workers_outlive_a_signal_but_not_their_trainer(data, undisturbed, tmp_path):
+    stops = {143: partial(faults.signal_at_step, 3, signal.SIGTERM), -9: partial(faults.kill_at_step, 8)}
+    for code, fault in stops.items():
+        job = start(data, tmp_path, setup=partial(faults.use_forkserver, fault), num_workers=1)
+        outcome = job.finish()
+        assert outcome.codes == [code] and "Traceback" not in outcome.log, outcome.log
+        assert group_is_gone(job.processes[0].pid)
+    train(data, tmp_path).ok()
+    assert bundles.results(tmp_path) == bundles.results(undisturbed(1))
+
+
 def test_a_failing_rank_ends_all_and_its_error_is_the_one_shown(data, tmp_path):
     outcome = train(data, tmp_path, size=3, setup=partial(faults.raise_at_step, 4, rank=1), num_workers=1)
     assert outcome.codes == [1, 1, 1] and "ZeroDivisionError: the real cause" in outcome.logs[1]
@@ -180,12 +201,9 @@ def test_a_version_1_checkpoint_resumes(tmp_path):
     bundles.run("segmentation", "inference", root / "data", root, weights=str(root / "expected.pt")).ok()
 
 
-def torchrun(data, output, options, settings=SETTINGS, overlay=()):
-    files = json.dumps([*bundles.config_files("segmentation", "train"), *overlay])
-    command = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *options, "-m", "monai.bundle"]
-    command += ["run", "--config_file", files, "--dataset_dir", str(data), "--output_dir", str(output), "--device=cpu"]
-    command += [f"--{name}={value}" for name, value in settings.items()]
-    return subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+def start_torchrun(data, output, options, settings=SETTINGS, overlay=()):
+    arguments = bundles.arguments("segmentation", "train", data, output, overlay, device="cpu", **settings)
+    return torchrun(*options, "-m", "monai.bundle", *arguments)
 
 
 def test_two_nodes_restart_a_killed_worker(data, undisturbed, tmp_path):
@@ -195,7 +213,7 @@ def test_two_nodes_restart_a_killed_worker(data, undisturbed, tmp_path):
     )
     options = ["--nnodes=2", "--nproc_per_node=1", "--max-restarts=3", "--rdzv-backend=c10d", "--rdzv-id=test"]
     options += [f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
-    agents = [torchrun(data, tmp_path / "out", options, overlay=[str(tmp_path / "kill.json")]) for _ in range(2)]
+    agents = [start_torchrun(data, tmp_path / "out", options, overlay=[str(tmp_path / "kill.json")]) for _ in range(2)]
     try:
         log = "".join(agent.communicate(timeout=300)[0] for agent in agents)
     finally:
@@ -208,7 +226,7 @@ def test_two_nodes_restart_a_killed_worker(data, undisturbed, tmp_path):
 
 def test_ranks_do_not_outlive_a_killed_torchrun(data, tmp_path):
     options = ["--nproc_per_node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    agent = torchrun(data, tmp_path, options, {**SETTINGS, "max_epochs": 10_000, "time_limit": 120})
+    agent = start_torchrun(data, tmp_path, options, {**SETTINGS, "max_epochs": 10_000, "time_limit": 120})
     try:
         assert any("Epoch 1/" in line for line in agent.stdout)
     finally:

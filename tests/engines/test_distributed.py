@@ -1,18 +1,20 @@
 import math
+from functools import partial
 
 import pytest
 import torch
 from ignite.engine import Events
 from ignite.metrics import Accuracy, EpochMetric, Precision
-from monai.data import DataLoader, DistributedSampler, partition_dataset
+from monai.data import DataLoader, DistributedSampler, PersistentDataset, partition_dataset
 from monai.handlers import MeanDice, MetricsSaver, StatsHandler, TensorBoardStatsHandler, from_engine
-from monai.transforms import AsDiscreted
+from monai.transforms import AsDiscreted, Compose, Lambda, RandGaussianNoised
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from monai_ext.data import KeyedLoader
+from monai_ext.data import KeyedLoader, share_cache
 from monai_ext.data.sampler import block
 from monai_ext.engines import SupervisedEvaluatorMGPU
+from monai_ext.errors import SettingError
 from monai_ext.metrics import LabelScores
 from monai_ext.runtime import Runtime
 from tests.support import toy
@@ -210,3 +212,59 @@ def test_each_case_counts_once(tmp_path, count, kind):
     for metrics, rows, epoch in launch(3, evaluate, count, kind, str(tmp_path / "three")).ok().results:
         assert metrics == pytest.approx(expected[0]) and (rows, epoch) == expected[1:]
     assert (tmp_path / "three" / "stock_raw.csv").read_text() == (tmp_path / "one" / "stock_raw.csv").read_text()
+
+
+class TwoHeads(nn.Module):
+    """`spare` is never used, and `rare` only for case 3."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.rare, self.spare = toy.network(), nn.Conv2d(1, 1, 1), nn.Conv2d(1, 1, 1)
+
+    def forward(self, images):
+        is_rare = (images == toy.items()[3]["image"]).flatten(1).all(1).view(-1, 1, 1, 1)
+        return self.body(images) + (is_rare * self.rare(images) if is_rare.any() else 0)
+
+
+def train_two_heads(**options):
+    net = TwoHeads()
+    optimizer = torch.optim.AdamW(net.parameters(), 0.01, weight_decay=0.5)
+    return toy.train(
+        loader=KeyedLoader(toy.items(), 4), net=net, optimizer=optimizer, optim_set_to_none=True, **options
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulation_steps": 2}, {"ddp_kwargs": {"find_unused_parameters": True}}])
+def test_unused_heads_train_as_in_one_process(options):
+    for result in launch(2, train_two_heads, **options).ok().results:
+        torch.testing.assert_close(result, train_two_heads(**options))
+
+
+def own_step(engine, batch):
+    engine.loss_function(engine.network(batch["image"]), batch["label"]).backward()
+
+
+def test_an_unused_head_in_an_own_step_names_ddp_kwargs():
+    outcome = launch(2, train_two_heads, iteration_update=own_step)
+    assert all(outcome.codes) and "ddp_kwargs={'find_unused_parameters': True}" in outcome.log
+
+
+def load_noted(case, folder):
+    with open(folder / "loads", "a") as file:
+        file.write(f"{case['index']}\n")
+    return toy.items(37)[case["index"]]
+
+
+def train_on_shared_cache(folder):
+    transform = Compose([Lambda(partial(load_noted, folder=folder)), RandGaussianNoised("image", 1.0)])
+    dataset = PersistentDataset([{"index": index} for index in range(37)], transform, folder / "cache")
+    return toy.train(loader=KeyedLoader(share_cache(dataset), 4))
+
+
+def test_a_shared_cache_loads_each_case_once_per_node(tmp_path):
+    (tmp_path / "one").mkdir()
+    for result in launch(2, train_on_shared_cache, tmp_path).ok().results:
+        torch.testing.assert_close(result, train_on_shared_cache(tmp_path / "one"))
+    assert sorted(map(int, (tmp_path / "loads").read_text().split())) == list(range(37))
+    with pytest.raises(SettingError, match="needs a PersistentDataset"):
+        share_cache(toy.augmented())

@@ -1,12 +1,14 @@
 """Resume in scripts that use the trainer with stock parts. Kills and signals are in tests/bundles."""
 
+import json
+import shutil
 import signal
 
 import numpy as np
 import pytest
 import torch
 from ignite.engine import Events
-from monai.data import DataLoader
+from monai.data import DataLoader, DistributedSampler
 from monai.handlers import (
     CheckpointLoader,
     CheckpointSaver,
@@ -22,6 +24,7 @@ from monai_ext.data import KeyedLoader
 from monai_ext.engines import Preempted, SupervisedEvaluatorMGPU, resume
 from monai_ext.errors import ResumeError
 from tests.support import faults, toy
+from tests.support.formats import FIXTURES
 from tests.support.processes import launch
 
 
@@ -291,3 +294,27 @@ def signal_with_plain_validation_workers(folder):
 def test_plain_validation_workers_do_not_spoil_a_signal(tmp_path):
     assert launch(1, signal_with_plain_validation_workers, tmp_path).codes == [143]
     assert torch.load(tmp_path / "checkpoint.pt", weights_only=True)["iteration"] == 5
+
+
+def train_plain_v1(folder, kind, crash=None):
+    data = toy.augmented()
+    order = {"shuffle": True} if kind == "shuffled" else {"sampler": DistributedSampler(data, num_replicas=1, rank=0)}
+    options = {"seed": 3, "max_epochs": 3, "epoch_length": 4, "checkpoint_dir": folder, "checkpoint_interval": 1}
+    engine, seen = toy.trainer(DataLoader(data, batch_size=4, **order), **options), []
+    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda e: seen.append(e.state.batch["index"].tolist()))
+    crash_at(engine, crash)
+    engine.run()
+    return {"cases": seen, "weights": toy.weights(engine.module).tolist()}
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "sampler"])
+def test_a_version_1_checkpoint_of_a_plain_loader_goes_on_in_its_order(tmp_path, kind, caplog):
+    shutil.copy(FIXTURES / "plain_v1" / f"{kind}.pt", tmp_path / "checkpoint.pt")
+    expected = json.loads((FIXTURES / "plain_v1" / "expected.json").read_text())[kind]
+    with pytest.raises(Crash):
+        train_plain_v1(tmp_path, kind, crash=9)
+    assert train_plain_v1(tmp_path, kind) == {
+        "cases": expected["cases"][8:],
+        "weights": pytest.approx(expected["weights"], abs=1e-5),
+    }
+    assert "WARNING" not in caplog.text

@@ -55,6 +55,13 @@ def config_files(bundle, mode):
     return [str(configs / f"{name}.json") for name in names]
 
 
+def arguments(bundle, mode, data, output, overlay=(), **settings):
+    """What follows `-m monai.bundle` on a command line."""
+    files = json.dumps([*config_files(bundle, mode), *map(str, overlay)])
+    settings = {"config_file": files, "dataset_dir": data, "output_dir": output, **settings}
+    return ["run", *(f"--{name}={value}" for name, value in settings.items())]
+
+
 def _run(files, setup, settings):
     if setup is not None:
         setup()

@@ -1,5 +1,6 @@
 """Faults to plant in a process before it runs a bundle."""
 
+import multiprocessing
 import os
 import resource
 import signal
@@ -29,6 +30,12 @@ def _on_event(kind, event, condition, action):
         return fire(self, name, *args, **kwargs)
 
     Engine._fire_event = patched
+
+
+def use_forkserver(then=lambda: None):
+    """Start loader workers as Python 3.14 does."""
+    multiprocessing.set_start_method("forkserver", force=True)
+    then()
 
 
 def kill_at_step(step, rank=0):

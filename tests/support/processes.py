@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -29,6 +30,22 @@ def free_port():
 def environment():
     """For subprocesses that must import `tests` and stay on loopback."""
     return {**os.environ, **LOOPBACK, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+
+
+def torchrun(*words):
+    """Start the real launcher. Its output and its ranks' come together on `stdout`."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *map(str, words)]
+    return subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def torchrun_two(*words):
+    """Run two ranks on this node to their end, and return the exit code and the output."""
+    agent = torchrun("--nproc_per_node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", *words)
+    try:
+        log = agent.communicate(timeout=600)[0]
+    finally:
+        agent.kill()
+    return agent.returncode, log
 
 
 def _main(function, args, kwargs, env, folder, rank, threads):

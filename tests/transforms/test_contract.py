@@ -3,6 +3,8 @@
 import json
 import pickle
 import random
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -17,7 +19,9 @@ from monai_ext.data.phantoms import make_phantom
 from monai_ext.degradation import separable
 from monai_ext.errors import DataError, SettingError
 from monai_ext.transforms.effects import RandEffectsd
+from tests.support.gpus import Gpus
 from tests.support.pictures import picture
+from tests.support.processes import environment
 
 CLASSES = [c for c in map(vars(T).get, T.__all__) if issubclass(c, T.RandDegradationd) and c is not T.RandDegradationd]
 CASES = [
@@ -184,6 +188,12 @@ def test_damage_grows_with_severity(kind):
         transform = kind("image", severity=severity).set_random_state(0)
         errors.append(sum((transform({"image": image})["image"] - image).std() for _ in range(8)))
     assert errors[0] > 0 and errors == sorted(set(errors))
+
+
+def test_on_a_simulated_gpu():
+    command = [sys.executable, *Gpus(1).command("pytest"), __file__, "-q", "-m", "gpu", "-p", "no:cacheprovider"]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0 and " passed" in done.stdout and "skipped" not in done.stdout, done.stdout
 
 
 @pytest.mark.gpu

@@ -50,6 +50,10 @@ def _on_device(device):
         thread.current = before
 
 
+def _set_sync_debug_mode(mode):
+    thread.may_wait = mode != "error"
+
+
 def _properties(device=None):
     index = parse("cuda" if device is None else device)
     sizes = {"total_memory": _MEMORY, "multi_processor_count": 1, "major": 8, "minor": 0}
@@ -99,6 +103,7 @@ def install(gpus):
         mem_get_info=lambda device=None: (_MEMORY, _MEMORY),
         is_bf16_supported=lambda **_: True,
         is_current_stream_capturing=lambda: False,
+        set_sync_debug_mode=_set_sync_debug_mode,
         empty_cache=lambda: None,
     )
     vars(torch.accelerator).update(

@@ -21,6 +21,7 @@ class _Thread(threading.local):
     function = None  # the torch function that is running
     call = None  # its name
     place = None  # where that function computes
+    may_wait = True  # as chosen by torch.cuda.set_sync_debug_mode
 
 
 thread = _Thread()
@@ -71,6 +72,8 @@ def tensors_in(value):
 
 def wait(why):
     """Note that the host waits for the device's queue."""
+    if not thread.may_wait:
+        raise CudaError(f"{why} waits for the device")
     for frame, line in traceback.walk_stack(None):
         path = Path(frame.f_code.co_filename)
         if not {"torch", "cuda"} & {*path.parts[-4:-1]} and path.name != "meta_tensor.py":

@@ -1,0 +1,115 @@
+"""`monai-ext doctor` on sound jobs, and with one thing broken at a time."""
+
+import errno
+import fcntl
+import os
+import re
+import shutil
+import sys
+import time
+from collections import namedtuple
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from monai_ext.cli import main
+from monai_ext.engines import resume
+from tests.support.gpus import Gpus, on_gpus
+from tests.support.processes import launch, torchrun_two
+
+
+def is_second():
+    return os.environ.get("RANK") == "1"
+
+
+def refuse_locks(*_):
+    raise OSError(errno.ENOSYS, "Function not implemented")
+
+
+def small_shared_memory(usage=shutil.disk_usage):
+    shutil.disk_usage = lambda path: namedtuple("Usage", "free")(2**26) if str(path) == "/dev/shm" else usage(path)
+
+
+def own_disk_on_each_node():
+    os.mkdir(os.environ["RANK"])
+    os.chdir(os.environ["RANK"])
+
+
+def fail(*_, **__):
+    raise RuntimeError("the link is down")
+
+
+def forget_the_optimizer(load=resume.Resumer._restore):
+    resume.Resumer._restore = lambda self, saved: (load(self, saved), self.trainer.optimizer.state.clear())
+
+
+FAULTS = {
+    None: lambda: None,
+    "other version": lambda: is_second() and setattr(torch, "__version__", "2.0.0"),
+    "srun alone": lambda: os.environ.update(SLURM_STEP_NUM_TASKS="4"),
+    "few GPUs": lambda: (Gpus(1)(), os.environ.update(TORCHELASTIC_RUN_ID="x")),
+    "idle GPUs": Gpus(2),
+    "small shm": lambda: (Gpus(1)(), small_shared_memory()),
+    "a file": lambda: open("runs", "w").close(),
+    "own disks": own_disk_on_each_node,
+    "no locks": lambda: setattr(fcntl, "lockf", refuse_locks),
+    "locks that hold nothing": lambda: setattr(fcntl, "lockf", lambda *_: None),
+    "hang": lambda: is_second() and setattr(dist, "all_reduce", lambda *_, **__: time.sleep(600)),
+    "one rank fails": lambda: is_second() and setattr(dist, "all_reduce", fail),
+    "inexact": forget_the_optimizer,
+}
+
+
+def doctor(folder, fault=None, timeout=60):
+    os.chdir(folder)
+    FAULTS[fault]()
+    sys.exit(main(["doctor", "--output-dir", "runs/é 1", "--timeout", str(timeout)]))
+
+
+def rows(log):
+    """Each check's result and text."""
+    (table,) = re.findall(r"^Check +Result +Found\n(.*?)\n\n", log, re.M | re.S)
+    found = re.findall(r"^(\S.{14})(\w+) +(.*(?:\n .*)*)", table, re.M)
+    return {name.strip(): (result, " ".join(text.split())) for name, result, text in found}
+
+
+def test_under_torchrun(tmp_path):
+    code, log = torchrun_two("-m", "monai_ext", "doctor", "--device", "cpu", "--output-dir", tmp_path / "new")
+    found = rows(log)
+    assert code == 0 and "Ready to train." in log and not any(tmp_path.iterdir())
+    assert [found[name][0] for name in ("output folder", "locks", "collectives", "training")] == ["ok"] * 4
+    assert torch.__version__ in found["versions"][1] and "bf16" in found["training"][1]
+
+
+@on_gpus(1, 2)
+def test_on_gpus(tmp_path, gpus):
+    found = rows(gpus.launch(gpus.count, doctor, tmp_path).ok().log)
+    assert found["training"][0] == "ok" and "fp16" in found["training"][1] and "cuda:0" in found["device"][1]
+    assert ("nccl" in found["collectives"][1]) == (gpus.count == 2)
+
+
+@pytest.mark.parametrize(
+    ("fault", "size", "check", "result", "text"),
+    [
+        ("other version", 2, "versions", "FAILED", r"rank 1: .* torch 2\.0\.0.* Fix: Give every node the same"),
+        ("srun alone", 1, "launcher", "FAILED", "4 tasks .* Fix: .* torchrun"),
+        ("few GPUs", 2, "device", "FAILED", "rank 1: Local rank 1 has no GPU.* Fix: "),
+        ("idle GPUs", 1, "device", "warning", "Fix: .* --nproc_per_node 2"),
+        ("small shm", 1, "shared memory", "FAILED", "64 MiB free.* Fix: .* --shm-size"),
+        ("a file", 1, "output folder", "FAILED", "runs is a file. Fix: "),
+        ("own disks", 2, "output folder", "FAILED", "is not seen here. Fix: .* all nodes share"),
+        ("no locks", 1, "locks", "warning", "Function not implemented.* Fix: "),
+        ("locks that hold nothing", 2, "locks", "warning", "it got the lock. Fix: "),
+        ("hang", 2, "collectives", "FAILED", "Not done after 10 seconds. Fix: .*NCCL_SOCKET_IFNAME"),
+        ("one rank fails", 2, "collectives", "FAILED", "rank 1: RuntimeError: the link is down Fix: "),
+        ("inexact", 1, "training", "FAILED", "a resumed run differs.* Fix: "),
+    ],
+)
+def test_each_fault_gets_its_row_and_a_fix(tmp_path, fault, size, check, result, text):
+    outcome = launch(size, doctor, tmp_path, fault, 10 if check == "collectives" or fault == "own disks" else 60)
+    found = rows(outcome.log)
+    assert found[check][0] == result and re.search(text, found[check][1]), outcome.log
+    assert outcome.codes == [int(result == "FAILED")] * size and "Traceback" not in outcome.log
+    assert [name for name, (own, _) in found.items() if own == "FAILED"] == [check] * (result == "FAILED")
+    assert not list(tmp_path.rglob(".doctor*"))
