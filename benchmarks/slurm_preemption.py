@@ -75,7 +75,9 @@ def cluster(root):
     with contextlib.ExitStack() as stack:
         for command in (munge, ["slurmctld", "-D"], ["slurmd", "-D", "-N", "localhost"]):
             log = stack.enter_context(open(root / f"{command[0]}.log", "w"))
-            stack.callback(stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log)).terminate)
+            # In a session of its own, a daemon outlives a Ctrl-C for long enough to cancel the jobs.
+            daemon = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True))
+            stack.callback(daemon.terminate)
             wait_until((root / "munge.socket").exists, "munge", 30)
         wait_until(lambda: call("sinfo", "--noheader", "--format=%t") == "idle", "the node", 60)
         stack.callback(wait_until, lambda: not call("squeue", "--noheader"), "the jobs to end", 60)
