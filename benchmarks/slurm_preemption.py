@@ -1,7 +1,7 @@
 """Run the manual's SLURM script on a private one-node cluster, interrupt it, and compare with an undisturbed job.
 
 A job of higher priority pre-empts it twice, without and with a grace time. Then it gets the signal that precedes its
-time limit. Exits non-zero unless weights, scores and curves are identical.
+time limit. Exits non-zero unless weights, scores and curves are identical, and a job that really fails stays failed.
 
 It needs root, two cores, and Debian's slurmctld, slurmd, slurm-client and munge. The cluster listens on loopback only.
 """
@@ -103,9 +103,9 @@ def documented_script(data, output):
 
 
 class Job:
-    def __init__(self, root, name):
+    def __init__(self, root, name, data="data"):
         self.output, self._log = root / name, root / f"{name}.log"
-        (root / f"{name}.sh").write_text(documented_script(root / "data", self.output))
+        (root / f"{name}.sh").write_text(documented_script(root / data, self.output))
         self._log.touch()
         self.number = call("sbatch", "--parsable", f"--chdir={ROOT}", f"--output={self._log}", root / f"{name}.sh")
 
@@ -128,10 +128,12 @@ class Job:
         wait_until(lambda: is_training() or self._is_over(), f"start {start}")
         if self._is_over():
             sys.exit(f"{self.log()}\nThe job ended as {self.field('JobState')} around start {start}.")
+        if "PreemptTime=2" in call("scontrol", "show", "job", self.number):
+            sys.exit("The job still counts as pre-empted, so the script would queue it again after any failure.")
 
-    def finish(self):
+    def finish(self, state="COMPLETED"):
         wait_until(self._is_over, "the end of the job")
-        if self.field("JobState") != "COMPLETED":
+        if self.field("JobState") != state:
             sys.exit(f"{self.log()}\nThe job ended as {self.field('JobState')}.")
 
 
@@ -162,6 +164,8 @@ def compare(root):
     if differing := [n for n in COMPARED if (whole.output / n).read_bytes() != (job.output / n).read_bytes()]:
         sys.exit(f"These differ: {differing}")
     print(f"Identical, byte for byte, under {call('sinfo', '--version')}: {COMPARED}")
+    Job(root, "failing", data="missing").finish("FAILED")
+    print("A job without its data failed, and was not queued again.")
 
 
 def main():

@@ -23,7 +23,7 @@ def run_example(folder, blocks):
         exec(block, {})
 
 
-@pytest.mark.parametrize(("page", "size"), [*((page, 1) for page in EXAMPLES), ("trainer.md", 2)])
+@pytest.mark.parametrize(("page", "size"), [*((page, 1) for page in EXAMPLES), ("trainer.md", 2), ("gpus.md", 2)])
 def test_examples_run(tmp_path, page, size):
     launch(size, run_example, tmp_path, EXAMPLES[page]).ok()
 
@@ -38,8 +38,12 @@ def test_the_scripts_run_on_gpus(tmp_path, page, gpus):
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\(([^)#:]+)\)", page.read_text()):
-            assert (page.parent / target).exists(), (page, target)
+        for target in re.findall(r"\]\(([^):]+)\)", page.read_text()):
+            name, _, heading = target.partition("#")
+            assert (page.parent / name).exists(), (page, target)
+            if heading:
+                text = (page.parent / (name or page.name)).read_text().lower().replace(" ", "-")
+                assert f"#-{heading}\n" in text, (page, target)
 
 
 def test_the_severities_are_the_documented_ones():
