@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Subset
 
 from monai_ext.data.cases import describe_case
 from monai_ext.data.sampler import Share
-from monai_ext.data.workers import follow_trainer, starting_workers
+from monai_ext.data.workers import follow_trainer, signals_held
 from monai_ext.errors import DataError, causes, find_ours
 from monai_ext.seeding import Reseeder, derive_seed, preserved_globals, seed_globals
 
@@ -97,11 +97,12 @@ def unchanged(batch: Any) -> Any:
 
 class _SignalProofLoader(DataLoader):
     def __iter__(self) -> Any:
-        with starting_workers(self.multiprocessing_context) if self.num_workers else contextlib.nullcontext():
+        with signals_held(self.multiprocessing_context) if self.num_workers else contextlib.nullcontext():
             return super().__iter__()
 
 
-def _start_worker(user_init: Callable[[int], None] | None, worker_id: int) -> None:
+def start_worker(user_init: Callable[[int], None] | None, worker_id: int) -> None:
+    """Tie a worker to its trainer, then run the user's `worker_init_fn`."""
     follow_trainer()
     if user_init is not None:
         info = torch.utils.data.get_worker_info()
@@ -126,7 +127,7 @@ def open_batches(
         sampler=shares,
         num_workers=num_workers,
         collate_fn=unchanged,
-        worker_init_fn=functools.partial(_start_worker, worker_init_fn),
+        worker_init_fn=functools.partial(start_worker, worker_init_fn),
         generator=torch.Generator(),  # or torch draws the workers' seed from the global generator
         **(options if num_workers else {"pin_memory": options["pin_memory"]}),
     )

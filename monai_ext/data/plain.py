@@ -91,12 +91,6 @@ class PlainLoader(KeyedLoader):
         self._orders: dict[int, int] = {}
         self._is_regular, self._may_mention_epoch = True, True
         self._workers: tuple[list[Share], Iterable[Any]] | None = None
-        if self._has_thread_workers() or (isinstance(source, ThreadDataLoader) and not source.num_workers):
-            job_logger.warning(
-                "%s's threads would share the training step's random generators, so batches are loaded between the "
-                "steps. To load meanwhile, give it num_workers, without use_thread_workers.",
-                type(source).__name__,
-            )
 
     def __getattr__(self, name: str) -> Any:
         if "source" not in vars(self):
@@ -121,6 +115,16 @@ class PlainLoader(KeyedLoader):
     def _has_thread_workers(self) -> bool:
         worker = getattr(self.source.multiprocessing_context, "Process", None)
         return worker is not None and issubclass(worker, threading.Thread)
+
+    def mention_threads(self) -> None:
+        """Warn if the loader would have loaded in threads."""
+        source = self.source
+        if self._has_thread_workers() or (isinstance(source, ThreadDataLoader) and not source.num_workers):
+            job_logger.warning(
+                "%s's threads would share the training step's random generators, so batches are loaded between the "
+                "steps. To load meanwhile, give it num_workers, without use_thread_workers.",
+                type(source).__name__,
+            )
 
     def start_epoch(self, epoch: int) -> None:
         """Do as MONAI's engines do before any handler."""

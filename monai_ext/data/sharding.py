@@ -85,6 +85,7 @@ def training_loader(loader: Any, world: World, seed: int, shard_data: bool, posi
         _refuse_stream(loader, world, shard_data)
         return loader
     plain = PlainLoader(loader, world, seed, position)
+    plain.mention_threads()
     logger.info(
         "Plain loader: each pass is drawn as it begins, and shuffling and augmentation are keyed by seed %d. "
         "So the random draws are not those of MONAI's trainer.",

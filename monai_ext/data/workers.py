@@ -30,7 +30,7 @@ def _prepare_helpers(method: str) -> None:
 
 
 @contextlib.contextmanager
-def starting_workers(context: Any) -> Iterator[None]:
+def signals_held(context: Any = None) -> Iterator[None]:
     """Hold back the job's signals while workers are started, which inherit that until `follow_trainer` has run.
 
     Args:

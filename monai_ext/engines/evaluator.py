@@ -86,6 +86,8 @@ class SupervisedEvaluatorMGPU(SupervisedEvaluator):
             evaluation_loader, world=self.world, shard_data=settings.flag("shard_data", shard_data), limit=epoch_length
         )
         loader = self._fit(val_data_loader)
+        if isinstance(loader, PlainLoader):
+            loader.mention_threads()
         super().__init__(
             device=runtime.device,
             val_data_loader=loader,

@@ -65,6 +65,17 @@ def test_it_scales_logs_once_and_resumes_exactly(data, tmp_path, size):
     assert files == expected_files and len(files["kidney_dice_raw.csv"].splitlines()) == 1 + 2
 
 
+def test_the_documented_shared_cache_trains_as_a_cache_dataset_does(data, tmp_path):
+    snippet = re.search(r"```json\n(.*?)```", (ROOT / "docs" / "gpus.md").read_text(), re.S)[1]
+    shared = json.loads("{" + snippet + "}")["dataset"]
+    shared["dataset"]["cache_dir"] = str(tmp_path / "cache")
+    changes = {**documented_changes(), "epochs": 1}
+    launch(2, train, data, tmp_path / "own", {**changes, "train#dataset#data": "@cases"}).ok()
+    launch(2, train, data, tmp_path / "shared", {**changes, "train#dataset": shared}).ok()
+    torch.testing.assert_close(results(tmp_path / "shared")[0], results(tmp_path / "own")[0], rtol=0, atol=0)
+    assert len(list((tmp_path / "cache").iterdir())) == 11
+
+
 @on_gpus(1, 2)
 def test_it_resumes_exactly_on_gpus(data, tmp_path, gpus):
     changes = {**documented_changes(), "train#trainer#amp": True, "validate#evaluator#amp": True, "epochs": 2}

@@ -14,7 +14,7 @@ from monai.transforms import ShiftIntensityd
 from torch import nn
 from torch.utils import data as torch_data
 
-from monai_ext.engines import SupervisedTrainerMGPU
+from monai_ext.engines import SupervisedEvaluatorMGPU, SupervisedTrainerMGPU
 from monai_ext.errors import SettingError
 from tests.support import toy
 from tests.support.processes import launch
@@ -282,6 +282,15 @@ def test_an_own_iter_serves_each_rank_or_is_refused_by_name():
     assert [first[0], second[0], first[1]] == [batch["image"].tolist() for batch in LOADERS["changing __iter__"]()]
     outcome = launch(2, indices_on_ranks, "__iter__ from scratch")
     assert all(outcome.codes) and "SelfMade.__iter__ does not use DataLoader's" in outcome.log
+
+
+def test_threads_that_are_not_used_are_mentioned_once(caplog):
+    evaluator = SupervisedEvaluatorMGPU("cpu", LOADERS["thread workers"](num_workers=1), toy.network())
+    evaluator.run()
+    evaluator.run()
+    assert caplog.text.count("batches are loaded between the steps") == 1
+    train(SupervisedTrainerMGPU, LOADERS["ThreadDataLoader"](), {}, seed=1)
+    assert caplog.text.count("batches are loaded between the steps") == 2
 
 
 def step_with_closure(engine, batch):
