@@ -1,7 +1,7 @@
 """What users' programs and configs rely on. All that `public_api.json` records must keep working.
 
 Adding is free: a name, a trailing or keyword-only argument with a default, a setting, a flag. After that,
-`python -m tests.test_api` records it. Nothing is ever taken out of the file.
+`python -m tests.test_api` records it. A release's own record is never written again, so that hides no removal.
 """
 
 import importlib
@@ -17,6 +17,7 @@ from monai_ext.cli.new import BUNDLES, bundle_names
 from tests.support.processes import ROOT
 
 RECORD = ROOT / "tests" / "fixtures" / "public_api.json"
+RELEASED = json.loads((RECORD.parent / "release_1" / "api.json").read_text())
 PACKAGES = [
     ".".join(path.parent.relative_to(ROOT).parts)
     for path in sorted((ROOT / "monai_ext").rglob("__init__.py"))
@@ -74,13 +75,17 @@ PARTS = {part.__name__: part for part in (signatures, settings, flags)}
 @pytest.mark.parametrize("part", PARTS)
 def test_nothing_recorded_is_gone_or_changed_and_nothing_is_unrecorded(part):
     recorded, present = json.loads(RECORD.read_text())[part], PARTS[part]()
-    for name, entries in recorded.items():
-        assert set(entries) <= set(present[name]), f"{name} breaks its users"
+    for name, entries in (*RELEASED[part].items(), *recorded.items()):
+        assert name in present and set(entries) <= set(present[name]), f"{name} breaks its users"
         if part == "signatures":
             positional = [entry for entry in entries if not entry.startswith(("keyword ", "*"))]
             assert present[name][: len(positional)] == positional, f"{name} has moved an argument"
             assert all("=" in new or "*" in new for new in set(present[name]) - set(entries)), f"{name} needs more"
     assert recorded == present, "Something was added. Record it with: python -m tests.test_api"
+
+
+def test_every_released_module_can_be_imported():
+    assert [importlib.import_module(name) for name in RELEASED["modules"]]
 
 
 if __name__ == "__main__":

@@ -49,8 +49,8 @@ TINY = {
 }
 
 
-def config_files(bundle, mode):
-    configs = ROOT / "bundles" / bundle / "configs"
+def config_files(bundle, mode, home=ROOT / "bundles"):
+    configs = home / bundle / "configs"
     names = [mode] if mode in ("train", "inference") else ["inference" if mode == "ensemble" else "train", mode]
     return [str(configs / f"{name}.json") for name in names]
 
@@ -68,10 +68,10 @@ def _run(files, setup, settings):
     monai.bundle.run(config_file=files, **settings)
 
 
-def start(bundle, mode, data, output, size=1, threads=1, setup=None, **settings):
-    """`setup` runs in each rank first, to plant a fault."""
+def start(bundle, mode, data, output, size=1, threads=1, setup=None, home=ROOT / "bundles", **settings):
+    """`setup` runs in each rank first, to plant a fault. `home` is the folder that holds the bundle."""
     settings = {"dataset_dir": data and str(data), "output_dir": str(output), "device": "cpu", **settings}
-    return Job(size, _run, config_files(bundle, mode), setup, {"num_workers": 0, **settings}, threads=threads)
+    return Job(size, _run, config_files(bundle, mode, home), setup, {"num_workers": 0, **settings}, threads=threads)
 
 
 def run(*args, **kwargs):

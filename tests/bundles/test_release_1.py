@@ -1,0 +1,97 @@
+"""Users hold copies of the first release's configs, and runs that it began. See `fixtures/release_1/README.md`."""
+
+import csv
+import json
+import shutil
+
+import nibabel
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from monai_ext.cli.new import BUNDLES
+from tests.support import bundles
+from tests.support.formats import FIXTURES
+
+RELEASE = FIXTURES / "release_1"
+every_bundle = pytest.mark.parametrize("bundle", ["segmentation", "restoration", "video_sr", "detection", "embedding"])
+either_config = pytest.mark.parametrize("home", [RELEASE, BUNDLES], ids=["released configs", "present configs"])
+
+
+def run(bundle, mode, output, home=RELEASE, **settings):
+    return bundles.run(bundle, mode, RELEASE / bundle / "data", output, home=home, **settings).ok().log
+
+
+def train(bundle, output, home=RELEASE):
+    return run(bundle, "train", output, home, **json.loads((RELEASE / bundle / "settings.json").read_text()))
+
+
+def losses(output):
+    return [float(row["loss"]) for row in csv.DictReader((output / "logs" / "train.csv").open())]
+
+
+def kernels(output):
+    """A bias in front of batch normalization has only rounding noise for a gradient, which Adam magnifies."""
+    state = torch.load(output / "models" / "model_final.pt", weights_only=True)
+    return {name: value for name, value in state.items() if name.endswith("weight")}
+
+
+def assert_trained_as_released(bundle, output):
+    expected = RELEASE / bundle / "finished"
+    assert losses(output) == pytest.approx(losses(expected), rel=1e-4)
+    torch.testing.assert_close(kernels(output), kernels(expected), atol=1e-4, rtol=1e-3)
+
+
+def assert_same_prediction(path, expected):
+    if path.suffix == ".csv":
+        for ours, theirs in zip(csv.DictReader(path.open()), csv.DictReader(expected.open()), strict=True):
+            for column, text in theirs.items():
+                assert ours[column] == text or float(ours[column]) == pytest.approx(float(text), abs=2e-3)
+    elif path.suffix == ".npy":
+        np.testing.assert_allclose(np.load(path), np.load(expected), atol=1e-4)
+    else:
+        read = Image.open if path.suffix == ".png" else lambda file: nibabel.load(file).dataobj
+        ours, theirs = np.asarray(read(path)), np.asarray(read(expected))
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        assert (ours != theirs).mean() < 0.005  # another processor may round a tie the other way
+
+
+@every_bundle
+def test_its_config_trains_to_the_same_weights(bundle, tmp_path):
+    train(bundle, tmp_path)
+    assert_trained_as_released(bundle, tmp_path)
+
+
+@every_bundle
+@either_config
+def test_its_killed_run_resumes(bundle, home, tmp_path):
+    output = shutil.copytree(RELEASE / bundle / "killed", tmp_path / "run")
+    log = train(bundle, output, home)
+    assert "Resuming from step 4" in log and "start afresh" not in log
+    assert_trained_as_released(bundle, output)
+
+
+@every_bundle
+@either_config
+def test_its_model_scores_and_predicts_as_before(bundle, home, tmp_path):
+    released = RELEASE / bundle / "finished"
+    run(bundle, "evaluate", tmp_path / "evaluated", home, model_dir=str(released / "models"))
+    scores, expected = bundles.scores(tmp_path / "evaluated"), bundles.scores(released)
+    for name, value in expected.items():
+        assert scores[name] == (value and pytest.approx(value, rel=2e-3, abs=2e-3)), name
+    run(bundle, "inference", tmp_path, home, model_dir=str(released / "models"))
+    files = list((released / "predictions").rglob("*.*"))
+    assert files
+    for file in files:
+        assert_same_prediction(tmp_path / file.relative_to(released), file)
+
+
+def test_its_further_segmentation_configs_run(tmp_path):
+    released = RELEASE / "segmentation" / "finished"
+    run("segmentation", "ensemble", tmp_path, model_dirs=[str(released / "models")] * 2)
+    assert_same_prediction(*(folder / "predictions" / "phantom_000.nii.gz" for folder in (tmp_path, released)))
+    run("segmentation", "long", tmp_path / "long", max_epochs=1, epoch_length=1, spacing=[4, 4, 4])
+    assert len(losses(tmp_path / "long")) == 1
+    run("segmentation", "robustness", tmp_path / "robustness", model_dir=str(released / "models"))
+    assert (tmp_path / "robustness" / "eval" / "robustness.csv").stat().st_size
