@@ -37,6 +37,7 @@ class World:
     rank: int = 0
     size: int = 1
     host_group: Any = None
+    timeout: float = DEFAULT_TIMEOUT
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """Add up each value over the ranks."""
@@ -121,7 +122,7 @@ def current_world(timeout: float = DEFAULT_TIMEOUT) -> World:
         patience = datetime.timedelta(seconds=timeout)
         host_group = None if "gloo" in dist.get_backend() else dist.new_group(backend="gloo", timeout=patience)
         _joined.clear()
-        _joined[group] = World(dist.get_rank(), dist.get_world_size(), host_group)
+        _joined[group] = World(dist.get_rank(), dist.get_world_size(), host_group, timeout)
         launcher.sync_ignite()  # or Ignite's first get_rank() is a collective, and hangs if one rank calls it alone
         if dist.get_rank() > 0:
             logs.leave_progress_to_first_rank()

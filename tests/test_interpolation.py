@@ -37,3 +37,11 @@ def test_a_full_size_scan_takes_only_its_results_memory(deterministic):
     assert peak_over_result(lambda logits: F.interpolate(logits[None], scale_factor=2, mode="trilinear")) > 10
     assert peak_over_result(lambda logits: resize(logits, [512, 512, 300])) == 1
     assert peak_over_result(lambda logits: enlarge(logits[None], [2, 2, 2])) == 1
+
+
+def test_a_trace_takes_other_sizes():
+    traced, images = (
+        torch.jit.trace(lambda x: enlarge(x, [2, 2, 2]), torch.rand(1, 1, 4, 4, 4)),
+        torch.rand(1, 1, 6, 5, 3),
+    )
+    assert torch.equal(traced(images), enlarge(images, [2, 2, 2]))

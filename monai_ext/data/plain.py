@@ -70,7 +70,7 @@ class Position:
 class PlainLoader(KeyedLoader):
     """Gives the batches of a `DataLoader` or a list as MONAI's engines would see them, but with keyed draws.
 
-    Each iterator is a new pass, drawn from the loader as it is then. Attributes that this class lacks are the loader's.
+    Each pass is drawn from the loader as it is then. Attributes that this class lacks are the loader's.
 
     Args:
         given: the user's loader.
@@ -81,6 +81,8 @@ class PlainLoader(KeyedLoader):
     Attributes:
         ways: the number of ranks to which batches are dealt; 1 when each rank's are its own already.
     """
+
+    keeps_workers = True
 
     def __init__(self, given: Any, world: World, seed: int, position: Position | None = None) -> None:
         source = given if isinstance(given, DataLoader) else DataLoader(given, batch_size=None, collate_fn=unchanged)
@@ -105,6 +107,12 @@ class PlainLoader(KeyedLoader):
             super().__setattr__(name, value)
 
     def __len__(self) -> int:
+        """The length that the loader states, which a subclass may change, scaled to this rank's part."""
+        return -(-len(self.given) * self.dealt // max(1, len(self.batches)))
+
+    @property
+    def dealt(self) -> int:
+        """How many of the sampler's batches this rank gets in a pass."""
         return -(-len(self.batches) // self.ways)
 
     @property
@@ -127,9 +135,24 @@ class PlainLoader(KeyedLoader):
             )
 
     def start_epoch(self, epoch: int) -> None:
-        """Do as MONAI's engines do before any handler."""
-        if isinstance(self.source.sampler, DistributedSampler):
-            self.source.sampler.set_epoch(epoch)
+        """Do as MONAI's engines do before any handler, but also inside a batch sampler."""
+        for sampler in self._distributed_samplers():
+            sampler.set_epoch(epoch)
+
+    def _distributed_samplers(self) -> list[DistributedSampler]:
+        return [sampler for sampler in samplers_of(self.batches) if isinstance(sampler, DistributedSampler)]
+
+    def _epoch_samplers(self) -> list[Any]:
+        return [sampler for sampler in samplers_of(self.batches) if hasattr(sampler, "set_epoch")]
+
+    def sampler_epoch(self) -> int | None:
+        """What `set_epoch` was last given, or the sampler has counted up to by itself."""
+        epochs = (getattr(sampler, "epoch", None) for sampler in self._epoch_samplers())
+        return next((epoch for epoch in epochs if isinstance(epoch, int)), None)
+
+    def restore_sampler_epoch(self, epoch: int) -> None:
+        for sampler in self._epoch_samplers():
+            sampler.set_epoch(epoch)
 
     def outline(self) -> str:
         """A digest of what a handler is likely to change: sizes, the samplers' settings and the random transforms."""
@@ -137,7 +160,7 @@ class PlainLoader(KeyedLoader):
             value
             for sampler in samplers_of(self.batches)
             for name, value in getattr(sampler, "__dict__", {}).items()
-            if name != "epoch" and value is not self.dataset
+            if not (name == "epoch" and hasattr(sampler, "set_epoch")) and value is not self.dataset
             if isinstance(value, int | float | Sequence | np.ndarray | torch.Tensor)
         ]
         transforms = [type(transform).__name__ for transform in find_randomizables(self.dataset)]
@@ -155,12 +178,11 @@ class PlainLoader(KeyedLoader):
         return deal(drawn, self.seed, first, self._world.rank, self.ways)
 
     def _begin_pass(self, first: int) -> list[Share]:
-        position, samplers = self.position, [s for s in samplers_of(self.batches) if hasattr(s, "set_epoch")]
+        position, samplers = self.position, self._epoch_samplers()
         if position.epoch_is_pass:
             position.sampler_epoch = position.number + 1
         elif not position.place:
-            epochs = [sampler.epoch for sampler in samplers if isinstance(getattr(sampler, "epoch", None), int)]
-            position.sampler_epoch = epochs[0] if epochs else None
+            position.sampler_epoch = self.sampler_epoch()
         drawn = self.draw(position.number, position.sampler_epoch if position.place or position.epoch_is_pass else None)
         order = derive_seed(repr(drawn))
         is_another_pass = position.place and position.order not in (None, order)
@@ -173,17 +195,16 @@ class PlainLoader(KeyedLoader):
             self._mention_same_order(samplers[0])
         position.order, position.outline, position.is_restored = order, None, False
         self._orders[position.number] = order
-        self._is_regular &= first == position.number * len(self)
+        self._is_regular &= first == position.number * self.dealt
         return self._shares(drawn, first)
 
     def _mention_same_order(self, sampler: Any) -> None:
-        is_told_epoch = isinstance(self.source.sampler, DistributedSampler)
-        if is_told_epoch or not self._may_mention_epoch or not getattr(sampler, "shuffle", True):
+        if self._distributed_samplers() or not self._may_mention_epoch or not getattr(sampler, "shuffle", True):
             return
         self._may_mention_epoch = False
         job_logger.warning(
-            "%s gave the same order twice. As in MONAI, set_epoch is called only on a DistributedSampler that is the "
-            "loader's `sampler`. To shuffle anew, call it in an EPOCH_STARTED handler.",
+            "%s gave the same order twice. As in MONAI, set_epoch is called only on a DistributedSampler. To shuffle "
+            "anew, call it in an EPOCH_STARTED handler.",
             type(sampler).__name__,
         )
 
@@ -200,7 +221,7 @@ class PlainLoader(KeyedLoader):
             self._workers = queue, open_batches(self._fetcher(), queue, workers, source.worker_init_fn, options)
         queue, batches = self._workers
         queue[:] = shares
-        if not source.persistent_workers:
+        if not (source.persistent_workers and self.keeps_workers):
             self.close()
         return map(self._checked, iter(batches))
 
@@ -260,17 +281,25 @@ class PlainLoader(KeyedLoader):
             yield batch
             start = time.perf_counter()
 
-    def __iter__(self) -> Iterator[Any]:
+    def next_pass(self) -> Iterator[Any]:
+        """The engine's iterator, which alone moves the run's position."""
         if not self.position.is_restored:
             self.position.end_pass()
         return self._pass()
 
+    def __iter__(self) -> Iterator[Any]:
+        """A look at the next pass, as a handler may take."""
+        look = object.__new__(PlainLoader)
+        position = dataclasses.replace(self.position, is_restored=False)
+        vars(look).update(vars(self), position=position, _handed={}, _orders={}, _workers=None)
+        return look.next_pass()
+
     def share(self, step: int) -> Share:
         if step in self._handed:
             return self._handed[step]
-        number, place = divmod(step, len(self))
-        is_told_epoch = self.position.epoch_is_pass or isinstance(self.source.sampler, DistributedSampler)
-        drawn = self.draw(number, number + 1 if is_told_epoch else None)
+        number, place = divmod(step, self.dealt)
+        is_told_epoch = self.position.epoch_is_pass or self._distributed_samplers()
+        drawn = self.draw(number, number + 1 if is_told_epoch else self.sampler_epoch())
         if not self._is_regular or self._orders.get(number) not in (None, derive_seed(repr(drawn))):
             raise SettingError(f"The loader has changed during the run, so step {step + 1} cannot be rebuilt.")
         return self._shares(drawn, step - place)[place]
@@ -289,13 +318,18 @@ class PlainEvaluationLoader(PlainLoader):
     """One pass over the batches in `order`, with draws keyed by the case."""
 
     order: FixedOrder
+    keeps_workers = False  # idle ones would hold whole prefetched volumes
 
-    def __len__(self) -> int:
+    @property
+    def dealt(self) -> int:
         return len(self.order)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.next_pass()
 
     def _begin_pass(self, first: int) -> list[Share]:
         self.position.number = 0
-        return [self.share(step) for step in range(len(self))]
+        return [self.order.share(step, 0, 1) for step in range(self.dealt)]
 
     def share(self, step: int) -> Share:
-        return self.order.share(step, 0, 1)
+        return self._handed.get(step) or self.order.share(step, 0, 1)

@@ -41,7 +41,7 @@ def _picks_differ_by_rank(plain: PlainLoader, world: World) -> bool:
     """Whether each rank's sampler picks its own cases, as `sampler=range(rank, count, size)` does."""
     if world.size == 1:
         return False
-    picked = sorted(repr(key) for batch in plain.draw(0) for key in batch)
+    picked = sorted(repr(key) for batch in plain.draw(0, plain.sampler_epoch()) for key in batch)
     return len(set(world.gather(derive_seed(*picked)))) > 1
 
 

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from monai_ext.engines.sync_norm import has_sync_batch_norm
 from monai_ext.errors import SettingError, causes
+from monai_ext.runtime import DEFAULT_TIMEOUT
 
 _MISSING_GRADIENT = "Expected to have finished reduction in the prior iteration"
 
@@ -50,10 +54,13 @@ def _awaits_every_gradient(wrapped: DistributedDataParallel) -> bool:
 
 
 def distributed_data_parallel(
-    network: nn.Module, device: torch.device, options: dict[str, Any] | None
+    network: nn.Module, device: torch.device, options: dict[str, Any] | None, timeout: float = DEFAULT_TIMEOUT
 ) -> DistributedDataParallel:
     """Wrap the network for DDP, which also gives every rank the weights of rank 0."""
     options = {"device_ids": [device] if device.type == "cuda" else None, **(options or {})}
+    if has_sync_batch_norm(network) and not {"process_group", "device_mesh"} & set(options):
+        # A rank that leaves out a head sends its gradients later, so the two kinds of collective come in another order.
+        options["process_group"] = dist.new_group(timeout=datetime.timedelta(seconds=timeout))
     wrapped = DistributedDataParallel(network, **options)
     if _awaits_every_gradient(wrapped):
         _settle_buckets(wrapped)

@@ -110,7 +110,7 @@ class SupervisedEvaluatorMGPU(SupervisedEvaluator):
             compile_kwargs=compile_kwargs,
         )
         self.net = self.network
-        self._idle_ranks = 0
+        self._idle_ranks, self._whole_pass = 0, self.state.epoch_length
         self.add_event_handler(Events.ITERATION_STARTED, self._transform_batch)
         self.add_event_handler(Events.EPOCH_COMPLETED, self._prepare_metrics)
         attach_all(self, key_val_metric, additional_metrics, val_handlers)
@@ -120,7 +120,9 @@ class SupervisedEvaluatorMGPU(SupervisedEvaluator):
         self.world.broadcast_tensors(self.module.buffers())
         if isinstance(self.data_loader, PlainLoader):  # a handler may have changed it
             self.data_loader = self._fit(self.data_loader)
-            self.state.epoch_length = len(self.data_loader)
+            if self.state.epoch_length == self._whole_pass:
+                self.state.epoch_length = len(self.data_loader)
+            self._whole_pass = len(self.data_loader)
         if isinstance(self.data_loader, KeyedLoader):
             self.data_loader.step = 0
         idle = self.state.epoch_length == 0

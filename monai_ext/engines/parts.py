@@ -106,10 +106,23 @@ class LoaderState:
         if not isinstance(loader, PlainLoader):
             return {}
         is_epoch_over = trainer.steps_in_epoch == trainer.state.epoch_length  # the next one may change the loader
-        return {**dataclasses.asdict(trainer.position), "outline": None if is_epoch_over else loader.outline()}
+        return {
+            "position": {
+                **dataclasses.asdict(trainer.position),
+                "outline": None if is_epoch_over else loader.outline(),
+            },
+            "sampler_epoch": loader.sampler_epoch(),
+            "ranks": trainer.world.size,
+        }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        vars(self.trainer.position).update(saved, is_restored=bool(saved))
+        trainer = self.trainer
+        loader = trainer.data_loader if trainer.state.dataloader is None else trainer.state.dataloader
+        vars(trainer.position).update(saved.get("position", {}), is_restored=bool(saved))
+        if saved.get("ranks") != trainer.world.size:  # then the batches are rightly cut in another way
+            trainer.position.order = trainer.position.outline = None
+        if saved.get("sampler_epoch") is not None and isinstance(loader, PlainLoader):
+            loader.restore_sampler_epoch(saved["sampler_epoch"])
 
 
 class SchedulerState:

@@ -45,6 +45,10 @@ class _HostSyncBatchNorm(_BatchNorm):
         return (x * self.weight.view(shape) + self.bias.view(shape) if self.affine else x).to(input.dtype)
 
 
+def has_sync_batch_norm(network: nn.Module) -> bool:
+    return any(isinstance(module, nn.SyncBatchNorm | _HostSyncBatchNorm) for module in network.modules())
+
+
 def synchronize_batch_norm(network: nn.Module, device: torch.device) -> nn.Module:
     """Convert the network's batch normalisation in place; its parameters and state dict keys stay the same."""
     if device.type == "cuda":

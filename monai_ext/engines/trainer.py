@@ -213,7 +213,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         if sync_batch_norm:
             self.module = synchronize_batch_norm(self.module, runtime.device)
         inner = self.module if torch.nn.DataParallel in wrappers else network
-        return ddp.distributed_data_parallel(inner, runtime.device, ddp_kwargs)
+        return ddp.distributed_data_parallel(inner, runtime.device, ddp_kwargs, self.world.timeout)
 
     def _fit(self, loader: Any) -> Any:
         if not self._keyed:
@@ -223,7 +223,15 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
     def set_data(self, data: Iterable[Any]) -> None:
         """Switch to another loader, which is shared out like the first."""
         super().set_data(self._fit(data))
+        if isinstance(self.state.dataloader, PlainLoader):
+            self._setup_dataloader_iter()
         self._seek_loader()
+
+    def _setup_dataloader_iter(self) -> None:
+        if isinstance(self.state.dataloader, PlainLoader):
+            self._dataloader_iter = self.state.dataloader.next_pass()
+        else:
+            super()._setup_dataloader_iter()
 
     @property
     def steps_in_epoch(self) -> int:
@@ -239,7 +247,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
             self.seed = seed
             self.data_loader = self._fit(self._given_loader)
         if isinstance(self.data_loader, PlainLoader):  # for a checkpoint that holds no position
-            number, place = divmod(iteration, len(self.data_loader))
+            number, place = divmod(iteration, self.data_loader.dealt)
             vars(self.position).update(vars(Position(number, place, epoch_is_pass=True, is_restored=True)))
 
     def run(self) -> None:  # type: ignore[override]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import math
 from typing import NamedTuple
 
@@ -123,16 +124,36 @@ class Update:
         """Leave the window open."""
         return self._agree_on_loss(self._loss.item())
 
+    def _average(self, parameters: list[torch.Tensor]) -> None:
+        """Average the gradients over the ranks, of which only some may have one."""
+        counts = self._world.sum([parameter.grad is not None for parameter in parameters]) if parameters else []
+        for parameter in itertools.compress(parameters, counts):
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            self._world.sum_tensors([parameter.grad.div_(self._world.size)])
+
+    def _unscale(self, scaler: GradScaler) -> list[torch.Tensor]:
+        """If a handler has unscaled already, its clipping may hide an overflow. Return the scaler's flags then."""
+        state = scaler._per_optimizer_states[id(self._optimizer)]
+        if state["stage"] is OptState.READY:
+            scaler.unscale_(self._optimizer)
+            return []
+        flags = list(state["found_inf_per_device"].values())
+        self._world.sum_tensors(flags)
+        return flags
+
     def _true_norm(self, scaler: GradScaler | None) -> torch.Tensor:
         """Turn the gradients into those of the window's mean loss, and return their norm."""
         if self._world.size > 1:
-            self._world.sum_tensors(p.grad.div_(self._world.size) for p in self._outside() if p.grad is not None)
-        if scaler is not None and scaler._per_optimizer_states[id(self._optimizer)]["stage"] is OptState.READY:
-            scaler.unscale_(self._optimizer)  # unless a handler has, in order to clip
+            self._average(self._outside())
+        overflows = [] if scaler is None else self._unscale(scaler)
         gradients = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
         if self._seen != self._planned:
             torch._foreach_mul_(gradients, self._planned / self._seen)
-        return _total_norm(gradients)
+        norm = _total_norm(gradients)
+        for overflow in overflows:
+            norm = norm.masked_fill(overflow.to(norm.device).sum() > 0, math.inf)
+        return norm
 
     def finish(self, scaler: GradScaler | None) -> Outcome:
         """Step the optimizer, or undo the window if that would do harm.

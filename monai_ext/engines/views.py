@@ -43,6 +43,29 @@ class SampleViews(list[dict[str, Any]]):
         for sample, part in zip(self, _per_sample(value, len(self)), strict=True):
             sample[key] = part
 
+    def __delitem__(self, key: Any) -> None:
+        if not isinstance(key, str):
+            return super().__delitem__(key)
+        del self.whole[key]
+        for sample in self:
+            sample.pop(key, None)
+
+    def pop(self, key: Any = -1, *default: Any) -> Any:
+        if key not in self.whole:
+            return self.whole.pop(key, *default) if isinstance(key, str) else super().pop(key)
+        value = self[key]
+        del self[key]
+        return value
+
+    def update(self, *args: Any, **entries: Any) -> None:
+        for key, value in dict(*args, **entries).items():
+            self[key] = value
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
     def __contains__(self, key: object) -> bool:
         return key in self.whole if isinstance(key, str) else super().__contains__(key)
 

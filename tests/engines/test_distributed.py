@@ -217,13 +217,14 @@ def test_each_case_counts_once(tmp_path, count, kind):
 class TwoHeads(nn.Module):
     """`spare` is never used, and `rare` only for case 3."""
 
-    def __init__(self):
+    def __init__(self, body=None):
         super().__init__()
-        self.body, self.rare, self.spare = toy.network(), nn.Conv2d(1, 1, 1), nn.Conv2d(1, 1, 1)
+        self.body, self.rare, self.spare = body or toy.network(), nn.Conv2d(1, 1, 1), nn.Conv2d(1, 1, 1)
 
     def forward(self, images):
         is_rare = (images == toy.items()[3]["image"]).flatten(1).all(1).view(-1, 1, 1, 1)
-        return self.body(images) + (is_rare * self.rare(images) if is_rare.any() else 0)
+        body = self.body(images)
+        return body + (is_rare * self.rare(body) if is_rare.any() else 0)
 
 
 def train_two_heads(**options):
@@ -238,6 +239,25 @@ def train_two_heads(**options):
 def test_unused_heads_train_as_in_one_process(options):
     for result in launch(2, train_two_heads, **options).ok().results:
         torch.testing.assert_close(result, train_two_heads(**options))
+
+
+def train_rare_head(how):
+    Runtime(timeout=30)
+    torch.manual_seed(0)
+    wide = [nn.Conv2d(8, 600, 1), nn.Conv2d(600, 600, 1), nn.Conv2d(600, 1, 1)]  # more than one of DDP's buckets
+    net = TwoHeads(nn.Sequential(nn.Conv2d(1, 8, 1), nn.BatchNorm2d(8), *wide) if how == "sync_batch_norm" else None)
+    net.rare.requires_grad_(how != "unfrozen later")
+    optimizer = torch.optim.SGD(net.parameters(), 1e-3)
+    engine = toy.trainer(KeyedLoader(toy.items(), 4), net, optimizer=optimizer, sync_batch_norm=True)
+    engine.add_event_handler(Events.EPOCH_STARTED(once=2), lambda: net.rare.requires_grad_(True))
+    engine.run()
+    return toy.weights(net)
+
+
+@pytest.mark.parametrize("how", ["sync_batch_norm", "unfrozen later"])
+def test_a_head_that_one_rank_uses_keeps_the_collectives_in_step(how):
+    for result in launch(2, train_rare_head, how).ok().results:
+        torch.testing.assert_close(result, train_rare_head(how))
 
 
 def own_step(engine, batch):

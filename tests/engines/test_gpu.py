@@ -50,6 +50,25 @@ def test_fp16_resumes_with_its_scale(gpus, tmp_path):
     assert run("broken", 99) == whole and whole[0][2] == {torch.float16}
 
 
+def clip_an_overflow():
+    net = nn.Conv2d(1, 1, 1)
+    before, cases = toy.weights(net), [{"image": torch.ones(1, 6, 6), "label": torch.full((1, 6, 6), 50.0)}] * 4
+    engine = toy.trainer(KeyedLoader(cases, 4), net, max_epochs=1, device=None, amp=True)
+
+    @engine.on(IterationEvents.BACKWARD_COMPLETED)
+    def clip():
+        engine.scaler.unscale_(engine.optimizer)
+        nn.utils.clip_grad_value_(net.parameters(), 1.0)
+
+    engine.run()
+    return torch.equal(toy.weights(net), before), engine.scaler.get_scale()
+
+
+@on_gpus(1)
+def test_an_overflow_that_a_handler_clips_makes_no_update(gpus):
+    assert gpus.launch(1, clip_an_overflow).ok().results == [(True, 2**15)]
+
+
 def count_waits(**options):
     allow_one_wait_a_step()
     net = toy.network(norm=True)

@@ -2,12 +2,13 @@
 
 import contextlib
 import itertools
+import multiprocessing
 
 import pytest
 import torch
 from ignite.engine import Events
 from monai.data import CacheDataset, DataLoader, Dataset, DistributedSampler, ThreadDataLoader
-from monai.engines import SupervisedTrainer
+from monai.engines import SupervisedEvaluator, SupervisedTrainer
 from monai.handlers import from_engine
 from monai.optimizers import Novograd
 from monai.transforms import ShiftIntensityd
@@ -15,6 +16,7 @@ from torch import nn
 from torch.utils import data as torch_data
 
 from monai_ext.engines import SupervisedEvaluatorMGPU, SupervisedTrainerMGPU
+from monai_ext.engines.views import SampleViews
 from monai_ext.errors import SettingError
 from tests.support import toy
 from tests.support.processes import launch
@@ -43,6 +45,19 @@ class Endless(DataLoader):
 class SelfMade(DataLoader):
     def __iter__(self):
         return iter([self.collate_fn(CASES[first::4]) for first in range(4)])
+
+
+class Twice(DataLoader):
+    def __len__(self):
+        return 2 * super().__len__()
+
+    def __iter__(self):
+        return (dict(batch) for batch in super().__iter__() for _ in range(2))
+
+
+class Capped(DataLoader):
+    def __len__(self):
+        return 2
 
 
 class Together(torch_data.Dataset):
@@ -86,6 +101,12 @@ class Rotating(torch_data.Sampler):
         return ((index + self.epoch) % len(CASES) for index in range(len(CASES)))
 
 
+class SelfAdvancing(Rotating):
+    def __iter__(self):
+        self.epoch += 1
+        return iter(list(super().__iter__()))
+
+
 def doubled(samples):
     return torch_data.default_collate(2 * samples)
 
@@ -105,6 +126,9 @@ LOADERS = {
     "batch sampler": lambda **w: DataLoader(CASES, batch_sampler=[[0, 9], [4], [1, 2, 3]], **w),
     "DistributedSampler": lambda **w: DataLoader(CASES, batch_size=2, sampler=one_of_two(CASES), **w),
     "own sampler": lambda **w: DataLoader(CASES, batch_size=4, sampler=Rotating(), **w),
+    "sampler that counts": lambda **w: DataLoader(CASES, batch_size=4, sampler=SelfAdvancing(), **w),
+    "longer __len__": lambda **w: Twice(CASES, batch_size=5, **w),
+    "shorter __len__": lambda **w: Capped(CASES, batch_size=2, **w),
     "no batch size": lambda **w: torch_data.DataLoader(list(DataLoader(CASES, batch_size=3)), batch_size=None, **w),
     "__getitems__": lambda **w: torch_data.DataLoader(Together(), 4, **w),
     "keys that are pairs": lambda **w: torch_data.DataLoader(ByPair(), 2, sampler=[(1, 2.0), (5, 3.0), (1, 4.0)], **w),
@@ -133,7 +157,13 @@ def cut_short(engine):
     engine.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: engine.terminate_epoch())
 
 
+def set_next_epoch(engine):
+    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: engine.data_loader.sampler.set_epoch(engine.state.epoch))
+
+
 HANDLERS = {
+    "set_epoch afterwards": set_next_epoch,
+    "a look at a batch": each_epoch(lambda e, n: next(iter(e.data_loader))),
     "set_epoch": each_epoch(lambda e, n: e.data_loader.sampler.set_epoch(n)),
     "batch size": each_epoch(lambda e, n: setattr(e.data_loader.batch_sampler, "batch_size", 5 - n)),
     "transform": each_epoch(lambda e, n: setattr(e.data_loader.dataset, "transform", ShiftIntensityd("image", n))),
@@ -234,6 +264,9 @@ def test_amp_true_is_off_on_a_cpu(tmp_path):
 SHUFFLING = {
     "shuffle": lambda **w: DataLoader(CASES, batch_size=4, shuffle=True, **w),
     "own generator": lambda **w: DataLoader(CASES, batch_size=4, shuffle=True, generator=torch.Generator(), **w),
+    "inner DistributedSampler": lambda **w: DataLoader(
+        CASES, batch_sampler=torch_data.BatchSampler(DistributedSampler(CASES, num_replicas=1, rank=0), 4, False), **w
+    ),
     "subset": lambda **w: DataLoader(CASES, batch_size=2, sampler=torch_data.SubsetRandomSampler([1, 3, 5, 6, 9]), **w),
     "weighted": lambda **w: DataLoader(
         CASES, batch_size=2, sampler=torch_data.WeightedRandomSampler([1, 2, 0, 1, 3, 1], 5, False), **w
@@ -284,6 +317,33 @@ def test_an_own_iter_serves_each_rank_or_is_refused_by_name():
     assert all(outcome.codes) and "SelfMade.__iter__ does not use DataLoader's" in outcome.log
 
 
+def train_on_global_batches_of_four(folder, size, kill_at):
+    options = {"seed": 1, "checkpoint_dir": folder, "checkpoint_interval": 1, "kill_at": kill_at}
+    train(SupervisedTrainerMGPU, DataLoader(CASES[:8], batch_size=4 // size, shuffle=True), {}, **options)
+
+
+def test_another_number_of_ranks_is_no_change_to_the_loader(tmp_path):
+    train_on_global_batches_of_four(tmp_path, 1, 4)
+    log = launch(2, train_on_global_batches_of_four, tmp_path, 2, None).ok().log
+    assert "Resuming from step 3" in log and "may not be exact" not in log
+
+
+@pytest.mark.parametrize("epoch_length", [None, 1])
+@pytest.mark.parametrize("name", ["MONAI", "longer __len__", "shorter __len__"])
+def test_evaluators_see_the_same_batches(name, epoch_length):
+    def batches(kind):
+        seen, loader = [], LOADERS[name](num_workers=1, persistent_workers=True)
+        engine = kind("cpu", loader, toy.network(), decollate=False)
+        engine.state.epoch_length = epoch_length or engine.state.epoch_length
+        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda e: seen.append(e.state.batch["index"].tolist()))
+        others = set(multiprocessing.active_children())
+        engine.run()
+        engine.run()
+        return seen, set(multiprocessing.active_children()) - others
+
+    assert batches(SupervisedEvaluatorMGPU) == (batches(SupervisedEvaluator)[0], set())
+
+
 def test_threads_that_are_not_used_are_mentioned_once(caplog):
     evaluator = SupervisedEvaluatorMGPU("cpu", LOADERS["thread workers"](num_workers=1), toy.network())
     evaluator.run()
@@ -324,3 +384,15 @@ def test_views_read_as_monais_decollated_output():
         return found
 
     torch.testing.assert_close(outputs(SupervisedTrainerMGPU, decollate="views"), outputs(SupervisedTrainer))
+
+
+def test_views_change_as_the_batchs_dictionary_does():
+    plain = {"image": torch.zeros(2, 1), "label": torch.ones(2, 1), "pred": torch.ones(2, 1)}
+    views = SampleViews(dict(plain))
+    for output in (plain, views):
+        assert output.pop("label").shape == (2, 1) and output.pop("label", 7) == 7
+        del output["pred"]
+        output.update({"a": torch.arange(2)}, b=1)
+        assert output.setdefault("b", 2) == 1 and output.setdefault("c", 3) == 3
+    torch.testing.assert_close(dict(views), plain)
+    torch.testing.assert_close(views[1], {"image": torch.zeros(1), "a": torch.tensor(1), "b": 1, "c": 3})
