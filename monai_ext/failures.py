@@ -51,7 +51,7 @@ def report_errors(rank: int = 0, size: int = 1) -> None:
             if ours is None or os.environ.get("MONAI_EXT_TRACEBACK"):
                 _default_hook(kind, error, traceback)
             else:
-                print(f"Error{where}: {ours}", file=sys.stderr)
+                sys.stderr.write(f"Error{where}: {ours}\n")  # in one piece, since other ranks write too
             _tell_launcher(type(ours)(str(ours)) if ours else list(causes(error))[-1])
         if size > 1:  # an orderly shutdown could wait for ranks that are waiting for us
             logging.shutdown()

@@ -76,6 +76,9 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 def write_error(path: PathLike, error: OSError) -> WriteError:
     """Describe a failed write."""
+    for part in (Path(path), *Path(path).parents):
+        if os.path.islink(part) and not os.path.exists(part):
+            return WriteError(f"Cannot write {path}: {part} is a link to nothing. Mend it, or choose another folder.")
     return WriteError(
         f"Cannot write {path}: {error.strerror or error}. Files written earlier are whole. "
         "Free some space or make the folder writable, then run the same command again."

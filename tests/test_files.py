@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monai_ext import files
-from monai_ext.errors import DataError
+from monai_ext.errors import DataError, WriteError
 from monai_ext.paths import locate
 
 
@@ -39,6 +39,12 @@ def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
         file.write(b"new")
         raise KeyboardInterrupt
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a", "old")]
+
+
+def test_a_broken_link_is_named_as_the_cause(tmp_path):
+    (tmp_path / "scratch").symlink_to("purged")
+    with pytest.raises(WriteError, match="scratch is a link to nothing"):
+        files.write_text(tmp_path / "scratch" / "run" / "a", "")
 
 
 def test_outputs_are_strict_and_text_stays_text(tmp_path):

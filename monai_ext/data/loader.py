@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
-from monai.data import list_data_collate
+from monai.data import SmartCacheDataset, list_data_collate
 from torch.utils.data import IterableDataset
 
 from monai_ext import settings
@@ -37,7 +37,7 @@ class KeyedLoader:
         num_workers: loading processes for each rank.
         collate_fn: MONAI's `list_data_collate` by default.
         persistent_workers: keep the workers, and their prefetching, from one pass to the next. Turn it off for a
-            data set that changes between epochs, such as `SmartCacheDataset`.
+            data set that changes between epochs. For `SmartCacheDataset` it is always off.
         worker_init_fn: called in each worker; it need not seed anything.
         loader_kwargs: `pin_memory`, `prefetch_factor`, `timeout` or `multiprocessing_context`, as in torch.
 
@@ -74,7 +74,7 @@ class KeyedLoader:
         self.seed = settings.integer("seed", seed, 0)
         self.num_workers = settings.integer("num_workers", num_workers, 0)
         self.collate_fn = collate_fn or list_data_collate
-        self.persistent_workers = persistent_workers
+        self.persistent_workers = persistent_workers and not isinstance(dataset, SmartCacheDataset)
         self.worker_init_fn = worker_init_fn
         self.loader_kwargs = loader_kwargs
         self.order: Order = StreamOrder(

@@ -21,8 +21,10 @@ def share_cache(dataset: PersistentDataset) -> PersistentDataset:
     Args:
         dataset: the same on every rank. Its `cache_dir` lies on the node's own disk or in `/dev/shm`.
     """
-    if not isinstance(dataset, PersistentDataset) or dataset.cache_dir is None:
-        raise SettingError(f"share_cache needs a PersistentDataset with a cache_dir, got {type(dataset).__name__}.")
+    if not isinstance(dataset, PersistentDataset):
+        raise SettingError(f"share_cache needs a PersistentDataset, got {type(dataset).__name__}.")
+    if dataset.cache_dir is None:
+        raise SettingError("The PersistentDataset's cache_dir is None. share_cache needs a folder there.")
     world = current_world()
     if world.size < launched_size():
         world = Runtime().world

@@ -188,8 +188,9 @@ class PlainLoader(KeyedLoader):
         is_another_pass = position.place and position.order not in (None, order)
         if position.is_restored and (is_another_pass or position.outline not in (None, self.outline())):
             logger.warning(
-                "The loader is not as it was at the checkpoint, so this resume may not be exact. Change a loader at "
-                "EPOCH_STARTED, going by state.epoch, or put what remembers the change into checkpoint_objects."
+                "The loader is not as it was at the checkpoint, so this resume may not be exact. Either its sampler "
+                "has a generator or other state of its own, or a handler has changed it. Put what holds that state "
+                "into checkpoint_objects, or change the loader at EPOCH_STARTED, going by state.epoch."
             )
         if samplers and order == self._orders.get(position.number - 1):
             self._mention_same_order(samplers[0])

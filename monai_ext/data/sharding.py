@@ -14,6 +14,7 @@ from monai_ext.data.plain import PlainEvaluationLoader, PlainLoader, Position, c
 from monai_ext.data.sampler import FixedOrder, block, samplers_of
 from monai_ext.errors import SettingError
 from monai_ext.launcher import local_size
+from monai_ext.logs import announce
 from monai_ext.runtime import World
 from monai_ext.seeding import derive_seed
 
@@ -48,9 +49,9 @@ def _picks_differ_by_rank(plain: PlainLoader, world: World) -> bool:
 def _refuse_stream(loader: Any, world: World, shard_data: bool) -> None:
     if world.size > 1 and shard_data:
         raise SettingError(
-            f"A {type(getattr(loader, 'dataset', loader)).__name__} cannot be shared out, so all {world.size} ranks "
-            "might read the same data. Use a data set with a length and indexing, or, if each rank's stream is its "
-            "own already, pass shard_data=False."
+            f"This {type(loader).__name__} cannot be shared out, so all {world.size} ranks might read the same data. "
+            "That needs a DataLoader itself, with no wrapper, whose sampler has a length and whose data set has a "
+            "length and indexing. If each rank's data is its own already, pass shard_data=False."
         )
 
 
@@ -76,8 +77,13 @@ def _keyed_for_training(loader: KeyedLoader, world: World, shard_data: bool) -> 
     return bound
 
 
-def training_loader(loader: Any, world: World, seed: int, shard_data: bool, position: Position | None = None) -> Any:
-    """Return this rank's keyed loader. A plain loader keeps its sampler, and its batch size counts per process."""
+def training_loader(
+    loader: Any, world: World, seed: int, shard_data: bool, position: Position | None = None, is_first: bool = True
+) -> Any:
+    """Return this rank's keyed loader. A plain loader keeps its sampler, and its batch size counts per process.
+
+    What becomes of a plain loader is said only if it `is_first` in its run.
+    """
     loader = loader.given if isinstance(loader, PlainLoader) else loader
     if isinstance(loader, KeyedLoader):
         return _keyed_for_training(loader, world, shard_data)
@@ -85,19 +91,17 @@ def training_loader(loader: Any, world: World, seed: int, shard_data: bool, posi
         _refuse_stream(loader, world, shard_data)
         return loader
     plain = PlainLoader(loader, world, seed, position)
-    plain.mention_threads()
-    logger.info(
-        "Plain loader: each pass is drawn as it begins, and shuffling and augmentation are keyed by seed %d. "
-        "So the random draws are not those of MONAI's trainer.",
-        seed,
-    )
+    if is_first:
+        plain.mention_threads()
+    say = announce if is_first else logger.debug
+    say("Shuffling and augmentation follow from seed %d and the step. MONAI's trainer would draw others.", seed)
     is_shared_out = not shard_data or _has_rank_sampler(plain.batches) or _differs_by_rank(plain.dataset, world)
     if world.size > 1 and (is_shared_out or _picks_differ_by_rank(plain, world)):
-        logger.info("Each rank is taken to have its own part of the data; the global batch is %d.", plain.batch_size)
+        say("Each rank is taken to have its own part of the data; the global batch is %d.", plain.batch_size)
     elif world.size > 1:
         plain.ways = world.size
-        logger.info(
-            "Its %d batches are dealt to the ranks, so a pass has %d steps, and the global batch is %d. "
+        say(
+            "The loader's %d batches are dealt to the ranks, so a pass has %d steps, and the global batch is %d. "
             "With a KeyedLoader, neither depends on the number of ranks.",
             *(len(plain.batches), len(plain), plain.batch_size),
         )

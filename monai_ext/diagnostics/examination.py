@@ -29,9 +29,11 @@ class Check(NamedTuple):
     needs: tuple[str, ...] = ()
 
 
-_DEVICE_FIX = "Use no more ranks than there are GPUs, and a torch that is built for this GPU and its driver."
+_DEVICE_FIX = (
+    "Check --device. Use no more ranks than there are GPUs, and a torch that is built for them and the driver."
+)
 _FOLDER_FIX = "Choose an --output-dir that every node can write."
-_TRAINING_FIX = "Run again with MONAI_EXT_TRACEBACK=1 to see where it fails; on a slow machine, raise --timeout."
+_TRAINING_FIX = "Run again with MONAI_EXT_TRACEBACK=1 to see where it fails."
 CHECKS = (
     Check("versions", machine.check_versions, "Install the versions in constraints.txt."),
     Check("launcher", machine.check_launcher, "Start the job with torchrun."),
@@ -80,7 +82,8 @@ class Examination:
         with self._turn:
             if check.name in self._findings:
                 return
-            self._record(check, Finding(FAILED, f"Not done after {self._site.timeout:g} seconds.", check.fix), True)
+            fix = f"On a slow machine, raise --timeout. {check.fix}"
+            self._record(check, Finding(FAILED, f"Not done after {self._site.timeout:g} seconds.", fix), True)
             os._exit(self._finish())  # the main thread is stuck where nothing can interrupt it
 
     def _run(self, check: Check) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 import subprocess
 import sys
@@ -22,10 +23,11 @@ LOCK_FIX = "Do not start two jobs in one folder, or choose a file system with fc
 def check_folder(site: Site) -> Finding:
     """Every rank writes a file, and reads all the others'."""
     board, output = site.board, site.output_dir.expanduser().absolute()
-    existing = next(folder for folder in (output, *output.parents) if folder.exists())
+    existing = next(folder for folder in (output, *output.parents) if os.path.lexists(folder))
     if not existing.is_dir():
         board.post("written", None)
-        return Finding(FAILED, f"{existing} is a file.", "Choose another --output-dir.")
+        kind = "a file" if existing.exists() else "a link to nothing"
+        return Finding(FAILED, f"{existing} is {kind}.", "Choose another --output-dir.")
     site.scratch = existing / board.exchange("scratch", f".doctor-{uuid.uuid4().hex[:12]}")[0]
     try:
         with atomic_write(site.scratch / str(board.rank)) as file:

@@ -31,6 +31,8 @@ def encode(value: Any, where: str) -> Any:
     Raises:
         ResumeError: for anything else; `where` names its owner.
     """
+    if torch.nn.parameter.is_lazy(value):
+        raise ResumeError(f"{where} is of a lazy layer, and has no values to save. Pass a batch through it first.")
     if isinstance(value, torch.Tensor):
         tensor = value.detach().as_subclass(torch.Tensor)
         return tensor if tensor.device.type == "cpu" else {_TAG: "device", "value": tensor.cpu()}

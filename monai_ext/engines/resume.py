@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -19,6 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from monai_ext import settings
 from monai_ext.data.cases import fingerprint
 from monai_ext.data.loader import KeyedLoader
+from monai_ext.data.plain import PlainLoader
 from monai_ext.devices import CPU
 from monai_ext.engines.checkpoint import CheckpointFolder, decode, encode
 from monai_ext.engines.parts import EngineState, LoaderState, MetricState, SchedulerState, attached, find_parts
@@ -26,12 +26,10 @@ from monai_ext.engines.preemption import Preempted, StopRequest, describe
 from monai_ext.errors import ResumeError, some
 from monai_ext.files import PathLike, remove_partial_files
 from monai_ext.locking import locked
-from monai_ext.logs import job_logger
+from monai_ext.logs import announce, job_logger
 
 # Seconds of training. Nothing can be saved during a validation, which may outlast a scheduler's grace period.
 _UNSAVED_AT_EPOCH_END = 30.0
-
-logger = logging.getLogger(__name__)
 
 
 def check_identity(saved: Mapping[str, Any], identity: Mapping[str, Any], folder: PathLike) -> None:
@@ -90,7 +88,11 @@ class Resumer:
         if trainer.seed_is_given or trainer.seed < 2**32:  # a seed that torch chose itself has 64 bits
             identity["seed"] = trainer.seed
         if not isinstance(loader, KeyedLoader):
-            job_logger.warning("A stream cannot seek: after a resume it starts from its beginning, and is not exact.")
+            job_logger.warning(
+                "This %s is a stream, with no length or no indexing. After a resume it starts from its beginning, so "
+                "that is not exact.",
+                type(loader).__name__,
+            )
             return identity
         if isinstance(loader.dataset, SmartCacheDataset):
             job_logger.warning("After a resume SmartCacheDataset starts from its first cases again, and is not exact.")
@@ -189,6 +191,17 @@ class Resumer:
         trainer.skipped_in_a_row = saved["skipped_in_a_row"]
         self._mark_saved()
 
+    def _check_global_batch(self, saved: dict[str, Any]) -> None:
+        loader, before = self.trainer.data_loader, len(saved["ranks"])
+        is_other_world = isinstance(loader, PlainLoader) and before != self.world.size
+        if is_other_world and saved["identity"].get("batch_size", loader.batch_size) != loader.batch_size:
+            raise ResumeError(
+                f"The number of processes of the run in {self.files.folder} was {before}, and is now "
+                f"{self.world.size}. A plain DataLoader's batch size counts per process, so the global batch would go "
+                f"from {saved['identity']['batch_size']} to {loader.batch_size}. Start as many processes as before. "
+                "A run with a KeyedLoader continues on any number. Nothing was changed."
+            )
+
     def _begin(self) -> bool:
         """Load the checkpoint, if there is one. False when nothing is left to do."""
         trainer, state = self.trainer, self.trainer.state
@@ -196,6 +209,7 @@ class Resumer:
         saved = self.world.on_first(self.files.load)
         if saved is None:
             return True
+        self._check_global_batch(saved)
         check_identity(saved["identity"], self.identity, self.files.folder)
         done = saved["finished"] and state.max_epochs <= saved["max_epochs"]
         if not done and saved["epoch"] > state.max_epochs:
@@ -217,8 +231,8 @@ class Resumer:
         if new := [name for name in (*self._shared(), *self._parts) if name not in known]:
             job_logger.warning("The checkpoint has no state for %s, which start afresh.", some(new))
         if len(saved["ranks"]) != self.world.size:
-            logger.info("The run had %d processes and now has %d.", len(saved["ranks"]), self.world.size)
-        logger.info("Resuming from step %d (epoch %d) in %s.", saved["iteration"], saved["epoch"], self.files.folder)
+            announce("The number of processes was %d, and is now %d.", len(saved["ranks"]), self.world.size)
+        announce("Resuming from step %d (epoch %d) in %s.", saved["iteration"], saved["epoch"], self.files.folder)
         self._pending = saved
         for handler in list(attached(trainer)):  # exec_at_start had its turn in the first process
             if isinstance(handler, ValidationHandler) and trainer.has_event_handler(handler, Events.STARTED):

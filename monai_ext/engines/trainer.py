@@ -218,7 +218,8 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
     def _fit(self, loader: Any) -> Any:
         if not self._keyed:
             return loader
-        return training_loader(loader, self.world, self.seed, self._shard_data, self.position)
+        is_first = not isinstance(getattr(self, "data_loader", None), PlainLoader)
+        return training_loader(loader, self.world, self.seed, self._shard_data, self.position, is_first)
 
     def set_data(self, data: Iterable[Any]) -> None:
         """Switch to another loader, which is shared out like the first."""

@@ -7,17 +7,18 @@ import multiprocessing
 import pytest
 import torch
 from ignite.engine import Events
-from monai.data import CacheDataset, DataLoader, Dataset, DistributedSampler, ThreadDataLoader
+from monai.data import CacheDataset, DataLoader, Dataset, DistributedSampler, SmartCacheDataset, ThreadDataLoader
 from monai.engines import SupervisedEvaluator, SupervisedTrainer
-from monai.handlers import from_engine
+from monai.handlers import SmartCacheHandler, from_engine
 from monai.optimizers import Novograd
 from monai.transforms import ShiftIntensityd
 from torch import nn
 from torch.utils import data as torch_data
 
+from monai_ext.data import KeyedLoader
 from monai_ext.engines import SupervisedEvaluatorMGPU, SupervisedTrainerMGPU
 from monai_ext.engines.views import SampleViews
-from monai_ext.errors import SettingError
+from monai_ext.errors import ResumeError, SettingError
 from tests.support import toy
 from tests.support.processes import launch
 
@@ -229,7 +230,7 @@ def compare(make_loader, mode, folder, **options):
 def test_loaders(name, mode, workers, tmp_path, caplog):
     if name == "iterable data set" and mode == "resumed":
         train(SupervisedTrainerMGPU, LOADERS[name](), {}, checkpoint_dir=tmp_path)
-        assert "A stream cannot seek" in caplog.text
+        assert "This DataLoader is a stream" in caplog.text
     else:
         compare(lambda: LOADERS[name](num_workers=workers), mode, tmp_path)
         assert "may not be exact" not in caplog.text
@@ -322,8 +323,10 @@ def train_on_global_batches_of_four(folder, size, kill_at):
     train(SupervisedTrainerMGPU, DataLoader(CASES[:8], batch_size=4 // size, shuffle=True), {}, **options)
 
 
-def test_another_number_of_ranks_is_no_change_to_the_loader(tmp_path):
+def test_a_plain_loader_resumes_on_other_ranks_only_with_the_same_global_batch(tmp_path):
     train_on_global_batches_of_four(tmp_path, 1, 4)
+    log = launch(2, train_on_global_batches_of_four, tmp_path, 1, None).log
+    assert "was 1, and is now 2" in log and "from 4 to 8" in log
     log = launch(2, train_on_global_batches_of_four, tmp_path, 2, None).ok().log
     assert "Resuming from step 3" in log and "may not be exact" not in log
 
@@ -342,6 +345,47 @@ def test_evaluators_see_the_same_batches(name, epoch_length):
         return seen, set(multiprocessing.active_children()) - others
 
     assert batches(SupervisedEvaluatorMGPU) == (batches(SupervisedEvaluator)[0], set())
+
+
+def cases_of_a_split_pass():
+    engine, seen = SupervisedEvaluatorMGPU("cpu", Twice(CASES, batch_size=2), toy.network(), decollate=False), []
+    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda e: seen.extend(e.state.batch["index"].tolist()))
+    engine.run()
+    return seen
+
+
+def test_ranks_evaluate_all_that_a_longer_loader_gives():
+    first, second = launch(2, cases_of_a_split_pass).ok().results
+    assert first + second == cases_of_a_split_pass() and len(first + second) == 20
+
+
+def test_a_smart_cache_replaces_its_cases_behind_workers():
+    dataset, seen = SmartCacheDataset(CASES, ShiftIntensityd("image", 1), 0.5, 4, progress=False), set()
+    engine = toy.trainer(
+        KeyedLoader(dataset, 2, num_workers=1), max_epochs=4, train_handlers=[SmartCacheHandler(dataset)]
+    )
+    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda e: seen.update(map(int, e.state.batch["index"])))
+    engine.run()
+    assert seen == set(range(10))
+
+
+def test_a_script_without_logging_is_told_of_other_draws_and_of_a_resume(tmp_path, caplog):
+    for kill_at in (4, None):
+        train(
+            SupervisedTrainerMGPU,
+            LOADERS["MONAI"](),
+            {},
+            HANDLERS["set_data"],
+            kill_at=kill_at,
+            checkpoint_dir=tmp_path,
+        )
+    assert {record.levelname for record in caplog.records if record.name == "monai_ext.job"} == {"WARNING"}
+    assert caplog.text.count("MONAI's trainer would draw others") == 2 and "Resuming from step 3" in caplog.text
+
+
+def test_lazy_layers_are_refused_by_name(tmp_path):
+    with pytest.raises(ResumeError, match=r"network\.weight is of a lazy layer"):
+        toy.trainer(net=nn.LazyConv2d(1, 1), checkpoint_dir=tmp_path).run()
 
 
 def test_threads_that_are_not_used_are_mentioned_once(caplog):
