@@ -47,7 +47,7 @@ def number(name: str, value: Any, minimum: float = -math.inf, maximum: float = m
 def positive(name: str, value: Any) -> float:
     """Return `value` as a finite number above zero."""
     if not _is_number(value) or value <= 0:
-        raise SettingError(f"{name} must be a finite number above 0, got {value!r}.")
+        raise SettingError(f"{name} must be a number above 0 and below infinity, got {value!r}.")
     return float(value)
 
 

@@ -309,6 +309,7 @@ def train_plain_v1(folder, kind, crash=None):
 
 @pytest.mark.parametrize("kind", ["shuffled", "sampler"])
 def test_a_version_1_checkpoint_of_a_plain_loader_goes_on_in_its_order(tmp_path, kind, caplog):
+    caplog.set_level("INFO")
     shutil.copy(FIXTURES / "plain_v1" / f"{kind}.pt", tmp_path / "checkpoint.pt")
     expected = json.loads((FIXTURES / "plain_v1" / "expected.json").read_text())[kind]
     with pytest.raises(Crash):
