@@ -9,7 +9,7 @@ from PIL import Image
 from scipy import ndimage
 from timing import describe_machine, interleaved
 
-from monai_ext.data import FrameWindows
+from monai_ext.datasets import FrameWindows
 
 FRAMES = 12
 
@@ -18,9 +18,9 @@ def write_clips(root):
     scene = ndimage.gaussian_filter(np.random.RandomState(0).randn(720, 1280 + FRAMES, 3), (3, 3, 0)) * 500 + 128
     for number in range(FRAMES):
         frame = Image.fromarray(scene[:, number : number + 1280].clip(0, 255).astype(np.uint8))
-        for kind, picture in (("sharp", frame), ("small", frame.resize((320, 180), Image.BICUBIC))):
+        for kind, image in (("sharp", frame), ("small", frame.resize((320, 180), Image.BICUBIC))):
             (root / kind / "000").mkdir(parents=True, exist_ok=True)
-            picture.save(root / kind / "000" / f"{number:08d}.png")
+            image.save(root / kind / "000" / f"{number:08d}.png")
 
 
 def main():
@@ -33,8 +33,8 @@ def main():
         cached = FrameWindows(root / "sharp", 5, **options)
 
         def decode_all():  # with Pillow alone; it does not even crop
-            for centre in np.clip(range(FRAMES), 2, FRAMES - 3):
-                for kind, number in (("sharp", centre), *(("small", centre + offset) for offset in range(-2, 3))):
+            for center in np.clip(range(FRAMES), 2, FRAMES - 3):
+                for kind, number in (("sharp", center), *(("small", center + offset) for offset in range(-2, 3))):
                     np.asarray(Image.open(root / kind / "000" / f"{number:08d}.png"))
 
         times = interleaved({"FrameWindows, cached": lambda: list(cached), "decoding each time": decode_all}, rounds=7)

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from monai_ext.cli.new import BUNDLES
-from monai_ext.data.phantoms import write_phantoms
+from monai_ext.datasets.synthetic.phantoms import write_phantoms
 
 COMPARED = ["models/model.pt", "models/model_final.pt", "eval/metrics.json", "eval/cases.csv", "logs/train.csv"]
 EPOCHS_PER_KILL = 4

@@ -1,4 +1,4 @@
-"""Write BSData's pictures as parquet tables for the detection bundle: pitting.py BSDATA TABLES."""
+"""Write BSData's images as parquet tables for the detection bundle: pitting.py BSDATA TABLES."""
 
 import json
 import sys

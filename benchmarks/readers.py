@@ -17,12 +17,13 @@ from PIL import Image
 from scipy import ndimage
 from timing import describe_machine, extra_memory, interleaved
 
-from monai_ext.data import KeyedLoader, ParquetImages, RecordIOImages
+from monai_ext.data import KeyedLoader
+from monai_ext.datasets import ParquetImages, RecordIOImages
 
 ROWS, GROUP_ROWS = 12_000, 3_000  # of about 35 kB, which makes row groups of 100 MB
 RECORDS, READS = 20_000, 500
 CELL = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
-PLAIN = {"compression": "none", "use_dictionary": False}  # as `datasets` writes pictures
+PLAIN = {"compression": "none", "use_dictionary": False}  # as `datasets` writes images
 
 
 def jpegs(side, count=64):
@@ -34,20 +35,20 @@ def jpegs(side, count=64):
 
 def write_table(folder, rows, **options):
     folder.mkdir()
-    pictures, features = list(jpegs(256)), {"info": {"features": {"image": {"_type": "Image"}}}}
+    images, features = list(jpegs(256)), {"info": {"features": {"image": {"_type": "Image"}}}}
     schema = pa.schema([("image", CELL)], {"huggingface": json.dumps(features)})
     with pq.ParquetWriter(folder / "train.parquet", schema, **options) as writer:
         for first in range(0, rows, GROUP_ROWS):
-            cells = [{"bytes": pictures[i % 64] + b"%d" % i} for i in range(first, first + GROUP_ROWS)]
+            cells = [{"bytes": images[i % 64] + b"%d" % i} for i in range(first, first + GROUP_ROWS)]
             writer.write_table(pa.table({"image": pa.array(cells, CELL)}, schema))
     return folder
 
 
-def write_pack(path, records, pictures):
+def write_pack(path, records, images):
     with open(path, "wb") as pack, open(path.with_suffix(".idx"), "w") as index:
         offset = 0
         for key in range(records):
-            payload = struct.pack("<IfQQ", 0, key // 50, key, 0) + pictures[key % len(pictures)]
+            payload = struct.pack("<IfQQ", 0, key // 50, key, 0) + images[key % len(images)]
             index.write(f"{key}\t{offset}\n")
             offset += pack.write(struct.pack("<II", 0xCED7230A, len(payload)) + payload + bytes(-len(payload) % 4))
     (path.parent / "property").write_text(f"{records // 50 + 1},112,112")
@@ -65,8 +66,8 @@ def keyed_order(source):
     return loader.share(0).indices + loader.share(1).indices
 
 
-def as_tensor(picture):
-    return torch.from_numpy(np.array(picture.convert("RGB"))).permute(2, 0, 1).contiguous() / 255
+def as_tensor(image):
+    return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1).contiguous() / 255
 
 
 def parquet(root):
@@ -80,7 +81,7 @@ def parquet(root):
     times = interleaved(
         {
             "datasets": reader(lambda row: {"image": as_tensor(theirs[row]["image"])}, order),
-            "datasets, stopping at Pillow's picture": reader(theirs.__getitem__, order),
+            "datasets, stopping at Pillow's image": reader(theirs.__getitem__, order),
             "ours": reader(ours.__getitem__, order),
             "ours, compressed groups": reader(compressed.__getitem__, keyed_order(compressed)),
         },
@@ -95,10 +96,10 @@ def parquet(root):
 
 
 def recordio(root):
-    pictures = list(jpegs(112))
-    pack = RecordIOImages(write_pack(root / "train.rec", RECORDS, pictures))
+    images = list(jpegs(112))
+    pack = RecordIOImages(write_pack(root / "train.rec", RECORDS, images))
     order = np.random.RandomState(0).permutation(RECORDS).tolist()
-    decode = reader(lambda key: np.asarray(Image.open(io.BytesIO(pictures[key % 64])).convert("RGB")).size, order)
+    decode = reader(lambda key: np.asarray(Image.open(io.BytesIO(images[key % 64])).convert("RGB")).size, order)
     as_bytes = RecordIOImages(pack.path, normalize=False)
     ours = {"ours, uint8": reader(as_bytes.__getitem__, order), "ours, -1..1": reader(pack.__getitem__, order)}
     times = interleaved({"decoding alone": decode, **ours}, RECORDS // READS - 1)

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from kill_soak import COMPARED, free_port
 
-from monai_ext.data.phantoms import write_phantoms
+from monai_ext.datasets.synthetic.phantoms import write_phantoms
 
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAMS = ("mungekey", "munged", "slurmctld", "slurmd", "sbatch")

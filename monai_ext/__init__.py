@@ -1,6 +1,10 @@
 """A drop-in MONAI trainer that scales from one config and resumes exactly.
 
-Nothing is imported here, so that the command line answers without loading torch.
+Nothing heavy is imported here, so that the command line answers without loading torch.
 """
 
+from monai_ext import aliases
+
 __version__ = "0.1.0"
+
+aliases.install()

@@ -1,4 +1,4 @@
-"""Errors whose message alone tells the user what is wrong and how to mend it."""
+"""Errors whose message alone tells the user what is wrong and how to fix it."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def find_ours(error: BaseException) -> MonaiExtError | None:
     return next((cause for cause in causes(error) if isinstance(cause, MonaiExtError)), None)
 
 
-def some(names: list[str], limit: int = 5) -> str:
+def abbreviate(names: list[str], limit: int = 5) -> str:
     """Join the first few names for a message, and count the rest."""
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest

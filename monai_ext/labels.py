@@ -101,7 +101,7 @@ class LabelTable:
         """Replace each value by its rank, as int32. Values that the table lacks become `len(self)`."""
         if label_map.is_floating_point() and label_map.frac().abs_().sum() != 0:
             raise DataError(
-                "A label map holds fractional or non-finite values. Resample labels with nearest-neighbour "
+                "A label map holds fractional or non-finite values. Resample labels with nearest-neighbor "
                 "interpolation, and make predictions discrete or pass all their channels."
             )
         other = self.values[-1] + 1

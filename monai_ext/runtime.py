@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from monai_ext import failures, launcher, logs, settings
-from monai_ext.devices import DeviceSpec, choose_devices
 from monai_ext.errors import MonaiExtError, SettingError
 from monai_ext.seeding import seed_globals
+from monai_ext.utils import failures, launcher, logs, settings
+from monai_ext.utils.devices import DeviceSpec, choose_devices
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 1800.0

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from monai_ext.data.phantoms import write_phantoms
+from monai_ext.datasets.synthetic.phantoms import write_phantoms
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)

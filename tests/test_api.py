@@ -7,12 +7,14 @@ Adding is free: a name, a trailing or keyword-only argument with a default, a se
 import importlib
 import inspect
 import json
+import pydoc
 import re
 import subprocess
 import sys
 
 import pytest
 
+from monai_ext.aliases import MOVED, RENAMED_ARGUMENTS
 from monai_ext.cli.new import BUNDLES, bundle_names
 from tests.support.processes import ROOT
 
@@ -23,7 +25,11 @@ PACKAGES = [
     for path in sorted((ROOT / "monai_ext").rglob("__init__.py"))
     if "__all__" in path.read_text()
 ]
-SINGLES = ["monai_ext.runtime.Runtime", "monai_ext.labels.LabelTable", "monai_ext.data.phantoms.write_phantoms"]
+SINGLES = [
+    "monai_ext.runtime.Runtime",
+    "monai_ext.labels.LabelTable",
+    "monai_ext.datasets.synthetic.phantoms.write_phantoms",
+]
 
 
 def parameters(item):
@@ -37,9 +43,10 @@ def parameters(item):
 
 
 def signatures():
+    """Of all public names, and of the released ones that now stand elsewhere."""
     names = [f"{package}.{name}" for package in PACKAGES for name in importlib.import_module(package).__all__]
     found = {}
-    for name in names + SINGLES:
+    for name in dict.fromkeys([*names, *SINGLES, *RELEASED["signatures"]]):
         module, _, last = name.rpartition(".")
         item = getattr(importlib.import_module(module), last)
         is_plain = not callable(item) or (inspect.isclass(item) and issubclass(item, BaseException))
@@ -76,6 +83,10 @@ PARTS = {part.__name__: part for part in (signatures, settings, flags)}
 def test_nothing_recorded_is_gone_or_changed_and_nothing_is_unrecorded(part):
     recorded, present = json.loads(RECORD.read_text())[part], PARTS[part]()
     for name, entries in (*RELEASED[part].items(), *recorded.items()):
+        if part == "signatures" and RENAMED_ARGUMENTS.keys() & entries:
+            item = pydoc.locate(name)
+            assert hasattr(item.__init__ if inspect.isclass(item) else item, "__wrapped__"), f"{name} renames one"
+            entries = [RENAMED_ARGUMENTS.get(entry, entry) for entry in entries]
         assert name in present and set(entries) <= set(present[name]), f"{name} breaks its users"
         if part == "signatures":
             positional = [entry for entry in entries if not entry.startswith(("keyword ", "*"))]
@@ -86,6 +97,22 @@ def test_nothing_recorded_is_gone_or_changed_and_nothing_is_unrecorded(part):
 
 def test_every_released_module_can_be_imported():
     assert [importlib.import_module(name) for name in RELEASED["modules"]]
+    assert [importlib.import_module(f"monai_ext.{home}") for homes in MOVED.values() for home in homes.split()]
+
+
+def test_released_names_and_arguments_reach_the_present_ones():
+    from monai_ext.data.layouts import Case
+    from monai_ext.data.pictures import read_picture
+
+    from monai_ext import settings
+    from monai_ext.data import frame_window
+
+    assert (Case.__module__, read_picture.__name__) == ("monai_ext.datasets.cases", "read_raster")
+    assert (
+        frame_window(centre=2, size=3, length=9, padding="replicate") == [1, 2, 3] and settings.literal("null") is None
+    )
+    with pytest.raises(ImportError):
+        from monai_ext.data.pictures import read_nothing  # noqa: F401
 
 
 if __name__ == "__main__":

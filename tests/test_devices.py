@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from monai_ext.devices import Machine, choose_devices
 from monai_ext.engines import get_device_list
 from monai_ext.errors import SettingError
+from monai_ext.utils.devices import Machine, choose_devices
 
 
 @pytest.mark.parametrize(

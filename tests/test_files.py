@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monai_ext import files
 from monai_ext.errors import DataError, WriteError
-from monai_ext.paths import locate
+from monai_ext.utils import files
+from monai_ext.utils.paths import locate
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])

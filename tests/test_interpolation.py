@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from monai_ext.data.geometry import resize
-from monai_ext.interpolation import interpolate_linear
+from monai_ext.io.geometry import resize
 from monai_ext.networks.upscaler import enlarge
+from monai_ext.utils.interpolation import interpolate_linear
 from tests.support.cuda import PeakBytes
 
 

@@ -10,7 +10,9 @@ NEVER = {"torchvision", "mxnet", "bcolz", "datasets", "lightning", "pyarrow", "b
 MAY_IMPORT = {
     "transforms": {"degradation"},
     "handlers": {"metrics", "reports"},
+    "datasets": {"io"},
     "engines": {"data"},
+    "workflow": PARTS - {"cli", "diagnostics", "tasks"},
     "diagnostics": {"data", "engines", "losses"},
     "tasks": PARTS - {"cli", "diagnostics"},
     "cli": PARTS,
@@ -29,7 +31,7 @@ def test_imports_run_one_way():
     for path in PACKAGE.rglob("*.py"):
         part, modules = path.relative_to(PACKAGE).parts[0], list(imports(path))
         used = {module[1] for module in modules if module[0] == "monai_ext"} & PARTS
-        assert used <= {part, *MAY_IMPORT.get(part, ())}, path
+        assert used <= {part, "utils", *MAY_IMPORT.get(part, ())}, path
         if part == "tasks":
             others = {module[2] for module in modules if module[:2] == ["monai_ext", "tasks"]} & TASKS
             assert others <= {path.parent.name}, path

@@ -13,9 +13,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from monai_ext.data.check import case_names, check_data_set, list_problems
-    from monai_ext.data.layouts import Problem, read_layout
-    from monai_ext.data.splits import Split, choose_split
+    from monai_ext.datasets.cases import Problem, list_problems
+    from monai_ext.datasets.splits import Split, choose_split
+    from monai_ext.datasets.volumes.check import case_names, check_data_set
+    from monai_ext.datasets.volumes.layouts import read_layout
     from monai_ext.errors import MonaiExtError
 
     layout = read_layout(arguments.dataset)

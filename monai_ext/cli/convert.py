@@ -1,6 +1,6 @@
-"""Turn a pack into class folders, pairs into pictures and a list, or class folders into a pair list.
+"""Turn a pack into class folders, pairs into images and a list, or class folders into a pair list.
 
-What SOURCE is decides which. Pictures are copied as they are, and not encoded again.
+What SOURCE is decides which. Images are copied as they are, and not encoded again.
 """
 
 from __future__ import annotations
@@ -19,16 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from monai_ext.data import ClassFolders, RecordIOImages, VerificationPairs, conversion
-    from monai_ext.data.bcolz import is_bcolz
-    from monai_ext.data.recordio import find_pack
-    from monai_ext.paths import existing_path
+    from monai_ext.datasets import ClassFolders, RecordIOImages, VerificationPairs
+    from monai_ext.datasets.identity import conversion
+    from monai_ext.datasets.identity.bcolz import is_bcolz
+    from monai_ext.datasets.identity.recordio import find_pack
+    from monai_ext.utils.paths import existing_path
 
     source, target = existing_path("source", arguments.source), arguments.target
     if pack := find_pack(source):
         print(conversion.pack_to_folders(RecordIOImages(pack), target))
     elif source.is_file() or is_bcolz(source):
-        print(conversion.pairs_to_pictures(VerificationPairs(source, arguments.picture_root, normalize=False), target))
+        print(conversion.pairs_to_images(VerificationPairs(source, arguments.picture_root, normalize=False), target))
     else:
         folders = ClassFolders(source, arguments.class_depth)
         print(conversion.folders_to_pairs(folders, target, arguments.pairs, arguments.seed))

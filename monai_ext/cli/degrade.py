@@ -1,4 +1,4 @@
-"""Write degraded copies of pictures or scans with their parameters, or a contact sheet of effects by severity."""
+"""Write degraded copies of images or scans with their parameters, or a contact sheet of effects by severity."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", type=Path, help="a picture, a NIfTI file, or a folder of them")
+    parser.add_argument("input", type=Path, help="an image, a NIfTI file, or a folder of them")
     parser.add_argument("output", type=Path, help="a folder; with --sheet, a PNG file")
     parser.add_argument(
         "--kind",
-        choices=("real-esrgan", "picture", "mri", "ct"),
-        type=str.lower,
-        help="by default real-esrgan for pictures (picture, with --effect, --severity or --sheet), and for scans ct or "
+        choices=("real-esrgan", "image", "mri", "ct"),
+        type=lambda kind: kind.lower().replace("picture", "image"),  # its earlier name
+        help="by default real-esrgan for images (image, with --effect, --severity or --sheet), and for scans ct or "
         "mri, by whether they show air in Hounsfield units",
     )
     parser.add_argument("--effect", action="append", help="use only this effect; may be repeated")

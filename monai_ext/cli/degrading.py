@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_ext.data.geometry import ras_extent, to_ras
-from monai_ext.data.images import Image, list_images, name_of, read_image, write_image
-from monai_ext.data.layouts import Case
-from monai_ext.data.nifti import is_volume
-from monai_ext.data.pictures import is_picture
-from monai_ext.data.survey import shows_air
+from monai_ext.datasets.cases import Case
 from monai_ext.errors import DataError, SettingError
-from monai_ext.files import write_json
-from monai_ext.paths import existing_path
+from monai_ext.io.formats import Image, list_images, name_of, read_image, write_image
+from monai_ext.io.geometry import ras_extent, to_ras
+from monai_ext.io.nifti import is_volume
+from monai_ext.io.pixels import shows_air
+from monai_ext.io.raster import is_raster
 from monai_ext.reports.sheet import save_sheet
 from monai_ext.seeding import derive_seed
-from monai_ext.tasks.inputs import find_files, with_unique_names
-from monai_ext.transforms import RandCTDegradationd, RandMRIDegradationd, RandPictureEffectsd, RandRealESRGANd
+from monai_ext.transforms import RandCTDegradationd, RandImageEffectsd, RandMRIDegradationd, RandRealESRGANd
+from monai_ext.utils.files import write_json
+from monai_ext.utils.paths import existing_path
+from monai_ext.workflow.inputs import find_files, with_unique_names
 
-_CHAINS: dict[str, Any] = {"picture": RandPictureEffectsd, "mri": RandMRIDegradationd, "ct": RandCTDegradationd}
+_CHAINS: dict[str, Any] = {"image": RandImageEffectsd, "mri": RandMRIDegradationd, "ct": RandCTDegradationd}
 _SHEET_SIDE = 160
 _SOFT_TISSUE = (-160.0, 300.0)
 
@@ -32,17 +32,17 @@ _SOFT_TISSUE = (-160.0, 300.0)
 def _inputs(arguments: argparse.Namespace) -> list[Path]:
     if paths := find_files(existing_path("input", arguments.input), list_images):
         return paths
-    raise DataError(f"{arguments.input} holds no pictures (PNG, JPEG, TIFF, BMP) and no NIfTI files. Check the path.")
+    raise DataError(f"{arguments.input} holds no images (PNG, JPEG, TIFF, BMP) and no NIfTI files. Check the path.")
 
 
 def _kind(image: Image, arguments: argparse.Namespace) -> str:
     if image.grid is None:
         by_effect = arguments.effect or arguments.severity or arguments.sheet
-        kind = arguments.kind or ("picture" if by_effect else "real-esrgan")
+        kind = arguments.kind or ("image" if by_effect else "real-esrgan")
     else:
         kind = arguments.kind or ("ct" if shows_air(float(np.quantile(image.values.numpy(), 0.01))) else "mri")
         if kind not in ("mri", "ct"):
-            raise DataError(f"{image.path} is a volume, and --kind {kind} is for pictures. Use mri or ct.")
+            raise DataError(f"{image.path} is a volume, and --kind {kind} is for images. Use mri or ct.")
     foreign = ("effect", "severity", "sheet") if kind == "real-esrgan" else ("scale", "preset")
     if given := [name for name in foreign if getattr(arguments, name)]:
         raise SettingError(f"--{given[0]} does not go with --kind {kind}. Leave one of them out.")
@@ -57,7 +57,7 @@ def _options(image: Image, kind: str) -> dict[str, Any]:
 
 def write_copies(arguments: argparse.Namespace) -> int:
     """Degrade each input. A file that cannot be read is reported, and does not stop the others."""
-    if is_picture(arguments.output) or is_volume(arguments.output):
+    if is_raster(arguments.output) or is_volume(arguments.output):
         raise SettingError(f"The output is a folder for the copies, but {arguments.output} is a file's name.")
     cases = with_unique_names([Case(name_of(path), (path,)) for path in _inputs(arguments)])
     if any(case.images[0].parent.resolve() == arguments.output.resolve() for case in cases):
@@ -92,7 +92,7 @@ def write_copies(arguments: argparse.Namespace) -> int:
 
 
 def write_sheet(arguments: argparse.Namespace) -> int:
-    """Show the middle of a picture, or a volume's middle coronal slice, which cuts across its axial slices."""
+    """Show the middle of an image, or a volume's middle coronal slice, which cuts across its axial slices."""
     if arguments.output.suffix.lower() != ".png" or (arguments.output.exists() and not arguments.overwrite):
         raise SettingError(f"A sheet needs the name of a new .png file (or --overwrite), got {arguments.output}.")
     if arguments.severity:

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _generate(bundle: str, folder: Path) -> list[str]:
     """Write the demo's data, and return the settings that go with it."""
-    from monai_ext.data import drawings, phantoms
+    from monai_ext.datasets.synthetic import drawings, phantoms
 
     write, count, settings = {
         "segmentation": (phantoms.write_phantoms, 30, ""),

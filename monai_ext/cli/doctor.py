@@ -13,8 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from monai_ext import settings
     from monai_ext.diagnostics.examination import Examination
+    from monai_ext.utils import settings
 
     device = int(arguments.device) if (arguments.device or "").isdecimal() else arguments.device
     return Examination(arguments.output_dir, device, settings.positive("--timeout", arguments.timeout)).run()

@@ -6,7 +6,7 @@ import argparse
 import shutil
 from pathlib import Path
 
-from monai_ext.files import atomic_folder
+from monai_ext.utils.files import atomic_folder
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 BUNDLES = _PACKAGE / "bundles" if (_PACKAGE / "bundles").is_dir() else _PACKAGE.parent / "bundles"  # else a checkout

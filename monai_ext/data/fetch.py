@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Subset
 
-from monai_ext.data.cases import describe_case
-from monai_ext.data.sampler import Share
+from monai_ext.data.fingerprints import describe_case
+from monai_ext.data.sampler import RankBatch
 from monai_ext.data.workers import follow_trainer, signals_held
 from monai_ext.errors import DataError, causes, find_ours
 from monai_ext.seeding import Reseeder, derive_seed, preserved_globals, seed_globals
@@ -52,7 +52,7 @@ def _has_getitems(dataset: Any) -> bool:
 
 
 class BatchFetcher(torch.utils.data.Dataset):
-    """Maps a `Share` to a collated batch, seeding every random source before each sample.
+    """Maps a `RankBatch` to a collated batch, seeding every random source before each sample.
 
     It sits outside the user's data set, so that the seeds reach transforms behind a cache and in persistent workers.
     A failure is returned, not raised: torch would bury its message in the text of a worker's traceback.
@@ -74,7 +74,7 @@ class BatchFetcher(torch.utils.data.Dataset):
         self._reseed(seed)
         return load(key)
 
-    def __getitem__(self, share: Share) -> Any:
+    def __getitem__(self, share: RankBatch) -> Any:
         samples, suspects = [], share.indices
         with _like_a_worker():
             try:
@@ -113,7 +113,7 @@ def start_worker(user_init: Callable[[int], None] | None, worker_id: int) -> Non
 
 def open_batches(
     fetcher: BatchFetcher,
-    shares: Iterable[Share],
+    shares: Iterable[RankBatch],
     num_workers: int,
     worker_init_fn: Callable[[int], None] | None,
     options: Mapping[str, Any],

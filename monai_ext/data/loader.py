@@ -11,12 +11,12 @@ from typing import Any
 from monai.data import SmartCacheDataset, list_data_collate
 from torch.utils.data import IterableDataset
 
-from monai_ext import settings
-from monai_ext.data.cases import blocks_of, describe_case
 from monai_ext.data.fetch import BatchFetcher, open_batches
-from monai_ext.data.sampler import Order, Share, StreamOrder
+from monai_ext.data.fingerprints import blocks_of, describe_case
+from monai_ext.data.sampler import Order, RankBatch, StreamOrder
 from monai_ext.errors import DataError, SettingError
 from monai_ext.runtime import World, current_world
+from monai_ext.utils import settings
 
 
 class KeyedLoader:
@@ -98,7 +98,7 @@ class KeyedLoader:
         loader.order = self.order if order is None else order
         return loader
 
-    def share(self, step: int) -> Share:
+    def share(self, step: int) -> RankBatch:
         """This rank's part of a step. Steps count from 0 here; the trainer's iteration is one more."""
         world = self._world or current_world()
         return self.order.share(step, world.rank, world.size)

@@ -16,15 +16,15 @@ import torch
 from monai.data import ThreadDataLoader
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from monai_ext.data.cases import fingerprint
 from monai_ext.data.fetch import BatchFetcher, open_batches, unchanged
+from monai_ext.data.fingerprints import fingerprint
 from monai_ext.data.loader import KeyedLoader
 from monai_ext.data.own_iteration import END, OwnIteration, has_own_iteration
-from monai_ext.data.sampler import FixedOrder, Share, deal, draw_batches, samplers_of
+from monai_ext.data.sampler import FixedOrder, RankBatch, deal, draw_batches, samplers_of
 from monai_ext.errors import SettingError
-from monai_ext.logs import job_logger
 from monai_ext.runtime import World
 from monai_ext.seeding import derive_seed, find_randomizables
+from monai_ext.utils.logs import job_logger
 
 _REMEMBERED_STEPS = 4096
 
@@ -89,10 +89,10 @@ class PlainLoader(KeyedLoader):
         vars(self).update(source=source, given=given, seed=seed, position=position or Position(), _world=world)
         vars(self)["batch_size"] = (source.batch_size or getattr(self.batches, "batch_size", 1)) * world.size
         self.step, self.waited, self.ways = 0, 0.0, 1
-        self._handed: dict[int, Share] = {}
+        self._handed: dict[int, RankBatch] = {}
         self._orders: dict[int, int] = {}
         self._is_regular, self._may_mention_epoch = True, True
-        self._workers: tuple[list[Share], Iterable[Any]] | None = None
+        self._workers: tuple[list[RankBatch], Iterable[Any]] | None = None
 
     def __getattr__(self, name: str) -> Any:
         if "source" not in vars(self):
@@ -173,11 +173,11 @@ class PlainLoader(KeyedLoader):
             return [[key] for key in drawn]
         return [keys.tolist() if hasattr(keys, "tolist") else list(keys) for keys in drawn]
 
-    def _shares(self, drawn: list[list[Any]], first: int) -> list[Share]:
+    def _shares(self, drawn: list[list[Any]], first: int) -> list[RankBatch]:
         assert self._world is not None
         return deal(drawn, self.seed, first, self._world.rank, self.ways)
 
-    def _begin_pass(self, first: int) -> list[Share]:
+    def _begin_pass(self, first: int) -> list[RankBatch]:
         position, samplers = self.position, self._epoch_samplers()
         if position.epoch_is_pass:
             position.sampler_epoch = position.number + 1
@@ -212,13 +212,13 @@ class PlainLoader(KeyedLoader):
     def _fetcher(self) -> BatchFetcher:
         return BatchFetcher(self.dataset, self.collate_fn, like=self.source)
 
-    def _load(self, shares: list[Share]) -> Iterator[Any]:
+    def _load(self, shares: list[RankBatch]) -> Iterator[Any]:
         source = self.source
         if self._workers is None:
             workers = 0 if self._has_thread_workers() else source.num_workers
             names = ("pin_memory", "prefetch_factor", "timeout", "multiprocessing_context", "persistent_workers")
             options = {name: getattr(source, name) for name in names}
-            queue: list[Share] = []
+            queue: list[RankBatch] = []
             self._workers = queue, open_batches(self._fetcher(), queue, workers, source.worker_init_fn, options)
         queue, batches = self._workers
         queue[:] = shares
@@ -226,14 +226,14 @@ class PlainLoader(KeyedLoader):
             self.close()
         return map(self._checked, iter(batches))
 
-    def _stock_pass(self, shares: list[Share], place: int) -> Iterator[tuple[Any, Share, bool]]:
+    def _stock_pass(self, shares: list[RankBatch], place: int) -> Iterator[tuple[Any, RankBatch, bool]]:
         """From `place` on: each batch, its share, and whether it is the last."""
         repeats = self.source.repeats if isinstance(self.source, ThreadDataLoader) else 1
         for number, batch in enumerate(self._load(shares[place // repeats :]), start=place // repeats):
             for turn in range(max(place, number * repeats), (number + 1) * repeats):
                 yield batch, shares[number], turn + 1 == len(shares) * repeats
 
-    def _own_pass(self, shares: list[Share], place: int) -> Iterator[tuple[Any, Share, bool]]:
+    def _own_pass(self, shares: list[RankBatch], place: int) -> Iterator[tuple[Any, RankBatch, bool]]:
         """Like `_stock_pass`, through the loader's own `__iter__`, which can reach `place` only from its start."""
         number, first, turns = self.position.number, self.step - place, itertools.count()
         name, repeats = type(self.given).__name__, getattr(self.given, "repeats", 1)
@@ -295,7 +295,7 @@ class PlainLoader(KeyedLoader):
         vars(look).update(vars(self), position=position, _handed={}, _orders={}, _workers=None)
         return look.next_pass()
 
-    def share(self, step: int) -> Share:
+    def share(self, step: int) -> RankBatch:
         if step in self._handed:
             return self._handed[step]
         number, place = divmod(step, self.dealt)
@@ -328,9 +328,9 @@ class PlainEvaluationLoader(PlainLoader):
     def __iter__(self) -> Iterator[Any]:
         return self.next_pass()
 
-    def _begin_pass(self, first: int) -> list[Share]:
+    def _begin_pass(self, first: int) -> list[RankBatch]:
         self.position.number = 0
         return [self.order.share(step, 0, 1) for step in range(self.dealt)]
 
-    def share(self, step: int) -> Share:
+    def share(self, step: int) -> RankBatch:
         return self._handed.get(step) or self.order.share(step, 0, 1)

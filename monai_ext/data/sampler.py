@@ -17,7 +17,7 @@ from monai_ext.seeding import derive_seed, preserved_globals, seed_globals
 _LONGER_THAN_STATED = 100  # times; a sampler's length may be an estimate
 
 
-class Share(NamedTuple):
+class RankBatch(NamedTuple):
     """One rank's part of a step.
 
     Attributes:
@@ -36,7 +36,7 @@ class Order(Protocol):
 
     def __len__(self) -> int: ...
 
-    def share(self, step: int, rank: int, size: int) -> Share: ...
+    def share(self, step: int, rank: int, size: int) -> RankBatch: ...
 
 
 def block(count: int, rank: int, size: int) -> range:
@@ -91,14 +91,14 @@ class StreamOrder:
             self._passes[number] = self._shuffled(np.random.RandomState(key))
         return int(self._passes[number][place])
 
-    def share(self, step: int, rank: int, size: int) -> Share:
+    def share(self, step: int, rank: int, size: int) -> RankBatch:
         if self.batch_size < size:
             raise SettingError(
                 f"batch_size is {self.batch_size}, and counts the samples of all processes together, but there are "
                 f"{size} processes. Raise batch_size to at least {size}, or start fewer processes."
             )
         positions = [step * self.batch_size + place for place in block(self.batch_size, rank, size)]
-        return Share([self._index(p) for p in positions], [derive_seed(self.seed, "sample", p) for p in positions])
+        return RankBatch([self._index(p) for p in positions], [derive_seed(self.seed, "sample", p) for p in positions])
 
 
 def samplers_of(batches: Any) -> list[Any]:
@@ -133,7 +133,7 @@ def draw_batches(batches: Any, seed: int, number: Sequence[int], epoch: int | No
     return drawn
 
 
-def deal(drawn: Sequence[list[Any]], seed: int, first: int, rank: int, ways: int) -> list[Share]:
+def deal(drawn: Sequence[list[Any]], seed: int, first: int, rank: int, ways: int) -> list[RankBatch]:
     """One rank's part of a pass that begins at step `first`, when its batches are dealt to `ways` ranks in turn.
 
     When they do not come out even, the ranks left over get a filler, so that each batch counts once per pass.
@@ -143,7 +143,7 @@ def deal(drawn: Sequence[list[Any]], seed: int, first: int, rank: int, ways: int
         turn = start + rank % ways
         keys = drawn[turn % len(drawn)]
         seeds = [derive_seed(seed, "sample", step, rank, slot) for slot in range(len(keys))]
-        shares.append(Share(keys, seeds, filler=turn >= len(drawn)))
+        shares.append(RankBatch(keys, seeds, filler=turn >= len(drawn)))
     return shares
 
 
@@ -156,6 +156,6 @@ class FixedOrder:
     def __len__(self) -> int:
         return len(self.batches)
 
-    def share(self, step: int, rank: int, size: int) -> Share:
+    def share(self, step: int, rank: int, size: int) -> RankBatch:
         indices = list(self.batches[step % len(self)])
-        return Share(indices, [derive_seed(self.seed, "case", index) for index in indices])
+        return RankBatch(indices, [derive_seed(self.seed, "case", index) for index in indices])

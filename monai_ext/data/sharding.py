@@ -8,15 +8,15 @@ from typing import Any
 from monai.data import CacheDataset
 from torch.utils.data import DistributedSampler
 
-from monai_ext.data.cases import fingerprint, listed_images
+from monai_ext.data.fingerprints import fingerprint, listed_images
 from monai_ext.data.loader import KeyedLoader
 from monai_ext.data.plain import PlainEvaluationLoader, PlainLoader, Position, can_rebuild
 from monai_ext.data.sampler import FixedOrder, block, samplers_of
 from monai_ext.errors import SettingError
-from monai_ext.launcher import local_size
-from monai_ext.logs import announce
 from monai_ext.runtime import World
 from monai_ext.seeding import derive_seed
+from monai_ext.utils.launcher import local_size
+from monai_ext.utils.logs import announce
 
 logger = logging.getLogger(__name__)
 

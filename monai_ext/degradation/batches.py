@@ -3,7 +3,7 @@
 All of them take one setting per sample as plain Python data, and decide on the host what to run. So on an accelerator
 they only queue work, and never read a value back.
 
-Pictures of different sizes travel as one tensor with a list of `sizes`: each lies in the top left corner, and the rest
+Images of different sizes travel as one tensor with a list of `sizes`: each lies in the top left corner, and the rest
 is filler that no result depends on.
 """
 
@@ -90,7 +90,7 @@ def border_index(positions: np.ndarray, side: int, mode: str) -> np.ndarray:
 
 
 def extend(images: torch.Tensor, sizes: Sizes, before: int, total: Size, mode: str) -> torch.Tensor:
-    """Put each picture at (`before`, `before`) of a canvas of size `total`, and fill the rest by `mode`.
+    """Put each image at (`before`, `before`) of a canvas of size `total`, and fill the rest by `mode`.
 
     `mode` is "reflect", "replicate" or "constant" (zeros). Unlike torch's padding, it takes any size.
     """

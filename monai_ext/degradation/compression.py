@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from monai_ext.degradation.batches import Size, Sizes, extend, for_each, sizes_of, upload
-from monai_ext.interpolation import interpolate_linear
+from monai_ext.utils.interpolation import interpolate_linear
 
 JPEG_MODES = ("libjpeg", "diffjpeg")
 _LIBJPEG_SIDE = 65500
@@ -51,7 +51,7 @@ def _steps(table: np.ndarray, quality: float, faithful: bool) -> np.ndarray:
 
 
 def _quantize(planes: torch.Tensor, table: np.ndarray, qualities: Sequence[float], faithful: bool) -> torch.Tensor:
-    """Round the DCT of each 8x8 block of (batch, planes, rows, columns), which are centred on 0."""
+    """Round the DCT of each 8x8 block of (batch, planes, rows, columns), which are centered on 0."""
     batch, count, rows, columns = planes.shape
     steps = upload([_steps(table, quality, faithful).reshape(1, 64) for quality in qualities], planes.device)
     dct = _constants(planes.device)[2]
@@ -114,11 +114,11 @@ def _through_libjpeg(planes: np.ndarray, quality: float) -> np.ndarray:
 def jpeg(
     images: torch.Tensor, quality: float | Sequence[float], mode: str = "libjpeg", sizes: Sizes = None
 ) -> torch.Tensor:
-    """Compress and decompress pictures.
+    """Compress and decompress images.
 
     Args:
         images: (batch, ..., channels, rows, columns) in 0..1. Three channels are RGB, with 4:2:0 chroma; of any other
-            number each is compressed as a gray picture.
+            number each is compressed as a gray image.
         quality: from 1 to 100, for all samples or for each.
         mode: "libjpeg" is that library itself on a CPU, through Pillow, and follows it closely elsewhere: whole
             qualities, 8-bit planes, repeated edges and smooth chroma.
@@ -132,7 +132,7 @@ def jpeg(
         return simulate_jpeg(images, qualities, faithful, sizes)
     pixels = images.mul(255).round_().clamp_(0, 255).numpy().astype(np.uint8)
     grouped = pixels.reshape(len(images), -1, 3 if images.shape[-3] == 3 else 1, *images.shape[-2:])
-    for pictures, value, (rows, columns) in zip(grouped, qualities, sizes, strict=True):
-        for planes in pictures[..., :rows, :columns]:
+    for group, value, (rows, columns) in zip(grouped, qualities, sizes, strict=True):
+        for planes in group[..., :rows, :columns]:
             planes[:] = _through_libjpeg(planes, value)
     return torch.from_numpy(grouped.astype(np.float32)).div_(255).view(images.shape)

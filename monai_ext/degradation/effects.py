@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from monai_ext import settings
 from monai_ext.degradation.compression import JPEG_MODES
 from monai_ext.degradation.ranges import Range, Rng, as_range, draw_seed
 from monai_ext.degradation.recipes import KERNEL_SIZE, draw_blur
 from monai_ext.degradation.resampling import RESIZE_MODES
 from monai_ext.degradation.scans import BIAS_DEGREE
 from monai_ext.errors import SettingError
+from monai_ext.utils import settings
 
 Values = dict[str, Any]
 
@@ -137,7 +137,7 @@ _AXIS = Axis((0, 1, 2), (0, 1, 2))
 _GRAY = Option((False, True), (False, True))
 _PROFILES = ("gaussian", "box")
 
-PICTURE_EFFECTS = {
+IMAGE_EFFECTS = {
     "unsharp_mask": Effect({"weight": Number((0.3, 1.0), (0, 10), (0.5, 1, 1.5, 2.25, 3))}),
     "blur": Effect(
         {

@@ -1,4 +1,4 @@
-"""Filtering pictures. Borders are mirrored without repeating the edge pixel."""
+"""Filtering images. Borders are mirrored without repeating the edge pixel."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from monai_ext.degradation.batches import Sizes, extend, for_each, new_empty, pe
 from monai_ext.degradation.fourier import irfft, rfft
 from monai_ext.degradation.taps import apply_taps, gaussian_taps
 
-_TILE = 512  # rows of a large picture that are transformed at a time on a CPU, to stay in its cache
+_TILE = 512  # rows of a large image that are transformed at a time on a CPU, to stay in its cache
 
 
 @functools.lru_cache(maxsize=256)
@@ -62,7 +62,7 @@ def unsharp_mask(
     sigma: float = 8.0,
     radius: int = 25,
 ) -> torch.Tensor:
-    """Sharpen (batch, ..., rows, columns) in 0..1, where a picture differs from its blur by more than `threshold`.
+    """Sharpen (batch, ..., rows, columns) in 0..1, where an image differs from its blur by more than `threshold`.
 
     The defaults are Real-ESRGAN's. `weight`, for all samples or each, is how much of that difference is added.
     """

@@ -45,7 +45,7 @@ def _kernel(
 def make_kernels(params: Sequence[Mapping[str, Any] | None], size: int | None = None) -> torch.Tensor:
     """Build (kernels, size, size) in float32 on the CPU; each sums to 1 and is padded with zeros.
 
-    With q the squared distance from the centre, in units of `sigma_x` and `sigma_y` along axes turned by `angle`,
+    With q the squared distance from the center, in units of `sigma_x` and `sigma_y` along axes turned by `angle`,
     "gaussian" is exp(-q / 2), "generalized" exp(-q^`beta` / 2) and "plateau" 1 / (1 + q^`beta`). "sinc" is the circular
     low-pass with a `cutoff` in radians per pixel.
 

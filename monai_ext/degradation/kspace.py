@@ -22,7 +22,7 @@ def along(values: np.ndarray, axis: int, axes: int) -> np.ndarray:
 
 
 def _lines(shape: Sequence[int], axis: int) -> np.ndarray:
-    """Each k-space line's distance from the centre."""
+    """Each k-space line's distance from the center."""
     numbers = np.arange(shape[axis])
     return along(np.minimum(numbers, shape[axis] - numbers), axis, len(shape))
 
@@ -39,7 +39,7 @@ def ghosts(shape: Sequence[int], axis: int, count: int, intensity: float) -> lis
 
 
 def movements(shape: Sequence[int], axis: int, times: Sequence[float], shifts: np.ndarray) -> list[np.ndarray]:
-    """Lines along `axis` are read from the centre outwards; from each of `times` (0 to 1) the object lies shifted.
+    """Lines along `axis` are read from the center outwards; from each of `times` (0 to 1) the object lies shifted.
 
     `shifts` is (movements, axes), in voxels.
     """

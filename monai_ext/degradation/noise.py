@@ -1,4 +1,4 @@
-"""Noise in pictures (batch, ..., channels, rows, columns) in 0..1. Results are clipped to that range."""
+"""Noise in images (batch, ..., channels, rows, columns) in 0..1. Results are clipped to that range."""
 
 from __future__ import annotations
 
@@ -76,8 +76,8 @@ def poisson_noise(
 ) -> torch.Tensor:
     """Add shot noise of variance `scale`^2 P / L, as Real-ESRGAN defines it, from one seed per sample.
 
-    P is the pixel (the luma, for `gray` noise) rounded to 8 bits. L is the picture's number of different such values,
-    rounded up to a power of two, so a flat picture gets more noise than a rich one. Counts are drawn from a table of
+    P is the pixel (the luma, for `gray` noise) rounded to 8 bits. L is the image's number of different such values,
+    rounded up to a power of two, so a flat image gets more noise than a rich one. Counts are drawn from a table of
     4,096 quantiles.
     """
     source = extend(to_gray(images) if gray else images, sizes, 0, (images.shape[-2], images.shape[-1]), "replicate")

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_ext import settings
 from monai_ext.degradation.ranges import Rng
 from monai_ext.errors import DataError
+from monai_ext.utils import settings
 
 Item = dict[str, Any]
 _LIST = "__list__"
@@ -56,7 +56,7 @@ def split_items(batch: Mapping[str, Any], count: int) -> tuple[list[Item], Item]
             parts = list(value)
         elif isinstance(value, Mapping) and any(_is_collated(part, count) for part in value.values()):
             raise DataError(
-                f"Only some entries of {key!r} have one value per picture. Give the others keys of their own."
+                f"Only some entries of {key!r} have one value per image. Give the others keys of their own."
             )
         else:
             shared[key] = value
@@ -81,7 +81,7 @@ class PairPool:
     """Holds up to `capacity` items. Until it is full it stores new items and also returns them; then it swaps them.
 
     An item is exchanged only for one of the same shapes. If there is none, it displaces one of another shape, so the
-    pool follows a change of picture size.
+    pool follows a change of image size.
     """
 
     def __init__(self, capacity: int) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from monai_ext import settings
 from monai_ext.errors import SettingError
+from monai_ext.utils import settings
 
 Range = tuple[float, float]
 Rng = np.random.RandomState

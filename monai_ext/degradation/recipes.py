@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from monai_ext import settings
 from monai_ext.degradation.compression import JPEG_MODES
 from monai_ext.degradation.ranges import Range, Rng, as_range, as_weights, draw_seed, pick
 from monai_ext.errors import SettingError
+from monai_ext.utils import settings
 
 KERNEL_SIZE = 21
 FAMILY_WEIGHTS = (0.45, 0.25, 0.12, 0.03, 0.12, 0.03)
@@ -127,7 +127,7 @@ class RealESRGANRecipe:
 
     Args:
         scale: sides are divided by this, rounding down; a pair is a range.
-        sharpen: apply the unsharp mask first; the sharpened picture is then also the target.
+        sharpen: apply the unsharp mask first; the sharpened image is then also the target.
         preset: "x4plus", the published settings, or "mild".
         first: changes to the preset's first `Stage`, by name; `second` likewise.
         final_sinc_prob: the chance of ringing at the end.

@@ -25,10 +25,10 @@ def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
 
 
 def _around(old: int, new: int, reach: float) -> tuple[np.ndarray, np.ndarray]:
-    """The inputs within `reach` of each output's centre, and their distances from it."""
-    centres = ((np.arange(new) + 0.5) * (old / new) - 0.5)[:, None]
-    source = np.floor(centres - reach).astype(int) + 1 + np.arange(math.ceil(2 * reach))
-    return source, source - centres
+    """The inputs within `reach` of each output's center, and their distances from it."""
+    centers = ((np.arange(new) + 0.5) * (old / new) - 0.5)[:, None]
+    source = np.floor(centers - reach).astype(int) + 1 + np.arange(math.ceil(2 * reach))
+    return source, source - centers
 
 
 @functools.lru_cache(maxsize=256)

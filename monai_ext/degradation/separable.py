@@ -1,7 +1,7 @@
-"""Blur and resize in one step, for one picture on a CPU.
+"""Blur and resize in one step, for one image on a CPU.
 
 A kernel is a sum of a few outer products: one for most Gaussians, three on average for Real-ESRGAN's. Each factor folds
-into the resize's banded matrices, so the blurred picture is only ever computed at the pixels that the resize keeps.
+into the resize's banded matrices, so the blurred image is only ever computed at the pixels that the resize keeps.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def factorize(kernel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         left_out = np.abs((down[:, :, None] * across[:, None]).cumsum(0) - kernel).sum((1, 2))
         terms = min(len(down), 1 + int(np.count_nonzero(left_out > allowed)))
         down, across = down[:terms], across[:terms]
-    if abs(total) > 0.5:  # so that a flat picture keeps its brightness
+    if abs(total) > 0.5:  # so that a flat image keeps its brightness
         down = down * (total / float(down.sum(1) @ across.sum(1)))
     return down, across
 

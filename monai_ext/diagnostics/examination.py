@@ -12,12 +12,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from monai_ext.devices import DeviceSpec
 from monai_ext.diagnostics import folder, machine, training
 from monai_ext.diagnostics.board import Board
 from monai_ext.diagnostics.findings import FAILED, SKIPPED, Finding, table, worst
 from monai_ext.diagnostics.site import Site
 from monai_ext.errors import causes, find_ours
+from monai_ext.utils.devices import DeviceSpec
 
 
 class Check(NamedTuple):

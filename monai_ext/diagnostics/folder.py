@@ -12,8 +12,8 @@ import uuid
 
 from monai_ext.diagnostics.findings import FAILED, OK, WARNING, Finding
 from monai_ext.diagnostics.site import Site
-from monai_ext.files import atomic_write
-from monai_ext.locking import try_lock
+from monai_ext.utils.files import atomic_write
+from monai_ext.utils.locking import try_lock
 
 _LITTLE_ROOM = 5 * 2**30
 _RIVAL = "import os, sys; from monai_ext.locking import try_lock; print(try_lock(os.open(sys.argv[1], os.O_RDWR)))"

@@ -12,11 +12,12 @@ import ignite
 import monai
 import torch
 
-from monai_ext import __version__, launcher
+from monai_ext import __version__
 from monai_ext.data import KeyedLoader
-from monai_ext.devices import choose_devices
 from monai_ext.diagnostics.findings import FAILED, OK, WARNING, Finding
 from monai_ext.diagnostics.site import Site
+from monai_ext.utils import launcher
+from monai_ext.utils.devices import choose_devices
 
 _SHARED_MEMORY = Path("/dev/shm")
 _WORKERS = 4  # the bundles' default with CUDA

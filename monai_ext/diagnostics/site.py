@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from monai_ext.devices import CPU, DeviceSpec
 from monai_ext.diagnostics.board import Board
+from monai_ext.utils.devices import CPU, DeviceSpec
 
 
 @dataclass

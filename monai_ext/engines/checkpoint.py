@@ -16,8 +16,8 @@ import torch
 
 from monai_ext import __version__
 from monai_ext.errors import DataError, ResumeError
-from monai_ext.files import PathLike
-from monai_ext.weights import load_file, save_file
+from monai_ext.utils.files import PathLike
+from monai_ext.utils.weights import load_file, save_file
 
 FORMAT_VERSION = 1
 _TAG = "__monai_ext__"

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from monai_ext import settings
-from monai_ext.weights import unwrap
+from monai_ext.utils import settings
+from monai_ext.utils.weights import unwrap
 
 
 class WeightAverage:

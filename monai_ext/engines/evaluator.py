@@ -14,18 +14,18 @@ from monai.inferers import Inferer
 from monai.utils import CommonKeys as Keys
 from monai.utils import ForwardMode
 
-from monai_ext import settings
 from monai_ext.data.loader import KeyedLoader
 from monai_ext.data.plain import PlainLoader
 from monai_ext.data.sharding import evaluation_loader
-from monai_ext.devices import DeviceSpec
 from monai_ext.engines import batches, parallel
 from monai_ext.engines.precision import Precision
 from monai_ext.engines.ranks import attach_all, even_out_metrics
 from monai_ext.errors import SettingError
 from monai_ext.runtime import Runtime
 from monai_ext.seeding import derive_seed
-from monai_ext.weights import unwrap
+from monai_ext.utils import settings
+from monai_ext.utils.devices import DeviceSpec
+from monai_ext.utils.weights import unwrap
 
 
 class SupervisedEvaluatorMGPU(SupervisedEvaluator):

@@ -24,7 +24,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from monai_ext.data.plain import PlainLoader
 from monai_ext.engines.checkpoint import encode
 from monai_ext.errors import ResumeError
-from monai_ext.weights import unwrap
+from monai_ext.utils.weights import unwrap
 
 _SCHEDULE_LENGTHS = ("T_max", "total_iters", "total_steps", "t_total")
 _HELD_TYPES = (LRScheduler, Serializable, nn.Module)  # Serializable covers engines, Checkpoint and EarlyStopping

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from monai_ext import settings
-from monai_ext.logs import job_logger
+from monai_ext.utils import settings
+from monai_ext.utils.logs import job_logger
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "float16": torch.float16, "bfloat16": torch.bfloat16}
 

@@ -15,18 +15,18 @@ from monai.data import SmartCacheDataset
 from monai.handlers import ValidationHandler
 from torch.optim.lr_scheduler import LRScheduler
 
-from monai_ext import settings
-from monai_ext.data.cases import fingerprint
+from monai_ext.data.fingerprints import fingerprint
 from monai_ext.data.loader import KeyedLoader
 from monai_ext.data.plain import PlainLoader
-from monai_ext.devices import CPU
 from monai_ext.engines.checkpoint import CheckpointFolder, decode, encode
 from monai_ext.engines.parts import EngineState, LoaderState, MetricState, SchedulerState, attached, find_parts
 from monai_ext.engines.preemption import Preempted, StopRequest, describe
-from monai_ext.errors import ResumeError, some
-from monai_ext.files import PathLike, remove_partial_files
-from monai_ext.locking import locked
-from monai_ext.logs import announce, job_logger
+from monai_ext.errors import ResumeError, abbreviate
+from monai_ext.utils import settings
+from monai_ext.utils.devices import CPU
+from monai_ext.utils.files import PathLike, remove_partial_files
+from monai_ext.utils.locking import locked
+from monai_ext.utils.logs import announce, job_logger
 
 # Seconds of training. Nothing can be saved during a validation, which may outlast a scheduler's grace period.
 _UNSAVED_AT_EPOCH_END = 30.0
@@ -229,7 +229,7 @@ class Resumer:
             return False
         known = {*saved, *saved["ranks"][0], "loader"}  # without its state, the loader's place follows from the step
         if new := [name for name in (*self._shared(), *self._parts) if name not in known]:
-            job_logger.warning("The checkpoint has no state for %s, which start afresh.", some(new))
+            job_logger.warning("The checkpoint has no state for %s, which start afresh.", abbreviate(new))
         if len(saved["ranks"]) != self.world.size:
             announce("The number of processes was %d, and is now %d.", len(saved["ranks"]), self.world.size)
         announce("Resuming from step %d (epoch %d) in %s.", saved["iteration"], saved["epoch"], self.files.folder)

@@ -1,4 +1,4 @@
-"""Batch normalisation with statistics over all ranks. Torch's own works on GPUs only."""
+"""Batch normalization with statistics over all ranks. Torch's own works on GPUs only."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def has_sync_batch_norm(network: nn.Module) -> bool:
 
 
 def synchronize_batch_norm(network: nn.Module, device: torch.device) -> nn.Module:
-    """Convert the network's batch normalisation in place; its parameters and state dict keys stay the same."""
+    """Convert the network's batch normalization in place; its parameters and state dict keys stay the same."""
     if device.type == "cuda":
         return nn.SyncBatchNorm.convert_sync_batchnorm(network)
     for module in network.modules():

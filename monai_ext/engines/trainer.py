@@ -16,12 +16,10 @@ from monai.inferers import Inferer
 from monai.utils import CommonKeys as Keys
 from torch.nn.parallel import DistributedDataParallel
 
-from monai_ext import settings
 from monai_ext.data.loader import KeyedLoader
 from monai_ext.data.plain import PlainLoader, Position
-from monai_ext.data.sampler import Share
+from monai_ext.data.sampler import RankBatch
 from monai_ext.data.sharding import training_loader
-from monai_ext.devices import DeviceSpec
 from monai_ext.engines import batches, ddp, parallel
 from monai_ext.engines.ema import WeightAverage
 from monai_ext.engines.precision import Precision
@@ -30,12 +28,14 @@ from monai_ext.engines.resume import Resumer
 from monai_ext.engines.sync_norm import synchronize_batch_norm
 from monai_ext.engines.update import Update, refuse_closure
 from monai_ext.engines.views import SampleViews
-from monai_ext.errors import NonFiniteError, SettingError, some
-from monai_ext.files import PathLike
-from monai_ext.logs import job_logger
+from monai_ext.errors import NonFiniteError, SettingError, abbreviate
 from monai_ext.runtime import Runtime
 from monai_ext.seeding import derive_seed, seed_globals
-from monai_ext.weights import unwrap
+from monai_ext.utils import settings
+from monai_ext.utils.devices import DeviceSpec
+from monai_ext.utils.files import PathLike
+from monai_ext.utils.logs import job_logger
+from monai_ext.utils.weights import unwrap
 
 
 class SupervisedTrainerMGPU(SupervisedTrainer):
@@ -320,13 +320,13 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         if isinstance(self.state.dataloader, KeyedLoader):
             self.state.dataloader.step = self.state.iteration
 
-    def _share(self, iteration: int) -> Share:
+    def _share(self, iteration: int) -> RankBatch:
         loader = self.data_loader if self.state.dataloader is None else self.state.dataloader
         if isinstance(loader, KeyedLoader):
             return loader.share(iteration - 1)
-        return Share([], [derive_seed(self.seed, "sample", iteration, self.world.rank)])
+        return RankBatch([], [derive_seed(self.seed, "sample", iteration, self.world.rank)])
 
-    def _transform(self, batch: Any, iteration: int, share: Share) -> Any:
+    def _transform(self, batch: Any, iteration: int, share: RankBatch) -> Any:
         if self._keyed:
             seed_globals(derive_seed(self.seed, "step", iteration, self.world.rank), self.state.device)
         return self.batch_transforms(batch, share.seeds, self.state.device, self.non_blocking)
@@ -391,7 +391,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         loader = self.state.dataloader
         steps = [step for step, finite in self._suspects if culprit == "gradient" or not finite]
         own = [case for step in steps for case in loader.cases(step - 1)] if isinstance(loader, KeyedLoader) else []
-        cases = some(list(dict.fromkeys(case for rank in self.world.gather(own) for case in rank)), 64)
+        cases = abbreviate(list(dict.fromkeys(case for rank in self.world.gather(own) for case in rank)), 64)
         report = f"Step {self.state.iteration} was skipped: its {culprit} is not finite. Cases: {cases or 'unknown'}."
         job_logger.warning(report)
         if self.skipped_in_a_row >= self.max_skipped_steps:

@@ -96,7 +96,7 @@ class Update:
         """Open a window that is expected to hold this many samples over all ranks."""
         self._optimizer.zero_grad(set_to_none=set_to_none)
         self._planned, self._seen, self._loss_is_finite = planned_samples, 0.0, True
-        # One NaN input would poison batch normalisation's running statistics, whatever the optimizer does.
+        # One NaN input would poison batch normalization's running statistics, whatever the optimizer does.
         self._buffers = [(buffer, buffer.clone()) for layer in self._layers for buffer in layer.buffers(recurse=False)]
 
     def backward(self, loss: torch.Tensor, samples: int, all_samples: float, scaler: GradScaler | None) -> None:

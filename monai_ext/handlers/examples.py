@@ -1,4 +1,4 @@
-"""Pictures of the worst and the best cases of an evaluation, for the report."""
+"""Images of the worst and the best cases of an evaluation, for the report."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from ignite.engine import Events
 
-from monai_ext.files import PathLike, write_json
 from monai_ext.handlers.reading import has_new_best
-from monai_ext.reports.pictures import picture
+from monai_ext.reports.figures import render
+from monai_ext.utils.files import PathLike, write_json
 
 SHOWN = 3  # of the worst, and of the best
 _DETAIL_SIDE = 128
@@ -23,7 +23,7 @@ class ExampleSaver:
     Args:
         folder: where the file goes.
         metric: one of the evaluator's `CaseMetric`s.
-        only_best: write only when the key metric is the best so far, so that the pictures are the best model's.
+        only_best: write only when the key metric is the best so far, so that the images are the best model's.
     """
 
     def __init__(self, folder: PathLike, metric: Any, only_best: bool = False) -> None:
@@ -36,7 +36,7 @@ class ExampleSaver:
         return scores[key], f"{key} {scores[key]:.4g}"
 
     def draw(self, item: dict[str, Any]) -> dict[str, Any]:
-        """`pictures` by caption, and perhaps a `legend` of colours by name, from a case's input and output."""
+        """`images` by caption, and perhaps a `legend` of colors by name, from a case's input and output."""
         raise NotImplementedError
 
     def plots(self) -> dict[str, str]:
@@ -74,7 +74,7 @@ class ExampleSaver:
 
 
 class FidelityExamples(ExampleSaver):
-    """Before, after and target, pixel for pixel: the busiest part of a picture, or a volume's middle slice."""
+    """Before, after and target, pixel for pixel: the busiest part of an image, or a volume's middle slice."""
 
     def judge(self, scores: dict[str, float]) -> tuple[float, str]:
         return scores["psnr"] - scores["input_psnr"], f"PSNR from {scores['input_psnr']:.2f} to {scores['psnr']:.2f} dB"
@@ -90,4 +90,4 @@ class FidelityExamples(ExampleSaver):
             error = error.take(range(first, first + side), axis)
             images = [image.take(range(first, first + side), axis + 1) for image in images]
         white = (float(np.quantile(images[2], 0.999)) if len(images[2]) == 1 else 1) or 1
-        return {"pictures": dict(zip(("before", "after", "target"), (picture(x / white) for x in images), strict=True))}
+        return {"images": dict(zip(("before", "after", "target"), (render(x / white) for x in images), strict=True))}

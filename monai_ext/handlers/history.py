@@ -9,8 +9,8 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
-from monai_ext.files import PathLike, csv_line, write_error
 from monai_ext.handlers.reading import latest_loss, scalar_metrics
+from monai_ext.utils.files import PathLike, csv_line, write_error
 
 
 class _Table:

@@ -8,11 +8,11 @@ from typing import Any
 
 from ignite.engine import Events
 
-from monai_ext.files import PathLike, write_csv, write_json
 from monai_ext.handlers.progress import describe_scores
 from monai_ext.handlers.reading import has_new_best
 from monai_ext.metrics import CaseMetric
-from monai_ext.weights import save_weights
+from monai_ext.utils.files import PathLike, write_csv, write_json
+from monai_ext.utils.weights import save_weights
 
 logger = logging.getLogger(__name__)
 

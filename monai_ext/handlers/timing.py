@@ -10,7 +10,7 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from monai_ext.errors import DataError
-from monai_ext.files import PathLike, read_json, write_json
+from monai_ext.utils.files import PathLike, read_json, write_json
 
 KINDS = ("waiting for data", "computing", "validating")
 

@@ -1,4 +1,4 @@
-"""Running a gray network on colour, and a colour network on gray."""
+"""Running a gray network on color, and a color network on gray."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from monai.inferers import Inferer
 
-from monai_ext import settings
+from monai_ext.utils import settings
 
 
 class MirroredInferer(Inferer):

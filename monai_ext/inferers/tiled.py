@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from monai.inferers import Inferer
 
-from monai_ext import settings
 from monai_ext.errors import SettingError
-from monai_ext.weights import unwrap
+from monai_ext.utils import settings
+from monai_ext.utils.weights import unwrap
 
 _UNKNOWN = 32  # the margin and the multiple for a network that does not state its own
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from monai_ext import settings
 from monai_ext.errors import DataError
+from monai_ext.utils import settings
 
 
 class CharbonnierLoss(nn.Module):

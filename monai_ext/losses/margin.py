@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from monai_ext import settings
+from monai_ext.utils import settings
 
 MARGINS = {"arcface": 0.5, "cosface": 0.35}
 

@@ -1,4 +1,4 @@
-"""Scores for finding something in a picture: whether it is there, and where."""
+"""Scores for finding something in an image: whether it is there, and where."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def _overlap(hit: Any, extra: Any, missed: Any, clear: Any) -> dict[str, Any]:
 class DetectionScores(CaseMetric):
     """Loupe's scores, and the false alarms that they leave out.
 
-    `auc` is that of the image scores. `f1` and `iou` pool the pixels of all pictures whose true mask is not empty;
+    `auc` is that of the image scores. `f1` and `iou` pool the pixels of all images whose true mask is not empty;
     `iou` is the mean of the background's and the foreground's. `overall` is the mean of those three that exist.
     Of the negatives, `false_positive_rate` is the share that score above one half, `false_positive_masks` the share
     with any marked pixel, and `false_positive_pixels` the share of their pixels that are marked.

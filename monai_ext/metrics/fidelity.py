@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_ext import settings
 from monai_ext.errors import DataError
 from monai_ext.metrics.base import CaseMetric, column, pred_and_label
 from monai_ext.metrics.overlap import plain_tensor
+from monai_ext.utils import settings
 
 _LUMA = (65.481, 128.553, 24.966)  # ITU-R BT.601, for 16..235
 _WINDOW, _SIGMA = 11, 1.5
@@ -50,7 +50,7 @@ def psnr(pred: Any, target: Any, y_channel: bool = False, crop_border: int = 0) 
     Args:
         pred: (channels, ...) in 0..1. It is neither clipped nor rounded here.
         target: likewise.
-        y_channel: score the luma of RGB pictures; other channel counts are scored as they are.
+        y_channel: score the luma of RGB images; other channel counts are scored as they are.
         crop_border: pixels to leave out on every side.
     """
     error = _mean((x - y).square() for x, y in _slabs(pred, target, y_channel, crop_border, 0))

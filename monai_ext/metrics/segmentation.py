@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_ext import settings
 from monai_ext.errors import DataError
 from monai_ext.labels import LabelTable
 from monai_ext.metrics.base import CaseMetric, column, mean_of_known, pred_and_label
 from monai_ext.metrics.overlap import Labels, confusions, plain_tensor, scores_from_totals, totals
 from monai_ext.metrics.surface import surface_scores
+from monai_ext.utils import settings
 
 _FEW_CHANNELS = 8
 

@@ -1,4 +1,4 @@
-"""Per-label boundary scores in millimetres."""
+"""Per-label boundary scores in millimeters."""
 
 from __future__ import annotations
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from monai_ext import settings
 from monai_ext.errors import DataError
 from monai_ext.metrics.base import CaseMetric, mean_of_known, pred_and_label
 from monai_ext.metrics.overlap import plain_tensor
+from monai_ext.utils import settings
 
 FOLDS = 10
 _THRESHOLDS = np.arange(0, 4, 0.01)
@@ -70,7 +70,7 @@ def tar_at_far(embeddings: Any, same: Any, far: float = 1e-3) -> float:
 
 
 class PairSet(NamedTuple):
-    """`items` (P, 2) are the places of each pair's pictures in the evaluator's data; `same` has P flags."""
+    """`items` (P, 2) are the places of each pair's images in the evaluator's data; `same` has P flags."""
 
     items: np.ndarray
     same: np.ndarray

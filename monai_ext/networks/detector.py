@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from monai_ext import settings
+from monai_ext.utils import settings
 
 PARTS = ("backbone", "mask_head", "classifier")
 _RARE = -3.0  # the logit that the heads start at: most pixels and patches show nothing
@@ -19,16 +19,16 @@ def _head(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 
 
 class PatchDetector(nn.Module):
-    """Puts a mask head and a patch classifier on a `backbone` that turns a picture into `features` of the same size.
+    """Puts a mask head and a patch classifier on a `backbone` that turns an image into `features` of the same size.
 
     The result is one tensor (batch, 3, rows, columns) of logits, so that every wrapper and exporter takes it: the mask;
     each patch's marked share, repeated over its pixels; and the image's score, repeated over all. That score is the
-    strongest patch's evidence, so a network that was trained on crops can judge whole pictures.
+    strongest patch's evidence, so a network that was trained on crops can judge whole images.
 
     Args:
         backbone: such as MONAI's `UNet`.
         features: its output channels.
-        patch_size: the side of a patch, which must divide the picture's.
+        patch_size: the side of a patch, which must divide the image's.
     """
 
     def __init__(self, backbone: nn.Module, features: int, patch_size: int = 16) -> None:
@@ -50,8 +50,8 @@ class PatchDetector(nn.Module):
             self.get_submodule(part).eval()
         return self
 
-    def forward(self, pictures: torch.Tensor) -> torch.Tensor:
-        features, side = self.backbone(pictures), self.patch_size
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        features, side = self.backbone(images), self.patch_size
         patches = self.classifier(torch.cat([F.avg_pool2d(features, side), F.max_pool2d(features, side)], 1))
         mask = self.mask_head(features)
         shares = F.interpolate(patches[:, :1], scale_factor=float(side))

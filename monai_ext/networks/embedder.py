@@ -11,7 +11,7 @@ class CosineEmbedder(nn.Module):
     """In evaluation mode, the embedding that `backbone` gives; in training, its cosine to each class's direction.
 
     Args:
-        backbone: turns pictures into (batch, `size`).
+        backbone: turns images into (batch, `size`).
         size: of an embedding.
         num_classes: the identities in the training data.
     """
@@ -21,6 +21,6 @@ class CosineEmbedder(nn.Module):
         self.backbone, self.norm = backbone, nn.BatchNorm1d(size, affine=False)
         self.directions = nn.Parameter(torch.randn(num_classes, size) / size**0.5)
 
-    def forward(self, pictures: torch.Tensor) -> torch.Tensor:
-        embeddings = self.norm(self.backbone(pictures))
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        embeddings = self.norm(self.backbone(images))
         return F.linear(F.normalize(embeddings), F.normalize(self.directions)) if self.training else embeddings

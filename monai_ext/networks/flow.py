@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
-from monai_ext.interpolation import interpolate_linear
 from monai_ext.networks.upscaler import local_mean
+from monai_ext.utils.interpolation import interpolate_linear
 
 
 def warp(frames: torch.Tensor, flow: torch.Tensor, mode: str = "bilinear") -> torch.Tensor:

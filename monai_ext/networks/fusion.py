@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from monai_ext import settings
 from monai_ext.networks.flow import estimate_flow, warp
 from monai_ext.networks.upscaler import DetailDecoder, enlarge, with_edges
+from monai_ext.utils import settings
 
 _COMPARED = 16  # channels for each frame: two weights, and features
 
@@ -47,7 +47,7 @@ class FrameFusion(nn.Module):
             settings.flag("first_is_target", first_is_target),
             settings.integer("features", features),
         )
-        self.gain = 4.0  # brings pictures in 0..1 to about unit deviation, at which layers learn fastest
+        self.gain = 4.0  # brings images in 0..1 to about unit deviation, at which layers learn fastest
         self.compare = nn.Sequential(
             nn.Conv2d(2 * in_channels + 2, _COMPARED, 3, padding=1),
             nn.ReLU(),

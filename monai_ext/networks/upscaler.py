@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from monai.networks.layers import Conv
 from torch import nn
 
-from monai_ext import settings
-from monai_ext.interpolation import interpolate_linear
+from monai_ext.utils import settings
+from monai_ext.utils.interpolation import interpolate_linear
 
 
 def enlarge(images: torch.Tensor, scale: list[int]) -> torch.Tensor:
-    """Bicubic enlargement of pictures, or trilinear of volumes, by whole factors."""
+    """Bicubic enlargement of images, or trilinear of volumes, by whole factors."""
     if max(scale) == 1:
         return images
     size = [images.shape[2 + axis] * scale[axis] for axis in range(len(scale))]

@@ -1,1 +1,1 @@
-"""Pictures and plots made from plain data."""
+"""Images and plots made from plain data."""

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from matplotlib.figure import Figure
 
-from monai_ext.files import PathLike, atomic_write
+from monai_ext.utils.files import PathLike, atomic_write
 
 _COLUMNS = 4
-_NAMED_CURVES = 11  # the first, and as many as there are colours
+_NAMED_CURVES = 11  # the first, and as many as there are colors
 
 
 def save_curves(
@@ -17,7 +17,7 @@ def save_curves(
 ) -> None:
     """Write a PNG with a panel for each entry, on shared axes. All have the same curves, and the first stands out.
 
-    With more curves than colours the others are gray and unnamed.
+    With more curves than colors the others are gray and unnamed.
     """
     columns = min(_COLUMNS, len(panels))
     rows = -(-len(panels) // columns)

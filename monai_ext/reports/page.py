@@ -6,7 +6,7 @@ import html
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from monai_ext.files import PathLike, write_text
+from monai_ext.utils.files import PathLike, write_text
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2530; background: #fff; max-width: 1180px; margin: 2em auto;
@@ -55,21 +55,21 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return f'<div class="scroll"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
 
 
-def figures(pictures: Mapping[str, str], width: int = 380) -> str:
+def figures(images: Mapping[str, str], width: int = 380) -> str:
     """PNG files, as base64 text by caption, side by side."""
     cells = (
         f'<figure><figcaption>{_text(caption)}</figcaption><img alt="{_text(caption)}" '
         f'src="data:image/png;base64,{_text(text)}"></figure>'
-        for caption, text in pictures.items()
+        for caption, text in images.items()
     )
     return f'<div class="row" style="--width: {int(width)}px">{"".join(cells)}</div>'
 
 
-def case(name: str, note: str, pictures: Mapping[str, str], legend: Mapping[str, Sequence[int]]) -> str:
-    """One case's pictures, with the names of their colours."""
-    keys = (f'<i style="background: #{bytes(colour).hex()}"></i>{_text(label)}' for label, colour in legend.items())
+def case(name: str, note: str, images: Mapping[str, str], legend: Mapping[str, Sequence[int]]) -> str:
+    """One case's images, with the names of their colors."""
+    keys = (f'<i style="background: #{bytes(color).hex()}"></i>{_text(label)}' for label, color in legend.items())
     title = f"<b>{_text(name)}</b> <small>{_text(note)}{''.join(keys)}</small>"
-    return f'<div class="case">{title}{figures(pictures, 570 // len(pictures))}</div>'
+    return f'<div class="case">{title}{figures(images, 570 // len(images))}</div>'
 
 
 def columns(parts: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""A grid of labelled pictures."""
+"""A grid of labeled images."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from monai_ext.files import PathLike, atomic_write
+from monai_ext.utils.files import PathLike, atomic_write
 
 _CELL_INCHES = 1.5
 
@@ -19,23 +19,23 @@ def save_sheet(
     window: tuple[float, float],
     aspect: float = 1.0,
 ) -> None:
-    """Write a PNG with one row of pictures (channels, rows, columns) for each entry of `rows`.
+    """Write a PNG with one row of images (channels, rows, columns) for each entry of `rows`.
 
     Args:
         path: the file.
         rows: by title.
         columns: their titles.
-        window: the values shown as black and as white, in all pictures alike.
+        window: the values shown as black and as white, in all images alike.
         aspect: a pixel's height over its width.
     """
     shape = next(iter(rows.values()))[0].shape
     height = _CELL_INCHES * float(np.clip(shape[1] * aspect / shape[2], 0.6, 1.6))
     figure = Figure((_CELL_INCHES * len(columns) + 0.3, height * len(rows) + 0.3), dpi=110, layout="compressed")
     grid = figure.subplots(len(rows), len(columns), squeeze=False)
-    for cells, (title, pictures) in zip(grid, rows.items(), strict=True):
+    for cells, (title, images) in zip(grid, rows.items(), strict=True):
         cells[0].set_ylabel(title, fontsize=9, parse_math=False)
-        for cell, picture in zip(cells, pictures, strict=True):
-            shown = np.clip((picture - window[0]) / (window[1] - window[0] or 1), 0, 1)
+        for cell, image in zip(cells, images, strict=True):
+            shown = np.clip((image - window[0]) / (window[1] - window[0] or 1), 0, 1)
             cell.imshow(
                 shown.transpose(1, 2, 0) if len(shown) == 3 else shown[0], "gray", vmin=0, vmax=1, aspect=aspect
             )

@@ -1,8 +1,5 @@
-"""The logic behind the bundles; their JSON only wires it."""
+"""A package for each bundle."""
 
-from monai_ext.tasks.recorder import RunRecorder
-from monai_ext.tasks.report import ReportWriter
-from monai_ext.tasks.run import Run
-from monai_ext.tasks.schedule import warmup_linear_decay
+from monai_ext.aliases import released_names
 
-__all__ = ["ReportWriter", "Run", "RunRecorder", "warmup_linear_decay"]
+__getattr__ = released_names(__name__)

@@ -1,5 +1,6 @@
 """MapTransforms for labels and names, and for degradation."""
 
+from monai_ext.aliases import released_names
 from monai_ext.transforms.degradation import RandDegradationd
 from monai_ext.transforms.diffbir import (
     BatchTransform,
@@ -7,20 +8,20 @@ from monai_ext.transforms.diffbir import (
     RandRealESRGANKernelsd,
     RealESRGANBatchTransform,
 )
-from monai_ext.transforms.labels import AddLabelNamesd, CopyFilenamesd, SplitPredsLabeld
-from monai_ext.transforms.pictures import (
+from monai_ext.transforms.images import (
     RandClipEffectsd,
     RandClipRealESRGANd,
+    RandImageBlurd,
+    RandImageEffectsd,
     RandJPEGd,
     RandLowResolutiond,
-    RandPictureBlurd,
-    RandPictureEffectsd,
     RandPixelNoised,
     RandPoissonNoised,
     RandRealESRGANd,
     RandRingingd,
     RandUnsharpMaskd,
 )
+from monai_ext.transforms.labels import AddLabelNamesd, CopyFilenamesd, SplitPredsLabeld
 from monai_ext.transforms.scans import (
     RandCTBlurd,
     RandCTDegradationd,
@@ -51,6 +52,8 @@ __all__ = [
     "RandDegradationd",
     "RandGhostingd",
     "RandGibbsRingingd",
+    "RandImageBlurd",
+    "RandImageEffectsd",
     "RandJPEGd",
     "RandLowResolutiond",
     "RandMRIBiasFieldd",
@@ -58,8 +61,6 @@ __all__ = [
     "RandMRIDegradationd",
     "RandMRINoised",
     "RandMotiond",
-    "RandPictureBlurd",
-    "RandPictureEffectsd",
     "RandPixelNoised",
     "RandPoissonNoised",
     "RandRealESRGANKernelsd",
@@ -71,3 +72,4 @@ __all__ = [
     "RealESRGANBatchTransform",
     "SplitPredsLabeld",
 ]
+__getattr__ = released_names(__name__)

@@ -14,9 +14,9 @@ from monai.engines import default_prepare_batch
 from monai.transforms import MapTransform, Randomizable
 from monai.utils import ensure_tuple
 
-from monai_ext import settings
 from monai_ext.degradation.batches import full_precision, on_some
 from monai_ext.errors import DataError, SettingError
+from monai_ext.utils import settings
 
 Sample = Mapping[Hashable, Any]
 Params = dict[str, Any] | None

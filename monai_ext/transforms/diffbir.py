@@ -59,8 +59,8 @@ class RealESRGANBatchTransform(Randomizable, BatchTransform):
     """DiffBIR's batch transform, with every choice drawn for each sample.
 
     It takes `hq` (batch, channels, rows, columns) in 0..1 and the three kernels (batch, k, k); a kernel that is missing
-    is drawn. It returns `jpg`, the target in -1..1, and `hint`, the degraded picture in 0..1, both (batch, rows,
-    columns, channels). `txt`, and any other entry with one value per sample, follows its picture through the pool.
+    is drawn. It returns `jpg`, the target in -1..1, and `hint`, the degraded image in 0..1, both (batch, rows,
+    columns, channels). `txt`, and any other entry with one value per sample, follows its image through the pool.
 
     The pool is part of the trainer's checkpoints. The defaults are the published x4plus settings.
 
@@ -68,7 +68,7 @@ class RealESRGANBatchTransform(Randomizable, BatchTransform):
         use_sharpener: apply the unsharp mask to the target first.
         resize_hq: take the target down by `stage2_scale` and up again.
         queue_size: the pairs in the pool; any number, 0 for none.
-        stage2_scale: a number or a range; the degraded picture is reduced by it, and enlarged again.
+        stage2_scale: a number or a range; the degraded image is reduced by it, and enlarged again.
         second_blur_prob: the chance of `kernel2`.
         jpeg_mode: "libjpeg" or "diffjpeg".
         value_range: that of `hq`, as for `RandRealESRGANd`.
@@ -140,7 +140,7 @@ class RealESRGANBatchTransform(Randomizable, BatchTransform):
             for key, k in zip(KERNEL_KEYS, kernels, strict=True)
             if k is not None and k.shape[:-2] != images.shape[:1]
         ]:
-            raise DataError(f"{', '.join(wrong)} must be ({len(images)}, k, k): one kernel for each picture.")
+            raise DataError(f"{', '.join(wrong)} must be ({len(images)}, k, k): one kernel for each image.")
         items, shared = split_items({k: v for k, v in data.items() if k not in ("hq", *KERNEL_KEYS)}, len(images))
         count = 1 if images.device.type == "cpu" and not self.batch_on_cpu else len(images)
         with full_precision(images.device):

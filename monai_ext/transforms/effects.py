@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 from monai.config import KeysCollection
 
-from monai_ext import settings
 from monai_ext.degradation.effects import Effect
 from monai_ext.errors import SettingError
 from monai_ext.transforms.degradation import RandDegradationd
+from monai_ext.utils import settings
 
 
 class RandEffectsd(RandDegradationd):

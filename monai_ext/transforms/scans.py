@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from monai.config import KeysCollection
 
-from monai_ext import settings
 from monai_ext.degradation import CT_EFFECTS, MRI_EFFECTS, ct, mri
 from monai_ext.errors import DataError
 from monai_ext.transforms.degradation import Source
 from monai_ext.transforms.effects import RandEffectsd
 from monai_ext.transforms.value_range import ValueRange, check_value_range, find_range
+from monai_ext.utils import settings
 
 
 class _RandScanEffectsd(RandEffectsd):
@@ -99,7 +99,7 @@ class RandGhostingd(RandMRIDegradationd):
 
 
 class RandMotiond(RandMRIDegradationd):
-    """`count` brief shifts of `shift_mm` while k-space lines along `axis` are read; its centre is read at rest."""
+    """`count` brief shifts of `shift_mm` while k-space lines along `axis` are read; its center is read at rest."""
 
     effect = "motion"
 
@@ -125,7 +125,7 @@ class RandMRINoised(RandMRIDegradationd):
 class RandCTDegradationd(_RandScanEffectsd):
     """Reconstruction kernel `blur`, dose-dependent `noise` and `thick_slices`, in this order, in Hounsfield units.
 
-    It works on the reconstructed image, so it has no streaks, beam hardening, scatter or metal artefacts, and its
+    It works on the reconstructed image, so it has no streaks, beam hardening, scatter or metal artifacts, and its
     noise does not grow with the patient's size. A 2D image is an axial slice, and gets no thick slices.
 
     Args:

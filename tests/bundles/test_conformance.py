@@ -109,14 +109,14 @@ def test_evaluation_and_inference_do_not_depend_on_the_ranks(bundle, tmp_path):
     assert json.loads((tmp_path / "run" / "run.json").read_text())["settings"]["batch_size"] == 4
     report = bundles.Report(tmp_path / "run")
     assert {"The worst cases", "waiting for data", "learning_rate", f"{trained[tiny.scores[0]]:.4g}"} <= {*report.texts}
-    assert "Training loss" in report.pictures and len(report.pictures) >= 5
+    assert "Training loss" in report.images and len(report.images) >= 5
     for size in (1, 2):
         bundles.run(bundle, "evaluate", data, tmp_path / f"e{size}", size=size, model_dir=model_dir).ok()
         bundles.run(bundle, "inference", data, tmp_path / f"i{size}", size=size, model_dir=model_dir).ok()
         assert all(bundles.scores(tmp_path / f"e{size}")[key] == pytest.approx(trained[key]) for key in tiny.scores)
     cases = [list(csv.DictReader((tmp_path / f"e{size}" / "eval" / "cases.csv").open())) for size in (1, 2)]
     assert cases[0] == cases[1] and len({row["case"] for row in cases[0]}) == len(cases[0])
-    assert bundles.Report(tmp_path / "e1").pictures == bundles.Report(tmp_path / "e2").pictures
+    assert bundles.Report(tmp_path / "e1").images == bundles.Report(tmp_path / "e2").images
     assert predictions(tmp_path / "i1") == predictions(tmp_path / "i2")
     assert len(predictions(tmp_path / "i1")) == tiny.predictions
     assert "Train first" in bundles.run(bundle, "inference", data, tmp_path / "untrained").log

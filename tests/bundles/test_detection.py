@@ -6,8 +6,8 @@ import pytest
 import torch
 from PIL import Image
 
-from monai_ext.data import ParquetImages
-from monai_ext.data.drawings import write_marked_slides
+from monai_ext.datasets import ParquetImages
+from monai_ext.datasets.synthetic.drawings import write_marked_slides
 from tests.support import bundles
 from tests.support.formats import FIXTURES, expected, write_table
 
@@ -101,7 +101,7 @@ def test_masks_have_their_inputs_sizes_and_names(tmp_path):
     assert "has no label for" in run("evaluate", TABLES, tmp_path, split="test", label_column="label").log
     raw = shutil.copytree(FIXTURES / "parquet" / "path_only" / "raw", tmp_path / "raw")
     (raw / "train" / "real" / "03.png").rename(raw / "train" / "real" / "00.png")
-    (raw / "train" / "real" / "04.png").write_text("no picture")
+    (raw / "train" / "real" / "04.png").write_text("no image")
     outcome = run("inference", raw, tmp_path / "o", model_dir=str(tmp_path / "models"), split="train")
     assert outcome.codes == [1] and "04.png cannot be read" in outcome.log
     masks = [row["mask"] for row in table(tmp_path / "o" / "predictions" / "scores.csv")]

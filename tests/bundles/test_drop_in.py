@@ -9,7 +9,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from monai_ext.data.phantoms import write_phantoms
+from monai_ext.datasets.synthetic.phantoms import write_phantoms
 from tests.support import faults
 from tests.support.formats import FIXTURES
 from tests.support.gpus import on_gpus

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from monai_ext.cli import main
-from monai_ext.data import ClassFolders
-from monai_ext.data.drawings import write_signs
+from monai_ext.datasets import ClassFolders
+from monai_ext.datasets.synthetic.drawings import write_signs
 from monai_ext.metrics import verification_accuracy
 from tests.support import bundles
 from tests.support.formats import FIXTURES, write_pack
@@ -93,7 +93,7 @@ def test_a_data_sets_own_split(tmp_path):
     [
         ({"pairs": "lfw"}, "pairs names lfw, which does not exist"),
         ({"head": "softmax"}, "one of arcface, cosface"),
-        ({"batch_size": 1}, "two pictures"),
+        ({"batch_size": 1}, "two images"),
         ({"network_name": "UNet"}, "cannot be built"),
     ],
 )

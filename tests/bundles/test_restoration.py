@@ -7,11 +7,11 @@ import pytest
 import torch
 from PIL import Image
 
-from monai_ext.data.drawings import write_slides
-from monai_ext.data.pictures import read_picture, write_picture
+from monai_ext.datasets.synthetic.drawings import write_slides
+from monai_ext.io.raster import read_raster, write_raster
 from monai_ext.metrics import psnr
 from tests.support import bundles
-from tests.support.pictures import picture
+from tests.support.images import make_image
 
 QUICK = {"max_epochs": 1, "epoch_length": 2, "network_args": {"features": 8, "blocks": 1}}
 STILL = {**QUICK, "learning_rate": 1e-12}  # an untrained upscaler only interpolates
@@ -40,16 +40,16 @@ def test_pairs_train_and_the_scores_are_those_of_the_files(pairs, tmp_path):
     run("evaluate", pairs, tmp_path, y_channel=True, crop_border=2).ok()
     scores, ours, theirs = bundles.scores(tmp_path), [], []
     for name in plan(tmp_path)["validation_cases"]:
-        target = read_picture(pairs / "HR" / f"{name}.png")[:, :48, :48] / 255
+        target = read_raster(pairs / "HR" / f"{name}.png")[:, :48, :48] / 255
         enlarged = np.array(Image.open(pairs / "LR" / f"{name}x2.png").resize((48, 48), Image.Resampling.BICUBIC))
-        ours.append(psnr(read_picture(tmp_path / "predictions" / f"{name}.png") / 255, target, True, 2))
+        ours.append(psnr(read_raster(tmp_path / "predictions" / f"{name}.png") / 255, target, True, 2))
         theirs.append(psnr(enlarged.transpose(2, 0, 1) / 255, target, True, 2))
     assert scores["psnr"] == pytest.approx(np.mean(ours), abs=1e-4) and scores["psnr"] > scores["input_psnr"] + 0.5
     assert scores["input_psnr"] == pytest.approx(np.mean(theirs), abs=0.05)
     assert (scores["y_channel"], scores["crop_border"], plan(tmp_path)["scale"]) == (True, 2, [2, 2])
 
 
-def test_pictures_keep_their_bit_depth_and_units(tmp_path):
+def test_images_keep_their_bit_depth_and_units(tmp_path):
     kinds = {
         "rgb": (3, 255, torch.uint8),
         "ct": (1, 2000, torch.uint16),
@@ -57,14 +57,16 @@ def test_pictures_keep_their_bit_depth_and_units(tmp_path):
         "float": (1, -3, torch.float32),
     }
     for name, (channels, peak, dtype) in kinds.items():
-        write_picture(tmp_path / "data" / name, picture(channels, 33, 41) * peak, dtype)
+        write_raster(tmp_path / "data" / name, make_image(channels, 33, 41) * peak, dtype)
     run("train", tmp_path / "data", tmp_path / "data", scale=2, **STILL).ok()
     for _ in range(2):  # the second time, predictions lie among the inputs
         run("inference", tmp_path / "data", tmp_path / "data", tile_size=16).ok()
-    saved = {path.stem: read_picture(path) for path in (tmp_path / "data" / "predictions").iterdir()}
+    saved = {path.stem: read_raster(path) for path in (tmp_path / "data" / "predictions").iterdir()}
     assert saved.keys() == kinds.keys() and plan(tmp_path / "data")["degradation"] == "real-esrgan"
     for name, (channels, peak, dtype) in kinds.items():
-        enlarged = torch.nn.functional.interpolate(picture(channels, 33, 41)[None], scale_factor=2, mode="bicubic")[0]
+        enlarged = torch.nn.functional.interpolate(make_image(channels, 33, 41)[None], scale_factor=2, mode="bicubic")[
+            0
+        ]
         assert saved[name].dtype == dtype
         torch.testing.assert_close((saved[name].float() / peak).clamp(0, 1), enlarged.clamp(0, 1), atol=0.003, rtol=0)
 

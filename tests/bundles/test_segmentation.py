@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from monai_ext.data.nifti import list_volumes, stem
-from monai_ext.data.phantoms import PHANTOM_LABELS, write_phantoms
+from monai_ext.datasets.synthetic.phantoms import PHANTOM_LABELS, write_phantoms
+from monai_ext.io.nifti import list_volumes, stem
 from tests.support import bundles
 from tests.support.scans import rewrite
 
@@ -291,4 +291,4 @@ def test_names_stay_text_in_the_report(phantoms, tmp_path):
     run("robustness", phantoms, tmp_path, effects="noise").ok()
     report = bundles.Report(tmp_path)
     assert report.texts.count(name) >= 2 and any(text.startswith("=<b>phantom") for text in report.texts)
-    assert "Dice against severity" in report.pictures and rows(tmp_path)[0]["case"].startswith("'=<b>")
+    assert "Dice against severity" in report.images and rows(tmp_path)[0]["case"].startswith("'=<b>")

@@ -7,7 +7,7 @@ import monai.bundle
 import pytest
 import torch
 
-from monai_ext.weights import load_weights
+from monai_ext.utils.weights import load_weights
 from tests.support import bundles
 from tests.support.formats import FIXTURES
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from monai_ext.data.phantoms import write_phantoms
+from monai_ext.datasets.synthetic.phantoms import write_phantoms
 from tests.support import bundles, faults
 from tests.support.processes import ROOT, free_port, torchrun
 from tests.support.scans import rewrite
@@ -195,7 +195,7 @@ def test_a_version_1_checkpoint_resumes(tmp_path):
     log = train(root / "data", root, max_epochs=2, network_args=None).ok().log
     assert "Resuming from step 7" in log and "start afresh" not in log
     expected, ours = (torch.load(root / name, weights_only=True) for name in ("expected.pt", "models/model_final.pt"))
-    # A bias in front of batch normalisation has only rounding noise for a gradient, which Adam magnifies.
+    # A bias in front of batch normalization has only rounding noise for a gradient, which Adam magnifies.
     keys = [key for key in expected if key.endswith("weight")]
     torch.testing.assert_close([ours[key] for key in keys], [expected[key] for key in keys], atol=1e-4, rtol=1e-3)
     bundles.run("segmentation", "inference", root / "data", root, weights=str(root / "expected.pt")).ok()

@@ -5,7 +5,7 @@ import nibabel as nib
 import numpy as np
 
 from monai_ext.cli import main
-from monai_ext.data.phantoms import write_phantoms
+from monai_ext.datasets.synthetic.phantoms import write_phantoms
 from tests.support.scans import rewrite
 
 

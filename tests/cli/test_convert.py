@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from monai_ext.cli import main
-from monai_ext.data import ClassFolders, RecordIOImages, VerificationPairs
-from monai_ext.data.drawings import write_signs
+from monai_ext.datasets import ClassFolders, RecordIOImages, VerificationPairs
+from monai_ext.datasets.synthetic.drawings import write_signs
 from tests.support.formats import FIXTURES
 
 
@@ -28,7 +28,7 @@ def test_a_failed_conversion_leaves_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["pairs_bin/py2_p2_ndarray.bin", "bcolz/small_lz4"])
-def test_pairs_become_pictures_and_a_list(tmp_path, source):
+def test_pairs_become_images_and_a_list(tmp_path, source):
     assert convert(FIXTURES / source, tmp_path) == 0
     ours, theirs = VerificationPairs(tmp_path / "pairs.txt"), VerificationPairs(FIXTURES / source)
     assert ours.same.tolist() == theirs.same.tolist()

@@ -8,14 +8,14 @@ from PIL import Image
 
 from monai_ext import transforms
 from monai_ext.cli import main
-from monai_ext.data.pictures import read_picture, write_picture
-from tests.support.pictures import picture
+from monai_ext.io.raster import read_raster, write_raster
+from tests.support.images import make_image
 
 
 @pytest.fixture
 def folder(phantoms):
-    write_picture(phantoms / "images" / "Côte 1", picture() * 255, torch.uint8)
-    write_picture(phantoms / "images" / "deep", picture(1) * 4000, torch.uint16)
+    write_raster(phantoms / "images" / "Côte 1", make_image() * 255, torch.uint8)
+    write_raster(phantoms / "images" / "deep", make_image(1) * 4000, torch.uint16)
     (phantoms / "images" / "._deep.png").write_text("a side file")
     return phantoms / "images"
 
@@ -27,10 +27,10 @@ def test_copies_can_be_made_again_from_their_parameters(folder, tmp_path):
     for name in ("Côte 1", "deep"):
         record, clean = (
             json.loads((tmp_path / "out" / f"{name}.json").read_text()),
-            read_picture(folder / f"{name}.png"),
+            read_raster(folder / f"{name}.png"),
         )
         transform = getattr(transforms, record["transform"])("image", value_range=record["value_range"])
-        written = read_picture(tmp_path / "out" / f"{name}.png")
+        written = read_raster(tmp_path / "out" / f"{name}.png")
         assert written.dtype == clean.dtype and written.shape[1:] == (12, 16)
         assert torch.equal(transform.apply({"image": clean}, record["params"])["image"].round(), written.float())
     source, copy = nib.load(folder / "phantom_002.nii"), nib.load(tmp_path / "out" / "phantom_002.nii.gz")

@@ -9,7 +9,7 @@ from monai import transforms as T
 from monai.data import CacheDataset, Dataset, ZipDataset
 
 from monai_ext.data import KeyedLoader
-from monai_ext.data.cases import fingerprint
+from monai_ext.data.fingerprints import fingerprint
 from monai_ext.errors import DataError, SettingError
 from monai_ext.runtime import World
 from monai_ext.seeding import derive_seed

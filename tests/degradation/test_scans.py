@@ -52,8 +52,8 @@ def step_by_step(x, p, spacing):
         )
     core = np.array(p["bias_field"]["coefficients"])
     core = core * np.sqrt(2 * np.indices(core.shape) + 1).prod(axis=0)
-    centres = [np.linspace(-1, 1, 2 * n + 1)[1::2] for n in x.shape]
-    return x * np.exp((legendre.leggrid3d if x.ndim == 3 else legendre.leggrid2d)(*centres, core))
+    centers = [np.linspace(-1, 1, 2 * n + 1)[1::2] for n in x.shape]
+    return x * np.exp((legendre.leggrid3d if x.ndim == 3 else legendre.leggrid2d)(*centers, core))
 
 
 @pytest.mark.parametrize("seed", range(4))

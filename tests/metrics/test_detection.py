@@ -22,7 +22,7 @@ def case(score, marked, true):
     return torch.tensor([[marked], [[score] * len(marked)]]), torch.tensor([[true]])
 
 
-def test_pixels_are_pooled_over_pictures_with_a_mask():
+def test_pixels_are_pooled_over_images_with_a_mask():
     cases = [
         case(0.9, [1, 1, 0, 0], [1, 0, 1, 0]),
         case(0.4, [1, 1], [1, 1]),

@@ -5,7 +5,7 @@ import pytest
 import torch
 from monai.metrics import SSIMMetric
 
-from monai_ext.data.pictures import read_picture
+from monai_ext.io.raster import read_raster
 from monai_ext.metrics import FidelityScores, psnr, ssim
 from tests.support.processes import ROOT
 
@@ -14,7 +14,7 @@ REFERENCE = ROOT / "tests" / "fixtures" / "reference_numbers"
 
 @pytest.mark.parametrize("case", json.loads((REFERENCE / "expected.json").read_text())["psnr_ssim"])
 def test_matches_basicsr(case):
-    pair = [read_picture(REFERENCE / name) / 255 for name in ("restored.png", "target.png")]
+    pair = [read_raster(REFERENCE / name) / 255 for name in ("restored.png", "target.png")]
     assert psnr(*pair, case["y_channel"], case["crop_border"]) == pytest.approx(case["psnr"], abs=1e-4)
     assert ssim(*pair, case["y_channel"], case["crop_border"]) == pytest.approx(case["ssim"], abs=1e-6)
 

@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import arrays
 from monai.data import MetaTensor
 from monai.metrics import compute_dice, compute_hausdorff_distance, compute_iou, compute_surface_dice
 
-from monai_ext.data.phantoms import PHANTOM_LABELS, make_phantom
+from monai_ext.datasets.synthetic.phantoms import PHANTOM_LABELS, make_phantom
 from monai_ext.errors import DataError
 from monai_ext.metrics import LabelScores, label_dice, label_scores, surface_scores
 

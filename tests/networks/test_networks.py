@@ -5,7 +5,7 @@ from scipy import ndimage
 
 from monai_ext.networks import FrameFusion, estimate_flow, warp
 from monai_ext.networks.upscaler import DetailDecoder
-from tests.support.pictures import picture
+from tests.support.images import make_image
 
 
 def shifted(image, rows, columns):
@@ -14,7 +14,7 @@ def shifted(image, rows, columns):
 
 @pytest.mark.parametrize("shift", [(0.4, -0.3), (-2.5, 1.25), (5.0, 6.0)])
 def test_flow_finds_a_known_shift(shift):
-    target = picture(3, 96, 110)[None]
+    target = make_image(3, 96, 110)[None]
     other = shifted(target[0], *shift)[None]
     flow, middle = estimate_flow(target, other), (..., slice(16, -16), slice(16, -16))
     assert flow[middle].flatten(2).median(2).values[0].tolist() == pytest.approx(shift[::-1], abs=0.1)
@@ -23,7 +23,7 @@ def test_flow_finds_a_known_shift(shift):
 
 def test_fusion_averages_moving_frames_without_smearing_them():
     torch.manual_seed(0)
-    clean = picture(3, 96, 96)
+    clean = make_image(3, 96, 96)
     frames = torch.stack([shifted(clean, 2 * step, -step) for step in range(-2, 3)])[None]
     frames = frames + 0.05 * torch.randn_like(frames)
     with torch.no_grad():

@@ -12,7 +12,7 @@ import monai.bundle
 import torch
 from PIL import Image
 
-from monai_ext.data import drawings, phantoms
+from monai_ext.datasets.synthetic import drawings, phantoms
 from tests.support.processes import ROOT, Job
 
 
@@ -104,11 +104,11 @@ def snapshot(folder):
 
 
 class Report(HTMLParser):
-    """The texts and pictures of a report.html, which must need no other file."""
+    """The texts and images of a report.html, which must need no other file."""
 
     def __init__(self, output):
         super().__init__()
-        self.texts, self.pictures = [], {}
+        self.texts, self.images = [], {}
         self.feed((output / "report.html").read_text())
 
     def handle_data(self, data):
@@ -119,4 +119,4 @@ class Report(HTMLParser):
         assert tag not in ("script", "link", "a") and not any(name.startswith("on") for name in attrs)
         if tag == "img":
             png = base64.b64decode(attrs["src"].removeprefix("data:image/png;base64,"), validate=True)
-            self.pictures[attrs["alt"]] = Image.open(io.BytesIO(png))
+            self.images[attrs["alt"]] = Image.open(io.BytesIO(png))

@@ -34,7 +34,7 @@ def damaged(draw, data, hot=()):
 
 
 def write_pack(path, records):
-    """Write (label, picture bytes) as a `.rec` with its `.idx`."""
+    """Write (label, image bytes) as a `.rec` with its `.idx`."""
     lines = []
     with open(path, "wb") as file:
         for key, (label, body) in enumerate(records):
@@ -53,7 +53,7 @@ def encoded(image, kind="PNG", **options):
 
 
 def write_table(path, count=40, **options):
-    """Row i has a picture of the value i, and a mask unless 3 divides i."""
+    """Row i has an image of the value i, and a mask unless 3 divides i."""
     images = [{"bytes": encoded(Image.new("L", (5, 4), i)), "path": f"{i}.png"} for i in range(count)]
     masks = [{"bytes": encoded(Image.new("1", (5, 4), 1))} if i % 3 else None for i in range(count)]
     pq.write_table(pa.table({"image": pa.array(images, CELL), "mask": pa.array(masks, CELL)}), path, **options)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from monai_ext.data.survey import Survey
+from monai_ext.datasets.volumes.statistics import CaseStatistics
 from monai_ext.tasks.segmentation import RandPatchd
 from monai_ext.tasks.segmentation.patches import cut
 from monai_ext.tasks.segmentation.planner import (
@@ -30,7 +30,7 @@ def test_a_patch_fits_its_scan_its_budget_and_its_network(shape, spacing):
 
 
 def test_thick_slices_are_not_pooled_at_first():
-    spacing = choose_spacing([Survey(spacing=[0.6, 0.6, z]) for z in (3, 3, 4, 4, 4, 4, 5)])
+    spacing = choose_spacing([CaseStatistics(spacing=[0.6, 0.6, z]) for z in (3, 3, 4, 4, 4, 4, 5)])
     assert spacing == [0.6, 0.6, 3.0]
     assert choose_strides(choose_patch((320, 320, 24), spacing), spacing, True)[:3] == [[2, 2, 1], [2, 2, 1], [2, 2, 2]]
 
@@ -40,7 +40,7 @@ def test_thick_slices_are_not_pooled_at_first():
     [("CT", 0, "ct"), ("channel_0", -1000, "ct"), ("channel_0", 0, "volume"), ("T2", -1000, "volume")],
 )
 def test_ct_is_known_by_name_or_by_air(name, low, kind):
-    (rule,) = choose_normalization([Survey(low=[low], foreground=[list(range(201))])], [name], None)
+    (rule,) = choose_normalization([CaseStatistics(low=[low], foreground=[list(range(201))])], [name], None)
     assert rule["kind"] == kind and (kind != "ct" or (rule["low"], rule["high"], rule["mean"]) == (1, 199, 100))
 
 

@@ -15,12 +15,12 @@ from monai.transforms import Compose
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from monai_ext import transforms as T
-from monai_ext.data.phantoms import make_phantom
+from monai_ext.datasets.synthetic.phantoms import make_phantom
 from monai_ext.degradation import separable
 from monai_ext.errors import DataError, SettingError
 from monai_ext.transforms.effects import RandEffectsd
 from tests.support.gpus import Gpus
-from tests.support.pictures import picture
+from tests.support.images import make_image
 from tests.support.processes import environment
 
 CLASSES = [c for c in map(vars(T).get, T.__all__) if issubclass(c, T.RandDegradationd) and c is not T.RandDegradationd]
@@ -44,7 +44,7 @@ class Subject:
 
     def image(self, seed=0, channels=3, sides=(37, 50, 9)):
         count = sides[2] if self.axes == 3 else 2
-        frames = [picture(channels, *sides[:2], seed=100 * seed + frame) for frame in range(count)]
+        frames = [make_image(channels, *sides[:2], seed=100 * seed + frame) for frame in range(count)]
         return (
             torch.stack(frames)
             if len(self.kind.layout) == 2
@@ -182,7 +182,7 @@ def test_axes_are_never_guessed(subject):
 
 @pytest.mark.parametrize("kind", EFFECTS, ids=lambda kind: kind.__name__)
 def test_damage_grows_with_severity(kind):
-    image = picture() if kind.spatial_dims == (2,) else torch.tensor(make_phantom(0, (64, 64, 64))[0])[None]
+    image = make_image() if kind.spatial_dims == (2,) else torch.tensor(make_phantom(0, (64, 64, 64))[0])[None]
     errors = []
     for severity in range(1, 6):
         transform = kind("image", severity=severity).set_random_state(0)

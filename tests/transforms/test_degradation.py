@@ -10,13 +10,13 @@ from monai_ext import transforms as T
 from monai_ext.data import KeyedLoader
 from monai_ext.errors import DataError, SettingError
 from tests.support import toy
-from tests.support.pictures import picture
+from tests.support.images import make_image
 from tests.support.processes import launch
 
 QUIET = {"noise_range": 0, "poisson_scale_range": 0, "jpeg_range": 100}
 SMOOTHING = [
     (T.RandRealESRGANd("image", 3, first=QUIET, second=QUIET), (101, 122)),
-    (T.RandPictureEffectsd("image", 1, effects=["blur", "low_resolution", "ringing"]), (101, 122)),
+    (T.RandImageEffectsd("image", 1, effects=["blur", "low_resolution", "ringing"]), (101, 122)),
     (T.RandMRIDegradationd("image", 1, effects=["blur", "thick_slices", "gibbs", "motion"]), (61, 62, 63)),
     (T.RandCTDegradationd("image", 1, effects=["blur", "thick_slices"]), (61, 62, 63)),
 ]
@@ -24,8 +24,8 @@ SMOOTHING = [
 
 @pytest.mark.parametrize(("transform", "shape"), SMOOTHING)
 def test_nothing_shifts_in_space_and_no_border_darkens(transform, shape):
-    centre = np.array([33.3, 27.6, 30.2])[: len(shape)]
-    blob = np.exp(-np.square(np.indices(shape).T - centre).sum(-1).T / 72)
+    center = np.array([33.3, 27.6, 30.2])[: len(shape)]
+    blob = np.exp(-np.square(np.indices(shape).T - center).sum(-1).T / 72)
     affine = torch.tensor([[0, -0.8, 0, 5], [1.1, 0, 0, 6], [0, 0, 1, 7], [0, 0, 0, 1]], dtype=torch.float64)
 
     def in_space(image):
@@ -40,7 +40,7 @@ def test_nothing_shifts_in_space_and_no_border_darkens(transform, shape):
 
 
 def test_a_clip_shares_its_draw_and_gets_fresh_noise():
-    clip = {"image": picture().expand(3, -1, -1, -1)}
+    clip = {"image": make_image().expand(3, -1, -1, -1)}
     still = T.RandClipRealESRGANd("image", 2, first=QUIET, second=QUIET).set_random_state(0)(clip)["image"]
     assert still.shape == (3, 3, 24, 32) and torch.equal(still[0], still[2])
     for seed in range(4):
@@ -49,8 +49,8 @@ def test_a_clip_shares_its_draw_and_gets_fresh_noise():
 
 
 def test_several_keys_and_transforms():
-    sample = {"a": picture(), "b": picture(), "label": picture()}
-    blur, noise = T.RandPictureBlurd(["a", "b"]), T.RandPixelNoised(["a", "b"])
+    sample = {"a": make_image(), "b": make_image(), "label": make_image()}
+    blur, noise = T.RandImageBlurd(["a", "b"]), T.RandPixelNoised(["a", "b"])
     blurred = blur(sample)
     noisy = noise(blurred)
     assert torch.equal(blurred["a"], blurred["b"]) and not torch.equal(noisy["a"], noisy["b"])
@@ -91,14 +91,14 @@ def test_nan_and_mixed_scales_are_refused():
 
 def test_one_of_collates_without_records():
     either = OneOf([T.RandGhostingd("image", record=False), RandFlipd("image")]).set_random_state(0)
-    assert set(next(iter(DataLoader(Dataset([{"image": picture()}] * 8, either), batch_size=8)))) == {"image"}
+    assert set(next(iter(DataLoader(Dataset([{"image": make_image()}] * 8, either), batch_size=8)))) == {"image"}
 
 
 def test_only_the_target_of_a_resize_stays_invertible():
     pad = SpatialPadd("image", (64, 64))
-    pair = T.RandRealESRGANd("image", target_key="label")(pad({"image": picture()}))
+    pair = T.RandRealESRGANd("image", target_key="label")(pad({"image": make_image()}))
     assert not pair["image"].applied_operations and torch.equal(
-        pad.inverse({"image": pair["label"]})["image"], picture()
+        pad.inverse({"image": pair["label"]})["image"], make_image()
     )
 
 
@@ -109,7 +109,7 @@ def test_an_empty_image_gains_no_signal():
 
 
 def test_prepare_batch_for_a_stock_engine():
-    net, clean = toy.network(), [{"image": picture(1, 16, 16, seed)} for seed in range(4)]
+    net, clean = toy.network(), [{"image": make_image(1, 16, 16, seed)} for seed in range(4)]
     degrade, optimizer = (
         T.RandPixelNoised("image", sigma=20, target_key="label"),
         torch.optim.SGD(net.parameters(), 0.1),

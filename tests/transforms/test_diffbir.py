@@ -9,11 +9,11 @@ from monai_ext import transforms as T
 from monai_ext.data import KeyedLoader
 from monai_ext.errors import DataError
 from tests.support import toy
-from tests.support.pictures import picture
+from tests.support.images import make_image
 
 
 def numbered(numbers, side=24):
-    """Flat pictures whose brightness tells their number."""
+    """Flat images whose brightness tells their number."""
     kernels = T.RandRealESRGANKernelsd().set_random_state(0)
     samples = [
         {"hq": torch.full((3, side, side), n / 100), "txt": f"n{n}", "info": {"number": n}, "box": [n, -n]}
@@ -31,7 +31,7 @@ def test_arguments_stand_in_diffbirs_order():
     assert T.IdentityBatchTransform()(batch) is batch and isinstance(T.RealESRGANBatchTransform(), T.BatchTransform)
 
 
-def test_everything_follows_its_picture_through_the_pool():
+def test_everything_follows_its_image_through_the_pool():
     transform, returned, count = T.RealESRGANBatchTransform(queue_size=7).set_random_state(0), [], 0
     for size, side in [(3, 24)] * 5 + [(2, 24), (9, 24), (2, 16), (3, 16), (3, 24), (3, 16)]:
         result = transform(numbered(range(count, count + size), side))
@@ -49,7 +49,7 @@ def test_everything_follows_its_picture_through_the_pool():
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float64])
 def test_ranges_hold_with_every_option_on(channels, dtype):
     hq = torch.stack(
-        [(picture(channels, 21, 30, seed) > 0.5) * (255 if dtype == torch.uint8 else 1) for seed in range(3)]
+        [(make_image(channels, 21, 30, seed) > 0.5) * (255 if dtype == torch.uint8 else 1) for seed in range(3)]
     )
     transform = T.RealESRGANBatchTransform(True, True, 4, stage2_scale=(1, 4), jpeg_range=(100, 100))
     result = transform({"hq": hq.to(dtype)})
@@ -88,7 +88,7 @@ def test_the_given_kernels_are_used_and_other_ranges_refused():
 def test_the_pool_is_part_of_the_checkpoint(tmp_path):
     def run(folder, pause):
         data = Dataset(
-            [{"hq": picture(1, 12, 12, seed), "txt": str(seed)} for seed in range(9)], T.RandRealESRGANKernelsd()
+            [{"hq": make_image(1, 12, 12, seed), "txt": str(seed)} for seed in range(9)], T.RandRealESRGANKernelsd()
         )
         engine = toy.trainer(
             KeyedLoader(data, 3),

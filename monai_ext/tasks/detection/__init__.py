@@ -1,22 +1,24 @@
 """The parts of the detection bundle."""
 
-from monai_ext.tasks.detection.data import LabelledPictures
+from monai_ext.aliases import released_names
+from monai_ext.tasks.detection.cases import LabeledImages
+from monai_ext.tasks.detection.datasets import TrainingCrops, UnlabeledImages, ValidationImages
 from monai_ext.tasks.detection.examples import MaskExamples
-from monai_ext.tasks.detection.export import RestoreMaskd, ScoreTableSaver
 from monai_ext.tasks.detection.plan import Plan
 from monai_ext.tasks.detection.planner import make_plan
-from monai_ext.tasks.detection.sources import TrainingCrops, UnlabelledPictures, ValidationPictures
 from monai_ext.tasks.detection.stages import Stage
+from monai_ext.tasks.detection.transforms import RestoreMaskd, ScoreTableSaver
 
 __all__ = [
-    "LabelledPictures",
+    "LabeledImages",
     "MaskExamples",
     "Plan",
     "RestoreMaskd",
     "ScoreTableSaver",
     "Stage",
     "TrainingCrops",
-    "UnlabelledPictures",
-    "ValidationPictures",
+    "UnlabeledImages",
+    "ValidationImages",
     "make_plan",
 ]
+__getattr__ = released_names(__name__)

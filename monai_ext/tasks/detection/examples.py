@@ -1,4 +1,4 @@
-"""Overlays of the worst and best pictures, and the ROC curve."""
+"""Overlays of the worst and best images, and the ROC curve."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import numpy as np
 
 from monai_ext.handlers.examples import ExampleSaver
 from monai_ext.metrics.detection import roc_curve
-from monai_ext.reports.pictures import fitted, picture, plot
+from monai_ext.reports.figures import fitted, plot, render
 
-_GREEN = 2  # the number of a colour that stands out on tissue and on metal
+_GREEN = 2  # the number of a color that stands out on tissue and on metal
 
 
 class MaskExamples(ExampleSaver):
@@ -28,7 +28,7 @@ class MaskExamples(ExampleSaver):
     def draw(self, item: dict[str, Any]) -> dict[str, Any]:
         image, size = item["image"].cpu().numpy() / 2 + 0.5, fitted(item["size"].tolist(), 480)
         marks = {"truth": item["label"][0].cpu().numpy(), "prediction": np.asarray(item["pred"][0] > 0.5)}
-        return {"pictures": {caption: picture(image, _GREEN * mask, size) for caption, mask in marks.items()}}
+        return {"images": {caption: render(image, _GREEN * mask, size) for caption, mask in marks.items()}}
 
     def plots(self) -> dict[str, str]:
         rows = self.metric.rows()

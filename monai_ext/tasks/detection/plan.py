@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from monai_ext import settings
-from monai_ext.data.pixels import resized, scaled, to_unit
 from monai_ext.errors import SettingError
+from monai_ext.io.pixels import resized, scaled, to_unit
 from monai_ext.networks import PatchDetector
-from monai_ext.tasks.networks import build_network
-from monai_ext.tasks.plans import StoredPlan, channel_names
+from monai_ext.utils import settings
+from monai_ext.workflow.networks import build_network
+from monai_ext.workflow.plan import StoredPlan, channel_names
 
 FEATURES = 8
 UNET = {"channels": [16, 32, 64, 96], "strides": [2, 2, 2], "num_res_units": 2, "norm": "batch", "act": "leakyrelu"}
@@ -21,10 +21,10 @@ UNET = {"channels": [16, 32, 64, 96], "strides": [2, 2, 2], "num_res_units": 2, 
 
 @dataclass
 class Plan(StoredPlan):
-    """How pictures are resized, and which backbone reads them.
+    """How images are resized, and which backbone reads them.
 
     Attributes:
-        image_size: rows and columns; every picture is resized to these, whatever its shape.
+        image_size: rows and columns; every image is resized to these, whatever its shape.
         crop_size: of the training crops, at that size.
         patch_size: the side of the patches that get soft labels.
         network_name: a class in `monai.networks.nets` that keeps its input's size, built with `network_args`.
@@ -71,11 +71,11 @@ class Plan(StoredPlan):
         derived = {"spatial_dims": 2, "in_channels": 3, "out_channels": features}
         return PatchDetector(build_network(self.network_name, self.network_args, derived), features, self.patch_size)
 
-    def fit(self, picture: torch.Tensor) -> torch.Tensor:
-        """Resize a picture as it was read. It keeps its channels, and its type if that is uint8."""
-        return resized(picture if picture.dtype == torch.uint8 else to_unit(scaled(picture)), self.image_size)
+    def fit(self, image: torch.Tensor) -> torch.Tensor:
+        """Resize an image as it was read. It keeps its channels, and its type if that is uint8."""
+        return resized(image if image.dtype == torch.uint8 else to_unit(scaled(image)), self.image_size)
 
     @staticmethod
-    def normalize(picture: torch.Tensor) -> torch.Tensor:
+    def normalize(image: torch.Tensor) -> torch.Tensor:
         """What `fit` gives, as RGB in -1..1."""
-        return to_unit(picture.expand(3, -1, -1)).mul_(2).sub_(1)
+        return to_unit(image.expand(3, -1, -1)).mul_(2).sub_(1)

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import nn
 
-from monai_ext import settings
 from monai_ext.errors import SettingError
-from monai_ext.logs import job_logger
 from monai_ext.losses import DetectionLoss
 from monai_ext.networks import PatchDetector
 from monai_ext.tasks.detection.plan import Plan
-from monai_ext.tasks.run import Run
+from monai_ext.utils import settings
+from monai_ext.utils.logs import job_logger
+from monai_ext.workflow.run import Run
 
 FROZEN = {
     "joint": (),

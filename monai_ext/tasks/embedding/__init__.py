@@ -1,11 +1,12 @@
 """The parts of the embedding bundle."""
 
-from monai_ext.tasks.embedding.data import Identities
+from monai_ext.aliases import released_names
+from monai_ext.tasks.embedding.cases import Identities
+from monai_ext.tasks.embedding.datasets import Jitter, PairedImages, TrainingImages, UnlabeledImages
 from monai_ext.tasks.embedding.examples import PairExamples
-from monai_ext.tasks.embedding.export import EmbeddingInferer, EmbeddingSaver
+from monai_ext.tasks.embedding.outputs import EmbeddingInferer, EmbeddingSaver
 from monai_ext.tasks.embedding.plan import Plan
 from monai_ext.tasks.embedding.planner import make_plan
-from monai_ext.tasks.embedding.sources import Jitter, PairedPictures, TrainingPictures, UnlabelledPictures
 
 __all__ = [
     "EmbeddingInferer",
@@ -13,9 +14,10 @@ __all__ = [
     "Identities",
     "Jitter",
     "PairExamples",
-    "PairedPictures",
+    "PairedImages",
     "Plan",
-    "TrainingPictures",
-    "UnlabelledPictures",
+    "TrainingImages",
+    "UnlabeledImages",
     "make_plan",
 ]
+__getattr__ = released_names(__name__)

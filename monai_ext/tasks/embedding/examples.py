@@ -4,27 +4,29 @@ from __future__ import annotations
 
 from typing import Any
 
-from monai_ext.files import PathLike
+from monai_ext.aliases import released_arguments
 from monai_ext.handlers.examples import SHOWN, ExampleSaver
 from monai_ext.metrics.detection import roc_curve
-from monai_ext.reports.pictures import picture, plot
+from monai_ext.reports.figures import plot, render
+from monai_ext.utils.files import PathLike
 
 
 class PairExamples(ExampleSaver):
-    """Of same and of different pairs, those that the model finds least and most so. `pictures` are the evaluator's."""
+    """Of same and of different pairs, those that the model finds least and most so. `images` are the evaluator's."""
 
-    def __init__(self, folder: PathLike, metric: Any, pictures: Any, only_best: bool = False) -> None:
+    @released_arguments
+    def __init__(self, folder: PathLike, metric: Any, images: Any, only_best: bool = False) -> None:
         super().__init__(folder, metric, only_best)
-        self.pictures = pictures
+        self.images = images
 
     def _case(self, row: dict[str, Any]) -> dict[str, Any]:
         name, _, number = row["case"].rpartition("/")
-        items = [self.pictures[place] for place in self.metric.sets[name].items[int(number)].tolist()]
+        items = [self.images[place] for place in self.metric.sets[name].items[int(number)].tolist()]
         return {
             "name": row["case"],
             "note": f"{'one identity' if row['same'] else 'two identities'}, at the distance {row['distance']:.3f}",
-            "pictures": {
-                f"{n}: {item['name']}": picture(item["image"].numpy() / 2 + 0.5) for n, item in enumerate(items, 1)
+            "images": {
+                f"{n}: {item['name']}": render(item["image"].numpy() / 2 + 0.5) for n, item in enumerate(items, 1)
             },
         }
 

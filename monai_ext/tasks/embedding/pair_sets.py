@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from monai_ext.data.bcolz import is_bcolz
-from monai_ext.data.identities import IdentityPictures
-from monai_ext.data.pair_lists import draw_pairs
-from monai_ext.data.pairs import VerificationPairs
+from monai_ext.datasets.identity.bcolz import is_bcolz
+from monai_ext.datasets.identity.identities import IdentityImages
+from monai_ext.datasets.identity.pair_lists import draw_pairs
+from monai_ext.datasets.identity.pairs import VerificationPairs
 from monai_ext.errors import DataError, SettingError
 from monai_ext.metrics.verification import FOLDS, PairSet
-from monai_ext.paths import locate
+from monai_ext.utils.paths import locate
 
 KNOWN_SETS = ("lfw", "cfp_fp", "agedb_30", "calfw", "cplfw")
 _DRAWN_PAIRS = 6000
@@ -42,24 +42,24 @@ def find_pair_sets(roots: Sequence[Path], pairs: Any) -> dict[str, Path]:
 
 
 class ScoredPairs:
-    """Sets of pairs over one list of pictures, in which each file stands once.
+    """Sets of pairs over one list of images, in which each file stands once.
 
     Attributes:
-        pictures: for each, its source and its number there.
+        images: for each, its source and its number there.
         sets: by name.
         folders: those that pair lists point into.
     """
 
     def __init__(self) -> None:
-        self.pictures: list[tuple[Any, int]] = []
+        self.images: list[tuple[Any, int]] = []
         self.sets: dict[str, PairSet] = {}
         self.folders: set[Path] = set()
 
     def _add(self, name: str, source: Any, numbers: Sequence[int], same: np.ndarray) -> None:
         if len(same) < FOLDS:
-            raise DataError(f"The set {name} has {len(same)} pairs, and its {FOLDS} folds need one each. Add pictures.")
-        places = {number: len(self.pictures) + place for place, number in enumerate(dict.fromkeys(numbers))}
-        self.pictures += [(source, number) for number in places]
+            raise DataError(f"The set {name} has {len(same)} pairs, and its {FOLDS} folds need one each. Add images.")
+        places = {number: len(self.images) + place for place, number in enumerate(dict.fromkeys(numbers))}
+        self.images += [(source, number) for number in places]
         self.sets[name] = PairSet(np.array([places[number] for number in numbers]).reshape(-1, 2), same)
 
     def add_listed(self, name: str, pairs: VerificationPairs) -> None:
@@ -68,13 +68,13 @@ class ScoredPairs:
         self._add(name, pairs, [firsts.setdefault(s, n) if isinstance(s, Path) else n for n, s in sources], pairs.same)
         self.folders |= {path.parent for path in firsts}
 
-    def add_drawn(self, pictures: IdentityPictures, members: np.ndarray, root: Path) -> str:
-        """Draw the set `held_out` from these pictures, alike for every seed of the run, and describe it."""
-        labels = pictures.labels[members]
+    def add_drawn(self, images: IdentityImages, members: np.ndarray, root: Path) -> str:
+        """Draw the set `held_out` from these images, alike for every seed of the run, and describe it."""
+        labels = images.labels[members]
         count = len(np.unique(labels))
         try:
             drawn, same = draw_pairs(labels, _DRAWN_PAIRS, 0)
         except DataError as error:
             raise DataError(f"{root} has {count} identities to validate on. {error}") from error
-        self._add("held_out", pictures, members[drawn.ravel()].tolist(), same)
+        self._add("held_out", images, members[drawn.ravel()].tolist(), same)
         return f"{len(same)} pairs of {count} identities"

@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from monai_ext import settings
-from monai_ext.data.pixels import resized
+from monai_ext.io.pixels import resized
 from monai_ext.networks import CosineEmbedder
-from monai_ext.tasks.networks import build_network
-from monai_ext.tasks.plans import StoredPlan, channel_names
+from monai_ext.utils import settings
+from monai_ext.workflow.networks import build_network
+from monai_ext.workflow.plan import StoredPlan, channel_names
 
 _WIDTHS = (32, 64, 128, 256, 512)
 _LAST_SIDE = 7  # of the feature map that is flattened into the embedding
@@ -27,15 +27,15 @@ def regressor_args(image_size: list[int]) -> dict[str, Any]:
 
 @dataclass
 class Plan(StoredPlan):
-    """How pictures are resized, and which backbone embeds them.
+    """How images are resized, and which backbone embeds them.
 
     Attributes:
-        image_size: rows and columns; every picture is resized to these, whatever its shape.
-        embedding_size: numbers per picture.
+        image_size: rows and columns; every image is resized to these, whatever its shape.
+        embedding_size: numbers per image.
         num_classes: the identities that were trained on.
-        mirror: add the embedding of each picture's mirror image to its own.
+        mirror: add the embedding of each image's mirror image to its own.
         network_name: a class in `monai.networks.nets` that gives one vector, built with `network_args`.
-        validation_cases: for each identity that was held out, the name of its first picture.
+        validation_cases: for each identity that was held out, the name of its first image.
         data_digest: of each source that was trained on.
     """
 
@@ -80,5 +80,5 @@ class Plan(StoredPlan):
         """The setting; else one that grows with the number of identities, and reaches the published 64 at 100,000."""
         return settings.literal(given) or min(64.0, max(16.0, 16 * math.log10(self.num_classes) - 16))
 
-    def fit(self, picture: torch.Tensor) -> torch.Tensor:
-        return resized(picture, self.image_size)
+    def fit(self, image: torch.Tensor) -> torch.Tensor:
+        return resized(image, self.image_size)

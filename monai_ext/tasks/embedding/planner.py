@@ -1,4 +1,4 @@
-"""Deriving an embedding plan from the training pictures."""
+"""Deriving an embedding plan from the training images."""
 
 from __future__ import annotations
 
@@ -7,33 +7,33 @@ from typing import Any
 
 import numpy as np
 
-from monai_ext import settings
 from monai_ext.errors import SettingError
-from monai_ext.tasks.embedding.data import Identities
+from monai_ext.tasks.embedding.cases import Identities
 from monai_ext.tasks.embedding.plan import Plan, regressor_args
+from monai_ext.utils import settings
 
 _LONGEST_SIDE = 112
-_SAMPLED_PICTURES = 32
+_SAMPLED_IMAGES = 32
 
 
 def make_plan(identities: Identities, flip: bool = False, **chosen: Any) -> Plan:
-    """Derive what is not `chosen` from the training pictures; a resumed or evaluated run has it in its saved plan.
+    """Derive what is not `chosen` from the training images; a resumed or evaluated run has it in its saved plan.
 
     Args:
         identities: the data set.
-        flip: whether training mirrors pictures, and so whether `mirror` is on by default.
+        flip: whether training mirrors images, and so whether `mirror` is on by default.
         chosen: `image_size`, `embedding_size`, `mirror`, `network_name` and `network_args`, each perhaps None.
     """
     saved, train = identities.saved_plan, identities.train
     given = Plan.fill_in(saved, chosen)
     if identities.run.mode != "train" and saved is not None:
-        return dataclasses.replace(saved, mirror=given["mirror"]).announced()
+        return dataclasses.replace(saved, mirror=given["mirror"]).logged()
     run = identities.run
     if run.batch_size < 2 * run.world.size * len(run.devices):
-        raise SettingError(f"batch_size is {run.batch_size}, and each device needs two pictures or more. Raise it.")
+        raise SettingError(f"batch_size is {run.batch_size}, and each device needs two images or more. Raise it.")
     if (size := given["image_size"]) is None:
-        sampled = train[:: len(train) // _SAMPLED_PICTURES + 1]
-        median = np.median([identities.pictures[int(index)]["image"].shape[1:] for index in sampled], axis=0)
+        sampled = train[:: len(train) // _SAMPLED_IMAGES + 1]
+        median = np.median([identities.images[int(index)]["image"].shape[1:] for index in sampled], axis=0)
         size = np.ceil(median * min(1, _LONGEST_SIDE / median.max())).tolist()
     size = [settings.integer("image_size", side) for side in settings.per_axis("image_size", size, 2)]
     name = given["network_name"] or "Regressor"
@@ -45,5 +45,5 @@ def make_plan(identities: Identities, flip: bool = False, **chosen: Any) -> Plan
         network_name=name,
         network_args={**(regressor_args(size) if name == "Regressor" else {}), **(given["network_args"] or {})},
         validation_cases=identities.held_out,
-        data_digest=[part.fingerprint() for part in identities.pictures.parts],
-    ).announced()
+        data_digest=[part.fingerprint() for part in identities.images.parts],
+    ).logged()

@@ -1,10 +1,10 @@
 """The parts of the restoration bundle."""
 
-from monai_ext.tasks.restoration.data import CleanImages
-from monai_ext.tasks.restoration.export import RestoreUnitsd
+from monai_ext.tasks.restoration.cases import CleanImages
+from monai_ext.tasks.restoration.datasets import LowQualityImages, TrainingPatches, ValidationPairs
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.tasks.restoration.planner import make_plan
-from monai_ext.tasks.restoration.sources import LowQualityImages, TrainingPatches, ValidationPairs
+from monai_ext.tasks.restoration.transforms import RestoreUnitsd
 
 __all__ = [
     "CleanImages",

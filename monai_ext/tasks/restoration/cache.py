@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_ext.data.arrays import mapped, save_array
-from monai_ext.data.geometry import ras_extent, to_ras
-from monai_ext.data.images import Image, read_image
-from monai_ext.data.survey import file_stamp, shows_air
 from monai_ext.errors import DataError
-from monai_ext.files import read_json, write_json
+from monai_ext.io.arrays import mapped, save_array
+from monai_ext.io.formats import Image, file_stamp, read_image
+from monai_ext.io.geometry import ras_extent, to_ras
+from monai_ext.io.pixels import shows_air
+from monai_ext.utils.files import read_json, write_json
 
 _VERSION = 2
 _SAMPLED_VALUES = 2**16
@@ -28,9 +28,9 @@ def _range(values: np.ndarray) -> list[float]:
 
 
 def value_range(values: np.ndarray) -> list[list[float]]:
-    """For each channel its low end, its span, and a robust span. An 8-bit picture has 0, 255 and 255.
+    """For each channel its low end, its span, and a robust span. An 8-bit image has 0, 255 and 255.
 
-    Other data fills no known range, so it has its own, stretched to include 0: one for a picture, and one for each
+    Other data fills no known range, so it has its own, stretched to include 0: one for an image, and one for each
     channel of a volume. The robust span is twice the mean value, weighted by value. Unlike the highest value, that
     hardly changes with blur, noise, a bright vessel or an empty background.
     """
@@ -40,13 +40,13 @@ def value_range(values: np.ndarray) -> list[list[float]]:
 
 
 def oriented(image: Image) -> np.ndarray:
-    """A picture's values as they are; a volume's with the axes in R, A, S order."""
+    """An image's values as they are; a volume's with the axes in R, A, S order."""
     return image.values.numpy() if image.grid is None else to_ras(image.values.numpy(), image.grid)
 
 
 @dataclasses.dataclass
 class Facts:
-    """What planning needs to know of a file. `shape` has the channels first; a picture's pixels count as 1 mm."""
+    """What planning needs to know of a file. `shape` has the channels first; an image's pixels count as 1 mm."""
 
     shape: list[int]
     dtype: str

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from monai_ext import settings
 from monai_ext.errors import SettingError
 from monai_ext.networks import AfterInterpolation, ResidualUpscaler
-from monai_ext.tasks.degrader import HU_PER_UNIT, Degrader, check_scale
-from monai_ext.tasks.networks import build_network
-from monai_ext.tasks.plans import StoredPlan, channel_names
+from monai_ext.utils import settings
+from monai_ext.workflow.degrader import HU_PER_UNIT, Degrader, check_scale
+from monai_ext.workflow.networks import build_network
+from monai_ext.workflow.plan import StoredPlan, channel_names
 
 _AIR = -1000.0
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from monai_ext import settings
 from monai_ext.errors import DataError, SettingError
-from monai_ext.tasks.degrader import check_scale, choose_degradation
-from monai_ext.tasks.restoration.data import CleanImages
+from monai_ext.tasks.restoration.cases import CleanImages
 from monai_ext.tasks.restoration.plan import Plan
+from monai_ext.utils import settings
+from monai_ext.workflow.degrader import check_scale, choose_degradation
 
 _INPUT_SIDE = {2: 32, 3: 20}  # of a training patch
-_LEAST_PICTURE_SIDE = 64  # of its target
+_LEAST_IMAGE_SIDE = 64  # of its target
 
 
 def _for_evaluation(images: CleanImages, plan: Plan, degrading: dict[str, Any]) -> Plan:
@@ -39,7 +39,7 @@ def make_plan(images: CleanImages, **chosen: Any) -> Plan:
     default = "real-esrgan" if axes == 2 else "ct" if has_air else "mri"
     degrading = choose_degradation(chosen, given, images.low_folder, default)
     if images.run.mode != "train" and images.saved_plan is not None:
-        return _for_evaluation(images, images.saved_plan, degrading).announced()
+        return _for_evaluation(images, images.saved_plan, degrading).logged()
     kind = degrading["degradation"]
     if kind == "ct" and any(fact.dtype == "uint8" for fact in facts):
         raise SettingError("degradation ct needs Hounsfield units, which 8-bit data lacks. Use another degradation.")
@@ -52,7 +52,7 @@ def make_plan(images: CleanImages, **chosen: Any) -> Plan:
     scale = [check_scale(factor) for factor in settings.per_axis("scale", scale, axes)]
     if images.scale not in (None, scale):
         raise SettingError(f"scale is {scale}, but the pairs differ in size by {images.scale}. Leave scale unset.")
-    wanted = np.maximum(np.multiply(scale, _INPUT_SIDE[axes]), _LEAST_PICTURE_SIDE * (axes == 2))
+    wanted = np.maximum(np.multiply(scale, _INPUT_SIDE[axes]), _LEAST_IMAGE_SIDE * (axes == 2))
     patch = np.maximum(1, np.minimum(wanted, median) // scale) * scale
     name, arguments = given["network_name"] or "ResidualUpscaler", {}
     if name == "ResidualUpscaler":
@@ -73,4 +73,4 @@ def make_plan(images: CleanImages, **chosen: Any) -> Plan:
             f"patch_size {plan.patch_size} is over twice the largest image, {shapes.max(axis=0).tolist()}, so patches "
             "would be mostly padding. Lower it, or leave it unset."
         )
-    return plan.announced()
+    return plan.logged()

@@ -13,16 +13,16 @@ import torch
 from monai.inferers import SlidingWindowInfererAdapt
 from torch import nn
 
-from monai_ext import settings
-from monai_ext.data.geometry import resize
-from monai_ext.data.nifti import read_volume
 from monai_ext.errors import DataError, SettingError
-from monai_ext.files import PathLike
 from monai_ext.inferers import MirroredInferer
-from monai_ext.tasks.run import Run
-from monai_ext.tasks.segmentation.inputs import UnlabelledScans
+from monai_ext.io.geometry import resize
+from monai_ext.io.nifti import read_volume
+from monai_ext.tasks.segmentation.inputs import UnlabeledScans
 from monai_ext.tasks.segmentation.plan import Plan
-from monai_ext.weights import load_weights
+from monai_ext.utils import settings
+from monai_ext.utils.files import PathLike
+from monai_ext.utils.weights import load_weights
+from monai_ext.workflow.run import Run
 
 logger = logging.getLogger(__name__)
 
@@ -69,8 +69,8 @@ class Ensemble(nn.Module):
         return total[None] / len(self.plans)
 
 
-class EnsembleScans(UnlabelledScans):
-    """`UnlabelledScans` whose items also have, as `others`, the scan as each later member prepares it."""
+class EnsembleScans(UnlabeledScans):
+    """`UnlabeledScans` whose items also have, as `others`, the scan as each later member prepares it."""
 
     def __init__(self, run: Run, ensemble: Ensemble, dataset_dir: PathLike | None) -> None:
         self.others = ensemble.plans[1:]

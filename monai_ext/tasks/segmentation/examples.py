@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from monai_ext.data.geometry import ras_extent, to_ras
-from monai_ext.data.nifti import read_grid
 from monai_ext.handlers.examples import ExampleSaver
-from monai_ext.reports.pictures import colour_of, fitted, picture
+from monai_ext.io.geometry import ras_extent, to_ras
+from monai_ext.io.nifti import read_grid
+from monai_ext.reports.figures import color_of, fitted, render
 
-_NAMED_COLOURS = 12
+_NAMED_COLORS = 12
 
 
 class LabelExamples(ExampleSaver):
-    """The axial slice with the most labelled or wrong voxels, with the patient's right on the left."""
+    """The axial slice with the most labeled or wrong voxels, with the patient's right on the left."""
 
     def draw(self, item: dict[str, Any]) -> dict[str, Any]:
         grid, table = read_grid(item["path"]), self.metric.table
@@ -25,9 +25,9 @@ class LabelExamples(ExampleSaver):
         image = scan[..., int((level + 0.5) * scan.shape[2] / truth.shape[2])].cpu().numpy()[::-1, ::-1].T[None]
         low, high = np.quantile(image, (0.005, 0.995))
         image, size = (image - low) / (high - low or 1), fitted(np.multiply(*ras_extent(grid))[1::-1])
-        pictures, present = {"image": picture(image, None, size)}, set[int]()
+        images, present = {"image": render(image, None, size)}, set[int]()
         for caption, values in (("truth", truth[::-1, ::-1, level].T), ("prediction", pred[::-1, ::-1, level].T)):
             marks = np.where(np.isin(values, table.values), np.searchsorted(table.values, values), 0)
-            pictures[caption], present = picture(image, marks, size), present | set(np.unique(marks).tolist())
-        named = sorted(present - {0})[:_NAMED_COLOURS]
-        return {"pictures": pictures, "legend": {table.names[rank]: colour_of(rank) for rank in named}}
+            images[caption], present = render(image, marks, size), present | set(np.unique(marks).tolist())
+        named = sorted(present - {0})[:_NAMED_COLORS]
+        return {"images": images, "legend": {table.names[rank]: color_of(rank) for rank in named}}

@@ -6,15 +6,16 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from monai_ext.data.layouts import Case, missing_channel, split_channel
-from monai_ext.data.nifti import list_volumes, read_grid, read_volume, stem
-from monai_ext.data.survey import count_non_finite
+from monai_ext.datasets.cases import Case
+from monai_ext.datasets.volumes.layouts import missing_channel, split_channel
 from monai_ext.errors import DataError
-from monai_ext.files import PathLike
-from monai_ext.paths import existing_path, fold, locate
-from monai_ext.tasks.inputs import CheckedInputs, find_files
-from monai_ext.tasks.run import Run
+from monai_ext.io.nifti import list_volumes, read_grid, read_volume, stem
+from monai_ext.io.pixels import count_non_finite
 from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.utils.files import PathLike
+from monai_ext.utils.paths import casefold, existing_path, locate
+from monai_ext.workflow.inputs import CheckedInputs, find_files
+from monai_ext.workflow.run import Run
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ def _image_folder(root: Path) -> Path:
     return next((folder for folder in folders if folder.is_dir() and list_volumes(folder)), root)
 
 
-class UnlabelledScans(CheckedInputs):
+class UnlabeledScans(CheckedInputs):
     """The NIfTI files under `dataset_dir`, preprocessed by the plan; items have `image`, `name` and `path`.
 
     For a model with several channels a scan is one 4D file, or the files `<case>_0000`, `<case>_0001`, ...
@@ -41,7 +42,7 @@ class UnlabelledScans(CheckedInputs):
         groups: dict[object, Case] = {}
         for path in paths:
             parts = split_channel(stem(path)) if len(plan.channels) > 1 and self._is_one_channel(path) else None
-            key, name = ((path.parent, fold(parts[0])), parts[0]) if parts else (path, stem(path))
+            key, name = ((path.parent, casefold(parts[0])), parts[0]) if parts else (path, stem(path))
             groups[key] = Case(name, (*groups[key].images, path) if key in groups else (path,))
         super().__init__(run, list(groups.values()))
 

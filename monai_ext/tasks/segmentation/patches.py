@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from monai.transforms import Randomizable, Transform
 from scipy.spatial.transform import Rotation
 
-from monai_ext import settings
+from monai_ext.utils import settings
 
 _ANISOTROPY = 3
 
@@ -91,12 +91,12 @@ class RandPatchd(Randomizable, Transform):
         block = np.ceil(start + half + reach).astype(int) - first + 1
         # grid_sample wants positions from -1 to 1 over the block, last axis first.
         columns = torch.tensor((2 * warp / block[:, None])[::-1].copy(), dtype=torch.float32).T
-        centre = torch.tensor(((2 * (start + half - first) + 1) / block - 1)[::-1].copy(), dtype=torch.float32)
+        center = torch.tensor(((2 * (start + half - first) + 1) / block - 1)[::-1].copy(), dtype=torch.float32)
         x, y, z = (
             (torch.arange(side) - middle)[:, None] * columns[i]
             for i, (side, middle) in enumerate(zip(self.size, half, strict=True))
         )
-        grid = ((x + centre)[:, None] + y)[:, :, None] + z
+        grid = ((x + center)[:, None] + y)[:, :, None] + z
         patches = []
         for key, mode in (("image", "bilinear"), ("label", "nearest")):
             source = cut(sample[key], first.tolist(), block.tolist())

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from monai_ext import settings
-from monai_ext.data.geometry import ras_extent, resampled_shape, resize, to_ras
-from monai_ext.data.nifti import MAX_VOXELS, Grid, Volume
 from monai_ext.errors import DataError
+from monai_ext.io.geometry import ras_extent, resampled_shape, resize, to_ras
+from monai_ext.io.nifti import MAX_VOXELS, Grid, Volume
 from monai_ext.labels import LabelTable
-from monai_ext.tasks.networks import build_network
-from monai_ext.tasks.plans import StoredPlan
+from monai_ext.utils import settings
+from monai_ext.workflow.networks import build_network
+from monai_ext.workflow.plan import StoredPlan
 
 NORMALIZATIONS = ("ct", "volume", "none")
 

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from monai_ext import settings
-from monai_ext.data.geometry import resampled_shape
-from monai_ext.data.survey import Survey, shows_air
+from monai_ext.datasets.volumes.statistics import CaseStatistics
 from monai_ext.errors import SettingError
-from monai_ext.tasks.segmentation.data import LabelledScans
+from monai_ext.io.geometry import resampled_shape
+from monai_ext.io.pixels import shows_air
+from monai_ext.tasks.segmentation.cases import LabeledScans
 from monai_ext.tasks.segmentation.plan import NORMALIZATIONS, Plan
+from monai_ext.utils import settings
 
 PATCH_VOXELS = 96**3
 _SMALLEST_SIDE = 6  # of the deepest feature map
@@ -24,9 +25,9 @@ _ANISOTROPY = 3
 _SIDE_WORDS = {"left", "right", "l", "r", "lt", "rt", "lv", "rv", "la", "ra"}
 
 
-def choose_spacing(surveys: Sequence[Survey]) -> list[float]:
+def choose_spacing(all_stats: Sequence[CaseStatistics]) -> list[float]:
     """The median; for an axis that is much coarser than the others the 10th percentile, which keeps thin slices."""
-    spacings = np.array([survey.spacing for survey in surveys])
+    spacings = np.array([stats.spacing for stats in all_stats])
     target = np.median(spacings, axis=0)
     coarse = int(target.argmax())
     if target[coarse] > _ANISOTROPY * np.delete(target, coarse).max():
@@ -34,7 +35,7 @@ def choose_spacing(surveys: Sequence[Survey]) -> list[float]:
     return [float(f"{side:.5g}") for side in target]
 
 
-def choose_normalization(surveys: Sequence[Survey], names: Sequence[str], given: Any) -> list[dict[str, Any]]:
+def choose_normalization(all_stats: Sequence[CaseStatistics], names: Sequence[str], given: Any) -> list[dict[str, Any]]:
     """A channel is CT if it is named so or, having no name, if it shows air in Hounsfield units."""
     rules = []
     for channel, (name, kind) in enumerate(
@@ -44,11 +45,11 @@ def choose_normalization(surveys: Sequence[Survey], names: Sequence[str], given:
             rules.append({"kind": "ct", **kind})
             continue
         if kind is None:
-            has_air = name == f"channel_{channel}" and shows_air(float(np.median([s.low[channel] for s in surveys])))
+            has_air = name == f"channel_{channel}" and shows_air(float(np.median([s.low[channel] for s in all_stats])))
             kind = "ct" if has_air else {"ct": "ct", "cta": "ct", "nonorm": "none"}.get(name.strip().lower(), "volume")
         rule: dict[str, Any] = {"kind": settings.choice("normalization", kind, NORMALIZATIONS)}
         if rule["kind"] == "ct":
-            values = np.concatenate([survey.foreground[channel] for survey in surveys])
+            values = np.concatenate([stats.foreground[channel] for stats in all_stats])
             low, high = np.quantile(values, (0.005, 0.995))
             if low == high:  # clipping to one value would erase the image
                 low, high = low - 100, high + 100
@@ -116,7 +117,7 @@ def derive_network_args(
 
 
 def make_plan(
-    scans: LabelledScans,
+    scans: LabeledScans,
     spacing: Any = None,
     normalization: Any = None,
     patch_size: Any = None,
@@ -135,9 +136,9 @@ def make_plan(
         network_args: its arguments, without dimensions and channels. They replace the derived ones.
         mirror_axes: 0, 1 and 2 are the R, A and S axes; see `choose_mirror_axes` for "auto".
     """
-    saved, surveys = scans.saved_plan, [survey for _, survey in scans.train]
+    saved, all_stats = scans.saved_plan, [stats for _, stats in scans.train]
     if scans.run.mode != "train" and saved is not None:
-        return saved.announced()
+        return saved.logged()
     spacing, patch_size, network_name, network_args, mirror_axes = map(
         settings.literal, (spacing, patch_size, network_name, network_args, mirror_axes)
     )
@@ -150,9 +151,9 @@ def make_plan(
         if network_name in (None, saved.network_name):
             network_name, network_args = saved.network_name, {**saved.network_args, **(network_args or {})}
 
-    spacing = settings.per_axis("spacing", choose_spacing(surveys) if spacing is None else spacing, 3)
+    spacing = settings.per_axis("spacing", choose_spacing(all_stats) if spacing is None else spacing, 3)
     spacing = [settings.positive("spacing", side) for side in spacing]
-    shapes = np.array([resampled_shape(survey.shape, survey.spacing, spacing) for survey in surveys])
+    shapes = np.array([resampled_shape(stats.shape, stats.spacing, spacing) for stats in all_stats])
     patch = choose_patch(np.median(shapes, axis=0).tolist(), spacing) if patch_size is None else patch_size
     patch = [settings.integer("patch_size", side) for side in settings.per_axis("patch_size", patch, 3)]
     if (patch > 2 * shapes.max(axis=0)).any():
@@ -165,7 +166,7 @@ def make_plan(
         labels=scans.labels.as_dict(),
         channels=scans.channels,
         spacing=spacing,
-        normalization=choose_normalization(surveys, scans.channels, normalization),
+        normalization=choose_normalization(all_stats, scans.channels, normalization),
         patch_size=patch,
         network_name=network_name or "UNet",
         network_args=json.loads(json.dumps({**arguments, **(network_args or {})})),
@@ -177,4 +178,4 @@ def make_plan(
     if plan.network_args.get("deep_supervision") and len(scans.run.devices) > 1:
         # DynUNet passes its heads' outputs through one list, which DataParallel's replicas would share.
         raise SettingError("Deep supervision does not work with DataParallel. Use torchrun, with one device each.")
-    return plan.announced()
+    return plan.logged()

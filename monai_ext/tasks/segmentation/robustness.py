@@ -13,18 +13,18 @@ import torch
 from ignite.engine import Events
 from monai.data import MetaTensor
 
-from monai_ext import settings
-from monai_ext.data.layouts import Case
-from monai_ext.data.nifti import read_volume
-from monai_ext.data.survey import Survey
+from monai_ext.datasets.cases import Case
+from monai_ext.datasets.volumes.statistics import CaseStatistics
 from monai_ext.errors import SettingError
-from monai_ext.files import PathLike, write_csv
+from monai_ext.io.nifti import read_volume
 from monai_ext.metrics import LabelScores
 from monai_ext.reports.curves import save_curves
 from monai_ext.seeding import derive_seed
-from monai_ext.tasks.segmentation.cache import truth_of
+from monai_ext.tasks.segmentation.datasets import truth_of
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.transforms import RandCTDegradationd, RandMRIDegradationd
+from monai_ext.utils import settings
+from monai_ext.utils.files import PathLike, write_csv
 
 CHAINS: dict[str, Any] = {"mri": RandMRIDegradationd, "ct": RandCTDegradationd}
 SEVERITIES = range(1, 6)
@@ -70,7 +70,7 @@ class DegradedCases(Sequence[dict[str, Any]]):
     """
 
     def __init__(
-        self, plan: Plan, cases: Sequence[tuple[Case, Survey]], kind: str | None, effects: Any, seed: int
+        self, plan: Plan, cases: Sequence[tuple[Case, CaseStatistics]], kind: str | None, effects: Any, seed: int
     ) -> None:
         self.plan, self.cases, self.seed = plan, [case for case, _ in cases], seed
         kind = settings.literal(kind) or ("ct" if plan.normalization[0]["kind"] == "ct" else "mri")

@@ -1,10 +1,10 @@
 """The parts of the video super-resolution bundle."""
 
-from monai_ext.tasks.video_sr.data import CleanClips
-from monai_ext.tasks.video_sr.export import RoundFramed, join_clips
+from monai_ext.tasks.video_sr.cases import CleanClips
+from monai_ext.tasks.video_sr.datasets import ValidationWindows, input_windows, training_windows
 from monai_ext.tasks.video_sr.plan import Plan
 from monai_ext.tasks.video_sr.planner import make_plan
-from monai_ext.tasks.video_sr.sources import ValidationWindows, input_windows, training_windows
+from monai_ext.tasks.video_sr.transforms import RoundFramed, join_clips
 
 __all__ = [
     "CleanClips",

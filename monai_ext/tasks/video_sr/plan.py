@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from monai_ext import settings
-from monai_ext.data.windows import PADDINGS
+from monai_ext.datasets.video.windows import PADDINGS
 from monai_ext.errors import SettingError
 from monai_ext.networks import FrameFusion
-from monai_ext.tasks.degrader import Degrader, check_scale
-from monai_ext.tasks.networks import build_network
-from monai_ext.tasks.plans import StoredPlan, channel_names
+from monai_ext.utils import settings
+from monai_ext.workflow.degrader import Degrader, check_scale
+from monai_ext.workflow.networks import build_network
+from monai_ext.workflow.plan import StoredPlan, channel_names
 
 DEFAULT_FRAMES = 5
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from monai_ext import settings
 from monai_ext.errors import SettingError
-from monai_ext.tasks.degrader import check_scale, choose_degradation
-from monai_ext.tasks.video_sr.data import CleanClips
+from monai_ext.tasks.video_sr.cases import CleanClips
 from monai_ext.tasks.video_sr.plan import DEFAULT_FRAMES, Plan
+from monai_ext.utils import settings
+from monai_ext.workflow.degrader import check_scale, choose_degradation
 
 _INPUT_SIDE = 32  # of a training patch
 _DEFAULTS = {"frames": DEFAULT_FRAMES, "padding": "new_info", "border_mode": False, "network_args": {}}
@@ -33,7 +33,7 @@ def make_plan(clips: CleanClips, **chosen: Any) -> Plan:
             is_own = {clip.name for clip in clips.validation} <= set(saved.validation_cases)
             given["centre_only"] = clips.is_vimeo or (saved.centre_only and is_own)
         free = ("degradation", "noise", "degradation_args", "padding", "centre_only")
-        return dataclasses.replace(saved, **{name: given[name] for name in free}).announced()
+        return dataclasses.replace(saved, **{name: given[name] for name in free}).logged()
     smallest = min(min(frame.shape[1:]) for frame in clips.first_frames)
     derived = {"patch_size": max(1, min(_INPUT_SIDE, smallest // scale)) * scale, "centre_only": clips.is_vimeo}
     plan = Plan(
@@ -47,4 +47,4 @@ def make_plan(clips: CleanClips, **chosen: Any) -> Plan:
         raise SettingError(
             f"patch_size is {plan.patch_size}, and the smallest frames have a side of {smallest}. Lower it."
         )
-    return plan.announced()
+    return plan.logged()

@@ -1,0 +1,1 @@
+"""Images of many identities, and verification pairs."""

@@ -1,0 +1,124 @@
+"""A folder of images for each identity."""
+
+from __future__ import annotations
+
+import array
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from monai_ext.datasets.identity.identities import IdentityImages, JoinedIdentities
+from monai_ext.datasets.identity.recordio import RecordIOImages, find_pack
+from monai_ext.errors import DataError
+from monai_ext.io.raster import RASTER_SUFFIXES
+from monai_ext.utils import settings
+from monai_ext.utils.files import PathLike
+from monai_ext.utils.paths import MAX_DEPTH, existing_path, is_hidden
+
+
+def _walk(folder: str, parts: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], list[str]]]:
+    """Each folder's path from the root, and its images, in order as text. `os.scandir` keeps millions quick."""
+    try:
+        with os.scandir(folder) as listing:
+            entries = sorted(
+                (unicodedata.normalize("NFC", entry.name), entry.name, entry.is_dir())
+                for entry in listing
+                if not is_hidden(entry.name)
+            )
+    except OSError as error:
+        raise DataError(f"Cannot list {folder}: {error.strerror}. Check the path.") from error
+    yield parts, [name for _, name, is_dir in entries if not is_dir and name.lower().endswith(RASTER_SUFFIXES)]
+    for _, name, is_dir in entries if len(parts) < MAX_DEPTH else ():
+        if is_dir:
+            yield from _walk(os.path.join(folder, name), (*parts, name))
+
+
+def _classes_of(root: Path, folders: Sequence[PathLike], depth: int | None) -> set[tuple[str, ...]]:
+    ways = {(way(folder), way(root)) for folder in folders for way in (os.path.abspath, os.path.realpath)}
+    return {Path(folder).relative_to(base).parts[:depth] for folder, base in ways if Path(folder).is_relative_to(base)}
+
+
+def as_paths(name: str, roots: Any) -> list[Path]:
+    """The existing paths in a setting that takes one or several."""
+    listed = roots if isinstance(roots, list | tuple) else [roots]
+    return [existing_path(name, root) for root in listed or [None]]
+
+
+class ClassFolders(IdentityImages):
+    """`root/<class>/<image>`. Classes are numbered in order as text, as torchvision does: 0, 1, 10, 2.
+
+    Args:
+        roots: one or several. The classes of each follow those of the one before, even where their names are alike.
+        depth: the level of the folders that are classes, with all that is below them; 1 for `patient/study/image`.
+            By default every folder that has images is a class, as for `alphabet/character/image`.
+        without: folders to pass over, each with the whole class that it belongs to.
+        options: see `NormalizedImages`.
+
+    Attributes:
+        classes: their names.
+    """
+
+    def __init__(
+        self,
+        roots: PathLike | Sequence[PathLike],
+        depth: int | None = None,
+        without: Sequence[PathLike] = (),
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        depth = None if settings.literal(depth) is None else settings.integer("depth", depth)
+        self.classes: list[str] = []
+        self._folders: list[tuple[Path, str]] = []
+        # One buffer for all names: a list of millions would be copied into every worker, bit by bit.
+        self._names, self._ends, counts, labels = bytearray(), array.array("q", [0]), [], []
+        for root in as_paths("root", roots):
+            first = len(self.classes)
+            if root.is_file():
+                raise DataError(f"{root} is a file, not a folder of class folders. For packs, use open_identities.")
+            apart = _classes_of(root, without, depth)
+            for parts, images in _walk(str(root), ()):
+                if not images or not parts or any(parts[:n] in apart for n in range(1, len(parts) + 1)):
+                    continue
+                if len(self.classes) == first or self.classes[-1] != "/".join(parts[:depth]):
+                    self.classes.append("/".join(parts[:depth]))
+                self._folders.append((root, "/".join(parts)))
+                counts.append(len(images))
+                labels.append(len(self.classes) - 1)
+                for name in images:
+                    self._names += os.fsencode(name)
+                    self._ends.append(len(self._names))
+            if len(self.classes) == first and any(root.joinpath(*parts).exists() for parts in apart - {()}):
+                raise DataError(f"The pairs name every identity in {root}. Pair only some, or leave pairs unset.")
+            if len(self.classes) == first:
+                raise DataError(f"{root} has no folders with images. Give each identity a folder of its own there.")
+        self._folder_of = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+        self.labels, self.num_classes = np.array(labels, np.int32)[self._folder_of], len(self.classes)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def name(self, index: int) -> str:
+        file = os.fsdecode(bytes(self._names[self._ends[index] : self._ends[index + 1]]))
+        return f"{self._folders[self._folder_of[index]][1]}/{file}"
+
+    def entry(self, index: int) -> tuple[Path, int]:
+        return self._folders[self._folder_of[index]][0] / self.name(index), int(self.labels[index])
+
+    def class_name(self, label: int) -> str:
+        return self.classes[label]
+
+    def contents(self) -> list[Any]:
+        return [self._names, self.labels]
+
+
+def open_identities(
+    paths: PathLike | Sequence[PathLike], depth: int | None = None, without: Sequence[PathLike] = (), **options: Any
+) -> JoinedIdentities:
+    """Join any mix of packs, folders with a pack, and roots of class folders. See `ClassFolders` for the arguments."""
+    packs = [(path, find_pack(path)) for path in as_paths("dataset_dir", paths)]
+    parts = [ClassFolders(path, depth, without) if pack is None else RecordIOImages(pack) for path, pack in packs]
+    return JoinedIdentities(parts, **options)

@@ -1,0 +1,74 @@
+"""Writing identity data in its plainest forms. Each function returns a line on what it did."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from monai_ext.datasets.identity.class_folders import ClassFolders
+from monai_ext.datasets.identity.pair_lists import draw_pairs
+from monai_ext.datasets.identity.pairs import VerificationPairs
+from monai_ext.datasets.identity.recordio import RecordIOImages
+from monai_ext.errors import SettingError
+from monai_ext.io.raster import Source, file_bytes, opened, write_raster
+from monai_ext.utils import settings
+from monai_ext.utils.files import atomic_folder, write_text
+
+MAX_PAIRS = 10**6
+
+
+def _copy(source: Source, stem: Path) -> Path:
+    with opened(source) as image:
+        path = stem.with_name(f"{stem.name}.{'jpg' if image.format in ('JPEG', 'MPO') else image.format.lower()}")
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(file_bytes(source))
+    return path
+
+
+def _write_list(path: Path, rows: Iterable[tuple[object, object, int]]) -> None:
+    text = io.StringIO()
+    csv.writer(text, delimiter="\t", lineterminator="\n").writerows(rows)
+    write_text(path, text.getvalue())
+
+
+def pack_to_folders(pack: RecordIOImages, target: Path) -> str:
+    """`<class>/<key>.jpg`. The numbers are padded with zeros, so that their order as text is the pack's."""
+    class_digits, key_digits = len(str(pack.num_classes - 1)), len(str(pack.keys[-1]))
+    with atomic_folder(target) as folder:
+        for index in tqdm(range(len(pack)), unit="image", disable=None):
+            image, label = pack.entry(index)
+            _copy(image, folder / str(label).zfill(class_digits) / pack.name(index).zfill(key_digits))
+    return f"Wrote {len(pack)} images to {target}."
+
+
+def pairs_to_images(pairs: VerificationPairs, target: Path) -> str:
+    """`images/<number>.jpg` and `pairs.txt`. The rows of a bcolz array become PNG files."""
+    names = []
+    with atomic_folder(target) as folder:
+        for index in tqdm(range(len(pairs)), unit="image", disable=None):
+            stem, source = folder / "images" / str(index).zfill(len(str(len(pairs) - 1))), pairs.source(index)
+            path = write_raster(stem, pairs[index]["image"], torch.uint8) if source is None else _copy(source, stem)
+            names.append(f"images/{path.name}")
+        _write_list(folder / "pairs.txt", zip(names[::2], names[1::2], map(int, pairs.same), strict=True))
+    return f"Wrote {len(pairs.same)} pairs to {target / 'pairs.txt'}."
+
+
+def folders_to_pairs(folders: ClassFolders, target: Path, count: int, seed: int) -> str:
+    """A list with as many same as different pairs, whose paths start at its own folder."""
+    if os.path.lexists(target):
+        raise SettingError(f"{target} exists. Give the name of a new file for the list, such as pairs.txt.")
+    pairs, same = draw_pairs(folders.labels, int(settings.number("pairs", count, 2, MAX_PAIRS)), seed)
+    start = target.parent.resolve()
+    paths = [
+        os.path.relpath(folders.entry(index)[0].parent.resolve() / folders.entry(index)[0].name, start)
+        for index in pairs.ravel().tolist()
+    ]
+    _write_list(target, zip(paths[::2], paths[1::2], map(int, same), strict=True))
+    fewer = ", which is all that these images give" * (len(same) < count - 1)
+    return f"Wrote {len(same)} pairs of {folders.num_classes} identities to {target}{fewer}."

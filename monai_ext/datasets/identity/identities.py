@@ -1,0 +1,166 @@
+"""Images that each show one of many identities: the common base, and joining sources."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import hashlib
+import itertools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from monai.transforms import Randomizable
+
+from monai_ext.aliases import released_arguments
+from monai_ext.errors import DataError
+from monai_ext.io.pixels import to_rgb8
+from monai_ext.io.raster import Source, read_cut_jpeg, read_raster
+from monai_ext.utils import settings
+
+logger = logging.getLogger(__name__)
+
+
+@released_arguments
+def to_signed(image: torch.Tensor) -> torch.Tensor:
+    """From 0..255 to float32 in -1..1."""
+    if not image.is_cpu or image.dtype != torch.uint8:
+        return (image.float() - 127.5) / 127.5
+    values = image.numpy().astype(np.float32)  # NumPy takes a third of torch's time at this size
+    values -= 127.5
+    values /= 127.5
+    return torch.from_numpy(values)
+
+
+@released_arguments
+def from_signed(image: torch.Tensor) -> torch.Tensor:
+    """From -1..1 back to uint8."""
+    return (image * 127.5 + 127.5).round().clamp(0, 255).to(torch.uint8)
+
+
+class NormalizedImages(Randomizable):
+    """Decodes for a source whose `image` is RGB, (3, rows, columns), in -1..1.
+
+    Args:
+        flip: mirror left to right with a chance of one half.
+        normalize: false gives uint8 instead, which `to_signed` can scale later; `from_signed` is its inverse.
+        channel_order: "bgr" exchanges red and blue: for a model that expects that, or files that were saved so.
+        allow_truncated: read a cut-off JPEG as far as it goes, with the rest gray, and log it.
+    """
+
+    def __init__(
+        self, *, flip: bool = False, normalize: bool = True, channel_order: str = "rgb", allow_truncated: bool = False
+    ) -> None:
+        self.flip, self.normalize = settings.flag("flip", flip), settings.flag("normalize", normalize)
+        self.channel_order = settings.choice("channel_order", channel_order, ("rgb", "bgr"))
+        self.allow_truncated = settings.flag("allow_truncated", allow_truncated)
+        self.R = np.random.RandomState()
+        self._logged: set[str] = set()
+
+    def decode(self, source: Source) -> torch.Tensor:
+        """The image as uint8 RGB."""
+        try:
+            return to_rgb8(read_raster(source))
+        except DataError as error:
+            if (image := read_cut_jpeg(source)) is None:
+                raise
+            if not self.allow_truncated:
+                raise DataError(f"{source} is a cut-off JPEG. Replace it, or set allow_truncated.") from error
+        if str(source) not in self._logged:
+            self._logged.add(str(source))
+            logger.warning("%s is cut off, and is read as far as it goes.", source)
+        return to_rgb8(image)
+
+    def finish(self, image: torch.Tensor) -> torch.Tensor:
+        """Apply the options to an RGB image, which is uint8 or in -1..1."""
+        if axes := [0] * (self.channel_order == "bgr") + [2] * (self.flip and self.R.rand() < 0.5):
+            image = image.flip(axes)
+        if image.is_floating_point():
+            return image if self.normalize else from_signed(image)
+        return to_signed(image) if self.normalize else image
+
+
+class IdentityImages(NormalizedImages, Sequence[dict[str, Any]]):
+    """Items have `image`, its class number as `label`, and `name`. The arguments are those of `NormalizedImages`.
+
+    Attributes:
+        labels: the class of every image.
+        num_classes: the largest class plus one.
+    """
+
+    labels: np.ndarray
+    num_classes: int
+
+    def entry(self, index: int) -> tuple[Source, int]:
+        """An image, not yet decoded, and its class."""
+        raise NotImplementedError
+
+    def name(self, index: int) -> str:
+        raise NotImplementedError
+
+    def class_name(self, label: int) -> str:
+        return str(label)
+
+    def contents(self) -> list[Any]:
+        """Buffers that tell this data set from another."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for buffer in self.contents():
+            digest.update(buffer)
+        return digest.hexdigest()[:12]
+
+    def record(self, index: int) -> dict[str, Any]:
+        return {"name": self.name(index)}
+
+    def __getitem__(self, index: Any) -> Any:
+        index = range(len(self))[index]
+        source, label = self.entry(index)
+        return {"image": self.finish(self.decode(source)), "label": label, "name": self.name(index)}
+
+
+class JoinedIdentities(IdentityImages):
+    """Several sources, packs and folders alike, one after the other. Each one's classes follow those before it.
+
+    Args:
+        parts: the sources. Their own options do not count.
+        options: see `NormalizedImages`.
+    """
+
+    def __init__(self, parts: Sequence[IdentityImages], **options: Any) -> None:
+        super().__init__(**options)
+        self.parts = list(parts)
+        self._starts = [0, *itertools.accumulate(map(len, self.parts))]
+        *self._first_classes, self.num_classes = 0, *itertools.accumulate(part.num_classes for part in self.parts)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        which = bisect.bisect_right(self._starts, index) - 1
+        return which, index - self._starts[which]
+
+    def entry(self, index: int) -> tuple[Source, int]:
+        which, number = self._locate(index)
+        source, label = self.parts[which].entry(number)
+        return source, label + self._first_classes[which]
+
+    def name(self, index: int) -> str:
+        which, number = self._locate(index)
+        return f"{which}/" * (len(self.parts) > 1) + self.parts[which].name(number)
+
+    def class_name(self, label: int) -> str:
+        which = bisect.bisect_right(self._first_classes, label) - 1
+        return f"{which}/" * (len(self.parts) > 1) + self.parts[which].class_name(label - self._first_classes[which])
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray:  # type: ignore[override]
+        return np.concatenate(
+            [part.labels + first for part, first in zip(self.parts, self._first_classes, strict=True)]
+        )
+
+    def contents(self) -> list[Any]:
+        return [buffer for part in self.parts for buffer in part.contents()]

@@ -1,0 +1,92 @@
+"""Pairs of images as text: reading lists, and drawing them."""
+
+from __future__ import annotations
+
+import csv
+import shlex
+from pathlib import Path
+
+import numpy as np
+
+from monai_ext.errors import DataError, abbreviate
+from monai_ext.io.raster import is_raster
+from monai_ext.seeding import derive_seed
+from monai_ext.utils.files import read_text
+from monai_ext.utils.paths import locate
+
+_FLAGS = dict.fromkeys(("1", "1.0", "true", "same"), True) | dict.fromkeys(
+    ("0", "0.0", "-1", "false", "different"), False
+)
+_FORMS = "`path, path, 1 or 0`, or LFW's `name i j` and `name i name j`, with tabs, commas or spaces between"
+_TRIES = 20  # draws for each pair that is wanted, before a small set counts as used up
+
+
+def _pair(fields: list[str]) -> tuple[str, str, bool] | None:
+    if len(fields) == 3 and is_raster(fields[0]) and is_raster(fields[1]) and fields[2].lower() in _FLAGS:
+        return fields[0], fields[1], _FLAGS[fields[2].lower()]
+    sides = [fields[:2], [fields[0] if len(fields) == 3 else fields[-2], fields[-1]]] if len(fields) in (3, 4) else []
+    if not sides or not all(number.isdecimal() and len(number) < 9 for _, number in sides):
+        return None
+    first, second = (f"{name}/{name}_{int(number):04d}.jpg" for name, number in sides)
+    return first, second, len(fields) == 3
+
+
+def _parse(line: str) -> tuple[str, str, bool] | None:
+    try:
+        ways = [next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in "\t,;" if mark in line]
+        ways += [line.split(), shlex.split(line.replace("\\", "/")) if '"' in line else []]
+    except (csv.Error, ValueError):
+        ways = [line.split()]
+    return next(filter(None, (_pair([field.strip() for field in way if field.strip()]) for way in ways)), None)
+
+
+def read_pair_list(path: Path, picture_root: Path | None) -> tuple[list[Path], np.ndarray]:
+    """The images, two for each pair, and the pairs' flags. A first line that names no image is a heading."""
+    lines = [(number, line) for number, line in enumerate(read_text(path).splitlines(), 1) if line.strip(" \t,;")]
+    pairs = []
+    for number, line in lines:
+        if pair := _parse(line):
+            pairs.append(pair)
+        elif number != lines[0][0] or "." in line:
+            raise DataError(f"{path}, line {number} is no pair: {line[:80]!r}. Write {_FORMS}.")
+    if not pairs:
+        raise DataError(f"{path} lists no pairs. Write lines of {_FORMS}.")
+    roots = [picture_root] if picture_root else [path.parent / name for name in ("", path.stem, "lfw", "images")]
+    names = [name.replace("\0", "") for pair in pairs for name in pair[:2]]
+    root = next((root for root in roots if any(_exists(locate(root, name)) for name in names[:8])), roots[0])
+    found = {name: locate(root, name) for name in dict.fromkeys(names)}
+    if missing := [name for name, file in found.items() if not _exists(file)]:
+        # Dropping their pairs would shift the boundary of every later fold.
+        raise DataError(
+            f"{path} names images that {root} lacks: {abbreviate(missing)}. Restore them, or set picture_root."
+        )
+    return [found[name] for name in names], np.array([pair[2] for pair in pairs], bool)
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # a name that is too long
+        return False
+
+
+def draw_pairs(labels: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Up to `count` distinct pairs, as image numbers (pairs, 2) and flags. The kinds alternate, so folds are even."""
+    order = np.argsort(labels, kind="stable")
+    _, starts, sizes = np.unique(labels[order], return_index=True, return_counts=True)
+    several = np.flatnonzero(sizes > 1)
+    if len(sizes) < 2 or not len(several):
+        raise DataError("Pairs need at least two identities, and one that has two images. Add more.")
+    rng, draws = np.random.RandomState(divmod(derive_seed(seed, "pairs"), 2**32)), _TRIES * count
+
+    def two_of(choices: np.ndarray) -> np.ndarray:
+        first = rng.randint(choices)
+        return np.stack([first, (first + 1 + rng.randint(choices - 1)) % choices], axis=1)
+
+    one, two = rng.choice(several, draws), two_of(np.full(draws, len(sizes)))
+    kinds = []
+    for places in (starts[one, None] + two_of(sizes[one]), starts[two] + rng.randint(sizes[two])):
+        new = np.sort(np.unique(places.min(axis=1) * len(labels) + places.max(axis=1), return_index=True)[1])
+        kinds.append(order[places[new]])
+    half = min(max(1, count // 2), *map(len, kinds))
+    return np.stack([kind[:half] for kind in kinds], axis=1).reshape(-1, 2), np.arange(2 * half) % 2 == 0

@@ -1,0 +1,195 @@
+"""MXNet's RecordIO packs of images, as InsightFace and `im2rec` write them."""
+
+from __future__ import annotations
+
+import functools
+import io
+import re
+import struct
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from monai_ext.datasets.identity.identities import IdentityImages
+from monai_ext.errors import DataError
+from monai_ext.io.raster import Encoded
+from monai_ext.utils.files import PathLike, read_at, read_text
+from monai_ext.utils.paths import existing_path, locate, visible
+
+MAX_RECORD_BYTES = 2**28
+MAX_CLASSES = 2**24  # float32 labels are exact no further
+_MAGIC = b"\x0a\x23\xd7\xce"
+_HEADER = struct.Struct("<IfQQ")
+_WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
+_SMALL = 128  # bytes; a record that is larger has a body, and is not opened to find out
+_AGAIN = "The pack is cut short or damaged: fetch it again."
+
+
+def read_record(path: Path, offset: int, name: object, size_hint: int = 0) -> tuple[bytes, int]:
+    """The payload of the record at `offset`, and where the next begins. A right `size_hint` makes it one read."""
+    block, pieces, total = read_at(path, offset, max(8, size_hint)), list[bytes](), 0
+    while True:
+        kind, length = divmod(int.from_bytes(block[4:8], "little"), 2**29)
+        if len(block) < 8 or block[:4] != _MAGIC or kind not in ((_MIDDLE, _LAST) if pieces else (_WHOLE, _FIRST)):
+            raise DataError(f"{name}: no record starts at byte {offset:,}. {_AGAIN} Or the .idx is another pack's.")
+        if (total := total + length + 4) > MAX_RECORD_BYTES:
+            raise DataError(f"{name} claims more than the limit of {MAX_RECORD_BYTES >> 20} MB. {_AGAIN}")
+        piece = block[8 : 8 + length] if len(block) >= 8 + length else read_at(path, offset + 8, length)
+        if len(piece) < length:
+            raise DataError(f"{name} has {len(piece):,} of its {length:,} bytes. {_AGAIN}")
+        pieces.append(piece)
+        offset += 8 + length + -length % 4
+        if kind in (_WHOLE, _LAST):
+            return _MAGIC.join(pieces), offset  # the writer cuts a payload wherever it holds the magic
+        block = read_at(path, offset, 8)
+
+
+def walk_records(path: PathLike) -> Iterator[tuple[int, bytes]]:
+    """The offset and payload of each record, in file order. This needs no index."""
+    path, offset = Path(path), 0
+    size = path.stat().st_size
+    while offset < size:
+        payload, end = read_record(path, offset, path)
+        yield offset, payload
+        offset = end
+
+
+def _split(payload: bytes, name: object) -> tuple[tuple[float, ...], int]:
+    """A record's labels, and where its body starts."""
+    count, label = _HEADER.unpack_from(payload)[:2] if len(payload) >= _HEADER.size else (1, 0)
+    if (start := _HEADER.size + 4 * count) > len(payload):
+        raise DataError(f"{name} is too short for the header of an image record. Is this a pack of images?")
+    return struct.unpack_from(f"<{min(count, 2)}f", payload, _HEADER.size) or (label,), start
+
+
+def _read_index(path: Path) -> np.ndarray:
+    """(records, 2): keys and offsets."""
+    is_plain = re.fullmatch(rb"[\d\s]*", read_at(path, 0, 64))  # else it may have a byte-order mark
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # about an empty file
+            table = np.loadtxt(
+                path if is_plain else io.StringIO(read_text(path), None), np.uint64, comments=None, ndmin=2
+            )
+    except (ValueError, OverflowError) as error:
+        raise DataError(f"{path} is no index: {error} Restore it; or remove it, and the pack is scanned.") from error
+    if table.shape[1] != 2 or not len(table):
+        raise DataError(f"{path} must have a key and an offset on each line. Restore it, or remove it.")
+    return table
+
+
+def find_pack(path: Path) -> Path | None:
+    """`path` if it is a `.rec` file; else the folder's `train.rec`, or its only pack."""
+    packs = [p for p in (visible(path) if path.is_dir() else [path]) if p.suffix.lower() == ".rec" and p.is_file()]
+    packs = [p for p in packs if p.stem.lower() == "train"] or packs
+    if len(packs) > 1:
+        raise DataError(f"{path} holds several packs, and no train.rec. Give the path of one, or a list of them.")
+    return packs[0] if packs else None
+
+
+class RecordIOImages(IdentityImages):
+    """The images of a `.rec` pack in order of key, each with the class in its own header.
+
+    Records with no body are InsightFace's bookkeeping, and are left out. Opening reads the `.idx` into arrays and
+    touches only those records; without an `.idx` the whole pack is scanned. Reads are positional, and safe in workers.
+
+    Args:
+        path: the `.rec` file, or its folder.
+        options: see `IdentityImages`.
+
+    Attributes:
+        keys: of the images.
+    """
+
+    def __init__(self, path: PathLike, **options: Any) -> None:
+        super().__init__(**options)
+        given = existing_path("path", path)
+        self.path = find_pack(given) or given
+        if not self.path.is_file():
+            raise DataError(f"{given} holds no .rec file. Give the path of the pack.")
+        size, index = self.path.stat().st_size, locate(self.path.parent, f"{self.path.stem}.idx")
+        if index.is_file():
+            keys, offsets = _read_index(index).T
+        else:
+            offsets = np.fromiter((offset for offset, _ in walk_records(self.path)), np.uint64)
+            keys = np.arange(len(offsets), dtype=np.uint64)
+        if len(beyond := np.flatnonzero(offsets >= size)):
+            key, offset = keys[beyond[0]], offsets[beyond[0]]
+            raise DataError(f"{index} puts record {key} at byte {offset:,}, but {self.path} has {size:,}. {_AGAIN}")
+        by_offset, by_key = np.argsort(offsets, kind="stable"), np.argsort(keys, kind="stable")
+        sizes = np.empty(len(keys), np.uint32)
+        sizes[by_offset] = np.diff(offsets[by_offset], append=np.uint64(size)).clip(max=2**20)
+        self.keys, self._offsets, self._sizes = keys[by_key], offsets[by_key], sizes[by_key]
+        if len(twice := np.flatnonzero(self.keys[1:] == self.keys[:-1])):
+            raise DataError(f"{index} lists record {self.keys[twice[0]]} twice. Restore it, or remove it.")
+        suspects = self._sizes <= _SMALL
+        suspects[:1] = suspects[-1:] = True
+        suspects[np.isin(by_key, by_offset[-1:])] = True  # reading the file's last record shows a cut
+        is_raster = np.ones(len(keys), bool)
+        for number in np.flatnonzero(suspects).tolist():
+            is_raster[number] = len(self._read(number)[1].data) > 0
+        self.keys, self._offsets, self._sizes = (a[is_raster] for a in (self.keys, self._offsets, self._sizes))
+        if not len(self):
+            raise DataError(f"{self.path} holds no images. Check the path.")
+        self._stated = self._stated_classes()
+
+    def _stated_classes(self) -> int | None:
+        path = locate(self.path.parent, "property")
+        if not path.is_file():
+            return None
+        match = re.match(r"\s*([0-9]{1,8})\s*([,;]|$)", read_text(path))
+        if not match or not 0 < int(match[1]) <= MAX_CLASSES:
+            raise DataError(f"{path} must begin with classes,height,width. Correct it, or remove it.")
+        return int(match[1])
+
+    def _read(self, number: int) -> tuple[float, Encoded]:
+        name = f"{self.path}, record {self.keys[number]}"
+        payload = read_record(self.path, int(self._offsets[number]), name, int(self._sizes[number]))[0]
+        labels, start = _split(payload, name)
+        return labels[0], Encoded(payload[start:], name)
+
+    def _class_of(self, label: float, number: int) -> int:
+        if not (0 <= label < (self._stated or MAX_CLASSES) and label.is_integer()):
+            limit = f"the {self._stated} classes of its property file" if self._stated else f"{MAX_CLASSES:,}"
+            raise DataError(
+                f"{self.path}, record {self.keys[number]} has the class {label:g}, which is no whole number from 0 "
+                f"and below {limit}. Correct whichever is wrong."
+            )
+        return int(label)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def entry(self, index: int) -> tuple[Encoded, int]:
+        label, image = self._read(index)
+        return image, self._class_of(label, index)
+
+    def image(self, index: int) -> Encoded:
+        """Whatever its label, which in an unlabeled pack is no class."""
+        return self._read(index)[1]
+
+    def name(self, index: int) -> str:
+        return str(self.keys[index])
+
+    def _label(self, number: int) -> int:
+        block = read_at(self.path, int(self._offsets[number]), 36)
+        if len(block) < 36 or block[:4] != _MAGIC or block[7] >> 5 != _WHOLE:
+            return self.entry(number)[1]
+        count, label, first = struct.unpack_from("<If16xf", block, 8)
+        return self._class_of(first if count else label, number)
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray:  # type: ignore[override]
+        """Every image's class. The first use reads the header of every record."""
+        return np.fromiter(map(self._label, range(len(self))), np.int32, len(self))
+
+    @functools.cached_property
+    def num_classes(self) -> int:  # type: ignore[override]
+        """The largest class plus one, from the `property` file if there is one."""
+        return self._stated or int(self.labels.max()) + 1
+
+    def contents(self) -> list[Any]:
+        return [self.keys, self._offsets]

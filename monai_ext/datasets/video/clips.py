@@ -1,0 +1,175 @@
+"""Finding video clips, and decoding their frames through a bounded cache."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_ext.errors import DataError, abbreviate
+from monai_ext.io.formats import read_image
+from monai_ext.io.nifti import is_volume, list_volumes, read_grid, stem
+from monai_ext.io.pixels import is_scaled
+from monai_ext.io.raster import count_frames, list_rasters, read_raster
+from monai_ext.utils.caching import BoundedCache
+from monai_ext.utils.files import read_text
+from monai_ext.utils.logs import job_logger
+from monai_ext.utils.paths import MAX_DEPTH, casefold, existing_path, visible
+
+CLIP_PRESETS = {"REDS4": ("000", "011", "015", "020")}
+_LAST_NUMBER = re.compile(r"(\d+)\D*$")
+_LIST_DETAILS = re.compile(r"\s+\d+\s+\(.*$")  # BasicSR's lists add a count and a shape
+_LAYOUT_FOLDERS = re.compile(r"^((sequences|[xX]\d)/)+")  # Vimeo-90K's, and the level that some copies of REDS have
+
+
+@dataclass(frozen=True)
+class Clip:
+    """`path` is a folder with one file per entry of `frames`, or one TIFF or NIfTI file that holds them all.
+
+    `start` counts the frames before the first, in a part of a clip. A NIfTI file is scaled by the range of
+    `range_from`, if that is not its own.
+    """
+
+    name: str
+    path: Path
+    frames: tuple[str, ...]
+    is_folder: bool
+    start: int = 0
+    range_from: Path | None = None
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def part(self, first: int, end: int) -> Clip:
+        return replace(self, frames=self.frames[first:end], start=self.start + first)
+
+
+def _folder_clip(name: str, folder: Path, images: list[Path]) -> Clip:
+    numbered: dict[int, str] = {}
+    for path in images:
+        if not (match := _LAST_NUMBER.search(path.stem)):
+            raise DataError(f"{path} has no frame number in its name. Rename it, or move it out of the clip's folder.")
+        if (other := numbered.setdefault(int(match[1]), path.name)) != path.name:
+            raise DataError(f"{path} and {other} have the same frame number. Keep one clip in each folder.")
+    numbers = sorted(numbered)
+    if gaps := [str(number + 1) for number in numbers[:-1] if number + 1 not in numbered]:
+        raise DataError(f"{folder} lacks frame {abbreviate(gaps)}. Restore it, or split the clip there.")
+    return Clip(name, folder, tuple(numbered[number] for number in numbers), is_folder=True)
+
+
+def _file_clip(name: str, path: Path) -> Clip:
+    if is_volume(path):
+        grid = read_grid(path)
+        if grid.shape[2] > 1 and grid.channels > 1:
+            raise DataError(
+                f"{path} has {grid.shape[2]} slices at each time. Save each slice's cine as a file of its own."
+            )
+        count = grid.shape[2] * grid.channels
+    else:
+        count = count_frames(path)
+    return Clip(name, path, tuple(f"{number:04d}" for number in range(count)), is_folder=False)
+
+
+def _clips_under(folder: Path, prefix: str, depth: int, without: set[Path]) -> list[Clip]:
+    images = list_rasters(folder)
+    stacks = [path for path in images if path.suffix.lower() in (".tif", ".tiff") and count_frames(path) > 1]
+    clips = [_file_clip(prefix + path.stem, path) for path in stacks]
+    clips += [_file_clip(prefix + stem(path), path) for path in list_volumes(folder)]
+    frames = [path for path in images if path not in stacks]
+    folders = [entry for entry in visible(folder) if entry.is_dir() and entry.resolve() not in without] if depth else []
+    inner = [clip for entry in folders for clip in _clips_under(entry, f"{prefix}{entry.name}/", depth - 1, without)]
+    if frames and len(frames) >= max(map(len, inner), default=0):
+        return [*clips, _folder_clip(prefix.rstrip("/") or folder.resolve().name, folder, frames)]
+    if frames:
+        job_logger.warning(
+            "%s holds clips, so its loose images are left out: %s.", folder, abbreviate([p.name for p in frames])
+        )
+    return clips + inner
+
+
+def find_clips(root: Path, without: Sequence[Path | None] = ()) -> list[Clip]:
+    """The clips under `root`, named by their paths from there. `root` may be one clip itself."""
+    clips = (
+        [_file_clip(stem(root) if is_volume(root) else root.stem, root)]
+        if root.is_file()
+        else _clips_under(root, "", MAX_DEPTH, {folder.resolve() for folder in without if folder is not None})
+    )
+    if not clips:
+        raise DataError(f"{root} holds no clips: folders of numbered images, multi-page TIFFs or 2D+time NIfTI files.")
+    named: dict[str, Clip] = {}
+    for clip in clips:
+        name = _LAYOUT_FOLDERS.sub("", clip.name)
+        if (other := named.setdefault(casefold(name), replace(clip, name=name))).path != clip.path:
+            raise DataError(f"{clip.path} and {other.path} would both be the clip {name}. Give a folder with only one.")
+    return list(named.values())
+
+
+def held_out_names(held_out: Any, clips: Sequence[Clip], root: object) -> set[str]:
+    """The clips that a list of names, one name, a file of them or a preset such as "REDS4" means."""
+    known = {casefold(clip.name): clip.name for clip in clips}
+    known = {**{str(int(key)): name for key, name in known.items() if key.isdecimal()}, **known}  # 011 typed as 11
+    if isinstance(held_out, list | tuple):
+        listed = list(held_out)
+    elif str(held_out).upper() in CLIP_PRESETS or casefold(str(held_out)) in known:
+        listed = list(CLIP_PRESETS.get(str(held_out).upper(), [held_out]))
+    elif re.fullmatch(r"\[.*\]|.*,.*", str(held_out)) and not Path(held_out).exists():  # [001,002] stays text
+        listed = [name.strip(" '\"") for name in str(held_out).strip("[]").split(",")]
+    else:
+        lines = read_text(existing_path("held_out", held_out)).splitlines()
+        listed = [_LIST_DETAILS.sub("", line.strip()) for line in lines if line.strip()]
+    wanted = {casefold(str(name).replace("\\", "/")) for name in listed}
+    if unknown := sorted(wanted - set(known)):
+        raise DataError(
+            f"{root} has no clip {abbreviate(unknown)}. Its clips are {abbreviate([clip.name for clip in clips])}."
+        )
+    return {known[name] for name in wanted}
+
+
+def partners(clips: Sequence[Clip], found: Sequence[Clip], folder: object) -> list[Clip]:
+    """For each clip, the one of the same name and length among those `found` in `folder`."""
+    if len(found) == len(clips) == 1:  # a lone clip is named by its own folder
+        found = [replace(found[0], name=clips[0].name)]
+    by_name = {casefold(clip.name): clip for clip in found}
+    for clip in clips:
+        if len(by_name.get(casefold(clip.name), ())) != len(clip):
+            raise DataError(f"{folder} needs a clip {clip.name} of {len(clip)} frames, as {clip.path} has.")
+    return [by_name[casefold(clip.name)] for clip in clips]
+
+
+def _read_cine(clip: Clip) -> torch.Tensor:
+    """(frames, 1, X, Y), scaled to 0..1 by the whole clip's range."""
+    array = read_image(clip.path).values.numpy()
+    ends = array if clip.range_from is None else read_image(clip.range_from).values.numpy()
+    frames = np.moveaxis(array, 3, 1).reshape(-1, 1, *array.shape[1:3]).astype(np.float32, order="C")
+    return torch.from_numpy((frames - float(ends.min())) / (float(ends.max()) - float(ends.min()) or 1))
+
+
+def _read_frame(path: Path, page: int = 0) -> torch.Tensor:
+    frame = read_raster(path, page)
+    if not is_scaled(frame):
+        raise DataError(f"{path} holds floats or signed numbers that are not in 0..1. Scale them, or save 16 bits.")
+    return frame
+
+
+def _sized(frames: Any) -> tuple[Any, int]:
+    return frames, frames.nbytes
+
+
+class FrameCache(BoundedCache):
+    """Decoded frames in their own type. A NIfTI file can only be read whole, and is one entry."""
+
+    def frame(self, clip: Clip, number: int) -> torch.Tensor:
+        """(channels, rows, columns). Do not change it."""
+        if clip.is_folder:
+            return self.get(
+                (clip.path, clip.frames[number]), lambda: _sized(_read_frame(clip.path / clip.frames[number]))
+            )
+        number += clip.start
+        if is_volume(clip.path):
+            return self.get((clip.path, clip.range_from), lambda: _sized(_read_cine(clip)))[number]
+        return self.get((clip.path, number), lambda: _sized(_read_frame(clip.path, number)))

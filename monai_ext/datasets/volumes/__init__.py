@@ -1,0 +1,1 @@
+"""Labeled volumes in the layouts of the Decathlon and nnU-Net."""

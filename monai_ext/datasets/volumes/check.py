@@ -1,0 +1,104 @@
+"""Checking a whole segmentation data set: every problem at once, and a summary."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from monai_ext.datasets.cases import Case, Problem
+from monai_ext.datasets.splits import Split
+from monai_ext.datasets.volumes.layouts import Layout
+from monai_ext.datasets.volumes.statistics import CaseStatistics, cached_statistics
+from monai_ext.datasets.work import map_shared
+from monai_ext.errors import abbreviate
+from monai_ext.labels import LabelTable
+from monai_ext.runtime import SOLO, World
+
+
+def case_names(layout: Layout) -> list[str]:
+    """The names of all cases, incomplete ones included, so that a fault in one does not move the others' split."""
+    names = [case.name for case in layout.cases] + [problem.case for problem in layout.problems if problem.case]
+    return sorted(set(names), key=lambda name: (name.casefold(), name))
+
+
+@dataclass
+class Findings:
+    """The outcome of a check.
+
+    Attributes:
+        sound: the cases without problems, with their statistics, by name.
+        labels: the declared labels, or `label_<value>` for each value found; None if there are none at all.
+        channels: the declared channel names, or as many unnamed ones as most cases have.
+        notes: things that are odd but allowed.
+    """
+
+    sound: dict[str, tuple[Case, CaseStatistics]]
+    labels: LabelTable | None
+    channels: list[str]
+    problems: list[Problem]
+    notes: list[str]
+
+    def summary(self) -> str:
+        """Shapes, spacings and label counts of the sound cases."""
+        all_stats = [stats for _, stats in self.sound.values()]
+        lines = [f"{len(all_stats)} sound cases; channels: {', '.join(self.channels)}"]
+        if not all_stats or self.labels is None:
+            return lines[0]
+        for title, rows in (("shape", [s.shape for s in all_stats]), ("spacing in mm", [s.spacing for s in all_stats])):
+            low, median, high = (" x ".join(f"{v:.4g}" for v in row) for row in np.quantile(rows, (0, 0.5, 1), axis=0))
+            lines.append(f"{title} (R, A, S): median {median}, from {low} to {high}")
+        counts = [dict(zip(stats.values, stats.counts, strict=True)) for stats in all_stats]
+        width = max(len(name) for name in (*self.labels.names, "label"))
+        lines.append(f"{'label':<{width}}  value  cases  median voxels")
+        for name, value in self.labels.as_dict().items():
+            voxels = [count[value] for count in counts if value in count]
+            lines.append(f"{name:<{width}}  {value:>5}  {len(voxels):>5}  {np.median(voxels or [0]):>13,.0f}")
+        return "\n".join(lines)
+
+
+def _against_data_set(case: Case, stats: CaseStatistics, layout: Layout, channels: list[str]) -> list[str]:
+    texts = []
+    if stats.channels and stats.channels != len(channels):
+        texts.append(
+            f"{case.images[0]} gives {stats.channels} channels, where {len(channels)} are expected "
+            f"({', '.join(channels)}). Add or remove channels, or correct dataset.json."
+        )
+    if layout.labels is not None and (extra := set(stats.values) - {*layout.labels.values, layout.ignore_label}):
+        texts.append(
+            f"{case.label} has label values that are not declared: {abbreviate(list(map(str, sorted(extra))))}. "
+            'Name them under "labels" in dataset.json, or remove them from the file.'
+        )
+    return texts
+
+
+def check_data_set(layout: Layout, split: Split, cache_dir: Path | None = None, world: World = SOLO) -> Findings:
+    """Read every case that `split` uses, sharing the work among the ranks."""
+    used = {*split.train, *split.validation}
+    cases = [case for case in layout.cases if case.name in used]
+    all_stats = map_shared(
+        lambda case: cached_statistics(case, layout.ignore_label, cache_dir), cases, world, "Checking"
+    )
+    usual = Counter(stats.channels for stats in all_stats if stats.channels).most_common(1) or [(1, 0)]
+    channels = layout.channels or [f"channel_{number}" for number in range(usual[0][0])]
+
+    problems = [Problem(None, text) for text in split.problems]
+    problems += [problem for problem in layout.problems if problem.case is None or problem.case in used]
+    for case, stats in zip(cases, all_stats, strict=True):
+        problems += [Problem(case.name, t) for t in stats.problems + _against_data_set(case, stats, layout, channels)]
+    faulty = {problem.case for problem in problems}
+    sound = {case.name: (case, s) for case, s in zip(cases, all_stats, strict=True) if case.name not in faulty}
+
+    found = {value for _, stats in sound.values() for value in stats.values} - {0, layout.ignore_label}
+    labels = layout.labels or (LabelTable({f"label_{value}": value for value in found}) if found else None)
+    if sound and not found:
+        problems.append(Problem(None, f"The label maps in {layout.root} hold nothing but background. Check them."))
+    trained = {sound[name][1].image_digest: name for name in split.train if name in sound}
+    notes = [
+        f"{name} (validation) is the same scan as {twin} (training), so its score says little."
+        for name in split.validation
+        if name in sound and (twin := trained.get(sound[name][1].image_digest)) not in (None, name)
+    ]
+    return Findings(sound, labels, channels, problems, notes)

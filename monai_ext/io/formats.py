@@ -1,0 +1,78 @@
+"""Images and volumes behind one pair of functions."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+
+from monai_ext.errors import DataError
+from monai_ext.io.nifti import Grid, is_volume, list_volumes, read_volume, stem, volume_files, write_volume
+from monai_ext.io.pixels import count_non_finite, to_type
+from monai_ext.io.raster import count_frames, list_rasters, read_raster, write_raster
+from monai_ext.utils.files import PathLike
+
+
+@dataclass(frozen=True)
+class Image:
+    """A file's `values`, channel first, in its own units and type. `grid` is None for an image."""
+
+    path: Path
+    values: torch.Tensor
+    grid: Grid | None
+
+    def with_affine(self) -> torch.Tensor:
+        """The values as a MetaTensor if they have a place in space."""
+        return self.values if self.grid is None else MetaTensor(self.values, affine=torch.from_numpy(self.grid.affine))
+
+
+def list_images(folder: Path) -> list[Path]:
+    return list_rasters(folder) + list_volumes(folder)
+
+
+def name_of(path: Path) -> str:
+    """The file's name without its ending."""
+    return stem(path) if is_volume(path) else path.stem
+
+
+def read_image(path: Path) -> Image:
+    """Read an image or a volume whose values are all finite."""
+    if is_volume(path):
+        volume = read_volume(path)
+        image = Image(path, torch.from_numpy(np.ascontiguousarray(volume.array)), volume.grid)
+    elif (frames := count_frames(path)) > 1:
+        raise DataError(f"{path} has {frames} pages. Save each as an image of its own, or all as a NIfTI volume.")
+    else:
+        image = Image(path, read_raster(path), None)
+    if bad := count_non_finite(image.values.numpy()):
+        raise DataError(f"{path} has {bad:,} NaN or infinite values. Replace them, as np.nan_to_num does.")
+    return image
+
+
+def write_image(path_stem: PathLike, values: torch.Tensor, like: Image, dtype: torch.dtype) -> Path:
+    """Write `values` as the same kind of file as `like`. A volume of another size covers the same space."""
+    values = values.as_subclass(torch.Tensor).cpu()
+    if like.grid is None:
+        return write_raster(path_stem, values, dtype)
+    ratios, voxel_map = np.divide(like.grid.shape, values.shape[1:]), np.eye(4)
+    voxel_map[:3, :3], voxel_map[:3, 3] = np.diag(ratios), (ratios - 1) / 2
+    path, array = Path(f"{path_stem}.nii.gz"), to_type(values.numpy(), torch.empty(0, dtype=dtype).numpy().dtype)
+    write_volume(path, array, like.grid, None if (ratios == 1).all() else voxel_map)
+    return path
+
+
+def file_stamp(paths: Sequence[Path], *more: object) -> str:
+    """Changes when any of the files does. The change time also catches a copy that keeps the modification time."""
+    facts = list(more)
+    for path in (file for listed in paths for file in volume_files(listed)):
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            facts += [os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]

@@ -1,0 +1,61 @@
+"""Moving volumes between a file's own grid and a common one: RAS+ axis order at a chosen spacing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from nibabel import orientations
+
+from monai_ext.io.nifti import Grid
+from monai_ext.utils.interpolation import interpolate_linear
+
+_RAS = orientations.axcodes2ornt("RAS")
+
+
+def _reorient(array: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """Flip and permute the last three axes of (channels, X, Y, Z)."""
+    return np.moveaxis(orientations.apply_orientation(np.moveaxis(array, 0, 3), change), 3, 0)
+
+
+def to_ras(array: np.ndarray, grid: Grid) -> np.ndarray:
+    """A view of (channels, X, Y, Z) whose axes run closest to right, anterior and superior. Nothing is interpolated."""
+    return _reorient(array, orientations.io_orientation(grid.affine))
+
+
+def from_ras(array: np.ndarray, grid: Grid) -> np.ndarray:
+    """Undo `to_ras`."""
+    return _reorient(array, orientations.ornt_transform(_RAS, orientations.io_orientation(grid.affine)))
+
+
+def ras_extent(grid: Grid) -> tuple[list[int], list[float]]:
+    """The shape and spacing after `to_ras`."""
+    axes = np.argsort(orientations.io_orientation(grid.affine)[:, 0])
+    return [grid.shape[axis] for axis in axes], [grid.spacing[axis] for axis in axes]
+
+
+def resampled_shape(shape: Sequence[int], spacing: Sequence[float], target: Sequence[float]) -> list[int]:
+    """The sides that cover the same field of view at the `target` spacing."""
+    return [max(1, round(side * old / new)) for side, old, new in zip(shape, spacing, target, strict=True)]
+
+
+def resize(image: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Resample (channels, X, Y, Z) linearly; the volume's outer faces stay where they are."""
+    if list(image.shape[1:]) == list(shape):
+        return image
+    return interpolate_linear(image[None], list(shape))[0]
+
+
+def resize_labels(label_map: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Resample (channels, X, Y, Z) by nearest neighbor, on the same voxel centers as `resize`."""
+    for axis, (old, new) in enumerate(zip(label_map.shape[1:], shape, strict=True), start=1):
+        if old != new:
+            label_map = label_map.take((2 * np.arange(new) + 1) * old // (2 * new), axis=axis)
+    return label_map
+
+
+def crop_start(rng: np.random.RandomState, sides: Sequence[int], size: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Where a random crop begins. One that would overhang is pushed inside, or the edges would seldom be seen."""
+    room, overhang = np.maximum(0, np.subtract(sides, size)), np.minimum(size, np.subtract(sides, size)).clip(0) // 2
+    return rng.randint(-overhang, room + overhang + 1).clip(0, room)

@@ -1,0 +1,216 @@
+"""NIfTI-1 and NIfTI-2 volumes, single or as a `.hdr`/`.img` pair, read whole and checked.
+
+NiBabel parses the headers. The bytes are read here, because NiBabel stops before a gzip stream's checksum and takes
+whatever memory a header asks for.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gzip
+import hashlib
+import io
+import math
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+
+from monai_ext.errors import DataError
+from monai_ext.utils.files import PathLike, atomic_write
+from monai_ext.utils.paths import locate, visible
+
+MAX_VOXELS = 2**31
+_MAX_HEADER_BYTES = 2**28
+_CHUNK = 2**24
+_SUFFIX = re.compile(r"\.(nii|hdr|img)(\.gz)?$", re.IGNORECASE)
+_HEADERS = {b"n+1": nib.Nifti1Header, b"ni1": nib.Nifti1Header, b"n+2": nib.Nifti2Header, b"ni2": nib.Nifti2Header}
+_MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # the header's codes for meters and microns
+_GEOMETRY = (
+    *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
+    *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+)
+_AGAIN = "Copy or export the file again."
+
+
+def is_volume(path: PathLike) -> bool:
+    """Whether the name has a NIfTI ending, in any case."""
+    return _SUFFIX.search(str(path)) is not None
+
+
+def stem(path: PathLike) -> str:
+    """The file's name without folders, of either system, and without its NIfTI ending."""
+    return _SUFFIX.sub("", re.split(r"[\\/]", str(path))[-1])
+
+
+def _with_suffix(path: Path, suffix: str) -> Path:
+    candidates = [locate(path.parent, stem(path) + suffix + zipped) for zipped in ("", ".gz")]
+    return next(filter(Path.exists, candidates), candidates[0])
+
+
+def _has_suffix(path: Path, suffix: str) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(suffix)
+
+
+def volume_files(path: Path) -> list[Path]:
+    """The file itself, or both files of a pair, header first."""
+    paired = _has_suffix(path, ".hdr") or _has_suffix(path, ".img")
+    return [_with_suffix(path, ".hdr"), _with_suffix(path, ".img")] if paired else [path]
+
+
+def list_volumes(folder: Path) -> list[Path]:
+    """The volumes in a folder; a pair is listed by its header."""
+    found = [path for path in visible(folder) if is_volume(path) and not path.is_dir()]
+    return [path for path in found if not (_has_suffix(path, ".img") and _with_suffix(path, ".hdr").exists())]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Where a volume's voxels lie.
+
+    Attributes:
+        shape: the three spatial sides, in the file's order.
+        channels: the length of the file's fourth (or fifth) axis.
+        affine: voxel indices to RAS+ millimeters; the sform if it is set, else the qform.
+        header: the file's header.
+    """
+
+    shape: tuple[int, int, int]
+    channels: int
+    affine: np.ndarray
+    header: Any
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        """Millimeters per voxel along each of the file's axes."""
+        return tuple(np.linalg.norm(self.affine[:3, :3], axis=0).tolist())
+
+    def mismatch(self, other: Grid) -> str | None:
+        """How `other` differs, if any of its voxels lies more than a tenth of a voxel from this grid's."""
+        if self.shape != other.shape:
+            return f"shape {other.shape} against {self.shape}"
+        corners = np.array([[*corner, 1] for corner in np.ndindex(2, 2, 2)]) * [*self.shape, 1]
+        distance = np.linalg.norm(corners @ (self.affine - other.affine).T, axis=1).max()
+        return f"the affines put voxels up to {distance:.3g} mm apart" if distance > 0.1 * min(self.spacing) else None
+
+
+@dataclass(frozen=True)
+class Volume:
+    """`array` is (channels, X, Y, Z), scaled as the header says; `digest` covers the voxels and the affine."""
+
+    array: np.ndarray
+    grid: Grid
+    digest: str
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with open(path, "rb") as file:
+            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    except EOFError as error:
+        raise DataError(f"{path} is truncated: its gzip stream ends early. {_AGAIN}") from error
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise DataError(f"{path} is damaged: its gzip data or checksum is wrong ({error}). {_AGAIN}") from error
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from error
+
+
+def _parse(block: bytes, path: Path) -> Grid:
+    kind = _HEADERS.get(block[344:347]) or _HEADERS.get(block[4:7])
+    if kind is None or len(block) < kind.sizeof_hdr:
+        what = "is empty" if not block else "is a Git LFS pointer" if block.startswith(b"version ") else "is not NIfTI"
+        raise DataError(f"{path} {what}, or is cut off in its header. Fetch it again, or convert it to NIfTI.")
+    try:
+        with np.errstate(all="ignore"):
+            header: Any = kind(block[: kind.sizeof_hdr], check=False)
+            header["pixdim"][0] = -1 if header["pixdim"][0] < 0 else 1
+            sides, dtype = [int(side) for side in header.get_data_shape()], header.get_data_dtype()
+            affine = header.get_best_affine()
+            affine[:3] *= _MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)
+            header.get_slope_inter()
+            offset = int(header["vox_offset"])
+    except Exception as error:  # NiBabel raises several kinds for nonsense in a header
+        raise DataError(f"{path} has an invalid header ({error!r}). {_AGAIN}") from error
+    if min(sides, default=0) < 1 or math.prod(sides) > MAX_VOXELS or not 0 <= offset <= _MAX_HEADER_BYTES:
+        raise DataError(
+            f"{path} claims the shape {tuple(sides)} at byte {offset}; the limit is {MAX_VOXELS:,} voxels. "
+            "Its header is damaged, or the volume must be cropped."
+        )
+    if dtype.kind not in "iuf":
+        raise DataError(f"{path} holds color or complex voxels ({dtype}). Save one real number per voxel.")
+    if sum(side > 1 for side in sides[3:]) > 1:
+        raise DataError(f"{path} has the shape {tuple(sides)}. Save a 3D volume, or a 4D one with the channels last.")
+    if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
+        raise DataError(f"{path} has an affine with a zero or non-finite voxel size. Correct its header.")
+    x, y, z = [*sides, 1, 1][:3]
+    return Grid((x, y, z), math.prod(sides[3:]), affine, header)
+
+
+def read_grid(path: PathLike) -> Grid:
+    """Read only a volume's header."""
+    path = volume_files(Path(path))[0]
+    with _opened(path) as file:
+        return _parse(file.read(nib.Nifti2Header.sizeof_hdr), path)
+
+
+def read_volume(path: PathLike) -> Volume:
+    """Read a volume. Trailing axes of length 1 are dropped, and a fourth axis becomes the channels.
+
+    Raises:
+        DataError: naming the file, when it is missing, truncated, fails its checksum or claims an absurd size.
+    """
+    grid, files = read_grid(path), volume_files(Path(path))
+    dtype, offset = grid.header.get_data_dtype(), int(grid.header["vox_offset"])
+    if len(files) == 1:
+        offset = max(offset, grid.header.single_vox_offset)
+    needed, raw = grid.channels * math.prod(grid.shape) * dtype.itemsize, bytearray()
+    with _opened(files[-1]) as file:
+        file.seek(offset)
+        while chunk := file.read(min(_CHUNK, needed - len(raw))):  # memory follows the data, not the header's claim
+            raw += chunk
+        if len(file.read(_CHUNK)) == _CHUNK:  # reading past the end is what verifies the checksum
+            raise DataError(f"{files[-1]} holds far more data than its header describes. {_AGAIN}")
+    if len(raw) < needed:
+        raise DataError(f"{files[-1]} is truncated: it has {len(raw):,} of {needed:,} bytes of voxels. {_AGAIN}")
+    digest = hashlib.sha256(raw)
+    slope, intercept = grid.header.get_slope_inter()
+    digest.update(repr((grid.shape, dtype.str, grid.affine.round(5).tolist(), slope, intercept)).encode())
+    array = np.frombuffer(raw, dtype).reshape((*grid.shape, grid.channels), order="F")
+    array = array.astype(dtype.newbyteorder("="), copy=False)
+    if slope is not None and (slope, intercept) != (1, 0):
+        with np.errstate(all="ignore"):
+            array = array.astype(np.float32) * np.float32(slope) + np.float32(intercept)
+    return Volume(np.moveaxis(array, 3, 0), grid, digest.hexdigest()[:24])
+
+
+def write_volume(path: PathLike, array: np.ndarray, like: Grid, voxel_map: np.ndarray | None = None) -> None:
+    """Write (X, Y, Z) or (channels, X, Y, Z) atomically, with the qform, sform and units of `like`.
+
+    Args:
+        path: ends in `.nii` or `.nii.gz`.
+        array: stored in its own type, unscaled.
+        like: the source's grid.
+        voxel_map: 4x4, from the array's voxel indices to those of `like`, if the two grids differ.
+    """
+    if array.ndim == 4:
+        array = array[0] if len(array) == 1 else np.moveaxis(array, 0, 3)
+    image = (nib.Nifti2Image if isinstance(like.header, nib.Nifti2Header) else nib.Nifti1Image)(array, None)
+    header: Any = image.header
+    for field in _GEOMETRY:
+        header[field] = like.header[field]
+    if voxel_map is not None:
+        qform, code = like.header.get_qform(coded=True)
+        moved = like.header.get_best_affine() @ voxel_map
+        header.set_qform(moved if qform is None else qform @ voxel_map, code)
+        header.set_sform(moved, int(like.header["sform_code"]) or (0 if code else "aligned"))
+    buffer = io.BytesIO()
+    image.to_stream(buffer)
+    zipped = str(path).lower().endswith(".gz")
+    with atomic_write(path) as file:
+        file.write(gzip.compress(buffer.getbuffer(), compresslevel=3, mtime=0) if zipped else buffer.getbuffer())

@@ -1,0 +1,73 @@
+"""Pixel values from one type, range or size to another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+
+def to_type(values: np.ndarray, dtype: Any) -> np.ndarray:
+    """Convert to `dtype`; for an integer type, round and saturate."""
+    if np.dtype(dtype).kind == "f" or values.dtype == dtype:
+        return values.astype(dtype, copy=False)
+    return np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+
+
+def peak_of(dtype: torch.dtype) -> int:
+    """The value of white."""
+    return {torch.uint8: 255, torch.uint16: 65535}.get(dtype, 1)
+
+
+def is_scaled(image: torch.Tensor) -> bool:
+    """Whether `to_unit` suits it: it has 8 or 16 bits, or is floats in about 0..1."""
+    return not image.is_floating_point() or bool(((image > -0.5) & (image < 1.5)).all())
+
+
+def scaled(image: torch.Tensor) -> torch.Tensor:
+    """Take floats and signed numbers in other units to 0..1, by their own range."""
+    if is_scaled(image):
+        return image
+    image = image.nan_to_num(0, 0, 0)
+    low = image.min().clamp(max=0)
+    return (image - low) / (image.max() - low).clamp(min=1e-30)
+
+
+def to_unit(images: torch.Tensor) -> torch.Tensor:
+    """A float32 copy in 0..1."""
+    return images.to(torch.float32, memory_format=torch.contiguous_format, copy=True).div_(peak_of(images.dtype))
+
+
+def as_saved(images: torch.Tensor, dtype: str) -> torch.Tensor:
+    """Clip and round values in 0..1 as a file of the named type would."""
+    peak = peak_of(getattr(torch, dtype))
+    return images if peak == 1 else (images.clamp(0, 1) * peak).round() / peak
+
+
+def to_rgb8(image: torch.Tensor) -> torch.Tensor:
+    """Three channels of uint8. 16 bits are scaled, not clipped."""
+    if image.dtype != torch.uint8:
+        image = to_unit(scaled(image)).nan_to_num_().clamp_(0, 1).mul_(255).round_().to(torch.uint8)
+    return image if len(image) == 3 else image.repeat(3, 1, 1)
+
+
+def resized(image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    """Resize (channels, rows, columns) of uint8 or floats, bilinearly and with antialiasing."""
+    if list(image.shape[1:]) == list(size):
+        return image
+    return F.interpolate(image[None], list(size), mode="bilinear", antialias=True)[0].contiguous()
+
+
+def count_non_finite(array: np.ndarray) -> int:
+    """Count the voxels that are NaN or infinite, or would be in float32."""
+    return (
+        int(array.size - np.count_nonzero(np.abs(array) <= np.finfo(np.float32).max)) if array.dtype.kind == "f" else 0
+    )
+
+
+def shows_air(first_percentile: float) -> bool:
+    """Whether an image's low end is that of air in Hounsfield units; no other common modality goes there."""
+    return -4000 < first_percentile < -800

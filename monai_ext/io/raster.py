@@ -1,0 +1,199 @@
+"""Images, in files or in memory, as tensors (channels, rows, columns), at their own bit depth."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import struct
+import sys
+import warnings
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from monai_ext.errors import DataError
+from monai_ext.io.pixels import to_type
+from monai_ext.utils.files import PathLike, atomic_write, read_at
+from monai_ext.utils.paths import visible
+
+RASTER_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
+_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF")
+_ORIENTATION_KEYS = {"exif", "xmp", "Raw profile type exif", "XML:com.adobe.xmp"}
+_MAX_FILE_BYTES, _SMALL_JPEG = 2**31, 2**22  # the latter in pixels
+_JPEG_FRAMES, _JPEG_SCAN = (0xFFC0, 0xFFC1, 0xFFC2), 0xFFDA
+_JPEG_TABLES = (0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE)  # also JFIF's header and comments
+_OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+
+
+class Encoded(NamedTuple):
+    """The bytes of an image file, and what messages call them."""
+
+    data: bytes
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Source = PathLike | Encoded
+
+
+def is_raster(path: PathLike) -> bool:
+    return Path(path).suffix.lower() in RASTER_SUFFIXES
+
+
+def list_rasters(folder: Path) -> list[Path]:
+    return [path for path in visible(folder) if is_raster(path) and not path.is_dir()]
+
+
+@contextlib.contextmanager
+def opened(path: Source, frame: int = 0) -> Iterator[Any]:
+    """The image in Pillow. Whatever goes wrong while it is open is said to be the image's fault."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Pillow still refuses twice that size
+            with Image.open(io.BytesIO(path.data) if isinstance(path, Encoded) else path, formats=_FORMATS) as image:
+                image.seek(frame)
+                yield image
+    except Image.DecompressionBombError as error:
+        raise DataError(f"{path} is too large: {str(error).split(',')[0]}. Cut it into tiles.") from error
+    except DataError:
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds
+        reason = getattr(error, "strerror", None) or (
+            "it is no PNG, JPEG, TIFF, BMP or WebP" if isinstance(error, Image.UnidentifiedImageError) else error
+        )
+        raise DataError(f"{path} cannot be read: {reason}. Copy or export it again.") from error
+
+
+def count_frames(path: PathLike) -> int:
+    """The pages of a TIFF; 1 for any other image."""
+    with opened(path) as image:
+        return image.n_frames if image.format == "TIFF" else 1
+
+
+def _raw_mode(tile: Any) -> str:
+    return tile.args if isinstance(tile.args, str) else str(tile.args[0])
+
+
+def upright(image: Any) -> Any:
+    """Load the image, and turn it as its EXIF data says. Looking for that data costs as much as a small JPEG."""
+    image.load()
+    return ImageOps.exif_transpose(image) if image.format == "TIFF" or _ORIENTATION_KEYS & image.info.keys() else image
+
+
+def _decode(image: Any) -> np.ndarray:
+    """(channels, rows, columns)."""
+    image = upright(image)
+    if image.mode.startswith("I;16"):
+        return np.asarray(image).astype(np.uint16)[None]
+    if image.mode in ("I", "F"):
+        return np.asarray(image).astype(np.float32)[None]
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if image.mode != mode:
+        image.info.pop("transparency", None)
+        image = image.convert(mode)
+    return _planes(image)
+
+
+def _planes(image: Any) -> np.ndarray:
+    lines = image.tobytes("raw", "RGB;L" if image.mode == "RGB" else "L")  # each row's channels one after the other
+    return np.frombuffer(lines, np.uint8).reshape(image.height, -1, image.width).transpose(1, 0, 2).copy()
+
+
+def _plain_jpeg(data: bytes) -> np.ndarray | None:
+    """Decode a small color JPEG that has no metadata; None for anything else.
+
+    It goes straight to Pillow's decoder, since Pillow's reading of the header takes a third of the time for a face.
+    """
+    position, size = 2, (0, 0)
+    with contextlib.suppress(struct.error, ValueError, OSError):
+        while data.startswith(b"\xff\xd8"):
+            marker, length, bits, rows, columns, channels = struct.unpack_from(">HHBHHB", data, position)
+            if marker == _JPEG_SCAN and 0 < size[0] * size[1] <= _SMALL_JPEG:
+                return _planes(Image.frombytes("RGB", size, data, "jpeg", "RGB", ""))
+            if marker in _JPEG_FRAMES and (bits, channels, size) == (8, 3, (0, 0)):
+                size = columns, rows
+            elif marker not in _JPEG_TABLES:
+                break
+            position += 2 + length
+    return None
+
+
+def read_raster(path: Source, frame: int = 0) -> torch.Tensor:
+    """Read a gray or RGB image as uint8, uint16 or float32, turned as its EXIF data says. Alpha is dropped.
+
+    Raises:
+        DataError: naming the file, when it is damaged or has more than Pillow's limit of about 179 million pixels.
+    """
+    if isinstance(path, Encoded) and not frame and (plain := _plain_jpeg(path.data)) is not None:
+        return torch.from_numpy(plain)
+    with opened(path, frame) as image:
+        deep_color = image.mode in ("RGB", "RGBA") and bool(image.tile) and _raw_mode(image.tile[0])[-4:-1] == ";16"
+        if deep_color and not _raw_mode(image.tile[0]).startswith("RGB"):
+            raise DataError(f"{path} is 16-bit gray with alpha, or has separate planes. Save it as plain gray or RGB.")
+        array = _decode(image)
+    if deep_color:  # Pillow keeps only the high bytes; told the opposite byte order, it keeps the low ones
+        with opened(path, frame) as image:
+            for number, tile in enumerate(image.tile):
+                mode = _raw_mode(tile)[:-1] + _OTHER_BYTE[_raw_mode(tile)[-1]]
+                image.tile[number] = tile._replace(args=mode if isinstance(tile.args, str) else (mode, *tile.args[1:]))
+            array = array.astype(np.uint16) * 256 + _decode(image)
+    return torch.from_numpy(array)
+
+
+def file_bytes(source: Source) -> bytes:
+    return source.data if isinstance(source, Encoded) else read_at(source, 0, _MAX_FILE_BYTES)
+
+
+def read_cut_jpeg(source: Source) -> torch.Tensor | None:
+    """A JPEG that ends early, with the rest gray; None for anything else. Pillow's switch for this is global."""
+    with contextlib.suppress(DataError):
+        if (data := file_bytes(source)).startswith(b"\xff\xd8"):
+            return read_raster(Encoded(data + b"\xff\xd9", str(source)))
+    return None
+
+
+def _deep_color_png(pixels: np.ndarray) -> bytes:
+    """Pillow cannot write 16-bit RGB."""
+    rows, columns, _ = pixels.shape
+    lines = np.pad(pixels.astype(">u2", order="C").view(np.uint8).reshape(rows, -1), ((0, 0), (1, 0)))
+    header = struct.pack(">IIBBBBB", columns, rows, 16, 2, 0, 0, 0)
+    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(lines.tobytes()), b"IEND")
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks
+    )
+
+
+def raster_path(stem: PathLike, dtype: torch.dtype) -> Path:
+    return Path(f"{stem}.{'tif' if dtype.is_floating_point else 'png'}")
+
+
+def _as_pillow(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def write_pages(path: PathLike, images: Sequence[torch.Tensor]) -> None:
+    """Write a multi-page TIFF atomically."""
+    first, *others = (_as_pillow(image.numpy().transpose(1, 2, 0)) for image in images)
+    buffer = io.BytesIO()  # Pillow reads back what it has written
+    first.save(buffer, "TIFF", save_all=True, append_images=others)
+    with atomic_write(path) as file:
+        file.write(buffer.getbuffer())
+
+
+def write_raster(stem: PathLike, image: torch.Tensor, dtype: torch.dtype) -> Path:
+    """Write (1 or 3, rows, columns) losslessly and atomically in `dtype`: `<stem>.png`, or `<stem>.tif` for floats."""
+    pixels = to_type(image.cpu().numpy(), torch.empty(0, dtype=dtype).numpy().dtype).transpose(1, 2, 0)
+    path = raster_path(stem, dtype)
+    with atomic_write(path) as file:
+        if pixels.shape[2] == 3 and dtype == torch.uint16:
+            file.write(_deep_color_png(pixels))
+        else:
+            _as_pillow(pixels).save(file, "TIFF" if dtype.is_floating_point else "PNG")
+    return path

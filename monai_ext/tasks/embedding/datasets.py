@@ -1,0 +1,119 @@
+"""The items that the embedding bundle trains on, scores and embeds."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_ext.datasets.identity.identities import NormalizedImages, to_signed
+from monai_ext.datasets.identity.recordio import RecordIOImages, find_pack
+from monai_ext.io.raster import Source
+from monai_ext.tasks.embedding.cases import Identities
+from monai_ext.tasks.embedding.plan import Plan
+from monai_ext.transforms.warps import draw_warp, warped
+from monai_ext.utils import settings
+from monai_ext.utils.files import PathLike
+from monai_ext.utils.paths import existing_path
+from monai_ext.workflow.inputs import ImageInputs, image_files
+from monai_ext.workflow.run import Run
+
+_SHIFT = 0.08  # of a side, at most
+
+
+class TrainingImages(Sequence[dict[str, Any]]):
+    """The training images, resized and still uint8, with the class that the network learns as `label`."""
+
+    def __init__(self, plan: Plan, identities: Identities) -> None:
+        self.plan, self.images, self.numbers, self.classes = (
+            plan,
+            identities.images,
+            identities.train,
+            identities.classes,
+        )
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def record(self, index: int) -> dict[str, Any]:
+        return self.images.record(int(self.numbers[index]))
+
+    def fingerprint(self) -> str:
+        return self.images.fingerprint() + hashlib.sha256(self.classes.tobytes()).hexdigest()[:12]
+
+    def __getitem__(self, index: Any) -> Any:
+        item = self.images[int(self.numbers[index])]
+        return {"image": self.plan.fit(item["image"]), "label": int(self.classes[item["label"]])}
+
+
+class Jitter:
+    """The training batch transform: scales uint8 images to -1..1, and moves each a little, on the device.
+
+    Args:
+        strength: of turns, zooms, shears and shifts; 0 for none.
+        flip: mirror left to right with a chance of one half.
+    """
+
+    def __init__(self, strength: float = 1.0, flip: bool = False) -> None:
+        self.strength, self.flip = settings.number("jitter", strength, 0, 3), settings.flag("flip", flip)
+
+    def batch(self, data: Mapping[str, Any], seeds: Sequence[int]) -> dict[str, Any]:
+        images, rng, warps, centers = to_signed(data["image"]), np.random.RandomState(0), [], []
+        for seed in seeds:
+            rng.seed(divmod(seed, 2**32))
+            warps.append(draw_warp(rng, self.strength) * (1, -1 if self.flip and rng.rand() < 0.5 else 1))
+            centers.append((0.5 + rng.uniform(-_SHIFT, _SHIFT, 2) * self.strength) * images.shape[2:])
+        return {**data, "image": warped(images, np.array(warps), np.array(centers), list(images.shape[2:]), "border")}
+
+
+def _as_input(plan: Plan, image: torch.Tensor) -> torch.Tensor:
+    return plan.fit(image) if image.is_floating_point() else to_signed(plan.fit(image))
+
+
+class PairedImages(Sequence[dict[str, Any]]):
+    """Each image of the sets of pairs, once."""
+
+    def __init__(self, plan: Plan, identities: Identities) -> None:
+        self.plan, self.scored, self.sets = plan, identities.scored.images, identities.sets
+
+    def __len__(self) -> int:
+        return len(self.scored)
+
+    def record(self, index: int) -> dict[str, Any]:
+        source, number = self.scored[index]
+        return source.record(number)
+
+    def fingerprint(self) -> str:
+        listed = [(name, items.tolist(), same.tolist()) for name, (items, same) in self.sets.items()]
+        return hashlib.sha256(ascii(listed).encode()).hexdigest()[:12]
+
+    def __getitem__(self, index: Any) -> Any:
+        source, number = self.scored[index]
+        item = source[number]
+        return {"image": _as_input(self.plan, item["image"]), "name": item["name"]}
+
+
+class UnlabeledImages(ImageInputs):
+    """The images under `dataset_dir`, or those of a pack. `options` are those of `NormalizedImages`."""
+
+    def __init__(self, run: Run, plan: Plan, dataset_dir: PathLike | None, **options: Any) -> None:
+        self.plan, root = plan, existing_path("dataset_dir", dataset_dir)
+        self.reader = NormalizedImages(normalize=False, **options)
+        if (path := find_pack(root)) is None:
+            super().__init__(run, *image_files(run, root))
+        else:
+            self.pack = RecordIOImages(path)
+            super().__init__(run, [self.pack.name(index) for index in range(len(self.pack))], self._packed)
+
+    def _packed(self, index: int) -> Source:
+        return self.pack.image(index)
+
+    def decode(self, source: Source) -> torch.Tensor:
+        return self.reader.finish(self.reader.decode(source))
+
+    def __getitem__(self, index: Any) -> Any:
+        source, names = self.named(index)
+        return {"image": _as_input(self.plan, self.decode(source)), **names}

@@ -1,0 +1,154 @@
+"""The items that the restoration bundle trains on, scores and restores."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from monai.transforms import Randomizable
+
+from monai_ext.datasets.cases import Case
+from monai_ext.errors import DataError
+from monai_ext.io.formats import list_images, name_of, read_image
+from monai_ext.io.geometry import crop_start
+from monai_ext.io.nifti import MAX_VOXELS
+from monai_ext.io.pixels import to_type
+from monai_ext.tasks.restoration.cache import oriented, value_range
+from monai_ext.tasks.restoration.cases import Pair
+from monai_ext.tasks.restoration.plan import Plan
+from monai_ext.utils.files import PathLike
+from monai_ext.utils.paths import existing_path
+from monai_ext.workflow.degrader import interpolated
+from monai_ext.workflow.inputs import CheckedInputs, find_files, first_folder
+from monai_ext.workflow.run import Run
+from monai_ext.workflow.selection import LOW_FOLDERS
+
+_EPOCH_PATCHES = {2: 1024, 3: 512}
+
+logger = logging.getLogger(__name__)
+
+
+def _scaled(values: np.ndarray, window: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(np.array(values, np.float32, order="C")).sub_(window[0]).div_(window[1])
+
+
+def _filled(values: np.ndarray, sides: Any) -> np.ndarray:
+    """Mirror the far edges outwards until the image has these sides."""
+    return np.pad(values, [(0, 0), *((0, int(n)) for n in np.subtract(sides, values.shape[1:]))], "symmetric")
+
+
+def _as_input(plan: Plan, values: np.ndarray) -> dict[str, Any]:
+    window = plan.window(value_range(values), robust=True)
+    return {"image": _scaled(values, window), "window": window, "dtype": values.dtype.name}
+
+
+class _Pairs(Sequence[dict[str, Any]]):
+    def __init__(self, plan: Plan, pairs: Sequence[Pair]) -> None:
+        self.plan, self.pairs = plan, pairs
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def fingerprint(self) -> str:
+        digests = [image.facts.digest for pair in self.pairs for image in pair[1:] if image is not None]
+        return hashlib.sha256("".join(digests).encode()).hexdigest()[:12]
+
+    def record(self, index: int) -> dict[str, Any]:
+        name, *images = self.pairs[index]
+        return {"name": name, "image": [image.path for image in images if image is not None]}
+
+
+class TrainingPatches(Randomizable, _Pairs):
+    """A random, flipped patch of each case at each access.
+
+    Of paired data an item has the input as `image` and the target as `label`. Otherwise `image` is clean, with its
+    `spacing` and `gain`, for a `Degrader`.
+    """
+
+    def patches_per_epoch(self) -> int:
+        return max(_EPOCH_PATCHES[len(self.plan.scale)], len(self))
+
+    def __getitem__(self, index: Any) -> Any:
+        plan, (name, clean, low) = self.plan, self.pairs[index]
+        source, ratio = (clean, 1) if low is None else (low, np.array(plan.scale))
+        count, *sides = source.facts.shape
+        size = np.floor_divide(plan.patch_size, ratio)
+        start = crop_start(self.R, sides, size)
+        end = np.minimum(start + size, sides)
+        channels = [self.R.randint(count)] * plan.channels if count != plan.channels else list(range(count))
+        flips = [1 + axis for axis in range(len(sides)) if self.R.rand() < 0.5]
+        transpose = len(sides) == 2 and len({*plan.patch_size}) == len({*plan.scale}) == 1 and self.R.rand() < 0.5
+        whole, robust = (plan.window(source.facts.range, robust)[:, channels] for robust in (False, True))
+        window, item = whole if low is None else robust, {"name": name, "gain": whole[1] / robust[1]}
+        for key, image, factor in (("image", source, 1), ("label", clean, ratio))[: 1 + (low is not None)]:
+            block = image.values()[(slice(None), *map(slice, start * factor, end * factor))][channels]
+            patch = _scaled(_filled(block, size * factor), window).flip(flips)
+            item[key] = patch.mT.contiguous() if transpose else patch
+        return {**item, "spacing": torch.tensor(source.facts.spacing)}
+
+
+class ValidationPairs(_Pairs):
+    """Whole images, prepared as inference would prepare them. A clean one is degraded by its name alone.
+
+    `label` and `baseline`, the interpolated input, are in 0..1 of the clean image's `range`.
+    """
+
+    def __init__(self, plan: Plan, pairs: Sequence[Pair]) -> None:
+        super().__init__(plan, pairs)
+        self.degrader = plan.degrader()
+
+    def _degraded(self, pair: Pair, clean: np.ndarray) -> np.ndarray:
+        """As a file of the same type would hold it."""
+        assert self.degrader is not None
+        window, scale = self.plan.window(pair.clean.facts.range, robust=False), self.plan.scale
+        whole = _scaled(_filled(clean, -(np.negative(clean.shape[1:]) // scale) * scale), window)
+        degraded = self.degrader.fixed(whole, pair.name, spacing=pair.clean.facts.spacing)
+        return to_type((degraded * window[1] + window[0]).numpy(), clean.dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        pair, scale = self.pairs[index], self.plan.scale
+        clean = pair.clean.values()
+        low = self._degraded(pair, clean) if pair.low is None else np.array(pair.low.values())
+        shared = (slice(None), *map(slice, np.minimum(clean.shape[1:], np.multiply(low.shape[1:], scale))))
+        baseline = to_type(interpolated(torch.from_numpy(low.astype(np.float32)), scale).numpy(), low.dtype)
+        own = torch.tensor(pair.clean.facts.range).T[:2].reshape(2, -1, *[1] * len(scale))
+        return {
+            **_as_input(self.plan, low),
+            "label": _scaled(clean[shared], own),
+            "baseline": _scaled(baseline[shared], own),
+            "range": own,
+            "name": pair.name,
+            "path": str((pair.low or pair.clean).path),
+        }
+
+
+class LowQualityImages(CheckedInputs):
+    """The images or volumes under `dataset_dir`, scaled for the network; of a paired data set, its inputs."""
+
+    def __init__(self, run: Run, plan: Plan, dataset_dir: PathLike | None) -> None:
+        self.plan = plan
+        root = existing_path("dataset_dir", dataset_dir)
+        root = first_folder(root, (*LOW_FOLDERS, "imagesTs", "images", "imagesTr")) or root
+        paths = find_files(root, list_images, everywhere=True, without=run.written_folders())
+        logger.info("%s: %d file(s).", root, len(paths))
+        if not paths:
+            raise DataError(f"{root} holds no PNG, JPEG, TIFF, BMP or NIfTI files. Give the folder with the images.")
+        super().__init__(run, [Case(name_of(path), (path,)) for path in paths])
+
+    def check(self, case: Case) -> None:
+        path, scale = case.images[0], self.plan.scale
+        shape = read_image(path).values.shape
+        if len(shape) - 1 != len(scale):
+            raise DataError(f"{path} has {len(shape) - 1} axes, and the model is for {len(scale)}. Use another model.")
+        if math.prod([*shape, *scale]) > MAX_VOXELS:
+            raise DataError(f"{path} would grow past the limit of {MAX_VOXELS:,} values. Cut it into parts.")
+
+    def __getitem__(self, index: Any) -> Any:
+        case = self.cases[index]
+        values = oriented(read_image(case.images[0]))
+        return {**_as_input(self.plan, values), "name": case.name, "path": str(case.images[0])}

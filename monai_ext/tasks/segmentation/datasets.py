@@ -1,0 +1,113 @@
+"""Preprocessed cases on disk, shared by ranks and runs, and read in patches."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_ext.datasets.cases import Case
+from monai_ext.datasets.volumes.statistics import CaseStatistics, digest_of
+from monai_ext.datasets.work import map_shared
+from monai_ext.errors import DataError
+from monai_ext.io.arrays import mapped
+from monai_ext.io.geometry import resampled_shape, resize_labels, to_ras
+from monai_ext.io.nifti import read_volume
+from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.workflow.run import Run
+
+_VERSION = 1
+_POINTS_PER_LABEL = 256
+_EPOCH_PATCHES = (256, 1024)
+
+
+def _foreground_points(ranks: np.ndarray, count: int) -> np.ndarray:
+    """(labels present, points, 3): voxels spread evenly through each foreground label."""
+    flat = ranks.ravel()
+    where = np.flatnonzero((flat > 0) & (flat < count))
+    where = where[np.argsort(flat[where], kind="stable")]
+    sizes = np.bincount(flat[where])
+    sizes = sizes[sizes > 0]
+    picks = (np.cumsum(sizes) - sizes)[:, None] + np.arange(_POINTS_PER_LABEL) * sizes[:, None] // _POINTS_PER_LABEL
+    return np.stack(np.unravel_index(where[picks], ranks.shape[-3:]), axis=-1).astype(np.int32)
+
+
+def truth_of(case: Case) -> dict[str, Any]:
+    """What scoring needs beside the image: the true `label` with its `spacing`, on the grid of the file at `path`."""
+    assert case.label is not None
+    label = read_volume(case.label)
+    return {
+        "label": torch.from_numpy(label.array.astype(np.int32, order="C")),
+        "spacing": torch.tensor(label.grid.spacing, dtype=torch.float64),
+        "name": case.name,
+        "path": str(case.images[0]),
+    }
+
+
+class PreprocessedCases(Sequence[dict[str, Any]]):
+    """Cases as the plan prepares them, made once and kept in the run's `cache_dir`.
+
+    An entry is named by a digest of the case's voxels and the plan's settings, so a change to either makes a new one.
+
+    For training an item has `image` and `label` (channel numbers; the ignore label is one past the last) as memory
+    maps, which cost nothing until they are sliced, and `foreground` for `RandPatchd`. Otherwise it has the whole
+    `image`, and what `truth_of` gives.
+    """
+
+    def __init__(self, run: Run, plan: Plan, cases: Sequence[tuple[Case, CaseStatistics]], training: bool) -> None:
+        self.plan, self.training, self.folder = plan, training, run.cache_dir
+        self.cases = [case for case, _ in cases]
+        self._digests = [stats.digest for _, stats in cases]
+        self._voxels = sum(math.prod(resampled_shape(s.shape, s.spacing, plan.spacing)) for _, s in cases)
+        self._settings = repr((_VERSION, plan.spacing, plan.normalization, plan.table.values))
+        map_shared(self._ensure, range(len(self)), run.world, "Preprocessing")
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256("".join(self._digests).encode()).hexdigest()[:12]
+
+    def record(self, index: int) -> dict[str, Any]:
+        case = self.cases[index]
+        return {"name": case.name, "image": list(case.images), "label": case.label}
+
+    def patches_per_epoch(self) -> int:
+        """As many as hold the cases' voxels, within bounds that keep an epoch neither trivial nor endless."""
+        return int(np.clip(self._voxels / math.prod(self.plan.patch_size), *_EPOCH_PATCHES))
+
+    def _paths(self, index: int) -> dict[str, Path]:
+        key = hashlib.sha256((self._digests[index] + self._settings).encode()).hexdigest()[:24]
+        parts = ("image", "label", "foreground") if self.training else ("image",)
+        return {part: self.folder / f"{key}.{part}.npy" for part in parts}
+
+    def _build(self, index: int) -> dict[str, np.ndarray]:
+        case, table = self.cases[index], self.plan.table
+        assert case.label is not None
+        *images, label = volumes = [read_volume(path) for path in (*case.images, case.label)]
+        if digest_of(volumes) != self._digests[index]:
+            raise DataError(f"The files of {case.name} changed during the run. Restore them, or start a new run.")
+        arrays = {"image": self.plan.preprocess(images, case.images[0]).numpy()}
+        if self.training:
+            values = resize_labels(to_ras(label.array, images[0].grid), arrays["image"].shape[1:])
+            ranks = table.ranks(torch.from_numpy(values.astype(np.int32, order="C"))).numpy()
+            arrays["label"] = ranks.astype(np.uint8 if len(table) < 256 else np.int16)
+            arrays["foreground"] = _foreground_points(arrays["label"], len(table))
+        return arrays
+
+    def _open(self, index: int) -> dict[str, Any]:
+        return mapped(self._paths(index), lambda: self._build(index))
+
+    def _ensure(self, index: int) -> None:
+        self._open(index)
+
+    def __getitem__(self, index: Any) -> Any:
+        case, item = self.cases[index], self._open(index)
+        if self.training:
+            return {**item, "name": case.name}
+        return {"image": torch.from_numpy(np.array(item["image"])), **truth_of(case)}

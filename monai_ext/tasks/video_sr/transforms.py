@@ -1,0 +1,71 @@
+"""Saving restored frames, and joining those that came from one file."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.transforms import Transform
+
+from monai_ext.datasets.video.clips import Clip
+from monai_ext.datasets.video.windows import FrameWindows
+from monai_ext.io.formats import read_image, write_image
+from monai_ext.io.nifti import is_volume
+from monai_ext.io.pixels import as_saved, peak_of
+from monai_ext.io.raster import raster_path, read_raster, write_pages, write_raster
+from monai_ext.utils.files import PathLike
+from monai_ext.workflow.run import Run
+
+_MAX_STACK_BYTES = 2**30
+
+logger = logging.getLogger(__name__)
+
+
+class RoundFramed(Transform):
+    """Round `pred` to the levels of the input's type. If there is a `folder`, save it there as `<clip>/<frame>.png`."""
+
+    def __init__(self, folder: PathLike | None = None) -> None:
+        self.folder = None if folder is None else Path(folder)
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        dtype, pred = getattr(torch, data["dtype"]), as_saved(data["pred"], data["dtype"])
+        if self.folder is not None:
+            write_raster(self.folder / data["clip"] / data["frame"], pred * peak_of(dtype), dtype)
+        return {**data, "pred": pred}
+
+
+def _join(clip: Clip, folder: Path) -> None:
+    dtype = torch.float32 if is_volume(clip.path) else read_raster(clip.path).dtype
+    paths = [raster_path(folder / name, dtype) for name in clip.frames]
+    first = read_raster(paths[0])
+    if is_volume(clip.path):
+        like = read_image(clip.path)
+        low, high = (float(end) for end in like.values.double().aminmax())
+        frames = torch.stack([read_raster(path)[0] for path in paths]) * (high - low) + low
+        values = frames[..., None] if like.values.shape[3] == 1 else frames.permute(1, 2, 0)[None]
+        write_image(folder, values, like, like.values.dtype)
+    elif (dtype == torch.uint16 and len(first) == 3) or first.nbytes * len(paths) > _MAX_STACK_BYTES:
+        return  # Pillow cannot write the one, and would hold all of the other in memory
+    else:
+        write_pages(f"{folder}.tif", [read_raster(path) for path in paths])
+    for path in paths:
+        path.unlink()
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def join_clips(run: Run, windows: FrameWindows) -> None:
+    """Once every rank has saved its frames, turn those of a TIFF or NIfTI clip into one such file again."""
+    folder = run.output_dir / "predictions"
+
+    def join() -> None:
+        for clip in (clip for clip in windows.clips if not clip.is_folder):
+            _join(clip, folder / clip.name)
+
+    run.world.sum([0])
+    run.world.on_first(join)
+    logger.info("Wrote %d frames of %d clip(s) to %s.", len(windows), len(windows.clips), folder)

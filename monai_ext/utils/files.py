@@ -1,0 +1,176 @@
+"""Reading text as people save it, and writing files so that a crash never leaves half of one."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import csv
+import io
+import json
+import math
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from monai_ext.errors import DataError, SettingError, WriteError
+
+PathLike = str | os.PathLike[str]
+
+MAX_TEXT_BYTES = 256 * 2**20
+_ABANDONED_SECONDS = 3600
+_READ_BYTES = 2**24  # at a time, so that memory follows the file and not the size that was asked for
+
+
+@contextlib.contextmanager
+def atomic_write(path: PathLike, *, keep_as: PathLike | None = None, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Open a binary file that takes the place of `path` only once it is complete.
+
+    Args:
+        path: the file to write; missing folders are made.
+        keep_as: where to move the present file just before it is replaced.
+        durable: wait until the bytes are on the disk, so that they also survive a power cut.
+
+    Raises:
+        WriteError: when the disk is full or the folder is not writable.
+    """
+    path = Path(path)
+    partial = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+        if keep_as is not None and path.exists():
+            os.replace(path, keep_as)
+        os.replace(partial, path)
+    except OSError as error:
+        raise write_error(path, error) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+@contextlib.contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `path` only once it is complete. `path` must be new or empty."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise SettingError(f"{path} exists and is not an empty folder. Choose another.")
+    # An empty folder is filled and not replaced, since it may be a mount or somebody's working directory.
+    partial = (path if path.exists() else path.parent) / f".{uuid.uuid4().hex[:12]}.partial"
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        for entry in list(partial.iterdir()) if path.exists() else [partial]:
+            entry.rename(path if entry == partial else path / entry.name)
+    except OSError as error:
+        raise write_error(path, error) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_error(path: PathLike, error: OSError) -> WriteError:
+    """Describe a failed write."""
+    for part in (Path(path), *Path(path).parents):
+        if os.path.islink(part) and not os.path.exists(part):
+            return WriteError(f"Cannot write {path}: {part} is a link to nothing. Fix it, or choose another folder.")
+    return WriteError(
+        f"Cannot write {path}: {error.strerror or error}. Files written earlier are whole. "
+        "Free some space or make the folder writable, then run the same command again."
+    )
+
+
+def remove_partial_files(folder: Path, *, exclusive: bool) -> None:
+    """Delete what killed writers left in `folder`. Unless it is `exclusive`ly ours, recent files are spared."""
+    for partial in folder.glob(".*.partial"):
+        with contextlib.suppress(OSError):
+            if exclusive or time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
+                partial.unlink()
+
+
+def write_text(path: PathLike, text: str, *, durable: bool = True) -> None:
+    """Write UTF-8 text atomically."""
+    with atomic_write(path, durable=durable) as file:
+        file.write(text.encode("utf-8", errors="backslashreplace"))
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json(path: PathLike, value: Any, *, durable: bool = True) -> None:
+    """Write strict JSON atomically: NaN and infinity become null."""
+    write_text(path, json.dumps(_strict(value), indent=2, ensure_ascii=False, default=str) + "\n", durable=durable)
+
+
+def csv_line(cells: Sequence[Any]) -> str:
+    """Format one CSV row. NaN is left empty; text that a spreadsheet would run as a formula gets a leading `'`."""
+    line = io.StringIO()
+    safe = [f"'{c}" if isinstance(c, str) and c.startswith(tuple("=+-@\t\r")) else c for c in cells]
+    csv.writer(line).writerow("" if cell != cell else cell for cell in safe)
+    return line.getvalue().removesuffix("\r\n") + "\n"
+
+
+def write_csv(path: PathLike, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Write rows atomically, under a header made of all their keys."""
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    write_text(path, csv_line(columns) + "".join(csv_line([row.get(key) for key in columns]) for row in rows))
+
+
+def read_text(path: PathLike) -> str:
+    """Read UTF-8, UTF-16 or UTF-32 text, with or without a byte-order mark; anything else as Windows-1252."""
+    try:
+        with open(path, "rb") as file:
+            raw = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if len(raw) > MAX_TEXT_BYTES:
+        raise DataError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MB for a text file. Check the path.")
+    with contextlib.suppress(UnicodeDecodeError):
+        return raw.decode(json.detect_encoding(raw))
+    try:
+        return raw.removeprefix(codecs.BOM_UTF8).decode("cp1252")
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path} is not text in a known encoding. Save it as UTF-8.") from error
+
+
+def read_json(path: PathLike) -> Any:
+    """Read a JSON file in any encoding that `read_text` knows. A key that stands twice is an error."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if found.setdefault(key, value) != value:
+                raise DataError(f"{path} gives the key {key!r} two different values. Remove one.")
+        return found
+
+    text = read_text(path)
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except DataError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} is not valid JSON: {error}. Correct it there.") from error
+
+
+def read_at(path: PathLike, offset: int, size: int) -> bytes:
+    """Up to `size` bytes from `offset`. No file stays open, so this is safe in threads and forked workers."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            file.seek(offset)
+            parts = []
+            while size > 0 and (part := file.read(min(_READ_BYTES, size))):
+                parts.append(part)
+                size -= len(part)
+            return b"".join(parts)
+    except (OSError, OverflowError) as error:
+        raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path.") from error

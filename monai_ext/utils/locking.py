@@ -1,0 +1,83 @@
+"""One job at a time in a folder."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import logging
+import os
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from monai_ext.errors import ResumeError
+from monai_ext.utils.files import write_error
+
+_PATIENCE_SECONDS = 3.0  # a job that was just killed may still be on its way out
+_held: set[tuple[int, Path]] = set()
+
+logger = logging.getLogger(__name__)
+
+
+def try_lock(descriptor: int) -> bool:
+    """Lock an open file. False if another process holds it.
+
+    Raises:
+        OSError: when the system or the file system has no locks.
+    """
+    try:
+        import fcntl
+
+        # Unlike flock's, this lock is not inherited by loader workers, which outlive a killed job for a moment.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except ImportError as error:
+        raise OSError("this system has no fcntl locks") from error
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            return False
+        raise
+    return True
+
+
+def _acquire(descriptor: int, folder: Path) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            if try_lock(descriptor):
+                return
+        except OSError as error:
+            return logger.warning("%s cannot be locked (%s): do not start a second job there.", folder, error)
+        if time.monotonic() > deadline:
+            holder = os.read(descriptor, 200).decode(errors="replace").strip()
+            raise ResumeError(
+                f"Another job ({holder}) is using {folder}. Wait for it, stop it, or give this one another output_dir."
+            )
+        time.sleep(0.1)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold `folder` for this process, which may nest the lock. The kernel frees it when the process dies.
+
+    Raises:
+        ResumeError: when another process holds it.
+    """
+    key = os.getpid(), folder.resolve()
+    if key in _held:
+        yield
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise write_error(folder, error) from error
+    try:
+        _acquire(descriptor, folder)
+        _held.add(key)
+        with contextlib.suppress(OSError):
+            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".ljust(200).encode())
+        yield
+    finally:
+        _held.discard(key)
+        os.close(descriptor)

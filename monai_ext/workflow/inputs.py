@@ -1,0 +1,151 @@
+"""What inference does around any bundle's inputs: naming their outputs, and going on past bad files."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from monai_ext.datasets.cases import Case, Problem, list_problems
+from monai_ext.datasets.work import map_shared
+from monai_ext.errors import DataError
+from monai_ext.io.raster import RASTER_SUFFIXES, Source, is_raster, list_rasters, read_raster
+from monai_ext.utils.logs import job_logger
+from monai_ext.utils.paths import MAX_DEPTH, casefold, locate, safe_name, visible
+from monai_ext.workflow.run import Run
+
+logger = logging.getLogger(__name__)
+
+
+def find_files(
+    root: Path,
+    list_folder: Callable[[Path], list[Path]],
+    depth: int = MAX_DEPTH,
+    everywhere: bool = False,
+    without: Sequence[Path | None] = (),
+) -> list[Path]:
+    """`root` if it is a file; else the files in it and, if it has none or `everywhere` is set, in its subfolders."""
+    if root.is_file():
+        return [root]
+    found, skipped = list_folder(root), {folder.resolve() for folder in without if folder is not None}
+    for entry in visible(root) if depth and (everywhere or not found) else ():
+        if entry.is_dir() and entry.resolve() not in skipped:
+            found += find_files(entry, list_folder, depth - 1, everywhere, without)
+    return found
+
+
+def first_folder(root: Path, names: Sequence[str]) -> Path | None:
+    """The first of these subfolders, in any case, that exists and is not empty."""
+    folders = [locate(root, name) for name in names] if root.is_dir() else []
+    return next((folder for folder in folders if folder.is_dir() and visible(folder)), None)
+
+
+def with_unique_names(cases: Sequence[Case]) -> list[Case]:
+    """Where names repeat, add the folder's name or the file's ending, and failing that a number."""
+    marks: list[Callable[[Case, int], object]] = [
+        lambda case, _: case.images[0].parent.name,
+        lambda case, _: "_".join(case.images[0].name.split(".")[1:]),
+    ]
+    while len({casefold(case.name) for case in cases}) < len(cases):
+        mark, groups = marks.pop(0) if marks else lambda _, number: number, dict[str, set[object]]()
+        for number, case in enumerate(cases):
+            groups.setdefault(casefold(case.name), set()).add(mark(case, number))
+        cases = [
+            case._replace(name=safe_name(f"{case.name}_{mark(case, number)}"))
+            if len(groups[casefold(case.name)]) > 1
+            else case
+            for number, case in enumerate(cases)
+        ]
+    return list(cases)
+
+
+class CheckedInputs(Sequence[dict[str, Any]]):
+    """The inputs that can be processed. The others are logged at once, and again by `finish`, which then fails."""
+
+    def __init__(self, run: Run, cases: Sequence[Case]) -> None:
+        self.run, self.folder = run, run.output_dir / "predictions"
+        run.protect_inputs([case.images[0] for case in cases])
+        cases = with_unique_names(cases)
+        faults = map_shared(self._fault, cases, run.world, "Checking")
+        self.cases = [case for case, fault in zip(cases, faults, strict=True) if fault is None]
+        self.problems = [Problem(case.name, fault) for case, fault in zip(cases, faults, strict=True) if fault]
+        if not self.cases:
+            raise DataError(f"No input can be processed:\n{list_problems(self.problems)}")
+        if self.problems:
+            job_logger.warning("These inputs are left out:\n%s", list_problems(self.problems))
+
+    def check(self, case: Case) -> None:
+        """Raise `DataError` if the case cannot be processed."""
+        raise NotImplementedError
+
+    def _fault(self, case: Case) -> str | None:
+        try:
+            self.check(case)
+        except DataError as error:
+            return str(error)
+        return None
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def record(self, index: int) -> dict[str, Any]:
+        return {"name": self.cases[index].name, "image": list(self.cases[index].images)}
+
+    def finish(self) -> None:
+        """Say where the predictions are, and fail if inputs were left out without `skip_bad_cases`."""
+        self.run.world.sum([0])
+        logger.info("Wrote the predictions for %d input(s) to %s.", len(self), self.folder)
+        if self.problems and not self.run.settings.get("skip_bad_cases"):
+            raise DataError(
+                f"{len(self.problems)} input(s) got no prediction; the other {len(self)} did:\n"
+                f"{list_problems(self.problems)}\nFix them, or accept this with --skip_bad_cases true."
+            )
+
+
+def image_files(run: Run, root: Path, folders: Sequence[Path] = ()) -> tuple[list[str], Callable[[int], Source]]:
+    """For `ImageInputs`: the images under `root`, or only under these `folders` of it."""
+    paths = [
+        path
+        for folder in folders or [root]
+        for path in find_files(folder, list_rasters, everywhere=True, without=run.written_folders())
+    ]
+    if not paths:
+        raise DataError(f"{root} holds no images ({', '.join(RASTER_SUFFIXES)}). Give the folder with them.")
+    run.protect_inputs(paths)
+    return [path.relative_to(root).as_posix() if root.is_dir() else path.name for path in paths], paths.__getitem__
+
+
+class ImageInputs(CheckedInputs):
+    """Images from files, tables or packs. Each has its own `name`, and a `stem` for its output that no other has.
+
+    Args:
+        run: the bundle's run.
+        names: of the images.
+        source: gives an image, not yet decoded, by its number.
+    """
+
+    def __init__(self, run: Run, names: Sequence[str], source: Callable[[int], Source]) -> None:
+        stems = self.stems(names)
+        self._names, self._source, self._numbers = names, source, {stem: n for n, stem in enumerate(stems)}
+        super().__init__(run, [Case(stem, (Path(stem),)) for stem in stems])
+
+    @staticmethod
+    def stems(names: Sequence[str]) -> list[str]:
+        paths = [Path(name.replace("\\", "/")) for name in names]
+        cases = [Case(safe_name(path.stem if is_raster(path) else path.name)[:200] or "_", (path,)) for path in paths]
+        return [case.name for case in with_unique_names(cases)]
+
+    def decode(self, source: Source) -> Any:
+        return read_raster(source)
+
+    def check(self, case: Case) -> None:
+        self.decode(self._source(self._numbers[case.name]))
+
+    def named(self, index: int) -> tuple[Source, dict[str, str]]:
+        """An image, not yet decoded, and the entries of its item that name it."""
+        stem = self.cases[index].name
+        return self._source(self._numbers[stem]), {"name": self._names[self._numbers[stem]], "stem": stem}
+
+    def record(self, index: int) -> dict[str, Any]:
+        return {"name": self._names[self._numbers[self.cases[index].name]]}

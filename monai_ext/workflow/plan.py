@@ -1,0 +1,115 @@
+"""`models/plan.json`: what inference needs beside the weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from torch import nn
+
+from monai_ext.errors import DataError, SettingError
+from monai_ext.utils import settings
+from monai_ext.utils.files import PathLike, read_json, write_json
+from monai_ext.workflow.networks import check_network
+
+PlanType = TypeVar("PlanType", bound="StoredPlan")
+_OWNERS = {"network_args": "network_name", "degradation_args": "degradation", "noise": "degradation"}
+
+logger = logging.getLogger(__name__)
+
+
+def channel_names(count: int) -> list[str]:
+    """Of an image."""
+    return ["red", "green", "blue"] if count == 3 else ["intensity"]
+
+
+def require_plan(model_dir: PathLike) -> Path:
+    """The path of a trained model's plan."""
+    path = Path(model_dir) / "plan.json"
+    if not path.exists():
+        raise DataError(
+            f"There is no trained model: {path} is missing. Train first, or give that run's output_dir, or "
+            "--model_dir with the folder that holds plan.json and the weights."
+        )
+    return path
+
+
+@dataclasses.dataclass
+class StoredPlan:
+    """The base of each bundle's plan. Its fields are plain data, checked in `__post_init__`."""
+
+    task: ClassVar[str]
+    format_version: ClassVar[int] = 1
+    network_advice: ClassVar[str] = "Check network_name and network_args."
+
+    def save(self, model_dir: PathLike) -> None:
+        content = {"task": self.task, "format_version": self.format_version, **dataclasses.asdict(self)}
+        write_json(Path(model_dir) / "plan.json", content)
+
+    @classmethod
+    def load(cls: type[PlanType], model_dir: PathLike) -> PlanType:
+        path = require_plan(model_dir)
+        content = read_json(path)
+        if not isinstance(content, dict) or content.pop("task", None) != cls.task:
+            raise DataError(f"{path} is not a plan of the {cls.task} bundle. Use the bundle that wrote it.")
+        if content.pop("format_version", None) not in range(1, cls.format_version + 1):
+            raise DataError(f"{path} has a format that this release does not know. Upgrade monai_ext.")
+        try:
+            return cls(**content)
+        except (TypeError, ValueError, KeyError, AttributeError) as error:
+            raise DataError(f"{path} is not a valid plan: {error} Restore the file.") from error
+
+    @classmethod
+    def example(cls: type[PlanType]) -> PlanType:
+        """The plan that the bundle's own metadata.json describes."""
+        raise NotImplementedError
+
+    @classmethod
+    def load_or_example(cls: type[PlanType], model_dir: PathLike) -> PlanType:
+        """Lets MONAI's bundle checks build `network_def` before any training. Inference itself refuses that."""
+        folder = Path(model_dir).expanduser()
+        return cls.load(folder) if any(folder.glob("*.pt")) or (folder / "plan.json").exists() else cls.example()
+
+    @staticmethod
+    def fill_in(saved: StoredPlan | None, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """The `chosen` settings as JSON data, with the saved plan's in place of unset ones.
+
+        So a run goes on as it began, even under a release that would derive another plan.
+        """
+        given = json.loads(json.dumps({name: settings.literal(value) for name, value in chosen.items()}))
+        for name in (name for name in given if name.endswith("_args")):
+            if not isinstance(given[name], dict | None):
+                raise SettingError(f"{name} must be a dictionary, as in \"{{'name': 1}}\"; got {given[name]!r}.")
+        kept = {} if saved is None else dataclasses.asdict(saved)
+        changed = {name for name, value in given.items() if value not in (None, kept.get(name))}
+        return {
+            name: kept.get(name) if value is None and _OWNERS.get(name) not in changed else value
+            for name, value in given.items()
+        }
+
+    def describe(self) -> str:
+        return "\n".join(["Plan:", *(f"  {name}: {value}" for name, value in self.identity().items())])
+
+    def logged(self: PlanType) -> PlanType:
+        """Log the plan, and return it."""
+        logger.info(self.describe())
+        return self
+
+    def check_network(self, network: nn.Module) -> nn.Module:
+        """Return the network if it has the shapes of `network_io`, and say what is wrong otherwise."""
+        takes, gives = ([len(names), *shape] for names, shape in self.network_io().values())
+        return check_network(network, takes, gives, self.network_advice)
+
+    def network_io(self) -> dict[str, tuple[list[str], list[int]]]:
+        """For "inputs" and "outputs", the names of the network's channels and a valid spatial shape."""
+        raise NotImplementedError
+
+    def identity(self) -> dict[str, Any]:
+        """What a resumed run must not change. The cases are watched by their contents, not by their names."""
+        return {
+            name: value for name, value in dataclasses.asdict(self).items() if not name.endswith(("_cases", "_digest"))
+        }

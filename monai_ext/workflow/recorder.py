@@ -1,0 +1,47 @@
+"""The files that describe a run."""
+
+from __future__ import annotations
+
+import copy
+import importlib.metadata
+import platform
+from typing import Any
+
+from ignite.engine import Events
+
+from monai_ext import __version__
+from monai_ext.utils.files import write_json
+from monai_ext.workflow.plan import StoredPlan
+from monai_ext.workflow.run import Run
+
+_PACKAGES = ("monai", "pytorch-ignite", "torch", "numpy", "scipy", "nibabel", "pillow")
+
+
+class RunRecorder:
+    """Writes `run.json` and `models/plan.json` when training starts, and so not for a run that is refused.
+
+    Beside the plan goes the bundle's `metadata` with this model's channels and shapes, for MONAI's export commands.
+    """
+
+    def __init__(self, run: Run, plan: StoredPlan, metadata: dict[str, Any]) -> None:
+        self.run, self.plan, self.metadata = run, plan, copy.deepcopy(metadata)
+
+    def attach(self, trainer: Any) -> None:
+        if trainer.state.rank == 0:
+            trainer.add_event_handler(Events.STARTED, self._write)
+
+    def _write(self) -> None:
+        run = self.run
+        self.plan.save(run.model_dir)
+        for side, (names, shape) in self.plan.network_io().items():
+            for entry in self.metadata.get("network_data_format", {}).get(side, {}).values():
+                entry.update(num_channels=len(names), spatial_shape=shape, channel_def=dict(enumerate(names)))
+        write_json(run.model_dir / "metadata.json", self.metadata)
+        versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+        record = {
+            "settings": run.settings,
+            "processes": run.world.size,
+            "devices": [str(device) for device in run.devices],
+            "versions": {"monai_ext": __version__, "python": platform.python_version(), **versions},
+        }
+        write_json(run.output_dir / "run.json", record)

@@ -1,0 +1,81 @@
+"""How every bundle picks the cases of a run, and what it does about those that have problems."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from monai_ext.datasets.cases import Problem, list_problems
+from monai_ext.datasets.splits import Split, choose_split, recall_split
+from monai_ext.errors import DataError
+from monai_ext.utils import settings
+from monai_ext.utils.files import PathLike
+from monai_ext.utils.logs import job_logger
+from monai_ext.utils.paths import casefold, existing_path, visible
+from monai_ext.workflow.inputs import first_folder
+from monai_ext.workflow.run import Run
+
+CLEAN_FOLDERS = ("clean", "hr", "gt", "hq", "target", "targets", "train_sharp")
+LOW_FOLDERS = ("low_quality", "degraded", "lr", "lq", "input", "inputs", "noisy")
+VALIDATION_FOLDERS = ("val", "valid", "validation")
+
+logger = logging.getLogger(__name__)
+
+
+def paired_folders(dataset_dir: PathLike | None, low_quality_dir: PathLike | None) -> tuple[Path, Path, Path | None]:
+    """The data set's root, the folder of its clean data, and that of the low-quality data if there is one."""
+    root = existing_path("dataset_dir", dataset_dir)
+    clean = first_folder(root, CLEAN_FOLDERS)
+    if settings.literal(low_quality_dir) is not None:
+        return root, clean or root, existing_path("low_quality_dir", low_quality_dir)
+    for inner in visible(root) if clean is None and root.is_dir() else ():
+        if first_folder(inner, CLEAN_FOLDERS) and first_folder(inner, LOW_FOLDERS):
+            raise DataError(
+                f"{root} has pairs in its subfolders, such as {inner}. Give one of them as dataset_dir: the training "
+                "pairs to train.json, and any others to evaluate.json."
+            )
+    low = clean and first_folder(root, LOW_FOLDERS)
+    if clean and not low:
+        logger.info("Degrading the clean data in %s. For pairs, give low_quality_dir.", clean)
+    return root, clean or root, low
+
+
+def in_validation_folder(path: Path, root: Path) -> bool:
+    """Whether the data set itself sets this file aside, by the name of a folder between `root` and it."""
+    return any(casefold(part) in VALIDATION_FOLDERS for part in path.relative_to(root).parts[:-1])
+
+
+def split_for(
+    run: Run,
+    root: Path,
+    names: Sequence[str],
+    split_file: PathLike | None,
+    number: int | None,
+    plan: Any,
+    own: Sequence[str] = (),
+) -> Split:
+    """`choose_split` for training; for evaluation `recall_split`, by the case names in the model's `plan`."""
+    if run.mode == "train":
+        return choose_split(root, names, split_file, number, run.seed, own)
+    return recall_split(root, names, split_file, number, run.seed, plan.train_cases, plan.validation_cases)
+
+
+def check_problems(root: Path, problems: list[Problem], skip_bad_cases: bool | None) -> None:
+    """Stop with all the problems at once, unless `skip_bad_cases` is set and leaving out their cases will do."""
+    skippable = all(problem.case for problem in problems)
+    if problems and not (skippable and skip_bad_cases):
+        hint = "\nFix them, or leave those cases out with --skip_bad_cases true." * skippable
+        raise DataError(f"{root} has {len(problems)} problem(s):\n{list_problems(problems)}{hint}")
+    if problems:
+        job_logger.warning("Skipping these cases, as skip_bad_cases asks:\n%s", list_problems(problems))
+
+
+def announce_split(run: Run, root: Path, train: int, validation: int, source: str, unit: str = "cases") -> None:
+    """Log how many cases each side has, and stop if one that is needed has none."""
+    training = run.mode == "train"
+    counts = f"{train} training and " * training + f"{validation} validation {unit} ({source})"
+    if not validation or (training and not train):
+        raise DataError(f"{root} gives {counts}. Each side needs at least one: add {unit} or change the split.")
+    logger.info("%s: %s.", root, counts)

@@ -1,0 +1,55 @@
+import contextlib
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from monai_ext.errors import DataError
+from monai_ext.io.raster import Encoded, read_raster, write_raster
+from tests.support.formats import damaged, encoded
+
+
+@pytest.mark.parametrize(
+    ("channels", "dtype"),
+    [(1, torch.uint8), (3, torch.uint8), (1, torch.uint16), (3, torch.uint16), (1, torch.float32)],
+)
+def test_bit_depth_survives_a_round_trip(tmp_path, channels, dtype):
+    torch.manual_seed(0)
+    values = torch.randint(256 if dtype == torch.uint8 else 65536, (channels, 5, 7)).float()
+    path = write_raster(tmp_path / "a.b", values, dtype)
+    ours, pillows = read_raster(path), np.atleast_3d(Image.open(path)).transpose(2, 0, 1)
+    assert ours.dtype == dtype and torch.equal(ours.float(), values)
+    assert np.array_equal(pillows, values // 256 if (channels, dtype) == (3, torch.uint16) else values)
+
+
+def test_exif_palette_and_alpha(tmp_path):
+    image, exif = Image.new("RGBA", (4, 2)), Image.Exif()
+    image.putpixel((0, 0), (255, 0, 0, 9))
+    exif[274] = 6
+    image.save(tmp_path / "turned.PNG", exif=exif)
+    image.convert("RGB").convert("P").save(tmp_path / "palette.tif")
+    assert read_raster(tmp_path / "turned.PNG").nonzero().tolist() == [[0, 0, 1]]
+    assert read_raster(tmp_path / "palette.tif")[:, 0, 0].tolist() == [255, 0, 0]
+
+
+@pytest.mark.parametrize("keep", [0, 20, 200])
+def test_a_damaged_image_is_named(tmp_path, keep):
+    path = write_raster(tmp_path / "a", torch.rand(3, 32, 32) * 255, torch.uint8)
+    path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(DataError, match=r"a\.png cannot be read"):
+        read_raster(path)
+
+
+@given(st.data(), st.sampled_from([{}, {"progressive": True}, {"subsampling": 0}, {"keep_rgb": True}]))
+def test_a_jpeg_in_memory_reads_as_its_file_does(tmp_path, data, options):
+    whole = encoded(Image.fromarray(np.random.RandomState(0).randint(0, 256, (17, 24, 3), np.uint8)), "JPEG", **options)
+    for content in (whole, data.draw(damaged(whole, [150, 600]))):
+        (tmp_path / "a.jpg").write_bytes(content)
+        with contextlib.suppress(DataError):
+            from_file = read_raster(tmp_path / "a.jpg")
+            assert torch.equal(read_raster(Encoded(content, "a")), from_file)
+        with contextlib.suppress(DataError):
+            assert len(read_raster(Encoded(content, "a"))) in (1, 3)
