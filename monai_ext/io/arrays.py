@@ -1,29 +1,66 @@
-"""Arrays kept on disk as `.npy` files, and read in blocks."""
+"""Arrays kept on disk as `.npy` files: outputs, and caches that are read in blocks."""
 
 from __future__ import annotations
 
+import contextlib
+import logging
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from monai_ext.utils.files import atomic_write
+from monai_ext.utils.files import atomic_write, read_at
+
+logger = logging.getLogger(__name__)
 
 
-def save_array(path: Path, array: np.ndarray, durable: bool = True) -> None:
-    """Write atomically. `np.save` would hide the reason for a short write."""
+def _checksum(array: np.ndarray) -> bytes:
+    layout = repr((array.shape, array.dtype.str)).encode()
+    return zlib.crc32(np.ascontiguousarray(array).data, zlib.crc32(layout)).to_bytes(4, "little")
+
+
+def save_array(path: Path, array: np.ndarray, durable: bool = True, checksum: bool = False) -> None:
+    """Write atomically. `np.save` would hide the reason for a short write.
+
+    A `checksum` follows the values, where `np.load` does not look, so it is replaced together with them.
+    """
     array = np.ascontiguousarray(array)
     with atomic_write(path, durable=durable) as file:
         np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
-        file.write(array.tobytes())
+        file.write(array.data)
+        if checksum:
+            file.write(_checksum(array))
 
 
-def mapped(paths: Mapping[str, Path], build: Callable[[], Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    """Memory maps of the files. They are built if one is missing or cut short, as on a node with its own disk."""
-    try:
-        return {part: np.load(path, mmap_mode="r") for part, path in paths.items()}
-    except (OSError, ValueError, EOFError):
-        arrays = build()
+def _is_intact(path: Path) -> bool:
+    """Whether a file matches its checksum. One that is missing, or was written without any, is no cause for warning."""
+    if not path.exists():
+        return False
+    with contextlib.suppress(Exception):  # a damaged header makes NumPy raise many kinds
+        array = np.load(path, mmap_mode="r")
+        stored = read_at(path, array.offset + array.nbytes, 5)
+        if not stored or stored == _checksum(array):
+            return bool(stored)
+    logger.warning("The cache file %s is damaged, and is made again. If this recurs, check the disk.", path)
+    return False
+
+
+def mapped(
+    paths: Mapping[str, Path], build: Callable[[], Mapping[str, np.ndarray]], verify: bool = False
+) -> dict[str, np.ndarray]:
+    """Memory maps of cache files. They are built if one is missing or cut short, as on a node with its own disk.
+
+    Args:
+        paths: the files, by the names of their arrays.
+        build: makes all the arrays.
+        verify: also build them if one fails its checksum. This reads them whole, so do it once, at start-up.
+    """
+    stale = [path for path in paths.values() if verify and not _is_intact(path)]
+    if not stale:
+        with contextlib.suppress(OSError, ValueError, EOFError):
+            return {part: np.load(path, mmap_mode="r") for part, path in paths.items()}
+    arrays = build()
     for part, path in paths.items():
-        save_array(path, arrays[part])
+        save_array(path, arrays[part], checksum=True)
     return {part: np.load(path, mmap_mode="r") for part, path in paths.items()}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import hashlib
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from monai_ext.errors import DataError
-from monai_ext.io.arrays import mapped, save_array
+from monai_ext.io.arrays import mapped
 from monai_ext.io.formats import Image, file_stamp, read_image
 from monai_ext.io.geometry import ras_extent, to_ras
 from monai_ext.io.pixels import shows_air
@@ -73,15 +72,17 @@ class CachedImage:
     def __init__(self, path: Path, folder: Path) -> None:
         self.path, self.folder = path, folder
         note = folder / f"{file_stamp([path], 'image', _VERSION)}.json"
-        with contextlib.suppress(DataError, TypeError):
+        try:
             self.facts = Facts(**read_json(note))
-            return
-        self.facts, values = _decode(path)
-        save_array(self._file(), values)
-        write_json(note, dataclasses.asdict(self.facts), durable=False)
+        except (DataError, TypeError):
+            self.facts, values = _decode(path)
+            mapped(self._files(), lambda: {"values": values}, verify=True)
+            write_json(note, dataclasses.asdict(self.facts), durable=False)
+        else:
+            mapped(self._files(), self._build, verify=True)
 
-    def _file(self) -> Path:
-        return self.folder / f"{self.facts.digest}.values.npy"
+    def _files(self) -> dict[str, Path]:
+        return {"values": self.folder / f"{self.facts.digest}.values.npy"}
 
     def _build(self) -> dict[str, np.ndarray]:
         facts, values = _decode(self.path)
@@ -91,4 +92,4 @@ class CachedImage:
 
     def values(self) -> np.ndarray:
         """A memory map of what `oriented` gives."""
-        return mapped({"values": self._file()}, self._build)["values"]
+        return mapped(self._files(), self._build)["values"]

@@ -100,11 +100,11 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
             arrays["foreground"] = _foreground_points(arrays["label"], len(table))
         return arrays
 
-    def _open(self, index: int) -> dict[str, Any]:
-        return mapped(self._paths(index), lambda: self._build(index))
+    def _open(self, index: int, verify: bool = False) -> dict[str, Any]:
+        return mapped(self._paths(index), lambda: self._build(index), verify)
 
     def _ensure(self, index: int) -> None:
-        self._open(index)
+        self._open(index, verify=True)
 
     def __getitem__(self, index: Any) -> Any:
         case, item = self.cases[index], self._open(index)
