@@ -67,7 +67,7 @@ MOVED = {
     "tasks.restoration.data": "tasks.restoration.cases",
     "tasks.restoration.export": "tasks.restoration.transforms",
     "tasks.restoration.sources": "tasks.restoration.datasets",
-    "tasks.run": "workflow.run",
+    "tasks.run": "tasks.released workflow.run",
     "tasks.schedule": "workflow.schedule",
     "tasks.segmentation.cache": "tasks.segmentation.datasets",
     "tasks.segmentation.data": "tasks.segmentation.cases",
@@ -81,7 +81,7 @@ MOVED = {
     "weights": "utils.weights",
 }
 # A package that has handed names on to others.
-SPLIT = {"data": "datasets io", "tasks": "workflow"}
+SPLIT = {"data": "datasets io", "tasks": "tasks.released workflow"}
 # Parts of names, and of arguments' names.
 RENAMED = {
     "read_picture": "read_raster",

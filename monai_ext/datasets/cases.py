@@ -2,8 +2,17 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
+
+from monai_ext.errors import abbreviate
+from monai_ext.utils.logs import job_logger
+
+_NOTES = re.compile(
+    r"\.(json|txt|[ct]sv|md|ya?ml|html|pdf|log|db|ini|bval|bvec|img|img\.gz)$|^(licen[cs]e|readme)$", re.I
+)
 
 
 class Case(NamedTuple):
@@ -26,3 +35,9 @@ def list_problems(problems: list[Problem]) -> str:
     return "\n".join(
         f"  - {problem.case}: {problem.text}" if problem.case else f"  - {problem.text}" for problem in problems
     )
+
+
+def mention_unread(paths: Iterable[Path]) -> None:
+    """Warn of files beside the data that are of no kind that is read here, unless they are notes."""
+    if names := [str(path) for path in paths if not _NOTES.search(path.name)]:
+        job_logger.warning("These files are of no kind that is read here, and are left out: %s.", abbreviate(names))

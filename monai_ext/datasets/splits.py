@@ -140,5 +140,7 @@ def recall_split(
             root,
         )
     if leaked := [name for name in split.validation if casefold(name) in seen]:
-        job_logger.warning("The model was trained on cases named %s, so the scores may flatter it.", abbreviate(leaked))
+        job_logger.warning(
+            "The model was trained on cases named %s, so the scores may be optimistic.", abbreviate(leaked)
+        )
     return split

@@ -28,6 +28,11 @@ from monai_ext.utils.devices import DeviceSpec
 from monai_ext.utils.weights import unwrap
 
 
+def _is_better(compare: Callable[[float, float], bool], current: float, best: float) -> bool:
+    """MONAI takes the first score as the best, and nothing compares as better than NaN."""
+    return bool(best != best) or compare(current, best)
+
+
 class SupervisedEvaluatorMGPU(SupervisedEvaluator):
     """`SupervisedEvaluator` that counts each case exactly once on any number of ranks, even more ranks than cases.
 
@@ -98,7 +103,7 @@ class SupervisedEvaluatorMGPU(SupervisedEvaluator):
             iteration_update=iteration_update,
             inferer=inferer,
             postprocessing=postprocessing,
-            metric_cmp_fn=metric_cmp_fn,
+            metric_cmp_fn=functools.partial(_is_better, metric_cmp_fn),
             amp=self.precision.enabled,
             mode=mode,
             event_names=None if event_names is None else list(event_names),

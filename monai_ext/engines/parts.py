@@ -19,7 +19,7 @@ from ignite.handlers import Checkpoint, DiskSaver
 from ignite.metrics import Metric
 from monai.metrics import Cumulative
 from torch import nn
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from monai_ext.data.plain import PlainLoader
 from monai_ext.engines.checkpoint import encode
@@ -139,6 +139,14 @@ class SchedulerState:
 
     def state_dict(self) -> dict[str, Any]:
         return self.scheduler.state_dict()
+
+    def follow_new_length(self) -> None:
+        """A `LambdaLR` may have been given a longer run, while the optimizer holds the shorter one's rate."""
+        scheduler = self.scheduler
+        if isinstance(scheduler, LambdaLR):
+            groups = zip(scheduler.optimizer.param_groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+            for group, base, factor in groups:
+                group["lr"] = base * factor(scheduler.last_epoch)
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         if all(saved.get(key) == self._start.get(key) for key in _SCHEDULE_LENGTHS):

@@ -13,6 +13,7 @@ from ignite.engine import Engine, Events
 from ignite.handlers import ParamScheduler
 from monai.data import SmartCacheDataset
 from monai.handlers import ValidationHandler
+from monai.utils import ensure_tuple
 from torch.optim.lr_scheduler import LRScheduler
 
 from monai_ext.data.fingerprints import fingerprint
@@ -30,6 +31,7 @@ from monai_ext.utils.logs import announce, job_logger
 
 # Seconds of training. Nothing can be saved during a validation, which may outlast a scheduler's grace period.
 _UNSAVED_AT_EPOCH_END = 30.0
+_NO_HYPERPARAMETERS = ("lr", "foreach", "fused", "capturable", "differentiable")  # lr has an entry of its own
 
 
 def check_identity(saved: Mapping[str, Any], identity: Mapping[str, Any], folder: PathLike) -> None:
@@ -85,6 +87,9 @@ class Resumer:
             identity["epoch_length"] = trainer.state.epoch_length
         if "lr" in trainer.optimizer.defaults:
             identity["learning_rate"] = float(trainer.optimizer.defaults["lr"])
+        for name, value in trainer.optimizer.defaults.items():  # the saved ones would replace them unseen
+            if name not in _NO_HYPERPARAMETERS and all(isinstance(v, int | float) for v in ensure_tuple(value)):
+                identity[f"the optimizer's {name}"] = ", ".join(str(float(v)) for v in ensure_tuple(value))
         if trainer.seed_is_given or trainer.seed < 2**32:  # a seed that torch chose itself has 64 bits
             identity["seed"] = trainer.seed
         if not isinstance(loader, KeyedLoader):
@@ -184,6 +189,9 @@ class Resumer:
                     f"The {name} in {self.files.folder} does not fit this run's: {' '.join(str(error).split())[:300]}\n"
                     "Restore the earlier settings, or choose another output_dir (checkpoint_dir in a script)."
                 ) from error
+        for part in self._parts.values() if saved["max_epochs"] != trainer.state.max_epochs else ():
+            if isinstance(part, SchedulerState):
+                part.follow_new_length()
         # An optimizer treats a gradient of zero and no gradient differently.
         for parameter, has_gradient in zip(trainer.update.parameters(), saved["has_gradient"], strict=True):
             if has_gradient and not trainer.optim_set_to_none and parameter.grad is None:

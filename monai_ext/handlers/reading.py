@@ -21,7 +21,7 @@ def latest_loss(engine: Any) -> float:
 
 def scalar_metrics(engine: Any) -> dict[str, float]:
     """The engine's metrics that are single numbers."""
-    metrics = engine.state.metrics.items()
+    metrics = [(name, v.item() if getattr(v, "shape", None) == () else v) for name, v in engine.state.metrics.items()]
     return {name: float(v) for name, v in metrics if isinstance(v, numbers.Real) and not isinstance(v, bool)}
 
 

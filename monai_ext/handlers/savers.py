@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
+import math
+import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ignite.engine import Events
 
+from monai_ext.errors import DataError, abbreviate
 from monai_ext.handlers.progress import describe_scores
-from monai_ext.handlers.reading import has_new_best
+from monai_ext.handlers.reading import has_new_best, scalar_metrics
 from monai_ext.metrics import CaseMetric
-from monai_ext.utils.files import PathLike, write_csv, write_json
+from monai_ext.utils.files import PathLike, read_json, write_csv, write_error, write_json
 from monai_ext.utils.weights import save_weights
+
+ORIGIN = ("dataset_dir", "weights", "stage")  # what metrics.json says beside its scores
 
 logger = logging.getLogger(__name__)
 
@@ -38,27 +45,69 @@ class ModelSaver:
             save_weights(self.network, self.path)
 
 
+def set_aside(output_dir: Path, paths: Sequence[Path]) -> Path:
+    """Move results that new ones would replace into a new folder under `earlier/`, and return that."""
+    folders = (output_dir / "earlier" / str(number) for number in itertools.count(1))
+    kept = next(folder for folder in folders if not folder.exists())
+    for path in paths:
+        target = kept / path.relative_to(output_dir)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, target)
+        except OSError as error:
+            raise write_error(target, error) from error
+    names = abbreviate([str(path.relative_to(output_dir)) for path in paths])
+    logger.warning("Earlier results, from other data, weights or settings, are now in %s: %s.", kept, names)
+    return kept
+
+
 class ScoreSaver:
-    """Writes a metric's `metrics.json` (flat and strict: NaN is null) and `cases.csv` after an evaluation.
+    """Writes `metrics.json` (flat and strict: NaN is null) with all scalar metrics, and a metric's `cases.csv`.
+
+    Other scores that stand there are moved to `earlier/`, beside `folder`, unless training is replacing its own.
 
     Args:
         folder: where the two go.
-        metric: one of the evaluator's metrics.
+        metric: the one of the evaluator's metrics that has a row for each case, if any.
         only_best: write only when the key metric is the best so far, so that the files describe the best model.
+        origin: the `dataset_dir` and `weights`, for `metrics.json`.
     """
 
-    def __init__(self, folder: PathLike, metric: CaseMetric, only_best: bool = False) -> None:
-        self.folder, self.metric, self.only_best = Path(folder), metric, only_best
+    def __init__(
+        self,
+        folder: PathLike,
+        metric: CaseMetric | None,
+        only_best: bool = False,
+        origin: Mapping[str, str] | None = None,
+    ) -> None:
+        self.folder, self.metric, self.only_best, self.origin = Path(folder), metric, only_best, origin or {}
 
     def attach(self, engine: Any) -> None:
         if engine.state.rank == 0:
             engine.add_event_handler(Events.COMPLETED, self)
 
+    def _would_be_lost(self, scores: Mapping[str, Any]) -> bool:
+        try:
+            earlier = read_json(self.folder / "metrics.json")
+        except DataError:
+            return False
+        if self.only_best:
+            return earlier.get("stage") == "evaluation"
+        both = [(value, scores.get(name)) for name, value in earlier.items() if isinstance(value, float)]
+        return any(now is None or not math.isclose(before, now, rel_tol=1e-4) for before, now in both)
+
     def __call__(self, engine: Any) -> None:
         if self.only_best and not has_new_best(engine):
             return
-        rows = self.metric.rows()
-        write_csv(self.folder / "cases.csv", rows)
-        write_json(self.folder / "metrics.json", self.metric.scores)
+        scores = {**scalar_metrics(engine), **({} if self.metric is None else self.metric.scores)}
+        if self._would_be_lost(scores):
+            files = [self.folder / name for name in ("metrics.json", "cases.csv", "examples.json")]
+            set_aside(self.folder.parent, list(filter(Path.exists, files)))
+        rows = [] if self.metric is None else self.metric.rows()
+        if rows:
+            write_csv(self.folder / "cases.csv", rows)
+        stage = {"stage": "validation" if self.only_best else "evaluation"} if self.origin else {}
+        write_json(self.folder / "metrics.json", {**scores, **self.origin, **stage})
         if not self.only_best:
-            logger.info("%d cases: %s. All scores are in %s.", len(rows), describe_scores(engine), self.folder)
+            count = f"{len(rows)} cases: " if rows else ""
+            logger.info("%s%s. All scores are in %s.", count, describe_scores(engine), self.folder)

@@ -27,11 +27,14 @@ class DetectionLoss(nn.Module):
     """Cross-entropy and Dice of the mask, Poly-1 focal loss of the patches, and cross-entropy of the image's score.
 
     The target is laid out like the network's output: the mask, each patch's marked share and the image's label. One
-    that is -1 is unknown, and adds nothing. Each sample is scored by itself, so ranks may share a batch in any way.
+    that is -1 is unknown, and adds nothing. A known mask gives the shares. Each sample is scored by itself, so ranks
+    may share a batch in any way.
 
     Args:
         patch_size: the network's.
-        mask_weight: of that term; `patch_weight` and `image_weight` likewise.
+        mask_weight: of the mask's term.
+        patch_weight: of the patches' term.
+        image_weight: of the image's term.
         adapt: ignore the target, and teach the mask head the network's own patch predictions.
     """
 
@@ -53,10 +56,12 @@ class DetectionLoss(nn.Module):
         if self.adapt:
             shares = F.avg_pool2d(output[:, 0].sigmoid(), side).clamp(1e-6, 1 - 1e-6)
             return F.binary_cross_entropy_with_logits(shares.logit(), patches.detach().sigmoid())
-        known, target = target[:, :, 0, 0] >= 0, target.clamp(min=0)
+        known, target = target.amin((2, 3)) >= 0, target.clamp(min=0)
+        # Each part is read from its whole plane, since a transform may have moved it and padded its edges with 0.
+        shares = F.avg_pool2d(torch.where(known[:, :1, None], target[:, 0], target[:, 1]), side)
         terms = (
             _mask_loss(output[:, 0], target[:, 0]),
-            poly_focal_loss(patches, target[:, 1, ::side, ::side]).mean((1, 2)),
-            F.binary_cross_entropy_with_logits(output[:, 2, 0, 0], target[:, 2, 0, 0], reduction="none"),
+            poly_focal_loss(patches, shares).mean((1, 2)),
+            F.binary_cross_entropy_with_logits(output[:, 2, 0, 0], target[:, 2].amax((1, 2)), reduction="none"),
         )
         return (torch.stack([w * term for w, term in zip(self.weights, terms, strict=True)], 1) * known).sum(1).mean()

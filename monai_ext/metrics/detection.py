@@ -65,19 +65,18 @@ class DetectionScores(CaseMetric):
         super().__init__(output_transform)
 
     def measure(self, pred: Any, label: Any, batch: Any) -> torch.Tensor:
-        rows, stated = [], column(batch, "positive")
+        rows, stated, scores = [], column(batch, "positive"), column(batch, "score")
         for number, (ours, theirs) in enumerate(zip(pred, label, strict=True)):
             ours, truth = plain_tensor(ours).cpu(), plain_tensor(theirs)[0].cpu() > 0
-            if ours.shape != (2, *truth.shape):
+            if ours.shape != (2 if scores is None else 1, *truth.shape):
                 raise DataError(
                     f"pred must be (2, ...) of the mask's size {tuple(truth.shape)}, got {tuple(ours.shape)}."
                 )
             marked = ours[0] > 0.5
             hit, found, true = (int(x.count_nonzero()) for x in (marked & truth, marked, truth))
             positive = true > 0 if stated is None else bool(stated[number])
-            rows.append(
-                [positive, float(ours[1].max()), hit, found - hit, true - hit, truth.numel() - found - true + hit]
-            )
+            score = float(ours[1].max() if scores is None else scores[number])
+            rows.append([positive, score, hit, found - hit, true - hit, truth.numel() - found - true + hit])
         return torch.tensor(rows, dtype=torch.float64)
 
     def case_scores(self, records: np.ndarray) -> dict[str, np.ndarray]:

@@ -16,10 +16,21 @@ from monai_ext.seeding import derive_seed
 from monai_ext.transforms import RandClipEffectsd, RandClipRealESRGANd, RandCTDegradationd, RandMRIDegradationd
 from monai_ext.transforms.degradation import RandDegradationd, offset_seeds
 from monai_ext.utils import settings
+from monai_ext.workflow.schema import FIXED, LABELED, Setting, anything, learning_rate, path
 
 KINDS = ("real-esrgan", "bicubic", "mri", "ct")
 HU_PER_UNIT = 1000.0
 MAX_SCALE = 16
+DEGRADATION_OWNERS = {"degradation_args": "degradation", "noise": "degradation"}
+FIDELITY_CURVES = (("psnr", "input_psnr"), ("ssim", "input_ssim"))
+FIDELITY_SETTINGS = (
+    Setting("low_quality_dir", path, None, "The inputs, under the clean cases' names", LABELED, recalled=True),
+    Setting("degradation_args", anything, None, "For its transform: `\"{'preset': 'mild'}\"`", LABELED),
+    Setting("noise", anything, None, "With `bicubic` in 2D: Gaussian, in 255ths, or a range", LABELED),
+    Setting("y_channel", settings.flag, False, "Score the luma", LABELED, FIXED, recalled=True),
+    Setting("crop_border", anything, 0, "Leave a rim of this width unscored", LABELED, FIXED, recalled=True),
+    learning_rate(0.002),
+)
 _REDRAWS = 100
 # A fast acquisition. Of the other effects, motion, ghosts and bias span the field of view, which a patch cannot show.
 _USUAL_MRI: dict[str, Any] = {"effect_prob": {"thick_slices": 0.75, "noise": 1}}

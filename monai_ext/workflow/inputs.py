@@ -3,36 +3,45 @@
 from __future__ import annotations
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from monai_ext.datasets.cases import Case, Problem, list_problems
+from monai_ext.datasets.cases import Case, Problem, list_problems, mention_unread
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError
 from monai_ext.io.raster import RASTER_SUFFIXES, Source, is_raster, list_rasters, read_raster
+from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import MAX_DEPTH, casefold, locate, safe_name, visible
+from monai_ext.workflow.outputs import Outputs
 from monai_ext.workflow.run import Run
 
 logger = logging.getLogger(__name__)
 
 
 def find_files(
-    root: Path,
-    list_folder: Callable[[Path], list[Path]],
-    depth: int = MAX_DEPTH,
-    everywhere: bool = False,
-    without: Sequence[Path | None] = (),
+    root: Path, list_folder: Callable[[Path], list[Path]], without: Sequence[Path | None] = ()
 ) -> list[Path]:
-    """`root` if it is a file; else the files in it and, if it has none or `everywhere` is set, in its subfolders."""
-    if root.is_file():
-        return [root]
-    found, skipped = list_folder(root), {folder.resolve() for folder in without if folder is not None}
-    for entry in visible(root) if depth and (everywhere or not found) else ():
-        if entry.is_dir() and entry.resolve() not in skipped:
-            found += find_files(entry, list_folder, depth - 1, everywhere, without)
-    return found
+    """`root` if it is a file; else what `list_folder` finds in it and its subfolders. Other files are mentioned."""
+    skipped, unread = {folder.resolve() for folder in without if folder is not None}, []
+
+    def search(folder: Path, depth: int) -> list[Path]:
+        found = list_folder(folder)
+        taken = set(found)
+        for entry in visible(folder):
+            if entry in taken or (entry.is_dir() and entry.resolve() in skipped):
+                continue
+            if entry.is_dir() and depth:
+                found += search(entry, depth - 1)
+            else:
+                unread.append(entry)
+        return found
+
+    files = [root] if root.is_file() else search(root, MAX_DEPTH)
+    mention_unread(unread)
+    return files
 
 
 def first_folder(root: Path, names: Sequence[str]) -> Path | None:
@@ -41,8 +50,28 @@ def first_folder(root: Path, names: Sequence[str]) -> Path | None:
     return next((folder for folder in folders if folder.is_dir() and visible(folder)), None)
 
 
-def with_unique_names(cases: Sequence[Case]) -> list[Case]:
-    """Where names repeat, add the folder's name or the file's ending, and failing that a number."""
+def _named_by_path(cases: Sequence[Case]) -> list[Case]:
+    """Where a file's name and its folder's both repeat, add the parts of the path that differ."""
+    groups, named = defaultdict[str, list[int]](list), list(cases)
+    for number, case in enumerate(cases):
+        groups[casefold(case.name)].append(number)
+    for numbers in groups.values():
+        paths = [cases[number].images[0] for number in numbers]
+        if len({path.parts[-2:] for path in paths}) == len(paths):
+            continue
+        shared = set.intersection(*(set(path.parent.parts) for path in paths))
+        for number, path in zip(numbers, paths, strict=True):
+            own = [part for part in path.parent.parts if part not in shared]
+            named[number] = cases[number]._replace(name=safe_name("_".join([cases[number].name, *own]))[:200])
+    return named
+
+
+def with_unique_names(cases: Sequence[Case], by_path: bool = True) -> list[Case]:
+    """Where names repeat, add what differs of the path, and failing that a number.
+
+    Without `by_path`, only the nearest folder and the ending count, as in plans of format 1.
+    """
+    cases = _named_by_path(cases) if by_path else cases
     marks: list[Callable[[Case, int], object]] = [
         lambda case, _: case.images[0].parent.name,
         lambda case, _: "_".join(case.images[0].name.split(".")[1:]),
@@ -61,7 +90,11 @@ def with_unique_names(cases: Sequence[Case]) -> list[Case]:
 
 
 class CheckedInputs(Sequence[dict[str, Any]]):
-    """The inputs that can be processed. The others are logged at once, and again by `finish`, which then fails."""
+    """The inputs that can be processed. The others are logged at once, and again by `finish`, which then fails.
+
+    Attributes:
+        cases: those that are still to do, after a killed run of the same command.
+    """
 
     def __init__(self, run: Run, cases: Sequence[Case]) -> None:
         self.run, self.folder = run, run.output_dir / "predictions"
@@ -74,6 +107,12 @@ class CheckedInputs(Sequence[dict[str, Any]]):
             raise DataError(f"No input can be processed:\n{list_problems(self.problems)}")
         if self.problems:
             job_logger.warning("These inputs are left out:\n%s", list_problems(self.problems))
+        self.outputs = Outputs(run, {case.name: self.origin(case) for case in self.cases})
+        self.cases = [self.cases[number] for number in self.outputs.pending(self.outputs.stems)]
+
+    def origin(self, case: Case) -> PathLike:
+        """What `predictions.csv` calls the input."""
+        return case.images[0].absolute()
 
     def check(self, case: Case) -> None:
         """Raise `DataError` if the case cannot be processed."""
@@ -94,22 +133,19 @@ class CheckedInputs(Sequence[dict[str, Any]]):
 
     def finish(self) -> None:
         """Say where the predictions are, and fail if inputs were left out without `skip_bad_cases`."""
-        self.run.world.sum([0])
-        logger.info("Wrote the predictions for %d input(s) to %s.", len(self), self.folder)
+        self.outputs.finish()
+        count = len(self.outputs.stems)
+        logger.info("Wrote the predictions for %d input(s) to %s.", count, self.folder)
         if self.problems and not self.run.settings.get("skip_bad_cases"):
             raise DataError(
-                f"{len(self.problems)} input(s) got no prediction; the other {len(self)} did:\n"
+                f"{len(self.problems)} input(s) got no prediction; the other {count} did:\n"
                 f"{list_problems(self.problems)}\nFix them, or accept this with --skip_bad_cases true."
             )
 
 
 def image_files(run: Run, root: Path, folders: Sequence[Path] = ()) -> tuple[list[str], Callable[[int], Source]]:
     """For `ImageInputs`: the images under `root`, or only under these `folders` of it."""
-    paths = [
-        path
-        for folder in folders or [root]
-        for path in find_files(folder, list_rasters, everywhere=True, without=run.written_folders())
-    ]
+    paths = [path for folder in folders or [root] for path in find_files(folder, list_rasters, run.written_folders())]
     if not paths:
         raise DataError(f"{root} holds no images ({', '.join(RASTER_SUFFIXES)}). Give the folder with them.")
     run.protect_inputs(paths)
@@ -128,6 +164,7 @@ class ImageInputs(CheckedInputs):
     def __init__(self, run: Run, names: Sequence[str], source: Callable[[int], Source]) -> None:
         stems = self.stems(names)
         self._names, self._source, self._numbers = names, source, {stem: n for n, stem in enumerate(stems)}
+        self._are_files = bool(names) and isinstance(source(0), Path)
         super().__init__(run, [Case(stem, (Path(stem),)) for stem in stems])
 
     @staticmethod
@@ -135,6 +172,11 @@ class ImageInputs(CheckedInputs):
         paths = [Path(name.replace("\\", "/")) for name in names]
         cases = [Case(safe_name(path.stem if is_raster(path) else path.name)[:200] or "_", (path,)) for path in paths]
         return [case.name for case in with_unique_names(cases)]
+
+    def origin(self, case: Case) -> PathLike:
+        number = self._numbers[case.name]
+        source = self._source(number) if self._are_files else None
+        return source.absolute() if isinstance(source, Path) else self._names[number]
 
     def decode(self, source: Source) -> Any:
         return read_raster(source)

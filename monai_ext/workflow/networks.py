@@ -41,13 +41,25 @@ def build_network(
         raise SettingError(f"{name} cannot be built with network_args {dict(arguments)}: {error}") from error
 
 
+def first_output(output: Any) -> Any:
+    """Of a network's several outputs, the first is its prediction."""
+    if isinstance(output, Mapping | list | tuple):
+        return first_output(next(iter(output.values() if isinstance(output, Mapping) else output)))
+    return output
+
+
+def keep_first_output(network: nn.Module) -> None:
+    """Make the network give only its `first_output`."""
+    network.register_forward_hook(lambda _, inputs, output: first_output(output))
+
+
 def check_network(network: nn.Module, takes: Sequence[int], gives: Sequence[int], advice: str) -> nn.Module:
     """Return the network if it turns a sample of the shape `takes` into `gives`, and say what is wrong otherwise."""
     training = network.training
     try:
         with torch.no_grad():
             sample = torch.zeros(1, *takes, device=next(network.parameters()).device)
-            shape: Any = tuple(network.eval()(sample).shape)
+            shape: Any = tuple(first_output(network.eval()(sample)).shape)
     except (RuntimeError, ValueError, AttributeError) as error:
         shape = f"the error: {str(error).splitlines()[0]}"
     network.train(training)

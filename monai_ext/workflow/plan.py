@@ -14,10 +14,11 @@ from torch import nn
 from monai_ext.errors import DataError, SettingError
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike, read_json, write_json
+from monai_ext.workflow.config import Config, exported_weights, rebuild
 from monai_ext.workflow.networks import check_network
 
 PlanType = TypeVar("PlanType", bound="StoredPlan")
-_OWNERS = {"network_args": "network_name", "degradation_args": "degradation", "noise": "degradation"}
+PLANNED_NETWORK = "$@plan.build_network()"
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +41,20 @@ def require_plan(model_dir: PathLike) -> Path:
 
 @dataclasses.dataclass
 class StoredPlan:
-    """The base of each bundle's plan. Its fields are plain data, checked in `__post_init__`."""
+    """The base of each bundle's plan. Its fields are plain data, checked in `__post_init__`.
+
+    Attributes:
+        overlays: the recipes of what the run's config put in place of the bundle's network and preprocessing.
+        sample_digests: of the contents of some cases, by name, which tell them from others with those names.
+    """
 
     task: ClassVar[str]
-    format_version: ClassVar[int] = 1
+    format_version: ClassVar[int] = 2
+    owners: ClassVar[Mapping[str, str]] = {"network_args": "network_name"}  # a field is void once its owner changes
     network_advice: ClassVar[str] = "Check network_name and network_args."
+
+    overlays: dict[str, Any] = dataclasses.field(default_factory=dict, kw_only=True)
+    sample_digests: dict[str, str] = dataclasses.field(default_factory=dict, kw_only=True)
 
     def save(self, model_dir: PathLike) -> None:
         content = {"task": self.task, "format_version": self.format_version, **dataclasses.asdict(self)}
@@ -70,12 +80,17 @@ class StoredPlan:
 
     @classmethod
     def load_or_example(cls: type[PlanType], model_dir: PathLike) -> PlanType:
-        """Lets MONAI's bundle checks build `network_def` before any training. Inference itself refuses that."""
+        """Lets MONAI's bundle checks build `network_def` before any training. Inference itself refuses that.
+
+        An export takes the plan that lies beside its weights, if there is one, and never the example.
+        """
         folder = Path(model_dir).expanduser()
+        if (weights := exported_weights()) is not None:
+            return cls.load(Path(weights).parent if Path(weights).with_name("plan.json").exists() else folder)
         return cls.load(folder) if any(folder.glob("*.pt")) or (folder / "plan.json").exists() else cls.example()
 
-    @staticmethod
-    def fill_in(saved: StoredPlan | None, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    @classmethod
+    def fill_in(cls, saved: StoredPlan | None, chosen: Mapping[str, Any]) -> dict[str, Any]:
         """The `chosen` settings as JSON data, with the saved plan's in place of unset ones.
 
         So a run goes on as it began, even under a release that would derive another plan.
@@ -87,7 +102,7 @@ class StoredPlan:
         kept = {} if saved is None else dataclasses.asdict(saved)
         changed = {name for name, value in given.items() if value not in (None, kept.get(name))}
         return {
-            name: kept.get(name) if value is None and _OWNERS.get(name) not in changed else value
+            name: kept.get(name) if value is None and cls.owners.get(name) not in changed else value
             for name, value in given.items()
         }
 
@@ -104,12 +119,22 @@ class StoredPlan:
         takes, gives = ([len(names), *shape] for names, shape in self.network_io().values())
         return check_network(network, takes, gives, self.network_advice)
 
+    def build_network(self) -> nn.Module:
+        """The network that was trained: that of a recorded `network_def`, or else the planned one."""
+        is_replaced_again = Config().raw("network_def") not in (None, PLANNED_NETWORK)
+        if "network_def" not in self.overlays or is_replaced_again:
+            return self.planned_network()
+        return rebuild("network_def", self.overlays["network_def"], nn.Module)
+
+    def planned_network(self) -> nn.Module:
+        """The network that the plan's own fields describe."""
+        raise NotImplementedError
+
     def network_io(self) -> dict[str, tuple[list[str], list[int]]]:
         """For "inputs" and "outputs", the names of the network's channels and a valid spatial shape."""
         raise NotImplementedError
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must not change. The cases are watched by their contents, not by their names."""
-        return {
-            name: value for name, value in dataclasses.asdict(self).items() if not name.endswith(("_cases", "_digest"))
-        }
+        records = ("_cases", "_digest", "_digests", "overlays", "_by_path")
+        return {name: value for name, value in dataclasses.asdict(self).items() if not name.endswith(records)}

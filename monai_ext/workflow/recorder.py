@@ -11,7 +11,7 @@ from ignite.engine import Events
 
 from monai_ext import __version__
 from monai_ext.utils.files import write_json
-from monai_ext.workflow.plan import StoredPlan
+from monai_ext.workflow.plan import PLANNED_NETWORK, StoredPlan
 from monai_ext.workflow.run import Run
 
 _PACKAGES = ("monai", "pytorch-ignite", "torch", "numpy", "scipy", "nibabel", "pillow")
@@ -20,7 +20,10 @@ _PACKAGES = ("monai", "pytorch-ignite", "torch", "numpy", "scipy", "nibabel", "p
 class RunRecorder:
     """Writes `run.json` and `models/plan.json` when training starts, and so not for a run that is refused.
 
-    Beside the plan goes the bundle's `metadata` with this model's channels and shapes, for MONAI's export commands.
+    Args:
+        run: the bundle's run.
+        plan: its plan.
+        metadata: the bundle's. It goes beside the plan with this model's channels and shapes, for MONAI's exports.
     """
 
     def __init__(self, run: Run, plan: StoredPlan, metadata: dict[str, Any]) -> None:
@@ -30,8 +33,17 @@ class RunRecorder:
         if trainer.state.rank == 0:
             trainer.add_event_handler(Events.STARTED, self._write)
 
+    def _overlays(self) -> dict[str, Any]:
+        config, overlays = self.run.config, {}
+        if config.raw("network_def") not in (None, PLANNED_NETWORK):
+            overlays["network_def"] = config.recipe("network_def")
+        if "validate#preprocessing" in config and getattr(config.value("validate#preprocessing"), "transforms", True):
+            overlays["preprocessing"] = config.recipe("validate#preprocessing")
+        return overlays
+
     def _write(self) -> None:
         run = self.run
+        self.plan.overlays, self.plan.sample_digests = self._overlays(), run.sample_digests
         self.plan.save(run.model_dir)
         for side, (names, shape) in self.plan.network_io().items():
             for entry in self.metadata.get("network_data_format", {}).get(side, {}).values():
@@ -40,6 +52,7 @@ class RunRecorder:
         versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
         record = {
             "settings": run.settings,
+            "parts": run.parts(),
             "processes": run.world.size,
             "devices": [str(device) for device in run.devices],
             "versions": {"monai_ext": __version__, "python": platform.python_version(), **versions},

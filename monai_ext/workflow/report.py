@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from ignite.engine import Engine, Events
 
 from monai_ext.errors import DataError
+from monai_ext.handlers.savers import ORIGIN
 from monai_ext.reports import page
 from monai_ext.reports.figures import as_text, plot
 from monai_ext.utils.files import read_at, read_json
@@ -19,13 +20,6 @@ from monai_ext.workflow.plan import StoredPlan
 from monai_ext.workflow.run import Run
 
 _LOSS_POINTS = 400
-_PLOTTED = (
-    ("dice",),
-    ("psnr", "input_psnr"),
-    ("ssim", "input_ssim"),
-    ("overall", "auc", "f1", "iou"),
-    ("accuracy", "tar"),
-)
 _SLOW_LOADING = 0.2
 
 logger = logging.getLogger(__name__)
@@ -53,13 +47,13 @@ def _scores(scores: dict[str, Any], names: list[str], kind: str) -> Iterator[str
     candidates = [key.removesuffix(f"_{name}") for name in names[:1] for key in scores if key.endswith(f"_{name}")]
     kinds = [key for key in candidates if all(f"{key}_{name}" in scores for name in names)]
     in_table = {f"{key}_{name}" for key in kinds for name in names}
-    yield page.tiles({key: value for key, value in scores.items() if key not in in_table})
+    yield page.tiles({key: value for key, value in scores.items() if key not in in_table and key not in ORIGIN})
     if kinds:
         yield page.heading(f"By {kind}", 3)
         yield page.table([kind, *kinds], [[name, *(scores[f"{key}_{name}"] for key in kinds)] for name in names])
 
 
-def _curves(logs: Path) -> dict[str, str]:
+def _curves(logs: Path, groups: Sequence[Sequence[str]]) -> dict[str, str]:
     train, validation, plots = _columns(logs / "train.csv"), _columns(logs / "validation.csv"), {}
     if "loss" in train:
         finite = np.isfinite(train["loss"])
@@ -68,7 +62,7 @@ def _curves(logs: Path) -> dict[str, str]:
             [part.mean() for part in np.array_split(train[key][finite], count) if len(part)] for key in ("step", "loss")
         )
         plots["Training loss"] = plot({"loss": (steps, losses)}, "step", "loss")
-    for keys in _PLOTTED:
+    for keys in groups:
         if curves := {key: (validation["epoch"], validation[key]) for key in keys if key in validation}:
             plots[f"Validation {', '.join(curves)}"] = plot(curves, "epoch", keys[0] if len(keys) < 3 else "score")
     return plots
@@ -88,7 +82,8 @@ class ReportWriter:
         run: the bundle's run.
         plan: its plan.
         evaluator: if this is attached to a trainer, the evaluator that validates it.
-        names: of the labels or sets that have scores of their own; `kind` says which they are.
+        names: of the labels or sets that have scores of their own.
+        kind: which of the two they are.
     """
 
     def __init__(
@@ -97,8 +92,12 @@ class ReportWriter:
         self.run, self.plan, self.evaluator, self.names, self.kind = run, plan, evaluator, list(names), kind
 
     def attach(self, engine: Any) -> None:
+        evaluator: Any = self.evaluator or engine
+        self._groups, key = [*self.run.task.curves], evaluator.state.key_metric_name
+        if not any(key in group for group in self._groups):
+            self._groups.append([key])
         if engine.state.rank == 0:
-            (self.evaluator or engine).add_event_handler(Events.COMPLETED, self._write)
+            evaluator.add_event_handler(Events.COMPLETED, self._write)
 
     def _write(self) -> None:
         folder = self.run.output_dir
@@ -119,7 +118,7 @@ class ReportWriter:
                 "Of the best model so far." if self.run.mode == "train" else "Of the latest evaluation."
             )
             yield from _scores(scores, self.names, self.kind)
-        if plots := {**_curves(folder / "logs"), **examples.get("plots", {})}:
+        if plots := {**_curves(folder / "logs", self._groups), **examples.get("plots", {})}:
             yield page.heading("Curves") + page.figures(plots)
         yield page.columns(
             page.heading(f"The {side} cases")

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import difflib
 import functools
+import inspect
 import logging
 import os
-import sys
+import pydoc
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from monai_ext import __version__
 from monai_ext.data.fingerprints import fingerprint
@@ -20,50 +21,55 @@ from monai_ext.engines.precision import Precision
 from monai_ext.errors import ResumeError, SettingError
 from monai_ext.runtime import DEFAULT_TIMEOUT, Runtime
 from monai_ext.utils import failures
-from monai_ext.utils import settings as check
 from monai_ext.utils.files import read_json, remove_partial_files
 from monai_ext.utils.locking import locked
 from monai_ext.utils.logs import job_logger
+from monai_ext.utils.settings import choice, literal
 from monai_ext.utils.weights import load_weights
+from monai_ext.workflow import schema
+from monai_ext.workflow.config import Config, as_typed, describe
 from monai_ext.workflow.plan import PlanType, StoredPlan, require_plan
 
-_count = functools.partial(check.integer, minimum=0)
-_REQUIRED: dict[str, Callable[[str, Any], Any]] = {
-    **dict.fromkeys(("max_epochs", "val_interval", "accumulation_steps"), check.integer),
-    **dict.fromkeys(("seed", "num_workers"), _count),
-    **dict.fromkeys(("compile", "sync_batch_norm", "deterministic", "skip_bad_cases"), check.flag),
-    "learning_rate": check.positive,
-    "ema_decay": functools.partial(check.number, minimum=0, maximum=1),
-}
-_OPTIONAL: dict[str, Callable[[str, Any], Any]] = {
-    **dict.fromkeys(("batch_size", "epoch_length", "checkpoint_interval"), check.integer),
-    "fold": _count,
-    "time_limit": check.duration,
-}
-_FIXED = (
-    *("ema_decay", "degradation", "frame_steps", "reverse", "y_channel", "crop_border", "stage", "flip", "jitter"),
-    *("head", "margin", "logit_scale", "channel_order"),
-)
-_SCORING = ("y_channel", "crop_border", "channel_order", "far", "mask_column")
-_READING = ("low_quality_dir", "pairs", "class_depth", "picture_root", "label_column", "name_column", *_SCORING)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_FIXED_PARTS = ("network_def", "loss", "optimizer", "train#preprocessing", "validate#preprocessing")
+_MONAIS_IDS = ("bundle_root", "imports", "initialize", "run", "finalize", "_meta_", "experiment_name", "run_name")
 
 logger = logging.getLogger(__name__)
 
 
-def _checked(name: str, value: Any) -> Any:
-    value = check.literal(value)
-    if name in _REQUIRED:
-        return _REQUIRED[name](name, value)
-    return _OPTIONAL[name](name, value) if name in _OPTIONAL and value is not None else value
+def from_settings(*further: str) -> Callable[[Function], Function]:
+    """Give a part's arguments that a config leaves out the values of the run's settings of the same names.
+
+    One of its arguments must be the `Run`, or have it as `run`. `further` settings go to its `**` argument.
+    """
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given = {*signature.bind_partial(*args).arguments, *kwargs}
+            runs = (getattr(value, "run", value) for value in (*args, *kwargs.values()))
+            run = next(run for run in runs if isinstance(run, Run))
+            declared = {name: run.task.declared[name].default for name in further if name in run.task.declared}
+            values = {**dict.fromkeys(further), **declared, **run.settings}
+            names = [name for name in (*signature.parameters, *further) if name in values and name not in given]
+            return function(*args, **kwargs, **{name: values[name] for name in names})
+
+        return call  # type: ignore[return-value]
+
+    return decorate
 
 
 class Run:
     """One call of a bundle.
 
     Args:
+        task: the bundle's, or its dotted name.
         mode: "train", "evaluate" or "inference". The first two keep other jobs out of `output_dir`.
-        settings: the bundle's settings by name. Those that all bundles share are checked here.
-        share: the bundle's batch size for each device, for when `batch_size` is unset.
+        settings: by name. By default they are the config's ids that the task declares.
+        share: in place of the task's `batch_share`.
 
     Attributes:
         settings: the values in force.
@@ -71,18 +77,31 @@ class Run:
         world: the ranks.
         resumed: the identity in the checkpoint that training will continue from; empty for a new run.
         batch_size: global.
+        weights: the files that the network was loaded from, outside of training.
+        sample_digests: of the contents of some cases, for the plan.
     """
 
-    def __init__(self, mode: str, settings: Mapping[str, Any], share: int = 1) -> None:
+    def __init__(
+        self,
+        task: schema.Task | str,
+        mode: str = "train",
+        settings: Mapping[str, Any] | None = None,
+        share: int | None = None,
+    ) -> None:
         self._start = time.monotonic()
         failures.report_errors()
-        self.mode = check.choice("mode", mode, ("train", "evaluate", "inference"))
-        self.settings = given = {name: _checked(name, value) for name, value in settings.items()}
+        found = pydoc.locate(task) if isinstance(task, str) else task
+        if not isinstance(found, schema.Task):
+            raise SettingError(f"task must name a monai_ext.workflow.Task that can be imported, got {task!r}.")
+        self.task, self.config, self.mode = found, Config(), choice("mode", mode, schema.ALWAYS)
+        self.settings = given = self._read(settings)
         if given.get("output_dir") in (None, "") or given["output_dir"] is True:
             raise SettingError("output_dir needs a path.")
         self.output_dir = Path(str(given["output_dir"])).expanduser()
         self.model_dir = Path(str(given.get("model_dir") or self.output_dir / "models")).expanduser()
         self.cache_dir = Path(str(given.get("cache_dir") or self.output_dir / "cache")).expanduser()
+        self.weights: list[Path] = []
+        self.sample_digests: dict[str, str] = {}
         if self.mode == "evaluate":
             self._recall()
         self.seed: int = given.get("seed", 0)
@@ -97,6 +116,7 @@ class Run:
         Precision(given.get("amp", False), self.device, None)
         self._stack = contextlib.ExitStack()
         self.resumed: dict[str, Any] = self.world.on_first(self._claim)
+        share = share or self.task.batch_share
         self._batch_on_one_device: int = given.get("batch_size") or share
         self.batch_size: int = (
             given.get("batch_size") or self.resumed.get("batch_size") or share * len(self.devices) * self.world.size
@@ -106,6 +126,27 @@ class Run:
         self._announce()
         runtime.mention_idle_gpus()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For loader workers that are not forked, which need neither the lock nor the task."""
+        return {**vars(self), "_stack": None, "task": None}
+
+    def _read(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
+        config, declared = self.config, self.task.declared
+        paths = [name for name, setting in declared.items() if setting.check is schema.path and name in config]
+        mangled = False
+        for name in ["bundle_root", *paths]:
+            if name in config and (typed := as_typed(name, value := config.value(name))) != value:
+                config.correct(name, typed, [other for other in paths if other != name])
+                mangled = True
+                if os.path.exists(str(value)) and not os.path.exists(typed):
+                    job_logger.warning("%s is %s, as typed. Earlier releases read that as %s.", name, typed, value)
+        if given is None:
+            names = [n for n, s in declared.items() if self.mode in s.modes or (not s.modes and config.refers_to(n))]
+            given = {name: config.value(name) if name in config else declared[name].default for name in names}
+        elif mangled:
+            given = {**given, **{name: config.value(name) for name in paths if name in given}}
+        return {name: declared[name].checked(v) if name in declared else literal(v) for name, v in given.items()}
+
     def _recall(self) -> None:
         """On the data set that the model was trained on, read it as training did, unless a setting says otherwise."""
         path = self.model_dir.parent / "run.json"
@@ -113,10 +154,12 @@ class Run:
         trained = record.get("settings", {}) if isinstance(record, dict) else {}
         if len({os.path.realpath(str(given.get("dataset_dir"))) for given in (trained, self.settings)}) > 1:
             return
-        for name in (name for name in _READING if name in self.settings and trained.get(name) is not None):
+        for name, setting in self.task.declared.items():
+            if not setting.recalled or name not in self.settings or trained.get(name) is None:
+                continue
             if self.settings[name] is None:
                 self.settings[name] = trained[name]
-            elif name in _SCORING and self.settings[name] != trained[name]:
+            elif setting.default is not None and self.settings[name] != trained[name]:
                 job_logger.warning("%s is %s, and was %s in training.", name, self.settings[name], trained[name])
 
     def _claim(self) -> dict[str, Any]:
@@ -140,10 +183,17 @@ class Run:
         lines = [f"  {name}: {value}" for name, value in self.settings.items() if value is not None]
         where = ", ".join(map(str, self.devices))
         logger.info("\n".join([f"monai_ext {__version__}, {self.mode}: {processes} on {where}. Settings:", *lines]))
-        for flag in (word[2:].split("=")[0].replace("-", "_") for word in sys.argv if word.startswith("--")):
-            near = difflib.get_close_matches(flag, self.settings, n=1, cutoff=0.75)
-            if near and flag not in self.settings and "#" not in flag and flag not in ("network_def", "config_file"):
-                job_logger.warning("--%s is not one of this bundle's settings. Did you mean --%s?", flag, near[0])
+        for flag in self.config.flags:
+            if flag in self.settings or flag in _MONAIS_IDS:
+                continue
+            if flag in self.task.declared:
+                job_logger.warning("--%s has no effect in the mode %s.", flag, self.mode)
+            elif not self.config.refers_to(flag):
+                near = difflib.get_close_matches(flag, self.settings, n=1, cutoff=0.75)
+                hint = f"Did you mean --{near[0]}?" if near else "The settings in force are listed above."
+                job_logger.warning(
+                    "--%s is not one of this bundle's settings, and nothing refers to it. %s", flag, hint
+                )
 
     def saved_plan(self, kind: type[PlanType]) -> PlanType | None:
         """The plan of the model that is resumed or evaluated; None for a new run."""
@@ -151,8 +201,8 @@ class Run:
         return kind.load(self.model_dir) if has_plan else None
 
     def written_folders(self) -> list[Path]:
-        """Where the bundles put images, which are no inputs even if `output_dir` lies among the data."""
-        return [self.output_dir / "predictions", self.output_dir / "eval"]
+        """Where the bundles write. They hold no inputs, even if `output_dir` lies among the data."""
+        return [self.output_dir / name for name in ("predictions", "eval", "earlier", "cache", "logs", "models")]
 
     def protect_inputs(self, paths: Iterable[Path]) -> None:
         """Refuse inputs that predictions would overwrite."""
@@ -188,15 +238,25 @@ class Run:
         """Give the network its weights: `init_weights` for a new run, else `weights`, by default the best model's."""
         if self.mode != "train":
             require_plan(self.model_dir)
-            load_weights(network, Path(str(self.settings.get("weights") or self.model_dir / "model.pt")).expanduser())
+            self.weights = [Path(str(self.settings.get("weights") or self.model_dir / "model.pt")).expanduser()]
+            load_weights(network, self.weights[0])
         elif self.settings.get("init_weights") and not self.resumed:
             load_weights(network, Path(str(self.settings["init_weights"])).expanduser(), strict=False)
         return network.to(self.device)
 
+    def parts(self) -> dict[str, str]:
+        """The network, loss, optimizer and transforms as the config has them, each in one line."""
+        return {name: describe(self.config.recipe(name)) for name in _FIXED_PARTS if name in self.config}
+
     def identity(self, plan: StoredPlan, validation: Any) -> dict[str, Any]:
         """What a resumed run must not change, beyond what the trainer itself watches."""
-        fixed = {name: self.settings.get(name) for name in _FIXED if name in self.settings}
-        return {**fixed, **plan.identity(), "validation set": fingerprint(validation)}
+        fixed = {setting.name for setting in self.task.declared.values() if setting.resume == schema.FIXED}
+        return {
+            **{name: value for name, value in self.settings.items() if name in fixed},
+            **{f"the config's {name}": text for name, text in self.parts().items()},
+            **plan.identity(),
+            "validation set": fingerprint(validation),
+        }
 
     def close(self) -> None:
         """Free `output_dir`, once every rank is done."""

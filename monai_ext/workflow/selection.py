@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from monai_ext.datasets.cases import Problem, list_problems
 from monai_ext.datasets.splits import Split, choose_split, recall_split
-from monai_ext.errors import DataError
+from monai_ext.datasets.work import map_shared
+from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
@@ -20,6 +24,7 @@ from monai_ext.workflow.run import Run
 CLEAN_FOLDERS = ("clean", "hr", "gt", "hq", "target", "targets", "train_sharp")
 LOW_FOLDERS = ("low_quality", "degraded", "lr", "lq", "input", "inputs", "noisy")
 VALIDATION_FOLDERS = ("val", "valid", "validation")
+_SAMPLED_CASES = 32
 
 logger = logging.getLogger(__name__)
 
@@ -47,26 +52,78 @@ def in_validation_folder(path: Path, root: Path) -> bool:
     return any(casefold(part) in VALIDATION_FOLDERS for part in path.relative_to(root).parts[:-1])
 
 
+def pixel_digest(image: torch.Tensor) -> str:
+    """The same for the same pixels, whatever file they came from."""
+    return hashlib.blake2b(image.numpy().tobytes(), digest_size=8).hexdigest()
+
+
+def namesakes(run: Run, plan: Any, names: Sequence[str], digest: Callable[[str], str]) -> set[str]:
+    """Those of `names` that the model knows, but with other contents. In training, a sample is noted for that.
+
+    Args:
+        run: the bundle's run.
+        plan: the model's. Cases outside its sample are judged as most of the sample is.
+        names: of the data set's cases.
+        digest: of a case's contents, by its name.
+    """
+
+    def try_digest(name: str) -> str:
+        try:
+            return digest(name)
+        except DataError:  # reported if the case is used
+            return ""
+
+    is_training = run.mode == "train"
+    sample = names[:: len(names) // _SAMPLED_CASES + 1] if is_training else sorted(plan.sample_digests.keys() & names)
+    digests = {k: v for k, v in zip(sample, map_shared(try_digest, sample, run.world, "Sampling"), strict=True) if v}
+    if is_training:
+        run.sample_digests = digests
+        return set()
+    others = {name for name, found in digests.items() if found != plan.sample_digests[name]}
+    if others:
+        job_logger.warning(
+            "Cases such as %s have other contents than the model's cases of those names, so they count as new.",
+            abbreviate(sorted(others)),
+        )
+    return others | (set(names) - set(digests) if 2 * len(others) > len(digests) else set())
+
+
 def split_for(
     run: Run,
     root: Path,
     names: Sequence[str],
     split_file: PathLike | None,
-    number: int | None,
-    plan: Any,
+    fold: int | None,
+    plan: Any = None,
     own: Sequence[str] = (),
+    new: Collection[str] = (),
 ) -> Split:
-    """`choose_split` for training; for evaluation `recall_split`, by the case names in the model's `plan`."""
+    """The cases of a run, for every task: `choose_split` for training, and `recall_split` for evaluation.
+
+    Args:
+        run: the bundle's run.
+        root: the data set's folder.
+        names: of all its cases.
+        split_file: the setting.
+        fold: the setting.
+        plan: the model's, if it has the names of its `train_cases` and `validation_cases`.
+        own: the cases that the data set itself sets aside.
+        new: the `namesakes`.
+    """
+    if run.mode == "train" and split_file == "all":
+        raise SettingError("split_file all is for evaluation, since training needs two sides. Leave it unset.")
     if run.mode == "train":
-        return choose_split(root, names, split_file, number, run.seed, own)
-    return recall_split(root, names, split_file, number, run.seed, plan.train_cases, plan.validation_cases)
+        return choose_split(root, names, split_file, fold, run.seed, own)
+    sides = (plan.train_cases, plan.validation_cases) if plan else ((), ())
+    trained, validated = ([name for name in side if name not in new] for side in sides)
+    return recall_split(root, names, split_file, fold, run.seed, trained, validated)
 
 
 def check_problems(root: Path, problems: list[Problem], skip_bad_cases: bool | None) -> None:
     """Stop with all the problems at once, unless `skip_bad_cases` is set and leaving out their cases will do."""
     skippable = all(problem.case for problem in problems)
     if problems and not (skippable and skip_bad_cases):
-        hint = "\nFix them, or leave those cases out with --skip_bad_cases true." * skippable
+        hint = "\nFix them, or leave those cases out with --skip_bad_cases true." if skippable else ""
         raise DataError(f"{root} has {len(problems)} problem(s):\n{list_problems(problems)}{hint}")
     if problems:
         job_logger.warning("Skipping these cases, as skip_bad_cases asks:\n%s", list_problems(problems))
@@ -75,7 +132,9 @@ def check_problems(root: Path, problems: list[Problem], skip_bad_cases: bool | N
 def announce_split(run: Run, root: Path, train: int, validation: int, source: str, unit: str = "cases") -> None:
     """Log how many cases each side has, and stop if one that is needed has none."""
     training = run.mode == "train"
-    counts = f"{train} training and " * training + f"{validation} validation {unit} ({source})"
+    counts = f"{validation} validation {unit} ({source})"
+    if training:
+        counts = f"{train} training and {counts}"
     if not validation or (training and not train):
         raise DataError(f"{root} gives {counts}. Each side needs at least one: add {unit} or change the split.")
     logger.info("%s: %s.", root, counts)

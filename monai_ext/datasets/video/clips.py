@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from monai_ext.datasets.cases import mention_unread
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.formats import read_image
 from monai_ext.io.nifti import is_volume, list_volumes, read_grid, stem
@@ -75,15 +76,22 @@ def _file_clip(name: str, path: Path) -> Clip:
     return Clip(name, path, tuple(f"{number:04d}" for number in range(count)), is_folder=False)
 
 
-def _clips_under(folder: Path, prefix: str, depth: int, without: set[Path]) -> list[Clip]:
+def _clips_under(folder: Path, prefix: str, depth: int, without: set[Path], unread: list[Path]) -> list[Clip]:
     images = list_rasters(folder)
     stacks = [path for path in images if path.suffix.lower() in (".tif", ".tiff") and count_frames(path) > 1]
     clips = [_file_clip(prefix + path.stem, path) for path in stacks]
     clips += [_file_clip(prefix + stem(path), path) for path in list_volumes(folder)]
     frames = [path for path in images if path not in stacks]
     folders = [entry for entry in visible(folder) if entry.is_dir() and entry.resolve() not in without] if depth else []
-    inner = [clip for entry in folders for clip in _clips_under(entry, f"{prefix}{entry.name}/", depth - 1, without)]
+    inner = [
+        clip for entry in folders for clip in _clips_under(entry, f"{prefix}{entry.name}/", depth - 1, without, unread)
+    ]
+    read = {*images, *list_volumes(folder)}
+    unread += [entry for entry in visible(folder) if entry not in read and not entry.is_dir()]
     if frames and len(frames) >= max(map(len, inner), default=0):
+        if inner:
+            names = abbreviate([clip.name for clip in inner])
+            job_logger.warning("%s is a clip itself, so the shorter ones inside it are left out: %s.", folder, names)
         return [*clips, _folder_clip(prefix.rstrip("/") or folder.resolve().name, folder, frames)]
     if frames:
         job_logger.warning(
@@ -94,11 +102,13 @@ def _clips_under(folder: Path, prefix: str, depth: int, without: set[Path]) -> l
 
 def find_clips(root: Path, without: Sequence[Path | None] = ()) -> list[Clip]:
     """The clips under `root`, named by their paths from there. `root` may be one clip itself."""
+    unread: list[Path] = []
     clips = (
         [_file_clip(stem(root) if is_volume(root) else root.stem, root)]
         if root.is_file()
-        else _clips_under(root, "", MAX_DEPTH, {folder.resolve() for folder in without if folder is not None})
+        else _clips_under(root, "", MAX_DEPTH, {folder.resolve() for folder in without if folder is not None}, unread)
     )
+    mention_unread(unread)
     if not clips:
         raise DataError(f"{root} holds no clips: folders of numbered images, multi-page TIFFs or 2D+time NIfTI files.")
     named: dict[str, Clip] = {}

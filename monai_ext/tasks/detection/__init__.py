@@ -7,9 +7,11 @@ from monai_ext.tasks.detection.examples import MaskExamples
 from monai_ext.tasks.detection.plan import Plan
 from monai_ext.tasks.detection.planner import make_plan
 from monai_ext.tasks.detection.stages import Stage
+from monai_ext.tasks.detection.task import TASK
 from monai_ext.tasks.detection.transforms import RestoreMaskd, ScoreTableSaver
 
 __all__ = [
+    "TASK",
     "LabeledImages",
     "MaskExamples",
     "Plan",

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from monai_ext.datasets.cases import Problem
 from monai_ext.datasets.masks import MaskedImages, MaskFolders, image_folders
@@ -15,15 +16,15 @@ from monai_ext.datasets.parquet.split_files import SPLIT_WORDS, find_splits, spl
 from monai_ext.datasets.parquet.tables import ParquetImages
 from monai_ext.datasets.splits import choose_split
 from monai_ext.errors import DataError, SettingError, abbreviate
-from monai_ext.io.raster import file_bytes
+from monai_ext.io.raster import file_bytes, read_raster
 from monai_ext.tasks.detection.plan import Plan
 from monai_ext.tasks.detection.stages import Stage
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import existing_path, visible
-from monai_ext.workflow.run import Run
-from monai_ext.workflow.selection import announce_split, check_problems
+from monai_ext.workflow.run import Run, from_settings
+from monai_ext.workflow.selection import announce_split, check_problems, namesakes, pixel_digest, split_for
 
 _LOUPES_SHARE = 0.1
 _COMPARED_ROWS = 500  # of those with a namesake in another split
@@ -43,6 +44,12 @@ def split_places(root: Path) -> dict[str, Path | None]:
     return dict.fromkeys(find_splits(root)) or dict(named)
 
 
+def table_settings(run: Run, given: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The options of `ParquetImages`: those `given`, or else the run's settings."""
+    names = ("image_column", "mask_column", "label_column", "name_column", "picture_root")
+    return {**{name: run.settings[name] for name in names if name in run.settings}, **(given or {})}
+
+
 class Rows:
     """All rows of some splits, under one numbering."""
 
@@ -56,6 +63,10 @@ class Rows:
     def digest(self) -> str:
         """Of the rows' names alone, so that labels can be corrected."""
         return short("\0".join(self.keys))
+
+    def image(self, row: int) -> torch.Tensor:
+        source, index = self.locate(row)
+        return read_raster(source.source(index, "image"))
 
     def encoded(self, row: int) -> bytes:
         source, index = self.locate(row)
@@ -100,6 +111,7 @@ class LabeledImages:
         seen: the `short` keys of all rows whose masks the model has been trained on.
     """
 
+    @from_settings()
     def __init__(
         self,
         run: Run,
@@ -120,12 +132,16 @@ class LabeledImages:
         if split and split not in places:
             raise SettingError(f"split is {split}, but {root} has {', '.join(places)}.")
         wanted = [split] if split else [name for name in ("train", "validation") if name in places] or list(places)[:1]
+        options = table_settings(run, table_options)
         self.rows = rows = Rows(
-            {n: MaskFolders(p) if (p := places[n]) else ParquetImages(root, n, **(table_options or {})) for n in wanted}
+            {n: MaskFolders(p) if (p := places[n]) else ParquetImages(root, n, **options) for n in wanted}
         )
+        numbers = {key: row for row, key in enumerate(rows.keys)}
+        self._new = namesakes(run, self.saved_plan, rows.keys, lambda key: pixel_digest(rows.image(numbers[key])))
         held_out, split_file, fold = map(settings.literal, (held_out, split_file, fold))
         explicit = any(value is not None for value in (held_out, split_file, fold)) or stage.name != "joint"
         is_own = self.saved_plan and run.mode != "train" and self.saved_plan.data_digest == rows.digest()
+        is_own = is_own and 2 * len(self._new) <= len(numbers)
         known = set(self.saved_plan.validation_cases) if self.saved_plan and is_own else set()
         if split:
             self.train, self.validation, source = list[int](), rows.of(split), f"the split {split}"
@@ -145,7 +161,11 @@ class LabeledImages:
             self.train, self.validation = rows.of("train"), rows.of("validation")
             return "the data set's own"
         names = [rows.name(row) for row in range(len(rows.keys))]
-        chosen = choose_split(self.root, list(dict.fromkeys(names)), split_file, fold, self.run.seed)
+        unique = list(dict.fromkeys(names))
+        if split_file is None and fold is None:  # a stage is scored on the rows that it validated on
+            chosen = choose_split(self.root, unique, None, None, self.run.seed)
+        else:
+            chosen = split_for(self.run, self.root, unique, split_file, fold)
         check_problems(self.root, [Problem(None, text) for text in chosen.problems], False)
         self.train, self.validation = ([i for i, n in enumerate(names) if n in side] for side in map(set, chosen[:2]))
         return chosen.source
@@ -175,12 +195,12 @@ class LabeledImages:
         self.seen = list(
             dict.fromkeys([*(earlier.train_cases if earlier else ()), *(short(rows.keys[r]) for r in supervised)])
         )
-        seen = set(self.seen)
-        namesakes = {rows.name(row): row for row in supervised}
-        suspects = [(row, namesakes[rows.name(row)]) for row in self.validation if rows.name(row) in namesakes]
+        seen = set(self.seen) - set(map(short, self._new))
+        trained = {rows.name(row): row for row in supervised}
+        suspects = [(row, trained[rows.name(row)]) for row in self.validation if rows.name(row) in trained]
         copies = {row for row, other in suspects[:_COMPARED_ROWS] if rows.encoded(row) == rows.encoded(other)}
         if leaked := [rows.name(row) for row in self.validation if short(rows.keys[row]) in seen or row in copies]:
             job_logger.warning(
-                "Going by their names, %d of the %d rows that are scored were trained on, which flatters them: %s.",
+                "Going by their names, %d of the %d scored rows were trained on, so the scores are optimistic: %s.",
                 *(len(leaked), len(self.validation), abbreviate(leaked)),
             )

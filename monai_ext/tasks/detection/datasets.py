@@ -18,7 +18,7 @@ from monai_ext.datasets.parquet.split_files import split_name
 from monai_ext.datasets.parquet.tables import ParquetImages
 from monai_ext.io.pixels import resized
 from monai_ext.io.raster import read_raster
-from monai_ext.tasks.detection.cases import LabeledImages, split_places
+from monai_ext.tasks.detection.cases import LabeledImages, split_places, table_settings
 from monai_ext.tasks.detection.plan import Plan
 from monai_ext.transforms.warps import draw_warp, warped
 from monai_ext.utils import settings
@@ -26,7 +26,7 @@ from monai_ext.utils.caching import BoundedCache
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import existing_path
 from monai_ext.workflow.inputs import ImageInputs, image_files
-from monai_ext.workflow.run import Run
+from monai_ext.workflow.run import Run, from_settings
 
 _ON_THE_MASK = 0.7  # the share of a positive's crops that are placed there
 _LIGHT = 0.25  # the largest change of contrast, and of brightness in -1..1
@@ -61,6 +61,7 @@ class TrainingCrops(Randomizable, _Selection):
     """
 
     @released_arguments
+    @from_settings()
     def __init__(
         self, plan: Plan, images: LabeledImages, flip: bool = True, jitter: float = 1.0, cache_mb: float = 1024
     ) -> None:
@@ -119,6 +120,10 @@ class ValidationImages(_Selection):
         super().__init__(plan, images, images.validation)
         self.stems = ImageInputs.stems([self.rows.name(row) for row in self.numbers])
 
+    def inputs(self) -> dict[str, str]:
+        """The rows' names, by the stems of their predictions."""
+        return {stem: self.rows.name(row) for stem, row in zip(self.stems, self.numbers, strict=True)}
+
     def __getitem__(self, index: Any) -> Any:
         row = self.numbers[index]
         source, number = self.rows.locate(row)
@@ -136,6 +141,7 @@ class ValidationImages(_Selection):
 class UnlabeledImages(ImageInputs):
     """The images under `dataset_dir`, or those of one `split` of a data set: by default its last."""
 
+    @from_settings()
     def __init__(
         self,
         run: Run,
@@ -149,7 +155,7 @@ class UnlabeledImages(ImageInputs):
         usual = next((name for name in ("test", "validation") if name in places), next(iter(places), "train"))
         split = settings.choice("split", split_name(settings.literal(split) or usual), places or ["train"])
         if places and places[split] is None:
-            options: dict[str, Any] = {**(table_options or {}), "mask_column": None, "label_column": None}
+            options: dict[str, Any] = {**table_settings(run, table_options), "mask_column": None, "label_column": None}
             table = ParquetImages(root, split, **options)
             super().__init__(
                 run, [table.name(i) for i in range(len(table))], functools.partial(table.source, kind="image")

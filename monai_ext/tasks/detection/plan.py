@@ -66,7 +66,7 @@ class Plan(StoredPlan):
     def network_io(self) -> dict[str, tuple[list[str], list[int]]]:
         return {"inputs": (channel_names(3), self.image_size), "outputs": (["mask", "patch", "image"], self.image_size)}
 
-    def build_network(self) -> nn.Module:
+    def planned_network(self) -> nn.Module:
         features = self.network_args.get("out_channels", FEATURES)
         derived = {"spatial_dims": 2, "in_channels": 3, "out_channels": features}
         return PatchDetector(build_network(self.network_name, self.network_args, derived), features, self.patch_size)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from monai_ext.aliases import released_arguments
-from monai_ext.io.raster import read_raster
 from monai_ext.tasks.detection.cases import LabeledImages, short
 from monai_ext.tasks.detection.plan import UNET, Plan
 from monai_ext.utils import settings
+from monai_ext.workflow.run import from_settings
 
 _PIXELS = 384**2
 _CROP_SIDE = 128
@@ -18,6 +18,7 @@ _SAMPLED_ROWS = 32
 
 
 @released_arguments
+@from_settings("image_size", "crop_size", "patch_size", "network_name", "network_args")
 def make_plan(images: LabeledImages, **chosen: Any) -> Plan:
     """Derive what is not `chosen` from the training rows; a later stage or a resumed run has it in a saved plan.
 
@@ -32,8 +33,8 @@ def make_plan(images: LabeledImages, **chosen: Any) -> Plan:
     patch = settings.integer("patch_size", 16 if given["patch_size"] is None else given["patch_size"])
     unit, size = np.lcm(patch, 16), given["image_size"]
     if size is None:
-        sampled = map(rows.locate, sorted(train)[:: len(train) // _SAMPLED_ROWS + 1])
-        median = np.median([read_raster(source.source(row, "image")).shape[1:] for source, row in sampled], axis=0)
+        sampled = sorted(train)[:: len(train) // _SAMPLED_ROWS + 1]
+        median = np.median([rows.image(row).shape[1:] for row in sampled], axis=0)
         size = (np.maximum(1, np.rint(median * min(1, (_PIXELS / median.prod()) ** 0.5) / unit)) * unit).tolist()
     size = [settings.integer("image_size", side) for side in settings.per_axis("image_size", size, 2)]
     # Without a mask there is no telling whether a crop shows what makes its image positive.

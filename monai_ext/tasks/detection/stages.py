@@ -14,7 +14,7 @@ from monai_ext.networks import PatchDetector
 from monai_ext.tasks.detection.plan import Plan
 from monai_ext.utils import settings
 from monai_ext.utils.logs import job_logger
-from monai_ext.workflow.run import Run
+from monai_ext.workflow.run import Run, from_settings
 
 FROZEN = {
     "joint": (),
@@ -44,6 +44,7 @@ class Stage:
         headline: the score that picks the best model.
     """
 
+    @from_settings()
     def __init__(self, run: Run, name: str = "joint", train_on_trainset: bool = False, tta: bool = False) -> None:
         self.name = name = settings.choice("stage", settings.literal(name) or "joint", FROZEN)
         self.adapts, self.earlier, training = settings.flag("tta", tta), None, run.mode == "train"
@@ -80,6 +81,10 @@ class Stage:
         if FROZEN[self.name]:
             raise SettingError(f"Stage {self.name} freezes parts of a PatchDetector. Put your backbone into one.")
         return network
+
+    def key_metric(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        """Put the bundle's own metric under the name of the score that this stage is judged by."""
+        return {self.headline if name == "overall" else name: metric for name, metric in metrics.items()}
 
     def loss(self, plan: Plan) -> DetectionLoss:
         unused: Any = {"cls": {"mask_weight": 0}, "seg": {"patch_weight": 0, "image_weight": 0}}.get(self.name, {})

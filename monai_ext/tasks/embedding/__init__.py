@@ -7,8 +7,10 @@ from monai_ext.tasks.embedding.examples import PairExamples
 from monai_ext.tasks.embedding.outputs import EmbeddingInferer, EmbeddingSaver
 from monai_ext.tasks.embedding.plan import Plan
 from monai_ext.tasks.embedding.planner import make_plan
+from monai_ext.tasks.embedding.task import TASK
 
 __all__ = [
+    "TASK",
     "EmbeddingInferer",
     "EmbeddingSaver",
     "Identities",

@@ -10,7 +10,7 @@ import numpy as np
 from monai_ext.datasets.cases import Problem
 from monai_ext.datasets.identity.class_folders import as_paths, open_identities
 from monai_ext.datasets.identity.pairs import VerificationPairs
-from monai_ext.datasets.splits import Split, choose_split, seeded_split
+from monai_ext.datasets.splits import Split
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.tasks.embedding.pair_sets import KNOWN_SETS, ScoredPairs, find_pair_sets
 from monai_ext.tasks.embedding.plan import Plan
@@ -19,8 +19,15 @@ from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import locate
 from monai_ext.workflow.inputs import first_folder
-from monai_ext.workflow.run import Run
-from monai_ext.workflow.selection import VALIDATION_FOLDERS, announce_split, check_problems
+from monai_ext.workflow.run import Run, from_settings
+from monai_ext.workflow.selection import (
+    VALIDATION_FOLDERS,
+    announce_split,
+    check_problems,
+    namesakes,
+    pixel_digest,
+    split_for,
+)
 
 
 class Identities:
@@ -44,6 +51,7 @@ class Identities:
         scored: the pairs; `sets` are theirs.
     """
 
+    @from_settings("channel_order", "allow_truncated")
     def __init__(
         self,
         run: Run,
@@ -83,7 +91,8 @@ class Identities:
             where = where or self._hold_out(roots[0], split_file, fold)
             if own_classes and (both := own_classes & set(map(self.images.class_name, self.classes.tolist()))):
                 job_logger.warning(
-                    "Identities on both sides flatter the scores, and these names are: %s.", abbreviate(sorted(both))
+                    "Identities on both sides make the scores optimistic, and these names are: %s.",
+                    abbreviate(sorted(both)),
                 )
         where += f"; {self.classes.max() + 1} identities to train on" if training else ""
         announce_split(run, (roots or [Path()])[0], len(self.train), len(self.scored.images), where, "images")
@@ -95,23 +104,23 @@ class Identities:
         present, firsts = np.unique(labels, return_index=True)
         marks = [images.name(int(first)) for first in firsts]
         evaluated = None if self.run.mode == "train" else self.saved_plan
-        known = set(evaluated.validation_cases if evaluated else ())
+        numbers = dict(zip(marks, firsts.tolist(), strict=True))
+        new = namesakes(self.run, evaluated, marks, lambda mark: pixel_digest(images[numbers[mark]]["image"]))
+        known = set(evaluated.validation_cases if evaluated else ()) - new
         # Without a file the split goes by place, and not by name, so that a pack and its folders are split alike.
         names = [images.class_name(int(label)) if split_file else str(n) for n, label in enumerate(present)]
-        if evaluated and split_file in (None, "all") and fold is None:
-            recalled = [name for name, mark in zip(names, marks, strict=True) if mark in known and not split_file]
+        if evaluated and split_file is None and fold is None:
+            recalled = [name for name, mark in zip(names, marks, strict=True) if mark in known]
             split = Split([], recalled or names, "those that were held out" if recalled else "all there are")
-        elif split_file:
-            split = choose_split(root, names, split_file, fold, self.run.seed)
         else:
-            split = seeded_split(names, fold or 0, self.run.seed)
+            split = split_for(self.run, root, names, split_file or "seeded", fold)
         check_problems(root, [Problem(None, text) for text in split.problems], False)
         trained, held = (np.isin(names, side) for side in split[:2])
         self.held_out = [mark for mark, is_held in zip(marks, held, strict=True) if is_held]
         self.train, members = (np.flatnonzero(np.isin(labels, present[side])) for side in (trained, held))
         self.classes = np.full(images.num_classes, -1)
         self.classes[present[trained]] = np.arange(trained.sum())
-        is_own = evaluated and any(part.fingerprint() in evaluated.data_digest for part in images.parts)
+        is_own = evaluated and not new and any(part.fingerprint() in evaluated.data_digest for part in images.parts)
         if is_own and not known.issuperset(self.held_out):
-            job_logger.warning("The model was trained on identities that are scored, so the scores flatter it.")
+            job_logger.warning("The model was trained on identities that are scored, so the scores are optimistic.")
         return f"{self.scored.add_drawn(images, members, root)}, {split.source}"

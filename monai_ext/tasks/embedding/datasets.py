@@ -19,7 +19,7 @@ from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import existing_path
 from monai_ext.workflow.inputs import ImageInputs, image_files
-from monai_ext.workflow.run import Run
+from monai_ext.workflow.run import Run, from_settings
 
 _SHIFT = 0.08  # of a side, at most
 
@@ -99,6 +99,7 @@ class PairedImages(Sequence[dict[str, Any]]):
 class UnlabeledImages(ImageInputs):
     """The images under `dataset_dir`, or those of a pack. `options` are those of `NormalizedImages`."""
 
+    @from_settings("channel_order", "allow_truncated")
     def __init__(self, run: Run, plan: Plan, dataset_dir: PathLike | None, **options: Any) -> None:
         self.plan, root = plan, existing_path("dataset_dir", dataset_dir)
         self.reader = NormalizedImages(normalize=False, **options)

@@ -15,9 +15,13 @@ class PairExamples(ExampleSaver):
     """Of same and of different pairs, those that the model finds least and most so. `images` are the evaluator's."""
 
     @released_arguments
-    def __init__(self, folder: PathLike, metric: Any, images: Any, only_best: bool = False) -> None:
+    def __init__(self, folder: PathLike, metric: Any, images: Any = None, only_best: bool = False) -> None:
         super().__init__(folder, metric, only_best)
         self.images = images
+
+    def attach(self, engine: Any) -> None:
+        super().attach(engine)
+        self.images = engine.data_loader.dataset if self.images is None else self.images
 
     def _case(self, row: dict[str, Any]) -> dict[str, Any]:
         name, _, number = row["case"].rpartition("/")

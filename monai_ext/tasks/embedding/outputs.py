@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from pathlib import Path
+import base64
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from ignite.engine import Events
 from monai.inferers import Inferer
 
 from monai_ext.io.arrays import save_array
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike, write_csv
+from monai_ext.workflow.outputs import PredictionSaver, Row
 
 
 class EmbeddingInferer(Inferer):
@@ -28,7 +28,7 @@ class EmbeddingInferer(Inferer):
         return F.normalize(total + network(inputs.flip(-1), *args, **kwargs) if self.mirror else total)
 
 
-class EmbeddingSaver:
+class EmbeddingSaver(PredictionSaver):
     """Writes `embeddings.npy`, with a row for each input, and `embeddings.csv`, which names the rows.
 
     Args:
@@ -37,26 +37,16 @@ class EmbeddingSaver:
     """
 
     def __init__(self, folder: PathLike, file_per_input: bool = True) -> None:
-        self.folder, self.file_per_input = Path(folder), settings.flag("file_per_input", file_per_input)
-        self._batches: list[tuple[list[str], np.ndarray]] = []
+        super().__init__(folder)
+        self.file_per_input = settings.flag("file_per_input", file_per_input)
 
-    def attach(self, engine: Any) -> None:
-        engine.add_event_handler(Events.STARTED, self._batches.clear)
-        engine.add_event_handler(Events.ITERATION_COMPLETED, self._add)
-        engine.add_event_handler(Events.COMPLETED, self._write)
+    def save(self, sample: Mapping[Any, Any]) -> Row:
+        embedding = sample["pred"].as_subclass(torch.Tensor).float().cpu().numpy()
+        if self.file_per_input:
+            save_array(self.folder / f"{sample['stem']}.embedding.npy", embedding, durable=False)
+        return {"name": sample["name"], "bytes": base64.b64encode(embedding.tobytes()).decode()}
 
-    def _add(self, engine: Any) -> None:
-        batch, rows = engine.state.batch, engine.state.output["pred"].cpu().numpy()
-        self._batches.append((batch["name"], rows))
-        for stem, row in zip(batch["stem"], rows, strict=True) if self.file_per_input else ():
-            save_array(self.folder / f"{stem}.embedding.npy", row, durable=False)
-
-    def _write(self, engine: Any) -> None:
-        batches = [batch for rank in engine.world.gather_on_first(self._batches) for batch in rank]
-
-        def write() -> None:
-            names = [name for batch in batches for name in batch[0]]
-            save_array(self.folder / "embeddings.npy", np.concatenate([batch[1] for batch in batches]))
-            write_csv(self.folder / "embeddings.csv", [{"row": row, "name": name} for row, name in enumerate(names)])
-
-        engine.world.on_first(write)
+    def write_tables(self, rows: list[Row]) -> None:
+        embeddings = np.frombuffer(b"".join(base64.b64decode(row["bytes"]) for row in rows), np.float32)
+        save_array(self.folder / "embeddings.npy", embeddings.reshape(len(rows), -1))
+        write_csv(self.folder / "embeddings.csv", [{"row": n, "name": row["name"]} for n, row in enumerate(rows)])

@@ -67,7 +67,7 @@ class Plan(StoredPlan):
     def network_io(self) -> dict[str, tuple[list[str], list[int]]]:
         return {"inputs": (channel_names(3), self.image_size), "outputs": (["embedding"] * self.embedding_size, [])}
 
-    def build_network(self) -> nn.Module:
+    def planned_network(self) -> nn.Module:
         size = self.embedding_size
         derived = {
             **dict.fromkeys(("in_channels", "n_input_channels"), 3),

@@ -11,11 +11,13 @@ from monai_ext.errors import SettingError
 from monai_ext.tasks.embedding.cases import Identities
 from monai_ext.tasks.embedding.plan import Plan, regressor_args
 from monai_ext.utils import settings
+from monai_ext.workflow.run import from_settings
 
 _LONGEST_SIDE = 112
 _SAMPLED_IMAGES = 32
 
 
+@from_settings("image_size", "embedding_size", "mirror", "network_name", "network_args")
 def make_plan(identities: Identities, flip: bool = False, **chosen: Any) -> Plan:
     """Derive what is not `chosen` from the training images; a resumed or evaluated run has it in its saved plan.
 

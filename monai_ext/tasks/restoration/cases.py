@@ -12,17 +12,25 @@ import numpy as np
 from monai_ext.datasets.cases import Case, Problem
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError
-from monai_ext.io.formats import list_images, name_of
+from monai_ext.io.formats import list_images, name_of, read_image
 from monai_ext.tasks.restoration.cache import CachedImage
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import casefold
 from monai_ext.workflow.inputs import find_files, first_folder, with_unique_names
-from monai_ext.workflow.run import Run
-from monai_ext.workflow.selection import announce_split, check_problems, in_validation_folder, paired_folders, split_for
+from monai_ext.workflow.run import Run, from_settings
+from monai_ext.workflow.selection import (
+    announce_split,
+    check_problems,
+    in_validation_folder,
+    namesakes,
+    paired_folders,
+    pixel_digest,
+    split_for,
+)
 
 _SCALE_SUFFIX = re.compile(r"[_-]?x\d$")  # DIV2K's 0001x4.png
-_KINDS = {2: "image", 3: "volume"}
+_KINDS = {2: "2D image", 3: "volume"}
 
 
 class Pair(NamedTuple):
@@ -36,7 +44,7 @@ class Pair(NamedTuple):
 def _with_partners(cases: list[Case], clean: Path, low: Path) -> list[Case]:
     """Put the file with the same path, or else the only one with the same name, second in `images`."""
     partners: dict[str, list[Path]] = {}
-    for path in find_files(low, list_images, everywhere=True):
+    for path in find_files(low, list_images):
         for name in {casefold(name_of(path)), _SCALE_SUFFIX.sub("", casefold(name_of(path)))}:
             partners.setdefault(name, []).append(path)
     matched = []
@@ -70,6 +78,7 @@ class CleanImages:
         scale: per axis, as paired data shows it; else None.
     """
 
+    @from_settings()
     def __init__(
         self,
         run: Run,
@@ -81,14 +90,17 @@ class CleanImages:
         self.run, self.saved_plan = run, run.saved_plan(Plan)
         root, clean, self.low_folder = paired_folders(dataset_dir, low_quality_dir)
         clean = first_folder(clean, ("imagesTr", "images")) or clean
-        paths = find_files(clean, list_images, everywhere=True, without=[*run.written_folders(), self.low_folder])
+        paths = find_files(clean, list_images, [*run.written_folders(), self.low_folder])
         if not paths:
             raise DataError(f"{clean} holds no PNG, JPEG, TIFF, BMP or NIfTI files. Give the folder of clean images.")
-        cases = with_unique_names([Case(name_of(path), (path,)) for path in paths])
+        by_path = self.saved_plan is None or self.saved_plan.names_by_path
+        cases = with_unique_names([Case(name_of(path), (path,)) for path in paths], by_path)
         if self.low_folder is not None:
             cases = _with_partners(cases, clean, self.low_folder)
         own = [case.name for case in cases if in_validation_folder(case.images[0], clean)]
-        split = split_for(run, root, [case.name for case in cases], split_file, fold, self.saved_plan, own)
+        files = {case.name: case.images[0] for case in cases}
+        new = namesakes(run, self.saved_plan, list(files), lambda name: pixel_digest(read_image(files[name]).values))
+        split = split_for(run, root, list(files), split_file, fold, self.saved_plan, own, new)
         wanted = {*split.train, *split.validation}
         found = map_shared(self._read, [case for case in cases if case.name in wanted], run.world, "Reading")
         pairs = [item for item in found if isinstance(item, Pair)]

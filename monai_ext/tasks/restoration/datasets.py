@@ -6,6 +6,7 @@ import hashlib
 import logging
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from monai_ext.tasks.restoration.cache import oriented, value_range
 from monai_ext.tasks.restoration.cases import Pair
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils.files import PathLike
-from monai_ext.utils.paths import existing_path
+from monai_ext.utils.paths import existing_path, safe_name
 from monai_ext.workflow.degrader import interpolated
 from monai_ext.workflow.inputs import CheckedInputs, find_files, first_folder
 from monai_ext.workflow.run import Run
@@ -102,6 +103,10 @@ class ValidationPairs(_Pairs):
         super().__init__(plan, pairs)
         self.degrader = plan.degrader()
 
+    def inputs(self) -> dict[str, Path]:
+        """The files, by the stems of their predictions."""
+        return {safe_name(pair.name): (pair.low or pair.clean).path.absolute() for pair in self.pairs}
+
     def _degraded(self, pair: Pair, clean: np.ndarray) -> np.ndarray:
         """As a file of the same type would hold it."""
         assert self.degrader is not None
@@ -134,7 +139,7 @@ class LowQualityImages(CheckedInputs):
         self.plan = plan
         root = existing_path("dataset_dir", dataset_dir)
         root = first_folder(root, (*LOW_FOLDERS, "imagesTs", "images", "imagesTr")) or root
-        paths = find_files(root, list_images, everywhere=True, without=run.written_folders())
+        paths = find_files(root, list_images, run.written_folders())
         logger.info("%s: %d file(s).", root, len(paths))
         if not paths:
             raise DataError(f"{root} holds no PNG, JPEG, TIFF, BMP or NIfTI files. Give the folder with the images.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -12,7 +13,7 @@ from torch import nn
 from monai_ext.errors import SettingError
 from monai_ext.networks import AfterInterpolation, ResidualUpscaler
 from monai_ext.utils import settings
-from monai_ext.workflow.degrader import HU_PER_UNIT, Degrader, check_scale
+from monai_ext.workflow.degrader import DEGRADATION_OWNERS, HU_PER_UNIT, Degrader, check_scale
 from monai_ext.workflow.networks import build_network
 from monai_ext.workflow.plan import StoredPlan, channel_names
 
@@ -31,9 +32,11 @@ class Plan(StoredPlan):
         patch_size: of the training targets.
         network_name: `ResidualUpscaler` or a class in `monai.networks.nets`, built with `network_args`.
         train_cases: the names of the cases that were trained on; `validation_cases` likewise.
+        names_by_path: repeated names were told apart by their whole paths, which format 1 did not do.
     """
 
     task: ClassVar[str] = "restoration"
+    owners: ClassVar[Mapping[str, str]] = {**StoredPlan.owners, **DEGRADATION_OWNERS}
     network_advice: ClassVar[str] = "Make each side of patch_size a multiple of its total stride, and check its scale."
 
     channels: int
@@ -47,6 +50,7 @@ class Plan(StoredPlan):
     network_args: dict[str, Any]
     train_cases: list[str] = field(default_factory=list)
     validation_cases: list[str] = field(default_factory=list)
+    names_by_path: bool = False
 
     def __post_init__(self) -> None:
         self.channels = settings.choice("channels", self.channels, (1, 3))
@@ -67,7 +71,7 @@ class Plan(StoredPlan):
             "outputs": (names, self.patch_size),
         }
 
-    def build_network(self) -> nn.Module:
+    def planned_network(self) -> nn.Module:
         axes, channels = len(self.scale), self.channels
         derived = {"spatial_dims": axes, "in_channels": channels, "out_channels": channels, "scale": self.scale}
         network = build_network(self.network_name, self.network_args, derived, [ResidualUpscaler])

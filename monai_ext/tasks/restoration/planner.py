@@ -12,6 +12,7 @@ from monai_ext.tasks.restoration.cases import CleanImages
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils import settings
 from monai_ext.workflow.degrader import check_scale, choose_degradation
+from monai_ext.workflow.run import from_settings
 
 _INPUT_SIDE = {2: 32, 3: 20}  # of a training patch
 _LEAST_IMAGE_SIDE = 64  # of its target
@@ -26,6 +27,7 @@ def _for_evaluation(images: CleanImages, plan: Plan, degrading: dict[str, Any]) 
     return dataclasses.replace(plan, **degrading)
 
 
+@from_settings("degradation", "noise", "degradation_args", "scale", "patch_size", "network_name", "network_args")
 def make_plan(images: CleanImages, **chosen: Any) -> Plan:
     """Derive what is not `chosen` from the training cases; a resumed or evaluated run has it in its saved plan.
 
@@ -67,6 +69,7 @@ def make_plan(images: CleanImages, **chosen: Any) -> Plan:
         network_args={**arguments, **(given["network_args"] or {})},
         train_cases=[pair.name for pair in images.train],
         validation_cases=[pair.name for pair in images.validation],
+        names_by_path=images.saved_plan is None or images.saved_plan.names_by_path,
     )
     if (plan.patch_size > np.maximum(2 * shapes.max(axis=0), scale)).any():
         raise SettingError(

@@ -2,42 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from monai.transforms import Transform
+from nibabel import orientations
+from nibabel.affines import from_matvec
 
 from monai_ext.io.formats import Image, write_image
-from monai_ext.io.geometry import from_ras
-from monai_ext.io.nifti import is_volume, read_grid
+from monai_ext.io.geometry import from_ras, ras_extent
+from monai_ext.io.nifti import Grid, is_volume, read_grid
 from monai_ext.io.pixels import to_type
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import safe_name
+from monai_ext.workflow.outputs import PredictionSaver, placed
+
+
+def _ras_affine(grid: Grid, shape: Sequence[int]) -> np.ndarray:
+    """That of a volume in R, A, S order with these sides, which covers the grid's space."""
+    ratios = np.divide(ras_extent(grid)[0], shape)
+    to_file = orientations.inv_ornt_aff(orientations.io_orientation(grid.affine), grid.shape)
+    return grid.affine @ to_file @ from_matvec(np.diag(ratios), (ratios - 1) / 2)
+
+
+class ImageSaver(PredictionSaver):
+    """Writes `pred` in its input's type: as `<name>.png`, `.tif` if it holds floats, or `.nii.gz` over its space."""
+
+    def save(self, sample: Mapping[Any, Any]) -> None:
+        path, pred = Path(sample["path"]), sample["pred"].as_subclass(torch.Tensor).cpu()
+        if "range" in sample:
+            low, span = sample["range"].cpu()
+            pred = pred * span + low
+        grid, values = read_grid(path) if is_volume(path) else None, to_type(pred.numpy(), sample["dtype"])
+        saved = torch.from_numpy(np.ascontiguousarray(values if grid is None else from_ras(values, grid)))
+        write_image(self.folder / safe_name(sample["name"]), saved, Image(path, saved, grid), saved.dtype)
 
 
 class RestoreUnitsd(Transform):
-    """Give `pred` the input's units and type, save it in `folder` if there is one, and scale it as `label` is.
+    """Give `pred` the input's units and type, or beside a `label` that one's scale. A volume stays in R, A, S order.
 
-    An image becomes `<name>.png`, or `.tif` if it holds floats; a volume `<name>.nii.gz`, over the input's space.
+    Args:
+        folder: if given, it is also saved there.
     """
 
     def __init__(self, folder: PathLike | None = None) -> None:
         self.folder = None if folder is None else Path(folder)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        (low, span), pred = data["window"].cpu(), data["pred"].cpu()
+        (low, span), pred, path = data["window"].cpu(), data["pred"].cpu(), data["path"]
         if data.get("label") is not None:  # a clean image was padded to a multiple of the scale
             pred = pred[tuple(map(slice, data["label"].shape))]
-        values = to_type(pred.mul_(span).add_(low).numpy(), data["dtype"])
+        pred = torch.from_numpy(to_type(pred.mul_(span).add_(low).numpy(), data["dtype"]))
         if self.folder is not None:
-            path = Path(data["path"])
-            grid = read_grid(path) if is_volume(path) else None
-            saved = torch.from_numpy(values if grid is None else np.ascontiguousarray(from_ras(values, grid)))
-            write_image(self.folder / safe_name(data["name"]), saved, Image(path, saved, grid), saved.dtype)
-        if "range" not in data:
-            return {**data, "pred": torch.from_numpy(values)}
-        low, span = data["range"].cpu()
-        return {**data, "pred": (torch.from_numpy(values.astype(np.float32)) - low) / span}
+            ImageSaver(self.folder).save({"pred": pred, **{key: data[key] for key in ("path", "name", "dtype")}})
+        if "range" in data:
+            low, span = data["range"].cpu()
+            pred = (pred.float() - low) / span
+        affine = _ras_affine(read_grid(path), pred.shape[1:]) if is_volume(path) else None
+        return {**data, "pred": placed(pred, path, affine)}

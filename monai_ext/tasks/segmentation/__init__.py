@@ -10,9 +10,11 @@ from monai_ext.tasks.segmentation.patches import RandPatchd
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.planner import make_plan
 from monai_ext.tasks.segmentation.robustness import DegradedCases, RobustnessSaver, training_degradation
+from monai_ext.tasks.segmentation.task import TASK
 from monai_ext.tasks.segmentation.transforms import RestoreLabelMapd, SaveLabelMapd
 
 __all__ = [
+    "TASK",
     "DegradedCases",
     "Ensemble",
     "EnsembleScans",

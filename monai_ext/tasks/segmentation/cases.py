@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from monai_ext.datasets.splits import Split, choose_split, recall_split
 from monai_ext.datasets.volumes.check import case_names, check_data_set
 from monai_ext.datasets.volumes.layouts import Layout, read_layout
+from monai_ext.datasets.volumes.statistics import cached_statistics
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
-from monai_ext.workflow.run import Run
-from monai_ext.workflow.selection import announce_split, check_problems
+from monai_ext.workflow.run import Run, from_settings
+from monai_ext.workflow.selection import announce_split, check_problems, namesakes, split_for
 
 
 class LabeledScans:
@@ -33,6 +33,7 @@ class LabeledScans:
         saved_plan: the plan of the model that is resumed or evaluated.
     """
 
+    @from_settings()
     def __init__(
         self,
         run: Run,
@@ -45,10 +46,17 @@ class LabeledScans:
         self.run, training = run, run.mode == "train"
         self.saved_plan = run.saved_plan(Plan)
         layout = read_layout(dataset_dir, labels)
-        if training or self.saved_plan is None:
-            split = choose_split(layout.root, case_names(layout), split_file, fold, run.seed, layout.validation)
-        else:
-            split = self._for_evaluation(layout, self.saved_plan, split_file, fold)
+        if self.saved_plan is not None and not training:
+            self._hold_to_model(layout, self.saved_plan)
+        by_name = {case.name: case for case in layout.cases}
+
+        def digest(name: str) -> str:
+            return cached_statistics(by_name[name], layout.ignore_label, run.cache_dir).image_digest
+
+        new = namesakes(run, self.saved_plan, list(by_name), digest)
+        split = split_for(
+            run, layout.root, case_names(layout), split_file, fold, self.saved_plan, layout.validation, new
+        )
         findings = check_data_set(layout, split, run.cache_dir, run.world)
         check_problems(layout.root, findings.problems, settings.flag("skip_bad_cases", skip_bad_cases))
         for note in findings.notes:
@@ -62,8 +70,8 @@ class LabeledScans:
             raise DataError(f"The training cases in {layout.root} hold nothing but background. Change the split.")
         self.labels, self.channels, self.ignore_label = findings.labels, findings.channels, layout.ignore_label
 
-    def _for_evaluation(self, layout: Layout, plan: Plan, split_file: PathLike | None, fold: int | None) -> Split:
-        """Hold the data set to the model's labels and channels, and pick the cases to score."""
+    def _hold_to_model(self, layout: Layout, plan: Plan) -> None:
+        """Hold the data set to the model's labels and channels."""
         declared = layout.labels.as_dict() if layout.labels is not None else {}
         if moved := [name for name, value in declared.items() if plan.labels.get(name, value) != value]:
             raise DataError(
@@ -80,6 +88,3 @@ class LabeledScans:
             job_logger.warning(difference)
         layout.labels, layout.channels = plan.table, plan.channels
         layout.ignore_label = plan.ignore_label = layout.ignore_label or plan.ignore_label
-        return recall_split(
-            layout.root, case_names(layout), split_file, fold, self.run.seed, plan.train_cases, plan.validation_cases
-        )

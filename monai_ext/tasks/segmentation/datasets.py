@@ -19,6 +19,7 @@ from monai_ext.io.arrays import mapped
 from monai_ext.io.geometry import resampled_shape, resize_labels, to_ras
 from monai_ext.io.nifti import read_volume
 from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.utils.paths import safe_name
 from monai_ext.workflow.run import Run
 
 _VERSION = 1
@@ -76,6 +77,10 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
     def record(self, index: int) -> dict[str, Any]:
         case = self.cases[index]
         return {"name": case.name, "image": list(case.images), "label": case.label}
+
+    def inputs(self) -> dict[str, Path]:
+        """The files, by the stems of their predictions."""
+        return {safe_name(case.name): case.images[0].absolute() for case in self.cases}
 
     def patches_per_epoch(self) -> int:
         """As many as hold the cases' voxels, within bounds that keep an epoch neither trivial nor endless."""

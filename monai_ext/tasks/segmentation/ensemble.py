@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import glob
 import logging
 import os
@@ -22,6 +23,7 @@ from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.weights import load_weights
+from monai_ext.workflow.networks import keep_first_output
 from monai_ext.workflow.run import Run
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,7 @@ class Ensemble(nn.Module):
 
     def __init__(self, run: Run, model_dirs: Any = None, weights: str = "model.pt") -> None:
         super().__init__()
+        self._config = run.config
         if len(run.devices) > 1:
             raise SettingError("An ensemble takes one device in each process. Use torchrun for several.")
         given = settings.literal(model_dirs) or f"{glob.escape(str(run.output_dir))}/fold_*/models"
@@ -50,22 +53,30 @@ class Ensemble(nn.Module):
         for folder, plan in zip(folders, self.plans, strict=True):
             if (plan.labels, plan.channels) != (self.plans[0].labels, self.plans[0].channels):
                 raise DataError(f"{folder} has other labels or channels than {folders[0]}. Leave one of them out.")
-        self.members = nn.ModuleList(
-            load_weights(plan.build_network(), Path(folder) / weights)
-            for folder, plan in zip(folders, self.plans, strict=True)
-        )
+        run.weights = [Path(folder) / weights for folder in folders]
+        self.members = nn.ModuleList(map(load_weights, (plan.build_network() for plan in self.plans), run.weights))
+        for member in self.members:
+            keep_first_output(member)
         logger.info("An ensemble of %d: %s.", len(folders), ", ".join(map(str, folders)))
 
     @staticmethod
     def prepare_batch(batch: Mapping[str, Any], device: torch.device, *_: Any, **__: Any) -> tuple[Any, ...]:
         return batch["image"].to(device), None, tuple(batch.get("others", {}).values()), {}
 
+    def _windows(self, plan: Plan) -> Any:
+        """The config's `windows`. If those have the first member's patch size, each member gets its own."""
+        if "windows" not in self._config:
+            return SlidingWindowInfererAdapt(plan.patch_size, sw_batch_size=4, overlap=0.5, mode="gaussian")
+        windows = copy.copy(self._config.value("windows"))
+        if self._config.raw("windows#roi_size") == "$@plan.patch_size":
+            windows.roi_size = plan.patch_size
+        return windows
+
     def forward(self, first: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
         total: Any = 0
         for plan, network, image in zip(self.plans, self.members, (first, *others), strict=True):
-            windows = SlidingWindowInfererAdapt(plan.patch_size, sw_batch_size=4, overlap=0.5, mode="gaussian")
-            scores = MirroredInferer(windows, plan.mirror_axes)(image.to(first.device), network)
-            total = total + resize(scores[0].float().softmax(0), first.shape[2:]).cpu()
+            logits = MirroredInferer(self._windows(plan), plan.mirror_axes)(image.to(first.device), network)
+            total = total + resize(logits[0].float().softmax(0), first.shape[2:]).cpu()
         return total[None] / len(self.plans)
 
 

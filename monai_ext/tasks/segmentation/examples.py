@@ -10,6 +10,7 @@ from monai_ext.handlers.examples import ExampleSaver
 from monai_ext.io.geometry import ras_extent, to_ras
 from monai_ext.io.nifti import read_grid
 from monai_ext.reports.figures import color_of, fitted, render
+from monai_ext.tasks.segmentation.transforms import label_map_of
 
 _NAMED_COLORS = 12
 
@@ -19,7 +20,7 @@ class LabelExamples(ExampleSaver):
 
     def draw(self, item: dict[str, Any]) -> dict[str, Any]:
         grid, table = read_grid(item["path"]), self.metric.table
-        truth, pred = (to_ras(item[key].cpu().numpy(), grid)[0] for key in ("label", "pred"))
+        truth, pred = (to_ras(label_map_of(item[key]), grid)[0] for key in ("label", "pred"))
         level = int((np.count_nonzero(truth, (0, 1)) + 2 * np.count_nonzero(truth != pred, (0, 1))).argmax())
         scan = item["image"][0]
         image = scan[..., int((level + 0.5) * scan.shape[2] / truth.shape[2])].cpu().numpy()[::-1, ::-1].T[None]

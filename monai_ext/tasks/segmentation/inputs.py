@@ -35,7 +35,7 @@ class UnlabeledScans(CheckedInputs):
     def __init__(self, run: Run, plan: Plan, dataset_dir: PathLike | None) -> None:
         self.plan = plan
         root = _image_folder(existing_path("dataset_dir", dataset_dir))
-        paths = find_files(root, list_volumes)
+        paths = find_files(root, list_volumes, run.written_folders())
         if not paths:
             raise DataError(f"{root} holds no NIfTI files (.nii, .nii.gz, .hdr/.img). Give the folder with the scans.")
         logger.info("%s: %d file(s).", root, len(paths))

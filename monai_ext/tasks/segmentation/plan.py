@@ -101,7 +101,7 @@ class Plan(StoredPlan):
     def network_io(self) -> dict[str, tuple[list[str], list[int]]]:
         return {"inputs": (self.channels, self.patch_size), "outputs": (list(self.labels), self.patch_size)}
 
-    def build_network(self) -> nn.Module:
+    def planned_network(self) -> nn.Module:
         derived = {"spatial_dims": 3, "in_channels": len(self.channels), "out_channels": len(self.labels)}
         return build_network(self.network_name, self.network_args, {**derived, "img_size": self.patch_size})
 

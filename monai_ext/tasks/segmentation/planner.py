@@ -17,6 +17,7 @@ from monai_ext.io.pixels import shows_air
 from monai_ext.tasks.segmentation.cases import LabeledScans
 from monai_ext.tasks.segmentation.plan import NORMALIZATIONS, Plan
 from monai_ext.utils import settings
+from monai_ext.workflow.run import from_settings
 
 PATCH_VOXELS = 96**3
 _SMALLEST_SIDE = 6  # of the deepest feature map
@@ -116,6 +117,7 @@ def derive_network_args(
     return {}
 
 
+@from_settings()
 def make_plan(
     scans: LabeledScans,
     spacing: Any = None,

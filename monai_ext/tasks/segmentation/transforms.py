@@ -1,4 +1,4 @@
-"""From the network's scores to a label map on the scan's own grid, and into a file."""
+"""From the network's logits to a label map on the scan's own grid, and into a file."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import safe_name
+from monai_ext.workflow.outputs import PredictionSaver, placed
 
 
 class RestoreLabelMapd(Transform):
-    """Turn the scores in `pred` into a (1, X, Y, Z) map of label values, on the grid of the file at `path`."""
+    """Turn the logits in `pred` into a (1, X, Y, Z) map of the `plan`'s label values, on the grid of its file."""
 
     def __init__(self, plan: Plan) -> None:
         self.values = np.array(plan.table.values, np.min_scalar_type(-plan.table.values[-1] - 1))
@@ -27,16 +28,33 @@ class RestoreLabelMapd(Transform):
             self.values = self.values.astype(np.uint8)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        grid, scores = read_grid(data["path"]), plain_tensor(data["pred"])
+        grid, logits = read_grid(data["path"]), plain_tensor(data["pred"])
         shape = ras_extent(grid)[0]
-        best = resize(scores[:1].float(), shape)
+        best = resize(logits[:1].float(), shape)
         winner = torch.zeros_like(best, dtype=torch.int16)
-        for channel in range(1, len(scores)):  # one at a time: all channels of a whole scan might not fit
-            candidate = resize(scores[channel : channel + 1].float(), shape)
+        for channel in range(1, len(logits)):  # one at a time: all channels of a whole scan might not fit
+            candidate = resize(logits[channel : channel + 1].float(), shape)
             winner.masked_fill_(candidate > best, channel)
             best = torch.maximum(best, candidate)
         label_map = from_ras(self.values[winner.cpu().numpy()], grid)
-        return {**data, "pred": torch.from_numpy(label_map.copy())}
+        return {**data, "pred": placed(torch.from_numpy(label_map.copy()), data["path"], grid.affine)}
+
+
+def label_map_of(values: torch.Tensor) -> np.ndarray:
+    """(1, X, Y, Z) in whole numbers, which stock transforms may have turned into floats or one-hot channels."""
+    values = plain_tensor(values).cpu()
+    if len(values) == 1 and not values.is_floating_point():
+        return values.numpy()
+    array = (values if len(values) == 1 else values.float().argmax(0, keepdim=True)).numpy()
+    return array.astype(np.uint8 if array.max() < 256 else np.int32)
+
+
+class LabelMapSaver(PredictionSaver):
+    """Writes `<name>.nii.gz`, with the geometry of the file at `path`."""
+
+    def save(self, sample: Mapping[Any, Any]) -> None:
+        path = self.folder / f"{safe_name(sample['name'])}.nii.gz"
+        write_volume(path, label_map_of(sample["pred"]), read_grid(sample["path"]))
 
 
 class SaveLabelMapd(Transform):
@@ -46,7 +64,5 @@ class SaveLabelMapd(Transform):
         self.folder = Path(folder)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        write_volume(
-            self.folder / f"{safe_name(data['name'])}.nii.gz", data["pred"].cpu().numpy(), read_grid(data["path"])
-        )
+        LabelMapSaver(self.folder).save(data)
         return dict(data)

@@ -14,8 +14,16 @@ from monai_ext.tasks.video_sr.plan import DEFAULT_FRAMES, Plan
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import locate
-from monai_ext.workflow.run import Run
-from monai_ext.workflow.selection import announce_split, check_problems, in_validation_folder, paired_folders, split_for
+from monai_ext.workflow.run import Run, from_settings
+from monai_ext.workflow.selection import (
+    announce_split,
+    check_problems,
+    in_validation_folder,
+    namesakes,
+    paired_folders,
+    pixel_digest,
+    split_for,
+)
 
 _CHECKED_CLIPS = 2000  # Vimeo-90K has 70,000; a fault in one of the others is named when training meets it
 _LONE_CLIP_SHARE = 0.2
@@ -47,6 +55,7 @@ class CleanClips:
         scale: as paired data shows it; else None.
     """
 
+    @from_settings()
     def __init__(
         self,
         run: Run,
@@ -74,7 +83,9 @@ class CleanClips:
             raise SettingError("Give only one of held_out, held_out_frames, and split_file or fold.")
         names, test_list = [clip.name for clip in clips], locate(root, "sep_testlist.txt")
         self.is_vimeo = test_list.is_file()
-        if not ways and self.saved_plan is not None and set(names) & set(self.saved_plan.train_cases):
+        by_name = {clip.name: clip for clip in clips}
+        new = namesakes(run, self.saved_plan, names, lambda name: pixel_digest(FrameCache(0).frame(by_name[name], 0)))
+        if not ways and self.saved_plan is not None and (set(names) - new) & set(self.saved_plan.train_cases):
             self.held_out_frames = self.saved_plan.held_out_frames
         elif not ways and len(clips) == 1 and run.mode == "train":
             window = settings.integer("frames", run.settings.get("frames") or DEFAULT_FRAMES)
@@ -89,12 +100,11 @@ class CleanClips:
             split = Split(others, [name for name in names if name in wanted], "held out by name")
         else:
             own = [clip.name for clip in clips if clean.is_dir() and in_validation_folder(clip.path / "frame", clean)]
-            split = split_for(run, root, names, split_file, fold, self.saved_plan, own)
+            split = split_for(run, root, names, split_file, fold, self.saved_plan, own, new)
         problems = [Problem(None, text) for text in split.problems] + self._survey(
             clips, {*split.train, *split.validation}
         )
         check_problems(root, problems, run.settings.get("skip_bad_cases"))
-        by_name = {clip.name: clip for clip in clips}
         bad = {problem.case for problem in problems}
         self.train, self.validation = ([by_name[name] for name in side if name not in bad] for side in split[:2])
         announce_split(run, root, len(self.train), len(self.validation), split.source, "clips")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import existing_path
 from monai_ext.workflow.degrader import interpolated
 from monai_ext.workflow.inputs import first_folder
-from monai_ext.workflow.run import Run
+from monai_ext.workflow.outputs import Outputs
+from monai_ext.workflow.run import Run, from_settings
 from monai_ext.workflow.selection import LOW_FOLDERS
 
 
@@ -37,24 +39,41 @@ def _windows(plan: Plan, clips: Sequence[Clip], data: CleanClips, **options: Any
     )
 
 
+@from_settings("frame_steps", "reverse", "cache_mb")
 def training_windows(plan: Plan, clips: CleanClips, **options: Any) -> FrameWindows:
     """The training clips' windows; `options` are those of `FrameWindows`."""
     return _windows(plan, clips.train, clips, training=True, crop_size=plan.patch_size, **options)
 
 
+class InputWindows(Sequence[dict[str, Any]]):
+    """Those of some windows that a killed run of the same command has not saved."""
+
+    def __init__(self, run: Run, windows: FrameWindows) -> None:
+        self.windows, self.clips = windows, windows.clips
+        self.outputs = Outputs(run, {clip.name: clip.path.absolute() for clip in self.clips})
+        self._pending = self.outputs.pending([f"{c.name}/{Path(frame).stem}" for c in self.clips for frame in c.frames])
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    def record(self, index: int) -> dict[str, Any]:
+        return self.windows.record(self._pending[index])
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.windows[self._pending[index]]
+
+
+@from_settings()
 def input_windows(
     run: Run, plan: Plan, dataset_dir: PathLike | None, padding: str | None, cache_mb: float
-) -> FrameWindows:
+) -> InputWindows:
     """A window for every frame under `dataset_dir`; of a paired data set, for those of its inputs."""
     root = existing_path("dataset_dir", dataset_dir)
     clips = find_clips(first_folder(root, LOW_FOLDERS) or root, run.written_folders())
     run.protect_inputs([clip.path for clip in clips])
-    return FrameWindows(
-        clips,
-        plan.frames,
-        padding=settings.literal(padding) or plan.padding,
-        border_mode=plan.border_mode,
-        cache_mb=cache_mb,
+    padding = settings.literal(padding) or plan.padding
+    return InputWindows(
+        run, FrameWindows(clips, plan.frames, padding=padding, border_mode=plan.border_mode, cache_mb=cache_mb)
     )
 
 
@@ -65,6 +84,7 @@ class ValidationWindows(Sequence[dict[str, Any]]):
     window that has it, as in a real video.
     """
 
+    @from_settings()
     def __init__(self, plan: Plan, clips: CleanClips, cache_mb: float = 1024) -> None:
         self.plan, self.degrader = plan, plan.degrader()
         self.windows = _windows(plan, clips.validation, clips, cache_mb=cache_mb)
@@ -79,6 +99,10 @@ class ValidationWindows(Sequence[dict[str, Any]]):
 
     def __len__(self) -> int:
         return len(self.windows)
+
+    def inputs(self) -> dict[str, Path]:
+        """The clips, by the stems of their predictions."""
+        return {clip.name: clip.path.absolute() for clip in self.windows.inputs}
 
     def __getitem__(self, index: Any) -> Any:
         item, scale = self.windows[index], self.plan.scale

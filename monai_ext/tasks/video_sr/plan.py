@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -11,7 +12,7 @@ from monai_ext.datasets.video.windows import PADDINGS
 from monai_ext.errors import SettingError
 from monai_ext.networks import FrameFusion
 from monai_ext.utils import settings
-from monai_ext.workflow.degrader import Degrader, check_scale
+from monai_ext.workflow.degrader import DEGRADATION_OWNERS, Degrader, check_scale
 from monai_ext.workflow.networks import build_network
 from monai_ext.workflow.plan import StoredPlan, channel_names
 
@@ -34,6 +35,7 @@ class Plan(StoredPlan):
     """
 
     task: ClassVar[str] = "video_sr"
+    owners: ClassVar[Mapping[str, str]] = {**StoredPlan.owners, **DEGRADATION_OWNERS}
     network_advice: ClassVar[str] = "It takes (batch, frames, channels, rows, columns). Check its scale."
 
     channels: int
@@ -74,7 +76,7 @@ class Plan(StoredPlan):
             "outputs": (channel_names(self.channels), [self.patch_size] * 2),
         }
 
-    def build_network(self) -> nn.Module:
+    def planned_network(self) -> nn.Module:
         derived = {"in_channels": self.channels, "scale": self.scale, "first_is_target": self.border_mode}
         return build_network("FrameFusion", self.network_args, derived, [FrameFusion])
 

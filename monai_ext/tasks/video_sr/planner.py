@@ -9,12 +9,15 @@ from monai_ext.errors import SettingError
 from monai_ext.tasks.video_sr.cases import CleanClips
 from monai_ext.tasks.video_sr.plan import DEFAULT_FRAMES, Plan
 from monai_ext.utils import settings
-from monai_ext.workflow.degrader import check_scale, choose_degradation
+from monai_ext.workflow.degrader import DEGRADATION_OWNERS, check_scale, choose_degradation
+from monai_ext.workflow.run import from_settings
 
 _INPUT_SIDE = 32  # of a training patch
+_PLANNED = ("scale", "frames", "padding", "border_mode", "centre_only", "patch_size", "network_args")
 _DEFAULTS = {"frames": DEFAULT_FRAMES, "padding": "new_info", "border_mode": False, "network_args": {}}
 
 
+@from_settings(*_PLANNED, "degradation", *DEGRADATION_OWNERS)
 def make_plan(clips: CleanClips, **chosen: Any) -> Plan:
     """Derive what is not `chosen` from the clips; a resumed or evaluated run has it in its saved plan.
 

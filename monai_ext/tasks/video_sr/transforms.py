@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import shutil
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,27 @@ import torch
 from monai.transforms import Transform
 
 from monai_ext.datasets.video.clips import Clip
-from monai_ext.datasets.video.windows import FrameWindows
 from monai_ext.io.formats import read_image, write_image
 from monai_ext.io.nifti import is_volume
 from monai_ext.io.pixels import as_saved, peak_of
 from monai_ext.io.raster import raster_path, read_raster, write_pages, write_raster
+from monai_ext.tasks.video_sr.datasets import InputWindows
 from monai_ext.utils.files import PathLike
+from monai_ext.utils.paths import safe_name
+from monai_ext.workflow.outputs import PredictionSaver, placed
 from monai_ext.workflow.run import Run
 
 _MAX_STACK_BYTES = 2**30
 
 logger = logging.getLogger(__name__)
+
+
+class FrameSaver(PredictionSaver):
+    """Writes `<clip>/<frame>.png`, in the input's type."""
+
+    def save(self, sample: Mapping[Any, Any]) -> None:
+        dtype, pred = getattr(torch, sample["dtype"]), sample["pred"].as_subclass(torch.Tensor)
+        write_raster(self.folder / sample["clip"] / sample["frame"], pred * peak_of(dtype), dtype)
 
 
 class RoundFramed(Transform):
@@ -32,15 +43,17 @@ class RoundFramed(Transform):
         self.folder = None if folder is None else Path(folder)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        dtype, pred = getattr(torch, data["dtype"]), as_saved(data["pred"], data["dtype"])
+        result = {**data, "pred": placed(as_saved(data["pred"], data["dtype"]), f"{safe_name(data['name'])}.png")}
         if self.folder is not None:
-            write_raster(self.folder / data["clip"] / data["frame"], pred * peak_of(dtype), dtype)
-        return {**data, "pred": pred}
+            FrameSaver(self.folder).save(result)
+        return result
 
 
 def _join(clip: Clip, folder: Path) -> None:
-    dtype = torch.float32 if is_volume(clip.path) else read_raster(clip.path).dtype
+    dtype = torch.float32 if is_volume(clip.path) else read_raster(clip.path, 0).dtype
     paths = [raster_path(folder / name, dtype) for name in clip.frames]
+    if not all(map(Path.exists, paths)):  # a killed run has joined them already
+        return shutil.rmtree(folder, ignore_errors=True)
     first = read_raster(paths[0])
     if is_volume(clip.path):
         like = read_image(clip.path)
@@ -58,8 +71,8 @@ def _join(clip: Clip, folder: Path) -> None:
         folder.rmdir()
 
 
-def join_clips(run: Run, windows: FrameWindows) -> None:
-    """Once every rank has saved its frames, turn those of a TIFF or NIfTI clip into one such file again."""
+def join_clips(run: Run, windows: InputWindows) -> None:
+    """Once every rank of the `run` has saved its `windows`, make one file again of each TIFF or NIfTI clip."""
     folder = run.output_dir / "predictions"
 
     def join() -> None:
@@ -68,4 +81,5 @@ def join_clips(run: Run, windows: FrameWindows) -> None:
 
     run.world.sum([0])
     run.world.on_first(join)
-    logger.info("Wrote %d frames of %d clip(s) to %s.", len(windows), len(windows.clips), folder)
+    windows.outputs.finish()
+    logger.info("Wrote %d frames of %d clip(s) to %s.", len(windows.windows), len(windows.clips), folder)

@@ -1,0 +1,54 @@
+"""The detection task and its settings."""
+
+from monai_ext.tasks.detection.examples import MaskExamples
+from monai_ext.tasks.detection.transforms import MaskSaver
+from monai_ext.utils.settings import flag
+from monai_ext.workflow.schema import (
+    ALWAYS,
+    FIXED,
+    FREE,
+    INFERENCE,
+    LABELED,
+    NETWORK_ARGS,
+    TRAINED,
+    Setting,
+    Task,
+    anything,
+    learning_rate,
+    path,
+    skip_bad_cases,
+    word,
+)
+
+SETTINGS = (
+    Setting("image_column", word, "image", "Of a table", ALWAYS),
+    Setting("mask_column", anything, "mask", "Of a table", LABELED, recalled=True),
+    Setting("label_column", anything, None, "Classes, of which all above 0 are positive", LABELED, recalled=True),
+    Setting("name_column", anything, None, "By default `path` or the like", ALWAYS, recalled=True),
+    Setting("picture_root", path, None, "For cells with only a path; by default near the table", ALWAYS, FREE, True),
+    Setting("split", anything, None, "The one to take whole. Inference prefers `test`", TRAINED),
+    Setting("stage", anything, "joint", "See [Stages](#stages)", LABELED, FIXED),
+    Setting("held_out", anything, None, "See the stages", LABELED),
+    Setting("held_out_seed", anything, 42, "See the stages", LABELED),
+    Setting("train_on_trainset", flag, False, "See the stages"),
+    Setting("tta", flag, False, "See the stages"),
+    Setting("image_size", anything, None, "Rows and columns; by default the median image, reduced to 384^2 pixels"),
+    Setting("crop_size", anything, None, "In training; by default 128, or all if a positive lacks its mask"),
+    Setting("patch_size", anything, None, "The side of the patches that get soft labels; by default 16"),
+    Setting("network_name", anything, None, "By default `UNet`; or a class that keeps its input's size"),
+    NETWORK_ARGS,
+    learning_rate(0.004),
+    Setting("flip", flag, True, "Mirror along both axes", resume=FIXED),
+    Setting("jitter", anything, 1.0, "The strength of turns, zooms and changes of light", resume=FIXED),
+    Setting("cache_mb", anything, 1024, "The bound on resized images, in each process", resume=FREE),
+    skip_bad_cases(INFERENCE),
+)
+TASK = Task(
+    SETTINGS,
+    batch_share=16,
+    saver=lambda run, folder: MaskSaver(folder),
+    suffixes=[".png"],
+    tables=["scores.csv"],
+    examples=MaskExamples,
+    curves=[["overall", "auc", "f1", "iou"]],
+)

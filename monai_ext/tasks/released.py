@@ -1,0 +1,20 @@
+"""The `Run` of configs from before tasks declared their settings."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+from monai_ext import workflow
+
+_TASKS = ("segmentation", "restoration", "video_sr", "detection", "embedding")
+
+
+class Run(workflow.Run):
+    """A run of the task whose settings in `mode` are most like the given `settings`, with `share` for each device."""
+
+    def __init__(self, mode: str, settings: Mapping[str, Any], share: int = 1) -> None:
+        def difference(task: workflow.Task) -> int:
+            return len({name for name, setting in task.declared.items() if mode in setting.modes} ^ set(settings))
+
+        tasks = [importlib.import_module(f"monai_ext.tasks.{name}").TASK for name in _TASKS]
+        super().__init__(min(tasks, key=difference), mode, settings, share)

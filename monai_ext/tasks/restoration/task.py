@@ -1,0 +1,37 @@
+"""The restoration task and its settings."""
+
+from monai_ext.handlers import FidelityExamples
+from monai_ext.tasks.restoration.transforms import ImageSaver
+from monai_ext.utils.settings import integer
+from monai_ext.workflow.degrader import FIDELITY_CURVES, FIDELITY_SETTINGS
+from monai_ext.workflow.schema import (
+    ALWAYS,
+    CACHE_DIR,
+    FREE,
+    LABELED,
+    NETWORK_ARGS,
+    Setting,
+    Task,
+    anything,
+    skip_bad_cases,
+)
+
+SETTINGS = (
+    Setting("degradation", anything, None, "`real-esrgan`, `bicubic`, `mri` or `ct`; by default by the data", LABELED),
+    *FIDELITY_SETTINGS,
+    Setting("scale", anything, None, 'Up to 16; or one for each axis, in R, A, S order: `"[1,1,3]"`'),
+    Setting("patch_size", anything, None, "Of the target; a multiple of `scale`"),
+    Setting("network_name", anything, None, "By default `ResidualUpscaler`; or a class in `monai.networks.nets`"),
+    NETWORK_ARGS,
+    Setting("tile_size", integer, None, "In input pixels; by default 384, or 96 for volumes", ALWAYS, FREE),
+    skip_bad_cases(ALWAYS),
+    CACHE_DIR,
+)
+TASK = Task(
+    SETTINGS,
+    batch_share=4,
+    saver=lambda run, folder: ImageSaver(folder),
+    suffixes=[".png", ".tif", ".nii.gz"],
+    examples=FidelityExamples,
+    curves=FIDELITY_CURVES,
+)

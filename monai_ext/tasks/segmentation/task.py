@@ -1,0 +1,45 @@
+"""The segmentation task and its settings."""
+
+from monai_ext.tasks.segmentation.examples import LabelExamples
+from monai_ext.tasks.segmentation.transforms import LabelMapSaver
+from monai_ext.workflow.schema import (
+    ALWAYS,
+    CACHE_DIR,
+    EVALUATE,
+    FIXED,
+    LABELED,
+    NETWORK_ARGS,
+    Setting,
+    Task,
+    anything,
+    learning_rate,
+    path,
+    skip_bad_cases,
+    word,
+)
+
+SETTINGS = (
+    Setting("labels", anything, None, "Name -> value; by default from `dataset.json`, else the label maps", LABELED),
+    Setting("spacing", anything, None, "In mm; see [The plan](#the-plan)"),
+    Setting("normalization", word, None, "See the plan"),
+    Setting("patch_size", anything, None, "In voxels; see the plan"),
+    Setting("mirror_axes", anything, None, "See the plan"),
+    Setting("network_name", anything, None, "See the plan"),
+    NETWORK_ARGS,
+    learning_rate(0.01),
+    Setting("degradation", anything, None, "`mri` or `ct`; see [Robustness](#robustness)", LABELED, FIXED),
+    Setting("effects", anything, None, "Those that `robustness.json` tries; by default all", ()),
+    Setting("surface_tolerance", anything, 1.0, "Of the surface Dice, in mm", EVALUATE),
+    Setting("model_dirs", path, None, "The models of `ensemble.json`; by default `output_dir/fold_*/models`", ()),
+    skip_bad_cases(ALWAYS),
+    CACHE_DIR,
+)
+TASK = Task(
+    SETTINGS,
+    batch_share=4,
+    saver=lambda run, folder: LabelMapSaver(folder),
+    suffixes=[".nii.gz"],
+    examples=LabelExamples,
+    curves=[["dice"]],
+    groups=lambda metric: metric.table.names[1:],
+)

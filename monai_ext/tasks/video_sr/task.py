@@ -1,0 +1,45 @@
+"""The video super-resolution task and its settings."""
+
+from monai_ext.handlers import FidelityExamples
+from monai_ext.tasks.video_sr.transforms import FrameSaver
+from monai_ext.utils.settings import flag
+from monai_ext.workflow.degrader import FIDELITY_CURVES, FIDELITY_SETTINGS
+from monai_ext.workflow.schema import (
+    ALWAYS,
+    FIXED,
+    FREE,
+    LABELED,
+    NETWORK_ARGS,
+    Setting,
+    Task,
+    anything,
+    path,
+    skip_bad_cases,
+)
+
+SETTINGS = (
+    Setting("held_out", path, None, "The validation clips: names, a file of them, or `REDS4`", LABELED),
+    Setting("held_out_frames", anything, None, "Or the last frames of each: a count, or a share below 1", LABELED),
+    Setting("degradation", anything, None, "By default `bicubic`; or `real-esrgan` or `mri`", LABELED),
+    *FIDELITY_SETTINGS,
+    Setting("scale", anything, None, "By default that of the pairs, or 4. With 1 it deblurs or denoises"),
+    Setting("frames", anything, None, "In a window; odd, and by default 5"),
+    Setting("padding", anything, None, "By default `new_info`; or `replicate`, `reflection` or `circle`", ALWAYS),
+    Setting("border_mode", flag, None, "The window starts at the target, and runs whichever way fits"),
+    Setting("centre_only", flag, None, "Only each clip's middle frame is a target; on for Vimeo-90K", LABELED),
+    Setting("frame_steps", anything, [1], "The distances between frames that training draws from", resume=FIXED),
+    Setting("reverse", flag, True, "Run half of the training windows backwards", resume=FIXED),
+    Setting("patch_size", anything, None, "The side of the training target; by default 32 input pixels"),
+    NETWORK_ARGS,
+    Setting("tile_size", anything, 384, "In input pixels", ALWAYS, FREE),
+    Setting("cache_mb", anything, 1024, "The bound on decoded frames, in each process", ALWAYS, FREE),
+    skip_bad_cases(LABELED),
+)
+TASK = Task(
+    SETTINGS,
+    batch_share=8,
+    saver=lambda run, folder: FrameSaver(folder),
+    suffixes=["", ".tif", ".nii.gz"],
+    examples=FidelityExamples,
+    curves=FIDELITY_CURVES,
+)

@@ -1,0 +1,156 @@
+"""The trainer and evaluator of a bundle, with the handlers that write what every bundle writes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from ignite.engine import Events
+from monai.losses import DeepSupervisionLoss
+from monai.transforms import Compose, MapTransform, Transform
+
+from monai_ext.data import KeyedLoader
+from monai_ext.engines import SupervisedEvaluatorMGPU, SupervisedTrainerMGPU
+from monai_ext.engines.parts import attached
+from monai_ext.handlers import HistoryHandler, ModelSaver, ProgressHandler, ScoreSaver, TimingHandler
+from monai_ext.metrics import CaseMetric
+from monai_ext.workflow.config import rebuild
+from monai_ext.workflow.networks import keep_first_output
+from monai_ext.workflow.outputs import Outputs, PredictionSaver
+from monai_ext.workflow.plan import StoredPlan
+from monai_ext.workflow.recorder import RunRecorder
+from monai_ext.workflow.report import ReportWriter
+from monai_ext.workflow.run import Run
+
+
+def make_loader(run: Run, dataset: Any, training: bool = False, **options: Any) -> KeyedLoader:
+    """A `KeyedLoader` by the run's settings.
+
+    Args:
+        run: the bundle's run.
+        dataset: what it loads.
+        training: it serves the trainer. Otherwise it has one case in a batch and, for validation, one worker at most.
+        options: for `KeyedLoader`, in place of those.
+    """
+    workers = run.settings["num_workers"]
+    usual: dict[str, Any] = {"num_workers": workers if training or run.mode == "inference" else min(workers, 1)}
+    if training:
+        usual |= {"batch_size": run.batch_size, "seed": run.seed, "pin_memory": run.device.type == "cuda"}
+    return KeyedLoader(dataset, **{**usual, **options})
+
+
+def _placement(run: Run) -> dict[str, Any]:
+    return {"device": run.devices, "channels_last": True, **{key: run.settings[key] for key in ("distributed", "amp")}}
+
+
+def _own_metric(evaluator: Any) -> CaseMetric | None:
+    return next((item for item in attached(evaluator) if isinstance(item, CaseMetric)), None)
+
+
+def _report(run: Run, plan: StoredPlan, evaluator: Any) -> ReportWriter:
+    metric = _own_metric(evaluator)
+    return ReportWriter(run, plan, evaluator, () if metric is None else run.task.groups(metric), run.task.group_kind)
+
+
+def _takes_one_output(loss: Any) -> bool:
+    is_stock = type(loss).__module__.startswith(("torch.", "monai.", "monai_ext."))
+    return is_stock and not isinstance(loss, DeepSupervisionLoss)
+
+
+def make_trainer(
+    run: Run, plan: StoredPlan, evaluator: Any, train_handlers: Sequence[Any] = (), **options: Any
+) -> SupervisedTrainerMGPU:
+    """A `SupervisedTrainerMGPU` by the run's settings, which writes the plan, logs, report and last weights.
+
+    Args:
+        run: the bundle's run.
+        plan: its plan.
+        evaluator: the one that validates it.
+        train_handlers: further ones. With a `RunRecorder` among them, they are taken to be all.
+        options: for the trainer, such as `network` and `optimizer`. They replace what follows from the settings.
+    """
+    logs, handlers = run.output_dir / "logs", list(train_handlers)
+    if not any(isinstance(handler, RunRecorder) for handler in handlers):
+        recorder = RunRecorder(run, plan, run.config.raw("_meta_") or {})
+        records = [ProgressHandler(evaluator), HistoryHandler(logs, evaluator), TimingHandler(logs, evaluator)]
+        last = ModelSaver(run.model_dir / "model_final.pt", evaluator.module)
+        handlers = [recorder, *records, _report(run, plan, evaluator), *handlers, last]
+    usual = {
+        **_placement(run),
+        **{
+            key: run.settings[key]
+            for key in ("compile", "sync_batch_norm", "accumulation_steps", "checkpoint_interval")
+        },
+        "non_blocking": True,
+        "decollate": "views",
+        "optim_set_to_none": True,
+        "checkpoint_dir": run.model_dir,
+        "identity": run.identity(plan, _cases_of(evaluator.data_loader)),
+        "time_limit": run.time_left(),
+    }
+    trainer = SupervisedTrainerMGPU(train_handlers=handlers, **{**usual, **options})
+    if _takes_one_output(trainer.loss_function):
+        keep_first_output(trainer.module)
+    return trainer
+
+
+def _cases_of(loader: Any) -> Any:
+    return getattr(loader.dataset, "data", loader.dataset)
+
+
+def _repeat_preprocessing(plan: StoredPlan, dataset: Any) -> None:
+    """Give a data set that has no transforms those that the model was validated with."""
+    if "preprocessing" in plan.overlays and not getattr(getattr(dataset, "transform", None), "transforms", True):
+        dataset.transform = Compose([rebuild("preprocessing", plan.overlays["preprocessing"], Transform)]).flatten()
+        for transform in dataset.transform.transforms:
+            if isinstance(transform, MapTransform):
+                transform.allow_missing_keys = True  # inference has no label
+
+
+def _score_savers(run: Run, evaluator: Any) -> list[Any]:
+    folder, metric, only_best = run.output_dir / "eval", _own_metric(evaluator), run.mode == "train"
+    weights = run.model_dir / "model.pt" if only_best else run.weights[0]
+    origin = {
+        "dataset_dir": str(run.settings["dataset_dir"]),
+        "weights": os.path.relpath(weights, run.output_dir) if weights.is_relative_to(run.output_dir) else str(weights),
+    }
+    savers: list[Any] = [ScoreSaver(folder, metric, only_best, origin)]
+    if metric is not None and run.task.examples is not None:
+        savers.append(run.task.examples(folder, metric, only_best=only_best))
+    return savers
+
+
+def _attach_prediction_saver(run: Run, evaluator: Any) -> None:
+    saver, cases = run.task.saver(run, run.output_dir / "predictions"), _cases_of(evaluator.data_loader)
+    saver.outputs = getattr(cases, "outputs", None)
+    saver.attach(evaluator)
+    if run.mode == "evaluate":
+        outputs = Outputs(run, cases.inputs() if hasattr(cases, "inputs") else {})
+        evaluator.add_event_handler(Events.COMPLETED, outputs.finish)
+
+
+def make_evaluator(run: Run, plan: StoredPlan, val_handlers: Sequence[Any] = (), **options: Any) -> Any:
+    """A `SupervisedEvaluatorMGPU` by the run's settings, which writes the best weights, scores or predictions.
+
+    Args:
+        run: the bundle's run.
+        plan: its plan.
+        val_handlers: further ones. With the mode's own last writer among them, they are taken to be all.
+        options: for the evaluator, such as `network` and `inferer`. They replace what follows from the settings.
+    """
+    _repeat_preprocessing(plan, options["val_data_loader"].dataset)
+    evaluator = SupervisedEvaluatorMGPU(val_handlers=val_handlers, **{**_placement(run), **options})
+    keep_first_output(evaluator.module)
+    best = run.model_dir / "model.pt"
+    if any(isinstance(h, ReportWriter | PredictionSaver) or getattr(h, "path", None) == best for h in val_handlers):
+        return evaluator
+    if run.mode == "train":
+        ModelSaver(best, evaluator.module, only_best=True).attach(evaluator)
+    else:
+        _attach_prediction_saver(run, evaluator)
+    for saver in _score_savers(run, evaluator) if run.mode != "inference" else ():
+        saver.attach(evaluator)
+    if run.mode == "evaluate":
+        _report(run, plan, evaluator).attach(evaluator)
+    return evaluator

@@ -1,0 +1,132 @@
+"""How a task declares itself and its settings, and the settings that all tasks have."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from monai_ext.runtime import DEFAULT_TIMEOUT
+from monai_ext.utils.settings import duration, flag, integer, literal, number, positive
+
+TRAIN, EVALUATE, INFERENCE = ("train",), ("evaluate",), ("inference",)
+LABELED, TRAINED, ALWAYS = TRAIN + EVALUATE, EVALUATE + INFERENCE, TRAIN + EVALUATE + INFERENCE
+FREE, FIXED, PLANNED = "free", "fixed", "planned"
+
+count = functools.partial(integer, minimum=0)
+
+
+def anything(name: str, value: Any) -> Any:
+    """The type of a setting that the part which uses it checks."""
+    return literal(value)
+
+
+def word(name: str, value: Any) -> Any:
+    """Like `anything`, where "none" is one of the choices."""
+    return None if str(value).lower() == "null" else value
+
+
+def path(name: str, value: Any) -> Any:
+    """The type of a file or folder, which is taken from the command line as it was typed."""
+    return literal(value)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One setting of a bundle.
+
+    Args:
+        name: its id in the config, and its flag.
+        check: its type, as a function that takes the name and a value, and returns the value or raises.
+        default: with None, it may be left unset.
+        help: for the manual.
+        modes: those in which it has an effect. With none, it has one wherever a config refers to it.
+        resume: "free" to change; "fixed"; or "planned", so that what follows from it, such as the plan, is fixed.
+        recalled: on the training data set, evaluation takes its value from training unless it is set.
+    """
+
+    name: str
+    check: Callable[[str, Any], Any]
+    default: Any
+    help: str
+    modes: tuple[str, ...] = TRAIN
+    resume: str = PLANNED
+    recalled: bool = False
+
+    def checked(self, value: Any) -> Any:
+        """The value in its type."""
+        if self.check is not word and self.default is None and literal(value) is None:
+            return None
+        return self.check(self.name, value)
+
+
+COMMON = (
+    Setting("dataset_dir", path, None, "The data; subfolders are searched 8 deep", ALWAYS, FREE),
+    Setting("output_dir", path, ".", "Where all outputs go; `bundle_root` stands in for it", ALWAYS, FREE),
+    Setting("model_dir", path, None, "The trained model; by default `output_dir/models`", TRAINED),
+    Setting("weights", path, None, "By default `model.pt` in `model_dir`", TRAINED),
+    Setting("split_file", path, None, "See [Which cases](#which-cases)", LABELED),
+    Setting("fold", count, None, "Which split of several", LABELED),
+    Setting("seed", count, 0, "Of the initial weights, the split and all draws", LABELED),
+    Setting("max_epochs", integer, 20, "A larger number continues a finished run", resume=FREE),
+    Setting("epoch_length", integer, None, "By default an epoch's samples over one device's batch"),
+    Setting("batch_size", integer, None, "Over **all** processes; by default the bundle's for each device"),
+    Setting("accumulation_steps", integer, 1, "Steps for each update"),
+    Setting("ema_decay", functools.partial(number, minimum=0, maximum=1), 0.99, "Of the saved weights", resume=FIXED),
+    Setting("val_interval", integer, 5, "In epochs; the last is always validated", resume=FREE),
+    Setting("init_weights", path, None, "Weights or a checkpoint to fine-tune from", resume=FREE),
+    Setting("checkpoint_interval", integer, None, "Steps; else each epoch and 10 minutes", resume=FREE),
+    Setting("time_limit", duration, None, "Seconds or `HH:MM:SS`, after which it saves", resume=FREE),
+    Setting("num_workers", count, 0, "For each process; with CUDA 4, or 1 in inference", ALWAYS, FREE),
+    Setting("device", anything, None, "By default CUDA, MPS or the CPU. A list means DataParallel", ALWAYS, FREE),
+    Setting("distributed", anything, None, "By default as the launcher has it", ALWAYS, FREE),
+    Setting("timeout", anything, int(DEFAULT_TIMEOUT), "Seconds that a rank waits for the others", ALWAYS, FREE),
+    Setting("amp", anything, "auto", "`auto` is fp16 on CUDA only; or `fp16`, `bf16`, false", ALWAYS, FREE),
+    Setting("compile", flag, False, "Use `torch.compile`", resume=FREE),
+    Setting("sync_batch_norm", flag, False, "Take batch statistics over all ranks", resume=FREE),
+    Setting("deterministic", flag, True, "Ask for the kernels that an exact resume needs", LABELED, FREE),
+)
+CACHE_DIR = Setting("cache_dir", path, None, "Decoded cases; by default `output_dir/cache`", LABELED, FREE)
+NETWORK_ARGS = Setting("network_args", anything, None, "The network's arguments, which replace the derived ones")
+
+
+def learning_rate(default: float) -> Setting:
+    return Setting("learning_rate", positive, default, "The peak; it rises for 5% of the run, and falls for 60%")
+
+
+def skip_bad_cases(modes: tuple[str, ...]) -> Setting:
+    return Setting("skip_bad_cases", flag, False, "Leave out, and log, the cases that have problems", modes)
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that the shared code knows of a task.
+
+    Args:
+        settings: its own, beside `COMMON`.
+        batch_share: the batch size for each device, for when `batch_size` is unset.
+        saver: makes the `PredictionSaver` for a run and a folder.
+        suffixes: what that adds to an input's stem to name its file or folder.
+        tables: the files that it writes for all inputs together.
+        examples: the `ExampleSaver` that draws cases for the report.
+        curves: the scores that the report plots, in groups that share an axis.
+        groups: gives, from the task's metric, the names that have scores of their own.
+        group_kind: what those names are.
+    """
+
+    settings: Sequence[Setting]
+    batch_share: int
+    saver: Callable[[Any, Path], Any]
+    suffixes: Sequence[str] = ()
+    tables: Sequence[str] = ()
+    examples: Callable[..., Any] | None = None
+    curves: Sequence[Sequence[str]] = ()
+    groups: Callable[[Any], Sequence[str]] = lambda metric: ()
+    group_kind: str = "label"
+
+    @functools.cached_property
+    def declared(self) -> dict[str, Setting]:
+        """All settings by name."""
+        return {setting.name: setting for setting in (*COMMON, *self.settings)}
