@@ -53,6 +53,7 @@ class CaseMetric(Metric):
         self.scores: dict[str, Any] = {}
         self._world: World | None = None
         self._batch: Any = None
+        self._output: Any = None
         self._pooled: tuple[list[str], np.ndarray] = [], np.empty(0)
         super().__init__(output_transform)
 
@@ -74,11 +75,11 @@ class CaseMetric(Metric):
 
     @torch.no_grad()
     def iteration_completed(self, engine: Engine) -> None:
-        self._batch = engine.state.batch
+        self._batch, self._output = engine.state.batch, engine.state.output
         try:
             self.update(self._output_transform(engine.state.output))
         finally:
-            self._batch = None
+            self._batch = self._output = None
 
     def update(self, output: Any) -> None:
         records = self.measure(output[0], output[1], self._batch)

@@ -56,7 +56,8 @@ class DetectionScores(CaseMetric):
 
     Args:
         output_transform: picks `pred` and the true masks from the engine's output. A `pred` is (2, rows, columns): the
-            chances of each pixel and, at every pixel, of the image. A batch's `positive` may state the true labels.
+            chances of each pixel and, at every pixel, of the image. Or it is the mask alone, and the output
+            has a `score`. A batch's `positive` may state the true labels.
     """
 
     headline = "overall"
@@ -65,7 +66,7 @@ class DetectionScores(CaseMetric):
         super().__init__(output_transform)
 
     def measure(self, pred: Any, label: Any, batch: Any) -> torch.Tensor:
-        rows, stated, scores = [], column(batch, "positive"), column(batch, "score")
+        rows, stated, scores = [], column(batch, "positive"), column(self._output, "score")
         for number, (ours, theirs) in enumerate(zip(pred, label, strict=True)):
             ours, truth = plain_tensor(ours).cpu(), plain_tensor(theirs)[0].cpu() > 0
             if ours.shape != (2 if scores is None else 1, *truth.shape):

@@ -23,6 +23,8 @@ from monai_ext.workflow.recorder import RunRecorder
 from monai_ext.workflow.report import ReportWriter
 from monai_ext.workflow.run import Run
 
+_TRAINERS_SETTINGS = ("compile", "sync_batch_norm", "accumulation_steps", "checkpoint_interval")
+
 
 def make_loader(run: Run, dataset: Any, training: bool = False, **options: Any) -> KeyedLoader:
     """A `KeyedLoader` by the run's settings.
@@ -78,10 +80,7 @@ def make_trainer(
         handlers = [recorder, *records, _report(run, plan, evaluator), *handlers, last]
     usual = {
         **_placement(run),
-        **{
-            key: run.settings[key]
-            for key in ("compile", "sync_batch_norm", "accumulation_steps", "checkpoint_interval")
-        },
+        **{name: run.settings[name] for name in _TRAINERS_SETTINGS if name in run.settings},
         "non_blocking": True,
         "decollate": "views",
         "optim_set_to_none": True,
