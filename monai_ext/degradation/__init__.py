@@ -1,7 +1,8 @@
 """Image degradation as functions of batched float32 tensors, without MONAI.
 
-Parameters are drawn first, as JSON data (`RealESRGANRecipe`, the tables of effects), and then applied. For types,
-value ranges, metadata and the fastest way through a batch, use the transforms in `monai_ext.transforms`.
+Parameters are drawn first, as JSON data, and then applied. `RealESRGANRecipe` draws them for `real_esrgan`.
+The tables `IMAGE_EFFECTS`, `MRI_EFFECTS` and `CT_EFFECTS` do so, by effect, for `image_effects`, `mri` and `ct`.
+For types, value ranges, metadata and the fastest way through a batch, use `monai_ext.transforms`.
 """
 
 from monai_ext.aliases import released_names

@@ -114,7 +114,7 @@ def _through_libjpeg(planes: np.ndarray, quality: float) -> np.ndarray:
 def jpeg(
     images: torch.Tensor, quality: float | Sequence[float], mode: str = "libjpeg", sizes: Sizes = None
 ) -> torch.Tensor:
-    """Compress and decompress images.
+    """Compress and decompress 2D images.
 
     Args:
         images: (batch, ..., channels, rows, columns) in 0..1. Three channels are RGB, with 4:2:0 chroma; of any other
@@ -125,7 +125,9 @@ def jpeg(
             "diffjpeg" reproduces Real-ESRGAN's DiffJPEG, with its transposed luma table and black padding.
         sizes: each sample's own rows and columns, if they differ.
     """
-    qualities, sizes, faithful = for_each(quality, len(images)), sizes_of(images, sizes), mode == "libjpeg"
+    qualities = for_each(quality, len(images))
+    sizes = sizes_of(images, sizes)
+    faithful = mode == "libjpeg"
     if mode not in JPEG_MODES or not all(1 <= value <= 100 for value in qualities):
         raise ValueError(f"JPEG needs a quality from 1 to 100 and a mode in {JPEG_MODES}; got {quality} and {mode!r}.")
     if not (faithful and images.is_cpu and max(images.shape[-2:]) <= _LIBJPEG_SIDE):

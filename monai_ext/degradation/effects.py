@@ -1,4 +1,4 @@
-"""Every single effect's settings, what severities 1 to 5 mean for it, and how its parameters are drawn."""
+"""Each effect's settings, what severities 1 to 5 mean for it, and how its parameters are drawn."""
 
 from __future__ import annotations
 
@@ -33,6 +33,10 @@ class Number:
         ends = as_range(name, value, *self.bounds)
         return (settings.integer(name, ends[0]), settings.integer(name, ends[1])) if self.whole else ends
 
+    def describe(self) -> str:
+        legal = f"From {self.bounds[0]:g} to {self.bounds[1]:g}."
+        return f"{legal} By severity: {', '.join(map(str, self.severities))}." if self.severities else legal
+
     def draw(self, rng: Rng, ends: Range, shape: Sequence[int]) -> float:
         return int(rng.randint(int(ends[0]), int(ends[1]) + 1)) if self.whole else rng.uniform(*ends)
 
@@ -47,6 +51,9 @@ class Option:
     def check(self, name: str, value: Any) -> list[Any]:
         values = value if isinstance(value, list | tuple) and value else [value]
         return [settings.choice(name, item, self.options) for item in values]
+
+    def describe(self) -> str:
+        return f"One of {', '.join(map(repr, self.options))}."
 
     def draw(self, rng: Rng, values: Sequence[Any], shape: Sequence[int]) -> Any:
         return values[rng.randint(len(values))]

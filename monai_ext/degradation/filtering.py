@@ -62,9 +62,14 @@ def unsharp_mask(
     sigma: float = 8.0,
     radius: int = 25,
 ) -> torch.Tensor:
-    """Sharpen (batch, ..., rows, columns) in 0..1, where an image differs from its blur by more than `threshold`.
+    """Sharpen 2D images by adding their difference from a Gaussian blur. The defaults are Real-ESRGAN's.
 
-    The defaults are Real-ESRGAN's. `weight`, for all samples or each, is how much of that difference is added.
+    Args:
+        images: (batch, ..., rows, columns), float32 in 0..1.
+        weight: how many times the difference is added, for all samples or for each.
+        threshold: only where the difference exceeds this, in 0..1, is an image sharpened.
+        sigma: the blur's standard deviation, in pixels.
+        radius: where the blur's kernel is cut off, in pixels.
     """
     detail = _smooth(images, sigma, radius)
     torch.sub(images, detail, out=detail)

@@ -1,4 +1,4 @@
-"""Applying drawn parameters to images (batch, ..., channels, rows, columns), float32 in 0..1."""
+"""Applying drawn parameters to 2D images (batch, ..., channels, rows, columns), float32 in 0..1."""
 
 from __future__ import annotations
 
@@ -83,13 +83,14 @@ def real_esrgan(
     """Apply Real-ESRGAN's second-order degradation, and return the degraded images and their targets.
 
     Args:
-        images: the clean images; the frames of a clip share all parameters, and get fresh noise each.
+        images: (batch, ..., channels, rows, columns), float32 in 0..1. A clip's frames differ only in their noise.
         params: for each sample, from `RealESRGANRecipe.draw`.
         kernels: tensors (batch, k, k) to use in place of the drawn first, second and final kernels.
     """
     first, second, final = ([entry[stage] for entry in params] for stage in ("first", "second", "final"))
     target = on_some(images, _column(params, "sharpen"), lambda chosen, _: unsharp_mask(chosen))
-    batch, whole = _Batch(target), sizes_of(images, None)
+    batch = _Batch(target)
+    whole = sizes_of(images, None)
     reduced = [scaled(size, 1 / entry["scale"]) for size, entry in zip(whole, params, strict=True)]
     ends = [whole[0] if entry["resize_back"] else size for size, entry in zip(reduced, params, strict=True)]
     if len(set(ends)) > 1:
@@ -114,14 +115,18 @@ def real_esrgan(
 
 
 def image_effects(images: torch.Tensor, params: Params) -> torch.Tensor:
-    """Apply single effects that keep the size; `params` maps, for each sample, their names to what they drew."""
-    weights = _column(params, "unsharp_mask")
-    batch = _Batch(
-        on_some(images, weights, lambda x, numbers: unsharp_mask(x, [weights[n]["weight"] for n in numbers]))
-    )
+    """Apply a chain of effects to 2D images, in the order of `IMAGE_EFFECTS`. The size and the range are kept.
+
+    Args:
+        images: (batch, ..., channels, rows, columns), float32 in 0..1.
+        params: for each sample, the names of its effects with what they drew.
+    """
+    masks = _column(params, "unsharp_mask")
+    batch = _Batch(on_some(images, masks, lambda x, numbers: unsharp_mask(x, [masks[n]["weight"] for n in numbers])))
     batch.blur(_column(params, "blur"))
     if any(steps := _column(params, "low_resolution")):
-        whole, steps = batch.sizes, [step or {"factor": 1, "mode": "bilinear"} for step in steps]
+        whole = batch.sizes
+        steps = [step or {"factor": 1, "mode": "bilinear"} for step in steps]
         batch.resize([scaled(whole[0], 1 / step["factor"]) for step in steps], _column(steps, "mode"))
         batch.resize(whole, "bicubic")
     batch.blur(_column(params, "ringing"))

@@ -51,7 +51,7 @@ def make_kernels(params: Sequence[Mapping[str, Any] | None], size: int | None = 
 
     Args:
         params: for each kernel its `family`, its odd `size` and what that family needs; None gives the identity.
-        size: by default that of the largest.
+        size: the odd side of the result, in pixels; by default that of the largest kernel.
     """
     kernels = [np.ones((1, 1)) if entry is None else _kernel(**entry) for entry in params]
     size = size or max(map(len, kernels))

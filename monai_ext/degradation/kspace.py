@@ -6,7 +6,6 @@ All are Hermitian, so that real images stay real.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -28,7 +27,7 @@ def _lines(shape: Sequence[int], axis: int) -> np.ndarray:
 
 
 def truncation(shape: Sequence[int], keep: float) -> list[np.ndarray]:
-    """Keep the central share `keep` of the lines along each axis."""
+    """Keep the central fraction `keep` of the lines along each axis."""
     return [_lines(shape, axis) <= keep * side / 2 for axis, side in enumerate(shape)]
 
 
@@ -75,15 +74,14 @@ def _merged(factors: Sequence[np.ndarray]) -> dict[tuple[int, ...], np.ndarray]:
 
 def filter_spectrum(images: torch.Tensor, factors: Sequence[Sequence[np.ndarray]]) -> torch.Tensor:
     """Multiply the spectrum of each sample of (batch, channels, ...) by its factors, in one transform and back."""
-    groups: dict[tuple[int, ...], list[np.ndarray]] = defaultdict(list)
     merged = [_merged(own) for own in factors]
-    for shape in dict.fromkeys(shape for own in merged for shape in own):
-        groups[shape] = [own.get(shape, np.ones(shape)) for own in merged]
-    dims = sorted({axis + 2 for shape in groups for axis, side in enumerate(shape) if side > 1})
+    shapes = dict.fromkeys(shape for own in merged for shape in own)
+    dims = sorted({axis + 2 for shape in shapes for axis, side in enumerate(shape) if side > 1})
     if not dims:
         return images
     spectrum = rfft(images, dims)
-    for group in groups.values():
+    for shape in shapes:
+        group = [own.get(shape, np.ones(shape)) for own in merged]
         half = np.stack(group)[(slice(None), None, *(slice(side) for side in spectrum.shape[2:]))]
         spectrum.mul_(upload(half, images.device, np.complex64))
     return irfft(spectrum, [images.shape[dim] for dim in dims], dims).contiguous()

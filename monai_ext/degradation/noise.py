@@ -1,4 +1,4 @@
-"""Noise in images (batch, ..., channels, rows, columns) in 0..1. Results are clipped to that range."""
+"""Noise in 2D images."""
 
 from __future__ import annotations
 
@@ -30,7 +30,15 @@ def _fields(
 def gaussian_noise(
     images: torch.Tensor, sigma: float | Sequence[float], seeds: Sequence[int], gray: bool = False, sizes: Sizes = None
 ) -> torch.Tensor:
-    """Add normal noise of deviation `sigma` / 255, from one seed per sample. `gray` noise is alike in all channels."""
+    """Add Gaussian noise, and clip to 0..1.
+
+    Args:
+        images: (batch, ..., channels, rows, columns), float32 in 0..1.
+        sigma: the standard deviation in 255ths, for all samples or for each.
+        seeds: one for each sample.
+        gray: whether the noise is the same in all channels.
+        sizes: each sample's own rows and columns, if they differ.
+    """
     shape = (*images.shape[1:-3], 1 if gray else images.shape[-3], *images.shape[-2:])
     strength = per_sample(np.divide(for_each(sigma, len(images)), 255), images)
     return torch.addcmul(images, _fields(Stream.normal, shape, images, seeds, sizes), strength).clamp_(0, 1)
@@ -74,11 +82,18 @@ def to_gray(images: torch.Tensor) -> torch.Tensor:
 def poisson_noise(
     images: torch.Tensor, scale: float | Sequence[float], seeds: Sequence[int], gray: bool = False, sizes: Sizes = None
 ) -> torch.Tensor:
-    """Add shot noise of variance `scale`^2 P / L, as Real-ESRGAN defines it, from one seed per sample.
+    """Add shot noise of variance `scale`^2 P / L, as Real-ESRGAN defines it, and clip to 0..1.
 
     P is the pixel (the luma, for `gray` noise) rounded to 8 bits. L is the image's number of different such values,
     rounded up to a power of two, so a flat image gets more noise than a rich one. Counts are drawn from a table of
     4,096 quantiles.
+
+    Args:
+        images: (batch, ..., channels, rows, columns), float32 in 0..1.
+        scale: the noise is multiplied by this, for all samples or for each.
+        seeds: one for each sample.
+        gray: whether the noise is the same in all channels.
+        sizes: each sample's own rows and columns, if they differ.
     """
     source = extend(to_gray(images) if gray else images, sizes, 0, (images.shape[-2], images.shape[-1]), "replicate")
     levels = source.mul(255).round_().int().clamp_(0, 255).contiguous()

@@ -12,6 +12,7 @@ from monai_ext.errors import SettingError
 from monai_ext.utils import settings
 
 Range = tuple[float, float]
+Drawn = float | Sequence[float]
 Rng = np.random.RandomState
 
 

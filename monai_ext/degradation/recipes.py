@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from monai_ext.degradation.compression import JPEG_MODES
-from monai_ext.degradation.ranges import Range, Rng, as_range, as_weights, draw_seed, pick
+from monai_ext.degradation.ranges import Drawn, Range, Rng, as_range, as_weights, draw_seed, pick
 from monai_ext.errors import SettingError
 from monai_ext.utils import settings
 
@@ -26,7 +26,8 @@ def _draw_size(rng: Rng) -> int:
 def draw_blur(rng: Rng, sigma: Range, weights: Sequence[float] = FAMILY_WEIGHTS) -> dict[str, Any]:
     """Parameters for `make_kernels`; `weights` go isotropic, anisotropic for Gaussian, generalized and plateau."""
     number, anisotropic = divmod(pick(rng, weights), 2)
-    (family, betas), sigma_x = _FAMILIES[number], rng.uniform(*sigma)
+    family, betas = _FAMILIES[number]
+    sigma_x = rng.uniform(*sigma)
     kernel = {"family": family, "size": _draw_size(rng), "sigma_x": sigma_x, "sigma_y": sigma_x}
     if anisotropic:
         kernel |= {"sigma_y": rng.uniform(*sigma), "angle": rng.uniform(-math.pi, math.pi)}
@@ -50,7 +51,7 @@ class Stage:
         kernel_prob: weights of the isotropic and anisotropic Gaussian, generalized Gaussian and plateau.
         resize_prob: weights of enlarging, reducing and keeping the size, by a factor within `resize_range`.
         gaussian_noise_prob: otherwise the noise is Poisson. `gray_noise_prob` is for either.
-        noise_range: the Gaussian deviation, in 255ths.
+        noise_range: the Gaussian noise's standard deviation, in 255ths.
         jpeg_range: the quality.
     """
 
@@ -69,7 +70,8 @@ class Stage:
     def changed(self, changes: Mapping[str, Any] | None) -> Stage:
         """A copy with some settings replaced, and checked."""
         bounds = {"blur_sigma": (0.01, 100), "resize_range": (0.01, 8), "jpeg_range": (1, 100)}
-        names, checked = [field.name for field in dataclasses.fields(self)], dict[str, Any]()
+        names = [field.name for field in dataclasses.fields(self)]
+        checked = dict[str, Any]()
         if not isinstance(changes or {}, Mapping):
             raise SettingError(f"A stage's settings must be a dictionary, got {changes!r}.")
         for key, value in (changes or {}).items():
@@ -126,19 +128,20 @@ class RealESRGANRecipe:
     """All settings of the second-order degradation.
 
     Args:
-        scale: sides are divided by this, rounding down; a pair is a range.
+        scale: the sides are divided by this, rounding down; from 1 to 64. A range in a batch needs `resize_back`.
         sharpen: apply the unsharp mask first; the sharpened image is then also the target.
         preset: "x4plus", the published settings, or "mild".
-        first: changes to the preset's first `Stage`, by name; `second` likewise.
-        final_sinc_prob: the chance of ringing at the end.
-        jpeg_mode: "libjpeg" or "diffjpeg".
+        first: changes to the preset's first stage, by the names of `monai_ext.degradation.recipes.Stage`.
+        second: the same for its second stage.
+        final_sinc_prob: the chance of ringing at the end, from 0 to 1.
+        jpeg_mode: "libjpeg", or "diffjpeg" to reproduce Real-ESRGAN's DiffJPEG.
         resize_back: enlarge the result to the input's size again, bicubically.
         resize_target: take the target down by `scale` and up again, so that it has no finer detail than the result.
     """
 
     def __init__(
         self,
-        scale: float | Range = 4,
+        scale: Drawn = 4,
         sharpen: bool = False,
         preset: str = "x4plus",
         first: Mapping[str, Any] | None = None,

@@ -1,4 +1,4 @@
-"""Applying drawn parameters to MRI and CT images (batch, channels, 2 or 3 spatial axes), float32."""
+"""Applying drawn parameters to MRI and CT slices or volumes (batch, channels, 2 or 3 spatial axes), float32."""
 
 from __future__ import annotations
 
@@ -32,10 +32,8 @@ def _thicken(entry: Mapping[str, Any] | None, side: int, spacing: float) -> Taps
 
 def _mri_taps(entry: Mapping[str, Any], axis: int, side: int, spacing: float) -> Taps | None:
     slices = entry.get("thick_slices")
-    blur, thick = (
-        _blur(entry.get("blur"), side, spacing),
-        _thicken(slices and slices["axis"] == axis and slices, side, spacing),
-    )
+    blur = _blur(entry.get("blur"), side, spacing)
+    thick = _thicken(slices, side, spacing) if slices and slices["axis"] == axis else None
     return blur.then(thick) if blur and thick else blur or thick
 
 
@@ -53,13 +51,11 @@ def _mri_factors(entry: Mapping[str, Any], shape: Sequence[int], spacing: Sequen
 def _spike_terms(entry: Mapping[str, Any] | None, shape: Sequence[int], count: int) -> tuple[np.ndarray, np.ndarray]:
     """Plane waves as a product (all but the last axis, 2 count) @ (2 count, last axis), by cos(a + b)'s formula."""
     left, right = np.zeros((math.prod(shape[:-1]), count), np.complex64), np.zeros((count, shape[-1]), np.complex64)
-    for number, (frequency, phase) in enumerate(
-        zip(entry["frequencies"], entry["phases"], strict=True) if entry else ()
-    ):
-        assert entry is not None
+    spikes = entry or {"frequencies": (), "phases": ()}
+    for number, (frequency, phase) in enumerate(zip(spikes["frequencies"], spikes["phases"], strict=True)):
         *waves, last = (np.exp(2j * np.pi * f * np.arange(side)) for f, side in zip(frequency, shape, strict=True))
         left[:, number] = (waves[0] if len(waves) == 1 else np.outer(*waves)).ravel()
-        right[number] = entry["amplitude"] * np.exp(1j * phase) * last
+        right[number] = spikes["amplitude"] * np.exp(1j * phase) * last
     return np.concatenate([left.real, -left.imag], axis=1), np.concatenate([right.real, right.imag])
 
 
@@ -67,9 +63,8 @@ def _bias_terms(entry: Mapping[str, Any] | None, shape: Sequence[int]) -> tuple[
     """The gain's binary logarithm, a series of orthonormal Legendre polynomials, as a product like the spikes'."""
     core = np.array(entry["coefficients"]) if entry else np.zeros([BIAS_DEGREE + 1] * len(shape))
     norms = np.sqrt(2 * np.arange(BIAS_DEGREE + 1) + 1)
-    *bases, last = (
-        np.polynomial.legendre.legvander((2 * np.arange(n) + 1) / n - 1, BIAS_DEGREE) * norms for n in shape
-    )
+    centers = [(2 * np.arange(side) + 1) / side - 1 for side in shape]
+    *bases, last = (np.polynomial.legendre.legvander(x, BIAS_DEGREE) * norms for x in centers)
     left = np.tensordot(bases[0], core, 1)
     return (left if len(bases) == 1 else bases[1] @ left).reshape(-1, BIAS_DEGREE + 1), last.T / math.log(2)
 
@@ -96,7 +91,8 @@ def _voxelwise(
         bias_left, bias_right = _uploaded([_bias_terms(entry, shape) for entry in bias], device)
     streams = [Stream(entry["seed"] if entry else 0, device) for entry in noise] if any(noise) else []
     sigma = per_sample([entry["sigma"] if entry else 0 for entry in noise], rows) * span
-    variance, has_offset = sigma.square(), not images.is_cpu or bool(low.any())
+    variance = sigma.square()
+    has_offset = not images.is_cpu or bool(low.any())
     step = max(1, _SLAB_VOXELS // shape[-1]) if images.is_cpu else rows.shape[2]
     for number, slab in enumerate(rows.split(step, 2)):
         part = slice(number * step, (number + 1) * step)
@@ -127,17 +123,24 @@ def mri(
     three into one pass over the voxels. Nothing is clipped. If no effect changes anything, `images` itself is returned.
 
     Args:
-        images: magnitude images, in any units.
+        images: magnitudes (batch, channels, 2 or 3 spatial axes), float32, in any units.
         params: for each sample, the names of its effects with what they drew.
         spacings: for each sample, mm per voxel along each axis.
         low: for each sample, or each of its channels, the value that stands for no signal.
-        span: likewise, the range of values that noise and spikes are shares of.
+        span: likewise, the range of values that noise and spikes are fractions of.
     """
-    given, shape, samples = images, images.shape[2:], list(zip(params, spacings, strict=True))
+    given = images
+    shape = images.shape[2:]
+    samples = list(zip(params, spacings, strict=True))
     for axis, side in enumerate(shape):
         images = apply_taps(images, axis + 2, [_mri_taps(entry, axis, side, mm[axis]) for entry, mm in samples])
     images = kspace.filter_spectrum(images, [_mri_factors(entry, shape, mm) for entry, mm in samples])
     return _voxelwise(images, params, low, span, in_place=images is not given)
+
+
+def _ct_factors(entry: Mapping[str, Any], shape: Sequence[int], mm: Sequence[float], across: int | None) -> list[Any]:
+    plane = [axis for axis in range(len(shape)) if axis != across]
+    return kspace.ramp_noise(shape, mm, plane, entry["noise"]["grain_mm"]) if entry.get("noise") else []
 
 
 def ct(
@@ -146,7 +149,7 @@ def ct(
     """Apply, in this order: in-plane kernel blur, in-plane correlated noise, and thick slices, which average it.
 
     Args:
-        images: in Hounsfield units.
+        images: (batch, channels, 2 or 3 spatial axes), float32, in Hounsfield units.
         params: for each sample, the names of its effects with what they drew.
         spacings: for each sample, mm per voxel along each axis.
         slice_axes: for each sample the spatial axis from feet to head; None for a single axial slice.
@@ -158,18 +161,11 @@ def ct(
         images = apply_taps(images, axis + 2, maps)
     if any(noise := [entry.get("noise") for entry in params]):
         fields = [Stream(entry["seed"] if entry else 0, images.device).normal(images.shape[1:]) for entry in noise]
-        factors = [
-            kspace.ramp_noise(shape, mm, [a for a in range(len(shape)) if a != across], entry["grain_mm"])
-            if entry
-            else []
-            for entry, (_, mm, across) in zip(noise, samples, strict=True)
-        ]
+        factors = [_ct_factors(entry, shape, mm, across) for entry, mm, across in samples]
         field = kspace.filter_spectrum(stack_fields(fields, images.shape[1:]), factors)
         deviations = [entry["full_dose_hu"] / math.sqrt(entry["dose"]) if entry else 0 for entry in noise]
         images = field.mul_(per_sample(np.divide(deviations, hu_per_unit), images)).add_(images)
     for axis, side in enumerate(shape):
-        maps = [
-            _thicken(e.get("thick_slices") if axis == across else None, side, mm[axis]) for e, mm, across in samples
-        ]
+        maps = [_thicken(e.get("thick_slices"), side, mm[axis]) if axis == a else None for e, mm, a in samples]
         images = apply_taps(images, axis + 2, maps)
     return images

@@ -23,7 +23,8 @@ def factorize(kernel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     lines = mass.sum(0) + mass.sum(1)
     outside = (lines + lines[::-1])[: size // 2].cumsum()
     rim = int(np.count_nonzero(outside <= TOLERANCE / 2))
-    kernel, allowed = kernel[rim : size - rim, rim : size - rim], TOLERANCE - (outside[rim - 1] if rim else 0)
+    kernel = kernel[rim : size - rim, rim : size - rim]
+    allowed = TOLERANCE - (outside[rim - 1] if rim else 0)
     down, across = kernel.sum(1)[None], kernel.sum(0)[None]
     if abs(total) <= 0.5 or np.abs(down.T * across / total - kernel).sum() > allowed:
         down, strengths, across = np.linalg.svd(kernel)
@@ -48,12 +49,9 @@ def _folded(band: Band, factors: np.ndarray) -> torch.Tensor:
     line = np.zeros((terms, 2 * span + taps - 2), np.float32)
     line[:, span - 1 : span - 1 + taps] = factors
     step = line.itemsize
-    shifted = np.ndarray(
-        (span, terms, span + taps - 1), line.dtype, line, (span - 1) * step, (-step, line.strides[0], step)
-    )
-    return (torch.mm(band.blocks[0], torch.from_numpy(shifted.copy().reshape(span, -1)))).view(
-        -1, terms, span + taps - 1
-    )
+    shape = (span, terms, span + taps - 1)
+    shifted = np.ndarray(shape, line.dtype, line, (span - 1) * step, (-step, line.strides[0], step))
+    return torch.mm(band.blocks[0], torch.from_numpy(shifted.copy().reshape(span, -1))).view(-1, *shape[1:])
 
 
 def blur_and_resize(image: torch.Tensor, kernel: np.ndarray, size: Size, mode: str) -> torch.Tensor:
@@ -71,7 +69,8 @@ def blur_and_resize(image: torch.Tensor, kernel: np.ndarray, size: Size, mode: s
         torch.bmm(block, padded.narrow(1, start, span), out=target)
 
     band = _band(columns, size[1], mode, terms)
-    blocks, middle = _folded(band, across).permute(1, 2, 0), middle.view(-1, terms, width).transpose(0, 1)
+    blocks = _folded(band, across).permute(1, 2, 0)
+    middle = middle.view(-1, terms, width).transpose(0, 1)
     result, span = new_empty(padded, (planes * size[0], size[1])), blocks.shape[1]
     for start, block, target in zip(band.starts, blocks.split(band.tile, 2), result.split(band.tile, 1), strict=True):
         target.addbmm_(middle.narrow(2, start, span), block, beta=0)

@@ -48,9 +48,8 @@ class Taps:
         weight = (self.weight[later.source] * later.weight[..., None]).reshape(count, -1)
         first = source.min(axis=1, keepdims=True)
         width = int((source - first).max()) + 1
-        merged = np.bincount(
-            (source - first + width * np.arange(count)[:, None]).ravel(), weight.ravel(), count * width
-        )
+        places = source - first + width * np.arange(count)[:, None]
+        merged = np.bincount(places.ravel(), weight.ravel(), count * width)
         return Taps(np.minimum(first + np.arange(width), source.max()), merged.reshape(count, width))
 
 
@@ -59,9 +58,8 @@ def identity_taps(side: int) -> Taps:
 
 
 @functools.lru_cache(maxsize=32)
-def gaussian_taps(side: int, sigma: float, radius: int | None = None, border: str = "replicate") -> Taps:
-    """A Gaussian of `sigma` samples, cut at `radius` (by default four sigmas, as in SciPy)."""
-    radius = int(4 * sigma + 0.5) if radius is None else radius
+def gaussian_taps(side: int, sigma: float, radius: int, border: str = "replicate") -> Taps:
+    """A Gaussian of `sigma` samples, cut at `radius`."""
     offsets = np.arange(-radius, radius + 1)
     weight = np.exp(-0.5 * (offsets / max(sigma, 1e-6)) ** 2)
     source = border_index(np.arange(side)[:, None] + offsets, side, border)
@@ -98,20 +96,20 @@ def apply_taps(images: torch.Tensor, axis: int, maps: Sequence[Taps | None]) -> 
         return images
     axis, side = axis % images.ndim, images.shape[axis]
     known = [taps or identity_taps(side) for taps in maps]
-    in_place = len(known) == 1 and images.is_cpu
-    blocks, starts, tile = known[0].band if in_place else _band(known, _BATCH_TILE, images.device)
-    (length, span), after = blocks.shape[1:], math.prod(images.shape[axis + 1 :])
+    single_on_cpu = len(known) == 1 and images.is_cpu
+    blocks, starts, tile = known[0].band if single_on_cpu else _band(known, _BATCH_TILE, images.device)
+    length, span = blocks.shape[1:]
+    after = math.prod(images.shape[axis + 1 :])
     source = images.reshape(len(known), -1, side, after)
     whole = result = new_empty(source, (*source.shape[:2], length, after))
-    if not in_place:
+    if not single_on_cpu:
         for start, block, target in zip(starts, blocks.split(tile, 1), result.split(tile, 2), strict=True):
             band = source.narrow(2, start, span)
             target.copy_((band[..., 0] @ block.mT)[..., None] if after == 1 else block[:, None] @ band)
     elif after == 1:
         rows, tiles = max(256, _CACHED_VALUES // side), blocks[0].T.split(tile, 1)
-        for lines, targets in zip(
-            source.reshape(-1, side).split(rows), result.view(-1, length).split(rows), strict=True
-        ):
+        source, result = source.reshape(-1, side), result.view(-1, length)
+        for lines, targets in zip(source.split(rows), result.split(rows), strict=True):
             for start, block, target in zip(starts, tiles, targets.split(tile, 1), strict=True):
                 torch.mm(lines.narrow(1, start, span), block, out=target)
     else:

@@ -14,7 +14,7 @@ class AnyChannelsInferer(Inferer):
 
     Args:
         inferer: what runs the network.
-        channels: the network's. If it has several, each of the image's is repeated for it, and its answers averaged.
+        channels: the network's. If it has several, each of the image's is repeated for it, and its outputs averaged.
         spatial_dims: the number of axes after the channel axis.
     """
 
@@ -25,5 +25,5 @@ class AnyChannelsInferer(Inferer):
         if inputs.shape[self.axis] == self.channels:
             return self.inferer(inputs, network, *args, **kwargs)
         parts = (torch.cat([channel] * self.channels, self.axis) for channel in inputs.split(1, self.axis))
-        answers = [self.inferer(part, network, *args, **kwargs).mean(self.axis, keepdim=True) for part in parts]
-        return torch.cat(answers, self.axis)
+        outputs = [self.inferer(part, network, *args, **kwargs).mean(self.axis, keepdim=True) for part in parts]
+        return torch.cat(outputs, self.axis)

@@ -1,4 +1,4 @@
-"""Averaging a network's answers over mirror images of its input."""
+"""Test-time augmentation: averaging a network's outputs over flips of its input."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Running an upscaler on an image of any size, one tile at a time."""
+"""Running an upscaler on a 2D image or a volume of any size, one tile at a time."""
 
 from __future__ import annotations
 
@@ -29,8 +29,12 @@ class TiledInferer(Inferer):
     Args:
         scale: how much the network enlarges each of the input's last axes.
         tile_size: the side of a tile's middle, in input pixels.
-        margin: by default the network's `reach`, else 32.
+        margin: the context on each side of a tile, in input pixels; by default the network's `reach`, else 32.
         multiple: tiles start at multiples of this, and are padded to them. By default the network's, else 32.
+
+    Example:
+        >>> TiledInferer([2, 2], tile_size=32)(torch.rand(1, 1, 50, 70), torch.nn.Upsample(scale_factor=2)).shape
+        torch.Size([1, 1, 100, 140])
     """
 
     def __init__(
@@ -45,15 +49,15 @@ class TiledInferer(Inferer):
         bare = unwrap(network) if isinstance(network, torch.nn.Module) else network
         multiple: int = self.multiple or getattr(bare, "multiple", _UNKNOWN)
         margin = _round_up(getattr(bare, "reach", _UNKNOWN) if self.margin is None else self.margin, multiple)
-        step, axes = _round_up(self.tile_size, multiple), range(-len(self.scale), 0)
-        sides, result = inputs.shape[axes[0] :], None
+        step = _round_up(self.tile_size, multiple)
+        axes = range(-len(self.scale), 0)
+        sides = inputs.shape[axes[0] :]
+        result = None
         for corner in itertools.product(*(range(0, side, step) for side in sides)):
             tile = inputs
             for axis in axes:
-                first, end = (
-                    max(0, corner[axis] - margin),
-                    _round_up(min(sides[axis], corner[axis] + step + margin), multiple),
-                )
+                first = max(0, corner[axis] - margin)
+                end = _round_up(min(sides[axis], corner[axis] + step + margin), multiple)
                 tile = tile.index_select(axis, torch.arange(first, end, device=tile.device).clamp(max=sides[axis] - 1))
             output = network(tile, *args, **kwargs)
             if any(output.shape[axis] != tile.shape[axis] * self.scale[axis] for axis in axes):

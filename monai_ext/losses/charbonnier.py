@@ -10,7 +10,11 @@ from monai_ext.utils import settings
 
 
 class CharbonnierLoss(nn.Module):
-    """The mean of sqrt(error^2 + `epsilon`^2): the absolute error, rounded off within about `epsilon` of zero."""
+    """The mean of sqrt(error^2 + `epsilon`^2): the absolute error, rounded off within about `epsilon` of zero.
+
+    Args:
+        epsilon: above 0, in the units of the prediction and the target, which must have one shape.
+    """
 
     def __init__(self, epsilon: float = 1e-3) -> None:
         super().__init__()

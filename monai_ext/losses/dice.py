@@ -11,11 +11,15 @@ from torch import nn
 class PartialDiceCELoss(nn.Module):
     """MONAI's `DiceCELoss(softmax=True, to_onehot_y=True, include_background=False)`, with unannotated voxels.
 
-    A voxel whose target is no channel number adds nothing to the loss or its gradient. Each sample is scored by
-    itself, so the loss of a batch does not depend on how ranks share it.
+    A voxel whose target is no class index adds nothing to the loss or its gradient. Each sample has a loss
+    of its own, so the loss of a batch does not depend on how ranks share it.
 
     Args:
-        smooth: added above and below the line of each Dice.
+        smooth: added to the numerator and the denominator of each Dice.
+
+    Example:
+        >>> PartialDiceCELoss()(torch.randn(1, 3, 4, 4), torch.full((1, 1, 4, 4), 255))  # nothing is annotated
+        tensor(0.)
     """
 
     def __init__(self, smooth: float = 1e-5) -> None:
@@ -23,7 +27,7 @@ class PartialDiceCELoss(nn.Module):
         self.smooth = smooth
 
     def forward(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        """Score logits (batch, channels, ...) against channel numbers (batch, 1, ...).
+        """The loss of logits (batch, channels, ...) against class indices (batch, 1, ...).
 
         Logits (batch, heads, channels, ...) are DynUNet's deep supervision: each head weighs half the one before.
         """
@@ -37,6 +41,7 @@ class PartialDiceCELoss(nn.Module):
         annotated = truth.sum(1, keepdim=True)
         cross_entropy = -(log_p * truth).sum((1, 2)) / annotated.sum((1, 2)).clamp(min=1)
         p = log_p.exp()
-        common, total = (p * truth).sum(2), (p * annotated).sum(2) + truth.sum(2)
-        dice = (2 * common + self.smooth) / (total + self.smooth)
+        numerator = 2 * (p * truth).sum(2)
+        denominator = (p * annotated).sum(2) + truth.sum(2)
+        dice = (numerator + self.smooth) / (denominator + self.smooth)
         return (cross_entropy + 1 - dice[:, 1:].mean(1)).mean()

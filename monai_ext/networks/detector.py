@@ -1,4 +1,4 @@
-"""An image score and a mask from one network."""
+"""Logits for a mask and for the whole image, from one network."""
 
 from __future__ import annotations
 
@@ -22,18 +22,19 @@ class PatchDetector(nn.Module):
     """Puts a mask head and a patch classifier on a `backbone` that turns an image into `features` of the same size.
 
     The result is one tensor (batch, 3, rows, columns) of logits, so that every wrapper and exporter takes it: the mask;
-    each patch's marked share, repeated over its pixels; and the image's score, repeated over all. That score is the
-    strongest patch's evidence, so a network that was trained on crops can judge whole images.
+    each patch's marked fraction, repeated over its pixels; and the whole image's class, repeated over all. The last is
+    the largest over the patches, so a network that was trained on crops can classify whole images.
 
     Args:
-        backbone: such as MONAI's `UNet`.
+        backbone: from (batch, channels, rows, columns) to (batch, `features`, rows, columns), such as MONAI's `UNet`.
         features: its output channels.
-        patch_size: the side of a patch, which must divide the image's.
+        patch_size: the side of a patch in pixels, which must divide the image's.
     """
 
     def __init__(self, backbone: nn.Module, features: int, patch_size: int = 16) -> None:
         super().__init__()
-        self.backbone, self.patch_size = backbone, settings.integer("patch_size", patch_size)
+        self.backbone = backbone
+        self.patch_size = settings.integer("patch_size", patch_size)
         self.mask_head, self.classifier = _head(features, features, 1), _head(2 * features, 32, 2)
         self.frozen: tuple[str, ...] = ()
 
@@ -54,5 +55,5 @@ class PatchDetector(nn.Module):
         features, side = self.backbone(images), self.patch_size
         patches = self.classifier(torch.cat([F.avg_pool2d(features, side), F.max_pool2d(features, side)], 1))
         mask = self.mask_head(features)
-        shares = F.interpolate(patches[:, :1], scale_factor=float(side))
-        return torch.cat([mask, shares, patches[:, 1:].amax((2, 3), keepdim=True).expand_as(mask)], 1)
+        fractions = F.interpolate(patches[:, :1], scale_factor=float(side))
+        return torch.cat([mask, fractions, patches[:, 1:].amax((2, 3), keepdim=True).expand_as(mask)], 1)

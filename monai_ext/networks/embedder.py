@@ -12,13 +12,14 @@ class CosineEmbedder(nn.Module):
 
     Args:
         backbone: turns images into (batch, `size`).
-        size: of an embedding.
-        num_classes: the identities in the training data.
+        size: the length of an embedding.
+        num_classes: the number of identities in the training data; the cosines are (batch, `num_classes`).
     """
 
     def __init__(self, backbone: nn.Module, size: int, num_classes: int) -> None:
         super().__init__()
-        self.backbone, self.norm = backbone, nn.BatchNorm1d(size, affine=False)
+        self.backbone = backbone
+        self.norm = nn.BatchNorm1d(size, affine=False)
         self.directions = nn.Parameter(torch.randn(num_classes, size) / size**0.5)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:

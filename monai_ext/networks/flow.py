@@ -10,7 +10,13 @@ from monai_ext.utils.interpolation import interpolate_linear
 
 
 def warp(frames: torch.Tensor, flow: torch.Tensor, mode: str = "bilinear") -> torch.Tensor:
-    """Sample (batch, channels, rows, columns) at each pixel plus its `flow` (batch, 2, ...): columns, then rows."""
+    """Sample frames at each pixel plus its flow. Beyond the border the edge is repeated.
+
+    Args:
+        frames: (batch, channels, rows, columns).
+        flow: (batch, 2, rows, columns), in pixels: the column's offset, then the row's.
+        mode: "bilinear", "bicubic" or "nearest".
+    """
     rows, columns = frames.shape[2], frames.shape[3]
     x = (2 * (torch.arange(columns, device=flow.device) + flow[:, 0]) + 1) / columns - 1
     y = (2 * (torch.arange(rows, device=flow.device)[:, None] + flow[:, 1]) + 1) / rows - 1
@@ -22,7 +28,8 @@ def _refine(
 ) -> torch.Tensor:
     """One step. A `window` of pixels moves together, unless its squared gradient is below about `damping`."""
     moved = warp(other, flow)
-    mean, change = F.pad((target + moved) / 2, [1, 1, 1, 1], "replicate"), target - moved
+    mean = F.pad((target + moved) / 2, [1, 1, 1, 1], "replicate")
+    change = target - moved
     dx, dy = (mean[:, :, 1:-1, 2:] - mean[:, :, 1:-1, :-2]) / 2, (mean[:, :, 2:, 1:-1] - mean[:, :, :-2, 1:-1]) / 2
     sums = local_mean(torch.cat([dx * dx, dx * dy, dy * dy, dx * change, dy * change], 1), window)
     xx, xy, yy, xt, yt = sums[:, 0] + damping, sums[:, 1], sums[:, 2] + damping, sums[:, 3], sums[:, 4]
@@ -31,13 +38,15 @@ def _refine(
 
 
 def estimate_flow(target: torch.Tensor, other: torch.Tensor, levels: int = 3) -> torch.Tensor:
-    """The flow with which `warp(other, flow)` resembles `target`; both are (batch, channels, rows, columns) in 0..1.
+    """The flow (batch, 2, rows, columns) with which `warp(other, flow)` resembles `target`. It has no gradient.
 
-    It works from coarse to fine, and follows motion of up to about 2 ** `levels` pixels. It has no gradient.
+    Args:
+        target: (batch, channels, rows, columns) in 0..1.
+        other: the frames to align with it, of the same shape.
+        levels: of the coarse-to-fine pyramid, which follows motion of up to about 2 ** `levels` pixels.
     """
-    pyramid = [
-        local_mean(torch.cat([target.mean(1, keepdim=True), other.mean(1, keepdim=True)], 1).detach().float(), 3)
-    ]
+    grays = torch.cat([target.mean(1, keepdim=True), other.mean(1, keepdim=True)], 1)
+    pyramid = [local_mean(grays.detach().float(), 3)]
     for _ in range(levels - 1):
         pyramid.append(F.avg_pool2d(pyramid[-1], 2, ceil_mode=True))
     flow = torch.zeros_like(pyramid[-1])

@@ -39,14 +39,10 @@ class FrameFusion(nn.Module):
         first_is_target: bool = False,
     ) -> None:
         super().__init__()
-        self.scale, self.flow_levels = (
-            [settings.integer("scale", scale)] * 2,
-            settings.integer("flow_levels", flow_levels, 0),
-        )
-        self.first_is_target, features = (
-            settings.flag("first_is_target", first_is_target),
-            settings.integer("features", features),
-        )
+        self.scale = [settings.integer("scale", scale)] * 2
+        self.flow_levels = settings.integer("flow_levels", flow_levels, 0)
+        self.first_is_target = settings.flag("first_is_target", first_is_target)
+        features = settings.integer("features", features)
         self.gain = 4.0  # brings images in 0..1 to about unit deviation, at which layers learn fastest
         self.compare = nn.Sequential(
             nn.Conv2d(2 * in_channels + 2, _COMPARED, 3, padding=1),
@@ -55,9 +51,8 @@ class FrameFusion(nn.Module):
         )
         self.fuse = nn.Conv2d(3 * in_channels + _COMPARED - 2, features, 3, padding=1)
         self.decoder = DetailDecoder(features, blocks, in_channels, self.scale)
-        responses = enlarge(torch.eye(25).view(25, 1, 5, 5), self.scale)[
-            :, 0, 2 * scale : 3 * scale, 2 * scale : 3 * scale
-        ]
+        middle = slice(2 * scale, 3 * scale)
+        responses = enlarge(torch.eye(25).view(25, 1, 5, 5), self.scale)[:, 0, middle, middle]
         self.register_buffer("bicubic", responses.flatten(1).T.contiguous().view(-1, 1, 5, 5), persistent=False)
 
     def _enlarge(self, frame: torch.Tensor) -> torch.Tensor:
@@ -84,10 +79,10 @@ class FrameFusion(nn.Module):
             others = warp(others.float(), flow, "bicubic")
         evidence = torch.cat([targets, 2 * (others - targets), torch.sin(2 * torch.pi * flow) / 4], 1)
         compared = self.compare(evidence.contiguous(memory_format=torch.channels_last)).unflatten(0, [batch, count])
-        weights, others = compared[:, :, :2].to(frames.dtype).softmax(1), others.unflatten(0, [batch, count])
+        weights = compared[:, :, :2].to(frames.dtype).softmax(1)
+        others = others.unflatten(0, [batch, count])
         mixed = (weights[:, :, :1] * others).sum(1)
         more = (weights[:, :, 1:] * torch.cat([others, compared[:, :, 2:]], 2)).sum(1)
-        detail = self.decoder(
-            self.fuse(torch.cat([target, mixed, more], 1).contiguous(memory_format=torch.channels_last))
-        )
+        stacked = torch.cat([target, mixed, more], 1).contiguous(memory_format=torch.channels_last)
+        detail = self.decoder(self.fuse(stacked))
         return (self._enlarge(mixed) + detail) / self.gain + 0.5

@@ -15,7 +15,7 @@ from monai_ext.utils.interpolation import interpolate_linear
 
 
 def enlarge(images: torch.Tensor, scale: list[int]) -> torch.Tensor:
-    """Bicubic enlargement of images, or trilinear of volumes, by whole factors."""
+    """Bicubic enlargement of 2D images, or trilinear of volumes, by whole factors."""
     if max(scale) == 1:
         return images
     size = [images.shape[2 + axis] * scale[axis] for axis in range(len(scale))]
@@ -65,7 +65,8 @@ class DetailDecoder(nn.Module):
         nn.init.zeros_(self.last.bias)
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
-        parts, axes = self.last(self.blocks(features)), len(self.factors)
+        parts = self.last(self.blocks(features))
+        axes = len(self.factors)
         sides, order, shape = list(parts.shape[2:]), [0, 1], [parts.shape[0], self.out_channels]
         parts = parts.reshape(shape + self.factors + sides)
         for axis in range(axes):
@@ -90,6 +91,10 @@ class ResidualUpscaler(nn.Module):
     Attributes:
         reach: in input pixels.
         multiple: shifting the input by a multiple of this shifts the output alike.
+
+    Example:
+        >>> ResidualUpscaler(2, 3, scale=4)(torch.rand(1, 3, 8, 6)).shape
+        torch.Size([1, 3, 32, 24])
     """
 
     def __init__(
@@ -104,24 +109,31 @@ class ResidualUpscaler(nn.Module):
         super().__init__()
         self.scale, strides = _factors("scale", scale, spatial_dims), _factors("stride", stride, spatial_dims)
         kernel = [2 * step + 1 for step in strides]
-        self.first = Conv["conv", spatial_dims](
-            2 * in_channels, settings.integer("features", features), kernel, strides, padding=strides
-        )
+        features = settings.integer("features", features)
+        self.first = Conv["conv", spatial_dims](2 * in_channels, features, kernel, strides, padding=strides)
         factors = [step * factor for step, factor in zip(strides, self.scale, strict=True)]
         self.decoder = DetailDecoder(features, blocks, in_channels, factors)
-        self.reach, self.multiple = max(strides) * (2 * blocks + 3) + 1, math.lcm(*strides)
+        self.reach = max(strides) * (2 * blocks + 3) + 1
+        self.multiple = math.lcm(*strides)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         # Fine structure is faint beside the brightness. Given apart and magnified, it is learned several times sooner.
         features = self.first(torch.cat([images - 0.5, 16 * (images - local_mean(images, 3))], 1))
-        enlarged, detail = enlarge(images, self.scale), self.decoder(features) / 8
+        enlarged = enlarge(images, self.scale)
+        detail = self.decoder(features) / 8
         for axis in range(2, images.dim()):
             detail = detail.narrow(axis, 0, enlarged.shape[axis])
         return enlarged + detail
 
 
 class AfterInterpolation(nn.Module):
-    """Makes an upscaler of a `network` that keeps the size: it sees the interpolated input, and its output is added."""
+    """Makes an upscaler of a network that keeps the size: it sees the interpolated input, and its output is added.
+
+    Args:
+        network: from (batch, channels, spatial axes) to the same shape, such as MONAI's `UNet`.
+        spatial_dims: 2 or 3.
+        scale: a whole factor, or one per axis; 1 keeps the size.
+    """
 
     def __init__(self, network: nn.Module, spatial_dims: int, scale: int | Sequence[int] = 1) -> None:
         super().__init__()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from monai_ext.utils import settings
 
 Sample = Mapping[Hashable, Any]
 Params = dict[str, Any] | None
+Pair = tuple[torch.Tensor, torch.Tensor]  # the degraded images and their targets
 RECORD_KEY = "degradation"
 
 
@@ -50,7 +52,7 @@ def offset_seeds(params: Any, offset: int) -> Any:
     return {key: item + offset if key == "seed" else offset_seeds(item, offset) for key, item in params.items()}
 
 
-def _like(result: torch.Tensor, original: Any) -> Any:
+def _wrap_as(result: torch.Tensor, original: Any) -> Any:
     """Give `result` the container, floating type and metadata of `original`; the affine follows a change of size."""
     dtype = as_tensor(original[:0]).dtype if isinstance(original, np.ndarray) else original.dtype
     result = (result.to(dtype) if dtype.is_floating_point else result).contiguous()
@@ -66,6 +68,7 @@ def _like(result: torch.Tensor, original: Any) -> Any:
     return wrapped
 
 
+@dataclass(eq=False, repr=False)
 class RandDegradationd(Randomizable, MapTransform):
     """Draws parameters for each sample, records them, and applies them to the chosen keys.
 
@@ -77,8 +80,8 @@ class RandDegradationd(Randomizable, MapTransform):
 
     Args:
         keys: the images to degrade.
-        prob: the chance that a sample is degraded at all.
-        target_key: where to keep the clean image; one for each of `keys`.
+        prob: the chance, from 0 to 1, that a sample is degraded at all.
+        target_key: where to keep the clean image; one new key for each of `keys`.
         record: false leaves out `degradation`, which under `OneOf` only some samples of a batch would have.
         allow_missing_keys: do not raise for a missing key.
     """
@@ -87,30 +90,30 @@ class RandDegradationd(Randomizable, MapTransform):
     spatial_dims: ClassVar[tuple[int, ...]] = (2,)
     batch_on_cpu = False  # a CPU is twice as fast on one sample at a time, which stays in its cache
 
-    def __init__(
-        self,
-        keys: KeysCollection,
-        *,
-        prob: float = 1.0,
-        target_key: KeysCollection | None = None,
-        record: bool = True,
-        allow_missing_keys: bool = False,
-    ) -> None:
-        MapTransform.__init__(self, keys, allow_missing_keys)
-        self.prob, self.record = settings.number("prob", prob, 0, 1), settings.flag("record", record)
-        targets = () if target_key is None else ensure_tuple(target_key)
-        if targets and (len(set(targets)) != len(self.keys) or set(targets) & set(self.keys)):
-            raise SettingError(f"target_key needs one new key for each of {self.keys}, got {target_key!r}.")
-        self.target_keys = dict(zip(self.keys, targets, strict=False))
+    keys: KeysCollection  # type: ignore[assignment]
+    _: KW_ONLY
+    prob: float = 1.0
+    target_key: KeysCollection | None = None
+    record: bool = True
+    allow_missing_keys: bool = False
+
+    def __post_init__(self) -> None:
+        MapTransform.__init__(self, self.keys, self.allow_missing_keys)
+        self.prob = settings.number("prob", self.prob, 0, 1)
+        self.record = settings.flag("record", self.record)
+        keys = ensure_tuple(self.keys)
+        targets = () if self.target_key is None else ensure_tuple(self.target_key)
+        if targets and (len(set(targets)) != len(keys) or set(targets) & set(keys)):
+            raise SettingError(f"target_key needs one new key for each of {keys}, got {self.target_key!r}.")
+        self.target_keys = dict(zip(keys, targets, strict=False))
+        self._record_header = {"transform": type(self).__name__, "keys": list(map(str, keys))}
         self.R = np.random.RandomState()  # the class's own is shared by all transforms
 
     def draw_params(self, rng: np.random.RandomState, shape: Sequence[int]) -> dict[str, Any]:
         """One sample's parameters, as JSON data, given its spatial sides."""
         raise NotImplementedError
 
-    def degrade(
-        self, images: torch.Tensor, params: Sequence[dict[str, Any]], source: Source
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def degrade(self, images: torch.Tensor, params: Sequence[dict[str, Any]], source: Source) -> Pair:
         """The degraded batch and its target. `images` must not be changed; return it as the target if it is that."""
         raise NotImplementedError
 
@@ -119,8 +122,9 @@ class RandDegradationd(Randomizable, MapTransform):
 
     def batch(self, data: Sample, seeds: Sequence[int] | None = None) -> dict[Hashable, Any]:
         """Degrade a collated batch as its samples would be in turn; or, given `seeds`, each by its own seed alone."""
-        shape, params = self._shape(data, batched=True), []
+        shape = self._shape(data, batched=True)
         count = next((len(data[key]) for key in self.key_iterator(data)), 0)
+        params = []
         for number in range(count):
             if seeds is not None:
                 self.R.seed(divmod(seeds[number], 2**32))
@@ -139,8 +143,8 @@ class RandDegradationd(Randomizable, MapTransform):
         """The latest parameters that this kind of transform left in a sample; for a batch, a list of them."""
         if not isinstance(data[RECORD_KEY], str):
             return [self.recorded({RECORD_KEY: text}) for text in data[RECORD_KEY]]
-        own = {"transform": type(self).__name__, "keys": list(map(str, self.keys))}.items()
-        return [entry["params"] for entry in json.loads(data[RECORD_KEY]) if own <= entry.items()][-1]
+        entries = json.loads(data[RECORD_KEY])
+        return [entry["params"] for entry in entries if self._record_header.items() <= entry.items()][-1]
 
     def prepare_batch(
         self, batchdata: Sample, device: Any = None, non_blocking: bool = False, **kwargs: Any
@@ -155,7 +159,8 @@ class RandDegradationd(Randomizable, MapTransform):
 
     def _shape(self, data: Sample, batched: bool) -> tuple[int, ...]:
         """Check the images' axes, and return the first one's spatial sides."""
-        leading, shapes = ("batch",) * batched + self.layout, []
+        leading = ("batch", *self.layout) if batched else self.layout
+        shapes = []
         for key in self.key_iterator(data):
             shape = tuple(getattr(data[key], "shape", ()))
             if len(shape) - len(leading) not in self.spatial_dims or 0 in shape:
@@ -180,32 +185,30 @@ class RandDegradationd(Randomizable, MapTransform):
             affines: Any = [None] * len(images)
             if isinstance(original, MetaTensor):
                 affines = original.affine.cpu().expand(len(images), -1, -1).numpy()
-            own = [offset_seeds(entry, self.keys.index(key)) for entry in params]
+            own = [offset_seeds(entry, ensure_tuple(self.keys).index(key)) for entry in params]
             with full_precision(images.device):
                 degraded, target = self._run(images, own, Source(key, images.dtype, affines))
-            result[key] = _like(degraded if batched else degraded[0], original)
+            result[key] = _wrap_as(degraded if batched else degraded[0], original)
             if key in self.target_keys:
-                result[self.target_keys[key]] = _like(target if batched else target[0], original)
+                result[self.target_keys[key]] = _wrap_as(target if batched else target[0], original)
         if not self.record:
             return result
         earlier = data.get(RECORD_KEY, ["[]"] * len(params) if batched else "[]")
-        entry = {"transform": type(self).__name__, "keys": list(map(str, self.keys))}
         records = [
-            json.dumps([*json.loads(text), {**entry, "params": drawn}])
+            json.dumps([*json.loads(text), {**self._record_header, "params": drawn}])
             for text, drawn in zip(earlier if batched else [earlier], params, strict=True)
         ]
         result[RECORD_KEY] = records if batched else records[0]
         return result
 
-    def _run(self, images: torch.Tensor, params: Sequence[Params], source: Source) -> tuple[torch.Tensor, torch.Tensor]:
+    def _run(self, images: torch.Tensor, params: Sequence[Params], source: Source) -> Pair:
         clean = images.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
         count = 1 if images.device.type == "cpu" and not self.batch_on_cpu else len(images)
         parts = []
         for start in range(0, len(images), count):
             span = slice(start, start + count)
-            parts.append(
-                self._run_chosen(_aligned(clean[span]), params[span], source._replace(affines=source.affines[span]))
-            )
+            own_source = source._replace(affines=source.affines[span])
+            parts.append(self._run_chosen(_aligned(clean[span]), params[span], own_source))
         if len({part[0].shape for part in parts}) > 1:
             raise DataError("Samples with different scales make no batch. Use one scale, or resize_back=True.")
         degraded = parts[0][0] if len(parts) == 1 else torch.cat([part[0] for part in parts])

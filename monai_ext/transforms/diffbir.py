@@ -11,8 +11,10 @@ from monai.transforms import Randomizable, Transform
 from monai_ext.degradation import RealESRGANRecipe, make_kernels, real_esrgan
 from monai_ext.degradation.batches import full_precision
 from monai_ext.degradation.pool import PairPool, join_items, split_items
+from monai_ext.degradation.ranges import Drawn
 from monai_ext.degradation.recipes import KERNEL_SIZE
 from monai_ext.errors import DataError
+from monai_ext.transforms.arguments import inherit_args
 from monai_ext.transforms.degradation import as_tensor
 from monai_ext.transforms.value_range import UnitScale, ValueRange, check_value_range
 
@@ -33,11 +35,9 @@ class IdentityBatchTransform(BatchTransform):
         return data
 
 
+@inherit_args(RealESRGANRecipe)
 class RandRealESRGANKernelsd(Randomizable, Transform):
-    """Adds `kernel1`, `kernel2` and `sinc_kernel`, each (21, 21), to a sample, for `RealESRGANBatchTransform`.
-
-    The arguments are those of `monai_ext.degradation.RealESRGANRecipe`.
-    """
+    """Adds `kernel1`, `kernel2` and `sinc_kernel`, each (21, 21), to a sample, for `RealESRGANBatchTransform`."""
 
     def __init__(
         self,
@@ -68,12 +68,17 @@ class RealESRGANBatchTransform(Randomizable, BatchTransform):
         use_sharpener: apply the unsharp mask to the target first.
         resize_hq: take the target down by `stage2_scale` and up again.
         queue_size: the pairs in the pool; any number, 0 for none.
-        stage2_scale: a number or a range; the degraded image is reduced by it, and enlarged again.
+        resize_prob, resize_prob2: the weights of enlarging, reducing and keeping the size, in stages one and two.
+        resize_range, resize_range2: (low, high) of the factor of that resize, from 0.01 to 8.
+        gray_noise_prob, gray_noise_prob2: the chance that the noise is the same in all channels.
+        gaussian_noise_prob, gaussian_noise_prob2: the chance of Gaussian noise; otherwise it is Poisson noise.
+        noise_range, noise_range2: (low, high) of the Gaussian noise's standard deviation, in 255ths.
+        poisson_scale_range, poisson_scale_range2: (low, high) of the factor on the Poisson noise.
+        jpeg_range, jpeg_range2: (low, high) of the JPEG quality, from 1 to 100.
         second_blur_prob: the chance of `kernel2`.
-        jpeg_mode: "libjpeg" or "diffjpeg".
-        value_range: that of `hq`, as for `RandRealESRGANd`.
-
-    The others are the settings of `monai_ext.degradation.recipes.Stage`, with a 2 for the second stage.
+        stage2_scale: a number or a range, from 1 to 64; the degraded image is reduced by it, and enlarged again.
+        jpeg_mode: "libjpeg", or "diffjpeg" to reproduce Real-ESRGAN's DiffJPEG.
+        value_range: of `hq`: (low, high); "image" for each image's own; by default 0..1, or all of uint8 or uint16.
     """
 
     batch_on_cpu = False
@@ -91,7 +96,7 @@ class RealESRGANBatchTransform(Randomizable, BatchTransform):
         poisson_scale_range: Sequence[float] = (0.05, 3),
         jpeg_range: Sequence[float] = (30, 95),
         second_blur_prob: float = 0.8,
-        stage2_scale: Any = 4,
+        stage2_scale: Drawn = 4,
         resize_prob2: Sequence[float] = (0.3, 0.4, 0.3),
         resize_range2: Sequence[float] = (0.3, 1.2),
         gray_noise_prob2: float = 0.4,
@@ -135,11 +140,7 @@ class RealESRGANBatchTransform(Randomizable, BatchTransform):
             raise DataError(f"The batch needs 'hq' as (batch, channels, rows, columns), got {shape}.")
         images = as_tensor(data["hq"])
         kernels = [as_tensor(data[key]).float() if key in data else None for key in KERNEL_KEYS]
-        if wrong := [
-            key
-            for key, k in zip(KERNEL_KEYS, kernels, strict=True)
-            if k is not None and k.shape[:-2] != images.shape[:1]
-        ]:
+        if wrong := [key for key in KERNEL_KEYS if key in data and data[key].shape[:-2] != images.shape[:1]]:
             raise DataError(f"{', '.join(wrong)} must be ({len(images)}, k, k): one kernel for each image.")
         items, shared = split_items({k: v for k, v in data.items() if k not in ("hq", *KERNEL_KEYS)}, len(images))
         count = 1 if images.device.type == "cpu" and not self.batch_on_cpu else len(images)

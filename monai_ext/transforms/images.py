@@ -1,33 +1,34 @@
-"""Degradation of images (channels, rows, columns) and clips."""
+"""Degradation of 2D images (channels, rows, columns) and clips."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from monai.config import KeysCollection
 
 from monai_ext.degradation import IMAGE_EFFECTS, RealESRGANRecipe, image_effects, real_esrgan
+from monai_ext.degradation.ranges import Drawn
 from monai_ext.errors import SettingError
-from monai_ext.transforms.degradation import RandDegradationd, Source
+from monai_ext.transforms.arguments import effect_transform, inherit_args
+from monai_ext.transforms.degradation import Pair, RandDegradationd, Source
 from monai_ext.transforms.effects import RandEffectsd
 from monai_ext.transforms.value_range import UnitScale, ValueRange, check_value_range
 
 
+@inherit_args(RealESRGANRecipe)
 class RandRealESRGANd(RandDegradationd):
     """Real-ESRGAN's second-order degradation: twice blur, resize, noise and JPEG, then ringing.
 
     Every choice is drawn for each sample. The result has the sides divided by `scale`, rounded down, and 256 levels.
 
     Args:
-        keys: images with any number of channels; three are RGB.
-        scale: a number, or a range, which in a batch needs `resize_back`.
+        keys: 2D images (channels, rows, columns). Three channels are RGB; any other number works too.
         value_range: (low, high); "image" for each image's own; by default 0..1, or all of uint8 or uint16.
-        prob: the chance that a sample is degraded; below 1 the size must be kept.
-
-    The other arguments are those of `monai_ext.degradation.RealESRGANRecipe` and `RandDegradationd`.
+        prob: the chance, from 0 to 1, that a sample is degraded; below 1 the size must be kept.
 
     Example:
         >>> degrade = RandRealESRGANd("image", scale=4, target_key="label")
@@ -39,7 +40,7 @@ class RandRealESRGANd(RandDegradationd):
     def __init__(
         self,
         keys: KeysCollection,
-        scale: float | tuple[float, float] = 4,
+        scale: Drawn = 4,
         sharpen: bool = False,
         *,
         preset: str = "x4plus",
@@ -66,85 +67,113 @@ class RandRealESRGANd(RandDegradationd):
     def draw_params(self, rng: np.random.RandomState, shape: Sequence[int]) -> dict[str, Any]:
         return self.recipe.draw(rng)
 
-    def degrade(
-        self, images: torch.Tensor, params: Sequence[dict[str, Any]], source: Source
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def degrade(self, images: torch.Tensor, params: Sequence[dict[str, Any]], source: Source) -> Pair:
         scale = UnitScale(images, source.dtype, self.value_range, repr(source.key))
         with torch.inference_mode():  # which makes each of the many small operations cheaper
             degraded, target = real_esrgan(scale.images, params)
         return scale.back(degraded).clone(), images if target is scale.images else scale.back(target).clone()
 
 
+@inherit_args()
 class RandClipRealESRGANd(RandRealESRGANd):
-    """`RandRealESRGANd` for clips (frames, channels, rows, columns): one draw for all frames, fresh noise in each."""
+    """`RandRealESRGANd` for clips: one draw for all frames, and fresh noise in each.
+
+    Args:
+        keys: clips (frames, channels, rows, columns).
+    """
 
     layout = ("frames", "channels")
 
 
+@effect_transform()
 class RandImageEffectsd(RandEffectsd):
-    """A chain of the single effects for images, in the order of the classes below. It keeps the size.
+    """A chain of effects for 2D images, which keeps their size and value range.
 
-    `value_range` is as for `RandRealESRGANd`, and the result stays within it; see `RandEffectsd` for the rest.
+    In order: `unsharp_mask`, `blur`, `low_resolution`, `ringing`, `gaussian_noise`, `poisson_noise` and `jpeg`.
+
+    Args:
+        keys: 2D images (channels, rows, columns). Three channels are RGB; any other number works too.
+        value_range: (low, high); "image" for each image's own; by default 0..1, or all of uint8 or uint16.
+
+    Example:
+        >>> degrade = RandImageEffectsd("image", 1, effects={"jpeg": {"quality": 40}})
+        >>> degrade.recorded(degrade({"image": torch.rand(3, 32, 32)}))
+        {'jpeg': {'quality': 40.0, 'mode': 'libjpeg'}}
     """
 
     table = IMAGE_EFFECTS
+    value_range: ValueRange = None
 
-    def __init__(
-        self, keys: KeysCollection, effect_prob: Any = None, *, value_range: ValueRange = None, **options: Any
-    ):
-        super().__init__(keys, effect_prob, **options)
-        self.value_range = check_value_range(value_range)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.value_range = check_value_range(self.value_range)
 
-    def degrade(
-        self, images: torch.Tensor, params: Sequence[dict[str, Any]], source: Source
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def degrade(self, images: torch.Tensor, params: Sequence[dict[str, Any]], source: Source) -> Pair:
         scale = UnitScale(images, source.dtype, self.value_range, repr(source.key))
         return scale.back(image_effects(scale.images, params)), images
 
 
+@effect_transform()
 class RandClipEffectsd(RandImageEffectsd):
-    """`RandImageEffectsd` for clips (frames, channels, rows, columns): one draw, and fresh noise in each frame."""
+    """`RandImageEffectsd` for clips: one draw for all frames, and fresh noise in each.
+
+    Args:
+        keys: clips (frames, channels, rows, columns).
+    """
 
     layout = ("frames", "channels")
 
 
+@effect_transform("unsharp_mask")
 class RandUnsharpMaskd(RandImageEffectsd):
-    """Real-ESRGAN's unsharp mask. `weight`: how much of the detail is added."""
+    """Real-ESRGAN's unsharp mask."""
 
-    effect = "unsharp_mask"
+    weight: Annotated[Drawn, "how many times the image's difference from its blur is added"] = (0.3, 1.0)
 
 
+@effect_transform("blur")
 class RandImageBlurd(RandImageEffectsd):
-    """Blur at a random angle. `sigma`: pixels along it; `aspect`: the share of that across; `family`: the kernel's."""
+    """An elliptical blur at a random angle."""
 
-    effect = "blur"
+    sigma: Annotated[Drawn, "the kernel's width along that angle, in pixels"] = (0.2, 3.0)
+    aspect: Annotated[Drawn, "its width across, as a fraction of `sigma`"] = (0.5, 1.0)
+    family: Annotated[str | Sequence[str], "the kernel's shape; see `make_kernels`"] = ("gaussian",)
 
 
+@effect_transform("low_resolution")
 class RandLowResolutiond(RandImageEffectsd):
-    """Reduce by `factor` with one of `mode`, and enlarge again bicubically."""
+    """Downsampling, and bicubic upsampling back to the size."""
 
-    effect = "low_resolution"
+    factor: Annotated[Drawn, "the sides are divided by this"] = (1.5, 4.0)
+    mode: Annotated[str | Sequence[str], "the downsampling"] = ("area", "bilinear", "bicubic")
 
 
+@effect_transform("ringing")
 class RandRingingd(RandImageEffectsd):
-    """A circular sinc filter. `cutoff`: in radians per pixel."""
+    """Ringing at edges, from a circular sinc filter."""
 
-    effect = "ringing"
+    cutoff: Annotated[Drawn, "the highest frequency that passes, in radians per pixel"] = (math.pi / 3, math.pi)
 
 
+@effect_transform("gaussian_noise")
 class RandPixelNoised(RandImageEffectsd):
-    """Gaussian noise. `sigma`: in 255ths of the range; `gray`: alike in all channels."""
+    """Additive Gaussian noise."""
 
-    effect = "gaussian_noise"
+    sigma: Annotated[Drawn, "the standard deviation, in 255ths of the value range"] = (1, 30)
+    gray: Annotated[bool | Sequence[bool], "whether the noise is the same in all channels"] = (False, True)
 
 
+@effect_transform("poisson_noise")
 class RandPoissonNoised(RandImageEffectsd):
-    """Shot noise, as Real-ESRGAN defines it. `scale`: its strength; `gray`: alike in all channels."""
+    """Shot noise, as Real-ESRGAN defines it; `poisson_noise` gives the formula."""
 
-    effect = "poisson_noise"
+    scale: Annotated[Drawn, "the noise is multiplied by this"] = (0.05, 3)
+    gray: Annotated[bool | Sequence[bool], "whether the noise is the same in all channels"] = (False, True)
 
 
+@effect_transform("jpeg")
 class RandJPEGd(RandImageEffectsd):
-    """JPEG compression. `quality`: 1 to 100; `mode`: "libjpeg" or "diffjpeg"."""
+    """JPEG compression."""
 
-    effect = "jpeg"
+    quality: Annotated[Drawn, "libjpeg's quality factor"] = (30, 95)
+    mode: Annotated[str | Sequence[str], "the codec; see `jpeg`"] = ("libjpeg",)

@@ -46,6 +46,9 @@ class CopyFilenamesd(MapTransform):
         allow_missing_keys: do not raise for a missing key.
     """
 
+    def __init__(self, keys: KeysCollection, allow_missing_keys: bool = False) -> None:
+        super().__init__(keys, allow_missing_keys)  # without this, the signature is that of MapTransform.__new__
+
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         sample = dict(data)
         for key in list(self.key_iterator(sample))[:1]:
@@ -72,10 +75,15 @@ class SplitPredsLabeld(MapTransform):
         keys: channel-first entries of one sample.
         allow_missing_keys: do not raise for a missing key.
         label_names: name -> value; by default the sample's, as `AddLabelNamesd` writes them.
-        label_key: the truth that is split along with the keys; None for none.
+        label_key: the ground truth that is split along with the keys; None for none.
 
     Raises:
         SettingError: for any other number of channels, or when there are no label names.
+
+    Example:
+        >>> split = SplitPredsLabeld("pred", label_names={"liver": 5})
+        >>> split({"pred": torch.tensor([[0, 5, 5]])})["pred_liver"]
+        tensor([[0, 1, 1]])
     """
 
     def __init__(

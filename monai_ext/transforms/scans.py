@@ -3,28 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
-from monai.config import KeysCollection
 
 from monai_ext.degradation import CT_EFFECTS, MRI_EFFECTS, ct, mri
+from monai_ext.degradation.ranges import Drawn
 from monai_ext.errors import DataError
-from monai_ext.transforms.degradation import Source
+from monai_ext.transforms.arguments import effect_transform
+from monai_ext.transforms.degradation import Pair, Source
 from monai_ext.transforms.effects import RandEffectsd
 from monai_ext.transforms.value_range import ValueRange, check_value_range, find_range
 from monai_ext.utils import settings
 
 
+@effect_transform()
 class _RandScanEffectsd(RandEffectsd):
-    spatial_dims = (2, 3)
+    """A chain of effects that are sized in mm.
 
-    def __init__(self, keys: KeysCollection, effect_prob: Any, spacing: Any, options: dict[str, Any]) -> None:
-        super().__init__(keys, effect_prob, **options)
-        self.spacing = None if spacing is None else np.asarray(spacing).tolist()
-        for side in np.ravel(1 if spacing is None else spacing).tolist():
-            settings.positive("spacing", side)
+    Args:
+        spacing: mm per voxel, one number or one per axis, in place of the affine's; a plain tensor has 1 mm.
+    """
+
+    spatial_dims = (2, 3)
+    spacing: float | Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.spacing is not None:
+            self.spacing = np.asarray(self.spacing).tolist()
+            for side in np.ravel(self.spacing).tolist():
+                settings.positive("spacing", side)
 
     def _spacings(self, source: Source, axes: int) -> list[list[float]]:
         if self.spacing is not None or source.affines[0] is None:
@@ -37,148 +47,151 @@ class _RandScanEffectsd(RandEffectsd):
         return spacings.tolist()
 
 
+@effect_transform()
 class RandMRIDegradationd(_RandScanEffectsd):
-    """Blur, thick slices, Gibbs ringing, ghosting, motion, spikes, bias field and Rician noise, in this order.
+    """A chain of MRI artifacts, which act on the magnitude image of one coil.
 
-    The effects are called `blur`, `thick_slices`, `gibbs`, `ghosting`, `motion`, `spikes`, `bias_field` and `noise`;
-    the classes below give their settings.
+    In order: `blur`, `thick_slices`, `gibbs`, `ghosting`, `motion`, `spikes`, `bias_field` and `noise`.
 
     Args:
-        keys: magnitude images.
-        effect_prob: the chance of each effect, 0.5 by default; 1 turns on every one.
-        value_range: its low end is "no signal", and noise and spikes are shares of its span. "image" takes each
-            channel's own, from 0 (or its lowest value, if that is negative) to its highest.
-        spacing: mm per voxel, in place of the affine's; a plain tensor has 1 mm.
-        options: see `RandEffectsd`.
+        keys: magnitude slices or volumes (channels, 2 or 3 spatial axes), in any units.
+        value_range: (low, high), where low is no signal; noise and spikes are fractions of its span. "image" takes
+            each channel's own, from 0 (or its lowest value, if that is negative) to its highest.
+
+    Example:
+        >>> degrade = RandMRIDegradationd("image", 1, effects=["gibbs"], severity=2)
+        >>> degrade.recorded(degrade({"image": torch.rand(1, 16, 16, 8)}))
+        {'gibbs': {'keep': 0.6}}
     """
 
     table = MRI_EFFECTS
+    value_range: ValueRange = "image"
 
-    def __init__(
-        self,
-        keys: KeysCollection,
-        effect_prob: Any = None,
-        *,
-        value_range: ValueRange = "image",
-        spacing: float | Sequence[float] | None = None,
-        **options: Any,
-    ) -> None:
-        super().__init__(keys, effect_prob, spacing, options)
-        self.value_range = check_value_range(value_range)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.value_range = check_value_range(self.value_range)
 
-    def degrade(
-        self, images: torch.Tensor, params: Sequence[dict[str, Any]], source: Source
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def degrade(self, images: torch.Tensor, params: Sequence[dict[str, Any]], source: Source) -> Pair:
         rows = images.flatten(2).flatten(0, 1)
         low, span = find_range(rows, source.dtype, self.value_range, repr(source.key), with_zero=True)
         return mri(images, params, self._spacings(source, images.ndim - 2), low, span), images
 
 
+@effect_transform("blur")
 class RandMRIBlurd(RandMRIDegradationd):
-    """A Gaussian point spread. `fwhm_mm`: its full width at half maximum."""
+    """A Gaussian point spread function."""
 
-    effect = "blur"
+    fwhm_mm: Annotated[Drawn, "its full width at half maximum, in mm"] = (1.0, 2.5)
 
 
+@effect_transform("thick_slices")
 class RandThickSlicesd(RandMRIDegradationd):
-    """Slices of `thickness_mm` along `axis`, with a "gaussian" or "box" `profile`, interpolated back onto the grid."""
+    """Thick MRI slices, interpolated linearly back onto the grid."""
 
-    effect = "thick_slices"
+    thickness_mm: Annotated[Drawn, "in mm; slices no thicker than the voxels change nothing"] = (2.0, 5.0)
+    axis: Annotated[int | Sequence[int], "the spatial axis across the slices"] = (0, 1, 2)
+    profile: Annotated[str | Sequence[str], "a slice's sensitivity across its thickness"] = ("gaussian",)
 
 
+@effect_transform("gibbs")
 class RandGibbsRingingd(RandMRIDegradationd):
-    """Truncated k-space. `keep`: the share of lines kept along each axis."""
+    """Gibbs ringing, from a truncated k-space."""
 
-    effect = "gibbs"
+    keep: Annotated[Drawn, "the fraction of k-space lines that is kept along each axis"] = (0.45, 0.9)
 
 
+@effect_transform("ghosting")
 class RandGhostingd(RandMRIDegradationd):
-    """`count` ghosts along `axis`: every `count`-th k-space line loses the share `intensity`."""
+    """Ghosts of the image, from weakening every `count`-th k-space line but the central one."""
 
-    effect = "ghosting"
+    intensity: Annotated[Drawn, "the fraction that those lines lose"] = (0.1, 0.5)
+    count: Annotated[int | Sequence[int], "the number of ghosts"] = (2, 6)
+    axis: Annotated[int | Sequence[int], "the spatial axis of phase encoding"] = (0, 1, 2)
 
 
+@effect_transform("motion")
 class RandMotiond(RandMRIDegradationd):
-    """`count` brief shifts of `shift_mm` while k-space lines along `axis` are read; its center is read at rest."""
+    """Brief translations while k-space is read. Its center is read at rest, so labels stay aligned."""
 
-    effect = "motion"
+    shift_mm: Annotated[Drawn, "the length of each translation, in mm"] = (0.5, 3.0)
+    count: Annotated[int | Sequence[int], "the number of translations"] = (1, 3)
+    axis: Annotated[int | Sequence[int], "the spatial axis of phase encoding"] = (0, 1, 2)
 
 
+@effect_transform("spikes")
 class RandSpikesd(RandMRIDegradationd):
-    """`count` k-space spikes, which are plane waves. `amplitude`: of each, as a share of the value range."""
+    """Spikes in k-space, which are plane waves in the image."""
 
-    effect = "spikes"
+    amplitude: Annotated[Drawn, "of each wave, as a fraction of the value range"] = (0.01, 0.05)
+    count: Annotated[int | Sequence[int], "the number of spikes"] = (1, 2)
 
 
+@effect_transform("bias_field")
 class RandMRIBiasFieldd(RandMRIDegradationd):
-    """A smooth gain, the exponential of a cubic polynomial. `strength`: the deviation of its logarithm."""
+    """A smooth gain, the exponential of a cubic polynomial."""
 
-    effect = "bias_field"
+    strength: Annotated[Drawn, "the standard deviation of the gain's logarithm over the image"] = (0.05, 0.2)
 
 
+@effect_transform("noise")
 class RandMRINoised(RandMRIDegradationd):
-    """Rician noise. `sigma`: the deviation of the real and of the imaginary part, as a share of the value range."""
+    """Rician noise: the magnitude after adding Gaussian noise to the real and the imaginary part."""
 
-    effect = "noise"
+    sigma: Annotated[Drawn, "the standard deviation, as a fraction of the value range"] = (0.01, 0.05)
 
 
+@effect_transform()
 class RandCTDegradationd(_RandScanEffectsd):
-    """Reconstruction kernel `blur`, dose-dependent `noise` and `thick_slices`, in this order, in Hounsfield units.
+    """A chain of CT effects. In order: a reconstruction kernel's `blur`, dose-dependent `noise` and `thick_slices`.
 
     It works on the reconstructed image, so it has no streaks, beam hardening, scatter or metal artifacts, and its
     noise does not grow with the patient's size. A 2D image is an axial slice, and gets no thick slices.
 
     Args:
-        keys: images in Hounsfield units.
-        effect_prob: the chance of each effect, 0.5 by default; 1 turns on every one.
-        spacing: mm per voxel, in place of the affine's; a plain tensor has 1 mm.
-        slice_axis: the spatial axis across the slices; by default the affine's feet-to-head axis, else the last.
-        hu_per_unit: for an image that is already normalized, the Hounsfield units in one of its units.
-        options: see `RandEffectsd`.
+        keys: slices or volumes (channels, 2 or 3 spatial axes), in Hounsfield units.
+        slice_axis: the spatial axis across the slices, 0 to 2; by default the affine's feet-to-head one, else the last.
+        hu_per_unit: for an image that is already normalized, the Hounsfield units in one of its units; above 0.
     """
 
     table = CT_EFFECTS
+    slice_axis: int | None = None
+    hu_per_unit: float = 1.0
 
-    def __init__(
-        self,
-        keys: KeysCollection,
-        effect_prob: Any = None,
-        *,
-        spacing: float | Sequence[float] | None = None,
-        slice_axis: int | None = None,
-        hu_per_unit: float = 1.0,
-        **options: Any,
-    ) -> None:
-        super().__init__(keys, effect_prob, spacing, options)
-        self.slice_axis = settings.choice("slice_axis", slice_axis, (None, 0, 1, 2))
-        self.hu_per_unit = settings.positive("hu_per_unit", hu_per_unit)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.slice_axis = settings.choice("slice_axis", self.slice_axis, (None, 0, 1, 2))
+        self.hu_per_unit = settings.positive("hu_per_unit", self.hu_per_unit)
 
     def _slice_axis(self, affine: np.ndarray | None, axes: int) -> int | None:
         if self.slice_axis is not None or axes == 2:
             return self.slice_axis
         return 2 if affine is None else int(np.argmax(np.abs(affine[2, :3]) / np.linalg.norm(affine[:3, :3], axis=0)))
 
-    def degrade(
-        self, images: torch.Tensor, params: Sequence[dict[str, Any]], source: Source
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def degrade(self, images: torch.Tensor, params: Sequence[dict[str, Any]], source: Source) -> Pair:
         axes = images.ndim - 2
-        spacings, across = self._spacings(source, axes), [self._slice_axis(affine, axes) for affine in source.affines]
-        return ct(images, params, spacings, across, self.hu_per_unit), images
+        across = [self._slice_axis(affine, axes) for affine in source.affines]
+        return ct(images, params, self._spacings(source, axes), across, self.hu_per_unit), images
 
 
+@effect_transform("blur")
 class RandCTBlurd(RandCTDegradationd):
-    """A softer reconstruction kernel: an in-plane Gaussian. `fwhm_mm`: its full width at half maximum."""
+    """A softer reconstruction kernel: an in-plane Gaussian."""
 
-    effect = "blur"
+    fwhm_mm: Annotated[Drawn, "its full width at half maximum, in mm"] = (0.8, 3.0)
 
 
+@effect_transform("noise")
 class RandCTNoised(RandCTDegradationd):
-    """Noise of `full_dose_hu` / sqrt(`dose`), with the ramp spectrum of back-projection, peaking at 1 / `grain_mm`."""
+    """Noise of standard deviation `full_dose_hu` / sqrt(`dose`), with the ramp spectrum of back-projection."""
 
-    effect = "noise"
+    dose: Annotated[Drawn, "as a fraction of the full dose"] = (0.1, 1.0)
+    full_dose_hu: Annotated[Drawn, "the standard deviation at full dose, in Hounsfield units"] = (12, 12)
+    grain_mm: Annotated[Drawn, "the wavelength at which the noise's power peaks, in mm"] = (2.0, 5.0)
 
 
+@effect_transform("thick_slices")
 class RandCTThickSlicesd(RandCTDegradationd):
-    """Axial slices of `thickness_mm`, with a "box" or "gaussian" `profile`, interpolated back onto the grid."""
+    """Thick axial slices, interpolated linearly back onto the grid."""
 
-    effect = "thick_slices"
+    thickness_mm: Annotated[Drawn, "in mm; slices no thicker than the voxels change nothing"] = (2.5, 7.0)
+    profile: Annotated[str | Sequence[str], "a slice's sensitivity across its thickness"] = ("box",)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from monai_ext.degradation.ranges import Range, as_range
+from monai_ext.degradation.ranges import as_range
 from monai_ext.errors import DataError, SettingError
 
 ValueRange = Sequence[float] | str | None
@@ -16,7 +16,7 @@ _BY_TYPE = {torch.uint8: (0.0, 255.0), torch.uint16: (0.0, 65535.0)}
 _TOLERANCE = 1e-3  # of the range, for rounding in earlier transforms
 
 
-def check_value_range(value: Any) -> Range | str | None:
+def check_value_range(value: Any) -> ValueRange:
     """Check the `value_range` argument."""
     if value is None or value == "image":
         return value
@@ -26,7 +26,7 @@ def check_value_range(value: Any) -> Range | str | None:
 
 
 def find_range(
-    rows: torch.Tensor, dtype: torch.dtype, stated: Range | str | None, name: object, with_zero: bool = False
+    rows: torch.Tensor, dtype: torch.dtype, stated: ValueRange, name: object, with_zero: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The lowest value and the span for each of (rows, values).
 
@@ -62,7 +62,7 @@ def find_range(
 class UnitScale:
     """Takes each sample of a float32 batch to 0..1, and results back to its units; see `find_range`."""
 
-    def __init__(self, images: torch.Tensor, dtype: torch.dtype, stated: Range | str | None, name: object) -> None:
+    def __init__(self, images: torch.Tensor, dtype: torch.dtype, stated: ValueRange, name: object) -> None:
         self.images, self._ends = images, None
         if images.is_cpu and (stated or _BY_TYPE.get(dtype, (0, 1))) == (0, 1):
             least, most = images.aminmax()
