@@ -1,0 +1,91 @@
+"""Write `docs/api.md` from the docstrings: `python -m docs.make_api`.
+
+It reads the imported objects, not their source, since some docstrings take their `Args` from a base class.
+"""
+
+import importlib
+import inspect
+import re
+import textwrap
+from pathlib import Path
+
+import monai_ext
+
+PAGE = Path(__file__).with_name("api.md")
+INTRODUCTION = """# API reference
+
+Every public name, by package. `python -m docs.make_api` generates this page from the docstrings, so edit those.
+The examples assume `import torch`, `import numpy as np`, and the name that they show."""
+SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises|Examples?):\n((?: .*\n|\n)+)", re.M)
+
+
+def packages():
+    """The packages that have an `__all__`."""
+    root = Path(monai_ext.__file__).parent
+    paths = [path for path in root.rglob("__init__.py") if "__all__" in path.read_text()]
+    names = sorted(".".join(path.parent.relative_to(root.parent).parts) for path in paths)
+    return [importlib.import_module(name) for name in names]
+
+
+def has_docstring(item):
+    """Whether `item` is of a kind that can have one. A constant is described in its package's."""
+    return inspect.isclass(item) or inspect.isroutine(item)
+
+
+def parameters(item):
+    if inspect.isclass(item) and issubclass(item, BaseException):
+        return []
+    return [parameter for parameter in inspect.signature(item).parameters.values() if parameter.name != "self"]
+
+
+def signature(name, item):
+    """The call with its defaults, wrapped between arguments. A default with no stable text shows as `...`."""
+    bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters(item)])
+    text = re.sub(r"=<.*?>(?=[,)])", "=...", f"{name}{bare}")
+    lines = [""]
+    for piece in re.split(r"(?<=,) (?=\*|\w+=)", text):
+        if len(lines[-1]) + len(piece) > 100:
+            lines.append("    ")
+        lines[-1] += f"{piece} "
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def section(match):
+    title, body = match[1], textwrap.dedent(match[2]).strip()
+    if title.startswith("Example"):
+        return f"```pycon\n{body}\n```\n\n"
+    entries = re.sub(r"^([\w*, ]+):", r"- `\1`:", re.sub(r"\n +", " ", body), flags=re.M)
+    return f"{title}:\n\n{entries}\n\n"
+
+
+def markdown(item):
+    text = SECTION.sub(section, inspect.cleandoc(item.__doc__ or "") + "\n")
+    return text.strip()
+
+
+def blocks(name, item):
+    """A name's entry. Of a class's methods it lists the public ones that it defines and documents."""
+    yield f"### {name}"
+    if not has_docstring(item):
+        yield "A constant, described at the start of this section."
+        return
+    yield f"```text\n{signature(name, item)}\n```"
+    yield markdown(item)
+    for key in vars(item) if inspect.isclass(item) else ():
+        method = getattr(item, key, None)
+        if not key.startswith("_") and (inspect.isfunction(method) or inspect.ismethod(method)) and method.__doc__:
+            call = " ".join(signature(f"{name}.{key}", method).split())
+            yield f"**`{call}`**: {markdown(method)}"
+
+
+def reference():
+    parts = [INTRODUCTION]
+    for package in packages():
+        parts += [f"## {package.__name__}", markdown(package)]
+        for name in package.__all__:
+            parts += blocks(name, getattr(package, name))
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(reference(), encoding="utf-8")
