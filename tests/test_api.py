@@ -30,6 +30,12 @@ SINGLES = [
     "monai_ext.labels.LabelTable",
     "monai_ext.datasets.synthetic.phantoms.write_phantoms",
 ]
+# What the transforms' released catch-alls stood for; tests/transforms/test_arguments.py holds each effect's settings.
+SPELLED_OUT = {
+    "*args": ["keys"],
+    "**kwargs": ["allow_missing_keys=False"],
+    "**options": ["keyword severity=None", "keyword prob=1.0", "keyword target_key=None", "keyword record=True"],
+}
 
 
 def parameters(item):
@@ -83,6 +89,8 @@ PARTS = {part.__name__: part for part in (signatures, settings, flags)}
 def test_nothing_recorded_is_gone_or_changed_and_nothing_is_unrecorded(part):
     recorded, present = json.loads(RECORD.read_text())[part], PARTS[part]()
     for name, entries in (*RELEASED[part].items(), *recorded.items()):
+        if name.startswith("monai_ext.transforms."):
+            entries = [new for entry in entries for new in SPELLED_OUT.get(entry, [entry])]
         if part == "signatures" and RENAMED_ARGUMENTS.keys() & entries:
             item = pydoc.locate(name)
             assert hasattr(item.__init__ if inspect.isclass(item) else item, "__wrapped__"), f"{name} renames one"

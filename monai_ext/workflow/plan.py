@@ -90,6 +90,11 @@ class StoredPlan:
         return cls.load(folder) if any(folder.glob("*.pt")) or (folder / "plan.json").exists() else cls.example()
 
     @classmethod
+    def fields_among(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a planner's arguments that are fields of the plan."""
+        return {field.name: values[field.name] for field in dataclasses.fields(cls) if field.name in values}
+
+    @classmethod
     def fill_in(cls, saved: StoredPlan | None, chosen: Mapping[str, Any]) -> dict[str, Any]:
         """The `chosen` settings as JSON data, with the saved plan's in place of unset ones.
 

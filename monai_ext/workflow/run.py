@@ -38,28 +38,22 @@ _MONAIS_IDS = ("bundle_root", "imports", "initialize", "run", "finalize", "_meta
 logger = logging.getLogger(__name__)
 
 
-def from_settings(*further: str) -> Callable[[Function], Function]:
-    """Give a part's arguments that a config leaves out the values of the run's settings of the same names.
+def from_settings(function: Function) -> Function:
+    """Give the arguments that a config leaves out the values of the run's settings of the same names.
 
-    One of its arguments must be the `Run`, or have it as `run`. `further` settings go to its `**` argument.
+    One of the function's arguments must be the `Run`, or have it as `run`.
     """
+    signature = inspect.signature(function)
 
-    def decorate(function: Function) -> Function:
-        signature = inspect.signature(function)
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = {*signature.bind_partial(*args).arguments, *kwargs}
+        runs = (getattr(value, "run", value) for value in (*args, *kwargs.values()))
+        settings = next((run.settings for run in runs if isinstance(run, Run)), {})
+        left_out = [name for name in signature.parameters if name in settings and name not in given]
+        return function(*args, **kwargs, **{name: settings[name] for name in left_out})
 
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            given = {*signature.bind_partial(*args).arguments, *kwargs}
-            runs = (getattr(value, "run", value) for value in (*args, *kwargs.values()))
-            run = next(run for run in runs if isinstance(run, Run))
-            declared = {name: run.task.declared[name].default for name in further if name in run.task.declared}
-            values = {**dict.fromkeys(further), **declared, **run.settings}
-            names = [name for name in (*signature.parameters, *further) if name in values and name not in given]
-            return function(*args, **kwargs, **{name: values[name] for name in names})
-
-        return call  # type: ignore[return-value]
-
-    return decorate
+    return call  # type: ignore[return-value]
 
 
 class Run:

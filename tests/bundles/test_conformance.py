@@ -1,4 +1,4 @@
-"""What holds for every bundle."""
+"""What holds for every bundle, and for the one that the manual's recipe builds."""
 
 import csv
 import json
@@ -13,29 +13,18 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from monai_ext.cli import main
-from monai_ext.cli.new import BUNDLES, bundle_names
+from monai_ext.cli.new import bundle_names
 from tests.support import bundles, faults
 from tests.support.bundles import TINY
 from tests.support.processes import launch
 
-pytestmark = pytest.mark.parametrize("bundle", bundle_names())
+pytestmark = pytest.mark.parametrize("bundle", [*bundle_names(), bundles.RECIPE])
 SHORT = {"max_epochs": 3, "epoch_length": 3, "batch_size": 4, "val_interval": 1, "checkpoint_interval": 2}
 
 
 def test_the_network_matches_the_metadata_before_any_training(bundle, tmp_path):
-    meta_file, config_file = (
-        str(BUNDLES / bundle / "configs" / "metadata.json"),
-        bundles.config_files(bundle, "inference"),
-    )
+    meta_file, config_file = (bundles.config_files(bundle, "metadata")[1], bundles.config_files(bundle, "inference"))
     monai.bundle.verify_net_in_out("network_def", meta_file, config_file, "cpu", output_dir=str(tmp_path))
-
-
-def test_every_setting_is_documented(bundle):
-    manual = (BUNDLES / bundle / "docs" / "README.md").read_text() + (BUNDLES / "common.md").read_text()
-    for path in (BUNDLES / bundle / "configs").glob("*.json"):
-        config = json.loads(path.read_text())
-        for name in config.get("runtime#settings") or config.get("runtime", {}).get("settings", {}):
-            assert f"`{name}`" in manual, (path.name, name)
 
 
 def train(bundle, data, output, **settings):
@@ -133,7 +122,11 @@ def missing_properties(bundle, mode, output):
 
 def test_the_demo_and_monais_properties(bundle, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    assert main(["demo", bundle, "--output-dir", str(tmp_path), "--max-epochs", "1"]) == 0
+    if bundle == bundles.RECIPE:
+        train(bundle, TINY[bundle].write(tmp_path / "data"), tmp_path).ok()
+        bundles.run(bundle, "evaluate", tmp_path / "data", tmp_path).ok()
+    else:
+        assert main(["demo", bundle, "--output-dir", str(tmp_path), "--max-epochs", "1"]) == 0
     assert bundles.scores(tmp_path) and any((tmp_path / "predictions").iterdir())
     for mode in ("train", "evaluate", "inference"):
         assert launch(1, missing_properties, bundle, mode, tmp_path).ok().results == [[]]

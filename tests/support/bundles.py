@@ -25,6 +25,7 @@ class Tiny(NamedTuple):
     predictions: int
 
 
+RECIPE = "classification"  # the manual's recipe for a task of one's own
 FIDELITY, NARROW = ("psnr", "ssim", "input_psnr"), {"features": 8, "blocks": 1}
 TINY = {
     "segmentation": Tiny(
@@ -46,11 +47,12 @@ TINY = {
         partial(drawings.write_marked_slides, count=20, side=32), {}, ("auc", "f1", "iou", "overall"), 21
     ),
     "embedding": Tiny(partial(drawings.write_signs, classes=10, each=5, side=16), {}, ("accuracy", "tar"), 52),
+    RECIPE: Tiny(partial(drawings.write_signs, classes=3, each=10, side=16), {"image_size": 16}, ("accuracy",), 1),
 }
 
 
-def config_files(bundle, mode, home=ROOT / "bundles"):
-    configs = home / bundle / "configs"
+def config_files(bundle, mode, home=None):
+    configs = (home or ROOT / ("docs" if bundle == RECIPE else "bundles")) / bundle / "configs"
     names = [mode] if mode in ("train", "inference") else ["inference" if mode == "ensemble" else "train", mode]
     return [str(configs / f"{name}.json") for name in names]
 
@@ -62,16 +64,18 @@ def arguments(bundle, mode, data, output, overlay=(), **settings):
     return ["run", *(f"--{name}={value}" for name, value in settings.items())]
 
 
-def _run(files, setup, settings):
+def run_files(files, setup, settings):
     if setup is not None:
         setup()
     monai.bundle.run(config_file=files, **settings)
 
 
-def start(bundle, mode, data, output, size=1, threads=1, setup=None, home=ROOT / "bundles", **settings):
+def start(bundle, mode, data, output, size=1, threads=1, setup=None, home=None, **settings):
     """`setup` runs in each rank first, to plant a fault. `home` is the folder that holds the bundle."""
     settings = {"dataset_dir": data and str(data), "output_dir": str(output), "device": "cpu", **settings}
-    return Job(size, _run, config_files(bundle, mode, home), setup, {"num_workers": 0, **settings}, threads=threads)
+    return Job(
+        size, run_files, config_files(bundle, mode, home), setup, {"num_workers": 0, **settings}, threads=threads
+    )
 
 
 def run(*args, **kwargs):

@@ -48,6 +48,10 @@ def kill_in_validation(epoch):
         _on_event(SupervisedEvaluatorMGPU, Events.ITERATION_COMPLETED, lambda state: state.epoch == epoch, _kill)
 
 
+def kill_before_case(number):
+    _on_event(SupervisedEvaluatorMGPU, Events.ITERATION_STARTED, lambda state: state.iteration == number, _kill)
+
+
 def kill_in_save(name, half_written):
     """Die with the new file half written, or complete but not yet in place."""
     replace = os.replace

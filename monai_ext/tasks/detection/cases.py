@@ -111,7 +111,7 @@ class LabeledImages:
         seen: the `short` keys of all rows whose masks the model has been trained on.
     """
 
-    @from_settings()
+    @from_settings
     def __init__(
         self,
         run: Run,

@@ -61,7 +61,7 @@ class TrainingCrops(Randomizable, _Selection):
     """
 
     @released_arguments
-    @from_settings()
+    @from_settings
     def __init__(
         self, plan: Plan, images: LabeledImages, flip: bool = True, jitter: float = 1.0, cache_mb: float = 1024
     ) -> None:
@@ -141,7 +141,7 @@ class ValidationImages(_Selection):
 class UnlabeledImages(ImageInputs):
     """The images under `dataset_dir`, or those of one `split` of a data set: by default its last."""
 
-    @from_settings()
+    @from_settings
     def __init__(
         self,
         run: Run,

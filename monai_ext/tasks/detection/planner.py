@@ -18,14 +18,23 @@ _SAMPLED_ROWS = 32
 
 
 @released_arguments
-@from_settings("image_size", "crop_size", "patch_size", "network_name", "network_args")
-def make_plan(images: LabeledImages, **chosen: Any) -> Plan:
-    """Derive what is not `chosen` from the training rows; a later stage or a resumed run has it in a saved plan.
+@from_settings
+def make_plan(
+    images: LabeledImages,
+    *,
+    image_size: Any = None,
+    crop_size: Any = None,
+    patch_size: Any = None,
+    network_name: Any = None,
+    network_args: Any = None,
+) -> Plan:
+    """Derive what is not given from the training rows; a later stage or a resumed run has it in a saved plan.
 
     Args:
         images: the data set.
-        chosen: `image_size`, `crop_size`, `patch_size`, `network_name` and `network_args`, each perhaps None.
+        image_size, crop_size, patch_size, network_name, network_args: the bundle's settings.
     """
+    chosen = Plan.fields_among(locals())
     saved, rows, train = images.saved_plan, images.rows, images.train
     if images.run.mode != "train" and saved is not None:
         return saved.logged()

@@ -44,7 +44,7 @@ class Stage:
         headline: the score that picks the best model.
     """
 
-    @from_settings()
+    @from_settings
     def __init__(self, run: Run, name: str = "joint", train_on_trainset: bool = False, tta: bool = False) -> None:
         self.name = name = settings.choice("stage", settings.literal(name) or "joint", FROZEN)
         self.adapts, self.earlier, training = settings.flag("tta", tta), None, run.mode == "train"

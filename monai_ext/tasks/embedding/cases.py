@@ -41,7 +41,7 @@ class Identities:
         class_depth: the `depth` of `ClassFolders`.
         split_file: names of identities under `train` and `val`: those of their folders, or a pack's class numbers.
         fold: which split of several.
-        options: `channel_order` and `allow_truncated`, as in `NormalizedImages`. The first is for `dataset_dir` alone.
+        channel_order, allow_truncated: as in `ClassFolders`. The first is for `dataset_dir` alone.
 
     Attributes:
         images: the data set, as uint8; missing where only sets of pairs are scored.
@@ -51,7 +51,7 @@ class Identities:
         scored: the pairs; `sets` are theirs.
     """
 
-    @from_settings("channel_order", "allow_truncated")
+    @from_settings
     def __init__(
         self,
         run: Run,
@@ -61,8 +61,11 @@ class Identities:
         class_depth: int | None = None,
         split_file: PathLike | None = None,
         fold: int | None = None,
-        **options: Any,
+        *,
+        channel_order: str = "rgb",
+        allow_truncated: bool = False,
     ) -> None:
+        options: dict[str, Any] = {"channel_order": channel_order, "allow_truncated": allow_truncated}
         self.run, self.saved_plan, training = run, run.saved_plan(Plan), run.mode == "train"
         pairs, split_file, fold = map(settings.literal, (pairs, split_file, fold))
         needs_data = training or pairs is None or settings.literal(dataset_dir)
@@ -74,8 +77,7 @@ class Identities:
         self.sets = self.scored.sets
         self.train: Any = range(0)
         for name, path in ({} if is_split else find_pair_sets(roots, pairs)).items():
-            truncated = options.get("allow_truncated", False)
-            self.scored.add_listed(name, VerificationPairs(path, picture_root, allow_truncated=truncated))
+            self.scored.add_listed(name, VerificationPairs(path, picture_root, allow_truncated=allow_truncated))
         where, own_classes = ", ".join(self.sets), set[str]()
         divided = {root: folder for root in roots if (folder := first_folder(root, ["train"]))}
         own = [folder for root in divided if (folder := first_folder(root, VALIDATION_FOLDERS))]

@@ -99,10 +99,18 @@ class PairedImages(Sequence[dict[str, Any]]):
 class UnlabeledImages(ImageInputs):
     """The images under `dataset_dir`, or those of a pack. `options` are those of `NormalizedImages`."""
 
-    @from_settings("channel_order", "allow_truncated")
-    def __init__(self, run: Run, plan: Plan, dataset_dir: PathLike | None, **options: Any) -> None:
+    @from_settings
+    def __init__(
+        self,
+        run: Run,
+        plan: Plan,
+        dataset_dir: PathLike | None,
+        *,
+        channel_order: str = "rgb",
+        allow_truncated: bool = False,
+    ) -> None:
         self.plan, root = plan, existing_path("dataset_dir", dataset_dir)
-        self.reader = NormalizedImages(normalize=False, **options)
+        self.reader = NormalizedImages(normalize=False, channel_order=channel_order, allow_truncated=allow_truncated)
         if (path := find_pack(root)) is None:
             super().__init__(run, *image_files(run, root))
         else:

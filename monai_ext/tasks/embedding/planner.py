@@ -17,15 +17,25 @@ _LONGEST_SIDE = 112
 _SAMPLED_IMAGES = 32
 
 
-@from_settings("image_size", "embedding_size", "mirror", "network_name", "network_args")
-def make_plan(identities: Identities, flip: bool = False, **chosen: Any) -> Plan:
-    """Derive what is not `chosen` from the training images; a resumed or evaluated run has it in its saved plan.
+@from_settings
+def make_plan(
+    identities: Identities,
+    flip: bool = False,
+    *,
+    image_size: Any = None,
+    embedding_size: Any = None,
+    mirror: Any = None,
+    network_name: Any = None,
+    network_args: Any = None,
+) -> Plan:
+    """Derive what is not given from the training images; a resumed or evaluated run has it in its saved plan.
 
     Args:
         identities: the data set.
         flip: whether training mirrors images, and so whether `mirror` is on by default.
-        chosen: `image_size`, `embedding_size`, `mirror`, `network_name` and `network_args`, each perhaps None.
+        image_size, embedding_size, mirror, network_name, network_args: the bundle's settings.
     """
+    chosen = Plan.fields_among(locals())
     saved, train = identities.saved_plan, identities.train
     given = Plan.fill_in(saved, chosen)
     if identities.run.mode != "train" and saved is not None:

@@ -78,7 +78,7 @@ class CleanImages:
         scale: per axis, as paired data shows it; else None.
     """
 
-    @from_settings()
+    @from_settings
     def __init__(
         self,
         run: Run,

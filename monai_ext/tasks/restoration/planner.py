@@ -27,14 +27,25 @@ def _for_evaluation(images: CleanImages, plan: Plan, degrading: dict[str, Any]) 
     return dataclasses.replace(plan, **degrading)
 
 
-@from_settings("degradation", "noise", "degradation_args", "scale", "patch_size", "network_name", "network_args")
-def make_plan(images: CleanImages, **chosen: Any) -> Plan:
-    """Derive what is not `chosen` from the training cases; a resumed or evaluated run has it in its saved plan.
+@from_settings
+def make_plan(
+    images: CleanImages,
+    *,
+    degradation: Any = None,
+    noise: Any = None,
+    degradation_args: Any = None,
+    scale: Any = None,
+    patch_size: Any = None,
+    network_name: Any = None,
+    network_args: Any = None,
+) -> Plan:
+    """Derive what is not given from the training cases; a resumed or evaluated run has it in its saved plan.
 
     Args:
         images: the checked data set.
-        chosen: `degradation`, `noise`, `degradation_args`, `scale`, `patch_size`, `network_name` and `network_args`.
+        degradation, noise, degradation_args, scale, patch_size, network_name, network_args: the bundle's settings.
     """
+    chosen = Plan.fields_among(locals())
     given, axes = Plan.fill_in(images.saved_plan, chosen), images.spatial_dims
     facts = [pair.clean.facts for pair in images.train or images.validation]
     has_air = bool(np.median([fact.has_air for fact in facts]) > 0.5)

@@ -33,7 +33,7 @@ class LabeledScans:
         saved_plan: the plan of the model that is resumed or evaluated.
     """
 
-    @from_settings()
+    @from_settings
     def __init__(
         self,
         run: Run,

@@ -117,7 +117,7 @@ def derive_network_args(
     return {}
 
 
-@from_settings()
+@from_settings
 def make_plan(
     scans: LabeledScans,
     spacing: Any = None,

@@ -55,7 +55,7 @@ class CleanClips:
         scale: as paired data shows it; else None.
     """
 
-    @from_settings()
+    @from_settings
     def __init__(
         self,
         run: Run,

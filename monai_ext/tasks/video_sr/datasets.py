@@ -39,9 +39,12 @@ def _windows(plan: Plan, clips: Sequence[Clip], data: CleanClips, **options: Any
     )
 
 
-@from_settings("frame_steps", "reverse", "cache_mb")
-def training_windows(plan: Plan, clips: CleanClips, **options: Any) -> FrameWindows:
-    """The training clips' windows; `options` are those of `FrameWindows`."""
+@from_settings
+def training_windows(
+    plan: Plan, clips: CleanClips, *, frame_steps: Sequence[int] = (1,), reverse: bool = False, cache_mb: float = 1024
+) -> FrameWindows:
+    """The `plan`'s windows of the training `clips`. See `FrameWindows` for `frame_steps`, `reverse` and `cache_mb`."""
+    options = {"frame_steps": frame_steps, "reverse": reverse, "cache_mb": cache_mb}
     return _windows(plan, clips.train, clips, training=True, crop_size=plan.patch_size, **options)
 
 
@@ -63,7 +66,7 @@ class InputWindows(Sequence[dict[str, Any]]):
         return self.windows[self._pending[index]]
 
 
-@from_settings()
+@from_settings
 def input_windows(
     run: Run, plan: Plan, dataset_dir: PathLike | None, padding: str | None, cache_mb: float
 ) -> InputWindows:
@@ -84,7 +87,7 @@ class ValidationWindows(Sequence[dict[str, Any]]):
     window that has it, as in a real video.
     """
 
-    @from_settings()
+    @from_settings
     def __init__(self, plan: Plan, clips: CleanClips, cache_mb: float = 1024) -> None:
         self.plan, self.degrader = plan, plan.degrader()
         self.windows = _windows(plan, clips.validation, clips, cache_mb=cache_mb)

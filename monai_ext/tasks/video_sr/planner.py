@@ -9,22 +9,36 @@ from monai_ext.errors import SettingError
 from monai_ext.tasks.video_sr.cases import CleanClips
 from monai_ext.tasks.video_sr.plan import DEFAULT_FRAMES, Plan
 from monai_ext.utils import settings
-from monai_ext.workflow.degrader import DEGRADATION_OWNERS, check_scale, choose_degradation
+from monai_ext.workflow.degrader import check_scale, choose_degradation
 from monai_ext.workflow.run import from_settings
 
 _INPUT_SIDE = 32  # of a training patch
-_PLANNED = ("scale", "frames", "padding", "border_mode", "centre_only", "patch_size", "network_args")
 _DEFAULTS = {"frames": DEFAULT_FRAMES, "padding": "new_info", "border_mode": False, "network_args": {}}
 
 
-@from_settings(*_PLANNED, "degradation", *DEGRADATION_OWNERS)
-def make_plan(clips: CleanClips, **chosen: Any) -> Plan:
-    """Derive what is not `chosen` from the clips; a resumed or evaluated run has it in its saved plan.
+@from_settings
+def make_plan(
+    clips: CleanClips,
+    *,
+    scale: Any = None,
+    frames: Any = None,
+    padding: Any = None,
+    border_mode: Any = None,
+    centre_only: Any = None,
+    degradation: Any = None,
+    noise: Any = None,
+    degradation_args: Any = None,
+    patch_size: Any = None,
+    network_args: Any = None,
+) -> Plan:
+    """Derive what is not given from the clips; a resumed or evaluated run has it in its saved plan.
 
     Args:
         clips: the checked data set.
-        chosen: the plan's fields from `scale` to `network_args`, each perhaps None.
+        scale, frames, padding, border_mode, centre_only, patch_size, network_args: the bundle's settings.
+        degradation, noise, degradation_args: likewise.
     """
+    chosen = Plan.fields_among(locals())
     saved = clips.saved_plan
     given = {name: value for name, value in Plan.fill_in(saved, chosen).items() if value is not None}
     given |= choose_degradation(chosen, given, clips.low_folder, "bicubic")
