@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from docs import make_api
+from monai_ext.engines import SupervisedTrainerMGPU, supervised_trainer_multi_gpu
 from tests.support.processes import ROOT
 
 PUBLIC = {f"{package.__name__}.{name}": (package, name) for package in make_api.packages() for name in package.__all__}
@@ -21,13 +22,16 @@ WITH_EXAMPLES = [
 
 @pytest.mark.parametrize(("package", "name"), PUBLIC.values(), ids=PUBLIC)
 def test_a_public_name_documents_each_argument(package, name):
-    """As an entry of `Args`, alone or with others, or in backticks in the text."""
+    """As an entry of `Args`, alone or with others, or in backticks in the text. A base class's docstring counts."""
     item = getattr(package, name)
     if not make_api.has_docstring(item):
         assert f"`{name}`" in package.__doc__, f"Describe {name} in its package's docstring."
         return
     assert item.__doc__, f"{name} has no docstring of its own."
-    mentions = re.findall(r"^ +[\w*, ]+:|`[^`]+`", item.__doc__, re.M)
+    if item is supervised_trainer_multi_gpu:
+        item = SupervisedTrainerMGPU
+    text = "\n".join(kind.__doc__ or "" for kind in getattr(item, "__mro__", [item]))
+    mentions = re.findall(r"^ +[\w*, ]+:|`[^`]+`", text, re.M)
     mentioned = set(re.findall(r"\w+", " ".join(mentions)))
     missing = [parameter.name for parameter in make_api.parameters(item) if parameter.name not in mentioned]
     assert not missing, f"{name} does not document {', '.join(missing)}."

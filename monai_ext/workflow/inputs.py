@@ -90,7 +90,7 @@ def with_unique_names(cases: Sequence[Case], by_path: bool = True) -> list[Case]
 
 
 class CheckedInputs(Sequence[dict[str, Any]]):
-    """The inputs that can be processed. The others are logged at once, and again by `finish`, which then fails.
+    """The `run`'s inputs that can be processed. The others are logged at once, and again by `finish`, which fails.
 
     Attributes:
         cases: those that are still to do, after a killed run of the same command.

@@ -13,7 +13,8 @@ def warmup_linear_decay(
 ) -> LambdaLR:
     """Rise over the first `warmup` of all steps, hold, and fall towards zero over the last `decay`. Step it every step.
 
-    The run's length is not part of the scheduler's state, so a run that is resumed with a larger `max_epochs` follows
+    The `optimizer` makes `max_epochs` times `epoch_length` steps.
+    That length is not part of the scheduler's state, so a run that is resumed with a larger `max_epochs` follows
     the longer schedule. Stock schedulers would restore the old length and stay at zero.
     """
     steps = max_epochs * epoch_length

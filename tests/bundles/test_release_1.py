@@ -75,7 +75,7 @@ def test_its_killed_run_resumes(bundle, home, tmp_path):
 @every_bundle
 @either_config
 def test_its_model_scores_and_predicts_as_before(bundle, home, tmp_path):
-    released = RELEASE / bundle / "finished"
+    released = RELEASE / bundle / "trained"
     run(bundle, "evaluate", tmp_path / "evaluated", home, model_dir=str(released / "models"))
     scores, expected = bundles.scores(tmp_path / "evaluated"), bundles.scores(released)
     for name, value in expected.items():
@@ -88,7 +88,7 @@ def test_its_model_scores_and_predicts_as_before(bundle, home, tmp_path):
 
 
 def test_its_further_segmentation_configs_run(tmp_path):
-    released = RELEASE / "segmentation" / "finished"
+    released = RELEASE / "segmentation" / "trained"
     run("segmentation", "ensemble", tmp_path, model_dirs=[str(released / "models")] * 2)
     assert_same_prediction(*(folder / "predictions" / "phantom_000.nii.gz" for folder in (tmp_path, released)))
     run("segmentation", "long", tmp_path / "long", max_epochs=1, epoch_length=1, spacing=[4, 4, 4])

@@ -27,16 +27,35 @@ def unet(dims, inputs, outputs):
 
 NETWORKS = {
     "segmentation": {**unet(3, 1, "$len(@plan.labels)"), "norm": "batch", "num_res_units": 2},
-    "restoration": {"_target_": "monai_ext.networks.AfterInterpolation", "network": unet(2, 3, 3), "spatial_dims": 2, "scale": 2},
-    "video_sr": {"_target_": "monai_ext.networks.FrameFusion", "in_channels": 3, "scale": 2, "features": 4, "blocks": 1, "flow_levels": 0},
+    "restoration": {
+        "_target_": "monai_ext.networks.AfterInterpolation",
+        "network": unet(2, 3, 3),
+        "spatial_dims": 2,
+        "scale": 2,
+    },
+    "video_sr": {
+        "_target_": "monai_ext.networks.FrameFusion",
+        "in_channels": 3,
+        "scale": 2,
+        "features": 4,
+        "blocks": 1,
+        "flow_levels": 0,
+    },
     "detection": {"_target_": "monai_ext.networks.PatchDetector", "backbone": unet(2, 3, 8), "features": 8},
     "embedding": {
         "_target_": "monai_ext.networks.CosineEmbedder",
-        "backbone": {"_target_": "Regressor", "in_shape": [3, 16, 16], "out_shape": [8], "channels": [4, 4], "strides": [2, 2], "act": "elu"},
-        "embedding_size": 8,
+        "backbone": {
+            "_target_": "Regressor",
+            "in_shape": [3, 16, 16],
+            "out_shape": [8],
+            "channels": [4, 4],
+            "strides": [2, 2],
+            "act": "elu",
+        },
+        "size": 8,
         "num_classes": "$@plan.num_classes",
     },
-}  # fmt: skip
+}
 SHIFT = [{"_target_": "ShiftIntensityd", "keys": "image", "offset": 0.25}]
 
 

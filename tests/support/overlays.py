@@ -16,7 +16,7 @@ def data(bundle):
 
 
 def model_dir(bundle):
-    return str(FIXTURES / "release_1" / bundle / "finished" / "models")
+    return str(FIXTURES / "release_1" / bundle / "trained" / "models")
 
 
 def run(bundle, mode, output, overlay=None, dataset_dir=None, size=1, setup=None, **settings):

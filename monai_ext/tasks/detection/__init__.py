@@ -1,4 +1,4 @@
-"""The parts of the detection bundle."""
+"""The parts of the detection bundle. `TASK` declares its settings and outputs."""
 
 from monai_ext.aliases import released_names
 from monai_ext.tasks.detection.cases import LabeledImages

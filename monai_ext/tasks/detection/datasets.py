@@ -113,7 +113,7 @@ class TrainingCrops(Randomizable, _Selection):
 
 
 class ValidationImages(_Selection):
-    """Whole, resized images, with their true masks at the original `size` as `label`."""
+    """The validation rows of `images`, resized by the `plan`, with their true masks at the original `size` as `label`."""
 
     @released_arguments
     def __init__(self, plan: Plan, images: LabeledImages) -> None:
@@ -139,7 +139,10 @@ class ValidationImages(_Selection):
 
 
 class UnlabeledImages(ImageInputs):
-    """The images under `dataset_dir`, or those of one `split` of a data set: by default its last."""
+    """The images under `dataset_dir`, or those of one `split` of a data set: by default its last.
+
+    They are resized by the `plan`. `table_options` are for `ParquetImages`.
+    """
 
     @from_settings
     def __init__(

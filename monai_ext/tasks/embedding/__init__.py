@@ -1,4 +1,4 @@
-"""The parts of the embedding bundle."""
+"""The parts of the embedding bundle. `TASK` declares its settings and outputs."""
 
 from monai_ext.aliases import released_names
 from monai_ext.tasks.embedding.cases import Identities

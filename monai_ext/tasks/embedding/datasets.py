@@ -25,7 +25,7 @@ _SHIFT = 0.08  # of a side, at most
 
 
 class TrainingImages(Sequence[dict[str, Any]]):
-    """The training images, resized and still uint8, with the class that the network learns as `label`."""
+    """The training images of the `identities`, resized by the `plan` and still uint8, with their class as `label`."""
 
     def __init__(self, plan: Plan, identities: Identities) -> None:
         self.plan, self.images, self.numbers, self.classes = (
@@ -74,7 +74,7 @@ def _as_input(plan: Plan, image: torch.Tensor) -> torch.Tensor:
 
 
 class PairedImages(Sequence[dict[str, Any]]):
-    """Each image of the sets of pairs, once."""
+    """Each image of the `identities`' sets of pairs, once, resized by the `plan`."""
 
     def __init__(self, plan: Plan, identities: Identities) -> None:
         self.plan, self.scored, self.sets = plan, identities.scored.images, identities.sets
@@ -97,7 +97,10 @@ class PairedImages(Sequence[dict[str, Any]]):
 
 
 class UnlabeledImages(ImageInputs):
-    """The images under `dataset_dir`, or those of a pack. `options` are those of `NormalizedImages`."""
+    """The images under `dataset_dir`, or those of a RecordIO file, resized by the `plan`.
+
+    `channel_order` and `allow_truncated` are as in `ClassFolders`.
+    """
 
     @from_settings
     def __init__(

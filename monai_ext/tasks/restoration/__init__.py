@@ -1,4 +1,4 @@
-"""The parts of the restoration bundle."""
+"""The parts of the restoration bundle. `TASK` declares its settings and outputs."""
 
 from monai_ext.tasks.restoration.cases import CleanImages
 from monai_ext.tasks.restoration.datasets import LowQualityImages, TrainingPatches, ValidationPairs

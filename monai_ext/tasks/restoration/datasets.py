@@ -65,7 +65,7 @@ class _Pairs(Sequence[dict[str, Any]]):
 
 
 class TrainingPatches(Randomizable, _Pairs):
-    """A random, flipped patch of each case at each access.
+    """A random, flipped patch of each of the `pairs` at each access, sized by the `plan`.
 
     Of paired data an item has the input as `image` and the target as `label`. Otherwise `image` is clean, with its
     `spacing` and `gain`, for a `Degrader`.
@@ -94,7 +94,7 @@ class TrainingPatches(Randomizable, _Pairs):
 
 
 class ValidationPairs(_Pairs):
-    """Whole images, prepared as inference would prepare them. A clean one is degraded by its name alone.
+    """Whole `pairs`, prepared by the `plan` as in inference. A clean one is degraded by its name alone.
 
     `label` and `baseline`, the interpolated input, are in 0..1 of the clean image's `range`.
     """
@@ -133,7 +133,7 @@ class ValidationPairs(_Pairs):
 
 
 class LowQualityImages(CheckedInputs):
-    """The images or volumes under `dataset_dir`, scaled for the network; of a paired data set, its inputs."""
+    """The images or volumes under `dataset_dir`, scaled by the `plan`; of a paired data set, its inputs."""
 
     def __init__(self, run: Run, plan: Plan, dataset_dir: PathLike | None) -> None:
         self.plan = plan

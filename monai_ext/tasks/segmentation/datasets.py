@@ -51,11 +51,11 @@ def truth_of(case: Case) -> dict[str, Any]:
 
 
 class PreprocessedCases(Sequence[dict[str, Any]]):
-    """Cases as the plan prepares them, made once and kept in the run's `cache_dir`.
+    """The `cases` as the `plan` prepares them, made once and kept in the `run`'s `cache_dir`.
 
     An entry is named by a digest of the case's voxels and the plan's settings, so a change to either makes a new one.
 
-    For training an item has `image` and `label` (channel numbers; the ignore label is one past the last) as memory
+    For `training` an item has `image` and `label` (channel numbers; the ignore label is one past the last) as memory
     maps, which cost nothing until they are sliced, and `foreground` for `RandPatchd`. Otherwise it has the whole
     `image`, and what `truth_of` gives.
     """

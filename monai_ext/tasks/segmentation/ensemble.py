@@ -81,7 +81,7 @@ class Ensemble(nn.Module):
 
 
 class EnsembleScans(UnlabeledScans):
-    """`UnlabeledScans` whose items also have, as `others`, the scan as each later member prepares it."""
+    """`UnlabeledScans` whose items also have, as `others`, the scan as the `ensemble`'s later members prepare it."""
 
     def __init__(self, run: Run, ensemble: Ensemble, dataset_dir: PathLike | None) -> None:
         self.others = ensemble.plans[1:]

@@ -27,7 +27,7 @@ def _image_folder(root: Path) -> Path:
 
 
 class UnlabeledScans(CheckedInputs):
-    """The NIfTI files under `dataset_dir`, preprocessed by the plan; items have `image`, `name` and `path`.
+    """The NIfTI files under `dataset_dir`, preprocessed by the `plan`; items have `image`, `name` and `path`.
 
     For a model with several channels a scan is one 4D file, or the files `<case>_0000`, `<case>_0001`, ...
     """

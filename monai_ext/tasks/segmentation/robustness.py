@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 def training_degradation(plan: Plan, kind: str | None) -> Any:
-    """The batch transform for the `degradation` setting, in the plan's spacing and units; None if it is unset."""
+    """The batch transform for a `kind` of degradation, in the `plan`'s spacing and units; None if it is unset."""
     if settings.literal(kind) is None:
         return None
     options: dict[str, Any] = {"spacing": plan.spacing, "prob": _TRAINING_PROB}
@@ -102,7 +102,7 @@ class DegradedCases(Sequence[dict[str, Any]]):
 
 
 class RobustnessSaver:
-    """Writes `robustness.csv`, with a row of Dice scores per condition, and `robustness.png`, from rank 0."""
+    """Writes `robustness.csv`, with the `metric`'s Dice for each condition of the `cases`, and a plot in `folder`."""
 
     def __init__(self, folder: PathLike, cases: DegradedCases, metric: LabelScores) -> None:
         self.folder, self.cases, self.metric = Path(folder), cases, metric

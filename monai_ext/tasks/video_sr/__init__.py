@@ -1,4 +1,4 @@
-"""The parts of the video super-resolution bundle."""
+"""The parts of the video super-resolution bundle. `TASK` declares its settings and outputs."""
 
 from monai_ext.tasks.video_sr.cases import CleanClips
 from monai_ext.tasks.video_sr.datasets import ValidationWindows, input_windows, training_windows

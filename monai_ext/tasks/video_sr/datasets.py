@@ -70,7 +70,10 @@ class InputWindows(Sequence[dict[str, Any]]):
 def input_windows(
     run: Run, plan: Plan, dataset_dir: PathLike | None, padding: str | None, cache_mb: float
 ) -> InputWindows:
-    """A window for every frame under `dataset_dir`; of a paired data set, for those of its inputs."""
+    """The `plan`'s window for every frame that the `run` is given in `dataset_dir`; of pairs, for the inputs.
+
+    `padding` and `cache_mb` are as in `FrameWindows`.
+    """
     root = existing_path("dataset_dir", dataset_dir)
     clips = find_clips(first_folder(root, LOW_FOLDERS) or root, run.written_folders())
     run.protect_inputs([clip.path for clip in clips])
@@ -81,10 +84,10 @@ def input_windows(
 
 
 class ValidationWindows(Sequence[dict[str, Any]]):
-    """A window for each validation frame, with the interpolated input as `baseline`.
+    """The `plan`'s window for each validation frame of the `clips`, with the interpolated input as `baseline`.
 
     Clean frames are degraded by the clip's name and the frame's number alone. So a frame is the same in every
-    window that has it, as in a real video.
+    window that has it, as in a real video. `cache_mb` is as in `FrameWindows`.
     """
 
     @from_settings
