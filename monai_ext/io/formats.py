@@ -16,7 +16,7 @@ from monai.data import MetaTensor
 from monai_ext.errors import DataError
 from monai_ext.io.nifti import Grid, is_volume, list_volumes, read_volume, stem, volume_files, write_volume
 from monai_ext.io.pixels import count_non_finite, to_type
-from monai_ext.io.raster import count_frames, list_rasters, read_raster, write_raster
+from monai_ext.io.raster import list_rasters, read_raster, write_raster
 from monai_ext.utils.files import PathLike
 
 
@@ -47,8 +47,6 @@ def read_image(path: Path) -> Image:
     if is_volume(path):
         volume = read_volume(path)
         image = Image(path, torch.from_numpy(np.ascontiguousarray(volume.array)), volume.grid)
-    elif (frames := count_frames(path)) > 1:
-        raise DataError(f"{path} has {frames} pages. Save each as an image of its own, or all as a NIfTI volume.")
     else:
         image = Image(path, read_raster(path), None)
     if bad := count_non_finite(image.values.numpy()):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
 
 from monai_ext.errors import DataError
 from monai_ext.io.pixels import to_type
@@ -27,6 +27,7 @@ _ORIENTATION_KEYS = {"exif", "xmp", "Raw profile type exif", "XML:com.adobe.xmp"
 _MAX_FILE_BYTES, _SMALL_JPEG = 2**31, 2**22  # the latter in pixels
 _JPEG_FRAMES, _JPEG_SCAN = (0xFFC0, 0xFFC1, 0xFFC2), 0xFFDA
 _JPEG_TABLES = (0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE)  # also JFIF's header and comments
+_NEW_SUBFILE_TYPE, _SUBFILE_TYPE = 254, 255  # the TIFF tags that mark a page as a reduced copy
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
@@ -51,14 +52,29 @@ def list_rasters(folder: Path) -> list[Path]:
     return [path for path in visible(folder) if is_raster(path) and not path.is_dir()]
 
 
+def _pages(image: Any) -> list[int]:
+    """The numbers of a TIFF's pages, without thumbnails and the lower levels of a pyramid."""
+    if image.format != "TIFF" or not image.is_animated:
+        return [0]
+    tags = (page.tag_v2 for page in ImageSequence.Iterator(image))
+    is_reduced = [tag.get(_NEW_SUBFILE_TYPE, 0) & 1 or tag.get(_SUBFILE_TYPE) == 2 for tag in tags]
+    return [number for number, reduced in enumerate(is_reduced) if not reduced] or [0]
+
+
+def _only_page(image: Any, path: Source) -> int:
+    if len(pages := _pages(image)) > 1:
+        raise DataError(f"{path} has {len(pages)} pages. Save each as an image of its own, or all as a NIfTI volume.")
+    return pages[0]
+
+
 @contextlib.contextmanager
-def opened(path: Source, frame: int = 0) -> Iterator[Any]:
-    """The image in Pillow. Whatever goes wrong while it is open is said to be the image's fault."""
+def opened(path: Source, frame: int | None = None) -> Iterator[Any]:
+    """The image in Pillow, as `read_raster` chooses it. Whatever goes wrong while it is open is blamed on it."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Pillow still refuses twice that size
             with Image.open(io.BytesIO(path.data) if isinstance(path, Encoded) else path, formats=_FORMATS) as image:
-                image.seek(frame)
+                image.seek(_only_page(image, path) if frame is None else frame)
                 yield image
     except Image.DecompressionBombError as error:
         raise DataError(f"{path} is too large: {str(error).split(',')[0]}. Cut it into tiles.") from error
@@ -72,9 +88,9 @@ def opened(path: Source, frame: int = 0) -> Iterator[Any]:
 
 
 def count_frames(path: PathLike) -> int:
-    """The pages of a TIFF; 1 for any other image."""
-    with opened(path) as image:
-        return image.n_frames if image.format == "TIFF" else 1
+    """The full-resolution pages of a TIFF; 1 for any other image."""
+    with opened(path, 0) as image:
+        return len(_pages(image))
 
 
 def _raw_mode(tile: Any) -> str:
@@ -125,11 +141,16 @@ def _plain_jpeg(data: bytes) -> np.ndarray | None:
     return None
 
 
-def read_raster(path: Source, frame: int = 0) -> torch.Tensor:
+def read_raster(path: Source, frame: int | None = None) -> torch.Tensor:
     """Read a gray or RGB image as uint8, uint16 or float32, turned as its EXIF data says. Alpha is dropped.
 
+    Args:
+        path: a file, or its bytes.
+        frame: the page of a TIFF, from 0. Without it the file must hold one image, apart from reduced copies of it.
+
     Raises:
-        DataError: naming the file, when it is damaged or has more than Pillow's limit of about 179 million pixels.
+        DataError: naming the file, when it is damaged, has several pages and no `frame` is given, or has more than
+            Pillow's limit of about 179 million pixels.
     """
     if isinstance(path, Encoded) and not frame and (plain := _plain_jpeg(path.data)) is not None:
         return torch.from_numpy(plain)

@@ -1,14 +1,16 @@
 import contextlib
+import io
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
+from monai_ext.datasets import ClassFolders, MaskFolders
 from monai_ext.errors import DataError
-from monai_ext.io.raster import Encoded, read_raster, write_raster
+from monai_ext.io.raster import Encoded, count_frames, read_raster, write_raster
 from tests.support.formats import damaged, encoded
 
 
@@ -33,6 +35,32 @@ def test_exif_palette_and_alpha(tmp_path):
     image.convert("RGB").convert("P").save(tmp_path / "palette.tif")
     assert read_raster(tmp_path / "turned.PNG").nonzero().tolist() == [[0, 0, 1]]
     assert read_raster(tmp_path / "palette.tif")[:, 0, 0].tolist() == [255, 0, 0]
+
+
+def tiff(*pages):
+    """Each page is its side, which is also its value, and its tags."""
+    with TiffImagePlugin.AppendingTiffWriter(file := io.BytesIO()) as writer:
+        for side, tags in pages:
+            Image.new("L", (side, side), side).save(writer, "TIFF", tiffinfo=tags)
+            writer.newFrame()
+    return file.getvalue()
+
+
+def test_a_stack_is_read_only_by_the_page(tmp_path):
+    (tmp_path / "images").mkdir()
+    (path := tmp_path / "images" / "a.tif").write_bytes(tiff((8, {}), (9, {254: 2}), (2, {254: 1})))
+    for source in (path, Encoded(path.read_bytes(), "a.tif")):
+        assert [read_raster(source, page).max() for page in range(count_frames(path))] == [8, 9]
+        with pytest.raises(DataError, match=r"a\.tif has 2 pages\. Save each"):
+            read_raster(source)
+    for reader in (MaskFolders, ClassFolders):
+        with pytest.raises(DataError, match=r"a\.tif has 2 pages"):
+            reader(tmp_path)[0]
+
+
+@pytest.mark.parametrize("pages", [[(8, {}), (4, {254: 1}), (2, {255: 2})], [(2, {254: 1}), (8, {})]])
+def test_reduced_copies_are_no_pages(pages):
+    assert read_raster(Encoded(tiff(*pages), "a")).shape == (1, 8, 8)
 
 
 @pytest.mark.parametrize("keep", [0, 20, 200])

@@ -24,7 +24,7 @@ MAX_PAIRS = 10**6
 
 
 def _copy(source: Source, stem: Path) -> Path:
-    with opened(source) as image:
+    with opened(source, 0) as image:
         path = stem.with_name(f"{stem.name}.{'jpg' if image.format in ('JPEG', 'MPO') else image.format.lower()}")
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(file_bytes(source))
