@@ -17,6 +17,14 @@ def test_json_in_any_encoding(tmp_path, encoding):
     assert files.read_json(tmp_path / "a.json") == {"côte": 1}
 
 
+@pytest.mark.parametrize("text", ["", "José\r\n", "5°/0.png\t€/1.png\t1\n", '<?xml encoding="koi8-r"?>é'])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "cp1252"])
+def test_short_texts_with_and_without_a_byte_order_mark(tmp_path, text, encoding):
+    for mark in (b"", "\ufeff".encode(encoding if encoding != "cp1252" else "utf-8")):
+        (tmp_path / "a.txt").write_bytes(mark + text.encode(encoding))
+        assert files.read_text(tmp_path / "a.txt") == text
+
+
 @pytest.mark.parametrize(("text", "message"), [('{"a": 1,}', "line 1"), ('{"a": 1, "a": 2}', "'a'"), ("", "not valid")])
 def test_bad_json_names_file_and_place(tmp_path, text, message):
     (tmp_path / "a.json").write_text(text)

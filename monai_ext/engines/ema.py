@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from monai_ext.utils import settings
 from monai_ext.utils.weights import unwrap
@@ -48,10 +49,12 @@ class WeightAverage:
                 current.append(value)
             else:
                 mean.copy_(value)
-        torch._foreach_lerp_(averaged, current, 1 - min(self.decay, self.updates / (self.updates + 9)))
+        decay = min(self.decay, self.updates / (self.updates + 9))
+        get_ema_multi_avg_fn(decay)(averaged, current, self.updates)
         self.updates += 1
 
     def state_dict(self) -> dict[str, Any]:
+        # Checkpoints hold these keys, which is why this class is not torch's AveragedModel.
         return {"network": self.network.state_dict(), "updates": self.updates}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

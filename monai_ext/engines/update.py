@@ -16,14 +16,6 @@ from monai_ext.errors import SettingError
 from monai_ext.runtime import World
 
 
-def _total_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
-    """Torch's `get_total_norm` without its sorting by device and type, which shows in a small network's step."""
-    if not gradients:
-        return torch.zeros(())
-    norms = torch._foreach_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
-    return torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]))
-
-
 def _read(*scalars: torch.Tensor) -> list[float]:
     """Bring scalars to the host, with one wait for the device."""
     on_device = [scalar.detach().as_subclass(torch.Tensor) for scalar in scalars if not scalar.is_cpu]
@@ -150,7 +142,7 @@ class Update:
         gradients = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
         if self._seen != self._planned:
             torch._foreach_mul_(gradients, self._planned / self._seen)
-        norm = _total_norm(gradients)
+        norm = nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
         for overflow in overflows:
             norm = norm.masked_fill(overflow.to(norm.device).sum() > 0, math.inf)
         return norm

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import io
-import struct
 import sys
 import warnings
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import png
 import torch
 from PIL import Image, ImageOps, ImageSequence
 
@@ -24,9 +23,7 @@ from monai_ext.utils.paths import visible
 RASTER_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF")
 _ORIENTATION_KEYS = {"exif", "xmp", "Raw profile type exif", "XML:com.adobe.xmp"}
-_MAX_FILE_BYTES, _SMALL_JPEG = 2**31, 2**22  # the latter in pixels
-_JPEG_FRAMES, _JPEG_SCAN = (0xFFC0, 0xFFC1, 0xFFC2), 0xFFDA
-_JPEG_TABLES = (0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE)  # also JFIF's header and comments
+_MAX_FILE_BYTES = 2**31
 _NEW_SUBFILE_TYPE, _SUBFILE_TYPE = 254, 255  # the TIFF tags that mark a page as a reduced copy
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
@@ -114,31 +111,8 @@ def _decode(image: Any) -> np.ndarray:
     if image.mode != mode:
         image.info.pop("transparency", None)
         image = image.convert(mode)
-    return _planes(image)
-
-
-def _planes(image: Any) -> np.ndarray:
-    lines = image.tobytes("raw", "RGB;L" if image.mode == "RGB" else "L")  # each row's channels one after the other
+    lines = image.tobytes("raw", "RGB;L" if mode == "RGB" else "L")  # each row's channels one after the other
     return np.frombuffer(lines, np.uint8).reshape(image.height, -1, image.width).transpose(1, 0, 2).copy()
-
-
-def _plain_jpeg(data: bytes) -> np.ndarray | None:
-    """Decode a small color JPEG that has no metadata; None for anything else.
-
-    It goes straight to Pillow's decoder, since Pillow's reading of the header takes a third of the time for a face.
-    """
-    position, size = 2, (0, 0)
-    with contextlib.suppress(struct.error, ValueError, OSError):
-        while data.startswith(b"\xff\xd8"):
-            marker, length, bits, rows, columns, channels = struct.unpack_from(">HHBHHB", data, position)
-            if marker == _JPEG_SCAN and 0 < size[0] * size[1] <= _SMALL_JPEG:
-                return _planes(Image.frombytes("RGB", size, data, "jpeg", "RGB", ""))
-            if marker in _JPEG_FRAMES and (bits, channels, size) == (8, 3, (0, 0)):
-                size = columns, rows
-            elif marker not in _JPEG_TABLES:
-                break
-            position += 2 + length
-    return None
 
 
 def read_raster(path: Source, frame: int | None = None) -> torch.Tensor:
@@ -152,8 +126,6 @@ def read_raster(path: Source, frame: int | None = None) -> torch.Tensor:
         DataError: naming the file, when it is damaged, has several pages and no `frame` is given, or has more than
             Pillow's limit of about 179 million pixels.
     """
-    if isinstance(path, Encoded) and not frame and (plain := _plain_jpeg(path.data)) is not None:
-        return torch.from_numpy(plain)
     with opened(path, frame) as image:
         deep_color = image.mode in ("RGB", "RGBA") and bool(image.tile) and _raw_mode(image.tile[0])[-4:-1] == ";16"
         if deep_color and not _raw_mode(image.tile[0]).startswith("RGB"):
@@ -180,17 +152,6 @@ def read_cut_jpeg(source: Source) -> torch.Tensor | None:
     return None
 
 
-def _deep_color_png(pixels: np.ndarray) -> bytes:
-    """Pillow cannot write 16-bit RGB."""
-    rows, columns, _ = pixels.shape
-    lines = np.pad(pixels.astype(">u2", order="C").view(np.uint8).reshape(rows, -1), ((0, 0), (1, 0)))
-    header = struct.pack(">IIBBBBB", columns, rows, 16, 2, 0, 0, 0)
-    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(lines.tobytes()), b"IEND")
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks
-    )
-
-
 def raster_path(stem: PathLike, dtype: torch.dtype) -> Path:
     return Path(f"{stem}.{'tif' if dtype.is_floating_point else 'png'}")
 
@@ -212,9 +173,11 @@ def write_raster(stem: PathLike, image: torch.Tensor, dtype: torch.dtype) -> Pat
     """Write (1 or 3, rows, columns) losslessly and atomically in `dtype`: `<stem>.png`, or `<stem>.tif` for floats."""
     pixels = to_type(image.cpu().numpy(), torch.empty(0, dtype=dtype).numpy().dtype).transpose(1, 2, 0)
     path = raster_path(stem, dtype)
+    rows, columns, channels = pixels.shape
     with atomic_write(path) as file:
-        if pixels.shape[2] == 3 and dtype == torch.uint16:
-            file.write(_deep_color_png(pixels))
+        if channels == 3 and dtype == torch.uint16:  # which Pillow cannot write
+            lines = (row.astype(">u2").tobytes() for row in pixels)
+            png.Writer(columns, rows, greyscale=False, bitdepth=16).write_packed(file, lines)
         else:
             _as_pillow(pixels).save(file, "TIFF" if dtype.is_floating_point else "PNG")
     return path

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.stats import rankdata
+from monai.metrics import compute_roc_auc
 
 from monai_ext.errors import DataError
 from monai_ext.metrics.base import CaseMetric, column, mean_of_known, pred_and_label
@@ -16,14 +16,16 @@ from monai_ext.metrics.overlap import plain_tensor
 
 
 def roc_auc(scores: Any, labels: Any) -> float:
-    """The chance that a positive scores above a negative, with ties as half; NaN without both kinds."""
-    positive = np.asarray(labels) > 0
-    count, others = int(positive.sum()), int((~positive).sum())
-    return (
-        float((rankdata(scores)[positive].sum() - count * (count + 1) / 2) / (count * others))
-        if count * others
-        else math.nan
-    )
+    """The chance that a positive scores above a negative, with ties as half; NaN without both kinds, or if a score is.
+
+    Args:
+        scores: (cases,), on any scale; higher means more likely positive.
+        labels: (cases,); above 0 is positive.
+    """
+    scores, positive = np.array(scores, np.float64), np.asarray(labels) > 0
+    if positive.all() or not positive.any() or np.isnan(scores).any():
+        return math.nan
+    return float(np.asarray(compute_roc_auc(torch.tensor(scores), torch.tensor(positive, dtype=torch.int64))))
 
 
 def roc_curve(scores: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -36,9 +38,9 @@ def roc_curve(scores: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
     return false, true
 
 
-def _ratio(above: Any, below: Any) -> Any:
+def _ratio(numerator: Any, denominator: Any) -> Any:
     with np.errstate(invalid="ignore"):
-        return np.divide(above, below)
+        return np.divide(numerator, denominator)
 
 
 def _overlap(hit: Any, extra: Any, missed: Any, clear: Any) -> dict[str, Any]:

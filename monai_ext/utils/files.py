@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import csv
 import io
@@ -15,6 +14,8 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
+
+from bs4.dammit import UnicodeDammit
 
 from monai_ext.errors import DataError, SettingError, WriteError
 
@@ -135,12 +136,11 @@ def read_text(path: PathLike) -> str:
         raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if len(raw) > MAX_TEXT_BYTES:
         raise DataError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MB for a text file. Check the path.")
-    with contextlib.suppress(UnicodeDecodeError):
-        return raw.decode(json.detect_encoding(raw))
-    try:
-        return raw.removeprefix(codecs.BOM_UTF8).decode("cp1252")
-    except UnicodeDecodeError as error:
-        raise DataError(f"{path} is not text in a known encoding. Save it as UTF-8.") from error
+    # This takes the first encoding that fits. Statistical detectors take some short UTF-8 and Windows files for UTF-16.
+    decoded = UnicodeDammit(raw, user_encodings=[json.detect_encoding(raw), "cp1252"])
+    if decoded.unicode_markup is None or (decoded.unicode_markup and decoded.contains_replacement_characters):
+        raise DataError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    return decoded.unicode_markup
 
 
 def read_json(path: PathLike) -> Any:

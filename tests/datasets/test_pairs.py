@@ -119,6 +119,22 @@ def test_pair_lists_as_people_save_them(signs, content):
     assert [item["name"] for item in pairs] == ["a é/00.png", "a é/01.png", "a é/00.png", "sign_001/00.png"]
 
 
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("Doe, J 'n' B.png", "{0}\t{0}\t1"),
+        ("Doe, J.png", "{0};{0};1"),
+        ("Doe, J;.png", '"{0}","{0}",1'),
+        ("Doe, J.png", '"{0}" "{0}" 1'),
+        ("Doe,J.png", "{0}  {0} 1"),
+    ],
+)
+def test_separators_within_names(tmp_path, name, line):
+    Image.new("RGB", (4, 4)).save(tmp_path / name)
+    (tmp_path / "pairs.txt").write_text(line.format(name))
+    assert VerificationPairs(tmp_path / "pairs.txt").source(1).name == name
+
+
 def test_lfws_own_list(tmp_path):
     for name in ("A_B/A_B_0001.jpg", "A_B/A_B_0012.jpg", "C/C_0003.jpg"):
         (tmp_path / "lfw" / name).parent.mkdir(parents=True, exist_ok=True)

@@ -5,17 +5,21 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from monai.metrics import compute_roc_auc
 
 from monai_ext.metrics import DetectionScores, roc_auc
 from monai_ext.metrics.detection import roc_curve
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.booleans()), max_size=30))
-def test_auc_matches_monai_and_its_curve(rows):
+def test_auc_matches_its_definition_and_its_curve(rows):
     scores, labels = np.array([*rows, (2, True), (3, False)], float).T
-    theirs = compute_roc_auc(torch.tensor(scores), torch.tensor(labels))
-    assert roc_auc(scores, labels) == pytest.approx(theirs) == np.trapezoid(*roc_curve(scores, labels)[::-1])
+    wins = (1 + np.sign(scores[labels == 1, None] - scores[labels == 0]).mean()) / 2
+    assert roc_auc(scores, labels) == pytest.approx(wins) == np.trapezoid(*roc_curve(scores, labels)[::-1])
+
+
+@pytest.mark.parametrize(("scores", "labels"), [([], []), ([0, 1], [1, 2]), ([0, 1], [0, 0]), ([0, math.nan], [0, 1])])
+def test_an_auc_that_is_not_defined_is_nan(scores, labels):
+    assert math.isnan(roc_auc(scores, labels))
 
 
 def case(score, marked, true):

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import hashlib
-import itertools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +17,7 @@ from monai_ext.errors import DataError
 from monai_ext.io.pixels import to_rgb8
 from monai_ext.io.raster import Source, read_cut_jpeg, read_raster
 from monai_ext.utils import settings
+from monai_ext.utils.indexing import Offsets
 
 logger = logging.getLogger(__name__)
 
@@ -133,34 +132,33 @@ class JoinedIdentities(IdentityImages):
     def __init__(self, parts: Sequence[IdentityImages], **options: Any) -> None:
         super().__init__(**options)
         self.parts = list(parts)
-        self._starts = [0, *itertools.accumulate(map(len, self.parts))]
-        *self._first_classes, self.num_classes = 0, *itertools.accumulate(part.num_classes for part in self.parts)
+        self._images = Offsets(map(len, self.parts))
+        self._classes = Offsets(part.num_classes for part in self.parts)
+        self.num_classes = self._classes.total
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return self._images.total
 
-    def _locate(self, index: int) -> tuple[int, int]:
-        which = bisect.bisect_right(self._starts, index) - 1
-        return which, index - self._starts[which]
+    def _prefix(self, part: int) -> str:
+        return f"{part}/" if len(self.parts) > 1 else ""
 
     def entry(self, index: int) -> tuple[Source, int]:
-        which, number = self._locate(index)
-        source, label = self.parts[which].entry(number)
-        return source, label + self._first_classes[which]
+        part, number = self._images.locate(index)
+        source, label = self.parts[part].entry(number)
+        return source, label + self._classes.starts[part]
 
     def name(self, index: int) -> str:
-        which, number = self._locate(index)
-        return f"{which}/" * (len(self.parts) > 1) + self.parts[which].name(number)
+        part, number = self._images.locate(index)
+        return self._prefix(part) + self.parts[part].name(number)
 
     def class_name(self, label: int) -> str:
-        which = bisect.bisect_right(self._first_classes, label) - 1
-        return f"{which}/" * (len(self.parts) > 1) + self.parts[which].class_name(label - self._first_classes[which])
+        part, number = self._classes.locate(label)
+        return self._prefix(part) + self.parts[part].class_name(number)
 
     @functools.cached_property
     def labels(self) -> np.ndarray:  # type: ignore[override]
-        return np.concatenate(
-            [part.labels + first for part, first in zip(self.parts, self._first_classes, strict=True)]
-        )
+        parts = zip(self.parts, self._classes.starts, strict=True)
+        return np.concatenate([part.labels + first for part, first in parts])
 
     def contents(self) -> list[Any]:
         return [buffer for part in self.parts for buffer in part.contents()]

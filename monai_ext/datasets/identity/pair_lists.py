@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import csv
-import shlex
+import functools
+import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,8 @@ _FLAGS = dict.fromkeys(("1", "1.0", "true", "same"), True) | dict.fromkeys(
     ("0", "0.0", "-1", "false", "different"), False
 )
 _FORMS = "`path, path, 1 or 0`, or LFW's `name i j` and `name i name j`, with tabs, commas or spaces between"
+_SEPARATORS = "\t;, "  # the later ones are the likelier to be part of a name
+_WORD = re.compile(f'[^{_SEPARATORS}"]+')
 _TRIES = 20  # draws for each pair that is wanted, before a small set counts as used up
 
 
@@ -31,13 +35,20 @@ def _pair(fields: list[str]) -> tuple[str, str, bool] | None:
     return first, second, len(fields) == 3
 
 
+@functools.lru_cache
+def _separator(outline: str) -> str:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_SEPARATORS)
+    return sniffer.sniff(outline, _SEPARATORS).delimiter
+
+
 def _parse(line: str) -> tuple[str, str, bool] | None:
+    """The sniffer sees only the line's outline: it is slow, and would take an apostrophe in a name for a quote."""
     try:
-        ways = [next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in "\t,;" if mark in line]
-        ways += [line.split(), shlex.split(line.replace("\\", "/")) if '"' in line else []]
-    except (csv.Error, ValueError):
-        ways = [line.split()]
-    return next(filter(None, (_pair([field.strip() for field in way if field.strip()]) for way in ways)), None)
+        fields = next(csv.reader([line], delimiter=_separator(_WORD.sub("x", line)), skipinitialspace=True))
+    except csv.Error:
+        return None
+    return _pair([field.strip() for field in fields if field.strip()]) or _pair(line.split())
 
 
 def read_pair_list(path: Path, picture_root: Path | None) -> tuple[list[Path], np.ndarray]:
@@ -53,21 +64,14 @@ def read_pair_list(path: Path, picture_root: Path | None) -> tuple[list[Path], n
         raise DataError(f"{path} lists no pairs. Write lines of {_FORMS}.")
     roots = [picture_root] if picture_root else [path.parent / name for name in ("", path.stem, "lfw", "images")]
     names = [name.replace("\0", "") for pair in pairs for name in pair[:2]]
-    root = next((root for root in roots if any(_exists(locate(root, name)) for name in names[:8])), roots[0])
+    root = next((root for root in roots if any(os.path.isfile(locate(root, name)) for name in names[:8])), roots[0])
     found = {name: locate(root, name) for name in dict.fromkeys(names)}
-    if missing := [name for name, file in found.items() if not _exists(file)]:
+    if missing := [name for name, file in found.items() if not os.path.isfile(file)]:
         # Dropping their pairs would shift the boundary of every later fold.
         raise DataError(
             f"{path} names images that {root} lacks: {abbreviate(missing)}. Restore them, or set picture_root."
         )
     return [found[name] for name in names], np.array([pair[2] for pair in pairs], bool)
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # a name that is too long
-        return False
 
 
 def draw_pairs(labels: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:

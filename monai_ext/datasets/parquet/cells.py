@@ -13,6 +13,7 @@ from monai_ext.datasets.parquet.pages import locate_values
 from monai_ext.errors import DataError, MonaiExtError, require
 from monai_ext.utils.caching import BoundedCache
 from monai_ext.utils.files import read_at
+from monai_ext.utils.indexing import Offsets
 
 BLOCK_BYTES = 128 * 2**20
 _BATCH_ROWS = 32
@@ -68,9 +69,9 @@ class ImageColumn:
         )
         self.present = np.concatenate([np.zeros(0, bool), *(np.array(b.column(0).is_valid()) for b in leaves)])
         self.blocks = list(self._plan(table))
-        if sum(block.rows for block in self.blocks) != len(self.present):
+        self._rows = Offsets(block.rows for block in self.blocks)
+        if self._rows.total != len(self.present):
             raise DataError(f"{path} has other row counts in its footer than in {name!r}. Fetch it again.")
-        self.starts = np.array([block.first for block in self.blocks], np.int64)
         self._places: dict[int, np.ndarray | None] = {}
 
     def _plan(self, table: Any) -> Iterator[Block]:
@@ -119,10 +120,10 @@ class ImageColumn:
 
     def cell(self, row: int) -> bytes | str | None:
         """An image file's bytes, or its path."""
-        number = int(self.starts.searchsorted(row, "right")) - 1
+        number, place = self._rows.locate(row)
         block = self.blocks[number]
         if number not in self._places:
             self._places[number] = self._locate(block)
         if (places := self._places[number]) is not None:
-            return read_at(self.path, *places[row - block.first].tolist())
-        return self._cache.get((self.path, self.name, number), lambda: self._decompress(block))[row - block.first]
+            return read_at(self.path, *places[place].tolist())
+        return self._cache.get((self.path, self.name, number), lambda: self._decompress(block))[place]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
-import itertools
 import os
 import re
 from pathlib import Path
@@ -19,6 +17,7 @@ from monai_ext.io.raster import Encoded, Source
 from monai_ext.utils import settings
 from monai_ext.utils.caching import BoundedCache
 from monai_ext.utils.files import PathLike
+from monai_ext.utils.indexing import Offsets
 from monai_ext.utils.paths import existing_path, locate
 
 _NAME_COLUMNS = ("path", "name", "file_name", "filename", "image_id", "id")
@@ -108,13 +107,13 @@ class ParquetImages(MaskedImages):
         columns = {role: settings.literal(name) and str(name) for role, name in given.items()}
         cache = BoundedCache(_CACHE_MB)
         self._shards = [_Shard(path, columns, cache) for path in splits[self.split]]
-        self._starts = [0, *itertools.accumulate(len(shard.labels) for shard in self._shards)]
+        self._rows = Offsets(len(shard.labels) for shard in self._shards)
         self.has_mask = np.concatenate([shard.has_mask for shard in self._shards])
         self.labels = np.concatenate([shard.labels for shard in self._shards])
 
     def _locate(self, index: int) -> tuple[_Shard, int]:
-        which = bisect.bisect_right(self._starts, index) - 1
-        return self._shards[which], index - self._starts[which]
+        which, row = self._rows.locate(index)
+        return self._shards[which], row
 
     def name(self, index: int) -> str:
         shard, row = self._locate(index)

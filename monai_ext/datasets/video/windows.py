@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import bisect
 import hashlib
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +20,7 @@ from monai_ext.io.nifti import is_volume
 from monai_ext.io.pixels import to_unit
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike, read_at
+from monai_ext.utils.indexing import Offsets
 from monai_ext.utils.paths import existing_path
 
 PADDINGS = ("replicate", "reflection", "new_info", "circle")
@@ -150,15 +149,14 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
                 f"Windows need {needed} frames, and these clips have fewer: {abbreviate(short)}. Use shorter windows"
                 + (", or change held_out_frames." if held_out_frames else ", or replicate padding for evaluation.")
             )
-        self._starts = [0, *itertools.accumulate(1 if self.centre_only else len(clip) for clip in self.clips)]
+        self._targets = Offsets(1 if self.centre_only else len(clip) for clip in self.clips)
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return self._targets.total
 
     def _locate(self, index: int) -> tuple[int, int]:
-        index = range(len(self))[index]
-        which = bisect.bisect_right(self._starts, index) - 1
-        return which, len(self.clips[which]) // 2 if self.centre_only else index - self._starts[which]
+        which, frame = self._targets.locate(index)
+        return which, len(self.clips[which]) // 2 if self.centre_only else frame
 
     def record(self, index: int) -> dict[str, Any]:
         clip = self.clips[self._locate(index)[0]]
