@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", type=Path, help="an image, a NIfTI file, or a folder of them")
+    parser.add_argument("input", type=Path, help="a 2D image, a volume, or a folder of them")
     parser.add_argument("output", type=Path, help="a folder; with --sheet, a PNG file")
     parser.add_argument(
         "--kind",

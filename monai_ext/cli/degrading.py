@@ -14,9 +14,9 @@ from monai_ext.datasets.cases import Case
 from monai_ext.errors import DataError, SettingError
 from monai_ext.io.formats import Image, list_images, name_of, read_image, write_image
 from monai_ext.io.geometry import ras_extent, to_ras
-from monai_ext.io.nifti import is_volume
 from monai_ext.io.pixels import shows_air
 from monai_ext.io.raster import is_raster
+from monai_ext.io.volumes import describe_formats, is_volume
 from monai_ext.reports.sheet import save_sheet
 from monai_ext.seeding import derive_seed
 from monai_ext.transforms import RandCTDegradationd, RandImageEffectsd, RandMRIDegradationd, RandRealESRGANd
@@ -32,7 +32,7 @@ _SOFT_TISSUE = (-160.0, 300.0)
 def _inputs(arguments: argparse.Namespace) -> list[Path]:
     if paths := find_files(existing_path("input", arguments.input), list_images):
         return paths
-    raise DataError(f"{arguments.input} holds no images (PNG, JPEG, TIFF, BMP) and no NIfTI files. Check the path.")
+    raise DataError(f"{arguments.input} holds no PNG, JPEG, TIFF, BMP or {describe_formats()}. Check the path.")
 
 
 def _kind(image: Image, arguments: argparse.Namespace) -> str:

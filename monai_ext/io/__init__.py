@@ -1,5 +1,5 @@
 """Reading and writing image files, and their geometry."""
 
-from monai_ext.io.nifti import read_volume, write_volume
+from monai_ext.io.volumes import read_volume, write_volume
 
 __all__ = ["read_volume", "write_volume"]

@@ -1,4 +1,4 @@
-"""Images and volumes behind one pair of functions."""
+"""Raster images and volumes behind one pair of functions."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ import torch
 from monai.data import MetaTensor
 
 from monai_ext.errors import DataError
-from monai_ext.io.nifti import Grid, is_volume, list_volumes, read_volume, stem, volume_files, write_volume
 from monai_ext.io.pixels import count_non_finite, to_type
 from monai_ext.io.raster import list_rasters, read_raster, write_raster
+from monai_ext.io.volumes import Grid, is_volume, list_volumes, read_volume, stem, volume_files, write_volume
 from monai_ext.utils.files import PathLike
 
 
 @dataclass(frozen=True)
 class Image:
-    """A file's `values`, channel first, in its own units and type. `grid` is None for an image."""
+    """A file's `values`, channel first, in its own units and type. `grid` is None for a raster image."""
 
     path: Path
     values: torch.Tensor
@@ -43,7 +43,7 @@ def name_of(path: Path) -> str:
 
 
 def read_image(path: Path) -> Image:
-    """Read an image or a volume whose values are all finite."""
+    """Read a raster image or a volume whose values are all finite."""
     if is_volume(path):
         volume = read_volume(path)
         image = Image(path, torch.from_numpy(np.ascontiguousarray(volume.array)), volume.grid)

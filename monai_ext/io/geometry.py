@@ -1,17 +1,58 @@
-"""Moving volumes between a file's own grid and a common one: RAS+ axis order at a chosen spacing."""
+"""Volumes and their grids, in any format, and moving them to a common grid: RAS+ axis order at a chosen spacing."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from nibabel import orientations
 
-from monai_ext.io.nifti import Grid
 from monai_ext.utils.interpolation import interpolate_linear
 
+MAX_VOXELS = 2**31
 _RAS = orientations.axcodes2ornt("RAS")
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Where a volume's voxels lie.
+
+    Attributes:
+        shape: the three spatial sides, in the file's order.
+        channels: the number of values in each voxel.
+        affine: voxel indices to RAS+ millimeters, (4, 4).
+        header: whatever else the file's format keeps, for its own writer.
+    """
+
+    shape: tuple[int, int, int]
+    channels: int
+    affine: np.ndarray
+    header: Any = None
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        """Millimeters per voxel along each of the file's axes."""
+        return tuple(np.linalg.norm(self.affine[:3, :3], axis=0).tolist())
+
+    def mismatch(self, other: Grid) -> str | None:
+        """How `other` differs, if any of its voxels lies more than a tenth of a voxel from this grid's."""
+        if self.shape != other.shape:
+            return f"shape {other.shape} against {self.shape}"
+        corners = np.array([[*corner, 1] for corner in np.ndindex(2, 2, 2)]) * [*self.shape, 1]
+        distance = np.linalg.norm(corners @ (self.affine - other.affine).T, axis=1).max()
+        return f"the affines put voxels up to {distance:.3g} mm apart" if distance > 0.1 * min(self.spacing) else None
+
+
+@dataclass(frozen=True)
+class Volume:
+    """`array` is (channels, X, Y, Z), in the file's units; `digest` covers the voxels and the affine."""
+
+    array: np.ndarray
+    grid: Grid
+    digest: str
 
 
 def _reorient(array: np.ndarray, change: np.ndarray) -> np.ndarray:

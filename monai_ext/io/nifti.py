@@ -9,12 +9,10 @@ from __future__ import annotations
 import contextlib
 import gzip
 import hashlib
-import io
 import math
 import re
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +20,16 @@ import nibabel as nib
 import numpy as np
 
 from monai_ext.errors import DataError
-from monai_ext.utils.files import PathLike, atomic_write
-from monai_ext.utils.paths import locate, visible
+from monai_ext.io.geometry import MAX_VOXELS, Grid, Volume
+from monai_ext.utils.files import atomic_write
+from monai_ext.utils.paths import locate
 
-MAX_VOXELS = 2**31
+NAME = "NIfTI"
+SUFFIXES = (".nii", ".nii.gz", ".hdr", ".hdr.gz", ".img", ".img.gz")
+
 _MAX_HEADER_BYTES = 2**28
 _CHUNK = 2**24
-_SUFFIX = re.compile(r"\.(nii|hdr|img)(\.gz)?$", re.IGNORECASE)
+_PAIR = re.compile(r"(.*)\.(hdr|img)(\.gz)?", re.IGNORECASE)
 _HEADERS = {b"n+1": nib.Nifti1Header, b"ni1": nib.Nifti1Header, b"n+2": nib.Nifti2Header, b"ni2": nib.Nifti2Header}
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # the header's codes for meters and microns
 _GEOMETRY = (
@@ -38,74 +39,15 @@ _GEOMETRY = (
 _AGAIN = "Copy or export the file again."
 
 
-def is_volume(path: PathLike) -> bool:
-    """Whether the name has a NIfTI ending, in any case."""
-    return _SUFFIX.search(str(path)) is not None
-
-
-def stem(path: PathLike) -> str:
-    """The file's name without folders, of either system, and without its NIfTI ending."""
-    return _SUFFIX.sub("", re.split(r"[\\/]", str(path))[-1])
-
-
-def _with_suffix(path: Path, suffix: str) -> Path:
-    candidates = [locate(path.parent, stem(path) + suffix + zipped) for zipped in ("", ".gz")]
-    return next(filter(Path.exists, candidates), candidates[0])
-
-
-def _has_suffix(path: Path, suffix: str) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith(suffix)
-
-
 def volume_files(path: Path) -> list[Path]:
     """The file itself, or both files of a pair, header first."""
-    paired = _has_suffix(path, ".hdr") or _has_suffix(path, ".img")
-    return [_with_suffix(path, ".hdr"), _with_suffix(path, ".img")] if paired else [path]
-
-
-def list_volumes(folder: Path) -> list[Path]:
-    """The volumes in a folder; a pair is listed by its header."""
-    found = [path for path in visible(folder) if is_volume(path) and not path.is_dir()]
-    return [path for path in found if not (_has_suffix(path, ".img") and _with_suffix(path, ".hdr").exists())]
-
-
-@dataclass(frozen=True)
-class Grid:
-    """Where a volume's voxels lie.
-
-    Attributes:
-        shape: the three spatial sides, in the file's order.
-        channels: the length of the file's fourth (or fifth) axis.
-        affine: voxel indices to RAS+ millimeters; the sform if it is set, else the qform.
-        header: the file's header.
-    """
-
-    shape: tuple[int, int, int]
-    channels: int
-    affine: np.ndarray
-    header: Any
-
-    @property
-    def spacing(self) -> tuple[float, ...]:
-        """Millimeters per voxel along each of the file's axes."""
-        return tuple(np.linalg.norm(self.affine[:3, :3], axis=0).tolist())
-
-    def mismatch(self, other: Grid) -> str | None:
-        """How `other` differs, if any of its voxels lies more than a tenth of a voxel from this grid's."""
-        if self.shape != other.shape:
-            return f"shape {other.shape} against {self.shape}"
-        corners = np.array([[*corner, 1] for corner in np.ndindex(2, 2, 2)]) * [*self.shape, 1]
-        distance = np.linalg.norm(corners @ (self.affine - other.affine).T, axis=1).max()
-        return f"the affines put voxels up to {distance:.3g} mm apart" if distance > 0.1 * min(self.spacing) else None
-
-
-@dataclass(frozen=True)
-class Volume:
-    """`array` is (channels, X, Y, Z), scaled as the header says; `digest` covers the voxels and the affine."""
-
-    array: np.ndarray
-    grid: Grid
-    digest: str
+    if not (pair := _PAIR.fullmatch(path.name)):
+        return [path]
+    files = []
+    for suffix in (".hdr", ".img"):
+        plain, zipped = (locate(path.parent, pair[1] + suffix + ending) for ending in ("", ".gz"))
+        files.append(zipped if zipped.exists() and not plain.exists() else plain)
+    return files
 
 
 @contextlib.contextmanager
@@ -152,20 +94,16 @@ def _parse(block: bytes, path: Path) -> Grid:
     return Grid((x, y, z), math.prod(sides[3:]), affine, header)
 
 
-def read_grid(path: PathLike) -> Grid:
-    """Read only a volume's header."""
-    path = volume_files(Path(path))[0]
+def read_grid(path: Path) -> Grid:
+    """The affine is the sform if that is set, else the qform."""
+    path = volume_files(path)[0]
     with _opened(path) as file:
         return _parse(file.read(nib.Nifti2Header.sizeof_hdr), path)
 
 
-def read_volume(path: PathLike) -> Volume:
-    """Read a volume. Trailing axes of length 1 are dropped, and a fourth axis becomes the channels.
-
-    Raises:
-        DataError: naming the file, when it is missing, truncated, fails its checksum or claims an absurd size.
-    """
-    grid, files = read_grid(path), volume_files(Path(path))
+def read_volume(path: Path) -> Volume:
+    """Trailing axes of length 1 are dropped, and a fourth axis becomes the channels."""
+    grid, files = read_grid(path), volume_files(path)
     dtype, offset = grid.header.get_data_dtype(), int(grid.header["vox_offset"])
     if len(files) == 1:
         offset = max(offset, grid.header.single_vox_offset)
@@ -189,28 +127,36 @@ def read_volume(path: PathLike) -> Volume:
     return Volume(np.moveaxis(array, 3, 0), grid, digest.hexdigest()[:24])
 
 
-def write_volume(path: PathLike, array: np.ndarray, like: Grid, voxel_map: np.ndarray | None = None) -> None:
-    """Write (X, Y, Z) or (channels, X, Y, Z) atomically, with the qform, sform and units of `like`.
+def _copy_geometry(source: Any, header: Any, voxel_map: np.ndarray | None) -> None:
+    """Keep the qform, the sform and the units apart, as `source` has them."""
+    for field in _GEOMETRY:
+        header[field] = source[field]
+    if voxel_map is not None:
+        qform, code = source.get_qform(coded=True)
+        moved = source.get_best_affine() @ voxel_map
+        header.set_qform(moved if qform is None else qform @ voxel_map, code)
+        header.set_sform(moved, int(source["sform_code"]) or (0 if code else "aligned"))
 
-    Args:
-        path: ends in `.nii` or `.nii.gz`.
-        array: stored in its own type, unscaled.
-        like: the source's grid.
-        voxel_map: 4x4, from the array's voxel indices to those of `like`, if the two grids differ.
-    """
+
+def write_volume(path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarray | None = None) -> None:
+    """Write a single file, which is compressed if its name ends in `.gz`."""
     if array.ndim == 4:
         array = array[0] if len(array) == 1 else np.moveaxis(array, 0, 3)
-    image = (nib.Nifti2Image if isinstance(like.header, nib.Nifti2Header) else nib.Nifti1Image)(array, None)
-    header: Any = image.header
-    for field in _GEOMETRY:
-        header[field] = like.header[field]
-    if voxel_map is not None:
-        qform, code = like.header.get_qform(coded=True)
-        moved = like.header.get_best_affine() @ voxel_map
-        header.set_qform(moved if qform is None else qform @ voxel_map, code)
-        header.set_sform(moved, int(like.header["sform_code"]) or (0 if code else "aligned"))
-    buffer = io.BytesIO()
-    image.to_stream(buffer)
-    zipped = str(path).lower().endswith(".gz")
+    if isinstance(like.header, nib.Nifti1Header):
+        image = (nib.Nifti2Image if isinstance(like.header, nib.Nifti2Header) else nib.Nifti1Image)(array, None)
+        _copy_geometry(like.header, image.header, voxel_map)
+    else:
+        image = nib.Nifti1Image(array, like.affine if voxel_map is None else like.affine @ voxel_map)
+        image.header.set_xyzt_units("mm")
+    content = image.to_bytes()
     with atomic_write(path) as file:
-        file.write(gzip.compress(buffer.getbuffer(), compresslevel=3, mtime=0) if zipped else buffer.getbuffer())
+        file.write(gzip.compress(content, compresslevel=3, mtime=0) if path.name.lower().endswith(".gz") else content)
+
+
+def __getattr__(name: str) -> Any:
+    """For importers that have not moved to `monai_ext.io.volumes`."""
+    from monai_ext.io import volumes
+
+    if name in ("is_volume", "list_volumes", "stem"):
+        return getattr(volumes, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Images, in files or in memory, as tensors (channels, rows, columns), at their own bit depth."""
+"""Raster images, in files or in memory, as tensors (channels, rows, columns), at their own bit depth."""
 
 from __future__ import annotations
 

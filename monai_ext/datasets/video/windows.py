@@ -16,8 +16,8 @@ from monai_ext.aliases import released_arguments
 from monai_ext.datasets.video.clips import Clip, FrameCache, find_clips, held_out_names, partners
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.geometry import crop_start
-from monai_ext.io.nifti import is_volume
 from monai_ext.io.pixels import to_unit
+from monai_ext.io.volumes import is_volume
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike, read_at
 from monai_ext.utils.indexing import Offsets

@@ -12,7 +12,7 @@ from typing import Any
 
 from monai_ext.datasets.cases import Case, Problem
 from monai_ext.errors import DataError, SettingError, abbreviate
-from monai_ext.io.nifti import is_volume, list_volumes, stem
+from monai_ext.io.volumes import describe_formats, is_volume, list_volumes, stem
 from monai_ext.labels import LabelTable
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike, read_json
@@ -20,7 +20,6 @@ from monai_ext.utils.paths import casefold, existing_path, locate, visible
 
 _CHANNEL = re.compile(r"(.+)_(\d{4})$")
 _FOLDERS = (("imagesTr", "labelsTr"), ("images", "labels"))
-_ONLY_NIFTI = "Only NIfTI (.nii, .nii.gz, .hdr/.img) is read: convert the files."
 
 
 @dataclass
@@ -34,6 +33,10 @@ class Layout:
     ignore_label: int | None = None
     channels: list[str] | None = None
     validation: list[str] = field(default_factory=list)
+
+
+def _unknown_format(finding: str) -> DataError:
+    return DataError(f"{finding}. Only {describe_formats()} can be read: convert the files.")
 
 
 def split_channel(name: str) -> tuple[str, int] | None:
@@ -113,9 +116,7 @@ def _match_folders(layout: Layout) -> None:
         )
     images, labels = (_by_name(list_volumes(folder), layout) for folder in (image_dir, label_dir))
     if not images:
-        raise DataError(
-            f"{image_dir} holds {abbreviate([p.name for p in visible(image_dir)], 3) or 'nothing'}. {_ONLY_NIFTI}"
-        )
+        raise _unknown_format(f"{image_dir} holds {abbreviate([p.name for p in visible(image_dir)], 3) or 'nothing'}")
     numbered = _channel_files([path for name, path in images.items() if name not in labels])
     for name, label in labels.items():
         if name in images:
@@ -160,7 +161,7 @@ def _follow_list(layout: Layout, listed: list[tuple[str, list[str], str, bool]],
     for name, written, label_text, held_out in listed:
         *images, label = (locate(layout.root, os.path.expandvars(path)) for path in (*written, label_text))
         if other := next((path for path in (*images, label) if not is_volume(path)), None):
-            raise DataError(f"{source} lists {other.name}. {_ONLY_NIFTI}")
+            raise _unknown_format(f"{source} lists {other.name}")
         if casefold(name) in names:
             layout.problems.append(Problem(None, f"{source} lists the case {name} twice. Remove or rename one."))
             continue
@@ -206,7 +207,7 @@ def read_layout(folder: PathLike | None, labels: Any = None) -> Layout:
             raise DataError(f"{source}: {error}") from error
     layout.channels = _channel_names(description.get("channel_names", description.get("modality")), source)
     if not is_volume(ending := str(description.get("file_ending", ".nii"))) and not is_volume(f".{ending}"):
-        raise DataError(f"{source} gives the file_ending {ending}. {_ONLY_NIFTI}")
+        raise _unknown_format(f"{source} gives the file_ending {ending}")
     if listed := _listed_cases(description, source):
         _follow_list(layout, listed, source)
     else:

@@ -15,8 +15,8 @@ from monai_ext.datasets.cases import Case
 from monai_ext.errors import DataError
 from monai_ext.io.formats import file_stamp
 from monai_ext.io.geometry import ras_extent
-from monai_ext.io.nifti import Volume, read_volume
 from monai_ext.io.pixels import count_non_finite
+from monai_ext.io.volumes import Volume, read_volume
 from monai_ext.labels import MAX_LABEL_VALUE
 from monai_ext.utils.files import read_json, write_json
 
