@@ -1,4 +1,4 @@
-"""Shuffled reading of parquet tables beside `datasets`, and of RecordIO packs beside decoding alone."""
+"""Shuffled reading of parquet tables beside `datasets`, and of RecordIO files beside decoding alone."""
 
 import io
 import json
@@ -44,13 +44,13 @@ def write_table(folder, rows, **options):
     return folder
 
 
-def write_pack(path, records, images):
-    with open(path, "wb") as pack, open(path.with_suffix(".idx"), "w") as index:
+def write_recordio(path, records, images):
+    with open(path, "wb") as file, open(path.with_suffix(".idx"), "w") as index:
         offset = 0
         for key in range(records):
             payload = struct.pack("<IfQQ", 0, key // 50, key, 0) + images[key % len(images)]
             index.write(f"{key}\t{offset}\n")
-            offset += pack.write(struct.pack("<II", 0xCED7230A, len(payload)) + payload + bytes(-len(payload) % 4))
+            offset += file.write(struct.pack("<II", 0xCED7230A, len(payload)) + payload + bytes(-len(payload) % 4))
     (path.parent / "property").write_text(f"{records // 50 + 1},112,112")
     return path
 
@@ -97,15 +97,15 @@ def parquet(root):
 
 def recordio(root):
     images = list(jpegs(112))
-    pack = RecordIOImages(write_pack(root / "train.rec", RECORDS, images))
+    records = RecordIOImages(write_recordio(root / "train.rec", RECORDS, images))
     order = np.random.RandomState(0).permutation(RECORDS).tolist()
     decode = reader(lambda key: np.asarray(Image.open(io.BytesIO(images[key % 64])).convert("RGB")).size, order)
-    as_bytes = RecordIOImages(pack.path, normalize=False)
-    ours = {"ours, uint8": reader(as_bytes.__getitem__, order), "ours, -1..1": reader(pack.__getitem__, order)}
+    as_bytes = RecordIOImages(records.path, normalize=False)
+    ours = {"ours, uint8": reader(as_bytes.__getitem__, order), "ours, -1..1": reader(records.__getitem__, order)}
     times = interleaved({"decoding alone": decode, **ours}, RECORDS // READS - 1)
     for name, seconds in times.items():
         print(f"RecordIO, {name}: {seconds / READS * 1e6:.0f} us, {seconds / times['decoding alone']:.2f}x the time")
-    write_pack(root / "train.rec", 17_000_000, [bytes(100)])  # opening decodes nothing
+    write_recordio(root / "train.rec", 17_000_000, [bytes(100)])  # opening decodes nothing
     start = time.perf_counter()
     megabytes = extra_memory(lambda: RecordIOImages(root / "train.rec").num_classes)
     print(f"Opening 17 million records: {time.perf_counter() - start:.1f} s, {megabytes:.0f} MB at the peak")
@@ -122,10 +122,10 @@ def memory_of(path):
 
 def memory(root):
     for rows in (ROWS, 10 * ROWS):
-        for kind in ("plain", "snappy", "pack"):
+        for kind in ("plain", "snappy", "recordio"):
             with tempfile.TemporaryDirectory(dir=root) as name:
-                if kind == "pack":
-                    path = write_pack(Path(name, "train.rec"), rows, list(jpegs(112)))
+                if kind == "recordio":
+                    path = write_recordio(Path(name, "train.rec"), rows, list(jpegs(112)))
                 else:
                     path = write_table(Path(name, kind), rows, **(PLAIN if kind == "plain" else {}))
                 print(f"Memory to read across {rows:,} rows, {kind}: ", end="", flush=True)

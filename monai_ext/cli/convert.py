@@ -1,4 +1,4 @@
-"""Turn a pack into class folders, pairs into images and a list, or class folders into a pair list.
+"""Turn a RecordIO file into class folders, pairs into images and a list, or class folders into a pair list.
 
 What SOURCE is decides which. Images are copied as they are, and not encoded again.
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", type=Path, help="a .rec pack; a .bin, bcolz array or pair list; or class folders")
+    parser.add_argument("source", type=Path, help="a .rec file; a .bin, bcolz array or pair list; or class folders")
     parser.add_argument("target", type=Path, help="a new or empty folder; for class folders, the list to write")
     parser.add_argument("--pairs", type=int, default=6000, help="how many to draw from class folders (6000)")
     parser.add_argument("--seed", type=int, default=0)
@@ -22,12 +22,12 @@ def run(arguments: argparse.Namespace) -> int:
     from monai_ext.datasets import ClassFolders, RecordIOImages, VerificationPairs
     from monai_ext.datasets.identity import conversion
     from monai_ext.datasets.identity.bcolz import is_bcolz
-    from monai_ext.datasets.identity.recordio import find_pack
+    from monai_ext.datasets.identity.recordio import find_recordio
     from monai_ext.utils.paths import existing_path
 
     source, target = existing_path("source", arguments.source), arguments.target
-    if pack := find_pack(source):
-        print(conversion.pack_to_folders(RecordIOImages(pack), target))
+    if file := find_recordio(source):
+        print(conversion.recordio_to_folders(RecordIOImages(file), target))
     elif source.is_file() or is_bcolz(source):
         print(conversion.pairs_to_images(VerificationPairs(source, arguments.picture_root, normalize=False), target))
     else:

@@ -1,4 +1,4 @@
-"""Write degraded copies of images or scans with their parameters, or a contact sheet of effects by severity."""
+"""Write degraded copies of 2D images or scans with their parameters, or a contact sheet of effects by severity."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--kind",
         choices=("real-esrgan", "image", "mri", "ct"),
         type=lambda kind: kind.lower().replace("picture", "image"),  # its earlier name
-        help="by default real-esrgan for images (image, with --effect, --severity or --sheet), and for scans ct or "
+        help="by default real-esrgan for 2D images (image, with --effect, --severity or --sheet), and for scans ct or "
         "mri, by whether they show air in Hounsfield units",
     )
     parser.add_argument("--effect", action="append", help="use only this effect; may be repeated")

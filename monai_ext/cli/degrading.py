@@ -42,7 +42,7 @@ def _kind(image: Image, arguments: argparse.Namespace) -> str:
     else:
         kind = arguments.kind or ("ct" if shows_air(float(np.quantile(image.values.numpy(), 0.01))) else "mri")
         if kind not in ("mri", "ct"):
-            raise DataError(f"{image.path} is a volume, and --kind {kind} is for images. Use mri or ct.")
+            raise DataError(f"{image.path} is a volume, and --kind {kind} is for 2D images. Use mri or ct.")
     foreign = ("effect", "severity", "sheet") if kind == "real-esrgan" else ("scale", "preset")
     if given := [name for name in foreign if getattr(arguments, name)]:
         raise SettingError(f"--{given[0]} does not go with --kind {kind}. Leave one of them out.")
@@ -92,7 +92,7 @@ def write_copies(arguments: argparse.Namespace) -> int:
 
 
 def write_sheet(arguments: argparse.Namespace) -> int:
-    """Show the middle of an image, or a volume's middle coronal slice, which cuts across its axial slices."""
+    """Show the middle of a 2D image, or a volume's middle coronal slice, which cuts across its axial slices."""
     if arguments.output.suffix.lower() != ".png" or (arguments.output.exists() and not arguments.overwrite):
         raise SettingError(f"A sheet needs the name of a new .png file (or --overwrite), got {arguments.output}.")
     if arguments.severity:

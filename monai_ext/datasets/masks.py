@@ -102,13 +102,19 @@ def image_folders(root: Path) -> list[Path]:
 
 
 class MaskFolders(MaskedImages):
-    """`images/` and, for the positives, `masks/` with the same stems; or Loupe's `real/`, `fake/` and `masks/`."""
+    """Folders of images, of which the positives have masks with the same stems.
+
+    Items have `image` (3, rows, columns) in 0..1, `mask` (1, rows, columns) of 0 and 1, `label` and `name`.
+
+    Args:
+        root: holds `images/` and `masks/`; or Loupe's `real/`, `fake/` and `masks/`.
+    """
 
     def __init__(self, root: PathLike) -> None:
         root = existing_path("root", root)
         self._paths = [path for folder in image_folders(root) for path in list_rasters(folder)]
         if not self._paths:
-            raise DataError(f"{root} has no images/ folder with images. Put them there, and their masks in masks/.")
+            raise DataError(f"{root} has no images in images/. Put them there, and their masks in masks/.")
         rows: dict[str, list[int]] = {}
         for number, path in enumerate(self._paths):
             if casefold(path.parent.name) != "real":

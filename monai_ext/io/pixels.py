@@ -63,9 +63,9 @@ def resized(image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
 
 def count_non_finite(array: np.ndarray) -> int:
     """Count the voxels that are NaN or infinite, or would be in float32."""
-    return (
-        int(array.size - np.count_nonzero(np.abs(array) <= np.finfo(np.float32).max)) if array.dtype.kind == "f" else 0
-    )
+    if array.dtype.kind != "f":
+        return 0
+    return int(array.size - np.count_nonzero(np.abs(array) <= np.finfo(np.float32).max))
 
 
 def shows_air(first_percentile: float) -> bool:

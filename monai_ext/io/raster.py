@@ -53,7 +53,7 @@ def _pages(image: Any) -> list[int]:
     """The numbers of a TIFF's pages, without thumbnails and the lower levels of a pyramid."""
     if image.format != "TIFF" or not image.is_animated:
         return [0]
-    tags = (page.tag_v2 for page in ImageSequence.Iterator(image))
+    tags = (image.tag_v2 for _ in ImageSequence.Iterator(image))  # it moves `image` from page to page
     is_reduced = [tag.get(_NEW_SUBFILE_TYPE, 0) & 1 or tag.get(_SUBFILE_TYPE) == 2 for tag in tags]
     return [number for number, reduced in enumerate(is_reduced) if not reduced] or [0]
 

@@ -41,6 +41,9 @@ class CaseMetric(Metric):
     `compute` returns a flat dictionary, which goes into `engine.state.metrics`. The name that the metric is attached
     under gets the `headline` score. Cases are named by the batch's `name` or `filename`.
 
+    Args:
+        output_transform: picks (prediction, truth) for `measure` from the engine's output.
+
     Attributes:
         scores: the latest result of `compute`.
     """

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch
 from monai.metrics import compute_roc_auc
 
 from monai_ext.errors import DataError
-from monai_ext.metrics.base import CaseMetric, column, mean_of_known, pred_and_label
+from monai_ext.metrics.base import CaseMetric, column, mean_of_known
 from monai_ext.metrics.overlap import plain_tensor
 
 
@@ -62,9 +61,6 @@ class DetectionScores(CaseMetric):
     """
 
     headline = "overall"
-
-    def __init__(self, output_transform: Callable[[Any], Any] = pred_and_label) -> None:
-        super().__init__(output_transform)
 
     def measure(self, pred: Any, label: Any, batch: Any) -> torch.Tensor:
         rows, stated = [], column(batch, "positive")

@@ -76,10 +76,16 @@ def _similarity(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 
 
 def ssim(pred: Any, target: Any, y_channel: bool = False, crop_border: int = 0) -> float:
-    """The structural similarity, averaged over channels; the arguments are those of `psnr`.
+    """The structural similarity, from -1 to 1, averaged over channels.
 
     The window is a Gaussian of 11 pixels and sigma 1.5, at positions wholly inside the image. It is cut to fit an axis
     that is shorter.
+
+    Args:
+        pred: (channels, ...) in 0..1. It is neither clipped nor rounded here.
+        target: likewise.
+        y_channel: score the luma of RGB images; other channel counts are scored as they are.
+        crop_border: pixels to leave out on every side.
     """
     slabs = _slabs(pred, target, y_channel, crop_border, _WINDOW - 1)
     return _mean(_similarity(x, y) for slab in slabs for x, y in zip(*slab, strict=True))
@@ -93,7 +99,8 @@ class FidelityScores(CaseMetric):
     PSNR stops at 100 dB, or one black frame would make the mean infinite.
 
     Args:
-        y_channel: see `psnr`; `crop_border` likewise.
+        y_channel: score the luma of RGB images.
+        crop_border: pixels to leave out on every side.
         levels: round predictions to this many levels first, as saving them would; published figures use 256.
         output_transform: picks prediction and target, batched or decollated, from the engine's output.
     """
@@ -107,10 +114,8 @@ class FidelityScores(CaseMetric):
         levels: int | None = None,
         output_transform: Callable[[Any], Any] = pred_and_label,
     ) -> None:
-        self.y_channel, self.crop_border = (
-            settings.flag("y_channel", y_channel),
-            settings.integer("crop_border", crop_border, 0),
-        )
+        self.y_channel = settings.flag("y_channel", y_channel)
+        self.crop_border = settings.integer("crop_border", crop_border, 0)
         self.steps = None if levels is None else settings.integer("levels", levels, 2) - 1
         super().__init__(output_transform)
 
@@ -134,8 +139,5 @@ class FidelityScores(CaseMetric):
         clips = [name.rpartition("/")[0] or f"/{number}" for number, name in enumerate(names)]
         _, groups, counts = np.unique(clips, return_inverse=True, return_counts=True)
         means = np.average(records, axis=0, weights=1 / counts[groups]).tolist()
-        return {
-            **dict(zip(_COLUMNS, means, strict=False)),
-            "y_channel": self.y_channel,
-            "crop_border": self.crop_border,
-        }
+        scores = dict(zip(_COLUMNS, means, strict=False))
+        return {**scores, "y_channel": self.y_channel, "crop_border": self.crop_border}

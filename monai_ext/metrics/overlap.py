@@ -68,7 +68,7 @@ def totals(confusion: torch.Tensor) -> torch.Tensor:
 
 
 def scores_from_totals(counts: np.ndarray, voxel_ml: Any) -> dict[str, np.ndarray]:
-    """Scores of shape (..., labels). A ratio with nothing below the line is NaN."""
+    """Scores of shape (..., labels). A ratio whose denominator is 0 is NaN."""
     common, predicted, true = np.moveaxis(counts.astype(np.float64), -2, 0)
     with np.errstate(invalid="ignore"):
         return {
@@ -86,8 +86,14 @@ def label_scores(
 ) -> dict[str, dict[str, float]]:
     """Score two label maps of one case: {score: {name: value}} for every label but the background.
 
-    The scores are `dice`, `iou`, `precision`, `recall`, and `volume` (predicted) and `true_volume` in millilitres,
-    from `spacing` in mm per axis (1 mm by default). Other arguments are those of `label_confusion`.
+    The scores are `dice`, `iou`, `precision`, `recall`, and `volume` (predicted) and `true_volume` in milliliters.
+
+    Args:
+        pred: a label map, with or without a channel axis of one.
+        label: the true label map.
+        label_names: name -> value.
+        spacing: mm per voxel along each spatial axis; 1 mm by default.
+        ignore_label: voxels with this true value are not counted.
     """
     table = LabelTable.of(label_names)
     counts = totals(label_confusion(pred, label, table, ignore_label)).cpu().numpy()
@@ -99,6 +105,11 @@ def label_dice(pred: Any, label: Any, label_names: Labels) -> dict[str, float]:
     """Dice of two label maps of one case, by name, for every label but the background.
 
     A label that is in neither map gets NaN; one that is in only one of them gets 0.
+
+    Args:
+        pred: a label map, with or without a channel axis of one.
+        label: the true label map.
+        label_names: name -> value.
 
     Example:
         >>> label_dice([0, 5, 5, 0], [0, 5, 0, 0], {"background": 0, "liver": 5, "rib": 117})

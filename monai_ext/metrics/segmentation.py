@@ -18,11 +18,11 @@ from monai_ext.utils import settings
 _FEW_CHANNELS = 8
 
 
-def _strongest_channel(scores: torch.Tensor) -> torch.Tensor:
+def _strongest_channel(logits: torch.Tensor) -> torch.Tensor:
     """`argmax(1)`, which on a CPU is ten times slower than this for a few channels."""
-    if scores.shape[1] > _FEW_CHANNELS or scores.device.type != "cpu":
-        return scores.max(1).indices.int()
-    best, *others = scores.contiguous().unbind(1)
+    if logits.shape[1] > _FEW_CHANNELS or logits.device.type != "cpu":
+        return logits.max(1).indices.int()
+    best, *others = logits.contiguous().unbind(1)
     index = torch.gt(others[0], best, out=torch.empty_like(best))  # comparisons are vectorized only into floats
     for number in range(1, len(others)):
         best = torch.maximum(best, others[number - 1])
@@ -106,11 +106,9 @@ class LabelScores(CaseMetric):
 
     def _by_label(self, records: np.ndarray) -> dict[str, np.ndarray]:
         scores = scores_from_totals(records[:, :3], records[:, 3])
-        return (
-            scores
-            if self.surface_tolerance is None
-            else {**scores, "hd95": records[:, 4], "surface_dice": records[:, 5]}
-        )
+        if self.surface_tolerance is not None:
+            scores |= {"hd95": records[:, 4], "surface_dice": records[:, 5]}
+        return scores
 
     def _flatten(self, by_label: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Turn each (..., labels) into its mean over the labels, and one entry per label."""

@@ -61,6 +61,11 @@ def tar_at_far(embeddings: Any, same: Any, far: float = 1e-3) -> float:
 
     A fold's threshold is the largest that accepts no more than the share `far` of the other folds' different pairs.
     InsightFace interpolates on a grid instead, which gives nearly the same.
+
+    Args:
+        embeddings: (2P, size), of any length; pair i is the rows 2i and 2i + 1.
+        same: P flags.
+        far: the false accept rate, from 0 to 1.
     """
     far, rates = settings.number("far", far, 0, 1), []
     for _, different, accepted, _ in _folds(embeddings, same):
@@ -70,7 +75,12 @@ def tar_at_far(embeddings: Any, same: Any, far: float = 1e-3) -> float:
 
 
 class PairSet(NamedTuple):
-    """`items` (P, 2) are the places of each pair's images in the evaluator's data; `same` has P flags."""
+    """Pairs to verify.
+
+    Args:
+        items: (P, 2), the places of each pair's images in the evaluator's data.
+        same: P flags, true where both show one identity.
+    """
 
     items: np.ndarray
     same: np.ndarray
@@ -83,9 +93,9 @@ class VerificationScores(CaseMetric):
     `rows` has one row for each pair.
 
     Args:
-        sets: by name.
+        sets: the pairs, by their set's name.
         far: the false accept rate for `tar`.
-        output_transform: picks the embeddings, as the first of two things, from the engine's output.
+        output_transform: picks the embeddings (batch, size), as the first of two things, from the engine's output.
     """
 
     headline = "accuracy"

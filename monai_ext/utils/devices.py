@@ -52,6 +52,9 @@ def get_device_list(n_gpu: int | Sequence[int]) -> list[torch.device]:
     """Turn a GPU id, or a list of ids, into devices.
 
     If an id does not exist, as many devices are taken from 0 up, and that is logged. With no GPU it gives the CPU.
+
+    Args:
+        n_gpu: the id or ids, from 0; not a count.
     """
     return _devices_for_ids(n_gpu if isinstance(n_gpu, Sequence) else [n_gpu], Machine.detect())
 

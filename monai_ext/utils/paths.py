@@ -50,7 +50,7 @@ def visible(folder: Path) -> list[Path]:
     return sorted(entries, key=lambda entry: (casefold(entry.name), entry.name))
 
 
-def _by_folded_name(folder: Path) -> dict[str, list[Path]]:
+def _by_casefolded_name(folder: Path) -> dict[str, list[Path]]:
     """Large folders are remembered until they change, since a list may name thousands of files in another case."""
     key = folder, os.path.abspath(folder), folder.stat().st_mtime_ns
     if (listing := _listings.get(key)) is None:
@@ -70,5 +70,5 @@ def locate(root: Path, relative: str) -> Path:
     if os.path.exists(written) or written.parent == written:
         return written
     parent = locate(written.parent, "")
-    matches = _by_folded_name(parent).get(casefold(written.name), []) if os.path.isdir(parent) else []
+    matches = _by_casefolded_name(parent).get(casefold(written.name), []) if os.path.isdir(parent) else []
     return matches[0] if len(matches) == 1 else written

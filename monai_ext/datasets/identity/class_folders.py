@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from monai_ext.datasets.identity.identities import IdentityImages, JoinedIdentities
-from monai_ext.datasets.identity.recordio import RecordIOImages, find_pack
+from monai_ext.datasets.identity.recordio import RecordIOImages, find_recordio
 from monai_ext.errors import DataError
 from monai_ext.io.raster import RASTER_SUFFIXES
 from monai_ext.utils import settings
@@ -51,15 +51,21 @@ def as_paths(name: str, roots: Any) -> list[Path]:
 class ClassFolders(IdentityImages):
     """`root/<class>/<image>`. Classes are numbered in order as text, as torchvision does: 0, 1, 10, 2.
 
+    Items have `image` (3, rows, columns), its class number as `label`, and `name`.
+
     Args:
         roots: one or several. The classes of each follow those of the one before, even where their names are alike.
         depth: the level of the folders that are classes, with all that is below them; 1 for `patient/study/image`.
             By default every folder that has images is a class, as for `alphabet/character/image`.
         without: folders to pass over, each with the whole class that it belongs to.
-        options: see `NormalizedImages`.
+        flip: mirror left to right with a chance of one half.
+        normalize: true gives float32 in -1..1, and false uint8.
+        channel_order: "bgr" exchanges red and blue.
+        allow_truncated: read a cut-off JPEG as far as it goes, and log it.
 
     Attributes:
         classes: their names.
+        labels: the class of every image.
     """
 
     def __init__(
@@ -67,9 +73,13 @@ class ClassFolders(IdentityImages):
         roots: PathLike | Sequence[PathLike],
         depth: int | None = None,
         without: Sequence[PathLike] = (),
-        **options: Any,
+        *,
+        flip: bool = False,
+        normalize: bool = True,
+        channel_order: str = "rgb",
+        allow_truncated: bool = False,
     ) -> None:
-        super().__init__(**options)
+        super().__init__(flip=flip, normalize=normalize, channel_order=channel_order, allow_truncated=allow_truncated)
         depth = None if settings.literal(depth) is None else settings.integer("depth", depth)
         self.classes: list[str] = []
         self._folders: list[tuple[Path, str]] = []
@@ -78,7 +88,7 @@ class ClassFolders(IdentityImages):
         for root in as_paths("root", roots):
             first = len(self.classes)
             if root.is_file():
-                raise DataError(f"{root} is a file, not a folder of class folders. For packs, use open_identities.")
+                raise DataError(f"{root} is a file, not a folder. For RecordIO files, use open_identities.")
             apart = _classes_of(root, without, depth)
             for parts, images in _walk(str(root), ()):
                 if not images or not parts or any(parts[:n] in apart for n in range(1, len(parts) + 1)):
@@ -116,9 +126,28 @@ class ClassFolders(IdentityImages):
 
 
 def open_identities(
-    paths: PathLike | Sequence[PathLike], depth: int | None = None, without: Sequence[PathLike] = (), **options: Any
+    paths: PathLike | Sequence[PathLike],
+    depth: int | None = None,
+    without: Sequence[PathLike] = (),
+    *,
+    flip: bool = False,
+    normalize: bool = True,
+    channel_order: str = "rgb",
+    allow_truncated: bool = False,
 ) -> JoinedIdentities:
-    """Join any mix of packs, folders with a pack, and roots of class folders. See `ClassFolders` for the arguments."""
-    packs = [(path, find_pack(path)) for path in as_paths("dataset_dir", paths)]
-    parts = [ClassFolders(path, depth, without) if pack is None else RecordIOImages(pack) for path, pack in packs]
-    return JoinedIdentities(parts, **options)
+    """Join RecordIO files and class folders into one data set, with each one's classes after those before it.
+
+    Args:
+        paths: one or several; each a `.rec` file, a folder with one, or a root of class folders.
+        depth: in class folders, the level of those that are classes; by default, any that has images.
+        without: class folders to pass over.
+        flip: mirror left to right with a chance of one half.
+        normalize: true gives float32 in -1..1, and false uint8.
+        channel_order: "bgr" exchanges red and blue.
+        allow_truncated: read a cut-off JPEG as far as it goes, and log it.
+    """
+    found = [(path, find_recordio(path)) for path in as_paths("dataset_dir", paths)]
+    parts = [ClassFolders(path, depth, without) if file is None else RecordIOImages(file) for path, file in found]
+    return JoinedIdentities(
+        parts, flip=flip, normalize=normalize, channel_order=channel_order, allow_truncated=allow_truncated
+    )

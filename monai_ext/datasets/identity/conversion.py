@@ -37,14 +37,14 @@ def _write_list(path: Path, rows: Iterable[tuple[object, object, int]]) -> None:
     write_text(path, text.getvalue())
 
 
-def pack_to_folders(pack: RecordIOImages, target: Path) -> str:
-    """`<class>/<key>.jpg`. The numbers are padded with zeros, so that their order as text is the pack's."""
-    class_digits, key_digits = len(str(pack.num_classes - 1)), len(str(pack.keys[-1]))
+def recordio_to_folders(records: RecordIOImages, target: Path) -> str:
+    """`<class>/<key>.jpg`. The numbers are padded with zeros, so that their order as text is the file's."""
+    class_digits, key_digits = len(str(records.num_classes - 1)), len(str(records.keys[-1]))
     with atomic_folder(target) as folder:
-        for index in tqdm(range(len(pack)), unit="image", disable=None):
-            image, label = pack.entry(index)
-            _copy(image, folder / str(label).zfill(class_digits) / pack.name(index).zfill(key_digits))
-    return f"Wrote {len(pack)} images to {target}."
+        for index in tqdm(range(len(records)), unit="image", disable=None):
+            image, label = records.entry(index)
+            _copy(image, folder / str(label).zfill(class_digits) / records.name(index).zfill(key_digits))
+    return f"Wrote {len(records)} images to {target}."
 
 
 def pairs_to_images(pairs: VerificationPairs, target: Path) -> str:
@@ -65,10 +65,8 @@ def folders_to_pairs(folders: ClassFolders, target: Path, count: int, seed: int)
         raise SettingError(f"{target} exists. Give the name of a new file for the list, such as pairs.txt.")
     pairs, same = draw_pairs(folders.labels, int(settings.number("pairs", count, 2, MAX_PAIRS)), seed)
     start = target.parent.resolve()
-    paths = [
-        os.path.relpath(folders.entry(index)[0].parent.resolve() / folders.entry(index)[0].name, start)
-        for index in pairs.ravel().tolist()
-    ]
+    files = [folders.entry(index)[0] for index in pairs.ravel().tolist()]
+    paths = [os.path.relpath(file.parent.resolve() / file.name, start) for file in files]
     _write_list(target, zip(paths[::2], paths[1::2], map(int, same), strict=True))
-    fewer = ", which is all that these images give" * (len(same) < count - 1)
+    fewer = ", which is all that these images give" if len(same) < count - 1 else ""
     return f"Wrote {len(same)} pairs of {folders.num_classes} identities to {target}{fewer}."

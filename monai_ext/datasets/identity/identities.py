@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 @released_arguments
 def to_signed(image: torch.Tensor) -> torch.Tensor:
-    """From 0..255 to float32 in -1..1."""
+    """Scale `image`, of any shape and on any device, from 0..255 to float32 in -1..1."""
     if not image.is_cpu or image.dtype != torch.uint8:
         return (image.float() - 127.5) / 127.5
     values = image.numpy().astype(np.float32)  # NumPy takes a third of torch's time at this size
@@ -35,7 +35,7 @@ def to_signed(image: torch.Tensor) -> torch.Tensor:
 
 @released_arguments
 def from_signed(image: torch.Tensor) -> torch.Tensor:
-    """From -1..1 back to uint8."""
+    """Scale `image`, of any shape, from -1..1 back to uint8, with rounding and clipping."""
     return (image * 127.5 + 127.5).round().clamp(0, 255).to(torch.uint8)
 
 
@@ -74,8 +74,10 @@ class NormalizedImages(Randomizable):
 
     def finish(self, image: torch.Tensor) -> torch.Tensor:
         """Apply the options to an RGB image, which is uint8 or in -1..1."""
-        if axes := [0] * (self.channel_order == "bgr") + [2] * (self.flip and self.R.rand() < 0.5):
-            image = image.flip(axes)
+        if self.channel_order == "bgr":
+            image = image.flip(0)
+        if self.flip and self.R.rand() < 0.5:
+            image = image.flip(2)
         if image.is_floating_point():
             return image if self.normalize else from_signed(image)
         return to_signed(image) if self.normalize else image
@@ -122,15 +124,28 @@ class IdentityImages(NormalizedImages, Sequence[dict[str, Any]]):
 
 
 class JoinedIdentities(IdentityImages):
-    """Several sources, packs and folders alike, one after the other. Each one's classes follow those before it.
+    """Several sources, one after the other. Each one's classes follow those before it.
+
+    Items have `image` (3, rows, columns), its class number as `label`, and `name`.
 
     Args:
-        parts: the sources. Their own options do not count.
-        options: see `NormalizedImages`.
+        parts: such as `ClassFolders` and `RecordIOImages`. Their own options do not count.
+        flip: mirror left to right with a chance of one half.
+        normalize: true gives float32 in -1..1, and false uint8.
+        channel_order: "bgr" exchanges red and blue.
+        allow_truncated: read a cut-off JPEG as far as it goes, and log it.
     """
 
-    def __init__(self, parts: Sequence[IdentityImages], **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(
+        self,
+        parts: Sequence[IdentityImages],
+        *,
+        flip: bool = False,
+        normalize: bool = True,
+        channel_order: str = "rgb",
+        allow_truncated: bool = False,
+    ) -> None:
+        super().__init__(flip=flip, normalize=normalize, channel_order=channel_order, allow_truncated=allow_truncated)
         self.parts = list(parts)
         self._images = Offsets(map(len, self.parts))
         self._classes = Offsets(part.num_classes for part in self.parts)

@@ -32,19 +32,32 @@ def _read_flags(path: Path) -> np.ndarray:
 
 
 class VerificationPairs(NormalizedImages, Sequence[dict[str, Any]]):
-    """2P items with `image` and `name`: pair i is the items 2i and 2i + 1.
+    """2P items with `image` (3, rows, columns) and `name`: pair i is the items 2i and 2i + 1.
 
     Args:
-        path: an InsightFace `.bin`; a bcolz folder, with `<folder>_list.npy` beside it; or a pair list.
+        path: an InsightFace `.bin`; a bcolz folder, with `<folder>_list.npy` beside it; or a pair list. A bcolz
+            array holds B, G, R, and is turned to RGB like the rest.
         picture_root: where a list's paths start; by default the list's folder, or one there of the list's name.
-        options: see `NormalizedImages`. A bcolz array holds B, G, R, and is turned to RGB like the rest.
+        flip: mirror left to right with a chance of one half.
+        normalize: true gives float32 in -1..1, and false uint8.
+        channel_order: "bgr" exchanges red and blue.
+        allow_truncated: read a cut-off JPEG as far as it goes, and log it.
 
     Attributes:
         same: P flags, true where both images show one identity.
     """
 
-    def __init__(self, path: PathLike, picture_root: PathLike | None = None, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(
+        self,
+        path: PathLike,
+        picture_root: PathLike | None = None,
+        *,
+        flip: bool = False,
+        normalize: bool = True,
+        channel_order: str = "rgb",
+        allow_truncated: bool = False,
+    ) -> None:
+        super().__init__(flip=flip, normalize=normalize, channel_order=channel_order, allow_truncated=allow_truncated)
         self.path = path = existing_path("path", path)
         self._images: Any
         if path.is_dir():

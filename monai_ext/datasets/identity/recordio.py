@@ -1,4 +1,4 @@
-"""MXNet's RecordIO packs of images, as InsightFace and `im2rec` write them."""
+"""MXNet's RecordIO files of images, as InsightFace and `im2rec` write them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MAGIC = b"\x0a\x23\xd7\xce"
 _HEADER = struct.Struct("<IfQQ")
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 _SMALL = 128  # bytes; a record that is larger has a body, and is not opened to find out
-_AGAIN = "The pack is cut short or damaged: fetch it again."
+_AGAIN = "The file is cut short or damaged: fetch it again."
 
 
 def read_record(path: Path, offset: int, name: object, size_hint: int = 0) -> tuple[bytes, int]:
@@ -34,7 +34,7 @@ def read_record(path: Path, offset: int, name: object, size_hint: int = 0) -> tu
     while True:
         kind, length = divmod(int.from_bytes(block[4:8], "little"), 2**29)
         if len(block) < 8 or block[:4] != _MAGIC or kind not in ((_MIDDLE, _LAST) if pieces else (_WHOLE, _FIRST)):
-            raise DataError(f"{name}: no record starts at byte {offset:,}. {_AGAIN} Or the .idx is another pack's.")
+            raise DataError(f"{name}: no record starts at byte {offset:,}. {_AGAIN} Or the .idx is another file's.")
         if (total := total + length + 4) > MAX_RECORD_BYTES:
             raise DataError(f"{name} claims more than the limit of {MAX_RECORD_BYTES >> 20} MB. {_AGAIN}")
         piece = block[8 : 8 + length] if len(block) >= 8 + length else read_at(path, offset + 8, length)
@@ -61,7 +61,7 @@ def _split(payload: bytes, name: object) -> tuple[tuple[float, ...], int]:
     """A record's labels, and where its body starts."""
     count, label = _HEADER.unpack_from(payload)[:2] if len(payload) >= _HEADER.size else (1, 0)
     if (start := _HEADER.size + 4 * count) > len(payload):
-        raise DataError(f"{name} is too short for the header of an image record. Is this a pack of images?")
+        raise DataError(f"{name} is too short for the header of an image record. Is this a RecordIO file of images?")
     return struct.unpack_from(f"<{min(count, 2)}f", payload, _HEADER.size) or (label,), start
 
 
@@ -75,41 +75,57 @@ def _read_index(path: Path) -> np.ndarray:
                 path if is_plain else io.StringIO(read_text(path), None), np.uint64, comments=None, ndmin=2
             )
     except (ValueError, OverflowError) as error:
-        raise DataError(f"{path} is no index: {error} Restore it; or remove it, and the pack is scanned.") from error
+        raise DataError(f"{path} is no index: {error} Restore it; or remove it, and the .rec is scanned.") from error
     if table.shape[1] != 2 or not len(table):
         raise DataError(f"{path} must have a key and an offset on each line. Restore it, or remove it.")
     return table
 
 
-def find_pack(path: Path) -> Path | None:
-    """`path` if it is a `.rec` file; else the folder's `train.rec`, or its only pack."""
-    packs = [p for p in (visible(path) if path.is_dir() else [path]) if p.suffix.lower() == ".rec" and p.is_file()]
-    packs = [p for p in packs if p.stem.lower() == "train"] or packs
-    if len(packs) > 1:
-        raise DataError(f"{path} holds several packs, and no train.rec. Give the path of one, or a list of them.")
-    return packs[0] if packs else None
+def find_recordio(path: Path) -> Path | None:
+    """`path` if it is a `.rec` file; else the folder's `train.rec`, or its only one."""
+    files = [p for p in (visible(path) if path.is_dir() else [path]) if p.suffix.lower() == ".rec" and p.is_file()]
+    files = [p for p in files if p.stem.lower() == "train"] or files
+    if len(files) > 1:
+        raise DataError(f"{path} holds several .rec files, and no train.rec. Give the path of one, or a list of them.")
+    return files[0] if files else None
+
+
+find_pack = find_recordio
 
 
 class RecordIOImages(IdentityImages):
-    """The images of a `.rec` pack in order of key, each with the class in its own header.
+    """The images of a RecordIO file in order of key, each with the class in its own header.
+
+    Items have `image` (3, rows, columns), its class number as `label`, and `name`.
 
     Records with no body are InsightFace's bookkeeping, and are left out. Opening reads the `.idx` into arrays and
-    touches only those records; without an `.idx` the whole pack is scanned. Reads are positional, and safe in workers.
+    touches only those records; without an `.idx` the whole file is scanned. Reads are positional, and safe in workers.
 
     Args:
         path: the `.rec` file, or its folder.
-        options: see `IdentityImages`.
+        flip: mirror left to right with a chance of one half.
+        normalize: true gives float32 in -1..1, and false uint8.
+        channel_order: "bgr" exchanges red and blue.
+        allow_truncated: read a cut-off JPEG as far as it goes, and log it.
 
     Attributes:
         keys: of the images.
     """
 
-    def __init__(self, path: PathLike, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        flip: bool = False,
+        normalize: bool = True,
+        channel_order: str = "rgb",
+        allow_truncated: bool = False,
+    ) -> None:
+        super().__init__(flip=flip, normalize=normalize, channel_order=channel_order, allow_truncated=allow_truncated)
         given = existing_path("path", path)
-        self.path = find_pack(given) or given
+        self.path = find_recordio(given) or given
         if not self.path.is_file():
-            raise DataError(f"{given} holds no .rec file. Give the path of the pack.")
+            raise DataError(f"{given} holds no .rec file. Give the path of one.")
         size, index = self.path.stat().st_size, locate(self.path.parent, f"{self.path.stem}.idx")
         if index.is_file():
             keys, offsets = _read_index(index).T
@@ -128,10 +144,10 @@ class RecordIOImages(IdentityImages):
         suspects = self._sizes <= _SMALL
         suspects[:1] = suspects[-1:] = True
         suspects[np.isin(by_key, by_offset[-1:])] = True  # reading the file's last record shows a cut
-        is_raster = np.ones(len(keys), bool)
+        is_image = np.ones(len(keys), bool)
         for number in np.flatnonzero(suspects).tolist():
-            is_raster[number] = len(self._read(number)[1].data) > 0
-        self.keys, self._offsets, self._sizes = (a[is_raster] for a in (self.keys, self._offsets, self._sizes))
+            is_image[number] = len(self._read(number)[1].data) > 0
+        self.keys, self._offsets, self._sizes = (a[is_image] for a in (self.keys, self._offsets, self._sizes))
         if not len(self):
             raise DataError(f"{self.path} holds no images. Check the path.")
         self._stated = self._stated_classes()
@@ -168,7 +184,7 @@ class RecordIOImages(IdentityImages):
         return image, self._class_of(label, index)
 
     def image(self, index: int) -> Encoded:
-        """Whatever its label, which in an unlabeled pack is no class."""
+        """Whatever its label, which in an unlabeled file is no class."""
         return self._read(index)[1]
 
     def name(self, index: int) -> str:

@@ -64,9 +64,8 @@ class ImageColumn:
         if not (self._is_struct or types.is_null(kind) or any(word in str(kind)[:12] for word in ("binary", "string"))):
             raise DataError(f"{path}: the column {name!r} holds {kind}, and not images. Name another column.")
         # The small leaf shows which structs are null without reading any image.
-        leaves = table.iter_batches(
-            2**16 if self._is_struct else _BATCH_ROWS, columns=[name + ".path" * self._is_struct]
-        )
+        leaf, batch_rows = (f"{name}.path", 2**16) if self._is_struct else (name, _BATCH_ROWS)
+        leaves = table.iter_batches(batch_rows, columns=[leaf])
         self.present = np.concatenate([np.zeros(0, bool), *(np.array(b.column(0).is_valid()) for b in leaves)])
         self.blocks = list(self._plan(table))
         self._rows = Offsets(block.rows for block in self.blocks)
@@ -75,7 +74,7 @@ class ImageColumn:
         self._places: dict[int, np.ndarray | None] = {}
 
     def _plan(self, table: Any) -> Iterator[Block]:
-        leaf = [column.path for column in table.schema].index(self.name + ".bytes" * self._is_struct)
+        leaf = [column.path for column in table.schema].index(f"{self.name}.bytes" if self._is_struct else self.name)
         schema, first, size = table.schema.column(leaf), 0, self.path.stat().st_size
         for number in range(table.num_row_groups):
             group = table.metadata.row_group(number)

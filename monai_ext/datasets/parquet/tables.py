@@ -38,10 +38,9 @@ class _Shard:
             known = {name.lower(): name for name in table.schema_arrow.names} | {n: n for n in table.schema_arrow.names}
             found = {role: known.get(name) or known.get(name.lower()) for role, name in columns.items() if name}
             for role in (role for role, name in found.items() if name is None):
-                raise DataError(
-                    f"{path} has no column {columns[role]!r}; it has {', '.join(table.schema_arrow.names)}. Set "
-                    f"{role}_column{', to null if there are no masks' * (role == 'mask')}."
-                )
+                fix = "mask_column, to null if there are no masks" if role == "mask" else f"{role}_column"
+                present = ", ".join(table.schema_arrow.names)
+                raise DataError(f"{path} has no column {columns[role]!r}; it has {present}. Set {fix}.")
             self.columns: dict[str, ImageColumn] = {
                 r: ImageColumn(path, table, str(found[r]), cache) for r in ("image", "mask") if r in found
             }
@@ -66,7 +65,9 @@ class _Shard:
 
 
 class ParquetImages(MaskedImages):
-    """One split of a folder of parquet files. Items have `image`, `mask`, `label` and `name`; see `MaskedImages`.
+    """One split of a folder of parquet files.
+
+    Items have `image` (3, rows, columns) in 0..1, `mask` (1, rows, columns) of 0 and 1, `label` and `name`.
 
     Nothing is copied. Images that are stored plainly, as `datasets` 5 writes them, are read one by one from their
     places in the file. Compressed row groups are read whole into a bounded cache, and `KeyedLoader` then shuffles a few

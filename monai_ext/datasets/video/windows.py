@@ -38,11 +38,14 @@ def _odd(size: Any) -> int:
 
 @released_arguments
 def frame_window(center: int, size: int, length: int, padding: str) -> list[int]:
-    """The numbers, from 0, of the `size` frames around `center` in a clip of `length` frames.
+    """The numbers, from 0, of the frames in a window around one frame of a clip.
 
-    Example:
-        At the first frame, five frames are 0 0 0 1 2 with "replicate", 2 1 0 1 2 with "reflection", 4 3 0 1 2 with
-        "new_info" and 3 4 0 1 2 with "circle".
+    Args:
+        center: the target frame, from 0.
+        size: frames in the window; odd.
+        length: frames in the clip.
+        padding: what stands in beyond the clip's ends. At the first frame, five frames are 0 0 0 1 2 with "replicate",
+            2 1 0 1 2 with "reflection", 4 3 0 1 2 with "new_info" and 3 4 0 1 2 with "circle".
     """
     half, last, padding = _odd(size) // 2, length - 1, settings.choice("padding", padding, PADDINGS)
     if not 0 <= center <= last or length < _shortest_clip(size, padding):

@@ -166,7 +166,8 @@ def _follow_list(layout: Layout, listed: list[tuple[str, list[str], str, bool]],
             layout.problems.append(Problem(None, f"{source} lists the case {name} twice. Remove or rename one."))
             continue
         names.add(casefold(name))
-        layout.validation += [name] * held_out
+        if held_out:
+            layout.validation.append(name)
         folder = images[0].parent
         if not images[0].exists() and folder.is_dir():  # nnU-Net v1 lists names without their channel numbers
             if folder not in numbered:
