@@ -21,7 +21,7 @@ import numpy as np
 
 from monai_ext.errors import DataError
 from monai_ext.io.geometry import MAX_VOXELS, Grid, Volume
-from monai_ext.utils.files import atomic_write
+from monai_ext.utils.files import PathLike, atomic_write
 from monai_ext.utils.paths import locate
 
 NAME = "NIfTI"
@@ -94,16 +94,16 @@ def _parse(block: bytes, path: Path) -> Grid:
     return Grid((x, y, z), math.prod(sides[3:]), affine, header)
 
 
-def read_grid(path: Path) -> Grid:
+def read_grid(path: PathLike) -> Grid:
     """The affine is the sform if that is set, else the qform."""
-    path = volume_files(path)[0]
+    path = volume_files(Path(path))[0]
     with _opened(path) as file:
         return _parse(file.read(nib.Nifti2Header.sizeof_hdr), path)
 
 
-def read_volume(path: Path) -> Volume:
+def read_volume(path: PathLike) -> Volume:
     """Trailing axes of length 1 are dropped, and a fourth axis becomes the channels."""
-    grid, files = read_grid(path), volume_files(path)
+    grid, files = read_grid(path), volume_files(Path(path))
     dtype, offset = grid.header.get_data_dtype(), int(grid.header["vox_offset"])
     if len(files) == 1:
         offset = max(offset, grid.header.single_vox_offset)
@@ -138,7 +138,7 @@ def _copy_geometry(source: Any, header: Any, voxel_map: np.ndarray | None) -> No
         header.set_sform(moved, int(source["sform_code"]) or (0 if code else "aligned"))
 
 
-def write_volume(path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarray | None = None) -> None:
+def write_volume(path: PathLike, array: np.ndarray, like: Grid, voxel_map: np.ndarray | None = None) -> None:
     """Write a single file, which is compressed if its name ends in `.gz`."""
     if array.ndim == 4:
         array = array[0] if len(array) == 1 else np.moveaxis(array, 0, 3)
@@ -150,7 +150,7 @@ def write_volume(path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarra
         image.header.set_xyzt_units("mm")
     content = image.to_bytes()
     with atomic_write(path) as file:
-        file.write(gzip.compress(content, compresslevel=3, mtime=0) if path.name.lower().endswith(".gz") else content)
+        file.write(gzip.compress(content, compresslevel=3, mtime=0) if str(path).lower().endswith(".gz") else content)
 
 
 def __getattr__(name: str) -> Any:
