@@ -14,9 +14,9 @@ from monai_ext.datasets.cases import Case
 from monai_ext.errors import DataError, SettingError
 from monai_ext.io.formats import Image, list_images, name_of, read_image, write_image
 from monai_ext.io.geometry import ras_extent, to_ras
-from monai_ext.io.nifti import is_volume
 from monai_ext.io.pixels import shows_air
 from monai_ext.io.raster import is_raster
+from monai_ext.io.volumes import describe_formats, is_volume
 from monai_ext.reports.sheet import save_sheet
 from monai_ext.seeding import derive_seed
 from monai_ext.transforms import RandCTDegradationd, RandImageEffectsd, RandMRIDegradationd, RandRealESRGANd
@@ -32,7 +32,7 @@ _SOFT_TISSUE = (-160.0, 300.0)
 def _inputs(arguments: argparse.Namespace) -> list[Path]:
     if paths := find_files(existing_path("input", arguments.input), list_images):
         return paths
-    raise DataError(f"{arguments.input} holds no images (PNG, JPEG, TIFF, BMP) and no NIfTI files. Check the path.")
+    raise DataError(f"{arguments.input} holds no PNG, JPEG, TIFF, BMP or {describe_formats()}. Check the path.")
 
 
 def _kind(image: Image, arguments: argparse.Namespace) -> str:
@@ -42,7 +42,7 @@ def _kind(image: Image, arguments: argparse.Namespace) -> str:
     else:
         kind = arguments.kind or ("ct" if shows_air(float(np.quantile(image.values.numpy(), 0.01))) else "mri")
         if kind not in ("mri", "ct"):
-            raise DataError(f"{image.path} is a volume, and --kind {kind} is for images. Use mri or ct.")
+            raise DataError(f"{image.path} is a volume, and --kind {kind} is for 2D images. Use mri or ct.")
     foreign = ("effect", "severity", "sheet") if kind == "real-esrgan" else ("scale", "preset")
     if given := [name for name in foreign if getattr(arguments, name)]:
         raise SettingError(f"--{given[0]} does not go with --kind {kind}. Leave one of them out.")
@@ -92,7 +92,7 @@ def write_copies(arguments: argparse.Namespace) -> int:
 
 
 def write_sheet(arguments: argparse.Namespace) -> int:
-    """Show the middle of an image, or a volume's middle coronal slice, which cuts across its axial slices."""
+    """Show the middle of a 2D image, or a volume's middle coronal slice, which cuts across its axial slices."""
     if arguments.output.suffix.lower() != ".png" or (arguments.output.exists() and not arguments.overwrite):
         raise SettingError(f"A sheet needs the name of a new .png file (or --overwrite), got {arguments.output}.")
     if arguments.severity:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import hashlib
-import itertools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -19,13 +17,14 @@ from monai_ext.errors import DataError
 from monai_ext.io.pixels import to_rgb8
 from monai_ext.io.raster import Source, read_cut_jpeg, read_raster
 from monai_ext.utils import settings
+from monai_ext.utils.indexing import Offsets
 
 logger = logging.getLogger(__name__)
 
 
 @released_arguments
 def to_signed(image: torch.Tensor) -> torch.Tensor:
-    """From 0..255 to float32 in -1..1."""
+    """Scale `image`, of any shape and on any device, from 0..255 to float32 in -1..1."""
     if not image.is_cpu or image.dtype != torch.uint8:
         return (image.float() - 127.5) / 127.5
     values = image.numpy().astype(np.float32)  # NumPy takes a third of torch's time at this size
@@ -36,7 +35,7 @@ def to_signed(image: torch.Tensor) -> torch.Tensor:
 
 @released_arguments
 def from_signed(image: torch.Tensor) -> torch.Tensor:
-    """From -1..1 back to uint8."""
+    """Scale `image`, of any shape, from -1..1 back to uint8, with rounding and clipping."""
     return (image * 127.5 + 127.5).round().clamp(0, 255).to(torch.uint8)
 
 
@@ -75,8 +74,10 @@ class NormalizedImages(Randomizable):
 
     def finish(self, image: torch.Tensor) -> torch.Tensor:
         """Apply the options to an RGB image, which is uint8 or in -1..1."""
-        if axes := [0] * (self.channel_order == "bgr") + [2] * (self.flip and self.R.rand() < 0.5):
-            image = image.flip(axes)
+        if self.channel_order == "bgr":
+            image = image.flip(0)
+        if self.flip and self.R.rand() < 0.5:
+            image = image.flip(2)
         if image.is_floating_point():
             return image if self.normalize else from_signed(image)
         return to_signed(image) if self.normalize else image
@@ -123,44 +124,56 @@ class IdentityImages(NormalizedImages, Sequence[dict[str, Any]]):
 
 
 class JoinedIdentities(IdentityImages):
-    """Several sources, packs and folders alike, one after the other. Each one's classes follow those before it.
+    """Several sources, one after the other. Each one's classes follow those before it.
+
+    Items have `image` (3, rows, columns), its class number as `label`, and `name`.
 
     Args:
-        parts: the sources. Their own options do not count.
-        options: see `NormalizedImages`.
+        parts: such as `ClassFolders` and `RecordIOImages`. Their own options do not count.
+        flip: mirror left to right with a chance of one half.
+        normalize: true gives float32 in -1..1, and false uint8.
+        channel_order: "bgr" exchanges red and blue.
+        allow_truncated: read a cut-off JPEG as far as it goes, and log it.
     """
 
-    def __init__(self, parts: Sequence[IdentityImages], **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(
+        self,
+        parts: Sequence[IdentityImages],
+        *,
+        flip: bool = False,
+        normalize: bool = True,
+        channel_order: str = "rgb",
+        allow_truncated: bool = False,
+    ) -> None:
+        super().__init__(flip=flip, normalize=normalize, channel_order=channel_order, allow_truncated=allow_truncated)
         self.parts = list(parts)
-        self._starts = [0, *itertools.accumulate(map(len, self.parts))]
-        *self._first_classes, self.num_classes = 0, *itertools.accumulate(part.num_classes for part in self.parts)
+        self._images = Offsets(map(len, self.parts))
+        self._classes = Offsets(part.num_classes for part in self.parts)
+        self.num_classes = self._classes.total
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return self._images.total
 
-    def _locate(self, index: int) -> tuple[int, int]:
-        which = bisect.bisect_right(self._starts, index) - 1
-        return which, index - self._starts[which]
+    def _prefix(self, part: int) -> str:
+        return f"{part}/" if len(self.parts) > 1 else ""
 
     def entry(self, index: int) -> tuple[Source, int]:
-        which, number = self._locate(index)
-        source, label = self.parts[which].entry(number)
-        return source, label + self._first_classes[which]
+        part, number = self._images.locate(index)
+        source, label = self.parts[part].entry(number)
+        return source, label + self._classes.starts[part]
 
     def name(self, index: int) -> str:
-        which, number = self._locate(index)
-        return f"{which}/" * (len(self.parts) > 1) + self.parts[which].name(number)
+        part, number = self._images.locate(index)
+        return self._prefix(part) + self.parts[part].name(number)
 
     def class_name(self, label: int) -> str:
-        which = bisect.bisect_right(self._first_classes, label) - 1
-        return f"{which}/" * (len(self.parts) > 1) + self.parts[which].class_name(label - self._first_classes[which])
+        part, number = self._classes.locate(label)
+        return self._prefix(part) + self.parts[part].class_name(number)
 
     @functools.cached_property
     def labels(self) -> np.ndarray:  # type: ignore[override]
-        return np.concatenate(
-            [part.labels + first for part, first in zip(self.parts, self._first_classes, strict=True)]
-        )
+        parts = zip(self.parts, self._classes.starts, strict=True)
+        return np.concatenate([part.labels + first for part, first in parts])
 
     def contents(self) -> list[Any]:
         return [buffer for part in self.parts for buffer in part.contents()]

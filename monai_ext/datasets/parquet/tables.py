@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
-import itertools
 import os
 import re
 from pathlib import Path
@@ -19,6 +17,7 @@ from monai_ext.io.raster import Encoded, Source
 from monai_ext.utils import settings
 from monai_ext.utils.caching import BoundedCache
 from monai_ext.utils.files import PathLike
+from monai_ext.utils.indexing import Offsets
 from monai_ext.utils.paths import existing_path, locate
 
 _NAME_COLUMNS = ("path", "name", "file_name", "filename", "image_id", "id")
@@ -39,10 +38,9 @@ class _Shard:
             known = {name.lower(): name for name in table.schema_arrow.names} | {n: n for n in table.schema_arrow.names}
             found = {role: known.get(name) or known.get(name.lower()) for role, name in columns.items() if name}
             for role in (role for role, name in found.items() if name is None):
-                raise DataError(
-                    f"{path} has no column {columns[role]!r}; it has {', '.join(table.schema_arrow.names)}. Set "
-                    f"{role}_column{', to null if there are no masks' * (role == 'mask')}."
-                )
+                fix = "mask_column, to null if there are no masks" if role == "mask" else f"{role}_column"
+                present = ", ".join(table.schema_arrow.names)
+                raise DataError(f"{path} has no column {columns[role]!r}; it has {present}. Set {fix}.")
             self.columns: dict[str, ImageColumn] = {
                 r: ImageColumn(path, table, str(found[r]), cache) for r in ("image", "mask") if r in found
             }
@@ -67,7 +65,9 @@ class _Shard:
 
 
 class ParquetImages(MaskedImages):
-    """One split of a folder of parquet files. Items have `image`, `mask`, `label` and `name`; see `MaskedImages`.
+    """One split of a folder of parquet files.
+
+    Items have `image` (3, rows, columns) in 0..1, `mask` (1, rows, columns) of 0 and 1, `label` and `name`.
 
     Nothing is copied. Images that are stored plainly, as `datasets` 5 writes them, are read one by one from their
     places in the file. Compressed row groups are read whole into a bounded cache, and `KeyedLoader` then shuffles a few
@@ -108,13 +108,13 @@ class ParquetImages(MaskedImages):
         columns = {role: settings.literal(name) and str(name) for role, name in given.items()}
         cache = BoundedCache(_CACHE_MB)
         self._shards = [_Shard(path, columns, cache) for path in splits[self.split]]
-        self._starts = [0, *itertools.accumulate(len(shard.labels) for shard in self._shards)]
+        self._rows = Offsets(len(shard.labels) for shard in self._shards)
         self.has_mask = np.concatenate([shard.has_mask for shard in self._shards])
         self.labels = np.concatenate([shard.labels for shard in self._shards])
 
     def _locate(self, index: int) -> tuple[_Shard, int]:
-        which = bisect.bisect_right(self._starts, index) - 1
-        return self._shards[which], index - self._starts[which]
+        which, row = self._rows.locate(index)
+        return self._shards[which], row
 
     def name(self, index: int) -> str:
         shard, row = self._locate(index)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import bisect
 import hashlib
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,10 +16,11 @@ from monai_ext.aliases import released_arguments
 from monai_ext.datasets.video.clips import Clip, FrameCache, find_clips, held_out_names, partners
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.geometry import crop_start
-from monai_ext.io.nifti import is_volume
 from monai_ext.io.pixels import to_unit
+from monai_ext.io.volumes import is_volume
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike, read_at
+from monai_ext.utils.indexing import Offsets
 from monai_ext.utils.paths import existing_path
 
 PADDINGS = ("replicate", "reflection", "new_info", "circle")
@@ -39,11 +38,14 @@ def _odd(size: Any) -> int:
 
 @released_arguments
 def frame_window(center: int, size: int, length: int, padding: str) -> list[int]:
-    """The numbers, from 0, of the `size` frames around `center` in a clip of `length` frames.
+    """The numbers, from 0, of the frames in a window around one frame of a clip.
 
-    Example:
-        At the first frame, five frames are 0 0 0 1 2 with "replicate", 2 1 0 1 2 with "reflection", 4 3 0 1 2 with
-        "new_info" and 3 4 0 1 2 with "circle".
+    Args:
+        center: the target frame, from 0.
+        size: frames in the window; odd.
+        length: frames in the clip.
+        padding: what stands in beyond the clip's ends. At the first frame, five frames are 0 0 0 1 2 with "replicate",
+            2 1 0 1 2 with "reflection", 4 3 0 1 2 with "new_info" and 3 4 0 1 2 with "circle".
     """
     half, last, padding = _odd(size) // 2, length - 1, settings.choice("padding", padding, PADDINGS)
     if not 0 <= center <= last or length < _shortest_clip(size, padding):
@@ -150,15 +152,14 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
                 f"Windows need {needed} frames, and these clips have fewer: {abbreviate(short)}. Use shorter windows"
                 + (", or change held_out_frames." if held_out_frames else ", or replicate padding for evaluation.")
             )
-        self._starts = [0, *itertools.accumulate(1 if self.centre_only else len(clip) for clip in self.clips)]
+        self._targets = Offsets(1 if self.centre_only else len(clip) for clip in self.clips)
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return self._targets.total
 
     def _locate(self, index: int) -> tuple[int, int]:
-        index = range(len(self))[index]
-        which = bisect.bisect_right(self._starts, index) - 1
-        return which, len(self.clips[which]) // 2 if self.centre_only else index - self._starts[which]
+        which, frame = self._targets.locate(index)
+        return which, len(self.clips[which]) // 2 if self.centre_only else frame
 
     def record(self, index: int) -> dict[str, Any]:
         clip = self.clips[self._locate(index)[0]]
