@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from monai_ext.datasets.synthetic.phantoms import write_phantoms
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # MONAI imports MLflow if it is installed
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -39,4 +39,6 @@ def real_data():
 @pytest.fixture
 def phantoms(tmp_path):
     """Six small scans that a test may damage, under a path with a space and an accent."""
+    from monai_ext.datasets.synthetic.phantoms import write_phantoms
+
     return write_phantoms(tmp_path / "données 1", 6, shape=(16, 16, 12))

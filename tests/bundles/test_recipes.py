@@ -21,18 +21,15 @@ EXPECTED = {
 }
 
 
-def keep_mlflow_local(folder):
-    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-    os.chdir(folder)
-
-
 def test_no_recipe_is_missed():
     assert len(RECIPES) == PAGE.count("```json")
 
 
 @pytest.mark.parametrize("title", RECIPES)
 def test_it_trains_and_its_model_predicts(title, tmp_path):
-    run("segmentation", "train", tmp_path, RECIPES[title], setup=partial(keep_mlflow_local, tmp_path)).ok()
+    if title == "A handler":
+        pytest.importorskip("mlflow")
+    run("segmentation", "train", tmp_path, RECIPES[title], setup=partial(os.chdir, tmp_path)).ok()
     run("segmentation", "inference", tmp_path, model_dir=str(tmp_path / "models")).ok()
     if title == "A metric":
         assert bundles.scores(tmp_path)["mean_dice"] == pytest.approx(bundles.scores(tmp_path)["dice"], abs=1e-5)

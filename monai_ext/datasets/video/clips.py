@@ -14,9 +14,9 @@ import torch
 from monai_ext.datasets.cases import mention_unread
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.formats import read_image
-from monai_ext.io.nifti import is_volume, list_volumes, read_grid, stem
 from monai_ext.io.pixels import is_scaled
 from monai_ext.io.raster import count_frames, list_rasters, read_raster
+from monai_ext.io.volumes import is_volume, list_volumes, read_grid, stem
 from monai_ext.utils.caching import BoundedCache
 from monai_ext.utils.files import read_text
 from monai_ext.utils.logs import job_logger

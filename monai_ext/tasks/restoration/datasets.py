@@ -17,8 +17,8 @@ from monai_ext.datasets.cases import Case
 from monai_ext.errors import DataError
 from monai_ext.io.formats import list_images, name_of, read_image
 from monai_ext.io.geometry import crop_start
-from monai_ext.io.nifti import MAX_VOXELS
 from monai_ext.io.pixels import to_type
+from monai_ext.io.volumes import MAX_VOXELS
 from monai_ext.tasks.restoration.cache import oriented, value_range
 from monai_ext.tasks.restoration.cases import Pair
 from monai_ext.tasks.restoration.plan import Plan

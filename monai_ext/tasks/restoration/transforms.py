@@ -14,8 +14,8 @@ from nibabel.affines import from_matvec
 
 from monai_ext.io.formats import Image, write_image
 from monai_ext.io.geometry import from_ras, ras_extent
-from monai_ext.io.nifti import Grid, is_volume, read_grid
 from monai_ext.io.pixels import to_type
+from monai_ext.io.volumes import Grid, is_volume, read_grid
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import safe_name
 from monai_ext.workflow.outputs import PredictionSaver, placed

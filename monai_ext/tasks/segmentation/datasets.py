@@ -17,7 +17,7 @@ from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError
 from monai_ext.io.arrays import mapped
 from monai_ext.io.geometry import resampled_shape, resize_labels, to_ras
-from monai_ext.io.nifti import read_volume
+from monai_ext.io.volumes import read_volume
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.paths import safe_name
 from monai_ext.workflow.run import Run

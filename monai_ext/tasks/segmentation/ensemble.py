@@ -17,7 +17,7 @@ from torch import nn
 from monai_ext.errors import DataError, SettingError
 from monai_ext.inferers import MirroredInferer
 from monai_ext.io.geometry import resize
-from monai_ext.io.nifti import read_volume
+from monai_ext.io.volumes import read_volume
 from monai_ext.tasks.segmentation.inputs import UnlabeledScans
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils import settings

@@ -8,7 +8,7 @@ import numpy as np
 
 from monai_ext.handlers.examples import ExampleSaver
 from monai_ext.io.geometry import ras_extent, to_ras
-from monai_ext.io.nifti import read_grid
+from monai_ext.io.volumes import read_grid
 from monai_ext.reports.figures import color_of, fitted, render
 from monai_ext.tasks.segmentation.transforms import label_map_of
 

@@ -9,8 +9,8 @@ from typing import Any
 from monai_ext.datasets.cases import Case
 from monai_ext.datasets.volumes.layouts import missing_channel, split_channel
 from monai_ext.errors import DataError
-from monai_ext.io.nifti import list_volumes, read_grid, read_volume, stem
 from monai_ext.io.pixels import count_non_finite
+from monai_ext.io.volumes import list_volumes, read_grid, read_volume, stem
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import casefold, existing_path, locate

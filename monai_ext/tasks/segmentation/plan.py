@@ -13,7 +13,7 @@ from torch import nn
 
 from monai_ext.errors import DataError
 from monai_ext.io.geometry import ras_extent, resampled_shape, resize, to_ras
-from monai_ext.io.nifti import MAX_VOXELS, Grid, Volume
+from monai_ext.io.volumes import MAX_VOXELS, Grid, Volume
 from monai_ext.labels import LabelTable
 from monai_ext.utils import settings
 from monai_ext.workflow.networks import build_network

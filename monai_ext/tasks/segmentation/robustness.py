@@ -16,7 +16,7 @@ from monai.data import MetaTensor
 from monai_ext.datasets.cases import Case
 from monai_ext.datasets.volumes.statistics import CaseStatistics
 from monai_ext.errors import SettingError
-from monai_ext.io.nifti import read_volume
+from monai_ext.io.volumes import read_volume
 from monai_ext.metrics import LabelScores
 from monai_ext.reports.curves import save_curves
 from monai_ext.seeding import derive_seed

@@ -11,7 +11,7 @@ import torch
 from monai.transforms import Transform
 
 from monai_ext.io.geometry import from_ras, ras_extent, resize
-from monai_ext.io.nifti import read_grid, write_volume
+from monai_ext.io.volumes import read_grid, write_volume
 from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.files import PathLike

@@ -14,9 +14,9 @@ from monai.transforms import Transform
 
 from monai_ext.datasets.video.clips import Clip
 from monai_ext.io.formats import read_image, write_image
-from monai_ext.io.nifti import is_volume
 from monai_ext.io.pixels import as_saved, peak_of
 from monai_ext.io.raster import raster_path, read_raster, write_pages, write_raster
+from monai_ext.io.volumes import is_volume
 from monai_ext.tasks.video_sr.datasets import InputWindows
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import safe_name
