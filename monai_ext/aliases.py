@@ -28,7 +28,7 @@ MOVED = {
     "data.images": "io.formats",
     "data.layouts": "datasets.volumes.layouts datasets.cases",
     "data.masks": "datasets.masks",
-    "data.nifti": "io.nifti",
+    "data.nifti": "io.volumes io.nifti",
     "data.pair_lists": "datasets.identity.pair_lists",
     "data.pairs": "datasets.identity.pairs",
     "data.parquet": "datasets.parquet.tables",
@@ -86,6 +86,8 @@ SPLIT = {"data": "datasets io", "tasks": "tasks.released workflow"}
 RENAMED = {
     "read_picture": "read_raster",
     "write_picture": "write_raster",
+    "find_pack": "find_recordio",
+    "pack_to_folders": "recordio_to_folders",
     "SignedPictures": "NormalizedImages",
     "Survey": "CaseStatistics",
     "Picture": "Image",

@@ -91,6 +91,8 @@ def test_nothing_recorded_is_gone_or_changed_and_nothing_is_unrecorded(part):
     for name, entries in (*RELEASED[part].items(), *recorded.items()):
         if name.startswith("monai_ext.transforms."):
             entries = [new for entry in entries for new in SPELLED_OUT.get(entry, [entry])]
+        if not any(entry.startswith("**") for entry in present.get(name, ())):  # spelled out as keywords
+            entries = [entry for entry in entries if not entry.startswith("**")]
         if part == "signatures" and RENAMED_ARGUMENTS.keys() & entries:
             item = pydoc.locate(name)
             assert hasattr(item.__init__ if inspect.isclass(item) else item, "__wrapped__"), f"{name} renames one"

@@ -151,12 +151,3 @@ def write_volume(path: PathLike, array: np.ndarray, like: Grid, voxel_map: np.nd
     content = image.to_bytes()
     with atomic_write(path) as file:
         file.write(gzip.compress(content, compresslevel=3, mtime=0) if str(path).lower().endswith(".gz") else content)
-
-
-def __getattr__(name: str) -> Any:
-    """For importers that have not moved to `monai_ext.io.volumes`."""
-    from monai_ext.io import volumes
-
-    if name in ("is_volume", "list_volumes", "stem"):
-        return getattr(volumes, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

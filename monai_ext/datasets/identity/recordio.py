@@ -90,9 +90,6 @@ def find_recordio(path: Path) -> Path | None:
     return files[0] if files else None
 
 
-find_pack = find_recordio
-
-
 class RecordIOImages(IdentityImages):
     """The images of a RecordIO file in order of key, each with the class in its own header.
 

@@ -159,7 +159,7 @@ def _read_cine(clip: Clip) -> torch.Tensor:
     return torch.from_numpy((frames - float(ends.min())) / (float(ends.max()) - float(ends.min()) or 1))
 
 
-def _read_frame(path: Path, page: int = 0) -> torch.Tensor:
+def _read_frame(path: Path, page: int | None = None) -> torch.Tensor:
     frame = read_raster(path, page)
     if not is_scaled(frame):
         raise DataError(f"{path} holds floats or signed numbers that are not in 0..1. Scale them, or save 16 bits.")

@@ -21,6 +21,7 @@ from monai_ext.tasks.detection.plan import Plan
 from monai_ext.tasks.detection.stages import Stage
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
+from monai_ext.utils.indexing import Offsets
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import existing_path, visible
 from monai_ext.workflow.run import Run, from_settings
@@ -55,7 +56,7 @@ class Rows:
 
     def __init__(self, splits: Mapping[str, MaskedImages]) -> None:
         self.splits, self._sources = dict(splits), list(splits.values())
-        self._starts = np.cumsum([0, *map(len, self._sources)])
+        self._offsets = Offsets(map(len, self._sources))
         self.keys = [f"{split}:{source.name(i)}" for split, source in splits.items() for i in range(len(source))]
         self.labels = np.concatenate([source.labels for source in self._sources])
         self.has_mask = np.concatenate([source.has_mask for source in self._sources])
@@ -73,12 +74,12 @@ class Rows:
         return file_bytes(source.source(index, "image"))
 
     def of(self, split: str) -> list[int]:
-        place = list(self.splits).index(split)
-        return list(range(self._starts[place], self._starts[place + 1]))
+        start = self._offsets.starts[list(self.splits).index(split)]
+        return list(range(start, start + len(self.splits[split])))
 
     def locate(self, row: int) -> tuple[MaskedImages, int]:
-        place = int(self._starts.searchsorted(row, "right")) - 1
-        return self._sources[place], int(row - self._starts[place])
+        place, index = self._offsets.locate(row)
+        return self._sources[place], index
 
     def name(self, row: int) -> str:
         return self.keys[row].split(":", 1)[1]

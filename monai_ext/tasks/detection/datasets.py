@@ -113,7 +113,7 @@ class TrainingCrops(Randomizable, _Selection):
 
 
 class ValidationImages(_Selection):
-    """The validation rows of `images`, resized by the `plan`, with their true masks at the original `size` as `label`."""
+    """The validation rows of `images`, resized by the `plan`, with their masks at the original `size` as `label`."""
 
     @released_arguments
     def __init__(self, plan: Plan, images: LabeledImages) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from monai_ext.datasets.identity.identities import NormalizedImages, to_signed
-from monai_ext.datasets.identity.recordio import RecordIOImages, find_pack
+from monai_ext.datasets.identity.recordio import RecordIOImages, find_recordio
 from monai_ext.io.raster import Source
 from monai_ext.tasks.embedding.cases import Identities
 from monai_ext.tasks.embedding.plan import Plan
@@ -114,14 +114,14 @@ class UnlabeledImages(ImageInputs):
     ) -> None:
         self.plan, root = plan, existing_path("dataset_dir", dataset_dir)
         self.reader = NormalizedImages(normalize=False, channel_order=channel_order, allow_truncated=allow_truncated)
-        if (path := find_pack(root)) is None:
+        if (path := find_recordio(root)) is None:
             super().__init__(run, *image_files(run, root))
         else:
-            self.pack = RecordIOImages(path)
-            super().__init__(run, [self.pack.name(index) for index in range(len(self.pack))], self._packed)
+            self.records = RecordIOImages(path)
+            super().__init__(run, [self.records.name(index) for index in range(len(self.records))], self._recorded)
 
-    def _packed(self, index: int) -> Source:
-        return self.pack.image(index)
+    def _recorded(self, index: int) -> Source:
+        return self.records.image(index)
 
     def decode(self, source: Source) -> torch.Tensor:
         return self.reader.finish(self.reader.decode(source))

@@ -67,7 +67,8 @@ def make_plan(
         raise SettingError(f"scale is {scale}, but the pairs differ in size by {images.scale}. Leave scale unset.")
     wanted = np.maximum(np.multiply(scale, _INPUT_SIDE[axes]), _LEAST_IMAGE_SIDE * (axes == 2))
     patch = np.maximum(1, np.minimum(wanted, median) // scale) * scale
-    name, arguments = given["network_name"] or "ResidualUpscaler", {}
+    name = given["network_name"] or "ResidualUpscaler"
+    arguments: dict[str, Any] = {}
     if name == "ResidualUpscaler":
         arguments = {"features": 48, "stride": 1 + (max(scale) == 1)} if axes == 2 else {"features": 16, "blocks": 3}
     plan = Plan(
