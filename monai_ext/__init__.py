@@ -8,3 +8,4 @@ from monai_ext import aliases
 __version__ = "0.1.0"
 
 aliases.install()
+__getattr__ = aliases.released_names(__name__)

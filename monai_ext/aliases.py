@@ -81,8 +81,22 @@ MOVED = {
     "weights": "utils.weights",
 }
 # A package that has handed names on to others.
-SPLIT = {"data": "datasets io", "tasks": "tasks.released workflow"}
-# Parts of names, and of arguments' names.
+SPLIT = {"data": "datasets io", "tasks": "tasks.released workflow", "engines.parallel": "engines.ddp"}
+# Whole names, and then parts of names.
+REPLACED = {
+    "PICTURE_SUFFIXES": "RASTER_SUFFIXES",
+    "Share": "RankBatch",
+    "cached_survey": "cached_statistics",
+    "colour_of": "color_of",
+    "fold": "casefold",
+    "is_picture": "is_raster",
+    "list_pictures": "list_rasters",
+    "picture": "render",
+    "picture_path": "raster_path",
+    "some": "abbreviate",
+    "survey_case": "case_statistics",
+    "tolerate": "check_problems",
+}
 RENAMED = {
     "read_picture": "read_raster",
     "write_picture": "write_raster",
@@ -99,7 +113,9 @@ RENAMED_ARGUMENTS = {"picture": "image", "pictures": "images", "centre": "center
 
 
 def _look_up(module: str, homes: str, name: str) -> Any:
-    renamed = functools.reduce(lambda text, pair: text.replace(*pair), RENAMED.items(), name)
+    if f"{module}.{name}".removeprefix("monai_ext.") in MOVED:
+        return importlib.import_module(f"{module}.{name}")
+    renamed = REPLACED.get(name) or functools.reduce(lambda text, pair: text.replace(*pair), RENAMED.items(), name)
     for home in () if name.startswith("__") else homes.split():
         contents = vars(importlib.import_module(f"monai_ext.{home}"))
         if renamed in contents:
@@ -108,8 +124,8 @@ def _look_up(module: str, homes: str, name: str) -> Any:
 
 
 def released_names(package: str) -> Callable[[str], Any]:
-    """A `__getattr__` for a package whose contents have been moved or renamed."""
-    short = package.removeprefix("monai_ext.")
+    """A `__getattr__` for a package or module whose contents have been moved or renamed."""
+    short = package.partition(".")[2]
     return functools.partial(_look_up, package, SPLIT.get(short, short))
 
 
@@ -135,6 +151,9 @@ class _MovedModules:
 
     def exec_module(self, module: ModuleType) -> None:
         homes = MOVED[module.__name__.removeprefix("monai_ext.")]
+        for home in reversed(homes.split()):
+            contents = vars(importlib.import_module(f"monai_ext.{home}"))
+            vars(module).update({name: item for name, item in contents.items() if not name.startswith("_")})
         vars(module)["__getattr__"] = functools.partial(_look_up, module.__name__, homes)
 
 

@@ -66,7 +66,7 @@ def settings():
     for bundle in bundle_names():
         for path in sorted((BUNDLES / bundle / "configs").glob("*.json")):
             config = json.loads(path.read_text())
-            own = config.get("runtime#settings") or config.get("runtime", {}).get("settings", {})
+            own = importlib.import_module(f"monai_ext.tasks.{bundle}").TASK.declared
             ids = [f"{key}={json.dumps(value)}" if key in own else key for key, value in config.items()]
             ids += [f"{key}#{inner}" for key in ("train", "validate") for inner in config.get(key, ())]
             found[f"{bundle}/{path.name}"] = ids
@@ -97,6 +97,12 @@ def test_nothing_recorded_is_gone_or_changed_and_nothing_is_unrecorded(part):
             item = pydoc.locate(name)
             assert hasattr(item.__init__ if inspect.isclass(item) else item, "__wrapped__"), f"{name} renames one"
             entries = [RENAMED_ARGUMENTS.get(entry, entry) for entry in entries]
+        if part == "signatures":  # an argument may gain a default
+            entries = [next((new for new in present.get(name, ()) if new.startswith(f"{e}=")), e) for e in entries]
+        if part == "settings":  # what a file only overrides is an id of the config that it follows
+            ids = {entry.partition("=")[0] for entry in present.get(name, ())}
+            overrides = not name.endswith(("train.json", "inference.json"))
+            entries = [entry for entry in entries if entry not in ids and not (overrides and "#" in entry)]
         assert name in present and set(entries) <= set(present[name]), f"{name} breaks its users"
         if part == "signatures":
             positional = [entry for entry in entries if not entry.startswith(("keyword ", "*"))]
@@ -114,9 +120,13 @@ def test_released_names_and_arguments_reach_the_present_ones():
     from monai_ext.data.layouts import Case
     from monai_ext.data.pictures import read_picture
 
+    import monai_ext
     from monai_ext import settings
     from monai_ext.data import frame_window
+    from monai_ext.errors import some
 
+    assert some is monai_ext.errors.abbreviate and monai_ext.files.read_text is monai_ext.utils.files.read_text
+    assert "read_text" in vars(monai_ext.files), "a star import takes only what stands in the module"
     assert (Case.__module__, read_picture.__name__) == ("monai_ext.datasets.cases", "read_raster")
     assert (
         frame_window(centre=2, size=3, length=9, padding="replicate") == [1, 2, 3] and settings.literal("null") is None

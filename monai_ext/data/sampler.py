@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from monai_ext.aliases import released_names
 from monai_ext.errors import SettingError
 from monai_ext.seeding import derive_seed, preserved_globals, seed_globals
 
@@ -159,3 +160,6 @@ class FixedOrder:
     def share(self, step: int, rank: int, size: int) -> RankBatch:
         indices = list(self.batches[step % len(self)])
         return RankBatch(indices, [derive_seed(self.seed, "case", index) for index in indices])
+
+
+__getattr__ = released_names(__name__)

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from monai_ext.aliases import released_names
+
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -45,3 +47,6 @@ def data_parallel(network: nn.Module, devices: Sequence[torch.device]) -> nn.Mod
     for wrapper in wrappers:
         vars(wrapper)["parallel_apply"] = functools.partial(_apply_in_callers_type, wrapper)
     return network
+
+
+__getattr__ = released_names(__name__)

@@ -26,7 +26,7 @@ from monai_ext.engines.checkpoint import encode
 from monai_ext.errors import ResumeError
 from monai_ext.utils.weights import unwrap
 
-_SCHEDULE_LENGTHS = ("T_max", "total_iters", "total_steps", "t_total")
+SCHEDULE_LENGTHS = ("T_max", "total_iters", "total_steps", "t_total")
 _HELD_TYPES = (LRScheduler, Serializable, nn.Module)  # Serializable covers engines, Checkpoint and EarlyStopping
 
 
@@ -149,7 +149,7 @@ class SchedulerState:
                 group["lr"] = base * factor(scheduler.last_epoch)
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        if all(saved.get(key) == self._start.get(key) for key in _SCHEDULE_LENGTHS):
+        if all(saved.get(key) == self._start.get(key) for key in SCHEDULE_LENGTHS):
             return self.scheduler.load_state_dict(saved)
         self.scheduler.load_state_dict(copy.deepcopy(self._start))
         for group, rate in zip(self.scheduler.optimizer.param_groups, self._rates, strict=True):

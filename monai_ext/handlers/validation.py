@@ -7,7 +7,10 @@ from monai import handlers
 
 
 class ValidationHandler(handlers.ValidationHandler):
-    """MONAI's `ValidationHandler`, which also validates after the last epoch when `interval` does not divide it."""
+    """MONAI's `ValidationHandler`, which also validates after the last epoch when `interval` does not divide it.
+
+    `validator`, `epoch_level` and `exec_at_start` are as in MONAI.
+    """
 
     def attach(self, engine: Engine) -> None:
         super().attach(engine)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from monai_ext import workflow
+from monai_ext.utils.logs import job_logger
+from monai_ext.workflow.plan import overlays_beside
 
 _TASKS = ("segmentation", "restoration", "video_sr", "detection", "embedding")
 
@@ -18,3 +20,9 @@ class Run(workflow.Run):
 
         tasks = [importlib.import_module(f"monai_ext.tasks.{name}").TASK for name in _TASKS]
         super().__init__(min(tasks, key=difference), mode, settings, share)
+        recorded = mode != "train" and overlays_beside(self.model_dir / "model.pt")
+        if recorded and "preprocessing" in recorded:
+            job_logger.warning(
+                "The model was validated with a preprocessing of its own, which this config of an earlier release "
+                "does not repeat. Add it here, or take the present config from `monai-ext new`."
+            )

@@ -121,10 +121,15 @@ def csv_line(cells: Sequence[Any]) -> str:
     return line.getvalue().removesuffix("\r\n") + "\n"
 
 
-def write_csv(path: PathLike, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Write rows atomically, under a header made of all their keys."""
+def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Rows under a header made of all their keys."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    write_text(path, csv_line(columns) + "".join(csv_line([row.get(key) for key in columns]) for row in rows))
+    return csv_line(columns) + "".join(csv_line([row.get(key) for key in columns]) for row in rows)
+
+
+def write_csv(path: PathLike, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Write `csv_text` atomically."""
+    write_text(path, csv_text(rows))
 
 
 def read_text(path: PathLike) -> str:

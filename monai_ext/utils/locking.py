@@ -14,7 +14,6 @@ from pathlib import Path
 from monai_ext.errors import ResumeError
 from monai_ext.utils.files import write_error
 
-_PATIENCE_SECONDS = 3.0  # a job that was just killed may still be on its way out
 _held: set[tuple[int, Path]] = set()
 
 logger = logging.getLogger(__name__)
@@ -40,8 +39,8 @@ def try_lock(descriptor: int) -> bool:
     return True
 
 
-def _acquire(descriptor: int, folder: Path) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+def _acquire(descriptor: int, folder: Path, patience: float) -> None:
+    deadline = time.monotonic() + patience
     while True:
         try:
             if try_lock(descriptor):
@@ -57,8 +56,10 @@ def _acquire(descriptor: int, folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, patience: float = 3.0) -> Iterator[None]:
     """Hold `folder` for this process, which may nest the lock. The kernel frees it when the process dies.
+
+    It waits `patience` seconds, since even a job that was just killed may still be on its way out.
 
     Raises:
         ResumeError: when another process holds it.
@@ -73,7 +74,7 @@ def locked(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise write_error(folder, error) from error
     try:
-        _acquire(descriptor, folder)
+        _acquire(descriptor, folder, patience)
         _held.add(key)
         with contextlib.suppress(OSError):
             os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".ljust(200).encode())

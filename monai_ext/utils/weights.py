@@ -56,7 +56,7 @@ def load_file(path: PathLike) -> Any:
 
 
 def save_weights(network: nn.Module, path: PathLike) -> None:
-    """Write the bare network's weights atomically, on the CPU and in the usual memory layout."""
+    """Write the bare `network`'s weights to `path` atomically, on the CPU and in the usual memory layout."""
     state = unwrap(network).state_dict()
     save_file(
         {

@@ -14,12 +14,15 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from fire.parser import DefaultParseValue
 from monai.bundle import ConfigParser
 
 from monai_ext.errors import SettingError
 
 _WHOLE_REFERENCE = re.compile(r"@([\w#:]+)(?![\w#:.])")
+_STOCK = ("monai.", "monai_ext.", "torch.")
+_HARMLESS_STOCK = re.compile(r"(monai|monai_ext)\.(networks|transforms)\.(?!io\.)|torch\.nn\.")
 
 
 def _from_stack(module: str, variable: str) -> Any:
@@ -77,6 +80,10 @@ class Config:
         """An id as it is resolved."""
         return self._parser.get_parsed_content(name)
 
+    def is_built(self, name: str) -> bool:
+        """Whether an id has been resolved."""
+        return name in self._parser.ref_resolver.resolved_content
+
     def correct(self, name: str, value: Any, dependents: list[str]) -> None:
         """Give a resolved id another value, and have those that may follow from it resolved again."""
         resolver = self._parser.ref_resolver
@@ -120,7 +127,7 @@ class Config:
     def _spelled_out(self, reference: re.Match[str]) -> str:
         value = self.value(reference[1])
         is_a_part = is_plain(value) or callable(value) or isinstance(value, list)
-        return describe(self.recipe(reference[1])) if is_a_part else reference[0]
+        return describe(self.recipe(reference[1])) if is_a_part and reference[1] != "max_epochs" else reference[0]
 
 
 def describe(recipe: Any) -> str:
@@ -133,17 +140,27 @@ def describe(recipe: Any) -> str:
     return f"{recipe.get('_target_', '').rpartition('.')[2]}({', '.join(arguments)})"
 
 
+def _may_import(name: str) -> bool:
+    """Not so a program, or a stock class that calls what a string names, as `LoadImage` does with its reader."""
+    if ".__" in name or name.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    return not name.startswith(_STOCK) or bool(_HARMLESS_STOCK.match(name))
+
+
 def rebuild(name: str, recipe: Any, *allowed: type) -> Any:
     """Build a stored recipe. It is data, so it may call only the `allowed` kinds of class, and no expression."""
     if isinstance(recipe, list):
         return [rebuild(name, item, *allowed) for item in recipe]
     if not isinstance(recipe, dict) and not str(recipe).startswith("$"):
         return recipe
+    if isinstance(dtype := vars(torch).get(str(recipe).removeprefix("$torch.")), torch.dtype):
+        return dtype
     if isinstance(recipe, dict):
         arguments = {key: rebuild(name, value, *allowed) for key, value in recipe.items() if key != "_target_"}
         if "_target_" not in recipe:
             return arguments
-        if inspect.isclass(kind := pydoc.locate(recipe["_target_"])) and issubclass(kind, allowed):
+        kind = pydoc.locate(recipe["_target_"]) if _may_import(recipe["_target_"]) else None
+        if inspect.isclass(kind) and issubclass(kind, allowed) and _may_import(f"{kind.__module__}.{kind.__name__}"):
             return kind(**arguments)
     raise SettingError(
         f"The model was trained with a {name} of its own, whose part {describe(recipe)} cannot be built from the plan. "

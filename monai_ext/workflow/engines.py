@@ -6,24 +6,27 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from ignite.engine import Events
+from monai.engines import IterationEvents
 from monai.losses import DeepSupervisionLoss
-from monai.transforms import Compose, MapTransform, Transform
+from monai.transforms import Compose, Invertd
 
 from monai_ext.data import KeyedLoader
 from monai_ext.engines import SupervisedEvaluatorMGPU, SupervisedTrainerMGPU
 from monai_ext.engines.parts import attached
+from monai_ext.errors import SettingError
 from monai_ext.handlers import HistoryHandler, ModelSaver, ProgressHandler, ScoreSaver, TimingHandler
 from monai_ext.metrics import CaseMetric
-from monai_ext.workflow.config import rebuild
 from monai_ext.workflow.networks import keep_first_output
-from monai_ext.workflow.outputs import Outputs, PredictionSaver
+from monai_ext.workflow.outputs import Outputs
 from monai_ext.workflow.plan import StoredPlan
 from monai_ext.workflow.recorder import RunRecorder
 from monai_ext.workflow.report import ReportWriter
 from monai_ext.workflow.run import Run
 
 _TRAINERS_SETTINGS = ("compile", "sync_batch_norm", "accumulation_steps", "checkpoint_interval")
+_GEOMETRIC = ("monai.transforms.spatial.", "monai.transforms.croppad.")
 
 
 def make_loader(run: Run, dataset: Any, training: bool = False, **options: Any) -> KeyedLoader:
@@ -98,13 +101,28 @@ def _cases_of(loader: Any) -> Any:
     return getattr(loader.dataset, "data", loader.dataset)
 
 
-def _repeat_preprocessing(plan: StoredPlan, dataset: Any) -> None:
-    """Give a data set that has no transforms those that the model was validated with."""
-    if "preprocessing" in plan.overlays and not getattr(getattr(dataset, "transform", None), "transforms", True):
-        dataset.transform = Compose([rebuild("preprocessing", plan.overlays["preprocessing"], Transform)]).flatten()
-        for transform in dataset.transform.transforms:
-            if isinstance(transform, MapTransform):
-                transform.allow_missing_keys = True  # inference has no label
+def _steps(transform: Any) -> Sequence[Any]:
+    return () if transform is None else Compose(transform).flatten().transforms
+
+
+def _check_preprocessing(plan: StoredPlan, dataset: Any, postprocessing: Any) -> None:
+    """Give a data set that has no transforms those that the model was validated with, and keep predictions in place."""
+    if "preprocessing" in plan.overlays and not _steps(getattr(dataset, "transform", None)):
+        dataset.transform = plan.recorded_preprocessing()
+    moving = [step for step in _steps(getattr(dataset, "transform", None)) if step.__module__.startswith(_GEOMETRIC)]
+    has_axes = plan.network_io()["outputs"][1]
+    if moving and has_axes and not any(isinstance(step, Invertd) for step in _steps(postprocessing)):
+        raise SettingError(
+            f"{type(moving[0]).__name__} in the preprocessing moves the image, so the predictions would not lie on "
+            "their inputs. Leave sizes and spacing to the plan's settings, or begin the postprocessing with Invertd."
+        )
+
+
+def _move_labels(evaluator: Any) -> None:
+    """The postprocessing may take a prediction off the GPU, and stock metrics need its label beside it."""
+    for item in evaluator.state.output if isinstance(evaluator.state.output, list) else ():
+        if all(isinstance(item.get(key), torch.Tensor) for key in ("pred", "label")):
+            item["label"] = item["label"].to(item["pred"].device)
 
 
 def _score_savers(run: Run, evaluator: Any) -> list[Any]:
@@ -122,11 +140,14 @@ def _score_savers(run: Run, evaluator: Any) -> list[Any]:
 
 def _attach_prediction_saver(run: Run, evaluator: Any) -> None:
     saver, cases = run.task.saver(run, run.output_dir / "predictions"), _cases_of(evaluator.data_loader)
-    saver.outputs = getattr(cases, "outputs", None)
-    saver.attach(evaluator)
     if run.mode == "evaluate":
-        outputs = Outputs(run, cases.inputs() if hasattr(cases, "inputs") else {})
-        evaluator.add_event_handler(Events.COMPLETED, outputs.finish)
+        Outputs(run, cases.inputs() if hasattr(cases, "inputs") else {})
+    saver.outputs, saver.is_resumable = run.outputs, run.mode == "inference"
+    saver.attach(evaluator)
+    if run.outputs is not None:
+        evaluator.add_event_handler(Events.STARTED, run.outputs.claim)
+    if run.mode == "evaluate":
+        evaluator.add_event_handler(Events.COMPLETED, run.outputs.finish)
 
 
 def make_evaluator(run: Run, plan: StoredPlan, val_handlers: Sequence[Any] = (), **options: Any) -> Any:
@@ -135,21 +156,21 @@ def make_evaluator(run: Run, plan: StoredPlan, val_handlers: Sequence[Any] = (),
     Args:
         run: the bundle's run.
         plan: its plan.
-        val_handlers: further ones. With the mode's own last writer among them, they are taken to be all.
+        val_handlers: further ones. With a saver of `model.pt` or a `ReportWriter` among them, they are taken to be all.
         options: for the evaluator, such as `network` and `inferer`. They replace what follows from the settings.
     """
-    _repeat_preprocessing(plan, options["val_data_loader"].dataset)
+    _check_preprocessing(plan, options["val_data_loader"].dataset, options.get("postprocessing"))
     evaluator = SupervisedEvaluatorMGPU(val_handlers=val_handlers, **{**_placement(run), **options})
     keep_first_output(evaluator.module)
-    best = run.model_dir / "model.pt"
-    if any(isinstance(h, ReportWriter | PredictionSaver) or getattr(h, "path", None) == best for h in val_handlers):
-        return evaluator
-    if run.mode == "train":
-        ModelSaver(best, evaluator.module, only_best=True).attach(evaluator)
-    else:
+    evaluator.add_event_handler(IterationEvents.MODEL_COMPLETED, _move_labels)
+    best, writers = run.model_dir / "model.pt", []
+    if run.mode == "inference":
         _attach_prediction_saver(run, evaluator)
-    for saver in _score_savers(run, evaluator) if run.mode != "inference" else ():
-        saver.attach(evaluator)
-    if run.mode == "evaluate":
-        _report(run, plan, evaluator).attach(evaluator)
+    elif run.mode == "evaluate" and not any(isinstance(handler, ReportWriter) for handler in val_handlers):
+        _attach_prediction_saver(run, evaluator)
+        writers = [*_score_savers(run, evaluator), _report(run, plan, evaluator)]
+    elif run.mode == "train" and not any(getattr(handler, "path", None) == best for handler in val_handlers):
+        writers = [ModelSaver(best, evaluator.module, only_best=True), *_score_savers(run, evaluator)]
+    for writer in writers:
+        writer.attach(evaluator)
     return evaluator

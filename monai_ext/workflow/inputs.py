@@ -12,10 +12,9 @@ from monai_ext.datasets.cases import Case, Problem, list_problems, mention_unrea
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError
 from monai_ext.io.raster import RASTER_SUFFIXES, Source, is_raster, list_rasters, read_raster
-from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import MAX_DEPTH, casefold, locate, safe_name, visible
-from monai_ext.workflow.outputs import Outputs
+from monai_ext.workflow.outputs import Origin, Outputs
 from monai_ext.workflow.run import Run
 
 logger = logging.getLogger(__name__)
@@ -110,9 +109,9 @@ class CheckedInputs(Sequence[dict[str, Any]]):
         self.outputs = Outputs(run, {case.name: self.origin(case) for case in self.cases})
         self.cases = [self.cases[number] for number in self.outputs.pending(self.outputs.stems)]
 
-    def origin(self, case: Case) -> PathLike:
-        """What `predictions.csv` calls the input."""
-        return case.images[0].absolute()
+    def origin(self, case: Case) -> Origin:
+        """The input's files, or its name in a table."""
+        return case.images
 
     def check(self, case: Case) -> None:
         """Raise `DataError` if the case cannot be processed."""
@@ -173,10 +172,10 @@ class ImageInputs(CheckedInputs):
         cases = [Case(safe_name(path.stem if is_raster(path) else path.name)[:200] or "_", (path,)) for path in paths]
         return [case.name for case in with_unique_names(cases)]
 
-    def origin(self, case: Case) -> PathLike:
+    def origin(self, case: Case) -> Origin:
         number = self._numbers[case.name]
         source = self._source(number) if self._are_files else None
-        return source.absolute() if isinstance(source, Path) else self._names[number]
+        return [source] if isinstance(source, Path) else self._names[number]
 
     def decode(self, source: Source) -> Any:
         return read_raster(source)

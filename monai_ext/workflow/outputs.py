@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import csv
 import hashlib
+import itertools
 import json
 import logging
+import os
+import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +20,22 @@ import torch
 from ignite.engine import Events
 from monai.data import MetaTensor
 
+from monai_ext.errors import DataError, abbreviate
 from monai_ext.handlers.savers import set_aside
 from monai_ext.io.formats import file_stamp
-from monai_ext.utils.files import PathLike, read_text, write_csv, write_error
+from monai_ext.utils.files import PathLike, write_csv, write_error
 from monai_ext.utils.locking import locked
 from monai_ext.workflow.run import Run
 from monai_ext.workflow.schema import COMMON
 
 Row = dict[str, Any]
+Origin = str | Sequence[Path]
+
+_COLUMNS = ["input", "output", "weights", "stem", "key"]
+_CSV: Any = {"newline": "", "encoding": "utf-8-sig"}
+_NO_INPUT = re.compile(r"^\.|\.(csv|json|html)$")  # a run writes such files, perhaps among its data
+_STAMPED_FILES = 10_000
+_PATIENCE_SECONDS = 600.0  # another job may be moving or listing very many files
 
 logger = logging.getLogger(__name__)
 
@@ -33,65 +44,109 @@ def _digest(*parts: Any) -> str:
     return hashlib.blake2b(json.dumps(parts, default=str).encode(), digest_size=8).hexdigest()
 
 
-class Outputs:
-    """Claims the files in `predictions/` that some inputs will get, and lists them in `predictions.csv`.
+def _stamp_of_tree(root: Path, without: Sequence[Path]) -> str:
+    """For inputs that are rows of a table or records of a file, and so have no file of their own."""
 
-    What stands there from other inputs, weights or settings is moved to `earlier/`. Every rank must build this.
+    def files() -> Iterator[Path]:
+        for folder, inner, names in os.walk(root):
+            inner[:] = sorted(name for name in inner if name[0] != "." and Path(folder, name) not in without)
+            yield from (Path(folder, name) for name in sorted(names) if not _NO_INPUT.search(name))
+
+    return file_stamp([root] if root.is_file() else list(itertools.islice(files(), _STAMPED_FILES)), str(root))
+
+
+class Outputs:
+    """The files in `predictions/` that some inputs will get, and their list in `predictions.csv`.
+
+    Each has a key, which changes with its input, the model or the config. Every rank must build this.
 
     Args:
         run: the bundle's run, with its weights loaded.
-        inputs: by the stem of its output, an input's file or folder, or its name in a table.
+        inputs: by the stem of its output, an input's files, or its name in a table.
 
     Attributes:
         done: by name, the rows of the items that a killed run of the same command has saved.
     """
 
-    def __init__(self, run: Run, inputs: Mapping[str, PathLike]) -> None:
+    def __init__(self, run: Run, inputs: Mapping[str, Origin]) -> None:
         self.folder, self._table = run.output_dir / "predictions", run.output_dir / "predictions.csv"
-        self._progress, self._world = run.output_dir / ".progress", run.world
-        self._task, self._inputs, self.stems = run.task, inputs, list(inputs)
-        self._journal, self.done = run.world.on_first(lambda: self._claim(run))
+        self._progress, self._world, self.stems = run.output_dir / ".progress", run.world, list(inputs)
+        self._suffixes, self.tables = run.task.suffixes, run.task.tables
+        self._rows, self._journal = run.world.on_first(lambda: self._describe(run, inputs))
+        self.done = run.world.on_first(self._read_journal)
         self._own_journal = self._journal / f"{uuid.uuid4().hex}.jsonl"
-        if self.done:
-            logger.info("Going on after the %d prediction(s) that an earlier call has saved.", len(self.done))
+        run.outputs = self
+        if run.mode == "inference" and not str(run.config.raw("evaluator#_target_")).endswith("make_evaluator"):
+            self.claim()  # which that evaluator does when it starts
+
+    def _describe(self, run: Run, inputs: Mapping[str, Origin]) -> tuple[dict[str, Row], Path]:
+        source, weights = Path(str(run.settings.get("dataset_dir"))).expanduser().absolute(), run.weights
+        general = {"skip_bad_cases", *(setting.name for setting in COMMON)}
+        config = {name: value for name, value in run.config.raw().items() if name not in general}
+        method = _digest(file_stamp([*weights, run.model_dir / "plan.json"]), config)
+        are_files = inputs and not any(isinstance(given, str) for given in inputs.values())
+        tree = None if are_files else _stamp_of_tree(source, [folder.absolute() for folder in run.written_folders()])
+        rows: dict[str, tuple[PathLike, str]] = {}
+        for stem, given in inputs.items():
+            shown, stamp = (given, tree) if isinstance(given, str) else (given[0].absolute(), file_stamp(given))
+            rows[stem] = shown, _digest(method, shown, stamp)
+        rows |= dict.fromkeys(self.tables, (source, _digest(method, tree, rows)))
+        common = {"output": None, "weights": "; ".join(map(str, weights))}
+        described = {stem: {"input": given, **common, "stem": stem, "key": key} for stem, (given, key) in rows.items()}
+        return described, self._progress / _digest(method, source)
 
     def _files(self, stem: str) -> list[Path]:
-        suffixes = [""] if stem in self._task.tables else self._task.suffixes
+        suffixes = [""] if stem in self.tables else self._suffixes
         return [path for suffix in suffixes if (path := self.folder / f"{stem}{suffix}").exists()]
 
     def _listed(self) -> dict[str, Row]:
-        rows = csv.DictReader(read_text(self._table).splitlines(keepends=True)) if self._table.exists() else ()
-        return {row.get("stem", "").removeprefix("'"): row for row in rows}
+        """The table's rows by their stems; none if the file is somebody else's."""
+        with contextlib.suppress(FileNotFoundError, ValueError, csv.Error), open(self._table, **_CSV) as file:
+            if (rows := csv.DictReader(file)).fieldnames == _COLUMNS:
+                return {row["stem"].removeprefix("'"): row for row in rows if row["key"]}
+        return {}
 
-    def _claim(self, run: Run) -> tuple[Path, dict[str, Row | None]]:
-        source, weights = Path(str(run.settings.get("dataset_dir"))).absolute(), "; ".join(map(str, run.weights))
-        general = {setting.name for setting in COMMON}
-        method = _digest(file_stamp(run.weights), {k: v for k, v in run.config.raw().items() if k not in general})
-        keys = {
-            stem: _digest(method, file_stamp([given]) if isinstance(given, Path) else [source, given])
-            for stem, given in self._inputs.items()
-        }
-        job = _digest(keys)
-        rows = {stem: {"input": given, "key": keys[stem]} for stem, given in self._inputs.items()}
-        rows |= {name: {"input": source, "key": job} for name in self._task.tables}
-        with locked(self._progress):
+    def _stale(self, listed: Mapping[str, Row], stems: Iterable[str]) -> list[str]:
+        return [stem for stem in stems if listed.get(stem, {}).get("key") != self._rows[stem]["key"]]
+
+    def _stem_of(self, name: str) -> str:
+        """A frame's is its clip's."""
+        return name if name in self._rows else name.rpartition("/")[0]
+
+    def _read_journal(self) -> dict[str, Row | None]:
+        done, current = {}, self._rows.keys() - set(self._stale(self._listed(), self._rows))
+        for name, key, row, has_file in (entry for path in self._journal.glob("*.jsonl") for entry in _entries(path)):
+            stem = self._stem_of(name)
+            is_there = not has_file or self._files(name) or any(map(Path.is_file, self._files(stem)))
+            if stem in current and key == self._rows[stem]["key"] and is_there:
+                done[name] = row
+        if done:
+            logger.info("Going on after the %d prediction(s) that an earlier call has saved.", len(done))
+        return done
+
+    @contextlib.contextmanager
+    def claimed(self, stems: Iterable[str]) -> Iterator[None]:
+        """Move what other inputs, weights or settings gave under these stems to `earlier/`, and keep other jobs out."""
+        with locked(self._progress, _PATIENCE_SECONDS):
             listed = self._listed()
-            stale = [stem for stem, row in rows.items() if listed.get(stem, {}).get("key") != row["key"]]
-            if files := [path for stem in stale for path in self._files(stem)]:
-                kept = set_aside(run.output_dir, files)
-                write_csv(kept / self._table.name, [listed[stem] for stem in stale if stem in listed])
-            listed |= {stem: {"output": None, "weights": weights, "stem": stem, **rows[stem]} for stem in stale}
-            self._save(listed)
-        journal = self._progress / job
-        if stale or not self.folder.exists():
-            shutil.rmtree(journal, ignore_errors=True)
-        done = dict(entry for path in journal.glob("*.jsonl") for entry in _entries(path))
-        deleted = {stem for stem in done.keys() & rows if done[stem] is None and not self._files(stem)}
-        return journal, {name: row for name, row in done.items() if name not in deleted}
+            stale = self._stale(listed, stems)
+            files = [path for stem in stale for path in self._files(stem)]
+            if files := files + [self._table] * (not listed and self._table.exists()):
+                kept = set_aside(self.folder.parent, files)
+                if rows := [listed[stem] for stem in stale if stem in listed]:
+                    write_csv(kept / self._table.name, rows)
+            if stale:
+                write_csv(self._table, list((listed | {stem: self._rows[stem] for stem in stale}).values()))
+            yield
 
-    def _save(self, listed: Mapping[str, Row]) -> None:
-        columns = ("input", "output", "weights", "stem", "key")
-        write_csv(self._table, [{name: row.get(name) for name in columns} for row in listed.values()])
+    def claim(self) -> None:
+        """Make room for all outputs. Every rank must call this."""
+
+        def claim_all() -> None:
+            with self.claimed(self._rows):
+                pass
+
+        self._world.on_first(claim_all)
 
     def pending(self, names: Sequence[str]) -> list[int]:
         """The numbers of the items that are still to do. An engine needs one, so if none is, the last is repeated."""
@@ -99,27 +154,32 @@ class Outputs:
 
     def record(self, rows: Sequence[tuple[str, Row | None]]) -> None:
         """Note that these items are saved."""
+        entries = [(name, self._rows[self._stem_of(name)]["key"], row, bool(self._files(name))) for name, row in rows]
         try:
             self._journal.mkdir(parents=True, exist_ok=True)
             with open(self._own_journal, "a") as file:
-                file.writelines(json.dumps(entry) + "\n" for entry in rows)
+                file.writelines(json.dumps(entry) + "\n" for entry in entries)
         except OSError as error:
             raise write_error(self._own_journal, error) from error
 
+    def _close(self) -> None:
+        with locked(self._progress, _PATIENCE_SECONDS):
+            listed = self._listed()
+            if taken := self._stale(listed, self.stems):
+                raise DataError(
+                    f"Another job has claimed {abbreviate(taken)} in {self.folder} meanwhile, so those files may be "
+                    "from either. Run both again, each with an output_dir of its own."
+                )
+            for stem in self._rows.keys() - set(self._stale(listed, self.tables)):
+                names = [path.relative_to(self.folder).as_posix() for path in self._files(stem)]
+                listed[stem]["output"] = "; ".join(names or self.tables)
+            write_csv(self._table, list(listed.values()))
+        shutil.rmtree(self._journal, ignore_errors=True)
+
     def finish(self) -> None:
         """Once every rank is done, enter the files in the table, and forget the progress."""
-
-        def close() -> None:
-            with locked(self._progress):
-                listed = self._listed()
-                for stem in listed.keys() & {*self._inputs, *self._task.tables}:
-                    names = [path.relative_to(self.folder).as_posix() for path in self._files(stem)]
-                    listed[stem]["output"] = "; ".join(names or self._task.tables)
-                self._save(listed)
-            shutil.rmtree(self._journal, ignore_errors=True)
-
         self._world.sum([0])
-        self._world.on_first(close)
+        self._world.on_first(self._close)
 
 
 def placed(prediction: torch.Tensor, filename: PathLike, affine: Any = None) -> MetaTensor:
@@ -128,7 +188,7 @@ def placed(prediction: torch.Tensor, filename: PathLike, affine: Any = None) -> 
     return MetaTensor(prediction.as_subclass(torch.Tensor), affine, {"filename_or_obj": str(filename)})
 
 
-def _entries(journal: Path) -> Iterator[tuple[str, Row | None]]:
+def _entries(journal: Path) -> Iterator[list[Any]]:
     with open(journal) as lines, contextlib.suppress(ValueError):  # a kill may have cut the last line
         yield from map(json.loads, lines)
 
@@ -140,12 +200,14 @@ class PredictionSaver:
         folder: where the files go.
 
     Attributes:
-        outputs: if set, it is told of each item, so that a killed run can go on.
+        outputs: if set, the tables are written under its lock.
+        is_resumable: `outputs` is told of each item, so that a killed run can go on.
     """
 
     def __init__(self, folder: PathLike) -> None:
         self.folder, self._rows = Path(folder), list[tuple[str, Row | None]]()
         self.outputs: Outputs | None = None
+        self.is_resumable = False
 
     def save(self, sample: dict[str, Any]) -> Row | None:
         """Write the file of one item, whose `pred` is in `sample`. Return its row for `write_tables`, as JSON data."""
@@ -167,11 +229,16 @@ class PredictionSaver:
             samples = [{**{key: batch[key][n] for key in batch}, "pred": pred} for n, pred in enumerate(output["pred"])]
         rows = [(sample.get("stem") or sample["name"], self.save(sample)) for sample in samples]
         self._rows += [(name, row) for name, row in rows if row is not None]
-        if self.outputs is not None:
+        if self.outputs is not None and self.is_resumable:
             self.outputs.record(rows)
 
     def _finish(self, engine: Any) -> None:
         rows = [entry for rank in engine.world.gather_on_first(self._rows) for entry in rank]
         if self.outputs is not None and self.outputs.done:
             rows = list((dict.fromkeys(self.outputs.stems) | self.outputs.done | dict(rows)).items())
-        engine.world.on_first(lambda: self.write_tables([row for _, row in rows if row is not None]))
+
+        def write() -> None:
+            with contextlib.nullcontext() if self.outputs is None else self.outputs.claimed(self.outputs.tables):
+                self.write_tables([row for _, row in rows if row is not None])
+
+        engine.world.on_first(write)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
+from monai.transforms import Compose, MapTransform, Transform
 from torch import nn
 
 from monai_ext.errors import DataError, SettingError
@@ -37,6 +38,13 @@ def require_plan(model_dir: PathLike) -> Path:
             "--model_dir with the folder that holds plan.json and the weights."
         )
     return path
+
+
+def overlays_beside(weights: PathLike) -> dict[str, Any] | None:
+    """The `overlays` of the plan that lies beside some weights; None if there is none."""
+    path = Path(weights).expanduser().with_name("plan.json")
+    content = read_json(path) if path.is_file() else None
+    return content.get("overlays", {}) if isinstance(content, dict) else None
 
 
 @dataclasses.dataclass
@@ -119,6 +127,8 @@ class StoredPlan:
         logger.info(self.describe())
         return self
 
+    announced = logged  # its released name
+
     def check_network(self, network: nn.Module) -> nn.Module:
         """Return the network if it has the shapes of `network_io`, and say what is wrong otherwise."""
         takes, gives = ([len(names), *shape] for names, shape in self.network_io().values())
@@ -130,6 +140,14 @@ class StoredPlan:
         if "network_def" not in self.overlays or is_replaced_again:
             return self.planned_network()
         return rebuild("network_def", self.overlays["network_def"], nn.Module)
+
+    def recorded_preprocessing(self) -> Compose:
+        """The transforms of the user's own that the model was validated with."""
+        chain = Compose(rebuild("preprocessing", self.overlays.get("preprocessing", []), Transform)).flatten()
+        for transform in chain.transforms:
+            if isinstance(transform, MapTransform):
+                transform.allow_missing_keys = True  # inference has no label
+        return chain
 
     def planned_network(self) -> nn.Module:
         """The network that the plan's own fields describe."""

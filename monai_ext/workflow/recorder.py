@@ -11,7 +11,9 @@ from ignite.engine import Events
 
 from monai_ext import __version__
 from monai_ext.utils.files import write_json
-from monai_ext.workflow.plan import PLANNED_NETWORK, StoredPlan
+from monai_ext.utils.logs import job_logger
+from monai_ext.workflow.config import describe
+from monai_ext.workflow.plan import PLANNED_NETWORK, StoredPlan, overlays_beside
 from monai_ext.workflow.run import Run
 
 _PACKAGES = ("monai", "pytorch-ignite", "torch", "numpy", "scipy", "nibabel", "pillow")
@@ -34,7 +36,7 @@ class RunRecorder:
             trainer.add_event_handler(Events.STARTED, self._write)
 
     def _overlays(self) -> dict[str, Any]:
-        config, overlays = self.run.config, {}
+        config, overlays = self.run.config, dict(self.plan.overlays)
         if config.raw("network_def") not in (None, PLANNED_NETWORK):
             overlays["network_def"] = config.recipe("network_def")
         if "validate#preprocessing" in config and getattr(config.value("validate#preprocessing"), "transforms", True):
@@ -45,6 +47,14 @@ class RunRecorder:
         run = self.run
         self.plan.overlays, self.plan.sample_digests = self._overlays(), run.sample_digests
         self.plan.save(run.model_dir)
+        start = None if run.resumed else run.settings.get("init_weights")
+        theirs = (start and overlays_beside(start)) or {}
+        if "network_def" in theirs and "network_def" not in self.plan.overlays:
+            job_logger.warning(
+                "%s was trained as the network_def %s, and this run has the planned network. To train that one "
+                "further, give its overlay again.",
+                *(start, describe(theirs["network_def"])),
+            )
         for side, (names, shape) in self.plan.network_io().items():
             for entry in self.metadata.get("network_data_format", {}).get(side, {}).values():
                 entry.update(num_channels=len(names), spatial_shape=shape, channel_def=dict(enumerate(names)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import filecmp
 import functools
 import inspect
 import logging
@@ -17,6 +18,7 @@ from typing import Any, TypeVar
 from monai_ext import __version__
 from monai_ext.data.fingerprints import fingerprint
 from monai_ext.engines.checkpoint import CheckpointFolder
+from monai_ext.engines.parts import SCHEDULE_LENGTHS
 from monai_ext.engines.precision import Precision
 from monai_ext.errors import ResumeError, SettingError
 from monai_ext.runtime import DEFAULT_TIMEOUT, Runtime
@@ -32,7 +34,11 @@ from monai_ext.workflow.plan import PlanType, StoredPlan, require_plan
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_FIXED_PARTS = ("network_def", "loss", "optimizer", "train#preprocessing", "validate#preprocessing")
+_FIXED_PARTS = (
+    *("network_def", "loss", "optimizer", "lr_scheduler", "train#trainer#max_grad_norm", "train#batch_transform"),
+    *("train#preprocessing", "train#dataset#transform", "validate#preprocessing", "validate#dataset#transform"),
+)
+_FREE_ARGUMENTS = ("optimizer", "fused", "foreach", *SCHEDULE_LENGTHS)
 _MONAIS_IDS = ("bundle_root", "imports", "initialize", "run", "finalize", "_meta_", "experiment_name", "run_name")
 
 logger = logging.getLogger(__name__)
@@ -73,6 +79,7 @@ class Run:
         batch_size: global.
         weights: the files that the network was loaded from, outside of training.
         sample_digests: of the contents of some cases, for the plan.
+        outputs: the `Outputs`, once the inputs are known.
     """
 
     def __init__(
@@ -96,6 +103,7 @@ class Run:
         self.cache_dir = Path(str(given.get("cache_dir") or self.output_dir / "cache")).expanduser()
         self.weights: list[Path] = []
         self.sample_digests: dict[str, str] = {}
+        self.outputs: Any = None
         if self.mode == "evaluate":
             self._recall()
         self.seed: int = given.get("seed", 0)
@@ -234,13 +242,26 @@ class Run:
             require_plan(self.model_dir)
             self.weights = [Path(str(self.settings.get("weights") or self.model_dir / "model.pt")).expanduser()]
             load_weights(network, self.weights[0])
+            own, used = self.weights[0].with_name("plan.json"), self.model_dir / "plan.json"
+            if own.is_file() and not filecmp.cmp(own, used, shallow=False):
+                job_logger.warning("The weights have another plan than %s. Add --model_dir %s.", used, own.parent)
         elif self.settings.get("init_weights") and not self.resumed:
             load_weights(network, Path(str(self.settings["init_weights"])).expanduser(), strict=False)
         return network.to(self.device)
 
+    def _part(self, name: str) -> str:
+        raw = self.config.raw(name)
+        if str(raw).removeprefix("@") in _FIXED_PARTS:  # which has a line of its own
+            return "none"
+        recipe: Any = None if raw is None else self.config.recipe(name)
+        if isinstance(raw, dict):  # a run may be extended, or move to another device
+            recipe = {k: v for k, v in recipe.items() if k not in _FREE_ARGUMENTS and "@max_epochs" not in str(raw[k])}
+        return "none" if recipe is None or describe(recipe) == "Compose(transforms=[])" else describe(recipe)
+
     def parts(self) -> dict[str, str]:
-        """The network, loss, optimizer and transforms as the config has them, each in one line."""
-        return {name: describe(self.config.recipe(name)) for name in _FIXED_PARTS if name in self.config}
+        """The network, loss, optimizer, schedule and transforms as the config has them, each in one line."""
+        is_idle = not self.config.is_built("lr_scheduler")  # building it would set the optimizer's rate
+        return {name: self._part(name) for name in _FIXED_PARTS if not (is_idle and name == "lr_scheduler")}
 
     def identity(self, plan: StoredPlan, validation: Any) -> dict[str, Any]:
         """What a resumed run must not change, beyond what the trainer itself watches."""

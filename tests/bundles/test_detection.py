@@ -76,7 +76,8 @@ def test_the_stages_follow_each_other(tmp_path):
     assert f"{len(picked['train'])} training" in logs["cls_seg"] and "24 training" in logs["cls"]
     assert [stage for stage, log in logs.items() if "were trained on" in log] == ["test"]
     assert (
-        f"{len(picked['train'])} of the 17 rows" in run("evaluate", TABLES, tmp_path / "cls_seg", stage="test").ok().log
+        f"{len(picked['train'])} of the 17 scored rows"
+        in run("evaluate", TABLES, tmp_path / "cls_seg", stage="test").ok().log
     )
     assert "leaves stage cls_seg no rows" in run("train", TABLES, tmp_path / "x", stage="cls_seg", held_out=1.0).log
     outcome = run("train", TABLES, tmp_path / "x", stage="cls_seg", held_out=1.0, train_on_trainset=True, **QUICK).ok()
@@ -115,7 +116,7 @@ def test_other_tables_are_scored_whole_and_copies_are_noticed(tmp_path):
     (tmp_path / "both").mkdir()
     for split in ("train", "valid"):
         write_table(tmp_path / "both" / f"{split}.parquet", 6)
-    assert "6 of the 6 rows" in run("train", tmp_path / "both", tmp_path / "leak", **QUICK).ok().log
+    assert "6 of the 6 scored rows" in run("train", tmp_path / "both", tmp_path / "leak", **QUICK).ok().log
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_a_pack_and_its_folders_train_to_the_same_weights(tmp_path):
     for name, data in (("folders", tmp_path / "signs"), ("pack", pack)):
         run("train", data, tmp_path / name, flip=True, **QUICK).ok()
     ours, theirs = bundles.results(tmp_path / "pack"), bundles.results(tmp_path / "folders")
-    assert all(ours[name] == theirs[name] for name in ("model.pt", "model_final.pt", "eval/metrics.json"))
+    assert all(ours[name] == theirs[name] for name in ("model.pt", "model_final.pt", "logs/validation.csv"))
 
 
 def test_named_sets_are_found_beside_a_pack(tmp_path):

@@ -4,15 +4,18 @@ import csv
 import os
 import runpy
 import shutil
+import subprocess
 import sys
 from functools import partial
 
+import nibabel
 import pytest
+from ignite.engine import Events
 from PIL import Image
 
 from monai_ext.cli.new import BUNDLES as PRESENT
 from tests.support import bundles, faults, overlays
-from tests.support.formats import FIXTURES
+from tests.support.formats import FIXTURES, write_table
 from tests.support.overlays import BUNDLES, run
 from tests.support.processes import launch
 
@@ -109,3 +112,84 @@ def test_paths_stay_as_typed_and_idle_flags_are_named(bundle, home, tmp_path):
     assert any((tmp_path / "run#2" / "predictions").iterdir()) and not (tmp_path / "run").exists()
     assert "--lr is not one of this bundle's settings" in log and "--max_epochs has no effect" in log
     assert log.count("WARNING --") == 2
+
+
+def halve(path):
+    """Change an input in place, under a folder whose own times stay."""
+    path = sorted(path.iterdir())[-1] if path.is_dir() else path
+    if path.suffix == ".png":
+        return Image.open(path).point(lambda value: value // 2).save(path)
+    scan = nibabel.load(path, mmap=False)
+    nibabel.save(nibabel.Nifti1Image(scan.get_fdata() // 2, scan.affine), path)
+
+
+@every_bundle
+def test_an_input_that_changed_in_place_and_a_table_of_the_users_are_kept(bundle, tmp_path):
+    source = place(bundle, 0, tmp_path / "in" / "t1")
+    (tmp_path / "predictions.csv").write_text("patient,guess\n1,2\n")
+    run(bundle, "inference", tmp_path, dataset_dir=tmp_path / "in").ok()
+    assert (tmp_path / "earlier" / "1" / "predictions.csv").read_text() == "patient,guess\n1,2\n"
+    first = overlays.files(tmp_path / "predictions")
+    halve(source)
+    run(bundle, "inference", tmp_path, dataset_dir=tmp_path / "in").ok()
+    assert overlays.files(tmp_path / "earlier" / "2" / "predictions") == first
+
+
+def test_a_table_that_changed_in_place_keeps_its_scores(tmp_path):
+    path = tmp_path / "test.parquet"
+    for count in (4, 5, None):
+        if count:
+            write_table(path, count)
+        run("detection", "inference", tmp_path, dataset_dir=path).ok()
+    assert [len(list(folder.rglob("*.png"))) for folder in (tmp_path / "earlier").iterdir()] == [4]
+
+
+@every_bundle
+def test_a_killed_inference_goes_on_among_new_inputs_and_deleted_outputs(bundle, tmp_path):
+    infer = partial(run, bundle, "inference", dataset_dir=tmp_path / "in", **{"dataloader#batch_size": 1})
+    for name in "abcd":
+        place(bundle, 0, tmp_path / "in" / name)
+    assert all(infer(tmp_path / "killed", setup=partial(faults.kill_before_case, 4)).codes)
+    sorted((tmp_path / "killed" / "predictions").rglob("*.*"))[0].unlink()
+    place(bundle, 1, tmp_path / "in" / "e")
+    assert "Going on after the 2 prediction" in infer(tmp_path / "killed").ok().log
+    infer(tmp_path / "whole").ok()
+    assert overlays.files(tmp_path / "killed" / "predictions") == overlays.files(tmp_path / "whole" / "predictions")
+
+
+@every_bundle
+def test_building_a_config_moves_nothing(bundle, tmp_path):
+    run(bundle, "inference", tmp_path).ok()
+    before = overlays.files(tmp_path)
+    run(bundle, "inference", tmp_path, {"run": ["$@evaluator"], "inferer#_desc_": "another config"}).ok()
+    assert {name: content for name, content in overlays.files(tmp_path).items() if name in before} == before
+
+
+class Meanwhile:
+    """A handler that runs a whole other job in the same output folder, after the first item."""
+
+    def __init__(self, words):
+        self.words = words
+
+    def attach(self, engine):
+        command = [sys.executable, "-m", "monai.bundle", *self.words]
+        engine.add_event_handler(Events.ITERATION_COMPLETED(once=1), lambda: subprocess.run(command, check=True))
+
+
+@pytest.mark.parametrize("name", ["t1", "t2"])
+def test_two_inferences_at_once_lose_nothing_silently(tmp_path, name):
+    place("detection", 0, tmp_path / "alice" / "t1")
+    place("detection", 1, tmp_path / "bob" / name)
+    model = {"model_dir": overlays.model_dir("detection")}
+    words = bundles.arguments("detection", "inference", tmp_path / "bob", tmp_path, **model)
+    other = {"handlers": [{"_target_": f"{__name__}.Meanwhile", "words": words}]}
+    outcome = run("detection", "inference", tmp_path, other, tmp_path / "alice")
+    assert ("Another job has claimed t1" in outcome.log) == (name == "t1") == bool(outcome.codes[0])
+    scores = [path.read_text() for path in sorted(tmp_path.rglob("scores.csv"))]
+    assert len(scores) == 2 and f"{name}.png" in scores[0] and "t1.png" in scores[1] and scores[0] != scores[1]
+
+
+def test_other_robustness_scores_are_kept(tmp_path):
+    for effects in ("all", "all", "noise"):
+        run("segmentation", "robustness", tmp_path, effects=effects).ok()
+    assert [path.read_text().count("\n") for path in sorted(tmp_path.rglob("robustness.csv"))] == [3, 7]

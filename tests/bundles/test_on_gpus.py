@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from monai_ext.cli.new import bundle_names
-from tests.support import bundles, faults
+from tests.bundles.test_stock_parts import METRICS
+from tests.support import bundles, faults, overlays
 from tests.support.bundles import TINY
 from tests.support.gpus import allow_one_wait_a_step, on_gpus
 
@@ -41,6 +42,15 @@ def test_train_resume_evaluate_infer(bundle, gpus, tmp_path):
     assert all(bundles.scores(tmp_path / "scored")[key] == pytest.approx(trained[key]) for key in TINY[bundle].scores)
     run(gpus, bundle, "inference", data, tmp_path / "applied", model_dir=model_dir).ok()
     assert sum(path.is_file() for path in (tmp_path / "applied" / "predictions").rglob("*")) == TINY[bundle].predictions
+
+
+@on_gpus(1, 2)
+@pytest.mark.parametrize("bundle", bundle_names())
+def test_a_stock_metric(bundle, gpus, tmp_path):
+    overlay = {"validate#additional_metrics": {"stock": METRICS[bundle]}}
+    overlays.run(bundle, "evaluate", tmp_path / "cpu", overlay).ok()
+    overlays.run(bundle, "evaluate", tmp_path, overlay, size=gpus.count, setup=gpus, device=None, amp=False).ok()
+    assert bundles.scores(tmp_path)["stock"] == pytest.approx(bundles.scores(tmp_path / "cpu")["stock"], abs=0.01)
 
 
 @on_gpus(2)

@@ -99,7 +99,8 @@ def test_a_monai_network_and_another_loss(phantoms, tmp_path):
 def test_other_data_with_the_same_names(pairs, tmp_path):
     run("train", pairs, tmp_path, seed=3, **QUICK).ok()
     others = write_slides(tmp_path / "others", 7, 48)
-    assert "add --split_file all" in run("evaluate", others, tmp_path, degradation="bicubic").ok().log
+    log = run("evaluate", others, tmp_path, degradation="bicubic").ok().log
+    assert "count as new" in log and "7 validation cases" in log
     assert "7 validation cases" in run("evaluate", others, tmp_path, split_file="all").ok().log
     assert "has pairs in its subfolders" in run("train", tmp_path, tmp_path / "nested").log
 

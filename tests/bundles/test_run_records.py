@@ -4,17 +4,20 @@ import csv
 import json
 import math
 import shutil
+import sys
 
 import monai.bundle
 import nibabel
 import numpy as np
 import pytest
 import torch
+from monai.transforms import Transform
 from PIL import Image
 
 from monai_ext.errors import SettingError, find_ours
 from monai_ext.workflow.config import rebuild
 from tests.support import bundles, overlays
+from tests.support.formats import FIXTURES
 from tests.support.overlays import BUNDLES, run
 
 every_bundle = pytest.mark.parametrize("bundle", BUNDLES)
@@ -90,11 +93,65 @@ def test_an_export_never_takes_the_example_plan(bundle, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "recipe", [{"_target_": "os.getcwd"}, {"_target_": "pathlib.Path"}, "$1 + 1", {"_target_": "no.Such"}]
+    "recipe",
+    [
+        *({"_target_": name} for name in ("os.getcwd", "pathlib.Path", "no.Such", "this.s", "pytest.__main__.x")),
+        {"_target_": "monai.transforms.LoadImaged", "keys": "image", "reader": "builtins.dict"},
+        "$1 + 1",
+        "$torch.load",
+    ],
 )
-def test_a_plan_calls_nothing_but_networks(recipe):
+def test_a_plan_calls_nothing_but_networks_and_transforms(recipe):
     with pytest.raises(SettingError, match="cannot be built from the plan"):
-        rebuild("network_def", {"_target_": "torch.nn.Identity", "inner": recipe}, torch.nn.Module)
+        rebuild("network_def", {"_target_": "torch.nn.Identity", "inner": recipe}, torch.nn.Module, Transform)
+    assert "this" not in sys.modules and rebuild("preprocessing", "$torch.float32") is torch.float32
+
+
+@every_bundle
+def test_a_preprocessing_that_would_misplace_predictions_is_refused(bundle, tmp_path):
+    flip = [{"_target_": "Flipd", "keys": "image", "spatial_axis": -1}]
+    outcome = run(bundle, "inference", tmp_path, {"preprocessing#transforms": flip})
+    assert ("Flipd in the preprocessing moves" in outcome.log) == bool(outcome.codes[0]) == (bundle != "embedding")
+
+
+def test_a_flip_with_its_inverse(tmp_path):
+    flip = [{"_target_": "Flipd", "keys": "image", "spatial_axis": 0}]
+    invert = {"_target_": "Invertd", "keys": "pred", "transform": "@preprocessing", "orig_keys": "image"}
+    restore = {"_target_": "monai_ext.tasks.segmentation.RestoreLabelMapd", "plan": "@plan"}
+    pointwise = {"evaluator#inferer": "$lambda image, network: torch.cat([image * 0, image], 1)"}
+    overlay = {"preprocessing#transforms": flip, "postprocessing#transforms": [invert, restore], **pointwise}
+    for name, given in (("plain", pointwise), ("flipped", overlay)):
+        run("segmentation", "inference", tmp_path / name, given).ok()
+    assert overlays.files(tmp_path / "plain" / "predictions") == overlays.files(tmp_path / "flipped" / "predictions")
+
+
+def test_what_a_model_was_trained_with_reaches_ensembles_or_is_mentioned(tmp_path):
+    shift = [{**SHIFT[0], "offset": 3}]
+    overlay = {"network_def": NETWORKS["segmentation"], "validate#preprocessing#transforms": shift}
+    run("segmentation", "train", tmp_path, overlay).ok()
+    models, weights = str(tmp_path / "models"), str(tmp_path / "models" / "model.pt")
+    run("segmentation", "inference", tmp_path / "one", model_dir=models).ok()
+    run("segmentation", "ensemble", tmp_path / "two", model_dirs=[models] * 2).ok()
+    assert overlays.files(tmp_path / "one" / "predictions") == overlays.files(tmp_path / "two" / "predictions")
+    assert "give its overlay again" in run("segmentation", "train", tmp_path / "tuned", init_weights=weights).log
+    data, home = overlays.data("segmentation"), FIXTURES / "release_1"
+    released = bundles.run("segmentation", "inference", data, tmp_path / "old", home=home, model_dir=models)
+    assert "does not repeat" in released.ok().log
+
+
+@every_bundle
+def test_weights_with_another_plan_are_mentioned(bundle, tmp_path):
+    other = shutil.copytree(overlays.model_dir(bundle), tmp_path / "other")
+    (other / "plan.json").write_text("{}")
+    assert f"Add --model_dir {other}" in run(bundle, "inference", tmp_path, weights=str(other / "model.pt")).ok().log
+
+
+def test_a_later_stage_trains_the_earlier_ones_network(tmp_path):
+    run("detection", "train", tmp_path / "joint", {"network_def": NETWORKS["detection"]}).ok()
+    for epochs in (1, 2):
+        run("detection", "train", tmp_path / "seg", stage="seg", network_args=None, max_epochs=epochs).ok()
+    plans = [json.loads((tmp_path / stage / "models" / "plan.json").read_text()) for stage in ("joint", "seg")]
+    assert plans[0]["overlays"] == plans[1]["overlays"] != {}
 
 
 @every_bundle
@@ -104,11 +161,15 @@ def test_a_resume_names_each_changed_part_and_an_extension_learns_at_once(bundle
         "loss": {"_target_": "torch.nn.L1Loss"},
         "optimizer#weight_decay": 0.5,
         "+train#random_transforms": SHIFT,
+        "train#trainer#max_grad_norm": 0.5,
+        "lr_scheduler#warmup": 0.5,
+        "validate#dataset#transform": SHIFT[0],
     }
     log = run(bundle, "train", tmp_path, changes, max_epochs=3).log
     for text in ("now L1Loss()", "weight_decay: was 0.0", "ShiftIntensityd(keys=image, offset=0.25)])"):
         assert text in log.split("cannot be continued")[1]
-    run(bundle, "train", tmp_path, max_epochs=4).ok()
+    assert all(f"{name}: was" in log for name in ("max_grad_norm", "lr_scheduler", "validate#dataset#transform"))
+    run(bundle, "train", tmp_path, {"optimizer#fused": False}, max_epochs=4).ok()
     rates = [float(row["learning_rate"]) for row in csv.DictReader((tmp_path / "logs" / "train.csv").open())]
     assert rates[6] == pytest.approx(max(rates) * (12 - 6) / (0.6 * 12))
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from monai_ext.datasets.synthetic.phantoms import PHANTOM_LABELS, write_phantoms
-from monai_ext.io.nifti import list_volumes, stem
+from monai_ext.io.volumes import list_volumes, stem
 from tests.support import bundles
 from tests.support.scans import rewrite
 

@@ -9,8 +9,7 @@ import torch
 from PIL import Image, ImageSequence
 
 from monai_ext.datasets.synthetic.drawings import write_clips
-from monai_ext.tasks import video_sr
-from monai_ext.workflow import Run
+from monai_ext.tasks import Run, video_sr
 from tests.support import bundles
 from tests.support.processes import launch
 

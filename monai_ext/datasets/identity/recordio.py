@@ -184,6 +184,8 @@ class RecordIOImages(IdentityImages):
         """Whatever its label, which in an unlabeled file is no class."""
         return self._read(index)[1]
 
+    picture = image  # its released name
+
     def name(self, index: int) -> str:
         return str(self.keys[index])
 

@@ -46,6 +46,10 @@ class Clip:
     def __len__(self) -> int:
         return len(self.frames)
 
+    def files(self) -> list[Path]:
+        """Its path, and of a folder its frames."""
+        return [self.path, *(self.path / frame for frame in self.frames if self.is_folder)]
+
     def part(self, first: int, end: int) -> Clip:
         return replace(self, frames=self.frames[first:end], start=self.start + first)
 

@@ -38,7 +38,9 @@ def make_plan(
     saved, rows, train = images.saved_plan, images.rows, images.train
     if images.run.mode != "train" and saved is not None:
         return saved.logged()
-    given = Plan.fill_in(saved or images.stage.earlier, chosen)
+    before = saved or images.stage.earlier
+    given = Plan.fill_in(before, chosen)
+    inherited = before.overlays if before and network_name is None and network_args is None else {}
     patch = settings.integer("patch_size", 16 if given["patch_size"] is None else given["patch_size"])
     unit, size = np.lcm(patch, 16), given["image_size"]
     if size is None:
@@ -59,4 +61,5 @@ def make_plan(
         train_cases=images.seen,
         validation_cases=[short(rows.keys[row]) for row in images.validation],
         data_digest=rows.digest(),
+        overlays={key: recipe for key, recipe in inherited.items() if key == "network_def"},
     ).logged()

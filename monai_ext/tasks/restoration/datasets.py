@@ -103,9 +103,9 @@ class ValidationPairs(_Pairs):
         super().__init__(plan, pairs)
         self.degrader = plan.degrader()
 
-    def inputs(self) -> dict[str, Path]:
+    def inputs(self) -> dict[str, list[Path]]:
         """The files, by the stems of their predictions."""
-        return {safe_name(pair.name): (pair.low or pair.clean).path.absolute() for pair in self.pairs}
+        return {safe_name(pair.name): [(pair.low or pair.clean).path] for pair in self.pairs}
 
     def _degraded(self, pair: Pair, clean: np.ndarray) -> np.ndarray:
         """As a file of the same type would hold it."""

@@ -78,9 +78,9 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
         case = self.cases[index]
         return {"name": case.name, "image": list(case.images), "label": case.label}
 
-    def inputs(self) -> dict[str, Path]:
+    def inputs(self) -> dict[str, Sequence[Path]]:
         """The files, by the stems of their predictions."""
-        return {safe_name(case.name): case.images[0].absolute() for case in self.cases}
+        return {safe_name(case.name): case.images for case in self.cases}
 
     def patches_per_epoch(self) -> int:
         """As many as hold the cases' voxels, within bounds that keep an epoch neither trivial nor endless."""

@@ -84,11 +84,18 @@ class EnsembleScans(UnlabeledScans):
     """`UnlabeledScans` whose items also have, as `others`, the scan as the `ensemble`'s later members prepare it."""
 
     def __init__(self, run: Run, ensemble: Ensemble, dataset_dir: PathLike | None) -> None:
-        self.others = ensemble.plans[1:]
+        given = run.config.value("preprocessing") if "preprocessing" in run.config else None
+        is_given = bool(getattr(given, "transforms", given))
+        self.others: list[tuple[Plan, Any]] = [
+            (plan, given if is_given else plan.recorded_preprocessing()) for plan in ensemble.plans[1:]
+        ]
         super().__init__(run, ensemble.plans[0], dataset_dir)
 
     def __getitem__(self, index: Any) -> Any:
         item, files = super().__getitem__(index), self.cases[index].images
         volumes = [read_volume(path) for path in files] if self.others else []
-        others = {str(number): plan.preprocess(volumes, files[0]) for number, plan in enumerate(self.others)}
+        others = {
+            str(number): transform({**item, "image": plan.preprocess(volumes, files[0])})["image"]
+            for number, (plan, transform) in enumerate(self.others)
+        }
         return {**item, "others": others} if others else item

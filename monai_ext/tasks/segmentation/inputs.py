@@ -6,6 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from monai_ext.aliases import released_names
 from monai_ext.datasets.cases import Case
 from monai_ext.datasets.volumes.layouts import missing_channel, split_channel
 from monai_ext.errors import DataError
@@ -73,3 +74,6 @@ class UnlabeledScans(CheckedInputs):
         case = self.cases[index]
         image = self.plan.preprocess([read_volume(path) for path in case.images], case.images[0])
         return {"image": image, "name": case.name, "path": str(case.images[0])}
+
+
+__getattr__ = released_names(__name__)

@@ -16,6 +16,7 @@ from monai.data import MetaTensor
 from monai_ext.datasets.cases import Case
 from monai_ext.datasets.volumes.statistics import CaseStatistics
 from monai_ext.errors import SettingError
+from monai_ext.handlers.savers import set_aside
 from monai_ext.io.volumes import read_volume
 from monai_ext.metrics import LabelScores
 from monai_ext.reports.curves import save_curves
@@ -24,7 +25,7 @@ from monai_ext.tasks.segmentation.datasets import truth_of
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.transforms import RandCTDegradationd, RandMRIDegradationd
 from monai_ext.utils import settings
-from monai_ext.utils.files import PathLike, write_csv
+from monai_ext.utils.files import PathLike, csv_text, write_csv
 
 CHAINS: dict[str, Any] = {"mri": RandMRIDegradationd, "ct": RandCTDegradationd}
 SEVERITIES = range(1, 6)
@@ -118,7 +119,10 @@ class RobustnessSaver:
         for number, condition in enumerate(self.cases.conditions):
             scores = self.metric.scores_of(slice(number * count, (number + 1) * count))
             rows.append({**condition._asdict(), **{key: scores[key] for key in keys.values()}})
-        write_csv(self.folder / "robustness.csv", rows)
+        table = self.folder / "robustness.csv"
+        if table.exists() and table.read_bytes() != csv_text(rows).encode():
+            set_aside(self.folder.parent, list(filter(Path.exists, [table, table.with_suffix(".png")])))
+        write_csv(table, rows)
         panels = {}
         for effect in dict.fromkeys(row["effect"] for row in rows):
             own = [row for row in rows if row["effect"] == effect]
@@ -127,4 +131,4 @@ class RobustnessSaver:
                 panels[effect] = {title: [row[key] for row in (rows[0], *own)] for title, key in keys.items()}
         if panels:
             save_curves(self.folder / "robustness.png", panels, range(6), "severity (0 is clean)", "Dice")
-        logger.info("The scores of each label are in %s.", self.folder / "robustness.csv")
+        logger.info("The scores of each label are in %s.", table)

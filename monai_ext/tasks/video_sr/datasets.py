@@ -53,7 +53,7 @@ class InputWindows(Sequence[dict[str, Any]]):
 
     def __init__(self, run: Run, windows: FrameWindows) -> None:
         self.windows, self.clips = windows, windows.clips
-        self.outputs = Outputs(run, {clip.name: clip.path.absolute() for clip in self.clips})
+        self.outputs = Outputs(run, {clip.name: clip.files() for clip in self.clips})
         self._pending = self.outputs.pending([f"{c.name}/{Path(frame).stem}" for c in self.clips for frame in c.frames])
 
     def __len__(self) -> int:
@@ -106,9 +106,9 @@ class ValidationWindows(Sequence[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self.windows)
 
-    def inputs(self) -> dict[str, Path]:
+    def inputs(self) -> dict[str, list[Path]]:
         """The clips, by the stems of their predictions."""
-        return {clip.name: clip.path.absolute() for clip in self.windows.inputs}
+        return {clip.name: clip.files() for clip in self.windows.inputs}
 
     def __getitem__(self, index: Any) -> Any:
         item, scale = self.windows[index], self.plan.scale

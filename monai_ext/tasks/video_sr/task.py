@@ -39,7 +39,7 @@ TASK = Task(
     SETTINGS,
     batch_share=8,
     saver=lambda run, folder: FrameSaver(folder),
-    suffixes=["", ".tif", ".nii.gz"],
+    suffixes=["", ".png", ".tif", ".nii.gz"],
     examples=FidelityExamples,
     curves=FIDELITY_CURVES,
 )
