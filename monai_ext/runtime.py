@@ -23,6 +23,7 @@ from monai_ext.utils.devices import DeviceSpec, choose_devices
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 1800.0
+_GLOO_SETTLING_SECONDS = 0.2
 
 logger = logging.getLogger(__name__)
 
@@ -182,6 +183,8 @@ def leave() -> None:
         dist.destroy_process_group()
         _joined.clear()
         launcher.sync_ignite()
+        # DDP keeps gloo's threads alive. One that frees its last tensor while Python shuts down aborts the process.
+        time.sleep(_GLOO_SETTLING_SECONDS)
 
 
 @functools.cache

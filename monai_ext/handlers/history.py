@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import csv
 import importlib.util
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from ignite.engine import Engine, Events
 from monai_ext.handlers.reading import latest_loss, scalar_metrics
 from monai_ext.utils.files import PathLike, csv_line, write_error
 
+logger = logging.getLogger(__name__)
+
 
 class _Table:
     """A CSV file that grows by rows and can be cut back to an earlier length."""
@@ -19,11 +23,18 @@ class _Table:
     def __init__(self, path: Path) -> None:
         self.path, self.size = path, 0
         self._pending: list[str] = []
+        self._columns: list[str] = []
 
     def add(self, row: dict[str, Any]) -> None:
         if not self.size and not self._pending:
-            self._pending.append(csv_line(list(row)))
-        self._pending.append(csv_line(list(row.values())))
+            self._columns = list(row)
+            self._pending.append(csv_line(self._columns))
+        elif not self._columns:  # checkpoints hold the file's length, so a resumed run cannot widen it
+            with open(self.path, newline="", encoding="utf-8") as file:
+                self._columns = [name.removeprefix("'") for name in next(csv.reader(file))]
+            if new := [name for name in row if name not in self._columns]:
+                logger.warning("%s has no column for %s, which the run began without.", self.path, ", ".join(new))
+        self._pending.append(csv_line([row.get(name) for name in self._columns]))
 
     def cut(self, size: int) -> None:
         self.size = size if self.path.exists() and self.path.stat().st_size >= size else 0

@@ -10,7 +10,7 @@ import torch
 from ignite.engine import Events
 from monai.engines import IterationEvents
 from monai.losses import DeepSupervisionLoss
-from monai.transforms import Compose, Invertd
+from monai.transforms import Invertd, SaveImaged
 
 from monai_ext.data import KeyedLoader
 from monai_ext.engines import SupervisedEvaluatorMGPU, SupervisedTrainerMGPU
@@ -18,9 +18,10 @@ from monai_ext.engines.parts import attached
 from monai_ext.errors import SettingError
 from monai_ext.handlers import HistoryHandler, ModelSaver, ProgressHandler, ScoreSaver, TimingHandler
 from monai_ext.metrics import CaseMetric
+from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.networks import keep_first_output
 from monai_ext.workflow.outputs import Outputs
-from monai_ext.workflow.plan import StoredPlan
+from monai_ext.workflow.plan import StoredPlan, steps_of
 from monai_ext.workflow.recorder import RunRecorder
 from monai_ext.workflow.report import ReportWriter
 from monai_ext.workflow.run import Run
@@ -101,21 +102,31 @@ def _cases_of(loader: Any) -> Any:
     return getattr(loader.dataset, "data", loader.dataset)
 
 
-def _steps(transform: Any) -> Sequence[Any]:
-    return () if transform is None else Compose(transform).flatten().transforms
-
-
 def _check_preprocessing(plan: StoredPlan, dataset: Any, postprocessing: Any) -> None:
     """Give a data set that has no transforms those that the model was validated with, and keep predictions in place."""
-    if "preprocessing" in plan.overlays and not _steps(getattr(dataset, "transform", None)):
+    if "preprocessing" in plan.overlays and not steps_of(getattr(dataset, "transform", None)):
         dataset.transform = plan.recorded_preprocessing()
-    moving = [step for step in _steps(getattr(dataset, "transform", None)) if step.__module__.startswith(_GEOMETRIC)]
+    moving = [step for step in steps_of(getattr(dataset, "transform", None)) if step.__module__.startswith(_GEOMETRIC)]
     has_axes = plan.network_io()["outputs"][1]
-    if moving and has_axes and not any(isinstance(step, Invertd) for step in _steps(postprocessing)):
+    if moving and has_axes and not any(isinstance(step, Invertd) for step in steps_of(postprocessing)):
         raise SettingError(
             f"{type(moving[0]).__name__} in the preprocessing moves the image, so the predictions would not lie on "
             "their inputs. Leave sizes and spacing to the plan's settings, or begin the postprocessing with Invertd."
         )
+
+
+def _check_postprocessing(run: Run, plan: StoredPlan, postprocessing: Any) -> None:
+    steps = steps_of(postprocessing)
+    names = {type(step).__name__ for step in steps}
+    if lacking := [name for name in plan.overlays.get("postprocessing", ()) if name not in names]:
+        job_logger.warning(
+            "The model was validated with %s in its postprocessing, and this run has none. To repeat it, add it here.",
+            ", ".join(lacking),
+        )
+    savers = [step.saver for step in steps if isinstance(step, SaveImaged)]
+    is_flat = any(not getattr(saver.folder_layout, "data_root_dir", True) for saver in savers)
+    if is_flat and run.outputs is not None and run.outputs.has_namesakes():
+        job_logger.warning("SaveImaged writes inputs of one name to one file. Give it a data_root_dir.")
 
 
 def _move_labels(evaluator: Any) -> None:
@@ -160,9 +171,11 @@ def make_evaluator(run: Run, plan: StoredPlan, val_handlers: Sequence[Any] = (),
         options: for the evaluator, such as `network` and `inferer`. They replace what follows from the settings.
     """
     _check_preprocessing(plan, options["val_data_loader"].dataset, options.get("postprocessing"))
+    _check_postprocessing(run, plan, options.get("postprocessing"))
     evaluator = SupervisedEvaluatorMGPU(val_handlers=val_handlers, **{**_placement(run), **options})
     keep_first_output(evaluator.module)
     evaluator.add_event_handler(IterationEvents.MODEL_COMPLETED, _move_labels)
+    evaluator.add_event_handler(Events.STARTED, lambda: evaluator.state.metrics.clear())  # a resume restores old ones
     best, writers = run.model_dir / "model.pt", []
     if run.mode == "inference":
         _attach_prediction_saver(run, evaluator)

@@ -148,6 +148,10 @@ class Outputs:
 
         self._world.on_first(claim_all)
 
+    def has_namesakes(self) -> bool:
+        """Whether inputs in different folders have the same name."""
+        return len({Path(self._rows[stem]["input"]).name for stem in self.stems}) < len(self.stems)
+
     def pending(self, names: Sequence[str]) -> list[int]:
         """The numbers of the items that are still to do. An engine needs one, so if none is, the last is repeated."""
         return [number for number, name in enumerate(names) if name not in self.done] or [len(names) - 1]

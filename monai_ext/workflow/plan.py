@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -15,7 +15,8 @@ from torch import nn
 from monai_ext.errors import DataError, SettingError
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike, read_json, write_json
-from monai_ext.workflow.config import Config, exported_weights, rebuild
+from monai_ext.utils.logs import job_logger
+from monai_ext.workflow.config import Config, describe, exported_weights, rebuild
 from monai_ext.workflow.networks import check_network
 
 PlanType = TypeVar("PlanType", bound="StoredPlan")
@@ -40,6 +41,11 @@ def require_plan(model_dir: PathLike) -> Path:
     return path
 
 
+def steps_of(transform: Any) -> Sequence[Any]:
+    """The single transforms in a chain, which may be None."""
+    return () if transform is None else Compose(transform).flatten().transforms
+
+
 def overlays_beside(weights: PathLike) -> dict[str, Any] | None:
     """The `overlays` of the plan that lies beside some weights; None if there is none."""
     path = Path(weights).expanduser().with_name("plan.json")
@@ -52,7 +58,8 @@ class StoredPlan:
     """The base of each bundle's plan. Its fields are plain data, checked in `__post_init__`.
 
     Attributes:
-        overlays: the recipes of what the run's config put in place of the bundle's network and preprocessing.
+        overlays: the recipes of what the run's config put in place of the bundle's network and preprocessing, and
+            the names of the postprocessing's steps that it added.
         sample_digests: of the contents of some cases, by name, which tell them from others with those names.
     """
 
@@ -125,6 +132,11 @@ class StoredPlan:
     def logged(self: PlanType) -> PlanType:
         """Log the plan, and return it."""
         logger.info(self.describe())
+        config = Config()
+        own = self.overlays.get("network_def") if config.raw("network_def") in (None, PLANNED_NETWORK) else "as given"
+        if own is not None:
+            level = logging.WARNING if {"network_name", "network_args"} & set(config.flags) else logging.INFO
+            job_logger.log(level, "The plan's own network is not used. The network_def is %s.", describe(own))
         return self
 
     announced = logged  # its released name

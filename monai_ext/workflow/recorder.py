@@ -13,7 +13,7 @@ from monai_ext import __version__
 from monai_ext.utils.files import write_json
 from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.config import describe
-from monai_ext.workflow.plan import PLANNED_NETWORK, StoredPlan, overlays_beside
+from monai_ext.workflow.plan import PLANNED_NETWORK, StoredPlan, overlays_beside, steps_of
 from monai_ext.workflow.run import Run
 
 _PACKAGES = ("monai", "pytorch-ignite", "torch", "numpy", "scipy", "nibabel", "pillow")
@@ -41,6 +41,9 @@ class RunRecorder:
             overlays["network_def"] = config.recipe("network_def")
         if "validate#preprocessing" in config and getattr(config.value("validate#preprocessing"), "transforms", True):
             overlays["preprocessing"] = config.recipe("validate#preprocessing")
+        steps = steps_of(config.value("validate#postprocessing") if "validate#postprocessing" in config else None)
+        if added := [type(step).__name__ for step in steps if step.__module__.startswith("monai.transforms.post.")]:
+            overlays["postprocessing"] = added
         return overlays
 
     def _write(self) -> None:

@@ -196,6 +196,8 @@ class Run:
                 job_logger.warning(
                     "--%s is not one of this bundle's settings, and nothing refers to it. %s", flag, hint
                 )
+        for name, meant in self.config.mistyped([*self.task.declared, *_MONAIS_IDS]).items():
+            job_logger.warning("Nothing refers to the config's %s. Did you mean %s?", name, meant)
 
     def saved_plan(self, kind: type[PlanType]) -> PlanType | None:
         """The plan of the model that is resumed or evaluated; None for a new run."""
@@ -259,9 +261,12 @@ class Run:
         return "none" if recipe is None or describe(recipe) == "Compose(transforms=[])" else describe(recipe)
 
     def parts(self) -> dict[str, str]:
-        """The network, loss, optimizer, schedule and transforms as the config has them, each in one line."""
+        """The network, loss, optimizer, schedule, transforms and key metric of the config, each in one line."""
         is_idle = not self.config.is_built("lr_scheduler")  # building it would set the optimizer's rate
-        return {name: self._part(name) for name in _FIXED_PARTS if not (is_idle and name == "lr_scheduler")}
+        parts = {name: self._part(name) for name in _FIXED_PARTS if not (is_idle and name == "lr_scheduler")}
+        metrics = self.config.value("validate#key_metric") if "validate#key_metric" in self.config else None
+        kinds = [f"{name} ({type(metric).__name__})" for name, metric in (metrics or {}).items()]
+        return {**parts, "validate#key_metric": ", ".join(kinds)}
 
     def identity(self, plan: StoredPlan, validation: Any) -> dict[str, Any]:
         """What a resumed run must not change, beyond what the trainer itself watches."""

@@ -193,3 +193,20 @@ def test_other_robustness_scores_are_kept(tmp_path):
     for effects in ("all", "all", "noise"):
         run("segmentation", "robustness", tmp_path, effects=effects).ok()
     assert [path.read_text().count("\n") for path in sorted(tmp_path.rglob("robustness.csv"))] == [3, 7]
+
+
+@every_bundle
+def test_a_mistyped_id_in_a_file_is_named(bundle, tmp_path):
+    log = run(bundle, "evaluate", tmp_path, {"los": 1, "validate#additional_metric": {}, "my_notes": 1}).ok().log
+    assert "Did you mean loss?" in log and "mean validate#additional_metrics?" in log
+    assert log.count("Nothing refers to") == 2
+
+
+def test_a_stock_saver_that_would_overwrite_its_files_is_named(tmp_path):
+    for name in "ab":
+        place("segmentation", 0, tmp_path / "in" / name / "T1w")
+    save = {"_target_": "SaveImaged", "keys": "pred", "output_dir": str(tmp_path / "stock")}
+    for root in ("", str(tmp_path / "in")):
+        overlay = {"+postprocessing#transforms": [{**save, "data_root_dir": root}]}
+        log = run("segmentation", "inference", tmp_path, overlay, tmp_path / "in").ok().log
+        assert ("Give it a data_root_dir" in log) == (not root)

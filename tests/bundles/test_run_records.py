@@ -16,6 +16,7 @@ from PIL import Image
 
 from monai_ext.errors import SettingError, find_ours
 from monai_ext.workflow.config import rebuild
+from tests.bundles.test_stock_parts import METRICS
 from tests.support import bundles, overlays
 from tests.support.formats import FIXTURES
 from tests.support.overlays import BUNDLES, run
@@ -219,3 +220,24 @@ def test_other_data_with_the_same_names_is_scored_whole_and_the_validation_is_ke
     assert count(out) == count(tmp_path / "all") > held_out
     (kept,) = (json.loads(path.read_text()) for path in out.glob("earlier/*/eval/metrics.json"))
     assert all(kept[name] == pytest.approx(validation[name]) for name in bundles.TINY[bundle].scores)
+
+
+@every_bundle
+def test_a_resume_keeps_its_key_metric_and_its_columns(bundle, tmp_path):
+    stock = {"stock": METRICS[bundle]}
+    run(bundle, "train", tmp_path, {"validate#additional_metrics": stock}).ok()
+    assert "key_metric: was" in run(bundle, "train", tmp_path, {"validate#key_metric": stock}, max_epochs=3).log
+    renamed = {"validate#additional_metrics": {"other": METRICS[bundle]}}
+    assert "has no column for other" in run(bundle, "train", tmp_path, renamed, max_epochs=3).ok().log
+    first, *_, last = csv.DictReader((tmp_path / "logs" / "validation.csv").open())
+    assert first["stock"] and not last["stock"] and None not in last
+
+
+def test_an_idle_network_name_and_a_dropped_postprocessing_are_mentioned(tmp_path):
+    keep = [{"_target_": "KeepLargestConnectedComponentd", "keys": "pred"}]
+    overlay = {"network_def": NETWORKS["segmentation"], "+validate#postprocessing#transforms": keep}
+    assert "WARNING The plan's own network" in run("segmentation", "train", tmp_path, overlay, network_name="UNet").log
+    for mode in ("evaluate", "inference"):
+        log = run("segmentation", mode, tmp_path, model_dir=str(tmp_path / "models")).ok().log
+        assert "validated with KeepLargestConnectedComponentd" in log
+    assert "validated with" not in run("segmentation", "evaluate", tmp_path, overlay, model_dir=None).ok().log

@@ -1,7 +1,6 @@
 import csv
 import json
 import shutil
-import sys
 
 import monai.bundle
 import nibabel as nib
@@ -218,13 +217,9 @@ def test_a_wrong_folder_missing_labels_and_a_mistyped_setting(phantoms, tmp_path
         (phantoms / "images", "images/"),
         (phantoms, "label"),
     ):
-        outcome = run("train", folder, tmp_path / "out", setup=mistype)
+        outcome = run("train", folder, tmp_path / "out", max_epoch=3)
         assert message in outcome.log.partition("Error: ")[2] and "Traceback" not in outcome.log
     assert "  max_epochs: 20" in outcome.log and "Did you mean --max_epochs?" in outcome.log
-
-
-def mistype():
-    sys.argv += ["--max_epoch", "3"]
 
 
 def test_every_ranks_warnings_are_shown_and_common_ones_once(trained, phantoms, tmp_path):

@@ -34,7 +34,10 @@ class Plan(StoredPlan):
     """
 
     task: ClassVar[str] = "detection"
-    network_advice: ClassVar[str] = "Make image_size and crop_size multiples of the backbone's total stride."
+    network_advice: ClassVar[str] = (
+        "Its three channels are mask, patch and image logits, which a PatchDetector makes of any backbone's features. "
+        "Make image_size and crop_size multiples of the backbone's total stride."
+    )
 
     image_size: list[int]
     crop_size: list[int]
