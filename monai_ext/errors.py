@@ -37,13 +37,14 @@ class MissingExtraError(MonaiExtError, ImportError):
     """An optional package is not installed."""
 
 
-def require(module: str, purpose: str) -> Any:
-    """Import an optional package."""
+def require(module: str, purpose: str, extra: str | None = None) -> Any:
+    """Import an optional package, which may come with an `extra` of another name."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         package = module.split(".")[0]
-        raise MissingExtraError(f"{purpose} needs {package}. Install it with: pip install {package}") from error
+        wanted = package if extra is None else f'"monai_ext[{extra}]"'
+        raise MissingExtraError(f"{purpose} needs {package}. Install it with: pip install {wanted}") from error
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import colorsys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,12 @@ import torch
 from monai_ext.errors import DataError, SettingError
 
 MAX_LABEL_VALUE = 2**24 - 1  # the largest that survives MONAI's float32 label maps
+
+
+def color_of(number: int) -> tuple[int, int, int]:
+    """Hues a golden angle apart, so that neighboring labels differ."""
+    red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb((0.382 * number - 0.3) % 1, 0.85, 1))
+    return red, green, blue
 
 
 def _as_value(item: Any) -> int | None:

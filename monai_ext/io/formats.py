@@ -16,8 +16,20 @@ from monai.data import MetaTensor
 from monai_ext.errors import DataError
 from monai_ext.io.pixels import count_non_finite, to_type
 from monai_ext.io.raster import list_rasters, read_raster, write_raster
-from monai_ext.io.volumes import Grid, is_volume, list_volumes, read_volume, stem, volume_files, write_volume
+from monai_ext.io.volumes import (
+    Grid,
+    is_volume,
+    list_volumes,
+    own_ending,
+    read_volume,
+    stem,
+    volume_files,
+    write_volume,
+)
 from monai_ext.utils.files import PathLike
+from monai_ext.utils.paths import visible
+
+VOLUME_ENDINGS = (".nii.gz", ".nii", ".nrrd", ".mha", ".tif", ".dicom")  # of the volumes that are written
 
 
 @dataclass(frozen=True)
@@ -34,7 +46,9 @@ class Image:
 
 
 def list_images(folder: Path) -> list[Path]:
-    return list_rasters(folder) + list_volumes(folder)
+    """A folder's raster images, then its volumes, among which are TIFF stacks."""
+    volumes = dict.fromkeys(list_volumes(folder))
+    return [path for path in list_rasters(folder) if path not in volumes] + list(volumes)
 
 
 def name_of(path: Path) -> str:
@@ -54,22 +68,35 @@ def read_image(path: Path) -> Image:
     return image
 
 
-def write_image(path_stem: PathLike, values: torch.Tensor, like: Image, dtype: torch.dtype) -> Path:
-    """Write `values` as the same kind of file as `like`. A volume of another size covers the same space."""
+def write_image(
+    path_stem: PathLike, values: torch.Tensor, like: Image, dtype: torch.dtype, ending: str | None = None
+) -> Path:
+    """Write `values` as the same kind of file as `like`.
+
+    A volume of another size covers the same space, and an `ending` gives it another format.
+    """
     values = values.as_subclass(torch.Tensor).cpu()
     if like.grid is None:
         return write_raster(path_stem, values, dtype)
     ratios, voxel_map = np.divide(like.grid.shape, values.shape[1:]), np.eye(4)
     voxel_map[:3, :3], voxel_map[:3, 3] = np.diag(ratios), (ratios - 1) / 2
-    path, array = Path(f"{path_stem}.nii.gz"), to_type(values.numpy(), torch.empty(0, dtype=dtype).numpy().dtype)
+    path = Path(f"{path_stem}{ending or own_ending(like.path)}")
+    array = to_type(values.numpy(), torch.empty(0, dtype=dtype).numpy().dtype)
     write_volume(path, array, like.grid, None if (ratios == 1).all() else voxel_map)
     return path
+
+
+def files_of(path: Path) -> list[Path]:
+    """The files that hold an image, a volume or a folder of masks."""
+    if path.is_dir() and not is_volume(path):
+        return [path, *(file for entry in visible(path) if entry.is_file() for file in volume_files(entry))]
+    return volume_files(path)
 
 
 def file_stamp(paths: Sequence[Path], *more: object) -> str:
     """Changes when any of the files does. The change time also catches a copy that keeps the modification time."""
     facts = list(more)
-    for path in (file for listed in paths for file in volume_files(listed)):
+    for path in (file for listed in paths for file in files_of(listed)):
         with contextlib.suppress(OSError):
             status = path.stat()
             facts += [os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +12,12 @@ import numpy as np
 import torch
 from nibabel import orientations
 
+from monai_ext.errors import DataError
 from monai_ext.utils.interpolation import interpolate_linear
 
 MAX_VOXELS = 2**31
+LPS = np.diag([-1.0, -1.0, 1.0, 1.0])  # between the axes of DICOM and ITK, and RAS+; it is its own inverse
+COPY_AGAIN = "Copy or export the file again."
 _RAS = orientations.axcodes2ornt("RAS")
 
 
@@ -25,17 +30,27 @@ class Grid:
         channels: the number of values in each voxel.
         affine: voxel indices to RAS+ millimeters, (4, 4).
         header: whatever else the file's format keeps, for its own writer.
+        notes: what is odd about the file, and how it is read, in sentences that name it.
+        is_placed: the file says where it lies. If not, the affine has only the voxel size.
     """
 
     shape: tuple[int, int, int]
     channels: int
     affine: np.ndarray
     header: Any = None
+    notes: tuple[str, ...] = ()
+    is_placed: bool = True
 
     @property
     def spacing(self) -> tuple[float, ...]:
         """Millimeters per voxel along each of the file's axes."""
         return tuple(np.linalg.norm(self.affine[:3, :3], axis=0).tolist())
+
+    @property
+    def is_sheared(self) -> bool:
+        """Whether the axes are not at right angles, as with a tilted gantry."""
+        axes = self.affine[:3, :3] / self.spacing
+        return not np.allclose(axes.T @ axes, np.eye(3), atol=1e-3)
 
     def mismatch(self, other: Grid) -> str | None:
         """How `other` differs, if any of its voxels lies more than a tenth of a voxel from this grid's."""
@@ -53,6 +68,34 @@ class Volume:
     array: np.ndarray
     grid: Grid
     digest: str
+
+    @classmethod
+    def of(cls, array: np.ndarray, grid: Grid) -> Volume:
+        """With the digest worked out. That is quickest if X runs fastest in memory, as it does in files."""
+        digest = hashlib.sha256(repr((array.shape, array.dtype.str, (grid.affine.round(5) + 0).tolist())).encode())
+        for channel in array:
+            digest.update(np.ascontiguousarray(channel.T).data)
+        return cls(array, grid, digest.hexdigest()[:24])
+
+
+def check_sides(path: object, sides: Sequence[int]) -> None:
+    """Refuse a shape that a header claims, before any memory is taken for it."""
+    if min(sides, default=0) < 1 or math.prod(sides) > MAX_VOXELS:
+        raise DataError(
+            f"{path} claims the shape {tuple(sides)}; the limit is {MAX_VOXELS:,} voxels. "
+            "Its header is damaged, or the volume must be cropped."
+        )
+
+
+def check_affine(path: object, affine: np.ndarray) -> None:
+    """Refuse an affine that cannot be inverted."""
+    if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
+        raise DataError(f"{path} has an affine with a zero or non-finite voxel size. Correct its header.")
+
+
+def sides_text(sides: Sequence[float] | np.ndarray) -> str:
+    """As in "0.8 x 0.8 x 5"."""
+    return " x ".join(f"{side:.4g}" for side in sides)
 
 
 def _reorient(array: np.ndarray, change: np.ndarray) -> np.ndarray:

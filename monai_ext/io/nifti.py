@@ -13,14 +13,16 @@ import math
 import re
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import nibabel as nib
 import numpy as np
 
-from monai_ext.errors import DataError
-from monai_ext.io.geometry import MAX_VOXELS, Grid, Volume
+from monai_ext.errors import DataError, SettingError
+from monai_ext.io.geometry import COPY_AGAIN, Grid, Volume, check_affine, check_sides, sides_text
 from monai_ext.utils.files import PathLike, atomic_write
 from monai_ext.utils.paths import locate
 
@@ -36,7 +38,6 @@ _GEOMETRY = (
     *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
     *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
 )
-_AGAIN = "Copy or export the file again."
 
 
 def volume_files(path: Path) -> list[Path]:
@@ -56,11 +57,26 @@ def _opened(path: Path) -> Iterator[Any]:
         with open(path, "rb") as file:
             yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
     except EOFError as error:
-        raise DataError(f"{path} is truncated: its gzip stream ends early. {_AGAIN}") from error
+        raise DataError(f"{path} is truncated: its gzip stream ends early. {COPY_AGAIN}") from error
     except (gzip.BadGzipFile, zlib.error) as error:
-        raise DataError(f"{path} is damaged: its gzip data or checksum is wrong ({error}). {_AGAIN}") from error
+        raise DataError(f"{path} is damaged: its gzip data or checksum is wrong ({error}). {COPY_AGAIN}") from error
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from error
+
+
+def _contradictions(grid: Grid, pixdim: np.ndarray) -> Iterator[str]:
+    """Where the header's three accounts of the geometry differ, other programs may take another than this one."""
+    header, read_as = grid.header, f"It is read with voxels of {sides_text(grid.spacing)} mm."
+    if (pixdim <= 0).any():
+        yield f"has the pixdim {sides_text(pixdim)}, which is no voxel size. {read_as}"
+    elif header["sform_code"]:
+        sform = Grid(grid.shape, 1, header.get_sform())
+        if not np.allclose(pixdim, sform.spacing[: len(pixdim)], rtol=0.01) and not grid.is_sheared:
+            yield f"has the pixdim {sides_text(pixdim)}, which contradicts its sform. {read_as}"
+        elif header["qform_code"] and not grid.is_sheared:  # a qform cannot hold a shear
+            with contextlib.suppress(ValueError), np.errstate(all="ignore"):
+                if how := sform.mismatch(Grid(grid.shape, 1, header.get_qform())):
+                    yield f"has a qform that contradicts its sform: {how}. The sform is used."
 
 
 def _parse(block: bytes, path: Path) -> Grid:
@@ -71,27 +87,26 @@ def _parse(block: bytes, path: Path) -> Grid:
     try:
         with np.errstate(all="ignore"):
             header: Any = kind(block[: kind.sizeof_hdr], check=False)
-            header["pixdim"][0] = -1 if header["pixdim"][0] < 0 else 1
+            stated = header["pixdim"][1:4].copy()
+            header["pixdim"][:4] = [-1 if header["pixdim"][0] < 0 else 1, *np.where(stated == 0, 1, np.abs(stated))]
             sides, dtype = [int(side) for side in header.get_data_shape()], header.get_data_dtype()
             affine = header.get_best_affine()
             affine[:3] *= _MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)
             header.get_slope_inter()
             offset = int(header["vox_offset"])
     except Exception as error:  # NiBabel raises several kinds for nonsense in a header
-        raise DataError(f"{path} has an invalid header ({error!r}). {_AGAIN}") from error
-    if min(sides, default=0) < 1 or math.prod(sides) > MAX_VOXELS or not 0 <= offset <= _MAX_HEADER_BYTES:
-        raise DataError(
-            f"{path} claims the shape {tuple(sides)} at byte {offset}; the limit is {MAX_VOXELS:,} voxels. "
-            "Its header is damaged, or the volume must be cropped."
-        )
+        raise DataError(f"{path} has an invalid header ({error!r}). {COPY_AGAIN}") from error
+    check_sides(path, sides)
+    if not 0 <= offset <= _MAX_HEADER_BYTES:
+        raise DataError(f"{path} has an invalid header, which puts the voxels at byte {offset}. {COPY_AGAIN}")
     if dtype.kind not in "iuf":
         raise DataError(f"{path} holds color or complex voxels ({dtype}). Save one real number per voxel.")
     if sum(side > 1 for side in sides[3:]) > 1:
         raise DataError(f"{path} has the shape {tuple(sides)}. Save a 3D volume, or a 4D one with the channels last.")
-    if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
-        raise DataError(f"{path} has an affine with a zero or non-finite voxel size. Correct its header.")
+    check_affine(path, affine)
     x, y, z = [*sides, 1, 1][:3]
-    return Grid((x, y, z), math.prod(sides[3:]), affine, header)
+    grid = Grid((x, y, z), math.prod(sides[3:]), affine, header)
+    return replace(grid, notes=tuple(f"{path} {text}" for text in _contradictions(grid, stated[: len(sides)])))
 
 
 def read_grid(path: PathLike) -> Grid:
@@ -113,9 +128,9 @@ def read_volume(path: PathLike) -> Volume:
         while chunk := file.read(min(_CHUNK, needed - len(raw))):  # memory follows the data, not the header's claim
             raw += chunk
         if len(file.read(_CHUNK)) == _CHUNK:  # reading past the end is what verifies the checksum
-            raise DataError(f"{files[-1]} holds far more data than its header describes. {_AGAIN}")
+            raise DataError(f"{files[-1]} holds far more data than its header describes. {COPY_AGAIN}")
     if len(raw) < needed:
-        raise DataError(f"{files[-1]} is truncated: it has {len(raw):,} of {needed:,} bytes of voxels. {_AGAIN}")
+        raise DataError(f"{files[-1]} is truncated: it has {len(raw):,} of {needed:,} bytes of voxels. {COPY_AGAIN}")
     digest = hashlib.sha256(raw)
     slope, intercept = grid.header.get_slope_inter()
     digest.update(repr((grid.shape, dtype.str, grid.affine.round(5).tolist(), slope, intercept)).encode())
@@ -125,6 +140,15 @@ def read_volume(path: PathLike) -> Volume:
         with np.errstate(all="ignore"):
             array = array.astype(np.float32) * np.float32(slope) + np.float32(intercept)
     return Volume(np.moveaxis(array, 3, 0), grid, digest.hexdigest()[:24])
+
+
+def label_names(path: Path) -> dict[int, str]:
+    """The names that TotalSegmentator and Caret put in a header extension, by value; often there are none."""
+    with contextlib.suppress(Exception):  # the names are optional, and extensions hold anything
+        for extension in nib.load(path).header.extensions:  # type: ignore[attr-defined]
+            if b"<Label " in (content := extension.content.strip(b"\0 \r\n")):
+                return {int(tag.attrib["Key"]): str(tag.text) for tag in ElementTree.fromstring(content).iter("Label")}
+    return {}
 
 
 def _copy_geometry(source: Any, header: Any, voxel_map: np.ndarray | None) -> None:
@@ -140,14 +164,20 @@ def _copy_geometry(source: Any, header: Any, voxel_map: np.ndarray | None) -> No
 
 def write_volume(path: PathLike, array: np.ndarray, like: Grid, voxel_map: np.ndarray | None = None) -> None:
     """Write a single file, which is compressed if its name ends in `.gz`."""
+    if str(path).lower().endswith((".hdr", ".img", ".hdr.gz", ".img.gz")):
+        raise SettingError(f"{path} would be one of a pair of files, which is not written. End it in .nii.gz.")
     if array.ndim == 4:
         array = array[0] if len(array) == 1 else np.moveaxis(array, 0, 3)
     if isinstance(like.header, nib.Nifti1Header):
-        image = (nib.Nifti2Image if isinstance(like.header, nib.Nifti2Header) else nib.Nifti1Image)(array, None)
+        image = (nib.Nifti2Image if isinstance(like.header, nib.Nifti2Header) else nib.Nifti1Image)(
+            array, None, dtype=array.dtype
+        )
         _copy_geometry(like.header, image.header, voxel_map)
     else:
-        image = nib.Nifti1Image(array, like.affine if voxel_map is None else like.affine @ voxel_map)
+        image = nib.Nifti1Image(array, like.affine if voxel_map is None else like.affine @ voxel_map, dtype=array.dtype)
         image.header.set_xyzt_units("mm")
+        image.set_sform(image.affine, "scanner")
+        image.set_qform(image.affine, "unknown" if like.is_sheared else "scanner")
     content = image.to_bytes()
     with atomic_write(path) as file:
         file.write(gzip.compress(content, compresslevel=3, mtime=0) if str(path).lower().endswith(".gz") else content)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import colorsys
 import io
 from collections.abc import Mapping, Sequence
 
@@ -13,17 +12,13 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image
 from scipy import ndimage
 
+from monai_ext.labels import color_of
+
 Points = Sequence[float] | np.ndarray
 
 
 def as_text(png: bytes) -> str:
     return base64.b64encode(png).decode()
-
-
-def color_of(number: int) -> tuple[int, int, int]:
-    """Hues a golden angle apart, so that neighboring labels differ."""
-    red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb((0.382 * number - 0.3) % 1, 0.85, 1))
-    return red, green, blue
 
 
 def render(values: np.ndarray, marks: np.ndarray | None = None, size: Sequence[int] | None = None) -> str:

@@ -32,3 +32,7 @@ class BoundedCache:
             while self.bytes > self.megabytes * 2**20:
                 self.bytes -= self._entries.popitem(last=False)[1][1]
         return entry[0]
+
+    def discard(self, key: Hashable) -> None:
+        with self._lock:
+            self.bytes -= self._entries.pop(key, (None, 0))[1]

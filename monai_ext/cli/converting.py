@@ -1,0 +1,89 @@
+"""The work behind `monai-ext convert` for volumes and labels."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from monai_ext.errors import SettingError
+from monai_ext.io.geometry import Grid, sides_text
+from monai_ext.io.label_files import named_structures, read_structures, write_labels
+from monai_ext.io.structures import name_key, numbered, paint
+from monai_ext.io.volumes import has_volume_ending, is_volume, list_volumes, read_grid, read_volume, write_volume
+from monai_ext.utils.files import atomic_folder
+from monai_ext.utils.paths import casefold, safe_name
+
+_MAX_NAME = 100
+
+
+def _print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        print(f"Note: {note}", file=sys.stderr)
+
+
+def _refuse_existing(target: Path) -> None:
+    if target.exists():
+        raise SettingError(f"{target} exists. Remove it, or choose another name.")
+
+
+def _convert_image(source: Path, target: Path) -> str:
+    """Write a volume in the format of the target's ending, with its values and geometry as they are."""
+    _refuse_existing(target)
+    volume = read_volume(source)
+    grid = volume.grid
+    _print_notes(grid.notes)
+    if target.suffix.lower() in (".tif", ".tiff") and grid.is_placed:
+        _print_notes([f"{target} keeps the voxel size, but not the origin and the directions."])
+    write_volume(target, volume.array, grid)
+    sizes = f"{sides_text(grid.shape)} voxels of {sides_text(grid.spacing)} mm"
+    return f"Wrote {target}: {sizes}, {grid.channels} channel(s), {volume.array.dtype}."
+
+
+def _reference_grid(source: Path, reference: Path | None) -> Grid:
+    if reference is not None:
+        return read_grid(reference)
+    if named_structures(source) is None:
+        raise SettingError(
+            "For an image, give a file's name such as OUT.nii.gz as the target. For a label map, add --reference IMAGE."
+        )
+    if source.is_dir() or source.suffix.lower() not in (".nrrd", ".nhdr"):
+        raise SettingError(f"{source} holds labels. Add --reference with the image that they were drawn on.")
+    return read_grid(source)
+
+
+def _convert_labels(source: Path, target: Path, reference: Path | None) -> str:
+    """Write one mask for each structure into a folder or, if `target` is a file's name, one file with all of them."""
+    grid = _reference_grid(source, reference)
+    structures, notes = read_structures(source, grid, reference or source)
+    _print_notes(dict.fromkeys([*grid.notes, *notes]))
+    if has_volume_ending(target):
+        _refuse_existing(target)
+        labels = numbered([structures])
+        label_map, overlaps = paint(structures, {name_key(name): value for name, value in labels.items()}, grid.shape)
+        _print_notes([f"Where structures overlap, the smaller one is kept: {overlaps}."] * bool(overlaps))
+        write_labels(target, label_map, grid, labels)
+        return "\n".join([f"Wrote {target}:", *(f"  {value}: {name}" for name, value in labels.items())])
+    lines, taken = [f"Wrote {len(structures)} mask(s) to {target}:"], set[str]()
+    with atomic_folder(target) as folder:
+        for structure in structures:
+            first = safe_name(structure.name)[:_MAX_NAME]
+            names = [first, *(f"{first}_{number}" for number in range(2, len(structures) + 2))]
+            name = next(name for name in names if casefold(name) not in taken)
+            taken.add(casefold(name))
+            write_volume(folder / f"{name}.nii.gz", structure.mask(grid.shape), grid)
+            lines.append(f"  {name}.nii.gz: {structure.size:,} voxels")
+    return "\n".join(lines)
+
+
+def convert_volume(source: Path, target: Path, reference: Path | None) -> str | None:
+    """Convert an image or labels, and say what was written. None if `source` is neither."""
+    if reference is None and has_volume_ending(target) and (source.is_dir() or not named_structures(source)):
+        return _convert_image(source, target)
+    if (
+        reference is not None
+        or has_volume_ending(target)
+        or (list_volumes(source) if source.is_dir() else is_volume(source))
+    ):
+        return _convert_labels(source, target, reference)
+    return None

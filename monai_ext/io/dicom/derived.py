@@ -1,0 +1,156 @@
+"""New DICOM objects in the study of a source series, and a derived series of images."""
+
+from __future__ import annotations
+
+import copy
+import datetime
+import re
+import shutil
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from monai_ext import __version__
+from monai_ext.errors import DataError
+from monai_ext.io.dicom.headers import blaming, library, read_file, text
+from monai_ext.io.dicom.series import Frame
+from monai_ext.io.geometry import LPS, Grid
+from monai_ext.utils.files import atomic_folder, atomic_write, write_error
+
+MAKER = "monai_ext"
+_STUDY = (
+    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyDate", "StudyTime", "StudyID"),
+    *("AccessionNumber", "ReferringPhysicianName", "PositionReferenceIndicator"),
+)
+_UIDS = ("StudyInstanceUID", "FrameOfReferenceUID")
+_OWN_TO_A_SLICE = re.compile(
+    "Pixel(Data|Padding)|PixelValue|FunctionalGroups|^Dimension|NumberOfFrames|^Window|^VOILUT|^IconImage|^Overlay"
+    "|SliceLocation|^Concatenation|^ExtendedOffset|RealWorldValue"
+)
+_CLASSIC = {"CT": "CTImageStorage", "MR": "MRImageStorage", "PT": "PositronEmissionTomographyImageStorage"}
+
+
+def own_ending(path: Path) -> str:
+    return ".dicom"
+
+
+def source_frames(like: Grid, path: Path) -> list[Frame]:
+    """The slices of the first volume of the series that has this grid."""
+    if not isinstance(like.header, list):
+        raise DataError(f"{path} would be DICOM, which needs a DICOM series to refer to. Choose another format.")
+    return like.header[0]
+
+
+def decimals(values: Sequence[float] | np.ndarray) -> list[str]:
+    """In the 16 characters that a decimal string may have."""
+    return [f"{value:.9g}" for value in values]
+
+
+def in_study(source: Any) -> Any:
+    """A data set with the patient, study and frame of reference of `source`, left empty where that has none."""
+    pydicom = library()
+    dataset = pydicom.Dataset()
+    dataset.SpecificCharacterSet = "ISO_IR 192"
+    with pydicom.config.disable_value_validation():  # its warnings quote the values
+        for keyword in _STUDY:
+            setattr(dataset, keyword, str(source.get(keyword) or ""))
+        for keyword in _UIDS:
+            setattr(dataset, keyword, text(source, keyword) or pydicom.uid.generate_uid())
+    return dataset
+
+
+def series_number(source: Any) -> int:
+    """One that viewers list after the scanner's."""
+    number = text(source, "SeriesNumber")
+    return 1000 + (int(number) % 10**6 if number.isdecimal() else 0)
+
+
+def as_new(dataset: Any, source: Any, sop_class: str, description: str) -> None:
+    """Make it the first instance of a new series."""
+    pydicom, now = library(), datetime.datetime.now()
+    dataset.SOPClassUID, dataset.SOPInstanceUID = sop_class, pydicom.uid.generate_uid()
+    dataset.SeriesInstanceUID, dataset.SeriesNumber = pydicom.uid.generate_uid(), series_number(source)
+    dataset.SeriesDescription, dataset.InstanceNumber, dataset.SoftwareVersions = description, 1, __version__
+    dataset.InstanceCreationDate, dataset.InstanceCreationTime = f"{now:%Y%m%d}", f"{now:%H%M%S}"
+    dataset.file_meta = pydicom.dataset.FileMetaDataset()
+    dataset.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian  # which has room for long contours
+
+
+def reference_to(frame: Frame, source: Any) -> Any:
+    """An item that names a slice."""
+    item = library().Dataset()
+    item.ReferencedSOPClassUID, item.ReferencedSOPInstanceUID = text(source, "SOPClassUID"), frame.file.instance
+    if len(frame.file.planes) > 1:
+        item.ReferencedFrameNumber = frame.number + 1
+    return item
+
+
+def save(dataset: Any, path: Path, durable: bool = True) -> None:
+    with atomic_write(path, durable=durable) as file:
+        dataset.save_as(file, enforce_file_format=True)
+
+
+def read_source(frame: Frame) -> Any:
+    with blaming(frame.file.path):
+        return read_file(frame.file.path, pixels=False)
+
+
+def _template(source: Any, frame: Frame) -> Any:
+    """What all slices share: the source's public elements, as those of a classic single-frame image."""
+    pydicom, dataset = library(), in_study(source)
+    with pydicom.config.disable_value_validation():
+        source.decode()
+        for element in source:
+            if element.keyword and element.tag not in dataset and not _OWN_TO_A_SLICE.search(element.keyword):
+                dataset.add(copy.deepcopy(element))
+    kind = getattr(pydicom.uid, _CLASSIC.get(frame.file.modality, "SecondaryCaptureImageStorage"))
+    as_new(dataset, source, kind, f"Processed by {MAKER}, not for diagnosis")
+    dataset.ImageType = ["DERIVED", "SECONDARY", *text(source, "ImageType").split("\\")[2:3]]
+    dataset.SourceImageSequence = [reference_to(frame, source)]
+    dataset.BitsAllocated, dataset.BitsStored, dataset.HighBit = 16, 16, 15
+    return dataset
+
+
+def _in_16_bits(array: np.ndarray) -> tuple[type, float]:
+    """The type to store, and the slope: 1 for whole numbers that fit."""
+    low, high = float(array.min()), float(array.max())
+    kind, peak = (np.int16, 32767) if low < 0 else (np.uint16, 65535)
+    fits = array.dtype.kind != "f" and high <= peak and low >= -32768
+    return kind, 1.0 if fits else float(decimals([max(-low, high) / (peak - 1) or 1])[0])
+
+
+def _write_slices(folder: Path, array: np.ndarray, affine: np.ndarray, frame: Frame) -> None:
+    dataset, spacing = _template(read_source(frame), frame), np.linalg.norm(affine[:3, :3], axis=0)
+    kind, slope = _in_16_bits(array)
+    dataset.Columns, dataset.Rows = array.shape[1:3]
+    dataset.PixelRepresentation = int(kind is np.int16)
+    dataset.RescaleSlope, dataset.RescaleIntercept = decimals([slope, 0])
+    dataset.ImageOrientationPatient = decimals((affine[:3, :2] / spacing[:2]).T.ravel())
+    dataset.PixelSpacing = decimals(spacing[1::-1])
+    apart = abs(np.linalg.det(affine[:3, :3])) / spacing[0] / spacing[1]
+    dataset.SliceThickness, dataset.SpacingBetweenSlices = decimals([apart, apart])
+    for number, (channel, level) in enumerate(np.ndindex(len(array), array.shape[3]), 1):
+        dataset.SOPInstanceUID, dataset.InstanceNumber = library().uid.generate_uid(), number
+        dataset.ImagePositionPatient = decimals((affine @ [0, 0, level, 1])[:3])
+        dataset.PixelData = np.rint(array[channel, :, :, level].T / slope).astype(kind).tobytes()
+        save(dataset, folder / f"{number:05d}.dcm", durable=False)
+
+
+def write_volume(path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarray | None) -> None:
+    """Write a folder of 16-bit slices, as a new series in the study of `like`. It replaces only such a folder."""
+    frame, array = source_frames(like, path)[0], array.reshape(-1, *array.shape[-3:])
+    affine = LPS @ (like.affine if voxel_map is None else like.affine @ voxel_map)
+    is_ours = path.is_dir() and all(re.fullmatch(r"\d{5,}\.dcm", entry.name) for entry in path.iterdir())
+    fresh, old = (path.with_name(f".{uuid.uuid4().hex[:12]}.partial") for _ in range(2))
+    with atomic_folder(fresh if is_ours else path) as folder:
+        _write_slices(folder, array, affine, frame)
+    if is_ours:
+        try:
+            path.rename(old)
+            fresh.rename(path)
+        except OSError as error:
+            raise write_error(path, error) from error
+        shutil.rmtree(old, ignore_errors=True)

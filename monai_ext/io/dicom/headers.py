@@ -1,0 +1,277 @@
+"""What one DICOM file says of itself, read without its pixels."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from monai_ext.errors import DataError, MonaiExtError, require
+from monai_ext.io.geometry import COPY_AGAIN
+from monai_ext.io.raster import RASTER_SUFFIXES
+
+SUFFIXES = (".dcm", ".seg.dcm", ".rtstruct.dcm", ".dicom", ".ima")
+IMAGE, SEG, RTSTRUCT, OTHER, DAMAGED = "image", "SEG", "RTSTRUCT", "other", "damaged"
+
+_NEVER = (*RASTER_SUFFIXES, ".nii", ".gz", ".nrrd", ".mha", ".raw", ".json", ".csv", ".txt", ".npy", ".parquet")
+_LABEL_CLASSES = {
+    "1.2.840.10008.5.1.4.1.1.66.4": SEG,
+    "1.2.840.10008.5.1.4.1.1.66.7": SEG,
+    "1.2.840.10008.5.1.4.1.1.481.3": RTSTRUCT,
+}
+_PIXEL_TAGS = (0x7FE00010, 0x7FE00008, 0x7FE00009)
+_ORDER = ("TemporalPositionIdentifier", "EchoNumbers", "TriggerTime", "AcquisitionNumber", "InstanceNumber")
+_UNDEFINED_LENGTH = 0xFFFFFFFF
+
+
+class Plane(NamedTuple):
+    """Where a frame lies, in DICOM's axes and mm.
+
+    Attributes:
+        position: of its first pixel.
+        steps: six numbers, from one column to the next and from one row to the next.
+        thickness: what the header says of the distance between slices; 0 if nothing.
+    """
+
+    position: tuple[float, ...]
+    steps: tuple[float, ...]
+    thickness: float
+
+    def affine(self) -> np.ndarray:
+        """From (column, row, slice) to DICOM's axes."""
+        across, down = np.reshape(self.steps, (2, 3))
+        normal, affine = np.cross(across, down), np.eye(4)
+        affine[:3] = np.column_stack([across, down, normal / np.linalg.norm(normal), self.position])
+        affine[:3, 2] *= self.thickness or 1
+        return affine
+
+
+class Header(NamedTuple):
+    """One file.
+
+    Attributes:
+        kind: IMAGE, SEG, RTSTRUCT, OTHER or DAMAGED.
+        reason: why a file that is OTHER or DAMAGED is no part of a volume.
+        series: the UID; for labels, that of the series which they refer to.
+        patient: a digest of the id.
+        shape: columns and rows.
+        planes: for each frame; `rescales` has their slopes and intercepts.
+        order: sorts the files that lie at one position.
+    """
+
+    path: Path
+    stamp: tuple[int, ...]
+    kind: str
+    reason: str = ""
+    series: str = ""
+    instance: str = ""
+    frame_of_reference: str = ""
+    patient: str = ""
+    modality: str = ""
+    series_number: str = ""
+    shape: tuple[int, int] = (0, 0)
+    planes: tuple[Plane, ...] = ()
+    rescales: tuple[tuple[float, float], ...] = ()
+    order: tuple[float, ...] = ()
+
+
+@functools.cache
+def library() -> Any:
+    return require("pydicom", "Reading DICOM", "dicom")
+
+
+def is_dicom(path: Path) -> bool:
+    """By its ending, its preamble or, in old files that have none, its first tag."""
+    name = path.name.lower()
+    if name.endswith(_NEVER) or not os.path.isfile(path):
+        return False
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        start = file.read(132)
+        if start[128:] == b"DICM" or start[:4] in (b"\x08\0\0\0", b"\x08\0\x05\0", b"\x08\0\x08\0", b"\x08\0\x16\0"):
+            return True
+    return name.endswith(SUFFIXES)
+
+
+def stamp_of(path: Path) -> tuple[int, ...]:
+    """Changes when the file does."""
+    with contextlib.suppress(OSError):
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return ()
+
+
+@functools.cache
+def _tag(keyword: str) -> Any:
+    return library().tag.Tag(keyword)
+
+
+def text(dataset: Any, keyword: str) -> str:
+    """An element's text as it is stored; empty if there is none. pydicom's conversion may quote it in a warning."""
+    value = getattr(dataset.get_item(_tag(keyword)), "value", None)
+    if isinstance(value, library().multival.MultiValue):
+        return "\\".join(map(str, value))
+    return value.decode("latin-1").strip("\0 ") if isinstance(value, bytes) else "" if value is None else str(value)
+
+
+def numbers(dataset: Any, keyword: str) -> list[float]:
+    """The values of a decimal or integer string."""
+    return [float(part) for part in text(dataset, keyword).split("\\") if part.strip()]
+
+
+def first(dataset: Any, *keywords: str) -> Any:
+    """The first item of nested sequences; an empty data set if one is missing."""
+    for keyword in keywords:
+        dataset = (dataset.get(keyword) or [library().Dataset()])[0]
+    return dataset
+
+
+def frame_groups(dataset: Any, keyword: str, count: int) -> list[Any]:
+    """For each frame, the data set that holds a functional group's elements: its own, the shared one or the file."""
+    shared = first(dataset, "SharedFunctionalGroupsSequence", keyword) if _has_groups(dataset) else None
+    frames = dataset.get("PerFrameFunctionalGroupsSequence") if shared is not None else None
+    if frames and len(frames) != count:
+        raise ValueError(f"it describes {len(frames)} of {count} frames")
+    return [first(frame, keyword) or shared or dataset for frame in frames] if frames else [shared or dataset] * count
+
+
+def _has_groups(dataset: Any) -> bool:
+    return _tag("SharedFunctionalGroupsSequence") in dataset or _tag("PerFrameFunctionalGroupsSequence") in dataset
+
+
+def frame_count(dataset: Any) -> int:
+    return int(max(numbers(dataset, "NumberOfFrames"), default=0)) or 1
+
+
+def planes_of(dataset: Any) -> list[Plane]:
+    """Raises `LookupError` with the keyword of what a frame lacks."""
+    count = frame_count(dataset)
+    if count > 1 and _tag("PerFrameFunctionalGroupsSequence") not in dataset:
+        raise LookupError("ImagePositionPatient for each frame")
+    keywords = ("PlanePositionSequence", "PlaneOrientationSequence", "PixelMeasuresSequence")
+    planes = []
+    for place, direction, measures in zip(*(frame_groups(dataset, name, count) for name in keywords), strict=True):
+        position = _required(place, "ImagePositionPatient", 3)
+        cosines = _required(direction, "ImageOrientationPatient", 6)
+        down, across = _required(measures, "PixelSpacing", 2)
+        if min(down, across) <= 0 or abs(sum(a * b for a, b in zip(cosines[:3], cosines[3:], strict=True))) > 0.1:
+            raise LookupError("valid PixelSpacing and ImageOrientationPatient")
+        if not all(0.9 < sum(part * part for part in axis) < 1.1 for axis in (cosines[:3], cosines[3:])):
+            raise LookupError("valid ImageOrientationPatient")
+        stated = numbers(measures, "SpacingBetweenSlices") + numbers(measures, "SliceThickness")
+        steps = (*(across * part for part in cosines[:3]), *(down * part for part in cosines[3:]))
+        planes.append(Plane(tuple(position), steps, next((abs(side) for side in stated if side), 0.0)))
+    return planes
+
+
+def _required(dataset: Any, keyword: str, count: int) -> list[float]:
+    values = numbers(dataset, keyword)
+    if len(values) != count or not all(abs(value) < 1e9 for value in values):
+        raise LookupError(keyword)
+    return values
+
+
+def _rescale(group: Any) -> tuple[float, float]:
+    return (numbers(group, "RescaleSlope") or [1.0])[0] or 1.0, (numbers(group, "RescaleIntercept") or [0.0])[0]
+
+
+@contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Whatever goes wrong in here is the fault of this file."""
+    try:
+        yield
+    except MonaiExtError:
+        raise
+    except Exception as error:  # pydicom raises many kinds
+        reason = getattr(error, "strerror", None) or " ".join(str(error).split())[:300] or type(error).__name__
+        raise DataError(f"{path} is damaged or cut off ({reason}). {COPY_AGAIN}") from error
+
+
+def read_file(path: Path, pixels: bool = True) -> Any:
+    """The whole data set. One without a preamble is in the default transfer syntax, unless it shows another."""
+    dataset = library().dcmread(path, force=True, stop_before_pixels=not pixels)
+    if "TransferSyntaxUID" not in dataset.file_meta:
+        uid = library().uid
+        is_implicit = dataset.original_encoding[0]
+        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if is_implicit else uid.ExplicitVRLittleEndian
+    return dataset
+
+
+def _read_start(path: Path) -> tuple[Any, int | None]:
+    """The data set up to the pixels or contours, and the pixels' length, if there are any."""
+    lengths = []
+
+    def is_bulk(tag: int, vr: str | None, length: int) -> bool:
+        if (number := int(tag)) in _PIXEL_TAGS:
+            lengths.append(length)
+        return bool(lengths) or number == 0x30060039
+
+    with open(path, "rb") as file:
+        dataset = library().filereader.read_partial(file, is_bulk, force=True)
+        left = os.fstat(file.fileno()).st_size - file.tell()
+    is_deflated = text(dataset.file_meta, "TransferSyntaxUID") == library().uid.DeflatedExplicitVRLittleEndian
+    if lengths and lengths[0] != _UNDEFINED_LENGTH and not is_deflated:
+        return dataset, min(lengths[0], left)
+    return dataset, _UNDEFINED_LENGTH if lengths else None
+
+
+def _as_labels(header: Header, dataset: Any) -> Header:
+    if header.kind == SEG:
+        return header._replace(series=text(first(dataset, "ReferencedSeriesSequence"), "SeriesInstanceUID"))
+    reference = first(dataset, "ReferencedFrameOfReferenceSequence")
+    series = first(reference, "RTReferencedStudySequence", "RTReferencedSeriesSequence")
+    frame = text(reference, "FrameOfReferenceUID") or header.frame_of_reference
+    return header._replace(series=text(series, "SeriesInstanceUID"), frame_of_reference=frame)
+
+
+def _as_image(header: Header, dataset: Any, length: int | None) -> Header:
+    if length is None:
+        raise EOFError("it ends before its pixels")
+    kinds = text(dataset, "ImageType").upper()
+    if dataset.get("SamplesPerPixel", 1) != 1:
+        return header._replace(kind=OTHER, reason="is a color image")
+    if "MOSAIC" in kinds:
+        return header._replace(kind=OTHER, reason="is a Siemens mosaic, which dcm2niix can convert")
+    if "LOCALIZER" in kinds:
+        return header._replace(kind=OTHER, reason="is a localizer")
+    shape, count = (int(dataset.Columns), int(dataset.Rows)), frame_count(dataset)
+    if length < (needed := shape[0] * shape[1] * count * dataset.BitsAllocated // 8) and length != _UNDEFINED_LENGTH:
+        raise EOFError(f"it has {length:,} of {needed:,} bytes of pixels")
+    try:
+        planes = tuple(planes_of(dataset))
+    except LookupError as error:
+        return header._replace(kind=OTHER, reason=f"has no {error.args[0]}, and so no place in a volume")
+    rescales = tuple(map(_rescale, frame_groups(dataset, "PixelValueTransformationSequence", count)))
+    order = tuple(max(numbers(dataset, keyword), default=0) for keyword in _ORDER)
+    return header._replace(shape=shape, planes=planes, rescales=rescales, order=order)
+
+
+def read_header(path: Path) -> Header:
+    """Never raises for the file's faults, which make it DAMAGED."""
+    header = Header(path, stamp_of(path), IMAGE)
+    try:
+        with blaming(path):
+            dataset, length = _read_start(path)
+            kind = text(dataset, "SOPClassUID") or text(dataset.file_meta, "MediaStorageSOPClassUID")
+            patient = text(dataset, "PatientID") or text(dataset, "PatientName")
+            header = header._replace(
+                series=text(dataset, "SeriesInstanceUID"),
+                instance=text(dataset, "SOPInstanceUID"),
+                frame_of_reference=text(dataset, "FrameOfReferenceUID"),
+                patient=patient and hashlib.sha256(patient.encode()).hexdigest()[:16],
+                modality=text(dataset, "Modality")[:16],
+                series_number=text(dataset, "SeriesNumber")[:12],
+            )
+            if kind in _LABEL_CLASSES:
+                return _as_labels(header._replace(kind=_LABEL_CLASSES[kind]), dataset)
+            name, role = library().uid.UID_dictionary.get(kind, ("", ""))[:2]
+            if role == "SOP Class" and "Image" not in name and "Parametric Map" not in name:
+                return header._replace(kind=OTHER, reason=f"holds no image but a {name.removesuffix(' Storage')}")
+            return _as_image(header, dataset, length)
+    except DataError as error:
+        return header._replace(kind=DAMAGED, reason=str(error).removeprefix(f"{path} "))

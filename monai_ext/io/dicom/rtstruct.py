@@ -1,0 +1,161 @@
+"""RT Structure Sets. Contours are matched to slices by where they lie, since their references are often broken."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import contourpy
+import numpy as np
+
+from monai_ext.errors import DataError, abbreviate
+from monai_ext.io.dicom.derived import MAKER, as_new, in_study, read_source, reference_to, save, source_frames
+from monai_ext.io.dicom.headers import blaming, library, numbers, read_file, text
+from monai_ext.io.geometry import LPS, Grid
+from monai_ext.io.structures import Structure, Structures, split_label_map
+from monai_ext.labels import color_of
+
+_OFF_SLICE = 0.25  # of the distance between slices
+_STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
+
+
+def _read(path: Path) -> tuple[Any, dict[int, Structure]]:
+    dataset = read_file(path)
+    contours = dataset.get_item("ROIContourSequence")
+    if contours is None or (contours.is_raw and len(contours.value or b"") < contours.length < 0xFFFFFFFF):
+        raise EOFError("its contours end early")
+    listed = {int(item.ROINumber): str(item.get("ROIName") or "").strip() for item in dataset.StructureSetROISequence}
+    return dataset, {number: Structure(name or f"roi_{number}", number) for number, name in listed.items()}
+
+
+def _closed(roi: Any) -> list[Any]:
+    return [item for item in roi.get("ContourSequence") or () if "CLOSED" in text(item, "ContourGeometricType")]
+
+
+def _areas(dataset: Any, structures: dict[int, Structure]) -> Iterator[tuple[Structure, list[Any]]]:
+    """Each structure with its closed contours, without those that are only points or lines."""
+    for roi in dataset.ROIContourSequence:
+        if (closed := _closed(roi)) or not roi.get("ContourSequence"):
+            yield structures[int(roi.ReferencedROINumber)], closed
+
+
+def names(path: Path) -> list[Structure]:
+    """The structures, without their voxels."""
+    with blaming(path):
+        return [structure for structure, _ in _areas(*_read(path))]
+
+
+def fill(polygons: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:
+    """The pixels whose centers lie inside an odd number of polygons, each (points, 2) in pixel indices."""
+    start, end = np.concatenate(polygons), np.concatenate([np.roll(points, -1, 0) for points in polygons])
+    low, high = np.ceil(np.sort([start[:, 0], end[:, 0]], 0)).clip(0, shape[0]).astype(int)
+    edge = np.repeat(np.arange(len(start)), high - low)
+    line = low[edge] + np.arange(len(edge)) - (np.cumsum(high - low) - (high - low))[edge]
+    origin, step = start[edge], (end - start)[edge]
+    crossing = origin[:, 1] + (line - origin[:, 0]) / step[:, 0] * step[:, 1]
+    flips = np.zeros((shape[0], shape[1] + 1), np.uint8)
+    np.bitwise_xor.at(flips, (line, np.ceil(crossing).clip(0, shape[1]).astype(int)), 1)
+    return np.bitwise_xor.accumulate(flips, 1)[:, :-1].view(bool)
+
+
+def _by_slice(contours: Sequence[np.ndarray], what: str) -> tuple[int, dict[int, list[np.ndarray]]]:
+    """The grid's axis across the contours, and their points in the other two by the slice that they lie on."""
+    axis = min((2, 1, 0), key=lambda axis: round(max(np.ptp(points[:, axis]) for points in contours), 3))
+    slices = defaultdict(list)
+    for points in contours:
+        level = round(float(points[:, axis].mean()))
+        if (off := np.abs(points[:, axis] - level).max()) > _OFF_SLICE:
+            raise DataError(
+                f"{what} has contours that lie {off:.2g} of a slice off the image's slices. Give the series that it "
+                "was drawn on."
+            )
+        slices[level].append(np.delete(points, axis, 1))
+    return axis, slices
+
+
+def _rasterize(structure: Structure, contours: Sequence[np.ndarray], grid: Grid, path: Path) -> Iterator[str]:
+    """Fill the structure, and yield notes."""
+    axis, slices = _by_slice(contours, f"{path}: {structure.name}")
+    inside = sorted(level for level in slices if 0 <= level < grid.shape[axis])
+    for level in inside:
+        mask = np.expand_dims(fill(slices[level], np.delete(grid.shape, axis).tolist()), axis)
+        structure.add(mask, [level * (other == axis) for other in range(3)])
+    if len(inside) < len(slices):
+        yield f"{path} has {structure.name} on {len(slices) - len(inside)} slice(s) beyond the image, which are left out."
+    elif not structure.pieces:
+        yield f"{path} has contours of {structure.name} that enclose no voxel of the image."
+    if len(inside) > 2 and np.diff(inside).min() > 1:
+        yield f"{path} has {structure.name} on no two neighboring slices. The slices between are left empty."
+
+
+def read_structures(path: Path, grid: Grid) -> Structures:
+    """A voxel is inside if its center is. A contour within another is a hole."""
+    found, to_index, has_contours = Structures([], []), np.linalg.inv(grid.affine) @ LPS, False
+    with blaming(path):
+        dataset, structures = _read(path)
+        for structure, items in _areas(dataset, structures):
+            points = [np.reshape(numbers(item, "ContourData"), (-1, 3)) for item in items]
+            contours = [part @ to_index[:3, :3].T + to_index[:3, 3] for part in points if len(part) > 2]
+            found.items.append(structure)
+            found.notes.extend(_rasterize(structure, contours, grid, path) if contours else ())
+            has_contours |= bool(contours)
+    if has_contours and not any(structure.pieces for structure in found.items):
+        raise DataError(f"{path} has no contour inside the image. Give the series that it was drawn on.")
+    read = {structure.value for structure in found.items}
+    if others := [structure.name for structure in structures.values() if structure.value not in read]:
+        found.notes.append(f"{path} has no closed contours for {abbreviate(others)}, which are left out.")
+    return found
+
+
+def _item(**elements: Any) -> Any:
+    dataset = library().Dataset()
+    dataset.update(elements)
+    return dataset
+
+
+def _contours(structure: Structure, affine: np.ndarray, references: Sequence[Any]) -> Iterator[Any]:
+    """Outlines half way between the voxels inside and outside, so that filling them gives the same voxels."""
+    for box, mask in structure.pieces:
+        for level in np.flatnonzero(mask.any((0, 1))):
+            outlines: Any = contourpy.contour_generator(z=np.pad(mask[..., level].T, 1), line_type="Separate").lines(
+                0.5
+            )
+            for line in outlines:
+                indices = np.column_stack([line[:-1] - 1, np.full(len(line) - 1, level)]) + [part.start for part in box]
+                points = indices @ affine[:3, :3].T + affine[:3, 3]
+                yield _item(
+                    ContourImageSequence=[references[box[2].start + level]],
+                    ContourGeometricType="CLOSED_PLANAR",
+                    NumberOfContourPoints=len(points),
+                    ContourData=[f"{value:.9g}" for value in points.ravel().tolist()],
+                )
+
+
+def write_labels(path: Path, label_map: np.ndarray, like: Grid, labels: Mapping[str, int]) -> None:
+    """Write (X, Y, Z) as contours on the slices of `like`. A hole is a contour within another."""
+    frames = source_frames(like, path)
+    source = read_source(frames[0])
+    dataset, references = in_study(source), [reference_to(frame, source) for frame in frames]
+    as_new(dataset, source, library().uid.RTStructureSetStorage, f"Segmented by {MAKER}, not for diagnosis")
+    dataset.update({"Modality": "RTSTRUCT", "Manufacturer": MAKER, "OperatorsName": "", "StructureSetLabel": MAKER})
+    dataset.StructureSetDate, dataset.StructureSetTime = dataset.InstanceCreationDate, dataset.InstanceCreationTime
+    study = _item(ReferencedSOPClassUID=_STUDY_CLASS, ReferencedSOPInstanceUID=dataset.StudyInstanceUID)
+    study.RTReferencedSeriesSequence = [_item(SeriesInstanceUID=frames[0].file.series, ContourImageSequence=references)]
+    space = dataset.FrameOfReferenceUID
+    dataset.ReferencedFrameOfReferenceSequence = [_item(FrameOfReferenceUID=space, RTReferencedStudySequence=[study])]
+    dataset.StructureSetROISequence, dataset.ROIContourSequence, dataset.RTROIObservationsSequence = [], [], []
+    present = {structure.value: structure for structure in split_label_map(label_map, {})}
+    for rank, (name, value) in enumerate(labels.items(), 1):
+        roi = _item(ROINumber=value, ROIName=name.replace("\\", "/")[:64], ROIGenerationAlgorithm="AUTOMATIC")
+        roi.ReferencedFrameOfReferenceUID = space
+        drawn = _item(ReferencedROINumber=value, ROIDisplayColor=list(color_of(rank)))
+        if value in present:
+            drawn.ContourSequence = list(_contours(present[value], LPS @ like.affine, references))
+        dataset.StructureSetROISequence.append(roi)
+        dataset.ROIContourSequence.append(drawn)
+        dataset.RTROIObservationsSequence.append(
+            _item(ObservationNumber=value, ReferencedROINumber=value, RTROIInterpretedType="", ROIInterpreter="")
+        )
+    save(dataset, path)

@@ -1,0 +1,161 @@
+"""DICOM Segmentation objects. Any writer's are read frame by frame, by position; highdicom writes ours."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from monai_ext import __version__
+from monai_ext.errors import DataError, require
+from monai_ext.io.dicom.derived import (
+    MAKER,
+    decimals,
+    in_study,
+    read_source,
+    reference_to,
+    save,
+    series_number,
+    source_frames,
+)
+from monai_ext.io.dicom.headers import Plane, blaming, first, frame_groups, library, planes_of, read_file, text
+from monai_ext.io.dicom.series import Frame, decoded_frames
+from monai_ext.io.geometry import LPS, Grid, check_sides
+from monai_ext.io.structures import Structure, Structures, add_placed
+from monai_ext.labels import color_of
+
+_MAX_NAME = 64
+
+
+def _segments(dataset: Any) -> dict[int, Structure]:
+    """By number, without a label map's background."""
+    background = (0, dataset.get("PixelPaddingValue")) if text(dataset, "SegmentationType") == "LABELMAP" else ()
+    found = {}
+    for item in dataset.SegmentSequence:
+        if (number := int(item.SegmentNumber)) not in background:
+            name = item.get("SegmentLabel") or first(item, "SegmentedPropertyTypeCodeSequence").get("CodeMeaning")
+            found[number] = Structure(str(name or f"segment_{number}").strip(), number)
+    return found
+
+
+def names(path: Path) -> list[Structure]:
+    """The segments, without their voxels."""
+    with blaming(path):
+        return list(_segments(read_file(path, pixels=False)).values())
+
+
+def read_structures(path: Path, grid: Grid) -> Structures:
+    """Binary, fractional or label map. Frames may be left out, and lie in any order."""
+    notes = []
+    with blaming(path):
+        dataset = read_file(path)
+        check_sides(path, [dataset.Columns, dataset.Rows])
+        segments, kind = _segments(dataset), text(dataset, "SegmentationType")
+        try:
+            planes = planes_of(dataset)
+        except LookupError as error:
+            raise DataError(f"{path} has no {error.args[0]}, or is cut off. Export it again.") from error
+        owners = frame_groups(dataset, "SegmentIdentificationSequence", len(planes))
+        least = int(dataset.get("MaximumFractionalValue") or 255) / 2 if kind == "FRACTIONAL" else 1
+        if kind == "FRACTIONAL":
+            notes.append(f"{path} holds fractions. Voxels of one half or more count as inside.")
+        for plane, owner, frame in zip(planes, owners, decoded_frames(dataset, path), strict=True):
+            values, affine = frame.T[..., None], LPS @ plane.affine()
+            if kind != "LABELMAP":
+                add_placed(segments[int(owner.ReferencedSegmentNumber)], values >= least, affine, grid, path)
+                continue
+            for number in set(np.unique(frame).tolist()) - {0, dataset.get("PixelPaddingValue")}:
+                segment = segments.setdefault(number, Structure(f"segment_{number}", number))
+                add_placed(segment, values == number, affine, grid, path)
+    return Structures(list(segments.values()), notes)
+
+
+def _geometry(plane: Plane, grid: Grid) -> dict[str, Any]:
+    steps = np.reshape(plane.steps, (2, 3))
+    sides = np.linalg.norm(steps, axis=1)
+    apart = decimals([abs(np.linalg.det(grid.affine[:3, :3])) / sides.prod()])[0]
+    return {
+        "ImagePositionPatient": decimals(plane.position),
+        "ImageOrientationPatient": decimals((steps / sides[:, None]).ravel()),
+        "PixelSpacing": decimals(sides[::-1]),
+        "SliceThickness": apart,
+        "SpacingBetweenSlices": apart,
+    }
+
+
+def _stand_ins(frames: Sequence[Frame], study: Any, grid: Grid) -> list[Any]:
+    """For each slice, a well-formed single-frame image, which is all that highdicom needs.
+
+    Real headers lack required elements, or have names and dates that it would refuse, and quote in doing so.
+    """
+    pydicom = library()
+    shared = pydicom.Dataset()
+    shared.update({element.keyword: element.value if element.VR in ("UI", "CS") else None for element in study})
+    shared.SOPClassUID, shared.Modality, shared.PatientSex = pydicom.uid.CTImageStorage, "CT", None
+    shared.Columns, shared.Rows = frames[0].file.shape
+    shared.SeriesInstanceUID = frames[0].file.series or pydicom.uid.generate_uid()
+    images = [copy.deepcopy(shared) for _ in frames]
+    for number, (image, frame) in enumerate(zip(images, frames, strict=True)):
+        image.update({**_geometry(frame.plane, grid), "SOPInstanceUID": f"2.25.{number}"})
+    return images
+
+
+def _point_at(segmentation: Any, frames: Sequence[Frame], source: Any) -> None:
+    """Turn the references to the stand-ins into ones to the real files and their frames."""
+    for group in segmentation.PerFrameFunctionalGroupsSequence:
+        derivation = copy.deepcopy(group.DerivationImageSequence[0])  # frames may share it
+        item = derivation.SourceImageSequence[0]
+        item.update(reference_to(frames[int(item.ReferencedSOPInstanceUID.rpartition(".")[2])], source))
+        group.DerivationImageSequence = [derivation]
+    files = {frame.file.instance: reference_to(frame, source) for frame in frames}
+    for item in files.values():
+        item.pop("ReferencedFrameNumber", None)
+    segmentation.ReferencedSeriesSequence[0].ReferencedInstanceSequence = list(files.values())
+    segmentation.SourceImageSequence = list(files.values())
+
+
+def _describe(highdicom: Any, number: int, name: str) -> Any:
+    code = library().sr.coding.Code
+    tissue, method = code("85756007", "SCT", "Tissue"), code("123110", "DCM", "Artificial Intelligence")
+    return highdicom.seg.SegmentDescription(
+        segment_number=number,
+        segment_label=name.replace("\\", "/")[:_MAX_NAME],
+        segmented_property_category=tissue,
+        segmented_property_type=tissue,
+        algorithm_type="AUTOMATIC",
+        algorithm_identification=highdicom.AlgorithmIdentificationSequence(MAKER, method, __version__),
+        display_color=highdicom.color.CIELabColor.from_rgb(*color_of(number)),
+    )
+
+
+def write_labels(path: Path, label_map: np.ndarray, like: Grid, labels: Mapping[str, int]) -> None:
+    """Write (X, Y, Z) as a binary SEG that refers to the slices of `like`. Segments are numbered from 1."""
+    highdicom, frames = require("highdicom", "Writing a DICOM SEG", "dicom"), source_frames(like, path)
+    logging.getLogger("highdicom").setLevel(logging.ERROR)  # it reports every empty frame
+    source, numbers = read_source(frames[0]), np.zeros(max(labels.values()) + 1, np.min_scalar_type(len(labels)))
+    numbers[list(labels.values())] = range(1, len(labels) + 1)
+    with library().config.disable_value_validation():
+        study = in_study(source)
+        segmentation = highdicom.seg.Segmentation(
+            source_images=_stand_ins(frames, study, like),
+            pixel_array=numbers[label_map.T],
+            segmentation_type="BINARY",
+            segment_descriptions=[_describe(highdicom, number, name) for number, name in enumerate(labels, 1)],
+            series_instance_uid=highdicom.UID(),
+            series_number=series_number(source),
+            sop_instance_uid=highdicom.UID(),
+            instance_number=1,
+            manufacturer=MAKER,
+            manufacturer_model_name=MAKER,
+            software_versions=__version__,
+            device_serial_number="0",
+            series_description=f"Segmented by {MAKER}, not for diagnosis",
+            content_label="SEGMENTATION",
+        )
+        segmentation.update(study)
+        _point_at(segmentation, frames, source)
+    save(segmentation, path)

@@ -1,0 +1,203 @@
+"""NRRD and MetaImage volumes, through SimpleITK.
+
+ITK takes whatever memory a header asks for, and returns noise for a damaged compressed stream. So the stored bytes are
+counted and their checksum is tested before it gets the file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from monai_ext.errors import DataError, SettingError, require
+from monai_ext.io.geometry import COPY_AGAIN, LPS, Grid, Volume, check_affine, check_sides
+from monai_ext.utils.files import atomic_write
+
+NAME = "NRRD or MetaImage"
+SUFFIXES = (".nrrd", ".seg.nrrd", ".nhdr", ".mha", ".mhd")
+
+_MAX_HEADER_LINES, _MAX_LINE_BYTES = 100_000, 2**16
+_CHUNK = 2**22
+_FIELD = re.compile(rb"([\w ]+?) *(?::(?!=)|=) *(.*?)\s*")
+_MM_PER_UNIT = {"m": 1000.0, "cm": 10.0, "um": 0.001, "µm": 0.001, "micron": 0.001, "microns": 0.001, "nm": 1e-6}
+_SPACING_FIELDS = {"spacedirections", "spacings", "elementspacing", "elementsize"}
+_PLACE_FIELDS = {"spacedirections", "spaceorigin", "transformmatrix", "offset", "position", "origin", "orientation"}
+
+
+class _Storage(NamedTuple):
+    """The header's fields, in lower case without spaces, and where the voxels begin. They may lie in no one `file`."""
+
+    fields: dict[str, str]
+    file: Path | None
+    offset: int
+
+
+def library() -> Any:
+    return require("SimpleITK", "Reading and writing NRRD and MetaImage", "itk")
+
+
+def _is_nrrd(path: Path) -> bool:
+    return path.suffix.lower() in (".nrrd", ".nhdr")
+
+
+def own_ending(path: Path) -> str:
+    return ".nrrd" if _is_nrrd(path) else ".mha"
+
+
+def _storage(path: Path) -> _Storage:
+    fields: dict[str, str] = {}
+    try:
+        with open(path, "rb") as file:
+            for _ in range(_MAX_HEADER_LINES):
+                line = file.readline(_MAX_LINE_BYTES)
+                if match := _FIELD.fullmatch(line):
+                    fields[match[1].decode().lower().replace(" ", "")] = match[2].decode(errors="surrogateescape")
+                if not line or "elementdatafile" in fields or (_is_nrrd(path) and not line.strip()):
+                    break
+            offset = file.tell()
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from error
+    name = fields.get("elementdatafile", fields.get("datafile", "LOCAL"))
+    if name.upper() == "LOCAL":
+        return _Storage(fields, path, offset)
+    is_list = name.startswith("LIST") or ("%" in name and " " in name) or "\0" in name
+    return _Storage(fields, None if is_list else path.parent / name, 0)
+
+
+def volume_files(path: Path) -> list[Path]:
+    """The file, and the one with the voxels if that is another."""
+    with contextlib.suppress(DataError):
+        if path.suffix.lower() in (".nhdr", ".mhd") and (data := _storage(path).file) not in (None, path):
+            return [path, Path(str(data))]
+    return [path]
+
+
+def _inflated_size(file: Any, limit: int) -> int:
+    """Of gzip or zlib streams, up to just over `limit`. Raises if one fails its checksum or ends early."""
+    size, data = 0, file.read(_CHUNK)
+    while data and size < limit:
+        stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        while not stream.eof and size <= limit:
+            part = stream.decompress(data, _CHUNK)
+            size, data = size + len(part), stream.unconsumed_tail or file.read(_CHUNK * (not stream.eof))
+            if not (part or data or stream.eof):
+                raise EOFError
+        data = stream.unused_data or file.read(_CHUNK)
+    return size
+
+
+def _check_voxels(path: Path, needed: int) -> None:
+    fields, data, offset = _storage(path)
+    if data is None:
+        return
+    if not data.is_file():
+        raise DataError(f"{path} keeps its voxels in {data}, which is missing. Copy both files, and keep their names.")
+    encoding = fields.get("encoding", "gzip" if fields.get("compresseddata", "").lower() == "true" else "raw").lower()
+    is_skipping = any(fields.get(name, "0") != "0" for name in ("lineskip", "byteskip", "headersize"))
+    size = data.stat().st_size - offset
+    if encoding in ("gz", "gzip") and not is_skipping:
+        try:
+            with open(data, "rb") as file:
+                file.seek(offset)
+                size = _inflated_size(file, needed)
+        except EOFError as error:
+            raise DataError(f"{data} is truncated: its compressed stream ends early. {COPY_AGAIN}") from error
+        except zlib.error as error:
+            raise DataError(f"{data} is damaged: its data or checksum is wrong ({error}). {COPY_AGAIN}") from error
+    elif encoding != "raw" or fields.get("binarydata", "true").lower() != "true":
+        return
+    if size < needed:
+        raise DataError(f"{data} is truncated: it has {size:,} of {needed:,} bytes of voxels. {COPY_AGAIN}")
+    if size > needed + 2 and not is_skipping:  # some writers end the file with a line break
+        raise DataError(f"{data} holds more than the {needed:,} bytes that its header describes. {COPY_AGAIN}")
+
+
+@contextlib.contextmanager
+def _reader(path: Path) -> Iterator[Any]:
+    """A reader that has the header. Whatever goes wrong while it is open is blamed on the file."""
+    reader = library().ImageFileReader()
+    if not _storage(path).fields.keys() & {"sizes", "dimsize"}:
+        raise DataError(f"{path} is not {NAME}, or is cut off in its header. {COPY_AGAIN}")
+    try:
+        reader.SetImageIO("NrrdImageIO" if _is_nrrd(path) else "MetaImageIO")
+        reader.SetFileName(str(path).encode().decode())  # a name that is not UTF-8 would abort the process
+        reader.ReadImageInformation()
+        yield reader
+    except (RuntimeError, MemoryError, UnicodeError) as error:
+        reason = str(error).strip().rsplit("\n", 1)[-1] or "it does not fit in memory"
+        raise DataError(f"{path} cannot be read ({reason}). {COPY_AGAIN}") from error
+
+
+def _grid(reader: Any, path: Path) -> Grid:
+    sides, components, fields = reader.GetSize(), reader.GetNumberOfComponents(), _storage(path).fields
+    check_sides(path, [*sides, components] if components > 1 else sides)
+    if sum(side > 1 for side in (*sides[3:], components)) > 1:
+        raise DataError(f"{path} has the shape {(*sides, components)}. Save a 3D volume, with or without channels.")
+    if "complex" in library().GetPixelIDValueAsString(reader.GetPixelID()):
+        raise DataError(f"{path} holds complex voxels. Save one real number per voxel.")
+    axes, affine = min(3, len(sides)), np.eye(4)
+    scaled = np.reshape(reader.GetDirection(), (len(sides), -1)) * reader.GetSpacing()
+    affine[:axes, :axes], affine[:axes, 3] = scaled[:axes, :axes], reader.GetOrigin()[:axes]
+    unit = fields.get("spaceunits", fields.get("units", "")).replace('"', " ").split()
+    affine[:3] *= _MM_PER_UNIT.get(unit[0].lower(), 1.0) if unit else 1.0
+    check_affine(path, affine)
+    x, y, z = [*sides, 1, 1][:3]
+    header = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys() if key.startswith("Segment")}
+    notes = () if fields.keys() & _SPACING_FIELDS else (f"{path} gives no voxel size, and is read with 1 mm.",)
+    is_placed = bool(fields.keys() & _PLACE_FIELDS)
+    return Grid((x, y, z), math.prod(sides[3:]) * components, LPS @ affine, header, notes, is_placed)
+
+
+def read_grid(path: Path) -> Grid:
+    """Its `header` holds 3D Slicer's fields on segments."""
+    with _reader(path) as reader:
+        return _grid(reader, path)
+
+
+def read_volume(path: Path) -> Volume:
+    """A fourth axis, or the components of a voxel, become the channels."""
+    itk = library()
+    with _reader(path) as reader:
+        grid, sample = _grid(reader, path), itk.Image([1, 1], reader.GetPixelID())
+        _check_voxels(path, grid.channels * math.prod(grid.shape) * sample.GetSizeOfPixelComponent())
+        array = itk.GetArrayFromImage(reader.Execute())
+        if reader.GetNumberOfComponents() > 1:
+            array = np.moveaxis(array, -1, 0)
+    return Volume.of(array.reshape(grid.channels, *grid.shape[::-1]).transpose(0, 3, 2, 1), grid)
+
+
+def write_volume(
+    path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarray | None, fields: Mapping[str, str] | None = None
+) -> None:
+    """Write one compressed file, with further `fields` in its header."""
+    if path.suffix.lower() in (".nhdr", ".mhd"):
+        raise SettingError(
+            f"{path} would be one of a pair of files, which is not written. End it in {own_ending(path)}."
+        )
+    array, itk = array.reshape(-1, *array.shape[-3:]), library()
+    image = itk.GetImageFromArray(array[0].T if len(array) == 1 else array.T, isVector=len(array) > 1)
+    affine = LPS @ (like.affine if voxel_map is None else like.affine @ voxel_map)
+    spacing = np.linalg.norm(affine[:3, :3], axis=0)
+    image.SetSpacing(spacing.tolist())
+    image.SetDirection((affine[:3, :3] / spacing).ravel().tolist())
+    image.SetOrigin(affine[:3, 3].tolist())
+    for key, value in (fields or {}).items():
+        image.SetMetaData(key, value)
+    with atomic_write(path) as file, tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder) / f"volume{own_ending(path)}"  # ITK writes only to a name, and goes by its ending
+        try:
+            itk.WriteImage(image, str(scratch), useCompression=True)
+            _check_voxels(scratch, array.nbytes)
+        except (RuntimeError, DataError) as error:
+            raise OSError(f"there is no room for a copy in {tempfile.gettempdir()}") from error
+        with open(scratch, "rb") as written:
+            shutil.copyfileobj(written, file)

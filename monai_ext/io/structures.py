@@ -1,0 +1,140 @@
+"""Named structures on an image's grid, and putting arrays from other grids there without interpolation."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from nibabel import orientations
+from scipy import ndimage
+
+from monai_ext.errors import DataError, abbreviate
+from monai_ext.io.geometry import Grid, sides_text
+from monai_ext.utils.paths import casefold
+
+Box = tuple[slice, ...]
+
+_TOLERANCE = 0.15  # of a voxel; DICOM slices may lie a tenth off their grid
+
+
+def name_key(name: str) -> str:
+    """The form in which the names of structures are matched: "Left kidney" is "left_kidney"."""
+    return re.sub(r"[\s_-]+(?=\w)", "_", casefold(name).strip())
+
+
+@dataclass
+class Structure:
+    """A name, its number in the file, and its voxels as masks of boxes. Hundreds of these fit in memory."""
+
+    name: str
+    value: int | None = None
+    pieces: list[tuple[Box, np.ndarray]] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return sum(np.count_nonzero(mask) for _, mask in self.pieces)
+
+    def add(self, mask: np.ndarray, start: Sequence[int] = (0, 0, 0)) -> None:
+        """Add the true voxels of (X, Y, Z), whose first voxel lies at `start`."""
+        used = [np.flatnonzero(mask.any(tuple({0, 1, 2} - {axis}))) for axis in range(3)]
+        if len(used[0]):
+            inner = tuple(slice(places[0], places[-1] + 1) for places in used)
+            box = tuple(slice(part.start + at, part.stop + at) for part, at in zip(inner, start, strict=True))
+            self.pieces.append((box, mask[inner].copy()))
+
+    def mask(self, shape: Sequence[int]) -> np.ndarray:
+        """(X, Y, Z) of 0 and 1, as uint8."""
+        whole = np.zeros(shape, np.uint8, order="F")
+        for box, mask in self.pieces:
+            whole[box] |= mask
+        return whole
+
+
+class Structures(NamedTuple):
+    """What a label file holds, and what is odd about it."""
+
+    items: list[Structure]
+    notes: list[str]
+
+
+def turned(array: np.ndarray, affine: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray] | None:
+    """A view of (X, Y, Z, ...) in the axis order of `grid`, and the index there of its first voxel.
+
+    None if its voxels, placed by `affine`, are not voxels of that grid or of its continuation.
+    """
+    exact, sides = np.linalg.inv(grid.affine) @ affine, np.array(array.shape[:3])
+    whole = np.rint(exact)
+    whole[:3, :3] *= sides > 1  # a single slice has no thickness to compare
+    for axis, free in zip(np.flatnonzero(sides == 1), np.flatnonzero(~whole[:3, :3].any(1)), strict=False):
+        whole[free, axis] = 1
+    corners = np.array([[*(corner * (sides - 1)), 1] for corner in np.ndindex(2, 2, 2)]).T
+    is_permutation = np.array_equal(whole[:3, :3] @ whole[:3, :3].T, np.eye(3))
+    if not is_permutation or not np.abs((exact - whole) @ corners).max() <= _TOLERANCE:
+        return None
+    start = (whole @ corners)[:3].min(1).astype(int)
+    return orientations.apply_orientation(array, orientations.io_orientation(whole)), start
+
+
+def add_placed(structure: Structure, mask: np.ndarray, affine: np.ndarray, grid: Grid, source: object) -> None:
+    """Add a mask (X, Y, Z) that may cover only a part of the grid, and have another axis order."""
+    if (found := turned(mask, affine, grid)) is None:
+        theirs = np.linalg.norm(affine[:3, :3], axis=0)[np.array(mask.shape) > 1]
+        raise DataError(
+            f"{source} has voxels of {sides_text(theirs)} mm that do not fall on the image's, of "
+            f"{sides_text(grid.spacing)} mm. Give the image that it was drawn on, or export it on this one's grid."
+        )
+    mask, start = found
+    first, end = np.clip(-start, 0, mask.shape), np.clip(grid.shape - start, 0, mask.shape)
+    inside = mask[tuple(map(slice, first, end))]
+    if inside.shape != mask.shape and (lost := np.count_nonzero(mask) - np.count_nonzero(inside)):
+        raise DataError(
+            f"{source} has {lost:,} or more voxels of {structure.name} outside the image. Give the whole image that it "
+            "was drawn on."
+        )
+    structure.add(inside, start + first)
+
+
+def split_label_map(label_map: np.ndarray, names: Mapping[int, str]) -> list[Structure]:
+    """One structure for each value above 0 in (X, Y, Z). Those without a name are called `label_<value>`."""
+    boxes = enumerate(ndimage.find_objects(label_map), 1)
+    return [
+        Structure(names.get(value, f"label_{value}"), value, [(box, label_map[box] == value)])
+        for value, box in boxes
+        if box is not None
+    ]
+
+
+def numbered(files: Sequence[Sequence[Structure]]) -> dict[str, int]:
+    """Name -> value for the structures of some files: their own numbers if all agree, and else from 1 by name."""
+    spelled: dict[str, str] = {}
+    values: dict[str, set[int | None]] = {}
+    for item in (item for file in files for item in file if name_key(item.name) != "background"):
+        values.setdefault(spelled.setdefault(name_key(item.name), item.name), set()).add(item.value)
+    own = {name: value for name, (value, *others) in values.items() if value and value > 0 and not others}
+    if len(set(own.values())) == len(values):
+        return own
+    return {name: value for value, name in enumerate(sorted(values, key=name_key), 1)}
+
+
+def paint(structures: Sequence[Structure], values: Mapping[str, int], shape: Sequence[int]) -> tuple[np.ndarray, str]:
+    """A label map (X, Y, Z) of those structures whose `name_key` has a value, and which of them overlap, if any.
+
+    Where they overlap the smaller one wins, so that a tumor is kept inside its organ.
+    """
+    chosen = sorted((item for item in structures if name_key(item.name) in values), key=lambda item: -item.size)
+    label_map = np.zeros(shape, np.min_scalar_type(max(values.values(), default=0)), order="F")
+    names, covered = {values[name_key(item.name)]: item.name for item in chosen}, dict[str, int]()
+    for item in chosen:
+        value = values[name_key(item.name)]
+        for box, mask in item.pieces if value else ():
+            under = label_map[box][mask]
+            for other, count in zip(
+                *np.unique(under[(under != 0) & (under != value)], return_counts=True), strict=True
+            ):
+                pair = f"{item.name} over {names[other]}"
+                covered[pair] = covered.get(pair, 0) + int(count)
+            label_map[box][mask] = value
+    return label_map, abbreviate([f"{pair} in {count:,} voxels" for pair, count in covered.items()], 3)

@@ -1,0 +1,165 @@
+"""TIFF stacks, through tifffile. Columns, rows and pages are X, Y and Z, and run left, back and up as in ITK."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import os
+import re
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tifffile
+
+from monai_ext.errors import DataError
+from monai_ext.io.geometry import COPY_AGAIN, LPS, Grid, Volume, check_affine, check_sides
+from monai_ext.io.raster import opened
+from monai_ext.utils.files import atomic_write, read_at, read_json
+
+NAME = "TIFF stacks"
+SUFFIXES = (".tif", ".tiff", ".ome.tif", ".ome.tiff")
+
+_MM_PER_UNIT = {
+    **{"m": 1000.0, "meter": 1000.0, "inch": 25.4, "cm": 10.0, "mm": 1.0, "nm": 1e-6},
+    **dict.fromkeys(("um", "µm", "μm", "\\u00b5m", "micron", "microns", "micrometer"), 0.001),
+}
+
+
+def _check_whole(tiff: Any, path: Path) -> None:
+    """tifffile takes a chain of pages that breaks off for a shorter stack."""
+    link = read_at(path, tiff.pages.next_page_offset, tiff.tiff.offsetsize)
+    last = tiff.pages[-1]
+    end = max(offset + count for offset, count in zip(last.dataoffsets, last.databytecounts, strict=True))
+    if len(link) < tiff.tiff.offsetsize or struct.unpack(tiff.tiff.offsetformat, link)[0] or end > tiff.filehandle.size:
+        raise DataError(f"{path} is truncated after {len(tiff.pages)} page(s). {COPY_AGAIN}")
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with tifffile.TiffFile(path) as tiff:
+            _check_whole(tiff, path)
+            yield tiff
+    except DataError:
+        raise
+    except Exception as error:  # tifffile raises many kinds
+        raise DataError(f"{path} cannot be read: {getattr(error, 'strerror', error)}. {COPY_AGAIN}") from error
+
+
+def _series(tiff: Any) -> list[Any]:
+    """Without thumbnails. A stack that was written page by page has a series for each page."""
+    return [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
+
+
+def _axes(tiff: Any, path: Path) -> tuple[str, list[int]]:
+    """The letters and sides of the stored array."""
+    first, *others = _series(tiff)
+    if any(other.shape != first.shape for other in others):
+        raise DataError(f"{path} has {len(others) + 1} images of different sizes. Save each as a file of its own.")
+    return "I" * bool(others) + first.axes, [len(others) + 1] * bool(others) + list(first.shape)
+
+
+def claims(path: Path) -> bool:
+    """Whether it is a TIFF of several pages, or too damaged to tell."""
+    if not path.name.lower().endswith(SUFFIXES):
+        return False
+    try:
+        with _opened(path) as tiff:
+            return any(side > 1 and axis not in "YXS" for axis, side in zip(*_axes(tiff, path), strict=True))
+    except DataError:
+        return os.access(path, os.R_OK) and path.is_file() and read_at(path, 0, 2) in (b"II", b"MM")
+
+
+def own_ending(path: Path) -> str:
+    return ".tif"
+
+
+def volume_files(path: Path) -> list[Path]:
+    """The stack, and nnU-Net's `<case>.json` with its spacing if there is one."""
+    names = (path.stem, re.sub(r"_\d{4}$", "", path.stem))
+    return [path, *[note for name in names if (note := path.with_name(f"{name}.json")).is_file()][:1]]
+
+
+def _spacing(tiff: Any, path: Path) -> list[float] | None:
+    """In mm along X, Y and Z."""
+    for note in volume_files(path)[1:]:
+        if isinstance(content := read_json(note), dict) and "spacing" in content:
+            if np.shape(content["spacing"]) != (3,):
+                raise DataError(f'{note} must give the "spacing" as three numbers: pages, rows, columns.')
+            return [float(side) for side in content["spacing"][::-1]]
+    if tiff.is_ome:
+        pixels = tifffile.xml2dict(tiff.ome_metadata)["OME"]["Image"]["Pixels"]
+        if all(f"PhysicalSize{axis}" in pixels for axis in "XYZ"):
+            units = (_MM_PER_UNIT[pixels.get(f"PhysicalSize{axis}Unit", "um")] for axis in "XYZ")
+            return [pixels[f"PhysicalSize{axis}"] * unit for axis, unit in zip("XYZ", units, strict=True)]
+    imagej = tiff.imagej_metadata or {}
+    if unit := _MM_PER_UNIT.get(str(imagej.get("unit")).lower()):
+        per_unit = tiff.pages.first.resolution
+        return [unit / per_unit[0], unit / per_unit[1], unit * abs(imagej.get("spacing", 1))]
+    return None
+
+
+def _order(tiff: Any, path: Path) -> tuple[list[int], Grid]:
+    """The stored axes in the order channels, X, Y, Z, and the grid."""
+    axes, sides = _axes(tiff, path)
+    check_sides(path, sides)
+    others = [number for number, axis in enumerate(axes) if axis not in "XY"]
+    depth = [number for number in others if axes[number] == "Z"] or [n for n in others if axes[n] not in "CS"][:1]
+    channels = [number for number in others if number not in depth]
+    if sum(sides[number] > 1 for number in channels) > 1 or _series(tiff)[0].dtype.kind not in "biuf":
+        raise DataError(f"{path} has the axes {axes} of {sides}. Save one stack of real numbers, with any channels.")
+    spacing = _spacing(tiff, path)
+    affine = LPS @ np.diag([*(spacing or [1.0] * 3), 1.0])
+    check_affine(path, affine)
+    shape = sides[axes.index("X")], sides[axes.index("Y")], math.prod(sides[number] for number in depth)
+    note = f'{path} gives no voxel size, and is read with 1 mm. To set it, put {{"spacing": [z, y, x]}} in a .json'
+    notes = () if spacing else (f"{note} file of the same name.",)
+    grid = Grid(shape, math.prod(sides[number] for number in channels), affine, None, notes, is_placed=False)
+    return [*channels, axes.index("X"), axes.index("Y"), *depth], grid
+
+
+def read_grid(path: Path) -> Grid:
+    """The voxel size is from a `.json` beside it, OME's or ImageJ's metadata, or else 1 mm."""
+    with _opened(path) as tiff:
+        return _order(tiff, path)[1]
+
+
+def _decode(series: Any, path: Path) -> np.ndarray:
+    page = series.keyframe
+    if page.compression == tifffile.COMPRESSION.NONE and series.nbytes > path.stat().st_size * 8 / page.bitspersample:
+        raise DataError(f"{path} is truncated: it is too short for the shape {series.shape}. {COPY_AGAIN}")
+    if page.compression in tifffile.TIFF.DECOMPRESSORS:
+        return series.asarray()
+    array = np.empty((len(series), *page.shape), series.dtype)
+    with opened(path, 0) as image:  # Pillow has LZW and JPEG, for which tifffile needs a large package
+        for number, stored in enumerate(series):
+            image.seek(stored.index)
+            array[number] = np.asarray(image)
+    return array
+
+
+def read_volume(path: Path) -> Volume:
+    """Colors, or a hyperstack's fourth axis, become the channels."""
+    with _opened(path) as tiff:
+        (order, grid), parts = _order(tiff, path), [_decode(series, path) for series in _series(tiff)]
+        array = (parts[0] if len(parts) == 1 else np.stack(parts)).reshape(_axes(tiff, path)[1])
+    array = array.transpose(order).reshape(grid.channels, *grid.shape)
+    return Volume.of(array.astype(np.uint8) if array.dtype == bool else array, grid)
+
+
+def write_volume(path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarray | None) -> None:
+    """Write an OME-TIFF, which keeps the voxel size but no place or direction."""
+    array = array.reshape(-1, *array.shape[-3:]).transpose(0, 3, 2, 1)
+    spacing = np.linalg.norm((like.affine if voxel_map is None else like.affine @ voxel_map)[:3, :3], axis=0).tolist()
+    metadata: dict[str, Any] = {"axes": "CZYX"}
+    for axis, side in zip("XYZ", spacing, strict=True):
+        metadata |= {f"PhysicalSize{axis}": side, f"PhysicalSize{axis}Unit": "mm"}
+    options = {"ome": True, "bigtiff": array.nbytes > 2**31, "compression": "zlib", "photometric": "minisblack"}
+    buffer = io.BytesIO()  # tifffile goes back to what it has written
+    tifffile.imwrite(buffer, array, metadata=metadata, **options)
+    with atomic_write(path) as file:
+        file.write(buffer.getbuffer())
