@@ -1,0 +1,113 @@
+"""Writers of clinical formats that use nothing of monai_ext. Each takes (X, Y, Z) and an affine to RAS+ millimeters."""
+
+from pathlib import Path
+
+import highdicom
+import metaimageio
+import nrrd
+import numpy as np
+import pydicom
+from pydicom import uid
+from pydicom.sr.coding import Code
+
+LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
+
+def _decimals(values):
+    return [f"{value:.9g}" for value in np.ravel(values)]
+
+
+def _axes(affine):
+    """In DICOM's space: the affine, the voxel size, and the directions as rows."""
+    affine = LPS @ affine
+    spacing = np.linalg.norm(affine[:3, :3], axis=0)
+    return affine, spacing, (affine[:3, :3] / spacing).T
+
+
+def _as_stored(array):
+    """16-bit values and their slope. Only what is no whole number of 16 bits is scaled, and so rounded."""
+    for kind in (np.uint16, np.int16) if array.dtype.kind == "u" else (np.int16, np.uint16):
+        with np.errstate(invalid="ignore"):
+            if np.array_equal(array.astype(kind), array):
+                return array.astype(kind), 1
+    slope = float(f"{np.abs(array).max() / 32000:.6g}")
+    return np.rint(array / slope).astype(np.int16), slope
+
+
+def slices(array, affine, patient="P1", **tags):
+    """The data sets of a classic series. A tag may be a function of the slice's number; None leaves it out."""
+    (affine, spacing, directions), (stored, slope) = _axes(affine), _as_stored(np.asarray(array))
+    shared = {
+        **dict.fromkeys(("PatientBirthDate", "PatientSex", "AccessionNumber", "ReferringPhysicianName"), ""),
+        **{name: uid.generate_uid() for name in ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")},
+        **{"PatientID": patient, "PatientName": f"{patient}^Test", "StudyID": "1", "SeriesNumber": 1},
+        **{"StudyDate": "20200101", "StudyTime": "120000", "ImageType": ["ORIGINAL", "PRIMARY", "AXIAL"]},
+        **{"SOPClassUID": uid.CTImageStorage, "Modality": "CT", "SpecificCharacterSet": "ISO_IR 192"},
+        **{"Columns": stored.shape[0], "Rows": stored.shape[1], "SamplesPerPixel": 1},
+        **{"BitsAllocated": 16, "BitsStored": 16, "HighBit": 15, "PixelRepresentation": int(stored.dtype == np.int16)},
+        **{"PhotometricInterpretation": "MONOCHROME2", "RescaleSlope": str(slope), "RescaleIntercept": "0"},
+        **{"PixelSpacing": _decimals(spacing[1::-1]), "SliceThickness": _decimals(spacing[2])},
+        "ImageOrientationPatient": _decimals(directions[:2]),
+    }
+    for level in range(stored.shape[2]):
+        own = {"SOPInstanceUID": uid.generate_uid(), "InstanceNumber": level + 1}
+        own["ImagePositionPatient"] = _decimals((affine @ [0, 0, level, 1])[:3])
+        dataset = pydicom.Dataset()
+        with pydicom.config.disable_value_validation():
+            for keyword, value in {**shared, **own, **tags}.items():
+                if (value := value(level) if callable(value) else value) is not None:
+                    setattr(dataset, keyword, value)
+        dataset.add_new("PixelData", "OW", stored[..., level].T.tobytes())
+        dataset.file_meta = pydicom.dataset.FileMetaDataset()
+        dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+        yield dataset
+
+
+def write_series(folder, array, affine, patient="P1", **tags):
+    """Write `slices` as `0000.dcm` and so on, and return the paths."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    paths = [Path(folder) / f"{level:04d}.dcm" for level in range(array.shape[2])]
+    for path, dataset in zip(paths, slices(array, affine, patient, **tags), strict=True):
+        dataset.save_as(path, enforce_file_format=True)
+    return paths
+
+
+def write_seg(path, series_folder, label_map, affine, names):
+    """A binary SEG that refers to the series, in the axis order of `affine`. Segments count from 1, by value."""
+    datasets = [pydicom.dcmread(file) for file in sorted(Path(series_folder).iterdir()) if file.is_file()]
+    names = sorted((value, name) for name, value in names.items() if value)
+    (affine, spacing, directions), tissue = _axes(affine), Code("85756007", "SCT", "Tissue")
+    positions = [(affine @ [0, 0, level, 1])[:3].round(6).tolist() for level in range(label_map.shape[2])]
+    across, down, apart = spacing.round(7).tolist()
+    segmentation = highdicom.seg.Segmentation(
+        [dataset for dataset in datasets if dataset.Modality not in ("SEG", "RTSTRUCT")],
+        np.stack([label_map.T == value for value, _ in names], -1),
+        "BINARY",
+        [highdicom.seg.SegmentDescription(n, name, tissue, tissue, "MANUAL") for n, (_, name) in enumerate(names, 1)],
+        *(uid.generate_uid(), 99, uid.generate_uid(), 1, "tests", "tests", "1", "1"),
+        plane_positions=[highdicom.PlanePositionSequence("PATIENT", position) for position in positions],
+        plane_orientation=highdicom.PlaneOrientationSequence("PATIENT", directions[:2].ravel().round(9).tolist()),
+        pixel_measures=highdicom.PixelMeasuresSequence([down, across], apart, apart),
+    )
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    segmentation.save_as(path)
+    return Path(path)
+
+
+def write_nrrd(path, array, affine, **fields):
+    """Further header `fields` replace the usual ones, and None leaves one out. `.nhdr` makes a pair of files."""
+    affine = LPS @ affine
+    header = {"space": "left-posterior-superior", "space directions": affine[:3, :3].T, "space origin": affine[:3, 3]}
+    header = {key: value for key, value in {**header, "kinds": ["domain"] * 3, **fields}.items() if value is not None}
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    nrrd.write(str(path), np.asarray(array), header, compression_level=1)
+    return Path(path)
+
+
+def write_mha(path, array, affine, **fields):
+    """`.mhd` makes a pair of files."""
+    affine, spacing, directions = _axes(affine)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    geometry = {"ElementSpacing": spacing, "Offset": affine[:3, 3], "TransformMatrix": directions.T}
+    metaimageio.write(str(path), np.ascontiguousarray(array.T), **{**geometry, **fields})
+    return Path(path)
