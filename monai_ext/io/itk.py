@@ -20,14 +20,15 @@ import numpy as np
 
 from monai_ext.errors import DataError, SettingError, require
 from monai_ext.io.geometry import COPY_AGAIN, LPS, Grid, Volume, check_affine, check_sides
-from monai_ext.utils.files import atomic_write
+from monai_ext.io.streams import MAX_DEFLATE_RATIO, inflated_size
+from monai_ext.utils.files import atomic_write, read_at
 
 NAME = "NRRD or MetaImage"
 SUFFIXES = (".nrrd", ".seg.nrrd", ".nhdr", ".mha", ".mhd")
 
 _MAX_HEADER_LINES, _MAX_LINE_BYTES = 100_000, 2**16
-_CHUNK = 2**22
-_FIELD = re.compile(rb"([\w ]+?) *(?::(?!=)|=) *(.*?)\s*")
+_FIELD = re.compile(rb"([\w ]+)(?::(?!=)|=)(.*)", re.DOTALL)
+_TEXT_ENCODINGS = ("ascii", "text", "txt")
 _MM_PER_UNIT = {"m": 1000.0, "cm": 10.0, "um": 0.001, "µm": 0.001, "micron": 0.001, "microns": 0.001, "nm": 1e-6}
 _SPACING_FIELDS = {"spacedirections", "spacings", "elementspacing", "elementsize"}
 _PLACE_FIELDS = {"spacedirections", "spaceorigin", "transformmatrix", "offset", "position", "origin", "orientation"}
@@ -60,7 +61,8 @@ def _storage(path: Path) -> _Storage:
             for _ in range(_MAX_HEADER_LINES):
                 line = file.readline(_MAX_LINE_BYTES)
                 if match := _FIELD.fullmatch(line):
-                    fields[match[1].decode().lower().replace(" ", "")] = match[2].decode(errors="surrogateescape")
+                    name = match[1].decode().lower().replace(" ", "")
+                    fields[name] = match[2].strip().decode(errors="surrogateescape")
                 if not line or "elementdatafile" in fields or (_is_nrrd(path) and not line.strip()):
                     break
             offset = file.tell()
@@ -81,22 +83,8 @@ def volume_files(path: Path) -> list[Path]:
     return [path]
 
 
-def _inflated_size(file: Any, limit: int) -> int:
-    """Of gzip or zlib streams, up to just over `limit`. Raises if one fails its checksum or ends early."""
-    size, data = 0, file.read(_CHUNK)
-    while data and size < limit:
-        stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
-        while not stream.eof and size <= limit:
-            part = stream.decompress(data, _CHUNK)
-            size, data = size + len(part), stream.unconsumed_tail or file.read(_CHUNK * (not stream.eof))
-            if not (part or data or stream.eof):
-                raise EOFError
-        data = stream.unused_data or file.read(_CHUNK)
-    return size
-
-
-def _check_voxels(path: Path, needed: int) -> None:
-    fields, data, offset = _storage(path)
+def _check_voxels(path: Path, count: int, itemsize: int) -> None:
+    (fields, data, offset), needed = _storage(path), count * itemsize
     if data is None:
         return
     if not data.is_file():
@@ -108,12 +96,18 @@ def _check_voxels(path: Path, needed: int) -> None:
         try:
             with open(data, "rb") as file:
                 file.seek(offset)
-                size = _inflated_size(file, needed)
+                size = inflated_size(file, needed)
         except EOFError as error:
             raise DataError(f"{data} is truncated: its compressed stream ends early. {COPY_AGAIN}") from error
         except zlib.error as error:
             raise DataError(f"{data} is damaged: its data or checksum is wrong ({error}). {COPY_AGAIN}") from error
-    elif encoding != "raw" or fields.get("binarydata", "true").lower() != "true":
+    elif encoding in _TEXT_ENCODINGS or fields.get("binarydata", "true").lower() != "true":
+        if size < 2 * count or not read_at(data, offset + size - 1, 1).isspace():
+            raise DataError(f"{data} is truncated: its text is too short, or ends within a line. {COPY_AGAIN}")
+        return
+    elif encoding != "raw":
+        if size * MAX_DEFLATE_RATIO < needed:
+            raise DataError(f"{data} is truncated: it is too short for {count:,} voxels. {COPY_AGAIN}")
         return
     if size < needed:
         raise DataError(f"{data} is truncated: it has {size:,} of {needed:,} bytes of voxels. {COPY_AGAIN}")
@@ -151,7 +145,8 @@ def _grid(reader: Any, path: Path) -> Grid:
     affine[:3] *= _MM_PER_UNIT.get(unit[0].lower(), 1.0) if unit else 1.0
     check_affine(path, affine)
     x, y, z = [*sides, 1, 1][:3]
-    header = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys() if key.startswith("Segment")}
+    keys = (key for key in reader.GetMetaDataKeys() if key.startswith("Segment") and key.isascii())
+    header = {key: reader.GetMetaData(key) for key in keys}
     notes = () if fields.keys() & _SPACING_FIELDS else (f"{path} gives no voxel size, and is read with 1 mm.",)
     is_placed = bool(fields.keys() & _PLACE_FIELDS)
     return Grid((x, y, z), math.prod(sides[3:]) * components, LPS @ affine, header, notes, is_placed)
@@ -168,7 +163,7 @@ def read_volume(path: Path) -> Volume:
     itk = library()
     with _reader(path) as reader:
         grid, sample = _grid(reader, path), itk.Image([1, 1], reader.GetPixelID())
-        _check_voxels(path, grid.channels * math.prod(grid.shape) * sample.GetSizeOfPixelComponent())
+        _check_voxels(path, grid.channels * math.prod(grid.shape), sample.GetSizeOfPixelComponent())
         array = itk.GetArrayFromImage(reader.Execute())
         if reader.GetNumberOfComponents() > 1:
             array = np.moveaxis(array, -1, 0)
@@ -196,7 +191,7 @@ def write_volume(
         scratch = Path(folder) / f"volume{own_ending(path)}"  # ITK writes only to a name, and goes by its ending
         try:
             itk.WriteImage(image, str(scratch), useCompression=True)
-            _check_voxels(scratch, array.nbytes)
+            _check_voxels(scratch, array.size, array.itemsize)
         except (RuntimeError, DataError) as error:
             raise OSError(f"there is no room for a copy in {tempfile.gettempdir()}") from error
         with open(scratch, "rb") as written:

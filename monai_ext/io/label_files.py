@@ -83,7 +83,7 @@ def named_structures(path: Path) -> list[Structure] | None:
 def _other_space(header: headers.Header, grid: Grid) -> Iterator[str]:
     image = grid.header[0][0].file if isinstance(grid.header, list) else None
     if image and header.series != image.series and header.frame_of_reference != image.frame_of_reference:
-        yield f"{header.path} refers to another series and frame of reference than its image. It is matched by position."
+        yield f"{header.path} refers to another series and frame of reference than its image. It is placed as it is."
 
 
 def _read_mask(path: Path, grid: Grid, image: object) -> Structures:

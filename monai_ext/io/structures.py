@@ -35,7 +35,7 @@ class Structure:
 
     @property
     def size(self) -> int:
-        return sum(np.count_nonzero(mask) for _, mask in self.pieces)
+        return sum(int(np.count_nonzero(mask)) for _, mask in self.pieces)
 
     def add(self, mask: np.ndarray, start: Sequence[int] = (0, 0, 0)) -> None:
         """Add the true voxels of (X, Y, Z), whose first voxel lies at `start`."""

@@ -18,6 +18,7 @@ import tifffile
 from monai_ext.errors import DataError
 from monai_ext.io.geometry import COPY_AGAIN, LPS, Grid, Volume, check_affine, check_sides
 from monai_ext.io.raster import opened
+from monai_ext.io.streams import MAX_DEFLATE_RATIO, inflated_size
 from monai_ext.utils.files import atomic_write, read_at, read_json
 
 NAME = "TIFF stacks"
@@ -27,6 +28,12 @@ _MM_PER_UNIT = {
     **{"m": 1000.0, "meter": 1000.0, "inch": 25.4, "cm": 10.0, "mm": 1.0, "nm": 1e-6},
     **dict.fromkeys(("um", "µm", "μm", "\\u00b5m", "micron", "microns", "micrometer"), 0.001),
 }
+_DEFLATE = (tifffile.COMPRESSION.ADOBE_DEFLATE, tifffile.COMPRESSION.DEFLATE)
+_MAX_RATIOS: dict[int, int] = {
+    **{tifffile.COMPRESSION.NONE: 1, tifffile.COMPRESSION.PACKBITS: 64, tifffile.COMPRESSION.LZW: 2731},
+    **dict.fromkeys(_DEFLATE, MAX_DEFLATE_RATIO),
+}
+_LARGE_STRIP = 2**18  # bytes, which could unpack to 256 MB
 
 
 def _check_whole(tiff: Any, path: Path) -> None:
@@ -38,11 +45,28 @@ def _check_whole(tiff: Any, path: Path) -> None:
         raise DataError(f"{path} is truncated after {len(tiff.pages)} page(s). {COPY_AGAIN}")
 
 
+def _check_planes(tiff: Any, path: Path) -> None:
+    """tifffile fills in the planes that OME's metadata claims, and passes over those that ImageJ's does."""
+    first, count = tiff.pages.first, len(tiff.pages)
+    if tiff.is_ome:
+        sides = re.findall(r"""\sSize[ZCT]=["'](\d+)""", tiff.ome_metadata)[:3]
+        stated, count = math.prod(map(int, sides)), count * first.samplesperpixel
+    else:
+        stated = int((tiff.imagej_metadata or {}).get("images", 1))
+        if count == 1 and first.is_contiguous:  # ImageJ describes only the first page of a large stack
+            count = (tiff.filehandle.size - first.dataoffsets[0]) // first.nbytes
+    if count < stated:
+        raise DataError(
+            f"{path} is truncated: it has {count:,} of {stated:,} planes. Save the whole stack in one file."
+        )
+
+
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     try:
         with tifffile.TiffFile(path) as tiff:
             _check_whole(tiff, path)
+            _check_planes(tiff, path)
             yield tiff
     except DataError:
         raise
@@ -128,10 +152,22 @@ def read_grid(path: Path) -> Grid:
         return _order(tiff, path)[1]
 
 
-def _decode(series: Any, path: Path) -> np.ndarray:
+def _check_strips(series: Any, path: Path) -> None:
+    """tifffile takes the memory for any shape, fills in missing strips, and unpacks one however large it gets."""
     page = series.keyframe
-    if page.compression == tifffile.COMPRESSION.NONE and series.nbytes > path.stat().st_size * 8 / page.bitspersample:
+    room = path.stat().st_size * _MAX_RATIOS.get(page.compression, math.inf)
+    if series.size * page.bitspersample / 8 > room or len(page.dataoffsets) < math.prod(page.chunked):
         raise DataError(f"{path} is truncated: it is too short for the shape {series.shape}. {COPY_AGAIN}")
+    limit = 2 * math.prod(page.chunks) * series.dtype.itemsize
+    for stored in series if page.compression in _DEFLATE else ():
+        for offset, count in zip(stored.dataoffsets, stored.databytecounts, strict=True):
+            if count > _LARGE_STRIP and inflated_size(io.BytesIO(read_at(path, offset, count)), limit) > limit:
+                raise DataError(f"{path} unpacks to far more than its header describes. {COPY_AGAIN}")
+
+
+def _decode(series: Any, path: Path) -> np.ndarray:
+    _check_strips(series, path)
+    page = series.keyframe
     if page.compression in tifffile.TIFF.DECOMPRESSORS:
         return series.asarray()
     array = np.empty((len(series), *page.shape), series.dtype)
@@ -158,8 +194,8 @@ def write_volume(path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarra
     metadata: dict[str, Any] = {"axes": "CZYX"}
     for axis, side in zip("XYZ", spacing, strict=True):
         metadata |= {f"PhysicalSize{axis}": side, f"PhysicalSize{axis}Unit": "mm"}
-    options = {"ome": True, "bigtiff": array.nbytes > 2**31, "compression": "zlib", "photometric": "minisblack"}
+    options: dict[str, Any] = {"ome": True, "compression": "zlib", "photometric": "minisblack"}
     buffer = io.BytesIO()  # tifffile goes back to what it has written
-    tifffile.imwrite(buffer, array, metadata=metadata, **options)
+    tifffile.imwrite(buffer, array, bigtiff=array.nbytes > 2**31, metadata=metadata, **options)
     with atomic_write(path) as file:
         file.write(buffer.getbuffer())

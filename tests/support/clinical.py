@@ -1,16 +1,33 @@
 """Writers of clinical formats that use nothing of monai_ext. Each takes (X, Y, Z) and an affine to RAS+ millimeters."""
 
+import itertools
 from pathlib import Path
 
+import gdcm
 import highdicom
 import metaimageio
+import nibabel
 import nrrd
 import numpy as np
 import pydicom
+import SimpleITK
 from pydicom import uid
 from pydicom.sr.coding import Code
 
 LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+AXIS_ORDERS = list(itertools.product(itertools.permutations(range(3)), itertools.product((1, -1), repeat=3)))
+SYNTAXES = {
+    **{"implicit": uid.ImplicitVRLittleEndian, "big_endian": uid.ExplicitVRBigEndian, "rle": uid.RLELossless},
+    **{"deflated": uid.DeflatedExplicitVRLittleEndian, "jpeg_ls": uid.JPEGLSLossless},
+    **{"jpeg_2000": uid.JPEG2000Lossless, "jpeg_lossless": uid.JPEGLosslessSV1},
+}
+
+
+def reordered(array, affine, order, signs):
+    """The same volume with its axes flipped and then permuted, by one of the 48 `AXIS_ORDERS`."""
+    flip = np.diag([*signs, 1.0])
+    flip[:3, 3] = [(side - 1) * (sign < 0) for side, sign in zip(array.shape, signs, strict=True)]
+    return array[:: signs[0], :: signs[1], :: signs[2]].transpose(order), (affine @ flip)[:, [*order, 3]]
 
 
 def _decimals(values):
@@ -72,6 +89,77 @@ def write_series(folder, array, affine, patient="P1", **tags):
     return paths
 
 
+def recode(path, syntax):
+    """Store a file again in one of the `SYNTAXES`. GDCM does the compressing."""
+    syntax = SYNTAXES[syntax]
+    if not syntax.is_compressed:
+        dataset = pydicom.dcmread(path)
+        if not syntax.is_little_endian:
+            dataset.PixelData = np.frombuffer(dataset.PixelData, np.uint16).byteswap().tobytes()
+        dataset.walk(lambda *_: None)  # which decodes every element
+        dataset.file_meta.TransferSyntaxUID = syntax
+        return pydicom.dcmwrite(path, dataset, implicit_vr=syntax.is_implicit_VR, little_endian=syntax.is_little_endian)
+    reader, change, writer = gdcm.ImageReader(), gdcm.ImageChangeTransferSyntax(), gdcm.Writer()
+    reader.SetFileName(str(path))
+    assert reader.Read()
+    change.SetTransferSyntax(gdcm.TransferSyntax(gdcm.TransferSyntax.GetTSType(str.__str__(syntax))))
+    change.SetInput(reader.GetImage())
+    assert change.Change()
+    reader.GetFile().GetDataSet().Replace(change.GetOutput().GetDataElement())
+    reader.GetFile().GetHeader().Clear()
+    reader.GetFile().GetHeader().SetDataSetTransferSyntax(change.GetOutput().GetTransferSyntax())
+    writer.SetFile(reader.GetFile())
+    writer.SetFileName(str(path))
+    assert writer.Write()
+
+
+def item(**elements):
+    dataset = pydicom.Dataset()
+    dataset.update(elements)
+    return dataset
+
+
+def write_enhanced(path, array, affine, patient="P1", **tags):
+    """One multi-frame file, in which each frame has its own place and rescale."""
+    frames = list(slices(array, affine, patient, SOPClassUID=uid.EnhancedCTImageStorage, **tags))
+    groups = {
+        "PlanePositionSequence": ["ImagePositionPatient"],
+        "PixelValueTransformationSequence": ["RescaleSlope", "RescaleIntercept"],
+    }
+    shared = {
+        "PlaneOrientationSequence": ["ImageOrientationPatient"],
+        "PixelMeasuresSequence": ["PixelSpacing", "SliceThickness"],
+    }
+
+    def moved(frame, groups):
+        return item(**{name: [item(**{key: frame.pop(key).value for key in keys})] for name, keys in groups.items()})
+
+    dataset = frames[0]
+    dataset.PerFrameFunctionalGroupsSequence = [moved(frame, groups) for frame in frames]
+    dataset.SharedFunctionalGroupsSequence = [moved(dataset, shared)]
+    dataset.NumberOfFrames, dataset.PixelData = len(frames), b"".join(frame.PixelData for frame in frames)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    dataset.save_as(path, enforce_file_format=True)
+    return Path(path)
+
+
+def write_rtstruct(path, contours, affine, kind="CLOSED_PLANAR"):
+    """`contours` is name -> arrays (points, 3) of voxel indices. Sequences have no stated length, as many write them."""
+    dataset = item(SOPClassUID=uid.RTStructureSetStorage, SOPInstanceUID=uid.generate_uid(), Modality="RTSTRUCT")
+    dataset.StructureSetROISequence, dataset.ROIContourSequence, affine = [], [], LPS @ affine
+    for number, (name, outlines) in enumerate(contours.items(), 1):
+        points = [_decimals(np.asarray(outline) @ affine[:3, :3].T + affine[:3, 3]) for outline in outlines]
+        drawn = [
+            item(ContourGeometricType=kind, NumberOfContourPoints=len(xyz) // 3, ContourData=xyz) for xyz in points
+        ]
+        dataset.StructureSetROISequence.append(item(ROINumber=number, ROIName=name))
+        dataset.ROIContourSequence.append(item(ReferencedROINumber=number, ContourSequence=drawn))
+    for element in dataset.iterall():
+        element.is_undefined_length = element.VR == "SQ"
+    dataset.save_as(path, implicit_vr=True, enforce_file_format=True)
+    return Path(path)
+
+
 def write_seg(path, series_folder, label_map, affine, names):
     """A binary SEG that refers to the series, in the axis order of `affine`. Segments count from 1, by value."""
     datasets = [pydicom.dcmread(file) for file in sorted(Path(series_folder).iterdir()) if file.is_file()]
@@ -81,7 +169,7 @@ def write_seg(path, series_folder, label_map, affine, names):
     across, down, apart = spacing.round(7).tolist()
     segmentation = highdicom.seg.Segmentation(
         [dataset for dataset in datasets if dataset.Modality not in ("SEG", "RTSTRUCT")],
-        np.stack([label_map.T == value for value, _ in names], -1),
+        np.stack([value == label_map.T for value, _ in names], -1),
         "BINARY",
         [highdicom.seg.SegmentDescription(n, name, tissue, tissue, "MANUAL") for n, (_, name) in enumerate(names, 1)],
         *(uid.generate_uid(), 99, uid.generate_uid(), 1, "tests", "tests", "1", "1"),
@@ -111,3 +199,31 @@ def write_mha(path, array, affine, **fields):
     geometry = {"ElementSpacing": spacing, "Offset": affine[:3, 3], "TransformMatrix": directions.T}
     metaimageio.write(str(path), np.ascontiguousarray(array.T), **{**geometry, **fields})
     return Path(path)
+
+
+def load(path):
+    """(X, Y, Z) and its affine, by NiBabel, pynrrd, metaimageio or, for a folder of DICOM files, SimpleITK."""
+    path, affine = Path(path), np.eye(4)
+    if ".nii" in path.suffixes:
+        return np.asarray(nibabel.load(path).dataobj), nibabel.load(path).affine
+    if path.suffix == ".nrrd":
+        array, header = nrrd.read(str(path))
+        affine[:3] = np.column_stack([*header["space directions"][-3:], header["space origin"]])
+        return array, affine if header["space"].startswith("right") else LPS @ affine
+    if path.is_dir():
+        image = SimpleITK.ReadImage(SimpleITK.ImageSeriesReader.GetGDCMSeriesFileNames(str(path)))
+        affine[:3] = np.column_stack([np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing(), image.GetOrigin()])
+        return SimpleITK.GetArrayFromImage(image).T, LPS @ affine
+    array, header = metaimageio.read(str(path))
+    axes = header["NDims"]
+    affine[:axes, :axes] = header.get("TransformMatrix", np.eye(axes)) * header.get("ElementSpacing", 1)
+    affine[:axes, 3] = header.get("Offset", 0)
+    return np.atleast_3d(array.T), LPS @ affine
+
+
+def assert_same(found, expected, rtol=0):
+    """Two pairs of (X, Y, Z) and affine have the same values at the same places, in whichever axis order."""
+    ours, theirs = (nibabel.Nifti1Image(np.asarray(array, float), affine) for array, affine in (found, expected))
+    ours, theirs = nibabel.as_closest_canonical(ours), nibabel.as_closest_canonical(theirs)
+    np.testing.assert_allclose(ours.affine, theirs.affine, atol=2e-3)
+    np.testing.assert_allclose(ours.dataobj, theirs.dataobj, rtol=rtol, strict=True)

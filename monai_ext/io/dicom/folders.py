@@ -16,7 +16,8 @@ from monai_ext.utils.paths import MAX_DEPTH, visible
 
 _SAME_STEP = 1e-3  # of a pixel's size
 _BYTES_PER_FRAME = 1500
-_scans = BoundedCache(megabytes=256)
+_CACHE_MB = 256
+_scans = BoundedCache(_CACHE_MB)
 
 
 class Series(NamedTuple):
@@ -77,7 +78,8 @@ def _scan(folder: Path) -> tuple[Scan, int]:
         by_name |= {header.path.name: (header, None) for header in one.others}
         by_name |= {header.path.name: (header, one) for header in one.files}
     labels = [header for header in headers if header.kind in (SEG, RTSTRUCT)]
-    return Scan(series, labels, by_name), _BYTES_PER_FRAME * (1 + sum(len(header.planes) or 1 for header in headers))
+    size = _BYTES_PER_FRAME * (1 + sum(len(header.planes) or 1 for header in headers))
+    return Scan(series, labels, by_name), min(size, _CACHE_MB * 2**19)  # the largest folders need the cache most
 
 
 def _key(folder: Path) -> tuple[object, ...]:
@@ -138,10 +140,13 @@ def _find(path: Path) -> Series:
 
 def series_at(path: Path) -> Series:
     """The series that a file belongs to, or the only one in a folder or, failing that, in its subfolders."""
-    with contextlib.suppress(DataError):
+    try:
         series = _find(path)
         if all(header.stamp == stamp_of(header.path) for header in series.files + series.others):
             return series
+    except DataError:
+        if path.is_file() and header_of(path).kind != IMAGE:  # whatever became of the other files
+            raise _refusal(header_of(path)) from None
     for folder in _folders_under(path) if path.is_dir() else [path.parent]:
         if any(entry[0].stamp != stamp_of(entry[0].path) for entry in scan(folder).by_name.values()):
             _scans.discard(_key(folder))
@@ -185,7 +190,7 @@ def joined(paths: Sequence[Path]) -> list[Path]:
     for path in paths:
         if (header := first_header(path)) and header.series:
             parts[header.series, header.patient].append(path)
-    wholes = {}
+    wholes: dict[Path, Path] = {}
     for group in (group for group in parts.values() if len(group) > 1):
         files = [header for path in group for header in series_at(path).files]
         is_copy = len({header.instance for header in files}) < len(files)

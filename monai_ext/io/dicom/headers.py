@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import io
 import os
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from monai_ext.errors import DataError, MonaiExtError, require
-from monai_ext.io.geometry import COPY_AGAIN
+from monai_ext.io.geometry import COPY_AGAIN, check_sides
 from monai_ext.io.raster import RASTER_SUFFIXES
+from monai_ext.io.streams import inflated_size
 
 SUFFIXES = (".dcm", ".seg.dcm", ".rtstruct.dcm", ".dicom", ".ima")
 IMAGE, SEG, RTSTRUCT, OTHER, DAMAGED = "image", "SEG", "RTSTRUCT", "other", "damaged"
@@ -28,6 +31,9 @@ _LABEL_CLASSES = {
 _PIXEL_TAGS = (0x7FE00010, 0x7FE00008, 0x7FE00009)
 _ORDER = ("TemporalPositionIdentifier", "EchoNumbers", "TriggerTime", "AcquisitionNumber", "InstanceNumber")
 _UNDEFINED_LENGTH = 0xFFFFFFFF
+_CONTOURS_TAG = 0x30060039
+_DEFLATED = b"1.2.840.10008.1.2.1.99"
+_MAX_HEADER_BYTES = 2**26
 
 
 class Plane(NamedTuple):
@@ -124,6 +130,12 @@ def numbers(dataset: Any, keyword: str) -> list[float]:
     return [float(part) for part in text(dataset, keyword).split("\\") if part.strip()]
 
 
+def is_cut(dataset: Any, tag: Any) -> bool:
+    """Whether the file ends within this element, which pydicom does not notice."""
+    element = dataset.get_item(tag, keep_deferred=True)
+    return element.is_raw and len(element.value or b"") < element.length < _UNDEFINED_LENGTH
+
+
 def first(dataset: Any, *keywords: str) -> Any:
     """The first item of nested sequences; an empty data set if one is missing."""
     for keyword in keywords:
@@ -187,19 +199,52 @@ def blaming(path: Path) -> Iterator[None]:
         yield
     except MonaiExtError:
         raise
+    except MemoryError as error:
+        raise DataError(f"{path} does not fit in memory. It is damaged, or must be cropped.") from error
     except Exception as error:  # pydicom raises many kinds
         reason = getattr(error, "strerror", None) or " ".join(str(error).split())[:300] or type(error).__name__
         raise DataError(f"{path} is damaged or cut off ({reason}). {COPY_AGAIN}") from error
 
 
+def _stop_at(end: int) -> Callable[..., bool]:
+    """For pydicom: read up to a tag, or to zeros, which fill a file that was not written to its end."""
+    return lambda tag, vr, length: not 0 < int(tag) < end
+
+
 def read_file(path: Path, pixels: bool = True) -> Any:
     """The whole data set. One without a preamble is in the default transfer syntax, unless it shows another."""
-    dataset = library().dcmread(path, force=True, stop_before_pixels=not pixels)
+    with open(path, "rb") as file:
+        end = max(_PIXEL_TAGS) + 1 if pixels else min(_PIXEL_TAGS)
+        dataset = library().filereader.read_partial(file, _stop_at(end), force=True)
     if "TransferSyntaxUID" not in dataset.file_meta:
         uid = library().uid
         is_implicit = dataset.original_encoding[0]
         dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if is_implicit else uid.ExplicitVRLittleEndian
     return dataset
+
+
+def _pixel_bytes(dataset: Any, path: Path) -> int:
+    """What the header says that they take, unpacked."""
+    columns, rows, count = int(dataset.Columns), int(dataset.Rows), frame_count(dataset)
+    check_sides(path, [columns, rows] if "SegmentSequence" in dataset else [columns, rows, count])
+    return columns * rows * count * dataset.BitsAllocated // 8
+
+
+def _check_deflated(path: Path) -> None:
+    """pydicom unpacks such a file whole, however large that is."""
+    reader = library().filereader
+    meta = reader.read_file_meta_info(path)
+    with open(path, "rb") as file:
+        start = file.seek(144 + meta.FileMetaInformationGroupLength)
+        if inflated_size(file, limit := _MAX_HEADER_BYTES, is_raw=True) <= limit:
+            return
+        file.seek(start)
+        head = io.BytesIO(zlib.decompressobj(-zlib.MAX_WBITS).decompress(file.read(limit), limit))
+        dataset = reader.read_dataset(head, False, True, stop_when=_stop_at(min(_PIXEL_TAGS)))
+        limit += _pixel_bytes(dataset, path) if "Rows" in dataset else 0
+        file.seek(start)
+        if inflated_size(file, limit, is_raw=True) > limit:
+            raise ValueError("it unpacks to far more than its header describes")
 
 
 def _read_start(path: Path) -> tuple[Any, int | None]:
@@ -209,15 +254,20 @@ def _read_start(path: Path) -> tuple[Any, int | None]:
     def is_bulk(tag: int, vr: str | None, length: int) -> bool:
         if (number := int(tag)) in _PIXEL_TAGS:
             lengths.append(length)
-        return bool(lengths) or number == 0x30060039
+        return bool(lengths) or number in (0, _CONTOURS_TAG)
 
     with open(path, "rb") as file:
+        if is_deflated := _DEFLATED in file.peek(1024)[:1024]:
+            _check_deflated(path)
         dataset = library().filereader.read_partial(file, is_bulk, force=True)
         left = os.fstat(file.fileno()).st_size - file.tell()
-    is_deflated = text(dataset.file_meta, "TransferSyntaxUID") == library().uid.DeflatedExplicitVRLittleEndian
-    if lengths and lengths[0] != _UNDEFINED_LENGTH and not is_deflated:
-        return dataset, min(lengths[0], left)
-    return dataset, _UNDEFINED_LENGTH if lengths else None
+    if lengths:
+        return dataset, lengths[0] if is_deflated or lengths[0] == _UNDEFINED_LENGTH else min(lengths[0], left)
+    if len(dataset) and is_cut(dataset, last := max(dataset.keys())):
+        del dataset[last]  # half a UID would pass for that of another series
+    if not len(dataset):
+        raise EOFError("it ends in its header")
+    return dataset, None
 
 
 def _as_labels(header: Header, dataset: Any) -> Header:
@@ -240,7 +290,7 @@ def _as_image(header: Header, dataset: Any, length: int | None) -> Header:
     if "LOCALIZER" in kinds:
         return header._replace(kind=OTHER, reason="is a localizer")
     shape, count = (int(dataset.Columns), int(dataset.Rows)), frame_count(dataset)
-    if length < (needed := shape[0] * shape[1] * count * dataset.BitsAllocated // 8) and length != _UNDEFINED_LENGTH:
+    if length < (needed := _pixel_bytes(dataset, header.path)) and length != _UNDEFINED_LENGTH:
         raise EOFError(f"it has {length:,} of {needed:,} bytes of pixels")
     try:
         planes = tuple(planes_of(dataset))

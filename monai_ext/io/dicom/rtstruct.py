@@ -12,7 +12,7 @@ import numpy as np
 
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.dicom.derived import MAKER, as_new, in_study, read_source, reference_to, save, source_frames
-from monai_ext.io.dicom.headers import blaming, library, numbers, read_file, text
+from monai_ext.io.dicom.headers import blaming, is_cut, library, numbers, read_file, text
 from monai_ext.io.geometry import LPS, Grid
 from monai_ext.io.structures import Structure, Structures, split_label_map
 from monai_ext.labels import color_of
@@ -23,8 +23,7 @@ _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
 
 def _read(path: Path) -> tuple[Any, dict[int, Structure]]:
     dataset = read_file(path)
-    contours = dataset.get_item("ROIContourSequence")
-    if contours is None or (contours.is_raw and len(contours.value or b"") < contours.length < 0xFFFFFFFF):
+    if "ROIContourSequence" not in dataset or is_cut(dataset, "ROIContourSequence"):
         raise EOFError("its contours end early")
     listed = {int(item.ROINumber): str(item.get("ROIName") or "").strip() for item in dataset.StructureSetROISequence}
     return dataset, {number: Structure(name or f"roi_{number}", number) for number, name in listed.items()}
@@ -82,8 +81,8 @@ def _rasterize(structure: Structure, contours: Sequence[np.ndarray], grid: Grid,
     for level in inside:
         mask = np.expand_dims(fill(slices[level], np.delete(grid.shape, axis).tolist()), axis)
         structure.add(mask, [level * (other == axis) for other in range(3)])
-    if len(inside) < len(slices):
-        yield f"{path} has {structure.name} on {len(slices) - len(inside)} slice(s) beyond the image, which are left out."
+    if beyond := len(slices) - len(inside):
+        yield f"{path} has {structure.name} on {beyond} slice(s) beyond the image, which are left out."
     elif not structure.pieces:
         yield f"{path} has contours of {structure.name} that enclose no voxel of the image."
     if len(inside) > 2 and np.diff(inside).min() > 1:
@@ -119,10 +118,8 @@ def _contours(structure: Structure, affine: np.ndarray, references: Sequence[Any
     """Outlines half way between the voxels inside and outside, so that filling them gives the same voxels."""
     for box, mask in structure.pieces:
         for level in np.flatnonzero(mask.any((0, 1))):
-            outlines: Any = contourpy.contour_generator(z=np.pad(mask[..., level].T, 1), line_type="Separate").lines(
-                0.5
-            )
-            for line in outlines:
+            tracer: Any = contourpy.contour_generator(z=np.pad(mask[..., level].T, 1), line_type="Separate")
+            for line in tracer.lines(0.5):
                 indices = np.column_stack([line[:-1] - 1, np.full(len(line) - 1, level)]) + [part.start for part in box]
                 points = indices @ affine[:3, :3].T + affine[:3, 3]
                 yield _item(

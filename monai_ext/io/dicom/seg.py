@@ -12,6 +12,7 @@ import numpy as np
 
 from monai_ext import __version__
 from monai_ext.errors import DataError, require
+from monai_ext.io.dicom.decoding import decoded_frames
 from monai_ext.io.dicom.derived import (
     MAKER,
     decimals,
@@ -23,7 +24,7 @@ from monai_ext.io.dicom.derived import (
     source_frames,
 )
 from monai_ext.io.dicom.headers import Plane, blaming, first, frame_groups, library, planes_of, read_file, text
-from monai_ext.io.dicom.series import Frame, decoded_frames
+from monai_ext.io.dicom.series import Frame
 from monai_ext.io.geometry import LPS, Grid, check_sides
 from monai_ext.io.structures import Structure, Structures, add_placed
 from monai_ext.labels import color_of

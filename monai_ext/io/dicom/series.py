@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from monai_ext.errors import DataError, abbreviate, require
+from monai_ext.errors import DataError, abbreviate
+from monai_ext.io.dicom.decoding import decoded_frames
 from monai_ext.io.dicom.folders import Series, series_at
-from monai_ext.io.dicom.headers import DAMAGED, Header, Plane, blaming, library, read_file
+from monai_ext.io.dicom.headers import DAMAGED, Header, Plane, blaming, read_file
 from monai_ext.io.geometry import LPS, Grid, Volume, check_affine, check_sides
 
 _SAME_PLACE_MM = 0.01
@@ -109,41 +108,6 @@ def read_grid(path: Path) -> Grid:
     check_affine(path, affine)
     frames = [list(volume) for volume in zip(*stack, strict=True)]
     return Grid((*files[0].shape, len(stack)), channels, LPS @ affine, frames, tuple(notes))
-
-
-def _plugin(syntax: Any) -> str:
-    """Named, so that the values do not depend on which other decoders are installed."""
-    uid = library().uid
-    if syntax in (uid.JPEGLossless, uid.JPEGLosslessSV1):
-        require("gdcm", "Reading lossless JPEG in DICOM", "dicom")
-        return "gdcm"
-    plugins = {"pyjpegls": uid.JPEGLSTransferSyntaxes, "pydicom": uid.RLETransferSyntaxes}
-    plugins["pillow"] = (uid.JPEGBaseline8Bit, uid.JPEG2000Lossless, uid.JPEG2000)
-    return next((name for name, syntaxes in plugins.items() if syntax in syntaxes), "")
-
-
-def decoded_frames(dataset: Any, path: Path) -> Iterator[np.ndarray]:
-    """Each frame as it is stored, (rows, columns)."""
-    syntax, pixels = dataset.file_meta.TransferSyntaxUID, library().pixels
-    plugin, is_readable = _plugin(syntax), False
-    with contextlib.suppress(NotImplementedError):
-        is_readable = pixels.get_decoder(syntax).is_available
-    if not is_readable:
-        raise DataError(f"{path} is compressed as {syntax.name}, which no installed package reads. Export it plain.")
-    if not any(keyword in dataset for keyword in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
-        raise EOFError("its pixels end early")
-    if plugin == "gdcm":
-        _check_jpeg(dataset)
-    return pixels.iter_pixels(dataset, raw=True, decoding_plugin=plugin)
-
-
-def _check_jpeg(dataset: Any) -> None:
-    """GDCM aborts the process if a stream's size is not the header's."""
-    count = int(dataset.get("NumberOfFrames") or 1)
-    for stream in library().encaps.generate_frames(dataset.PixelData, number_of_frames=count):
-        stated = library().pixels.utils._get_jpg_parameters(stream)
-        if (stated.get("height"), stated.get("width"), stated.get("components")) != (dataset.Rows, dataset.Columns, 1):
-            raise ValueError("its JPEG stream has another size than its header says")
 
 
 def _stored(array: np.ndarray | None, shape: tuple[int, ...], values: np.ndarray, frame: Frame) -> np.ndarray:

@@ -1,0 +1,81 @@
+"""The stored values of a file's frames. Compressed ones are looked over first, since decoders trust them."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Jpeg2KImagePlugin
+
+from monai_ext.errors import DataError, require
+from monai_ext.io.dicom.headers import frame_count, library
+
+_MAX_FRAME_PIXELS = 8192**2
+_FRAME_MARKERS = {0xFFC0, 0xFFC1, 0xFFC2, 0xFFC3, 0xFFF7}  # JPEG's and JPEG-LS's "start of frame"
+_HEADER_MARKERS = {*_FRAME_MARKERS, 0xFFC4, 0xFFDB, 0xFFDD, *range(0xFFE0, 0xFFF0), 0xFFF8, 0xFFFE, 0xFFFF}
+_SCAN_MARKER, _END_MARKER = 0xFFDA, b"\xff\xd9"
+
+
+def _plugin(syntax: Any) -> str:
+    """Named, so that the values do not depend on which other decoders are installed."""
+    uid = library().uid
+    if syntax in (uid.JPEGLossless, uid.JPEGLosslessSV1):
+        require("gdcm", "Reading lossless JPEG in DICOM", "dicom")
+        return "gdcm"
+    plugins = {"pyjpegls": uid.JPEGLSTransferSyntaxes, "pydicom": uid.RLETransferSyntaxes}
+    plugins["pillow"] = (uid.JPEGBaseline8Bit, uid.JPEG2000Lossless, uid.JPEG2000)
+    return next((name for name, syntaxes in plugins.items() if syntax in syntaxes), "")
+
+
+def _jpeg_frame(stream: bytes) -> tuple[int, ...]:
+    """Bits, rows, columns and samples. Pillow reads them only for 8 bits, and pydicom has no public way."""
+    place, frames = 2, []
+    while (marker := int.from_bytes(stream[place : place + 2], "big")) in _HEADER_MARKERS:
+        if marker in _FRAME_MARKERS:
+            frames.append(struct.unpack_from(">BHHB", stream, place + 4))
+        if stream.startswith(b"JFIF\0", place + 4) and stream[place + 9] != 1:
+            break
+        place += 1 if marker == 0xFFFF else 2 + int.from_bytes(stream[place + 2 : place + 4], "big")
+    if marker != _SCAN_MARKER or len(frames) != 1:  # GDCM aborts on whatever libjpeg warns of in a header
+        raise ValueError("its JPEG stream has no valid header")
+    return frames[0]
+
+
+def _check_streams(dataset: Any, syntax: Any) -> None:
+    """Decoders take the memory that a stream asks for, fill in or stall on a short one, and GDCM aborts."""
+    uid, shape = library().uid, (dataset.Rows, dataset.Columns)
+    if shape[0] * shape[1] > _MAX_FRAME_PIXELS:
+        raise ValueError(f"it claims compressed frames of {shape[1]} x {shape[0]} pixels")
+    is_2000 = syntax in uid.JPEG2000TransferSyntaxes
+    if not (is_2000 or syntax in uid.JPEGTransferSyntaxes or syntax in uid.JPEGLSTransferSyntaxes):
+        return
+    for stream in library().encaps.generate_frames(dataset.PixelData, number_of_frames=frame_count(dataset)):
+        if _END_MARKER not in stream.rstrip(b"\0")[-16:]:
+            raise EOFError("its JPEG stream ends early")
+        if is_2000:
+            is_right = Jpeg2KImagePlugin.Jpeg2KImageFile(io.BytesIO(stream)).size == shape[::-1]
+        else:
+            bits, *sides = _jpeg_frame(stream)
+            is_right = sides == [*shape, 1] and 2 <= bits <= dataset.BitsAllocated <= 16
+        if not is_right:
+            raise ValueError("its JPEG stream has another size than its header says")
+
+
+def decoded_frames(dataset: Any, path: Path) -> Iterator[np.ndarray]:
+    """Each frame as it is stored, (rows, columns)."""
+    syntax, pixels = dataset.file_meta.TransferSyntaxUID, library().pixels
+    plugin, is_readable = _plugin(syntax), False
+    with contextlib.suppress(NotImplementedError):
+        is_readable = pixels.get_decoder(syntax).is_available
+    if not is_readable:
+        raise DataError(f"{path} is compressed as {syntax.name}, which no installed package reads. Export it plain.")
+    if not any(keyword in dataset for keyword in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+        raise EOFError("its pixels end early")
+    if syntax.is_encapsulated:
+        _check_streams(dataset, syntax)
+    return pixels.iter_pixels(dataset, raw=True, decoding_plugin=plugin)
