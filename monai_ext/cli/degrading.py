@@ -12,11 +12,12 @@ import torch
 
 from monai_ext.datasets.cases import Case
 from monai_ext.errors import DataError, SettingError
-from monai_ext.io.formats import Image, list_images, name_of, read_image, write_image
+from monai_ext.io.dicom.folders import joined
+from monai_ext.io.formats import VOLUME_ENDINGS, Image, describe_images, list_images, name_of, read_image, write_image
 from monai_ext.io.geometry import ras_extent, to_ras
 from monai_ext.io.pixels import shows_air
 from monai_ext.io.raster import is_raster
-from monai_ext.io.volumes import describe_formats, is_volume
+from monai_ext.io.volumes import has_volume_ending
 from monai_ext.reports.sheet import save_sheet
 from monai_ext.seeding import derive_seed
 from monai_ext.transforms import RandCTDegradationd, RandImageEffectsd, RandMRIDegradationd, RandRealESRGANd
@@ -30,9 +31,9 @@ _SOFT_TISSUE = (-160.0, 300.0)
 
 
 def _inputs(arguments: argparse.Namespace) -> list[Path]:
-    if paths := find_files(existing_path("input", arguments.input), list_images):
+    if paths := joined(find_files(existing_path("input", arguments.input), list_images)):
         return paths
-    raise DataError(f"{arguments.input} holds no PNG, JPEG, TIFF, BMP or {describe_formats()}. Check the path.")
+    raise DataError(f"{arguments.input} holds no {describe_images()}. Check the path.")
 
 
 def _kind(image: Image, arguments: argparse.Namespace) -> str:
@@ -57,12 +58,12 @@ def _options(image: Image, kind: str) -> dict[str, Any]:
 
 def write_copies(arguments: argparse.Namespace) -> int:
     """Degrade each input. A file that cannot be read is reported, and does not stop the others."""
-    if is_raster(arguments.output) or is_volume(arguments.output):
+    if is_raster(arguments.output) or has_volume_ending(arguments.output):
         raise SettingError(f"The output is a folder for the copies, but {arguments.output} is a file's name.")
     cases = with_unique_names([Case(name_of(path), (path,)) for path in _inputs(arguments)])
     if any(case.images[0].parent.resolve() == arguments.output.resolve() for case in cases):
         raise SettingError(f"{arguments.output} holds the inputs, which would be overwritten. Choose another folder.")
-    endings = (".json", ".png", ".tif", ".nii.gz")
+    endings = (".json", ".png", *VOLUME_ENDINGS)
     taken = [path for case in cases for ending in endings if (path := arguments.output / (case.name + ending)).exists()]
     if taken and not arguments.overwrite:
         raise SettingError(f"{taken[0]} exists. Choose another folder, or add --overwrite.")
@@ -71,6 +72,8 @@ def write_copies(arguments: argparse.Namespace) -> int:
         try:
             image = read_image(case.images[0])
             kind = _kind(image, arguments)
+            for note in () if image.grid is None else image.grid.notes:
+                print(f"Note: {note}", file=sys.stderr)
             if kind == "real-esrgan":
                 scale, preset = 4 if arguments.scale is None else arguments.scale, arguments.preset or "x4plus"
                 transform = RandRealESRGANd("image", scale, preset=preset, **_options(image, kind))

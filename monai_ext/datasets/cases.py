@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,14 +13,21 @@ from monai_ext.utils.logs import job_logger
 _NOTES = re.compile(
     r"\.(json|txt|[ct]sv|md|ya?ml|html|pdf|log|db|ini|bval|bvec|img|img\.gz)$|^(licen[cs]e|readme)$", re.I
 )
+_PARTICULARS = re.compile(r"\S*[/\\\d]\S*|(?<=kept:).*|(?<= lacks ).*(?=, which)")
+_FEWEST_GROUPED = 4
+LISTED_NAMES = 10
 
 
 class Case(NamedTuple):
-    """One scan: a file per channel, or one file with all channels, and its label map if it has one."""
+    """One scan: a file per channel, or one file with all channels, and its labels if it has any.
+
+    Where those are named `structures` and not a label map, that holds the value for each `name_key`.
+    """
 
     name: str
     images: tuple[Path, ...]
     label: Path | None = None
+    structures: tuple[tuple[str, int], ...] = ()
 
 
 class Problem(NamedTuple):
@@ -30,11 +37,37 @@ class Problem(NamedTuple):
     text: str
 
 
-def list_problems(problems: list[Problem]) -> str:
-    """One line for each."""
-    return "\n".join(
-        f"  - {problem.case}: {problem.text}" if problem.case else f"  - {problem.text}" for problem in problems
-    )
+def _kind(problem: Problem) -> str:
+    """Its words, without the names, paths and figures."""
+    text = problem.text.replace(problem.case, "0") if problem.case and len(problem.case) > 2 else problem.text
+    return " ".join(_PARTICULARS.sub(" ", text).split())
+
+
+def grouped(problems: Sequence[Problem], names: int | None = None, fewest: int = _FEWEST_GROUPED) -> list[str]:
+    """One text for each problem. Of `fewest` or more of a kind, the first stands for all, with their `names`."""
+    kinds: dict[str, list[Problem]] = {}
+    for problem in dict.fromkeys(problems):
+        kinds.setdefault(_kind(problem), []).append(problem)
+    texts = []
+    for group in kinds.values():
+        lines = [f"{problem.case}: {problem.text}" if problem.case else problem.text for problem in group]
+        if len(group) >= fewest:
+            others = list(dict.fromkeys(problem.case for problem in group[1:] if problem.case))
+            listed = f": {abbreviate(others, names or len(others))}" if others else ""
+            lines = [f"{lines[0]} Likewise {len(group) - 1:,} more{listed}."]
+        texts += lines
+    return texts
+
+
+def list_problems(problems: Sequence[Problem], names: int | None = None) -> str:
+    """One line for each, or for each kind that repeats. It names all cases of that kind, or the first `names`."""
+    return "\n".join(f"  - {text}" for text in grouped(problems, names))
+
+
+def warn_of(notes: Sequence[Problem], names: int | None = LISTED_NAMES) -> None:
+    """Log a warning for each note, or for each kind that repeats."""
+    for text in grouped(notes, names):
+        job_logger.warning(text)
 
 
 def mention_unread(paths: Iterable[Path]) -> None:

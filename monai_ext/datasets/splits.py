@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,12 +21,29 @@ _FORM = '{"train": [names], "val": [names]}, or a list of such folds'
 
 
 class Split(NamedTuple):
-    """Case names in data set order, a few words on where the split comes from, and what is wrong with it."""
+    """Case names in data set order, a few words on where the split comes from, what is wrong with it or odd."""
 
     train: list[str]
     validation: list[str]
     source: str
     problems: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+class Grouping(NamedTuple):
+    """What a data set says of its cases, by name: the fold in which each validates, and what a patient's share."""
+
+    folds: Mapping[str, int] = {}
+    patients: Mapping[str, str] = {}
+
+
+def fold_number(name: str, value: Any) -> Any:
+    """Check the setting: a number from 0, or "all"."""
+    if str(value).lower() == "all":
+        return "all"
+    if isinstance(value, str):
+        raise SettingError(f"{name} must be a whole number of at least 0, or all; got {value!r}.")
+    return settings.integer(name, value, 0)
 
 
 def _resolve(entry: Any, known: Mapping[str, str]) -> str | None:
@@ -68,62 +85,124 @@ def read_split(path: PathLike, number: int, names: Sequence[str]) -> Split:
     return Split([n for n in names if n in train], [n for n in names if n in validation], source, tuple(problems))
 
 
-def seeded_split(names: Sequence[str], number: int, seed: int) -> Split:
-    """Hold out every fifth case of a seeded order; the five folds together cover all cases."""
+def _holding_out(names: Sequence[str], held_out: Collection[str], source: str) -> Split:
+    held_out = set(held_out)
+    return Split([n for n in names if n not in held_out], [n for n in names if n in held_out], source)
+
+
+def seeded_split(names: Sequence[str], number: int, seed: int, patients: Mapping[str, str] | None = None) -> Split:
+    """Hold out every fifth patient, or case, of a seeded order; the five folds together cover all cases."""
     number = settings.integer("fold", number, 0)
     if number >= FOLDS:
         raise SettingError(f"fold is {number}, but without a split_file there are the folds 0 to {FOLDS - 1}.")
-    held_out = set(sorted(names, key=lambda name: derive_seed(seed, "split", casefold(name)))[number::FOLDS])
-    source = f"seed {seed}, fold {number} of {FOLDS}"
-    return Split([n for n in names if n not in held_out], [n for n in names if n in held_out], source)
+    groups: dict[object, list[str]] = {}
+    for name in sorted(names, key=lambda name: derive_seed(seed, "split", casefold(name))):
+        groups.setdefault((patients or {}).get(name) or (name,), []).append(name)
+    source = f"seed {seed}, fold {number} of {FOLDS}" + f", {len(groups)} patients" * (len(groups) < len(names))
+    return _holding_out(names, [name for group in list(groups.values())[number::FOLDS] for name in group], source)
+
+
+def _listed_fold(root: Path, names: Sequence[str], number: int | None, folds: Mapping[str, int]) -> Split:
+    numbers = sorted({fold for fold in folds.values() if fold >= 0})
+    if (number := numbers[0] if number is None else number) not in numbers:
+        raise SettingError(f"fold is {number}, but {root} has the folds {abbreviate(list(map(str, numbers)), 10)}.")
+    split = _holding_out(names, [name for name in names if folds.get(name) == number], f"the data set's fold {number}")
+    always = [name for name in names if name not in folds]
+    return split._replace(notes=(f"These have no fold, and train in each: {abbreviate(always)}.",) * bool(always))
+
+
+def _by_source(
+    root: Path, names: Sequence[str], split_file: Any, number: int | None, seed: int, own: Sequence[str], said: Grouping
+) -> Split:
+    if split_file == "seeded":
+        return seeded_split(names, number or 0, seed, said.patients)
+    if settings.literal(split_file) not in (None, ""):
+        path = Path(str(split_file)).expanduser()
+        beside = (root.parent if root.is_file() else root) / path
+        return read_split(path if path.exists() or not beside.exists() else beside, number or 0, names)
+    numbers = {said.folds.get(name, -1) for name in names}
+    has_folds = len(numbers) > 1 and max(numbers) >= 0
+    if own and not (has_folds and number is not None):
+        if number:
+            raise SettingError(f"fold is {number}, but the data set has one split of its own. Add --split_file seeded.")
+        split = _holding_out(names, own, "the data set's own")
+    elif files := [file for name in _OWN_FILES if (file := locate(root, name)).is_file()]:
+        split = read_split(files[0], number or 0, names)
+    elif has_folds:
+        held_out = set(own)
+        split = _listed_fold(
+            root, [name for name in names if name in said.folds or name not in held_out], number, said.folds
+        )
+        return split._replace(
+            notes=split.notes + ("With a fold, the data set's validation list is not used.",) * bool(own)
+        )
+    else:
+        split = seeded_split(names, number or 0, seed, said.patients)
+    return split._replace(
+        notes=(f"The folds in {root} are not used. The split is: {split.source}.",) * bool(said.folds)
+    )
+
+
+def shared_patients(one: Sequence[str], other: Sequence[str], patients: Mapping[str, str]) -> str:
+    """The cases of `other` whose patient is in `one` too, for a message; empty if there are none."""
+    known = {patients[name]: name for name in one if name in patients}
+    return abbreviate([f"{name} with {known[patients[name]]}" for name in other if patients.get(name) in known])
 
 
 def choose_split(
     root: Path,
     names: Sequence[str],
     split_file: PathLike | None,
-    number: int | None,
+    number: int | str | None,
     seed: int,
     own: Sequence[str] = (),
+    grouping: Grouping | None = None,
 ) -> Split:
-    """Use `split_file`, which may be "seeded"; else the data set's `own` cases or split file; else a seeded split."""
-    number = settings.integer("fold", settings.literal(number) or 0, 0)
-    if split_file == "seeded":
-        return seeded_split(names, number, seed)
-    if settings.literal(split_file) not in (None, ""):
-        path = Path(str(split_file)).expanduser()
-        return read_split(path if path.exists() or not (root / path).exists() else root / path, number, names)
-    if own:
-        if number:
-            raise SettingError(f"fold is {number}, but the data set has one split of its own. Add --split_file seeded.")
-        held_out = set(own)
-        return Split([n for n in names if n not in held_out], [n for n in names if n in held_out], "the data set's own")
-    for name in _OWN_FILES:
-        if (path := locate(root, name)).is_file():
-            return read_split(path, number, names)
-    return seeded_split(names, number, seed)
+    """Use `split_file`, which may be "seeded"; else the data set's `own` cases, split file or folds; else a seeded one.
+
+    With the fold "all" every case trains, and a seeded fifth is also watched as if it validated.
+    """
+    fold = None if settings.literal(number) in (None, "") else fold_number("fold", number)
+    grouping, notes = grouping or Grouping(), []
+    if fold == "all":
+        if settings.literal(split_file) not in (None, "", "seeded"):
+            raise SettingError("fold all trains on every case, so it takes no split_file. Leave one of them out.")
+        note = "With fold all, the validation cases are trained on too. Their scores say nothing of new data."
+        return Split(list(names), seeded_split(names, 0, seed).validation, "fold all", notes=(note,))
+    if len(names) > 1 and len({grouping.patients.get(name, (name,)) for name in names}) == 1:
+        grouping = grouping._replace(patients={})
+        notes.append("All cases have one patient id, as after some anonymizers, so each counts as a patient.")
+    split = _by_source(root, names, split_file, fold, seed, own, grouping)
+    if shared := shared_patients(split.train, split.validation, grouping.patients):
+        text = f"The split ({split.source}) has one patient on both sides: {shared}."
+        if root.is_file():
+            split = split._replace(problems=(*split.problems, f"{text} Correct it, or the list's patient entries."))
+        else:
+            notes.append(f"{text} The scores will be optimistic; --split_file seeded keeps patients apart.")
+    return split._replace(notes=(*split.notes, *notes))
 
 
 def recall_split(
     root: Path,
     names: Sequence[str],
     split_file: PathLike | None,
-    number: int | None,
+    number: int | str | None,
     seed: int,
     trained: Sequence[str],
     validated: Sequence[str],
+    grouping: Grouping | None = None,
 ) -> Split:
     """The cases to evaluate a model on, as a split with no training side.
 
-    A given `split_file` or fold decides; the file "all" means every case.
+    A given `split_file` or fold decides; "all" as either means every case.
     Else they are the cases that the model was `validated` on or, if the data set has none of those, all that it was not
     `trained` on.
     """
     seen, held_out = {casefold(name) for name in trained}, {casefold(name) for name in validated}
-    if split_file == "all":
+    if "all" in (split_file, number):
         split = Split([], list(names), "all")
     elif settings.literal(split_file) or settings.literal(number) is not None:
-        split = choose_split(root, names, split_file, number, seed)._replace(train=[])
+        split = choose_split(root, names, split_file, number, seed, (), grouping)._replace(train=[])
     elif known := [name for name in names if casefold(name) in held_out]:
         split = Split([], known, "those that the model was validated on")
     else:

@@ -14,10 +14,12 @@ import torch
 from monai.data import MetaTensor
 
 from monai_ext.errors import DataError
+from monai_ext.io.label_files import OUTPUT_FORMATS, format_name
 from monai_ext.io.pixels import count_non_finite, to_type
-from monai_ext.io.raster import list_rasters, read_raster, write_raster
+from monai_ext.io.raster import is_raster, list_rasters, read_raster, write_raster
 from monai_ext.io.volumes import (
     Grid,
+    describe_formats,
     is_volume,
     list_volumes,
     own_ending,
@@ -45,6 +47,11 @@ class Image:
         return self.values if self.grid is None else MetaTensor(self.values, affine=torch.from_numpy(self.grid.affine))
 
 
+def describe_images() -> str:
+    """The formats, for messages."""
+    return f"PNG, JPEG, TIFF, BMP or WebP images, and no {describe_formats()}"
+
+
 def list_images(folder: Path) -> list[Path]:
     """A folder's raster images, then its volumes, among which are TIFF stacks."""
     volumes = dict.fromkeys(list_volumes(folder))
@@ -53,12 +60,12 @@ def list_images(folder: Path) -> list[Path]:
 
 def name_of(path: Path) -> str:
     """The file's name without its ending."""
-    return stem(path) if is_volume(path) else path.stem
+    return path.stem if is_raster(path) and not path.is_dir() else stem(path)
 
 
 def read_image(path: Path) -> Image:
     """Read a raster image or a volume whose values are all finite."""
-    if is_volume(path):
+    if is_volume(path) or path.is_dir():
         volume = read_volume(path)
         image = Image(path, torch.from_numpy(np.ascontiguousarray(volume.array)), volume.grid)
     else:
@@ -68,19 +75,36 @@ def read_image(path: Path) -> Image:
     return image
 
 
+def volume_format(name: str, value: object) -> str:
+    """Check the setting `output_format` for images."""
+    return format_name(
+        name, value, {word: ending for word, ending in OUTPUT_FORMATS.items() if ending in VOLUME_ENDINGS}
+    )
+
+
+def volume_ending(source: Path, output_format: str | None) -> str:
+    """Of what is made from the volume at `source`: that of the `output_format`, and by default of its own."""
+    ending = (
+        own_ending(source) if output_format is None else OUTPUT_FORMATS[volume_format("output_format", output_format)]
+    )
+    if ending == ".dicom" != own_ending(source):
+        raise DataError(f"{source} is no DICOM series, which output_format dicom refers to. Choose another.")
+    return ending
+
+
 def write_image(
-    path_stem: PathLike, values: torch.Tensor, like: Image, dtype: torch.dtype, ending: str | None = None
+    path_stem: PathLike, values: torch.Tensor, like: Image, dtype: torch.dtype, output_format: str | None = None
 ) -> Path:
     """Write `values` as the same kind of file as `like`.
 
-    A volume of another size covers the same space, and an `ending` gives it another format.
+    A volume of another size covers the same space, and may get another `output_format`.
     """
     values = values.as_subclass(torch.Tensor).cpu()
     if like.grid is None:
         return write_raster(path_stem, values, dtype)
     ratios, voxel_map = np.divide(like.grid.shape, values.shape[1:]), np.eye(4)
     voxel_map[:3, :3], voxel_map[:3, 3] = np.diag(ratios), (ratios - 1) / 2
-    path = Path(f"{path_stem}{ending or own_ending(like.path)}")
+    path = Path(f"{path_stem}{volume_ending(like.path, output_format)}")
     array = to_type(values.numpy(), torch.empty(0, dtype=dtype).numpy().dtype)
     write_volume(path, array, like.grid, None if (ratios == 1).all() else voxel_map)
     return path

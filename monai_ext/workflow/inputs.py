@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from monai_ext.datasets.cases import Case, Problem, list_problems, mention_unread
+from monai_ext.datasets.cases import Case, Problem, list_problems, mention_unread, warn_of
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError
 from monai_ext.io.raster import RASTER_SUFFIXES, Source, is_raster, list_rasters, read_raster
+from monai_ext.io.volumes import volume_files
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import MAX_DEPTH, casefold, locate, safe_name, visible
 from monai_ext.workflow.outputs import Origin, Outputs
@@ -28,7 +29,7 @@ def find_files(
 
     def search(folder: Path, depth: int) -> list[Path]:
         found = list_folder(folder)
-        taken = set(found)
+        taken = {file for path in found for file in (path, *volume_files(path))}
         for entry in visible(folder):
             if entry in taken or (entry.is_dir() and entry.resolve() in skipped):
                 continue
@@ -95,13 +96,14 @@ class CheckedInputs(Sequence[dict[str, Any]]):
         cases: those that are still to do, after a killed run of the same command.
     """
 
-    def __init__(self, run: Run, cases: Sequence[Case]) -> None:
+    def __init__(self, run: Run, cases: Sequence[Case], problems: Sequence[Problem] = ()) -> None:
         self.run, self.folder = run, run.output_dir / "predictions"
         run.protect_inputs([case.images[0] for case in cases])
         cases = with_unique_names(cases)
-        faults = map_shared(self._fault, cases, run.world, "Checking")
-        self.cases = [case for case, fault in zip(cases, faults, strict=True) if fault is None]
-        self.problems = [Problem(case.name, fault) for case, fault in zip(cases, faults, strict=True) if fault]
+        found = list(zip(cases, map_shared(self._examine, cases, run.world, "Checking"), strict=True))
+        self.cases = [case for case, (fault, _) in found if fault is None]
+        self.problems = [*problems, *(Problem(case.name, fault) for case, (fault, _) in found if fault)]
+        warn_of([Problem(case.name, note) for case, (_, notes) in found for note in notes], names=None)
         if not self.cases:
             raise DataError(f"No input can be processed:\n{list_problems(self.problems)}")
         if self.problems:
@@ -113,16 +115,15 @@ class CheckedInputs(Sequence[dict[str, Any]]):
         """The input's files, or its name in a table."""
         return case.images
 
-    def check(self, case: Case) -> None:
-        """Raise `DataError` if the case cannot be processed."""
+    def check(self, case: Case) -> Sequence[str] | None:
+        """Raise `DataError` if the case cannot be processed. Return what to warn of, if anything."""
         raise NotImplementedError
 
-    def _fault(self, case: Case) -> str | None:
+    def _examine(self, case: Case) -> tuple[str | None, Sequence[str]]:
         try:
-            self.check(case)
+            return None, self.check(case) or ()
         except DataError as error:
-            return str(error)
-        return None
+            return str(error), ()
 
     def __len__(self) -> int:
         return len(self.cases)

@@ -171,5 +171,5 @@ class StoredPlan:
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must not change. The cases are watched by their contents, not by their names."""
-        records = ("_cases", "_digest", "_digests", "overlays", "_by_path")
+        records = ("_cases", "_digest", "_digests", "overlays", "_by_path", "_ranges")
         return {name: value for name, value in dataclasses.asdict(self).items() if not name.endswith(records)}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from monai_ext.datasets.splits import fold_number
 from monai_ext.runtime import DEFAULT_TIMEOUT
 from monai_ext.utils.settings import duration, flag, integer, literal, number, positive
 
@@ -68,7 +69,7 @@ COMMON = (
     Setting("model_dir", path, None, "The trained model; by default `output_dir/models`", TRAINED),
     Setting("weights", path, None, "By default `model.pt` in `model_dir`", TRAINED),
     Setting("split_file", path, None, "See [Which cases](#which-cases)", LABELED),
-    Setting("fold", count, None, "Which split of several", LABELED),
+    Setting("fold", fold_number, None, "Which split of several; `all` trains on every case", LABELED),
     Setting("seed", count, 0, "Of the initial weights, the split and all draws", LABELED),
     Setting("max_epochs", integer, 20, "A larger number continues a finished run", resume=FREE),
     Setting("epoch_length", integer, None, "By default an epoch's samples over one device's batch"),

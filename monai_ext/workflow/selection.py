@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import logging
 from collections.abc import Callable, Collection, Sequence
@@ -10,8 +11,8 @@ from typing import Any
 
 import torch
 
-from monai_ext.datasets.cases import Problem, list_problems
-from monai_ext.datasets.splits import Split, choose_split, recall_split
+from monai_ext.datasets.cases import LISTED_NAMES, Problem, list_problems
+from monai_ext.datasets.splits import Grouping, Split, choose_split, recall_split
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.utils import settings
@@ -88,15 +89,28 @@ def namesakes(run: Run, plan: Any, names: Sequence[str], digest: Callable[[str],
     return others | (set(names) - set(digests) if 2 * len(others) > len(digests) else set())
 
 
+def _is_split_of(plan: Any, split: Split) -> bool:
+    return set(plan.train_cases) <= set(split.train) and set(plan.validation_cases) <= set(split.validation)
+
+
+def _as_it_began(plan: Any, ungrouped: Callable[[], Split]) -> Split | None:
+    """A run of a release that knew neither folds nor patients goes on with the split that it had."""
+    with contextlib.suppress(SettingError):
+        if _is_split_of(plan, split := ungrouped()):
+            return split._replace(notes=("This run began without the data set's folds and patients, and goes on so.",))
+    return None
+
+
 def split_for(
     run: Run,
     root: Path,
     names: Sequence[str],
     split_file: PathLike | None,
-    fold: int | None,
+    fold: int | str | None,
     plan: Any = None,
     own: Sequence[str] = (),
     new: Collection[str] = (),
+    grouping: Grouping | None = None,
 ) -> Split:
     """The cases of a run, for every task: `choose_split` for training, and `recall_split` for evaluation.
 
@@ -109,14 +123,21 @@ def split_for(
         plan: the model's, if it has the names of its `train_cases` and `validation_cases`.
         own: the cases that the data set itself sets aside.
         new: the `namesakes`.
+        grouping: the data set's folds and patients.
     """
     if run.mode == "train" and split_file == "all":
-        raise SettingError("split_file all is for evaluation, since training needs two sides. Leave it unset.")
+        raise SettingError("split_file all is for evaluation, since training needs two sides. Use --fold all.")
     if run.mode == "train":
-        return choose_split(root, names, split_file, fold, run.seed, own)
-    sides = (plan.train_cases, plan.validation_cases) if plan else ((), ())
-    trained, validated = ([name for name in side if name not in new] for side in sides)
-    return recall_split(root, names, split_file, fold, run.seed, trained, validated)
+        split = choose_split(root, names, split_file, fold, run.seed, own, grouping)
+        if plan and grouping and any(grouping) and not _is_split_of(plan, split):
+            split = _as_it_began(plan, lambda: choose_split(root, names, split_file, fold, run.seed, own)) or split
+    else:
+        sides = (plan.train_cases, plan.validation_cases) if plan else ((), ())
+        trained, validated = ([name for name in side if name not in new] for side in sides)
+        split = recall_split(root, names, split_file, fold, run.seed, trained, validated, grouping)
+    for note in split.notes:
+        job_logger.warning(note)
+    return split
 
 
 def check_problems(root: Path, problems: list[Problem], skip_bad_cases: bool | None) -> None:
@@ -124,7 +145,7 @@ def check_problems(root: Path, problems: list[Problem], skip_bad_cases: bool | N
     skippable = all(problem.case for problem in problems)
     if problems and not (skippable and skip_bad_cases):
         hint = "\nFix them, or leave those cases out with --skip_bad_cases true." if skippable else ""
-        raise DataError(f"{root} has {len(problems)} problem(s):\n{list_problems(problems)}{hint}")
+        raise DataError(f"{root} has {len(problems)} problem(s):\n{list_problems(problems, LISTED_NAMES)}{hint}")
     if problems:
         job_logger.warning("Skipping these cases, as skip_bad_cases asks:\n%s", list_problems(problems))
 

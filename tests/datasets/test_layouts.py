@@ -71,11 +71,11 @@ def test_plain_folders_match_by_name(tmp_path):
     ("files", "description", "message"),
     [
         ([], {"labels": {"background": 0, "whole": [1, 2], "core": 2}}, "whole: nnU-Net regions"),
-        ([], {"file_ending": ".nrrd"}, "Only NIfTI"),
+        ([], {"file_ending": ".png"}, "Only NIfTI"),
         (["images/a.png", "labels/a.png"], None, "a.png.*Only NIfTI"),
         (["images/a.nii"], None, "labels is missing"),
-        (["a.nii"], None, "holds a.nii"),
-        ([], {"training": ["a.nii"]}, '"image" and "label"'),
+        (["a.nii"], None, "(?s)holds a.nii.*1 volume.*image,label,patient,fold"),
+        ([], {"training": [{"label": "a.nii"}]}, '"image" and "label"'),
     ],
 )
 def test_what_cannot_be_read_is_refused_by_name(tmp_path, files, description, message):

@@ -13,10 +13,10 @@ import torch
 
 from monai_ext.datasets.cases import mention_unread
 from monai_ext.errors import DataError, abbreviate
-from monai_ext.io.formats import read_image
+from monai_ext.io.formats import name_of, read_image
 from monai_ext.io.pixels import is_scaled
-from monai_ext.io.raster import count_frames, list_rasters, read_raster
-from monai_ext.io.volumes import is_volume, list_volumes, read_grid, stem
+from monai_ext.io.raster import count_frames, is_raster, list_rasters, read_raster
+from monai_ext.io.volumes import is_volume, list_volumes, own_ending, read_grid, stem, volume_files
 from monai_ext.utils.caching import BoundedCache
 from monai_ext.utils.files import read_text
 from monai_ext.utils.logs import job_logger
@@ -30,9 +30,9 @@ _LAYOUT_FOLDERS = re.compile(r"^((sequences|[xX]\d)/)+")  # Vimeo-90K's, and the
 
 @dataclass(frozen=True)
 class Clip:
-    """`path` is a folder with one file per entry of `frames`, or one TIFF or NIfTI file that holds them all.
+    """`path` is a folder with one file per entry of `frames`, or one TIFF or volume that holds them all.
 
-    `start` counts the frames before the first, in a part of a clip. A NIfTI file is scaled by the range of
+    `start` counts the frames before the first, in a part of a clip. A volume is scaled by the range of
     `range_from`, if that is not its own.
     """
 
@@ -45,6 +45,11 @@ class Clip:
 
     def __len__(self) -> int:
         return len(self.frames)
+
+    @property
+    def is_volume(self) -> bool:
+        """Whether it is read whole, as a volume is. A DICOM series counts as one file, and a TIFF is read by pages."""
+        return not self.is_folder and not is_raster(self.path)
 
     def files(self) -> list[Path]:
         """Its path, and of a folder its frames."""
@@ -68,7 +73,7 @@ def _folder_clip(name: str, folder: Path, images: list[Path]) -> Clip:
 
 
 def _file_clip(name: str, path: Path) -> Clip:
-    if is_volume(path):
+    if not is_raster(path) and is_volume(path):
         grid = read_grid(path)
         if grid.shape[2] > 1 and grid.channels > 1:
             raise DataError(
@@ -84,13 +89,16 @@ def _clips_under(folder: Path, prefix: str, depth: int, without: set[Path], unre
     images = list_rasters(folder)
     stacks = [path for path in images if path.suffix.lower() in (".tif", ".tiff") and count_frames(path) > 1]
     clips = [_file_clip(prefix + path.stem, path) for path in stacks]
-    clips += [_file_clip(prefix + stem(path), path) for path in list_volumes(folder)]
+    volumes = [path for path in list_volumes(folder) if not is_raster(path)]
+    if images or any(own_ending(path) == ".nii.gz" for path in volumes):  # the rest is what those were made from
+        volumes = [path for path in volumes if own_ending(path) == ".nii.gz"]
+    clips += [_file_clip(prefix.rstrip("/") or stem(p) if p == folder else prefix + stem(p), p) for p in volumes]
     frames = [path for path in images if path not in stacks]
     folders = [entry for entry in visible(folder) if entry.is_dir() and entry.resolve() not in without] if depth else []
     inner = [
         clip for entry in folders for clip in _clips_under(entry, f"{prefix}{entry.name}/", depth - 1, without, unread)
     ]
-    read = {*images, *list_volumes(folder)}
+    read = {*images, *(file for path in volumes for file in volume_files(path))}
     unread += [entry for entry in visible(folder) if entry not in read and not entry.is_dir()]
     if frames and len(frames) >= max(map(len, inner), default=0):
         if inner:
@@ -108,13 +116,13 @@ def find_clips(root: Path, without: Sequence[Path | None] = ()) -> list[Clip]:
     """The clips under `root`, named by their paths from there. `root` may be one clip itself."""
     unread: list[Path] = []
     clips = (
-        [_file_clip(stem(root) if is_volume(root) else root.stem, root)]
+        [_file_clip(name_of(root), root)]
         if root.is_file()
         else _clips_under(root, "", MAX_DEPTH, {folder.resolve() for folder in without if folder is not None}, unread)
     )
     mention_unread(unread)
     if not clips:
-        raise DataError(f"{root} holds no clips: folders of numbered images, multi-page TIFFs or 2D+time NIfTI files.")
+        raise DataError(f"{root} holds no clips: folders of numbered images, multi-page TIFFs or 2D+time volumes.")
     named: dict[str, Clip] = {}
     for clip in clips:
         name = _LAYOUT_FOLDERS.sub("", clip.name)
@@ -175,7 +183,7 @@ def _sized(frames: Any) -> tuple[Any, int]:
 
 
 class FrameCache(BoundedCache):
-    """Decoded frames in their own type. A NIfTI file can only be read whole, and is one entry."""
+    """Decoded frames in their own type. A volume can only be read whole, and is one entry."""
 
     def frame(self, clip: Clip, number: int) -> torch.Tensor:
         """(channels, rows, columns). Do not change it."""
@@ -184,6 +192,6 @@ class FrameCache(BoundedCache):
                 (clip.path, clip.frames[number]), lambda: _sized(_read_frame(clip.path / clip.frames[number]))
             )
         number += clip.start
-        if is_volume(clip.path):
+        if clip.is_volume:
             return self.get((clip.path, clip.range_from), lambda: _sized(_read_cine(clip)))[number]
         return self.get((clip.path, number), lambda: _sized(_read_frame(clip.path, number)))

@@ -17,7 +17,7 @@ from monai_ext.datasets.video.clips import Clip, FrameCache, find_clips, held_ou
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.geometry import crop_start
 from monai_ext.io.pixels import to_unit
-from monai_ext.io.volumes import is_volume
+from monai_ext.io.volumes import volume_files
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike, read_at
 from monai_ext.utils.indexing import Offsets
@@ -137,7 +137,7 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
         if low_quality is not None:
             self.inputs = partners(self.clips, _clips_of("low_quality", low_quality), low_quality)
             pairs = zip(self.clips, self.inputs, strict=True)  # inference knows only the input's range
-            self.clips = [replace(c, range_from=low.path) if is_volume(low.path) else c for c, low in pairs]
+            self.clips = [replace(c, range_from=low.path) if low.is_volume else c for c, low in pairs]
         if held_out_frames is not None:
             self.clips, self.inputs = (
                 [_frames_for(clip, held_out_frames, self.training) for clip in side]
@@ -170,7 +170,8 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
         digest = hashlib.sha256()
         for clip in dict.fromkeys([*self.clips, *self.inputs]):
             digest.update(ascii((clip.name, clip.frames)).encode())
-            digest.update(read_at(clip.path / clip.frames[0] if clip.is_folder else clip.path, 0, 2**14))
+            first = clip.path / clip.frames[0] if clip.is_folder else clip.path
+            digest.update(read_at(volume_files(first)[0] if first.is_dir() else first, 0, 2**14))
         return digest.hexdigest()[:12]
 
     def _draw_window(self, center: int, length: int) -> tuple[int, list[int]]:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_ext.datasets.cases import Case, Problem
-from monai_ext.datasets.splits import Split
+from monai_ext.datasets.cases import LISTED_NAMES, Case, Problem, grouped
+from monai_ext.datasets.splits import Split, shared_patients
 from monai_ext.datasets.volumes.layouts import Layout
+from monai_ext.datasets.volumes.outliers import outliers
 from monai_ext.datasets.volumes.statistics import CaseStatistics, cached_statistics
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import abbreviate
@@ -18,10 +19,10 @@ from monai_ext.labels import LabelTable
 from monai_ext.runtime import SOLO, World
 
 
-def case_names(layout: Layout) -> list[str]:
+def case_names(layout: Layout, with_test: bool = True) -> list[str]:
     """The names of all cases, incomplete ones included, so that a fault in one does not move the others' split."""
     names = [case.name for case in layout.cases] + [problem.case for problem in layout.problems if problem.case]
-    return sorted(set(names), key=lambda name: (name.casefold(), name))
+    return sorted(set(names) - set(() if with_test else layout.test), key=lambda name: (name.casefold(), name))
 
 
 @dataclass
@@ -32,14 +33,19 @@ class Findings:
         sound: the cases without problems, with their statistics, by name.
         labels: the declared labels, or `label_<value>` for each value found; None if there are none at all.
         channels: the declared channel names, or as many unnamed ones as most cases have.
-        notes: things that are odd but allowed.
+        oddities: things that are odd but allowed.
     """
 
     sound: dict[str, tuple[Case, CaseStatistics]]
     labels: LabelTable | None
     channels: list[str]
     problems: list[Problem]
-    notes: list[str]
+    oddities: list[Problem]
+
+    @property
+    def notes(self) -> list[str]:
+        """The oddities as text, with one line for a kind that repeats."""
+        return grouped(self.oddities, LISTED_NAMES)
 
     def summary(self) -> str:
         """Shapes, spacings and label counts of the sound cases."""
@@ -90,14 +96,24 @@ def check_data_set(layout: Layout, split: Split, cache_dir: Path | None = None, 
         problems += [Problem(case.name, t) for t in stats.problems + _against_data_set(case, stats, layout, channels)]
     faulty = {problem.case for problem in problems}
     sound = {case.name: (case, s) for case, s in zip(cases, all_stats, strict=True) if case.name not in faulty}
+    notes = [note for note in layout.notes if note.case is None or note.case in used]
+    notes += [Problem(name, text) for name, (_, stats) in sound.items() for text in stats.notes]
+    in_other_units, far_out = outliers(list(sound.values()))
+    problems, notes = problems + in_other_units, notes + far_out
+    for problem in in_other_units:
+        del sound[str(problem.case)]
 
     found = {value for _, stats in sound.values() for value in stats.values} - {0, layout.ignore_label}
     labels = layout.labels or (LabelTable({f"label_{value}": value for value in found}) if found else None)
     if sound and not found:
         problems.append(Problem(None, f"The label maps in {layout.root} hold nothing but background. Check them."))
+    if len(set(layout.patients.values())) > 1:
+        learning = sorted(set(split.train) - set(layout.test))
+        if shared := shared_patients(learning, layout.test, layout.patients):
+            notes.append(Problem(None, f"Test cases share a patient with training cases: {shared}."))
     trained = {sound[name][1].image_digest: name for name in split.train if name in sound}
-    notes = [
-        f"{name} (validation) is the same scan as {twin} (training), so its score says little."
+    notes += [
+        Problem(None, f"{name} (validation) is the same scan as {twin} (training), so its score says little.")
         for name in split.validation
         if name in sound and (twin := trained.get(sound[name][1].image_digest)) not in (None, name)
     ]

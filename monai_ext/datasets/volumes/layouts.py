@@ -1,30 +1,42 @@
-"""Finding the cases of a segmentation data set: Decathlon, nnU-Net v2, or `images/` and `labels/`."""
+"""The cases of a segmentation data set, from a list or from its folders."""
 
 from __future__ import annotations
 
 import os
-import re
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from monai_ext.datasets.cases import Case, Problem
+from monai_ext.datasets.cases import Case, Problem, list_problems
+from monai_ext.datasets.volumes.description import channel_names, parse_labels
+from monai_ext.datasets.volumes.discovery import PAIRED_FOLDERS, discover, paired_folders_in
+from monai_ext.datasets.volumes.entries import TEST, VALIDATION, Entry, Listing, channel_files, missing_channel
+from monai_ext.datasets.volumes.entries import split_channel as split_channel
+from monai_ext.datasets.volumes.lists import MANIFEST_EXAMPLE, is_list, read_list
+from monai_ext.datasets.volumes.matching import match_folders
 from monai_ext.errors import DataError, SettingError, abbreviate
-from monai_ext.io.volumes import describe_formats, is_volume, list_volumes, stem
+from monai_ext.io.dicom.folders import first_header
+from monai_ext.io.raster import is_raster
+from monai_ext.io.volumes import describe_formats, has_volume_ending, is_volume, list_volumes, stem
 from monai_ext.labels import LabelTable
 from monai_ext.utils import settings
-from monai_ext.utils.files import PathLike, read_json
+from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import casefold, existing_path, locate, visible
-
-_CHANNEL = re.compile(r"(.+)_(\d{4})$")
-_FOLDERS = (("imagesTr", "labelsTr"), ("images", "labels"))
 
 
 @dataclass
 class Layout:
-    """What a data set's folder says, before any volume is read. `labels` and `channels` are None if it is silent."""
+    """What a data set says, before any volume is read. `labels` and `channels` are None if it is silent.
+
+    Attributes:
+        root: its folder, or its list.
+        validation: the names of the cases that it sets aside for that; `test` likewise.
+        folds: by name, the fold in which a case validates.
+        patients: by name, something that a patient's cases share. It is never shown.
+        notes: things that are odd but allowed.
+        has_named_files: the channels are named by their files, so their order is free.
+    """
 
     root: Path
     cases: list[Case] = field(default_factory=list)
@@ -33,185 +45,177 @@ class Layout:
     ignore_label: int | None = None
     channels: list[str] | None = None
     validation: list[str] = field(default_factory=list)
+    test: list[str] = field(default_factory=list)
+    folds: dict[str, int] = field(default_factory=dict)
+    patients: dict[str, str] = field(default_factory=dict)
+    notes: list[Problem] = field(default_factory=list)
+    has_named_files: bool = False
 
 
 def _unknown_format(finding: str) -> DataError:
     return DataError(f"{finding}. Only {describe_formats()} can be read: convert the files.")
 
 
-def split_channel(name: str) -> tuple[str, int] | None:
-    """Take `case_0001` apart into the case and the channel's number."""
-    match = _CHANNEL.match(name)
-    return (match[1], int(match[2])) if match else None
+def _no_layout(root: Path, found: Listing) -> DataError:
+    held = abbreviate([entry.name for entry in visible(root)]) or "nothing"
+    volumes = [str(entry.images[0].relative_to(root)) for entry in found.entries]
+    text = f"{root} is no data set: it holds {held}."
+    if volumes:
+        text += f" No labels were found for its {len(volumes)} volume(s): {abbreviate(volumes, 3)}."
+    if found.problems:
+        text += f"\n{list_problems(found.problems[:3])}"
+    return DataError(
+        f"{text}\nGive the folder that holds imagesTr/ and labelsTr/, images/ and labels/, or a folder for each case. "
+        f"Or write a manifest like this one, with paths from its own folder, and give that file:\n{MANIFEST_EXAMPLE}"
+    )
 
 
-def parse_labels(labels: Any) -> tuple[LabelTable, int | None]:
-    """Read a `labels` entry, in either direction, into the table and nnU-Net's ignore value."""
-    ignore = None
-    if isinstance(labels, Mapping):
-        if regions := [str(name) for name, value in labels.items() if isinstance(value, list) and len(value) > 1]:
-            raise SettingError(
-                f"{abbreviate(regions)}: nnU-Net regions (labels made of several values) are not supported. "
-                "Give each value a name of its own, in dataset.json or with --labels."
+def _from_folders(root: Path, without: Collection[Path]) -> Listing:
+    if pair := paired_folders_in(root):
+        match_folders(*pair, listing := Listing())
+        if not listing.entries and not any(map(is_volume, visible(pair[0]))):
+            raise _unknown_format(f"{pair[0]} holds {abbreviate([p.name for p in visible(pair[0])], 3) or 'nothing'}")
+        return listing
+    listing = discover(root, without)
+    if not (labeled := [entry for entry in listing.entries if entry.label is not None]):
+        for labels in (labels for images, labels in PAIRED_FOLDERS if locate(root, images).is_dir()):
+            raise DataError(
+                f"{root / labels} is missing. Training needs a label map there for each image, by its name."
             )
-        ignored = {key: item for key, item in labels.items() if "ignore" in (str(key).lower(), str(item).lower())}
-        if ignored:
-            LabelTable(labels)  # the ignore value must not be a label's
-            ignore = LabelTable(ignored).values[-1]
-            labels = {key: item for key, item in labels.items() if key not in ignored}
-    return LabelTable(labels), ignore
-
-
-def _channel_names(entry: Any, source: Path) -> list[str] | None:
-    if entry is None or isinstance(entry, str | list):
-        return [entry] if isinstance(entry, str) else (entry and [str(name) for name in entry]) or None
-    if not isinstance(entry, Mapping) or not entry or not all(key.strip().isdecimal() for key in entry):
-        raise DataError(f'{source}: channels must map numbers to names, as in {{"0": "CT"}}; got {entry!r}.')
-    return [str(entry[key]) for key in sorted(entry, key=int)]
-
-
-def _by_name(paths: Sequence[Path], layout: Layout) -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for path in paths:
-        if (first := found.setdefault(casefold(stem(path)), path)) != path:
-            layout.problems.append(Problem(stem(first), f"{first} and {path} have the same name. Remove one."))
-    return found
-
-
-def _channel_files(paths: Sequence[Path]) -> dict[str, list[Path]]:
-    groups = defaultdict(list)
-    for path in sorted(paths, key=lambda path: casefold(stem(path))):
-        if parts := split_channel(stem(path)):
-            groups[casefold(parts[0])].append(path)
-    return groups
-
-
-def missing_channel(files: Sequence[Path]) -> str | None:
-    """Say so if numbered channel files have a gap."""
-    for number, path in enumerate(files):
-        name, found = split_channel(stem(path)) or ("", number)
-        if found != number:
-            return f"{path} has no partner {name}_{number:04d}. Add that channel's file."
-    return None
-
-
-def _add_numbered(layout: Layout, name: str, files: list[Path], label: Path) -> None:
-    layout.cases.append(Case(name, tuple(files), label))
-    if text := missing_channel(files):
-        layout.problems.append(Problem(name, text))
-
-
-def _match_folders(layout: Layout) -> None:
-    pairs = [(locate(layout.root, images), locate(layout.root, labels)) for images, labels in _FOLDERS]
-    image_dir, label_dir = next((pair for pair in pairs if pair[0].is_dir()), (None, None))
-    if image_dir is None or label_dir is None:
-        held = abbreviate([entry.name for entry in visible(layout.root)]) or "nothing"
-        raise DataError(
-            f"{layout.root} is no data set: it holds {held}. "
-            "Give the folder that holds imagesTr/ and labelsTr/, or images/ and labels/."
-        )
-    if not label_dir.is_dir():
-        raise DataError(
-            f"{label_dir} is missing. Training needs a label map there for each image, under the same name."
-        )
-    images, labels = (_by_name(list_volumes(folder), layout) for folder in (image_dir, label_dir))
-    if not images:
-        raise _unknown_format(f"{image_dir} holds {abbreviate([p.name for p in visible(image_dir)], 3) or 'nothing'}")
-    numbered = _channel_files([path for name, path in images.items() if name not in labels])
-    for name, label in labels.items():
-        if name in images:
-            layout.cases.append(Case(stem(images[name]), (images[name],), label))
-        elif name in numbered:
-            _add_numbered(layout, stem(label), numbered[name], label)
+        raise _no_layout(root, listing)
+    homes = {path.parent for entry in labeled for path in (*entry.images, entry.label) if path is not None}
+    homes = {folder for folder in homes if folder != root}
+    for entry in (entry for entry in listing.entries if entry.label is None and entry.side != TEST):
+        image = entry.images[0]
+        if first_header(image) or homes.intersection(image.parents[1:]):  # other series, or a case's further files
+            listing.notes.append(Problem(None, f"{image} has no labels, and is left out."))
         else:
-            text = f"{label} has no image of the same name in {image_dir}. Add it, or remove the label map."
-            layout.problems.append(Problem(stem(label), text))
-    used = {path for case in layout.cases for path in case.images}
-    suffixed = any(stem(case.images[0]) != case.name for case in layout.cases)
-    for path in (path for path in images.values() if path not in used):
-        name = parts[0] if suffixed and (parts := split_channel(stem(path))) else stem(path)
-        text = f"{path} has no label map {name} in {label_dir}. Add it, or remove the image."
-        layout.problems.append(Problem(name, text))
+            name = entry.name if image.parent == root or image.parent in homes else image.parent.name
+            listing.problems.append(Problem(name, f"{image} has no labels beside it. Add them, or move it away."))
+    listing.entries = labeled
+    return listing
 
 
-def _listed_cases(description: Mapping[str, Any], source: Path) -> list[tuple[str, list[str], str, bool]]:
-    """Name, images, label and whether it is for validation, from Decathlon's lists or nnU-Net's `dataset`."""
-    entries: list[tuple[str | None, Any, bool]] = []
-    if isinstance(description.get("dataset"), Mapping):
-        entries += [(name, entry, False) for name, entry in description["dataset"].items()]
-    for key in ("training", "validation"):
-        if isinstance(description.get(key), list):
-            entries += [(None, entry, key == "validation") for entry in description[key]]
-    listed = []
-    for name, entry, held_out in entries:
-        entry = entry if isinstance(entry, Mapping) else {"image": entry}
-        images, label = entry.get("images", entry.get("image")), entry.get("label")
-        images = images if isinstance(images, list) else [images]
-        if not images or not all(isinstance(path, str) and path and "\0" not in path for path in (*images, label)):
-            raise DataError(f'{source}: each case needs the paths "image" and "label", got {entry!r}.')
-        listed.append((name or stem(images[0] if len(images) == 1 else str(label)), images, str(label), held_out))
-    if len({casefold(case[0]) for case in listed}) == 1 < len(listed):  # a folder per case, with the same file names
-        return [(Path(images[0].replace("\\", "/")).parent.name, images, *rest) for _, images, *rest in listed]  # type: ignore[misc]
-    return listed
+def resolved(entry: Entry, source: Path, numbered: dict[Path, dict[str, list[Path]]]) -> tuple[Entry, list[str]]:
+    """A listed case with its channel files, which nnU-Net v1 lists without their numbers, and its images' faults."""
+    first, folder = entry.images[0], entry.images[0].parent
+    if not os.path.exists(first) and os.path.isdir(folder):
+        if folder not in numbered:
+            numbered[folder] = channel_files(list_volumes(folder))
+        if files := numbered[folder].get(casefold(stem(first))):
+            return entry._replace(images=tuple(files)), list(filter(None, [missing_channel(files)]))
+    return entry, [_missing(path, source) for path in entry.images if not os.path.exists(path)]
 
 
-def _follow_list(layout: Layout, listed: list[tuple[str, list[str], str, bool]], source: Path) -> None:
-    numbered: dict[Path, dict[str, list[Path]]] = {}
+def _missing(path: Path, source: Path) -> str:
+    return f"{path} is missing. Add it, or correct {source.name}, whose paths start at its own folder."
+
+
+def _follow_list(listing: Listing, source: Path) -> None:
+    """Keep the entries that have a label, and report those that should."""
+    numbered, kept = dict[Path, dict[str, list[Path]]](), []
+    for entry in (entry for entry in listing.entries if entry.label is not None or entry.side != TEST):
+        entry, faults = resolved(entry, source, numbered)
+        for path in (path for path in (*entry.images, entry.label) if path is not None):
+            if is_raster(path) and not has_volume_ending(path):
+                raise _unknown_format(f"{source} lists {path.name}")
+        if entry.label is None:
+            faults.append(
+                f'{source} must give it the paths "image" and "label". Add its label, or list it as a test case.'
+            )
+        elif not os.path.exists(entry.label):
+            faults.append(_missing(entry.label, source))
+        listing.problems += [Problem(entry.name, text) for text in faults]
+        kept.append(entry._replace(label=None) if faults else entry)
+    listing.entries = kept
+
+
+def patient_of(entry: Entry) -> str:
+    """From the list or else, for DICOM, from the header; empty if it is unknown."""
+    header = None if entry.patient else first_header(entry.images[0])
+    return entry.patient or (header.patient if header else "")
+
+
+def _add(layout: Layout, entries: list[Entry], source: Path) -> None:
     names: set[str] = set()
-    for name, written, label_text, held_out in listed:
-        *images, label = (locate(layout.root, os.path.expandvars(path)) for path in (*written, label_text))
-        if other := next((path for path in (*images, label) if not is_volume(path)), None):
-            raise _unknown_format(f"{source} lists {other.name}")
-        if casefold(name) in names:
-            layout.problems.append(Problem(None, f"{source} lists the case {name} twice. Remove or rename one."))
+    for entry in sorted(entries, key=lambda entry: casefold(entry.name)):
+        if casefold(entry.name) in names:
+            layout.problems.append(Problem(None, f"{source} lists the case {entry.name} twice. Remove or rename one."))
             continue
-        names.add(casefold(name))
-        if held_out:
-            layout.validation.append(name)
-        folder = images[0].parent
-        if not images[0].exists() and folder.is_dir():  # nnU-Net v1 lists names without their channel numbers
-            if folder not in numbered:
-                numbered[folder] = _channel_files(list_volumes(folder))
-            if files := numbered[folder].get(casefold(stem(images[0]))):
-                _add_numbered(layout, name, files, label)
-                continue
-        if missing := [path for path in (*images, label) if not path.exists()]:
-            layout.problems += [
-                Problem(name, f"{p} is missing. Add it, or take it out of {source.name}.") for p in missing
-            ]
-        else:
-            layout.cases.append(Case(name, tuple(images), label))
+        names.add(casefold(entry.name))
+        if entry.label is not None:
+            layout.cases.append(Case(entry.name, entry.images, entry.label))
+        if entry.side in (VALIDATION, TEST):
+            (layout.test if entry.side == TEST else layout.validation).append(entry.name)
+        if entry.fold is not None and entry.side != TEST:
+            layout.folds[entry.name] = entry.fold
+        if patient := patient_of(entry):
+            layout.patients[entry.name] = patient
 
 
-def read_layout(folder: PathLike | None, labels: Any = None) -> Layout:
-    """List a data set's cases, in order of name, and note the ones that lack a partner.
-
-    Args:
-        folder: the data set.
-        labels: replaces the `labels` of its dataset.json.
-
-    Raises:
-        DataError: when the folder or its dataset.json cannot be understood at all.
-    """
-    layout = Layout(existing_path("dataset_dir", folder))
-    source = locate(layout.root, "dataset.json")
-    description = read_json(source) if source.is_file() else {}
-    if not isinstance(description, Mapping):
-        raise DataError(f'{source} must hold a JSON object with a "labels" entry.')
-    description = {key.strip().lower(): value for key, value in description.items()}
-    if settings.literal(labels) is not None:
+def _declare(layout: Layout, description: dict[str, Any], source: Path, labels: Any) -> None:
+    if settings.literal(labels) not in (None, {}):
         layout.labels, layout.ignore_label = parse_labels(labels)
-    elif "labels" in description:
+    elif description.get("labels") not in (None, {}, []):
         try:
             layout.labels, layout.ignore_label = parse_labels(description["labels"])
         except SettingError as error:
             raise DataError(f"{source}: {error}") from error
-    layout.channels = _channel_names(description.get("channel_names", description.get("modality")), source)
-    if not is_volume(ending := str(description.get("file_ending", ".nii"))) and not is_volume(f".{ending}"):
+    layout.channels = channel_names(description.get("channel_names", description.get("modality")), source)
+    ending = str(description.get("file_ending", ".nii"))
+    if not has_volume_ending(ending) and not has_volume_ending(f".{ending}"):
         raise _unknown_format(f"{source} gives the file_ending {ending}")
-    if listed := _listed_cases(description, source):
-        _follow_list(layout, listed, source)
+
+
+def read_layout(folder: PathLike | None, labels: Any = None, without: Collection[Path] = ()) -> Layout:
+    """List a data set's labeled cases, in order of name, and note the ones that lack a partner.
+
+    Args:
+        folder: the data set: a folder, a datalist or a manifest.
+        labels: replaces the `labels` of its dataset.json.
+        without: folders in it that hold no cases.
+
+    Raises:
+        DataError: when it cannot be understood at all.
+    """
+    layout = Layout(root := existing_path("dataset_dir", folder))
+    if root.is_file() and not is_list(root):
+        raise DataError(f"{root} is no data set. Give a folder, a datalist (.json) or a manifest (.csv).")
+    source = root if root.is_file() else locate(root, "dataset.json")
+    listing = read_list(source) if source.is_file() else Listing()
+    _declare(layout, listing.description, source, labels)
+    layout.notes = list(listing.notes)
+    if any(entry.side != TEST or entry.label for entry in listing.entries):
+        _follow_list(listing, source)
+    elif root.is_file():
+        raise DataError(f'{root} lists no cases with the paths "image" and "label". Give a list that has them.')
     else:
-        _match_folders(layout)
-    layout.cases.sort(key=lambda case: casefold(case.name))
+        listing, source = _from_folders(root, without), root
+        layout.notes += listing.notes
+    layout.problems = listing.problems
+    _add(layout, listing.entries, source)
+    if listing.channels is not None:
+        _take_file_names(layout, listing.channels)
     return layout
+
+
+def _take_file_names(layout: Layout, names: list[str]) -> None:
+    """The channels' names come from the files, unless the data set declares others."""
+    declared, layout.channels, layout.has_named_files = layout.channels, names, True
+    if declared and not order_channels(layout, declared):
+        layout.channels, layout.has_named_files = declared, False
+        text = f"The files {', '.join(names)} are taken, in that order, as the channels {', '.join(declared)}."
+        layout.notes += [Problem(None, text)] * (len(names) > 1)
+
+
+def order_channels(layout: Layout, wanted: list[str]) -> bool:
+    """Put the cases' files in the order of the `wanted` channels, if they are named after those."""
+    own = [casefold(name) for name in layout.channels or ()]
+    if not layout.has_named_files or sorted(own) != sorted(map(casefold, wanted)):
+        return False
+    order = [own.index(casefold(name)) for name in wanted]
+    for number, case in enumerate(layout.cases):
+        if len(case.images) == len(order):
+            layout.cases[number] = case._replace(images=tuple(case.images[place] for place in order))
+    layout.channels = list(wanted)
+    return True

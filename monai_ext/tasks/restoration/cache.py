@@ -53,6 +53,7 @@ class Facts:
     range: list[list[float]]
     has_air: bool
     digest: str
+    notes: list[str] = dataclasses.field(default_factory=list)
 
 
 def _decode(path: Path) -> tuple[Facts, np.ndarray]:
@@ -63,6 +64,7 @@ def _decode(path: Path) -> tuple[Facts, np.ndarray]:
     digest.update(repr((values.shape, values.dtype.str, np.round(spacing, 5).tolist())).encode())
     has_air = shows_air(float(np.quantile(values.ravel()[:: values.size // _SAMPLED_VALUES | 1], 0.01)))
     facts = Facts(list(values.shape), values.dtype.name, spacing, value_range(values), has_air, digest.hexdigest()[:24])
+    facts.notes = [] if image.grid is None else list(image.grid.notes)
     return facts, values
 
 

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import re
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from monai_ext.datasets.cases import Case, Problem
+from monai_ext.datasets.cases import Case, Problem, warn_of
+from monai_ext.datasets.splits import Grouping
+from monai_ext.datasets.volumes.entries import TEST, VALIDATION, Entry, Listing
+from monai_ext.datasets.volumes.layouts import patient_of
+from monai_ext.datasets.volumes.lists import is_list
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError
-from monai_ext.io.formats import list_images, name_of, read_image
+from monai_ext.io.formats import describe_images, list_images, name_of, read_image
+from monai_ext.io.raster import is_raster
+from monai_ext.io.volumes import own_ending
 from monai_ext.tasks.restoration.cache import CachedImage
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import casefold
 from monai_ext.workflow.inputs import find_files, first_folder, with_unique_names
 from monai_ext.workflow.run import Run, from_settings
+from monai_ext.workflow.scans import find_scans
 from monai_ext.workflow.selection import (
     announce_split,
     check_problems,
@@ -32,6 +42,8 @@ from monai_ext.workflow.selection import (
 _SCALE_SUFFIX = re.compile(r"[_-]?x\d$")  # DIV2K's 0001x4.png
 _KINDS = {2: "2D image", 3: "volume"}
 
+logger = logging.getLogger(__name__)
+
 
 class Pair(NamedTuple):
     """A case: its clean image and, in paired data, the low-quality one."""
@@ -39,6 +51,23 @@ class Pair(NamedTuple):
     name: str
     clean: CachedImage
     low: CachedImage | None
+
+
+def single_images(entries: Sequence[Entry]) -> list[Entry]:
+    """Each channel file of a case is an image here. They stay together in a split, as a patient's do."""
+    return [
+        entry._replace(name=name_of(path), images=(path,), patient=entry.patient or entry.name)
+        if len(entry.images) > 1
+        else entry
+        for entry in entries
+        for path in entry.images
+    ]
+
+
+def _as_in_format_1(root: Path, without: Sequence[Path | None]) -> list[Path]:
+    """What a run that began with a plan of format 1 took: every raster image and NIfTI file."""
+    paths = find_files(root, list_images, without)
+    return [path for path in paths if is_raster(path) or own_ending(path) == ".nii.gz"]
 
 
 def _with_partners(cases: list[Case], clean: Path, low: Path) -> list[Case]:
@@ -52,8 +81,8 @@ def _with_partners(cases: list[Case], clean: Path, low: Path) -> list[Case]:
         path = case.images[0]
         found = partners.get(casefold(name_of(path)), [])
         if len(found) > 1:
-            folder = casefold(str(path.parent.relative_to(clean)))
-            found = [other for other in found if casefold(str(other.parent.relative_to(low))) == folder] or found
+            folder = casefold(os.path.relpath(path.parent, clean))
+            found = [other for other in found if casefold(os.path.relpath(other.parent, low)) == folder] or found
         matched.append(case._replace(images=(path, *found)))
     return matched
 
@@ -68,7 +97,7 @@ class CleanImages:
 
     Args:
         run: the bundle's run.
-        dataset_dir: images or volumes in it or its subfolders; of a segmentation data set, its images.
+        dataset_dir: images or volumes in it or its subfolders; of a segmentation data set or a list, its images.
         low_quality_dir: their partners, by name. A `dataset_dir` with folders such as `hr` and `lr` needs none.
         split_file: case names under `train` and `val`.
         fold: which split of several.
@@ -85,26 +114,29 @@ class CleanImages:
         dataset_dir: PathLike | None,
         low_quality_dir: PathLike | None = None,
         split_file: PathLike | None = None,
-        fold: int | None = None,
+        fold: int | str | None = None,
     ) -> None:
         self.run, self.saved_plan = run, run.saved_plan(Plan)
         root, clean, self.low_folder = paired_folders(dataset_dir, low_quality_dir)
         clean = first_folder(clean, ("imagesTr", "images")) or clean
-        paths = find_files(clean, list_images, [*run.written_folders(), self.low_folder])
-        if not paths:
-            raise DataError(f"{clean} holds no PNG, JPEG, TIFF, BMP or NIfTI files. Give the folder of clean images.")
-        by_path = self.saved_plan is None or self.saved_plan.names_by_path
-        cases = with_unique_names([Case(name_of(path), (path,)) for path in paths], by_path)
+        entries, problems = self._entries(clean, split_file)
+        cases = [Case(entry.name, entry.images) for entry in entries]
         if self.low_folder is not None:
             cases = _with_partners(cases, clean, self.low_folder)
-        own = [case.name for case in cases if in_validation_folder(case.images[0], clean)]
+        own = [entry.name for entry in entries if entry.side == VALIDATION]
+        grouping = Grouping(
+            {entry.name: entry.fold for entry in entries if entry.fold is not None},
+            {entry.name: patient for entry in entries if (patient := patient_of(entry))},
+        )
+        split_file = "all" if split_file == "test" else split_file
         files = {case.name: case.images[0] for case in cases}
         new = namesakes(run, self.saved_plan, list(files), lambda name: pixel_digest(read_image(files[name]).values))
-        split = split_for(run, root, list(files), split_file, fold, self.saved_plan, own, new)
+        split = split_for(run, root, list(files), split_file, fold, self.saved_plan, own, new, grouping)
         wanted = {*split.train, *split.validation}
         found = map_shared(self._read, [case for case in cases if case.name in wanted], run.world, "Reading")
         pairs = [item for item in found if isinstance(item, Pair)]
-        problems = [Problem(None, text) for text in split.problems] + [i for i in found if isinstance(i, Problem)]
+        problems += [Problem(None, text) for text in split.problems] + [i for i in found if isinstance(i, Problem)]
+        warn_of([Problem(pair.name, note) for pair in pairs for note in pair.clean.facts.notes])
         self.scale: list[int] | None = None
         if pairs:
             self.spatial_dims = statistics.mode(len(pair.clean.facts.spacing) for pair in pairs)
@@ -118,6 +150,26 @@ class CleanImages:
         by_name = {pair.name: pair for pair in pairs if pair.name not in bad}
         self.train, self.validation = ([by_name[n] for n in side if n in by_name] for side in split[:2])
         announce_split(run, root, len(self.train), len(self.validation), split.source)
+
+    def _entries(self, clean: Path, split_file: PathLike | None) -> tuple[list[Entry], list[Problem]]:
+        """One for each image, under a name of its own. Those that a list or a table calls test cases are kept apart."""
+        plan, without = self.saved_plan, [*self.run.written_folders(), self.low_folder]
+        if plan is not None and not plan.names_by_path and self.run.mode == "train":
+            found = Listing([Entry(name_of(path), (path,)) for path in _as_in_format_1(clean, without)])
+        else:
+            found = find_scans(clean, list_images, without)
+        entries = single_images(found.entries)
+        if not entries and not found.problems:
+            raise DataError(f"{clean} holds no {describe_images()}. Give the folder of clean images.")
+        cases = with_unique_names([Case(e.name, e.images) for e in entries], plan is None or plan.names_by_path)
+        entries = [entry._replace(name=case.name) for entry, case in zip(entries, cases, strict=True)]
+        if not is_list(clean) and not found.has_test_list:
+            sides = [VALIDATION if in_validation_folder(entry.images[0], clean) else "" for entry in entries]
+            return [entry._replace(side=side) for entry, side in zip(entries, sides, strict=True)], found.problems
+        wanted = [entry for entry in entries if split_file == "all" or (entry.side == TEST) == (split_file == "test")]
+        if len(wanted) < len(entries):
+            logger.info("%d of the %d images are taken, going by which are test cases.", len(wanted), len(entries))
+        return wanted if wanted or self.run.mode == "train" or split_file == "test" else entries, found.problems
 
     def _read(self, case: Case) -> Any:
         if self.low_folder is not None and len(case.images) != 2:

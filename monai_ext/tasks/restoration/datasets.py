@@ -15,18 +15,19 @@ from monai.transforms import Randomizable
 
 from monai_ext.datasets.cases import Case
 from monai_ext.errors import DataError
-from monai_ext.io.formats import list_images, name_of, read_image
+from monai_ext.io.formats import describe_images, list_images, read_image, volume_ending
 from monai_ext.io.geometry import crop_start
 from monai_ext.io.pixels import to_type
 from monai_ext.io.volumes import MAX_VOXELS
 from monai_ext.tasks.restoration.cache import oriented, value_range
-from monai_ext.tasks.restoration.cases import Pair
+from monai_ext.tasks.restoration.cases import Pair, single_images
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import existing_path, safe_name
 from monai_ext.workflow.degrader import interpolated
-from monai_ext.workflow.inputs import CheckedInputs, find_files, first_folder
+from monai_ext.workflow.inputs import CheckedInputs, first_folder
 from monai_ext.workflow.run import Run
+from monai_ext.workflow.scans import find_inputs
 from monai_ext.workflow.selection import LOW_FOLDERS
 
 _EPOCH_PATCHES = {2: 1024, 3: 512}
@@ -133,25 +134,31 @@ class ValidationPairs(_Pairs):
 
 
 class LowQualityImages(CheckedInputs):
-    """The images or volumes under `dataset_dir`, scaled by the `plan`; of a paired data set, its inputs."""
+    """The images or volumes that `dataset_dir` holds or lists, scaled by the `plan`; of pairs, the inputs."""
 
     def __init__(self, run: Run, plan: Plan, dataset_dir: PathLike | None) -> None:
         self.plan = plan
         root = existing_path("dataset_dir", dataset_dir)
-        root = first_folder(root, (*LOW_FOLDERS, "imagesTs", "images", "imagesTr")) or root
-        paths = find_files(root, list_images, run.written_folders())
-        logger.info("%s: %d file(s).", root, len(paths))
-        if not paths:
-            raise DataError(f"{root} holds no PNG, JPEG, TIFF, BMP or NIfTI files. Give the folder with the images.")
-        super().__init__(run, [Case(name_of(path), (path,)) for path in paths])
+        folder = first_folder(root, (*LOW_FOLDERS, "imagesTs", "images", "imagesTr")) or root
+        found = find_inputs(root, folder, list_images, run.written_folders())
+        cases = [Case(entry.name, entry.images) for entry in single_images(found.entries)]
+        logger.info("%s: %d file(s).", folder, len(cases))
+        if not cases and not found.problems:
+            raise DataError(f"{folder} holds no {describe_images()}. Give the folder with the images.")
+        super().__init__(run, cases, found.problems)
 
-    def check(self, case: Case) -> None:
+    def check(self, case: Case) -> Sequence[str]:
         path, scale = case.images[0], self.plan.scale
-        shape = read_image(path).values.shape
+        image = read_image(path)
+        shape = image.values.shape
         if len(shape) - 1 != len(scale):
             raise DataError(f"{path} has {len(shape) - 1} axes, and the model is for {len(scale)}. Use another model.")
         if math.prod([*shape, *scale]) > MAX_VOXELS:
             raise DataError(f"{path} would grow past the limit of {MAX_VOXELS:,} values. Cut it into parts.")
+        if image.grid is None:
+            return ()
+        volume_ending(path, self.run.settings.get("output_format"))
+        return image.grid.notes
 
     def __getitem__(self, index: Any) -> Any:
         case = self.cases[index]

@@ -1,6 +1,7 @@
 """The restoration task and its settings."""
 
 from monai_ext.handlers import FidelityExamples
+from monai_ext.io.formats import VOLUME_ENDINGS, volume_format
 from monai_ext.tasks.restoration.transforms import ImageSaver
 from monai_ext.utils.settings import integer
 from monai_ext.workflow.degrader import FIDELITY_CURVES, FIDELITY_SETTINGS
@@ -10,6 +11,7 @@ from monai_ext.workflow.schema import (
     FREE,
     LABELED,
     NETWORK_ARGS,
+    TRAINED,
     Setting,
     Task,
     anything,
@@ -24,14 +26,15 @@ SETTINGS = (
     Setting("network_name", anything, None, "By default `ResidualUpscaler`; or a class in `monai.networks.nets`"),
     NETWORK_ARGS,
     Setting("tile_size", integer, None, "In input pixels; by default 384, or 96 for volumes", ALWAYS, FREE),
+    Setting("output_format", volume_format, None, "For volumes: `nifti`, `nrrd`, `mha`, `tif` or `dicom`", TRAINED),
     skip_bad_cases(ALWAYS),
     CACHE_DIR,
 )
 TASK = Task(
     SETTINGS,
     batch_share=4,
-    saver=lambda run, folder: ImageSaver(folder),
-    suffixes=[".png", ".tif", ".nii.gz"],
+    saver=lambda run, folder: ImageSaver(folder, run.settings.get("output_format")),
+    suffixes=[".png", *VOLUME_ENDINGS],
     examples=FidelityExamples,
     curves=FIDELITY_CURVES,
 )

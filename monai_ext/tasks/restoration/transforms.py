@@ -29,7 +29,14 @@ def _ras_affine(grid: Grid, shape: Sequence[int]) -> np.ndarray:
 
 
 class ImageSaver(PredictionSaver):
-    """Writes `pred` in its input's type: as `<name>.png`, `.tif` if it holds floats, or `.nii.gz` over its space."""
+    """Writes `pred` in its input's type: as `<name>.png`, `.tif` if it holds floats, or a volume over its space.
+
+    A volume is written in the `output_format`, or else in its input's.
+    """
+
+    def __init__(self, folder: PathLike, output_format: str | None = None) -> None:
+        super().__init__(folder)
+        self.output_format = output_format
 
     def save(self, sample: Mapping[Any, Any]) -> None:
         path, pred = Path(sample["path"]), sample["pred"].as_subclass(torch.Tensor).cpu()
@@ -38,7 +45,8 @@ class ImageSaver(PredictionSaver):
             pred = pred * span + low
         grid, values = read_grid(path) if is_volume(path) else None, to_type(pred.numpy(), sample["dtype"])
         saved = torch.from_numpy(np.ascontiguousarray(values if grid is None else from_ras(values, grid)))
-        write_image(self.folder / safe_name(sample["name"]), saved, Image(path, saved, grid), saved.dtype)
+        target = self.folder / safe_name(sample["name"])
+        write_image(target, saved, Image(path, saved, grid), saved.dtype, self.output_format)
 
 
 class RestoreUnitsd(Transform):

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
+from monai_ext.datasets.splits import Grouping, Split
 from monai_ext.datasets.volumes.check import case_names, check_data_set
-from monai_ext.datasets.volumes.layouts import Layout, read_layout
+from monai_ext.datasets.volumes.layouts import Layout, order_channels, read_layout
+from monai_ext.datasets.volumes.naming import assign_values
 from monai_ext.datasets.volumes.statistics import cached_statistics
-from monai_ext.errors import DataError, abbreviate
+from monai_ext.errors import DataError, SettingError, abbreviate
+from monai_ext.io.label_files import label_ending
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
@@ -15,16 +19,20 @@ from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.run import Run, from_settings
 from monai_ext.workflow.selection import announce_split, check_problems, namesakes, split_for
 
+_NO_TEST = {True: "it is not for training", False: "this one has none"}
+
+logger = logging.getLogger(__name__)
+
 
 class LabeledScans:
     """Reads, splits and checks a data set, and stops with all its problems at once.
 
     Args:
         run: the bundle's run.
-        dataset_dir: a Decathlon or nnU-Net v2 folder, or one with `images/` and `labels/`.
+        dataset_dir: a folder in one of the layouts, a datalist or a manifest.
         split_file: case names under `train` and `val`. Without it, evaluation takes the cases that the model was
-            validated on, or all cases of a data set that it has never seen.
-        fold: which split of several.
+            validated on, or all cases of a data set that it has never seen. "test" takes its test cases.
+        fold: which split of several, or "all".
         labels: name -> value, in place of the data set's.
         skip_bad_cases: leave out, and log, the cases that have problems.
 
@@ -39,24 +47,24 @@ class LabeledScans:
         run: Run,
         dataset_dir: PathLike | None,
         split_file: PathLike | None = None,
-        fold: int | None = None,
+        fold: int | str | None = None,
         labels: Any = None,
         skip_bad_cases: bool = False,
     ) -> None:
         self.run, training = run, run.mode == "train"
         self.saved_plan = run.saved_plan(Plan)
-        layout = read_layout(dataset_dir, labels)
+        layout = read_layout(dataset_dir, labels, run.written_folders())
+        declared = layout.labels.as_dict() if layout.labels is not None else {}
         if self.saved_plan is not None and not training:
             self._hold_to_model(layout, self.saved_plan)
+        assign_values(layout, declared, run.world)
         by_name = {case.name: case for case in layout.cases}
 
         def digest(name: str) -> str:
             return cached_statistics(by_name[name], layout.ignore_label, run.cache_dir).image_digest
 
         new = namesakes(run, self.saved_plan, list(by_name), digest)
-        split = split_for(
-            run, layout.root, case_names(layout), split_file, fold, self.saved_plan, layout.validation, new
-        )
+        split = self._split(layout, split_file, fold, new)
         findings = check_data_set(layout, split, run.cache_dir, run.world)
         check_problems(layout.root, findings.problems, settings.flag("skip_bad_cases", skip_bad_cases))
         for note in findings.notes:
@@ -68,7 +76,28 @@ class LabeledScans:
             raise DataError(f"{layout.root} has no labels. Name them in dataset.json, or with --labels.")
         if training and not any(set(stats.values) - {0, layout.ignore_label} for _, stats in self.train):
             raise DataError(f"The training cases in {layout.root} hold nothing but background. Change the split.")
+        if not training:
+            for case, _ in self.validation:
+                label_ending(case.images[0], run.settings.get("output_format"))
         self.labels, self.channels, self.ignore_label = findings.labels, findings.channels, layout.ignore_label
+
+    def _split(self, layout: Layout, split_file: PathLike | None, fold: int | str | None, new: set[str]) -> Split:
+        """Test cases never train or validate. They are scored when asked for, or when there are no others."""
+        names, is_training = case_names(layout, with_test=False), self.run.mode == "train"
+        if split_file == "test":
+            if is_training or not layout.test:
+                raise SettingError(f"split_file test scores a data set's labeled test cases; {_NO_TEST[is_training]}.")
+            names, split_file = layout.test, "all"
+        elif not is_training and (split_file == "all" or not names):
+            names = case_names(layout)
+        elif layout.test:
+            logger.info(
+                "%d test case(s) are set aside. To score them, evaluate with --split_file test.", len(layout.test)
+            )
+        grouping = Grouping(layout.folds, layout.patients)
+        return split_for(
+            self.run, layout.root, names, split_file, fold, self.saved_plan, layout.validation, new, grouping
+        )
 
     def _hold_to_model(self, layout: Layout, plan: Plan) -> None:
         """Hold the data set to the model's labels and channels."""
@@ -78,10 +107,11 @@ class LabeledScans:
                 f"{layout.root} gives other values than the model to {abbreviate(moved)}; the model has {plan.labels}. "
                 "Convert the label maps to those values."
             )
+        order_channels(layout, plan.channels)
         theirs, ours = (
             [name.casefold() for name in names] for names in (layout.channels or plan.channels, plan.channels)
         )
-        if theirs != ours:
+        if theirs != ours and not (layout.has_named_files and ours == ["channel_0"]):
             difference = f"{layout.root} has the channels {layout.channels}, and the model takes {plan.channels}."
             if sorted(theirs) == sorted(ours):
                 raise DataError(f"{difference} Put them in the model's order.")

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 
 from monai_ext.datasets.cases import Case
+from monai_ext.datasets.volumes.reading import read_label, read_scan
 from monai_ext.datasets.volumes.statistics import CaseStatistics, digest_of
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError
 from monai_ext.io.arrays import mapped
 from monai_ext.io.geometry import resampled_shape, resize_labels, to_ras
-from monai_ext.io.volumes import read_volume
+from monai_ext.io.volumes import read_grid
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.paths import safe_name
 from monai_ext.workflow.run import Run
@@ -38,13 +39,16 @@ def _foreground_points(ranks: np.ndarray, count: int) -> np.ndarray:
     return np.stack(np.unravel_index(where[picks], ranks.shape[-3:]), axis=-1).astype(np.int32)
 
 
-def truth_of(case: Case) -> dict[str, Any]:
-    """What scoring needs beside the image: the true `label` with its `spacing`, on the grid of the file at `path`."""
-    assert case.label is not None
-    label = read_volume(case.label)
+def truth_of(case: Case, label_map: np.ndarray | None = None) -> dict[str, Any]:
+    """What scoring needs beside the image: the true `label` with its `spacing`, on the grid of the file at `path`.
+
+    It is read from the case's files unless it is given as `label_map`.
+    """
+    grid = read_grid(case.images[0])
+    label_map = read_label(case, grid).array if label_map is None else label_map
     return {
-        "label": torch.from_numpy(label.array.astype(np.int32, order="C")),
-        "spacing": torch.tensor(label.grid.spacing, dtype=torch.float64),
+        "label": torch.from_numpy(np.array(label_map, np.int32, order="C")),
+        "spacing": torch.tensor(grid.spacing, dtype=torch.float64),
         "name": case.name,
         "path": str(case.images[0]),
     }
@@ -88,16 +92,17 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
 
     def _paths(self, index: int) -> dict[str, Path]:
         key = hashlib.sha256((self._digests[index] + self._settings).encode()).hexdigest()[:24]
-        parts = ("image", "label", "foreground") if self.training else ("image",)
+        is_slow = bool(self.cases[index].structures)  # such as a hundred masks, which each validation would read
+        parts = ["image", *(["label", "foreground"] if self.training else ["truth"] * is_slow)]
         return {part: self.folder / f"{key}.{part}.npy" for part in parts}
 
     def _build(self, index: int) -> dict[str, np.ndarray]:
         case, table = self.cases[index], self.plan.table
-        assert case.label is not None
-        *images, label = volumes = [read_volume(path) for path in (*case.images, case.label)]
-        if digest_of(volumes) != self._digests[index]:
+        images = read_scan(case.images)
+        label = read_label(case, images[0].grid)
+        if digest_of([*images, label]) != self._digests[index]:
             raise DataError(f"The files of {case.name} changed during the run. Restore them, or start a new run.")
-        arrays = {"image": self.plan.preprocess(images, case.images[0]).numpy()}
+        arrays = {"image": self.plan.preprocess(images, case.images[0]).numpy(), "truth": label.array}
         if self.training:
             values = resize_labels(to_ras(label.array, images[0].grid), arrays["image"].shape[1:])
             ranks = table.ranks(torch.from_numpy(values.astype(np.int32, order="C"))).numpy()
@@ -115,4 +120,4 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
         case, item = self.cases[index], self._open(index)
         if self.training:
             return {**item, "name": case.name}
-        return {"image": torch.from_numpy(np.array(item["image"])), **truth_of(case)}
+        return {"image": torch.from_numpy(np.array(item["image"])), **truth_of(case, item.get("truth"))}

@@ -14,10 +14,10 @@ import torch
 from monai.inferers import SlidingWindowInfererAdapt
 from torch import nn
 
+from monai_ext.datasets.volumes.reading import read_scan
 from monai_ext.errors import DataError, SettingError
 from monai_ext.inferers import MirroredInferer
 from monai_ext.io.geometry import resize
-from monai_ext.io.volumes import read_volume
 from monai_ext.tasks.segmentation.inputs import UnlabeledScans
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils import settings
@@ -93,7 +93,7 @@ class EnsembleScans(UnlabeledScans):
 
     def __getitem__(self, index: Any) -> Any:
         item, files = super().__getitem__(index), self.cases[index].images
-        volumes = [read_volume(path) for path in files] if self.others else []
+        volumes = read_scan(files) if self.others else []
         others = {
             str(number): transform({**item, "image": plan.preprocess(volumes, files[0])})["image"]
             for number, (plan, transform) in enumerate(self.others)

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from monai_ext.aliases import released_names
 from monai_ext.datasets.cases import Case
-from monai_ext.datasets.volumes.layouts import missing_channel, split_channel
+from monai_ext.datasets.volumes.entries import Entry, missing_channel, split_channel
+from monai_ext.datasets.volumes.lists import is_list
+from monai_ext.datasets.volumes.matching import words
+from monai_ext.datasets.volumes.outliers import unlike_training
+from monai_ext.datasets.volumes.reading import read_scan
 from monai_ext.errors import DataError
+from monai_ext.io.label_files import label_ending
 from monai_ext.io.pixels import count_non_finite
-from monai_ext.io.volumes import list_volumes, read_grid, read_volume, stem
+from monai_ext.io.volumes import describe_formats, is_volume, list_volumes, read_grid, stem
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.files import PathLike
-from monai_ext.utils.paths import casefold, existing_path, locate
-from monai_ext.workflow.inputs import CheckedInputs, find_files
+from monai_ext.utils.logs import job_logger
+from monai_ext.utils.paths import casefold, existing_path, locate, visible
+from monai_ext.workflow.inputs import CheckedInputs
 from monai_ext.workflow.run import Run
+from monai_ext.workflow.scans import find_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -24,28 +32,55 @@ logger = logging.getLogger(__name__)
 def _image_folder(root: Path) -> Path:
     """Of a whole data set, only the images are meant: the test images if it has any."""
     folders = [locate(root, name) for name in ("imagesTs", "images", "imagesTr")] if root.is_dir() else []
-    return next((folder for folder in folders if folder.is_dir() and list_volumes(folder)), root)
+    return next((folder for folder in folders if folder.is_dir() and any(map(is_volume, visible(folder)))), root)
 
 
 class UnlabeledScans(CheckedInputs):
-    """The NIfTI files under `dataset_dir`, preprocessed by the `plan`; items have `image`, `name` and `path`.
+    """The scans under `dataset_dir`, or in that list, preprocessed by the `plan`; items have `image`, `name`, `path`.
 
-    For a model with several channels a scan is one 4D file, or the files `<case>_0000`, `<case>_0001`, ...
+    For a model with several channels a scan is one 4D file, the files `<case>_0000`, `<case>_0001`, ..., or files
+    whose names end in those of the channels.
     """
 
     def __init__(self, run: Run, plan: Plan, dataset_dir: PathLike | None) -> None:
-        self.plan = plan
-        root = _image_folder(existing_path("dataset_dir", dataset_dir))
-        paths = find_files(root, list_volumes, run.written_folders())
-        if not paths:
-            raise DataError(f"{root} holds no NIfTI files (.nii, .nii.gz, .hdr/.img). Give the folder with the scans.")
-        logger.info("%s: %d file(s).", root, len(paths))
-        groups: dict[object, Case] = {}
-        for path in paths:
-            parts = split_channel(stem(path)) if len(plan.channels) > 1 and self._is_one_channel(path) else None
-            key, name = ((path.parent, casefold(parts[0])), parts[0]) if parts else (path, stem(path))
-            groups[key] = Case(name, (*groups[key].images, path) if key in groups else (path,))
-        super().__init__(run, list(groups.values()))
+        self.plan, self._format = plan, run.settings.get("output_format")
+        root = existing_path("dataset_dir", dataset_dir)
+        found = find_inputs(root, folder := _image_folder(root), list_volumes, run.written_folders())
+        if not found.entries and not found.problems:
+            raise DataError(f"{folder} holds no {describe_formats()}. Give the folder with the scans.")
+        self._is_listed = is_list(root) or bool(found.description)
+        cases = [Case(e.name, e.images) for e in found.entries] if self._is_listed else list(self._cases(found.entries))
+        logger.info("%s: %d scan(s).", root if self._is_listed else folder, len(cases))
+        super().__init__(run, cases, found.problems)
+
+    def _channel_of(self, path: Path) -> tuple[str, int] | None:
+        """The case and the channel that a file's name gives, for a model with several."""
+        if len(self.plan.channels) == 1 or not self._is_one_channel(path):
+            return None
+        own, channels = words(stem(path)), [words(name) for name in self.plan.channels]
+        endings = [channel for channel in channels if own[-len(channel) :] == channel]
+        if not endings or len(set(channels)) < len(channels):
+            return split_channel(stem(path))
+        number = channels.index(max(endings, key=len))
+        case = stem(path)[: -len(self.plan.channels[number])].rstrip(" ._-")
+        return case or stem(path.parent), number
+
+    def _cases(self, entries: Sequence[Entry]) -> Iterator[Case]:
+        """Join the files that are channels of one scan, in the model's order."""
+        groups: dict[object, tuple[str, list[tuple[int, Path]]]] = {}
+        for name, images, *_ in entries:
+            channels = [self._channel_of(path) for path in images]
+            if len(images) == len(self.plan.channels) > 1 and not any(channels):
+                files = ", ".join(path.name for path in images)
+                job_logger.warning("%s: %s are taken, in that order, as %s.", name, files, self.plan.channels)
+                yield Case(name, images)
+                continue
+            for path, channel in zip(images, channels, strict=True):
+                case, number = channel or (name if len(images) == 1 else stem(path), 0)
+                key = (path.parent, casefold(case)) if channel else path
+                groups.setdefault(key, (case, []))[1].append((number, path))
+        for case, numbered in groups.values():
+            yield Case(case, tuple(path for _, path in sorted(numbered)))
 
     def _is_one_channel(self, path: Path) -> bool:
         try:
@@ -53,26 +88,30 @@ class UnlabeledScans(CheckedInputs):
         except DataError:  # reported with its case
             return True
 
-    def check(self, case: Case) -> None:
-        if len(case.images) > 1 and (text := missing_channel(case.images)):
+    def check(self, case: Case) -> list[str]:
+        plan, first = self.plan, case.images[0]
+        if len(case.images) > 1 and not self._is_listed and (text := missing_channel(case.images)):
             raise DataError(text)
-        volumes = [read_volume(path) for path in case.images]
+        volumes = read_scan(case.images)
+        label_ending(first, self._format)
         channels = sum(volume.grid.channels for volume in volumes)
-        if channels != len(self.plan.channels):
+        if channels != len(plan.channels):
             raise DataError(
-                f"{case.images[0]} gives {channels} channel(s) or time points, but the model takes "
-                f"{len(self.plan.channels)} ({', '.join(self.plan.channels)}). Give it exactly those volumes."
+                f"{first} gives {channels} channel(s) or time points, but the model takes "
+                f"{len(plan.channels)} ({', '.join(plan.channels)}). Give it exactly those volumes."
             )
-        self.plan.shape_for(volumes[0].grid, case.images[0])
+        plan.shape_for(volumes[0].grid, first)
+        notes = [note for volume in volumes for note in volume.grid.notes]
         for path, volume in zip(case.images, volumes, strict=True):
-            if how := volumes[0].grid.mismatch(volume.grid):
-                raise DataError(f"{path} is not on the grid of {case.images[0]}: {how}. Resample it onto that grid.")
             if bad := count_non_finite(volume.array):
-                logger.warning("%s has %d NaN or infinite voxels; they count as its darkest value.", path, bad)
+                notes.append(f"{path} has {bad} NaN or infinite voxels; they count as its darkest value.")
+        for how in unlike_training(volumes, plan.spacing, plan.normalization, plan.training_ranges):
+            notes.append(f"{first} is unlike the training data, so its labels may be wrong: {how}. Check its units.")
+        return notes
 
     def __getitem__(self, index: Any) -> Any:
         case = self.cases[index]
-        image = self.plan.preprocess([read_volume(path) for path in case.images], case.images[0])
+        image = self.plan.preprocess(read_scan(case.images), case.images[0])
         return {"image": image, "name": case.name, "path": str(case.images[0])}
 
 

@@ -19,7 +19,7 @@ from monai_ext.utils import settings
 from monai_ext.workflow.networks import build_network
 from monai_ext.workflow.plan import StoredPlan
 
-NORMALIZATIONS = ("ct", "volume", "none")
+NORMALIZATIONS = ("ct", "volume", "none", "rescale_to_0_1", "rgb_to_0_1")
 
 
 def _normalize(channel: np.ndarray, rule: dict[str, Any]) -> np.ndarray:
@@ -32,6 +32,10 @@ def _normalize(channel: np.ndarray, rule: dict[str, Any]) -> np.ndarray:
     if rule["kind"] == "ct":
         np.clip(channel, rule["low"], rule["high"], out=channel)
         mean, deviation = rule["mean"], rule["std"]
+    elif rule["kind"] == "rescale_to_0_1":
+        mean, deviation = float(channel.min()), float(channel.max()) - float(channel.min())
+    elif rule["kind"] == "rgb_to_0_1":
+        mean, deviation = 0, 255
     else:
         mean, deviation = float(channel.mean(dtype=np.float64)), float(channel.std(dtype=np.float64))
     channel -= np.float32(mean)
@@ -48,12 +52,14 @@ class Plan(StoredPlan):
         channels: the names of the input channels.
         spacing: in mm; every scan is resampled to it.
         normalization: per channel, a `kind`. "ct" clips to `low` and `high` and then uses a fixed `mean` and `std`;
-            "volume" uses each volume's own mean and deviation.
+            "volume" uses each volume's own mean and deviation, and "rescale_to_0_1" its own ends; "rgb_to_0_1"
+            divides by 255.
         patch_size: in voxels at `spacing`.
         network_name: a class in `monai.networks.nets`, built with `network_args`.
         ignore_label: the value of unannotated voxels.
         train_cases: the names of the cases that were trained on; `validation_cases` likewise.
         mirror_axes: training flips patches along these, and inference averages over the flips.
+        training_ranges: of the training cases' sizes and intensities, for warnings at inference.
     """
 
     task: ClassVar[str] = "segmentation"
@@ -72,6 +78,7 @@ class Plan(StoredPlan):
     train_cases: list[str] = field(default_factory=list)
     validation_cases: list[str] = field(default_factory=list)
     mirror_axes: list[int] = field(default_factory=list)
+    training_ranges: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.table = LabelTable(self.labels)

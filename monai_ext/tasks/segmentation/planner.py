@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from monai_ext.datasets.volumes.outliers import ranges_of
 from monai_ext.datasets.volumes.statistics import CaseStatistics
 from monai_ext.errors import SettingError
 from monai_ext.io.geometry import resampled_shape
@@ -23,6 +24,7 @@ PATCH_VOXELS = 96**3
 _SMALLEST_SIDE = 6  # of the deepest feature map
 _FEATURES = (16, 32, 64, 128, 256, 320)
 _ANISOTROPY = 3
+_BY_CHANNEL_NAME = {"cta": "ct", "nonorm": "none", **{kind: kind for kind in ("ct", "rescale_to_0_1", "rgb_to_0_1")}}
 _SIDE_WORDS = {"left", "right", "l", "r", "lt", "rt", "lv", "rv", "la", "ra"}
 
 
@@ -47,8 +49,10 @@ def choose_normalization(all_stats: Sequence[CaseStatistics], names: Sequence[st
             continue
         if kind is None:
             has_air = name == f"channel_{channel}" and shows_air(float(np.median([s.low[channel] for s in all_stats])))
-            kind = "ct" if has_air else {"ct": "ct", "cta": "ct", "nonorm": "none"}.get(name.strip().lower(), "volume")
+            kind = "ct" if has_air else _BY_CHANNEL_NAME.get(name.strip().lower(), "volume")
         rule: dict[str, Any] = {"kind": settings.choice("normalization", kind, NORMALIZATIONS)}
+        if rule["kind"] == "rgb_to_0_1" and any(s.low[channel] < 0 or s.high[channel] > 255 for s in all_stats):
+            raise SettingError("The normalization rgb_to_0_1 is for values from 0 to 255. Use rescale_to_0_1.")
         if rule["kind"] == "ct":
             values = np.concatenate([stats.foreground[channel] for stats in all_stats])
             low, high = np.quantile(values, (0.005, 0.995))
@@ -132,7 +136,7 @@ def make_plan(
     Args:
         scans: the checked data set. For evaluation the saved plan is returned as it is.
         spacing: mm, one number or three.
-        normalization: "ct", "volume", "none", or a dictionary of `low`, `high`, `mean` and `std`; or one per channel.
+        normalization: a `kind` of the plan's, or a dictionary of `low`, `high`, `mean` and `std`; or one per channel.
         patch_size: voxels, one number or three.
         network_name: a class in `monai.networks.nets`; by default a residual UNet as deep as the patch allows.
         network_args: its arguments, without dimensions and channels. They replace the derived ones.
@@ -176,6 +180,7 @@ def make_plan(
         train_cases=[case.name for case, _ in scans.train],
         validation_cases=[case.name for case, _ in scans.validation],
         mirror_axes=choose_mirror_axes(mirror_axes, scans.labels.names),
+        training_ranges=ranges_of(all_stats),
     )
     if plan.network_args.get("deep_supervision") and len(scans.run.devices) > 1:
         # DynUNet passes its heads' outputs through one list, which DataParallel's replicas would share.

@@ -14,10 +14,10 @@ from ignite.engine import Events
 from monai.data import MetaTensor
 
 from monai_ext.datasets.cases import Case
+from monai_ext.datasets.volumes.reading import read_scan
 from monai_ext.datasets.volumes.statistics import CaseStatistics
 from monai_ext.errors import SettingError
 from monai_ext.handlers.savers import set_aside
-from monai_ext.io.volumes import read_volume
 from monai_ext.metrics import LabelScores
 from monai_ext.reports.curves import save_curves
 from monai_ext.seeding import derive_seed
@@ -41,7 +41,7 @@ def training_degradation(plan: Plan, kind: str | None) -> Any:
     options: dict[str, Any] = {"spacing": plan.spacing, "prob": _TRAINING_PROB}
     if (kind := settings.choice("degradation", kind, CHAINS)) == "ct":
         units = {rule["std"] if rule["kind"] == "ct" else rule["kind"] for rule in plan.normalization}
-        if len(units) > 1 or "volume" in units:
+        if len(units) > 1 or units & {"volume", "rescale_to_0_1", "rgb_to_0_1"}:
             raise SettingError(
                 "degradation ct needs Hounsfield units: set normalization to ct, or use degradation mri."
             )
@@ -92,7 +92,7 @@ class DegradedCases(Sequence[dict[str, Any]]):
 
     def __getitem__(self, index: Any) -> Any:
         (effect, severity), case = self.conditions[index // len(self.cases)], self.cases[index % len(self.cases)]
-        volumes = [read_volume(path) for path in case.images]
+        volumes = read_scan(case.images)
         if effect != "clean":
             transform = self.chain("image", 1, effects=None if effect == "all" else effect, severity=severity)
             transform.set_random_state(derive_seed(self.seed, case.name, effect))

@@ -1,5 +1,6 @@
 """The segmentation task and its settings."""
 
+from monai_ext.io.label_files import LABEL_FORMATS, format_name
 from monai_ext.tasks.segmentation.examples import LabelExamples
 from monai_ext.tasks.segmentation.transforms import LabelMapSaver
 from monai_ext.workflow.schema import (
@@ -9,6 +10,7 @@ from monai_ext.workflow.schema import (
     FIXED,
     LABELED,
     NETWORK_ARGS,
+    TRAINED,
     Setting,
     Task,
     anything,
@@ -19,7 +21,7 @@ from monai_ext.workflow.schema import (
 )
 
 SETTINGS = (
-    Setting("labels", anything, None, "Name -> value; by default from `dataset.json`, else the label maps", LABELED),
+    Setting("labels", anything, None, "Name -> value; by default from `dataset.json`, else the label files", LABELED),
     Setting("spacing", anything, None, "In mm; see [The plan](#the-plan)"),
     Setting("normalization", word, None, "See the plan"),
     Setting("patch_size", anything, None, "In voxels; see the plan"),
@@ -31,14 +33,17 @@ SETTINGS = (
     Setting("effects", anything, None, "Those that `robustness.json` tries; by default all", ()),
     Setting("surface_tolerance", anything, 1.0, "Of the surface Dice, in mm", EVALUATE),
     Setting("model_dirs", path, None, "The models of `ensemble.json`; by default `output_dir/fold_*/models`", ()),
+    Setting(
+        "output_format", format_name, None, "`nifti`, `nrrd`, `seg.nrrd`, `mha`, `tif`, `seg` or `rtstruct`", TRAINED
+    ),
     skip_bad_cases(ALWAYS),
     CACHE_DIR,
 )
 TASK = Task(
     SETTINGS,
     batch_share=4,
-    saver=lambda run, folder: LabelMapSaver(folder),
-    suffixes=[".nii.gz"],
+    saver=lambda run, folder: LabelMapSaver(folder, run.settings.get("output_format")),
+    suffixes=list(dict.fromkeys(LABEL_FORMATS.values())),
     examples=LabelExamples,
     curves=[["dice"]],
     groups=lambda metric: metric.table.names[1:],

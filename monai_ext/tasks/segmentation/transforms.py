@@ -11,7 +11,8 @@ import torch
 from monai.transforms import Transform
 
 from monai_ext.io.geometry import from_ras, ras_extent, resize
-from monai_ext.io.volumes import read_grid, write_volume
+from monai_ext.io.label_files import label_ending, write_labels
+from monai_ext.io.volumes import read_grid
 from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.files import PathLike
@@ -20,9 +21,13 @@ from monai_ext.workflow.outputs import PredictionSaver, placed
 
 
 class RestoreLabelMapd(Transform):
-    """Turn the logits in `pred` into a (1, X, Y, Z) map of the `plan`'s label values, on the grid of its file."""
+    """Turn the logits in `pred` into a (1, X, Y, Z) map of the `plan`'s label values, on the grid of its file.
+
+    A sample without `label_names` gets the plan's.
+    """
 
     def __init__(self, plan: Plan) -> None:
+        self.label_names = plan.table.as_dict()
         self.values = np.array(plan.table.values, np.min_scalar_type(-plan.table.values[-1] - 1))
         if plan.table.values[-1] < 256:
             self.values = self.values.astype(np.uint8)
@@ -37,7 +42,8 @@ class RestoreLabelMapd(Transform):
             winner.masked_fill_(candidate > best, channel)
             best = torch.maximum(best, candidate)
         label_map = from_ras(self.values[winner.cpu().numpy()], grid)
-        return {**data, "pred": placed(torch.from_numpy(label_map.copy()), data["path"], grid.affine)}
+        pred = placed(torch.from_numpy(label_map.copy()), data["path"], grid.affine)
+        return {"label_names": self.label_names, **data, "pred": pred}
 
 
 def label_map_of(values: torch.Tensor) -> np.ndarray:
@@ -50,19 +56,24 @@ def label_map_of(values: torch.Tensor) -> np.ndarray:
 
 
 class LabelMapSaver(PredictionSaver):
-    """Writes `<name>.nii.gz`, with the geometry of the file at `path`."""
+    """Writes `<name>` on the grid of the scan at `path`, in the `output_format` or else in that scan's own."""
+
+    def __init__(self, folder: PathLike, output_format: str | None = None) -> None:
+        super().__init__(folder)
+        self.output_format = output_format
 
     def save(self, sample: Mapping[Any, Any]) -> None:
-        path = self.folder / f"{safe_name(sample['name'])}.nii.gz"
-        write_volume(path, label_map_of(sample["pred"]), read_grid(sample["path"]))
+        scan = Path(sample["path"])
+        path = self.folder / f"{safe_name(sample['name'])}{label_ending(scan, self.output_format)}"
+        write_labels(path, label_map_of(sample["pred"]), read_grid(scan), sample.get("label_names", {}))
 
 
 class SaveLabelMapd(Transform):
-    """Write `pred` to `<folder>/<name>.nii.gz`, with the geometry of the file at `path`."""
+    """Write `pred` to `folder`, on the grid of the scan at `path`, in the `output_format` or that scan's own."""
 
-    def __init__(self, folder: PathLike) -> None:
-        self.folder = Path(folder)
+    def __init__(self, folder: PathLike, output_format: str | None = None) -> None:
+        self.folder, self.output_format = Path(folder), output_format
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        LabelMapSaver(self.folder).save(data)
+        LabelMapSaver(self.folder, self.output_format).save(data)
         return dict(data)

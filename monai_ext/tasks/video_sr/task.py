@@ -1,6 +1,7 @@
 """The video super-resolution task and its settings."""
 
 from monai_ext.handlers import FidelityExamples
+from monai_ext.io.formats import VOLUME_ENDINGS
 from monai_ext.tasks.video_sr.transforms import FrameSaver
 from monai_ext.utils.settings import flag
 from monai_ext.workflow.degrader import FIDELITY_CURVES, FIDELITY_SETTINGS
@@ -39,7 +40,7 @@ TASK = Task(
     SETTINGS,
     batch_share=8,
     saver=lambda run, folder: FrameSaver(folder),
-    suffixes=["", ".png", ".tif", ".nii.gz"],
+    suffixes=["", ".png", *VOLUME_ENDINGS],
     examples=FidelityExamples,
     curves=FIDELITY_CURVES,
 )

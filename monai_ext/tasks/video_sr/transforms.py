@@ -16,7 +16,6 @@ from monai_ext.datasets.video.clips import Clip
 from monai_ext.io.formats import read_image, write_image
 from monai_ext.io.pixels import as_saved, peak_of
 from monai_ext.io.raster import raster_path, read_raster, write_pages, write_raster
-from monai_ext.io.volumes import is_volume
 from monai_ext.tasks.video_sr.datasets import InputWindows
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import safe_name
@@ -50,12 +49,12 @@ class RoundFramed(Transform):
 
 
 def _join(clip: Clip, folder: Path) -> None:
-    dtype = torch.float32 if is_volume(clip.path) else read_raster(clip.path, 0).dtype
+    dtype = torch.float32 if clip.is_volume else read_raster(clip.path, 0).dtype
     paths = [raster_path(folder / name, dtype) for name in clip.frames]
     if not all(map(Path.exists, paths)):  # a killed run has joined them already
         return shutil.rmtree(folder, ignore_errors=True)
     first = read_raster(paths[0])
-    if is_volume(clip.path):
+    if clip.is_volume:
         like = read_image(clip.path)
         low, high = (float(end) for end in like.values.double().aminmax())
         frames = torch.stack([read_raster(path)[0] for path in paths]) * (high - low) + low
@@ -72,7 +71,7 @@ def _join(clip: Clip, folder: Path) -> None:
 
 
 def join_clips(run: Run, windows: InputWindows) -> None:
-    """Once every rank of the `run` has saved its `windows`, make one file again of each TIFF or NIfTI clip."""
+    """Once every rank of the `run` has saved its `windows`, make one file again of each TIFF or volume."""
     folder = run.output_dir / "predictions"
 
     def join() -> None:

@@ -1,0 +1,148 @@
+"""Finding the cases in a tree of folders that has no list of them."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from monai_ext.datasets.cases import Problem
+from monai_ext.datasets.volumes.entries import SIDES, TEST, Entry, Listing, with_distinct_names, without_twins
+from monai_ext.datasets.volumes.matching import (
+    by_reference,
+    dicom_labels,
+    is_label_name,
+    match_folders,
+    match_siblings,
+    modalities,
+    words,
+)
+from monai_ext.datasets.volumes.tables import column_key, read_table
+from monai_ext.errors import DataError, abbreviate
+from monai_ext.io.dicom.folders import joined
+from monai_ext.io.volumes import list_volumes, stem
+from monai_ext.utils.paths import MAX_DEPTH, casefold, locate, visible
+
+PAIRED_FOLDERS = (("imagesTr", "labelsTr"), ("images", "labels"), ("images", "masks"))
+
+
+def paired_folders_in(folder: Path) -> tuple[Path, Path] | None:
+    """Its folders of images and of labels, if it has both."""
+    pairs = ((locate(folder, images), locate(folder, labels)) for images, labels in PAIRED_FOLDERS)
+    return next((pair for pair in pairs if pair[0].is_dir() and pair[1].is_dir()), None)
+
+
+class _Tree:
+    """The volumes under a folder, by the folder that they lie in. A folder of masks counts as one file."""
+
+    def __init__(self, root: Path, without: Collection[Path]) -> None:
+        self.root, self.listing, self._without = root, Listing(), {folder.resolve() for folder in without}
+        self.images, self.labels = defaultdict[Path, list[Path]](list), defaultdict[Path, list[Path]](list)
+        folders = list(self._walk(root, MAX_DEPTH))
+        self.references = [header for folder in folders for header in dicom_labels(folder)]
+        listed = {folder: list_volumes(folder) for folder in folders}
+        homes = {path: folder for folder, paths in listed.items() if len(paths) > 1 for path in paths}
+        for path in without_twins(joined([path for paths in listed.values() for path in paths]), self.listing.notes):
+            home = homes.get(path, root if path == root else path.parent)
+            (self.labels if path != root and is_label_name(path) else self.images)[home].append(path)
+        for folder in folders[1:]:
+            if is_label_name(folder) and self.images.get(folder.parent) and listed[folder] not in ([], [folder]):
+                self.images.pop(folder, None)
+                self.labels.pop(folder, None)
+                self.labels[folder.parent].append(folder)
+
+    def _walk(self, folder: Path, depth: int) -> Iterator[Path]:
+        pair = paired_folders_in(folder)
+        if pair is not None:
+            match_folders(*pair, self.listing)
+        yield folder
+        for inner in visible(folder) if depth else ():
+            if inner.is_dir() and inner not in (pair or ()) and inner.resolve() not in self._without:
+                yield from self._walk(inner, depth - 1)
+
+    def _top_name(self, image: Path) -> str:
+        parts = [part for part in image.relative_to(self.root).parts if casefold(part) not in SIDES]
+        return stem(parts[0] if parts else image)
+
+    def match_references(self) -> None:
+        """Take the series that SEG and RTSTRUCT files refer to. The other such files go by their folders and names."""
+        pairs = by_reference(self.references, [path for paths in self.images.values() for path in paths])
+        drawn_on = defaultdict[Path, list[Path]](list)
+        for label in (header.path for header in self.references):
+            (drawn_on[pairs[label]] if label in pairs else self.labels[label.parent]).append(label)
+        for image, (label, *others) in drawn_on.items():
+            name = stem(label) if image.is_file() and image.parent == self.root else self._top_name(image)
+            self.listing.entries.append(Entry(name, (image,), label))
+            if others:
+                listed = abbreviate([str(path) for path in (label, *others)])
+                text = f"Several files label {image}: {listed}. Name one, or a folder of them, in a manifest."
+                self.listing.problems.append(Problem(name, text))
+        for paths in self.images.values():
+            paths[:] = [path for path in paths if path not in drawn_on]
+
+    def match_names(self) -> None:
+        for folder in dict.fromkeys([*self.images, *self.labels]):
+            found = match_siblings(folder, self.images[folder], self.labels[folder], folder == self.root)
+            self.listing.entries += found.entries
+            self.listing.problems += found.problems
+            self.listing.notes += found.notes
+
+
+def _folder_side(entry: Entry, root: Path) -> str:
+    sides = [SIDES.get(casefold(part)) for part in entry.images[0].relative_to(root).parts[:-1]]
+    return next(filter(None, sides), "")
+
+
+def _stated_sides(root: Path, listing: Listing) -> dict[str, str]:
+    """The `split` of each `image_id` in TotalSegmentator's `meta.csv`."""
+    source = locate(root, "meta.csv")
+    header, rows = (read_table(source, ["imageid"]) if source.is_file() else None) or ([], [])
+    keys = [column_key(name) for name in header]
+    if "split" not in keys:
+        return {}
+    sides = {}
+    for number, cells in rows:
+        if (word := cells[keys.index("split")].lower()) and word not in SIDES:
+            raise DataError(f"{source}, line {number}: the split must be train, val or test. Correct it.")
+        sides[casefold(cells[keys.index("imageid")])] = SIDES.get(word, "")
+    folders = {casefold(entry.name): entry.name for entry in visible(root) if entry.is_dir()}
+    if absent := len(sides.keys() - folders.keys()):
+        listing.notes.append(Problem(None, f"{source} lists {absent} case(s) that have no folder here."))
+    unlisted = [entry.name for entry in listing.entries if entry.label and casefold(entry.name) not in sides]
+    listing.notes += [Problem(name, f"{source} does not list it, so it trains.") for name in unlisted]
+    return sides
+
+
+def _name_channels(listing: Listing) -> None:
+    """Most cases' files decide which channels there are."""
+    labeled = [entry for entry in listing.entries if entry.label is not None]
+    found = [modalities(entry.images) for entry in labeled]
+    usual = Counter(found).most_common(1)[0][0]
+    for entry, own in zip(labeled, found, strict=True):
+        if own != usual:
+            theirs = ", ".join(usual) or "one image"
+            listed = abbreviate([path.name for path in entry.images], 8)
+            text = f"{entry.images[0].parent} has {listed}, where most cases have {theirs}. Add or remove files."
+            listing.problems.append(Problem(entry.name, text))
+    if len(usual) > 1 and not all(map(str.isdecimal, usual)):
+        listing.channels = list(usual)
+    elif all(words(stem(path))[-1:] == ("ct",) for entry in labeled for path in entry.images):
+        listing.channels = ["CT"]
+
+
+def discover(root: Path, without: Collection[Path] = ()) -> Listing:
+    """Every volume under `root`, as a labeled case or as an entry without a label. Nothing but headers is read."""
+    tree = _Tree(root, without)
+    tree.match_references()
+    tree.match_names()
+    listing = tree.listing
+    labeled = with_distinct_names([entry for entry in listing.entries if entry.label is not None])
+    listing.entries = labeled + [entry for entry in listing.entries if entry.label is None]
+    if labeled:
+        _name_channels(listing)
+    stated = _stated_sides(root, listing)
+    for number, entry in enumerate(listing.entries):
+        top = casefold("".join(entry.images[0].relative_to(root).parts[:1]))
+        listing.entries[number] = entry._replace(side=stated.get(top) or _folder_side(entry, root))
+    listing.has_test_list = TEST in stated.values()
+    return listing

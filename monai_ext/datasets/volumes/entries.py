@@ -1,0 +1,117 @@
+"""Cases as a list or a folder gives them, before their files are checked, and the names that they get."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from monai_ext.datasets.cases import Problem
+from monai_ext.io.volumes import own_ending, stem
+from monai_ext.utils.paths import casefold
+
+TRAIN, VALIDATION, TEST = "train", "validation", "test"
+SIDES = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation"), VALIDATION),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
+_CHANNEL = re.compile(r"(.+)_(\d{4})$")
+_MAX_NAME = 200
+
+
+class Entry(NamedTuple):
+    """A case with what its data set says of it. `side` is TRAIN, VALIDATION, TEST or empty."""
+
+    name: str
+    images: tuple[Path, ...]
+    label: Path | None = None
+    side: str = ""
+    fold: int | None = None
+    patient: str = ""
+
+
+@dataclass
+class Listing:
+    """The entries of a list or a folder.
+
+    Attributes:
+        description: a datalist's other keys, in lower case.
+        channels: their names, if the files' names give them.
+        has_test_list: the data set names its test cases in a table, and not only by a folder.
+    """
+
+    entries: list[Entry] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[Problem] = field(default_factory=list)
+    description: dict[str, Any] = field(default_factory=dict)
+    channels: list[str] | None = None
+    has_test_list: bool = False
+
+
+def split_channel(name: str) -> tuple[str, int] | None:
+    """Take `case_0001` apart into the case and the channel's number."""
+    match = _CHANNEL.match(name)
+    return (match[1], int(match[2])) if match else None
+
+
+def channel_files(paths: Sequence[Path]) -> dict[str, list[Path]]:
+    """The numbered channel files among `paths`, in order, by their case's name in lower case."""
+    groups = defaultdict(list)
+    for path in sorted(paths, key=lambda path: casefold(stem(path))):
+        if parts := split_channel(stem(path)):
+            groups[casefold(parts[0])].append(path)
+    return groups
+
+
+def missing_channel(files: Sequence[Path]) -> str | None:
+    """Say so if numbered channel files have a gap."""
+    for number, path in enumerate(files):
+        name, found = split_channel(stem(path)) or ("", number)
+        if found != number:
+            return f"{path} has no partner {name}_{number:04d}. Add that channel's file."
+    return None
+
+
+def without_twins(paths: Sequence[Path], notes: list[Problem]) -> list[Path]:
+    """Leave out, with a note, what has a NIfTI file of its name beside it, as after a conversion in place."""
+    niftis = {(path.parent, casefold(stem(path))): path for path in paths if _is_nifti(path)}
+    kept = []
+    for path in paths:
+        twin = niftis.get((path.parent, casefold(stem(path))))
+        is_other_role = ".seg." in path.name.lower() or ".rtstruct." in path.name.lower()
+        if twin is None or _is_nifti(path) or is_other_role or path.suffix.lower() in (".png", ".jpg", ".jpeg", ".bmp"):
+            kept.append(path)
+        else:
+            notes.append(Problem(stem(twin), f"{path} is left out, since {twin.name} has its name."))
+    return kept
+
+
+def _is_nifti(path: Path) -> bool:
+    return stem(path) != path.name and own_ending(path) == ".nii.gz"
+
+
+def with_distinct_names(entries: Sequence[Entry]) -> list[Entry]:
+    """Where names repeat, add as much as is needed of what differs in the images' paths.
+
+    If all have one name, as with a folder for each case, that name is dropped.
+    """
+    groups, named = defaultdict[str, list[int]](list), list(entries)
+    for number, entry in enumerate(entries):
+        groups[casefold(entry.name)].append(number)
+    for numbers in (numbers for numbers in groups.values() if len(numbers) > 1):
+        paths = [Path(os.path.abspath(entries[number].images[0])) for number in numbers]
+        parts = [(*path.parent.parts, stem(path)) for path in paths]
+        shared = set.intersection(*map(set, parts))
+        own = [[part for part in row if part not in shared] or list(row[-2:]) for row in parts]
+        choices = [[path.parent.name for path in paths]] * all(len(stem(path)) < len(path.name) for path in paths)
+        choices += [["_".join(row[:depth]) for row in own] for depth in range(1, max(map(len, own)) + 1)]
+        marks = next((marks for marks in choices if len(set(map(casefold, marks))) == len(marks)), choices[-1])
+        for number, mark in zip(numbers, marks, strict=True) if len(set(paths)) > 1 else ():
+            name = mark if len(groups) == 1 else f"{entries[number].name}_{mark}"
+            named[number] = entries[number]._replace(name=name[:_MAX_NAME])
+    return named

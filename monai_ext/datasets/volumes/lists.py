@@ -1,0 +1,167 @@
+"""Lists of cases: MONAI's and Auto3DSeg's datalists, Decathlon's and nnU-Net's `dataset.json`, and CSV manifests."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from monai_ext.datasets.cases import Problem
+from monai_ext.datasets.volumes.entries import SIDES, TEST, Entry, Listing, split_channel, with_distinct_names
+from monai_ext.datasets.volumes.tables import column_key, read_table
+from monai_ext.errors import DataError, abbreviate
+from monai_ext.io.raster import is_raster
+from monai_ext.io.volumes import has_volume_ending, stem
+from monai_ext.utils.files import read_json
+from monai_ext.utils.paths import casefold, locate
+
+MANIFEST_EXAMPLE = """    image,label,patient,fold
+    scans/a_ct.nii.gz,masks/a.nii.gz,1,0
+    scans/b_dicom_folder,masks/b_rtstruct.dcm,2,1"""
+
+_TABLES = (".csv", ".tsv", ".txt")
+_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+_SYNONYMS = {
+    "image": ("image", "images", "image1", "img", "imagepath", "imagefile"),
+    "label": ("label", "labels", "labelpath", "labelfile", "mask", "maskpath", "seg", "segmentation"),
+    "patient": ("patient", "patientid", "subject", "subjectid"),
+    "case": ("case",),
+    "fold": ("fold",),
+    "split": ("split",),
+}
+_FURTHER_CHANNEL = re.compile(r"(?:image|img)(\d{1,4})")
+_READ = {"labels", "modality", "channel_names", "file_ending", "dataset", "dataroot"}
+_FOR_PEOPLE = re.compile(
+    r"name|description|reference|licen[cs]e|rel(e)?ase|citation|num.*|tensorimagesize|converted_by"
+)
+
+
+def is_list(path: Path) -> bool:
+    """Whether `dataset_dir` is a file that lists cases."""
+    return path.is_file() and path.suffix.lower() in (".json", *_TABLES, *_SPREADSHEETS)
+
+
+def _roles(keys: Iterable[str], where: str) -> dict[str, str]:
+    """The column or key for each role. Further channels have the roles "image2" and so on."""
+    given: dict[str, list[str]] = {}
+    for key in keys:
+        given.setdefault(column_key(key), []).append(key)
+    roles = {role: next((word for word in words if word in given), "") for role, words in _SYNONYMS.items()}
+    for word in given:
+        if (match := _FURTHER_CHANNEL.fullmatch(word)) and word != roles["image"]:
+            roles[f"image{int(match[1])}"] = word
+    if twice := [given[word][0] for word in roles.values() if len(given.get(word, ())) > 1]:
+        raise DataError(f"{where} has {twice[0]!r} twice. Remove one; further channels are image2, image3 and so on.")
+    return {role: given[word][0] for role, word in roles.items() if word}
+
+
+def _fold(value: Any, where: str) -> int | None:
+    """Spreadsheets may have turned 1 into 1.0 or 1,0. Auto3DSeg's -1 is a case that always trains."""
+    if value is None or value == "":
+        return None
+    if not (match := re.fullmatch(r"(?:fold[ _]?)?(-?\d{1,6})([.,]0*)?", str(value).strip().lower())):
+        raise DataError(f"{where}: the fold must be a whole number, such as 0. Correct it, or leave it empty.")
+    return int(match[1])
+
+
+def _side(value: Any, where: str) -> str:
+    if value and (word := str(value).strip().lower()) not in SIDES:
+        raise DataError(f"{where}: the split must be train, val or test. Correct it, or leave it empty.")
+    return SIDES[word] if value else ""
+
+
+def _case_name(images: list[Path], label: Path | None) -> str:
+    if len(images) > 1 and label is not None and has_volume_ending(label):
+        return stem(label)
+    first = images[0].stem if is_raster(images[0]) and not has_volume_ending(images[0]) else stem(images[0])
+    return (split_channel(first) or [first])[0] if len(images) > 1 else first
+
+
+def _entry(item: Mapping[str, Any], roles: Mapping[str, str], folder: Path, where: str, side: str = "") -> Entry:
+    values = {role: item[key] for role, key in roles.items()}
+    channels = sorted((role for role in roles if role.startswith("image")), key=lambda role: int(role[5:] or -1))
+    cells = [values[role] for role in channels]
+    written = [path for cell in cells for path in (cell if isinstance(cell, list) else [cell])]
+    label = values.get("label") or None
+    label = label[0] if isinstance(label, list) and len(label) == 1 else label
+    paths = [*written, *([] if label is None else [label])]
+    if (
+        "image" not in roles
+        or not written
+        or not all(isinstance(p, str) and p.strip() and "\0" not in p for p in paths)
+    ):
+        raise DataError(f'{where}: each case needs the paths "image" and "label", and one for each further channel.')
+    found = [locate(folder, os.path.expanduser(os.path.expandvars(path.strip()))) for path in paths]
+    images, label = found[: len(written)], None if label is None else found[-1]
+    fold, split = values.get("fold"), values.get("split")
+    if str(fold).strip().lower() in SIDES:
+        fold, split = None, split or fold
+    name = str(values.get("case") or "").strip() or _case_name(images, label)
+    patient = "" if values.get("patient") is None else casefold(str(values["patient"]).strip())
+    return Entry(name, tuple(images), label, _side(split, where) or side, _fold(fold, where), patient)
+
+
+def _passed_over(source: Path, kind: str, keys: Iterable[str]) -> list[Problem]:
+    names = [repr(key) for key in dict.fromkeys(keys)]
+    return [Problem(None, f"{source} has {kind} that are not used: {abbreviate(names, 20)}.")] * bool(names)
+
+
+def _read_manifest(source: Path) -> Listing:
+    if (table := read_table(source, _SYNONYMS["image"])) is None:
+        raise DataError(f'{source} has no header with a column "image". Write it like this:\n{MANIFEST_EXAMPLE}')
+    header, rows = table
+    roles = _roles(filter(None, header), str(source))
+    empty = [key for key in roles.values() if not any(cells[header.index(key)] for _, cells in rows)]
+    roles = {role: key for role, key in roles.items() if key not in empty or role == "image"}
+    entries = [
+        _entry(dict(zip(header, cells, strict=True)), roles, source.parent, f"{source}, line {number}")
+        for number, cells in rows
+    ]
+    filled = [name or f"column {n + 1}" for n, name in enumerate(header) if any(cells[n] for _, cells in rows)]
+    return Listing(entries, notes=_passed_over(source, "columns", (n for n in filled if n not in roles.values())))
+
+
+def _read_datalist(source: Path) -> Listing:
+    content = read_json(source)
+    if not isinstance(content, Mapping | list):
+        raise DataError(f'{source} must hold a JSON object, with entries such as "labels" and "training".')
+    content = {"training": content} if isinstance(content, list) else content
+    description = {key.strip().lower(): value for key, value in content.items()}
+    if len(description) < len(content):
+        raise DataError(f"{source} has a key twice, in upper and lower case. Remove one.")
+    root = description.get("dataroot")
+    folder = locate(source.parent, os.path.expanduser(root)) if isinstance(root, str) else source.parent
+    items: list[tuple[str, Any, str, str | None]] = []
+    if isinstance(description.get("dataset"), Mapping):
+        items += [(f'"dataset", {name}', item, "", name) for name, item in description["dataset"].items()]
+    for key in (key for key in SIDES if isinstance(description.get(key), list)):
+        items += [(f'"{key}", case {n}', item, SIDES[key], None) for n, item in enumerate(description[key], 1)]
+    listing, unused = Listing(description=description), []
+    for place, item, side, name in items:
+        item = item if isinstance(item, Mapping) else {"image": item}
+        roles = _roles(item, f"{source}, {place}")
+        entry = _entry(item, roles, folder, f"{source}, {place}", side)
+        listing.entries.append(entry._replace(name=name or entry.name))
+        unused += [key for key in item if key not in roles.values()]
+    read = _READ | {key for key in SIDES if isinstance(description.get(key), list)}
+    others = (key for key in description if key not in read and not _FOR_PEOPLE.fullmatch(key))
+    listing.notes = _passed_over(source, "keys", others) + _passed_over(source, "keys in its cases", unused)
+    return listing
+
+
+def read_list(source: Path) -> Listing:
+    """The cases of a datalist or a manifest, with a note on each key or column that is not used.
+
+    Paths start at the list's folder, or at a datalist's `dataroot`. The files need not exist.
+    """
+    if source.suffix.lower() in _SPREADSHEETS:
+        raise DataError(f"{source} is a workbook. Save its sheet as CSV, and give that file.")
+    listing = _read_manifest(source) if source.suffix.lower() in _TABLES else _read_datalist(source)
+    # Test cases are named apart, so that the names of those that train do not depend on them.
+    is_test = [entry.side == TEST for entry in listing.entries]
+    others = with_distinct_names([entry for entry, test in zip(listing.entries, is_test, strict=True) if not test])
+    tests = [entry for entry, test in zip(with_distinct_names(listing.entries), is_test, strict=True) if test]
+    listing.entries = others + tests
+    return listing

@@ -1,0 +1,45 @@
+"""Giving values to the structures of label files that go by name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from monai_ext.datasets.cases import Case, Problem
+from monai_ext.datasets.volumes.layouts import Layout
+from monai_ext.datasets.work import map_shared
+from monai_ext.errors import DataError
+from monai_ext.io.label_files import named_structures
+from monai_ext.io.structures import Structure, name_key, numbered
+from monai_ext.labels import LabelTable
+from monai_ext.runtime import SOLO, World
+
+
+def _structures(case: Case) -> list[Structure] | None:
+    assert case.label is not None
+    try:
+        return named_structures(case.label)
+    except DataError:  # reported when the case is read
+        return []
+
+
+def assign_values(layout: Layout, others: Mapping[str, int] | None = None, world: World = SOLO) -> None:
+    """Set the `structures` of the cases that have named ones, by the layout's labels and `others`.
+
+    A layout without labels gets those of the files.
+    """
+    found = map_shared(_structures, layout.cases, world, "Listing structures")
+    named = [(case, structures) for case, structures in zip(layout.cases, found, strict=True) if structures is not None]
+    if layout.labels is None and (own := numbered([structures for _, structures in named])):
+        layout.labels = LabelTable(own)
+        if plain := next(
+            (case for case, structures in zip(layout.cases, found, strict=True) if structures is None), None
+        ):
+            text = f"{plain.label} has values, and {named[0][0].label} has names. Say which name has which value"
+            layout.problems.append(Problem(None, f'{text}, under "labels" in dataset.json or with --labels.'))
+    labels = {"background": 0, **(layout.labels.as_dict() if layout.labels else {}), **(others or {})}
+    values = {name_key(name): value for name, value in labels.items()}
+    if layout.ignore_label is not None:
+        values["ignore"] = layout.ignore_label
+    for number, structures in enumerate(found):
+        if structures is not None:
+            layout.cases[number] = layout.cases[number]._replace(structures=tuple(values.items()))

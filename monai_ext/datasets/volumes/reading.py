@@ -1,0 +1,47 @@
+"""Reading the files of a case onto one grid, and its labels into one label map."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from monai_ext.datasets.cases import Case
+from monai_ext.errors import DataError, abbreviate
+from monai_ext.io.geometry import Grid, Volume
+from monai_ext.io.label_files import read_structures
+from monai_ext.io.label_maps import as_whole_numbers, on_grid
+from monai_ext.io.structures import name_key, paint
+from monai_ext.io.volumes import read_volume
+
+
+def read_scan(paths: Sequence[Path]) -> list[Volume]:
+    """The files of a scan, all on the grid of the first."""
+    first = read_volume(paths[0])
+    return [first, *(on_grid(read_volume(path), path, first.grid, paths[0]) for path in paths[1:])]
+
+
+def read_label(case: Case, grid: Grid) -> Volume:
+    """A case's label map, in whole numbers, on its image's `grid`. The result's own grid has the notes on it."""
+    assert case.label is not None
+    if not case.structures:
+        return as_whole_numbers(on_grid(read_volume(case.label), case.label, grid, case.images[0]), case.label)
+    structures, notes = read_structures(case.label, grid, case.images[0])
+    values, names = dict(case.structures), [structure.name for structure in structures]
+    unknown = [name for name in names if name_key(name) not in values]
+    if names and unknown == names:
+        raise DataError(
+            f"{case.label} has {abbreviate(names)}, and none of the labels {abbreviate(list(values))}. Give its names "
+            f'their values, as in --labels "{{{names[0]!r}: 1}}".'
+        )
+    if unknown:
+        notes.append(f"{case.label} has structures that are not among the labels: {abbreviate(unknown)}.")
+    present = {values.get(name_key(name)) for name in names}
+    if absent := list({value: name for name, value in values.items() if value and value not in present}.values()):
+        notes.append(f"{case.label} lacks {abbreviate(absent)}, which count(s) as not in the scan.")
+    label_map, overlaps = paint(structures, values, grid.shape)
+    if overlaps:
+        notes.append(f"{case.label} has structures that overlap, where the smaller one is kept: {overlaps}.")
+    return Volume.of(label_map[np.newaxis], replace(grid, channels=1, notes=tuple(notes)))

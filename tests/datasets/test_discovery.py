@@ -1,0 +1,99 @@
+"""Layouts that are found without a list."""
+
+import numpy as np
+import pytest
+
+from monai_ext.datasets.volumes.layouts import read_layout
+from tests.support import clinical
+
+BRATS = ["flair", "t1", "t1ce", "t2"]
+BLOCK = np.pad(np.ones((2, 2, 2), np.uint8), 1)
+
+
+def found(root, files):
+    for name in files:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    return read_layout(root)
+
+
+def listing(layout):
+    return {c.name: [p.relative_to(layout.root).as_posix() for p in (*c.images, c.label)] for c in layout.cases}
+
+
+LAYOUTS = {
+    "KiTS": ({n: [f"{n}/imaging.nii.gz", f"{n}/segmentation.nii.gz"] for n in ("case_00000", "case_00001")}, None),
+    "BraTS": ({n: [f"HGG/{n}/{n}_{part}.nii.gz" for part in (*BRATS, "seg")] for n in ("B_001", "B_002")}, BRATS),
+    "BraTS 2023": (
+        {n: [f"{n}/{n}-{part}.nii" for part in ("t1c", "t2w", "seg")] for n in ("G-1-000", "G-1-001")},
+        ["t1c", "t2w"],
+    ),
+    "side by side": ({n: [f"{n}_img.nii.gz", f"{n}_seg.nii.gz"] for n in ("x", "x_1", "x_10")}, None),
+    "LiTS": ({n: [f"volume-{n}.nii", f"segmentation-{n}.nii"] for n in ("1", "10")}, None),
+    "frames of a patient": ({n: [f"p/{n}.nii", f"p/{n}_gt.nii"] for n in ("p_frame01", "p_frame12")}, None),
+    "Slicer": ({n: [f"{n}.nrrd", f"{n}.seg.nrrd"] for n in ("a", "b")}, None),
+    "flat modalities": ({n: [f"{n}_CT.mha", f"{n}_PET.mha", f"{n}_mask.mha"] for n in ("é 1", "b")}, ["ct", "pet"]),
+    "endings in two folders": ({f"{n}_img": [f"images/{n}_img.nii", f"masks/{n}_seg.nii"] for n in "ab"}, None),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_layout_is_found(tmp_path, name):
+    expected, channels = LAYOUTS[name]
+    layout = found(tmp_path, [".DS_Store", "readme.txt", *(file for files in expected.values() for file in files)])
+    assert listing(layout) == expected and layout.channels == channels and not layout.problems and not layout.notes
+
+
+def test_totalsegmentator_with_its_table(tmp_path):
+    (tmp_path / "meta.csv").write_text("image_id;age;split\ns0;50;train\ns1;;val\ns2;1;test\ns9;2;train", "utf-8-sig")
+    parts = ["ct.nii.gz", "segmentations/liver.nii.gz", "segmentations/rib_left_1.nii.gz"]
+    layout = found(tmp_path, [f"s{n}/{part}" for n in range(4) for part in parts])
+    assert listing(layout) == {f"s{n}": [f"s{n}/ct.nii.gz", f"s{n}/segmentations"] for n in range(4)}
+    assert (layout.validation, layout.test, layout.channels, layout.problems) == (["s1"], ["s2"], ["CT"], [])
+    assert [note.case for note in layout.notes] == [None, "s3"]
+
+
+def test_incomplete_cases_are_named_and_further_files_noted(tmp_path):
+    files = [f"{side}/{n}/{part}.nii" for side, n in (("train", "a"), ("val", "b")) for part in ("t1", "t2", "seg")]
+    files += ["train/c/t1.nii", "train/c/seg.nii", "train/d/t1.nii", "train/a/instances/kidney_1.nii", "test/e/t1.nii"]
+    layout = found(tmp_path, [*files, "train/f/t1.nii", "train/f/a_seg.nii", "train/f/b_seg.nii"])
+    assert {problem.case for problem in layout.problems} == {"c", "d", "f"} and layout.validation == ["b"]
+    assert len(layout.notes) == 1 and "kidney_1" in layout.notes[0].text
+
+
+def test_declared_channels_put_the_files_in_their_order(tmp_path):
+    (tmp_path / "dataset.json").write_text('{"channel_names": {"first": "T2", "second": "ADC"}}')
+    layout = found(tmp_path, [f"a/{part}.nii" for part in ("adc", "t2", "label")])
+    assert listing(layout) == {"a": ["a/t2.nii", "a/adc.nii", "a/label.nii"]} and layout.channels == ["T2", "ADC"]
+
+
+def test_what_was_converted_in_place_counts_once(tmp_path):
+    layout = found(tmp_path, ["images/a.nii.gz", "images/a.nrrd", "labels/a.nii.gz", "labels/old/a.nii.gz"])
+    assert listing(layout) == {"a": ["images/a.nii.gz", "labels/a.nii.gz"]}
+    assert not layout.problems and len(layout.notes) == 2
+
+
+@pytest.mark.parametrize(
+    ("series", "labels"),
+    [("{}/study/2-CT", "{}/study/300-SEG/1-1.dcm"), ("images/{}", "labels/{}_drawn.dcm"), ("{}", "{}/SEG0001")],
+)
+def test_dicom_is_paired_by_reference_and_gives_the_patient(tmp_path, series, labels):
+    for name, patient in (("a", "P1"), ("b", "P1"), ("c", "P2")):
+        clinical.write_series(tmp_path / series.format(name), BLOCK, np.eye(4), patient)
+        clinical.write_seg(tmp_path / labels.format(name), tmp_path / series.format(name), BLOCK, np.eye(4), {"x": 1})
+    layout = read_layout(tmp_path)
+    assert listing(layout) == {name: [series.format(name), labels.format(name)] for name in "abc"}
+    assert layout.patients["a"] == layout.patients["b"] != layout.patients["c"] and not layout.problems
+
+
+def test_a_flat_export_with_a_series_that_nobody_labeled(tmp_path):
+    (export := tmp_path / "export").mkdir()
+    for name in "abc":
+        paths = clinical.write_series(tmp_path / name, BLOCK, np.eye(4), name)
+        if name != "c":
+            clinical.write_seg(export / f"SEG_{name}", tmp_path / name, BLOCK, np.eye(4), {"x": 1})
+        for number, path in enumerate(paths):
+            path.rename(export / f"IM{number}{name}")
+    layout = read_layout(export)
+    assert list(listing(layout).values()) == [["IM0a", "SEG_a"], ["IM0b", "SEG_b"]]
+    assert not layout.problems and "IM0c" in layout.notes[0].text

@@ -1,0 +1,176 @@
+"""Datalists and manifests, and the splits that they give."""
+
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from monai_ext.datasets.splits import Grouping, choose_split, seeded_split
+from monai_ext.datasets.volumes.check import case_names
+from monai_ext.datasets.volumes.layouts import read_layout
+from monai_ext.datasets.volumes.lists import read_list
+from monai_ext.errors import DataError, MonaiExtError, SettingError
+
+ROWS = [
+    ["image", "image2", "label", "patient", "fold"],
+    ["scans/é 1_t1.nii.gz", "scans/é 1_t2.nii.gz", "masks/é 1.nii.gz", "Doe, Jane", "0"],
+    ["scans/b_t1.nii.gz", "scans/b_t2.nii.gz", "masks/b.nii.gz", "Doe, Jane", "0"],
+    ["scans/c_t1.nii.gz", "scans/c_t2.nii.gz", "masks/c.nii.gz", "Roe", "1"],
+]
+
+
+def table(rows=ROWS, delimiter=",", **options):
+    csv.writer(text := io.StringIO(), delimiter=delimiter, **options).writerows(rows)
+    return text.getvalue()
+
+
+def touch(root, names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
+def manifest(root, text, encoding="utf-8"):
+    touch(root, [cell for row in ROWS[1:] for cell in row[:3]])
+    (root / "cases.CSV").write_bytes(text.encode(encoding))
+    return read_layout(root / "cases.CSV")
+
+
+def datalist(root, content, name="list.json"):
+    cases = [case for side in content.values() if isinstance(side, list) for case in side if isinstance(case, dict)]
+    touch(root, [case[key] for case in cases for key in ("image", "label") if key in case])
+    (root / name).write_text(json.dumps(content))
+    return read_layout(root if name == "dataset.json" else root / name)
+
+
+def case(name, **more):
+    return {"image": f"i/{name}.nii", "label": f"l/{name}.nii", **more}
+
+
+def split_of(layout, fold=None, split_file=None):
+    names, grouping = case_names(layout, with_test=False), Grouping(layout.folds, layout.patients)
+    return choose_split(layout.root, names, split_file, fold, 0, layout.validation, grouping)
+
+
+SAVED_AS = {
+    "plain": (table(), "utf-8"),
+    "excel, semicolons": (table(delimiter=";"), "cp1252"),
+    "excel, unicode text": (table(delimiter="\t"), "utf-16"),
+    "marked, all quoted": (table(quoting=csv.QUOTE_ALL), "utf-8-sig"),
+    "old mac": (table(lineterminator="\r"), "utf-8"),
+    "title and hint": ('sep=;\nImage;;;;\n"Study 7; of Doe";;;;\n;;;;\n' + table(delimiter=";"), "utf-8"),
+    "empty rows and columns": (table([["", *row, ""] for row in (ROWS[0], [""] * 5, *ROWS[1:])]) + "\n\n", "utf-8"),
+    "other spelling": (table([["Image ", "IMAGE_2", "Mask", "Patient ID", " Fold"], *ROWS[1:]]), "utf-8"),
+    "other order": (table([row[::-1] for row in ROWS]), "utf-8"),
+    "windows paths": (table().replace("/", "\\").replace("scans", "SCANS"), "utf-8"),
+    "decimal folds": (table([ROWS[0], *([*row[:4], f"{row[4]},0"] for row in ROWS[1:])], ";"), "utf-8"),
+    "two files joined": (table(ROWS[:2]) + table([ROWS[0], *ROWS[2:]]), "utf-8"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_manifest_as_spreadsheets_save_it(tmp_path, form):
+    layout = manifest(tmp_path, *SAVED_AS[form])
+    files = [[path.relative_to(tmp_path).as_posix() for path in (*c.images, c.label)] for c in layout.cases]
+    assert files == [ROWS[row][:3] for row in (2, 3, 1)] and not layout.problems and not layout.notes
+    assert layout.folds == {"é 1": 0, "b": 0, "c": 1}
+    assert layout.patients["b"] == layout.patients["é 1"] != layout.patients["c"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (table(ROWS[1:]), "(?s)no header.*image,label,patient,fold"),
+        (table().replace('"', ""), "line 2 has 6 cells"),
+        (table().replace("Roe", '"Roe'), "line 4.*quotes"),
+        (table().replace("Roe,1", "Roe,1.5"), "line 4: the fold"),
+        (table().replace("fold", "split"), "line 2: the split"),
+        (table().replace("image2", "Image"), "'image' twice"),
+        (table().replace("scans/c_t2.nii.gz", ""), "line 4.*each further channel"),
+        (table(ROWS[:1]), "lists no cases"),
+    ],
+)
+def test_what_is_ambiguous_is_refused_by_line_and_names_no_patient(tmp_path, text, message):
+    with pytest.raises(DataError, match=message) as error:
+        manifest(tmp_path, text)
+    assert "cases.CSV" in str(error.value) and "Doe" not in str(error.value) and "Roe" not in str(error.value)
+
+
+CELLS = st.sampled_from(
+    ["image", "label", "fold", "image2", "split", "val", "a.nii", "..", "1", "", '"', "\0", "~x", "/"]
+)
+
+
+@given(st.lists(st.lists(CELLS, max_size=4), max_size=5), st.sampled_from(",;\t"))
+def test_any_table_gives_a_result_or_a_clear_error(tmp_path, rows, separator):
+    (tmp_path / "a.csv").write_text("\n".join(map(separator.join, rows)))
+    try:
+        assert all(entry.images for entry in read_list(tmp_path / "a.csv").entries)
+    except MonaiExtError as error:
+        assert "a.csv" in str(error)
+
+
+def test_nothing_is_passed_over_without_a_note(tmp_path):
+    layout = manifest(tmp_path, table([[*row, "Name" if row is ROWS[0] else "Doe", ""] for row in ROWS]))
+    assert [note.text.partition("not used: ")[2] for note in layout.notes] == ["'Name'."]
+    content = {"training": [case("a", weight=2)], "holdout": [case("b")], "description": "x", "labels": {}}
+    notes = [note.text for note in datalist(tmp_path, content).notes]
+    assert len(notes) == 2 and "'holdout'" in notes[0] and "'weight'" in notes[1]
+
+
+@pytest.mark.parametrize("name", ["dataset.json", "folds.json"])
+def test_folds_and_test_lists_are_honored(tmp_path, name):
+    training = [case(f"c{n}", fold=n % 3 + 1) for n in range(6)] + [case("always", fold=-1)]
+    layout = datalist(tmp_path, {"training": training, "testing": [case("t"), {"image": "u.nii"}, "gone.nii"]}, name)
+    assert not layout.problems and layout.test == ["t"]
+    assert split_of(layout, 2)[:2] == (["always", "c0", "c2", "c3", "c5"], ["c1", "c4"])
+    assert split_of(layout).validation == ["c0", "c3"]
+    assert split_of(layout, "all").train == ["always", *(f"c{n}" for n in range(6))]
+    with pytest.raises(SettingError, match="has the folds 1, 2, 3"):
+        split_of(layout, 0)
+
+
+def test_what_overrides_the_folds_says_so(tmp_path):
+    content = {"training": [case(f"c{n}", fold=n % 2) for n in range(4)], "validation": [case("v")]}
+    layout = datalist(tmp_path, content, "dataset.json")
+    assert split_of(layout).validation == ["v"] and "folds" in split_of(layout).notes[0]
+    assert split_of(layout, 1)[:2] == (["c0", "c2"], ["c1", "c3"]) and "validation list" in split_of(layout, 1).notes[0]
+
+
+def test_further_channels_and_a_dataroot(tmp_path):
+    touch(tmp_path, [f"data/{name}" for name in ("p/ct.nii", "p/pet.nii", "p/mr.nii", "p/p_seg.nii")])
+    entry = {"image10": "p/mr.nii", "image": ["p/ct.nii"], "image2": "p/pet.nii", "label": "p/p_seg.nii"}
+    (tmp_path / "a.json").write_text(json.dumps({"dataroot": "data", "training": [entry]}))
+    assert [path.stem for path in read_layout(tmp_path / "a.json").cases[0].images] == ["ct", "pet", "mr"]
+
+
+def test_cases_with_one_file_name_are_named_by_their_folders(tmp_path):
+    content = {"training": [{"image": f"{p}/scan/ct.nii", "label": f"{p}/seg.nii"} for p in ("p1", "p2")]}
+    assert case_names(datalist(tmp_path, content)) == ["p1", "p2"]
+    twice = datalist(tmp_path, {"training": [case("a"), case("a"), case("b")]})
+    assert "a twice" in twice.problems[0].text
+
+
+@given(st.lists(st.integers(0, 9), min_size=2, max_size=30), st.integers(0, 3))
+def test_a_seeded_split_keeps_each_patient_on_one_side(owners, seed):
+    patients = {f"c{number}": f"p{owner}" for number, owner in enumerate(owners)}
+    splits = [seeded_split(list(patients), number, seed, patients) for number in range(5)]
+    assert sorted(name for split in splits for name in split.validation) == sorted(patients)
+    for split in splits:
+        assert not {patients[name] for name in split.train} & {patients[name] for name in split.validation}
+    assert seeded_split(list(patients), 0, seed, {name: name for name in patients}) == seeded_split(
+        list(patients), 0, seed
+    )
+
+
+def test_a_patient_on_both_sides_is_named_by_its_cases(tmp_path):
+    split = split_of(manifest(tmp_path, table().replace('Jane",0\r\nscans/b', 'Jane",1\r\nscans/b')))
+    assert "b with é 1" in split.problems[0] and "doe" not in split.problems[0].lower()
+
+
+def test_one_id_for_everybody_is_no_patient(tmp_path):
+    split = split_of(datalist(tmp_path, {"training": [case(f"c{n}", patient="anonymous") for n in range(5)]}))
+    assert len(split.validation) == 1 and "one patient id" in split.notes[0]
