@@ -154,8 +154,9 @@ def read_json(path: PathLike) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value:
+            if key in found and found[key] != value:
                 raise DataError(f"{path} gives the key {key!r} two different values. Remove one.")
+            found[key] = value
         return found
 
     text = read_text(path)

@@ -191,11 +191,12 @@ def test_inputs_unlike_the_training_data_are_named(from_dicom, scans, tmp_path, 
         plan = {key: value for key, value in plan_of(tmp_path).items() if key != "training_ranges"}
         (model / "plan.json").write_text(json.dumps(plan))
     unlike = {"unit": (image - image.min()) / np.ptp(image), "offset": image.clip(-1024) + 1024.0}
+    unlike |= {} if is_released else {"lowered": image - 1024.0}
     for name, array in {**unlike, "same": image, "padded": np.where(image < -990, -3024, image)}.items():
         save(tmp_path / "in" / f"{name}.nii", array, affine)
     save(tmp_path / "in" / "meters.nii", image, np.diag([0.008] * 3 + [1]))
     lines = [line for line in run("inference", tmp_path / "in", tmp_path).ok().log.splitlines() if "unlike the" in line]
-    assert sorted(line.split(".nii")[0].rpartition("/")[2] for line in lines) == ["meters", "offset", "unit"]
+    assert sorted(line.split(".nii")[0].rpartition("/")[2] for line in lines) == sorted(["meters", *unlike])
 
 
 def test_a_datalist_from_all_folds_to_its_test_list(scans, tmp_path):

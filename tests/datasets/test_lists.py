@@ -67,6 +67,7 @@ SAVED_AS = {
     "other order": (table([row[::-1] for row in ROWS]), "utf-8"),
     "windows paths": (table().replace("/", "\\").replace("scans", "SCANS"), "utf-8"),
     "decimal folds": (table([ROWS[0], *([*row[:4], f"{row[4]},0"] for row in ROWS[1:])], ";"), "utf-8"),
+    "numpy folds": (table([ROWS[0], *([*row[:4], f"{row[4]}.0e+00"] for row in ROWS[1:])]), "utf-8"),
     "two files joined": (table(ROWS[:2]) + table([ROWS[0], *ROWS[2:]]), "utf-8"),
 }
 

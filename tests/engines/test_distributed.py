@@ -1,4 +1,5 @@
 import math
+import sys
 from functools import partial
 
 import pytest
@@ -18,7 +19,7 @@ from monai_ext.errors import SettingError
 from monai_ext.metrics import LabelScores
 from monai_ext.runtime import Runtime
 from tests.support import toy
-from tests.support.processes import launch
+from tests.support.processes import launch, torchrun_two
 
 
 class ScaledLoss(nn.Module):
@@ -288,3 +289,25 @@ def test_a_shared_cache_loads_each_case_once_per_node(tmp_path):
     assert sorted(map(int, (tmp_path / "loads").read_text().split())) == list(range(37))
     with pytest.raises(SettingError, match="needs a PersistentDataset"):
         share_cache(toy.augmented())
+
+
+STARVED_AT_EXIT = """
+import os, sys, threading, torch
+from monai_ext.runtime import Runtime
+
+world = Runtime("cpu").world
+kept = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+for thread in map(int, os.listdir("/proc/self/task")):
+    os.sched_setaffinity(thread, [min(os.sched_getaffinity(0))])
+    if thread != threading.get_native_id():
+        os.setpriority(os.PRIO_PROCESS, thread, 19)
+sys.setswitchinterval(0.5)
+world.sum([0])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it lists threads in /proc")
+def test_a_rank_exits_cleanly_while_gloos_threads_lag(tmp_path):
+    (tmp_path / "job.py").write_text(STARVED_AT_EXIT)
+    code, log = torchrun_two(tmp_path / "job.py")
+    assert code == 0, log

@@ -72,8 +72,9 @@ class _Tree:
             (drawn_on[pairs[label]] if label in pairs else self.labels[label.parent]).append(label)
         for image, (label, *others) in drawn_on.items():
             name = stem(label) if image.is_file() and image.parent == self.root else self._top_name(image)
-            self.listing.entries.append(Entry(name, (image,), label))
-            if others:
+            if not others:
+                self.listing.entries.append(Entry(name, (image,), label))
+            else:
                 listed = abbreviate([str(path) for path in (label, *others)])
                 text = f"Several files label {image}: {listed}. Name one, or a folder of them, in a manifest."
                 self.listing.problems.append(Problem(name, text))

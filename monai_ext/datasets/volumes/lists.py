@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -9,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from monai_ext.datasets.cases import Problem
-from monai_ext.datasets.volumes.entries import SIDES, TEST, Entry, Listing, split_channel, with_distinct_names
+from monai_ext.datasets.volumes.entries import SIDES, TEST, Entry, Listing, with_distinct_names
 from monai_ext.datasets.volumes.tables import column_key, read_table
 from monai_ext.errors import DataError, abbreviate
-from monai_ext.io.raster import is_raster
+from monai_ext.io.formats import name_of
 from monai_ext.io.volumes import has_volume_ending, stem
 from monai_ext.utils.files import read_json
 from monai_ext.utils.paths import casefold, locate
@@ -61,9 +62,10 @@ def _fold(value: Any, where: str) -> int | None:
     """Spreadsheets may have turned 1 into 1.0 or 1,0. Auto3DSeg's -1 is a case that always trains."""
     if value is None or value == "":
         return None
-    if not (match := re.fullmatch(r"(?:fold[ _]?)?(-?\d{1,6})([.,]0*)?", str(value).strip().lower())):
-        raise DataError(f"{where}: the fold must be a whole number, such as 0. Correct it, or leave it empty.")
-    return int(match[1])
+    with contextlib.suppress(ValueError):
+        if (number := float(re.sub(r"^fold[ _]?", "", str(value).strip().lower()).replace(",", "."))).is_integer():
+            return int(number)
+    raise DataError(f"{where}: the fold must be a whole number, such as 0. Correct it, or leave it empty.")
 
 
 def _side(value: Any, where: str) -> str:
@@ -72,11 +74,14 @@ def _side(value: Any, where: str) -> str:
     return SIDES[word] if value else ""
 
 
-def _case_name(images: list[Path], label: Path | None) -> str:
-    if len(images) > 1 and label is not None and has_volume_ending(label):
-        return stem(label)
-    first = images[0].stem if is_raster(images[0]) and not has_volume_ending(images[0]) else stem(images[0])
-    return (split_channel(first) or [first])[0] if len(images) > 1 else first
+def _case_name(images: list[Path]) -> str:
+    """The words with which all its files' names begin, or else the first one's name."""
+    first, *others = map(name_of, images)
+    starts = [first[: match.start()] for match in re.finditer(r"[\s._-]+|$", first)]
+    shared = (
+        start for start in reversed(starts) if all(re.match(rf"{re.escape(start)}([\s._-]|$)", o) for o in others)
+    )
+    return next(shared, "") or first
 
 
 def _entry(item: Mapping[str, Any], roles: Mapping[str, str], folder: Path, where: str, side: str = "") -> Entry:
@@ -98,8 +103,11 @@ def _entry(item: Mapping[str, Any], roles: Mapping[str, str], folder: Path, wher
     fold, split = values.get("fold"), values.get("split")
     if str(fold).strip().lower() in SIDES:
         fold, split = None, split or fold
-    name = str(values.get("case") or "").strip() or _case_name(images, label)
-    patient = "" if values.get("patient") is None else casefold(str(values["patient"]).strip())
+    name = _case_name(images)
+    if len(cells) == 1 < len(images) and label is not None and has_volume_ending(label):  # as nnU-Net names cases
+        name = stem(label)
+    name = str(values.get("case") or "").strip() or name
+    patient = "" if values.get("patient") is None else casefold(" ".join(str(values["patient"]).split()))
     return Entry(name, tuple(images), label, _side(split, where) or side, _fold(fold, where), patient)
 
 

@@ -94,8 +94,10 @@ def _has_other_units(values: np.ndarray, rule: Mapping[str, Any], ranges: Mappin
     least_span, most_span = ranges["span"][channel]
     if rule["kind"] in ("volume", "rescale_to_0_1"):  # these take out any scale and offset
         return shows_air(low) and least_low > _AIR / 2 and least_span > 0
-    margin = least_span / 2
-    is_shifted = not least_low - margin <= low <= most_low + margin or upper > ranges["high"][channel][1] + margin
+    least_high, most_high = ranges["high"][channel]
+    margin = min(least_span, -_AIR) / 2 if rule["kind"] == "ct" else least_span / 2
+    is_shifted = not least_low - margin <= low <= most_low + margin or upper > most_high + margin
+    is_shifted |= high < least_high - margin and np.quantile(values, 0.1) < least_low - margin
     return is_shifted or _factor(high - low, least_span, most_span) > _ODD_INTENSITY / 2
 
 

@@ -40,7 +40,7 @@ def read_label(case: Case, grid: Grid) -> Volume:
         notes.append(f"{case.label} has structures that are not among the labels: {abbreviate(unknown)}.")
     present = {values.get(name_key(name)) for name in names}
     if absent := list({value: name for name, value in values.items() if value and value not in present}.values()):
-        notes.append(f"{case.label} lacks {abbreviate(absent)}, which count(s) as not in the scan.")
+        notes.append(f"{case.label} lacks {abbreviate(absent)}, which is taken as absent from the scan.")
     label_map, overlaps = paint(structures, values, grid.shape)
     if overlaps:
         notes.append(f"{case.label} has structures that overlap, where the smaller one is kept: {overlaps}.")
