@@ -78,12 +78,9 @@ def _convert_labels(source: Path, target: Path, reference: Path | None) -> str:
 
 def convert_volume(source: Path, target: Path, reference: Path | None) -> str | None:
     """Convert an image or labels, and say what was written. None if `source` is neither."""
-    if reference is None and has_volume_ending(target) and (source.is_dir() or not named_structures(source)):
-        return _convert_image(source, target)
-    if (
-        reference is not None
-        or has_volume_ending(target)
-        or (list_volumes(source) if source.is_dir() else is_volume(source))
-    ):
-        return _convert_labels(source, target, reference)
-    return None
+    if reference is None and has_volume_ending(target):
+        if is_volume(source) if source.is_dir() else not named_structures(source):
+            return _convert_image(source, target)
+    elif reference is None and not (list_volumes(source) if source.is_dir() else is_volume(source)):
+        return None
+    return _convert_labels(source, target, reference)

@@ -28,6 +28,7 @@ SUFFIXES = (".nrrd", ".seg.nrrd", ".nhdr", ".mha", ".mhd")
 
 _MAX_HEADER_LINES, _MAX_LINE_BYTES = 100_000, 2**16
 _FIELD = re.compile(rb"([\w ]+)(?::(?!=)|=)(.*)", re.DOTALL)
+_ITK_PREFIX = re.compile(r".*\(0x\w+\): ")
 _TEXT_ENCODINGS = ("ascii", "text", "txt")
 _MM_PER_UNIT = {"m": 1000.0, "cm": 10.0, "um": 0.001, "µm": 0.001, "micron": 0.001, "microns": 0.001, "nm": 1e-6}
 _SPACING_FIELDS = {"spacedirections", "spacings", "elementspacing", "elementsize"}
@@ -85,8 +86,8 @@ def volume_files(path: Path) -> list[Path]:
 
 def _check_voxels(path: Path, count: int, itemsize: int) -> None:
     (fields, data, offset), needed = _storage(path), count * itemsize
-    if data is None:
-        return
+    if data is None:  # ITK leaves noise where such a list is too short
+        raise DataError(f"{path} keeps its voxels in a list of files. Save it as one {own_ending(path)} file.")
     if not data.is_file():
         raise DataError(f"{path} keeps its voxels in {data}, which is missing. Copy both files, and keep their names.")
     encoding = fields.get("encoding", "gzip" if fields.get("compresseddata", "").lower() == "true" else "raw").lower()
@@ -126,8 +127,10 @@ def _reader(path: Path) -> Iterator[Any]:
         reader.SetFileName(str(path).encode().decode())  # a name that is not UTF-8 would abort the process
         reader.ReadImageInformation()
         yield reader
-    except (RuntimeError, MemoryError, UnicodeError) as error:
-        reason = str(error).strip().rsplit("\n", 1)[-1] or "it does not fit in memory"
+    except UnicodeError as error:
+        raise DataError(f"{path} has a path that is not UTF-8, which ITK cannot open. Rename it.") from error
+    except (RuntimeError, MemoryError) as error:
+        reason = _ITK_PREFIX.sub("", str(error).strip().rsplit("\n", 1)[-1]) or "it does not fit in memory"
         raise DataError(f"{path} cannot be read ({reason}). {COPY_AGAIN}") from error
 
 

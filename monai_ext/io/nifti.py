@@ -60,6 +60,8 @@ def _opened(path: Path) -> Iterator[Any]:
         raise DataError(f"{path} is truncated: its gzip stream ends early. {COPY_AGAIN}") from error
     except (gzip.BadGzipFile, zlib.error) as error:
         raise DataError(f"{path} is damaged: its gzip data or checksum is wrong ({error}). {COPY_AGAIN}") from error
+    except IsADirectoryError as error:
+        raise DataError(f"{path} is a folder with no DICOM files. Give a volume's file.") from error
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from error
 

@@ -12,7 +12,7 @@ import numpy as np
 from monai_ext.errors import DataError
 from monai_ext.io import itk
 from monai_ext.io.geometry import COPY_AGAIN, Grid
-from monai_ext.io.structures import Structure, Structures, add_placed
+from monai_ext.io.structures import Structure, Structures, add_placed, one_line
 from monai_ext.labels import color_of
 
 
@@ -61,7 +61,7 @@ def write_labels(path: Path, label_map: np.ndarray, like: Grid, labels: Mapping[
     for number, (name, value) in enumerate(labels.items()):
         segment = {
             "ID": f"Segment_{value}",
-            "Name": " ".join(name.split()),
+            "Name": one_line(name),
             "Color": " ".join(f"{part / 255:.4f}" for part in color_of(number + 1)),
             "Layer": "0",
             "LabelValue": str(value),

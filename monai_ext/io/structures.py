@@ -25,6 +25,11 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_-]+(?=\w)", "_", casefold(name).strip())
 
 
+def one_line(name: str) -> str:
+    """A name as a header can hold it: no line breaks, and none of the bytes of a file name that are not UTF-8."""
+    return " ".join(name.encode(errors="replace").decode().split())
+
+
 @dataclass
 class Structure:
     """A name, its number in the file, and its voxels as masks of boxes. Hundreds of these fit in memory."""

@@ -112,9 +112,10 @@ def _spacing(tiff: Any, path: Path) -> list[float] | None:
     """In mm along X, Y and Z."""
     for note in volume_files(path)[1:]:
         if isinstance(content := read_json(note), dict) and "spacing" in content:
-            if np.shape(content["spacing"]) != (3,):
-                raise DataError(f'{note} must give the "spacing" as three numbers: pages, rows, columns.')
-            return [float(side) for side in content["spacing"][::-1]]
+            sides = content["spacing"] if isinstance(content["spacing"], list) else []
+            if len(sides) != 3 or not all(isinstance(side, int | float) and side > 0 for side in sides):
+                raise DataError(f'{note} must give the "spacing" as three numbers above 0: pages, rows, columns.')
+            return [float(side) for side in sides[::-1]]
     if tiff.is_ome:
         pixels = tifffile.xml2dict(tiff.ome_metadata)["OME"]["Image"]["Pixels"]
         if all(f"PhysicalSize{axis}" in pixels for axis in "XYZ"):
@@ -141,8 +142,10 @@ def _order(tiff: Any, path: Path) -> tuple[list[int], Grid]:
     check_affine(path, affine)
     shape = sides[axes.index("X")], sides[axes.index("Y")], math.prod(sides[number] for number in depth)
     note = f'{path} gives no voxel size, and is read with 1 mm. To set it, put {{"spacing": [z, y, x]}} in a .json'
-    notes = () if spacing else (f"{note} file of the same name.",)
-    grid = Grid(shape, math.prod(sides[number] for number in channels), affine, None, notes, is_placed=False)
+    notes = [] if spacing else [f"{note} file of the same name."]
+    if not depth and "C" in axes:
+        notes.append(f"{path} calls its pages channels, and is read as one slice. If they are slices, save it as ZYX.")
+    grid = Grid(shape, math.prod(sides[number] for number in channels), affine, None, tuple(notes), is_placed=False)
     return [*channels, axes.index("X"), axes.index("Y"), *depth], grid
 
 

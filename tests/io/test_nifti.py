@@ -4,12 +4,15 @@ import tracemalloc
 import nibabel as nib
 import numpy as np
 import pytest
+import SimpleITK
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.spatial.transform import Rotation
 
 from monai_ext.errors import DataError
 from monai_ext.io import read_volume, write_volume
 from monai_ext.io.geometry import from_ras, to_ras
+from monai_ext.io.volumes import read_grid
 
 ARRAY = np.arange(120, dtype=np.int16).reshape(4, 5, 6)
 AFFINE = np.array([[0, -2, 0, 5], [0, 0, 3, 6], [-1, 0, 0, 7], [0, 0, 0, 1.0]])
@@ -82,3 +85,53 @@ def test_a_mutated_file_gives_a_volume_or_a_clear_error(tmp_path, changes, lengt
         assert "a.nii" in str(error)
     else:
         assert volume.array.shape[1:] == volume.grid.shape and np.isfinite(volume.grid.affine).all()
+
+
+def edited(path, **fields):
+    header = nib.Nifti1Header(VALID[:348])
+    header.set_qform(AFFINE, "scanner")
+    for name, value in fields.items():
+        header[name] = value
+    path.write_bytes(header.binaryblock + VALID[348:])
+    return path
+
+
+@pytest.mark.parametrize(("qform", "sform"), [(0, 0), (1, 0), (0, 1), (1, 1)])
+@pytest.mark.parametrize("pixdim", [(1, -1, 2, 3), (-1, 1, 0, 3), (0, -1, -2, 0)])
+def test_a_pixdim_is_repaired_as_nibabel_does(tmp_path, pixdim, qform, sform):
+    path = edited(tmp_path / "a.nii", pixdim=[*pixdim, 1, 1, 1, 1], qform_code=qform, sform_code=sform)
+    volume = read_volume(path)
+    assert np.allclose(volume.grid.affine, nib.load(path).affine) and "no voxel size" in volume.grid.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "note"),
+    [({"qoffset_x": 50}, "qform that contradicts"), ({"pixdim": [1] * 8}, "pixdim 1 x 1 x 1, which contradicts")],
+)
+def test_fields_that_contradict_each_other_get_a_note(tmp_path, fields, note):
+    grid = read_volume(edited(tmp_path / "a.nii", **fields)).grid
+    assert np.allclose(grid.affine, AFFINE) and len(grid.notes) == 1 and note in grid.notes[0]
+
+
+@given(st.tuples(*[st.floats(-3.2, 3.2)] * 3), st.sampled_from([1, -1]), st.sampled_from([(4, 5, 6), (512, 512, 1)]))
+def test_ordinary_files_get_no_note(tmp_path, rotation, sign, shape):
+    affine = nib.affines.from_matvec(Rotation.from_rotvec(rotation).as_matrix() * [0.4, 0.5, 5 * sign], [-90, 120, 800])
+    image = nib.Nifti1Image(np.zeros(shape, np.uint8), affine)
+    nib.save(image, tmp_path / "a.nii")
+    SimpleITK.WriteImage(SimpleITK.ReadImage(tmp_path / "a.nii"), tmp_path / "b.nii")
+    image.set_qform(affine, "scanner")
+    nib.save(image, tmp_path / "c.nii")
+    assert not any(read_grid(tmp_path / name).notes for name in ("a.nii", "b.nii", "c.nii"))
+
+
+@pytest.mark.parametrize(
+    ("fields", "digest"),
+    [
+        ({}, "4171377c2b4d525476d749e3"),
+        ({"sform_code": 0}, "4171377c2b4d525476d749e3"),
+        ({"sform_code": 0, "qform_code": 0}, "aa895b3d7bcb4e1249c18f2c"),
+        ({"scl_slope": 0.5, "scl_inter": -3, "xyzt_units": 1}, "c293d7aee85c788d67aae18e"),
+    ],
+)
+def test_digests_stay_as_plans_and_checkpoints_have_them(tmp_path, fields, digest):
+    assert read_volume(edited(tmp_path / "a.nii", **fields)).digest == digest

@@ -144,7 +144,7 @@ def write_enhanced(path, array, affine, patient="P1", **tags):
 
 
 def write_rtstruct(path, contours, affine, kind="CLOSED_PLANAR"):
-    """`contours` is name -> arrays (points, 3) of voxel indices. Sequences have no stated length, as many write them."""
+    """`contours` is name -> arrays (points, 3) of voxel indices. Sequences have no stated length, as is common."""
     dataset = item(SOPClassUID=uid.RTStructureSetStorage, SOPInstanceUID=uid.generate_uid(), Modality="RTSTRUCT")
     dataset.StructureSetROISequence, dataset.ROIContourSequence, affine = [], [], LPS @ affine
     for number, (name, outlines) in enumerate(contours.items(), 1):

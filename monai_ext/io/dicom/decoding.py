@@ -21,12 +21,14 @@ _HEADER_MARKERS = {*_FRAME_MARKERS, 0xFFC4, 0xFFDB, 0xFFDD, *range(0xFFE0, 0xFFF
 _SCAN_MARKER, _END_MARKER = 0xFFDA, b"\xff\xd9"
 
 
-def _plugin(syntax: Any) -> str:
+def _plugin(syntax: Any, bits: int) -> str:
     """Named, so that the values do not depend on which other decoders are installed."""
     uid = library().uid
     if syntax in (uid.JPEGLossless, uid.JPEGLosslessSV1):
         require("gdcm", "Reading lossless JPEG in DICOM", "dicom")
         return "gdcm"
+    if syntax == uid.JPEGExtended12Bit:
+        return "pillow" if bits == 8 else "pylibjpeg"
     plugins = {"pyjpegls": uid.JPEGLSTransferSyntaxes, "pydicom": uid.RLETransferSyntaxes}
     plugins["pillow"] = (uid.JPEGBaseline8Bit, uid.JPEG2000Lossless, uid.JPEG2000)
     return next((name for name, syntaxes in plugins.items() if syntax in syntaxes), "")
@@ -66,16 +68,29 @@ def _check_streams(dataset: Any, syntax: Any) -> None:
             raise ValueError("its JPEG stream has another size than its header says")
 
 
+def _bit_frames(dataset: Any) -> Iterator[np.ndarray]:
+    """pydicom fails on some frames that begin within a byte, as they do if the sides are odd."""
+    packed, size = np.frombuffer(dataset.PixelData, np.uint8), dataset.Rows * dataset.Columns
+    if 8 * len(packed) < (needed := size * frame_count(dataset)):
+        raise EOFError("its pixels end early")
+    for start in range(0, needed, size):
+        bits = np.unpackbits(packed[start // 8 : (start + size + 7) // 8], bitorder="little")
+        yield bits[start % 8 :][:size].reshape(dataset.Rows, dataset.Columns)
+
+
 def decoded_frames(dataset: Any, path: Path) -> Iterator[np.ndarray]:
     """Each frame as it is stored, (rows, columns)."""
     syntax, pixels = dataset.file_meta.TransferSyntaxUID, library().pixels
-    plugin, is_readable = _plugin(syntax), False
+    plugin, is_readable = _plugin(syntax, dataset.get("BitsStored")), False
     with contextlib.suppress(NotImplementedError):
-        is_readable = pixels.get_decoder(syntax).is_available
+        decoder = pixels.get_decoder(syntax)
+        is_readable = plugin in decoder.available_plugins if plugin else decoder.is_available
     if not is_readable:
         raise DataError(f"{path} is compressed as {syntax.name}, which no installed package reads. Export it plain.")
     if not any(keyword in dataset for keyword in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise EOFError("its pixels end early")
     if syntax.is_encapsulated:
         _check_streams(dataset, syntax)
+    elif dataset.BitsAllocated == 1 and syntax.is_little_endian:
+        return _bit_frames(dataset)
     return pixels.iter_pixels(dataset, raw=True, decoding_plugin=plugin)

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import datetime
 import re
 import shutil
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, MutableSequence, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from monai_ext import __version__
-from monai_ext.errors import DataError
+from monai_ext.errors import DataError, SettingError
 from monai_ext.io.dicom.headers import blaming, library, read_file, text
 from monai_ext.io.dicom.series import Frame
 from monai_ext.io.geometry import LPS, Grid
+from monai_ext.io.structures import one_line
 from monai_ext.utils.files import atomic_folder, atomic_write, write_error
 
 MAKER = "monai_ext"
+_PROCESSED = f"Processed by {MAKER}, not for diagnosis"
 _STUDY = (
     *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyDate", "StudyTime", "StudyID"),
     *("AccessionNumber", "ReferringPhysicianName", "PositionReferenceIndicator"),
@@ -49,16 +52,27 @@ def decimals(values: Sequence[float] | np.ndarray) -> list[str]:
     return [f"{value:.9g}" for value in values]
 
 
+def long_string(name: str) -> str:
+    """A name in the 64 characters that DICOM gives it, where a backslash would part two values."""
+    return one_line(name).replace("\\", "/")[:64]
+
+
+@contextlib.contextmanager
+def unvalidated() -> Iterator[None]:
+    """For all that copies a source's values, which pydicom would quote in its warnings if they are malformed."""
+    with library().config.disable_value_validation():
+        yield
+
+
 def in_study(source: Any) -> Any:
     """A data set with the patient, study and frame of reference of `source`, left empty where that has none."""
-    pydicom = library()
-    dataset = pydicom.Dataset()
+    dataset = library().Dataset()
     dataset.SpecificCharacterSet = "ISO_IR 192"
-    with pydicom.config.disable_value_validation():  # its warnings quote the values
-        for keyword in _STUDY:
-            setattr(dataset, keyword, str(source.get(keyword) or ""))
-        for keyword in _UIDS:
-            setattr(dataset, keyword, text(source, keyword) or pydicom.uid.generate_uid())
+    for keyword in _STUDY:
+        value = source.get(keyword) or ""
+        setattr(dataset, keyword, list(map(str, value)) if isinstance(value, MutableSequence) else str(value))
+    for keyword in _UIDS:
+        setattr(dataset, keyword, text(source, keyword) or library().uid.generate_uid())
     return dataset
 
 
@@ -101,13 +115,12 @@ def read_source(frame: Frame) -> Any:
 def _template(source: Any, frame: Frame) -> Any:
     """What all slices share: the source's public elements, as those of a classic single-frame image."""
     pydicom, dataset = library(), in_study(source)
-    with pydicom.config.disable_value_validation():
-        source.decode()
-        for element in source:
-            if element.keyword and element.tag not in dataset and not _OWN_TO_A_SLICE.search(element.keyword):
-                dataset.add(copy.deepcopy(element))
+    source.decode()
+    for element in source:
+        if element.keyword and element.tag not in dataset and not _OWN_TO_A_SLICE.search(element.keyword):
+            dataset.add(copy.deepcopy(element))
     kind = getattr(pydicom.uid, _CLASSIC.get(frame.file.modality, "SecondaryCaptureImageStorage"))
-    as_new(dataset, source, kind, f"Processed by {MAKER}, not for diagnosis")
+    as_new(dataset, source, kind, _PROCESSED)
     dataset.ImageType = ["DERIVED", "SECONDARY", *text(source, "ImageType").split("\\")[2:3]]
     dataset.SourceImageSequence = [reference_to(frame, source)]
     dataset.BitsAllocated, dataset.BitsStored, dataset.HighBit = 16, 16, 15
@@ -139,11 +152,25 @@ def _write_slices(folder: Path, array: np.ndarray, affine: np.ndarray, frame: Fr
         save(dataset, folder / f"{number:05d}.dcm", durable=False)
 
 
+def _is_earlier_result(path: Path) -> bool:
+    """Whether it is a folder of nothing but slices from `write_volume`. Scanners number their files in that way too."""
+    entries = list(path.iterdir()) if path.is_dir() else []
+    if not entries or not all(re.fullmatch(r"\d{5,}\.dcm", entry.name) for entry in entries):
+        return False
+    with blaming(entries[0]):
+        return text(read_file(entries[0], pixels=False), "SeriesDescription") == _PROCESSED
+
+
+@unvalidated()
 def write_volume(path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarray | None) -> None:
     """Write a folder of 16-bit slices, as a new series in the study of `like`. It replaces only such a folder."""
     frame, array = source_frames(like, path)[0], array.reshape(-1, *array.shape[-3:])
+    if path.suffix.lower() != ".dicom":
+        raise SettingError(
+            f"{path} would be a folder of slices. End it in .dicom or, to convert labels, add --reference IMAGE."
+        )
     affine = LPS @ (like.affine if voxel_map is None else like.affine @ voxel_map)
-    is_ours = path.is_dir() and all(re.fullmatch(r"\d{5,}\.dcm", entry.name) for entry in path.iterdir())
+    is_ours = _is_earlier_result(path)
     fresh, old = (path.with_name(f".{uuid.uuid4().hex[:12]}.partial") for _ in range(2))
     with atomic_folder(fresh if is_ours else path) as folder:
         _write_slices(folder, array, affine, frame)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import io
+import math
 import os
 import zlib
 from collections.abc import Callable, Iterator
@@ -130,6 +131,13 @@ def numbers(dataset: Any, keyword: str) -> list[float]:
     return [float(part) for part in text(dataset, keyword).split("\\") if part.strip()]
 
 
+def _optional(dataset: Any, keyword: str) -> list[float]:
+    """The `numbers` of an element that a volume can do without; none if they are nonsense."""
+    with contextlib.suppress(ValueError):
+        return [value for value in numbers(dataset, keyword) if math.isfinite(value)]
+    return []
+
+
 def is_cut(dataset: Any, tag: Any) -> bool:
     """Whether the file ends within this element, which pydicom does not notice."""
     element = dataset.get_item(tag, keep_deferred=True)
@@ -175,7 +183,7 @@ def planes_of(dataset: Any) -> list[Plane]:
             raise LookupError("valid PixelSpacing and ImageOrientationPatient")
         if not all(0.9 < sum(part * part for part in axis) < 1.1 for axis in (cosines[:3], cosines[3:])):
             raise LookupError("valid ImageOrientationPatient")
-        stated = numbers(measures, "SpacingBetweenSlices") + numbers(measures, "SliceThickness")
+        stated = _optional(measures, "SpacingBetweenSlices") + _optional(measures, "SliceThickness")
         steps = (*(across * part for part in cosines[:3]), *(down * part for part in cosines[3:]))
         planes.append(Plane(tuple(position), steps, next((abs(side) for side in stated if side), 0.0)))
     return planes
@@ -189,7 +197,10 @@ def _required(dataset: Any, keyword: str, count: int) -> list[float]:
 
 
 def _rescale(group: Any) -> tuple[float, float]:
-    return (numbers(group, "RescaleSlope") or [1.0])[0] or 1.0, (numbers(group, "RescaleIntercept") or [0.0])[0]
+    slope, intercept = ((numbers(group, keyword) or [0.0])[0] for keyword in ("RescaleSlope", "RescaleIntercept"))
+    if not math.isfinite(slope + intercept):
+        raise ValueError("its RescaleSlope or RescaleIntercept is not finite")
+    return slope or 1.0, intercept
 
 
 @contextlib.contextmanager
@@ -297,7 +308,7 @@ def _as_image(header: Header, dataset: Any, length: int | None) -> Header:
     except LookupError as error:
         return header._replace(kind=OTHER, reason=f"has no {error.args[0]}, and so no place in a volume")
     rescales = tuple(map(_rescale, frame_groups(dataset, "PixelValueTransformationSequence", count)))
-    order = tuple(max(numbers(dataset, keyword), default=0) for keyword in _ORDER)
+    order = tuple(max(_optional(dataset, keyword), default=0) for keyword in _ORDER)
     return header._replace(shape=shape, planes=planes, rescales=rescales, order=order)
 
 

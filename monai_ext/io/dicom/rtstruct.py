@@ -11,7 +11,18 @@ import contourpy
 import numpy as np
 
 from monai_ext.errors import DataError, abbreviate
-from monai_ext.io.dicom.derived import MAKER, as_new, in_study, read_source, reference_to, save, source_frames
+from monai_ext.io.dicom.derived import (
+    MAKER,
+    as_new,
+    decimals,
+    in_study,
+    long_string,
+    read_source,
+    reference_to,
+    save,
+    source_frames,
+    unvalidated,
+)
 from monai_ext.io.dicom.headers import blaming, is_cut, library, numbers, read_file, text
 from monai_ext.io.geometry import LPS, Grid
 from monai_ext.io.structures import Structure, Structures, split_label_map
@@ -114,6 +125,15 @@ def _item(**elements: Any) -> Any:
     return dataset
 
 
+def _contour(points: np.ndarray, reference: Any) -> Any:
+    item = _item(ContourImageSequence=[reference], ContourGeometricType="CLOSED_PLANAR")
+    item.NumberOfContourPoints = len(points)
+    data = "\\".join(decimals(points.ravel().tolist())).encode()
+    # As bytes, since pydicom makes a large object of each number. The implicit syntax stores no type.
+    item.add_new("ContourData", "OB", data + b" " * (len(data) % 2))
+    return item
+
+
 def _contours(structure: Structure, affine: np.ndarray, references: Sequence[Any]) -> Iterator[Any]:
     """Outlines half way between the voxels inside and outside, so that filling them gives the same voxels."""
     for box, mask in structure.pieces:
@@ -122,14 +142,10 @@ def _contours(structure: Structure, affine: np.ndarray, references: Sequence[Any
             for line in tracer.lines(0.5):
                 indices = np.column_stack([line[:-1] - 1, np.full(len(line) - 1, level)]) + [part.start for part in box]
                 points = indices @ affine[:3, :3].T + affine[:3, 3]
-                yield _item(
-                    ContourImageSequence=[references[box[2].start + level]],
-                    ContourGeometricType="CLOSED_PLANAR",
-                    NumberOfContourPoints=len(points),
-                    ContourData=[f"{value:.9g}" for value in points.ravel().tolist()],
-                )
+                yield _contour(points, references[box[2].start + level])
 
 
+@unvalidated()
 def write_labels(path: Path, label_map: np.ndarray, like: Grid, labels: Mapping[str, int]) -> None:
     """Write (X, Y, Z) as contours on the slices of `like`. A hole is a contour within another."""
     frames = source_frames(like, path)
@@ -145,7 +161,7 @@ def write_labels(path: Path, label_map: np.ndarray, like: Grid, labels: Mapping[
     dataset.StructureSetROISequence, dataset.ROIContourSequence, dataset.RTROIObservationsSequence = [], [], []
     present = {structure.value: structure for structure in split_label_map(label_map, {})}
     for rank, (name, value) in enumerate(labels.items(), 1):
-        roi = _item(ROINumber=value, ROIName=name.replace("\\", "/")[:64], ROIGenerationAlgorithm="AUTOMATIC")
+        roi = _item(ROINumber=value, ROIName=long_string(name), ROIGenerationAlgorithm="AUTOMATIC")
         roi.ReferencedFrameOfReferenceUID = space
         drawn = _item(ReferencedROINumber=value, ROIDisplayColor=list(color_of(rank)))
         if value in present:

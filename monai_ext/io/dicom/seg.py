@@ -17,19 +17,19 @@ from monai_ext.io.dicom.derived import (
     MAKER,
     decimals,
     in_study,
+    long_string,
     read_source,
     reference_to,
     save,
     series_number,
     source_frames,
+    unvalidated,
 )
 from monai_ext.io.dicom.headers import Plane, blaming, first, frame_groups, library, planes_of, read_file, text
 from monai_ext.io.dicom.series import Frame
 from monai_ext.io.geometry import LPS, Grid, check_sides
 from monai_ext.io.structures import Structure, Structures, add_placed
 from monai_ext.labels import color_of
-
-_MAX_NAME = 64
 
 
 def _segments(dataset: Any) -> dict[int, Structure]:
@@ -124,7 +124,7 @@ def _describe(highdicom: Any, number: int, name: str) -> Any:
     tissue, method = code("85756007", "SCT", "Tissue"), code("123110", "DCM", "Artificial Intelligence")
     return highdicom.seg.SegmentDescription(
         segment_number=number,
-        segment_label=name.replace("\\", "/")[:_MAX_NAME],
+        segment_label=long_string(name),
         segmented_property_category=tissue,
         segmented_property_type=tissue,
         algorithm_type="AUTOMATIC",
@@ -133,30 +133,31 @@ def _describe(highdicom: Any, number: int, name: str) -> Any:
     )
 
 
+@unvalidated()
 def write_labels(path: Path, label_map: np.ndarray, like: Grid, labels: Mapping[str, int]) -> None:
     """Write (X, Y, Z) as a binary SEG that refers to the slices of `like`. Segments are numbered from 1."""
     highdicom, frames = require("highdicom", "Writing a DICOM SEG", "dicom"), source_frames(like, path)
     logging.getLogger("highdicom").setLevel(logging.ERROR)  # it reports every empty frame
     source, numbers = read_source(frames[0]), np.zeros(max(labels.values()) + 1, np.min_scalar_type(len(labels)))
     numbers[list(labels.values())] = range(1, len(labels) + 1)
-    with library().config.disable_value_validation():
-        study = in_study(source)
-        segmentation = highdicom.seg.Segmentation(
-            source_images=_stand_ins(frames, study, like),
-            pixel_array=numbers[label_map.T],
-            segmentation_type="BINARY",
-            segment_descriptions=[_describe(highdicom, number, name) for number, name in enumerate(labels, 1)],
-            series_instance_uid=highdicom.UID(),
-            series_number=series_number(source),
-            sop_instance_uid=highdicom.UID(),
-            instance_number=1,
-            manufacturer=MAKER,
-            manufacturer_model_name=MAKER,
-            software_versions=__version__,
-            device_serial_number="0",
-            series_description=f"Segmented by {MAKER}, not for diagnosis",
-            content_label="SEGMENTATION",
-        )
-        segmentation.update(study)
-        _point_at(segmentation, frames, source)
+    study = in_study(source)
+    segmentation = highdicom.seg.Segmentation(
+        source_images=_stand_ins(frames, study, like),
+        pixel_array=numbers[label_map.T],
+        segmentation_type="BINARY",
+        segment_descriptions=[_describe(highdicom, number, name) for number, name in enumerate(labels, 1)],
+        series_instance_uid=highdicom.UID(),
+        series_number=series_number(source),
+        sop_instance_uid=highdicom.UID(),
+        instance_number=1,
+        manufacturer=MAKER,
+        manufacturer_model_name=MAKER,
+        software_versions=__version__,
+        device_serial_number="0",
+        series_description=f"Segmented by {MAKER}, not for diagnosis",
+        content_label="SEGMENTATION",
+    )
+    segmentation.update(study)
+    segmentation.ContentCreatorName = ""  # older editions of the standard require it
+    _point_at(segmentation, frames, source)
     save(segmentation, path)
