@@ -16,6 +16,7 @@ from monai_ext.io.label_maps import as_whole_numbers, on_grid
 from monai_ext.io.structures import Structure, Structures, split_label_map
 from monai_ext.io.volumes import list_volumes, own_ending, read_volume, stem, write_volume
 from monai_ext.utils import settings
+from monai_ext.utils.files import PathLike
 
 OUTPUT_FORMATS = {
     **{"nifti": ".nii.gz", "nii.gz": ".nii.gz", "nii": ".nii", "nrrd": ".nrrd", "seg.nrrd": ".seg.nrrd"},
@@ -98,7 +99,7 @@ def _read_mask(path: Path, grid: Grid, image: object) -> Structures:
     return Structures([structure], list(volume.grid.notes))
 
 
-def read_structures(path: Path, grid: Grid, image: object = "the image") -> Structures:
+def read_structures(path: PathLike, grid: Grid, image: object = "the image") -> Structures:
     """Read labels in any form, with their names and overlaps.
 
     Args:
@@ -106,9 +107,13 @@ def read_structures(path: Path, grid: Grid, image: object = "the image") -> Stru
         grid: of the image that they were drawn on.
         image: what messages call that.
 
+    Returns:
+        The structures, each with a `name` and a `mask(shape)`, and notes on what is odd about the file.
+
     Raises:
         DataError: naming the file, when it is damaged or does not lie on the grid.
     """
+    path = Path(path)
     if files := _mask_files(path):
         parts = [(read_structures if named_structures(file) else _read_mask)(file, grid, image) for file in files]
         return Structures([item for part in parts for item in part.items], [n for part in parts for n in part.notes])
@@ -122,7 +127,7 @@ def read_structures(path: Path, grid: Grid, image: object = "the image") -> Stru
     return Structures(split_label_map(as_whole_numbers(volume, path).array[0], names), list(volume.grid.notes))
 
 
-def write_labels(path: Path, label_map: np.ndarray, like: Grid, labels: Mapping[str, int]) -> None:
+def write_labels(path: PathLike, label_map: np.ndarray, like: Grid, labels: Mapping[str, int]) -> None:
     """Write a label map atomically, with the names of its labels if the format has room for them.
 
     Args:
@@ -131,6 +136,7 @@ def write_labels(path: Path, label_map: np.ndarray, like: Grid, labels: Mapping[
         like: for DICOM, the grid of the series to refer to.
         labels: name -> value. Other values that occur are called `label_<value>`.
     """
+    path = Path(path)
     label_map, name = label_map.reshape(label_map.shape[-3:]), path.name.lower()
     writers = {".rtstruct.dcm": rtstruct, ".dcm": seg, ".nrrd": slicer}
     writer = next((module for ending, module in writers.items() if name.endswith(ending)), None)
