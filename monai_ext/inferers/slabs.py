@@ -1,0 +1,129 @@
+"""Sliding windows whose sums are handed on slab by slab, so that memory does not grow with the image."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from monai.data.utils import compute_importance_map
+
+Box = Sequence[range]
+Predict = Callable[[torch.Tensor], Iterable[torch.Tensor]]
+
+
+def _starts(side: int, size: int, overlap: float) -> list[int]:
+    """As MONAI places them: evenly, with the last pushed back inside. A window that is too large is centered."""
+    if side <= size:
+        return [-((size - side) // 2)]
+    step = max(1, int(size * (1 - overlap)))
+    return [*range(0, side - size, step), side - size]
+
+
+def _within(box: Box, origin: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(part.start - first, part.stop - first) for part, first in zip(box, origin, strict=True))
+
+
+def _common(one: Box, other: Box) -> list[range]:
+    return [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True)]
+
+
+class Windows:
+    """The windows over one image, with the weights of MONAI's `SlidingWindowInferer`.
+
+    Args:
+        image: (channels, X, Y, Z).
+        predict: gives one or more versions of the logits (windows, `outputs`, x, y, z) of a batch, to be averaged.
+        outputs: the number of channels of the logits.
+        size: of a window.
+        overlap: of neighboring windows, as a share, by axis.
+        batch: the windows in one call of `predict`.
+        mode: "gaussian" or "constant".
+        sigma_scale: the Gaussian's deviation, as a share of the size.
+    """
+
+    def __init__(
+        self,
+        image: torch.Tensor,
+        predict: Predict,
+        outputs: int,
+        size: Sequence[int],
+        overlap: Sequence[float],
+        batch: int,
+        mode: str = "gaussian",
+        sigma_scale: Sequence[float] | float = 0.125,
+    ) -> None:
+        self.image, self.predict, self.outputs, self.size, self.batch = image, predict, outputs, list(size), batch
+        self.shape = list(image.shape[1:])
+        self.starts = [_starts(*parts) for parts in zip(self.shape, size, overlap, strict=True)]
+        self.weights = compute_importance_map(tuple(size), mode, sigma_scale).to(image.device, non_blocking=True)
+
+    def box(self, start: Sequence[int]) -> list[range]:
+        return [range(first, first + side) for first, side in zip(start, self.size, strict=True)]
+
+    def cut(self, start: Sequence[int]) -> torch.Tensor:
+        """One window of the image; what lies outside is 0."""
+        box = self.box(start)
+        inside = _common(box, list(map(range, self.shape)))
+        pads = [pad for a, b in zip(box[::-1], inside[::-1], strict=True) for pad in (b.start - a.start, a.stop - b.stop)]
+        window = self.image[(slice(None), *_within(inside, [0] * 3))]
+        return F.pad(window, pads) if any(pads) else window
+
+
+class Column:
+    """The averaged logits within a `box` of the image, which `read` gives in slabs along `axis`, at most `thickness` thick.
+
+    It holds the sums of one window's depth and one slab. Windows that reach into other columns are run there again.
+    """
+
+    def __init__(self, windows: Windows, box: Box, axis: int, thickness: int) -> None:
+        self.windows, self.box, self.axis, self._cleared = windows, list(box), axis, box[axis].start
+        near = [
+            [first for first in starts if first < part.stop and first + side > part.start]
+            for starts, part, side in zip(windows.starts, box, windows.size, strict=True)
+        ]
+        self._waiting = deque(sorted(itertools.product(*near), key=lambda start: start[axis]))
+        self._depth = min(len(box[axis]), windows.size[axis] + thickness)
+        sides = [self._depth if number == axis else len(part) for number, part in enumerate(box)]
+        self._sums = torch.zeros(*sides, windows.outputs, device=windows.image.device)
+        self._weights = torch.zeros(*sides, 1, device=windows.image.device)
+
+    def _pieces(self, box: Box) -> Iterator[tuple[list[range], tuple[slice, ...]]]:
+        """The parts of a box, with their places in the sums, which wrap around along the axis."""
+        origin, first, end = [part.start for part in self.box], box[self.axis].start, box[self.axis].stop
+        while first < end:
+            origin[self.axis] = first - (first - self.box[self.axis].start) % self._depth
+            piece = list(box)
+            piece[self.axis] = range(first, min(end, origin[self.axis] + self._depth))
+            yield piece, _within(piece, origin)
+            first = piece[self.axis].stop
+
+    def _span(self, first: int, end: int) -> list[range]:
+        return [range(first, end) if number == self.axis else part for number, part in enumerate(self.box)]
+
+    def _add(self, starts: Sequence[Sequence[int]]) -> None:
+        windows, kept = self.windows, self._span(self._cleared, self.box[self.axis].stop)
+        for version in windows.predict(torch.stack([windows.cut(start) for start in starts])):
+            for logits, start in zip(version.movedim(1, -1), starts, strict=True):
+                for piece, place in self._pieces(_common(windows.box(start), kept)):
+                    part = _within(piece, start)
+                    weights = windows.weights[part][..., None]
+                    self._sums[place].addcmul_(logits[part], weights)
+                    self._weights[place].add_(weights)
+            del version, logits  # or the next version would be made while this one is held
+
+    def read(self, first: int, end: int) -> torch.Tensor:
+        """(x, y, z, outputs) of these planes. Neither number may be lower than in the call before."""
+        for _, place in self._pieces(self._span(self._cleared, min(first, self._cleared + self._depth))):
+            self._sums[place].zero_()
+            self._weights[place].zero_()
+        self._cleared, due = first, []
+        while self._waiting and self._waiting[0][self.axis] < end:
+            start = self._waiting.popleft()
+            due += [start] * (start[self.axis] + self.windows.size[self.axis] > first)
+        for number in range(0, len(due), self.windows.batch):
+            self._add(due[number : number + self.windows.batch])
+        parts = [self._sums[place] / self._weights[place] for _, place in self._pieces(self._span(first, end))]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, self.axis)

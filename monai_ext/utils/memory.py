@@ -1,0 +1,39 @@
+"""Device memory, counted on `meta`, where tensors of any size cost nothing."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+GB = 2**30
+
+
+def _storages(value: Any) -> set[Any]:
+    return {leaf.untyped_storage() for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor) and leaf.is_meta}
+
+
+class PeakBytes(TorchDispatchMode):
+    """Notes the most bytes that the `meta` tensors made inside it hold at once. A kernel's workspace is not seen.
+
+    Torch's Python layer treats `meta` as it does any device that is not the CPU.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak, self._alive = 0, weakref.WeakKeyDictionary[Any, int]()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for storage in _storages(result) - _storages([args, kwargs]):
+            self._alive[storage] = storage.nbytes()
+        self.peak = max(self.peak, sum(self._alive.values()))
+        return result
+
+
+def total_bytes(device: torch.device) -> int | None:
+    """Of a CUDA device; None for any other."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
