@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from monai_ext.io import nifti, slicer
 from monai_ext.io.dicom import folders, headers, rtstruct, seg
 from monai_ext.io.geometry import Grid
 from monai_ext.io.label_maps import as_whole_numbers, on_grid
-from monai_ext.io.structures import Structure, Structures, split_label_map
+from monai_ext.io.structures import Structure, Structures, name_key, split_label_map
 from monai_ext.io.volumes import list_volumes, own_ending, read_volume, stem, write_volume
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
@@ -99,13 +99,24 @@ def _read_mask(path: Path, grid: Grid, image: object) -> Structures:
     return Structures([structure], list(volume.grid.notes))
 
 
-def read_structures(path: PathLike, grid: Grid, image: object = "the image") -> Structures:
+def _read_in_folder(file: Path, grid: Grid, image: object, only: Collection[str] | None) -> Structures:
+    if named_structures(file):
+        return read_structures(file, grid, image)
+    if only is not None and name_key(_mask_name(file)) not in only:
+        return Structures([Structure(_mask_name(file))], [])
+    return _read_mask(file, grid, image)
+
+
+def read_structures(
+    path: PathLike, grid: Grid, image: object = "the image", only: Collection[str] | None = None
+) -> Structures:
     """Read labels in any form, with their names and overlaps.
 
     Args:
         path: a label map, a `.seg.nrrd`, a DICOM SEG or RTSTRUCT, or a folder with one mask for each structure.
         grid: of the image that they were drawn on.
         image: what messages call that.
+        only: the names of the structures that are needed. In a folder of masks the others are not read, and are empty.
 
     Returns:
         The structures, each with a `name` and a `mask(shape)`, and notes on what is odd about the file.
@@ -115,7 +126,8 @@ def read_structures(path: PathLike, grid: Grid, image: object = "the image") -> 
     """
     path = Path(path)
     if files := _mask_files(path):
-        parts = [(read_structures if named_structures(file) else _read_mask)(file, grid, image) for file in files]
+        keys = None if only is None else set(map(name_key, only))
+        parts = [_read_in_folder(file, grid, image, keys) for file in files]
         return Structures([item for part in parts for item in part.items], [n for part in parts for n in part.notes])
     if header := _dicom_labels(path):
         found = _DICOM[header.kind].read_structures(path, grid)

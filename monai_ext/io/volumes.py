@@ -5,6 +5,7 @@ To add a format, write a module with the contents of `VolumeFormat`, and list it
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import re
@@ -41,8 +42,13 @@ class VolumeFormat(Protocol):
     def write_volume(self, path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarray | None) -> None: ...
 
 
+@functools.cache
+def _imported(names: tuple[str, ...]) -> list[VolumeFormat]:
+    return [cast(VolumeFormat, importlib.import_module(name)) for name in names]
+
+
 def _formats() -> list[VolumeFormat]:
-    return [cast(VolumeFormat, importlib.import_module(name)) for name in FORMATS]
+    return _imported(tuple(FORMATS))
 
 
 def _suffix(path: PathLike) -> str:

@@ -28,8 +28,9 @@ def read_label(case: Case, grid: Grid) -> Volume:
     assert case.label is not None
     if not case.structures:
         return as_whole_numbers(on_grid(read_volume(case.label), case.label, grid, case.images[0]), case.label)
-    structures, notes = read_structures(case.label, grid, case.images[0])
-    values, names = dict(case.structures), [structure.name for structure in structures]
+    values = dict(case.structures)
+    structures, notes = read_structures(case.label, grid, case.images[0], only=values)
+    names = [structure.name for structure in structures]
     unknown = [name for name in names if name_key(name) not in values]
     if names and unknown == names:
         raise DataError(
