@@ -40,13 +40,15 @@ def run(arguments: argparse.Namespace) -> int:
     findings = check_data_set(layout, split._replace(train=split.train + left_out + layout.test))
     print(findings.summary())
     counts = f"{len(split.train)} train, {len(split.validation)} validate, {len(left_out)} unused"
-    print(f"split ({split.source}): {counts}" + f", {len(layout.test)} test" * bool(layout.test))
+    if layout.test:
+        counts += f", {len(layout.test)} test"
+    print(f"split ({split.source}): {counts}")
     fewest = {"fewest": sys.maxsize} if arguments.all else {}
     for note in (*split.notes, *grouped(findings.oddities, LISTED_NAMES, **fewest)):
         print(f"Note: {note}")
     if findings.problems:
         lines = grouped(findings.problems, LISTED_NAMES, **fewest)
-        hint = "; --all lists each" * (len(lines) < len(set(findings.problems)))
+        hint = "; --all lists each" if len(lines) < len(set(findings.problems)) else ""
         print(f"{len(findings.problems)} problem(s){hint}:", *lines, sep="\n  - ")
         return 1
     print("No problems.")

@@ -61,7 +61,8 @@ def _convert_labels(source: Path, target: Path, reference: Path | None) -> str:
         _refuse_existing(target)
         labels = numbered([structures])
         label_map, overlaps = paint(structures, {name_key(name): value for name, value in labels.items()}, grid.shape)
-        _print_notes([f"Where structures overlap, the smaller one is kept: {overlaps}."] * bool(overlaps))
+        if overlaps:
+            _print_notes([f"Where structures overlap, the smaller one is kept: {overlaps}."])
         write_labels(target, label_map, grid, labels)
         return "\n".join([f"Wrote {target}:", *(f"  {value}: {name}" for name, value in labels.items())])
     lines, taken = [f"Wrote {len(structures)} mask(s) to {target}:"], set[str]()

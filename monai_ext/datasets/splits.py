@@ -16,7 +16,7 @@ from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import casefold, locate
 
 FOLDS = 5
-_OWN_FILES = ("splits_final.json", "split.json")
+SPLIT_FILES = ("splits_final.json", "split.json")
 _FORM = '{"train": [names], "val": [names]}, or a list of such folds'
 
 
@@ -28,6 +28,9 @@ class Split(NamedTuple):
     source: str
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+
+    def noting(self, *notes: str) -> Split:
+        return self._replace(notes=(*self.notes, *notes))
 
 
 class Grouping(NamedTuple):
@@ -46,11 +49,14 @@ def fold_number(name: str, value: Any) -> Any:
     return settings.integer(name, value, 0)
 
 
+def _written(entry: Any) -> str:
+    """A split file's entry as a name or path. Its other keys may name a patient."""
+    return str(entry.get("image", entry.get("name")) if isinstance(entry, Mapping) else entry)
+
+
 def _resolve(entry: Any, known: Mapping[str, str]) -> str | None:
     """Match a name, file name or path to a case: with or without folders, endings and a channel number."""
-    if isinstance(entry, Mapping):
-        entry = entry.get("image", entry.get("name"))
-    text = casefold(str(entry).strip().replace("\\", "/"))
+    text = casefold(_written(entry).strip().replace("\\", "/"))
     for name in (text, text.rsplit("/", 1)[-1]):
         for _ in range(3):
             if found := known.get(name) or known.get(name.removesuffix("_0000")):
@@ -77,7 +83,7 @@ def read_split(path: PathLike, number: int, names: Sequence[str]) -> Split:
     known = {stem: name for name in names if stems[stem := casefold(name).rpartition(".")[0]] == 1 and is_raster(name)}
     known, problems = known | {casefold(name): name for name in names}, []
     train, validation = ({_resolve(entry, known) for entry in side or ()} - {None} for side in listed)
-    if unknown := [str(entry) for side in listed for entry in side or () if _resolve(entry, known) is None]:
+    if unknown := [_written(entry) for side in listed for entry in side or () if _resolve(entry, known) is None]:
         problems.append(f"{path} names cases that the data set lacks: {abbreviate(unknown)}. Correct or remove them.")
     if both := [name for name in names if name in train and name in validation]:
         problems.append(f"{path} has cases on both sides: {abbreviate(both)}. Keep each on one side.")
@@ -98,7 +104,9 @@ def seeded_split(names: Sequence[str], number: int, seed: int, patients: Mapping
     groups: dict[object, list[str]] = {}
     for name in sorted(names, key=lambda name: derive_seed(seed, "split", casefold(name))):
         groups.setdefault((patients or {}).get(name) or (name,), []).append(name)
-    source = f"seed {seed}, fold {number} of {FOLDS}" + f", {len(groups)} patients" * (len(groups) < len(names))
+    source = f"seed {seed}, fold {number} of {FOLDS}"
+    if len(groups) < len(names):
+        source += f", {len(groups)} patients"
     return _holding_out(names, [name for group in list(groups.values())[number::FOLDS] for name in group], source)
 
 
@@ -107,8 +115,9 @@ def _listed_fold(root: Path, names: Sequence[str], number: int | None, folds: Ma
     if (number := numbers[0] if number is None else number) not in numbers:
         raise SettingError(f"fold is {number}, but {root} has the folds {abbreviate(list(map(str, numbers)), 10)}.")
     split = _holding_out(names, [name for name in names if folds.get(name) == number], f"the data set's fold {number}")
-    always = [name for name in names if name not in folds]
-    return split._replace(notes=(f"These have no fold, and train in each: {abbreviate(always)}.",) * bool(always))
+    if always := [name for name in names if name not in folds]:
+        return split.noting(f"These have no fold, and train in each: {abbreviate(always)}.")
+    return split
 
 
 def _by_source(
@@ -120,27 +129,22 @@ def _by_source(
         path = Path(str(split_file)).expanduser()
         beside = (root.parent if root.is_file() else root) / path
         return read_split(path if path.exists() or not beside.exists() else beside, number or 0, names)
-    numbers = {said.folds.get(name, -1) for name in names}
+    only_validating = set(own) - set(said.folds)
+    in_folds = [name for name in names if name not in only_validating]
+    numbers = {said.folds.get(name, -1) for name in in_folds}
     has_folds = len(numbers) > 1 and max(numbers) >= 0
     if own and not (has_folds and number is not None):
         if number:
             raise SettingError(f"fold is {number}, but the data set has one split of its own. Add --split_file seeded.")
         split = _holding_out(names, own, "the data set's own")
-    elif files := [file for name in _OWN_FILES if (file := locate(root, name)).is_file()]:
+    elif files := [file for name in SPLIT_FILES if (file := locate(root, name)).is_file()]:
         split = read_split(files[0], number or 0, names)
     elif has_folds:
-        held_out = set(own)
-        split = _listed_fold(
-            root, [name for name in names if name in said.folds or name not in held_out], number, said.folds
-        )
-        return split._replace(
-            notes=split.notes + ("With a fold, the data set's validation list is not used.",) * bool(own)
-        )
+        split = _listed_fold(root, in_folds, number, said.folds)
+        return split.noting("With a fold, the data set's validation list is not used.") if own else split
     else:
         split = seeded_split(names, number or 0, seed, said.patients)
-    return split._replace(
-        notes=(f"The folds in {root} are not used. The split is: {split.source}.",) * bool(said.folds)
-    )
+    return split.noting(f"The folds in {root} are not used. The split is: {split.source}.") if said.folds else split
 
 
 def shared_patients(one: Sequence[str], other: Sequence[str], patients: Mapping[str, str]) -> str:
@@ -179,7 +183,7 @@ def choose_split(
             split = split._replace(problems=(*split.problems, f"{text} Correct it, or the list's patient entries."))
         else:
             notes.append(f"{text} The scores will be optimistic; --split_file seeded keeps patients apart.")
-    return split._replace(notes=(*split.notes, *notes))
+    return split.noting(*notes)
 
 
 def recall_split(

@@ -47,7 +47,10 @@ def _listed(source: Path, only_test: bool) -> Listing:
         logger.info("%s: taking its %d test case(s).", source, len(entries))
     listing.entries = []
     for entry, faults in (resolved(entry, source, numbered) for entry in entries):
-        listing.entries += [entry] * (not faults)
+        if not faults:
+            listing.entries.append(entry)
+        else:
+            listing.incomplete.append(entry)
         listing.problems += [Problem(entry.name, text) for text in faults]
     return listing
 
@@ -63,10 +66,14 @@ def _test_list(root: Path) -> Listing | None:
 
 
 def _in_folder(root: Path, paths: list[Path], without: Sequence[Path], only_test: bool) -> Listing:
-    """A labeled case is one entry, without its labels. Every other file is an entry of its own."""
+    """A labeled case is one entry, without its labels. Every other file is an entry of its own.
+
+    A scan in one file has that file's name, whether or not labels lie beside it.
+    """
     found = discover(root, without) if root.is_dir() and any(map(is_volume, paths)) else Listing()
     known = set(paths)
     cases = [entry for entry in found.entries if entry.label is not None and known.issuperset(entry.images)]
+    cases = [entry if entry.images[1:] else entry._replace(name=name_of(entry.images[0])) for entry in cases]
     labels = {entry.label for entry in cases}
     in_cases = {path for entry in cases for path in entry.images}
     sides = {entry.images[0]: entry.side for entry in found.entries}
@@ -107,4 +114,7 @@ def find_inputs(
 ) -> Listing:
     """For inference: the test cases that `root` lists, or else the scans in `folder`, which is `root` or lies in it."""
     listed = _test_list(root) if root.is_dir() and folder.name.lower() != "imagests" else None
-    return listed or find_scans(folder, list_folder, without, only_test=True)
+    if listed is None:
+        return find_scans(folder, list_folder, without, only_test=True)
+    warn_of(listed.notes)
+    return listed

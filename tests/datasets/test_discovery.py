@@ -1,9 +1,14 @@
 """Layouts that are found without a list."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from monai_ext.datasets.volumes.layouts import read_layout
+from monai_ext.io.volumes import list_volumes
+from monai_ext.workflow.scans import find_scans
 from tests.support import clinical
 
 BRATS = ["flair", "t1", "t1ce", "t2"]
@@ -97,3 +102,61 @@ def test_a_flat_export_with_a_series_that_nobody_labeled(tmp_path):
     layout = read_layout(export)
     assert list(listing(layout).values()) == [["IM0a", "SEG_a"], ["IM0b", "SEG_b"]]
     assert not layout.problems and "IM0c" in layout.notes[0].text
+
+
+@pytest.mark.parametrize(
+    ("files", "bad"),
+    [
+        (["val/images/a_0000.nii", "val/images/a_0002.nii", "val/labels/a.nii"], "a_val"),
+        (["val/images/b_img.nii", "val/labels/b_seg.nii", "val/labels/b_seg.nii.gz"], "b_img"),
+        (["val/images/B.nii", "val/labels/b.nii", "val/labels/b.nii.gz"], "B"),
+        (["val/images/b_img.nii", "val/images/b_scan.nii", "val/labels/b_seg.nii"], "b_scan"),
+    ],
+)
+def test_a_fault_in_a_file_is_one_of_its_case_whatever_that_is_called(tmp_path, files, bad):
+    good = [name for case in "acd" for name in (f"train/images/{case}_0000.nii", f"train/labels/{case}.nii")]
+    good += [name.replace("_0000", "_0001") for name in good if "_0002" in files[1]]
+    layout = found(tmp_path, good + files)
+    assert bad in listing(layout) and bad in {problem.case for problem in layout.problems}
+
+
+@pytest.mark.parametrize("test", [["b"], ["./images/b.nii"], [{"image": "images/b.nii", "label": "labels/b.nii"}]])
+def test_a_test_list_beside_two_folders_keeps_its_cases_from_training(tmp_path, test):
+    (tmp_path / "dataset.json").write_text(json.dumps({"test": [*test, "imagesTs/a.nii"]}))
+    layout = found(tmp_path, [f"{folder}/{name}.nii" for folder in ("images", "labels") for name in "abc"])
+    assert list(listing(layout)) == ["a", "b", "c"] and layout.test == ["b"] and not layout.problems
+
+
+def test_lists_of_bare_names_leave_the_cases_to_the_folders(tmp_path):
+    (tmp_path / "dataset.json").write_text('{"train": ["a"], "val": ["b"]}')
+    layout = found(tmp_path, [f"{folder}/{name}.nii" for folder in ("images", "labels") for name in "ab"])
+    assert list(listing(layout)) == ["a", "b"] and not layout.problems and "dataset.json" in layout.notes[0].text
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "folder"),
+    [
+        ("task/dataset.json", "{}", "task/"),
+        ("task/meta.csv", "image_id;split\na;test", "task/"),
+        ("cases.csv", "image,label,fold\nimages/a.nii,labels/a.nii,1", ""),
+        ("folds.json", '{"training": [{"image": "images/a.nii", "label": "labels/a.nii", "fold": 0}]}', ""),
+    ],
+)
+def test_a_list_that_is_not_read_gets_a_note(tmp_path, name, text, folder):
+    found(tmp_path, [f"{folder}images/a.nii", f"{folder}labels/a.nii", "empty.json", "ages.csv"])
+    (tmp_path / name).write_text(text)
+    (note,) = read_layout(tmp_path).notes
+    assert name in note.text
+
+
+def test_two_folders_are_matched_in_linear_time(tmp_path, monkeypatch):
+    found(tmp_path, [f"{folder}/{number}.nii" for folder in ("images", "labels") for number in range(400)])
+    calls, is_equal = [], Path.__eq__
+    monkeypatch.setattr(Path, "__eq__", lambda one, other: calls.append(1) or is_equal(one, other))
+    assert len(read_layout(tmp_path).cases) == 400 and len(calls) < 400 * 20
+
+
+def test_a_scan_has_one_name_with_and_without_its_labels(tmp_path):
+    found(tmp_path, ["a/imaging.nii", "a/segmentation.nii", "b/imaging.nii", "x_img.nii", "x_seg.nii"])
+    entries = find_scans(tmp_path, list_volumes, ()).entries
+    assert sorted(entry.name for entry in entries) == ["imaging", "imaging", "x_img"]

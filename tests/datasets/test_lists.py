@@ -175,3 +175,34 @@ def test_a_patient_on_both_sides_is_named_by_its_cases(tmp_path):
 def test_one_id_for_everybody_is_no_patient(tmp_path):
     split = split_of(datalist(tmp_path, {"training": [case(f"c{n}", patient="anonymous") for n in range(5)]}))
     assert len(split.validation) == 1 and "one patient id" in split.notes[0]
+
+
+@pytest.mark.parametrize("again", [case("b"), "i/b.nii", case("b", case="other")])
+def test_a_test_list_that_repeats_another_lists_case_gets_a_note(tmp_path, again):
+    content = {"training": [case("a")], "validation": [case("b")], "test": [again, case("t")]}
+    layout = datalist(tmp_path, content, "dataset.json")
+    assert split_of(layout)[:2] == (["a"], ["b"]) and layout.test == ["t"] and not layout.problems
+    assert [note.case for note in layout.notes] == ["b"]
+
+
+def test_one_fold_for_all_leaves_the_validation_list_in_force(tmp_path):
+    layout = datalist(tmp_path, {"training": [case(name, fold=0) for name in "ab"], "validation": [case("v")]})
+    assert split_of(layout, 0)[:2] == (["a", "b"], ["v"])
+
+
+def test_a_row_is_not_taken_for_the_header(tmp_path):
+    (tmp_path / "a.csv").write_text(",image,label,patient,kind\n0,a.nii,b.nii,Doe,image\n1,c.nii,d.nii,Roe,image")
+    listing = read_list(tmp_path / "a.csv")
+    assert [entry.name for entry in listing.entries] == ["a", "c"] and "Doe" not in str(listing.notes)
+
+
+def test_a_split_files_unknown_entry_names_no_patient(tmp_path):
+    layout = datalist(tmp_path, {"training": [case("a"), case("b")]})
+    (tmp_path / "s.json").write_text(json.dumps({"training": [case("a")], "validation": [case("x", patient="Doe")]}))
+    (problem,) = split_of(layout, split_file="s.json").problems
+    assert "i/x.nii" in problem and "Doe" not in problem
+
+
+def test_a_given_name_is_that_of_one_file(tmp_path):
+    layout = datalist(tmp_path, {"training": [case("a", case="site/1"), case("b", case="site_1"), case("c", case=0)]})
+    assert case_names(layout) == ["0", "site_1_a", "site_1_b"]

@@ -28,8 +28,10 @@ PAIRED_FOLDERS = (("imagesTr", "labelsTr"), ("images", "labels"), ("images", "ma
 
 def paired_folders_in(folder: Path) -> tuple[Path, Path] | None:
     """Its folders of images and of labels, if it has both."""
-    pairs = ((locate(folder, images), locate(folder, labels)) for images, labels in PAIRED_FOLDERS)
-    return next((pair for pair in pairs if pair[0].is_dir() and pair[1].is_dir()), None)
+    for images, labels in PAIRED_FOLDERS:
+        if (image_dir := locate(folder, images)).is_dir() and (label_dir := locate(folder, labels)).is_dir():
+            return image_dir, label_dir
+    return None
 
 
 class _Tree:
@@ -55,6 +57,10 @@ class _Tree:
         pair = paired_folders_in(folder)
         if pair is not None:
             match_folders(*pair, self.listing)
+        for name in ("dataset.json", "meta.csv") if folder != self.root else ():
+            if (folder / name).is_file():
+                text = f"{folder / name} is not read, so its labels and split are not used. To use them, give {folder}."
+                self.listing.notes.append(Problem(None, text))
         yield folder
         for inner in visible(folder) if depth else ():
             if inner.is_dir() and inner not in (pair or ()) and inner.resolve() not in self._without:

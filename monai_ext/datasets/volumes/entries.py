@@ -40,6 +40,8 @@ class Listing:
     """The entries of a list or a folder.
 
     Attributes:
+        incomplete: the entries of a list that lack a file, for work without labels. Each has a problem.
+        faults: of files that may belong to an entry whose name is not settled yet.
         description: a datalist's other keys, in lower case.
         channels: their names, if the files' names give them.
         has_test_list: the data set names its test cases in a table, and not only by a folder.
@@ -48,9 +50,16 @@ class Listing:
     entries: list[Entry] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     notes: list[Problem] = field(default_factory=list)
+    incomplete: list[Entry] = field(default_factory=list)
+    faults: list[tuple[Path, str]] = field(default_factory=list)
     description: dict[str, Any] = field(default_factory=dict)
     channels: list[str] | None = None
     has_test_list: bool = False
+
+    def faults_as_problems(self) -> list[Problem]:
+        """Each under the name of the case that has its file, so that leaving that case out gets round it."""
+        owners = {path: entry.name for entry in self.entries for path in (*entry.images, entry.label)}
+        return [Problem(owners.get(path, stem(path)), text) for path, text in self.faults]
 
 
 def split_channel(name: str) -> tuple[str, int] | None:
@@ -80,6 +89,8 @@ def missing_channel(files: Sequence[Path]) -> str | None:
 def without_twins(paths: Sequence[Path], notes: list[Problem]) -> list[Path]:
     """Leave out, with a note, what has a NIfTI file of its name beside it, as after a conversion in place."""
     niftis = {(path.parent, casefold(stem(path))): path for path in paths if _is_nifti(path)}
+    if len(niftis) == len(paths):
+        return list(paths)
     kept = []
     for path in paths:
         twin = niftis.get((path.parent, casefold(stem(path))))
@@ -105,13 +116,16 @@ def with_distinct_names(entries: Sequence[Entry]) -> list[Entry]:
         groups[casefold(entry.name)].append(number)
     for numbers in (numbers for numbers in groups.values() if len(numbers) > 1):
         paths = [Path(os.path.abspath(entries[number].images[0])) for number in numbers]
+        if len(set(paths)) == 1:  # one case that is listed twice
+            continue
         parts = [(*path.parent.parts, stem(path)) for path in paths]
         shared = set.intersection(*map(set, parts))
         own = [[part for part in row if part not in shared] or list(row[-2:]) for row in parts]
-        choices = [[path.parent.name for path in paths]] * all(len(stem(path)) < len(path.name) for path in paths)
+        are_files = all(stem(path) != path.name for path in paths)
+        choices = [[path.parent.name for path in paths]] if are_files else []
         choices += [["_".join(row[:depth]) for row in own] for depth in range(1, max(map(len, own)) + 1)]
         marks = next((marks for marks in choices if len(set(map(casefold, marks))) == len(marks)), choices[-1])
-        for number, mark in zip(numbers, marks, strict=True) if len(set(paths)) > 1 else ():
+        for number, mark in zip(numbers, marks, strict=True):
             name = mark if len(groups) == 1 else f"{entries[number].name}_{mark}"
             named[number] = entries[number]._replace(name=name[:_MAX_NAME])
     return named

@@ -13,7 +13,7 @@ from monai_ext.datasets.volumes.description import channel_names, parse_labels
 from monai_ext.datasets.volumes.discovery import PAIRED_FOLDERS, discover, paired_folders_in
 from monai_ext.datasets.volumes.entries import TEST, VALIDATION, Entry, Listing, channel_files, missing_channel
 from monai_ext.datasets.volumes.entries import split_channel as split_channel
-from monai_ext.datasets.volumes.lists import MANIFEST_EXAMPLE, is_list, read_list
+from monai_ext.datasets.volumes.lists import MANIFEST_EXAMPLE, is_list, read_list, unread_lists
 from monai_ext.datasets.volumes.matching import match_folders
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.dicom.folders import first_header
@@ -111,9 +111,28 @@ def _missing(path: Path, source: Path) -> str:
     return f"{path} is missing. Add it, or correct {source.name}, whose paths start at its own folder."
 
 
+def _place(image: Path, name: str | None = None) -> tuple[str, str]:
+    """Its folder and its name, or another `name` there, however a list has spelled them."""
+    return os.path.abspath(image.parent), casefold(name or stem(image))
+
+
+def _drop_repeated_tests(listing: Listing, source: Path) -> None:
+    """Lists often repeat their other cases under "test", to get predictions for them. Those are no test cases."""
+    others = {_place(entry.images[0]): entry.name for entry in listing.entries if entry.side != TEST}
+    kept = []
+    for entry in listing.entries:
+        if entry.side == TEST and (name := others.get(_place(entry.images[0]))):
+            text = f"{source} lists it for training or validation too, so it does not count as a test case."
+            listing.notes.append(Problem(name, text))
+        else:
+            kept.append(entry)
+    listing.entries = kept
+
+
 def _follow_list(listing: Listing, source: Path) -> None:
     """Keep the entries that have a label, and report those that should."""
     numbered, kept = dict[Path, dict[str, list[Path]]](), []
+    _drop_repeated_tests(listing, source)
     for entry in (entry for entry in listing.entries if entry.label is not None or entry.side != TEST):
         entry, faults = resolved(entry, source, numbered)
         for path in (path for path in (*entry.images, entry.label) if path is not None):
@@ -128,6 +147,33 @@ def _follow_list(listing: Listing, source: Path) -> None:
         listing.problems += [Problem(entry.name, text) for text in faults]
         kept.append(entry._replace(label=None) if faults else entry)
     listing.entries = kept
+
+
+def _beside_list(root: Path, listed: Listing, source: Path, without: Collection[Path]) -> Listing:
+    """The cases in the folders, where dataset.json has none to train on. Its test list still holds."""
+    found = _from_folders(root, without)
+    found.problems += found.faults_as_problems()
+    found.notes = listed.notes + found.notes
+    tests = [entry for entry in listed.entries if entry.side == TEST]
+    if count := len(listed.entries) - len(tests):
+        text = f"{source} lists {count} case(s) without labels. Those entries are not used; the folders decide."
+        found.notes.append(Problem(None, text))
+    places = {_place(entry.images[0]) for entry in tests}
+    in_folders = set()
+    for number, entry in enumerate(found.entries):
+        image = entry.images[0]
+        spellings = {_place(image), _place(image, entry.name), _place(source, entry.name)}
+        in_folders |= spellings
+        if spellings & places:
+            found.entries[number] = entry._replace(side=TEST)
+    names = {casefold(entry.name) for entry in found.entries}
+    elsewhere = Listing()
+    for entry in (entry for entry in tests if _place(entry.images[0]) not in in_folders):
+        elsewhere.entries.append(entry._replace(name=f"{entry.name}_test") if casefold(entry.name) in names else entry)
+    _follow_list(elsewhere, source)
+    found.entries += elsewhere.entries
+    found.problems += elsewhere.problems
+    return found
 
 
 def patient_of(entry: Entry) -> str:
@@ -184,15 +230,20 @@ def read_layout(folder: PathLike | None, labels: Any = None, without: Collection
     source = root if root.is_file() else locate(root, "dataset.json")
     listing = read_list(source) if source.is_file() else Listing()
     _declare(layout, listing.description, source, labels)
-    layout.notes = list(listing.notes)
-    if any(entry.side != TEST or entry.label for entry in listing.entries):
+    labeled = [entry for entry in listing.entries if entry.label is not None]
+    if root.is_file():
+        is_listed = any(entry.side != TEST or entry.label for entry in listing.entries)
+    else:
+        is_listed = any(entry.side != TEST for entry in labeled) or bool(labeled and not paired_folders_in(root))
+    if is_listed:
         _follow_list(listing, source)
     elif root.is_file():
         raise DataError(f'{root} lists no cases with the paths "image" and "label". Give a list that has them.')
     else:
-        listing, source = _from_folders(root, without), root
-        layout.notes += listing.notes
-    layout.problems = listing.problems
+        listing, source = _beside_list(root, listing, source, without), root
+    layout.problems, layout.notes = listing.problems, listing.notes
+    if root.is_dir():
+        layout.notes += unread_lists(root)
     _add(layout, listing.entries, source)
     if listing.channels is not None:
         _take_file_names(layout, listing.channels)
@@ -204,8 +255,9 @@ def _take_file_names(layout: Layout, names: list[str]) -> None:
     declared, layout.channels, layout.has_named_files = layout.channels, names, True
     if declared and not order_channels(layout, declared):
         layout.channels, layout.has_named_files = declared, False
-        text = f"The files {', '.join(names)} are taken, in that order, as the channels {', '.join(declared)}."
-        layout.notes += [Problem(None, text)] * (len(names) > 1)
+        if len(names) > 1:
+            text = f"The files {', '.join(names)} are taken, in that order, as the channels {', '.join(declared)}."
+            layout.notes.append(Problem(None, text))
 
 
 def order_channels(layout: Layout, wanted: list[str]) -> bool:

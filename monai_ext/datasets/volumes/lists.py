@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from monai_ext.datasets.cases import Problem
-from monai_ext.datasets.volumes.entries import SIDES, TEST, Entry, Listing, with_distinct_names
+from monai_ext.datasets.splits import SPLIT_FILES
+from monai_ext.datasets.volumes.entries import SIDES, TEST, VALIDATION, Entry, Listing, with_distinct_names
 from monai_ext.datasets.volumes.tables import column_key, read_table
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.formats import name_of
 from monai_ext.io.volumes import has_volume_ending, stem
 from monai_ext.utils.files import read_json
-from monai_ext.utils.paths import casefold, locate
+from monai_ext.utils.paths import casefold, locate, safe_name, visible
 
 MANIFEST_EXAMPLE = """    image,label,patient,fold
     scans/a_ct.nii.gz,masks/a.nii.gz,1,0
@@ -106,18 +107,20 @@ def _entry(item: Mapping[str, Any], roles: Mapping[str, str], folder: Path, wher
     name = _case_name(images)
     if len(cells) == 1 < len(images) and label is not None and has_volume_ending(label):  # as nnU-Net names cases
         name = stem(label)
-    name = str(values.get("case") or "").strip() or name
+    if values.get("case") is not None:
+        name = safe_name(str(values["case"]).strip()) or name
     patient = "" if values.get("patient") is None else casefold(" ".join(str(values["patient"]).split()))
     return Entry(name, tuple(images), label, _side(split, where) or side, _fold(fold, where), patient)
 
 
 def _passed_over(source: Path, kind: str, keys: Iterable[str]) -> list[Problem]:
     names = [repr(key) for key in dict.fromkeys(keys)]
-    return [Problem(None, f"{source} has {kind} that are not used: {abbreviate(names, 20)}.")] * bool(names)
+    return [Problem(None, f"{source} has {kind} that are not used: {abbreviate(names, 20)}.")] if names else []
 
 
 def _read_manifest(source: Path) -> Listing:
-    if (table := read_table(source, _SYNONYMS["image"])) is None:
+    known = {word for words in _SYNONYMS.values() for word in words}
+    if (table := read_table(source, _SYNONYMS["image"], known)) is None:
         raise DataError(f'{source} has no header with a column "image". Write it like this:\n{MANIFEST_EXAMPLE}')
     header, rows = table
     roles = _roles(filter(None, header), str(source))
@@ -173,3 +176,18 @@ def read_list(source: Path) -> Listing:
     tests = [entry for entry, test in zip(with_distinct_names(listing.entries), is_test, strict=True) if test]
     listing.entries = others + tests
     return listing
+
+
+def unread_lists(folder: Path) -> list[Problem]:
+    """A note on each list in a folder that says how to split its labeled cases, but counts only if it is given."""
+    notes = []
+    for path in visible(folder):
+        if casefold(path.name) in ("dataset.json", *SPLIT_FILES):
+            continue
+        if path.suffix.lower() not in (".json", ".csv", ".tsv") or not path.is_file():
+            continue
+        with contextlib.suppress(DataError):
+            labeled = (entry for entry in read_list(path).entries if entry.label is not None)
+            if any(entry.fold is not None or entry.patient or entry.side in (VALIDATION, TEST) for entry in labeled):
+                notes.append(Problem(None, f"{path} lists cases with a split. That counts only if you give the file."))
+    return notes

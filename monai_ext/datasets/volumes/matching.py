@@ -72,7 +72,7 @@ def _by_name(paths: Sequence[Path], listing: Listing) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for path in without_twins(paths, listing.notes):
         if (first := found.setdefault(casefold(stem(path)), path)) != path:
-            listing.problems.append(Problem(stem(first), f"{first} and {path} have the same name. Remove one."))
+            listing.faults.append((first, f"{first} and {path} have the same name. Remove one."))
     return found
 
 
@@ -86,28 +86,37 @@ def match_folders(image_dir: Path, label_dir: Path, listing: Listing) -> None:
     labels = _by_name(own + folders, listing)
     spare = [path for name, path in images.items() if name not in labels]
     numbered, referred = channel_files(spare), by_reference(references, spare)
-    by_words, used = {words(_without_role(path)): path for path in spare}, dict[Path, Path]()
+    by_words = defaultdict[tuple[str, ...], list[Path]](list)
+    for path in spare:
+        by_words[words(_without_role(path))].append(path)
+    matched, used = list[Entry](), dict[Path, Path]()
     for name, label in labels.items():
-        image = images.get(name) or referred.get(label) or by_words.get(words(_without_role(label)))
         if name not in images and name in numbered:
-            listing.entries.append(Entry(stem(label), tuple(numbered[name]), label))
-            listing.problems += [Problem(stem(label), text) for text in filter(None, [missing_channel(numbered[name])])]
-        elif image is None and label in folders:
+            matched.append(Entry(stem(label), tuple(numbered[name]), label))
+            if text := missing_channel(numbered[name]):
+                listing.faults.append((label, text))
+            continue
+        image = images.get(name) or referred.get(label)
+        if image is None and (alike := by_words.get(words(_without_role(label)))):
+            image = alike[-1]
+            if len(alike) > 1:
+                listing.faults.append((label, f"{label} fits both {alike[0]} and {image}. Give it the name of one."))
+        if image is None and label.is_dir():
             listing.notes.append(Problem(None, f"{label} has no image of the same name, and is left out."))
         elif image is None:
             text = f"{label} has no image of the same name in {image_dir}. Add it, or remove the label map."
             listing.problems.append(Problem(stem(label), text))
         elif (other := used.setdefault(image, label)) != label:
-            listing.problems.append(Problem(stem(image), f"{other} and {label} are both for {image}. Remove one."))
+            listing.faults.append((image, f"{other} and {label} are both for {image}. Remove one."))
         else:
             is_loose = label in referred and image.is_file()  # one series of several in a folder has no telling name
-            listing.entries.append(Entry(stem(label if is_loose else image), (image,), label))
-    matched = [entry for entry in listing.entries if entry.images[0] in images.values()]
+            matched.append(Entry(stem(label if is_loose else image), (image,), label))
+    listing.entries += matched
     taken = {path for entry in matched for path in entry.images}
     is_suffixed = any(split_channel(stem(e.images[0])) and stem(e.images[0]) != e.name for e in matched)
     for path in (path for path in images.values() if path not in taken):
         name = parts[0] if is_suffixed and (parts := split_channel(stem(path))) else stem(path)
-        if files and path in series:
+        if files and path != image_dir and path.is_dir():
             listing.notes.append(Problem(None, f"{path} has no label map of the same name, and is left out."))
         else:
             text = f"{path} has no label map {name} in {label_dir}. Add it, or remove the image."

@@ -20,24 +20,28 @@ def column_key(name: object) -> str:
     return re.sub(r"[\W_]+", "", str(name).casefold())
 
 
-def _header(lines: list[str], wanted: Collection[str]) -> tuple[int, str] | None:
+def _header(lines: list[str], wanted: Collection[str], known: Collection[str]) -> tuple[int, str] | None:
     """The number of the header's line, and the separator. Of several candidates, the one with most known columns."""
     found = []
     for number, line in enumerate(lines[:_MAX_TITLE_LINES]):
         for separator in _SEPARATORS:
             keys = [column_key(cell) for cell in line.split(separator)]
             if any(key in wanted for key in keys):
-                found.append((sum(map(bool, keys)), -number, separator == ",", separator))
-    return (-max(found)[1], max(found)[3]) if found else None
+                rank = sum(key in wanted or key in known for key in keys), len(keys), -number, separator == ","
+                found.append((rank, number, separator))
+    return max(found)[1:] if found else None
 
 
-def read_table(path: Path, wanted: Collection[str]) -> tuple[list[str], list[tuple[int, list[str]]]] | None:
+def read_table(
+    path: Path, wanted: Collection[str], known: Collection[str] = ()
+) -> tuple[list[str], list[tuple[int, list[str]]]] | None:
     """The header, and the other rows with their line numbers. None if no line has a column that is `wanted`.
 
+    Other `known` columns tell the header from a title or a row that has such a word too.
     Messages quote no cell, since a table may hold patients' names.
     """
     lines = io.StringIO(read_text(path), newline=None).readlines()
-    if (found := _header(lines, wanted)) is None:
+    if (found := _header(lines, wanted, known)) is None:
         return None
     start, separator = found
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
