@@ -134,6 +134,9 @@ def split_for(
     else:
         sides = (plan.train_cases, plan.validation_cases) if plan else ((), ())
         trained, validated = ([name for name in side if name not in new] for side in sides)
+        may_differ = validated and fold is not None and split_file != "all" and grouping and any(grouping)
+        if may_differ and _as_it_began(plan, lambda: choose_split(root, names, split_file, fold, run.seed)):
+            grouping = None
         split = recall_split(root, names, split_file, fold, run.seed, trained, validated, grouping)
     for note in split.notes:
         job_logger.warning(note)

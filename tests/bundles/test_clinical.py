@@ -13,6 +13,8 @@ import pytest
 import tifffile
 
 from monai_ext.datasets.synthetic.phantoms import write_phantoms
+from monai_ext.datasets.volumes.entries import Entry
+from monai_ext.tasks.restoration.cases import single_images
 from tests.support import bundles, clinical
 
 QUICK = {"max_epochs": 1, "epoch_length": 2}
@@ -284,3 +286,80 @@ def test_fold_all_trains_on_every_case(tmp_path, bundle):
     )
     count = {"restoration": 8, "video_sr": 3, "detection": 20, "embedding": 50}[bundle]
     assert f": {count} training and" in log and "fold all" in log
+
+
+RESTORATION = {**QUICK, "network_args": bundles.NARROW, "scale": [1, 1, 2], "patch_size": 8}
+
+
+def predicted(output):
+    return sorted(path.name.partition(".")[0] for path in (output / "predictions").iterdir())
+
+
+def test_a_model_that_began_without_the_folds_is_scored_on_its_own_fold(scans, tmp_path):
+    for number, pair in enumerate(scans):
+        as_nifti(tmp_path / "data", f"c{number}", *pair)
+    run("train", tmp_path / "data", tmp_path / "out", fold=1, **TINY).ok()
+    entries = [{"image": f"images/c{n}.nii.gz", "label": f"labels/c{n}.nii.gz", "fold": n % 2} for n in range(10)]
+    (tmp_path / "data" / "dataset.json").write_text(json.dumps({"training": entries}))
+    run("evaluate", tmp_path / "data", tmp_path / "out", fold=1).ok()
+    assert predicted(tmp_path / "out") == plan_of(tmp_path / "out")["validation_cases"]
+
+
+def test_inference_holds_a_lists_channels_to_the_models_order(scans, tmp_path):
+    for number, ((image, affine), label) in enumerate(scans[:3]):
+        for part, array in {"t1": image, "t2": -image, "seg": label[0]}.items():
+            save(tmp_path / "data" / f"c{number}" / f"{part}.nii", array, affine)
+    run("train", tmp_path / "data", tmp_path / "out", **TINY).ok()
+    content = {"test": [{"image": ["data/c0/t2.nii", "data/c0/t1.nii"]}]}
+    (tmp_path / "a.json").write_text(json.dumps(content))
+    assert "another order" in run("inference", tmp_path / "a.json", tmp_path / "out").ok().log
+    (tmp_path / "a.json").write_text(json.dumps({**content, "modality": ["T2", "T1"]}))
+    outcome = run("inference", tmp_path / "a.json", tmp_path / "out")
+    assert outcome.codes == [1] and "the model's order" in outcome.log
+    for name in "ab":
+        save(tmp_path / "4d" / f"{name}.nii", np.stack([image, -image], -1), affine)
+    save(tmp_path / "4d" / "mask.nii", *label)
+    run("inference", tmp_path / "4d", tmp_path / "new", model_dir=str(tmp_path / "out" / "models")).ok()
+    assert predicted(tmp_path / "new") == ["a", "b"]
+
+
+def test_restoration_goes_past_a_lists_missing_files(scans, tmp_path):
+    for number in range(2):
+        save(tmp_path / "data" / f"c{number}.nii", *scans[number][0])
+    rows = "image,split\ndata/c0.nii,\ndata/c1.nii,val\ndata/t.nii,test\n"
+    (tmp_path / "a.csv").write_text(rows)
+    run("train", tmp_path / "a.csv", tmp_path / "a", "restoration", **RESTORATION).ok()
+    (tmp_path / "a.csv").write_text(f"{rows}data/gone.nii,\n")
+    (tmp_path / "s.json").write_text('{"train": ["c0", "gone"], "val": ["c1"]}')
+    settings = {"split_file": "s.json", "skip_bad_cases": True}
+    assert (
+        "gone.nii"
+        in run("train", tmp_path / "a.csv", tmp_path / "b", "restoration", **settings, **RESTORATION).ok().log
+    )
+    outcome = run("evaluate", tmp_path / "data", tmp_path / "a", "restoration", split_file="test")
+    assert outcome.codes == [1] and "lists no test cases" in outcome.log
+
+
+def test_a_released_restoration_model_is_scored_on_the_cases_that_it_held_out(scans, tmp_path):
+    for number, (image, label) in enumerate(scans[:3]):
+        as_nifti(tmp_path / "data" / "site", f"c{number}", image, label)
+    run("train", tmp_path / "data", tmp_path, "restoration", **RESTORATION).ok()
+    trained = ["c0_images", "c0_labels", "c1_labels", "c2_images", "c2_labels"]
+    began = {"names_by_path": False, "train_cases": trained, "validation_cases": ["c1_images"], "sample_digests": {}}
+    (tmp_path / "models" / "plan.json").write_text(json.dumps({**plan_of(tmp_path), **began}))
+    assert ": 1 validation cases (those that" in run("evaluate", tmp_path / "data", tmp_path, "restoration").ok().log
+
+
+def test_the_channels_of_a_dicom_case_keep_its_patient(scans, tmp_path):
+    for name in "abcd":
+        clinical.write_series(tmp_path / name, *scans[0][0], PATIENT)
+    entries = [Entry(pair, tuple(tmp_path / name for name in pair)) for pair in ("ab", "cd")]
+    assert len({entry.patient for entry in single_images(entries)}) == 1
+
+
+def test_only_the_masks_that_are_picked_are_read(scans, tmp_path):
+    for number, pair in enumerate(scans[:2]):
+        as_organ_folders(tmp_path / "data", f"s{number}", *pair)
+        (tmp_path / "data" / f"s{number}" / "segmentations" / "Posterior.nii.gz").write_bytes(b"unread")
+    log = run("train", tmp_path / "data", tmp_path / "out", labels={"Anterior": 1}, **TINY).ok().log
+    assert "not among the labels: Posterior" in log

@@ -18,7 +18,7 @@ from monai_ext.datasets.volumes.entries import TEST, VALIDATION, Entry, Listing
 from monai_ext.datasets.volumes.layouts import patient_of
 from monai_ext.datasets.volumes.lists import is_list
 from monai_ext.datasets.work import map_shared
-from monai_ext.errors import DataError
+from monai_ext.errors import DataError, SettingError
 from monai_ext.io.formats import describe_images, list_images, name_of, read_image
 from monai_ext.io.raster import is_raster
 from monai_ext.io.volumes import own_ending
@@ -56,7 +56,7 @@ class Pair(NamedTuple):
 def single_images(entries: Sequence[Entry]) -> list[Entry]:
     """Each channel file of a case is an image here. They stay together in a split, as a patient's do."""
     return [
-        entry._replace(name=name_of(path), images=(path,), patient=entry.patient or entry.name)
+        entry._replace(name=name_of(path), images=(path,), patient=patient_of(entry) or entry.name)
         if len(entry.images) > 1
         else entry
         for entry in entries
@@ -119,7 +119,7 @@ class CleanImages:
         self.run, self.saved_plan = run, run.saved_plan(Plan)
         root, clean, self.low_folder = paired_folders(dataset_dir, low_quality_dir)
         clean = first_folder(clean, ("imagesTr", "images")) or clean
-        entries, problems = self._entries(clean, split_file)
+        entries = self._entries(clean, split_file)
         cases = [Case(entry.name, entry.images) for entry in entries]
         if self.low_folder is not None:
             cases = _with_partners(cases, clean, self.low_folder)
@@ -135,7 +135,7 @@ class CleanImages:
         wanted = {*split.train, *split.validation}
         found = map_shared(self._read, [case for case in cases if case.name in wanted], run.world, "Reading")
         pairs = [item for item in found if isinstance(item, Pair)]
-        problems += [Problem(None, text) for text in split.problems] + [i for i in found if isinstance(i, Problem)]
+        problems = [Problem(None, text) for text in split.problems] + [i for i in found if isinstance(i, Problem)]
         warn_of([Problem(pair.name, note) for pair in pairs for note in pair.clean.facts.notes])
         self.scale: list[int] | None = None
         if pairs:
@@ -151,25 +151,43 @@ class CleanImages:
         self.train, self.validation = ([by_name[n] for n in side if n in by_name] for side in split[:2])
         announce_split(run, root, len(self.train), len(self.validation), split.source)
 
-    def _entries(self, clean: Path, split_file: PathLike | None) -> tuple[list[Entry], list[Problem]]:
-        """One for each image, under a name of its own. Those that a list or a table calls test cases are kept apart."""
+    def _as_the_model_knew_them(self, clean: Path, without: Sequence[Path | None]) -> Listing | None:
+        """The images of a plan of format 1, which took label maps for images too; None if this is other data."""
+        plan = self.saved_plan
+        if plan is None or plan.names_by_path or is_list(clean):
+            return None
+        cases = with_unique_names([Case(name_of(path), (path,)) for path in _as_in_format_1(clean, without)], False)
+        if self.run.mode == "train" or {case.name for case in cases} & set(plan.validation_cases):
+            return Listing([Entry(case.name, case.images) for case in cases])
+        return None
+
+    def _entries(self, clean: Path, split_file: PathLike | None) -> list[Entry]:
+        """One for each image, under a name of its own. Those that a list or a table calls test cases are kept apart.
+
+        One whose file is missing stays, so that it moves no split, and is reported if it is used.
+        """
         plan, without = self.saved_plan, [*self.run.written_folders(), self.low_folder]
-        if plan is not None and not plan.names_by_path and self.run.mode == "train":
-            found = Listing([Entry(name_of(path), (path,)) for path in _as_in_format_1(clean, without)])
-        else:
-            found = find_scans(clean, list_images, without)
-        entries = single_images(found.entries)
-        if not entries and not found.problems:
+        found = None if split_file in ("all", "test") else self._as_the_model_knew_them(clean, without)
+        found = found or find_scans(clean, list_images, without)
+        entries = single_images(found.entries + found.incomplete)
+        if not entries:
             raise DataError(f"{clean} holds no {describe_images()}. Give the folder of clean images.")
         cases = with_unique_names([Case(e.name, e.images) for e in entries], plan is None or plan.names_by_path)
         entries = [entry._replace(name=case.name) for entry, case in zip(entries, cases, strict=True)]
         if not is_list(clean) and not found.has_test_list:
             sides = [VALIDATION if in_validation_folder(entry.images[0], clean) else "" for entry in entries]
-            return [entry._replace(side=side) for entry, side in zip(entries, sides, strict=True)], found.problems
-        wanted = [entry for entry in entries if split_file == "all" or (entry.side == TEST) == (split_file == "test")]
-        if len(wanted) < len(entries):
-            logger.info("%d of the %d images are taken, going by which are test cases.", len(wanted), len(entries))
-        return wanted if wanted or self.run.mode == "train" or split_file == "test" else entries, found.problems
+            entries = [entry._replace(side=side) for entry, side in zip(entries, sides, strict=True)]
+        tests = [entry for entry in entries if entry.side == TEST]
+        others = [entry for entry in entries if entry.side != TEST]
+        if split_file == "test":
+            if not tests:
+                raise SettingError(f"{clean} lists no test cases. To score all its images, use --split_file all.")
+            return tests
+        if split_file == "all" or not (others or self.run.mode == "train"):
+            return entries
+        if tests:
+            logger.info("%d test image(s) are set aside. To score them, evaluate with --split_file test.", len(tests))
+        return others
 
     def _read(self, case: Case) -> Any:
         if self.low_folder is not None and len(case.images) != 2:

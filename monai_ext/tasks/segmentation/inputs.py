@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from monai_ext.aliases import released_names
 from monai_ext.datasets.cases import Case
+from monai_ext.datasets.volumes.description import channel_names
 from monai_ext.datasets.volumes.entries import Entry, missing_channel, split_channel
 from monai_ext.datasets.volumes.lists import is_list
 from monai_ext.datasets.volumes.matching import words
@@ -49,9 +50,24 @@ class UnlabeledScans(CheckedInputs):
         if not found.entries and not found.problems:
             raise DataError(f"{folder} holds no {describe_formats()}. Give the folder with the scans.")
         self._is_listed = is_list(root) or bool(found.description)
+        self._check_declared_channels(found.description, root)
         cases = [Case(e.name, e.images) for e in found.entries] if self._is_listed else list(self._cases(found.entries))
         logger.info("%s: %d scan(s).", root if self._is_listed else folder, len(cases))
         super().__init__(run, cases, found.problems)
+
+    def _check_declared_channels(self, description: Mapping[str, Any], source: Path) -> None:
+        declared = channel_names(description.get("channel_names", description.get("modality")), source) or []
+        theirs, ours = ([casefold(name) for name in names] for names in (declared, self.plan.channels))
+        if theirs != ours and sorted(theirs) == sorted(ours):
+            raise DataError(
+                f"{source} has the channels {declared}, and the model takes {self.plan.channels}. "
+                "Put them in the model's order."
+            )
+
+    def _seems_reordered(self, case: Case) -> bool:
+        """Whether a list gives files that are named after the model's channels in another order."""
+        numbers = [channel[1] for channel in map(self._channel_of, case.images) if channel]
+        return numbers != sorted(numbers)
 
     def _channel_of(self, path: Path) -> tuple[str, int] | None:
         """The case and the channel that a file's name gives, for a model with several."""
@@ -70,7 +86,8 @@ class UnlabeledScans(CheckedInputs):
         groups: dict[object, tuple[str, list[tuple[int, Path]]]] = {}
         for name, images, *_ in entries:
             channels = [self._channel_of(path) for path in images]
-            if len(images) == len(self.plan.channels) > 1 and not any(channels):
+            is_one_each = len(images) == len(self.plan.channels) > 1 and all(map(self._is_one_channel, images))
+            if is_one_each and not any(channels):
                 files = ", ".join(path.name for path in images)
                 job_logger.warning("%s: %s are taken, in that order, as %s.", name, files, self.plan.channels)
                 yield Case(name, images)
@@ -102,6 +119,9 @@ class UnlabeledScans(CheckedInputs):
             )
         plan.shape_for(volumes[0].grid, first)
         notes = [note for volume in volumes for note in volume.grid.notes]
+        if self._is_listed and self._seems_reordered(case):
+            files = ", ".join(path.name for path in case.images)
+            notes.append(f"{files} are taken as {plan.channels}, but their names give another order. Check the list.")
         for path, volume in zip(case.images, volumes, strict=True):
             if bad := count_non_finite(volume.array):
                 notes.append(f"{path} has {bad} NaN or infinite voxels; they count as its darkest value.")
