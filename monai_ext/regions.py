@@ -27,9 +27,13 @@ class Regions:
         self.members, self.names = {name: list(values) for name, values in members.items()}, tuple(members)
         self.painted = None if painted is None else list(painted)
         if len(self) > MAX_REGIONS:
-            raise SettingError(f"There are {len(self)} regions, and the limit is {MAX_REGIONS}. Pick some with --labels.")
+            raise SettingError(
+                f"There are {len(self)} regions, and the limit is {MAX_REGIONS}. Pick some with --labels."
+            )
         if painted is not None and len(painted) != len(self):
-            raise SettingError(f"regions_class_order needs one value for each of the {len(self)} regions, got {painted}.")
+            raise SettingError(
+                f"regions_class_order needs one value for each of the {len(self)} regions, got {painted}."
+            )
 
     def __len__(self) -> int:
         return len(self.names)

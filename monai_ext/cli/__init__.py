@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from monai_ext import __version__
-from monai_ext.cli import check, convert, degrade, demo, doctor, new
+from monai_ext.cli import check, convert, degrade, demo, doctor, new, plan
 from monai_ext.errors import find_ours
 
 
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"monai_ext {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, new, doctor, check, degrade, convert):
+    for module in (demo, new, doctor, check, plan, degrade, convert):
         summary = str(module.__doc__).splitlines()[0]
         command = commands.add_parser(module.__name__.rsplit(".", 1)[1], help=summary, description=summary)
         module.add_arguments(command)

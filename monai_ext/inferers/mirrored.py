@@ -27,6 +27,12 @@ class MirroredInferer(Inferer):
 
     def __call__(self, inputs: torch.Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
         total = self.inferer(inputs, network, *args, **kwargs)
+        if not self._flips:
+            return total
+        total = total.clone() if total.requires_grad or total is inputs else total
         for flip in self._flips:
-            total = total + self.inferer(inputs.flip(flip), network, *args, **kwargs).flip(flip).to(total.device)
-        return total / (len(self._flips) + 1) if self._flips else total
+            logits = self.inferer(inputs.flip(flip), network, *args, **kwargs)
+            for channel in range(logits.shape[1]):  # flipping all at once would make a third copy
+                total.narrow(1, channel, 1).add_(logits.narrow(1, channel, 1).flip(flip).to(total.device))
+            del logits
+        return total.div_(len(self._flips) + 1)

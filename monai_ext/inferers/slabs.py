@@ -67,13 +67,15 @@ class Windows:
         """One window of the image; what lies outside is 0."""
         box = self.box(start)
         inside = _common(box, list(map(range, self.shape)))
-        pads = [pad for a, b in zip(box[::-1], inside[::-1], strict=True) for pad in (b.start - a.start, a.stop - b.stop)]
+        pads = [
+            pad for a, b in zip(box[::-1], inside[::-1], strict=True) for pad in (b.start - a.start, a.stop - b.stop)
+        ]
         window = self.image[(slice(None), *_within(inside, [0] * 3))]
         return F.pad(window, pads) if any(pads) else window
 
 
 class Column:
-    """The averaged logits within a `box` of the image, which `read` gives in slabs along `axis`, at most `thickness` thick.
+    """The averaged logits in a `box` of the image, which `read` gives along `axis`, in slabs of up to `thickness`.
 
     It holds the sums of one window's depth and one slab. Windows that reach into other columns are run there again.
     """

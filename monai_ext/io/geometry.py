@@ -16,6 +16,7 @@ from monai_ext.errors import DataError
 from monai_ext.utils.interpolation import interpolate_linear
 
 MAX_VOXELS = 2**31
+ANISOTROPY = 3  # from this ratio of spacings on, slices count as thick
 LPS = np.diag([-1.0, -1.0, 1.0, 1.0])  # between the axes of DICOM and ITK, and RAS+; it is its own inverse
 COPY_AGAIN = "Copy or export the file again."
 _RAS = orientations.axcodes2ornt("RAS")

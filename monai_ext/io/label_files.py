@@ -13,6 +13,7 @@ from monai_ext.io import nifti, slicer
 from monai_ext.io.dicom import folders, headers, rtstruct, seg
 from monai_ext.io.geometry import Grid
 from monai_ext.io.label_maps import as_whole_numbers, on_grid
+from monai_ext.io.planes import is_plane, write_plane
 from monai_ext.io.structures import Structure, Structures, name_key, split_label_map
 from monai_ext.io.volumes import list_volumes, own_ending, read_volume, stem, write_volume
 from monai_ext.utils import settings
@@ -33,6 +34,10 @@ def format_name(name: str, value: object, formats: Mapping[str, str] = LABEL_FOR
 
 def label_ending(image: Path, output_format: str | None) -> str:
     """Of the labels for an image: that of the `output_format`, and by default of the image's own."""
+    if is_plane(image):
+        ending = ".png" if output_format is None else LABEL_FORMATS[format_name("output_format", output_format)]
+        if not ending.endswith(".dcm"):
+            return ending
     if output_format is None:
         return ending if (ending := own_ending(image)) != ".dicom" else ".seg.dcm"
     ending = LABEL_FORMATS[format_name("output_format", output_format)]
@@ -152,6 +157,8 @@ def write_labels(path: PathLike, label_map: np.ndarray, like: Grid, labels: Mapp
     label_map, name = label_map.reshape(label_map.shape[-3:]), path.name.lower()
     writers = {".rtstruct.dcm": rtstruct, ".dcm": seg, ".nrrd": slicer}
     writer = next((module for ending, module in writers.items() if name.endswith(ending)), None)
+    if name.endswith((".png", ".tif")) and like.shape[2] == 1 and not like.is_placed:
+        return write_plane(path, label_map)
     if writer is None:
         return write_volume(path, label_map, like)
     if label_map.shape != like.shape:

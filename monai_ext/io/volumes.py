@@ -16,6 +16,7 @@ import numpy as np
 
 from monai_ext.io.geometry import MAX_VOXELS as MAX_VOXELS
 from monai_ext.io.geometry import Grid, Volume
+from monai_ext.io.raster import is_raster
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import visible
 
@@ -93,11 +94,11 @@ def require_library(path: PathLike) -> None:
 
 
 def stem(path: PathLike) -> str:
-    """The file's name without folders, of either system, and without its format's ending."""
+    """The file's name without folders, of either system, and without the ending of a volume or a 2D image."""
     name = re.split(r"[\\/]", str(path))[-1]
     if name in ("", ".", ".."):
         name = os.path.basename(os.path.abspath(path))
-    return name[: len(name) - len(_suffix(name))]
+    return name[: len(name) - len(_suffix(name) or os.path.splitext(name)[1] * is_raster(name))]
 
 
 def volume_files(path: Path) -> list[Path]:

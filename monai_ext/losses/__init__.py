@@ -3,6 +3,8 @@
 from monai_ext.losses.charbonnier import CharbonnierLoss
 from monai_ext.losses.detection import DetectionLoss
 from monai_ext.losses.dice import PartialDiceCELoss
+from monai_ext.losses.heads import AllHeadsLoss
 from monai_ext.losses.margin import MarginLoss
+from monai_ext.losses.pooled import PooledDiceCELoss
 
-__all__ = ["CharbonnierLoss", "DetectionLoss", "MarginLoss", "PartialDiceCELoss"]
+__all__ = ["AllHeadsLoss", "CharbonnierLoss", "DetectionLoss", "MarginLoss", "PartialDiceCELoss", "PooledDiceCELoss"]

@@ -18,7 +18,9 @@ class _SumByClass(torch.autograd.Function):
     def forward(ctx: Any, values: torch.Tensor, classes: torch.Tensor, count: int) -> torch.Tensor:
         ctx.save_for_backward(classes)
         if values.is_cpu:
-            return values.new_zeros(count + 1, dtype=torch.float64).scatter_add_(0, classes, values.double())[:-1].float()
+            return (
+                values.new_zeros(count + 1, dtype=torch.float64).scatter_add_(0, classes, values.double())[:-1].float()
+            )
         # On a GPU, scatter_add is either not repeatable or goes through each class's entries one by one.
         groups = torch.arange(count, device=values.device).split(_CLASSES_AT_ONCE)
         return torch.cat([torch.where(classes == group[:, None], values, 0).sum(1) for group in groups])
@@ -61,7 +63,9 @@ class PooledDiceCELoss(nn.Module):
             strides = logits.stride()
             logits.register_hook(lambda grad: grad.new_empty_strided(grad.shape, strides).copy_(grad))
         logits, target = logits.contiguous().flatten(2), target.flatten(2)
-        return self._of_regions(logits.float(), target) if self.sigmoid else self._of_classes(logits, target[:, 0].long())
+        return (
+            self._of_regions(logits.float(), target) if self.sigmoid else self._of_classes(logits, target[:, 0].long())
+        )
 
     @staticmethod
     def _of_classes(logits: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from monai_ext.labels import LabelTable
 from monai_ext.metrics.base import CaseMetric, column, mean_of_known, pred_and_label
 from monai_ext.metrics.overlap import Labels, confusions, plain_tensor, scores_from_totals, totals
 from monai_ext.metrics.surface import surface_scores
+from monai_ext.regions import Regions
 from monai_ext.utils import settings
 
 _FEW_CHANNELS = 8
@@ -45,6 +46,7 @@ class LabelScores(CaseMetric):
         ignore_label: voxels with this true value are not scored.
         surface_tolerance: in mm; if given, `hd95` and `surface_dice` are computed too.
         output_transform: picks prediction and truth from the engine's output.
+        regions: if given, these are scored in place of the labels, from two label maps.
     """
 
     headline = "dice"
@@ -55,8 +57,12 @@ class LabelScores(CaseMetric):
         ignore_label: int | None = None,
         surface_tolerance: float | None = None,
         output_transform: Callable[[Any], Any] = pred_and_label,
+        regions: Regions | None = None,
     ) -> None:
-        self.table, self.ignore_label = LabelTable.of(label_names), ignore_label
+        self.table, self.ignore_label, self.regions = LabelTable.of(label_names), ignore_label, regions
+        if regions is not None:
+            self.table = LabelTable(["background", *regions.names])
+            self._binary = LabelScores({"inside": 1}, 2, surface_tolerance)
         tolerance = settings.literal(surface_tolerance)
         self.surface_tolerance = None if tolerance is None else settings.number("surface_tolerance", tolerance, 0)
         super().__init__(output_transform)
@@ -89,6 +95,8 @@ class LabelScores(CaseMetric):
         maps = [plain_tensor(x)[None] if single else plain_tensor(x) for x in (pred, label)]
         if maps[0].shape[2:] != maps[1].shape[2:] or len(maps[0]) != len(maps[1]):
             raise DataError(f"pred {tuple(pred.shape)} and label {tuple(label.shape)} may differ only in channels.")
+        if self.regions is not None:
+            return self._measure_regions(self.regions, maps[0].cpu().numpy(), maps[1].cpu().numpy(), batch)
         true = self._values(maps[1].to(maps[0].device))
         ranked = maps[0].shape[1] == len(self.table) and self.surface_tolerance is None  # then a channel is a rank
         predicted = _strongest_channel(maps[0]) if ranked else self._values(maps[0])
@@ -103,6 +111,14 @@ class LabelScores(CaseMetric):
             rows = [[list(by_name.values()) for by_name in case.values()] for case in surfaces]
             record.append(torch.tensor(rows, dtype=torch.float64))
         return torch.cat(record, dim=1)
+
+    def _measure_regions(self, regions: Regions, pred: np.ndarray, label: np.ndarray, batch: Any) -> torch.Tensor:
+        records, is_ignored = [], label == (-1 if self.ignore_label is None else self.ignore_label)
+        for number in range(len(regions)):
+            ours, theirs = (regions.holds(number, x).astype(np.uint8) for x in (pred, label))
+            theirs[is_ignored] = 2
+            records.append(self._binary._measure(ours, theirs, batch, single=False))
+        return torch.cat(records, dim=2)
 
     def _by_label(self, records: np.ndarray) -> dict[str, np.ndarray]:
         scores = scores_from_totals(records[:, :3], records[:, 3])

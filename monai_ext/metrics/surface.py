@@ -44,6 +44,11 @@ def surface_scores(
     """
     table, spacing = LabelTable.of(label_names), [float(side) for side in spacing]
     maps = [plain_tensor(x).cpu().reshape(x.shape[-len(spacing) :]) for x in (pred, label)]
+    if len(spacing) == 3 and maps[0].shape.count(1) == 1:  # one slice is a 2D image, whose faces are no boundary
+        spacing, maps = (
+            [side for side, n in zip(spacing, maps[0].shape, strict=True) if n > 1],
+            [x.squeeze() for x in maps],
+        )
     ranks = [table.ranks(x) if ignore_label is None else table.ranks(x) * (maps[1].int() != ignore_label) for x in maps]
     scores: dict[str, dict[str, float]] = {"hd95": {}, "surface_dice": {}}
     predicted, true = (_boundaries(x.numpy(), len(table) - 1, spacing) for x in ranks)

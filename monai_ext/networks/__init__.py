@@ -4,6 +4,7 @@ from monai_ext.networks.detector import PatchDetector
 from monai_ext.networks.embedder import CosineEmbedder
 from monai_ext.networks.flow import estimate_flow, warp
 from monai_ext.networks.fusion import FrameFusion
+from monai_ext.networks.unet import ResidualUNet
 from monai_ext.networks.upscaler import AfterInterpolation, ResidualUpscaler
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "CosineEmbedder",
     "FrameFusion",
     "PatchDetector",
+    "ResidualUNet",
     "ResidualUpscaler",
     "estimate_flow",
     "warp",

@@ -38,7 +38,9 @@ class _Block(nn.Module):
 
 
 class _Up(nn.Module):
-    def __init__(self, given: int, made: int, kernel: Sequence[int], stride: Sequence[int], norm: str, add: bool) -> None:
+    def __init__(
+        self, given: int, made: int, kernel: Sequence[int], stride: Sequence[int], norm: str, add: bool
+    ) -> None:
         super().__init__()
         self.add, self.enlarge = add, Conv[Conv.CONVTRANS, len(kernel)](given, made, *[tuple(stride)] * 2)
         self.mix = _activated(_convolution(made if add else 2 * made, made, kernel, 1, norm))

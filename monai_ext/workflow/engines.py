@@ -17,6 +17,7 @@ from monai_ext.engines import SupervisedEvaluatorMGPU, SupervisedTrainerMGPU
 from monai_ext.engines.parts import attached
 from monai_ext.errors import SettingError
 from monai_ext.handlers import HistoryHandler, ModelSaver, ProgressHandler, ScoreSaver, TimingHandler
+from monai_ext.losses.heads import AllHeadsLoss, heads_of
 from monai_ext.metrics import CaseMetric
 from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.networks import keep_first_output
@@ -61,7 +62,13 @@ def _report(run: Run, plan: StoredPlan, evaluator: Any) -> ReportWriter:
 
 def _takes_one_output(loss: Any) -> bool:
     is_stock = type(loss).__module__.startswith(("torch.", "monai.", "monai_ext."))
-    return is_stock and not isinstance(loss, DeepSupervisionLoss)
+    return is_stock and not isinstance(loss, DeepSupervisionLoss | AllHeadsLoss)
+
+
+def _keep_first_head(trainer: Any) -> None:
+    """Once the loss has had them all, handlers and metrics get the prediction alone."""
+    output = trainer.state.output
+    output["pred"] = heads_of(output["pred"], output["label"].ndim)[0]
 
 
 def make_trainer(
@@ -95,6 +102,8 @@ def make_trainer(
     trainer = SupervisedTrainerMGPU(train_handlers=handlers, **{**usual, **options})
     if _takes_one_output(trainer.loss_function):
         keep_first_output(trainer.module)
+    elif isinstance(trainer.loss_function, AllHeadsLoss):
+        trainer.add_event_handler(IterationEvents.LOSS_COMPLETED, _keep_first_head)
     return trainer
 
 

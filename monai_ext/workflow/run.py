@@ -38,6 +38,7 @@ _FIXED_PARTS = (
     *("network_def", "loss", "optimizer", "lr_scheduler", "train#trainer#max_grad_norm", "train#batch_transform"),
     *("train#preprocessing", "train#dataset#transform", "validate#preprocessing", "validate#dataset#transform"),
 )
+_IMPORT_SECONDS = 15.0  # at most; a notebook may have worked for hours
 _FREE_ARGUMENTS = ("optimizer", "fused", "foreach", *SCHEDULE_LENGTHS)
 _MONAIS_IDS = ("bundle_root", "imports", "initialize", "run", "finalize", "_meta_", "experiment_name", "run_name")
 
@@ -89,7 +90,7 @@ class Run:
         settings: Mapping[str, Any] | None = None,
         share: int | None = None,
     ) -> None:
-        self._start = time.monotonic()
+        self._start, self._before = time.monotonic(), min(time.process_time(), _IMPORT_SECONDS)
         failures.report_errors()
         found = pydoc.locate(task) if isinstance(task, str) else task
         if not isinstance(found, schema.Task):
@@ -118,13 +119,9 @@ class Run:
         Precision(given.get("amp", False), self.device, None)
         self._stack = contextlib.ExitStack()
         self.resumed: dict[str, Any] = self.world.on_first(self._claim)
-        share = share or self.task.batch_share
-        self._batch_on_one_device: int = given.get("batch_size") or share
-        self.batch_size: int = (
-            given.get("batch_size") or self.resumed.get("batch_size") or share * len(self.devices) * self.world.size
-        )
-        if mode == "train":
-            given["batch_size"] = self.batch_size
+        self.given_batch_size: int | None = given.get("batch_size")
+        self.device_count = len(self.devices) * self.world.size
+        self.share_batch(share or self.task.batch_share)
         self._announce()
         runtime.mention_idle_gpus()
 
@@ -215,6 +212,25 @@ class Run:
             (parent / "input").resolve().is_relative_to(folder.resolve()) for parent in {path.parent for path in paths}
         ):
             raise SettingError(f"The inputs lie in {folder}, and would be overwritten. Choose another output_dir.")
+
+    def fill_in(self, **planned: Any) -> None:
+        """Give the settings that are unset the values that a plan has for them, in the config too."""
+        for name, value in planned.items():
+            if name in self.settings and self.settings[name] is None:
+                self.settings[name] = value
+                if name in self.config:
+                    self.config.correct(name, value, [])
+
+    def share_batch(self, share: int) -> None:
+        """Set the batch size for each device, which counts where `batch_size` is unset."""
+        self._batch_on_one_device = self.given_batch_size or share
+        self.batch_size = self.given_batch_size or self.resumed.get("batch_size") or share * self.device_count
+        if self.mode == "train":
+            self.settings["batch_size"] = self.batch_size
+
+    def seconds(self) -> float:
+        """Since the process started. What came before the run, mostly imports, is counted by its processor time."""
+        return time.monotonic() - self._start + self._before
 
     def epoch_length(self, samples: int) -> int:
         """The setting; else the resumed run's; else the steps that one device needs for this many samples.

@@ -15,6 +15,7 @@ from monai_ext.datasets.volumes.outliers import outliers
 from monai_ext.datasets.volumes.statistics import CaseStatistics, cached_statistics
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import abbreviate
+from monai_ext.io.planes import is_plane
 from monai_ext.labels import LabelTable
 from monai_ext.runtime import SOLO, World
 
@@ -72,7 +73,11 @@ def _against_data_set(case: Case, stats: CaseStatistics, layout: Layout, channel
             f"{case.images[0]} gives {stats.channels} channels, where {len(channels)} are expected "
             f"({', '.join(channels)}). Add or remove channels, or correct dataset.json."
         )
-    if layout.labels is not None and (extra := set(stats.values) - {*layout.labels.values, layout.ignore_label}):
+    if (
+        layout.labels is not None
+        and not case.keeps_overlaps
+        and (extra := set(stats.values) - {*layout.labels.values, layout.ignore_label})
+    ):
         texts.append(
             f"{case.label} has label values that are not declared: {abbreviate(list(map(str, sorted(extra))))}. "
             'Name them under "labels" in dataset.json, or remove them from the file.'
@@ -88,7 +93,14 @@ def check_data_set(layout: Layout, split: Split, cache_dir: Path | None = None, 
         lambda case: cached_statistics(case, layout.ignore_label, cache_dir), cases, world, "Checking"
     )
     usual = Counter(stats.channels for stats in all_stats if stats.channels).most_common(1) or [(1, 0)]
-    channels = layout.channels or [f"channel_{number}" for number in range(usual[0][0])]
+    colors = [
+        3 for case, stats in zip(cases, all_stats, strict=True) if stats.channels == 3 and is_plane(case.images[0])
+    ]
+    channels = layout.channels or [f"channel_{number}" for number in range(max(colors, default=usual[0][0]))]
+    for case, stats in zip(cases, all_stats, strict=True):
+        if stats.channels == 1 and len(channels) == 3 and is_plane(case.images[0]):  # gray among color
+            stats.channels, stats.foreground = 3, 3 * stats.foreground
+            stats.low, stats.high = 3 * stats.low, 3 * stats.high
 
     problems = [Problem(None, text) for text in split.problems]
     problems += [problem for problem in layout.problems if problem.case is None or problem.case in used]
@@ -98,7 +110,7 @@ def check_data_set(layout: Layout, split: Split, cache_dir: Path | None = None, 
     sound = {case.name: (case, s) for case, s in zip(cases, all_stats, strict=True) if case.name not in faulty}
     notes = [note for note in layout.notes if note.case is None or note.case in used]
     notes += [Problem(name, text) for name, (_, stats) in sound.items() for text in stats.notes]
-    in_other_units, far_out = outliers(list(sound.values()))
+    in_other_units, far_out = outliers([pair for pair in sound.values() if not is_plane(pair[0].images[0])])
     problems, notes = problems + in_other_units, notes + far_out
     for problem in in_other_units:
         del sound[str(problem.case)]

@@ -6,19 +6,58 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from monai_ext.errors import DataError, SettingError, abbreviate
+from monai_ext.errors import DataError, SettingError
 from monai_ext.labels import LabelTable
+from monai_ext.regions import Regions
+from monai_ext.utils import settings
+
+
+def _has_regions(labels: Any) -> bool:
+    return isinstance(labels, Mapping) and any(isinstance(v, list | tuple) and len(v) > 1 for v in labels.values())
+
+
+def _members(labels: Mapping[Any, Any]) -> dict[str, list[int]]:
+    members = {}
+    for name, given in labels.items():
+        listed = given if isinstance(given, list | tuple) else [given]
+        numbers = [int(value) if isinstance(value, str) and value.isdecimal() else value for value in listed]
+        members[str(name)] = [settings.integer(f"A value of {name!r}", value, 0) for value in numbers or [None]]
+    return members
+
+
+def _values_of(regions: Mapping[Any, Any]) -> dict[str, int]:
+    """A name for each value in some regions: that of the region which is that value alone, or `label_<value>`."""
+    members = _members(regions)
+    names = {value: f"label_{value}" for values in members.values() for value in values if value}
+    return {name: value for value, name in (names | {v[0]: n for n, v in members.items() if len(v) == 1}).items()}
+
+
+def parse_regions(labels: Any, painted: Any = None) -> Regions | None:
+    """nnU-Net's regions, if any label is a list of several values.
+
+    Without its `regions_class_order`, each is `painted` with the one value of it that no later region has.
+    """
+    if not _has_regions(labels):
+        return None
+    members = {name: values for name, values in _members(labels).items() if any(values) and name.lower() != "ignore"}
+    if painted is None:
+        sets = list(map(set, members.values()))
+        own = [values.difference(*sets[number + 1 :]) for number, values in enumerate(sets)]
+        if any(len(values) != 1 for values in own):
+            raise SettingError(
+                'The regions need a "regions_class_order", with the value that each is painted with. Add it, or list '
+                "each region before those that lie inside it."
+            )
+        painted = [values.pop() for values in own]
+    return Regions(members, _members({"regions_class_order": painted})["regions_class_order"])
 
 
 def parse_labels(labels: Any) -> tuple[LabelTable, int | None]:
     """Read a `labels` entry, in either direction, into the table and nnU-Net's ignore value."""
     ignore = None
     if isinstance(labels, Mapping):
-        if regions := [str(name) for name, value in labels.items() if isinstance(value, list) and len(value) > 1]:
-            raise SettingError(
-                f"{abbreviate(regions)}: nnU-Net regions (labels made of several values) are not supported. "
-                "Give each value a name of its own, in dataset.json or with --labels."
-            )
+        if _has_regions(labels):
+            labels = _values_of(labels)
         ignored = {key: item for key, item in labels.items() if "ignore" in (str(key).lower(), str(item).lower())}
         if ignored:
             LabelTable(labels)  # the ignore value must not be a label's

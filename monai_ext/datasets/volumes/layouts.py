@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_ext.datasets.cases import Case, Problem, list_problems
-from monai_ext.datasets.volumes.description import channel_names, parse_labels
+from monai_ext.datasets.volumes.description import channel_names, parse_labels, parse_regions
 from monai_ext.datasets.volumes.discovery import PAIRED_FOLDERS, discover, paired_folders_in
 from monai_ext.datasets.volumes.entries import TEST, VALIDATION, Entry, Listing, channel_files, missing_channel
 from monai_ext.datasets.volumes.entries import split_channel as split_channel
@@ -17,9 +17,11 @@ from monai_ext.datasets.volumes.lists import MANIFEST_EXAMPLE, is_list, read_lis
 from monai_ext.datasets.volumes.matching import match_folders
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.dicom.folders import first_header
+from monai_ext.io.planes import list_scans
 from monai_ext.io.raster import is_raster
-from monai_ext.io.volumes import describe_formats, has_volume_ending, is_volume, list_volumes, stem
+from monai_ext.io.volumes import describe_formats, has_volume_ending, is_volume, stem
 from monai_ext.labels import LabelTable
+from monai_ext.regions import Regions
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import casefold, existing_path, locate, visible
@@ -36,6 +38,7 @@ class Layout:
         patients: by name, something that a patient's cases share. It is never shown.
         notes: things that are odd but allowed.
         has_named_files: the channels are named by their files, so their order is free.
+        regions: what is predicted and scored in place of the labels.
     """
 
     root: Path
@@ -50,10 +53,11 @@ class Layout:
     patients: dict[str, str] = field(default_factory=dict)
     notes: list[Problem] = field(default_factory=list)
     has_named_files: bool = False
+    regions: Regions | None = None
 
 
 def _unknown_format(finding: str) -> DataError:
-    return DataError(f"{finding}. Only {describe_formats()} can be read: convert the files.")
+    return DataError(f"{finding}. Only {describe_formats()} and 2D images can be read: convert the files.")
 
 
 def _no_layout(root: Path, found: Listing) -> DataError:
@@ -73,7 +77,7 @@ def _no_layout(root: Path, found: Listing) -> DataError:
 def _from_folders(root: Path, without: Collection[Path]) -> Listing:
     if pair := paired_folders_in(root):
         match_folders(*pair, listing := Listing())
-        if not listing.entries and not any(map(is_volume, visible(pair[0]))):
+        if not listing.entries and not any(is_volume(path) or is_raster(path) for path in visible(pair[0])):
             raise _unknown_format(f"{pair[0]} holds {abbreviate([p.name for p in visible(pair[0])], 3) or 'nothing'}")
         return listing
     listing = discover(root, without)
@@ -101,7 +105,7 @@ def resolved(entry: Entry, source: Path, numbered: dict[Path, dict[str, list[Pat
     first, folder = entry.images[0], entry.images[0].parent
     if not os.path.exists(first) and os.path.isdir(folder):
         if folder not in numbered:
-            numbered[folder] = channel_files(list_volumes(folder))
+            numbered[folder] = channel_files(list_scans(folder))
         if files := numbered[folder].get(casefold(stem(first))):
             return entry._replace(images=tuple(files)), list(filter(None, [missing_channel(files)]))
     return entry, [_missing(path, source) for path in entry.images if not os.path.exists(path)]
@@ -135,9 +139,6 @@ def _follow_list(listing: Listing, source: Path) -> None:
     _drop_repeated_tests(listing, source)
     for entry in (entry for entry in listing.entries if entry.label is not None or entry.side != TEST):
         entry, faults = resolved(entry, source, numbered)
-        for path in (path for path in (*entry.images, entry.label) if path is not None):
-            if is_raster(path) and not has_volume_ending(path):
-                raise _unknown_format(f"{source} lists {path.name}")
         if entry.label is None:
             faults.append(
                 f'{source} must give it the paths "image" and "label". Add its label, or list it as a test case.'
@@ -202,14 +203,18 @@ def _add(layout: Layout, entries: list[Entry], source: Path) -> None:
 def _declare(layout: Layout, description: dict[str, Any], source: Path, labels: Any) -> None:
     if settings.literal(labels) not in (None, {}):
         layout.labels, layout.ignore_label = parse_labels(labels)
+        layout.regions = parse_regions(
+            labels, description.get("regions_class_order") if labels == description.get("labels") else None
+        )
     elif description.get("labels") not in (None, {}, []):
         try:
             layout.labels, layout.ignore_label = parse_labels(description["labels"])
+            layout.regions = parse_regions(description["labels"], description.get("regions_class_order"))
         except SettingError as error:
             raise DataError(f"{source}: {error}") from error
     layout.channels = channel_names(description.get("channel_names", description.get("modality")), source)
     ending = str(description.get("file_ending", ".nii"))
-    if not has_volume_ending(ending) and not has_volume_ending(f".{ending}"):
+    if not has_volume_ending(name := f"a.{ending.lstrip('.')}") and not is_raster(name):
         raise _unknown_format(f"{source} gives the file_ending {ending}")
 
 

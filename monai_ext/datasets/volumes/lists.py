@@ -34,7 +34,7 @@ _SYNONYMS = {
     "split": ("split",),
 }
 _FURTHER_CHANNEL = re.compile(r"(?:image|img)(\d{1,4})")
-_READ = {"labels", "modality", "channel_names", "file_ending", "dataset", "dataroot"}
+_READ = {"labels", "modality", "channel_names", "file_ending", "regions_class_order", "dataset", "dataroot"}
 _FOR_PEOPLE = re.compile(
     r"name|description|reference|licen[cs]e|rel(e)?ase|citation|num.*|tensorimagesize|converted_by"
 )

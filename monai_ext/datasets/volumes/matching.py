@@ -20,6 +20,7 @@ from monai_ext.datasets.volumes.entries import (
 from monai_ext.errors import MissingExtraError, abbreviate
 from monai_ext.io.dicom import folders as dicom
 from monai_ext.io.dicom.headers import Header
+from monai_ext.io.planes import is_plane, list_scans
 from monai_ext.io.volumes import list_volumes, stem
 from monai_ext.utils.paths import casefold, visible
 
@@ -78,11 +79,12 @@ def _by_name(paths: Sequence[Path], listing: Listing) -> dict[str, Path]:
 
 def match_folders(image_dir: Path, label_dir: Path, listing: Listing) -> None:
     """Add the cases of two folders whose entries have the same names. An entry may be a folder of DICOM or of masks."""
-    files, references = list_volumes(image_dir), dicom_labels(label_dir)
+    files, references = list_scans(image_dir), dicom_labels(label_dir)
     series = [entry for entry in visible(image_dir) if entry.is_dir() and dicom.claims(entry)]
     images = _by_name(files + series, listing)
     folders = [entry for entry in visible(label_dir) if entry.is_dir()]
-    own = [path for path in list_volumes(label_dir) if path != label_dir] + [header.path for header in references]
+    listed = list_scans(label_dir) if any(map(is_plane, files[:1])) else list_volumes(label_dir)
+    own = [path for path in listed if path != label_dir] + [header.path for header in references]
     labels = _by_name(own + folders, listing)
     spare = [path for name, path in images.items() if name not in labels]
     numbered, referred = channel_files(spare), by_reference(references, spare)

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from monai_ext.datasets.cases import Case, Problem
 from monai_ext.datasets.volumes.layouts import Layout
 from monai_ext.datasets.work import map_shared
-from monai_ext.errors import DataError
+from monai_ext.errors import DataError, SettingError
 from monai_ext.io.label_files import named_structures
 from monai_ext.io.structures import Structure, name_key, numbered
 from monai_ext.labels import LabelTable
+from monai_ext.regions import Regions
 from monai_ext.runtime import SOLO, World
 
 
@@ -22,10 +23,13 @@ def _structures(case: Case) -> list[Structure] | None:
         return []
 
 
-def assign_values(layout: Layout, others: Mapping[str, int] | None = None, world: World = SOLO) -> None:
+def assign_values(
+    layout: Layout, others: Mapping[str, int] | None = None, world: World = SOLO, keep_overlaps: bool = False
+) -> None:
     """Set the `structures` of the cases that have named ones, by the layout's labels and `others`.
 
-    A layout without labels gets those of the files.
+    A layout without labels gets those of the files. To `keep_overlaps`, the labels become regions, and their
+    values bits.
     """
     found = map_shared(_structures, layout.cases, world, "Listing structures")
     named = [(case, structures) for case, structures in zip(layout.cases, found, strict=True) if structures is not None]
@@ -36,10 +40,20 @@ def assign_values(layout: Layout, others: Mapping[str, int] | None = None, world
         ):
             text = f"{plain.label} has values, and {named[0][0].label} has names. Say which name has which value"
             layout.problems.append(Problem(None, f'{text}, under "labels" in dataset.json or with --labels.'))
+    if keep_overlaps and layout.labels is not None:
+        if len(named) < len(found) or layout.ignore_label is not None:
+            raise SettingError(
+                "keep_overlaps is for structures by name, such as masks in a folder, with no ignore label."
+            )
+        bits = {name: 2**number for number, name in enumerate(layout.labels.names[1:])}
+        layout.regions = Regions({name: [bit] for name, bit in bits.items()})
+        layout.labels, others = LabelTable(bits), None
     labels = {"background": 0, **(layout.labels.as_dict() if layout.labels else {}), **(others or {})}
     values = {name_key(name): value for name, value in labels.items()}
     if layout.ignore_label is not None:
         values["ignore"] = layout.ignore_label
     for number, structures in enumerate(found):
         if structures is not None:
-            layout.cases[number] = layout.cases[number]._replace(structures=tuple(values.items()))
+            layout.cases[number] = layout.cases[number]._replace(
+                structures=tuple(values.items()), keeps_overlaps=keep_overlaps
+            )

@@ -13,21 +13,21 @@ from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.geometry import Grid, Volume
 from monai_ext.io.label_files import read_structures
 from monai_ext.io.label_maps import as_whole_numbers, on_grid
-from monai_ext.io.structures import name_key, paint
-from monai_ext.io.volumes import read_volume
+from monai_ext.io.planes import read_any, read_label_map
+from monai_ext.io.structures import name_key, paint, paint_bits
 
 
 def read_scan(paths: Sequence[Path]) -> list[Volume]:
     """The files of a scan, all on the grid of the first."""
-    first = read_volume(paths[0])
-    return [first, *(on_grid(read_volume(path), path, first.grid, paths[0]) for path in paths[1:])]
+    first = read_any(paths[0])
+    return [first, *(on_grid(read_any(path), path, first.grid, paths[0]) for path in paths[1:])]
 
 
 def read_label(case: Case, grid: Grid) -> Volume:
     """A case's label map, in whole numbers, on its image's `grid`. The result's own grid has the notes on it."""
     assert case.label is not None
     if not case.structures:
-        return as_whole_numbers(on_grid(read_volume(case.label), case.label, grid, case.images[0]), case.label)
+        return as_whole_numbers(on_grid(read_label_map(case.label), case.label, grid, case.images[0]), case.label)
     values = dict(case.structures)
     structures, notes = read_structures(case.label, grid, case.images[0], only=values)
     names = [structure.name for structure in structures]
@@ -42,7 +42,7 @@ def read_label(case: Case, grid: Grid) -> Volume:
     present = {values.get(name_key(name)) for name in names}
     if absent := list({value: name for name, value in values.items() if value and value not in present}.values()):
         notes.append(f"{case.label} lacks {abbreviate(absent)}, which is taken as absent from the scan.")
-    label_map, overlaps = paint(structures, values, grid.shape)
+    label_map, overlaps = (paint_bits if case.keeps_overlaps else paint)(structures, values, grid.shape)
     if overlaps:
         notes.append(f"{case.label} has structures that overlap, where the smaller one is kept: {overlaps}.")
     return Volume.of(label_map[np.newaxis], replace(grid, channels=1, notes=tuple(notes)))

@@ -12,19 +12,21 @@ from pathlib import Path
 import numpy as np
 
 from monai_ext.datasets.cases import Case
+from monai_ext.datasets.volumes.extents import content_box, content_mask, label_extents
 from monai_ext.datasets.volumes.reading import read_label
 from monai_ext.errors import DataError
 from monai_ext.io.formats import file_stamp
-from monai_ext.io.geometry import Grid, ras_extent
+from monai_ext.io.geometry import Grid, ras_extent, to_ras
 from monai_ext.io.label_maps import on_grid
 from monai_ext.io.pixels import count_non_finite
-from monai_ext.io.volumes import Volume, read_grid, read_volume
+from monai_ext.io.planes import grid_of, read_any
+from monai_ext.io.volumes import Volume
 from monai_ext.utils.files import read_json, write_json
 
 MAX_LABELS = 4096
 _QUANTILES = (np.arange(256) + 0.5) / 256
 _SAMPLED_VOXELS = 200_000
-_VERSION = 2
+_VERSION = 3
 
 
 @dataclass
@@ -39,6 +41,9 @@ class CaseStatistics:
         foreground: per channel, 256 evenly spaced quantiles of the intensities under the labels.
         low: per channel, the 1st percentile of all intensities; `high` has the 99.9th.
         notes: what is odd about its files, but allowed.
+        content: the sides of the box around what is not padding. `cuts_labels` says that a label reaches beyond it.
+        boxes: for each of the `values`, by axis, its first index and its end.
+        runs: for each of the `values`, by axis, the number of straight runs through it.
     """
 
     problems: list[str] = field(default_factory=list)
@@ -53,6 +58,10 @@ class CaseStatistics:
     low: list[float] = field(default_factory=list)
     high: list[float] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    content: list[int] = field(default_factory=list)
+    cuts_labels: bool = False
+    boxes: list[list[list[int]]] = field(default_factory=list)
+    runs: list[list[int]] = field(default_factory=list)
 
 
 def digest_of(volumes: Sequence[Volume]) -> str:
@@ -71,7 +80,7 @@ def _read_images(case: Case, stats: CaseStatistics) -> list[Volume]:
     images: list[Volume] = []
     for number, path in enumerate(case.images):
         try:
-            volume = read_volume(path)
+            volume = read_any(path)
             if images or not number:
                 images.append(on_grid(volume, path, (images or [volume])[0].grid, case.images[0]))
             if bad := count_non_finite(volume.array):
@@ -93,6 +102,15 @@ def _count_labels(case: Case, grid: Grid, stats: CaseStatistics) -> Volume:
     return label
 
 
+def _measure_extents(images: Sequence[Volume], label: Volume, ignore_label: int | None, stats: CaseStatistics) -> None:
+    grid = images[0].grid
+    box = np.array(content_box(content_mask([channel for image in images for channel in to_ras(image.array, grid)])))
+    stats.boxes, stats.runs = label_extents(to_ras(label.array, grid)[0], stats.values)
+    labeled = [own for value, own in zip(stats.values, stats.boxes, strict=True) if value not in (0, ignore_label)]
+    stats.content = np.diff(box)[:, 0].tolist()
+    stats.cuts_labels = any(((np.array(own) - box) * [1, -1] < 0).any() for own in labeled)
+
+
 def case_statistics(case: Case, ignore_label: int | None) -> CaseStatistics:
     """Read all of a case's files, and report all their faults rather than the first."""
     assert case.label is not None
@@ -100,7 +118,7 @@ def case_statistics(case: Case, ignore_label: int | None) -> CaseStatistics:
     images = _read_images(case, stats)
     try:
         if images or not case.structures:
-            label = _count_labels(case, images[0].grid if images else read_grid(case.label), stats)
+            label = _count_labels(case, images[0].grid if images else grid_of(case.label), stats)
     except DataError as error:
         stats.problems.append(str(error))
     if len(images) == len(case.images):
@@ -110,6 +128,7 @@ def case_statistics(case: Case, ignore_label: int | None) -> CaseStatistics:
     stats.notes = list(dict.fromkeys(note for volume in (*images, label) for note in volume.grid.notes))
     stats.digest, stats.image_digest = digest_of([*images, label]), digest_of(images)
     stats.shape, stats.spacing = ras_extent(images[0].grid)
+    _measure_extents(images, label, ignore_label, stats)
     inside = (label.array[0] > 0) & (label.array[0] != (ignore_label or 0))
     for channel in (channel for image in images for channel in image.array):
         values = thinned(channel[inside])
@@ -125,7 +144,10 @@ def cached_statistics(case: Case, ignore_label: int | None, cache_dir: Path | No
     assert case.label is not None
     if cache_dir is None:
         return case_statistics(case, ignore_label)
-    path = cache_dir / f"{file_stamp([*case.images, case.label], ignore_label, case.structures, _VERSION)}.json"
+    path = (
+        cache_dir
+        / f"{file_stamp([*case.images, case.label], ignore_label, case.structures, case.keeps_overlaps, _VERSION)}.json"
+    )
     with contextlib.suppress(DataError, TypeError):
         return CaseStatistics(**read_json(path))
     stats = case_statistics(case, ignore_label)

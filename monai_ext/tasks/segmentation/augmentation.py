@@ -1,4 +1,4 @@
-"""nnU-Net's augmentation, for a whole batch on the device. All is drawn on the host, so nothing waits for the device."""
+"""nnU-Net's augmentation, for a whole batch on the device. All is drawn on the host, so nothing waits."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from scipy.spatial.transform import Rotation
 from monai_ext.degradation.batches import full_precision, per_sample, upload
 from monai_ext.degradation.fields import Stream
 from monai_ext.errors import SettingError
+from monai_ext.io.geometry import ANISOTROPY
 from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.utils import settings
 from monai_ext.utils.interpolation import interpolate_linear
@@ -28,7 +29,7 @@ _RANGES = {
     **{"low_resolution": (0.5, 1), "inverted_gamma": (0.7, 1.5), "gamma": (0.7, 1.5)},
 }
 _HALF_THE_CHANNELS = ("blur", "low_resolution")
-_ZOOM, _DEGREES, _ANISOTROPY, _BLUR_RADIUS = (0.7, 1.4), 30, 3, 3
+_ZOOM, _DEGREES, _BLUR_RADIUS = (0.7, 1.4), 30, 3
 
 
 def _around_one(rng: np.random.Generator, low: float, high: float) -> float:
@@ -88,8 +89,8 @@ def _noise(rows: torch.Tensor, draws: Sequence[tuple[float, int]]) -> torch.Tens
 class RandAugmentd(Randomizable, Transform):
     """nnU-Net's augmentations of `image` and `label`, 2D or 3D, as a trainer's `batch_transform` or on one sample.
 
-    In order: rotation and zoom, the cut to `patch_size` around the middle, mirroring, noise, blur, brightness, contrast,
-    low resolution and gamma. Give it patches with a margin, or rotated ones get empty corners.
+    In order: rotation and zoom, the cut to `patch_size` around the middle, mirroring, noise, blur, brightness,
+    contrast, low resolution and gamma. Give it patches with a margin, or rotated ones get empty corners.
 
     Args:
         patch_size: of the result.
@@ -109,7 +110,9 @@ class RandAugmentd(Randomizable, Transform):
     ) -> None:
         self.size = np.array([settings.integer("patch_size", side) for side in patch_size])
         axes = range(settings.choice("The length of patch_size", len(self.size), (2, 3)))
-        self.spacing = np.array([settings.positive("spacing", v) for v in settings.per_axis("spacing", spacing, len(axes))])
+        self.spacing = np.array(
+            [settings.positive("spacing", v) for v in settings.per_axis("spacing", spacing, len(axes))]
+        )
         self.mirror_axes = [settings.choice("mirror_axes", axis, axes) for axis in mirror_axes]
         self.partners = {one: other for pair in swapped for one, other in (pair, pair[::-1])}
         self.probabilities = PROBABILITIES | {
@@ -118,10 +121,10 @@ class RandAugmentd(Randomizable, Transform):
         }
         extent = self.size * self.spacing
         self._axes = list(axes)  # those that are warped and blurred
-        if len(axes) == 3 and self.spacing.max() > _ANISOTROPY * self.spacing.min():
-            self._axes.remove(self.spacing.argmax())
-        elif len(axes) == 3 and extent.max() > _ANISOTROPY * extent.min():
-            self._axes.remove(extent.argmin())
+        if len(axes) == 3 and self.spacing.max() > ANISOTROPY * self.spacing.min():
+            self._axes.remove(int(self.spacing.argmax()))
+        elif len(axes) == 3 and extent.max() > ANISOTROPY * extent.min():
+            self._axes.remove(int(extent.argmin()))
 
     def _draw_warp(self, rng: np.random.Generator) -> np.ndarray | None:
         """From offsets in the patch to offsets in the input, both in voxels."""
@@ -135,12 +138,15 @@ class RandAugmentd(Randomizable, Transform):
         return warp * self.spacing / self.spacing[:, None]
 
     def draw(self, seed: int, channels: int) -> dict[str, Any]:
-        """One sample's parameters: its `warp` and `flips`, and for each effect a value for each channel that gets it."""
+        """One sample's parameters: its `warp` and `flips`, and by effect a value for each channel that gets it."""
         rng, params = np.random.default_rng(seed), dict[str, Any]()
-        params["warp"], params["flips"] = self._draw_warp(rng), [axis for axis in self.mirror_axes if rng.random() < 0.5]
+        params["warp"], params["flips"] = (
+            self._draw_warp(rng),
+            [axis for axis in self.mirror_axes if rng.random() < 0.5],
+        )
         for name, (low, high) in _RANGES.items():
-            chosen = range(channels) if rng.random() < self.probabilities[name] else ()
-            chosen = [channel for channel in chosen if name not in _HALF_THE_CHANNELS or rng.random() < 0.5]
+            offered = range(channels if rng.random() < self.probabilities[name] else 0)
+            chosen = [channel for channel in offered if name not in _HALF_THE_CHANNELS or rng.random() < 0.5]
             params[name] = {channel: _around_one(rng, low, high) for channel in chosen}
         params["noise"] = {channel: (value, int(rng.integers(2**31))) for channel, value in params["noise"].items()}
         return params
@@ -209,5 +215,5 @@ class RandAugmentd(Randomizable, Transform):
         return {**data, "image": images, "label": labels}
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        pair = {key: plain_tensor(data[key])[None] for key in ("image", "label")}
+        pair: dict[Hashable, Any] = {key: plain_tensor(data[key])[None] for key in ("image", "label")}
         return {**data, **{key: value[0] for key, value in self.batch(pair, [int(self.R.randint(2**31))]).items()}}

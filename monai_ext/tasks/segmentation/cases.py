@@ -39,6 +39,7 @@ class LabeledScans:
     Attributes:
         train: the cases with their statistics, in order of name; `validation` likewise.
         saved_plan: the plan of the model that is resumed or evaluated.
+        regions: those of the data set, if it has any.
     """
 
     @from_settings
@@ -57,7 +58,11 @@ class LabeledScans:
         declared = layout.labels.as_dict() if layout.labels is not None else {}
         if self.saved_plan is not None and not training:
             self._hold_to_model(layout, self.saved_plan)
-        assign_values(layout, declared, run.world)
+        keeps_overlaps = run.settings.get("keep_overlaps", False)
+        if self.saved_plan is not None and not training:
+            keeps_overlaps = bool(self.saved_plan.regions) and self.saved_plan.painted is None
+        assign_values(layout, declared, run.world, keeps_overlaps)
+        self.regions = layout.regions
         by_name = {case.name: case for case in layout.cases}
 
         def digest(name: str) -> str:
@@ -102,7 +107,10 @@ class LabeledScans:
     def _hold_to_model(self, layout: Layout, plan: Plan) -> None:
         """Hold the data set to the model's labels and channels."""
         declared = layout.labels.as_dict() if layout.labels is not None else {}
-        if moved := [name for name, value in declared.items() if plan.labels.get(name, value) != value]:
+        is_bits = plan.regions and plan.painted is None
+        if not is_bits and (
+            moved := [name for name, value in declared.items() if plan.labels.get(name, value) != value]
+        ):
             raise DataError(
                 f"{layout.root} gives other values than the model to {abbreviate(moved)}; the model has {plan.labels}. "
                 "Convert the label maps to those values."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError
 from monai_ext.io.arrays import mapped
 from monai_ext.io.geometry import resampled_shape, resize_labels, to_ras
-from monai_ext.io.volumes import read_grid
+from monai_ext.io.planes import grid_of
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.paths import safe_name
 from monai_ext.workflow.run import Run
@@ -44,7 +45,7 @@ def truth_of(case: Case, label_map: np.ndarray | None = None) -> dict[str, Any]:
 
     It is read from the case's files unless it is given as `label_map`.
     """
-    grid = read_grid(case.images[0])
+    grid = grid_of(case.images[0])
     label_map = read_label(case, grid).array if label_map is None else label_map
     return {
         "label": torch.from_numpy(np.array(label_map, np.int32, order="C")),
@@ -59,17 +60,19 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
 
     An entry is named by a digest of the case's voxels and the plan's settings, so a change to either makes a new one.
 
-    For `training` an item has `image` and `label` (channel numbers; the ignore label is one past the last) as memory
-    maps, which cost nothing until they are sliced, and `foreground` for `RandPatchd`. Otherwise it has the whole
-    `image`, and what `truth_of` gives.
+    For `training` an item has `image` and `label` (channel numbers; the ignore label is one past the last; or the
+    codes of regions) as memory maps, which cost nothing until they are sliced, and `foreground` for `RandPatchd`.
+    Otherwise it has the whole `image` with its `box`, and what `truth_of` gives.
     """
 
     def __init__(self, run: Run, plan: Plan, cases: Sequence[tuple[Case, CaseStatistics]], training: bool) -> None:
         self.plan, self.training, self.folder = plan, training, run.cache_dir
         self.cases = [case for case, _ in cases]
         self._digests = [stats.digest for _, stats in cases]
-        self._voxels = sum(math.prod(resampled_shape(s.shape, s.spacing, plan.spacing)) for _, s in cases)
-        self._settings = repr((_VERSION, plan.spacing, plan.normalization, plan.table.values))
+        shapes = [(stats.content if plan.crop else stats.shape, stats.spacing) for _, stats in cases]
+        self.sizes = [math.prod(resampled_shape(*extent, plan.spacing)) for extent in shapes]
+        more = () if plan.recipe is None else (plan.flat_axis, plan.crop, plan.regions, plan.ignore_label)
+        self._settings = repr((_VERSION, plan.spacing, plan.normalization, plan.table.values, *more))
         map_shared(self._ensure, range(len(self)), run.world, "Preprocessing")
 
     def __len__(self) -> int:
@@ -88,12 +91,12 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
 
     def patches_per_epoch(self) -> int:
         """As many as hold the cases' voxels, within bounds that keep an epoch neither trivial nor endless."""
-        return int(np.clip(self._voxels / math.prod(self.plan.patch_size), *_EPOCH_PATCHES))
+        return int(np.clip(sum(self.sizes) / math.prod(self.plan.patch_size), *_EPOCH_PATCHES))
 
     def _paths(self, index: int) -> dict[str, Path]:
         key = hashlib.sha256((self._digests[index] + self._settings).encode()).hexdigest()[:24]
         is_slow = bool(self.cases[index].structures)  # such as a hundred masks, which each validation would read
-        parts = ["image", *(["label", "foreground"] if self.training else ["truth"] * is_slow)]
+        parts = ["image", *(["label", "foreground"] if self.training else ["box", *["truth"] * is_slow])]
         return {part: self.folder / f"{key}.{part}.npy" for part in parts}
 
     def _build(self, index: int) -> dict[str, np.ndarray]:
@@ -102,13 +105,22 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
         label = read_label(case, images[0].grid)
         if digest_of([*images, label]) != self._digests[index]:
             raise DataError(f"The files of {case.name} changed during the run. Restore them, or start a new run.")
-        arrays = {"image": self.plan.preprocess(images, case.images[0]).numpy(), "truth": label.array}
-        if self.training:
-            values = resize_labels(to_ras(label.array, images[0].grid), arrays["image"].shape[1:])
-            ranks = table.ranks(torch.from_numpy(values.astype(np.int32, order="C"))).numpy()
-            arrays["label"] = ranks.astype(np.uint8 if len(table) < 256 else np.int16)
-            arrays["foreground"] = _foreground_points(arrays["label"], len(table))
-        return arrays
+        box = np.array(self.plan.box_of(images))
+        arrays = {"image": self.plan.preprocess(images, case.images[0], box).numpy(), "truth": label.array, "box": box}
+        if not self.training:
+            return arrays
+        inside = to_ras(label.array, images[0].grid)[(slice(None), *itertools.starmap(slice, box))]
+        values = resize_labels(inside, arrays["image"].shape[1:])
+        if (regions := self.plan.region_table) is not None:
+            points = [_foreground_points(regions.holds(n, values).view(np.uint8), 2) for n in range(len(regions))]
+            return {
+                **arrays,
+                "label": regions.codes(values, self.plan.ignore_label),
+                "foreground": np.concatenate(points),
+            }
+        ranks = table.ranks(torch.from_numpy(values.astype(np.int32, order="C"))).numpy()
+        ranks = ranks.astype(np.uint8 if len(table) < 256 else np.int16)
+        return {**arrays, "label": ranks, "foreground": _foreground_points(ranks, len(table))}
 
     def _open(self, index: int, verify: bool = False) -> dict[str, Any]:
         return mapped(self._paths(index), lambda: self._build(index), verify)
@@ -120,4 +132,5 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
         case, item = self.cases[index], self._open(index)
         if self.training:
             return {**item, "name": case.name}
-        return {"image": torch.from_numpy(np.array(item["image"])), **truth_of(case, item.get("truth"))}
+        image = torch.from_numpy(np.array(item["image"]))
+        return {**self.plan.as_item(image, grid_of(case.images[0]), item["box"]), **truth_of(case, item.get("truth"))}

@@ -16,8 +16,7 @@ from torch import nn
 
 from monai_ext.datasets.volumes.reading import read_scan
 from monai_ext.errors import DataError, SettingError
-from monai_ext.inferers import MirroredInferer
-from monai_ext.io.geometry import resize
+from monai_ext.tasks.segmentation.inferer import budget_for, predict_labels, target_of, windows_over
 from monai_ext.tasks.segmentation.inputs import UnlabeledScans
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils import settings
@@ -51,8 +50,10 @@ class Ensemble(nn.Module):
         ]
         self.plans = [Plan.load(folder) for folder in folders]
         for folder, plan in zip(folders, self.plans, strict=True):
-            if (plan.labels, plan.channels) != (self.plans[0].labels, self.plans[0].channels):
+            if any(getattr(plan, key) != getattr(self.plans[0], key) for key in ("labels", "channels", "regions")):
                 raise DataError(f"{folder} has other labels or channels than {folders[0]}. Leave one of them out.")
+        agreed = set.intersection(*(set(plan.largest_component) for plan in self.plans))
+        self.plans[0].largest_component = sorted(agreed)
         run.weights = [Path(folder) / weights for folder in folders]
         self.members = nn.ModuleList(map(load_weights, (plan.build_network() for plan in self.plans), run.weights))
         for member in self.members:
@@ -73,11 +74,11 @@ class Ensemble(nn.Module):
         return windows
 
     def forward(self, first: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-        total: Any = 0
+        """The label values, as `LabelMapInferer` gives them."""
+        budget, members = budget_for(first.device, None), []
         for plan, network, image in zip(self.plans, self.members, (first, *others), strict=True):
-            logits = MirroredInferer(self._windows(plan), plan.mirror_axes)(image.to(first.device), network)
-            total = total + resize(logits[0].float().softmax(0), first.shape[2:]).cpu()
-        return total[None] / len(self.plans)
+            members.append(windows_over(image.to(first.device), plan, network, self._windows(plan), budget))
+        return predict_labels(members, self.plans[0], target_of(first), budget)
 
 
 class EnsembleScans(UnlabeledScans):
@@ -95,7 +96,7 @@ class EnsembleScans(UnlabeledScans):
         item, files = super().__getitem__(index), self.cases[index].images
         volumes = read_scan(files) if self.others else []
         others = {
-            str(number): transform({**item, "image": plan.preprocess(volumes, files[0])})["image"]
+            str(number): transform({**item, "image": plan.preprocess(volumes, files[0], item["box"].tolist())})["image"]
             for number, (plan, transform) in enumerate(self.others)
         }
         return {**item, "others": others} if others else item

@@ -33,7 +33,9 @@ def target_of(image: Any) -> tuple[list[int], int] | None:
     if note is None:
         return None
     *sides, axis = torch.as_tensor(note).flatten().tolist()
-    is_unmoved = sides[3:] == list(image.shape[-3:]) and torch.equal(image.affine.reshape(4, 4).cpu(), torch.eye(4).double())
+    is_unmoved = sides[3:] == list(image.shape[-3:]) and torch.equal(
+        image.affine.reshape(4, 4).cpu(), torch.eye(4).double()
+    )
     return (sides[:3], axis) if is_unmoved else None
 
 
@@ -71,7 +73,9 @@ def windows_over(image: torch.Tensor, plan: Plan, network: Any, like: Any, budge
 
 def _tiles(members: Sequence[Windows], axis: int, budget: float) -> list[int]:
     """As few columns as let the sums fit the budget. None is made narrower than a window."""
-    whole = sum(4 * (one.outputs + 1) * math.prod(one.shape) * min(1, one.size[axis] / one.shape[axis]) for one in members)
+    whole = sum(
+        4 * (one.outputs + 1) * math.prod(one.shape) * min(1, one.size[axis] / one.shape[axis]) for one in members
+    )
     tiles, room = [1, 1, 1], np.divide(members[0].shape, members[0].size)
     room[axis] = 0
     while whole / math.prod(tiles) > budget and (room / np.add(tiles, 1)).max() >= 1:

@@ -18,7 +18,8 @@ from monai_ext.datasets.volumes.reading import read_scan
 from monai_ext.errors import DataError
 from monai_ext.io.label_files import label_ending
 from monai_ext.io.pixels import count_non_finite
-from monai_ext.io.volumes import describe_formats, is_volume, list_volumes, read_grid, stem
+from monai_ext.io.planes import grid_of, is_plane, list_scans
+from monai_ext.io.volumes import describe_formats, is_volume, list_volumes, stem
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
@@ -33,7 +34,8 @@ logger = logging.getLogger(__name__)
 def _image_folder(root: Path) -> Path:
     """Of a whole data set, only the images are meant: the test images if it has any."""
     folders = [locate(root, name) for name in ("imagesTs", "images", "imagesTr")] if root.is_dir() else []
-    return next((folder for folder in folders if folder.is_dir() and any(map(is_volume, visible(folder)))), root)
+    held = ((folder, path) for folder in folders if folder.is_dir() for path in visible(folder))
+    return next((folder for folder, path in held if is_volume(path) or is_plane(path)), root)
 
 
 class UnlabeledScans(CheckedInputs):
@@ -46,7 +48,8 @@ class UnlabeledScans(CheckedInputs):
     def __init__(self, run: Run, plan: Plan, dataset_dir: PathLike | None) -> None:
         self.plan, self._format = plan, run.settings.get("output_format")
         root = existing_path("dataset_dir", dataset_dir)
-        found = find_inputs(root, folder := _image_folder(root), list_volumes, run.written_folders())
+        lister, folder = list_volumes if plan.flat_axis is None else list_scans, _image_folder(root)
+        found = find_inputs(root, folder, lister, run.written_folders())
         if not found.entries and not found.problems:
             raise DataError(f"{folder} holds no {describe_formats()}. Give the folder with the scans.")
         self._is_listed = is_list(root) or bool(found.description)
@@ -101,7 +104,7 @@ class UnlabeledScans(CheckedInputs):
 
     def _is_one_channel(self, path: Path) -> bool:
         try:
-            return read_grid(path).channels < len(self.plan.channels)
+            return grid_of(path).channels < len(self.plan.channels)
         except DataError:  # reported with its case
             return True
 
@@ -112,11 +115,13 @@ class UnlabeledScans(CheckedInputs):
         volumes = read_scan(case.images)
         label_ending(first, self._format)
         channels = sum(volume.grid.channels for volume in volumes)
-        if channels != len(plan.channels):
+        if channels != len(plan.channels) and not (is_plane(first) and (channels, len(plan.channels)) == (1, 3)):
             raise DataError(
                 f"{first} gives {channels} channel(s) or time points, but the model takes "
                 f"{len(plan.channels)} ({', '.join(plan.channels)}). Give it exactly those volumes."
             )
+        if is_plane(first) and plan.flat_axis != 2:
+            raise DataError(f"{first} is a 2D image, and the model is for volumes. Use another model.")
         plan.shape_for(volumes[0].grid, first)
         notes = [note for volume in volumes for note in volume.grid.notes]
         if self._is_listed and self._seems_reordered(case):
@@ -125,14 +130,18 @@ class UnlabeledScans(CheckedInputs):
         for path, volume in zip(case.images, volumes, strict=True):
             if bad := count_non_finite(volume.array):
                 notes.append(f"{path} has {bad} NaN or infinite voxels; they count as its darkest value.")
+        volumes *= len(plan.channels) // channels  # a gray image stands for each color
         for how in unlike_training(volumes, plan.spacing, plan.normalization, plan.training_ranges):
             notes.append(f"{first} is unlike the training data, so its labels may be wrong: {how}. Check its units.")
         return notes
 
     def __getitem__(self, index: Any) -> Any:
         case = self.cases[index]
-        image = self.plan.preprocess(read_scan(case.images), case.images[0])
-        return {"image": image, "name": case.name, "path": str(case.images[0])}
+        return {
+            **self.plan.prepare(read_scan(case.images), case.images[0]),
+            "name": case.name,
+            "path": str(case.images[0]),
+        }
 
 
 __getattr__ = released_names(__name__)

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from monai.transforms import Randomizable, Transform
 from scipy.spatial.transform import Rotation
 
+from monai_ext.errors import SettingError
+from monai_ext.io.geometry import ANISOTROPY
 from monai_ext.utils import settings
-
-_ANISOTROPY = 3
 
 
 def cut(array: np.ndarray, start: Sequence[int], size: Sequence[int]) -> torch.Tensor:
@@ -42,6 +42,8 @@ class RandPatchd(Randomizable, Transform):
         max_degrees: the largest rotation about each axis.
         max_zoom: the largest change of size, as a share.
         mirror_axes: the patch is flipped along each of these with a chance of one half.
+        margin: the patch is cut larger by this share of its size on each side, for a later rotation on the device.
+        flat_axis: its side is 1, and it is dropped, so that the patch is 2D.
     """
 
     def __init__(
@@ -53,6 +55,8 @@ class RandPatchd(Randomizable, Transform):
         max_degrees: float = 15.0,
         max_zoom: float = 0.15,
         mirror_axes: Sequence[int] = (),
+        margin: float = 0.0,
+        flat_axis: int | None = None,
     ) -> None:
         self.size = np.array(
             [settings.integer("patch_size", v) for v in settings.per_axis("patch_size", patch_size, 3)]
@@ -63,6 +67,10 @@ class RandPatchd(Randomizable, Transform):
         self.max_degrees = settings.number("max_degrees", max_degrees, 0, 180)
         self.max_zoom = settings.number("max_zoom", max_zoom, 0, 0.9)
         self.mirror_axes = [settings.choice("mirror_axes", axis, range(3)) for axis in mirror_axes]
+        self.margin = (self.size * settings.number("margin", margin, 0, 0.5)).astype(int)
+        self.flat_axis = settings.choice("flat_axis", flat_axis, (None, 0, 1, 2))
+        if self.warp_prob and self.margin.any():
+            raise SettingError("A margin is for warps on the device. Set warp_prob to 0, or leave the margin out.")
 
     def _draw_start(self, shape: np.ndarray, foreground: np.ndarray | None) -> np.ndarray:
         slack = self.size // 16  # a little overhang, so that a volume the size of the patch still moves
@@ -78,8 +86,8 @@ class RandPatchd(Randomizable, Transform):
         angles = self.R.uniform(-self.max_degrees, self.max_degrees, 3)
         zoom = np.full(3, self.R.uniform(1 - self.max_zoom, 1 + self.max_zoom))
         extent = self.size * self.spacing
-        if self.spacing.max() > _ANISOTROPY * self.spacing.min() or extent.max() > _ANISOTROPY * extent.min():
-            across = self.spacing.argmax() if self.spacing.max() > _ANISOTROPY * self.spacing.min() else extent.argmin()
+        if self.spacing.max() > ANISOTROPY * self.spacing.min() or extent.max() > ANISOTROPY * extent.min():
+            across = self.spacing.argmax() if self.spacing.max() > ANISOTROPY * self.spacing.min() else extent.argmin()
             angles, zoom[across] = angles * (np.arange(3) == across), 1
         rotation = Rotation.from_euler("xyz", angles, degrees=True).as_matrix()
         return rotation * zoom * self.spacing / self.spacing[:, None]
@@ -111,8 +119,11 @@ class RandPatchd(Randomizable, Transform):
         if self.R.rand() < self.warp_prob:
             patches = self._warped(sample, start, self._draw_warp())
         else:
-            patches = [cut(sample[key], start.tolist(), self.size.tolist()) for key in ("image", "label")]
+            first, sides = (start - self.margin).tolist(), (self.size + 2 * self.margin).tolist()
+            patches = [cut(sample[key], first, sides) for key in ("image", "label")]
         if flips := [1 + axis for axis in self.mirror_axes if self.R.rand() < 0.5]:
             patches = [patch.flip(flips) for patch in patches]
+        if self.flat_axis is not None:
+            patches = [patch.squeeze(1 + self.flat_axis) for patch in patches]
         sample["image"], sample["label"] = patches
         return sample

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,38 +10,25 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from monai.data import MetaTensor
 from torch import nn
 
+from monai_ext.datasets.volumes.extents import content_box, content_mask
 from monai_ext.errors import DataError
-from monai_ext.io.geometry import ras_extent, resampled_shape, resize, to_ras
+from monai_ext.io.geometry import ANISOTROPY, ras_extent, resampled_shape, sides_text, to_ras
 from monai_ext.io.volumes import MAX_VOXELS, Grid, Volume
 from monai_ext.labels import LabelTable
+from monai_ext.networks import ResidualUNet
+from monai_ext.regions import Regions
+from monai_ext.tasks.segmentation.decoding import Decoder
+from monai_ext.tasks.segmentation.preprocessing import NORMALIZATIONS, normalized, resampled
 from monai_ext.utils import settings
 from monai_ext.workflow.networks import build_network
 from monai_ext.workflow.plan import StoredPlan
 
-NORMALIZATIONS = ("ct", "volume", "none", "rescale_to_0_1", "rgb_to_0_1")
-
-
-def _normalize(channel: np.ndarray, rule: dict[str, Any]) -> np.ndarray:
-    """Return a float32 copy. Voxels that are not finite, which only inference lets through, get the darkest value."""
-    channel = channel.astype(np.float32, order="C")
-    if not (finite := np.isfinite(channel)).all():
-        channel[~finite] = channel[finite].min() if finite.any() else 0
-    if rule["kind"] == "none":
-        return channel
-    if rule["kind"] == "ct":
-        np.clip(channel, rule["low"], rule["high"], out=channel)
-        mean, deviation = rule["mean"], rule["std"]
-    elif rule["kind"] == "rescale_to_0_1":
-        mean, deviation = float(channel.min()), float(channel.max()) - float(channel.min())
-    elif rule["kind"] == "rgb_to_0_1":
-        mean, deviation = 0, 255
-    else:
-        mean, deviation = float(channel.mean(dtype=np.float64)), float(channel.std(dtype=np.float64))
-    channel -= np.float32(mean)
-    channel /= np.float32(deviation or 1)
-    return channel
+RECIPES = (None, "short", "full")
+_SIZE_ARGUMENTS = ("img_size", "input_image_size")
+_RECORDS = ("steps", "max_epochs", "memory_gb", "reasons", "largest_component", "batch_share")
 
 
 @dataclass
@@ -55,11 +43,21 @@ class Plan(StoredPlan):
             "volume" uses each volume's own mean and deviation, and "rescale_to_0_1" its own ends; "rgb_to_0_1"
             divides by 255.
         patch_size: in voxels at `spacing`.
-        network_name: a class in `monai.networks.nets`, built with `network_args`.
+        network_name: `ResidualUNet` or a class in `monai.networks.nets`, built with `network_args`.
         ignore_label: the value of unannotated voxels.
         train_cases: the names of the cases that were trained on; `validation_cases` likewise.
         mirror_axes: training flips patches along these, and inference averages over the flips.
         training_ranges: of the training cases' sizes and intensities, for warnings at inference.
+        recipe: "short" or "full"; None for the fixed rules of format 1, which `make_plan` keeps.
+        flat_axis: the network is 2D, and takes the slices across this axis one by one.
+        crop: scans are cut to the box around what is not padding.
+        swapped_labels: pairs of names. If there are any, the first axis is mirrored too, and they change places.
+        regions: name -> values; the network then has one sigmoid output for each. See `Regions` for `painted`.
+        batch_share: the patches in one device's batch.
+        steps: of the whole run, over `max_epochs`.
+        memory_gb: what a training step is expected to take on one device.
+        reasons: for each choice, by the name of its line in `describe`.
+        largest_component: the labels of which only the largest connected part is kept.
     """
 
     task: ClassVar[str] = "segmentation"
@@ -79,10 +77,25 @@ class Plan(StoredPlan):
     validation_cases: list[str] = field(default_factory=list)
     mirror_axes: list[int] = field(default_factory=list)
     training_ranges: dict[str, Any] = field(default_factory=dict)
+    recipe: str | None = None
+    flat_axis: int | None = None
+    crop: bool = False
+    swapped_labels: list[list[str]] = field(default_factory=list)
+    regions: dict[str, list[int]] = field(default_factory=dict)
+    painted: list[int] | None = None
+    batch_share: int = 4
+    steps: int = 0
+    max_epochs: int = 20
+    memory_gb: float = 0.0
+    reasons: dict[str, str] = field(default_factory=dict)
+    largest_component: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.table = LabelTable(self.labels)
         self.labels = self.table.as_dict()
+        self.region_table = Regions(self.regions, self.painted) if self.regions else None
+        self.recipe = settings.choice("recipe", self.recipe, RECIPES)
+        self.flat_axis = settings.choice("flat_axis", self.flat_axis, (None, 0, 1, 2))
         self.spacing = [settings.positive("spacing", v) for v in settings.per_axis("spacing", self.spacing, 3)]
         self.patch_size = [
             settings.integer("patch_size", v) for v in settings.per_axis("patch_size", self.patch_size, 3)
@@ -105,12 +118,51 @@ class Plan(StoredPlan):
         labels = {"background": 0, "label_1": 1, "label_2": 2}
         return cls(labels, ["image"], [1.0] * 3, [{"kind": "volume"}], [32] * 3, "UNet", arguments)
 
+    @property
+    def outputs(self) -> list[str]:
+        """The names of the network's output channels."""
+        return list(self.regions or self.labels)
+
+    @property
+    def axes(self) -> list[int]:
+        """Those that the network sees."""
+        return [axis for axis in range(3) if axis != self.flat_axis]
+
+    @property
+    def network_patch(self) -> list[int]:
+        return [self.patch_size[axis] for axis in self.axes]
+
+    @property
+    def channels_last(self) -> bool:
+        """Whether that memory layout pays. Instance normalization copies its input out of it."""
+        return self.recipe is None or self.network_args.get("norm") != "instance"
+
+    @property
+    def flip_axes(self) -> list[int]:
+        """All that are mirrored."""
+        return sorted({*self.mirror_axes, *[0] * bool(self.swapped_labels)})
+
+    @property
+    def swapped_ranks(self) -> list[list[int]]:
+        """The `swapped_labels` as channels."""
+        return [[self.table.values.index(self.labels[name]) for name in pair] for pair in self.swapped_labels]
+
+    def decoder(self, threshold: float = 0) -> Decoder:
+        """From the network's outputs to label values. The `threshold` is for regions."""
+        if self.region_table is None:
+            return Decoder(np.array(self.table.values))
+        return Decoder(self.region_table.values(), threshold)
+
     def network_io(self) -> dict[str, tuple[list[str], list[int]]]:
-        return {"inputs": (self.channels, self.patch_size), "outputs": (list(self.labels), self.patch_size)}
+        return {"inputs": (self.channels, self.network_patch), "outputs": (self.outputs, self.network_patch)}
 
     def planned_network(self) -> nn.Module:
-        derived = {"spatial_dims": 3, "in_channels": len(self.channels), "out_channels": len(self.labels)}
-        return build_network(self.network_name, self.network_args, {**derived, "img_size": self.patch_size})
+        derived: dict[str, Any] = {"spatial_dims": len(self.axes), "in_channels": len(self.channels)}
+        derived |= {"out_channels": len(self.outputs), **dict.fromkeys(_SIZE_ARGUMENTS, self.network_patch)}
+        return build_network(self.network_name, self.network_args, derived, [ResidualUNet])
+
+    def identity(self) -> dict[str, Any]:
+        return {name: value for name, value in super().identity().items() if name not in _RECORDS}
 
     def describe(self) -> str:
         rules = [
@@ -119,20 +171,31 @@ class Plan(StoredPlan):
             else rule["kind"]
             for rule in self.normalization
         ]
+        swapped = ", ".join(" with ".join(pair) for pair in self.swapped_labels)
         lines = {
-            "labels": ", ".join(f"{name} = {value}" for name, value in self.labels.items()),
+            "labels": ", ".join(f"{name} = {value}" for name, value in (self.regions or self.labels).items()),
             "channels": ", ".join(self.channels),
-            "spacing": " x ".join(f"{side:g}" for side in self.spacing) + " mm",
+            "crop": "to the contents" if self.crop else "no",
+            "spacing": f"{sides_text([self.spacing[axis] for axis in self.axes])} mm",
             "normalization": "; ".join(rules),
-            "patch_size": " x ".join(map(str, self.patch_size)),
-            "mirror_axes": str(self.mirror_axes),
+            "patch_size": sides_text(self.patch_size),
+            "mirror_axes": f"{self.flip_axes}" + f", exchanging {swapped}" * bool(swapped),
             "network": f"{self.network_name} {self.network_args}",
         }
-        return "\n".join(["Plan:", *(f"  {name}: {text}" for name, text in lines.items())])
+        if self.recipe is not None:
+            lines = {"recipe": self.recipe, **lines, "batch": f"{self.batch_share} for each device"}
+            lines |= {"steps": f"{self.steps:,}", "memory": f"about {self.memory_gb:.3g} GB"}
+        shown = (
+            f"  {name}: {text}" + f"\n      {self.reasons.get(name)}" * (name in self.reasons)
+            for name, text in lines.items()
+        )
+        return "\n".join(["Plan:", *shown])
 
-    def shape_for(self, grid: Grid, name: object) -> list[int]:
-        """The sides of a scan after preprocessing."""
-        shape = resampled_shape(*ras_extent(grid), self.spacing)
+    def shape_for(self, grid: Grid, name: object, sides: Sequence[int] | None = None) -> list[int]:
+        """The sides of a scan after preprocessing, or those of a part of it with these `sides`."""
+        whole, spacing = ras_extent(grid)
+        target = [own if axis == self.flat_axis else self.spacing[axis] for axis, own in enumerate(spacing)]
+        shape = resampled_shape(sides or whole, spacing, target)
         if math.prod(shape) > MAX_VOXELS:
             raise DataError(
                 f"{name} would have the shape {shape} at the plan's spacing of {self.spacing} mm; the limit is "
@@ -140,9 +203,39 @@ class Plan(StoredPlan):
             )
         return shape
 
-    def preprocess(self, volumes: Sequence[Volume], name: object) -> torch.Tensor:
-        """Reorient, normalize and resample the files of one scan into (channels, R, A, S), float32."""
-        shape = self.shape_for(volumes[0].grid, name)
+    def thick_axis(self, grid: Grid) -> int:
+        """The axis along which a scan's slices are not interpolated; -1 if there is none."""
+        for spacing in (self.spacing, ras_extent(grid)[1]) if self.recipe is not None else ():
+            if max(spacing) > ANISOTROPY * sorted(spacing)[1]:
+                return int(np.argmax(spacing))
+        return -1
+
+    def box_of(self, volumes: Sequence[Volume]) -> list[list[int]]:
+        """By axis, the first index and the end of the part of a scan that the network sees."""
+        if self.crop:
+            return content_box(content_mask(self._channels(volumes)))
+        return [[0, side] for side in ras_extent(volumes[0].grid)[0]]
+
+    def _channels(self, volumes: Sequence[Volume]) -> list[np.ndarray]:
         channels = [channel for volume in volumes for channel in to_ras(volume.array, volume.grid)]
+        return channels * len(self.channels) if len(channels) == 1 else channels
+
+    def preprocess(self, volumes: Sequence[Volume], name: object, box: Any = None) -> torch.Tensor:
+        """Reorient, crop, normalize and resample the files of one scan into (channels, R, A, S), float32."""
+        part = tuple(itertools.starmap(slice, self.box_of(volumes) if box is None else box))
+        channels, grid = self._channels(volumes), volumes[0].grid
+        mask = content_mask(channels)[part] if self.crop else None
+        shape, thick = self.shape_for(grid, name, channels[0][part].shape), self.thick_axis(grid)
         rules = zip(channels, self.normalization, strict=True)
-        return torch.cat([resize(torch.from_numpy(_normalize(channel, rule))[None], shape) for channel, rule in rules])
+        parts = [resampled(normalized(channel[part], rule, mask), shape, thick) for channel, rule in rules]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def as_item(self, image: torch.Tensor, grid: Grid, box: Any) -> dict[str, Any]:
+        """A preprocessed `image` and its `box`, with what `LabelMapInferer` needs to go back to the scan's grid."""
+        note = torch.tensor([*np.diff(box)[:, 0], *image.shape[1:], self.thick_axis(grid)])
+        return {"image": MetaTensor(image, meta={"resampled": note}), "box": torch.tensor(np.array(box))}
+
+    def prepare(self, volumes: Sequence[Volume], name: object) -> dict[str, Any]:
+        """`as_item` of `preprocess`."""
+        box = self.box_of(volumes)
+        return self.as_item(self.preprocess(volumes, name, box), volumes[0].grid, box)

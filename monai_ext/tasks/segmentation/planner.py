@@ -1,4 +1,4 @@
-"""Deriving a plan from the training cases."""
+"""The fixed rules of plan format 1, which the long preset and configs of that time keep."""
 
 from __future__ import annotations
 
@@ -13,17 +13,19 @@ import numpy as np
 from monai_ext.datasets.volumes.outliers import ranges_of
 from monai_ext.datasets.volumes.statistics import CaseStatistics
 from monai_ext.errors import SettingError
-from monai_ext.io.geometry import resampled_shape
+from monai_ext.io.geometry import ANISOTROPY, resampled_shape
 from monai_ext.io.pixels import shows_air
+from monai_ext.io.planes import is_plane
 from monai_ext.tasks.segmentation.cases import LabeledScans
-from monai_ext.tasks.segmentation.plan import NORMALIZATIONS, Plan
+from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.tasks.segmentation.preprocessing import NORMALIZATIONS
+from monai_ext.tasks.segmentation.sides import Positions
 from monai_ext.utils import settings
-from monai_ext.workflow.run import from_settings
+from monai_ext.workflow.run import Run, from_settings
 
 PATCH_VOXELS = 96**3
 _SMALLEST_SIDE = 6  # of the deepest feature map
 _FEATURES = (16, 32, 64, 128, 256, 320)
-_ANISOTROPY = 3
 _BY_CHANNEL_NAME = {"cta": "ct", "nonorm": "none", **{kind: kind for kind in ("ct", "rescale_to_0_1", "rgb_to_0_1")}}
 _SIDE_WORDS = {"left", "right", "l", "r", "lt", "rt", "lv", "rv", "la", "ra"}
 
@@ -33,7 +35,7 @@ def choose_spacing(all_stats: Sequence[CaseStatistics]) -> list[float]:
     spacings = np.array([stats.spacing for stats in all_stats])
     target = np.median(spacings, axis=0)
     coarse = int(target.argmax())
-    if target[coarse] > _ANISOTROPY * np.delete(target, coarse).max():
+    if target[coarse] > ANISOTROPY * np.delete(target, coarse).max():
         target[coarse] = max(np.quantile(spacings[:, coarse], 0.1), np.delete(target, coarse).max())
     return [float(f"{side:.5g}") for side in target]
 
@@ -106,12 +108,12 @@ def derive_network_args(
     if name == "UNet":
         channels = list(_FEATURES[: len(strides) + 1])
         if "channels" in given:
-            strides = (strides + [[1, 1, 1]] * len(_FEATURES))[: len(given["channels"]) - 1]
+            strides = (strides + [[1] * len(patch)] * len(_FEATURES))[: len(given["channels"]) - 1]
         return {**Plan.example().network_args, "channels": channels, "strides": strides}
     if name == "DynUNet":
         return {
             "kernel_size": [3] * (len(strides) + 1),
-            "strides": [[1, 1, 1], *strides],
+            "strides": [[1] * len(patch), *strides],
             "upsample_kernel_size": strides,
             "filters": list(_FEATURES[: len(strides) + 1]),
             "norm_name": "batch",
@@ -119,6 +121,21 @@ def derive_network_args(
             "deep_supr_num": min(2, max(1, len(strides) - 1)),
         }
     return {}
+
+
+def check_patch(patch: Sequence[int], shapes: np.ndarray, spacing: Sequence[float]) -> None:
+    """Refuse one that is far larger than any of the scans' `shapes`."""
+    if (patch > 2 * (largest := shapes.max(axis=0).astype(int))).any():
+        raise SettingError(
+            f"patch_size {patch} is over twice the largest scan, {largest.tolist()} voxels at {spacing} mm, so patches "
+            "would be mostly padding. Lower it, or leave it unset."
+        )
+
+
+def check_parallel(plan: Plan, run: Run) -> None:
+    """DynUNet passes its heads' outputs through one list, which DataParallel's replicas would share."""
+    if plan.network_args.get("deep_supervision") and len(run.devices) > 1:
+        raise SettingError("Deep supervision does not work with DataParallel. Use torchrun, with one device each.")
 
 
 @from_settings
@@ -143,8 +160,17 @@ def make_plan(
         mirror_axes: 0, 1 and 2 are the R, A and S axes; see `choose_mirror_axes` for "auto".
     """
     saved, all_stats = scans.saved_plan, [stats for _, stats in scans.train]
+    scans.run.fill_in(max_epochs=20, val_interval=5)
     if scans.run.mode != "train" and saved is not None:
         return saved.logged()
+    if scans.regions is not None or is_plane(scans.train[0][0].images[0]):
+        raise SettingError(
+            "This config plans for volumes with plain labels. Use train.json from `monai-ext new` alone."
+        )
+    if unused := [name for name in ("train_time", "gpu_memory") if scans.run.settings.get(name) is not None]:
+        raise SettingError(
+            f"This run has the fixed plan of the long preset or of an earlier release. Leave out {unused[0]}."
+        )
     spacing, patch_size, network_name, network_args, mirror_axes = map(
         settings.literal, (spacing, patch_size, network_name, network_args, mirror_axes)
     )
@@ -162,11 +188,12 @@ def make_plan(
     shapes = np.array([resampled_shape(stats.shape, stats.spacing, spacing) for stats in all_stats])
     patch = choose_patch(np.median(shapes, axis=0).tolist(), spacing) if patch_size is None else patch_size
     patch = [settings.integer("patch_size", side) for side in settings.per_axis("patch_size", patch, 3)]
-    if (patch > 2 * shapes.max(axis=0)).any():
-        raise SettingError(
-            f"patch_size {patch} is over twice the largest scan, {shapes.max(axis=0).tolist()} voxels at {spacing} "
-            "mm, so patches would be mostly padding. Lower it, or leave it unset."
-        )
+    check_patch(patch, shapes, spacing)
+    axes = choose_mirror_axes(mirror_axes, scans.labels.names)
+    if str(mirror_axes).lower() == "auto" and saved is not None:
+        axes = saved.mirror_axes
+    elif str(mirror_axes).lower() == "auto" and Positions(all_stats, scans.labels.values[1:]).left_and_right() != []:
+        axes = []
     arguments = derive_network_args(network_name or "UNet", network_args or {}, patch, spacing)
     plan = Plan(
         labels=scans.labels.as_dict(),
@@ -179,10 +206,8 @@ def make_plan(
         ignore_label=scans.ignore_label,
         train_cases=[case.name for case, _ in scans.train],
         validation_cases=[case.name for case, _ in scans.validation],
-        mirror_axes=choose_mirror_axes(mirror_axes, scans.labels.names),
+        mirror_axes=axes,
         training_ranges=ranges_of(all_stats),
     )
-    if plan.network_args.get("deep_supervision") and len(scans.run.devices) > 1:
-        # DynUNet passes its heads' outputs through one list, which DataParallel's replicas would share.
-        raise SettingError("Deep supervision does not work with DataParallel. Use torchrun, with one device each.")
+    check_parallel(plan, scans.run)
     return plan.logged()

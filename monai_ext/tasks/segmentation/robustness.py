@@ -38,7 +38,7 @@ def training_degradation(plan: Plan, kind: str | None) -> Any:
     """The batch transform for a `kind` of degradation, in the `plan`'s spacing and units; None if it is unset."""
     if settings.literal(kind) is None:
         return None
-    options: dict[str, Any] = {"spacing": plan.spacing, "prob": _TRAINING_PROB}
+    options: dict[str, Any] = {"spacing": [plan.spacing[axis] for axis in plan.axes], "prob": _TRAINING_PROB}
     if (kind := settings.choice("degradation", kind, CHAINS)) == "ct":
         units = {rule["std"] if rule["kind"] == "ct" else rule["kind"] for rule in plan.normalization}
         if len(units) > 1 or units & {"volume", "rescale_to_0_1", "rgb_to_0_1"}:
@@ -99,7 +99,7 @@ class DegradedCases(Sequence[dict[str, Any]]):
             channels = np.concatenate([volume.array for volume in volumes], dtype=np.float32)
             degraded = transform({"image": MetaTensor(channels, affine=torch.from_numpy(volumes[0].grid.affine))})
             volumes = [dataclasses.replace(volumes[0], array=degraded["image"].numpy())]
-        return {"image": self.plan.preprocess(volumes, case.images[0]), **truth_of(case)}
+        return {**self.plan.prepare(volumes, case.images[0]), **truth_of(case)}
 
 
 class RobustnessSaver:

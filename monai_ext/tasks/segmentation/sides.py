@@ -30,7 +30,7 @@ class Positions:
         self._centers, self._sides = self._boxes.mean(-1), np.diff(self._boxes)[..., 0]
 
     def order(self, axis: int) -> np.ndarray:
-        """(labels, labels): 1 where the first lies beyond the second in nearly every case, -1 for the reverse, else 0."""
+        """(labels, labels): 1 where the first nearly always lies beyond the second, -1 for the reverse, else 0."""
         centers, sides = self._centers[..., axis], self._sides[..., axis]
         order = np.zeros((len(centers), len(centers)), int)
         for number, (center, side) in enumerate(zip(centers, sides, strict=True)):
@@ -43,11 +43,13 @@ class Positions:
         """Below 1 for two labels of one size that lie level with each other on the two other axes."""
         both = np.isfinite(self._volumes[one] + self._volumes[other])
         ratio = np.median(np.log(self._volumes[one, both] / self._volumes[other, both]))
-        offsets = (self._centers[one, both] - self._centers[other, both]) / (self._sides[one, both] + self._sides[other, both])
+        offsets = (self._centers[one, both] - self._centers[other, both]) / (
+            self._sides[one, both] + self._sides[other, both]
+        )
         return float(max(abs(ratio) / np.log(_SIZE_RATIO), 4 * np.abs(np.median(offsets, 0)[1:]).max()))
 
     def left_and_right(self) -> list[list[int]] | None:
-        """The pairs of values that a flip of the first axis exchanges. None if it would put a label on the wrong side."""
+        """The pairs of values that a flip of the first axis exchanges. None if it would put one on a wrong side."""
         order, partners = self.order(0), np.arange(len(self.values))
         opposed = [(i, j) for i, j in itertools.combinations(range(len(order)), 2) if order[i, j]]
         for unlikeness, one, other in sorted((self._unlikeness(*pair), *pair) for pair in opposed):

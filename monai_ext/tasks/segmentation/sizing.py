@@ -84,18 +84,21 @@ def levels_for(patch: Sequence[float], spacing: Sequence[float], most: int, must
         sides, sizes = sides / (1 + halves), sizes * (1 + halves)
 
 
-def patch_for(voxels: float, shape: np.ndarray, spacing: Sequence[float], most_levels: int) -> list[int]:
-    """The patch within `voxels` that is nearest to a cube in mm, and no larger than `shape` padded to the strides."""
+def patch_for(voxels: float, shape: np.ndarray, spacing: Sequence[float], most_levels: int, may_pad: bool) -> list[int]:
+    """The patch within `voxels` that is nearest to a cube in mm, and no larger than `shape`.
+
+    If it `may_pad`, that is rounded up to the strides, and else to the nearest multiple of them.
+    """
     shape, sizes = np.maximum(shape, _SMALLEST_SIDE), np.array(spacing)
     length, voxels = (shape * sizes).max(), max(voxels, _SMALLEST_SIDE ** len(shape))
     while (ideal := np.clip(length / sizes, _SMALLEST_SIDE, shape)).prod() > voxels:
         length *= 0.99
     unit = levels_for(ideal.tolist(), spacing, most_levels, must_divide=False).total
-    patch = ideal // unit * unit
+    patch, reach = ideal // unit * unit, shape if may_pad else shape - unit / 2
     while growable := [
         axis
         for axis in range(len(patch))
-        if patch[axis] < shape[axis] and patch.prod() * (1 + unit[axis] / patch[axis]) <= voxels
+        if patch[axis] < reach[axis] and patch.prod() * (1 + unit[axis] / patch[axis]) <= voxels
     ]:
         axis = min(growable, key=lambda axis: patch[axis] / ideal[axis])
         patch[axis] += unit[axis]

@@ -3,11 +3,13 @@
 from monai_ext.io.label_files import LABEL_FORMATS, format_name
 from monai_ext.tasks.segmentation.examples import LabelExamples
 from monai_ext.tasks.segmentation.transforms import LabelMapSaver
+from monai_ext.utils.settings import duration, flag, integer, positive
 from monai_ext.workflow.schema import (
     ALWAYS,
     CACHE_DIR,
     EVALUATE,
     FIXED,
+    FREE,
     LABELED,
     NETWORK_ARGS,
     TRAINED,
@@ -21,6 +23,11 @@ from monai_ext.workflow.schema import (
 )
 
 SETTINGS = (
+    Setting("train_time", duration, None, "Seconds or `HH:MM:SS` that the whole run is planned to take", resume=FIXED),
+    Setting("gpu_memory", positive, None, "GB to plan for; by default the device's", resume=FIXED),
+    Setting("max_epochs", integer, None, "By default 20, or 1,000 in the full recipe", resume=FREE),
+    Setting("val_interval", integer, None, "By default 10 epochs, or 50 in the full recipe", resume=FREE),
+    Setting("keep_overlaps", flag, False, "Train named structures as regions, each with an output of its own"),
     Setting("labels", anything, None, "Name -> value; by default from `dataset.json`, else the label files", LABELED),
     Setting("spacing", anything, None, "In mm; see [The plan](#the-plan)"),
     Setting("normalization", word, None, "See the plan"),
@@ -43,7 +50,7 @@ TASK = Task(
     SETTINGS,
     batch_share=4,
     saver=lambda run, folder: LabelMapSaver(folder, run.settings.get("output_format")),
-    suffixes=list(dict.fromkeys(LABEL_FORMATS.values())),
+    suffixes=["", ".png", *dict.fromkeys(LABEL_FORMATS.values())],
     examples=LabelExamples,
     curves=[["dice"]],
     groups=lambda metric: metric.table.names[1:],

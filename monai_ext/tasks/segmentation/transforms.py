@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ import numpy as np
 import torch
 from monai.transforms import Transform
 
-from monai_ext.io.geometry import from_ras, ras_extent, resize
+from monai_ext.io.geometry import ras_extent, resize_labels, to_ras
 from monai_ext.io.label_files import label_ending, write_labels
-from monai_ext.io.volumes import read_grid
+from monai_ext.io.planes import grid_of
 from monai_ext.metrics.overlap import plain_tensor
+from monai_ext.tasks.segmentation.components import keep_largest
+from monai_ext.tasks.segmentation.decoding import Taps, decode_logits
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import safe_name
@@ -21,29 +24,34 @@ from monai_ext.workflow.outputs import PredictionSaver, placed
 
 
 class RestoreLabelMapd(Transform):
-    """Turn the logits in `pred` into a (1, X, Y, Z) map of the `plan`'s label values, on the grid of its file.
+    """Make `pred` a (1, X, Y, Z) map of the `plan`'s label values, on the grid of its file.
 
-    A sample without `label_names` gets the plan's.
+    It takes logits, or the values that `LabelMapInferer` gives. Of the plan's `largest_component` labels, only that is
+    kept, unless `components` is false. A sample without `label_names` gets the plan's.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self.label_names = plan.table.as_dict()
-        self.values = np.array(plan.table.values, np.min_scalar_type(-plan.table.values[-1] - 1))
-        if plan.table.values[-1] < 256:
-            self.values = self.values.astype(np.uint8)
+    def __init__(self, plan: Plan, components: bool = True) -> None:
+        self.plan, self.decoder, self.components = plan, plan.decoder(), components
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        grid, logits = read_grid(data["path"]), plain_tensor(data["pred"])
+        grid, pred, plan = grid_of(data["path"]), plain_tensor(data["pred"]), self.plan
         shape = ras_extent(grid)[0]
-        best = resize(logits[:1].float(), shape)
-        winner = torch.zeros_like(best, dtype=torch.int16)
-        for channel in range(1, len(logits)):  # one at a time: all channels of a whole scan might not fit
-            candidate = resize(logits[channel : channel + 1].float(), shape)
-            winner.masked_fill_(candidate > best, channel)
-            best = torch.maximum(best, candidate)
-        label_map = from_ras(self.values[winner.cpu().numpy()], grid)
-        pred = placed(torch.from_numpy(label_map.copy()), data["path"], grid.affine)
-        return {"label_names": self.label_names, **data, "pred": pred}
+        box = np.array(data["box"].tolist() if "box" in data else [[0, side] for side in shape])
+        sides = np.diff(box)[:, 0].tolist()
+        if pred.is_floating_point():
+            pairs = enumerate(zip(pred.shape[1:], sides, strict=True))
+            taps = [Taps.between(old, new, axis == plan.thick_axis(grid)) for axis, (old, new) in pairs]
+            pred = decode_logits(pred, self.decoder, taps)[None]
+        values = resize_labels(pred.cpu().numpy(), sides)
+        if self.components and plan.largest_component:
+            values = keep_largest(values[0], [plan.labels[name] for name in plan.largest_component])[None]
+        label_map = np.zeros((1, *grid.shape), values.dtype)
+        to_ras(label_map, grid)[(slice(None), *itertools.starmap(slice, box))] = values
+        named: dict[Hashable, Any] = {
+            "label_names": plan.labels,
+            "are_bits": bool(plan.regions) and plan.painted is None,
+        }
+        return {**named, **data, "pred": placed(torch.from_numpy(label_map), data["path"], grid.affine)}
 
 
 def label_map_of(values: torch.Tensor) -> np.ndarray:
@@ -64,8 +72,12 @@ class LabelMapSaver(PredictionSaver):
 
     def save(self, sample: Mapping[Any, Any]) -> None:
         scan = Path(sample["path"])
-        path = self.folder / f"{safe_name(sample['name'])}{label_ending(scan, self.output_format)}"
-        write_labels(path, label_map_of(sample["pred"]), read_grid(scan), sample.get("label_names", {}))
+        stem, ending = self.folder / safe_name(sample["name"]), label_ending(scan, self.output_format)
+        label_map, grid, labels = label_map_of(sample["pred"]), grid_of(scan), sample.get("label_names", {})
+        if not sample.get("are_bits"):
+            return write_labels(Path(f"{stem}{ending}"), label_map, grid, labels)
+        for name, bit in list(labels.items())[1:]:  # structures that overlap get a file each
+            write_labels(stem / f"{safe_name(name)}{ending}", (label_map & bit > 0).astype(np.uint8), grid, {name: 1})
 
 
 class SaveLabelMapd(Transform):

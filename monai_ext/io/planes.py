@@ -1,0 +1,76 @@
+"""2D images as volumes of one slice, for work that takes both. Columns and rows are X and Y, in pixels of 1 mm."""
+
+from __future__ import annotations
+
+import io
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from monai_ext.errors import DataError
+from monai_ext.io.geometry import LPS, Grid, Volume
+from monai_ext.io.raster import is_raster, opened, read_raster, upright
+from monai_ext.io.volumes import is_volume, list_volumes, read_grid, read_volume
+from monai_ext.utils.files import atomic_write
+from monai_ext.utils.paths import visible
+
+_TURNED = (5, 6, 7, 8)  # the EXIF orientations that exchange rows and columns
+_ORIENTATION = 0x0112
+
+
+def is_plane(path: Path) -> bool:
+    """Whether it is a PNG, a JPEG or the like, and no TIFF stack."""
+    return is_raster(path) and not path.is_dir() and not is_volume(path)
+
+
+def list_scans(folder: Path) -> list[Path]:
+    """A folder's volumes or, if it has none, its 2D images."""
+    return list_volumes(folder) or list(filter(is_plane, visible(folder)))
+
+
+def _as_volume(pixels: np.ndarray) -> Volume:
+    channels, rows, columns = pixels.shape
+    return Volume.of(pixels.transpose(0, 2, 1)[..., None], Grid((columns, rows, 1), channels, LPS, is_placed=False))
+
+
+def grid_of(path: Path | str) -> Grid:
+    """`read_grid`, for a 2D image too."""
+    if not is_plane(path := Path(path)):
+        return read_grid(path)
+    with opened(path) as image:
+        is_turned = image.format != "TIFF" and image.getexif().get(_ORIENTATION) in _TURNED
+        columns, rows = image.size[:: -1 if is_turned else 1]
+        is_gray = image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
+    return Grid((columns, rows, 1), 1 if is_gray else 3, LPS, is_placed=False)
+
+
+def read_any(path: Path) -> Volume:
+    """`read_volume`, for a 2D image too."""
+    return _as_volume(read_raster(path).numpy()) if is_plane(path) else read_volume(path)
+
+
+def read_label_map(path: Path) -> Volume:
+    """`read_any`, where a palette's indices are the values, and three equal channels count as one."""
+    if not is_plane(path):
+        return read_volume(path)
+    with opened(path) as image:
+        if image.format == "JPEG":
+            raise DataError(f"{path} is a JPEG, which changes the values of labels. Save the label maps as PNG.")
+        pixels = np.array(upright(image), np.uint8)[None] if image.mode in ("P", "1") else None
+    pixels = read_raster(path).numpy() if pixels is None else pixels
+    if (pixels != pixels[:1]).any():
+        raise DataError(f"{path} is in color. Save it with one number for each label, in gray or with a palette.")
+    return _as_volume(pixels[:1])
+
+
+def write_plane(path: Path, label_map: np.ndarray) -> None:
+    """Write the label map (..., X, Y, 1) of a 2D image as a PNG of 8 or 16 bits, or as a TIFF."""
+    pixels, is_png = label_map.reshape(label_map.shape[-3:-1]).T, path.suffix.lower() == ".png"
+    if is_png and pixels.max() >= 2**16:
+        raise DataError(f"{path} cannot hold the value {pixels.max()}. Set output_format to tif.")
+    kind = np.uint8 if pixels.max() < 2**8 else np.uint16 if pixels.max() < 2**16 else np.int32
+    buffer = io.BytesIO()  # Pillow goes back to what it has written
+    Image.fromarray(pixels.astype(kind, order="C")).save(buffer, "PNG" if is_png else "TIFF")
+    with atomic_write(path) as file:
+        file.write(buffer.getbuffer())

@@ -1,0 +1,82 @@
+"""Keeping only the largest connected part of a label, where validation shows that this helps."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from ignite.engine import Events
+from scipy import ndimage
+
+from monai_ext.handlers.reading import has_new_best
+from monai_ext.metrics.overlap import plain_tensor
+from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.workflow.run import Run
+
+_LEAST_GAIN, _MOST_LOSS = 0.001, 0.01  # in Dice: on average, and in any case
+_FEWEST_CASES = 3
+
+logger = logging.getLogger(__name__)
+
+
+def _strays(label_map: np.ndarray, values: Sequence[int]) -> Iterator[tuple[int, tuple[slice, ...], np.ndarray]]:
+    """For each value that occurs: its box, and there the voxels outside its largest part. Corners connect."""
+    boxes = ndimage.find_objects(label_map, max(values))
+    for value in (value for value in values if boxes[value - 1] is not None):
+        parts, _ = ndimage.label(label_map[boxes[value - 1]] == value, np.ones((3,) * label_map.ndim))
+        yield value, boxes[value - 1], (parts > 0) & (parts != 1 + np.bincount(parts.ravel())[1:].argmax())
+
+
+def keep_largest(label_map: np.ndarray, values: Sequence[int]) -> np.ndarray:
+    """Set all but the largest part of each of these values to 0, in place."""
+    for _, box, strays in _strays(label_map, values):
+        label_map[box][strays] = 0
+    return label_map
+
+
+class ComponentChooser:
+    """At each new best validation, notes in the `plan` the labels whose Dice rises if only their largest part is kept.
+
+    A label is chosen if its mean rises and no case falls by over 0.01. The `run` saves the plan. Training's own scores
+    are without this step.
+    """
+
+    def __init__(self, run: Run, plan: Plan) -> None:
+        self.run, self.plan, self._gains = run, plan, list[dict[int, float]]()
+
+    def attach(self, evaluator: Any) -> None:
+        if self.run.mode == "train" and self.plan.recipe is not None and not self.plan.regions:
+            evaluator.add_event_handler(Events.STARTED, self._gains.clear)
+            evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._add)
+            evaluator.add_event_handler(Events.COMPLETED, self._choose)
+
+    def _add(self, evaluator: Any) -> None:
+        for item in evaluator.state.output if isinstance(evaluator.state.output, list) else ():
+            pred, truth = (plain_tensor(item[key]).cpu().numpy() for key in ("pred", "label"))
+            if len(pred) > 1 or pred.shape != truth.shape:  # a postprocessing of the user's own has made channels
+                continue
+            gains, pred, truth = {}, pred[0] if pred.dtype.kind != "f" else pred[0].astype(np.int32), truth[0]
+            for value, box, strays in _strays(pred, self.plan.table.values[1:]):
+                gains[value] = 0.0
+                if strays.any():
+                    is_known, is_true = truth[box] != self.plan.ignore_label, truth[box] == value
+                    before, true = (pred[box] == value) & is_known, np.count_nonzero(truth == value)
+                    old, new = (2 * (m & is_true).sum() / max(1, m.sum() + true) for m in (before, before & ~strays))
+                    gains[value] = float(new - old)
+            self._gains.append(gains)
+
+    def _choose(self, evaluator: Any) -> None:
+        cases = [case for rank in evaluator.world.gather(self._gains) for case in rank]
+        if evaluator.state.rank or not has_new_best(evaluator):
+            return
+        chosen = []
+        for name, value in self.plan.labels.items():
+            gains = [case[value] for case in cases if value in case]
+            if len(gains) >= _FEWEST_CASES and np.mean(gains) >= _LEAST_GAIN and min(gains) >= -_MOST_LOSS:
+                chosen.append(name)
+        if chosen != self.plan.largest_component:
+            logger.info("Predictions will keep only the largest part of: %s.", ", ".join(chosen) or "no label")
+            self.plan.largest_component = chosen
+            self.plan.save(self.run.model_dir)

@@ -1,0 +1,249 @@
+"""Planning a run for its data, its device and its time."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_ext.datasets.volumes.outliers import ranges_of
+from monai_ext.datasets.volumes.statistics import CaseStatistics
+from monai_ext.engines.precision import Precision
+from monai_ext.errors import SettingError
+from monai_ext.io.planes import is_plane
+from monai_ext.tasks.segmentation import sizing
+from monai_ext.tasks.segmentation.cases import LabeledScans
+from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.tasks.segmentation.planner import check_parallel, check_patch, choose_normalization, make_plan
+from monai_ext.tasks.segmentation.recipes import DEFAULT_WORK, FULL_STEPS, Request, sized
+from monai_ext.tasks.segmentation.sides import Positions
+from monai_ext.tasks.segmentation.trials import real_step_seconds
+from monai_ext.utils import settings
+from monai_ext.utils.logs import job_logger
+from monai_ext.utils.memory import GB, total_bytes
+from monai_ext.workflow.run import Run, from_settings
+
+_CROP_BELOW = 0.75  # the share of the median scan that is not padding
+_TRAINING_SHARE = 0.85  # of the time; the rest validates
+_TRIAL_SECONDS = 0.5
+_FULL_FROM_STEPS = FULL_STEPS / 10
+_GPU_VOXELS_A_SECOND = 1e8  # only where the first trial starts from
+
+logger = logging.getLogger(__name__)
+
+
+def _fingerprint(all_stats: Sequence[CaseStatistics], values: Sequence[int], crop: bool) -> sizing.Fingerprint:
+    lengths: dict[int, list[np.ndarray]] = {value: [] for value in values}
+    for stats in all_stats:
+        for value, count, runs in zip(stats.values, stats.counts, stats.runs, strict=True):
+            lengths.get(value, []).append(count / np.array(runs) * stats.spacing)
+    thickness = np.min([np.median(own, axis=0) for own in lengths.values() if own], axis=0)
+    shapes = [stats.content if crop else stats.shape for stats in all_stats]
+    return sizing.Fingerprint(np.array([stats.spacing for stats in all_stats]), np.array(shapes), thickness)
+
+
+def _mirroring(plan: Plan, positions: Positions, given: Any, is_picture: bool) -> dict[str, Any]:
+    """The plan's fields for it, and the reason."""
+    is_auto, pairs = given is None or str(given).lower() == "auto", positions.left_and_right()
+    pairs = None if plan.regions and pairs else pairs
+    if is_auto:
+        axes = [0] * (pairs is not None and plan.flat_axis != 0) + [1] * (is_picture and not positions.order(1).any())
+        reason = (
+            "labels keep to one side and have no partner there" if pairs is None else "no label ends on a wrong side"
+        )
+    else:
+        axes, reason = [settings.choice("mirror_axes", axis, range(3)) for axis in np.ravel(given).tolist()], "as set"
+        if 0 in axes and pairs is None:
+            job_logger.warning("mirror_axes has 0, but some labels keep to one side. The model may confuse the sides.")
+    names = {value: name for name, value in plan.labels.items()}
+    swapped = [[names[value] for value in pair] for pair in pairs or ()] if 0 in axes else []
+    plain = [axis for axis in axes if axis != plan.flat_axis and not (axis == 0 and swapped)]
+    return {"mirror_axes": plain, "swapped_labels": swapped, "reasons": {**plan.reasons, "mirror_axes": reason}}
+
+
+def _of_data(scans: LabeledScans, all_stats: Sequence[CaseStatistics]) -> dict[str, Any]:
+    """The fields that the data set dictates."""
+    return {
+        "labels": scans.labels.as_dict(),
+        "channels": scans.channels,
+        "ignore_label": scans.ignore_label,
+        "regions": {} if scans.regions is None else scans.regions.members,
+        "painted": None if scans.regions is None else scans.regions.painted,
+        "train_cases": [case.name for case, _ in scans.train],
+        "validation_cases": [case.name for case, _ in scans.validation],
+        "training_ranges": ranges_of(all_stats),
+    }
+
+
+def _three(name: str, value: Any, check: Any) -> list[Any] | None:
+    """Two numbers are for a 2D image's columns and rows."""
+    if value is None:
+        return None
+    value = [*value, 1] if isinstance(value, list | tuple) and len(value) == 2 else value
+    return [check(name, side) for side in settings.per_axis(name, value, 3)]
+
+
+def outline(scans: LabeledScans, chosen: Mapping[str, Any]) -> tuple[Plan, Request]:
+    """All of a plan that depends on neither device nor time, and the user's `chosen` settings as a request."""
+    all_stats, is_picture = [stats for _, stats in scans.train], is_plane(scans.train[0][0].images[0])
+    kept = float(np.median([math.prod(stats.content) / math.prod(stats.shape) for stats in all_stats]))
+    crop = kept < _CROP_BELOW and not is_picture and not any(stats.cuts_labels for stats in all_stats)
+    values = sorted({value for stats in all_stats for value in stats.values} - {0, scans.ignore_label})
+    data, spacing = _fingerprint(all_stats, values, crop), _three("spacing", chosen.get("spacing"), settings.positive)
+    patch = _three("patch_size", chosen.get("patch_size"), settings.integer)
+    flat = sizing.flat_axis(data, spacing or sizing.native_spacing(data))
+    if patch is not None and np.ndim(chosen["patch_size"]) and not is_picture:
+        flat = patch.index(1) if 1 in patch else None
+    reasons = {
+        "crop": f"{kept:.0%} of the median scan lies in the box around its contents",
+        "spacing": "as set" if spacing else "the median; for few, thick slices, the 10th percentile across them",
+        "normalization": "as set"
+        if chosen.get("normalization")
+        else "by the channel's name, or by air in a CT's units",
+    }
+    plan = Plan(
+        **_of_data(scans, all_stats),
+        spacing=spacing or sizing.native_spacing(data),
+        normalization=choose_normalization(all_stats, scans.channels, chosen.get("normalization")),
+        patch_size=[1] * 3,
+        network_name="",
+        network_args={},
+        flat_axis=flat,
+        crop=crop,
+        reasons=reasons,
+    )
+    if patch is not None:
+        check_patch(
+            [1 if axis == flat else side for axis, side in enumerate(patch)], data.shapes_at(plan.spacing), plan.spacing
+        )
+    plan = dataclasses.replace(
+        plan, **_mirroring(plan, Positions(all_stats, values), chosen.get("mirror_axes"), is_picture)
+    )
+    request = Request(data, None, None, keeps_spacing=spacing is not None, patch_size=patch)
+    request.network_name, request.network_args = chosen.get("network_name"), chosen.get("network_args") or {}
+    return plan, request
+
+
+def _timed(plan: Plan, request: Request, run: Run, seconds: float) -> Plan:
+    """The full recipe if the time gives it enough steps, and else the short one for the speed that a trial shows."""
+
+    def step_seconds(candidate: Plan) -> float:
+        own = real_step_seconds(candidate, candidate.batch_share, run.device, run.settings.get("amp"), _TRIAL_SECONDS)
+        return max(run.world.gather(own))
+
+    if run.device.type == "cuda":
+        full = _tried(plan, request, run)
+        if seconds / step_seconds(full) >= _FULL_FROM_STEPS:
+            return full
+    request.work = DEFAULT_WORK if run.device.type == "cpu" else _GPU_VOXELS_A_SECOND * seconds
+    first = _tried(plan, request, run)
+    speed = first.batch_share * math.prod(first.patch_size) / step_seconds(first) * request.work / request.voxels
+    request.work = 2 ** (round(2 * math.log2(speed * seconds)) / 2)  # in steps, so that noise seldom changes the plan
+    return _tried(plan, request, run)
+
+
+def _tried(plan: Plan, request: Request, run: Run) -> Plan:
+    """`sized`, and on a GPU made smaller until a real step fits on every rank."""
+    while True:
+        candidate, fits = sized(plan, request), True
+        if run.device.type != "cuda":
+            return candidate
+        try:
+            real_step_seconds(candidate, candidate.batch_share, run.device, run.settings.get("amp"), 0)
+        except torch.OutOfMemoryError:
+            fits = False
+        except (RuntimeError, ValueError):  # the network does not take the patch, which its own check will say
+            pass
+        torch.cuda.empty_cache()
+        if all(run.world.gather(fits)):
+            return candidate
+        request.memory = 0.8 * min(request.memory or math.inf, candidate.memory_gb * GB)
+        job_logger.warning("A trial step ran out of memory. Planning for %.3g GB instead.", request.memory / GB)
+
+
+def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any]) -> Plan:
+    run, (plan, request) = scans.run, outline(scans, chosen)
+    memory = (
+        total_bytes(run.device)
+        if chosen["gpu_memory"] is None
+        else settings.positive("gpu_memory", chosen["gpu_memory"]) * GB
+    )
+    request.memory = memory and min(run.world.gather(memory))
+    request.is_half = (
+        Precision(run.settings.get("amp", "auto"), torch.device("cuda"), None).enabled and memory is not None
+    )
+    request.batch_share = run.given_batch_size and -(-run.given_batch_size // run.device_count)
+    if chosen["train_time"] is not None:
+        seconds = settings.duration("train_time", chosen["train_time"])
+        left = max(seconds - max(run.world.gather(run.seconds())), seconds / 10)
+        plan, reason = _timed(plan, request, run, _TRAINING_SHARE * left), f"for {seconds:,.0f} s on this device"
+    else:
+        request.work = DEFAULT_WORK if memory is None else None
+        plan, reason = _tried(plan, request, run), "for a few minutes on a CPU" if memory is None else "for a GPU"
+    plan.reasons["recipe"] = reason
+    return plan
+
+
+def _continued(saved: Plan, scans: LabeledScans, chosen: Mapping[str, Any]) -> Plan:
+    """The saved plan, with whatever the settings or the data now say otherwise, so that a resume can refuse that."""
+    now, _ = outline(scans, chosen)
+    changes = _of_data(scans, [stats for _, stats in scans.train])
+    changes |= {name: getattr(now, name) for name in ("spacing", "normalization") if chosen[name] is not None}
+    if len(now.channels) != len(saved.channels):
+        changes["normalization"] = now.normalization
+    if chosen["mirror_axes"] is not None or now.labels != saved.labels:
+        changes |= {"mirror_axes": now.mirror_axes, "swapped_labels": now.swapped_labels}
+    if patch := _three("patch_size", chosen["patch_size"], settings.integer):
+        changes["patch_size"] = [1 if axis == saved.flat_axis else side for axis, side in enumerate(patch)]
+    name = chosen["network_name"] or saved.network_name
+    arguments = {**(saved.network_args if name == saved.network_name else {}), **(chosen["network_args"] or {})}
+    return dataclasses.replace(saved, **changes, network_name=name, network_args=arguments)
+
+
+@from_settings
+def configure(
+    scans: LabeledScans,
+    gpu_memory: float | None = None,
+    train_time: float | str | None = None,
+    spacing: Any = None,
+    normalization: Any = None,
+    patch_size: Any = None,
+    network_name: str | None = None,
+    network_args: Mapping[str, Any] | None = None,
+    mirror_axes: Any = None,
+) -> Plan:
+    """Plan what is not given for the training cases, the device and the time. A resumed run keeps its saved plan.
+
+    Args:
+        scans: the checked data set. For evaluation the saved plan is returned as it is.
+        gpu_memory: GB to plan for; by default the device's. With it, or on a GPU, the full recipe is the default.
+        train_time: seconds or HH:MM:SS that the whole run is to take.
+        spacing: mm, one number or three.
+        normalization: a `kind` of the plan's, or a dictionary of `low`, `high`, `mean` and `std`; or one per channel.
+        patch_size: voxels, one number or three. A side of 1 makes the network 2D.
+        network_name: `ResidualUNet`, or a class in `monai.networks.nets`.
+        network_args: its arguments, without dimensions and channels. They replace the derived ones.
+        mirror_axes: 0, 1 and 2 are the R, A and S axes; by default as `Positions` finds safe.
+    """
+    run, saved = scans.run, scans.saved_plan
+    if saved is not None and (saved.recipe is None or run.mode != "train"):
+        return make_plan(scans, spacing, normalization, patch_size, network_name, network_args, mirror_axes)
+    given = {"gpu_memory": gpu_memory, "train_time": train_time, "spacing": spacing, "patch_size": patch_size}
+    given |= {"network_name": network_name, "network_args": network_args, "mirror_axes": mirror_axes}
+    chosen = json.loads(json.dumps({name: settings.literal(value) for name, value in given.items()}))
+    chosen["normalization"] = None if str(normalization).lower() == "null" else normalization
+    if not isinstance(chosen["network_args"] or {}, Mapping):
+        raise SettingError(f"network_args must be a dictionary, such as \"{{'dropout': 0.1}}\"; got {network_args!r}.")
+    plan = _new_plan(scans, chosen) if saved is None else _continued(saved, scans, chosen)
+    check_parallel(plan, run)
+    run.share_batch(plan.batch_share)
+    run.fill_in(max_epochs=plan.max_epochs)
+    plan.max_epochs = run.settings.get("max_epochs") or plan.max_epochs if saved is None else saved.max_epochs
+    run.fill_in(val_interval=50 if plan.recipe == "full" else 10)
+    return plan.logged()

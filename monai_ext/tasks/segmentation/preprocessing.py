@@ -1,0 +1,58 @@
+"""Normalizing and resampling one channel of a scan, with as few copies of it as can be."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_ext.io.geometry import resize, resize_labels
+
+NORMALIZATIONS = ("ct", "volume", "none", "rescale_to_0_1", "rgb_to_0_1")
+
+
+def _mean_and_deviation(values: np.ndarray) -> tuple[float, float]:
+    """NumPy's own deviation would copy a large scan in double precision."""
+    mean = float(values.mean(dtype=np.float64))
+    if values.size <= 2**24:
+        return mean, float(values.std(dtype=np.float64))
+    squares = sum(float(np.square(part - np.float64(mean)).sum()) for part in np.array_split(values.ravel(), 64))
+    return mean, (squares / values.size) ** 0.5
+
+
+def normalized(channel: np.ndarray, rule: Mapping[str, Any], mask: np.ndarray | None = None) -> np.ndarray:
+    """A float32 copy. Voxels that are not finite, which only inference lets through, get the darkest value.
+
+    With a `mask`, the kind "volume" takes its figures from inside that, and sets the outside to 0.
+    """
+    may_be_infinite, kind = channel.dtype.kind == "f", rule["kind"]
+    channel = channel.astype(np.float32, order="C")
+    if may_be_infinite and not (finite := np.isfinite(channel)).all():
+        channel[~finite] = channel[finite].min() if finite.any() else 0
+    if kind == "none":
+        return channel
+    mask = mask if kind == "volume" and mask is not None and mask.any() else None
+    if kind == "ct":
+        np.clip(channel, rule["low"], rule["high"], out=channel)
+        mean, deviation = rule["mean"], rule["std"]
+    elif kind == "rescale_to_0_1":
+        mean, deviation = float(channel.min()), float(channel.max()) - float(channel.min())
+    elif kind == "rgb_to_0_1":
+        mean, deviation = 0, 255
+    else:
+        mean, deviation = _mean_and_deviation(channel if mask is None else channel[mask])
+    channel -= np.float32(mean)
+    channel /= np.float32(deviation or 1)
+    if mask is not None:
+        channel *= mask
+    return channel
+
+
+def resampled(channel: np.ndarray, shape: Sequence[int], thick_axis: int) -> torch.Tensor:
+    """(1, X, Y, Z), linearly. Along the `thick_axis`, unless that is -1, each slice is the nearest one."""
+    within = [
+        old if axis == thick_axis else new for axis, (old, new) in enumerate(zip(channel.shape, shape, strict=True))
+    ]
+    return torch.from_numpy(resize_labels(resize(torch.from_numpy(channel)[None], within).numpy(), shape))

@@ -1,0 +1,163 @@
+"""The parts of training that follow from a plan: loss, optimizer, augmentation, and the length of an epoch."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import math
+import time
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from monai_ext.engines.batches import BatchTransforms
+from monai_ext.engines.parallel import place, to_channels_last
+from monai_ext.engines.precision import Precision
+from monai_ext.errors import SettingError
+from monai_ext.losses import AllHeadsLoss, PartialDiceCELoss, PooledDiceCELoss
+from monai_ext.tasks.segmentation.augmentation import RandAugmentd
+from monai_ext.tasks.segmentation.datasets import PreprocessedCases
+from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.tasks.segmentation.trials import seconds_per_call, undisturbed
+from monai_ext.utils.logs import job_logger
+from monai_ext.workflow.networks import first_output
+from monai_ext.workflow.run import Run
+
+_TRIAL_SHARE, _LONGEST_TRIAL = 0.02, 30.0  # of the time, and in seconds
+_OVERHEAD = 1.03  # handlers, the average of the weights, and checkpoints
+_SECONDS_TO_REPORT = 1.5
+
+logger = logging.getLogger(__name__)
+
+
+def make_loss(plan: Plan) -> nn.Module:
+    """The `plan`'s: pooled Dice plus cross-entropy, or for a plan of format 1 the loss that it began with."""
+    return PartialDiceCELoss() if plan.recipe is None else PooledDiceCELoss(sigmoid=bool(plan.regions))
+
+
+def make_optimizer(plan: Plan, params: Iterable[torch.Tensor], lr: float, **options: Any) -> torch.optim.Optimizer:
+    """For the `plan`'s full recipe nnU-Net's Nesterov SGD of the `params` at the rate `lr`; else AdamW, which gets
+    further in few steps. `options` replace the usual arguments.
+    """
+    if plan.recipe == "full":
+        return torch.optim.SGD(params, lr, **{"momentum": 0.99, "nesterov": True, "weight_decay": 3e-5, **options})
+    return torch.optim.AdamW(params, lr, **{"weight_decay": 0.05, "fused": True, **options})
+
+
+class RegionChannels:
+    """Turns a batch's `label` from codes into a channel for each of `count` regions: 0, 1, or -1 if unannotated."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def __call__(self, batch: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        codes = batch["label"]
+        channels = torch.cat([codes >> number & 1 for number in range(self.count)], 1)
+        return {**batch, "label": channels.float().masked_fill_(codes < 0, -1)}
+
+
+def make_augmentation(plan: Plan, probabilities: Mapping[str, float] | None = None) -> list[Any]:
+    """The batch transforms of a `plan`, with other `probabilities` for `RandAugmentd`; none for one of format 1."""
+    if plan.recipe is None:
+        return []
+    spacing, flips = [plan.spacing[axis] for axis in plan.axes], [plan.axes.index(axis) for axis in plan.flip_axes]
+    augment = RandAugmentd(plan.network_patch, spacing, flips, plan.swapped_ranks, probabilities)
+    return [augment, RegionChannels(len(plan.regions))] if plan.regions else [augment]
+
+
+def _step_seconds(
+    run: Run, plan: Plan, network: nn.Module, loss: Any, loader: Any, transform: Any, trial: float
+) -> float:
+    """Of real steps on real batches, with a copy of the network."""
+    network, precision = (
+        place(copy.deepcopy(network), run.device, plan.channels_last),
+        Precision(run.settings["amp"], run.device, None),
+    )
+    loss = AllHeadsLoss(copy.deepcopy(loss)).to(run.device)
+    optimizer, transforms = make_optimizer(plan, network.parameters(), 1e-4), BatchTransforms(transform)
+    loading = []
+
+    def step(number: int) -> None:
+        start = time.monotonic()
+        batch = loader.batch_at(number)
+        loading.append(time.monotonic() - start)
+        batch = transforms(batch, loader.share(number).seeds, run.device, False)
+        image, label = (batch[key].to(run.device) for key in ("image", "label"))
+        share = -(-len(image) // len(run.devices))  # DataParallel's devices work side by side
+        image, label = to_channels_last(image[:share]) if plan.channels_last else image[:share], label[:share]
+        optimizer.zero_grad()
+        with precision.autocast():
+            value = loss(network(image), label).mean()
+        value.backward()
+        nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        optimizer.step()
+
+    whole, load = seconds_per_call(step, run.device, trial), sum(loading[1:]) / len(loading[1:])
+    workers = run.settings["num_workers"] * (run.device.type != "cpu")
+    return max(whole - load, load / workers) if workers else whole
+
+
+def _validation_seconds(
+    run: Run, plan: Plan, network: nn.Module, cases: PreprocessedCases, inferer: Any, trial: float
+) -> float:
+    """Of this rank's share of the cases, going by the time that some take for their size."""
+    network, start, voxels = place(copy.deepcopy(network), run.device, plan.channels_last).eval(), time.monotonic(), 0
+    for number in sorted(
+        range(len(cases)), key=lambda number: abs(cases.sizes[number] - sum(cases.sizes) / len(cases))
+    ):
+        image = cases[number]["image"].as_subclass(torch.Tensor)[None].to(run.device)
+        with torch.no_grad(), Precision(run.settings["amp"], run.device, None).autocast():
+            inferer(image, lambda windows: first_output(network(windows))).cpu()
+        voxels += cases.sizes[number]
+        if time.monotonic() - start > trial:
+            break
+    return (time.monotonic() - start) * sum(cases.sizes) / voxels / min(run.world.size, len(cases))
+
+
+def fit_epoch_length(
+    run: Run,
+    plan: Plan,
+    network: nn.Module,
+    loss: Any,
+    cases: PreprocessedCases,
+    loader: Any,
+    batch_transform: Any,
+    validation: PreprocessedCases,
+    inferer: Any,
+) -> int:
+    """The steps in an epoch: as set; as the resumed run has them; as fill `train_time`; or as the plan has them.
+
+    Args:
+        run: the bundle's run.
+        plan: its plan, which gets the result as its `steps`.
+        network: is copied for the timing trial, as `loss` is.
+        cases: the training cases.
+        loader: their `KeyedLoader`.
+        batch_transform: the trainer's.
+        validation: the validation cases, whose time with the `inferer` is set aside.
+    """
+    given, epochs = run.settings.get("epoch_length"), run.settings.get("max_epochs") or plan.max_epochs
+    if run.mode != "train" or plan.recipe is None:
+        return run.epoch_length(cases.patches_per_epoch())
+    seconds = None if run.resumed else run.settings.get("train_time")
+    if seconds is not None and given is not None:
+        raise SettingError("train_time chooses the epoch_length. Leave one of them out.")
+    steps = max(1, round(plan.steps / (1000 if plan.recipe == "full" else 20)))
+    if seconds is not None:
+        trial = min(_TRIAL_SHARE * seconds, _LONGEST_TRIAL)
+        with undisturbed(run.device):
+            validating = _validation_seconds(run, plan, network, validation, inferer, trial / 4) + _SECONDS_TO_REPORT
+            step = _OVERHEAD * _step_seconds(run, plan, network, loss, loader, batch_transform, trial)
+        step, validating, spent = map(max, zip(*run.world.gather((step, validating, run.seconds())), strict=True))
+        aside = spent + validating * math.ceil(epochs / run.settings["val_interval"])
+        steps = max(1, round((seconds - aside) / step / epochs))
+        logger.info("A step takes %.3g s, and a validation %.3g s.", step, validating)
+        if (needed := aside + steps * epochs * step) > 1.1 * seconds:
+            job_logger.warning(
+                "The run will take about %.0f s. Raise train_time or val_interval, or lower max_epochs.", needed
+            )
+    steps = run.epoch_length(steps * (run.given_batch_size or plan.batch_share))
+    plan.steps = steps * epochs
+    return steps
