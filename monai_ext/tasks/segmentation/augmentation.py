@@ -95,7 +95,8 @@ class RandAugmentd(Randomizable, Transform):
     Args:
         patch_size: of the result.
         spacing: mm per axis. Rotation is rigid in mm. Where slices are thick, nothing mixes them.
-        mirror_axes: each is flipped with a chance of one half.
+        mirror_axes: each is flipped with a chance of one half. Rotation goes up to 30 degrees, and all the way round
+            within slices whose two axes are both mirrored.
         swapped: pairs of label values that change places when the first axis is flipped, as left and right do.
         probabilities: by name, in place of those in `PROBABILITIES`.
     """
@@ -131,7 +132,8 @@ class RandAugmentd(Randomizable, Transform):
         rotates, zooms = (rng.random() < self.probabilities[name] for name in ("rotation", "zoom"))
         if not (rotates or zooms):
             return None
-        angles = rng.uniform(-_DEGREES, _DEGREES, 3) * rotates
+        has_no_upright = len(self._axes) == 2 and set(self._axes) <= set(self.mirror_axes) and not self.partners
+        angles = rng.uniform(-1, 1, 3) * (180 if has_no_upright else _DEGREES) * rotates
         turn = Rotation.from_euler("xyz", angles * [*[len(self._axes) == 3] * 2, 1], degrees=True).as_matrix()
         warp, count = np.eye(len(self.size)), len(self._axes)
         warp[np.ix_(self._axes, self._axes)] = turn[:count, :count] * (rng.uniform(*_ZOOM) if zooms else 1)

@@ -111,6 +111,7 @@ def derive_network_args(
             strides = (strides + [[1] * len(patch)] * len(_FEATURES))[: len(given["channels"]) - 1]
         return {**Plan.example().network_args, "channels": channels, "strides": strides}
     if name == "DynUNet":
+        strides += [[1] * len(patch)] * (2 - len(strides))  # it needs three levels
         return {
             "kernel_size": [3] * (len(strides) + 1),
             "strides": [[1] * len(patch), *strides],

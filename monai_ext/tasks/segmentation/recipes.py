@@ -26,6 +26,7 @@ _FULL_BLOCKS = (1, 3, 4, 6, 6, 6, 6, 6)
 _MOST_FEATURES = {2: 512, 3: 320}
 _MOST_VOXELS = {2: 1024**2, 3: 256**3}
 _DATA_SHARE_PER_GB = 0.05 / 8  # of the data's voxels, in one batch
+_USABLE = 0.96  # a card has a little less than its name says
 _WIDTH_EXPONENT = 1.8  # of a step's time, by the width
 _WIDER_AT = {16: 4e9, 32: 1e11}
 _COVERED_SHARE = 1 / 16  # of the median scan, below which a short run's patch sees too little
@@ -102,18 +103,29 @@ def _with_network(plan: Plan, request: Request, patch: list[int], share: int) ->
     return plan if is_sure or request.patch_size else with_fitting_patch(plan)
 
 
+def _fewest_patches(request: Request, voxels: float, shape: np.ndarray) -> int:
+    """Batch normalization and a pooled Dice need several patches, unless each is nearly a whole scan."""
+    if request.work is not None and 1.5 * shape.prod() <= voxels:
+        return 2
+    return 8 if len(shape) == 2 else 2 if request.work is None else 4
+
+
 def _within(plan: Plan, request: Request, voxels: float) -> Plan:
-    """The largest patch of which two fit these `voxels`, and as many as do."""
+    """The largest patch of which enough fit these `voxels`, and as many as do."""
     shapes = request.data.shapes_at(plan.spacing)
     shape, spacing = np.median(shapes, axis=0)[plan.axes], [plan.spacing[axis] for axis in plan.axes]
-    fewest = request.batch_share or (2 if len(shape) == 3 else 8)
+    slices = 1 if plan.flat_axis is None else np.median(shapes[:, plan.flat_axis])
+    fewest = request.batch_share or _fewest_patches(request, voxels, shape)
     if request.patch_size is not None:
         patch = [request.patch_size[axis] for axis in plan.axes]
     else:
         each = min(voxels / fewest, _MOST_VOXELS[len(shape)])
         patch = patch_for(each, shape, spacing, request.most_levels(len(shape)), may_pad=request.work is None)
     if request.work is None and request.memory is not None:
-        voxels = min(voxels, shapes.prod(1).sum() * _DATA_SHARE_PER_GB * request.memory / GB + math.prod(patch) / 2)
+        voxels = min(
+            voxels,
+            len(shapes) * shape.prod() * slices * _DATA_SHARE_PER_GB * request.memory / GB + math.prod(patch) / 2,
+        )
     share = request.batch_share or int(np.clip(voxels // math.prod(patch), 2, 64 if request.work is None else 16))
     return _with_network(plan, request, patch, share)
 
@@ -139,7 +151,9 @@ def _fitted_to_memory(plan: Plan, request: Request, most: float) -> Plan:
         used = sized.batch_share * math.prod(sized.patch_size)
         fixed, growing = step_bytes(sized, sized.batch_share, request.is_half)
         sized.memory_gb = round((fixed + growing) / GB, 2)
-        room = math.inf if request.memory is None or not growing else used * (request.memory - fixed) / growing
+        room = (
+            math.inf if request.memory is None or not growing else used * (_USABLE * request.memory - fixed) / growing
+        )
         if room >= used and (attempt or room <= voxels or voxels >= most):
             return sized
         voxels = min(most, max(room, used / 8))
@@ -160,7 +174,7 @@ def sized(plan: Plan, request: Request) -> Plan:
         # A longer run takes both more steps and larger ones.
         per_step = 7 * math.sqrt(request.voxels)
         if not request.keeps_spacing:
-            plan = _coarser(plan, request, per_step / (2 if plan.flat_axis is None else 8))
+            plan = _coarser(plan, request, per_step / (4 if plan.flat_axis is None else 8))
         plan = _fitted_to_memory(plan, request, per_step)
         steps, epochs = max(1, round(request.voxels / plan.batch_share / math.prod(plan.patch_size))), 20
         limit, network = "a step of this run's length", "narrow and shallow, so that the time gives thousands of steps"

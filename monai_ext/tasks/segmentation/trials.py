@@ -14,7 +14,7 @@ from torch import nn
 
 from monai_ext.engines.parallel import place, to_channels_last
 from monai_ext.engines.precision import Precision
-from monai_ext.errors import SettingError
+from monai_ext.errors import MissingExtraError, SettingError
 from monai_ext.losses import AllHeadsLoss, PooledDiceCELoss
 from monai_ext.losses.heads import heads_of
 from monai_ext.tasks.segmentation.plan import Plan
@@ -51,6 +51,10 @@ def takes_patch(plan: Plan) -> bool:
     """Whether the plan's network, in training, gives logits of its patch's size for a batch of one."""
     try:
         logits = heads_of(_on_meta(plan)(_made_up_batch(plan, 1, "meta")[0]), 2 + len(plan.axes))[0]
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{plan.network_name} needs a package: {str(error).splitlines()[0]} Install it with pip."
+        ) from error
     except (RuntimeError, ValueError, AssertionError, SettingError):
         return False
     return list(logits.shape[2:]) == plan.network_patch

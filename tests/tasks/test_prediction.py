@@ -1,0 +1,105 @@
+"""Slab-wise prediction, against MONAI's sliding window and torch's interpolation of the whole volume."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from monai.inferers import SlidingWindowInferer
+
+from monai_ext.io.geometry import Grid
+from monai_ext.tasks.segmentation import LabelMapInferer, Plan, decoding
+from monai_ext.tasks.segmentation.components import keep_largest
+from monai_ext.tasks.segmentation.inferer import predict_labels, windows_over
+
+LABELS = {"background": 0, "a": 1, "left": 4, "right": 300}
+PLAN = Plan(LABELS, ["c"], [1] * 3, [{"kind": "none"}], [6, 4, 8], "", {}, recipe="short")
+
+
+def triples(low, high):
+    return st.tuples(*[st.integers(low, high)] * 3)
+
+
+def network_of(outputs, axes=3, seed=0):
+    torch.manual_seed(seed)
+    return getattr(torch.nn, f"Conv{axes}d")(1, outputs, 3, padding=1).requires_grad_(False)
+
+
+def smooth(shape):
+    torch.manual_seed(1)
+    return F.interpolate(3 * torch.randn(1, 1, 4, 4, 4), shape, mode="trilinear")
+
+
+def noted(plan, image, target, spacing=(1, 1, 1)):
+    box = [[0, side] for side in target]
+    return plan.as_item(image[0], Grid(target, 1, np.diag([*spacing, 1.0])), box)["image"][None]
+
+
+def assert_wins(labels, logits, values):
+    """Each voxel's label has the largest logit, or one that ties with it."""
+    channels = torch.searchsorted(torch.tensor(values), labels.long())
+    torch.testing.assert_close(logits.gather(1, channels), logits.amax(1, keepdim=True), atol=2e-5, rtol=0)
+
+
+@pytest.fixture(autouse=True)
+def _thin_slabs(monkeypatch):
+    monkeypatch.setattr(decoding, "_SLAB_VALUES", 1)
+
+
+@settings(max_examples=40)
+@given(triples(1, 22), triples(1, 25), st.sampled_from([0, 0.25, 0.5]), st.sampled_from([1e-7, 1.0]))
+def test_any_shapes_and_any_memory_give_the_whole_volumes_result(shape, target, overlap, memory):
+    image, network = smooth(shape), network_of(4)
+    windows = SlidingWindowInferer(PLAN.patch_size, 3, overlap, "gaussian")
+    logits = windows(image, network)
+    expected = F.interpolate(logits, target, mode="trilinear")
+    assert_wins(
+        LabelMapInferer(PLAN, windows, memory)(noted(PLAN, image, target), network), expected, PLAN.table.values
+    )
+    taps = [decoding.Taps.between(*sides) for sides in zip(shape, target, strict=True)]
+    assert_wins(decoding.decode_logits(logits[0], PLAN.decoder(), taps)[None, None], expected, PLAN.table.values)
+
+
+def test_mirroring_exchanges_left_and_right():
+    plan = dataclasses.replace(PLAN, mirror_axes=[2], swapped_labels=[["left", "right"]])
+    image, network, windows = smooth((13, 9, 20)), network_of(4), SlidingWindowInferer(PLAN.patch_size, 2, 0.5)
+
+    def mirrored(x):
+        same = sum(network(x.flip(dims)).flip(dims) for dims in ([], [4]))
+        return (same + sum(network(x.flip(dims)).flip(dims) for dims in ([2], [2, 4]))[:, [0, 1, 3, 2]]) / 4
+
+    assert_wins(LabelMapInferer(plan, windows, 1e-7)(image, network), windows(image, mirrored), plan.table.values)
+
+
+def test_thick_slices_go_one_by_one_and_are_not_blended():
+    plan = dataclasses.replace(PLAN, flat_axis=1, patch_size=[6, 1, 8])
+    image, network = smooth((13, 5, 20)), network_of(4, axes=2)
+    slices = SlidingWindowInferer([6, 8], 2, 0.5)(image[0].movedim(2, 0), network).movedim(0, 2)[None]
+    expected = F.interpolate(slices, (20, 5, 11), mode="trilinear").repeat_interleave(2, 3)
+    inferer = LabelMapInferer(plan, SlidingWindowInferer(plan.patch_size, 2, 0.5))
+    assert_wins(inferer(noted(plan, image, (20, 10, 11), (1, 9, 1)), network), expected, plan.table.values)
+
+
+def test_regions_are_painted_in_their_order():
+    plan = dataclasses.replace(PLAN, regions={"whole": [1, 4], "core": [4]}, painted=[1, 4])
+    image, network, windows = smooth((13, 9, 20)), network_of(2), SlidingWindowInferer(PLAN.patch_size, 2, 0.5)
+    whole, core = F.interpolate(windows(image, network), (20, 7, 31), mode="trilinear")[0] > 0
+    found = LabelMapInferer(plan, windows, 1e-7)(noted(plan, image, (20, 7, 31)), network)[0, 0]
+    assert torch.equal(found, torch.where(core, 4, whole.int()).to(found.dtype)) and len(found.unique()) == 3
+
+
+def test_an_ensemble_averages_probabilities_across_grids():
+    images, target, members, total = [smooth((13, 9, 20)), smooth((21, 6, 33))], (17, 9, 15), [], 0
+    for seed, (image, size) in enumerate(zip(images, ([6, 4, 8], [8, 8, 4]), strict=True)):
+        network, windows = network_of(4, seed=seed), SlidingWindowInferer(size, 2, 0.5, "gaussian")
+        members.append(windows_over(image, PLAN, network, windows, 1e9))
+        total = total + F.interpolate(windows(image, network).softmax(1), (13, 9, 20), mode="trilinear")
+    expected = F.interpolate(total, target, mode="trilinear")
+    assert_wins(predict_labels(members, PLAN, (target, -1), 100), expected, PLAN.table.values)
+
+
+def test_only_the_chosen_labels_lose_their_smaller_parts():
+    assert keep_largest(np.array([[1, 0, 1, 1, 2, 0, 2, 2]]), [1, 3]).tolist() == [[0, 0, 1, 1, 2, 0, 2, 2]]
