@@ -138,7 +138,7 @@ def test_the_full_recipe_trains_with_a_stock_loss(tmp_path):
 
 def add_a_speck(pred):
     pred = pred * 0
-    pred[:, 2:13, 4:13, 3:14], pred[:, 15, 0, 0] = 1, 1
+    pred[:, 2:13, 4:13, 3:14], pred[:, 15, :4, :4] = 1, 1
     return pred
 
 

@@ -92,7 +92,7 @@ def _has_other_units(values: np.ndarray, rule: Mapping[str, Any], ranges: Mappin
         return rule["kind"] == "ct" and (is_offset or high - low < (rule["high"] - rule["low"]) / _ODD_INTENSITY)
     least_low, most_low = ranges["low"][channel]
     least_span, most_span = ranges["span"][channel]
-    if rule["kind"] in ("volume", "rescale_to_0_1"):  # these take out any scale and offset
+    if rule["kind"] in ("volume", "color", "rescale_to_0_1"):  # these take out any scale and offset
         return shows_air(low) and least_low > _AIR / 2 and least_span > 0
     least_high, most_high = ranges["high"][channel]
     margin = min(least_span, -_AIR) / 2 if rule["kind"] == "ct" else least_span / 2

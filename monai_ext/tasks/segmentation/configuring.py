@@ -107,10 +107,13 @@ def outline(scans: LabeledScans, chosen: Mapping[str, Any]) -> tuple[Plan, Reque
         if chosen.get("normalization")
         else "by the channel's name, or by air in a CT's units",
     }
+    rules = choose_normalization(all_stats, scans.channels, chosen.get("normalization"))
+    if is_picture and rules == [{"kind": "volume"}] * 3 and not chosen.get("normalization"):
+        rules, reasons["normalization"] = [{"kind": "color"} for _ in rules], "each image's own, keeping its colors"
     plan = Plan(
         **_of_data(scans, all_stats),
         spacing=spacing or sizing.native_spacing(data),
-        normalization=choose_normalization(all_stats, scans.channels, chosen.get("normalization")),
+        normalization=rules,
         patch_size=[1] * 3,
         network_name="",
         network_args={},

@@ -21,7 +21,7 @@ from monai_ext.labels import LabelTable
 from monai_ext.networks import ResidualUNet
 from monai_ext.regions import Regions
 from monai_ext.tasks.segmentation.decoding import Decoder
-from monai_ext.tasks.segmentation.preprocessing import NORMALIZATIONS, normalized, resampled
+from monai_ext.tasks.segmentation.preprocessing import NORMALIZATIONS, normalized, resampled, with_shared_figures
 from monai_ext.utils import settings
 from monai_ext.workflow.networks import build_network
 from monai_ext.workflow.plan import StoredPlan
@@ -41,7 +41,7 @@ class Plan(StoredPlan):
         spacing: in mm; every scan is resampled to it.
         normalization: per channel, a `kind`. "ct" clips to `low` and `high` and then uses a fixed `mean` and `std`;
             "volume" uses each volume's own mean and deviation, and "rescale_to_0_1" its own ends; "rgb_to_0_1"
-            divides by 255.
+            divides by 255; "color" is "volume" over all channels together.
         patch_size: in voxels at `spacing`.
         network_name: `ResidualUNet` or a class in `monai.networks.nets`, built with `network_args`.
         ignore_label: the value of unannotated voxels.
@@ -226,7 +226,7 @@ class Plan(StoredPlan):
         channels, grid = self._channels(volumes), volumes[0].grid
         mask = content_mask(channels)[part] if self.crop else None
         shape, thick = self.shape_for(grid, name, channels[0][part].shape), self.thick_axis(grid)
-        rules = zip(channels, self.normalization, strict=True)
+        rules = zip(channels, with_shared_figures(channels, self.normalization), strict=True)
         parts = [resampled(normalized(channel[part], rule, mask), shape, thick) for channel, rule in rules]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 

@@ -10,7 +10,7 @@ import torch
 
 from monai_ext.io.geometry import resize, resize_labels
 
-NORMALIZATIONS = ("ct", "volume", "none", "rescale_to_0_1", "rgb_to_0_1")
+NORMALIZATIONS = ("ct", "volume", "color", "none", "rescale_to_0_1", "rgb_to_0_1")
 
 
 def _mean_and_deviation(values: np.ndarray) -> tuple[float, float]:
@@ -20,6 +20,13 @@ def _mean_and_deviation(values: np.ndarray) -> tuple[float, float]:
         return mean, float(values.std(dtype=np.float64))
     squares = sum(float(np.square(part - np.float64(mean)).sum()) for part in np.array_split(values.ravel(), 64))
     return mean, (squares / values.size) ** 0.5
+
+
+def with_shared_figures(channels: Sequence[np.ndarray], rules: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Give the channels of the kind "color" one mean and one deviation, so that their differences stay."""
+    colors = [channel for channel, rule in zip(channels, rules, strict=True) if rule["kind"] == "color"]
+    mean, deviation = _mean_and_deviation(np.nan_to_num(np.stack(colors))) if colors else (0, 1)
+    return [{**rule, "mean": mean, "std": deviation} if rule["kind"] == "color" else rule for rule in rules]
 
 
 def normalized(channel: np.ndarray, rule: Mapping[str, Any], mask: np.ndarray | None = None) -> np.ndarray:
@@ -36,6 +43,8 @@ def normalized(channel: np.ndarray, rule: Mapping[str, Any], mask: np.ndarray | 
     mask = mask if kind == "volume" and mask is not None and mask.any() else None
     if kind == "ct":
         np.clip(channel, rule["low"], rule["high"], out=channel)
+        mean, deviation = rule["mean"], rule["std"]
+    elif kind == "color":
         mean, deviation = rule["mean"], rule["std"]
     elif kind == "rescale_to_0_1":
         mean, deviation = float(channel.min()), float(channel.max()) - float(channel.min())
