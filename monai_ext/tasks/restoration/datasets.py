@@ -18,6 +18,7 @@ from monai_ext.errors import DataError
 from monai_ext.io.formats import describe_images, list_images, read_image, volume_ending
 from monai_ext.io.geometry import crop_start
 from monai_ext.io.pixels import to_type
+from monai_ext.io.raster import is_raster
 from monai_ext.io.volumes import MAX_VOXELS
 from monai_ext.tasks.restoration.cache import oriented, value_range
 from monai_ext.tasks.restoration.cases import Pair, single_images
@@ -151,6 +152,8 @@ class LowQualityImages(CheckedInputs):
         path, scale = case.images[0], self.plan.scale
         image = read_image(path)
         shape = image.values.shape
+        if len(shape) - 1 > len(scale) and is_raster(path):
+            raise DataError(f"{path} has {shape[-1]} pages, and the model is for 2D images. Save each page as a file.")
         if len(shape) - 1 != len(scale):
             raise DataError(f"{path} has {len(shape) - 1} axes, and the model is for {len(scale)}. Use another model.")
         if math.prod([*shape, *scale]) > MAX_VOXELS:
