@@ -64,6 +64,8 @@ def _convert_labels(source: Path, target: Path, reference: Path | None) -> str:
         if overlaps:
             _print_notes([f"Where structures overlap, the smaller one is kept: {overlaps}."])
         write_labels(target, label_map, grid, labels)
+        if target.name.lower().endswith(".dcm") and not target.name.lower().endswith(".rtstruct.dcm"):
+            labels = {name: number for number, name in enumerate(sorted(labels, key=labels.__getitem__), 1)}
         return "\n".join([f"Wrote {target}:", *(f"  {value}: {name}" for name, value in labels.items())])
     lines, taken = [f"Wrote {len(structures)} mask(s) to {target}:"], set[str]()
     with atomic_folder(target) as folder:

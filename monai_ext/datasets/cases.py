@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from monai_ext.errors import abbreviate
+from monai_ext.io.dicom.folders import why_left_out
 from monai_ext.utils.logs import job_logger
 
 _NOTES = re.compile(
     r"\.(json|txt|[ct]sv|md|ya?ml|html|pdf|log|db|ini|bval|bvec|img|img\.gz)$|^(licen[cs]e|readme)$", re.I
 )
-_PARTICULARS = re.compile(r"\S*[/\\\d]\S*|(?<=kept:).*|(?<= lacks ).*(?=, which)")
+_PARTICULARS = re.compile(r"\S*[/\\\d]\S*|(?<=kept:).*|(?<= lacks ).*(?=, which)|(?<=keeps no voxel of).*")
 _FEWEST_GROUPED = 4
 LISTED_NAMES = 10
 
@@ -21,7 +22,7 @@ LISTED_NAMES = 10
 class Case(NamedTuple):
     """One scan: a file per channel, or one file with all channels, and its labels if it has any.
 
-    Where those are named `structures` and not a label map, that holds the value for each `name_key`.
+    Where those are named `structures` and not a label map, that holds the value for each name.
     """
 
     name: str
@@ -71,6 +72,8 @@ def warn_of(notes: Sequence[Problem], names: int | None = LISTED_NAMES) -> None:
 
 
 def mention_unread(paths: Iterable[Path]) -> None:
-    """Warn of files beside the data that are of no kind that is read here, unless they are notes."""
-    if names := [str(path) for path in paths if not _NOTES.search(path.name)]:
+    """Warn of files beside the data that are not read, unless they are notes. DICOM files get their reasons."""
+    reasons = {path: why_left_out(path) for path in paths if not _NOTES.search(path.name)}
+    warn_of([Problem(None, f"{path} {reason}, and is left out.") for path, reason in reasons.items() if reason])
+    if names := [str(path) for path, reason in reasons.items() if not reason]:
         job_logger.warning("These files are of no kind that is read here, and are left out: %s.", abbreviate(names))

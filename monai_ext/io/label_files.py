@@ -84,6 +84,12 @@ def named_structures(path: Path) -> list[Structure] | None:
 def _other_space(header: headers.Header, grid: Grid) -> Iterator[str]:
     image = grid.header[0][0].file if isinstance(grid.header, list) else None
     if image and header.series != image.series and header.frame_of_reference != image.frame_of_reference:
+        has_references = header.series or header.frame_of_reference
+        if has_references and header.patient and image.patient and header.patient != image.patient:
+            raise DataError(
+                f"{header.path} is of another patient, series and frame of reference than {image.path}. Give the "
+                "labels that were drawn on that image."
+            )
         yield f"{header.path} refers to another series and frame of reference than its image. It is placed as it is."
 
 
@@ -130,8 +136,9 @@ def read_structures(
         parts = [_read_in_folder(file, grid, image, keys) for file in files]
         return Structures([item for part in parts for item in part.items], [n for part in parts for n in part.notes])
     if header := _dicom_labels(path):
+        elsewhere = list(_other_space(header, grid))
         found = _DICOM[header.kind].read_structures(path, grid)
-        return Structures(found.items, [*found.notes, *_other_space(header, grid)])
+        return Structures(found.items, [*found.notes, *elsewhere])
     if named_structures(path):
         return slicer.read_structures(path, grid)
     volume = on_grid(read_volume(path), path, grid, image)

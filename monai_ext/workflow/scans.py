@@ -74,7 +74,7 @@ def _in_folder(root: Path, paths: list[Path], without: Sequence[Path], only_test
     known = set(paths)
     cases = [entry for entry in found.entries if entry.label is not None and known.issuperset(entry.images)]
     cases = [entry if entry.images[1:] else entry._replace(name=name_of(entry.images[0])) for entry in cases]
-    labels = {entry.label for entry in cases}
+    labels = {entry.label for entry in cases} | set(found.spare_labels)
     in_cases = {path for entry in cases for path in entry.images}
     sides = {entry.images[0]: entry.side for entry in found.entries}
     listing = Listing(cases, has_test_list=found.has_test_list)
@@ -82,6 +82,7 @@ def _in_folder(root: Path, paths: list[Path], without: Sequence[Path], only_test
     others = without_twins(others, listing.notes)
     if count := len(paths) - len(in_cases) - len(others) - len(listing.notes):
         logger.info("%s: %d file(s) are the labels of other files, and are left out.", root, count)
+    listing.notes += found.spare_labels.values()
     listing.entries += [Entry(name_of(path), (path,), side=sides.get(path, "")) for path in others]
     if only_test and found.has_test_list:
         listing.entries = [entry for entry in listing.entries if entry.side == TEST] or listing.entries

@@ -312,7 +312,8 @@ def test_inference_holds_a_lists_channels_to_the_models_order(scans, tmp_path):
     run("train", tmp_path / "data", tmp_path / "out", **TINY).ok()
     content = {"test": [{"image": ["data/c0/t2.nii", "data/c0/t1.nii"]}]}
     (tmp_path / "a.json").write_text(json.dumps(content))
-    assert "another order" in run("inference", tmp_path / "a.json", tmp_path / "out").ok().log
+    outcome = run("inference", tmp_path / "a.json", tmp_path / "out")
+    assert outcome.codes == [1] and "another order" in outcome.log
     (tmp_path / "a.json").write_text(json.dumps({**content, "modality": ["T2", "T1"]}))
     outcome = run("inference", tmp_path / "a.json", tmp_path / "out")
     assert outcome.codes == [1] and "the model's order" in outcome.log
@@ -363,3 +364,13 @@ def test_only_the_masks_that_are_picked_are_read(scans, tmp_path):
         (tmp_path / "data" / f"s{number}" / "segmentations" / "Posterior.nii.gz").write_bytes(b"unread")
     log = run("train", tmp_path / "data", tmp_path / "out", labels={"Anterior": 1}, **TINY).ok().log
     assert "not among the labels: Posterior" in log
+
+
+def test_a_run_that_began_without_the_test_list_goes_on_with_its_split(scans, tmp_path):
+    for number, pair in enumerate(scans[:5]):
+        as_nifti(tmp_path / "data", f"c{number}", *pair)
+    run("train", tmp_path / "data", tmp_path / "out", **TINY).ok()
+    began = plan_of(tmp_path / "out")
+    (tmp_path / "data" / "dataset.json").write_text(json.dumps({"test": began["train_cases"][:2]}))
+    assert "keeps them" in run("train", tmp_path / "data", tmp_path / "out", **TINY).ok().log
+    assert plan_of(tmp_path / "out")["train_cases"] == began["train_cases"]

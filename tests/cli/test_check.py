@@ -144,3 +144,37 @@ def test_structures_get_values_by_name_and_the_smaller_one_wins(tmp_path, capsys
     assert ["left-kidney", "7", "2", "216"] in map(str.split, out.splitlines()) and "not among the labels: cyst" in out
     code, out = check(tmp_path, capsys, "--labels", "{'liver': 1}")
     assert code == 1 and "none of the labels" in out
+
+
+def write(root, arrays):
+    for name, array in arrays.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        nib.save(nib.Nifti1Image(array, np.eye(4)), root / name)
+
+
+SCAN, MASK = np.arange(512, dtype=np.int16).reshape(8, 8, 8), np.pad(np.ones((4, 4, 4), np.uint8), 2)
+
+
+def test_a_mask_is_a_channel_only_if_a_list_says_so(tmp_path, capsys):
+    write(tmp_path, {"a/ct.nii": SCAN, "a/liver.nii": MASK, "a/seg.nii": MASK})
+    code, out = check(tmp_path, capsys)
+    assert code == 1 and "liver.nii would be an input channel" in out
+    (tmp_path / "a.csv").write_text("image,image2,label\na/ct.nii,a/liver.nii,a/seg.nii")
+    assert check(tmp_path / "a.csv", capsys)[0] == 0
+
+
+def test_labels_that_are_absent_covered_or_stored_in_two_ways_get_notes(tmp_path, capsys):
+    masks = {f"{name}.nii": MASK for name in ("a/masks/GTV", "a/masks/PTV", "b/masks/lung")}
+    write(tmp_path / "named", {"a/ct.nii": SCAN, "b/ct.nii": SCAN + 1, **masks})
+    code, out = check(tmp_path / "named", capsys, "--labels", "{'GTV': 1, 'PTV': 2}")
+    assert code == 0 and "lacks GTV, PTV" in out and "keeps no voxel of GTV" in out and "has a voxel of GTV" in out
+    write(tmp_path / "maps", {"a.nii": SCAN, "a_seg.nii": MASK, "b.nii": SCAN + 1, "b_seg.nii": MASK * 255})
+    assert "others 0 and 255: b" in check(tmp_path / "maps", capsys)[1]
+    assert "dataset.json" not in check(tmp_path / "maps", capsys, "--labels", "{'x': 1}")[1]
+
+
+def test_convert_prints_the_numbers_that_a_seg_has(tmp_path, capsys):
+    clinical.write_series(tmp_path / "ct", SCAN, np.eye(4))
+    write(tmp_path, {"a.nii": MASK * 7})
+    assert main(["convert", str(tmp_path / "a.nii"), str(tmp_path / "a.seg.dcm"), f"--reference={tmp_path}/ct"]) == 0
+    assert "  1: label_7" in capsys.readouterr().out

@@ -160,3 +160,41 @@ def test_a_scan_has_one_name_with_and_without_its_labels(tmp_path):
     found(tmp_path, ["a/imaging.nii", "a/segmentation.nii", "b/imaging.nii", "x_img.nii", "x_seg.nii"])
     entries = find_scans(tmp_path, list_volumes, ()).entries
     assert sorted(entry.name for entry in entries) == ["imaging", "imaging", "x_img"]
+
+
+def test_labels_that_belong_to_no_case_are_no_scans(tmp_path):
+    kits = ["a/imaging.nii", "a/segmentation.nii", *(f"a/instances/kidney_annotation-{n}.nii" for n in (1, 2))]
+    layout = found(tmp_path, [*kits, "b/ct.nii", "b/segmentations/liver.nii", "c/segmentations/liver.nii"])
+    assert [problem.case for problem in layout.problems] == ["c"] and [note.case for note in layout.notes] == ["a"]
+    assert sorted(entry.name for entry in find_scans(tmp_path, list_volumes, ()).entries) == ["ct", "imaging"]
+
+
+def test_a_case_folder_is_a_patient_and_a_site_is_not(tmp_path):
+    files = [f"p{p}/p{p}_frame{n}{end}.nii" for p in range(2) for n in range(3) for end in ("", "_gt")]
+    assert not found(tmp_path / "sites", files).patients
+    patients = found(tmp_path / "acdc", [file for file in files if "frame2" not in file]).patients
+    assert patients["p0_frame0"] == patients["p0_frame1"] != patients["p1_frame0"]
+    files = [f"{name}/{part}.nii" for name in ("G-1-000", "G-1-001", "G-2-000") for part in ("t1", "seg")]
+    assert "G-1-000 with G-1-001" in found(tmp_path / "brats", files).notes[0].text
+
+
+@pytest.mark.parametrize(
+    ("folder", "test", "validation"),
+    [
+        *((name, ["a"], []) for name in ("TestData", "Test set", "test_set", "testset")),
+        *((name, [], ["a"]) for name in ("ValidationData", "BraTS2020_ValidationData")),
+        *((name, [], []) for name in ("latest_data", "test_001", "p1_test", "train_val_set")),
+    ],
+)
+def test_a_folders_words_give_the_side(tmp_path, folder, test, validation):
+    layout = found(tmp_path, [f"{folder}/a/ct.nii", f"{folder}/a/seg.nii"])
+    assert (layout.test, layout.validation) == (test, validation)
+
+
+def test_dicom_files_that_are_left_out_get_their_reason(tmp_path, caplog):
+    clinical.write_series(tmp_path / "a", BLOCK, np.eye(4))
+    clinical.write_seg(tmp_path / "a" / "SEG", tmp_path / "a", BLOCK, np.eye(4), {"x": 1})
+    clinical.write_series(tmp_path / "scout", BLOCK[..., :1], np.eye(4), ImageType=["ORIGINAL", "LOCALIZER"])
+    assert "0000.dcm is a localizer" in read_layout(tmp_path).notes[0].text
+    find_scans(tmp_path, list_volumes, ())
+    assert "is a localizer" in caplog.text and "holds labels (SEG)" in caplog.text and "no kind" not in caplog.text

@@ -90,7 +90,7 @@ def test_a_manifest_as_spreadsheets_save_it(tmp_path, form):
         (table().replace("Roe,1", "Roe,1.5"), "line 4: the fold"),
         (table().replace("fold", "split"), "line 2: the split"),
         (table().replace("image2", "Image"), "'image' twice"),
-        (table().replace("scans/c_t2.nii.gz", ""), "line 4.*each further channel"),
+        (table().replace("scans/c_t1.nii.gz", ""), "line 4.*each further channel"),
         (table(ROWS[:1]), "lists no cases"),
     ],
 )
@@ -206,3 +206,32 @@ def test_a_split_files_unknown_entry_names_no_patient(tmp_path):
 def test_a_given_name_is_that_of_one_file(tmp_path):
     layout = datalist(tmp_path, {"training": [case("a", case="site/1"), case("b", case="site_1"), case("c", case=0)]})
     assert case_names(layout) == ["0", "site_1_a", "site_1_b"]
+
+
+@pytest.mark.parametrize("form", ["{case}_{part}.nii", "{part}_{case}.nii", "{part}/{case}.nii"])
+def test_files_name_the_channels_and_a_row_in_another_order_is_a_problem(tmp_path, form):
+    orders = {"a": ("t1", "flair"), "b": ("flair", "t1"), "c": ("t1", "flair")}
+    rows = [[*(form.format(case=n, part=part) for part in parts), f"{n}.nii", n] for n, parts in orders.items()]
+    touch(tmp_path, [path for row in rows for path in row[:3]])
+    layout = manifest(tmp_path, table([["image", "image2", "label", "case"], *rows]))
+    assert layout.channels == ["t1", "flair"] and [problem.case for problem in layout.problems] == ["b"]
+    cases = [{"image": row[:2], "label": row[2]} for row in rows]
+    for declared, bad in ((["x", "y"], ["b"]), (["FLAIR", "T1"], ["a", "c"])):
+        (tmp_path / "a.json").write_text(json.dumps({"training": cases, "modality": declared}))
+        layout = read_layout(tmp_path / "a.json")
+        assert layout.channels == declared and [problem.case for problem in layout.problems] == bad
+
+
+def test_patients_match_by_value_and_odd_rows_are_named(tmp_path):
+    touch(tmp_path, [f"{name}.nii" for name in "abcdwxyz"])
+    rows = "image,label,patient\na.nii,w.nii,007\nb.nii,x.nii,7.0\nc.nii,y.nii,70\nd.nii,y.nii,\nD:\\e.nii,z.nii,7"
+    layout = manifest(tmp_path, rows)
+    assert layout.patients["a"] == layout.patients["b"] != layout.patients["c"]
+    assert "no patient for d" in layout.notes[0].text and "also the label of c" in layout.notes[1].text
+    assert layout.problems[0].text.startswith("D:/e.nii is a path on a Windows drive")
+
+
+def test_an_empty_channel_is_a_problem_of_its_case(tmp_path):
+    layout = manifest(tmp_path, table().replace("scans/c_t2.nii.gz", ""))
+    (problem,) = layout.problems
+    assert problem.case and "line 4 has no path under image2" in problem.text and len(layout.cases) == 2

@@ -219,3 +219,20 @@ def test_results_go_back_in_the_form_of_their_input(series):
     assert [label_ending(path, None) for path in images] == [".seg.dcm", ".nii.gz", ".nrrd", ".mha", ".tif"]
     with pytest.raises(DataError, match="no DICOM series"):
         label_ending(images[1], "rtstruct")
+
+
+def test_labels_of_another_patient_and_series_are_refused(series, tmp_path):
+    path = clinical.write_seg(tmp_path / "a.dcm", series, LABELS, AFFINE, NAMES)
+    other = clinical.write_series(tmp_path / "other", LABELS, AFFINE, "P2")[0]
+    with pytest.raises(DataError, match="another patient"):
+        read_structures(path, read_grid(other))
+
+
+def test_the_names_of_structures_hold_no_patient(tmp_path):
+    clinical.write_series(tmp_path / "ct", LABELS, AFFINE, "4711", PatientName="Müller^Ann^L")
+    grid, names = read_grid(tmp_path / "ct"), {"GTV_MÜLLER_Ann": 1, "4711 Annulus_L": 2}
+    for ending in ("seg.dcm", "rtstruct.dcm"):
+        write_labels(path := tmp_path / f"a.{ending}", np.zeros(SHAPE, np.uint8), grid, names)
+        structures, notes = read_structures(path, grid)
+        assert [item.name for item in structures] == ["GTV_patient", "patient Annulus_L"]
+    assert "has no contours" in notes[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,11 +11,13 @@ import numpy as np
 
 from monai_ext.datasets.cases import LISTED_NAMES, Case, Problem, grouped
 from monai_ext.datasets.splits import Split, shared_patients
+from monai_ext.datasets.volumes.entries import split_channel
 from monai_ext.datasets.volumes.layouts import Layout
 from monai_ext.datasets.volumes.outliers import outliers
 from monai_ext.datasets.volumes.statistics import CaseStatistics, cached_statistics
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import abbreviate
+from monai_ext.io.volumes import stem
 from monai_ext.labels import LabelTable
 from monai_ext.runtime import SOLO, World
 
@@ -65,17 +68,44 @@ class Findings:
         return "\n".join(lines)
 
 
+def _masks_as_channels(case: Case, stats: CaseStatistics, layout: Layout) -> list[str]:
+    """A mask that became a channel only by lying beside the image may give the labels away."""
+    is_numbered = all(split_channel(stem(path)) for path in case.images)
+    if layout.is_listed or is_numbered or len(stats.mask_like) == len(case.images):
+        return []
+    return [
+        f"{case.images[number]} would be an input channel, but holds only a few whole values, as a mask does. "
+        "Move it away, or into a folder named masks. If it is an input, list it in a manifest."
+        for number in stats.mask_like
+    ]
+
+
+def _label_notes(sound: Mapping[str, tuple[Case, CaseStatistics]], labels: LabelTable) -> list[Problem]:
+    """On labels that no case has, and on masks that are stored in two ways."""
+    held = {name: set(stats.values) - {0} for name, (_, stats) in sound.items()}
+    found, notes = set[int]().union(*held.values()), []
+    if found and (absent := [name for name, value in labels.as_dict().items() if value and value not in found]):
+        notes.append(Problem(None, f"None of the {len(sound)} case(s) has a voxel of {abbreviate(absent)}."))
+    if found == {1, 255} and found not in held.values():
+        high = abbreviate([name for name, values in held.items() if 255 in values])
+        text = f"Some masks hold 0 and 1, and others 0 and 255: {high}. They count as two labels."
+        notes.append(Problem(None, f"{text} If they are one, store them alike."))
+    return notes
+
+
 def _against_data_set(case: Case, stats: CaseStatistics, layout: Layout, channels: list[str]) -> list[str]:
-    texts = []
+    texts = _masks_as_channels(case, stats, layout)
+    or_correct = f", or correct {layout.description}" if layout.description else ""
+    where = f'under "labels" in {layout.description}' if layout.description else "with --labels"
     if stats.channels and stats.channels != len(channels):
         texts.append(
             f"{case.images[0]} gives {stats.channels} channels, where {len(channels)} are expected "
-            f"({', '.join(channels)}). Add or remove channels, or correct dataset.json."
+            f"({', '.join(channels)}). Add or remove channels{or_correct}."
         )
     if layout.labels is not None and (extra := set(stats.values) - {*layout.labels.values, layout.ignore_label}):
         texts.append(
             f"{case.label} has label values that are not declared: {abbreviate(list(map(str, sorted(extra))))}. "
-            'Name them under "labels" in dataset.json, or remove them from the file.'
+            f"Name them {where}, or remove them from the file."
         )
     return texts
 
@@ -107,6 +137,8 @@ def check_data_set(layout: Layout, split: Split, cache_dir: Path | None = None, 
     labels = layout.labels or (LabelTable({f"label_{value}": value for value in found}) if found else None)
     if sound and not found:
         problems.append(Problem(None, f"The label maps in {layout.root} hold nothing but background. Check them."))
+    if labels is not None:
+        notes += _label_notes(sound, labels)
     if len(set(layout.patients.values())) > 1:
         learning = sorted(set(split.train) - set(layout.test))
         if shared := shared_patients(learning, layout.test, layout.patients):

@@ -7,7 +7,15 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from monai_ext.datasets.cases import Problem
-from monai_ext.datasets.volumes.entries import SIDES, TEST, Entry, Listing, with_distinct_names, without_twins
+from monai_ext.datasets.volumes.entries import (
+    SIDES,
+    TEST,
+    Entry,
+    Listing,
+    side_of_folder,
+    with_distinct_names,
+    without_twins,
+)
 from monai_ext.datasets.volumes.matching import (
     by_reference,
     dicom_labels,
@@ -15,8 +23,10 @@ from monai_ext.datasets.volumes.matching import (
     match_folders,
     match_siblings,
     modalities,
+    unused_dicom,
     words,
 )
+from monai_ext.datasets.volumes.patients import find_patients
 from monai_ext.datasets.volumes.tables import column_key, read_table
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.dicom.folders import joined
@@ -52,6 +62,21 @@ class _Tree:
                 self.images.pop(folder, None)
                 self.labels.pop(folder, None)
                 self.labels[folder.parent].append(folder)
+        self._report_masks_without_image(folders[1:])
+        self.listing.notes += [note for folder in folders for note in unused_dicom(folder)]
+
+    def _report_masks_without_image(self, folders: list[Path]) -> None:
+        """A folder that is named as other cases' folders of masks are holds masks too."""
+        known = {path for paths in self.labels.values() for path in paths if path.is_dir()}
+        names = {path.name for path in known}
+        for folder in folders:
+            if folder.name not in names or folder in known or self.images.get(folder.parent):
+                continue
+            masks = self.images.pop(folder, []) + self.labels.pop(folder, [])
+            if masks:
+                problem = Problem(stem(folder.parent), f"{folder} has no image beside it. Add it, or move the case.")
+                self.listing.problems.append(problem)
+                self.listing.spare_labels[folder] = problem
 
     def _walk(self, folder: Path, depth: int) -> Iterator[Path]:
         pair = paired_folders_in(folder)
@@ -67,7 +92,7 @@ class _Tree:
                 yield from self._walk(inner, depth - 1)
 
     def _top_name(self, image: Path) -> str:
-        parts = [part for part in image.relative_to(self.root).parts if casefold(part) not in SIDES]
+        parts = [part for part in image.relative_to(self.root).parts if not side_of_folder(part)]
         return stem(parts[0] if parts else image)
 
     def match_references(self) -> None:
@@ -88,15 +113,23 @@ class _Tree:
             paths[:] = [path for path in paths if path not in drawn_on]
 
     def match_names(self) -> None:
+        complete = set[Path]()
         for folder in dict.fromkeys([*self.images, *self.labels]):
+            if folder.parent in complete and self.labels[folder] and not self.images[folder]:
+                note = Problem(stem(folder.parent), f"{folder} holds further labels of the case, which are left out.")
+                self.listing.notes.append(note)
+                self.listing.spare_labels[folder] = note
+                continue
             found = match_siblings(folder, self.images[folder], self.labels[folder], folder == self.root)
+            if any(entry.label is not None and entry.name == stem(folder) for entry in found.entries):
+                complete.add(folder)
             self.listing.entries += found.entries
             self.listing.problems += found.problems
             self.listing.notes += found.notes
 
 
 def _folder_side(entry: Entry, root: Path) -> str:
-    sides = [SIDES.get(casefold(part)) for part in entry.images[0].relative_to(root).parts[:-1]]
+    sides = [side_of_folder(part) for part in entry.images[0].relative_to(root).parts[:-1]]
     return next(filter(None, sides), "")
 
 
@@ -147,6 +180,7 @@ def discover(root: Path, without: Collection[Path] = ()) -> Listing:
     listing.entries = labeled + [entry for entry in listing.entries if entry.label is None]
     if labeled:
         _name_channels(listing)
+        find_patients(listing, root)
     stated = _stated_sides(root, listing)
     for number, entry in enumerate(listing.entries):
         top = casefold("".join(entry.images[0].relative_to(root).parts[:1]))

@@ -22,10 +22,15 @@ SIDES = {
 }
 _CHANNEL = re.compile(r"(.+)_(\d{4})$")
 _MAX_NAME = 200
+_SIDE = "|".join(SIDES)
+_SIDE_FOLDER = re.compile(rf"(.* )?({_SIDE}) ?(?:data ?set|data|set|cases|images|scans|split)")
 
 
 class Entry(NamedTuple):
-    """A case with what its data set says of it. `side` is TRAIN, VALIDATION, TEST or empty."""
+    """A case with what its data set says of it. `side` is TRAIN, VALIDATION, TEST or empty.
+
+    `fault` says what its row in a list lacks.
+    """
 
     name: str
     images: tuple[Path, ...]
@@ -33,6 +38,7 @@ class Entry(NamedTuple):
     side: str = ""
     fold: int | None = None
     patient: str = ""
+    fault: str = ""
 
 
 @dataclass
@@ -45,6 +51,7 @@ class Listing:
         description: a datalist's other keys, in lower case.
         channels: their names, if the files' names give them.
         has_test_list: the data set names its test cases in a table, and not only by a folder.
+        spare_labels: files and folders of labels that belong to no entry, each with the reason. They are no scans.
     """
 
     entries: list[Entry] = field(default_factory=list)
@@ -55,11 +62,22 @@ class Listing:
     description: dict[str, Any] = field(default_factory=dict)
     channels: list[str] | None = None
     has_test_list: bool = False
+    spare_labels: dict[Path, Problem] = field(default_factory=dict)
 
     def faults_as_problems(self) -> list[Problem]:
         """Each under the name of the case that has its file, so that leaving that case out gets round it."""
         owners = {path: entry.name for entry in self.entries for path in (*entry.images, entry.label)}
         return [Problem(owners.get(path, stem(path)), text) for path, text in self.faults]
+
+
+def side_of_folder(name: str) -> str:
+    """The side that a name such as `val`, `Test set` or `BraTS_ValidationData` gives; else empty."""
+    spaced = re.sub(r"(?<=[a-z\d])(?=[A-Z])|[\s._-]+", " ", name).casefold().strip()
+    match = _SIDE_FOLDER.fullmatch(spaced)
+    if match is None:
+        return SIDES.get(casefold(name), "")
+    sides = {SIDES[word] for word in (*(match[1] or "").split(), match[2]) if word in SIDES}
+    return sides.pop() if len(sides) == 1 else ""
 
 
 def split_channel(name: str) -> tuple[str, int] | None:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from monai_ext.datasets.cases import Case, Problem, list_problems
+from monai_ext.datasets.volumes.channels import listed_channels
 from monai_ext.datasets.volumes.description import channel_names, parse_labels
 from monai_ext.datasets.volumes.discovery import PAIRED_FOLDERS, discover, paired_folders_in
 from monai_ext.datasets.volumes.entries import TEST, VALIDATION, Entry, Listing, channel_files, missing_channel
 from monai_ext.datasets.volumes.entries import split_channel as split_channel
-from monai_ext.datasets.volumes.lists import MANIFEST_EXAMPLE, is_list, read_list, unread_lists
-from monai_ext.datasets.volumes.matching import match_folders
+from monai_ext.datasets.volumes.lists import MANIFEST_EXAMPLE, is_list, read_list, row_notes, unread_lists
+from monai_ext.datasets.volumes.matching import match_folders, unused_dicom
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.dicom.folders import first_header
 from monai_ext.io.raster import is_raster
@@ -36,6 +38,8 @@ class Layout:
         patients: by name, something that a patient's cases share. It is never shown.
         notes: things that are odd but allowed.
         has_named_files: the channels are named by their files, so their order is free.
+        is_listed: the cases come from a list, and were not found in folders.
+        description: the name of the JSON file that declares its labels and channels; empty if it has none.
     """
 
     root: Path
@@ -50,6 +54,8 @@ class Layout:
     patients: dict[str, str] = field(default_factory=dict)
     notes: list[Problem] = field(default_factory=list)
     has_named_files: bool = False
+    is_listed: bool = False
+    description: str = ""
 
 
 def _unknown_format(finding: str) -> DataError:
@@ -98,6 +104,8 @@ def _from_folders(root: Path, without: Collection[Path]) -> Listing:
 
 def resolved(entry: Entry, source: Path, numbered: dict[Path, dict[str, list[Path]]]) -> tuple[Entry, list[str]]:
     """A listed case with its channel files, which nnU-Net v1 lists without their numbers, and its images' faults."""
+    if entry.fault:
+        return entry, [entry.fault]
     first, folder = entry.images[0], entry.images[0].parent
     if not os.path.exists(first) and os.path.isdir(folder):
         if folder not in numbered:
@@ -108,6 +116,8 @@ def resolved(entry: Entry, source: Path, numbered: dict[Path, dict[str, list[Pat
 
 
 def _missing(path: Path, source: Path) -> str:
+    if os.name != "nt" and (drive := re.search(r"(?:^|/)([A-Za-z]:/.*)", path.as_posix())):
+        return f"{drive[1]} is a path on a Windows drive. In {source.name}, give paths from its own folder."
     return f"{path} is missing. Add it, or correct {source.name}, whose paths start at its own folder."
 
 
@@ -133,6 +143,7 @@ def _follow_list(listing: Listing, source: Path) -> None:
     """Keep the entries that have a label, and report those that should."""
     numbered, kept = dict[Path, dict[str, list[Path]]](), []
     _drop_repeated_tests(listing, source)
+    listing.notes += row_notes([entry for entry in listing.entries if entry.label is not None], source)
     for entry in (entry for entry in listing.entries if entry.label is not None or entry.side != TEST):
         entry, faults = resolved(entry, source, numbered)
         for path in (path for path in (*entry.images, entry.label) if path is not None):
@@ -145,6 +156,7 @@ def _follow_list(listing: Listing, source: Path) -> None:
         elif not os.path.exists(entry.label):
             faults.append(_missing(entry.label, source))
         listing.problems += [Problem(entry.name, text) for text in faults]
+        listing.notes += [note for image in entry.images for note in unused_dicom(image)]
         kept.append(entry._replace(label=None) if faults else entry)
     listing.entries = kept
 
@@ -235,8 +247,12 @@ def read_layout(folder: PathLike | None, labels: Any = None, without: Collection
         is_listed = any(entry.side != TEST or entry.label for entry in listing.entries)
     else:
         is_listed = any(entry.side != TEST for entry in labeled) or bool(labeled and not paired_folders_in(root))
+    layout.is_listed = is_listed
+    layout.description = source.name if listing.description else ""
     if is_listed:
         _follow_list(listing, source)
+        names = listed_channels(listing, source, layout.channels)
+        listing.channels = None if layout.channels else names
     elif root.is_file():
         raise DataError(f'{root} lists no cases with the paths "image" and "label". Give a list that has them.')
     else:

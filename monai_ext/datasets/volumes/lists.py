@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,13 @@ def _side(value: Any, where: str) -> str:
     return SIDES[word] if value else ""
 
 
+def _patient(value: Any) -> str:
+    """Numbers match by value, since spreadsheets turn 007 into 7 or 7.0."""
+    text = "" if value is None else casefold(" ".join(str(value).split()))
+    number = re.fullmatch(r"0*(\d+)(\.0+|,00?)?", text)
+    return number[1] if number else text
+
+
 def _case_name(images: list[Path]) -> str:
     """The words with which all its files' names begin, or else the first one's name."""
     first, *others = map(name_of, images)
@@ -89,7 +96,9 @@ def _entry(item: Mapping[str, Any], roles: Mapping[str, str], folder: Path, wher
     values = {role: item[key] for role, key in roles.items()}
     channels = sorted((role for role in roles if role.startswith("image")), key=lambda role: int(role[5:] or -1))
     cells = [values[role] for role in channels]
-    written = [path for cell in cells for path in (cell if isinstance(cell, list) else [cell])]
+    empty = [roles[role] for role in channels[1:] if values[role] in ("", None)]
+    filled = [values[role] for role in channels if roles[role] not in empty]
+    written = [path for cell in filled for path in (cell if isinstance(cell, list) else [cell])]
     label = values.get("label") or None
     label = label[0] if isinstance(label, list) and len(label) == 1 else label
     paths = [*written, *([] if label is None else [label])]
@@ -109,8 +118,9 @@ def _entry(item: Mapping[str, Any], roles: Mapping[str, str], folder: Path, wher
         name = stem(label)
     if values.get("case") is not None:
         name = safe_name(str(values["case"]).strip()) or name
-    patient = "" if values.get("patient") is None else casefold(" ".join(str(values["patient"]).split()))
-    return Entry(name, tuple(images), label, _side(split, where) or side, _fold(fold, where), patient)
+    patient = _patient(values.get("patient"))
+    fault = f"{where} has no path under {', '.join(empty)}. Add that channel's file." if empty else ""
+    return Entry(name, tuple(images), label, _side(split, where) or side, _fold(fold, where), patient, fault)
 
 
 def _passed_over(source: Path, kind: str, keys: Iterable[str]) -> list[Problem]:
@@ -176,6 +186,20 @@ def read_list(source: Path) -> Listing:
     tests = [entry for entry, test in zip(with_distinct_names(listing.entries), is_test, strict=True) if test]
     listing.entries = others + tests
     return listing
+
+
+def row_notes(entries: Sequence[Entry], source: Path) -> list[Problem]:
+    """On a patient column that is partly empty, and on labels that two cases share."""
+    notes, owners = [], dict[str, Entry]()
+    unknown = [entry.name for entry in entries if not entry.patient]
+    if 0 < len(unknown) < len(entries):
+        text = f"{source} gives no patient for {abbreviate(unknown)}. They may be split from their patients' cases."
+        notes.append(Problem(None, f"{text} Fill in each row; merged cells are saved only once."))
+    for entry in entries:
+        first = entry if entry.label is None else owners.setdefault(os.path.abspath(entry.label), entry)
+        if first.name != entry.name:
+            notes.append(Problem(entry.name, f"{entry.label} is also the label of {first.name}. Check the list."))
+    return notes
 
 
 def unread_lists(folder: Path) -> list[Problem]:

@@ -17,9 +17,9 @@ from monai_ext.datasets.volumes.entries import (
     split_channel,
     without_twins,
 )
-from monai_ext.errors import MissingExtraError, abbreviate
+from monai_ext.errors import DataError, MissingExtraError, abbreviate
 from monai_ext.io.dicom import folders as dicom
-from monai_ext.io.dicom.headers import Header
+from monai_ext.io.dicom.headers import OTHER, Header
 from monai_ext.io.volumes import list_volumes, stem
 from monai_ext.utils.paths import casefold, visible
 
@@ -48,6 +48,15 @@ def dicom_labels(folder: Path) -> list[Header]:
         return dicom.scan(folder).labels
     except MissingExtraError:
         return []
+
+
+def unused_dicom(folder: Path) -> list[Problem]:
+    """A note on each of a folder's DICOM files that is neither a slice nor labels, such as a localizer or a dose."""
+    try:
+        found = [header for header, _ in dicom.scan(folder).by_name.values()] if folder.is_dir() else []
+    except (MissingExtraError, DataError):  # reported when the folder is read
+        return []
+    return [Problem(None, f"{h.path} {h.reason}, and is left out.") for h in found if h.kind == OTHER]
 
 
 def by_reference(labels: Sequence[Header], images: Sequence[Path]) -> dict[Path, Path]:
@@ -112,6 +121,7 @@ def match_folders(image_dir: Path, label_dir: Path, listing: Listing) -> None:
             is_loose = label in referred and image.is_file()  # one series of several in a folder has no telling name
             matched.append(Entry(stem(label if is_loose else image), (image,), label))
     listing.entries += matched
+    listing.notes += [note for folder in series for note in unused_dicom(folder)]
     taken = {path for entry in matched for path in entry.images}
     is_suffixed = any(split_channel(stem(e.images[0])) and stem(e.images[0]) != e.name for e in matched)
     for path in (path for path in images.values() if path not in taken):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from monai_ext.datasets.cases import Case, Problem
 from monai_ext.datasets.volumes.layouts import Layout
 from monai_ext.datasets.work import map_shared
-from monai_ext.errors import DataError
+from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.label_files import named_structures
 from monai_ext.io.structures import Structure, name_key, numbered
 from monai_ext.labels import LabelTable
@@ -20,6 +20,18 @@ def _structures(case: Case) -> list[Structure] | None:
         return named_structures(case.label)
     except DataError:  # reported when the case is read
         return []
+
+
+def _none_is_a_label(structures: list[Structure], labels: Mapping[str, int], layout: Layout) -> list[Problem]:
+    wanted = {name_key(name): name for name, value in labels.items() if value}
+    names = list(dict.fromkeys(structure.name for structure in structures))
+    if not names or any(name_key(name) in wanted for name in names):
+        return []
+    text = (
+        f"{layout.root} has {abbreviate(names)}, and none of the labels {abbreviate(list(wanted.values()))}. Give its "
+        f'names their values, as in --labels "{{{names[0]!r}: 1}}".'
+    )
+    return [Problem(None, text)]
 
 
 def assign_values(layout: Layout, others: Mapping[str, int] | None = None, world: World = SOLO) -> None:
@@ -37,7 +49,9 @@ def assign_values(layout: Layout, others: Mapping[str, int] | None = None, world
             text = f"{plain.label} has values, and {named[0][0].label} has names. Say which name has which value"
             layout.problems.append(Problem(None, f'{text}, under "labels" in dataset.json or with --labels.'))
     labels = {"background": 0, **(layout.labels.as_dict() if layout.labels else {}), **(others or {})}
-    values = {name_key(name): value for name, value in labels.items()}
+    if len(named) == len(found):
+        layout.problems += _none_is_a_label([item for _, items in named for item in items], labels, layout)
+    values = dict(labels)
     if layout.ignore_label is not None:
         values["ignore"] = layout.ignore_label
     for number, structures in enumerate(found):

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from monai_ext.datasets.cases import Case
-from monai_ext.errors import DataError, abbreviate
+from monai_ext.errors import abbreviate
 from monai_ext.io.geometry import Grid, Volume
 from monai_ext.io.label_files import read_structures
 from monai_ext.io.label_maps import as_whole_numbers, on_grid
-from monai_ext.io.structures import name_key, paint
+from monai_ext.io.structures import Structure, name_key, paint
 from monai_ext.io.volumes import read_volume
 
 
@@ -23,26 +23,33 @@ def read_scan(paths: Sequence[Path]) -> list[Volume]:
     return [first, *(on_grid(read_volume(path), path, first.grid, paths[0]) for path in paths[1:])]
 
 
+def _covered(structures: Sequence[Structure], values: Mapping[str, int], label_map: np.ndarray) -> str:
+    """The structures that have voxels, but none in the label map."""
+    names = []
+    for item in structures:
+        value = values.get(name_key(item.name))
+        if value and item.pieces and not any((label_map[box][mask] == value).any() for box, mask in item.pieces):
+            names.append(item.name)
+    return abbreviate(names)
+
+
 def read_label(case: Case, grid: Grid) -> Volume:
     """A case's label map, in whole numbers, on its image's `grid`. The result's own grid has the notes on it."""
     assert case.label is not None
     if not case.structures:
         return as_whole_numbers(on_grid(read_volume(case.label), case.label, grid, case.images[0]), case.label)
-    values = dict(case.structures)
+    values = {name_key(name): value for name, value in case.structures}
     structures, notes = read_structures(case.label, grid, case.images[0], only=values)
     names = [structure.name for structure in structures]
     unknown = [name for name in names if name_key(name) not in values]
-    if names and unknown == names:
-        raise DataError(
-            f"{case.label} has {abbreviate(names)}, and none of the labels {abbreviate(list(values))}. Give its names "
-            f'their values, as in --labels "{{{names[0]!r}: 1}}".'
-        )
     if unknown:
         notes.append(f"{case.label} has structures that are not among the labels: {abbreviate(unknown)}.")
     present = {values.get(name_key(name)) for name in names}
-    if absent := list({value: name for name, value in values.items() if value and value not in present}.values()):
+    if absent := list({value: name for name, value in case.structures if value and value not in present}.values()):
         notes.append(f"{case.label} lacks {abbreviate(absent)}, which is taken as absent from the scan.")
     label_map, overlaps = paint(structures, values, grid.shape)
     if overlaps:
         notes.append(f"{case.label} has structures that overlap, where the smaller one is kept: {overlaps}.")
+    if overlaps and (covered := _covered(structures, values, label_map)):
+        notes.append(f"{case.label} has structures that others cover wholly, so it keeps no voxel of {covered}.")
     return Volume.of(label_map[np.newaxis], replace(grid, channels=1, notes=tuple(notes)))

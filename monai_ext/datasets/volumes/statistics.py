@@ -24,7 +24,8 @@ from monai_ext.utils.files import read_json, write_json
 MAX_LABELS = 4096
 _QUANTILES = (np.arange(256) + 0.5) / 256
 _SAMPLED_VOXELS = 200_000
-_VERSION = 2
+_MASK_VALUES = 16
+_VERSION = 3
 
 
 @dataclass
@@ -39,6 +40,7 @@ class CaseStatistics:
         foreground: per channel, 256 evenly spaced quantiles of the intensities under the labels.
         low: per channel, the 1st percentile of all intensities; `high` has the 99.9th.
         notes: what is odd about its files, but allowed.
+        mask_like: the numbers of the image files that hold only a few whole values.
     """
 
     problems: list[str] = field(default_factory=list)
@@ -53,6 +55,7 @@ class CaseStatistics:
     low: list[float] = field(default_factory=list)
     high: list[float] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    mask_like: list[int] = field(default_factory=list)
 
 
 def digest_of(volumes: Sequence[Volume]) -> str:
@@ -64,6 +67,11 @@ def thinned(values: np.ndarray) -> np.ndarray:
     """An even sample, large enough for quantiles."""
     flat = values.ravel(order="K")
     return flat[:: len(flat) // _SAMPLED_VOXELS | 1].astype(np.float64)
+
+
+def _is_mask_like(volume: Volume) -> bool:
+    values = np.unique(thinned(volume.array))
+    return len(values) <= _MASK_VALUES and values[0] >= 0 and np.array_equal(values, values.round())
 
 
 def _read_images(case: Case, stats: CaseStatistics) -> list[Volume]:
@@ -109,6 +117,8 @@ def case_statistics(case: Case, ignore_label: int | None) -> CaseStatistics:
         return stats
     stats.notes = list(dict.fromkeys(note for volume in (*images, label) for note in volume.grid.notes))
     stats.digest, stats.image_digest = digest_of([*images, label]), digest_of(images)
+    if len(images) > 1:
+        stats.mask_like = [number for number, image in enumerate(images) if _is_mask_like(image)]
     stats.shape, stats.spacing = ras_extent(images[0].grid)
     inside = (label.array[0] > 0) & (label.array[0] != (ignore_label or 0))
     for channel in (channel for image in images for channel in image.array):

@@ -112,6 +112,19 @@ def header_of(path: Path) -> Header:
     return header if header is not None and header.stamp == stamp_of(path) else read_header(path)
 
 
+def why_left_out(path: Path) -> str:
+    """What a DICOM file is that was not taken as an image; empty for any other file."""
+    if not is_dicom(path):
+        return ""
+    try:
+        header = header_of(path)
+    except MissingExtraError:
+        return "is DICOM, which needs the dicom extra"
+    if header.kind in (SEG, RTSTRUCT):
+        return f"holds labels ({header.kind})"
+    return header.reason.rstrip(".") or "is a DICOM image beside files that are taken in its place"
+
+
 def _refusal(header: Header) -> DataError:
     if header.kind in (SEG, RTSTRUCT):
         return DataError(f"{header.path} holds labels ({header.kind}), which need the image that they were drawn on.")

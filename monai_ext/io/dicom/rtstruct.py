@@ -24,6 +24,7 @@ from monai_ext.io.dicom.derived import (
     unvalidated,
 )
 from monai_ext.io.dicom.headers import blaming, is_cut, library, numbers, read_file, text
+from monai_ext.io.dicom.privacy import without_patient
 from monai_ext.io.geometry import LPS, Grid
 from monai_ext.io.structures import Structure, Structures, split_label_map
 from monai_ext.labels import color_of
@@ -37,6 +38,7 @@ def _read(path: Path) -> tuple[Any, dict[int, Structure]]:
     if "ROIContourSequence" not in dataset or is_cut(dataset, "ROIContourSequence"):
         raise EOFError("its contours end early")
     listed = {int(item.ROINumber): str(item.get("ROIName") or "").strip() for item in dataset.StructureSetROISequence}
+    listed = {number: without_patient(name, dataset) for number, name in listed.items()}
     return dataset, {number: Structure(name or f"roi_{number}", number) for number, name in listed.items()}
 
 
@@ -116,6 +118,8 @@ def read_structures(path: Path, grid: Grid) -> Structures:
     read = {structure.value for structure in found.items}
     if others := [structure.name for structure in structures.values() if structure.value not in read]:
         found.notes.append(f"{path} has no closed contours for {abbreviate(others)}, which are left out.")
+    if not has_contours:
+        found.notes.append(f"{path} has no contours to fill, so its image counts as all background.")
     return found
 
 

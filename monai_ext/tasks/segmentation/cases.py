@@ -24,6 +24,15 @@ _NO_TEST = {True: "it is not for training", False: "this one has none"}
 logger = logging.getLogger(__name__)
 
 
+def _keep_sides(layout: Layout, plan: Plan, new: set[str]) -> None:
+    """A run that began without the test list keeps the cases that it trained and validated on."""
+    used = {*plan.train_cases, *plan.validation_cases} - new
+    taken = [name for name in layout.test if name in used]
+    if taken and case_names(layout, with_test=False):
+        job_logger.warning("This run began with the test cases %s in its split, and keeps them.", abbreviate(taken))
+        layout.test = [name for name in layout.test if name not in used]
+
+
 class LabeledScans:
     """Reads, splits and checks a data set, and stops with all its problems at once.
 
@@ -39,6 +48,7 @@ class LabeledScans:
     Attributes:
         train: the cases with their statistics, in order of name; `validation` likewise.
         saved_plan: the plan of the model that is resumed or evaluated.
+        has_guessed_channels: a list declares no channels, and they are named after its files.
     """
 
     @from_settings
@@ -55,6 +65,9 @@ class LabeledScans:
         self.saved_plan = run.saved_plan(Plan)
         layout = read_layout(dataset_dir, labels, run.written_folders())
         declared = layout.labels.as_dict() if layout.labels is not None else {}
+        self.has_guessed_channels = layout.is_listed and layout.has_named_files
+        if self.has_guessed_channels and self.saved_plan is not None and self.saved_plan.channels[0] == "channel_0":
+            layout.channels, layout.has_named_files = None, False  # the model began without their names
         if self.saved_plan is not None and not training:
             self._hold_to_model(layout, self.saved_plan)
         assign_values(layout, declared, run.world)
@@ -64,6 +77,8 @@ class LabeledScans:
             return cached_statistics(by_name[name], layout.ignore_label, run.cache_dir).image_digest
 
         new = namesakes(run, self.saved_plan, list(by_name), digest)
+        if self.saved_plan is not None and split_file != "test":
+            _keep_sides(layout, self.saved_plan, new)
         split = self._split(layout, split_file, fold, new)
         findings = check_data_set(layout, split, run.cache_dir, run.world)
         check_problems(layout.root, findings.problems, settings.flag("skip_bad_cases", skip_bad_cases))

@@ -9,6 +9,7 @@ from typing import Any
 
 from monai_ext.aliases import released_names
 from monai_ext.datasets.cases import Case
+from monai_ext.datasets.volumes.channels import in_other_order
 from monai_ext.datasets.volumes.description import channel_names
 from monai_ext.datasets.volumes.entries import Entry, missing_channel, split_channel
 from monai_ext.datasets.volumes.lists import is_list
@@ -109,6 +110,11 @@ class UnlabeledScans(CheckedInputs):
         plan, first = self.plan, case.images[0]
         if len(case.images) > 1 and not self._is_listed and (text := missing_channel(case.images)):
             raise DataError(text)
+        if self._is_listed and in_other_order(case.images, plan.channels):
+            files = ", ".join(path.name for path in case.images)
+            raise DataError(
+                f"{files} name the channels {plan.channels} in another order. Put them in the model's order."
+            )
         volumes = read_scan(case.images)
         label_ending(first, self._format)
         channels = sum(volume.grid.channels for volume in volumes)

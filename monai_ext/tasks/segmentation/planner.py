@@ -38,8 +38,10 @@ def choose_spacing(all_stats: Sequence[CaseStatistics]) -> list[float]:
     return [float(f"{side:.5g}") for side in target]
 
 
-def choose_normalization(all_stats: Sequence[CaseStatistics], names: Sequence[str], given: Any) -> list[dict[str, Any]]:
-    """A channel is CT if it is named so or, having no name, if it shows air in Hounsfield units."""
+def choose_normalization(
+    all_stats: Sequence[CaseStatistics], names: Sequence[str], given: Any, are_guessed: bool = False
+) -> list[dict[str, Any]]:
+    """A channel is CT if it is named so or, having no name or a guessed one, if it shows air in Hounsfield units."""
     rules = []
     for channel, (name, kind) in enumerate(
         zip(names, settings.per_axis("normalization", given, len(names)), strict=True)
@@ -48,7 +50,8 @@ def choose_normalization(all_stats: Sequence[CaseStatistics], names: Sequence[st
             rules.append({"kind": "ct", **kind})
             continue
         if kind is None:
-            has_air = name == f"channel_{channel}" and shows_air(float(np.median([s.low[channel] for s in all_stats])))
+            is_unnamed = are_guessed or name == f"channel_{channel}"
+            has_air = is_unnamed and shows_air(float(np.median([s.low[channel] for s in all_stats])))
             kind = "ct" if has_air else _BY_CHANNEL_NAME.get(name.strip().lower(), "volume")
         rule: dict[str, Any] = {"kind": settings.choice("normalization", kind, NORMALIZATIONS)}
         if rule["kind"] == "rgb_to_0_1" and any(s.low[channel] < 0 or s.high[channel] > 255 for s in all_stats):
@@ -172,7 +175,7 @@ def make_plan(
         labels=scans.labels.as_dict(),
         channels=scans.channels,
         spacing=spacing,
-        normalization=choose_normalization(all_stats, scans.channels, normalization),
+        normalization=choose_normalization(all_stats, scans.channels, normalization, scans.has_guessed_channels),
         patch_size=patch,
         network_name=network_name or "UNet",
         network_args=json.loads(json.dumps({**arguments, **(network_args or {})})),
