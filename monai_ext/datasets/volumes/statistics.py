@@ -26,7 +26,8 @@ from monai_ext.utils.files import read_json, write_json
 MAX_LABELS = 4096
 _QUANTILES = (np.arange(256) + 0.5) / 256
 _SAMPLED_VOXELS = 200_000
-_VERSION = 3
+_MASK_VALUES = 16
+_VERSION = 4
 
 
 @dataclass
@@ -44,6 +45,7 @@ class CaseStatistics:
         content: the sides of the box around what is not padding. `cuts_labels` says that a label reaches beyond it.
         boxes: for each of the `values`, by axis, its first index and its end.
         runs: for each of the `values`, by axis, the number of straight runs through it.
+        mask_like: the numbers of the image files that hold only a few whole values.
     """
 
     problems: list[str] = field(default_factory=list)
@@ -62,6 +64,7 @@ class CaseStatistics:
     cuts_labels: bool = False
     boxes: list[list[list[int]]] = field(default_factory=list)
     runs: list[list[int]] = field(default_factory=list)
+    mask_like: list[int] = field(default_factory=list)
 
 
 def digest_of(volumes: Sequence[Volume]) -> str:
@@ -73,6 +76,11 @@ def thinned(values: np.ndarray) -> np.ndarray:
     """An even sample, large enough for quantiles."""
     flat = values.ravel(order="K")
     return flat[:: len(flat) // _SAMPLED_VOXELS | 1].astype(np.float64)
+
+
+def _is_mask_like(volume: Volume) -> bool:
+    values = np.unique(thinned(volume.array))
+    return len(values) <= _MASK_VALUES and values[0] >= 0 and np.array_equal(values, values.round())
 
 
 def _read_images(case: Case, stats: CaseStatistics) -> list[Volume]:
@@ -127,6 +135,8 @@ def case_statistics(case: Case, ignore_label: int | None) -> CaseStatistics:
         return stats
     stats.notes = list(dict.fromkeys(note for volume in (*images, label) for note in volume.grid.notes))
     stats.digest, stats.image_digest = digest_of([*images, label]), digest_of(images)
+    if len(images) > 1:
+        stats.mask_like = [number for number, image in enumerate(images) if _is_mask_like(image)]
     stats.shape, stats.spacing = ras_extent(images[0].grid)
     _measure_extents(images, label, ignore_label, stats)
     inside = (label.array[0] > 0) & (label.array[0] != (ignore_label or 0))

@@ -107,7 +107,7 @@ def outline(scans: LabeledScans, chosen: Mapping[str, Any]) -> tuple[Plan, Reque
         if chosen.get("normalization")
         else "by the channel's name, or by air in a CT's units",
     }
-    rules = choose_normalization(all_stats, scans.channels, chosen.get("normalization"))
+    rules = choose_normalization(all_stats, scans.channels, chosen.get("normalization"), scans.has_guessed_channels)
     if is_picture and rules == [{"kind": "volume"}] * 3 and not chosen.get("normalization"):
         rules, reasons["normalization"] = [{"kind": "color"} for _ in rules], "each image's own, keeping its colors"
     plan = Plan(
