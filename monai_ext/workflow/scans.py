@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,10 +12,11 @@ from monai_ext.datasets.volumes.discovery import discover
 from monai_ext.datasets.volumes.entries import TEST, Entry, Listing, without_twins
 from monai_ext.datasets.volumes.layouts import resolved
 from monai_ext.datasets.volumes.lists import is_list, read_list
-from monai_ext.errors import DataError, MissingExtraError, abbreviate
+from monai_ext.errors import DataError, MissingExtraError, MonaiExtError, abbreviate
 from monai_ext.io.dicom.folders import joined
 from monai_ext.io.formats import name_of
-from monai_ext.io.volumes import is_volume, require_library
+from monai_ext.io.label_files import named_structures
+from monai_ext.io.volumes import is_volume, read_grid, require_library
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import locate
 from monai_ext.workflow.inputs import find_files
@@ -65,6 +67,15 @@ def _test_list(root: Path) -> Listing | None:
     return listing if listing and any(entry.side == TEST for entry in listing.entries) else None
 
 
+def _is_other_size(entry: Entry) -> bool:
+    """Whether a file that is named like a label map cannot be this image's, and so is a scan of its own."""
+    assert entry.label is not None
+    with contextlib.suppress(MonaiExtError):
+        if entry.label.is_file() and named_structures(entry.label) is None:
+            return sorted(read_grid(entry.label).shape) != sorted(read_grid(entry.images[0]).shape)
+    return False
+
+
 def _in_folder(root: Path, paths: list[Path], without: Sequence[Path], only_test: bool) -> Listing:
     """A labeled case is one entry, without its labels. Every other file is an entry of its own.
 
@@ -73,6 +84,7 @@ def _in_folder(root: Path, paths: list[Path], without: Sequence[Path], only_test
     found = discover(root, without) if root.is_dir() and any(map(is_volume, paths)) else Listing()
     known = set(paths)
     cases = [entry for entry in found.entries if entry.label is not None and known.issuperset(entry.images)]
+    cases = [entry for entry in cases if not _is_other_size(entry)]
     cases = [entry if entry.images[1:] else entry._replace(name=name_of(entry.images[0])) for entry in cases]
     labels = {entry.label for entry in cases} | set(found.spare_labels)
     in_cases = {path for entry in cases for path in entry.images}
