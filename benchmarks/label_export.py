@@ -1,4 +1,4 @@
-"""From logits to a saved label map on the scan's grid, beside MONAI's Invertd and, if it is installed, nnU-Net's export.
+"""From logits to a saved label map on the scan's grid, beside MONAI's Invertd and, if installed, nnU-Net's export.
 
 The logits are those of a blurred label map with noise, and the scan has voxels of half their size in plane.
 """

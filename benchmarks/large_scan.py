@@ -58,10 +58,9 @@ def main():
         for slices in arguments.slices:
             peak, seconds = predict(Path(name), slices, arguments.overlap)
             voxels = 512 * 512 * slices / 2**30
+            print(f"{slices} slices: {peak:.2f} GB, {seconds:.0f} s.", flush=True)
             print(
-                f"{slices} slices: {peak:.2f} GB, {seconds:.0f} s. Its voxels take {5 * voxels:.2f} GB as float32 and labels,",
-                f"and all its logits would take {4 * arguments.labels * voxels:.0f} GB.",
-                flush=True,
+                f"  Voxels in float32 and labels: {5 * voxels:.2f} GB. Logits: {4 * arguments.labels * voxels:.0f} GB."
             )
 
 

@@ -54,6 +54,7 @@ def synchronize_batch_norm(network: nn.Module, device: torch.device) -> nn.Modul
     if device.type == "cuda":
         return nn.SyncBatchNorm.convert_sync_batchnorm(network)
     for module in network.modules():
-        if type(module) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm):
+        is_plain = type(module) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+        if is_plain or getattr(module, "is_plain_batch_norm", False):
             module.__class__ = _HostSyncBatchNorm
     return network

@@ -42,15 +42,15 @@ class AllHeadsLoss(nn.Module):
 
     def __init__(self, loss: Callable[..., torch.Tensor]) -> None:
         super().__init__()
-        self.loss = loss
+        self.inner_loss = loss
 
     def forward(self, output: Any, target: torch.Tensor) -> torch.Tensor:
-        if getattr(self.loss, "takes_all_outputs", False):
-            return self.loss(output, target)
+        if getattr(self.inner_loss, "takes_all_outputs", False):
+            return self.inner_loss(output, target)
         heads = heads_of(output, target.ndim)
         if len(heads) == 1:
-            return self.loss(heads[0], target)
-        if isinstance(self.loss, DeepSupervisionLoss):
-            return self.loss(heads, target)
-        total: Any = sum(self.loss(head, _shrunk(target, head.shape[2:])) / 2**n for n, head in enumerate(heads))
+            return self.inner_loss(heads[0], target)
+        if isinstance(self.inner_loss, DeepSupervisionLoss):
+            return self.inner_loss(heads, target)
+        total: Any = sum(self.inner_loss(head, _shrunk(target, head.shape[2:])) / 2**n for n, head in enumerate(heads))
         return total / (2 - 2 ** (1 - len(heads)))

@@ -6,19 +6,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from monai.networks.layers import Conv, get_norm_layer
+from monai.networks.layers import Conv, Norm
 from torch import nn
 
 from monai_ext.errors import SettingError
+from monai_ext.networks.narrow_norm import NarrowBatchNorm
 from monai_ext.utils import settings
 
-_NORMS: dict[str, Any] = {"batch": "batch", "instance": ("instance", {"affine": True})}
+_NORMS = ("batch", "instance")
 
 
 def _convolution(given: int, made: int, kernel: Sequence[int], stride: Any, norm: str) -> nn.Sequential:
     padding = [side // 2 for side in kernel]
     layer = Conv[Conv.CONV, len(kernel)](given, made, tuple(kernel), stride, tuple(padding), bias=False)
-    return nn.Sequential(layer, get_norm_layer(_NORMS[norm], len(kernel), made))
+    if norm == "batch":
+        return nn.Sequential(layer, NarrowBatchNorm(made))
+    return nn.Sequential(layer, Norm[Norm.INSTANCE, len(kernel)](made, affine=True))
 
 
 def _activated(layers: nn.Sequential) -> nn.Sequential:

@@ -1,7 +1,9 @@
-"""Device memory, counted on `meta`, where tensors of any size cost nothing."""
+"""Memory: counting a device's on `meta`, where tensors of any size cost nothing, and reusing the host's."""
 
 from __future__ import annotations
 
+import ctypes
+import platform
 import weakref
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 GB = 2**30
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for these options
 
 
 def _storages(value: Any) -> set[Any]:
@@ -37,3 +40,10 @@ class PeakBytes(TorchDispatchMode):
 def total_bytes(device: torch.device) -> int | None:
     """Of a CUDA device; None for any other."""
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
+def keep_freed_memory() -> None:
+    """Have glibc keep up to 512 MB for reuse. Getting fresh pages for every tensor costs a CPU's step a tenth more."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in ((_TRIM_THRESHOLD, 2**29), (_MMAP_THRESHOLD, 2**25)):
+            ctypes.CDLL(None).mallopt(option, size)

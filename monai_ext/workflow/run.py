@@ -218,8 +218,8 @@ class Run:
         for name, value in planned.items():
             if name in self.settings and self.settings[name] is None:
                 self.settings[name] = value
-                if name in self.config:
-                    self.config.correct(name, value, [])
+            if name in self.config and literal(self.config.value(name)) is None:
+                self.config.correct(name, value, [])
 
     def share_batch(self, share: int) -> None:
         """Set the batch size for each device, which counts where `batch_size` is unset."""

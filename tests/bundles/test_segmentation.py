@@ -219,7 +219,7 @@ def test_a_wrong_folder_missing_labels_and_a_mistyped_setting(phantoms, tmp_path
     ):
         outcome = run("train", folder, tmp_path / "out", max_epoch=3)
         assert message in outcome.log.partition("Error: ")[2] and "Traceback" not in outcome.log
-    assert "  max_epochs: 20" in outcome.log and "Did you mean --max_epochs?" in outcome.log
+    assert "  seed: 0" in outcome.log and "Did you mean --max_epochs?" in outcome.log
 
 
 def test_every_ranks_warnings_are_shown_and_common_ones_once(trained, phantoms, tmp_path):
@@ -253,7 +253,7 @@ def test_the_long_preset_and_an_ensemble_of_folds(trained, tmp_path):
             **QUICK,
         ).ok()
     plan = json.loads((tmp_path / "fold_1" / "models" / "plan.json").read_text())
-    assert plan["mirror_axes"] == [0] and plan["network_args"]["deep_supervision"]
+    assert plan["mirror_axes"] == [] and plan["network_args"]["deep_supervision"]
     run("evaluate", data, tmp_path / "fold_1").ok()
     assert "An ensemble of 2" in run("ensemble", data, tmp_path, size=2).ok().log
     assert len(list((tmp_path / "predictions").iterdir())) == 12

@@ -57,7 +57,10 @@ class FirstBatch:
 
 def first_batch(bundle, output, transforms):
     spy = {"_target_": f"{__name__}.FirstBatch", "path": str(output / "batch.pt")}
-    run(bundle, "train", output, {"+train#random_transforms": transforms, "+train#handlers": [spy]}, max_epochs=1).ok()
+    overlay = {"+train#random_transforms": transforms, "+train#handlers": [spy]}
+    if bundle == "segmentation":
+        overlay["train#augmentation"] = []
+    run(bundle, "train", output, overlay, max_epochs=1).ok()
     return torch.load(output / "batch.pt", weights_only=True)
 
 
@@ -175,7 +178,10 @@ class TwoOutputs(torch.nn.Module):
 @every_bundle
 def test_of_several_outputs_the_first_is_the_prediction(bundle, tmp_path):
     overlay = {"network_def": {"_target_": f"{__name__}.TwoOutputs", "network": "$@plan.build_network()"}}
+    if bundle == "segmentation":
+        overlay["plan#_target_"] = "monai_ext.tasks.segmentation.make_plan"
     run(bundle, "train", tmp_path, overlay).ok()
+    overlay.pop("plan#_target_", None)
     ours, released = (
         [float(row["loss"]) for row in csv.DictReader((folder / "logs" / "train.csv").open())]
         for folder in (tmp_path, overlays.data(bundle).parent / "finished")

@@ -185,7 +185,8 @@ def test_an_unset_batch_size_is_kept_when_the_processes_change(data, tmp_path):
     assert train(data, tmp_path, size=2, batch_size=None, time_limit=0.001).codes == [75, 75]
     train(data, tmp_path, batch_size=None).ok()
     record = json.loads((tmp_path / "run.json").read_text())
-    assert (record["settings"]["batch_size"], record["processes"]) == (8, 1)
+    share = json.loads((tmp_path / "models" / "plan.json").read_text())["batch_share"]
+    assert (record["settings"]["batch_size"], record["processes"]) == (2 * share, 1)
 
 
 def test_a_version_1_checkpoint_resumes(tmp_path):

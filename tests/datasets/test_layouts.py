@@ -70,9 +70,9 @@ def test_plain_folders_match_by_name(tmp_path):
 @pytest.mark.parametrize(
     ("files", "description", "message"),
     [
-        ([], {"labels": {"background": 0, "whole": [1, 2], "core": 2}}, "whole: nnU-Net regions"),
-        ([], {"file_ending": ".png"}, "Only NIfTI"),
-        (["images/a.png", "labels/a.png"], None, "a.png.*Only NIfTI"),
+        ([], {"labels": {"background": 0, "core": 2, "whole": [1, 2]}}, "need a .regions_class_order"),
+        ([], {"file_ending": ".npy"}, "Only NIfTI"),
+        (["images/a.npy", "labels/a.npy"], None, "a.npy.*Only NIfTI"),
         (["images/a.nii"], None, "labels is missing"),
         (["a.nii"], None, "(?s)holds a.nii.*1 volume.*image,label,patient,fold"),
         ([], {"training": [{"label": "a.nii"}]}, '"image" and "label"'),

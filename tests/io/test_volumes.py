@@ -73,5 +73,5 @@ def test_the_commands_take_it(tmp_path, capsys):
     assert main(["check", str(tmp_path)]) == 0 and "5 sound cases" in capsys.readouterr().out
     assert main(["degrade", str(tmp_path / "images" / "0.toy"), str(tmp_path / "out")]) == 0
     assert np.allclose(nib.load(tmp_path / "out" / "0.nii.gz").affine, AFFINE)
-    (tmp_path / "dataset.json").write_text('{"file_ending": ".png"}')
+    (tmp_path / "dataset.json").write_text('{"file_ending": ".npy"}')
     assert main(["check", str(tmp_path)]) == 1 and "Toy (.toy, .toy.img)" in capsys.readouterr().err

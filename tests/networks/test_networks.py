@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from scipy import ndimage
 
 from monai_ext.networks import FrameFusion, estimate_flow, warp
+from monai_ext.networks.narrow_norm import NarrowBatchNorm
 from monai_ext.networks.upscaler import DetailDecoder
 from tests.support.images import make_image
 
@@ -42,3 +43,16 @@ def test_untrained_fusion_of_one_frame_is_bicubic(scale):
     frame = torch.rand(2, 3, 5, 7)
     expected = F.interpolate(frame, scale_factor=scale, mode="bicubic")
     torch.testing.assert_close(FrameFusion(3, scale)(frame[:, None]), expected)
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 8, 6, 4), (3, 5, 32, 7), (3, 5, 3, 7)])
+def test_the_narrow_batch_norm_is_torchs(shape):
+    torch.manual_seed(0)
+    x, weights = (torch.randn(shape[0], *shape[2:], shape[1]).movedim(-1, 1) * 3 + 20 for _ in range(2))
+    results = []
+    for norm in (NarrowBatchNorm(shape[1]), getattr(torch.nn, f"BatchNorm{len(shape) - 2}d")(shape[1]).double()):
+        norm.weight.data, norm.bias.data = (torch.linspace(-1, end, shape[1]).to(norm.bias) for end in (2, 3))
+        output = torch.nn.functional.leaky_relu_(norm(given := x.to(norm.bias).requires_grad_()))
+        gradients = torch.autograd.grad((output * weights).sum(), [given, *norm.parameters()])
+        results.append([output, *gradients, *norm.state_dict().values(), norm.eval()(given)])
+    torch.testing.assert_close(*results, check_dtype=False, atol=2e-3, rtol=1e-4)

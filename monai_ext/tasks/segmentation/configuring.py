@@ -26,11 +26,12 @@ from monai_ext.tasks.segmentation.sides import Positions
 from monai_ext.tasks.segmentation.trials import real_step_seconds
 from monai_ext.utils import settings
 from monai_ext.utils.logs import job_logger
-from monai_ext.utils.memory import GB, total_bytes
+from monai_ext.utils.memory import GB, keep_freed_memory, total_bytes
 from monai_ext.workflow.run import Run, from_settings
 
 _CROP_BELOW = 0.75  # the share of the median scan that is not padding
 _TRAINING_SHARE = 0.85  # of the time; the rest validates
+_VALIDATED_ONCE_SECONDS = 900
 _TRIAL_SECONDS = 0.5
 _FULL_FROM_STEPS = FULL_STEPS / 10
 _GPU_VOXELS_A_SECOND = 1e8  # only where the first trial starts from
@@ -243,10 +244,13 @@ def configure(
     chosen["normalization"] = None if str(normalization).lower() == "null" else normalization
     if not isinstance(chosen["network_args"] or {}, Mapping):
         raise SettingError(f"network_args must be a dictionary, such as \"{{'dropout': 0.1}}\"; got {network_args!r}.")
+    if run.device.type == "cpu":
+        keep_freed_memory()
     plan = _new_plan(scans, chosen) if saved is None else _continued(saved, scans, chosen)
     check_parallel(plan, run)
     run.share_batch(plan.batch_share)
     run.fill_in(max_epochs=plan.max_epochs)
     plan.max_epochs = run.settings.get("max_epochs") or plan.max_epochs if saved is None else saved.max_epochs
-    run.fill_in(val_interval=50 if plan.recipe == "full" else 10)
+    is_brief = train_time is not None and settings.duration("train_time", train_time) < _VALIDATED_ONCE_SECONDS
+    run.fill_in(val_interval=50 if plan.recipe == "full" else 20 if is_brief else 10)
     return plan.logged()

@@ -172,7 +172,7 @@ def sized(plan: Plan, request: Request) -> Plan:
         network = "a residual encoder with deep supervision; strides and kernels follow the spacing"
     else:
         # A longer run takes both more steps and larger ones.
-        per_step = 7 * math.sqrt(request.voxels)
+        per_step = 8.5 * math.sqrt(request.voxels)
         if not request.keeps_spacing:
             plan = _coarser(plan, request, per_step / (4 if plan.flat_axis is None else 8))
         plan = _fitted_to_memory(plan, request, per_step)

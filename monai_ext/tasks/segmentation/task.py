@@ -26,7 +26,7 @@ SETTINGS = (
     Setting("train_time", duration, None, "Seconds or `HH:MM:SS` that the whole run is planned to take", resume=FIXED),
     Setting("gpu_memory", positive, None, "GB to plan for; by default the device's", resume=FIXED),
     Setting("max_epochs", integer, None, "By default 20, or 1,000 in the full recipe", resume=FREE),
-    Setting("val_interval", integer, None, "By default 10 epochs, or 50 in the full recipe", resume=FREE),
+    Setting("val_interval", integer, None, "By default 10; 20 within 15 minutes; 50 in the full recipe", resume=FREE),
     Setting("keep_overlaps", flag, False, "Train named structures as regions, each with an output of its own"),
     Setting("labels", anything, None, "Name -> value; by default from `dataset.json`, else the label files", LABELED),
     Setting("spacing", anything, None, "In mm; see [The plan](#the-plan)"),

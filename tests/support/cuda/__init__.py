@@ -4,8 +4,8 @@ A tensor on one is a CPU tensor whose storage is marked with the device's number
 where a GPU would fail, and notes where the host would wait. It says nothing of speed, cuDNN, TF32 or streams.
 """
 
+from monai_ext.utils.memory import PeakBytes
 from tests.support.cuda import driver, nccl, tensors
-from tests.support.cuda.memory import PeakBytes
 from tests.support.cuda.state import CudaError, waits
 
 __all__ = ["CudaError", "PeakBytes", "install", "waits"]
