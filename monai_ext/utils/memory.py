@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import platform
 import weakref
 from typing import Any
@@ -40,6 +41,11 @@ class PeakBytes(TorchDispatchMode):
 def total_bytes(device: torch.device) -> int | None:
     """Of a CUDA device; None for any other."""
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
+def host_bytes() -> int | None:
+    """Of the machine's main memory; None on Windows."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
 
 
 def keep_freed_memory() -> None:

@@ -6,11 +6,12 @@ import shutil
 import nibabel as nib
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from monai_ext.cli import main
 from monai_ext.datasets.synthetic.phantoms import write_phantoms
-from tests.support import bundles
+from tests.support import bundles, overlays
 
 LEARN = {"max_epochs": 1, "epoch_length": 80, "ema_decay": 0.9}
 
@@ -134,6 +135,28 @@ def test_the_full_recipe_trains_with_a_stock_loss(tmp_path):
     plan = plan_of(tmp_path / "full")
     assert (plan["recipe"], plan["network_args"]["norm"], plan["network_args"]["heads"]) == ("full", "instance", 2)
     run("long", data, tmp_path / "long", **small).ok()
+
+
+@pytest.mark.parametrize(
+    ("overlay", "state"),
+    [
+        ({"optimizer#fused": False, "optimizer#betas": [0.8, 0.9]}, "momentum_buffer"),
+        ({"optimizer#amsgrad": True}, "max_exp_avg_sq"),
+        (
+            {"optimizer#_target_": "torch.optim.RMSprop", "loss#_target_": "monai_ext.losses.PartialDiceCELoss"},
+            "square_avg",
+        ),
+    ],
+)
+def test_an_overlay_may_change_a_part_of_the_planned_optimizer_or_loss(overlay, state, tmp_path):
+    overlays.run("segmentation", "train", tmp_path, {**overlay, "network_args": None, "network_name": None}).ok()
+    saved = torch.load(max((tmp_path / "checkpoints").glob("*.pt")))["optimizer"]["state"]
+    assert any(state in own for own in saved.values())
+
+
+def test_a_step_that_main_memory_cannot_hold_is_refused(phantoms, tmp_path):
+    log = run("train", phantoms, tmp_path, patch_size=32, batch_size=10**6).log
+    assert "and this machine has" in log and "Lower patch_size" in log
 
 
 def add_a_speck(pred):

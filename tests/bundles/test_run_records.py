@@ -15,6 +15,7 @@ from monai.transforms import Transform
 from PIL import Image
 
 from monai_ext.errors import SettingError, find_ours
+from monai_ext.tasks.segmentation import Plan
 from monai_ext.workflow.config import rebuild
 from tests.bundles.test_stock_parts import METRICS
 from tests.support import bundles, overlays
@@ -115,15 +116,24 @@ def test_a_preprocessing_that_would_misplace_predictions_is_refused(bundle, tmp_
     assert ("Flipd in the preprocessing moves" in outcome.log) == bool(outcome.codes[0]) == (bundle != "embedding")
 
 
-def test_a_flip_with_its_inverse(tmp_path):
+@pytest.mark.parametrize("mode", ["inference", "ensemble"])
+def test_stock_transforms_before_the_labels_get_logits_that_can_be_inverted(mode, tmp_path):
     flip = [{"_target_": "Flipd", "keys": "image", "spatial_axis": 0}]
     invert = {"_target_": "Invertd", "keys": "pred", "transform": "@preprocessing", "orig_keys": "image"}
     restore = {"_target_": "monai_ext.tasks.segmentation.RestoreLabelMapd", "plan": "@plan"}
-    pointwise = {"evaluator#inferer": "$lambda image, network: torch.cat([image * 0, image], 1)"}
-    overlay = {"preprocessing#transforms": flip, "postprocessing#transforms": [invert, restore], **pointwise}
-    for name, given in (("plain", pointwise), ("flipped", overlay)):
-        run("segmentation", "inference", tmp_path / name, given).ok()
-    assert overlays.files(tmp_path / "plain" / "predictions") == overlays.files(tmp_path / "flipped" / "predictions")
+    softmax = {"_target_": "Activationsd", "keys": "pred", "softmax": True}
+    overlay = {"preprocessing#transforms": flip, "postprocessing#transforms": [softmax, invert, restore]}
+    plan, models = Plan.load(overlays.model_dir("segmentation")), tmp_path / "models"
+    plan.network_name, plan.network_args = "ResidualUNet", {"features": [8], "strides": [], "kernels": [1]}
+    plan.save(models)
+    torch.manual_seed(0)
+    torch.save(plan.build_network().state_dict(), models / "model.pt")  # it sees one voxel, so a flip changes nothing
+    given = {"model_dirs": [str(models)] * 2} if mode == "ensemble" else {"model_dir": str(models)}
+    found = []
+    for name, own in (("plain", None), ("flipped", overlay)):
+        run("segmentation", mode, tmp_path / name, own, **given).ok()
+        found.append(np.asarray(nibabel.load(min((tmp_path / name).glob("predictions/*.nii*"))).dataobj))
+    assert (found[0] == found[1]).mean() > 0.999 > 0.95 > (found[0] == found[1][::-1]).mean()
 
 
 def test_what_a_model_was_trained_with_reaches_ensembles_or_is_mentioned(tmp_path):

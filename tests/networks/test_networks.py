@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from scipy import ndimage
 
-from monai_ext.networks import FrameFusion, estimate_flow, warp
+from monai_ext.networks import FrameFusion, ResidualUNet, estimate_flow, warp
 from monai_ext.networks.narrow_norm import NarrowBatchNorm
 from monai_ext.networks.upscaler import DetailDecoder
 from tests.support.images import make_image
@@ -56,3 +56,10 @@ def test_the_narrow_batch_norm_is_torchs(shape):
         gradients = torch.autograd.grad((output * weights).sum(), [given, *norm.parameters()])
         results.append([output, *gradients, *norm.state_dict().values(), norm.eval()(given)])
     torch.testing.assert_close(*results, check_dtype=False, atol=2e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("norm", "heads"), [("batch", 1), ("instance", 2)])
+def test_the_residual_unet_can_be_scripted(norm, heads):
+    network, image = ResidualUNet(3, 1, 3, [4, 8, 8], norm=norm, heads=heads), torch.rand(2, 1, 8, 8, 8)
+    network(image)
+    torch.testing.assert_close(torch.jit.script(network.eval())(image), network(image))

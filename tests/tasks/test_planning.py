@@ -11,7 +11,7 @@ from monai_ext.datasets.volumes.extents import label_extents
 from monai_ext.datasets.volumes.statistics import CaseStatistics
 from monai_ext.errors import SettingError
 from monai_ext.losses import AllHeadsLoss, PooledDiceCELoss
-from monai_ext.tasks.segmentation import Plan, make_optimizer
+from monai_ext.tasks.segmentation import Plan, optimizer_of
 from monai_ext.tasks.segmentation.recipes import DEFAULT_WORK, Request, sized
 from monai_ext.tasks.segmentation.sides import Positions
 from monai_ext.tasks.segmentation.sizing import Fingerprint, flat_axis, native_spacing
@@ -32,7 +32,7 @@ def plan_for(spacings, shapes, memory=None, work=None, channels=1, labels=2, thi
 
 def step(plan, count):
     network = plan.planned_network().to("meta").half()
-    optimizer = make_optimizer(plan, network.parameters(), 0.01, fused=False)
+    optimizer = optimizer_of(plan)(network.parameters(), 0.01)
     image = torch.empty(count, len(plan.channels), *plan.network_patch, device="meta", dtype=torch.half)
     output = network(image)
     AllHeadsLoss(PooledDiceCELoss())(output, torch.empty_like(image[:, :1], dtype=torch.uint8)).backward()
@@ -78,6 +78,14 @@ def test_a_short_run_takes_larger_voxels_while_the_labels_stay_thick_enough():
         return plan_for([[0.8, 0.8, 2.5]], [[512, 512, 150]], work=DEFAULT_WORK, thickness=thickness).spacing
 
     assert spacing(3) == [0.8, 0.8, 2.5] and 1.8 < spacing(12)[0] <= 2 and spacing(12)[2] == 2.5 < spacing(60)[2]
+    large = plan_for([[1, 1, 1]], [[256] * 3], work=DEFAULT_WORK, thickness=60, patch_size=[128] * 3)
+    assert large.spacing == [1, 1, 1]
+
+
+def test_a_set_batch_gives_one_short_plan_on_any_number_of_devices():
+    data = [[1, 1, 1]] * 9, [[90, 90, 90]] * 9
+    one, two = (plan_for(*data, work=DEFAULT_WORK, batch_share=8 // count, spread=count) for count in (1, 2))
+    assert one.identity() == two.identity() and one.steps == two.steps
 
 
 def test_memory_sizes_the_plan_and_what_cannot_fit_is_refused():
@@ -126,7 +134,9 @@ def positions(*boxes):
             label_map[left + 3 * shift : right + 3 * shift, front:back] = value
         values, counts = (part.tolist() for part in np.unique(label_map, return_counts=True))
         boxes_found = label_extents(label_map, values)[0]
-        all_stats.append(CaseStatistics(spacing=[1, 1, 1], values=values, counts=counts, boxes=boxes_found))
+        all_stats.append(
+            CaseStatistics(shape=[60, 40, 4], spacing=[1, 1, 1], values=values, counts=counts, boxes=boxes_found)
+        )
     return Positions(all_stats, range(1, len(boxes) + 1))
 
 
@@ -139,7 +149,9 @@ KIDNEYS, SPINE = [(5, 12, 20, 28), (28, 36, 20, 28)], (17, 23, 25, 35)
         (KIDNEYS, [[1, 2]]),
         ([SPINE, *KIDNEYS, (12, 15, 5, 8), (25, 28, 5, 8)], [[2, 3], [4, 5]]),
         ([(15, 25, 2, 10), SPINE], []),
-        ([(30, 36, 2, 10)], []),
+        ([(20, 26, 2, 10)], []),
+        ([(38, 44, 2, 10)], None),  # one kidney alone, whose twin is background
+        ([(20, 40, 10, 30), (23, 37, 13, 27), (8, 19, 11, 29)], None),  # a heart's wall, and its two chambers
         ([(2, 20, 2, 18), (32, 38, 4, 10)], None),
         ([SPINE, *KIDNEYS, (0, 16, 2, 18)], None),
     ],

@@ -15,7 +15,7 @@ from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.planner import make_plan
 from monai_ext.tasks.segmentation.robustness import DegradedCases, RobustnessSaver, training_degradation
 from monai_ext.tasks.segmentation.task import TASK
-from monai_ext.tasks.segmentation.training import fit_epoch_length, make_augmentation, make_loss, make_optimizer
+from monai_ext.tasks.segmentation.training import fit_epoch_length, loss_of, make_augmentation, optimizer_of
 from monai_ext.tasks.segmentation.transforms import RestoreLabelMapd, SaveLabelMapd
 
 __all__ = [
@@ -37,10 +37,10 @@ __all__ = [
     "UnlabeledScans",
     "configure",
     "fit_epoch_length",
+    "loss_of",
     "make_augmentation",
-    "make_loss",
-    "make_optimizer",
     "make_plan",
+    "optimizer_of",
     "training_degradation",
 ]
 __getattr__ = released_names(__name__)

@@ -21,7 +21,7 @@ from monai_ext.tasks.segmentation import sizing
 from monai_ext.tasks.segmentation.cases import LabeledScans
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.planner import check_parallel, check_patch, choose_normalization, make_plan
-from monai_ext.tasks.segmentation.recipes import DEFAULT_WORK, FULL_STEPS, Request, sized
+from monai_ext.tasks.segmentation.recipes import DEFAULT_WORK, FULL_EPOCH_LENGTH, FULL_STEPS, Request, sized
 from monai_ext.tasks.segmentation.sides import Positions
 from monai_ext.tasks.segmentation.trials import real_step_seconds
 from monai_ext.utils import settings
@@ -63,7 +63,7 @@ def _mirroring(plan: Plan, positions: Positions, given: Any, is_picture: bool) -
         if 0 in axes and pairs is None:
             job_logger.warning("mirror_axes has 0, but some labels keep to one side. The model may confuse the sides.")
     names = {value: name for name, value in plan.labels.items()}
-    swapped = [[names[value] for value in pair] for pair in pairs or ()] if 0 in axes else []
+    swapped = [[names[value] for value in pair] for pair in pairs or ()] if 0 in axes and plan.flat_axis != 0 else []
     plain = [axis for axis in axes if axis != plan.flat_axis and not (axis == 0 and swapped)]
     return {"mirror_axes": plain, "swapped_labels": swapped, "reasons": {**plan.reasons, "mirror_axes": reason}}
 
@@ -143,11 +143,13 @@ def _timed(plan: Plan, request: Request, run: Run, seconds: float) -> Plan:
 
     if run.device.type == "cuda":
         full = _tried(plan, request, run)
-        if seconds / step_seconds(full) >= _FULL_FROM_STEPS:
-            return full
+        if (steps := seconds / step_seconds(full)) >= _FULL_FROM_STEPS:
+            epochs, reasons = round(steps / FULL_EPOCH_LENGTH), full.reasons | {"steps": "what the time allows"}
+            return dataclasses.replace(full, max_epochs=epochs, steps=epochs * FULL_EPOCH_LENGTH, reasons=reasons)
     request.work = DEFAULT_WORK if run.device.type == "cpu" else _GPU_VOXELS_A_SECOND * seconds
     first = _tried(plan, request, run)
-    speed = first.batch_share * math.prod(first.patch_size) / step_seconds(first) * request.work / request.voxels
+    voxels = first.batch_share * request.spread * math.prod(first.patch_size)
+    speed = voxels / step_seconds(first) * request.work / request.voxels
     request.work = 2 ** (round(2 * math.log2(speed * seconds)) / 2)  # in steps, so that noise seldom changes the plan
     return _tried(plan, request, run)
 
@@ -182,7 +184,9 @@ def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any]) -> Plan:
     request.is_half = (
         Precision(run.settings.get("amp", "auto"), torch.device("cuda"), None).enabled and memory is not None
     )
-    request.batch_share = run.given_batch_size and -(-run.given_batch_size // run.device_count)
+    if run.given_batch_size:
+        request.batch_share = -(-run.given_batch_size // run.device_count)
+        request.spread = run.given_batch_size / request.batch_share
     if chosen["train_time"] is not None:
         seconds = settings.duration("train_time", chosen["train_time"])
         left = max(seconds - max(run.world.gather(run.seconds())), seconds / 10)

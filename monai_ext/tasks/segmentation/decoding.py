@@ -15,6 +15,7 @@ from monai_ext.degradation.batches import upload
 
 _VALUES_AT_ONCE = 2**22
 _SLAB_VALUES = 2**25
+_VALUES_PER_NEW_VOXEL = 4  # that the decoder holds
 
 
 class Taps(NamedTuple):
@@ -97,9 +98,10 @@ class Decoder:
 Reader = Callable[[int, int], torch.Tensor]
 
 
-def slab_thickness(sides: Sequence[int], axis: int, channels: int) -> int:
-    """The old planes along `axis` that are decoded at once."""
-    return max(3, _SLAB_VALUES // (channels * math.prod(sides) // sides[axis]))
+def slab_thickness(old: Sequence[range], new: Sequence[range], axis: int, channels: int) -> int:
+    """The old planes along `axis` that are decoded at once, for one box on both grids."""
+    values = max(channels * math.prod(map(len, old)), _VALUES_PER_NEW_VOXEL * math.prod(map(len, new)))
+    return max(3, _SLAB_VALUES * len(old[axis]) // values)
 
 
 def decode(
@@ -125,7 +127,7 @@ def decode(
     edges = [np.unique(np.linspace(0, side, count + 1).astype(int)) for side, count in zip(shape, tiles, strict=True)]
     for new in itertools.product(*(itertools.starmap(range, itertools.pairwise(own.tolist())) for own in edges)):
         box, near = map(list, zip(*(own.part(wanted) for own, wanted in zip(taps, new, strict=True)), strict=True))
-        thickness = slab_thickness(list(map(len, box)), axis, channels)
+        thickness = slab_thickness(box, new, axis, channels)
         read, first, place = open_column(box, thickness), 0, [slice(part.start, part.stop) for part in new]
         while first < shape[axis]:
             end = int(np.searchsorted(taps[axis].high, taps[axis].low[first] + thickness))

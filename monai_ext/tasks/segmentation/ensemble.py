@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import glob
 import logging
 import os
@@ -16,7 +17,15 @@ from torch import nn
 
 from monai_ext.datasets.volumes.reading import read_scan
 from monai_ext.errors import DataError, SettingError
-from monai_ext.tasks.segmentation.inferer import budget_for, predict_labels, target_of, windows_over
+from monai_ext.tasks.segmentation.inferer import (
+    budget_for,
+    needs_logits,
+    predict_labels,
+    predict_whole,
+    target_of,
+    traced_like,
+    windows_over,
+)
 from monai_ext.tasks.segmentation.inputs import UnlabeledScans
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils import settings
@@ -73,11 +82,17 @@ class Ensemble(nn.Module):
             windows.roi_size = plan.patch_size
         return windows
 
+    @functools.cached_property
+    def _gives_logits(self) -> bool:
+        return "postprocessing" in self._config and needs_logits(self._config.value("postprocessing"))
+
     def forward(self, first: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-        """The label values, as `LabelMapInferer` gives them."""
+        """The label values or the logits, as `LabelMapInferer` gives them."""
         budget, members = budget_for(first.device, None), []
         for plan, network, image in zip(self.plans, self.members, (first, *others), strict=True):
             members.append(windows_over(image.to(first.device), plan, network, self._windows(plan), budget))
+        if self._gives_logits:
+            return traced_like(predict_whole(members, self.plans[0]), first)
         return predict_labels(members, self.plans[0], target_of(first), budget)
 
 

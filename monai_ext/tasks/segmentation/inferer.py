@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from monai.data import MetaTensor
 from monai.inferers import Inferer
 
 from monai_ext.degradation.batches import upload
@@ -17,11 +19,15 @@ from monai_ext.inferers.slabs import Column, Windows
 from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.tasks.segmentation.decoding import Reader, Taps, decode, interpolated
 from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.tasks.segmentation.transforms import RestoreLabelMapd
 from monai_ext.utils import settings
 from monai_ext.utils.memory import GB, total_bytes
+from monai_ext.workflow.plan import steps_of
 
 _HOST_BYTES = 1.25 * GB
 _DEVICE_SHARE = 0.3
+
+logger = logging.getLogger(__name__)
 
 
 def target_of(image: Any) -> tuple[list[int], int] | None:
@@ -37,6 +43,11 @@ def target_of(image: Any) -> tuple[list[int], int] | None:
         image.affine.reshape(4, 4).cpu(), torch.eye(4).double()
     )
     return (sides[:3], axis) if is_unmoved else None
+
+
+def traced_like(logits: torch.Tensor, image: torch.Tensor) -> torch.Tensor:
+    """With the image's metadata, without which `Invertd` passes them over."""
+    return MetaTensor(logits).copy_meta_from(image) if isinstance(image, MetaTensor) else logits
 
 
 def _versions(plan: Plan, network: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -112,6 +123,23 @@ def budget_for(device: torch.device, memory: float | None) -> float:
     return _HOST_BYTES if (total := total_bytes(device)) is None else _DEVICE_SHARE * total
 
 
+def needs_logits(postprocessing: Any) -> bool:
+    """Whether a transform would see the prediction before `RestoreLabelMapd` does, or there is no such step."""
+    if isinstance(next(iter(steps_of(postprocessing)), None), RestoreLabelMapd):
+        return False
+    logger.info("The postprocessing does not begin with RestoreLabelMapd, so it gets all logits, which takes memory.")
+    return True
+
+
+def predict_whole(members: Sequence[Windows], plan: Plan) -> torch.Tensor:
+    """(1, outputs, X, Y, Z) on the first member's grid: its logits, or those of the members' mean probabilities."""
+    box, length = list(map(range, members[0].shape)), members[0].shape[0]
+    if len(members) == 1:
+        return Column(members[0], box, 0, length).read(0, length).movedim(-1, 0)[None]
+    mean = _mean_probabilities(members, 0, bool(plan.regions))(box, length)(0, length).movedim(-1, 0)[None]
+    return mean.logit_(1e-7) if plan.regions else mean.clamp_(min=1e-30).log_()
+
+
 def predict_labels(
     members: Sequence[Windows], plan: Plan, target: tuple[list[int], int] | None, budget: float
 ) -> torch.Tensor:
@@ -133,19 +161,21 @@ def predict_labels(
 class LabelMapInferer(Inferer):
     """Gives label values on the scan's own grid, in memory that depends on neither its length nor the labels.
 
-    The result is that of the `windows`, averaged over the plan's flips and resampled, but no logits are kept. For the
-    logits, put `windows` itself in this one's place.
+    The result is that of the `windows`, averaged over the plan's flips and resampled, but no logits are kept.
 
     Args:
         plan: the model's.
         windows: a `SlidingWindowInferer`, of which the size, overlap, batch and weights are taken.
         memory: GB for the windows' sums; by default 1.25, or 30% of a GPU. With less, more windows are run twice.
+        postprocessing: what gets the result. Unless that begins with `RestoreLabelMapd`, it gets the logits instead,
+            whole and on the input's grid, as stock transforms expect.
     """
 
-    def __init__(self, plan: Plan, windows: Any, memory: float | None = None) -> None:
+    def __init__(self, plan: Plan, windows: Any, memory: float | None = None, postprocessing: Any = None) -> None:
         if not hasattr(windows, "roi_size"):
             raise SettingError("windows must be a SlidingWindowInferer. For another kind, replace inferer.")
         self.plan, self.windows, self.memory = plan, windows, memory
+        self.gives_logits = postprocessing is not None and needs_logits(postprocessing)
 
     def __call__(self, inputs: torch.Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
         budget = budget_for(inputs.device, self.memory)
@@ -153,5 +183,9 @@ class LabelMapInferer(Inferer):
         for image in [inputs] if len(inputs) == 1 else inputs.split(1):
             windows = windows_over(image, self.plan, lambda x: network(x, *args, **kwargs), self.windows, budget)
             with torch.no_grad():
-                results.append(predict_labels([windows], self.plan, target_of(image), budget))
-        return results[0] if len(results) == 1 else torch.cat(results)
+                if self.gives_logits:
+                    results.append(predict_whole([windows], self.plan))
+                else:
+                    results.append(predict_labels([windows], self.plan, target_of(image), budget))
+        result = results[0] if len(results) == 1 else torch.cat(results)
+        return traced_like(result, inputs) if self.gives_logits else result

@@ -227,7 +227,9 @@ class Plan(StoredPlan):
         mask = content_mask(channels)[part] if self.crop else None
         shape, thick = self.shape_for(grid, name, channels[0][part].shape), self.thick_axis(grid)
         rules = zip(channels, with_shared_figures(channels, self.normalization), strict=True)
-        parts = [resampled(normalized(channel[part], rule, mask), shape, thick) for channel, rule in rules]
+        # In an ensemble the box may be another member's, which must not change this one's mean and deviation.
+        seen, kept = (part, ...) if self.crop else (..., part)
+        parts = [resampled(normalized(channel[seen], rule, mask)[kept], shape, thick) for channel, rule in rules]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def as_item(self, image: torch.Tensor, grid: Grid, box: Any) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from monai_ext.tasks.segmentation.sizing import Fingerprint, Levels, levels_for,
 from monai_ext.tasks.segmentation.trials import step_bytes, with_fitting_patch
 from monai_ext.utils.memory import GB
 
-FULL_STEPS, FULL_EPOCHS = 250_000, 1000
+FULL_STEPS, FULL_EPOCH_LENGTH = 250_000, 250
 DEFAULT_WORK = 5e8  # about five minutes on two cores
 _FULL_BLOCKS = (1, 3, 4, 6, 6, 6, 6, 6)
 _MOST_FEATURES = {2: 512, 3: 320}
@@ -41,6 +41,7 @@ class Request:
         memory: the device's bytes; None for main memory, which is not planned for.
         work: the voxels that the narrowest network could train on in the time; None for the full recipe.
         batch_share: the patches for each device.
+        spread: how many times that the whole batch is, if it was set. A short run is planned for the whole one.
     """
 
     data: Fingerprint
@@ -50,6 +51,7 @@ class Request:
     keeps_spacing: bool = False
     patch_size: list[int] | None = None
     batch_share: int | None = None
+    spread: float = 1.0
     network_name: str | None = None
     network_args: Mapping[str, Any] = field(default_factory=dict)
 
@@ -104,10 +106,10 @@ def _with_network(plan: Plan, request: Request, patch: list[int], share: int) ->
 
 
 def _fewest_patches(request: Request, voxels: float, shape: np.ndarray) -> int:
-    """Batch normalization and a pooled Dice need several patches, unless each is nearly a whole scan."""
-    if request.work is not None and 1.5 * shape.prod() <= voxels:
-        return 2
-    return 8 if len(shape) == 2 else 2 if request.work is None else 4
+    """Batch normalization and a pooled Dice need several patches, unless each is nearly a whole volume."""
+    if len(shape) == 2:
+        return 8
+    return 2 if request.work is None or 1.5 * shape.prod() <= voxels else 4
 
 
 def _within(plan: Plan, request: Request, voxels: float) -> Plan:
@@ -146,7 +148,7 @@ def _coarser(plan: Plan, request: Request, patch_voxels: float) -> Plan:
 
 def _fitted_to_memory(plan: Plan, request: Request, most: float) -> Plan:
     voxels = min(most, (request.memory or math.inf) / 1000)
-    for attempt in range(12):
+    for attempt in range(20):
         sized = _within(plan, request, voxels)
         used = sized.batch_share * math.prod(sized.patch_size)
         fixed, growing = step_bytes(sized, sized.batch_share, request.is_half)
@@ -156,7 +158,8 @@ def _fitted_to_memory(plan: Plan, request: Request, most: float) -> Plan:
         )
         if room >= used and (attempt or room <= voxels or voxels >= most):
             return sized
-        voxels = min(most, max(room, used / 8))
+        # A network may round its patch up, so that a little less gives the same plan again.
+        voxels = min(most, room) if room >= used else min(max(room, used / 8), 0.85 ** bool(attempt) * voxels)
     raise SettingError(
         f"A step on {sized.batch_share} patches of {sides_text(sized.patch_size)} with {len(plan.outputs)} labels "
         f"needs about {sized.memory_gb:.3g} GB, and there are {(request.memory or 0) / GB:.3g}. Lower patch_size or "
@@ -168,15 +171,18 @@ def sized(plan: Plan, request: Request) -> Plan:
     """The `plan` with its patch, batch, network and steps, and the reasons for them."""
     if request.work is None:
         plan = _fitted_to_memory(plan, request, math.inf)
-        steps, epochs, limit = FULL_STEPS, FULL_EPOCHS, f"{(request.memory or 0) / GB:.3g} GB"
+        steps, epochs, limit = FULL_STEPS, FULL_STEPS // FULL_EPOCH_LENGTH, f"{(request.memory or 0) / GB:.3g} GB"
         network = "a residual encoder with deep supervision; strides and kernels follow the spacing"
     else:
         # A longer run takes both more steps and larger ones.
         per_step = 8.5 * math.sqrt(request.voxels)
         if not request.keeps_spacing:
-            plan = _coarser(plan, request, per_step / (4 if plan.flat_axis is None else 8))
-        plan = _fitted_to_memory(plan, request, per_step)
-        steps, epochs = max(1, round(request.voxels / plan.batch_share / math.prod(plan.patch_size))), 20
+            usual = per_step / (4 if plan.flat_axis is None else 8)
+            given = request.patch_size and math.prod(request.patch_size[axis] for axis in plan.axes)
+            plan = _coarser(plan, request, given or usual)
+        plan = _fitted_to_memory(plan, request, per_step / request.spread)
+        batch = plan.batch_share * request.spread
+        steps, epochs = max(1, round(request.voxels / batch / math.prod(plan.patch_size))), 20
         limit, network = "a step of this run's length", "narrow and shallow, so that the time gives thousands of steps"
     median = sides_text(request.data.median_shape(plan.spacing))
     reasons = {

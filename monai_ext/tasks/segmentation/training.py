@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import functools
+import inspect
 import logging
 import math
 import time
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -17,33 +19,54 @@ from monai_ext.engines.parallel import place, to_channels_last
 from monai_ext.engines.precision import Precision
 from monai_ext.errors import SettingError
 from monai_ext.losses import AllHeadsLoss, PartialDiceCELoss, PooledDiceCELoss
+from monai_ext.optimizers import ConvMuon
 from monai_ext.tasks.segmentation.augmentation import RandAugmentd
 from monai_ext.tasks.segmentation.datasets import PreprocessedCases
 from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.tasks.segmentation.recipes import FULL_EPOCH_LENGTH
 from monai_ext.tasks.segmentation.trials import seconds_per_call, undisturbed
 from monai_ext.utils.logs import job_logger
+from monai_ext.utils.memory import GB, host_bytes
 from monai_ext.workflow.networks import first_output
+from monai_ext.workflow.plan import PLANNED_NETWORK
 from monai_ext.workflow.run import Run
 
 _TRIAL_SHARE, _LONGEST_TRIAL = 0.02, 30.0  # of the time, and in seconds
 _OVERHEAD = 1.03  # handlers, the average of the weights, and checkpoints
 _SECONDS_TO_REPORT = 1.5
+_OPTIMIZERS = {
+    "full": functools.partial(torch.optim.SGD, momentum=0.99, nesterov=True, weight_decay=3e-5),
+    "short": ConvMuon,
+    None: functools.partial(torch.optim.AdamW, weight_decay=0.05, fused=True),
+}
 
 logger = logging.getLogger(__name__)
 
 
-def make_loss(plan: Plan) -> nn.Module:
-    """The `plan`'s: pooled Dice plus cross-entropy, or for a plan of format 1 the loss that it began with."""
-    return PartialDiceCELoss() if plan.recipe is None else PooledDiceCELoss(sigmoid=bool(plan.regions))
+def loss_of(plan: Plan) -> Callable[..., nn.Module]:
+    """The `plan`'s, as a `_target_`: pooled Dice plus cross-entropy, or for format 1 the loss that it began with."""
+    if plan.recipe is None:
+        return PartialDiceCELoss
+    return functools.partial(PooledDiceCELoss, sigmoid=bool(plan.regions))
 
 
-def make_optimizer(plan: Plan, params: Iterable[torch.Tensor], lr: float, **options: Any) -> torch.optim.Optimizer:
-    """For the `plan`'s full recipe nnU-Net's Nesterov SGD of the `params` at the rate `lr`; else AdamW, which gets
-    further in few steps. `options` replace the usual arguments.
+def optimizer_of(plan: Plan) -> Callable[..., torch.optim.Optimizer]:
+    """The `plan`'s, as a `_target_`: nnU-Net's SGD in the full recipe, `ConvMuon` in the short one, and else AdamW.
+
+    Arguments that AdamW takes, and the recipe's own optimizer does not, choose AdamW.
     """
-    if plan.recipe == "full":
-        return torch.optim.SGD(params, lr, **{"momentum": 0.99, "nesterov": True, "weight_decay": 3e-5, **options})
-    return torch.optim.AdamW(params, lr, **{"weight_decay": 0.05, "fused": True, **options})
+
+    def make(params: Iterable[torch.Tensor], lr: float, **options: Any) -> torch.optim.Optimizer:
+        own: Any = _OPTIMIZERS[plan.recipe]
+        if own is ConvMuon:  # these two choose among torch's kernels, and so a resume may change them
+            options = {name: value for name, value in options.items() if name not in ("fused", "foreach")}
+        foreign = options.keys() - inspect.signature(own).parameters.keys()
+        if foreign and foreign <= inspect.signature(torch.optim.AdamW).parameters.keys():
+            logger.info("The optimizer is AdamW, since it was given %s.", " and ".join(sorted(foreign)))
+            own = _OPTIMIZERS[None]
+        return own(params, lr, **options)
+
+    return make
 
 
 class RegionChannels:
@@ -76,7 +99,7 @@ def _step_seconds(
         Precision(run.settings["amp"], run.device, None),
     )
     loss = AllHeadsLoss(copy.deepcopy(loss)).to(run.device)
-    optimizer, transforms = make_optimizer(plan, network.parameters(), 1e-4), BatchTransforms(transform)
+    optimizer, transforms = optimizer_of(plan)(network.parameters(), 1e-4), BatchTransforms(transform)
     loading = []
 
     def step(number: int) -> None:
@@ -116,6 +139,17 @@ def _validation_seconds(
     return (time.monotonic() - start) * sum(cases.sizes) / voxels / min(run.world.size, len(cases))
 
 
+def _check_host_memory(run: Run, plan: Plan) -> None:
+    """The system would end such a run without a word."""
+    is_planned = run.config.raw("network_def") == PLANNED_NETWORK
+    total = host_bytes() if run.device.type == "cpu" and is_planned else None
+    if total is not None and plan.memory_gb * GB > total:
+        raise SettingError(
+            f"A step needs about {plan.memory_gb:.3g} GB, and this machine has {total / GB:.3g} and no GPU in use. "
+            "Lower patch_size, batch_size or gpu_memory, or choose a smaller network."
+        )
+
+
 def fit_epoch_length(
     run: Run,
     plan: Plan,
@@ -141,10 +175,11 @@ def fit_epoch_length(
     given, epochs = run.settings.get("epoch_length"), run.settings.get("max_epochs") or plan.max_epochs
     if run.mode != "train" or plan.recipe is None:
         return run.epoch_length(cases.patches_per_epoch())
+    _check_host_memory(run, plan)
     seconds = None if run.resumed else run.settings.get("train_time")
     if seconds is not None and given is not None:
         raise SettingError("train_time chooses the epoch_length. Leave one of them out.")
-    steps = max(1, round(plan.steps / (1000 if plan.recipe == "full" else 20)))
+    steps = FULL_EPOCH_LENGTH if plan.recipe == "full" else max(1, round(plan.steps / 20))
     if seconds is not None:
         trial = min(_TRIAL_SHARE * seconds, _LONGEST_TRIAL)
         with undisturbed(run.device):

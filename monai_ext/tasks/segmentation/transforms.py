@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from monai.transforms import Transform
 
+from monai_ext.errors import SettingError
 from monai_ext.io.geometry import ras_extent, resize_labels, to_ras
 from monai_ext.io.label_files import label_ending, write_labels
 from monai_ext.io.planes import grid_of
@@ -38,6 +39,13 @@ class RestoreLabelMapd(Transform):
         shape = ras_extent(grid)[0]
         box = np.array(data["box"].tolist() if "box" in data else [[0, side] for side in shape])
         sides = np.diff(box)[:, 0].tolist()
+        if pred.is_floating_point() and len(pred) == 1 and torch.isin(pred, self.decoder.values.to(pred)).all():
+            pred = pred.to(self.decoder.values.dtype)  # stock transforms give label values as floats
+        if pred.is_floating_point() and len(pred) != len(plan.outputs):
+            raise SettingError(
+                f"RestoreLabelMapd takes label values or {len(plan.outputs)} logits, and got {len(pred)} channels of "
+                "something else. Check the transforms before it."
+            )
         if pred.is_floating_point():
             pairs = enumerate(zip(pred.shape[1:], sides, strict=True))
             taps = [Taps.between(old, new, axis == plan.thick_axis(grid)) for axis, (old, new) in pairs]

@@ -1,0 +1,5 @@
+"""Optimizers that torch lacks."""
+
+from monai_ext.optimizers.muon import ConvMuon
+
+__all__ = ["ConvMuon"]
