@@ -56,9 +56,10 @@ def main():
     parser.add_argument("plan", type=Path, help="our run's models/plan.json")
     parser.add_argument("work", type=Path, help="a folder for nnU-Net's files")
     parser.add_argument("--seconds", type=float, default=600, help="with 0, it only preprocesses")
+    parser.add_argument("--workers", type=int, default=0, help="processes for its augmentation")
     arguments = parser.parse_args()
     os.environ.update({f"nnUNet_{name}": str(arguments.work / name) for name in ("raw", "preprocessed", "results")})
-    os.environ.update(nnUNet_n_proc_DA="0", nnUNet_def_n_proc="1", nnUNet_compile="false")
+    os.environ.update(nnUNet_n_proc_DA="1", nnUNet_def_n_proc="1", nnUNet_compile="false")
     import torch
     from nnunetv2.experiment_planning import plan_and_preprocess_api as api
     from nnunetv2.training.nnUNetTrainer.variants.data_augmentation.nnUNetTrainerNoMirroring import (
@@ -76,6 +77,7 @@ def main():
         (folder / "splits_final.json").write_text(json.dumps([split]))
     if not arguments.seconds:
         return
+    os.environ["nnUNet_n_proc_DA"] = str(arguments.workers)
     plans, description = (json.loads((folder / name).read_text()) for name in ("nnUNetPlans.json", "dataset.json"))
     plans, threads = cut_to(plans, json.loads(arguments.plan.read_text())), len(os.sched_getaffinity(0))
     trainer = nnUNetTrainerNoMirroring(plans, "3d_fullres", 0, description, torch.device("cpu"))

@@ -91,6 +91,7 @@ class ResidualUNet(nn.Module):
     ) -> None:
         super().__init__()
         levels, norm = len(features), settings.choice("norm", norm, _NORMS)
+        add_skips = settings.flag("add_skips", add_skips)
         kernels, blocks = kernels or [3] * levels, blocks or [1] * levels
         if not levels == len(strides) + 1 == len(kernels) == len(blocks):
             raise SettingError(f"With {levels} features, give {levels - 1} strides, and {levels} kernels and blocks.")

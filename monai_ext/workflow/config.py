@@ -122,9 +122,9 @@ class Config:
             parts = {key: self.recipe(f"{name}#{key}") for key in raw if not str(key).startswith("_")}
             if "_target_" not in raw:
                 return parts
-            kind = type(value)
-            is_its_class = str(raw["_target_"]).rpartition(".")[2] == kind.__name__  # and not a function that made it
-            return {"_target_": f"{kind.__module__}.{kind.__name__}" if is_its_class else str(raw["_target_"]), **parts}
+            kind, target = type(value), str(raw["_target_"])
+            is_a_function = target.rpartition(".")[2] != kind.__name__ and not target.startswith("@")
+            return {"_target_": target if is_a_function else f"{kind.__module__}.{kind.__name__}", **parts}
         if isinstance(raw, list):
             enabled = (n for n in range(len(raw)) if self.value(f"{name}#{n}") is not None or raw[n] is None)
             return [self.recipe(f"{name}#{number}") for number in enabled]

@@ -20,7 +20,7 @@ from monai_ext.handlers import HistoryHandler, ModelSaver, ProgressHandler, Scor
 from monai_ext.losses.heads import AllHeadsLoss, heads_of
 from monai_ext.metrics import CaseMetric
 from monai_ext.utils.logs import job_logger
-from monai_ext.workflow.networks import keep_first_output
+from monai_ext.workflow.networks import is_stock, keep_first_output
 from monai_ext.workflow.outputs import Outputs
 from monai_ext.workflow.plan import StoredPlan, steps_of
 from monai_ext.workflow.recorder import RunRecorder
@@ -61,8 +61,7 @@ def _report(run: Run, plan: StoredPlan, evaluator: Any) -> ReportWriter:
 
 
 def _takes_one_output(loss: Any) -> bool:
-    is_stock = type(loss).__module__.startswith(("torch.", "monai.", "monai_ext."))
-    return is_stock and not isinstance(loss, DeepSupervisionLoss | AllHeadsLoss)
+    return is_stock(loss) and not isinstance(loss, DeepSupervisionLoss | AllHeadsLoss)
 
 
 def _keep_first_head(trainer: Any) -> None:
@@ -182,7 +181,10 @@ def make_evaluator(run: Run, plan: StoredPlan, val_handlers: Sequence[Any] = (),
     _check_preprocessing(plan, options["val_data_loader"].dataset, options.get("postprocessing"))
     _check_postprocessing(run, plan, options.get("postprocessing"))
     evaluator = SupervisedEvaluatorMGPU(val_handlers=val_handlers, **{**_placement(run), **options})
-    keep_first_output(evaluator.module)
+    keep_first_output(evaluator.module, in_training=False)
+    for part in (evaluator.inferer, evaluator.module):
+        if hasattr(part, "expect_postprocessing"):
+            part.expect_postprocessing(options.get("postprocessing"))
     evaluator.add_event_handler(IterationEvents.MODEL_COMPLETED, _move_labels)
     evaluator.add_event_handler(Events.STARTED, lambda: evaluator.state.metrics.clear())  # a resume restores old ones
     best, writers = run.model_dir / "model.pt", []

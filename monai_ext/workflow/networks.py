@@ -41,6 +41,11 @@ def build_network(
         raise SettingError(f"{name} cannot be built with network_args {dict(arguments)}: {error}") from error
 
 
+def is_stock(part: Any) -> bool:
+    """Whether its class is torch's, MONAI's or ours, and not the user's own."""
+    return type(part).__module__.startswith(("torch.", "monai.", "monai_ext."))
+
+
 def first_output(output: Any) -> Any:
     """Of a network's several outputs, the first is its prediction."""
     if isinstance(output, Mapping | list | tuple):
@@ -48,9 +53,11 @@ def first_output(output: Any) -> Any:
     return output
 
 
-def keep_first_output(network: nn.Module) -> None:
-    """Make the network give only its `first_output`."""
-    network.register_forward_hook(lambda _, inputs, output: first_output(output))
+def keep_first_output(network: nn.Module, in_training: bool = True) -> None:
+    """Make the network give only its `first_output`: in evaluation, and `in_training` too."""
+    network.register_forward_hook(
+        lambda own, _, output: first_output(output) if in_training or not own.training else None
+    )
 
 
 def check_network(network: nn.Module, takes: Sequence[int], gives: Sequence[int], advice: str) -> nn.Module:

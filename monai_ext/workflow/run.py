@@ -37,6 +37,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _FIXED_PARTS = (
     *("network_def", "loss", "optimizer", "lr_scheduler", "train#trainer#max_grad_norm", "train#batch_transform"),
     *("train#preprocessing", "train#dataset#transform", "validate#preprocessing", "validate#dataset#transform"),
+    "train#augmentation",
 )
 _IMPORT_SECONDS = 15.0  # at most; a notebook may have worked for hours
 _FREE_ARGUMENTS = ("optimizer", "fused", "foreach", *SCHEDULE_LENGTHS)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from monai_ext.cli import main
 from monai_ext.datasets.synthetic.phantoms import write_phantoms
-from tests.support import bundles, overlays
+from tests.support import bundles
 
 LEARN = {"max_epochs": 1, "epoch_length": 80, "ema_decay": 0.9}
 
@@ -137,21 +137,48 @@ def test_the_full_recipe_trains_with_a_stock_loss(tmp_path):
     run("long", data, tmp_path / "long", **small).ok()
 
 
+class TwoOutputs(torch.nn.Conv3d):
+    def forward(self, x):
+        logits = super().forward(x)
+        return (logits, logits.mean()) if self.training else logits
+
+
+class LossOfBoth(torch.nn.Module):
+    def forward(self, output, target):
+        logits, extra = output
+        return logits.square().mean() + extra.item()
+
+
+OWN_PAIR = {
+    "network_def": {
+        "_target_": f"{__name__}.TwoOutputs",
+        "in_channels": 1,
+        "out_channels": "$len(@plan.outputs)",
+        "kernel_size": 1,
+    },
+    "loss": {"_target_": f"{__name__}.LossOfBoth"},
+    "validate#evaluator#network": "@network",
+}
+
+
 @pytest.mark.parametrize(
-    ("overlay", "state"),
+    ("overlay", "recipe", "parts"),
     [
-        ({"optimizer#fused": False, "optimizer#betas": [0.8, 0.9]}, "momentum_buffer"),
-        ({"optimizer#amsgrad": True}, "max_exp_avg_sq"),
-        (
-            {"optimizer#_target_": "torch.optim.RMSprop", "loss#_target_": "monai_ext.losses.PartialDiceCELoss"},
-            "square_avg",
-        ),
+        ({"optimizer#fused": False, "validate#inferer#axes": []}, "short", ["ConvMuon(", "PooledDiceCELoss("]),
+        ({"optimizer#betas": [0.8, 0.9], "loss#smooth": 0.1}, "short", ["AdamW(", "PartialDiceCELoss(smooth=0.1)"]),
+        ({"optimizer#_target_": "torch.optim.RMSprop", "train#batch_transform": None}, "short", ["RMSprop("]),
+        (OWN_PAIR, "short", ["LossOfBoth("]),
+        ({"train#random_transforms#0#warp_prob": 0.5}, None, ["AdamW("]),
+        ({"train#random_transforms#2#offsets": 0.3}, None, ["offsets=0.3"]),
     ],
 )
-def test_an_overlay_may_change_a_part_of_the_planned_optimizer_or_loss(overlay, state, tmp_path):
-    overlays.run("segmentation", "train", tmp_path, {**overlay, "network_args": None, "network_name": None}).ok()
-    saved = torch.load(max((tmp_path / "checkpoints").glob("*.pt")))["optimizer"]["state"]
-    assert any(state in own for own in saved.values())
+def test_overlays_for_the_first_release_take_effect(overlay, recipe, parts, phantoms, tmp_path):
+    (tmp_path / "overlay.json").write_text(json.dumps(overlay))
+    files = [*bundles.config_files("segmentation", "train"), str(tmp_path / "overlay.json")]
+    settings = {"dataset_dir": str(phantoms), "output_dir": str(tmp_path), "max_epochs": 1, "epoch_length": 1}
+    log = bundles.Job(1, bundles.run_files, files, None, settings).finish().ok().log
+    assert plan_of(tmp_path).get("recipe") == recipe and ("the fixed plan of release" in log) == (recipe is None)
+    assert all(part in (tmp_path / "run.json").read_text() for part in parts)
 
 
 def test_a_step_that_main_memory_cannot_hold_is_refused(phantoms, tmp_path):

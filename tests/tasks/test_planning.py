@@ -66,6 +66,20 @@ def test_a_stock_network_gets_a_patch_that_fits_it(name, arguments):
     assert step(plan, 1).shape == (1, 2, *plan.patch_size)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        ({"norm": "instance"}, "ResidualUNet"),
+        ({"heads": 2, "norm": "batch"}, "ResidualUNet"),
+        ({"norm": ["group", {"num_groups": 2}]}, "UNet"),
+        ({"strides": [2, 2], "norm": "instance"}, "UNet"),
+    ],
+)
+def test_arguments_without_a_name_find_their_network(arguments, name):
+    plan = plan_for([[1, 1, 1]], [[32] * 3], work=DEFAULT_WORK, network_args=arguments)
+    assert plan.network_name == name and step(plan, 1).shape == (1, 2, *plan.patch_size)
+
+
 def test_thick_slices_are_pooled_last_and_very_thick_ones_are_2d():
     plan = plan_for([[0.6, 0.6, 3.6]] * 30, [[320, 320, 20]] * 30, 8)
     assert plan.network_args["strides"][:3] == [[2, 2, 1], [2, 2, 1], [2, 2, 2]]

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import nibabel as nib
 import numpy as np
 import pytest
 import torch
@@ -9,9 +10,11 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from monai.inferers import SlidingWindowInferer
+from monai.transforms import AsDiscrete
 
+from monai_ext.errors import SettingError
 from monai_ext.io.geometry import Grid
-from monai_ext.tasks.segmentation import LabelMapInferer, Plan, decoding
+from monai_ext.tasks.segmentation import LabelMapInferer, Plan, RestoreLabelMapd, decoding
 from monai_ext.tasks.segmentation.components import keep_largest
 from monai_ext.tasks.segmentation.inferer import predict_labels, windows_over
 
@@ -89,6 +92,30 @@ def test_regions_are_painted_in_their_order():
     whole, core = F.interpolate(windows(image, network), (20, 7, 31), mode="trilinear")[0] > 0
     found = LabelMapInferer(plan, windows, 1e-7)(noted(plan, image, (20, 7, 31)), network)[0, 0]
     assert torch.equal(found, torch.where(core, 4, whole.int()).to(found.dtype)) and len(found.unique()) == 3
+
+
+def test_other_windows_are_run_as_they_are_and_the_flips_can_be_turned_off():
+    plan = dataclasses.replace(PLAN, mirror_axes=[2], swapped_labels=[["left", "right"]])
+    image, network = smooth((5, 9, 20)), network_of(4)
+    windows = SlidingWindowInferer(PLAN.patch_size, 2, 0.5, cval=3.0)
+    torch.testing.assert_close(LabelMapInferer(plan, windows, axes=[])(image, network), windows(image, network))
+
+
+@pytest.mark.parametrize("regions", [{}, {"whole": [1, 4], "core": [4]}])
+def test_probabilities_and_a_stock_argmax_give_the_labels_of_the_logits(regions, tmp_path):
+    plan = dataclasses.replace(PLAN, regions=regions, painted=[1, 4] if regions else None)
+    nib.save(nib.Nifti1Image(np.zeros((5, 6, 7), np.uint8), np.eye(4)), tmp_path / "scan.nii")
+    logits = torch.randn(len(plan.outputs), 5, 6, 7, generator=torch.Generator().manual_seed(0))
+    forms = (
+        [logits.sigmoid(), (logits > 0).float()] if regions else [logits.softmax(0), AsDiscrete(argmax=True)(logits)]
+    )
+    first, *others = (
+        RestoreLabelMapd(plan)({"path": tmp_path / "scan.nii", "pred": pred})["pred"] for pred in (logits, *forms)
+    )
+    assert first.unique().tolist() == ([0, 1, 4] if regions else [0, 1, 4, 300])
+    assert all(torch.equal(first, other) for other in others)
+    with pytest.raises(SettingError, match="got 3 of something else"):
+        RestoreLabelMapd(plan)({"path": tmp_path / "scan.nii", "pred": torch.zeros(3, 5, 6, 7)})
 
 
 def test_an_ensemble_averages_probabilities_across_grids():

@@ -15,7 +15,14 @@ from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.planner import make_plan
 from monai_ext.tasks.segmentation.robustness import DegradedCases, RobustnessSaver, training_degradation
 from monai_ext.tasks.segmentation.task import TASK
-from monai_ext.tasks.segmentation.training import fit_epoch_length, loss_of, make_augmentation, optimizer_of
+from monai_ext.tasks.segmentation.training import (
+    device_transforms,
+    fit_epoch_length,
+    loss_of,
+    make_augmentation,
+    optimizer_of,
+    over_heads,
+)
 from monai_ext.tasks.segmentation.transforms import RestoreLabelMapd, SaveLabelMapd
 
 __all__ = [
@@ -36,11 +43,13 @@ __all__ = [
     "SaveLabelMapd",
     "UnlabeledScans",
     "configure",
+    "device_transforms",
     "fit_epoch_length",
     "loss_of",
     "make_augmentation",
     "make_plan",
     "optimizer_of",
+    "over_heads",
     "training_degradation",
 ]
 __getattr__ = released_names(__name__)

@@ -48,6 +48,7 @@ class ComponentChooser:
 
     def attach(self, evaluator: Any) -> None:
         if self.run.mode == "train" and self.plan.recipe is not None and not self.plan.regions:
+            self.plan.is_choosing_components = True
             evaluator.add_event_handler(Events.STARTED, self._gains.clear)
             evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._add)
             evaluator.add_event_handler(Events.COMPLETED, self._choose)

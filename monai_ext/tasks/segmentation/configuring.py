@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -27,6 +28,7 @@ from monai_ext.tasks.segmentation.trials import real_step_seconds
 from monai_ext.utils import settings
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.memory import GB, keep_freed_memory, total_bytes
+from monai_ext.workflow.plan import PLANNED_NETWORK
 from monai_ext.workflow.run import Run, from_settings
 
 _CROP_BELOW = 0.75  # the share of the median scan that is not padding
@@ -35,6 +37,10 @@ _VALIDATED_ONCE_SECONDS = 900
 _TRIAL_SECONDS = 0.5
 _FULL_FROM_STEPS = FULL_STEPS / 10
 _GPU_VOXELS_A_SECOND = 1e8  # only where the first trial starts from
+_IN_RECIPES = "$bool(@plan.recipe)"
+_LOADER_INTENSITIES = [
+    {"_disabled_": _IN_RECIPES, "keys": "image", name: 0.1, "prob": 0.5} for name in ("factors", "offsets")
+]
 
 logger = logging.getLogger(__name__)
 
@@ -142,10 +148,11 @@ def _timed(plan: Plan, request: Request, run: Run, seconds: float) -> Plan:
         return max(run.world.gather(own))
 
     if run.device.type == "cuda":
-        full = _tried(plan, request, run)
-        if (steps := seconds / step_seconds(full)) >= _FULL_FROM_STEPS:
-            epochs, reasons = round(steps / FULL_EPOCH_LENGTH), full.reasons | {"steps": "what the time allows"}
-            return dataclasses.replace(full, max_epochs=epochs, steps=epochs * FULL_EPOCH_LENGTH, reasons=reasons)
+        with contextlib.suppress(SettingError):  # what is set may still fit the short recipe
+            full = _tried(plan, dataclasses.replace(request), run)
+            if (steps := seconds / step_seconds(full)) >= _FULL_FROM_STEPS:
+                epochs, reasons = round(steps / FULL_EPOCH_LENGTH), full.reasons | {"steps": "what the time allows"}
+                return dataclasses.replace(full, max_epochs=epochs, steps=epochs * FULL_EPOCH_LENGTH, reasons=reasons)
     request.work = DEFAULT_WORK if run.device.type == "cpu" else _GPU_VOXELS_A_SECOND * seconds
     first = _tried(plan, request, run)
     voxels = first.batch_share * request.spread * math.prod(first.patch_size)
@@ -158,7 +165,7 @@ def _tried(plan: Plan, request: Request, run: Run) -> Plan:
     """`sized`, and on a GPU made smaller until a real step fits on every rank."""
     while True:
         candidate, fits = sized(plan, request), True
-        if run.device.type != "cuda":
+        if run.device.type != "cuda" or request.has_own_network:
             return candidate
         try:
             real_step_seconds(candidate, candidate.batch_share, run.device, run.settings.get("amp"), 0)
@@ -184,6 +191,8 @@ def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any]) -> Plan:
     request.is_half = (
         Precision(run.settings.get("amp", "auto"), torch.device("cuda"), None).enabled and memory is not None
     )
+    is_planned = run.config.raw("network_def") in (None, PLANNED_NETWORK)
+    request.has_own_network = not is_planned and chosen["train_time"] is None  # timing needs the planned one to fit
     if run.given_batch_size:
         request.batch_share = -(-run.given_batch_size // run.device_count)
         request.spread = run.given_batch_size / request.batch_share
@@ -214,6 +223,25 @@ def _continued(saved: Plan, scans: LabeledScans, chosen: Mapping[str, Any]) -> P
     return dataclasses.replace(saved, **changes, network_name=name, network_args=arguments)
 
 
+def _adjusts_fixed_recipe(run: Run) -> bool:
+    """Whether the config sets a part that only the fixed rules have, as overlays for release 0.1.0 do."""
+    steps = run.config.raw("train#random_transforms")
+    found = ["runtime#share"] if "runtime#share" in run.config else []
+    for number, step in enumerate(steps if isinstance(steps, list) else ()):
+        own = step if isinstance(step, dict) else {}
+        sets_warps = own.keys() & {"max_degrees", "max_zoom"} or not isinstance(own.get("warp_prob", ""), str)
+        is_changed = {name: value for name, value in own.items() if name != "_target_"} not in _LOADER_INTENSITIES
+        if ("margin" in own and sets_warps) or (own.get("_disabled_") == _IN_RECIPES and is_changed):
+            found.append(f"train#random_transforms#{number}")
+    if found:
+        job_logger.warning(
+            "%s is set, so this run has the fixed plan of release 0.1.0, which suits fewer data sets. For the "
+            "planner's, leave it out; train#augmentation#probabilities adjusts its augmentation.",
+            found[0],
+        )
+    return bool(found)
+
+
 @from_settings
 def configure(
     scans: LabeledScans,
@@ -240,7 +268,7 @@ def configure(
         mirror_axes: 0, 1 and 2 are the R, A and S axes; by default as `Positions` finds safe.
     """
     run, saved = scans.run, scans.saved_plan
-    if saved is not None and (saved.recipe is None or run.mode != "train"):
+    if _adjusts_fixed_recipe(run) if saved is None else saved.recipe is None or run.mode != "train":
         return make_plan(scans, spacing, normalization, patch_size, network_name, network_args, mirror_axes)
     given = {"gpu_memory": gpu_memory, "train_time": train_time, "spacing": spacing, "patch_size": patch_size}
     given |= {"network_name": network_name, "network_args": network_args, "mirror_axes": mirror_axes}

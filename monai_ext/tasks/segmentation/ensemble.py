@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import glob
 import logging
 import os
@@ -49,7 +48,7 @@ class Ensemble(nn.Module):
 
     def __init__(self, run: Run, model_dirs: Any = None, weights: str = "model.pt") -> None:
         super().__init__()
-        self._config = run.config
+        self._config, self._gives_logits = run.config, False
         if len(run.devices) > 1:
             raise SettingError("An ensemble takes one device in each process. Use torchrun for several.")
         given = settings.literal(model_dirs) or f"{glob.escape(str(run.output_dir))}/fold_*/models"
@@ -82,9 +81,9 @@ class Ensemble(nn.Module):
             windows.roi_size = plan.patch_size
         return windows
 
-    @functools.cached_property
-    def _gives_logits(self) -> bool:
-        return "postprocessing" in self._config and needs_logits(self._config.value("postprocessing"))
+    def expect_postprocessing(self, postprocessing: Any) -> None:
+        """As `LabelMapInferer` does."""
+        self._gives_logits = needs_logits(postprocessing)
 
     def forward(self, first: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
         """The label values or the logits, as `LabelMapInferer` gives them."""

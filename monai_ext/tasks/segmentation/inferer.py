@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import logging
 import math
@@ -11,10 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from monai.inferers import Inferer
+from monai.inferers import Inferer, SlidingWindowInferer, SlidingWindowInfererAdapt
 
 from monai_ext.degradation.batches import upload
-from monai_ext.errors import SettingError
 from monai_ext.inferers.slabs import Column, Windows
 from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.tasks.segmentation.decoding import Reader, Taps, decode, interpolated
@@ -132,10 +132,8 @@ def needs_logits(postprocessing: Any) -> bool:
 
 
 def predict_whole(members: Sequence[Windows], plan: Plan) -> torch.Tensor:
-    """(1, outputs, X, Y, Z) on the first member's grid: its logits, or those of the members' mean probabilities."""
+    """(1, outputs, X, Y, Z) on the first member's grid: the logits of the members' mean probabilities."""
     box, length = list(map(range, members[0].shape)), members[0].shape[0]
-    if len(members) == 1:
-        return Column(members[0], box, 0, length).read(0, length).movedim(-1, 0)[None]
     mean = _mean_probabilities(members, 0, bool(plan.regions))(box, length)(0, length).movedim(-1, 0)[None]
     return mean.logit_(1e-7) if plan.regions else mean.clamp_(min=1e-30).log_()
 
@@ -158,34 +156,51 @@ def predict_labels(
     return decode(columns, decoder, taps, axis, _tiles(members, axis, budget), first.outputs)[None, None]
 
 
+def _is_plain(inferer: Any) -> bool:
+    """Whether it is a sliding window that asks for nothing which `Windows` lacks."""
+    if type(inferer) not in (SlidingWindowInferer, SlidingWindowInfererAdapt):
+        return False
+    is_padded_by_zeros = inferer.padding_mode == "constant" and not inferer.cval
+    return is_padded_by_zeros and inferer.sw_device is None
+
+
 class LabelMapInferer(Inferer):
     """Gives label values on the scan's own grid, in memory that depends on neither its length nor the labels.
 
-    The result is that of the `windows`, averaged over the plan's flips and resampled, but no logits are kept.
+    The result is that of the `inferer`, averaged over the plan's flips and resampled, but no logits are kept.
 
     Args:
         plan: the model's.
-        windows: a `SlidingWindowInferer`, of which the size, overlap, batch and weights are taken.
+        inferer: a `SlidingWindowInferer`, of which the size, overlap, batch and weights are taken. Any other, or one
+            with a padding of its own, is run as it is, and gives whole logits.
         memory: GB for the windows' sums; by default 1.25, or 30% of a GPU. With less, more windows are run twice.
-        postprocessing: what gets the result. Unless that begins with `RestoreLabelMapd`, it gets the logits instead,
-            whole and on the input's grid, as stock transforms expect.
+        axes: those to flip, in place of the plan's.
     """
 
-    def __init__(self, plan: Plan, windows: Any, memory: float | None = None, postprocessing: Any = None) -> None:
-        if not hasattr(windows, "roi_size"):
-            raise SettingError("windows must be a SlidingWindowInferer. For another kind, replace inferer.")
-        self.plan, self.windows, self.memory = plan, windows, memory
-        self.gives_logits = postprocessing is not None and needs_logits(postprocessing)
+    def __init__(
+        self, plan: Plan, inferer: Any, memory: float | None = None, axes: Sequence[int] | None = None
+    ) -> None:
+        if axes is not None:
+            axes = [settings.choice("axes", axis, plan.axes) for axis in settings.literal(axes)]
+            plan = dataclasses.replace(plan, mirror_axes=axes, swapped_labels=plan.swapped_labels if 0 in axes else [])
+        self.plan, self.inferer, self.memory, self.gives_logits = plan, inferer, memory, not _is_plain(inferer)
+        if self.gives_logits:
+            logger.info("The windows are of another kind than usual, so all logits are kept, which takes memory.")
+
+    def expect_postprocessing(self, postprocessing: Any) -> None:
+        """Give whole logits, as stock transforms expect, unless it begins with `RestoreLabelMapd`."""
+        self.gives_logits = self.gives_logits or needs_logits(postprocessing)
 
     def __call__(self, inputs: torch.Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
-        budget = budget_for(inputs.device, self.memory)
-        results = []
+        def forward(batch: torch.Tensor) -> Any:
+            return network(batch, *args, **kwargs)
+
+        if self.gives_logits:
+            versions, count = _versions(self.plan, forward), 2 ** len(self.plan.flip_axes)
+            return self.inferer(inputs, lambda batch: sum(logits.float() for logits in versions(batch)) / count)
+        budget, results = budget_for(inputs.device, self.memory), []
         for image in [inputs] if len(inputs) == 1 else inputs.split(1):
-            windows = windows_over(image, self.plan, lambda x: network(x, *args, **kwargs), self.windows, budget)
+            windows = windows_over(image, self.plan, forward, self.inferer, budget)
             with torch.no_grad():
-                if self.gives_logits:
-                    results.append(predict_whole([windows], self.plan))
-                else:
-                    results.append(predict_labels([windows], self.plan, target_of(image), budget))
-        result = results[0] if len(results) == 1 else torch.cat(results)
-        return traced_like(result, inputs) if self.gives_logits else result
+                results.append(predict_labels([windows], self.plan, target_of(image), budget))
+        return results[0] if len(results) == 1 else torch.cat(results)

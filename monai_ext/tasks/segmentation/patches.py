@@ -70,7 +70,7 @@ class RandPatchd(Randomizable, Transform):
         self.margin = (self.size * settings.number("margin", margin, 0, 0.5)).astype(int)
         self.flat_axis = settings.choice("flat_axis", flat_axis, (None, 0, 1, 2))
         if self.warp_prob and self.margin.any():
-            raise SettingError("A margin is for warps on the device. Set warp_prob to 0, or leave the margin out.")
+            raise SettingError("A margin is for warps on the device. Set warp_prob or margin to 0.")
 
     def _draw_start(self, shape: np.ndarray, foreground: np.ndarray | None) -> np.ndarray:
         slack = self.size // 16  # a little overhang, so that a volume the size of the patch still moves

@@ -91,7 +91,7 @@ class Plan(StoredPlan):
     largest_component: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.table = LabelTable(self.labels)
+        self.table, self.is_choosing_components = LabelTable(self.labels), False
         self.labels = self.table.as_dict()
         self.region_table = Regions(self.regions, self.painted) if self.regions else None
         self.recipe = settings.choice("recipe", self.recipe, RECIPES)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +12,6 @@ import numpy as np
 
 from monai_ext.errors import SettingError
 from monai_ext.io.geometry import sides_text
-from monai_ext.networks import ResidualUNet
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.planner import derive_network_args
 from monai_ext.tasks.segmentation.sizing import Fingerprint, Levels, levels_for, patch_for, rounded
@@ -31,6 +29,7 @@ _WIDTH_EXPONENT = 1.8  # of a step's time, by the width
 _WIDER_AT = {16: 4e9, 32: 1e11}
 _COVERED_SHARE = 1 / 16  # of the median scan, below which a short run's patch sees too little
 _THINNEST_VOXELS = 6
+_OWN_ARGUMENTS = {"features", "kernels", "blocks", "add_skips", "heads"}  # which MONAI's UNet lacks
 
 
 @dataclass
@@ -42,6 +41,7 @@ class Request:
         work: the voxels that the narrowest network could train on in the time; None for the full recipe.
         batch_share: the patches for each device.
         spread: how many times that the whole batch is, if it was set. A short run is planned for the whole one.
+        has_own_network: the planned one is not what will run, so its size is no reason to refuse.
     """
 
     data: Fingerprint
@@ -52,6 +52,7 @@ class Request:
     patch_size: list[int] | None = None
     batch_share: int | None = None
     spread: float = 1.0
+    has_own_network: bool = False
     network_name: str | None = None
     network_args: Mapping[str, Any] = field(default_factory=dict)
 
@@ -85,8 +86,8 @@ def _own_arguments(request: Request, levels: Levels, axes: int, share: int) -> d
 def _with_network(plan: Plan, request: Request, patch: list[int], share: int) -> Plan:
     """The plan with this patch of the network's axes, or the nearest that the network takes."""
     given, spacing = dict(request.network_args), [plan.spacing[axis] for axis in plan.axes]
-    is_for_ours = given.keys() <= inspect.signature(ResidualUNet).parameters.keys()
-    name = request.network_name or ("ResidualUNet" if is_for_ours and given.keys() != {"strides"} else "UNet")
+    is_for_ours = given.keys() & _OWN_ARGUMENTS or given in ({}, {"norm": "batch"}, {"norm": "instance"})
+    name = request.network_name or ("ResidualUNet" if is_for_ours else "UNet")
     if name == "ResidualUNet":
         most = len(given["features"]) if "features" in given else request.most_levels(len(patch))
         levels = levels_for(patch, spacing, most)
@@ -160,6 +161,8 @@ def _fitted_to_memory(plan: Plan, request: Request, most: float) -> Plan:
             return sized
         # A network may round its patch up, so that a little less gives the same plan again.
         voxels = min(most, room) if room >= used else min(max(room, used / 8), 0.85 ** bool(attempt) * voxels)
+    if request.has_own_network:
+        return sized
     raise SettingError(
         f"A step on {sized.batch_share} patches of {sides_text(sized.patch_size)} with {len(plan.outputs)} labels "
         f"needs about {sized.memory_gb:.3g} GB, and there are {(request.memory or 0) / GB:.3g}. Lower patch_size or "

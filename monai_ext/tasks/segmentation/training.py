@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import inspect
 import logging
 import math
 import time
@@ -12,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
+from monai.data import list_data_collate
 from torch import nn
 
 from monai_ext.engines.batches import BatchTransforms
@@ -24,17 +24,18 @@ from monai_ext.tasks.segmentation.augmentation import RandAugmentd
 from monai_ext.tasks.segmentation.datasets import PreprocessedCases
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.recipes import FULL_EPOCH_LENGTH
+from monai_ext.tasks.segmentation.transforms import RestoreLabelMapd
 from monai_ext.tasks.segmentation.trials import seconds_per_call, undisturbed
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.memory import GB, host_bytes
-from monai_ext.workflow.networks import first_output
+from monai_ext.workflow.networks import first_output, is_stock
 from monai_ext.workflow.plan import PLANNED_NETWORK
 from monai_ext.workflow.run import Run
 
 _TRIAL_SHARE, _LONGEST_TRIAL = 0.02, 30.0  # of the time, and in seconds
 _OVERHEAD = 1.03  # handlers, the average of the weights, and checkpoints
 _SECONDS_TO_REPORT = 1.5
-_OPTIMIZERS = {
+_OPTIMIZERS: dict[str | None, Callable[..., torch.optim.Optimizer]] = {
     "full": functools.partial(torch.optim.SGD, momentum=0.99, nesterov=True, weight_decay=3e-5),
     "short": ConvMuon,
     None: functools.partial(torch.optim.AdamW, weight_decay=0.05, fused=True),
@@ -44,29 +45,38 @@ logger = logging.getLogger(__name__)
 
 
 def loss_of(plan: Plan) -> Callable[..., nn.Module]:
-    """The `plan`'s, as a `_target_`: pooled Dice plus cross-entropy, or for format 1 the loss that it began with."""
-    if plan.recipe is None:
-        return PartialDiceCELoss
-    return functools.partial(PooledDiceCELoss, sigmoid=bool(plan.regions))
+    """The `plan`'s, as a `_target_`: `PooledDiceCELoss`, or for format 1 or with its `smooth` `PartialDiceCELoss`."""
+
+    def make(**options: Any) -> nn.Module:
+        if plan.recipe is None or ("smooth" in options and not plan.regions):
+            return PartialDiceCELoss(**options)
+        return PooledDiceCELoss(**{"sigmoid": bool(plan.regions), **options})
+
+    return make
 
 
 def optimizer_of(plan: Plan) -> Callable[..., torch.optim.Optimizer]:
     """The `plan`'s, as a `_target_`: nnU-Net's SGD in the full recipe, `ConvMuon` in the short one, and else AdamW.
 
-    Arguments that AdamW takes, and the recipe's own optimizer does not, choose AdamW.
+    An argument of AdamW's that would mean something else to the recipe's own chooses AdamW, unless `momentum` is given.
     """
 
     def make(params: Iterable[torch.Tensor], lr: float, **options: Any) -> torch.optim.Optimizer:
-        own: Any = _OPTIMIZERS[plan.recipe]
-        if own is ConvMuon:  # these two choose among torch's kernels, and so a resume may change them
+        recipe, adams = plan.recipe, {"betas", "eps", "amsgrad", *["weight_decay"] * (plan.recipe == "full")}
+        if recipe and "momentum" not in options and (given := sorted(adams & options.keys())):
+            job_logger.warning("With %s, the optimizer is AdamW. To keep the plan's, give momentum too.", given[0])
+            recipe = None
+        if recipe == "short":  # these two only choose among torch's kernels, and a resume may change them
             options = {name: value for name, value in options.items() if name not in ("fused", "foreach")}
-        foreign = options.keys() - inspect.signature(own).parameters.keys()
-        if foreign and foreign <= inspect.signature(torch.optim.AdamW).parameters.keys():
-            logger.info("The optimizer is AdamW, since it was given %s.", " and ".join(sorted(foreign)))
-            own = _OPTIMIZERS[None]
-        return own(params, lr, **options)
+        return _OPTIMIZERS[recipe](params, lr, **options)
 
     return make
+
+
+def over_heads(run: Run, loss: Any) -> Any:
+    """The `loss`, applied to each head. One of the user's own gets the output of the `run`'s own network as it is."""
+    is_own_pair = not is_stock(loss) and run.config.raw("network_def") != PLANNED_NETWORK
+    return loss if is_own_pair else AllHeadsLoss(loss)
 
 
 class RegionChannels:
@@ -81,13 +91,18 @@ class RegionChannels:
         return {**batch, "label": channels.float().masked_fill_(codes < 0, -1)}
 
 
-def make_augmentation(plan: Plan, probabilities: Mapping[str, float] | None = None) -> list[Any]:
-    """The batch transforms of a `plan`, with other `probabilities` for `RandAugmentd`; none for one of format 1."""
+def make_augmentation(plan: Plan, probabilities: Mapping[str, float] | None = None) -> RandAugmentd | None:
+    """The `plan`'s, with other `probabilities`; none for one of format 1, which augments in the loader."""
     if plan.recipe is None:
-        return []
+        return None
     spacing, flips = [plan.spacing[axis] for axis in plan.axes], [plan.axes.index(axis) for axis in plan.flip_axes]
-    augment = RandAugmentd(plan.network_patch, spacing, flips, plan.swapped_ranks, probabilities)
-    return [augment, RegionChannels(len(plan.regions))] if plan.regions else [augment]
+    return RandAugmentd(plan.network_patch, spacing, flips, plan.swapped_ranks, probabilities)
+
+
+def device_transforms(plan: Plan, augmentation: Any, others: Any) -> list[Any]:
+    """The trainer's `batch_transform`: the `augmentation`, the `plan`'s regions as channels, and then the `others`."""
+    regions = RegionChannels(len(plan.regions)) if plan.regions else None
+    return [step for part in (augmentation, regions, others) for step in BatchTransforms(part).transforms]
 
 
 def _step_seconds(
@@ -98,7 +113,8 @@ def _step_seconds(
         place(copy.deepcopy(network), run.device, plan.channels_last),
         Precision(run.settings["amp"], run.device, None),
     )
-    loss = AllHeadsLoss(copy.deepcopy(loss)).to(run.device)
+    loss = over_heads(run, copy.deepcopy(loss))
+    loss = loss.to(run.device) if isinstance(loss, nn.Module) else loss
     optimizer, transforms = optimizer_of(plan)(network.parameters(), 1e-4), BatchTransforms(transform)
     loading = []
 
@@ -130,9 +146,11 @@ def _validation_seconds(
     for number in sorted(
         range(len(cases)), key=lambda number: abs(cases.sizes[number] - sum(cases.sizes) / len(cases))
     ):
-        image = cases[number]["image"].as_subclass(torch.Tensor)[None].to(run.device)
+        case = cases[number]
+        image = list_data_collate([case["image"]]).to(run.device)
         with torch.no_grad(), Precision(run.settings["amp"], run.device, None).autocast():
-            inferer(image, lambda windows: first_output(network(windows))).cpu()
+            pred = inferer(image, lambda windows: first_output(network(windows)))
+        RestoreLabelMapd(plan)({**case, "pred": pred[0]})
         voxels += cases.sizes[number]
         if time.monotonic() - start > trial:
             break

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,31 +27,38 @@ from monai_ext.workflow.outputs import PredictionSaver, placed
 class RestoreLabelMapd(Transform):
     """Make `pred` a (1, X, Y, Z) map of the `plan`'s label values, on the grid of its file.
 
-    It takes logits, or the values that `LabelMapInferer` gives. Of the plan's `largest_component` labels, only that is
-    kept, unless `components` is false. A sample without `label_names` gets the plan's.
+    It takes logits, probabilities, the float channel numbers of a stock argmax, or the integer values that
+    `LabelMapInferer` gives. Of the plan's `largest_component` labels, only that is kept, unless `components` is false
+    or training is still choosing them. A sample without `label_names` gets the plan's.
     """
 
     def __init__(self, plan: Plan, components: bool = True) -> None:
-        self.plan, self.decoder, self.components = plan, plan.decoder(), components
+        self.plan, self.components = plan, components
+
+    def _decode(self, pred: torch.Tensor, sides: Sequence[int], thick_axis: int) -> torch.Tensor:
+        plan, count = self.plan, len(self.plan.outputs)
+        if len(pred) == count:
+            are_probabilities = bool(plan.regions) and pred.min() >= 0 and pred.max() <= 1
+            pairs = enumerate(zip(pred.shape[1:], sides, strict=True))
+            taps = [Taps.between(old, new, axis == thick_axis) for axis, (old, new) in pairs]
+            return decode_logits(pred, plan.decoder(0.5 if are_probabilities else 0), taps)[None]
+        pred = pred.cpu()
+        if len(pred) == 1 and not plan.regions and torch.isin(pred, torch.arange(count).to(pred)).all():
+            return plan.decoder().values[pred.long()]
+        raise SettingError(
+            f"RestoreLabelMapd takes {count} channels of logits, or one of their numbers, and got {len(pred)} of "
+            "something else. Check the transforms before it."
+        )
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         grid, pred, plan = grid_of(data["path"]), plain_tensor(data["pred"]), self.plan
         shape = ras_extent(grid)[0]
         box = np.array(data["box"].tolist() if "box" in data else [[0, side] for side in shape])
         sides = np.diff(box)[:, 0].tolist()
-        if pred.is_floating_point() and len(pred) == 1 and torch.isin(pred, self.decoder.values.to(pred)).all():
-            pred = pred.to(self.decoder.values.dtype)  # stock transforms give label values as floats
-        if pred.is_floating_point() and len(pred) != len(plan.outputs):
-            raise SettingError(
-                f"RestoreLabelMapd takes label values or {len(plan.outputs)} logits, and got {len(pred)} channels of "
-                "something else. Check the transforms before it."
-            )
         if pred.is_floating_point():
-            pairs = enumerate(zip(pred.shape[1:], sides, strict=True))
-            taps = [Taps.between(old, new, axis == plan.thick_axis(grid)) for axis, (old, new) in pairs]
-            pred = decode_logits(pred, self.decoder, taps)[None]
+            pred = self._decode(pred, sides, plan.thick_axis(grid))
         values = resize_labels(pred.cpu().numpy(), sides)
-        if self.components and plan.largest_component:
+        if self.components and plan.largest_component and not plan.is_choosing_components:
             values = keep_largest(values[0], [plan.labels[name] for name in plan.largest_component])[None]
         label_map = np.zeros((1, *grid.shape), values.dtype)
         to_ras(label_map, grid)[(slice(None), *itertools.starmap(slice, box))] = values
