@@ -77,7 +77,7 @@ def main():
         (folder / "splits_final.json").write_text(json.dumps([split]))
     if not arguments.seconds:
         return
-    os.environ["nnUNet_n_proc_DA"] = str(arguments.workers)
+    os.environ.update(nnUNet_n_proc_DA=str(arguments.workers))
     plans, description = (json.loads((folder / name).read_text()) for name in ("nnUNetPlans.json", "dataset.json"))
     plans, threads = cut_to(plans, json.loads(arguments.plan.read_text())), len(os.sched_getaffinity(0))
     trainer = nnUNetTrainerNoMirroring(plans, "3d_fullres", 0, description, torch.device("cpu"))

@@ -68,7 +68,7 @@ class NarrowBatchNorm(nn.modules.batchnorm._BatchNorm):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if torch.jit.is_scripting():
             state = self.running_mean, self.running_var, self.weight, self.bias
-            return nn.functional.batch_norm(x, *state, self.training, self.momentum, self.eps)
+            return nn.functional.batch_norm(x, *state, self.training, self.momentum, self.eps)  # type: ignore[arg-type]
         count = x.numel() // x.shape[1]
         is_slow = self.training and x.is_cpu and x.dtype == torch.float32 and x.shape[1] < _FEW_CHANNELS
         if not is_slow or count % _VOXELS_IN_A_ROW or not x.movedim(1, -1).is_contiguous() or self.momentum is None:

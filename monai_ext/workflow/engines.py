@@ -183,8 +183,8 @@ def make_evaluator(run: Run, plan: StoredPlan, val_handlers: Sequence[Any] = (),
     evaluator = SupervisedEvaluatorMGPU(val_handlers=val_handlers, **{**_placement(run), **options})
     keep_first_output(evaluator.module, in_training=False)
     for part in (evaluator.inferer, evaluator.module):
-        if hasattr(part, "expect_postprocessing"):
-            part.expect_postprocessing(options.get("postprocessing"))
+        if expect := getattr(part, "expect_postprocessing", None):
+            expect(options.get("postprocessing"))
     evaluator.add_event_handler(IterationEvents.MODEL_COMPLETED, _move_labels)
     evaluator.add_event_handler(Events.STARTED, lambda: evaluator.state.metrics.clear())  # a resume restores old ones
     best, writers = run.model_dir / "model.pt", []
