@@ -9,6 +9,8 @@ import torch
 from monai.losses import DeepSupervisionLoss
 from torch import nn
 
+from monai_ext.errors import SettingError
+
 
 def _shrunk(target: torch.Tensor, sides: torch.Size) -> torch.Tensor:
     """Nearest neighbor, for any type."""
@@ -44,13 +46,24 @@ class AllHeadsLoss(nn.Module):
         super().__init__()
         self.inner_loss = loss
 
+    def _of_head(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        try:
+            return self.inner_loss(logits, target)
+        except (AssertionError, ValueError) as error:
+            if not type(self.inner_loss).__module__.startswith("monai.") or "shape" not in str(error):
+                raise
+            raise SettingError(
+                f"The loss cannot compare logits of {tuple(logits.shape)} with labels of {tuple(target.shape)}: "
+                f"{error} Set its to_onehot_y to true for labels, and to false for regions."
+            ) from error
+
     def forward(self, output: Any, target: torch.Tensor) -> torch.Tensor:
         if getattr(self.inner_loss, "takes_all_outputs", False):
             return self.inner_loss(output, target)
         heads = heads_of(output, target.ndim)
         if len(heads) == 1:
-            return self.inner_loss(heads[0], target)
+            return self._of_head(heads[0], target)
         if isinstance(self.inner_loss, DeepSupervisionLoss):
             return self.inner_loss(heads, target)
-        total: Any = sum(self.inner_loss(head, _shrunk(target, head.shape[2:])) / 2**n for n, head in enumerate(heads))
+        total: Any = sum(self._of_head(head, _shrunk(target, head.shape[2:])) / 2**n for n, head in enumerate(heads))
         return total / (2 - 2 ** (1 - len(heads)))

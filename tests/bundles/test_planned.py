@@ -60,6 +60,11 @@ def test_2d_images_of_any_size_and_color(tmp_path):
             for folder in (tmp_path / "new/predictions", data / "labels")
         )
         assert dice(found == 7, true == 7) > 0.9
+    (tmp_path / "shots").mkdir()
+    for number in range(3):
+        image.save(tmp_path / "shots" / f"shot_{number:04}.png")
+    run("inference", tmp_path / "shots", tmp_path / "gray", model_dir=str(tmp_path / "out" / "models")).ok()
+    assert len(list((tmp_path / "gray" / "predictions").iterdir())) == 3
 
 
 def nested(number):
@@ -184,6 +189,11 @@ def test_overlays_for_the_first_release_take_effect(overlay, recipe, parts, phan
 def test_a_step_that_main_memory_cannot_hold_is_refused(phantoms, tmp_path):
     log = run("train", phantoms, tmp_path, patch_size=32, batch_size=10**6).log
     assert "and this machine has" in log and "Lower patch_size" in log
+
+
+def test_settings_that_would_learn_little_are_named(phantoms, tmp_path):
+    log = run("train", phantoms, tmp_path, patch_size=17, loss={"_target_": "DiceLoss"}, **LEARN).log
+    assert "Try 16 x 16 x 16" in log and "Set its softmax to true" in log and "Set its to_onehot_y to true" in log
 
 
 def add_a_speck(pred):

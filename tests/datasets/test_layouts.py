@@ -71,6 +71,8 @@ def test_plain_folders_match_by_name(tmp_path):
     ("files", "description", "message"),
     [
         ([], {"labels": {"background": 0, "core": 2, "whole": [1, 2]}}, "need a .regions_class_order"),
+        ([], {"labels": {"core": 2, "whole": [1, 2]}, "regions_class_order": [2, 1]}, "value 2 would be written as 1"),
+        ([], {"labels": {"whole": [1, 2], "core": 2}, "regions_class_order": [2, 1]}, "value 1 would be written as 2"),
         ([], {"file_ending": ".npy"}, "Only NIfTI"),
         (["images/a.npy", "labels/a.npy"], None, "a.npy.*Only NIfTI"),
         (["images/a.nii"], None, "labels is missing"),

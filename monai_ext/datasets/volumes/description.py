@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from monai_ext.errors import DataError, SettingError
 from monai_ext.labels import LabelTable
 from monai_ext.regions import Regions
@@ -32,6 +34,19 @@ def _values_of(regions: Mapping[Any, Any]) -> dict[str, int]:
     return {name: value for value, name in (names | {v[0]: n for n, v in members.items() if len(v) == 1}).items()}
 
 
+def _check_painting(regions: Regions) -> None:
+    """A perfect prediction must give a label map that is in the same regions as the true one."""
+    true = np.unique(np.concatenate(list(regions.members.values())))
+    painted = regions.values()[regions.codes(true)]
+    for value, becomes in zip(true, painted, strict=True):
+        if len(set(regions.codes(np.array([value, becomes])))) > 1:
+            raise SettingError(
+                f'With the "regions_class_order" {regions.painted}, voxels of value {value} would be written as '
+                f"{becomes}, which is in other regions. List each region before those that lie inside it, or add one "
+                f"for {value}, and give each a value of its own."
+            )
+
+
 def parse_regions(labels: Any, painted: Any = None) -> Regions | None:
     """nnU-Net's regions, if any label is a list of several values.
 
@@ -49,7 +64,9 @@ def parse_regions(labels: Any, painted: Any = None) -> Regions | None:
                 "each region before those that lie inside it."
             )
         painted = [values.pop() for values in own]
-    return Regions(members, _members({"regions_class_order": painted})["regions_class_order"])
+    regions = Regions(members, _members({"regions_class_order": painted})["regions_class_order"])
+    _check_painting(regions)
+    return regions
 
 
 def parse_labels(labels: Any) -> tuple[LabelTable, int | None]:

@@ -17,6 +17,7 @@ from monai_ext.datasets.volumes.outliers import ranges_of
 from monai_ext.datasets.volumes.statistics import CaseStatistics
 from monai_ext.engines.precision import Precision
 from monai_ext.errors import SettingError
+from monai_ext.io.geometry import sides_text
 from monai_ext.io.planes import is_plane
 from monai_ext.tasks.segmentation import sizing
 from monai_ext.tasks.segmentation.cases import LabeledScans
@@ -114,6 +115,8 @@ def outline(scans: LabeledScans, chosen: Mapping[str, Any]) -> tuple[Plan, Reque
         if chosen.get("normalization")
         else "by the channel's name, or by air in a CT's units",
     }
+    if is_picture and not spacing:
+        reasons["spacing"] = "images have no pixel size, so a pixel counts as 1 mm"
     rules = choose_normalization(all_stats, scans.channels, chosen.get("normalization"), scans.has_guessed_channels)
     if is_picture and rules == [{"kind": "volume"}] * 3 and not chosen.get("normalization"):
         rules, reasons["normalization"] = [{"kind": "color"} for _ in rules], "each image's own, keeping its colors"
@@ -126,6 +129,7 @@ def outline(scans: LabeledScans, chosen: Mapping[str, Any]) -> tuple[Plan, Reque
         network_args={},
         flat_axis=flat,
         crop=crop,
+        takes_pictures=is_picture and len(scans.train[0][0].images) == 1,
         reasons=reasons,
     )
     if patch is not None:
@@ -180,6 +184,22 @@ def _tried(plan: Plan, request: Request, run: Run) -> Plan:
         job_logger.warning("A trial step ran out of memory. Planning for %.3g GB instead.", request.memory / GB)
 
 
+def _check_depth(plan: Plan, request: Request) -> None:
+    """Levels need sides that can be halved, and a patch that was set is not rounded."""
+    if request.patch_size is None or plan.network_name != "ResidualUNet" or "strides" in request.network_args:
+        return
+    patch, spacing = plan.network_patch, [plan.spacing[axis] for axis in plan.axes]
+    possible = sizing.levels_for(
+        patch, spacing, len(request.network_args.get("features", ())) or request.most_levels(len(patch)), False
+    )
+    if (possible.total >= 4 * np.prod([[1] * len(patch), *plan.network_args["strides"]], axis=0)).any():
+        job_logger.warning(
+            "patch_size %s cannot be halved often enough, so the network is shallow and sees little. Try %s.",
+            sides_text(patch),
+            sides_text(np.rint(patch / possible.total) * possible.total),
+        )
+
+
 def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any]) -> Plan:
     run, (plan, request) = scans.run, outline(scans, chosen)
     memory = (
@@ -199,11 +219,16 @@ def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any]) -> Plan:
     if chosen["train_time"] is not None:
         seconds = settings.duration("train_time", chosen["train_time"])
         left = max(seconds - max(run.world.gather(run.seconds())), seconds / 10)
-        plan, reason = _timed(plan, request, run, _TRAINING_SHARE * left), f"for {seconds:,.0f} s on this device"
+        plan, reason = _timed(plan, request, run, _TRAINING_SHARE * left), f"for {seconds:,.0f} s on this "
+        reason += "CPU; on a GPU, the same time gives another plan" if run.device.type == "cpu" else "GPU"
     else:
         request.work = DEFAULT_WORK if memory is None else None
         plan, reason = _tried(plan, request, run), "for a few minutes on a CPU" if memory is None else "for a GPU"
     plan.reasons["recipe"] = reason
+    if run.settings.get("epoch_length"):
+        plan.steps = run.settings["epoch_length"] * (run.settings.get("max_epochs") or plan.max_epochs)
+        plan.reasons["steps"] = "as set"
+    _check_depth(plan, request)
     return plan
 
 

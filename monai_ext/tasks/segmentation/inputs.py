@@ -104,6 +104,8 @@ class UnlabeledScans(CheckedInputs):
             yield Case(case, tuple(path for _, path in sorted(numbered)))
 
     def _is_one_channel(self, path: Path) -> bool:
+        if self.plan.takes_pictures and is_plane(path):
+            return False
         try:
             return grid_of(path).channels < len(self.plan.channels)
         except DataError:  # reported with its case

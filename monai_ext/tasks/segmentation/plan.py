@@ -58,6 +58,7 @@ class Plan(StoredPlan):
         memory_gb: what a training step is expected to take on one device.
         reasons: for each choice, by the name of its line in `describe`.
         largest_component: the labels of which only the largest connected part is kept.
+        takes_pictures: each case is one 2D image, so numbered files are cases and not channels.
     """
 
     task: ClassVar[str] = "segmentation"
@@ -89,6 +90,7 @@ class Plan(StoredPlan):
     memory_gb: float = 0.0
     reasons: dict[str, str] = field(default_factory=dict)
     largest_component: list[str] = field(default_factory=list)
+    takes_pictures: bool = False
 
     def __post_init__(self) -> None:
         self.table, self.is_choosing_components = LabelTable(self.labels), False

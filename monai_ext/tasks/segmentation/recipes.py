@@ -194,7 +194,7 @@ def sized(plan: Plan, request: Request) -> Plan:
         "network": "as set, with what follows from the patch"
         if request.network_name or request.network_args
         else network,
-        "steps": "as many as nnU-Net makes" if request.work is None else "what the time allows",
+        "steps": "as many as nnU-Net makes" if request.work is None else "an estimate of what the time allows",
         "memory": "counted from a step on the meta device, with weights, optimizer and workspace",
     }
     recipe = "full" if request.work is None else "short"

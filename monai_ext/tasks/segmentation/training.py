@@ -73,6 +73,17 @@ def optimizer_of(plan: Plan) -> Callable[..., torch.optim.Optimizer]:
     return make
 
 
+def _check_activation(plan: Plan, loss: Any) -> None:
+    """MONAI's overlap losses take logits as they come unless they are told otherwise, and then learn little."""
+    for part in loss.modules() if isinstance(loss, nn.Module) and is_stock(loss) else ():
+        if not all(hasattr(part, name) for name in ("sigmoid", "softmax", "other_act")) or part.other_act:
+            continue
+        if not part.sigmoid and (plan.regions or not part.softmax):
+            wanted = "sigmoid" if plan.regions else "softmax"
+            job_logger.warning("The loss gets logits, which need a %s here. Set its %s to true.", wanted, wanted)
+            return
+
+
 def over_heads(run: Run, loss: Any) -> Any:
     """The `loss`, applied to each head. One of the user's own gets the output of the `run`'s own network as it is."""
     is_own_pair = not is_stock(loss) and run.config.raw("network_def") != PLANNED_NETWORK
@@ -191,6 +202,8 @@ def fit_epoch_length(
         validation: the validation cases, whose time with the `inferer` is set aside.
     """
     given, epochs = run.settings.get("epoch_length"), run.settings.get("max_epochs") or plan.max_epochs
+    if run.mode == "train":
+        _check_activation(plan, loss)
     if run.mode != "train" or plan.recipe is None:
         return run.epoch_length(cases.patches_per_epoch())
     _check_host_memory(run, plan)
@@ -213,4 +226,5 @@ def fit_epoch_length(
             )
     steps = run.epoch_length(steps * (run.given_batch_size or plan.batch_share))
     plan.steps = steps * epochs
+    logger.info("The run has %s steps.", f"{plan.steps:,}")
     return steps
