@@ -122,4 +122,7 @@ class ResidualUNet(nn.Module):
             outputs.insert(0, up(outputs[0], skips.pop()))
         if not self.training or len(self.heads) == 1:
             return self.heads[0](outputs[0])
-        return [head(outputs[level]) for level, head in enumerate(self.heads)]
+        logits = []  # TorchScript takes a comprehension's type from the annotation, and fails on Any
+        for level, head in enumerate(self.heads):
+            logits.append(head(outputs[level]))
+        return logits

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from PIL import Image
 from skimage.draw import polygon2mask
 
 from monai_ext.errors import DataError
@@ -214,9 +215,11 @@ def test_the_smaller_structure_wins():
     assert np.array_equal(label_map, LABELS) and overlaps == f"Tumor over liver in {(LABELS > 1).sum()} voxels"
 
 
-def test_results_go_back_in_the_form_of_their_input(series):
-    images = [series, *map(Path, ("a.hdr", "a.NHDR", "a.mhd", "a.tiff"))]
-    assert [label_ending(path, None) for path in images] == [".seg.dcm", ".nii.gz", ".nrrd", ".mha", ".tif"]
+def test_results_go_back_in_the_form_of_their_input(series, tmp_path):
+    page = Image.new("L", (4, 4))
+    page.save(tmp_path / "stack.tiff", save_all=True, append_images=[page] * 3), page.save(tmp_path / "one.tiff")
+    images = [series, *map(Path, ("a.hdr", "a.NHDR", "a.mhd")), tmp_path / "stack.tiff", tmp_path / "one.tiff"]
+    assert [label_ending(path, None) for path in images] == [".seg.dcm", ".nii.gz", ".nrrd", ".mha", ".tif", ".png"]
     with pytest.raises(DataError, match="no DICOM series"):
         label_ending(images[1], "rtstruct")
 
