@@ -188,7 +188,8 @@ def find_parts(trainer: Engine, also: Iterable[Any], known: Iterable[Any]) -> di
     seen, counts = {id(item) for item in known}, Counter[str]()
 
     def visit(item: Any, engine: Engine) -> None:
-        item = getattr(item, "inner_loss", item)  # a loss keeps its name in a checkpoint when it is wrapped
+        if isinstance(item, nn.Module):  # a loss keeps its name in a checkpoint when it is wrapped
+            item = getattr(item, "inner_loss", item)
         item = unwrap(item) if isinstance(item, nn.Module) else item
         if id(item) in seen or (isinstance(item, Metric) and engine is not trainer):
             return

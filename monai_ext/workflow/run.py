@@ -10,6 +10,7 @@ import inspect
 import logging
 import os
 import pydoc
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -142,10 +143,26 @@ class Run:
                     job_logger.warning("%s is %s, as typed. Earlier releases read that as %s.", name, typed, value)
         if given is None:
             names = [n for n, s in declared.items() if self.mode in s.modes or (not s.modes and config.refers_to(n))]
+            self._keep_common_defaults(names)
             given = {name: config.value(name) if name in config else declared[name].default for name in names}
         elif mangled:
             given = {**given, **{name: config.value(name) for name in paths if name in given}}
         return {name: declared[name].checked(v) if name in declared else literal(v) for name, v in given.items()}
+
+    def _keep_common_defaults(self, names: list[str]) -> None:
+        """Settings are read before there is a plan, so one that another refers to cannot be left to the plan."""
+        written = [str(self.config.raw(name)) for name in names]
+        for setting in schema.COMMON:
+            is_unset = setting.name in names and setting.name in self.config and self.config.raw(setting.name) is None
+            is_planned = is_unset and setting.default is not None and self.task.declared[setting.name].default is None
+            if is_planned and any(re.search(rf"@{setting.name}\b", text) for text in written):
+                self.config.value(setting.name)
+                self.config.correct(setting.name, setting.default, [])
+                job_logger.warning(
+                    "Another setting refers to %s, which is therefore %s and not planned. Set it to choose another.",
+                    setting.name,
+                    setting.default,
+                )
 
     def _recall(self) -> None:
         """On the data set that the model was trained on, read it as training did, unless a setting says otherwise."""

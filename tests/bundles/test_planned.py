@@ -186,6 +186,26 @@ def test_overlays_for_the_first_release_take_effect(overlay, recipe, parts, phan
     assert all(part in (tmp_path / "run.json").read_text() for part in parts)
 
 
+def test_overlays_may_refer_to_settings_that_the_plan_fills_in(phantoms, tmp_path):
+    schedule = {
+        "_target_": "torch.optim.lr_scheduler.StepLR",
+        "step_size": "$@max_epochs // 2",
+        "optimizer": "@optimizer",
+    }
+    for name, overlay in {"part": {"lr_scheduler": schedule}, "setting": {"val_interval": "$@max_epochs * 2"}}.items():
+        (tmp_path / "overlay.json").write_text(json.dumps(overlay))
+        files = [*bundles.config_files("segmentation", "train"), str(tmp_path / "overlay.json")]
+        settings = {
+            "dataset_dir": str(phantoms),
+            "output_dir": str(tmp_path / name),
+            "epoch_length": 1,
+            "patch_size": 16,
+        }
+        log = bundles.Job(1, bundles.run_files, files, None, settings).finish().ok().log
+        assert "Epoch 20/20" in log and ("therefore 20 and not planned" in log) == (name == "setting")
+    assert json.loads((tmp_path / "setting" / "run.json").read_text())["settings"]["val_interval"] == 40
+
+
 def test_a_step_that_main_memory_cannot_hold_is_refused(phantoms, tmp_path):
     log = run("train", phantoms, tmp_path, patch_size=32, batch_size=10**6).log
     assert "and this machine has" in log and "Lower patch_size" in log
