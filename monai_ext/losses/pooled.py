@@ -58,6 +58,7 @@ class PooledDiceCELoss(nn.Module):
 
     def forward(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         """The loss of logits (batch, channels, ...) against a target (batch, 1 or channels, ...)."""
+        logits, target = logits.as_subclass(torch.Tensor), target.as_subclass(torch.Tensor)  # not MetaTensors
         if logits.requires_grad and logits.is_cpu and not logits.is_contiguous():
             # A gradient in another layout than the network's makes the CPU's last layers several times slower.
             strides = logits.stride()

@@ -9,6 +9,7 @@ from tests.support.gpus import Gpus
 from tests.support.processes import torchrun_two
 
 SETTINGS = {"max_epochs": 2, "epoch_length": 3, "batch_size": 4, "val_interval": 2, "checkpoint_interval": 2}
+SETTINGS |= {"patch_size": 24, "network_args": "{'features': [4, 8, 8]}"}  # a GPU's own take minutes here
 
 
 @pytest.mark.parametrize(
@@ -41,6 +42,8 @@ def test_it_trains_is_killed_resumes_and_evaluates(real_data, tmp_path, gpus):
     code, log = run("train", "killed", **SETTINGS)
     assert code == 0 and "Resuming from step" in log, log
     assert bundles.results(tmp_path / "killed") == bundles.results(tmp_path / "whole")
+    plan = tmp_path / "killed" / "models" / "plan.json"  # training's scores are of all parts of a label
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"largest_component": []}))
     code, log = run("evaluate", "killed")
     assert code == 0 and len(list((tmp_path / "killed" / "predictions").iterdir())) == 3, log
     assert bundles.scores(tmp_path / "killed")["dice"] == pytest.approx(bundles.scores(tmp_path / "whole")["dice"])

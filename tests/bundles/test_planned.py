@@ -207,7 +207,7 @@ def test_overlays_may_refer_to_settings_that_the_plan_fills_in(phantoms, tmp_pat
 
 
 def test_a_step_that_main_memory_cannot_hold_is_refused(phantoms, tmp_path):
-    log = run("train", phantoms, tmp_path, patch_size=32, batch_size=10**6).log
+    log = run("train", phantoms, tmp_path, patch_size=16, batch_size=10**7).log
     assert "and this machine has" in log and "Lower patch_size" in log
 
 

@@ -112,7 +112,7 @@ def test_every_scalar_volume_keeps_its_geometry(trained, real_data, tmp_path):
     assert len(list((tmp_path / "predictions").iterdir())) == len(inputs) - len(refused) == 15
     for path in inputs:
         if path in refused:
-            assert f"{path} gives" in outcome.log
+            assert stem(path) in outcome.log.partition("got no prediction")[2]
             continue
         name = stem(path) if stem(path) != "minimal" else path.name.replace(".", "_")
         source, pred = nib.load(path), nib.load(tmp_path / "predictions" / f"{name}.nii.gz")

@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["monai_ext.workflow", "monai_ext.handlers", "torch._inductor.config", "hypothesis"])
+_context.set_forkserver_preload(["monai_ext.workflow", "tests.support.preload"])
 
 
 def free_port():

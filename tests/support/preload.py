@@ -1,0 +1,10 @@
+"""What the server of `processes.py` does once, so that its forks need not."""
+
+import gc
+import importlib
+
+for name in ("segmentation", "restoration", "video_sr", "detection", "embedding"):
+    importlib.import_module(f"monai_ext.tasks.{name}")
+for name in ("monai_ext.cli", "torch._inductor.config", "matplotlib.backends.backend_agg", "hypothesis", "pytest"):
+    importlib.import_module(name)
+gc.freeze()  # a fork's first collection would copy every page
