@@ -111,6 +111,11 @@ class KeyedLoader:
         """Rebuild this rank's batch of any step, augmentations included, without moving the loader."""
         return self._checked(self._fetcher()[self.share(step)])
 
+    def batches_from(self, step: int) -> Iterator[Any]:
+        """`batch_at` for this step and all later ones, at the cost that they have in training without workers."""
+        fetcher = self._fetcher()
+        return (self._checked(fetcher[self.share(number)]) for number in itertools.count(step))
+
     def _fetcher(self) -> BatchFetcher:
         return BatchFetcher(self.dataset, self.collate_fn)
 

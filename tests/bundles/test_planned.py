@@ -130,6 +130,12 @@ def test_the_time_is_planned_once_and_a_resume_keeps_it(tmp_path):
     assert "A step takes" not in log and steps == planned["steps"] == plan_of(tmp_path / "out")["steps"]
 
 
+def test_a_stock_loader_is_timed_too(phantoms, tmp_path):
+    loader = {"_target_": "DataLoader", "dataset": "@train#dataset", "batch_size": 2, "shuffle": True}
+    log = run("train", phantoms, tmp_path, train_time=1, max_epochs=1, **{"train#dataloader": loader}).ok().log
+    assert "A step takes" in log
+
+
 def test_the_full_recipe_trains_with_a_stock_loss(tmp_path):
     data, loss = (
         write_phantoms(tmp_path / "data", 6, (32, 32, 32)),

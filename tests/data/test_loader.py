@@ -61,6 +61,8 @@ def test_batches_depend_on_neither_workers_nor_ranks():
 def test_any_step_can_be_rebuilt_or_sought():
     expected, loader = images(KeyedLoader(stock_data(), 2)), KeyedLoader(stock_data(), 2, num_workers=1)
     assert torch.equal(loader.batch_at(6)["image"], expected[6])
+    later = loader.batches_from(5)
+    assert all(torch.equal(next(later)["image"], expected[step]) for step in (5, 6))
     for step in (5, 1):
         loader.step = step
         assert torch.equal(next(iter(loader))["image"], expected[step])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import logging
 import math
 import time
@@ -14,12 +15,14 @@ import torch
 from monai.data import list_data_collate
 from torch import nn
 
+from monai_ext.data import KeyedLoader
 from monai_ext.engines.batches import BatchTransforms
 from monai_ext.engines.parallel import place, to_channels_last
 from monai_ext.engines.precision import Precision
 from monai_ext.errors import SettingError
 from monai_ext.losses import AllHeadsLoss, PartialDiceCELoss, PooledDiceCELoss
 from monai_ext.optimizers import ConvMuon
+from monai_ext.seeding import derive_seed
 from monai_ext.tasks.segmentation.augmentation import RandAugmentd
 from monai_ext.tasks.segmentation.datasets import PreprocessedCases
 from monai_ext.tasks.segmentation.plan import Plan
@@ -33,7 +36,7 @@ from monai_ext.workflow.plan import PLANNED_NETWORK
 from monai_ext.workflow.run import Run
 
 _TRIAL_SHARE, _LONGEST_TRIAL = 0.02, 30.0  # of the time, and in seconds
-_OVERHEAD = 1.03  # handlers, the average of the weights, and checkpoints
+_OVERHEAD = 1.02  # handlers, the average of the weights, and checkpoints
 _SECONDS_TO_REPORT = 1.5
 _OPTIMIZERS: dict[str | None, Callable[..., torch.optim.Optimizer]] = {
     "full": functools.partial(torch.optim.SGD, momentum=0.99, nesterov=True, weight_decay=3e-5),
@@ -127,13 +130,14 @@ def _step_seconds(
     loss = over_heads(run, copy.deepcopy(loss))
     loss = loss.to(run.device) if isinstance(loss, nn.Module) else loss
     optimizer, transforms = optimizer_of(plan)(network.parameters(), 1e-4), BatchTransforms(transform)
-    loading = []
+    is_keyed, loading = isinstance(loader, KeyedLoader), []
+    batches = loader.batches_from(0) if is_keyed else itertools.chain.from_iterable(itertools.repeat(loader))
 
     def step(number: int) -> None:
         start = time.monotonic()
-        batch = loader.batch_at(number)
+        batch = next(batches)
         loading.append(time.monotonic() - start)
-        batch = transforms(batch, loader.share(number).seeds, run.device, False)
+        batch = transforms(batch, [derive_seed(number, n) for n in range(len(batch["image"]))], run.device, False)
         image, label = (batch[key].to(run.device) for key in ("image", "label"))
         share = -(-len(image) // len(run.devices))  # DataParallel's devices work side by side
         image, label = to_channels_last(image[:share]) if plan.channels_last else image[:share], label[:share]
@@ -145,7 +149,7 @@ def _step_seconds(
         optimizer.step()
 
     whole, load = seconds_per_call(step, run.device, trial), sum(loading[1:]) / len(loading[1:])
-    workers = run.settings["num_workers"] * (run.device.type != "cpu")
+    workers = run.settings["num_workers"] * (is_keyed and run.device.type != "cpu")
     return max(whole - load, load / workers) if workers else whole
 
 
@@ -197,7 +201,7 @@ def fit_epoch_length(
         plan: its plan, which gets the result as its `steps`.
         network: is copied for the timing trial, as `loss` is.
         cases: the training cases.
-        loader: their `KeyedLoader`.
+        loader: theirs.
         batch_transform: the trainer's.
         validation: the validation cases, whose time with the `inferer` is set aside.
     """
