@@ -130,6 +130,18 @@ def test_the_time_is_planned_once_and_a_resume_keeps_it(tmp_path):
     assert "A step takes" not in log and steps == planned["steps"] == plan_of(tmp_path / "out")["steps"]
 
 
+def test_only_a_short_run_equalizes_and_not_if_the_units_matter(phantoms, tmp_path):
+    choices = [
+        {},
+        {"normalization": "ct"},
+        {"degradation": "ct"},
+        {"gpu_memory": 8, "network_args": {"features": [4, 8]}},
+    ]
+    for number, settings in enumerate(choices):
+        run("train", phantoms, tmp_path / str(number), max_epochs=1, epoch_length=1, **settings).ok()
+        assert ("levels" in plan_of(tmp_path / str(number))["normalization"][0]) == (not settings)
+
+
 def test_a_stock_loader_is_timed_too(phantoms, tmp_path):
     loader = {"_target_": "DataLoader", "dataset": "@train#dataset", "batch_size": 2, "shuffle": True}
     log = run("train", phantoms, tmp_path, train_time=1, max_epochs=1, **{"train#dataloader": loader}).ok().log

@@ -12,6 +12,7 @@ from monai_ext.datasets.volumes.statistics import CaseStatistics
 from monai_ext.errors import SettingError
 from monai_ext.losses import AllHeadsLoss, PooledDiceCELoss
 from monai_ext.tasks.segmentation import Plan, optimizer_of
+from monai_ext.tasks.segmentation.preprocessing import normalized, with_levels
 from monai_ext.tasks.segmentation.recipes import DEFAULT_WORK, Request, sized
 from monai_ext.tasks.segmentation.sides import Positions
 from monai_ext.tasks.segmentation.sizing import Fingerprint, flat_axis, native_spacing
@@ -172,3 +173,19 @@ KIDNEYS, SPINE = [(5, 12, 20, 28), (28, 36, 20, 28)], (17, 23, 25, 35)
 )
 def test_sides_are_found_from_where_the_labels_lie(boxes, pairs):
     assert positions(*boxes).left_and_right() == pairs
+
+
+@given(st.lists(st.integers(-1000, 2000), min_size=1, max_size=50))
+def test_an_equalized_ct_keeps_all_values_apart(foreground):
+    plain = {"kind": "ct", "low": -500.0, "high": 1500.0, "mean": 0.0, "std": 300.0}
+    rule = with_levels(plain, np.array(foreground, float))
+    steps = np.diff(normalized(np.arange(-500, 1501, 10), rule)) * rule["std"]
+    assert (steps > 2.49).all() and steps.sum() == pytest.approx(2000, rel=1e-4)
+    assert normalized(np.array(foreground), rule).mean() == pytest.approx(0, abs=0.2)
+
+
+def test_equalizing_spreads_the_common_values():
+    plain = {"kind": "ct", "low": 0.0, "high": 800.0, "mean": 0.0, "std": 1.0}
+    rule = with_levels(plain, np.array([0, 10, 20, 30, 40, 50, 60, 70, 800.0]))
+    values = normalized(np.array([-5, 10, 15, 70, 900]), rule) * rule["std"] + rule["mean"]
+    assert values == pytest.approx([0, 77.5, 116.25, 542.5, 800], abs=0.01)

@@ -23,6 +23,7 @@ from monai_ext.tasks.segmentation import sizing
 from monai_ext.tasks.segmentation.cases import LabeledScans
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.planner import check_parallel, check_patch, choose_normalization, make_plan
+from monai_ext.tasks.segmentation.preprocessing import with_levels
 from monai_ext.tasks.segmentation.recipes import DEFAULT_WORK, FULL_EPOCH_LENGTH, FULL_STEPS, Request, sized
 from monai_ext.tasks.segmentation.sides import Positions
 from monai_ext.tasks.segmentation.trials import real_step_seconds
@@ -200,6 +201,20 @@ def _check_depth(plan: Plan, request: Request) -> None:
         )
 
 
+def _equalized(plan: Plan, scans: LabeledScans) -> Plan:
+    """Beside bone, soft tissues differ by little, and a short run is slow to find that out."""
+    rules = [
+        with_levels(rule, np.concatenate([stats.foreground[channel] for _, stats in scans.train]))
+        if rule["kind"] == "ct"
+        else rule
+        for channel, rule in enumerate(plan.normalization)
+    ]
+    if rules == plan.normalization:
+        return plan
+    reason = f"{plan.reasons['normalization']}; a short run learns faster with the labels' values spread out"
+    return dataclasses.replace(plan, normalization=rules, reasons={**plan.reasons, "normalization": reason})
+
+
 def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any]) -> Plan:
     run, (plan, request) = scans.run, outline(scans, chosen)
     memory = (
@@ -229,7 +244,8 @@ def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any]) -> Plan:
         plan.steps = run.settings["epoch_length"] * (run.settings.get("max_epochs") or plan.max_epochs)
         plan.reasons["steps"] = "as set"
     _check_depth(plan, request)
-    return plan
+    needs_units = run.settings.get("degradation") == "ct"
+    return plan if plan.recipe == "full" or chosen["normalization"] or needs_units else _equalized(plan, scans)
 
 
 def _continued(saved: Plan, scans: LabeledScans, chosen: Mapping[str, Any]) -> Plan:

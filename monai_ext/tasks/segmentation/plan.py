@@ -14,7 +14,7 @@ from monai.data import MetaTensor
 from torch import nn
 
 from monai_ext.datasets.volumes.extents import content_box, content_mask
-from monai_ext.errors import DataError
+from monai_ext.errors import DataError, SettingError
 from monai_ext.io.geometry import ANISOTROPY, ras_extent, resampled_shape, sides_text, to_ras
 from monai_ext.io.volumes import MAX_VOXELS, Grid, Volume
 from monai_ext.labels import LabelTable
@@ -39,7 +39,8 @@ class Plan(StoredPlan):
         labels: name -> value; the network has one output channel per label, by rising value.
         channels: the names of the input channels.
         spacing: in mm; every scan is resampled to it.
-        normalization: per channel, a `kind`. "ct" clips to `low` and `high` and then uses a fixed `mean` and `std`;
+        normalization: per channel, a `kind`. "ct" clips to `low` and `high` and then uses a fixed `mean` and `std`,
+            after moving any `levels` three quarters of the way to even spacing;
             "volume" uses each volume's own mean and deviation, and "rescale_to_0_1" its own ends; "rgb_to_0_1"
             divides by 255; "color" is "volume" over all channels together.
         patch_size: in voxels at `spacing`.
@@ -107,6 +108,9 @@ class Plan(StoredPlan):
             if settings.choice("normalization", rule["kind"], NORMALIZATIONS) == "ct":
                 for key in ("low", "high", "mean", "std"):
                     settings.number(f"The normalization's {key}", rule[key])
+                levels = [settings.number("The normalization's levels", v) for v in rule.get("levels", (0, 1))]
+                if len(levels) < 2 or levels != sorted(set(levels)):
+                    raise SettingError(f"The normalization's levels must be two or more rising values, got {levels}.")
 
     @classmethod
     def example(cls) -> Plan:
@@ -168,7 +172,9 @@ class Plan(StoredPlan):
 
     def describe(self) -> str:
         rules = [
-            "{kind}, clipped to {low:g}..{high:g}, mean {mean:g}, deviation {std:g}".format(**rule)
+            "ct, clipped to {low:g}..{high:g}, {0}mean {mean:g}, deviation {std:g}".format(
+                "equalized, " * ("levels" in rule), **rule
+            )
             if rule["kind"] == "ct"
             else rule["kind"]
             for rule in self.normalization

@@ -11,6 +11,26 @@ import torch
 from monai_ext.io.geometry import resize, resize_labels
 
 NORMALIZATIONS = ("ct", "volume", "color", "none", "rescale_to_0_1", "rgb_to_0_1")
+_LEVELS, _EQUALIZED_SHARE = 9, 0.75
+_VALUES_AT_ONCE = 2**20
+
+
+def _equalize(values: np.ndarray, levels: Sequence[float]) -> None:
+    """In place, move the rising `levels` most of the way to even spacing, and all between them along."""
+    even = np.linspace(levels[0], levels[-1], len(levels))
+    moved, flat = _EQUALIZED_SHARE * even + (1 - _EQUALIZED_SHARE) * np.array(levels), values.reshape(-1)
+    for part in np.array_split(flat, 1 + flat.size // _VALUES_AT_ONCE):
+        part[:] = np.interp(part, levels, moved)
+
+
+def with_levels(rule: Mapping[str, Any], foreground: np.ndarray) -> dict[str, Any]:
+    """A "ct" rule that also gives more of its range to the values that are common in the `foreground`."""
+    values = np.clip(foreground, rule["low"], rule["high"])
+    inner = np.quantile(values, np.linspace(0, 1, _LEVELS)[1:-1])
+    levels = sorted({rule["low"], *(float(f"{level:.5g}") for level in inner), rule["high"]})
+    _equalize(values, levels)
+    mean, deviation = (float(f"{figure:.5g}") for figure in (values.mean(), values.std() or rule["std"]))
+    return {**rule, "mean": mean, "std": deviation, "levels": levels}
 
 
 def _mean_and_deviation(values: np.ndarray) -> tuple[float, float]:
@@ -43,6 +63,8 @@ def normalized(channel: np.ndarray, rule: Mapping[str, Any], mask: np.ndarray | 
     mask = mask if kind == "volume" and mask is not None and mask.any() else None
     if kind == "ct":
         np.clip(channel, rule["low"], rule["high"], out=channel)
+        if "levels" in rule:
+            _equalize(channel, rule["levels"])
         mean, deviation = rule["mean"], rule["std"]
     elif kind == "color":
         mean, deviation = rule["mean"], rule["std"]
