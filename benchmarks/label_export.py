@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from monai import transforms
+from monai.data import MetaTensor
 from timing import describe_machine
 
 from monai_ext.tasks.segmentation import Plan, RestoreLabelMapd, SaveLabelMapd
@@ -56,7 +57,8 @@ def with_invertd(scan, folder):
             ),
         ]
     )
-    return sample["image"].shape[1:], lambda logits: after({**sample, "pred": logits})
+    # Invertd passes over a plain tensor.
+    return sample["image"].shape[1:], lambda logits: after({**sample, "pred": MetaTensor(logits)})
 
 
 def with_nnunet(logits, scan, folder):
@@ -94,6 +96,13 @@ def seconds(function):
     return time.perf_counter() - start
 
 
+def compare(peer, function, path, own):
+    theirs = seconds(function)
+    maps = [np.asarray(nib.load(file).dataobj) for file in (path, path.with_name("ours.nii.gz"))]
+    differing = np.count_nonzero(maps[0] != maps[1])
+    print(f"{peer}: {theirs:.1f} s, {theirs / own:.1f}x. {differing:,} of {maps[0].size:,} voxels differ from ours.")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", type=int, nargs=3, default=[256, 256, 64])
@@ -107,14 +116,12 @@ def main():
         logits = make_logits(shape, arguments.labels)
         own = np.median([seconds(lambda: ours(logits, scan, folder)) for _ in range(3)])
         print(f"{arguments.labels} labels, from {tuple(shape)} to {tuple(arguments.shape)}: ours {own:.2f} s")
-        print(f"Invertd: {(theirs := seconds(lambda: invert(logits))):.1f} s, {theirs / own:.1f}x")
+        compare("Invertd", lambda: invert(logits), folder / "scan_monai.nii.gz", own)
         try:
             export = with_nnunet(logits, scan, folder)
         except ImportError:
             return print("nnunetv2 is not installed.")
-        print(f"nnU-Net: {(theirs := seconds(export)):.1f} s, {theirs / own:.1f}x")
-        maps = [np.asarray(nib.load(folder / f"{name}.nii.gz").dataobj) for name in ("ours", "nnunet")]
-        print(f"{np.count_nonzero(maps[0] != maps[1])} of {maps[0].size:,} voxels differ from nnU-Net's.")
+        compare("nnU-Net", export, folder / "nnunet.nii.gz", own)
 
 
 if __name__ == "__main__":
