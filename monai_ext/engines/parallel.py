@@ -16,9 +16,12 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 def to_channels_last(value: Any) -> Any:
     """Lay out a batch of 2D or 3D images, or a kernel, with its channels last in memory; pass on anything else."""
-    if isinstance(value, torch.Tensor) and value.ndim in _CHANNELS_LAST:
-        return value.to(memory_format=_CHANNELS_LAST[value.ndim])
-    return value
+    if not isinstance(value, torch.Tensor) or value.ndim not in _CHANNELS_LAST:
+        return value
+    layout = _CHANNELS_LAST[value.ndim]
+    if value.shape[1] == 1 and value.is_contiguous():  # torch would copy a whole scan to change one stride
+        return value.as_strided(value.shape, torch.empty(value.shape, device="meta", memory_format=layout).stride())
+    return value.to(memory_format=layout)
 
 
 def place(network: nn.Module, device: torch.device, channels_last: bool) -> nn.Module:

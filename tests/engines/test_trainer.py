@@ -12,6 +12,7 @@ from torch import nn
 
 from monai_ext.data import KeyedLoader
 from monai_ext.engines import SupervisedTrainerMGPU, supervised_trainer_multi_gpu
+from monai_ext.engines.parallel import to_channels_last
 from monai_ext.errors import NonFiniteError, SettingError
 from tests.support import toy
 
@@ -154,3 +155,12 @@ def test_a_non_finite_gradient_never_reaches_the_weights():
 def test_bad_arguments_fail_in_the_constructor(options, message):
     with pytest.raises(SettingError, match=message):
         toy.trainer(**options)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 4, 5, 6), (2, 1, 4, 1), (2, 3, 4, 5)])
+def test_channels_last_copies_no_image_of_one_channel(shape):
+    image = torch.rand(shape)
+    ours = to_channels_last(image)
+    torchs = image.to(memory_format=torch.channels_last if len(shape) == 4 else torch.channels_last_3d)
+    assert torch.equal(ours, image) and ours.stride() == torchs.stride()
+    assert (ours.data_ptr() == image.data_ptr()) == (shape[1] == 1)
