@@ -49,7 +49,7 @@ def predict(folder, slices, overlap):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--slices", type=int, nargs="+", default=[300, 900])
+    parser.add_argument("--slices", type=int, nargs="+", default=[300, 600, 900])
     parser.add_argument("--labels", type=int, default=118)
     parser.add_argument("--overlap", type=float, default=0.5, help="of the windows; it changes the time alone")
     arguments = parser.parse_args()
