@@ -224,6 +224,7 @@ def fit_epoch_length(
         aside = spent + validating * math.ceil(epochs / run.settings["val_interval"])
         steps = max(1, round((seconds - aside) / step / epochs))
         logger.info("A step takes %.3g s, and a validation %.3g s.", step, validating)
+        logger.info("If the machine's load changes, so does the run's time. For a hard stop, set time_limit.")
         if (needed := aside + steps * epochs * step) > 1.1 * seconds:
             job_logger.warning(
                 "The run will take about %.0f s. Raise train_time or val_interval, or lower max_epochs.", needed
