@@ -1,0 +1,1 @@
+"""Scoring folders, and statistics over runs."""
