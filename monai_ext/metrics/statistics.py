@@ -1,0 +1,90 @@
+"""Intervals and tests for per-case scores, in which the cases of one patient count as one observation."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from monai_ext.errors import SettingError
+
+RESAMPLES = 5000
+_MOST_GROUPS = 200
+
+
+class Summary(NamedTuple):
+    """Of the values that are known: `std` divides by n - 1, and `low` to `high` is a 95% interval of the mean."""
+
+    count: int  # type: ignore[assignment]
+    mean: float
+    std: float
+    median: float
+    low: float
+    high: float
+
+
+def _known(values: Any, patients: Sequence[Any] | None) -> tuple[np.ndarray, np.ndarray]:
+    """The finite values, and for each the number of its patient. A case without a patient is one of its own."""
+    values = np.asarray(values, np.float64).ravel()
+    is_known = np.isfinite(values)
+    if patients is None:
+        return values[is_known], np.arange(is_known.sum())
+    if len(patients) != len(values):
+        raise SettingError(f"patients needs one entry for each of the {len(values)} values, got {len(patients)}.")
+    numbers: dict[Any, int] = {}
+    keys = ((at,) if patients[at] in (None, "") else patients[at] for at in np.flatnonzero(is_known).tolist())
+    return values[is_known], np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.intp)
+
+
+@functools.lru_cache(maxsize=8)
+def _draws(size: int, seed: int) -> np.ndarray:
+    """(size, RESAMPLES): how often each resample holds each member."""
+    picks = np.random.default_rng(seed).integers(size, size=(RESAMPLES, size))
+    cells = picks * RESAMPLES + np.arange(RESAMPLES)[:, None]
+    return np.bincount(cells.ravel(), minlength=picks.size).reshape(size, RESAMPLES).astype(np.float64)
+
+
+def _resampled_t(residuals: np.ndarray, sizes: np.ndarray, seed: int) -> np.ndarray:
+    """The t statistic of each resample of patients, given the sum of each one's centered values and their number."""
+    order = np.lexsort((sizes, residuals))  # so that the order of the cases does not matter
+    residuals, sizes = residuals[order], sizes[order]
+    if len(sizes) > _MOST_GROUPS:  # random groups of them have the same t distribution, at a fixed cost
+        groups = np.random.default_rng(seed).permutation(len(sizes)) % _MOST_GROUPS
+        residuals, sizes = np.bincount(groups, residuals), np.bincount(groups, sizes)
+    terms = np.stack([residuals, sizes, residuals**2, residuals * sizes, sizes**2])
+    total, cases, squares, products, size_squares = terms @ _draws(len(sizes), seed)
+    shift = total / cases
+    spread = squares - 2 * shift * products + shift**2 * size_squares
+    return total / np.sqrt(np.maximum(spread, 1e-24 * terms[2].sum()))
+
+
+def _interval(values: np.ndarray, patients: np.ndarray, seed: int) -> tuple[float, float]:
+    mean, sizes = float(values.mean()), np.bincount(patients).astype(np.float64)
+    if len(sizes) < 2:
+        return math.nan, math.nan
+    residuals = np.bincount(patients, values - mean)
+    if not (error := math.sqrt((residuals**2).sum()) / len(values)):
+        return mean, mean
+    ends = mean - error * np.quantile(_resampled_t(residuals, sizes, seed), [0.975, 0.025])
+    low, high = ends.clip(values.min(), values.max()).tolist()
+    return low, high
+
+
+def summarize_values(values: Any, patients: Sequence[Any] | None = None, seed: int = 0) -> Summary:
+    """The mean of per-case scores, with their spread and a studentized bootstrap 95% interval.
+
+    The interval stays within the values' range, and is NaN for fewer than two patients.
+
+    Args:
+        values: one for each case. NaN, None and infinities are left out.
+        patients: one for each case. A patient's cases are resampled together; None or "" is a patient of its own.
+        seed: of the resampling.
+    """
+    known, numbers = _known(values, patients)
+    if not len(known):
+        return Summary(0, *[math.nan] * 5)
+    std = float(known.std(ddof=1)) if len(known) > 1 else math.nan
+    return Summary(len(known), float(known.mean()), std, float(np.median(known)), *_interval(known, numbers, seed))
