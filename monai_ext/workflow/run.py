@@ -23,7 +23,7 @@ from monai_ext.engines.parts import SCHEDULE_LENGTHS
 from monai_ext.engines.precision import Precision
 from monai_ext.errors import ResumeError, SettingError
 from monai_ext.runtime import DEFAULT_TIMEOUT, Runtime
-from monai_ext.utils import failures
+from monai_ext.utils import failures, warning_log
 from monai_ext.utils.files import read_json, remove_partial_files
 from monai_ext.utils.locking import locked
 from monai_ext.utils.logs import job_logger
@@ -98,6 +98,7 @@ class Run:
         if not isinstance(found, schema.Task):
             raise SettingError(f"task must name a monai_ext.workflow.Task that can be imported, got {task!r}.")
         self.task, self.config, self.mode = found, Config(), choice("mode", mode, schema.ALWAYS)
+        warning_log.start_recording(self.mode)
         self.settings = given = self._read(settings)
         if given.get("output_dir") in (None, "") or given["output_dir"] is True:
             raise SettingError("output_dir needs a path.")
@@ -315,4 +316,5 @@ class Run:
     def close(self) -> None:
         """Free `output_dir`, once every rank is done."""
         self.world.sum([0])
+        warning_log.stop_recording()
         self._stack.close()
