@@ -153,6 +153,15 @@ def shared_patients(one: Sequence[str], other: Sequence[str], patients: Mapping[
     return abbreviate([f"{name} with {known[patients[name]]}" for name in other if patients.get(name) in known])
 
 
+def patient_pseudonyms(patients: Mapping[str, str]) -> dict[str, str]:
+    """By case, the name of its patient's first case, which is the same in every fold and gives no id away.
+
+    Empty if all cases have one patient, as after some anonymizers.
+    """
+    firsts = {patients[name]: name for name in sorted(patients, key=casefold, reverse=True)}
+    return {name: firsts[patient] for name, patient in patients.items()} if len(firsts) > 1 else {}
+
+
 def choose_split(
     root: Path,
     names: Sequence[str],

@@ -10,12 +10,11 @@ import torch
 from ignite.engine import Events
 from monai.engines import IterationEvents
 from monai.losses import DeepSupervisionLoss
-from monai.transforms import Invertd, SaveImaged
+from monai.transforms import SaveImaged
 
 from monai_ext.data import KeyedLoader
 from monai_ext.engines import SupervisedEvaluatorMGPU, SupervisedTrainerMGPU
 from monai_ext.engines.parts import attached
-from monai_ext.errors import SettingError
 from monai_ext.handlers import HistoryHandler, ModelSaver, ProgressHandler, ScoreSaver, TimingHandler
 from monai_ext.losses.heads import AllHeadsLoss, heads_of
 from monai_ext.metrics import CaseMetric
@@ -23,12 +22,12 @@ from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.networks import is_stock, keep_first_output
 from monai_ext.workflow.outputs import Outputs
 from monai_ext.workflow.plan import StoredPlan, steps_of
+from monai_ext.workflow.processing import checked_preprocessing, mention_lacking_postprocessing
 from monai_ext.workflow.recorder import RunRecorder
 from monai_ext.workflow.report import ReportWriter
 from monai_ext.workflow.run import Run
 
 _TRAINERS_SETTINGS = ("compile", "sync_batch_norm", "accumulation_steps", "checkpoint_interval")
-_GEOMETRIC = ("monai.transforms.spatial.", "monai.transforms.croppad.")
 
 
 def make_loader(run: Run, dataset: Any, training: bool = False, **options: Any) -> KeyedLoader:
@@ -110,28 +109,12 @@ def _cases_of(loader: Any) -> Any:
     return getattr(loader.dataset, "data", loader.dataset)
 
 
-def _check_preprocessing(plan: StoredPlan, dataset: Any, postprocessing: Any) -> None:
-    """Give a data set that has no transforms those that the model was validated with, and keep predictions in place."""
-    if "preprocessing" in plan.overlays and not steps_of(getattr(dataset, "transform", None)):
-        dataset.transform = plan.recorded_preprocessing()
-    moving = [step for step in steps_of(getattr(dataset, "transform", None)) if step.__module__.startswith(_GEOMETRIC)]
-    has_axes = plan.network_io()["outputs"][1]
-    if moving and has_axes and not any(isinstance(step, Invertd) for step in steps_of(postprocessing)):
-        raise SettingError(
-            f"{type(moving[0]).__name__} in the preprocessing moves the image, so the predictions would not lie on "
-            "their inputs. Leave sizes and spacing to the plan's settings, or begin the postprocessing with Invertd."
-        )
-
-
-def _check_postprocessing(run: Run, plan: StoredPlan, postprocessing: Any) -> None:
-    steps = steps_of(postprocessing)
-    names = {type(step).__name__ for step in steps}
-    if lacking := [name for name in plan.overlays.get("postprocessing", ()) if name not in names]:
-        job_logger.warning(
-            "The model was validated with %s in its postprocessing, and this run has none. To repeat it, add it here.",
-            ", ".join(lacking),
-        )
-    savers = [step.saver for step in steps if isinstance(step, SaveImaged)]
+def _check_transforms(run: Run, plan: StoredPlan, dataset: Any, postprocessing: Any) -> None:
+    given = getattr(dataset, "transform", None)
+    if (preprocessing := checked_preprocessing(plan, given, postprocessing)) is not given:
+        dataset.transform = preprocessing
+    mention_lacking_postprocessing(plan, postprocessing)
+    savers = [step.saver for step in steps_of(postprocessing) if isinstance(step, SaveImaged)]
     is_flat = any(not getattr(saver.folder_layout, "data_root_dir", True) for saver in savers)
     if is_flat and run.outputs is not None and run.outputs.has_namesakes():
         job_logger.warning("SaveImaged writes inputs of one name to one file. Give it a data_root_dir.")
@@ -146,11 +129,9 @@ def _move_labels(evaluator: Any) -> None:
 
 def _score_savers(run: Run, evaluator: Any) -> list[Any]:
     folder, metric, only_best = run.output_dir / "eval", _own_metric(evaluator), run.mode == "train"
-    weights = run.model_dir / "model.pt" if only_best else run.weights[0]
-    origin = {
-        "dataset_dir": str(run.settings["dataset_dir"]),
-        "weights": os.path.relpath(weights, run.output_dir) if weights.is_relative_to(run.output_dir) else str(weights),
-    }
+    weights = [run.model_dir / "model.pt"] if only_best else run.weights
+    shown = [os.path.relpath(path, run.output_dir) if path.is_relative_to(run.output_dir) else path for path in weights]
+    origin = {"dataset_dir": str(run.settings["dataset_dir"]), "weights": "; ".join(map(str, shown))}
     savers: list[Any] = [ScoreSaver(folder, metric, only_best, origin)]
     if metric is not None and run.task.examples is not None:
         savers.append(run.task.examples(folder, metric, only_best=only_best))
@@ -178,8 +159,7 @@ def make_evaluator(run: Run, plan: StoredPlan, val_handlers: Sequence[Any] = (),
         val_handlers: further ones. With a saver of `model.pt` or a `ReportWriter` among them, they are taken to be all.
         options: for the evaluator, such as `network` and `inferer`. They replace what follows from the settings.
     """
-    _check_preprocessing(plan, options["val_data_loader"].dataset, options.get("postprocessing"))
-    _check_postprocessing(run, plan, options.get("postprocessing"))
+    _check_transforms(run, plan, options["val_data_loader"].dataset, options.get("postprocessing"))
     evaluator = SupervisedEvaluatorMGPU(val_handlers=val_handlers, **{**_placement(run), **options})
     keep_first_output(evaluator.module, in_training=False)
     for part in (evaluator.inferer, evaluator.module):

@@ -82,6 +82,7 @@ class Run:
         batch_size: global.
         weights: the files that the network was loaded from, outside of training.
         sample_digests: of the contents of some cases, for the plan.
+        patients: by case, a pseudonym of its patient, where that is known.
         outputs: the `Outputs`, once the inputs are known.
     """
 
@@ -107,6 +108,7 @@ class Run:
         self.cache_dir = Path(str(given.get("cache_dir") or self.output_dir / "cache")).expanduser()
         self.weights: list[Path] = []
         self.sample_digests: dict[str, str] = {}
+        self.patients: dict[str, str] = {}
         self.outputs: Any = None
         if self.mode == "evaluate":
             self._recall()

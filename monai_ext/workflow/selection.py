@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from monai_ext.datasets.cases import LISTED_NAMES, Problem, list_problems
-from monai_ext.datasets.splits import Grouping, Split, choose_split, recall_split
+from monai_ext.datasets.splits import Grouping, Split, choose_split, patient_pseudonyms, recall_split
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.utils import settings
@@ -125,6 +125,7 @@ def split_for(
         new: the `namesakes`.
         grouping: the data set's folds and patients.
     """
+    run.patients = patient_pseudonyms(grouping.patients) if grouping else {}
     if run.mode == "train" and split_file == "all":
         raise SettingError("split_file all is for evaluation, since training needs two sides. Use --fold all.")
     if run.mode == "train":
