@@ -19,7 +19,7 @@ from monai_ext.metrics import CaseMetric
 from monai_ext.utils.files import PathLike, read_json, write_csv, write_error, write_json
 from monai_ext.utils.weights import save_weights
 
-ORIGIN = ("dataset_dir", "weights", "stage")  # what metrics.json says beside its scores
+ORIGIN = ("dataset_dir", "weights", "stage", "surface_tolerance")  # what metrics.json says beside its scores
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +71,7 @@ class ScoreSaver:
         metric: the one of the evaluator's metrics that has a row for each case, if any.
         only_best: write only when the key metric is the best so far, so that the files describe the best model.
         origin: the `dataset_dir` and `weights`, for `metrics.json`.
+        patients: by case, a pseudonym for the column `patient`. Without any, there is no such column.
     """
 
     def __init__(
@@ -79,8 +80,10 @@ class ScoreSaver:
         metric: CaseMetric | None,
         only_best: bool = False,
         origin: Mapping[str, str] | None = None,
+        patients: Mapping[str, str] | None = None,
     ) -> None:
         self.folder, self.metric, self.only_best, self.origin = Path(folder), metric, only_best, origin or {}
+        self.patients = patients or {}
 
     def attach(self, engine: Any) -> None:
         if engine.state.rank == 0:
@@ -100,10 +103,14 @@ class ScoreSaver:
         if self.only_best and not has_new_best(engine):
             return
         scores = {**scalar_metrics(engine), **({} if self.metric is None else self.metric.scores)}
+        if (tolerance := getattr(self.metric, "surface_tolerance", None)) is not None:
+            scores["surface_tolerance"] = float(tolerance)
         if self._would_be_lost(scores):
             files = [self.folder / name for name in ("metrics.json", "cases.csv", "examples.json")]
             set_aside(self.folder.parent, list(filter(Path.exists, files)))
         rows = [] if self.metric is None else self.metric.rows()
+        if any(row.get("case") in self.patients for row in rows):
+            rows = [{"case": row["case"], "patient": self.patients.get(row["case"]), **row} for row in rows]
         if rows:
             write_csv(self.folder / "cases.csv", rows)
         stage = {"stage": "validation" if self.only_best else "evaluation"} if self.origin else {}

@@ -132,7 +132,7 @@ def _score_savers(run: Run, evaluator: Any) -> list[Any]:
     weights = [run.model_dir / "model.pt"] if only_best else run.weights
     shown = [os.path.relpath(path, run.output_dir) if path.is_relative_to(run.output_dir) else path for path in weights]
     origin = {"dataset_dir": str(run.settings["dataset_dir"]), "weights": "; ".join(map(str, shown))}
-    savers: list[Any] = [ScoreSaver(folder, metric, only_best, origin)]
+    savers: list[Any] = [ScoreSaver(folder, metric, only_best, origin, run.patients)]
     if metric is not None and run.task.examples is not None:
         savers.append(run.task.examples(folder, metric, only_best=only_best))
     return savers
