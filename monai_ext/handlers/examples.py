@@ -11,6 +11,7 @@ from ignite.engine import Events
 
 from monai_ext.handlers.reading import has_new_best
 from monai_ext.reports.figures import render
+from monai_ext.reports.wording import title_of
 from monai_ext.utils.files import PathLike, write_json
 
 SHOWN = 3  # of the worst, and of the best
@@ -33,10 +34,10 @@ class ExampleSaver:
     def judge(self, scores: dict[str, float]) -> tuple[float, str]:
         """A case's merit, which is NaN to pass it over, and a few words on it."""
         key = self.metric.headline
-        return scores[key], f"{key} {scores[key]:.4g}"
+        return scores[key], f"{title_of(key)} {scores[key]:.4g}"
 
     def draw(self, item: dict[str, Any]) -> dict[str, Any]:
-        """`images` by caption, and perhaps a `legend` of colors by name, from a case's input and output."""
+        """From a case's input and output: `images` by caption, perhaps a `legend` of colors by name and a `remark`."""
         raise NotImplementedError
 
     def plots(self) -> dict[str, str]:

@@ -1,20 +1,18 @@
-"""Small images and plots as text, for a page that needs no other file."""
+"""Small images as text, for a page that needs no other file."""
 
 from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from PIL import Image
 from scipy import ndimage
 
 from monai_ext.labels import color_of
-
-Points = Sequence[float] | np.ndarray
+from monai_ext.reports.charts import Points
+from monai_ext.reports.charts import plot as plot  # where it was released
 
 
 def as_text(png: bytes) -> str:
@@ -46,19 +44,3 @@ def render(values: np.ndarray, marks: np.ndarray | None = None, size: Sequence[i
 def fitted(sides: Points, longest: int = 320) -> list[int]:
     """Rows and columns in the proportions of `sides`."""
     return np.maximum(1, np.rint(np.multiply(sides, longest / max(sides)))).astype(int).tolist()
-
-
-def plot(curves: Mapping[str, tuple[Points, Points]], x_label: str, y_label: str) -> str:
-    """A PNG, as text, of some lines. They get a legend if there are several."""
-    figure = Figure((4.4, 3), dpi=130)
-    axes = figure.add_axes((0.17, 0.16, 0.79, 0.8))
-    lines = [axes.plot(x, y, marker="o" if len(x) < 30 else None, markersize=3)[0] for x, y in curves.values()]
-    if len(curves) > 1:
-        for text in axes.legend(lines, list(curves), fontsize=8).get_texts():
-            text.set_parse_math(False)
-    axes.set(xlabel=x_label, ylabel=y_label)
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5], integer=True))
-    axes.grid(alpha=0.3)
-    file = io.BytesIO()
-    figure.savefig(file, format="png")
-    return as_text(file.getvalue())

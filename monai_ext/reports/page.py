@@ -3,33 +3,47 @@
 from __future__ import annotations
 
 import html
+import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from monai_ext.reports.assets import POLICY, SCRIPT, STYLE
+from monai_ext.reports.wording import decimals_for, figure
 from monai_ext.utils.files import PathLike, write_text
 
-_STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c2530; background: #fff; max-width: 1180px; margin: 2em auto;
-  padding: 0 1em; overflow-wrap: anywhere }
-h2 { margin-top: 1.6em; border-bottom: 1px solid #d5dbe1 }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .2em .9em .2em 0; text-align: left; vertical-align: top; border-bottom: 1px solid #edf0f3 }
-th { white-space: nowrap }
-img { width: 100%; display: block }
-figure { margin: 0 0 .8em; flex: 0 1 var(--width); min-width: 0 }
-figcaption, small { color: #56626e; font-size: 13px }
-i { display: inline-block; width: .8em; height: .8em; margin: 0 .3em 0 .9em }
-.row { display: flex; flex-wrap: wrap; gap: 0 .6em }
-.columns { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 480px), 1fr)); gap: 0 2em }
-.case .row { flex-wrap: nowrap; align-items: end } .case img { image-rendering: pixelated }
-.tiles { gap: 0 2.2em } .tiles b { display: block; font-size: 24px }
-.scroll { overflow-x: auto }
-"""
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_FORMATS = {"/9j/": "jpeg", "PHN2": "svg+xml"}  # by the start of a file's base64 text
+
+
+class Noted(NamedTuple):
+    """A value with a `note` in small print and, on a tile, a `unit`."""
+
+    value: Any
+    note: str = ""
+    unit: str = ""
+
+
+class Picture(NamedTuple):
+    """A small image in a table's cell, as base64 `text`, with a `description` in its place."""
+
+    text: str
+    description: str
 
 
 def _text(value: Any) -> str:
-    return html.escape("" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value))
+    return html.escape("" if value is None else figure(value) if isinstance(value, float) else str(value))
+
+
+def _small(text: str) -> str:
+    return f"<small>{_text(text)}</small>" if text else ""
+
+
+def _noted(value: Any) -> Noted:
+    return value if isinstance(value, Noted) else Noted(value)
+
+
+def _image(text: str, description: str, attributes: str = "") -> str:
+    source = f"data:image/{_FORMATS.get(text[:4], 'png')};base64,{_text(text)}"
+    return f'<img{attributes} alt="{_text(description)}" src="{source}">'
 
 
 def heading(text: str, level: int = 2) -> str:
@@ -40,36 +54,92 @@ def paragraph(text: str) -> str:
     return f"<p>{_text(text)}</p>"
 
 
+def note(text: str) -> str:
+    """A paragraph in small print."""
+    return f'<p class="note">{_text(text)}</p>'
+
+
 def tiles(values: Mapping[str, Any]) -> str:
-    """A few numbers, large."""
+    """A few numbers, large. Each may be `Noted`."""
     cells = (
-        f"<div><small>{_text(name)}</small><b>{_text('n/a' if v is None else v)}</b></div>"
-        for name, v in values.items()
+        f"<div>{_small(name)}<b>{_text('n/a' if value is None else value)}{_small(unit)}</b>{_small(remark)}</div>"
+        for name, (value, remark, unit) in zip(values, map(_noted, values.values()), strict=True)
     )
-    return f'<div class="row tiles">{"".join(cells)}</div>'
+    return f'<div class="tiles">{"".join(cells)}</div>'
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    lines = ["".join(f"<th>{_text(name)}</th>" for name in header)]
-    lines += ["".join(f"<td>{_text(cell)}</td>" for cell in row) for row in rows]
-    return f'<div class="scroll"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
+def facts(values: Mapping[str, Any]) -> str:
+    """Names beside their values, which may be `Noted` and have several lines."""
+    rows = (
+        f"<tr><th>{_text(name)}</th><td>{_text(value)}{_small(remark)}</td></tr>"
+        for name, (value, remark, _) in zip(values, map(_noted, values.values()), strict=True)
+    )
+    return f'<table class="facts">{"".join(rows)}</table>'
 
 
-def figures(images: Mapping[str, str], width: int = 380) -> str:
-    """PNG files, as base64 text by caption, side by side."""
+def warnings(messages: Iterable[Noted]) -> str:
+    items = (f"<li>{_text(message.value)}{_small(message.note)}</li>" for message in messages)
+    return f'<ul class="warnings">{"".join(items)}</ul>'
+
+
+def _number_cells(values: Sequence[Any]) -> list[str]:
+    """With equally many decimals, so that their points line up."""
+    known = [value for value in values if value is not None and value == value]
+    is_whole = all(isinstance(value, numbers.Integral) for value in known)
+    decimals = 0 if is_whole else decimals_for(max(map(abs, known)))
+    return ["\N{EN DASH}" if value is None or value != value else f"{value:,.{decimals}f}" for value in values]
+
+
+def _column(title: str, values: Sequence[Any], is_sorted: bool) -> tuple[str, list[str], bool]:
+    """Its heading, its cells, and whether they are numbers."""
+    if any(isinstance(value, Picture) for value in values):
+        cells = ["" if value is None else _image(*value, ' class="strip"') for value in values]
+        return f"<th>{_text(title)}</th>", cells, False
+    is_numeric = all(value is None or isinstance(value, float | numbers.Real) for value in values)
+    attributes = " data-numeric" * is_numeric + ' aria-sort="ascending"' * is_sorted
+    cells = _number_cells(values) if is_numeric else list(map(_text, values))
+    return f"<th{attributes}><button>{_text(title)}</button></th>", cells, is_numeric
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]], sorted_by: int | None = None) -> str:
+    """A table that a click on a heading sorts. Cells are text, numbers, None or a `Picture`.
+
+    Args:
+        header: the headings.
+        rows: as many cells each.
+        sorted_by: the number of the column in whose rising order the rows are given, if any.
+    """
+    values = list(zip(*rows, strict=True)) or [()] * len(header)
+    built = [_column(*column, n == sorted_by) for n, column in enumerate(zip(header, values, strict=True))]
+    headings, cells, are_numeric = zip(*built, strict=True)
+    starts = ['<td align="right">' if is_numeric else "<td>" for is_numeric in are_numeric]
+    # End tags of cells and rows are optional, and would add a fifth to a large table.
+    body = "".join("\n<tr>" + "".join(map(str.__add__, starts, row)) for row in zip(*cells, strict=True))
+    return f'<div class="scroll"><table><thead><tr>{"".join(headings)}</thead><tbody>{body}</tbody></table></div>'
+
+
+def _figures(images: Mapping[str, str], style: str) -> str:
     cells = (
-        f'<figure><figcaption>{_text(caption)}</figcaption><img alt="{_text(caption)}" '
-        f'src="data:image/png;base64,{_text(text)}"></figure>'
+        f"<figure><figcaption>{_text(caption)}</figcaption>{_image(text, caption)}</figure>"
         for caption, text in images.items()
     )
-    return f'<div class="row" style="--width: {int(width)}px">{"".join(cells)}</div>'
+    return f'<div class="figures" style="{style}">{"".join(cells)}</div>'
 
 
-def case(name: str, note: str, images: Mapping[str, str], legend: Mapping[str, Sequence[int]]) -> str:
-    """One case's images, with the names of their colors."""
-    keys = (f'<i style="background: #{bytes(color).hex()}"></i>{_text(label)}' for label, color in legend.items())
-    title = f"<b>{_text(name)}</b> <small>{_text(note)}{''.join(keys)}</small>"
-    return f'<div class="case">{title}{figures(images, 570 // len(images))}</div>'
+def figures(images: Mapping[str, str], width: int = 280) -> str:
+    """PNG, JPEG or SVG files, as base64 text by caption, side by side and at least `width` pixels wide."""
+    return _figures(images, f"--width: {int(width)}px")
+
+
+def case(name: str, note: str, images: Mapping[str, str], legend: Mapping[str, Sequence[int]], remark: str = "") -> str:
+    """One case's images, three in a row, with the names of their colors and a `remark` on what they show."""
+    keys = "".join(
+        f'<span class="key"><i style="background: #{bytes(color).hex()}"></i>{_text(label)}</span>'
+        for label, color in legend.items()
+    )
+    below = "".join(f'<p class="note">{part}</p>' for part in (keys, _text(remark)) if part)
+    grid = _figures(images, f"--across: {min(3, len(images))}")
+    return f'<div class="case"><p><b>{_text(name)}</b> {_small(note)}</p>{grid}{below}</div>'
 
 
 def columns(parts: Iterable[str]) -> str:
@@ -79,8 +149,8 @@ def columns(parts: Iterable[str]) -> str:
 def save_page(path: PathLike, title: str, parts: Iterable[str]) -> None:
     """Write the page. `parts` come from this module's other functions."""
     head = (
-        f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f'<meta name="viewport" content="width=device-width"><title>{_text(title)}</title><style>{_STYLE}</style>'
+        f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{POLICY}">'
+        f'<meta name="viewport" content="width=device-width"><title>{_text(title)}</title><style>{STYLE}</style>'
     )
-    body = "\n".join([heading(title, 1), *parts])
+    body = "\n".join([heading(title, 1), *parts, f"<script>{SCRIPT}</script>"])
     write_text(path, f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head>\n<body>\n{body}\n</body></html>\n')

@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 import csv
+import io
 import logging
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ignite.engine import Engine, Events
 
-from monai_ext.errors import DataError
-from monai_ext.handlers.savers import ORIGIN
+from monai_ext.errors import DataError, abbreviate
 from monai_ext.reports import page
-from monai_ext.reports.figures import as_text, plot
-from monai_ext.utils.files import read_at, read_json
+from monai_ext.reports.charts import plot
+from monai_ext.reports.figures import as_text
+from monai_ext.reports.scores import score_sections
+from monai_ext.reports.wording import counted, in_words, title_of
+from monai_ext.utils.files import read_at, read_json, read_text
+from monai_ext.utils.warning_log import LoggedWarning, read_warnings, save_recording
+from monai_ext.workflow.description import plan_facts, setting_facts, title_for
 from monai_ext.workflow.plan import StoredPlan
 from monai_ext.workflow.run import Run
 
 _LOSS_POINTS = 400
 _SLOW_LOADING = 0.2
+_MOST_WARNINGS = 100
+_STAGES = {
+    "validation": "Of the best model so far, on its validation cases.",
+    "evaluation": "Of the latest evaluation.",
+}
 
 logger = logging.getLogger(__name__)
 
@@ -42,18 +53,27 @@ def _columns(path: Path) -> dict[str, np.ndarray]:
     return dict(zip(header, cells.reshape(-1, len(header)).T, strict=True)) if header else {}
 
 
-def _scores(scores: dict[str, Any], names: list[str], kind: str) -> Iterator[str]:
-    """Scores called `<score>_<name>` make a table with a row for each name."""
-    candidates = [key.removesuffix(f"_{name}") for name in names[:1] for key in scores if key.endswith(f"_{name}")]
-    kinds = [key for key in candidates if all(f"{key}_{name}" in scores for name in names)]
-    in_table = {f"{key}_{name}" for key in kinds for name in names}
-    yield page.tiles({key: value for key, value in scores.items() if key not in in_table and key not in ORIGIN})
-    if kinds:
-        yield page.heading(f"By {kind}", 3)
-        yield page.table([kind, *kinds], [[name, *(scores[f"{key}_{name}"] for key in kinds)] for name in names])
+def _when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds))
 
 
-def _curves(logs: Path, groups: Sequence[Sequence[str]]) -> dict[str, str]:
+def _origin(warning: LoggedWarning) -> str:
+    call = {"train": "training", "evaluate": "evaluation"}.get(warning.mode, warning.mode)
+    ranks = f", rank{'s' * (len(warning.ranks) > 1)} {abbreviate(list(map(str, warning.ranks)))}"
+    start = "this" if warning.is_current else "an earlier"
+    return f"In {start} {call}, {_when(warning.time)}" + ranks * (warning.ranks != [0])
+
+
+def _warnings(warnings: Sequence[LoggedWarning]) -> Iterator[str]:
+    yield page.heading("Warnings")
+    shown = list(warnings)
+    if len(warnings) > _MOST_WARNINGS:
+        del shown[_MOST_WARNINGS // 2 : -_MOST_WARNINGS // 2]
+        yield page.note(f"The first and the last of {len(warnings):,}. All are in logs/warnings_*.jsonl.")
+    yield page.warnings(page.Noted(warning.message, _origin(warning)) for warning in shown)
+
+
+def _curves(logs: Path, groups: Sequence[Sequence[str]], units: Mapping[str, str]) -> dict[str, str]:
     train, validation, plots = _columns(logs / "train.csv"), _columns(logs / "validation.csv"), {}
     if "loss" in train:
         finite = np.isfinite(train["loss"])
@@ -61,16 +81,31 @@ def _curves(logs: Path, groups: Sequence[Sequence[str]]) -> dict[str, str]:
         steps, losses = (
             [part.mean() for part in np.array_split(train[key][finite], count) if len(part)] for key in ("step", "loss")
         )
-        plots["Training loss"] = plot({"loss": (steps, losses)}, "step", "loss")
+        plots["Training loss"] = plot({"loss": (steps, losses)}, "Step", "Loss")
     for keys in groups:
-        if curves := {key: (validation["epoch"], validation[key]) for key in keys if key in validation}:
-            plots[f"Validation {', '.join(curves)}"] = plot(curves, "epoch", keys[0] if len(keys) < 3 else "score")
+        if curves := {title_of(key): (validation["epoch"], validation[key]) for key in keys if key in validation}:
+            is_one_score = len({key.removeprefix("input_") for key in keys}) == 1
+            caption = title_of(keys[0]) if is_one_score else ", ".join(curves)
+            plots[f"Validation: {caption}"] = plot(
+                curves, "Epoch", title_of(keys[0], units) if is_one_score else "Score"
+            )
     return plots
 
 
+def _cases(side: str, cases: Sequence[Mapping[str, Any]]) -> str:
+    shown = (
+        page.case(c["name"], c["note"], c.get("images") or c["pictures"], c.get("legend", {}), c.get("remark", ""))
+        for c in cases
+    )
+    return page.heading(f"The {side} cases") + "".join(shown)
+
+
 def _time(seconds: dict[str, float]) -> Iterator[str]:
-    total = sum(seconds.values()) or 1
-    yield page.tiles({kind: f"{value:,.0f} s ({value / total:.0%})" for kind, value in seconds.items()})
+    total, tiles = sum(seconds.values()) or 1, {}
+    for kind, value in seconds.items():
+        unit, size = ("h", 3600) if value >= 7200 else ("min", 60) if value >= 120 else ("s", 1)
+        tiles[kind] = page.Noted(f"{value / size:,.1f}", f"{value / total:.0%}", unit)
+    yield page.heading("Time") + page.tiles(tiles)
     if seconds["waiting for data"] > _SLOW_LOADING * total:
         yield page.paragraph("Loading holds training up. If there are cores to spare, raise num_workers.")
 
@@ -90,59 +125,73 @@ class ReportWriter:
         self, run: Run, plan: StoredPlan, evaluator: Engine | None = None, names: Any = (), kind: str = "label"
     ) -> None:
         self.run, self.plan, self.evaluator, self.names, self.kind = run, plan, evaluator, list(names), kind
+        self._score_files: list[tuple[int, int, int]] = []
+        self._score_parts: list[str] = []
+        self._shown_warnings: list[LoggedWarning] | None = None
 
     def attach(self, engine: Any) -> None:
         evaluator: Any = self.evaluator or engine
         self._groups, key = [*self.run.task.curves], evaluator.state.key_metric_name
         if not any(key in group for group in self._groups):
             self._groups.append([key])
+        engine.add_event_handler(Events.STARTED, lambda: save_recording(self._logs, engine.state.rank))
         if engine.state.rank == 0:
             evaluator.add_event_handler(Events.COMPLETED, self._write)
+            if evaluator is not engine:
+                engine.add_event_handler(Events.COMPLETED, self._add_late_warnings)
+
+    @property
+    def _logs(self) -> Path:
+        return self.run.output_dir / "logs"
+
+    def _add_late_warnings(self) -> None:
+        if self._shown_warnings is not None and self._shown_warnings != read_warnings(self._logs):
+            self._write()
 
     def _write(self) -> None:
         folder = self.run.output_dir
         try:
             parts = list(self._parts(folder))
-        except (DataError, KeyError, TypeError, ValueError) as error:  # a log that was edited must not end the run
+        except (DataError, KeyError, TypeError, ValueError, csv.Error) as error:  # an edited log must not end the run
             logger.warning(
                 "report.html was not refreshed, since a file in %s is not as it was written: %s", folder, error
             )
             return
-        page.save_page(folder / "report.html", f"{self.plan.task}: {folder.resolve().name}", parts)
+        page.save_page(folder / "report.html", title_for(self.run, self.plan), parts)
+
+    def _scores(self, folder: Path, units: Mapping[str, str]) -> list[str]:
+        """Kept from the last time while the files are, which is after each validation that sets no record."""
+        paths = [folder / "metrics.json", folder / "cases.csv"]
+        files = [(s.st_ino, s.st_mtime_ns, s.st_size) for s in map(Path.stat, filter(Path.exists, paths))]
+        if files != self._score_files:
+            scores = _saved(paths[0])
+            rows = list(csv.DictReader(io.StringIO(read_text(paths[1])))) if paths[1].exists() else []
+            stage = scores.get("stage", "validation" if self.run.mode == "train" else "evaluation")
+            origin = " The data is {dataset_dir}, and the weights are {weights}." * ("weights" in scores)
+            parts = [page.heading("Scores"), page.paragraph(_STAGES.get(stage, "") + origin.format_map(scores))]
+            self._score_parts = [*parts, *score_sections(scores, rows, self.names, self.kind, units)] if scores else []
+            self._score_files = files
+        return self._score_parts
 
     def _parts(self, folder: Path) -> Iterator[str]:
-        examples, seconds = _saved(folder / "eval" / "examples.json"), _saved(folder / "logs" / "timing.json")
-        if scores := _saved(folder / "eval" / "metrics.json"):
-            yield page.heading("Scores")
-            yield page.paragraph(
-                "Of the best model so far." if self.run.mode == "train" else "Of the latest evaluation."
-            )
-            yield from _scores(scores, self.names, self.kind)
-        if plots := {**_curves(folder / "logs", self._groups), **examples.get("plots", {})}:
+        examples, units = _saved(folder / "eval" / "examples.json"), self.run.task.units(self.plan)
+        self._shown_warnings = warnings = read_warnings(self._logs)
+        summary = counted(len(warnings), "warning") if warnings else "no warnings"
+        yield page.note(f"The run in {folder}, as of {_when(time.time())}, with {summary} from monai_ext.")
+        if warnings:
+            yield from _warnings(warnings)
+        yield from self._scores(folder / "eval", units)
+        yield page.columns(_cases(side, examples[side]) for side in ("worst", "best") if examples.get(side))
+        if plots := {**_curves(self._logs, self._groups, units), **examples.get("plots", {})}:
             yield page.heading("Curves") + page.figures(plots)
-        yield page.columns(
-            page.heading(f"The {side} cases")
-            + "".join(
-                page.case(c["name"], c["note"], c.get("images") or c["pictures"], c.get("legend", {}))
-                for c in examples[side]
-            )
-            for side in ("worst", "best")
-            if examples.get(side)
-        )
         if (robustness := folder / "eval" / "robustness.png").exists():
             image = as_text(read_at(robustness, 0, robustness.stat().st_size))
             yield page.heading("Robustness") + page.figures({"Dice against severity": image}, 1180)
-        if seconds:
-            yield page.heading("Time")
+        if seconds := _saved(self._logs / "timing.json"):
             yield from _time(seconds)
         record = _saved(folder / "run.json")
-        tables = {
-            "Settings": {**record.get("settings", {}), **{k: v for k, v in self.run.settings.items() if v is not None}},
-            "Plan": self.plan.identity(),
-        }
+        plan = page.heading("Plan") + page.facts(plan_facts(self.run, self.plan))
         if record:
-            tables["Plan"] |= {"processes": record["processes"], "devices": record["devices"], **record["versions"]}
-        yield page.columns(
-            page.heading(title) + page.table([], [(k, str(v)) for k, v in values.items() if v is not None])
-            for title, values in tables.items()
-        )
+            machine = {"processes": record["processes"], "devices": in_words(record["devices"]), **record["versions"]}
+            plan += page.heading("Trained with") + page.facts(machine)
+        yield page.columns([plan, page.heading("Settings") + page.facts(setting_facts(self.run, record))])

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from monai_ext.datasets.splits import fold_number
+from monai_ext.reports.page import Noted
+from monai_ext.reports.wording import UNITS
 from monai_ext.runtime import DEFAULT_TIMEOUT
 from monai_ext.utils.settings import duration, flag, integer, literal, number, positive
 
@@ -115,6 +117,9 @@ class Task:
         curves: the scores that the report plots, in groups that share an axis.
         groups: gives, from the task's metric, the names that have scores of their own.
         group_kind: what those names are.
+        title: what the report calls the task; by default the plan's `task`.
+        units: gives, from the plan, the unit of each score that has one.
+        plan_facts: gives, from the plan, the report's wording for some of its fields. A value of None hides one.
     """
 
     settings: Sequence[Setting]
@@ -126,6 +131,9 @@ class Task:
     curves: Sequence[Sequence[str]] = ()
     groups: Callable[[Any], Sequence[str]] = lambda metric: ()
     group_kind: str = "label"
+    title: str = ""
+    units: Callable[[Any], Mapping[str, str]] = lambda plan: UNITS
+    plan_facts: Callable[[Any], Mapping[str, Noted]] = lambda plan: {}
 
     @functools.cached_property
     def declared(self) -> dict[str, Setting]:

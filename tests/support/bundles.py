@@ -4,15 +4,18 @@ import base64
 import hashlib
 import io
 import json
+import re
 from functools import partial
 from html.parser import HTMLParser
 from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 import monai.bundle
 import torch
 from PIL import Image
 
 from monai_ext.datasets.synthetic import drawings, phantoms
+from monai_ext.reports.assets import SCRIPT
 from tests.support.processes import ROOT, Job
 
 
@@ -108,19 +111,50 @@ def snapshot(folder):
 
 
 class Report(HTMLParser):
-    """The texts and images of a report.html, which must need no other file."""
+    """The texts, images and sortable tables of a report.html, which must need no other file.
+
+    Its one script must be ours, and the only one that its policy allows. An SVG image is given as its texts.
+    """
 
     def __init__(self, output):
         super().__init__()
-        self.texts, self.images = [], {}
-        self.feed((output / "report.html").read_text())
+        self.texts, self.images, self.tables, self._cells = [], {}, [], None
+        source = (output / "report.html").read_text()
+        self.feed(source)
+        digest = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode()
+        assert source.count("<script") == source.count(f"<script>{SCRIPT}</script>") == 1
+        assert "default-src 'none'" in source and f"script-src 'sha256-{digest}'\"" in source
+
+    def table(self, first_heading):
+        """Its rows, as dictionaries."""
+        header, *rows = next(table for table in self.tables if table[0][0] == first_heading)
+        return [dict(zip(header, row, strict=True)) for row in rows]
 
     def handle_data(self, data):
         self.texts.append(data)
+        if self._cells and self._cells[-1]:
+            self._cells[-1][-1] += data.strip("\n")
 
     def handle_starttag(self, tag, attrs):
         attrs = dict(attrs)
-        assert tag not in ("script", "link", "a") and not any(name.startswith("on") for name in attrs)
+        assert tag not in ("link", "a", "iframe", "svg") and not any(name.startswith("on") for name in attrs)
         if tag == "img":
-            png = base64.b64decode(attrs["src"].removeprefix("data:image/png;base64,"), validate=True)
-            self.images[attrs["alt"]] = Image.open(io.BytesIO(png))
+            kind, text = re.fullmatch(r"data:image/([\w+]+);base64,(.*)", attrs["src"]).groups()
+            self.images[attrs["alt"]] = picture = decoded(text)
+            assert kind == ("svg+xml" if isinstance(picture, list) else picture.format.lower())
+        elif tag == "thead":
+            self._cells = []
+            self.tables.append(self._cells)
+        elif self._cells is not None and tag == "tr":
+            self._cells.append([])
+        elif self._cells is not None and tag in ("th", "td"):
+            self._cells[-1].append("")
+
+    def handle_endtag(self, tag):
+        self._cells = None if tag == "table" else self._cells
+
+
+def decoded(text):
+    """An image from its base64 text; of an SVG file, its texts."""
+    file = base64.b64decode(text, validate=True)
+    return list(ElementTree.fromstring(file).itertext()) if file.startswith(b"<svg") else Image.open(io.BytesIO(file))

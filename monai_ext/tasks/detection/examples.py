@@ -9,7 +9,8 @@ import numpy as np
 
 from monai_ext.handlers.examples import ExampleSaver
 from monai_ext.metrics.detection import roc_curve
-from monai_ext.reports.figures import fitted, plot, render
+from monai_ext.reports.charts import plot
+from monai_ext.reports.figures import fitted, render
 
 _GREEN = 2  # the number of a color that stands out on tissue and on metal
 
@@ -33,4 +34,4 @@ class MaskExamples(ExampleSaver):
     def plots(self) -> dict[str, str]:
         rows = self.metric.rows()
         curve = roc_curve([row["score"] for row in rows], [row["label"] for row in rows])
-        return {"ROC of the image score": plot({"ROC": curve}, "false positive rate", "true positive rate")}
+        return {"ROC of the image score": plot({"ROC": curve}, "False positive rate", "True positive rate")}

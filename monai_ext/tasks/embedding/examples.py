@@ -7,7 +7,8 @@ from typing import Any
 from monai_ext.aliases import released_arguments
 from monai_ext.handlers.examples import SHOWN, ExampleSaver
 from monai_ext.metrics.detection import roc_curve
-from monai_ext.reports.figures import plot, render
+from monai_ext.reports.charts import plot
+from monai_ext.reports.figures import render
 from monai_ext.utils.files import PathLike
 
 
@@ -45,4 +46,4 @@ class PairExamples(ExampleSaver):
         for name, (_, same) in self.metric.sets.items():
             curves[name] = roc_curve([-row["distance"] for row in rows[: len(same)]], same)
             rows = rows[len(same) :]
-        return {"ROC of the pairs": plot(curves, "false accept rate", "true accept rate")}
+        return {"ROC of the pairs": plot(curves, "False accept rate", "True accept rate")}

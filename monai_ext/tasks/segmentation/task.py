@@ -1,7 +1,9 @@
 """The segmentation task and its settings."""
 
 from monai_ext.io.label_files import LABEL_FORMATS, format_name
+from monai_ext.reports.wording import PIXEL_UNITS, UNITS
 from monai_ext.tasks.segmentation.examples import LabelExamples
+from monai_ext.tasks.segmentation.facts import plan_facts
 from monai_ext.tasks.segmentation.transforms import LabelMapSaver
 from monai_ext.utils.settings import duration, flag, integer, positive
 from monai_ext.workflow.schema import (
@@ -54,4 +56,6 @@ TASK = Task(
     examples=LabelExamples,
     curves=[["dice"]],
     groups=lambda metric: metric.table.names[1:],
+    units=lambda plan: PIXEL_UNITS if plan.takes_pictures else UNITS,
+    plan_facts=plan_facts,
 )

@@ -43,4 +43,5 @@ TASK = Task(
     suffixes=["", ".png", *VOLUME_ENDINGS],
     examples=FidelityExamples,
     curves=FIDELITY_CURVES,
+    title="Video super-resolution",
 )

@@ -1,0 +1,71 @@
+"""The style sheet and the one script of a page, and the policy that lets nothing else load or run."""
+
+import base64
+import hashlib
+
+STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2530; background: #fff; max-width: 1180px; margin: 2em auto;
+  padding: 0 1em; overflow-wrap: break-word }
+h1 { margin: 0 0 .2em; font-size: 1.8em; line-height: 1.2 }
+h2 { margin: 1.6em 0 .6em; font-size: 1.35em; border-bottom: 1px solid #d5dbe1 }
+h3 { margin: 1.4em 0 .4em; font-size: 1.05em }
+p { margin: .5em 0 }
+figcaption, small, .note { color: #56626e; font-size: 13px; font-weight: normal }
+table { border-collapse: separate; border-spacing: 0; font-size: 14px; font-variant-numeric: tabular-nums }
+th, td { padding: .25em .6em; text-align: left; border-bottom: 1px solid #e6eaee }
+thead th { position: sticky; top: 0; background: #f3f5f7; vertical-align: bottom }
+th button { all: unset; cursor: pointer }
+th button:focus-visible { outline: 2px solid #1f6fb2 }
+th button::after { content: "\\a0\\2195"; color: #98a3ae }
+[aria-sort=ascending] button::after { content: "\\a0\\2191"; color: #1f6fb2 }
+[aria-sort=descending] button::after { content: "\\a0\\2193"; color: #1f6fb2 }
+.scroll { overflow: auto; max-height: 36em; border: 1px solid #e6eaee; border-radius: 4px }
+.scroll table { width: 100% }
+.scroll td { white-space: nowrap } th[data-numeric] { text-align: right }
+.scroll tbody tr:hover { background: #f3f8fd }
+.scroll td:has(.strip) { padding-block: 0; width: 170px }
+.strip { display: block; width: 170px; height: 20px }
+.facts { width: 100% }
+.facts th, .facts td { padding-left: 0; vertical-align: top }
+.facts th { width: 1%; white-space: nowrap; font-weight: 600 }
+.facts td { white-space: pre-line; overflow-wrap: anywhere }
+.facts small, .tiles b, .tiles > div > small, .warnings small { display: block }
+.tiles { display: grid; grid-template-columns: repeat(auto-fill, minmax(150px, 1fr)); gap: .6em; margin: .8em 0 }
+.tiles > div { padding: .5em .7em; background: #f3f5f7; border-radius: 4px }
+.tiles b { font-size: 24px; line-height: 1.3 } .tiles b small { margin-left: .3em; font-size: 15px }
+img { width: 100%; display: block }
+figure { margin: 0; min-width: 0 }
+.figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, var(--width)), 1fr)); gap: .8em }
+.columns { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 480px), 1fr)); gap: 0 2em }
+.case { margin-bottom: 1.4em }
+.case .figures { grid-template-columns: repeat(var(--across), 1fr); gap: 2px 4px; align-items: end; max-width: 720px }
+.case figcaption { font-size: 12px } .case img[src^="data:image/png"] { image-rendering: pixelated }
+.case p { margin: .1em 0 } .key { display: inline-block; margin-right: .9em }
+.key i { display: inline-block; width: .8em; height: .8em; margin-right: .3em; border-radius: 2px }
+.warnings { max-height: 18em; overflow: auto; margin: 0; padding: 0; list-style: none }
+.warnings li { margin-bottom: .3em; padding: .3em .7em; background: #fff8e6; border-left: 3px solid #e0a100;
+  white-space: pre-line; overflow-wrap: anywhere }
+@media print { .scroll, .warnings { max-height: none; overflow: visible } .case, figure { break-inside: avoid } }
+"""
+
+SCRIPT = """
+const collator = new Intl.Collator("en", {numeric: true});
+document.addEventListener("click", event => {
+  const heading = event.target.closest("th");
+  if (!heading || !heading.querySelector("button")) return;
+  const body = heading.closest("table").tBodies[0], isNumeric = "numeric" in heading.dataset;
+  const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
+  const keyed = Array.from(body.rows, row => {
+    const text = row.cells[heading.cellIndex].textContent;
+    return [isNumeric ? parseFloat(text.replaceAll(",", "").replace("inf", "Infinity")) : text, row];
+  });
+  keyed.sort(([a], [b]) => isNumeric ? isNaN(a) - isNaN(b) || sign * (a - b) || 0 : sign * collator.compare(a, b));
+  for (const other of heading.parentNode.cells) other.removeAttribute("aria-sort");
+  heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
+  body.replaceChildren();
+  for (const [, row] of keyed) body.append(row);
+});
+"""
+
+_SCRIPT_HASH = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode()
+POLICY = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{_SCRIPT_HASH}'"

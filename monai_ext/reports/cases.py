@@ -1,0 +1,59 @@
+"""The rows of a `cases.csv`, by column."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+_FORMULA_STARTS = tuple(f"'{sign}" for sign in "=+-@\t\r")
+_PAIR = ("first", "second")  # names of images, even if they look like numbers
+
+
+def _as_numbers(cells: Sequence[Any]) -> np.ndarray | None:
+    try:
+        return np.array([None if cell == "" else cell for cell in cells], np.float64)
+    except (TypeError, ValueError):
+        return None
+
+
+def _as_given(cell: Any) -> str:
+    """Without the quote that keeps a spreadsheet from running it."""
+    text = "" if cell is None or cell != cell else str(cell)
+    return text[1:] if text.startswith(_FORMULA_STARTS) else text
+
+
+class CaseColumns:
+    """Of `rows` whose cells are numbers, or text as it was read from a file.
+
+    Attributes:
+        names: of the cases.
+        numbers: the columns that hold only numbers, with NaN for an empty cell.
+        texts: the others, without the patients.
+        patients: one for each case, or None. They serve the intervals, and are never shown.
+    """
+
+    def __init__(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        keys: dict[str, Any] = {}
+        for row in rows:
+            keys.update(row)
+        self.names = [_as_given(row.get("case", number)) for number, row in enumerate(rows)]
+        self.patients = [_as_given(row.get("patient")) for row in rows] if "patient" in keys else None
+        self.numbers: dict[str, np.ndarray] = {}
+        self.texts: dict[str, list[str]] = {}
+        shown = [key for key in keys if isinstance(key, str) and key not in ("case", "patient")]
+        by_row = (map(row.get, shown) for row in rows)
+        for key, cells in zip(shown, zip(*by_row, strict=True), strict=True):
+            if key not in _PAIR and (numbers := _as_numbers(cells)) is not None:
+                self.numbers[key] = numbers
+            else:
+                self.texts[key] = list(map(_as_given, cells))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def by_name(self, score: str, names: Sequence[str]) -> np.ndarray | None:
+        """(cases, names) of the columns `<score>_<name>`, if they all exist."""
+        columns = [self.numbers[key] for name in names if (key := f"{score}_{name}") in self.numbers]
+        return np.stack(columns, axis=1) if names and len(columns) == len(names) else None

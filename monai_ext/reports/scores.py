@@ -1,0 +1,138 @@
+"""The sections of a page that show an evaluation's scores: overall, by label, and by case."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from monai_ext.metrics.statistics import summarize_values
+from monai_ext.reports import page
+from monai_ext.reports.case_table import case_table, class_of
+from monai_ext.reports.cases import CaseColumns
+from monai_ext.reports.charts import histogram, strip
+from monai_ext.reports.intervals import interval_of
+from monai_ext.reports.wording import UNITS, counted, figure, in_words, title_of
+
+_NOT_SCORES = ("dataset_dir", "weights", "stage")
+_OPTIONS = ("crop_border",)
+_HISTOGRAMS = ("dice", "hd95", "surface_dice", "psnr", "ssim", "f1")
+_MOST_HISTOGRAMS = 4
+_FEW_CASES = 10
+
+
+def _is_score(key: str, value: Any) -> bool:
+    return (value is None or isinstance(value, float | int)) and not isinstance(value, bool) and key not in _OPTIONS
+
+
+def _named_scores(keys: Mapping[str, Any], names: Sequence[str]) -> list[str]:
+    """The scores that exist as `<score>_<name>` for every name."""
+    candidates = [key.removesuffix(f"_{name}") for name in names[:1] for key in keys if key.endswith(f"_{name}")]
+    return [score for score in candidates if all(f"{score}_{name}" in keys for name in names)]
+
+
+def _range(low: float, high: float) -> str:
+    """With as many digits as tell the ends apart."""
+    digits = next((n for n in range(3, 6) if figure(low, n) != figure(high, n)), 6)
+    return f"{figure(low, digits)} to {figure(high, digits)}"
+
+
+def _overall(
+    scores: Mapping[str, Any], cases: CaseColumns, names: Sequence[str], units: Mapping[str, str]
+) -> Iterator[str]:
+    tiles, options = {}, []
+    for key, value in scores.items():
+        if not _is_score(key, value):
+            options.append(f"{key}: {in_words(value, nested=isinstance(value, Mapping))}")
+        elif value is None or math.isnan(value):
+            tiles[title_of(key)] = page.Noted(None)
+        else:
+            ends = interval_of(key, value, cases, names)
+            tiles[title_of(key)] = page.Noted(value, f"95% CI {_range(*ends)}" if ends else "", units.get(key, ""))
+    yield page.tiles(tiles)
+    remarks = [f"Scored with {'; '.join(options)}."] * bool(options)
+    if with_interval := sum(bool(tile.note) for tile in tiles.values()):
+        known = {patient for patient in cases.patients or () if patient}
+        patients = f" of {counted(len(known) + (cases.patients or []).count(''), 'patient')}" * bool(known)
+        remarks.append(f"Intervals are bootstrapped from the {counted(len(cases), 'case')}{patients}.")
+        remarks += ["With so few, they are rough."] * (len(cases) < _FEW_CASES)
+        remarks += ["A score has none if its cases are all alike or do not determine it."] * (
+            with_interval < len(tiles)
+        )
+    if remarks:
+        yield page.note(" ".join(remarks))
+
+
+def _spread(values: np.ndarray, cases: CaseColumns, ends: tuple[float, float]) -> list[Any]:
+    """A label's cells that describe its cases."""
+    summary = summarize_values(values, cases.patients)
+    interval = _range(summary.low, summary.high) if summary.low < summary.high else "\N{EN DASH}"
+    picture = page.Picture(strip(values, summary, ends), f"median {figure(summary.median)}") if summary.count else None
+    return [interval, summary.std, summary.median, picture, summary.count]
+
+
+def _by_name(
+    scores: Mapping[str, Any], cases: CaseColumns, names: Sequence[str], kind: str, units: Mapping[str, str]
+) -> Iterator[str]:
+    named = _named_scores(scores, names)
+    header = [title_of(kind), *(title_of(score, units) for score in named)]
+    rows = [[name, *(scores[f"{score}_{name}"] for score in named)] for name in names]
+    values = cases.by_name(named[0], names)
+    yield page.heading(f"By {kind}", 3)
+    if values is not None and np.isfinite(values).any():
+        low, high = values[np.isfinite(values)].min(), values[np.isfinite(values)].max()
+        ends = min(math.floor(10 * low), math.ceil(10 * high) - 1) / 10, math.ceil(10 * high) / 10
+        header[2:2] = ["95% CI", "SD", "Median", f"Each case, {ends[0]:g} to {ends[1]:g}", "Cases"]
+        for row, column in zip(rows, values.T, strict=True):
+            row[2:2] = _spread(column, cases, ends)
+        yield page.note(
+            f"Means over the cases that have the {kind} in truth or prediction, and the spread of their "
+            f"{title_of(named[0])}. A tick is a case, the box holds the middle half, and the bar is the median."
+        )
+    yield page.table(header, rows)
+
+
+def _distributions(cases: CaseColumns, own: Sequence[str], units: Mapping[str, str]) -> dict[str, str]:
+    plots, columns = {}, cases.numbers
+    if classes := class_of(cases):
+        groups = {name: columns[classes[0]][members] for name, members in classes[1].items()}
+        plots[f"{title_of(classes[0])} by class"] = histogram(groups, title_of(classes[0]))
+    usual = [key for key in _HISTOGRAMS if key in own]
+    for key in usual if usual or classes else own[:_MOST_HISTOGRAMS]:
+        if len(known := columns[key][np.isfinite(columns[key])]):
+            groups = {"output": known} | ({"input": columns[f"input_{key}"]} if f"input_{key}" in columns else {})
+            spread = f", SD {figure(known.std(ddof=1), 2)}" if len(known) > 1 else ""
+            caption = f"{title_of(key)}: median {figure(np.median(known))} {units.get(key, '')}".strip() + spread
+            plots[caption] = histogram(groups, title_of(key, units))
+    return plots
+
+
+def score_sections(
+    scores: Mapping[str, Any],
+    rows: Sequence[Mapping[str, Any]],
+    names: Sequence[str],
+    kind: str = "label",
+    units: Mapping[str, str] = UNITS,
+) -> Iterator[str]:
+    """Tiles with intervals, a table by label, and the cases' distributions and table, to follow a heading.
+
+    Args:
+        scores: the content of `metrics.json`.
+        rows: those of `cases.csv`, with numbers or text. The cases of one `patient` are resampled together.
+        names: of the labels or sets that have scores of their own, called `<score>_<name>`.
+        kind: which of the two they are.
+        units: by score. `wording.PIXEL_UNITS` is for images without a pixel size.
+    """
+    cases, named = CaseColumns(rows), _named_scores(scores, names)
+    left_out = {f"{score}_{name}" for score in named for name in names} | set(_NOT_SCORES)
+    yield from _overall({key: value for key, value in scores.items() if key not in left_out}, cases, names, units)
+    if named:
+        yield from _by_name(scores, cases, names, kind, units)
+    if len(cases):
+        named = _named_scores(cases.numbers, names)
+        by_name = {f"{score}_{name}" for score in named for name in names}
+        yield page.heading("By case", 3)
+        yield page.figures(_distributions(cases, [key for key in cases.numbers if key not in by_name], units))
+        yield from case_table(cases, names, named, kind, units)

@@ -1,0 +1,99 @@
+"""One plane of a volume on a small canvas, in true proportions and as radiologists view it."""
+
+from __future__ import annotations
+
+import functools
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from monai_ext.reports.figures import as_text
+
+PLANES = {"axial": 2, "coronal": 1, "sagittal": 0}  # by the axis that each lies across
+_LETTERS = ("RL", "AP", "SI")  # of an axis's high end, which is shown on the left or at the top, and of its low end
+_WHITE = (255, 255, 255)
+
+
+@functools.cache
+def _font() -> Any:
+    return ImageFont.load_default(18)
+
+
+class View:
+    """Places the planes across one axis on a canvas.
+
+    Args:
+        across: the axis, of R, A and S.
+        window: (3, 2), by axis the first voxel and the end of what is shown.
+        pixels: by axis, the canvas's pixels for one voxel.
+        size: the canvas's width and height.
+    """
+
+    def __init__(self, across: int, window: np.ndarray, pixels: np.ndarray, size: tuple[int, int]) -> None:
+        self.axes, self.window, self.pixels, self.size = [n for n in range(3) if n != across], window, pixels, size
+
+    def _positions(self, side: int) -> np.ndarray:
+        """Along the canvas's width (0) or height (1), where each pixel's middle lies, in voxels."""
+        axis, count = self.axes[side], self.size[side]
+        return self.window[axis].mean() - (np.arange(count) + 0.5 - count / 2) / self.pixels[axis]
+
+    def _indices(self, side: int) -> tuple[np.ndarray, np.ndarray]:
+        positions, (first, end) = self._positions(side), self.window[self.axes[side]]
+        return np.floor(positions - first).clip(0, end - first - 1).astype(int), (first <= positions) & (
+            positions < end
+        )
+
+    def nearest(self, plane: np.ndarray) -> np.ndarray:
+        """(rows, columns) from the window's part of a plane, with 0 around it."""
+        (columns, has_column), (rows, has_row) = self._indices(0), self._indices(1)
+        return plane.T.take(rows, axis=0).take(columns, axis=1) * np.outer(has_row, has_column)
+
+    def smooth(self, plane: np.ndarray, box: np.ndarray) -> Image.Image:
+        """An RGB image of (channels, ...) levels that cover the `box` of voxels, at any resolution."""
+        levels = plane.T
+        source = Image.fromarray(np.ascontiguousarray(levels if len(plane) == 3 else levels[..., 0]))
+        terms = []
+        for side, axis in enumerate(self.axes):
+            scale, step = source.size[side] / (box[axis, 1] - box[axis, 0]), 1 / self.pixels[axis]
+            terms.append((-step * scale, (self._positions(side)[0] + step / 2 - box[axis, 0]) * scale))
+        matrix = (terms[0][0], 0, terms[0][1], 0, *terms[1])
+        return source.transform(self.size, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR).convert("RGB")
+
+    def annotation(self, point: Sequence[int], has_letters: bool, bar: tuple[float, str] | None) -> Image.Image:
+        """A mask of open cross hairs on a voxel, the sides' letters, and a scale `bar` of some pixels with its text."""
+        mask, (width, height) = Image.new("L", self.size), self.size
+        draw = ImageDraw.Draw(mask)
+        x, y = (int(np.abs(self._positions(side) - point[axis] - 0.5).argmin()) for side, axis in enumerate(self.axes))
+        for near, far in ((14, 26), (-14, -26)):
+            draw.line((x + near, y, x + far, y), 210, 2)
+            draw.line((x, y + near, x, y + far), 210, 2)
+        places = ((9, height / 2), (width - 9, height / 2), (width / 2, 11), (width / 2, height - 11))
+        for place, letter in zip(places, "".join(_LETTERS[axis] for axis in self.axes) * has_letters, strict=False):
+            draw.text(place, letter, 255, _font(), "mm")
+        if bar is not None:
+            draw.line((6, height - 6, 6 + bar[0], height - 6), 255, 2)
+            draw.text((6, height - 28), bar[1], 255, _font())
+        return mask
+
+
+def tinted(image: Image.Image, marks: np.ndarray, colors: np.ndarray, opacity: float) -> Image.Image:
+    """A copy in which all `marks` but 0 are outlined in their row of `colors`, and filled with it by this `opacity`."""
+    is_edge = np.zeros(marks.shape, bool)
+    for edges, values in ((is_edge, marks), (is_edge.T, marks.T)):
+        differs = values[1:] != values[:-1]
+        edges[1:] |= differs
+        edges[:-1] |= differs
+    alpha = (marks > 0) * np.where(is_edge, np.uint8(255), np.uint8(255 * opacity))
+    return Image.composite(Image.fromarray(colors.take(marks, axis=0)), image, Image.fromarray(alpha))
+
+
+def finished(image: Image.Image, annotation: Image.Image) -> str:
+    """A JPEG, as text, with the `annotation` in white over its shadow. Noise would make a PNG five times as large."""
+    image.paste((0, 0, 0), (1, 1), annotation)
+    image.paste(_WHITE, (0, 0), annotation)
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=88, subsampling=0)
+    return as_text(file.getvalue())

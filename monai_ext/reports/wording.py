@@ -1,0 +1,75 @@
+"""How scores, numbers and settings are written for a reader."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+_TITLES = {
+    "accuracy_std": "SD of the accuracy over folds",
+    "auc": "AUC",
+    "f1": "F1",
+    "false_positive_masks": "Negatives with a marked pixel",
+    "false_positive_pixels": "Marked pixels of negatives",
+    "far": "False accept rate",
+    "hd95": "HD95",
+    "input_psnr": "PSNR of the input",
+    "input_ssim": "SSIM of the input",
+    "iou": "IoU",
+    "psnr": "PSNR",
+    "ssim": "SSIM",
+    "surface_dice": "Surface Dice",
+    "tar": "True accept rate",
+    "volume": "Predicted volume",
+}
+UNITS = {"hd95": "mm", "input_psnr": "dB", "psnr": "dB", "true_volume": "mL", "volume": "mL"}
+PIXEL_UNITS = {**UNITS, "hd95": "px", "true_volume": "1,000 px", "volume": "1,000 px"}
+"""For images without a pixel size, which are scored as if it were 1 mm."""
+
+
+def title_of(key: str, units: Mapping[str, str] | None = None) -> str:
+    """A score's or a field's name, with its unit if `units` has it.
+
+    Example:
+        >>> title_of("hd95", UNITS), title_of("patch_size")
+        ('HD95 (mm)', 'Patch size')
+    """
+    words = _TITLES.get(key) or key[:1].upper() + key[1:].replace("_", " ")
+    return f"{words} ({units[key]})" if units and key in units else words
+
+
+def figure(value: float, digits: int = 4) -> str:
+    """A number to these significant `digits`, without an exponent if it is large. NaN is a dash."""
+    if math.isnan(value):
+        return "\N{EN DASH}"
+    return f"{value:,.0f}" if abs(value) >= 10**digits - 0.5 else f"{value:.{digits}g}"
+
+
+def decimals_for(largest: float) -> int:
+    """The decimals that show a column's `largest` value to four digits, with at most three."""
+    return max(0, 3 - math.floor(math.log10(largest))) if 1 < largest < math.inf else 3
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def in_words(value: Any, nested: bool = False) -> str:
+    """Plain data without Python's brackets and quotes. A dictionary takes a line for each entry.
+
+    Example:
+        >>> print(in_words({"strides": [[1, 1], [2, 2]], "bias": False, "dropout": None}))
+        strides: (1, 1), (2, 2)
+        bias: no
+        dropout: none
+    """
+    if isinstance(value, Mapping):
+        entries = [f"{key}: {in_words(item, isinstance(item, Mapping))}" for key, item in value.items()]
+        return f"({'; '.join(entries)})" if nested else "\n".join(entries) or "none"
+    if isinstance(value, list | tuple):
+        items = ", ".join(in_words(item, True) for item in value)
+        return f"({items})" if nested else items or "none"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "none" if value is None else f"{value:.10g}" if isinstance(value, float) else str(value)

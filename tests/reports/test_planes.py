@@ -1,0 +1,99 @@
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+
+from monai_ext.labels import color_of
+from monai_ext.metrics import LabelScores
+from monai_ext.regions import Regions
+from monai_ext.reports.planes import ERRORS, error_planes
+from monai_ext.reports.worst_error import densest_voxel
+from monai_ext.tasks.segmentation import LabelExamples
+from tests.support.bundles import decoded
+
+LABELS = {"background": 0, "liver": 3, "tumor": 7}
+
+
+def where(text, color, opacity=0.8):
+    """The (column, row) of each pixel that is filled with a color over black, as shares of the image's sides."""
+    pixels = np.asarray(decoded(text), float)
+    return np.argwhere(np.abs(pixels - opacity * np.array(color)).max(axis=2) < 14)[:, ::-1] / pixels.shape[1::-1]
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_lump_is_worse_than_a_larger_rim(order):
+    radius = np.linalg.norm(np.indices((120, 100, 90)).T - 45, axis=-1).T
+    truth, pred = np.array(radius < 35, order=order), np.array(radius < 34, order=order)
+    truth[100:112, 10:22, 70:82] = True
+    assert (truth != pred)[:90].sum() > 5 * 12**3
+    assert np.abs(np.subtract(densest_voxel(np.not_equal, truth, pred, (1, 1, 1)), (106, 16, 76))).max() <= 3
+    pred[:] = truth
+    assert densest_voxel(np.not_equal, truth, pred, (1, 1, 1)) is None
+    pred[119, 0, 89] = True
+    assert densest_voxel(np.not_equal, truth[::-1], pred[::-1], (1, 1, 9)) == (0, 0, 89)
+
+
+def test_a_ball_is_round_and_of_one_size_in_every_plane():
+    spacing = np.array([1, 0.5, 3])
+    truth = 3 * (np.linalg.norm(np.indices((80, 120, 30)).T * spacing - (40, 30, 45), axis=-1).T < 21)
+    drawn = error_planes(None, truth, 0 * truth, spacing, LABELS)
+    for plane in ("axial", "coronal", "sagittal"):
+        text = drawn["images"][f"errors, {plane}"]
+        pixels_per_mm = max(decoded(text).size) / 90
+        assert np.ptp(where(text, ERRORS["missed"]), axis=0) * decoded(text).size / pixels_per_mm == pytest.approx(
+            [41, 41], abs=3
+        )
+    assert drawn["legend"] == {"liver": color_of(1), "error: missed": ERRORS["missed"]}
+
+
+@pytest.mark.parametrize("axes", ["RAS", "LPI", "SLA"])
+def test_sides_and_position_are_the_patients_whatever_the_files_order(axes, tmp_path):
+    """The scan is bright, and the prediction wrong, only in the right, anterior and inferior corner."""
+    marks = np.zeros((40, 40, 20), np.uint8)
+    marks[28:37, 28:37, 2:7] = 7
+    change = nib.orientations.ornt_transform(*map(nib.orientations.axcodes2ornt, ("RAS", axes)))
+    file = nib.Nifti1Image(marks, nib.affines.from_matvec(np.diag([1.0, 1, 2]), (100, -200, 0))).as_reoriented(change)
+    nib.save(file, tmp_path / "scan.nii")
+    pred = torch.tensor(np.asarray(file.dataobj).copy())[None]
+    item = {"path": tmp_path / "scan.nii", "label": 0 * pred, "pred": pred}
+    item |= {
+        "image": torch.tensor(marks[20::2, ::2, :10]).float()[None],
+        "box": torch.tensor([[20, 40], [0, 40], [0, 10]]),
+    }
+    drawn = LabelExamples(tmp_path, LabelScores(LABELS)).draw(item)
+    assert "at R 132, A -168, S 8 mm: background in the truth, tumor in the prediction" in drawn["remark"]
+    for plane, middle in {"axial": (0.19, 0.19), "coronal": (0.19, 0.775), "sagittal": (0.19, 0.775)}.items():
+        for row, color in (("truth", (255, 255, 255)), ("errors", 0.8 * np.array(ERRORS["false"]) + 51)):
+            found = where(drawn["images"][f"{row}, {plane}"], color, 1)
+            assert np.median(found, axis=0) == pytest.approx(middle, abs=0.04), (row, plane)
+
+
+def test_2d_data_gets_one_plane_and_a_large_image_is_cropped_to_its_error():
+    truth = np.zeros((2000, 900), np.uint8)
+    pred = truth.copy()
+    truth[1900:1904, 50:54], pred[1900:1904, 50:54] = 3, 7
+    drawn = error_planes(np.zeros((3, 500, 225)), truth, pred, (1, 1), LABELS, is_placed=False)
+    assert list(drawn["images"]) == ["truth", "prediction", "errors"] and "Only the part" in drawn["remark"]
+    assert len(where(drawn["images"]["errors"], ERRORS["other label"], 1)) >= 4
+    assert len(error_planes(None, truth[:, None], pred[:, None], (1, 5, 1), LABELS)["images"]) == 3
+
+
+def test_only_what_is_scored_counts_as_wrong():
+    truth = np.zeros((12, 12, 12), np.uint8)
+    pred = truth.copy()
+    truth[:6], pred[:6] = 9, 3
+    assert error_planes(None, truth, pred, (1, 1, 1), LABELS, ignore_label=9)["remark"] == "No voxel is wrong."
+    regions = Regions({"organ": [3, 7, 9], "tumor": [7]}, [3, 7])
+    assert error_planes(None, truth, pred, (1, 1, 1), LABELS, regions=regions)["remark"] == "No voxel is wrong."
+    truth[2, 2, 2] = 7
+    drawn = error_planes(None, truth, pred, (1, 1, 1), LABELS, regions=regions)
+    assert (
+        list(drawn["legend"]) == ["organ", "tumor", "error: missed"] and "tumor in the truth, organ" in drawn["remark"]
+    )
+
+
+def test_a_long_legend_says_what_it_leaves_out():
+    truth = np.arange(118).repeat(2)[:, None].repeat(20, 1)
+    pred = np.where(truth == 117, 0, truth)
+    drawn = error_planes(None, truth, pred, (1, 1), [f"organ {n}" for n in range(118)])
+    assert len(drawn["legend"]) == 17 and "organ 117" in drawn["legend"] and "101 smaller labels" in drawn["remark"]
