@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections import UserDict
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,17 @@ from monai_ext.utils.files import PathLike, write_json
 
 SHOWN = 3  # of the worst, and of the best
 _DETAIL_SIDE = 128
+
+
+class LateDrawing(UserDict[str, Any]):
+    """What `make` returns, once it is read. Most drawings never are: a later case displaces them, or a better model."""
+
+    def __init__(self, make: Callable[[], dict[str, Any]]) -> None:
+        self._make = make
+
+    @functools.cached_property
+    def data(self) -> dict[str, Any]:  # type: ignore[override]
+        return self._make()
 
 
 class ExampleSaver:
@@ -36,7 +50,7 @@ class ExampleSaver:
         key = self.metric.headline
         return scores[key], f"{title_of(key)} {scores[key]:.4g}"
 
-    def draw(self, item: dict[str, Any]) -> dict[str, Any]:
+    def draw(self, item: dict[str, Any]) -> Mapping[str, Any]:
         """From a case's input and output: `images` by caption, perhaps a `legend` of colors by name and a `remark`."""
         raise NotImplementedError
 
@@ -64,12 +78,13 @@ class ExampleSaver:
             case = {"name": str(item["name"]), "merit": merit, "note": note}
             self._kept = [kept for side in self.extremes([*self._kept, case]).values() for kept in side]
             if any(kept is case for kept in self._kept):
-                case |= self.draw({**item, **output})
+                case["drawing"] = self.draw({**item, **output})
 
     def _write(self, engine: Any) -> None:
         if self.only_best and not has_new_best(engine):
             return
-        cases = [case for rank in engine.world.gather_on_first(self._kept) for case in rank]
+        own = [{key: case[key] for key in ("name", "merit", "note")} | dict(case["drawing"]) for case in self._kept]
+        cases = [case for rank in engine.world.gather_on_first(own) for case in rank]
         if engine.world.rank == 0:
             write_json(self.folder / "examples.json", {**self.extremes(cases), "plots": self.plots()})
 

@@ -65,8 +65,8 @@ class _Axes:
         lines = [f"M{x:.1f} {self._top}V{_BOTTOM}" for x in self.x(x_ticks)]
         lines += [f"M{_LEFT} {y:.1f}H{_RIGHT}" for y in self.y(y_ticks)]
         self.shapes.append(f'<path d="{"".join(lines)}" stroke="#e1e6ea"/>')
-        self.shapes += [_label(self.x(tick), _BOTTOM + 14, _tick_text(tick)) for tick in x_ticks]
-        self.shapes += [_label(_LEFT - 5, self.y(tick) + 4, _tick_text(tick), "end") for tick in y_ticks]
+        self.shapes += [_label(float(self.x(tick)), _BOTTOM + 14, _tick_text(tick)) for tick in x_ticks]
+        self.shapes += [_label(_LEFT - 5, float(self.y(tick)) + 4, _tick_text(tick), "end") for tick in y_ticks]
         self.shapes.append(_label((_LEFT + _RIGHT) / 2, _HEIGHT - 5, labels[0]))
         self.shapes.append(_label(-(self._top + _BOTTOM) / 2, 10, labels[1], attributes=' transform="rotate(-90)"'))
 

@@ -93,7 +93,7 @@ def _number_cells(values: Sequence[Any]) -> list[str]:
 def _column(title: str, values: Sequence[Any], is_sorted: bool) -> tuple[str, list[str], bool]:
     """Its heading, its cells, and whether they are numbers."""
     if any(isinstance(value, Picture) for value in values):
-        cells = ["" if value is None else _image(*value, ' class="strip"') for value in values]
+        cells = ["" if value is None else _image(value.text, value.description, ' class="strip"') for value in values]
         return f"<th>{_text(title)}</th>", cells, False
     is_numeric = all(value is None or isinstance(value, float | numbers.Real) for value in values)
     attributes = " data-numeric" * is_numeric + ' aria-sort="ascending"' * is_sorted

@@ -18,6 +18,7 @@ ERRORS = {"missed": (40, 130, 255), "false": (255, 45, 45), "other label": (255,
 _SIDE = 288  # of an image, in pixels
 _MOST_VOXELS = 320  # across an image, so that an error of one voxel still shows
 _NAMED_COLORS = 16
+_AIR, _SOFT_TISSUE = -800, (-160, 260)  # in Hounsfield units
 
 
 class _Meaning:
@@ -60,14 +61,13 @@ def _window(shape: Sequence[int], spacing: np.ndarray, point: Sequence[int]) -> 
     return np.stack([first, first + sides], axis=1)
 
 
-def _scans(image: np.ndarray, box: np.ndarray, point: Sequence[int], axes: Sequence[int]) -> list[np.ndarray]:
-    """The image's (channels, ...) planes through the point, as bytes, in one range of values."""
-    shares = (np.add(point, 0.5) - box[:, 0]) / (box[:, 1] - box[:, 0])
-    place = np.clip(shares * image.shape[1:], 0, np.subtract(image.shape[1:], 1)).astype(int)
-    planes = [np.nan_to_num(np.moveaxis(image, axis + 1, 0)[place[axis]].astype(np.float32)) for axis in axes]
-    values = np.concatenate([plane.ravel()[:: 1 + plane.size // 2**16] for plane in planes])
+def _gray_range(values: np.ndarray, subject: np.ndarray) -> tuple[float, float]:
+    """Nearly all values or, of a CT, those of soft tissue and of the `subject` in question."""
     low, high = np.quantile(values, (0.005, 0.995))
-    return [(255 * np.clip((plane - low) / (high - low or 1), 0, 1)).astype(np.uint8) for plane in planes]
+    if low > _AIR or high < _SOFT_TISSUE[0]:
+        return low, high
+    first, third = np.quantile(subject, (0.25, 0.75)) if len(subject) else (0, 0)
+    return min(_SOFT_TISSUE[0], first - 200), max(_SOFT_TISSUE[1], third + 100)
 
 
 def _scale_bar(pixels_per_mm: float) -> tuple[float, str]:
@@ -78,80 +78,112 @@ def _scale_bar(pixels_per_mm: float) -> tuple[float, str]:
     return length * pixels_per_mm, f"{length:g} mm"
 
 
-def _remark(true: str, predicted: str, position: np.ndarray | None) -> str:
-    where = "" if position is None else " at R {:.0f}, A {:.0f}, S {:.0f} mm".format(*position.round() + 0)
-    return f"The cross marks the worst error{where}: {true} in the truth, {predicted} in the prediction."
-
-
-def error_planes(
-    image: np.ndarray | None,
-    truth: np.ndarray,
-    pred: np.ndarray,
-    spacing: Sequence[float],
-    labels: Mapping[Any, Any] | Sequence[str] | LabelTable,
-    *,
-    ignore_label: int | None = None,
-    regions: Regions | None = None,
-    box: Any = None,
-    affine: np.ndarray | None = None,
-    is_placed: bool = True,
-) -> dict[str, Any]:
-    """The `images`, `legend` and `remark` for `page.case`, through the densest cluster of wrong voxels.
+class ErrorPlanes:
+    """The planes of two label maps through the densest cluster of wrong voxels. It holds no more of them than that.
 
     A volume gets an axial, a coronal and a sagittal plane, all at one scale. 2D data gets its one plane.
 
     Args:
-        image: (R, A, S), or (3, R, A, S) in color, at any resolution; or None for black.
         truth: the label map, (R, A, S) or (R, A).
         pred: likewise.
         spacing: in mm, for each of their axes.
         labels: name -> value.
         ignore_label: voxels with this true value are never wrong.
         regions: if given, these are shown in place of the labels.
-        box: by axis, the first index and the end of the part that the image covers; by default all.
         affine: from these arrays' indices to RAS+ mm, so that the remark can give the error's position.
         is_placed: the file has an orientation. If not, no sides or planes are named.
     """
-    if truth.ndim == 2:
-        image, truth, pred = None if image is None else image[..., None], truth[..., None], pred[..., None]
-    meaning, sizes = _Meaning(labels, ignore_label, regions), np.array([*spacing, 1][:3], np.float64)
-    worst = densest_voxel(meaning.is_wrong, truth, pred, sizes.tolist())
-    point = worst or densest_voxel(lambda true, _: true != 0, truth, pred, sizes.tolist())
-    point = point or tuple(side // 2 for side in truth.shape)
-    planes = dict([(name, axis) for name, axis in PLANES.items() if truth.shape[axis] == 1][:1]) or PLANES
-    window = _window(truth.shape, sizes, point)
-    extents = np.array([np.delete(np.diff(window)[:, 0] * sizes, axis) for axis in planes.values()]).max(axis=0)
-    scale = _SIDE / extents.max()
-    size = _SIDE, max(_SIDE // 2, round(extents[1] * scale))
-    box = np.array([(0, side) for side in truth.shape] if box is None else box)
-    scans = None if image is None else _scans(image.reshape(-1, *image.shape[-3:]), box, point, list(planes.values()))
-    colors = np.array([color_of(number) for number in range(len(meaning.names))], np.uint8)
-    error_colors = np.array([(0, 0, 0), *ERRORS.values()], np.uint8)
-    rows: dict[str, dict[str, str]] = {"truth": {}, "prediction": {}, "errors": {}}
-    areas, kinds = np.zeros(len(colors), int), set[int]()
-    for number, (name, across) in enumerate(planes.items()):
-        view = View(across, window, sizes * scale, size)
-        cut = tuple(point[axis] if axis == across else slice(*window[axis]) for axis in range(3))
-        scan = Image.new("RGB", size) if scans is None else view.smooth(scans[number], box)
-        annotation = view.annotation(point, is_placed, _scale_bar(scale) if is_placed and not number else None)
-        title = name if is_placed else f"across axis {across}"
-        maps = meaning.numbers(truth[cut]), meaning.numbers(pred[cut]), meaning.errors(truth[cut], pred[cut])
-        for (row, images), marks in zip(rows.items(), maps, strict=True):
-            look = (error_colors, 0.8) if row == "errors" else (colors, 0.25)
-            caption = row if len(planes) == 1 else f"{row}, {title}"
-            images[caption] = finished(tinted(scan, view.nearest(marks), *look), annotation)
-        areas += sum(np.bincount(marks.ravel(), minlength=len(areas)) for marks in maps[:2])
-        kinds |= set(np.unique(maps[2]).tolist())
 
-    true, predicted = (int(meaning.numbers(np.array([values[point]]))[0]) for values in (truth, pred))
-    present = sorted(np.flatnonzero(areas[1:]) + 1, key=lambda n: (n not in (true, predicted), -areas[n]))
-    legend = {meaning.names[number]: color_of(int(number)) for number in sorted(present[:_NAMED_COLORS])}
-    legend |= {f"error: {kind}": color for number, (kind, color) in enumerate(ERRORS.items(), 1) if number in kinds}
-    position = None if affine is None or not is_placed else (affine @ (*point, 1))[:3]
-    remark = _remark(meaning.names[true], meaning.names[predicted], position) if worst else "No voxel is wrong."
-    if (np.diff(window)[:, 0] < truth.shape).any():
-        remark += " Only the part around the cross is shown."
-    if len(present) > _NAMED_COLORS:
-        remark += f" The legend leaves out {counted(len(present) - _NAMED_COLORS, 'smaller label')}."
-    images = {caption: text for row in rows.values() for caption, text in row.items()}
-    return {"images": images, "legend": legend, "remark": remark}
+    def __init__(
+        self,
+        truth: np.ndarray,
+        pred: np.ndarray,
+        spacing: Sequence[float],
+        labels: Mapping[Any, Any] | Sequence[str] | LabelTable,
+        *,
+        ignore_label: int | None = None,
+        regions: Regions | None = None,
+        affine: np.ndarray | None = None,
+        is_placed: bool = True,
+    ) -> None:
+        truth, pred = np.atleast_3d(truth, pred)
+        self.meaning, self.affine, self.is_placed = _Meaning(labels, ignore_label, regions), affine, is_placed
+        self.shape, self.spacing = truth.shape, np.array([*spacing, 1][:3], np.float64)
+        self.worst = densest_voxel(self.meaning.is_wrong, truth, pred, self.spacing)
+        middle = self.worst or densest_voxel(lambda true, _: true != 0, truth, pred, self.spacing)
+        self.point = middle or tuple(side // 2 for side in self.shape)
+        self.window = _window(self.shape, self.spacing, self.point)
+        self.planes = dict([(name, axis) for name, axis in PLANES.items() if self.shape[axis] == 1][:1]) or PLANES
+        self._true, self._predicted = (self.meaning.numbers(np.array([x[self.point]]))[0] for x in (truth, pred))
+        self._maps = [(truth[cut].copy(), pred[cut].copy()) for cut in self._cuts()]
+
+    def _cuts(self) -> list[tuple[Any, ...]]:
+        parts = [slice(*ends) for ends in self.window]
+        return [(..., *parts[:axis], self.point[axis], *parts[axis + 1 :]) for axis in self.planes.values()]
+
+    def _scans(self, image: np.ndarray, marks: Mapping[str, list[np.ndarray]]) -> list[np.ndarray]:
+        """The image's (channels, ...) planes as bytes, in one range of values."""
+        image = image[..., None] if image.shape[-3:] != self.shape else image
+        planes = [np.nan_to_num(image[cut].astype(np.float32), posinf=0, neginf=0) for cut in self._cuts()]
+        planes = [plane.reshape(-1, *plane.shape[-2:]) for plane in planes]
+        number, maps = (self._true, marks["truth"]) if self._true else (self._predicted, marks["prediction"])
+        subject = [plane[0][(own == number) & (own > 0)] for plane, own in zip(planes, maps, strict=True)]
+        low, high = _gray_range(np.concatenate([plane.ravel() for plane in planes]), np.concatenate(subject))
+        return [(255 * np.clip((plane - low) / (high - low or 1), 0, 1)).astype(np.uint8) for plane in planes]
+
+    def _images(self, image: np.ndarray | None, marks: Mapping[str, list[np.ndarray]]) -> dict[str, str]:
+        lengths = np.diff(self.window)[:, 0] * self.spacing
+        width, height = np.max([np.delete(lengths, axis) for axis in self.planes.values()], axis=0)
+        scale = _SIDE / max(width, height)
+        size = _SIDE, max(_SIDE // 2, round(height * scale))
+        views = [View(axis, self.window, self.spacing * scale, size) for axis in self.planes.values()]
+        scans = [Image.new("RGB", size)] * 3 if image is None else [*map(View.smooth, views, self._scans(image, marks))]
+        bars = [_scale_bar(scale) if self.is_placed else None, None, None]
+        notes = [view.annotation(self.point, self.is_placed, bar) for view, bar in zip(views, bars, strict=False)]
+        titles = [name if self.is_placed else f"across axis {axis}" for name, axis in self.planes.items()]
+        colors = np.array([color_of(number) for number in range(len(self.meaning.names))], np.uint8)
+        images = {}
+        for row, maps in marks.items():
+            look = (np.array([(0, 0, 0), *ERRORS.values()], np.uint8), 0.8) if row == "errors" else (colors, 0.2)
+            for title, view, scan, own, note in zip(titles, views, scans, maps, notes, strict=False):
+                caption = row if len(views) == 1 else f"{row}, {title}"
+                images[caption] = finished(tinted(scan, view.nearest(own), *look), note)
+        return images
+
+    def _remark(self) -> str:
+        text, where, names = "No voxel is wrong.", "", self.meaning.names
+        if self.affine is not None and self.is_placed:
+            where = " at R {:.0f}, A {:.0f}, S {:.0f} mm".format(*(self.affine @ (*self.point, 1))[:3].round() + 0)
+        if self.worst:
+            what = f"{names[self._true]} in the truth, {names[self._predicted]} in the prediction"
+            text = f"The cross marks the worst error{where}: {what}."
+        return text + " Only the part around the cross is shown." * bool((self.shape > np.diff(self.window).T).any())
+
+    def draw(self, image: np.ndarray | None) -> dict[str, Any]:
+        """The `images`, `legend` and `remark` for `page.case`, over an `image` on the label maps' grid, or over black.
+
+        An image in color has its three channels first.
+        """
+        marks = {
+            "truth": [self.meaning.numbers(true) for true, _ in self._maps],
+            "prediction": [self.meaning.numbers(predicted) for _, predicted in self._maps],
+            "errors": [self.meaning.errors(*maps) for maps in self._maps],
+        }
+        true, predicted, wrong = (np.concatenate([plane.ravel() for plane in maps]) for maps in marks.values())
+        areas = np.bincount(np.append(true, predicted))
+        present = sorted(
+            np.flatnonzero(areas[1:]) + 1, key=lambda n: (n not in (self._true, self._predicted), -areas[n])
+        )
+        legend = {self.meaning.names[number]: color_of(int(number)) for number in sorted(present[:_NAMED_COLORS])}
+        legend |= {f"error: {kind}": color for n, (kind, color) in enumerate(ERRORS.items(), 1) if n in wrong}
+        remark = self._remark()
+        if len(present) > _NAMED_COLORS:
+            remark += f" The legend leaves out {counted(len(present) - _NAMED_COLORS, 'smaller label')}."
+        return {"images": self._images(image, marks), "legend": legend, "remark": remark}
+
+
+def error_planes(
+    image: np.ndarray | None, truth: np.ndarray, pred: np.ndarray, spacing: Sequence[float], labels: Any, **options: Any
+) -> dict[str, Any]:
+    """`ErrorPlanes.draw` at once."""
+    return ErrorPlanes(truth, pred, spacing, labels, **options).draw(image)

@@ -51,15 +51,12 @@ class View:
         (columns, has_column), (rows, has_row) = self._indices(0), self._indices(1)
         return plane.T.take(rows, axis=0).take(columns, axis=1) * np.outer(has_row, has_column)
 
-    def smooth(self, plane: np.ndarray, box: np.ndarray) -> Image.Image:
-        """An RGB image of (channels, ...) levels that cover the `box` of voxels, at any resolution."""
-        levels = plane.T
-        source = Image.fromarray(np.ascontiguousarray(levels if len(plane) == 3 else levels[..., 0]))
-        terms = []
-        for side, axis in enumerate(self.axes):
-            scale, step = source.size[side] / (box[axis, 1] - box[axis, 0]), 1 / self.pixels[axis]
-            terms.append((-step * scale, (self._positions(side)[0] + step / 2 - box[axis, 0]) * scale))
-        matrix = (terms[0][0], 0, terms[0][1], 0, *terms[1])
+    def smooth(self, plane: np.ndarray) -> Image.Image:
+        """An RGB image from the window's part of a plane of (channels, ...) bytes, with black around it."""
+        source = Image.fromarray(np.ascontiguousarray(plane.T if len(plane) == 3 else plane[0].T))
+        steps = 1 / self.pixels[self.axes]
+        left, top = np.array([self._positions(0)[0], self._positions(1)[0]]) + steps / 2 - self.window[self.axes, 0]
+        matrix = (-steps[0], 0, left, 0, -steps[1], top)
         return source.transform(self.size, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR).convert("RGB")
 
     def annotation(self, point: Sequence[int], has_letters: bool, bar: tuple[float, str] | None) -> Image.Image:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from scipy import ndimage
@@ -11,7 +12,7 @@ _BLOCKS = 40  # along the longest side
 
 
 def densest_voxel(
-    test: Callable[[np.ndarray, np.ndarray], np.ndarray], truth: np.ndarray, pred: np.ndarray, spacing: Sequence[float]
+    test: Callable[[np.ndarray, np.ndarray], np.ndarray], truth: np.ndarray, pred: np.ndarray, spacing: Any
 ) -> tuple[int, ...] | None:
     """The voxel that passes the `test` with the most others around it that do; None if none does.
 

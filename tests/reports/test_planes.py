@@ -56,10 +56,6 @@ def test_sides_and_position_are_the_patients_whatever_the_files_order(axes, tmp_
     nib.save(file, tmp_path / "scan.nii")
     pred = torch.tensor(np.asarray(file.dataobj).copy())[None]
     item = {"path": tmp_path / "scan.nii", "label": 0 * pred, "pred": pred}
-    item |= {
-        "image": torch.tensor(marks[20::2, ::2, :10]).float()[None],
-        "box": torch.tensor([[20, 40], [0, 40], [0, 10]]),
-    }
     drawn = LabelExamples(tmp_path, LabelScores(LABELS)).draw(item)
     assert "at R 132, A -168, S 8 mm: background in the truth, tumor in the prediction" in drawn["remark"]
     for plane, middle in {"axial": (0.19, 0.19), "coronal": (0.19, 0.775), "sagittal": (0.19, 0.775)}.items():
@@ -72,7 +68,7 @@ def test_2d_data_gets_one_plane_and_a_large_image_is_cropped_to_its_error():
     truth = np.zeros((2000, 900), np.uint8)
     pred = truth.copy()
     truth[1900:1904, 50:54], pred[1900:1904, 50:54] = 3, 7
-    drawn = error_planes(np.zeros((3, 500, 225)), truth, pred, (1, 1), LABELS, is_placed=False)
+    drawn = error_planes(np.zeros((3, 2000, 900)), truth, pred, (1, 1), LABELS, is_placed=False)
     assert list(drawn["images"]) == ["truth", "prediction", "errors"] and "Only the part" in drawn["remark"]
     assert len(where(drawn["images"]["errors"], ERRORS["other label"], 1)) >= 4
     assert len(error_planes(None, truth[:, None], pred[:, None], (1, 5, 1), LABELS)["images"]) == 3
@@ -97,3 +93,11 @@ def test_a_long_legend_says_what_it_leaves_out():
     pred = np.where(truth == 117, 0, truth)
     drawn = error_planes(None, truth, pred, (1, 1), [f"organ {n}" for n in range(118)])
     assert len(drawn["legend"]) == 17 and "organ 117" in drawn["legend"] and "101 smaller labels" in drawn["remark"]
+
+
+@pytest.mark.parametrize("organ", [100, -850])
+def test_a_ct_shows_air_fat_muscle_and_the_organ_apart(organ):
+    image = np.array([-1000, -100, 50, organ, 1500]).repeat(20)[::-1, None].repeat(40, 1)
+    text = error_planes(image, 3 * (image == organ), 3 * (image == organ), (1, 1), LABELS)["images"]["errors"]
+    air, fat, muscle, own, _ = np.asarray(decoded(text))[30, 28::58, 0].tolist()
+    assert muscle - fat > (60 if organ > 0 else 20) and own - air > 20
