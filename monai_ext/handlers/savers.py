@@ -15,7 +15,7 @@ from ignite.engine import Events
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.handlers.progress import describe_scores
 from monai_ext.handlers.reading import has_new_best, scalar_metrics
-from monai_ext.metrics import CaseMetric
+from monai_ext.metrics import CaseMetric, LabelScores
 from monai_ext.utils.files import PathLike, read_json, write_csv, write_error, write_json
 from monai_ext.utils.weights import save_weights
 
@@ -103,8 +103,8 @@ class ScoreSaver:
         if self.only_best and not has_new_best(engine):
             return
         scores = {**scalar_metrics(engine), **({} if self.metric is None else self.metric.scores)}
-        if (tolerance := getattr(self.metric, "surface_tolerance", None)) is not None:
-            scores["surface_tolerance"] = float(tolerance)
+        if isinstance(self.metric, LabelScores) and self.metric.surface_tolerance is not None:
+            scores["surface_tolerance"] = float(self.metric.surface_tolerance)
         if self._would_be_lost(scores):
             files = [self.folder / name for name in ("metrics.json", "cases.csv", "examples.json")]
             set_aside(self.folder.parent, list(filter(Path.exists, files)))
