@@ -3,8 +3,10 @@
 from monai_ext.metrics.base import CaseMetric
 from monai_ext.metrics.detection import DetectionScores, roc_auc
 from monai_ext.metrics.fidelity import FidelityScores, psnr, ssim
+from monai_ext.metrics.lesions import LesionCounts, lesion_counts
 from monai_ext.metrics.overlap import label_confusion, label_dice, label_scores
 from monai_ext.metrics.segmentation import LabelScores
+from monai_ext.metrics.statistics import Summary, holm_adjusted, paired_p_value, summarize_values
 from monai_ext.metrics.surface import surface_scores
 from monai_ext.metrics.verification import PairSet, VerificationScores, tar_at_far, verification_accuracy
 
@@ -13,14 +15,20 @@ __all__ = [
     "DetectionScores",
     "FidelityScores",
     "LabelScores",
+    "LesionCounts",
     "PairSet",
+    "Summary",
     "VerificationScores",
+    "holm_adjusted",
     "label_confusion",
     "label_dice",
     "label_scores",
+    "lesion_counts",
+    "paired_p_value",
     "psnr",
     "roc_auc",
     "ssim",
+    "summarize_values",
     "surface_scores",
     "tar_at_far",
     "verification_accuracy",

@@ -24,6 +24,8 @@ MAX_PSNR = 100.0
 def _slabs(pred: Any, target: Any, y_channel: bool, crop_border: int, overlap: int) -> Iterator[list[torch.Tensor]]:
     """Both images in float64, some rows at a time, since scoring a whole scan would take 80 bytes for each voxel."""
     images, border = [plain_tensor(x) for x in (pred, target)], settings.integer("crop_border", crop_border, 0)
+    if images[0].ndim == 4 and images[0].shape == images[1].shape and images[0].shape[1:].count(1) == 1:
+        images = [x.squeeze((1, 2, 3)) for x in images]  # one slice is a 2D image, with no border across it
     shape = images[0].shape
     if shape != images[1].shape or len(shape) < 2 or min(shape[1:]) <= 2 * border:
         raise DataError(

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import stats
 
 from monai_ext.errors import SettingError
 
 RESAMPLES = 5000
 _MOST_GROUPS = 200
+_MOST_ENUMERATED = 13  # up to here SciPy tries all signs too, but takes most of a second if there are ties
 
 
 class Summary(NamedTuple):
@@ -88,3 +90,37 @@ def summarize_values(values: Any, patients: Sequence[Any] | None = None, seed: i
         return Summary(0, *[math.nan] * 5)
     std = float(known.std(ddof=1)) if len(known) > 1 else math.nan
     return Summary(len(known), float(known.mean()), std, float(np.median(known)), *_interval(known, numbers, seed))
+
+
+def paired_p_value(differences: Any, patients: Sequence[Any] | None = None) -> float:
+    """The two-sided p-value of Wilcoxon's signed-rank test, on each patient's mean difference; NaN without any.
+
+    Args:
+        differences: one for each case, between two methods' scores. NaN, None and infinities are left out.
+        patients: as for `summarize_values`.
+    """
+    known, numbers = _known(differences, patients)
+    if not len(known):
+        return math.nan
+    means = np.bincount(numbers, known) / np.bincount(numbers)
+    if len(means) > _MOST_ENUMERATED:
+        return float(stats.wilcoxon(means).pvalue) if means.any() else 1.0
+    ranks = stats.rankdata(np.abs(means[means != 0])) * np.sign(means[means != 0])
+    signs = 1 - 2 * (np.arange(2 ** len(ranks))[:, None] >> np.arange(len(ranks)) & 1)
+    return float(np.mean(np.abs(signs @ ranks) >= abs(ranks.sum())))
+
+
+def holm_adjusted(p_values: Any) -> np.ndarray:
+    """Holm's correction, after which the chance of any false finding among all tests is at most the chosen level.
+
+    Args:
+        p_values: of one family of tests. NaN stands for a test that was not made.
+
+    Example:
+        >>> holm_adjusted([0.01, 0.04, 0.03]).tolist()
+        [0.03, 0.06, 0.06]
+    """
+    adjusted = np.array(p_values, np.float64)
+    order = np.argsort(adjusted)[: np.count_nonzero(~np.isnan(adjusted))]
+    adjusted[order] = np.maximum.accumulate(adjusted[order] * np.arange(len(order), 0, -1)).clip(max=1)
+    return adjusted

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,65 @@ from scipy.spatial import KDTree
 from monai_ext.labels import LabelTable
 from monai_ext.metrics.overlap import Labels, plain_tensor
 
+_NEIGHBORS = 32  # the nearest voxels are looked at directly, which settles most of a fair prediction's boundary
+_REACH = 2
 
-def _boundaries(ranks: np.ndarray, count: int, spacing: Sequence[float]) -> list[np.ndarray | None]:
-    """For each rank from 1, the positions in mm of its voxels that have a face on the outside."""
-    points: list[np.ndarray | None] = []
-    for rank, box in enumerate(ndimage.find_objects(ranks, count), start=1):
-        if box is None:
-            points.append(None)
-            continue
-        inside = ranks[box] == rank
-        edge = inside & ~ndimage.binary_erosion(inside)
-        points.append((np.argwhere(edge) + [side.start for side in box]) * np.asarray(spacing, np.float64))
-    return points
+
+def _boundary(mask: np.ndarray) -> np.ndarray:
+    """The voxels that have a face on the outside, in a mask with a margin of `_REACH` around it."""
+    padded = np.zeros([side + 2 * _REACH for side in mask.shape], bool)
+    padded[(slice(_REACH, -_REACH),) * mask.ndim] = mask
+    flat = padded.ravel()
+    inner = flat.copy()
+    for step in padded.strides:
+        inner[step:] &= flat[:-step]
+        inner[:-step] &= flat[step:]
+    flat ^= inner
+    return padded
+
+
+@functools.lru_cache(maxsize=16)
+def _shells(spacing: tuple[float, ...]) -> list[tuple[float, np.ndarray]]:
+    """By rising distance in mm, the steps to all voxels that far away."""
+    steps = np.array(list(np.ndindex(*[2 * _REACH + 1] * len(spacing)))) - _REACH
+    lengths = np.linalg.norm(steps * spacing, axis=1)
+    limit = min((_REACH + 1) * min(spacing), np.sort(lengths)[: _NEIGHBORS + 2][-1])
+    return [(float(length), steps[lengths == length]) for length in np.unique(lengths[lengths < limit])]
+
+
+def _distances(ours: np.ndarray, theirs: np.ndarray, spacing: tuple[float, ...]) -> np.ndarray:
+    """From each voxel of one boundary to the nearest of the other, in mm and in no order."""
+    left, targets, found = np.flatnonzero(ours), theirs.ravel(), []
+    for length, steps in _shells(spacing):
+        is_near = targets.take((steps @ ours.strides)[:, None] + left).any(0)
+        found.append(np.full(np.count_nonzero(is_near), length))
+        if not len(left := left[~is_near]):
+            return np.concatenate(found)
+    far, every = (np.transpose(np.unravel_index(x, ours.shape)) * spacing for x in (left, np.flatnonzero(targets)))
+    return np.concatenate([*found, KDTree(every, 32, compact_nodes=False, balanced_tree=False).query(far)[0]])
+
+
+def boundary_scores(
+    pred: np.ndarray, truth: np.ndarray, spacing: Sequence[float], tolerance: float
+) -> tuple[float, float]:
+    """HD95 and surface Dice of two masks of one shape, which may be cut to a box around both."""
+    if not pred.any() or not truth.any():
+        return math.nan, 0.0 if pred.any() or truth.any() else math.nan
+    ours, theirs, sides = _boundary(pred), _boundary(truth), tuple(map(float, spacing))
+    distances = _distances(ours, theirs, sides), _distances(theirs, ours, sides)
+    is_matched = np.concatenate(distances) <= tolerance * (1 + 1e-6)
+    return float(max(np.percentile(side, 95) for side in distances)), float(is_matched.mean())
+
+
+def long_axes(shape: Sequence[int]) -> list[int]:
+    """The axes along which an image extends. One slice is a 2D image, whose faces are no boundary."""
+    axes = [axis for axis, side in enumerate(shape) if side > 1]
+    return axes if len(shape) == 3 and len(axes) == 2 else list(range(len(shape)))
+
+
+def around(boxes: Iterable[Sequence[slice]]) -> tuple[slice, ...]:
+    """The smallest box that holds all of some."""
+    return tuple(slice(min(p.start for p in parts), max(p.stop for p in parts)) for parts in zip(*boxes, strict=True))
 
 
 def surface_scores(
@@ -44,19 +92,14 @@ def surface_scores(
     """
     table, spacing = LabelTable.of(label_names), [float(side) for side in spacing]
     maps = [plain_tensor(x).cpu().reshape(x.shape[-len(spacing) :]) for x in (pred, label)]
-    if len(spacing) == 3 and maps[0].shape.count(1) == 1:  # one slice is a 2D image, whose faces are no boundary
-        spacing, maps = (
-            [side for side, n in zip(spacing, maps[0].shape, strict=True) if n > 1],
-            [x.squeeze() for x in maps],
-        )
+    axes = long_axes(maps[0].shape)
+    spacing, maps = [spacing[axis] for axis in axes], [x.reshape([x.shape[axis] for axis in axes]) for x in maps]
     ranks = [table.ranks(x) if ignore_label is None else table.ranks(x) * (maps[1].int() != ignore_label) for x in maps]
+    arrays = [x.numpy() for x in ranks]
+    boxes = zip(*(ndimage.find_objects(x, len(table) - 1) for x in arrays), strict=True)
     scores: dict[str, dict[str, float]] = {"hd95": {}, "surface_dice": {}}
-    predicted, true = (_boundaries(x.numpy(), len(table) - 1, spacing) for x in ranks)
-    for name, ours, theirs in zip(table.names[1:], predicted, true, strict=True):
-        if ours is None or theirs is None:
-            scores["hd95"][name], scores["surface_dice"][name] = math.nan, math.nan if ours is theirs else 0.0
-            continue
-        distances = KDTree(theirs).query(ours)[0], KDTree(ours).query(theirs)[0]
-        scores["hd95"][name] = float(max(np.percentile(side, 95) for side in distances))
-        scores["surface_dice"][name] = float(np.mean(np.concatenate(distances) <= tolerance * (1 + 1e-6)))
+    for rank, (name, pair) in enumerate(zip(table.names[1:], boxes, strict=True), start=1):
+        box = around(filter(None, pair)) or (slice(0),)
+        ours, theirs = (x[box] == rank for x in arrays)
+        scores["hd95"][name], scores["surface_dice"][name] = boundary_scores(ours, theirs, spacing, tolerance)
     return scores

@@ -76,3 +76,15 @@ def test_probabilities_and_other_shapes_are_refused():
         label_dice(torch.full((2, 2), 0.5), torch.zeros(2, 2), NAMES)
     with pytest.raises(DataError, match="one shape"):
         label_dice(torch.zeros(2, 3), torch.zeros(3, 2), NAMES)
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_one_slice_is_scored_as_monai_scores_a_2d_image(axis):
+    pred, label = (make_phantom(seed, (40, 36, 12))[1][..., 6] for seed in (0, 1))
+    p, t = (torch.tensor(np.stack([x == 0, x == 1]))[None] for x in (pred, label))
+    metric, spacing = LabelScores({"organ": 1}, surface_tolerance=2.0), np.insert([0.8, 1.5], axis, 5)
+    affine = torch.tensor(np.diag([*spacing, 1]))
+    metric.update([[MetaTensor(np.expand_dims(x, (0, axis + 1)), affine=affine)] for x in (pred, label)])
+    scores = metric.compute()
+    assert scores["hd95"] == pytest.approx(compute_hausdorff_distance(p, t, percentile=95, spacing=(0.8, 1.5)).item())
+    assert scores["surface_dice"] == pytest.approx(compute_surface_dice(p, t, [2.0], spacing=(0.8, 1.5)).item())
