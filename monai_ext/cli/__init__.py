@@ -9,7 +9,20 @@ import sys
 from collections.abc import Sequence
 
 from monai_ext import __version__
-from monai_ext.cli import check, convert, degrade, demo, doctor, new, plan
+from monai_ext.cli import (
+    check,
+    compare,
+    convert,
+    cross_validate,
+    degrade,
+    demo,
+    doctor,
+    export,
+    new,
+    plan,
+    score,
+    summarize,
+)
 from monai_ext.errors import find_ours
 
 
@@ -20,12 +33,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"monai_ext {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, new, doctor, check, plan, degrade, convert):
-        summary = str(module.__doc__).splitlines()[0]
-        command = commands.add_parser(module.__name__.rsplit(".", 1)[1], help=summary, description=summary)
+    for module in (demo, new, doctor, check, plan, degrade, convert, cross_validate, score, summarize, compare, export):
+        name, summary = module.__name__.rsplit(".", 1)[1].replace("_", "-"), str(module.__doc__).splitlines()[0]
+        command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
+    arguments, others = parser.parse_known_args(argv)
+    if others and "settings" not in arguments:  # which a command declares if it passes flags on to a bundle
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    arguments.settings = others
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may hold letters that the terminal's encoding lacks
     logging.basicConfig(level=logging.INFO, format="%(message)s")

@@ -108,9 +108,14 @@ def _strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def json_text(value: Any) -> str:
+    """Strict JSON: NaN and infinity become null."""
+    return json.dumps(_strict(value), indent=2, ensure_ascii=False, default=str) + "\n"
+
+
 def write_json(path: PathLike, value: Any, *, durable: bool = True) -> None:
     """Write strict JSON atomically: NaN and infinity become null."""
-    write_text(path, json.dumps(_strict(value), indent=2, ensure_ascii=False, default=str) + "\n", durable=durable)
+    write_text(path, json_text(value), durable=durable)
 
 
 def csv_line(cells: Sequence[Any]) -> str:

@@ -1,0 +1,106 @@
+"""Score a folder of predicted label maps or images against the true ones."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def _labels(text: str) -> Any:
+    try:
+        return ast.literal_eval(text) if text.lstrip().startswith(("{", "[")) else Path(text)
+    except SyntaxError as error:
+        raise argparse.ArgumentTypeError("""write them as in "{'liver': 1}", or give a JSON file""") from error
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("predictions", type=Path, help="a folder with a file, or a folder of masks, for each case")
+    parser.add_argument("truth", type=Path, help="likewise, or a data set")
+    parser.add_argument("--output", type=Path, required=True, help="for metrics.json, cases.csv and report.html")
+    parser.add_argument("--kind", choices=("labels", "images"), help="by default as the first true files look")
+    missing = "a case without a prediction fails (the default), is scored as empty, or is left out"
+    parser.add_argument("--missing", choices=("fail", "empty", "skip"), default="fail", help=missing)
+    parser.add_argument("--no-report", "--no_report", action="store_true", help="write no report.html")
+    labels = parser.add_argument_group("label maps")
+    labels.add_argument("--labels", type=_labels, help="""name -> value, as in "{'liver': 1}", or a JSON file""")
+    labels.add_argument("--images", type=Path, help="the scans: for the report, and as the grid of DICOM labels")
+    labels.add_argument("--surface-tolerance", "--surface_tolerance", type=float, help="of the surface Dice, in mm (1)")
+    labels.add_argument("--lesion-iou", "--lesion_iou", type=float, help="the least IoU of two matched lesions (0.1)")
+    images = parser.add_argument_group("images")
+    images.add_argument("--y-channel", "--y_channel", action="store_true", default=None, help="score the luma of RGB")
+    images.add_argument("--crop-border", "--crop_border", type=int, help="pixels to leave out on every side")
+    ends = "the values that count as black and white"
+    images.add_argument("--data-range", "--data_range", type=float, nargs=2, metavar=("LOW", "HIGH"), help=ends)
+
+
+def _kind(arguments: argparse.Namespace) -> str | None:
+    """The one that is given, or that the options imply."""
+    from monai_ext.errors import SettingError
+
+    options = {
+        "labels": ("labels", "images", "surface_tolerance", "lesion_iou"),
+        "images": ("y_channel", "crop_border", "data_range"),
+    }
+    kind = arguments.kind
+    for own, names in options.items():
+        for name in (name for name in names if getattr(arguments, name) is not None):
+            if (kind := kind or own) != own:
+                raise SettingError(f"--{name.replace('_', '-')} is for {own}, and {kind} are scored. Leave it out.")
+    return kind
+
+
+def _label_scorer(arguments: argparse.Namespace, sources: Any) -> Any:
+    from monai_ext.evaluation.label_cases import LabelScorer
+    from monai_ext.evaluation.label_names import find_label_names
+    from monai_ext.metrics.lesions import LESION_IOU
+    from monai_ext.utils.settings import number
+
+    tolerance, iou = arguments.surface_tolerance, arguments.lesion_iou
+    return LabelScorer(
+        find_label_names(sources, arguments.labels),
+        1.0 if tolerance is None else number("--surface-tolerance", tolerance, 0),
+        LESION_IOU if iou is None else number("--lesion-iou", iou, 0, 1),
+    )
+
+
+def _image_scorer(arguments: argparse.Namespace) -> Any:
+    from monai_ext.evaluation.image_cases import ImageScorer
+    from monai_ext.utils.settings import integer, positive
+
+    if arguments.data_range:
+        positive("The width of --data-range", arguments.data_range[1] - arguments.data_range[0])
+    border = integer("--crop-border", arguments.crop_border or 0, 0)
+    return ImageScorer(bool(arguments.y_channel), border, arguments.data_range)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from monai_ext.evaluation.score_report import failure_lines, note_lines, write_scores
+    from monai_ext.evaluation.scoring import score_images, score_labels
+    from monai_ext.evaluation.sources import LABELS, find_sources
+    from monai_ext.reports.wording import counted, figure
+    from monai_ext.utils.paths import existing_path
+
+    paths = [existing_path(name, getattr(arguments, name)) for name in ("predictions", "truth")]
+    images = arguments.images and existing_path("--images", arguments.images)
+    sources = find_sources(paths[0], paths[1], _kind(arguments), images)
+    if sources.kind == LABELS:
+        scored = score_labels(sources, scorer := _label_scorer(arguments, sources), arguments.missing)
+    else:
+        scored, scorer = score_images(sources, _image_scorer(arguments), arguments.missing), None
+    write_scores(arguments.output, scored, scorer, not arguments.no_report)
+    for line in note_lines(scored):
+        print(f"Note: {line}", file=sys.stderr)
+    if scored.failures:
+        count = f"{len(scored.failures)} of {len(scored.failures) + len(scored.cases)} cases"
+        lines = failure_lines(scored)
+        print(f"Error: {count} cannot be scored, so there are no means:", *lines, sep="\n  - ", file=sys.stderr)
+        hint = " For cases without a prediction, see --missing." * bool(scored.failures.keys() & scored.missing)
+        print(f"Fix them.{hint} The other cases' scores are in {arguments.output}.", file=sys.stderr)
+        return 1
+    shown = [key for key in ("dice", "hd95", "surface_dice", "lesion_f1", "psnr", "ssim") if key in scored.means]
+    means = ", ".join(f"{key} {figure(scored.means[key])}" for key in shown)
+    print(f"{counted(len(scored.cases), 'case')} of {sources.kind}: {means}. All scores are in {arguments.output}.")
+    return 0

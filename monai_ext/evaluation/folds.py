@@ -1,0 +1,95 @@
+"""`monai-ext cross-validate`: which folds a data set has, and training them one after the other."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from monai_ext.datasets.splits import FOLDS, SPLIT_FILES
+from monai_ext.datasets.volumes.entries import TEST
+from monai_ext.datasets.volumes.lists import is_list, read_list
+from monai_ext.engines.preemption import TIME_LIMIT_EXIT_CODE
+from monai_ext.errors import SettingError
+from monai_ext.evaluation.launching import Bundle, verbatim
+from monai_ext.evaluation.results import LAST_WEIGHTS, read_record
+from monai_ext.utils.files import read_json
+from monai_ext.utils.paths import locate
+
+logger = logging.getLogger(__name__)
+
+
+def _count_in(path: Path) -> int:
+    content = read_json(path)
+    return len(content) if isinstance(content, list) else 1
+
+
+def find_folds(data: Path, split_file: str | None) -> tuple[list[int], str | None]:
+    """The folds' numbers, and the `split_file` that gives them: the given one, the data set's own, or seeded ones."""
+    if split_file not in (None, "seeded"):
+        path = Path(str(split_file)).expanduser()
+        beside = (data.parent if data.is_file() else data) / path
+        if (count := _count_in(path if path.exists() or not beside.exists() else beside)) < 2:
+            raise SettingError(f"{split_file} holds one split. Give a list of folds, or --split_file seeded.")
+        return list(range(count)), split_file
+    if split_file is None:
+        files = [file for name in SPLIT_FILES if (file := locate(data, name)).is_file()]
+        if files and (count := _count_in(files[0])) > 1:
+            return list(range(count)), str(files[0].absolute())
+        source = data if data.is_file() else locate(data, "dataset.json")
+        entries = read_list(source).entries if is_list(source) and not files else []
+        numbers = sorted({e.fold for e in entries if e.fold is not None and e.fold >= 0 and e.side != TEST})
+        if len(numbers) > 1:
+            return numbers, None
+        logger.info(
+            "%s has no folds, so %d seeded ones are used, in place of any single split that it has.", data, FOLDS
+        )
+    return list(range(FOLDS)), "seeded"
+
+
+@dataclass
+class CrossValidation:
+    """The folds of a `bundle` on `data`, each in `output/fold_<number>`, trained with the command-line `flags`."""
+
+    bundle: Bundle
+    data: Path
+    output: Path
+    split_file: str | None = None
+    flags: Sequence[str] = ()
+    processes: int = 1
+
+    def __post_init__(self) -> None:
+        self.numbers, self.split_file = find_folds(self.data, self.split_file)
+        self.folders = {number: self.output / f"fold_{number}" for number in self.numbers}
+        given = {flag.partition("=")[0].replace("-", "_") for flag in self.flags}
+        if own := sorted(given & {"__fold", "__config_file", "__model_dir", "__weights"}):
+            raise SettingError(f"--{own[0][2:]} is set for each fold. Use --folds for some, and --overlay for configs.")
+        has_cache = "cache_dir" in read_record(self.bundle.files("train")[0]) and "__cache_dir" not in given
+        self._cache = self.output / "cache" if has_cache else None
+
+    def _train(self, number: int, seconds: float | None) -> int:
+        paths = {"dataset_dir": self.data, "output_dir": self.folders[number], "cache_dir": self._cache}
+        quoted = {name: verbatim(path) for name, path in {**paths, "split_file": self.split_file}.items() if path}
+        settings = {**quoted, "fold": number, **({} if seconds is None else {"time_limit": seconds})}
+        flags = [f"--{name}={value}" for name, value in settings.items()]
+        return self.bundle.run("train", flags=[*flags, *self.flags], processes=self.processes)
+
+    def train(self, numbers: Sequence[int] | None = None, time_limit: float | None = None) -> int:
+        """Start or resume these folds, by default all, within `time_limit` seconds. Return the exit code."""
+        if unknown := [number for number in numbers or () if number not in self.numbers]:
+            raise SettingError(f"--folds has {unknown[0]}, and {self.data} has the folds {self.numbers}.")
+        end, has_worked = None if time_limit is None else time.monotonic() + time_limit, False
+        for number in numbers or self.numbers:
+            left = None if end is None else end - time.monotonic()
+            if left is not None and left <= 0 and has_worked:  # every call makes progress, however short its limit
+                return TIME_LIMIT_EXIT_CODE
+            logger.info("Fold %d, in %s.", number, self.folders[number])
+            has_worked |= number in self.unfinished()
+            if code := self._train(number, None if left is None else max(1e-3, round(left, 3))):
+                return code
+        return 0
+
+    def unfinished(self) -> list[int]:
+        return [number for number, folder in self.folders.items() if not (folder / "models" / LAST_WEIGHTS).is_file()]

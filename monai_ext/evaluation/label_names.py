@@ -1,0 +1,154 @@
+"""Which structures of a file make up which scored label."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from monai_ext.datasets.cases import Problem
+from monai_ext.datasets.volumes.description import parse_labels, parse_regions
+from monai_ext.errors import DataError, SettingError, abbreviate
+from monai_ext.evaluation.sources import Sources
+from monai_ext.io import nifti
+from monai_ext.io.label_files import named_structures
+from monai_ext.io.structures import Structure, name_key, numbered
+from monai_ext.utils.files import read_json
+from monai_ext.utils.paths import locate
+
+
+@dataclass
+class LabelNames:
+    """The labels that are scored.
+
+    Attributes:
+        members: name -> its values in a label map; several for a region.
+        ignore: the true value of voxels that are not scored.
+        is_declared: a setting or a file lists the labels. If not, they follow from the label files, and a value that
+            has no name is scored as `label_<value>`.
+        aliases: the values that stand for others.
+    """
+
+    members: dict[str, list[int]]
+    ignore: int | None = None
+    is_declared: bool = True
+    aliases: dict[int, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._by_key = {name_key(name): name for name in self.members}
+        self._by_value = defaultdict[int, list[str]](list)
+        for name, values in self.members.items():
+            for value in values:
+                self._by_value[value].append(name)
+
+    def _labels_of(self, item: Structure, by_value: bool) -> list[str]:
+        if (name := self._by_key.get(name_key(item.name))) is not None:
+            return self._by_value[self.members[name][0]] if len(self.members[name]) == 1 else [name]
+        if item.value is None or not (by_value or item.name == f"label_{item.value}"):
+            return []
+        value = self.aliases.get(item.value, item.value)
+        return self._by_value.get(value) or [f"label_{value}"] * (not self.is_declared)
+
+    def is_ignored(self, item: Structure, is_plain: bool) -> bool:
+        return self.ignore is not None and (item.value == self.ignore if is_plain else name_key(item.name) == "ignore")
+
+    def assign(self, items: Sequence[Structure], is_plain: bool) -> tuple[dict[str, list[Structure]], list[str]]:
+        """A file's structures by their labels, and the names of those that belong to none.
+
+        Names decide. Those of a plain label map's header may be spelled otherwise, if it is numbered as the labels are.
+        """
+        named = [(item, self._by_key.get(name_key(item.name))) for item in items]
+        by_value = is_plain and all(name is None or item.value in self.members[name] for item, name in named)
+        groups, unknown = defaultdict[str, list[Structure]](list), []
+        for item in items:
+            for label in (labels := self._labels_of(item, by_value)):
+                groups[label].append(item)
+            if not labels and not self.is_ignored(item, is_plain) and name_key(item.name) != "background":
+                unknown.append(item.name)
+        return groups, unknown
+
+
+def _declared(labels: Any, painted: Any = None) -> LabelNames:
+    (table, ignore), regions = parse_labels(labels), parse_regions(labels, painted)
+    plain = {name: [value] for name, value in table.as_dict().items() if value}
+    return LabelNames(regions.members if regions else plain, ignore)
+
+
+def _from_file(path: Path) -> LabelNames | None:
+    """Of a `dataset.json` or a `plan.json`; None if it lists no labels, or a plan's values are only bits."""
+    content = read_json(path)
+    if not isinstance(content, Mapping) or not content.get("labels"):
+        return None
+    try:
+        if content.get("regions"):
+            return LabelNames(content["regions"], content.get("ignore_label")) if content.get("painted") else None
+        names = _declared(content["labels"], content.get("regions_class_order"))
+    except SettingError as error:
+        raise DataError(f"{path}: {error}") from error
+    names.ignore = names.ignore or content.get("ignore_label")
+    return names
+
+
+def _descriptions(sources: Sources) -> Iterator[tuple[Path, LabelNames]]:
+    """What the truth says of its labels, and then what nnU-Net or a run has left with its predictions."""
+    truth, predictions = sources.truth.absolute(), sources.predictions.absolute()
+    paths = [truth] if truth.suffix.lower() == ".json" else []
+    paths += [locate(folder, "dataset.json") for folder in (truth, truth.parent, predictions) if folder.is_dir()]
+    if predictions.name == "predictions":
+        paths.append(predictions.with_name("models") / "plan.json")
+    for path in filter(Path.is_file, paths):
+        if names := _from_file(path):
+            yield path, names
+
+
+def _structures(path: Path) -> tuple[list[Structure], bool]:
+    """The names in a file, without voxels, and whether it is a plain label map."""
+    with contextlib.suppress(DataError):  # reported when the case is scored
+        if (named := named_structures(path)) is not None:
+            return named, False
+        return [Structure(name, value) for value, name in nifti.label_names(path).items() if value], True
+    return [], False
+
+
+def _from_label_files(sources: Sources) -> LabelNames:
+    pairs = [pair for pair in sources.pairs if not pair.fault]
+    true, predicted = [_structures(p.truth) for p in pairs], [_structures(p.pred) for p in pairs if p.pred]
+    files = next((side for side in (true, predicted) if any(items for items, _ in side)), [])
+    values = numbered([items for items, _ in files])
+    has_bare_values = any(is_plain and not items for items, is_plain in (*true, *predicted))
+    if values and has_bare_values and not all(is_plain for _, is_plain in files):
+        own = {(name_key(item.name), item.value) for items, _ in files for item in items}
+        if len(values) > 1 and not all((name_key(name), value) in own for name, value in values.items()):
+            raise DataError(
+                f"Of {sources.predictions} and {sources.truth}, some files have only values and others only names, "
+                f'such as {abbreviate(list(values), 3)}. Give each name its value, as in --labels "'
+                f'{{{next(iter(values))!r}: 1}}".'
+            )
+        listed = abbreviate([f"{value} is {name}" for name, value in values.items()])
+        text = f"In the label maps that have no names, {listed}. If that is wrong, give --labels."
+        sources.notes.append(Problem(None, text))
+    return LabelNames({name: [values[name]] for name in sorted(values, key=values.__getitem__)}, is_declared=False)
+
+
+def find_label_names(sources: Sources, labels: Any = None) -> LabelNames:
+    """From `labels`, which may be a JSON file; else a `dataset.json` or the run's plan; else the label files."""
+    if isinstance(labels, Path):
+        try:
+            return _from_file(labels) or _declared(read_json(labels))
+        except SettingError as error:
+            raise DataError(f"{labels}: {error}") from error
+    if labels:
+        return _declared(labels)
+    if not (found := list(_descriptions(sources))):
+        return _from_label_files(sources)
+    source, names = found[0]
+    for path, others in found[1:]:
+        if moved := [name for name, values in others.members.items() if names.members.get(name, values) != values]:
+            raise DataError(
+                f"{source} and {path} give different values to {abbreviate(moved)}. Convert the predictions to the "
+                "truth's values, or give --labels with the values that both have."
+            )
+    return names

@@ -1,0 +1,103 @@
+"""A run's scores on its validation cases, from weights and a plan that were not chosen on them."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from monai_ext.errors import DataError, SettingError, abbreviate
+from monai_ext.evaluation.launching import Bundle, verbatim
+from monai_ext.evaluation.results import LAST_WEIGHTS, Results, read_record, read_results
+from monai_ext.utils.files import atomic_write, write_json
+
+_OF_THE_MACHINE = ("device", "distributed", "num_workers", "timeout", "amp", "time_limit", "compile")
+_OF_THE_RUN = ("output_dir", "model_dir", "weights", "init_weights", "cache_dir")
+
+logger = logging.getLogger(__name__)
+
+
+class TrainedRun:
+    """A run's `folder`, with its `plan` and the `settings` of its training."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.weights = folder, folder / "models" / LAST_WEIGHTS
+        self.plan = read_record(folder / "models" / "plan.json")
+        self.settings: dict[str, Any] = read_record(folder / "run.json").get("settings", {})
+        if not self.weights.is_file():
+            raise DataError(f"{folder} is not finished: it has no {LAST_WEIGHTS}. Run its training command again.")
+        if self.settings.get("fold") == "all":
+            raise DataError(f"{folder} was trained on all its cases (fold all), so none can score it. Leave it out.")
+
+    def own_results(self) -> Results | None:
+        """Those in its `eval/`, if they happen to be the ones that are needed."""
+        record_path, table = (self.folder / "eval" / name for name in ("metrics.json", "cases.csv"))
+        record = read_record(record_path)
+        is_last = record.get("stage") == "evaluation" and Path(record.get("weights", "")) == Path(
+            "models", LAST_WEIGHTS
+        )
+        if not is_last or not table.is_file() or table.stat().st_mtime < self.weights.stat().st_mtime:
+            return None
+        results = read_results(table)
+        is_own_data = record.get("dataset_dir") == self.settings.get("dataset_dir")
+        is_whole = set(results.names) == set(self.plan.get("validation_cases", ()))
+        return results if is_own_data and is_whole and not results.selection() else None
+
+    def _evaluation_settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of training, so that the data is read alike."""
+        knows_its_cases = self.plan.get("sample_digests") and self.plan.get("validation_cases")
+        dropped = (*_OF_THE_MACHINE, *_OF_THE_RUN, *(("fold", "split_file") if knows_its_cases else ()))
+        settings = {name: v for name, v in self.settings.items() if name not in dropped and v is not None} | dict(given)
+        if settings.get("dataset_dir") is None:
+            raise SettingError(f"{self.folder} does not say where its data is. Give that with --dataset-dir.")
+        return settings
+
+    def _evaluate(self, folder: Path, bundle: Bundle, settings: dict[str, Any]) -> None:
+        if not os.path.exists(data := os.path.expanduser(settings["dataset_dir"])):
+            raise DataError(f"{self.folder} is to be scored on {data}, which is not there. Give --dataset-dir.")
+        logger.info("Evaluating %s into %s.", self.weights, folder)
+        unselected: dict[str, Any] = {"largest_component": []} if self.plan.get("largest_component") else {}
+        weights = folder / "models" / LAST_WEIGHTS  # a copy, since weights go with the plan that lies beside them
+        write_json(weights.with_name("plan.json"), self.plan | unselected)
+        with open(self.weights, "rb") as source, atomic_write(weights) as copy:
+            shutil.copyfileobj(source, copy)
+        cache = Path(self.settings.get("cache_dir") or self.folder / "cache")
+        shared = {"cache_dir": cache} if os.access(cache, os.W_OK) else {}
+        paths = {**shared, "dataset_dir": settings["dataset_dir"], "output_dir": folder, "weights": weights}
+        write_json(
+            overlay := folder / "settings.json", settings | {name: verbatim(path) for name, path in paths.items()}
+        )
+        try:
+            code = bundle.run("evaluate", [overlay])
+        finally:
+            weights.unlink()
+        if code:
+            raise DataError(f"The evaluation of {self.folder} failed with exit code {code}. Fix what it says above.")
+
+    def last_results(self, folder: Path, bundle: Bundle, given: Mapping[str, Any]) -> Results:
+        """Evaluate into `folder`, with the `given` settings, unless that or the run has the scores already."""
+        if not bundle.overlays and given.keys() <= {"device", "dataset_dir"} and (own := self.own_results()):
+            return own
+        settings, digest = self._evaluation_settings(given), hashlib.sha256(self.weights.read_bytes())
+        digest.update(ascii((self.plan, {**settings, "device": None}, bundle.contents())).encode())
+        stamp, done = folder / "evaluated.json", {"digest": digest.hexdigest()}
+        if read_record(stamp) != done or not (folder / "eval" / "cases.csv").is_file():
+            stamp.unlink(missing_ok=True)
+            self._evaluate(folder, bundle, settings)
+            write_json(stamp, done)
+        results = read_results(folder)
+        self._check_cases(results)
+        return results
+
+    def _check_cases(self, results: Results) -> None:
+        """Where the plan names the cases, the scored ones must be those."""
+        validated, scored = set(self.plan.get("validation_cases", ())), set(results.names)
+        if not self.plan.get("data_digest") and validated and validated != scored:
+            raise DataError(
+                f"{results.path} is not of the cases that {self.folder} was validated on; they differ in "
+                f"{abbreviate(sorted(validated ^ scored))}. Give the data set as it was, with --dataset-dir."
+            )

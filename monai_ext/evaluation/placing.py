@@ -1,0 +1,116 @@
+"""Reading a truth and its prediction onto one grid, without interpolation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from nibabel.affines import apply_affine, from_matvec
+
+from monai_ext.errors import DataError
+from monai_ext.evaluation.sources import Pair
+from monai_ext.io import nifti
+from monai_ext.io.dicom.headers import is_dicom
+from monai_ext.io.geometry import Grid, Volume, check_sides
+from monai_ext.io.label_files import list_labels, named_structures, read_structures
+from monai_ext.io.label_maps import as_whole_numbers, on_grid
+from monai_ext.io.planes import grid_of, read_label_map
+from monai_ext.io.structures import Structure, split_label_map
+from monai_ext.metrics.surface import long_axes
+
+
+class Side(NamedTuple):
+    """The structures of a truth or a prediction, what is odd about its file, and whether that is a plain label map."""
+
+    items: list[Structure]
+    notes: list[str]
+    is_plain: bool
+
+
+def _in_plane(grid: Grid) -> tuple[list[int], list[float]]:
+    axes = long_axes(grid.shape)
+    return [grid.shape[axis] for axis in axes], [grid.spacing[axis] for axis in axes]
+
+
+def _is_same_plane(own: Grid, grid: Grid) -> bool:
+    """Whether both are one 2D image, stored along other axes or without its pixel size."""
+    (sides, sizes), (their_sides, their_sizes) = _in_plane(own), _in_plane(grid)
+    if len(sides) != 2 or sides != their_sides:
+        return False
+    return not (own.is_placed and grid.is_placed) or (own.shape != grid.shape and np.allclose(sizes, their_sizes))
+
+
+def placed(volume: Volume, path: Path, grid: Grid, reference: Path) -> Volume:
+    """`on_grid`, which also takes a 2D image whose single slice lies along another axis."""
+    try:
+        return on_grid(volume, path, grid, reference)
+    except DataError:
+        if not _is_same_plane(volume.grid, grid):
+            raise
+    note = f"{path} and {reference} store a 2D image in different ways. They are taken pixel for pixel."
+    return replace(volume, array=volume.array.reshape(-1, *grid.shape), grid=replace(grid, notes=(note,)))
+
+
+def _read(path: Path | None, grid: Grid, reference: Path) -> Side:
+    if path is None:
+        return Side([], [], True)
+    if named_structures(path) is not None:
+        return Side(*read_structures(path, grid, reference), False)
+    volume = as_whole_numbers(placed(read_label_map(path), path, grid, reference), path)
+    return Side(split_label_map(volume.array[0], nifti.label_names(path)), list(volume.grid.notes), True)
+
+
+def _own_grid(path: Path | None) -> Grid | None:
+    """None for contours and DICOM segments, which lie on their image's."""
+    files = [] if path is None else [path] if path.is_file() else list_labels(path)
+    return next((grid_of(file) for file in files if not (is_dicom(file) and named_structures(file) is not None)), None)
+
+
+def _holding(grid: Grid, other: Grid, path: Path) -> Grid:
+    """`grid`, continued until it holds `other`. Slicer crops each file to its segments."""
+    corners = np.array(list(np.ndindex(2, 2, 2))) * np.subtract(other.shape, 1)
+    inside = np.rint(apply_affine(np.linalg.inv(grid.affine) @ other.affine, corners)).astype(int)
+    start, end = np.minimum(0, inside.min(0)), np.maximum(grid.shape, inside.max(0) + 1)
+    x, y, z = (end - start).tolist()
+    check_sides(path, (x, y, z))
+    return replace(grid, shape=(x, y, z), affine=grid.affine @ from_matvec(np.eye(3), start))
+
+
+def _grids(pair: Pair) -> Iterator[tuple[Grid, Path]]:
+    """The grids that a case may lie on, the likeliest first, each with its file."""
+    true, predicted = _own_grid(pair.truth), _own_grid(pair.pred)
+    is_whole = true is not None and (pair.truth.is_dir() or named_structures(pair.truth) is None)
+    if true and is_whole and true.is_placed:
+        yield true, pair.truth
+    if pair.image:
+        yield grid_of(pair.image), pair.image
+    if predicted and pair.pred and predicted.is_placed and not (true and is_whole and true.is_placed):
+        yield predicted, pair.pred
+    if true and predicted and not is_whole:
+        yield _holding(true, predicted, pair.truth), pair.truth
+    elif true or predicted:
+        yield true or predicted, pair.truth  # type: ignore[misc]
+
+
+def read_pair(pair: Pair) -> tuple[Grid, Side, Side]:
+    """The grid, and the prediction and the truth on it. A missing prediction is an empty one.
+
+    Raises:
+        DataError: naming the file, when one is damaged or the two do not share their voxels.
+    """
+    errors = []
+    for grid, reference in _grids(pair):
+        try:
+            return grid, _read(pair.pred, grid, reference), _read(pair.truth, grid, reference)
+        except DataError as error:
+            errors.append(error)
+    raise (
+        errors[0]
+        if errors
+        else DataError(
+            f"{pair.truth} has no grid of its own. Give --images with the folder of the images that it was drawn on."
+        )
+    )

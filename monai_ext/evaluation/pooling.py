@@ -1,0 +1,204 @@
+"""`monai-ext summarize`: the cases of several runs, each once, with intervals."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from monai_ext.errors import DataError, abbreviate
+from monai_ext.evaluation import markdown
+from monai_ext.evaluation.last_weights import TrainedRun
+from monai_ext.evaluation.launching import Bundle
+from monai_ext.evaluation.results import OPTIONS, Results, common_options, read_results, split_columns, write_results
+from monai_ext.metrics.statistics import summarize_values
+from monai_ext.reports.wording import UNITS, counted, title_of
+from monai_ext.utils.files import csv_text, json_text
+from monai_ext.utils.paths import safe_name
+
+WHOLE_CASE = "whole case"
+_MAY_DIFFER = (
+    *("output_dir", "dataset_dir", "cache_dir", "fold", "device", "distributed", "num_workers", "timeout"),
+    *("time_limit", "checkpoint_interval", "epoch_length", "init_weights", "compile"),
+)
+
+
+class Fold(NamedTuple):
+    """One of the things that are pooled. `run` is None for scores that were given as they are."""
+
+    name: str
+    results: Results
+    run: TrainedRun | None
+
+
+def _names(sources: Sequence[Path]) -> list[str]:
+    """The shortest ends of the paths that tell them apart."""
+    paths = [source.resolve() for source in sources]
+    if twice := [source for source, path in zip(sources, paths, strict=True) if paths.count(path) > 1]:
+        raise DataError(f"{twice[0]} is given twice. Give each run once.")
+    ends = (
+        ["/".join(path.parts[-count:]) for path in paths] for count in range(1, max(len(p.parts) for p in paths) + 1)
+    )
+    return next(names for names in ends if len(set(map(safe_name, names))) == len(names))
+
+
+def _refuse_overlaps(cases: Mapping[str, Sequence[str]]) -> None:
+    owners: dict[str, str] = {}
+    for name, own in cases.items():
+        if shared := [case for case in own if owners.setdefault(case, name) != name]:
+            raise DataError(
+                f"{owners[shared[0]]} and {name} both score {abbreviate(shared)}, and a case may count only once. Give "
+                "the folds of one cross-validation. For two methods on the same cases, use `monai-ext compare`."
+            )
+
+
+def _as_given(source: Path) -> Results:
+    results = read_results(source)
+    if how := results.selection():
+        raise DataError(
+            f"The scores in {results.path} are optimistic: {how}. Give the run's own folder, whose last weights are "
+            "then evaluated."
+        )
+    if results.failures:
+        raise DataError(f"{results.path} has no scores for {abbreviate(results.failures)}. Fix those, and score again.")
+    return results
+
+
+def _check_alike(runs: Mapping[str, TrainedRun]) -> None:
+    """What can be told before any evaluation."""
+    for field in ("task", "labels", "regions"):
+        values = [(run.folder, run.plan.get(field) or None) for run in runs.values()]
+        if other := next((folder for folder, value in values if value != values[0][1]), None):
+            raise DataError(f"{values[0][0]} and {other} differ in their {field}. Give the folds of one model.")
+    named = {name: run for name, run in runs.items() if not run.plan.get("data_digest")}
+    _refuse_overlaps({name: run.plan.get("validation_cases", ()) for name, run in named.items()})
+
+
+def _remarks_on_runs(runs: Sequence[TrainedRun]) -> Iterator[str]:
+    validated = {case for run in runs for case in run.plan.get("validation_cases", ())}
+    if left := sorted({case for run in runs for case in run.plan.get("train_cases", ())} - validated):
+        folds = abbreviate(sorted(str(run.settings.get("fold") or 0) for run in runs), 10)
+        listed = "" if runs[0].plan.get("data_digest") else f" ({abbreviate(left)})"
+        yield (
+            f"This is no whole cross-validation: {counted(len(left), 'case')}{listed} trained, and validated in none "
+            f"of these runs, which have the folds {folds}."
+        )
+    recorded = [run.settings for run in runs if run.settings]
+    names = [name for name in dict.fromkeys(name for own in recorded for name in own) if name not in _MAY_DIFFER]
+    if differing := [name for name in names if any(own.get(name) != recorded[0].get(name) for own in recorded)]:
+        yield f"The runs were trained with different settings: {abbreviate(differing, 10)}."
+    if any(run.plan.get("largest_component") for run in runs):
+        yield "The plans' largest_component was chosen on these cases, so the scores are without that step."
+
+
+def _remarks(folds: Sequence[Fold]) -> Iterator[str]:
+    yield from _remarks_on_runs([fold.run for fold in folds if fold.run])
+    homes = defaultdict[str, set[str]](set)
+    for fold in (fold for fold in folds if fold.run):
+        for patient in filter(None, fold.results.patients):
+            homes[patient].add(fold.name)
+    if spread := [patient for patient, names in homes.items() if len(names) > 1]:
+        yield f"The patients of {abbreviate(spread)} have cases in several folds, so the scores are optimistic."
+    columns = [set(fold.results.scores) for fold in folds]
+    if partly := sorted(set.union(*columns) - set.intersection(*columns)):
+        yield f"Only some of the runs have {abbreviate(partly)}, which are therefore of fewer cases."
+    if not any(columns):
+        yield "These runs have no score for each case, so there are only those of each run."
+
+
+def _own_scores(results: Results) -> dict[str, Any]:
+    """A run's overall scores, some of which, such as an AUC, no case has by itself."""
+    parts = split_columns(list(results.record))
+    numbers = {key: value for key, value in results.record.items() if isinstance(value, float) or value is None}
+    return {key: value for key, value in numbers.items() if parts[key][1] is None and key not in OPTIONS}
+
+
+def _pooled(folds: Sequence[Fold]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The content of `summary.json`, and the rows of `cases.csv`."""
+    results = [fold.results for fold in folds]
+    columns = {
+        key: np.concatenate([item.scores.get(key, np.full(len(item.names), np.nan)) for item in results])
+        for key in dict.fromkeys(key for item in results for key in item.scores)
+    }
+    cases = [(fold.name, name) for fold in folds for name in fold.results.names] if columns else []
+    patients = [patient for item in results for patient in item.patients] if columns else []
+    rows = [
+        {"case": name, **({"patient": patient} if any(patients) else {}), "run": run}
+        | dict(zip(columns, values, strict=True))
+        for (run, name), patient, values in zip(
+            cases, patients, np.transpose(list(columns.values())).tolist(), strict=True
+        )
+    ]
+    scores = {
+        key: {"score": score, "label": label, **summarize_values(columns[key], patients)._asdict()}
+        for key, (score, label) in split_columns(list(columns)).items()
+    }
+    runs = [
+        {"run": name, "source": str(item.path), "cases": len(item.names), "scores": _own_scores(item)}
+        for name, item, _ in folds
+    ]
+    people = len(set(patients) - {""}) + patients.count("") if any(patients) else None
+    counts = {"cases": len(rows), "patients": people}
+    return {**counts, **common_options(results), "notes": list(_remarks(folds)), "runs": runs, "scores": scores}, rows
+
+
+def score_tables(
+    scores: Mapping[str, Mapping[str, Any]], header: Sequence[str], cells: Callable[[Any], Sequence[Any]]
+) -> Iterator[str]:
+    """For each kind of score a heading and a Markdown table, with the `cells` of each label."""
+    kinds = defaultdict[str, list[Mapping[str, Any]]](list)
+    for entry in scores.values():
+        kinds[entry["score"]].append(entry)
+    for kind, entries in kinds.items():
+        rows = ([entry["label"] or WHOLE_CASE, *cells(entry)] for entry in entries)
+        yield f"{markdown.heading(title_of(kind, UNITS))}\n\n{markdown.table(['Label', *header], rows)}"
+
+
+def _markdown(summary: Mapping[str, Any]) -> list[str]:
+    """The title with the notes, and then the tables, the headline score's first."""
+    runs, unit = summary["runs"], "patients" if summary["patients"] else "cases"
+    people = f" of {counted(summary['patients'], 'patient')}" if summary["patients"] else ""
+    lines = [f"{counted(summary['cases'], 'case')}{people}. Intervals are of the mean, by a bootstrap of the {unit}."]
+    tables = score_tables(
+        summary["scores"],
+        ["Cases", "Mean", "SD", "Median", "95% interval"],
+        lambda s: [s["count"], s["mean"], s["std"], s["median"], markdown.interval(s["low"], s["high"])],
+    )
+    keys = list(dict.fromkeys(key for run in runs for key in run["scores"]))
+    by_run = markdown.table(
+        ["Run", "Cases", *(title_of(key, UNITS) for key in keys)],
+        ([run["run"], run["cases"], *map(run["scores"].get, keys)] for run in runs),
+    )
+    notes = markdown.bullets(lines * bool(summary["cases"]) + summary["notes"])
+    return [markdown.heading(f"Summary of {counted(len(runs), 'run')}", 1), notes, *tables, f"## Each run\n\n{by_run}"]
+
+
+def summarize_runs(
+    sources: Sequence[Path], output: Path, bundle_for: Callable[[str], Bundle], settings: Mapping[str, Any]
+) -> str:
+    """Write `summary.json`, `.csv` and `.md`, and the pooled `cases.csv`. Return the beginning of the Markdown.
+
+    Args:
+        sources: runs, whose last weights are scored; or folders or files of scores, which are taken as they are.
+        output: the folder. Evaluations go into its `runs/`.
+        bundle_for: gives the bundle that evaluates a task.
+        settings: of those evaluations, in place of training's.
+    """
+    named = dict(zip(_names(sources), sources, strict=True))
+    runs = {name: TrainedRun(path) for name, path in named.items() if (path / "models" / "plan.json").is_file()}
+    _check_alike(runs)
+    found = {name: _as_given(path) for name, path in named.items() if name not in runs}
+    for name, run in runs.items():
+        found[name] = run.last_results(
+            output / "runs" / safe_name(name), bundle_for(run.plan.get("task", "")), settings
+        )
+    folds = [Fold(name, found[name], runs.get(name)) for name in named]
+    _refuse_overlaps({fold.name: fold.results.names for fold in folds if fold.results.scores})
+    summary, rows = _pooled(folds)
+    parts = _markdown(summary)
+    tables = {"summary.csv": csv_text(list(summary["scores"].values())), "cases.csv": csv_text(rows)} if rows else {}
+    write_results(output, {**tables, "summary.md": markdown.document(parts), "summary.json": json_text(summary)})
+    return markdown.document(parts[:3])

@@ -1,0 +1,153 @@
+"""`monai-ext score`: all cases of two folders."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from monai_ext.datasets.cases import Problem
+from monai_ext.datasets.work import map_shared
+from monai_ext.errors import DataError, SettingError, abbreviate
+from monai_ext.evaluation.image_cases import ImageScorer
+from monai_ext.evaluation.label_cases import LESION_COUNTS, LabelScorer, Record, flattened, scores_by_label
+from monai_ext.evaluation.results import clip_means
+from monai_ext.evaluation.sources import Pair, Sources
+from monai_ext.metrics.base import mean_of_known
+from monai_ext.runtime import SOLO
+
+_WHITE = 255
+
+
+@dataclass
+class Scored:
+    """The outcome.
+
+    Attributes:
+        options: what the scores were computed with.
+        missing: the names of the cases without a prediction.
+        failures: by name, why a case has no scores. With any, there are no `means`.
+        cases: by name, the scores of the others.
+    """
+
+    sources: Sources
+    options: dict[str, Any]
+    missing: list[str]
+    failures: dict[str, str] = field(default_factory=dict)
+    labels: list[str] = field(default_factory=list)
+    cases: dict[str, dict[str, float]] = field(default_factory=dict)
+    means: dict[str, float] = field(default_factory=dict)
+
+    def note(self, text: str) -> None:
+        self.sources.notes.append(Problem(None, text))
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Those of `cases.csv`."""
+        pairs = [pair for pair in self.sources.pairs if pair.name in self.cases or pair.name in self.failures]
+        has_patients = any(pair.patient for pair in pairs)
+        return [
+            {"case": pair.name}
+            | ({"patient": pair.patient} if has_patients else {})
+            | ({"failure": self.failures.get(pair.name, "")} if self.failures else {})
+            | self.cases.get(pair.name, {})
+            for pair in pairs
+        ]
+
+    def record(self) -> dict[str, Any]:
+        """The content of `metrics.json`."""
+        means = dict.fromkeys(self.means) if self.failures else self.means
+        origin = {"predictions": str(self.sources.predictions), "truth": str(self.sources.truth)}
+        return {**means, **self.options, **origin, "missing": self.missing, "failures": self.failures}
+
+
+def _measure(scored: Scored, scorer: Callable[[Pair], tuple[Any, list[str]]], missing: str) -> dict[str, Any]:
+    """What the scorer gives for each case. The others go into the `failures`."""
+
+    def attempt(pair: Pair) -> tuple[Any, list[str]] | str:
+        if pair.pred is None and missing == "fail" and not pair.fault:
+            return f"{scored.sources.predictions} has no prediction for it."
+        try:
+            return pair.fault or scorer(pair)
+        except DataError as error:
+            return str(error)
+
+    pairs, results = [pair for pair in scored.sources.pairs if pair.pred or missing != "skip"], {}
+    for pair, outcome in zip(pairs, map_shared(attempt, pairs, SOLO, "Scoring"), strict=True):
+        if isinstance(outcome, str):
+            scored.failures[pair.name] = outcome
+        else:
+            results[pair.name] = outcome[0]
+            scored.sources.notes += [Problem(pair.name, text) for text in outcome[1]]
+    return results
+
+
+def _begin(sources: Sources, options: dict[str, Any], missing: str) -> Scored:
+    scored = Scored(sources, options, [pair.name for pair in sources.pairs if pair.pred is None])
+    if scored.missing and missing != "fail":
+        how = "left out" if missing == "skip" else "scored as empty"
+        count = f"{len(scored.missing)} of {len(sources.pairs)} cases"
+        scored.note(f"{count} have no prediction, and are {how}, as --missing asks: {abbreviate(scored.missing)}.")
+    return scored
+
+
+def _occurring(cases: Mapping[str, Mapping[str, Record]]) -> tuple[set[str], set[str]]:
+    """The labels that are predicted anywhere, and those that are true anywhere."""
+    records = [item for case in cases.values() for item in case.items()]
+    return {name for name, record in records if record.predicted}, {name for name, record in records if record.true}
+
+
+def _find_binary_alias(scored: Scored, scorer: LabelScorer, cases: Mapping[str, Mapping[str, Record]]) -> bool:
+    """Masks of one structure are saved with 1 by some tools, and with 255 by others."""
+    names, (predicted, true) = scorer.names, _occurring(cases)
+    if names.is_declared:
+        values = [value for values in names.members.values() for value in values]
+        has_white = any(f"label_{_WHITE}." in note.text for note in scored.sources.notes)
+        alias = values[0] if len(values) == 1 and has_white and not (predicted and true) else None
+    else:
+        alias = 1 if {(*predicted,), (*true,)} == {("label_1",), (f"label_{_WHITE}",)} else None
+    if alias is not None:
+        names.aliases[_WHITE] = alias
+        scored.sources.notes[:] = [note for note in scored.sources.notes if f"label_{_WHITE}." not in note.text]
+        scored.note(f"The masks have one structure, so the value {_WHITE} counts as {alias}.")
+    return alias is not None
+
+
+def _scored_labels(scored: Scored, scorer: LabelScorer, cases: Mapping[str, Mapping[str, Record]]) -> list[str]:
+    (predicted, true), listed = _occurring(cases), list(scorer.names.members)
+    if never := [name for name in (*listed, *sorted(true - set(listed))) if name in true - predicted]:
+        scored.note(f"No prediction has {abbreviate(never)}. Check that both sides use the same values or names.")
+    if scorer.names.is_declared:
+        return listed
+    unnamed = sorted((predicted | true) - set(listed), key=lambda name: int(name.removeprefix("label_")))
+    return [name for name in listed if name in predicted | true] + unnamed
+
+
+def score_labels(sources: Sources, scorer: LabelScorer, missing: str = "fail") -> Scored:
+    """Score label maps. A case without a prediction is to "fail", to count as "empty", or one to "skip"."""
+    scored = _begin(sources, {"surface_tolerance": scorer.tolerance, "lesion_iou": scorer.lesion_iou}, missing)
+    cases = _measure(scored, scorer, missing)
+    if _find_binary_alias(scored, scorer, cases):
+        cases = _measure(scored, scorer, missing)
+    scored.labels = labels = _scored_labels(scored, scorer, cases)
+    if not labels and not scored.failures:
+        raise DataError(f"{sources.predictions} and {sources.truth} hold nothing but background. Check the paths.")
+    scores = scores_by_label(list(cases.values()), labels)
+    for number, name in enumerate(cases):
+        scored.cases[name] = flattened({kind: values[number] for kind, values in scores.items()}, labels)
+    overall = {kind: x.sum(0) if kind in LESION_COUNTS else mean_of_known(x) for kind, x in scores.items()}
+    scored.means = flattened(overall, labels)
+    return scored
+
+
+def score_images(sources: Sources, scorer: ImageScorer, missing: str = "fail") -> Scored:
+    """Score images. The frames in a folder are averaged first, as those of a clip."""
+    if missing == "empty":
+        raise SettingError("--missing empty is for label maps. For images, add the predictions or use --missing skip.")
+    scored = _begin(sources, vars(scorer).copy(), missing)
+    scored.cases = _measure(scored, scorer, missing)
+    values = np.array([list(case.values()) for case in scored.cases.values()]).reshape(-1, 2)
+    means = mean_of_known(clip_means(list(scored.cases), values)[1].reshape(-1, 2))
+    scored.means = dict(zip(("psnr", "ssim"), means.tolist(), strict=True))
+    return scored

@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from monai_ext.utils.files import write_csv, write_json
+from tests.support.results import command, record, table
+
+LABELS = ("liver", "left_kidney", "rib")
+
+
+def write(folder, values, cases, **about):
+    rows = [{"case": f"c{n}", "dice": values[n].mean()} | dict(zip(COLUMNS, values[n], strict=True)) for n in cases]
+    write_csv(folder / "cases.csv", rows)
+    write_json(folder / "metrics.json", about)
+    return folder
+
+
+COLUMNS = [f"dice_{label}" for label in LABELS]
+A = np.random.default_rng(0).beta(6, 2, (42, 3))
+B = A + np.random.default_rng(1).normal([0.02, 0.008, 0], 0.02, A.shape)
+
+
+def test_differences_and_tests_are_scipys(tmp_path, capsys):
+    b = B.copy()
+    b[5, 2] = np.nan
+    folders = write(tmp_path / "a", A, range(41)), write(tmp_path / "b", b, range(41, 0, -1))
+    assert command("compare", *folders, "--output", tmp_path / "out") == 0
+    result, said = record(tmp_path / "out" / "comparison.json"), capsys.readouterr().out
+    assert result["unpaired"] == {"a": ["c0"], "b": ["c41"]} and "(c0)" in said and "(c41)" in said
+    entries = [result["scores"][key] for key in COLUMNS]
+    for entry, differences in zip(entries, (b - A)[1:41].T, strict=True):
+        differences = differences[~np.isnan(differences)]
+        assert (entry["difference"], entry["p"]) == pytest.approx((differences.mean(), stats.wilcoxon(differences)[1]))
+        interval = stats.ttest_1samp(differences, 0).confidence_interval()
+        assert (entry["low"], entry["high"]) == pytest.approx(interval, abs=0.25 * stats.sem(differences))
+    assert [entry["p_holm"] / entry["p"] for entry in entries] == pytest.approx([3, 2, 1])
+    assert (entries[2]["count"], entries[2]["only_a"], entries[2]["only_b"]) == (39, 1, 0)
+    assert [row["label"] for row in table(tmp_path / "out" / "comparison.csv")] == ["", *LABELS]
+
+
+def test_what_cannot_be_compared_is_named(tmp_path, capsys):
+    a = write(tmp_path / "a", A, range(20), surface_tolerance=1.0, stage="validation")
+    cut = write(tmp_path / "cut", B, range(20))
+    (cut / "cases.csv").write_text((cut / "cases.csv").read_text()[:-30])
+    for other, text in (
+        (write(tmp_path / "others", B, range(20, 30)), "No case is in both"),
+        (write(tmp_path / "wider", B, range(20), surface_tolerance=2.0), "surface_tolerance 1.0"),
+        (write(tmp_path / "twice", B, [0, 1, 1]), "several rows for c1"),
+        (cut, "shorter than its header"),
+        (tmp_path, "has no cases.csv"),
+    ):
+        assert command("compare", a, other) == 1 and text in capsys.readouterr().err
+    assert command("compare", a, a / "cases.csv") == 0 and "A are optimistic" in capsys.readouterr().out
