@@ -20,15 +20,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _generate(bundle: str, folder: Path) -> list[str]:
     """Write the demo's data, and return the settings that go with it."""
-    from monai_ext.datasets.synthetic import drawings, phantoms
+    from monai_ext.datasets.synthetic import abdomens, drawings, phantoms
 
     write, count, settings = {
-        "segmentation": (phantoms.write_phantoms, 30, ""),
+        "segmentation": (abdomens.write_abdomens, 20, "--spacing 4 --patch_size [32,32,24] --batch_size 4"),
         "restoration": (drawings.write_slides, 30, "--degradation bicubic --scale 2 --noise 10"),
         "video_sr": (drawings.write_clips, 15, "--scale 2 --noise 10 --patch_size 48"),
         "detection": (drawings.write_marked_slides, 80, ""),
         "embedding": (drawings.write_signs, 60, "--batch_size 32"),
     }[bundle]
+    if bundle == "segmentation" and (folder / "images" / "phantom_000.nii").exists():
+        print(f"{folder} has an earlier release's coarse phantoms, so its run goes on. For scans, set --output-dir.")
+        write, count, settings = phantoms.write_phantoms, 30, ""
     write(folder, count)  # type: ignore[operator]
     return ["--epoch_length", "50", "--val_interval", "2", *settings.split()]
 

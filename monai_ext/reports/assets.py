@@ -12,25 +12,27 @@ h3 { margin: 1.4em 0 .4em; font-size: 1.05em }
 p { margin: .5em 0 }
 figcaption, small, .note { color: #56626e; font-size: 13px; font-weight: normal }
 table { border-collapse: separate; border-spacing: 0; font-size: 14px; font-variant-numeric: tabular-nums }
-th, td { padding: .25em .6em; text-align: left; border-bottom: 1px solid #e6eaee }
+th, td { padding: .25em .45em; text-align: left; border-bottom: 1px solid #e6eaee }
 thead th { position: sticky; top: 0; background: #f3f5f7; vertical-align: bottom }
 th button { all: unset; cursor: pointer }
 th button:focus-visible { outline: 2px solid #1f6fb2 }
 th button::after { content: "\\a0\\2195"; color: #98a3ae }
 [aria-sort=ascending] button::after { content: "\\a0\\2191"; color: #1f6fb2 }
 [aria-sort=descending] button::after { content: "\\a0\\2193"; color: #1f6fb2 }
-.scroll { overflow: auto; max-height: 36em; border: 1px solid #e6eaee; border-radius: 4px }
+.scroll { overflow: auto; max-height: 36em; border: 1px solid #e6eaee; border-radius: 4px;
+  background: linear-gradient(to left, #fff 40%, #fff0) right / 40px 100% no-repeat local,
+    linear-gradient(to left, #0004, #0000) right / 14px 100% no-repeat }
 .scroll table { width: 100% }
-.scroll td { white-space: nowrap } th[data-numeric] { text-align: right }
+.scroll td { white-space: nowrap } th[data-numeric], .n { text-align: right }
 .scroll tbody tr:hover { background: #f3f8fd }
-.scroll td:has(.strip) { padding-block: 0; width: 170px }
-.strip { display: block; width: 170px; height: 20px }
+.scroll td:has(.strip) { padding-block: 0; width: 140px }
+.strip { display: block; width: 140px; height: 20px }
 .facts { width: 100% }
 .facts th, .facts td { padding-left: 0; vertical-align: top }
-.facts th { width: 1%; white-space: nowrap; font-weight: 600 }
+.facts th { width: 1%; padding-right: 1em; white-space: nowrap; font-weight: 600 }
 .facts td { white-space: pre-line; overflow-wrap: anywhere }
 .facts small, .tiles b, .tiles > div > small, .warnings small { display: block }
-.tiles { display: grid; grid-template-columns: repeat(auto-fill, minmax(150px, 1fr)); gap: .6em; margin: .8em 0 }
+.tiles { display: grid; grid-template-columns: repeat(auto-fill, minmax(168px, 1fr)); gap: .6em; margin: .8em 0 }
 .tiles > div { padding: .5em .7em; background: #f3f5f7; border-radius: 4px }
 .tiles b { font-size: 24px; line-height: 1.3 } .tiles b small { margin-left: .3em; font-size: 15px }
 img { width: 100%; display: block }
@@ -45,6 +47,7 @@ figure { margin: 0; min-width: 0 }
 .warnings { max-height: 18em; overflow: auto; margin: 0; padding: 0; list-style: none }
 .warnings li { margin-bottom: .3em; padding: .3em .7em; background: #fff8e6; border-left: 3px solid #e0a100;
   white-space: pre-line; overflow-wrap: anywhere }
+@media (max-width: 480px) { .tiles { grid-template-columns: 1fr 1fr } .facts th { white-space: normal } }
 @media print { .scroll, .warnings { max-height: none; overflow: visible } .case, figure { break-inside: avoid } }
 """
 

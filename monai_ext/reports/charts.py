@@ -122,13 +122,13 @@ def strip(values: np.ndarray, summary: Summary, ends: tuple[float, float]) -> st
     """For a table's row: a tick for each value between the `ends`, a box over the middle half, and the median."""
     values = values[np.isfinite(values)]
     first, median, third = np.interp(
-        [np.quantile(values, 0.25), summary.median, np.quantile(values, 0.75)], ends, (2, 168)
+        [np.quantile(values, 0.25), summary.median, np.quantile(values, 0.75)], ends, (2, 138)
     )
-    ticks = "".join(f"M{x:g} 7v6" for x in np.unique(np.rint(np.interp(values, ends, (2, 168)))).tolist())
+    ticks = "".join(f"M{x:g} 7v6" for x in np.unique(np.rint(np.interp(values, ends, (2, 138)))).tolist())
     shapes = [
-        '<path d="M2 10H168M2 4v12M168 4v12" stroke="#d5dbe1"/>',
+        '<path d="M2 10H138M2 4v12M138 4v12" stroke="#d5dbe1"/>',
         _box(first, 3, third - first, 14, "#b5d3ee"),
         f'<path d="{ticks}" stroke="{_COLORS[0]}" opacity=".7"/>',
         _box(median - 1, 2, 2, 16, "#1c2530"),
     ]
-    return _file(170, 20, shapes)
+    return _file(140, 20, shapes)

@@ -112,7 +112,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]], sorted_by: int |
     values = list(zip(*rows, strict=True)) or [()] * len(header)
     built = [_column(*column, n == sorted_by) for n, column in enumerate(zip(header, values, strict=True))]
     headings, cells, are_numeric = zip(*built, strict=True)
-    starts = ['<td align="right">' if is_numeric else "<td>" for is_numeric in are_numeric]
+    starts = ["<td class=n>" if is_numeric else "<td>" for is_numeric in are_numeric]
     # End tags of cells and rows are optional, and would add a fifth to a large table.
     body = "".join("\n<tr>" + "".join(map(str.__add__, starts, row)) for row in zip(*cells, strict=True))
     return f'<div class="scroll"><table><thead><tr>{"".join(headings)}</thead><tbody>{body}</tbody></table></div>'

@@ -14,10 +14,10 @@ from monai_ext.reports.case_table import case_table, class_of
 from monai_ext.reports.cases import CaseColumns
 from monai_ext.reports.charts import histogram, strip
 from monai_ext.reports.intervals import interval_of
-from monai_ext.reports.wording import UNITS, counted, figure, in_words, title_of
+from monai_ext.reports.wording import UNITS, counted, decimals_for, figure, in_words, title_of
 
 _NOT_SCORES = ("dataset_dir", "weights", "stage")
-_OPTIONS = ("crop_border",)
+_OPTIONS = ("crop_border", "surface_tolerance")
 _HISTOGRAMS = ("dice", "hd95", "surface_dice", "psnr", "ssim", "f1")
 _MOST_HISTOGRAMS = 4
 _FEW_CASES = 10
@@ -35,8 +35,10 @@ def _named_scores(keys: Mapping[str, Any], names: Sequence[str]) -> list[str]:
 
 def _range(low: float, high: float) -> str:
     """With as many digits as tell the ends apart."""
-    digits = next((n for n in range(3, 6) if figure(low, n) != figure(high, n)), 6)
-    return f"{figure(low, digits)} to {figure(high, digits)}"
+    fewest = decimals_for(max(-low, high))
+    decimals = next((n for n in range(fewest, 6) if round(low, n) != round(high, n)), 6)
+    between = " to " if low < 0 else "\N{EN DASH}"
+    return f"{low:,.{decimals}f}{between}{high:,.{decimals}f}"
 
 
 def _overall(
@@ -45,7 +47,7 @@ def _overall(
     tiles, options = {}, []
     for key, value in scores.items():
         if not _is_score(key, value):
-            options.append(f"{key}: {in_words(value, nested=isinstance(value, Mapping))}")
+            options.append(f"{key}: {in_words(value, isinstance(value, Mapping))} {units.get(key, '')}".strip())
         elif value is None or math.isnan(value):
             tiles[title_of(key)] = page.Noted(None)
         else:
@@ -84,7 +86,8 @@ def _by_name(
     if values is not None and np.isfinite(values).any():
         low, high = values[np.isfinite(values)].min(), values[np.isfinite(values)].max()
         ends = min(math.floor(10 * low), math.ceil(10 * high) - 1) / 10, math.ceil(10 * high) / 10
-        header[2:2] = ["95% CI", "SD", "Median", f"Each case, {ends[0]:g} to {ends[1]:g}", "Cases"]
+        scale = f"{ends[0]:g} to {ends[1]:g}".replace(" ", "\N{NO-BREAK SPACE}")
+        header[2:2] = ["95% CI", "SD", "Median", f"Each case, {scale}", "Cases"]
         for row, column in zip(rows, values.T, strict=True):
             row[2:2] = _spread(column, cases, ends)
         yield page.note(

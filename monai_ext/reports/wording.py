@@ -23,8 +23,9 @@ _TITLES = {
     "tar": "True accept rate",
     "volume": "Predicted volume",
 }
-UNITS = {"hd95": "mm", "input_psnr": "dB", "psnr": "dB", "true_volume": "mL", "volume": "mL"}
-PIXEL_UNITS = {**UNITS, "hd95": "px", "true_volume": "1,000 px", "volume": "1,000 px"}
+_LENGTHS, _VOLUMES = ("hd95", "surface_tolerance"), ("volume", "true_volume")
+UNITS = {"psnr": "dB", "input_psnr": "dB", **dict.fromkeys(_LENGTHS, "mm"), **dict.fromkeys(_VOLUMES, "mL")}
+PIXEL_UNITS = {**UNITS, **dict.fromkeys(_LENGTHS, "px"), **dict.fromkeys(_VOLUMES, "1,000 px")}
 """For images without a pixel size, which are scored as if it were 1 mm."""
 
 

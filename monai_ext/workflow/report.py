@@ -190,8 +190,8 @@ class ReportWriter:
         if seconds := _saved(self._logs / "timing.json"):
             yield from _time(seconds)
         record = _saved(folder / "run.json")
-        plan = page.heading("Plan") + page.facts(plan_facts(self.run, self.plan))
+        settings = page.heading("Settings") + page.facts(setting_facts(self.run, record))
         if record:
             machine = {"processes": record["processes"], "devices": in_words(record["devices"]), **record["versions"]}
-            plan += page.heading("Trained with") + page.facts(machine)
-        yield page.columns([plan, page.heading("Settings") + page.facts(setting_facts(self.run, record))])
+            settings += page.heading("Trained with") + page.facts(machine)
+        yield page.columns([page.heading("Plan") + page.facts(plan_facts(self.run, self.plan)), settings])
