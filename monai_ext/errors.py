@@ -33,6 +33,10 @@ class NonFiniteError(MonaiExtError, FloatingPointError):
     """Too many steps in a row had a non-finite loss or gradient."""
 
 
+class ExportError(MonaiExtError, RuntimeError):
+    """A model cannot be exported, or its export gives other results than the run."""
+
+
 class MissingExtraError(MonaiExtError, ImportError):
     """An optional package is not installed."""
 

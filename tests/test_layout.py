@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "reports": {"metrics"},
     "workflow": PARTS - {"cli", "diagnostics", "evaluation", "inference", "tasks"},
     "evaluation": {"datasets", "handlers", "io", "metrics", "reports", "workflow"},
-    "inference": PARTS - {"cli", "diagnostics", "evaluation", "tasks"},
+    "inference": PARTS - {"cli", "diagnostics", "tasks"},
     "diagnostics": {"data", "engines", "losses"},
     "tasks": PARTS - {"cli", "diagnostics", "evaluation"},
     "cli": PARTS,

@@ -6,14 +6,8 @@ import argparse
 import shutil
 from pathlib import Path
 
+from monai_ext.utils.bundles import BUNDLES, bundle_names
 from monai_ext.utils.files import atomic_folder
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-BUNDLES = _PACKAGE / "bundles" if (_PACKAGE / "bundles").is_dir() else _PACKAGE.parent / "bundles"  # else a checkout
-
-
-def bundle_names() -> list[str]:
-    return sorted(path.parents[1].name for path in BUNDLES.glob("*/configs/train.json"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

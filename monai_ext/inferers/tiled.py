@@ -20,6 +20,11 @@ def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
+def multiple_of(network: Any) -> int:
+    """What the sides of a network's input must be multiples of."""
+    return getattr(network, "multiple", _UNKNOWN)
+
+
 class TiledInferer(Inferer):
     """Gives the network tiles with a margin of context, and keeps only their middles, so that no seam shows.
 
@@ -47,7 +52,7 @@ class TiledInferer(Inferer):
 
     def __call__(self, inputs: torch.Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
         bare = unwrap(network) if isinstance(network, torch.nn.Module) else network
-        multiple: int = self.multiple or getattr(bare, "multiple", _UNKNOWN)
+        multiple = self.multiple or multiple_of(bare)
         margin = _round_up(getattr(bare, "reach", _UNKNOWN) if self.margin is None else self.margin, multiple)
         step = _round_up(self.tile_size, multiple)
         axes = range(-len(self.scale), 0)

@@ -63,16 +63,19 @@ def name_of(path: Path) -> str:
     return path.stem if is_raster(path) and not path.is_dir() else stem(path)
 
 
+def finite(image: Image) -> Image:
+    """Return the image if its values are all finite."""
+    if bad := count_non_finite(image.values.numpy()):
+        raise DataError(f"{image.path} has {bad:,} NaN or infinite values. Replace them, as np.nan_to_num does.")
+    return image
+
+
 def read_image(path: Path) -> Image:
     """Read a raster image or a volume whose values are all finite."""
     if is_volume(path) or path.is_dir():
         volume = read_volume(path)
-        image = Image(path, torch.from_numpy(np.ascontiguousarray(volume.array)), volume.grid)
-    else:
-        image = Image(path, read_raster(path), None)
-    if bad := count_non_finite(image.values.numpy()):
-        raise DataError(f"{path} has {bad:,} NaN or infinite values. Replace them, as np.nan_to_num does.")
-    return image
+        return finite(Image(path, torch.from_numpy(np.ascontiguousarray(volume.array)), volume.grid))
+    return finite(Image(path, read_raster(path), None))
 
 
 def volume_format(name: str, value: object) -> str:

@@ -29,7 +29,8 @@ def list_scans(folder: Path) -> list[Path]:
     return list_volumes(folder) or list(filter(is_plane, visible(folder)))
 
 
-def _as_volume(pixels: np.ndarray) -> Volume:
+def as_volume(pixels: np.ndarray) -> Volume:
+    """Of (channels, rows, columns)."""
     channels, rows, columns = pixels.shape
     return Volume.of(pixels.transpose(0, 2, 1)[..., None], Grid((columns, rows, 1), channels, LPS, is_placed=False))
 
@@ -47,7 +48,7 @@ def grid_of(path: Path | str) -> Grid:
 
 def read_any(path: Path) -> Volume:
     """`read_volume`, for a 2D image too."""
-    return _as_volume(read_raster(path).numpy()) if is_plane(path) else read_volume(path)
+    return as_volume(read_raster(path).numpy()) if is_plane(path) else read_volume(path)
 
 
 def read_label_map(path: Path) -> Volume:
@@ -61,7 +62,7 @@ def read_label_map(path: Path) -> Volume:
     pixels = read_raster(path).numpy() if pixels is None else pixels
     if (pixels != pixels[:1]).any():
         raise DataError(f"{path} is in color. Save it with one number for each label, in gray or with a palette.")
-    return _as_volume(pixels[:1])
+    return as_volume(pixels[:1])
 
 
 def write_plane(path: Path, label_map: np.ndarray) -> None:

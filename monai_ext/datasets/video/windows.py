@@ -26,7 +26,7 @@ from monai_ext.utils.paths import existing_path
 PADDINGS = ("replicate", "reflection", "new_info", "circle")
 
 
-def _shortest_clip(size: int, padding: str) -> int:
+def shortest_clip(size: int, padding: str) -> int:
     return {"replicate": 1, "reflection": size // 2 + 1}.get(padding, size)
 
 
@@ -48,7 +48,7 @@ def frame_window(center: int, size: int, length: int, padding: str) -> list[int]
             2 1 0 1 2 with "reflection", 4 3 0 1 2 with "new_info" and 3 4 0 1 2 with "circle".
     """
     half, last, padding = _odd(size) // 2, length - 1, settings.choice("padding", padding, PADDINGS)
-    if not 0 <= center <= last or length < _shortest_clip(size, padding):
+    if not 0 <= center <= last or length < shortest_clip(size, padding):
         raise SettingError(f"No window of {size} frames with {padding} padding fits frame {center} of {length}.")
 
     def stand_in(number: int) -> int:
@@ -145,7 +145,7 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
             )
         self._ratio = 1 if low_quality is None else self.scale
         needed = (
-            (self.size - 1) * min(self.frame_steps) + 1 if self.training else _shortest_clip(self.size, self.padding)
+            (self.size - 1) * min(self.frame_steps) + 1 if self.training else shortest_clip(self.size, self.padding)
         )
         if short := [f"{clip.path} ({len(clip)})" for clip in self.clips if len(clip) < needed]:
             raise DataError(

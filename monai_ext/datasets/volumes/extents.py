@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
-_MARGIN = 2
+MARGIN = 2
 
 
 def content_mask(channels: Sequence[np.ndarray]) -> np.ndarray:
@@ -22,7 +22,7 @@ def content_box(mask: np.ndarray) -> list[list[int]]:
     """By axis, the first index and the end of a mask with a small margin; everything if it is empty."""
     used = [np.flatnonzero(mask.any(tuple({0, 1, 2} - {axis}))) for axis in range(3)]
     return [
-        [max(0, int(places[0]) - _MARGIN), min(side, int(places[-1]) + 1 + _MARGIN)] if len(places) else [0, side]
+        [max(0, int(places[0]) - MARGIN), min(side, int(places[-1]) + 1 + MARGIN)] if len(places) else [0, side]
         for places, side in zip(used, mask.shape, strict=True)
     ]
 

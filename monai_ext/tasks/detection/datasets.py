@@ -32,6 +32,11 @@ _ON_THE_MASK = 0.7  # the share of a positive's crops that are placed there
 _LIGHT = 0.25  # the largest change of contrast, and of brightness in -1..1
 
 
+def as_input(plan: Plan, image: torch.Tensor) -> dict[str, Any]:
+    """The `image` as the network takes it, and its own `size`."""
+    return {"image": plan.normalize(plan.fit(image)), "size": torch.tensor(image.shape[1:])}
+
+
 class _Selection(Sequence[dict[str, Any]]):
     def __init__(self, plan: Plan, images: LabeledImages, numbers: list[int]) -> None:
         self.plan, self.rows, self.numbers = plan, images.rows, numbers
@@ -169,5 +174,4 @@ class UnlabeledImages(ImageInputs):
 
     def __getitem__(self, index: Any) -> Any:
         source, names = self.named(index)
-        image = read_raster(source)
-        return {"image": self.plan.normalize(self.plan.fit(image)), "size": torch.tensor(image.shape[1:]), **names}
+        return {**as_input(self.plan, read_raster(source)), **names}

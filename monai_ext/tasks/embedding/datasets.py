@@ -69,7 +69,8 @@ class Jitter:
         return {**data, "image": warped(images, np.array(warps), np.array(centers), list(images.shape[2:]), "border")}
 
 
-def _as_input(plan: Plan, image: torch.Tensor) -> torch.Tensor:
+def as_input(plan: Plan, image: torch.Tensor) -> torch.Tensor:
+    """Resized, and in -1..1."""
     return plan.fit(image) if image.is_floating_point() else to_signed(plan.fit(image))
 
 
@@ -93,7 +94,7 @@ class PairedImages(Sequence[dict[str, Any]]):
     def __getitem__(self, index: Any) -> Any:
         source, number = self.scored[index]
         item = source[number]
-        return {"image": _as_input(self.plan, item["image"]), "name": item["name"]}
+        return {"image": as_input(self.plan, item["image"]), "name": item["name"]}
 
 
 class UnlabeledImages(ImageInputs):
@@ -128,4 +129,4 @@ class UnlabeledImages(ImageInputs):
 
     def __getitem__(self, index: Any) -> Any:
         source, names = self.named(index)
-        return {"image": _as_input(self.plan, self.decode(source)), **names}
+        return {"image": as_input(self.plan, self.decode(source)), **names}

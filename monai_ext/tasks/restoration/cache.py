@@ -16,12 +16,12 @@ from monai_ext.io.pixels import shows_air
 from monai_ext.utils.files import read_json, write_json
 
 _VERSION = 2
-_SAMPLED_VALUES = 2**16
+SAMPLED_VALUES = 2**16
 
 
 def _range(values: np.ndarray) -> list[float]:
     low, high = min(0.0, float(values.min())), float(values.max())
-    sample = values.ravel()[:: values.size // _SAMPLED_VALUES | 1].astype(np.float64) - low
+    sample = values.ravel()[:: values.size // SAMPLED_VALUES | 1].astype(np.float64) - low
     level = float(sample @ sample / sample.sum()) if sample.any() else high - low
     return [low, high - low or 1.0, 2 * level or 1.0]
 
@@ -62,7 +62,7 @@ def _decode(path: Path) -> tuple[Facts, np.ndarray]:
     spacing = [1.0, 1.0] if image.grid is None else ras_extent(image.grid)[1]
     digest = hashlib.sha256(values.data)
     digest.update(repr((values.shape, values.dtype.str, np.round(spacing, 5).tolist())).encode())
-    has_air = shows_air(float(np.quantile(values.ravel()[:: values.size // _SAMPLED_VALUES | 1], 0.01)))
+    has_air = shows_air(float(np.quantile(values.ravel()[:: values.size // SAMPLED_VALUES | 1], 0.01)))
     facts = Facts(list(values.shape), values.dtype.name, spacing, value_range(values), has_air, digest.hexdigest()[:24])
     facts.notes = [] if image.grid is None else list(image.grid.notes)
     return facts, values

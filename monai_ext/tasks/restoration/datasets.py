@@ -15,7 +15,7 @@ from monai.transforms import Randomizable
 
 from monai_ext.datasets.cases import Case
 from monai_ext.errors import DataError
-from monai_ext.io.formats import describe_images, list_images, read_image, volume_ending
+from monai_ext.io.formats import Image, describe_images, list_images, read_image, volume_ending
 from monai_ext.io.geometry import crop_start
 from monai_ext.io.pixels import to_type
 from monai_ext.io.raster import is_raster
@@ -45,7 +45,20 @@ def _filled(values: np.ndarray, sides: Any) -> np.ndarray:
     return np.pad(values, [(0, 0), *((0, int(n)) for n in np.subtract(sides, values.shape[1:]))], "symmetric")
 
 
-def _as_input(plan: Plan, values: np.ndarray) -> dict[str, Any]:
+def check_image(plan: Plan, image: Image) -> Sequence[str]:
+    """Raise `DataError` if the model cannot restore it. Return what to warn of."""
+    path, shape, scale = image.path, image.values.shape, plan.scale
+    if len(shape) - 1 > len(scale) and is_raster(path):
+        raise DataError(f"{path} has {shape[-1]} pages, and the model is for 2D images. Save each page as a file.")
+    if len(shape) - 1 != len(scale):
+        raise DataError(f"{path} has {len(shape) - 1} axes, and the model is for {len(scale)}. Use another model.")
+    if math.prod([*shape, *scale]) > MAX_VOXELS:
+        raise DataError(f"{path} would grow past the limit of {MAX_VOXELS:,} values. Cut it into parts.")
+    return () if image.grid is None else image.grid.notes
+
+
+def as_input(plan: Plan, values: np.ndarray) -> dict[str, Any]:
+    """The `image` in the network's window, with what `RestoreUnitsd` needs to undo that."""
     window = plan.window(value_range(values), robust=True)
     return {"image": _scaled(values, window), "window": window, "dtype": values.dtype.name}
 
@@ -125,7 +138,7 @@ class ValidationPairs(_Pairs):
         baseline = to_type(interpolated(torch.from_numpy(low.astype(np.float32)), scale).numpy(), low.dtype)
         own = torch.tensor(pair.clean.facts.range).T[:2].reshape(2, -1, *[1] * len(scale))
         return {
-            **_as_input(self.plan, low),
+            **as_input(self.plan, low),
             "label": _scaled(clean[shared], own),
             "baseline": _scaled(baseline[shared], own),
             "range": own,
@@ -149,21 +162,13 @@ class LowQualityImages(CheckedInputs):
         super().__init__(run, cases, found.problems)
 
     def check(self, case: Case) -> Sequence[str]:
-        path, scale = case.images[0], self.plan.scale
-        image = read_image(path)
-        shape = image.values.shape
-        if len(shape) - 1 > len(scale) and is_raster(path):
-            raise DataError(f"{path} has {shape[-1]} pages, and the model is for 2D images. Save each page as a file.")
-        if len(shape) - 1 != len(scale):
-            raise DataError(f"{path} has {len(shape) - 1} axes, and the model is for {len(scale)}. Use another model.")
-        if math.prod([*shape, *scale]) > MAX_VOXELS:
-            raise DataError(f"{path} would grow past the limit of {MAX_VOXELS:,} values. Cut it into parts.")
-        if image.grid is None:
-            return ()
-        volume_ending(path, self.run.settings.get("output_format"))
-        return image.grid.notes
+        image = read_image(case.images[0])
+        notes = check_image(self.plan, image)
+        if image.grid is not None:
+            volume_ending(image.path, self.run.settings.get("output_format"))
+        return notes
 
     def __getitem__(self, index: Any) -> Any:
         case = self.cases[index]
         values = oriented(read_image(case.images[0]))
-        return {**_as_input(self.plan, values), "name": case.name, "path": str(case.images[0])}
+        return {**as_input(self.plan, values), "name": case.name, "path": str(case.images[0])}

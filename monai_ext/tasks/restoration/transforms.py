@@ -69,5 +69,6 @@ class RestoreUnitsd(Transform):
         if "range" in data:
             low, span = data["range"].cpu()
             pred = (pred.float() - low) / span
-        affine = _ras_affine(read_grid(path), pred.shape[1:]) if is_volume(path) else None
+        grid = data["grid"] if "grid" in data else read_grid(path) if is_volume(path) else None
+        affine = None if grid is None else _ras_affine(grid, pred.shape[1:])
         return {**data, "pred": placed(pred, path, affine)}

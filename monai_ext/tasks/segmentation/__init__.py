@@ -6,7 +6,7 @@ from monai_ext.tasks.segmentation.cases import LabeledScans
 from monai_ext.tasks.segmentation.components import ComponentChooser
 from monai_ext.tasks.segmentation.configuring import configure
 from monai_ext.tasks.segmentation.datasets import PreprocessedCases
-from monai_ext.tasks.segmentation.ensemble import Ensemble, EnsembleScans
+from monai_ext.tasks.segmentation.ensemble import Ensemble, EnsembleCases, EnsembleScans
 from monai_ext.tasks.segmentation.examples import LabelExamples
 from monai_ext.tasks.segmentation.inferer import LabelMapInferer
 from monai_ext.tasks.segmentation.inputs import UnlabeledScans
@@ -30,6 +30,7 @@ __all__ = [
     "ComponentChooser",
     "DegradedCases",
     "Ensemble",
+    "EnsembleCases",
     "EnsembleScans",
     "LabelExamples",
     "LabelMapInferer",

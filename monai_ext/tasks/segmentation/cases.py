@@ -44,6 +44,7 @@ class LabeledScans:
         fold: which split of several, or "all".
         labels: name -> value, in place of the data set's.
         skip_bad_cases: leave out, and log, the cases that have problems.
+        plan: of the model to evaluate, in place of the one in the run's `model_dir`.
 
     Attributes:
         train: the cases with their statistics, in order of name; `validation` likewise.
@@ -61,9 +62,10 @@ class LabeledScans:
         fold: int | str | None = None,
         labels: Any = None,
         skip_bad_cases: bool = False,
+        plan: Plan | None = None,
     ) -> None:
         self.run, training = run, run.mode == "train"
-        self.saved_plan = run.saved_plan(Plan)
+        self.saved_plan = plan or run.saved_plan(Plan)
         layout = read_layout(dataset_dir, labels, run.written_folders())
         declared = layout.labels.as_dict() if layout.labels is not None else {}
         self.has_guessed_channels = layout.is_listed and layout.has_named_files

@@ -17,6 +17,7 @@ from monai_ext.datasets.volumes.matching import words
 from monai_ext.datasets.volumes.outliers import unlike_training
 from monai_ext.datasets.volumes.reading import read_scan
 from monai_ext.errors import DataError
+from monai_ext.io.geometry import Volume
 from monai_ext.io.label_files import label_ending
 from monai_ext.io.pixels import count_non_finite
 from monai_ext.io.planes import grid_of, is_plane, list_scans
@@ -37,6 +38,34 @@ def _image_folder(root: Path) -> Path:
     folders = [locate(root, name) for name in ("imagesTs", "images", "imagesTr")] if root.is_dir() else []
     held = ((folder, path) for folder in folders if folder.is_dir() for path in visible(folder))
     return next((folder for folder, path in held if is_volume(path) or is_plane(path)), root)
+
+
+def check_channel_order(plan: Plan, paths: Sequence[Path]) -> None:
+    """Refuse files whose names give the model's channels in another order."""
+    if in_other_order(paths, plan.channels):
+        files = ", ".join(path.name for path in paths)
+        raise DataError(f"{files} name the channels {plan.channels} in another order. Put them in the model's order.")
+
+
+def check_scan(plan: Plan, volumes: list[Volume], paths: Sequence[Path], is_2d: bool) -> list[str]:
+    """Raise `DataError` if the model cannot segment the scan in these files. Return what to warn of."""
+    first, channels = paths[0], sum(volume.grid.channels for volume in volumes)
+    if channels != len(plan.channels) and not (is_2d and (channels, len(plan.channels)) == (1, 3)):
+        raise DataError(
+            f"{first} gives {channels} channel(s) or time points, but the model takes "
+            f"{len(plan.channels)} ({', '.join(plan.channels)}). Give it exactly those volumes."
+        )
+    if is_2d and plan.flat_axis != 2:
+        raise DataError(f"{first} is a 2D image, and the model is for volumes. Use another model.")
+    plan.shape_for(volumes[0].grid, first)
+    notes = [note for volume in volumes for note in volume.grid.notes]
+    for path, volume in zip(paths, volumes, strict=True):
+        if bad := count_non_finite(volume.array):
+            notes.append(f"{path} has {bad} NaN or infinite voxels; they count as its darkest value.")
+    volumes = volumes * (len(plan.channels) // channels)  # a gray image stands for each color
+    for how in unlike_training(volumes, plan.spacing, plan.normalization, plan.training_ranges):
+        notes.append(f"{first} is unlike the training data, so its labels may be wrong: {how}. Check its units.")
+    return notes
 
 
 class UnlabeledScans(CheckedInputs):
@@ -112,35 +141,16 @@ class UnlabeledScans(CheckedInputs):
             return True
 
     def check(self, case: Case) -> list[str]:
-        plan, first = self.plan, case.images[0]
         if len(case.images) > 1 and not self._is_listed and (text := missing_channel(case.images)):
             raise DataError(text)
-        if self._is_listed and in_other_order(case.images, plan.channels):
-            files = ", ".join(path.name for path in case.images)
-            raise DataError(
-                f"{files} name the channels {plan.channels} in another order. Put them in the model's order."
-            )
+        if self._is_listed:
+            check_channel_order(self.plan, case.images)
         volumes = read_scan(case.images)
-        label_ending(first, self._format)
-        channels = sum(volume.grid.channels for volume in volumes)
-        if channels != len(plan.channels) and not (is_plane(first) and (channels, len(plan.channels)) == (1, 3)):
-            raise DataError(
-                f"{first} gives {channels} channel(s) or time points, but the model takes "
-                f"{len(plan.channels)} ({', '.join(plan.channels)}). Give it exactly those volumes."
-            )
-        if is_plane(first) and plan.flat_axis != 2:
-            raise DataError(f"{first} is a 2D image, and the model is for volumes. Use another model.")
-        plan.shape_for(volumes[0].grid, first)
-        notes = [note for volume in volumes for note in volume.grid.notes]
+        label_ending(case.images[0], self._format)
+        notes = check_scan(self.plan, volumes, case.images, is_plane(case.images[0]))
         if self._is_listed and self._seems_reordered(case):
-            files = ", ".join(path.name for path in case.images)
-            notes.append(f"{files} are taken as {plan.channels}, but their names give another order. Check the list.")
-        for path, volume in zip(case.images, volumes, strict=True):
-            if bad := count_non_finite(volume.array):
-                notes.append(f"{path} has {bad} NaN or infinite voxels; they count as its darkest value.")
-        volumes *= len(plan.channels) // channels  # a gray image stands for each color
-        for how in unlike_training(volumes, plan.spacing, plan.normalization, plan.training_ranges):
-            notes.append(f"{first} is unlike the training data, so its labels may be wrong: {how}. Check its units.")
+            files, channels = ", ".join(path.name for path in case.images), self.plan.channels
+            notes.append(f"{files} are taken as {channels}, but their names give another order. Check the list.")
         return notes
 
     def __getitem__(self, index: Any) -> Any:

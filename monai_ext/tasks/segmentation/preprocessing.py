@@ -15,10 +15,15 @@ _LEVELS, _EQUALIZED_SHARE = 9, 0.75
 _VALUES_AT_ONCE = 2**20
 
 
-def _equalize(values: np.ndarray, levels: Sequence[float]) -> None:
-    """In place, move the rising `levels` most of the way to even spacing, and all between them along."""
+def equalized_levels(levels: Sequence[float]) -> np.ndarray:
+    """The rising `levels`, moved most of the way to even spacing."""
     even = np.linspace(levels[0], levels[-1], len(levels))
-    moved, flat = _EQUALIZED_SHARE * even + (1 - _EQUALIZED_SHARE) * np.array(levels), values.reshape(-1)
+    return _EQUALIZED_SHARE * even + (1 - _EQUALIZED_SHARE) * np.array(levels)
+
+
+def _equalize(values: np.ndarray, levels: Sequence[float]) -> None:
+    """In place, move the `levels` to their `equalized_levels`, and all between them along."""
+    moved, flat = equalized_levels(levels), values.reshape(-1)
     for part in np.array_split(flat, 1 + flat.size // _VALUES_AT_ONCE):
         part[:] = np.interp(part, levels, moved)
 

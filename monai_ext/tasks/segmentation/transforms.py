@@ -51,7 +51,7 @@ class RestoreLabelMapd(Transform):
         )
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        grid, pred, plan = grid_of(data["path"]), plain_tensor(data["pred"]), self.plan
+        grid, pred, plan = data.get("grid") or grid_of(data["path"]), plain_tensor(data["pred"]), self.plan
         shape = ras_extent(grid)[0]
         box = np.array(data["box"].tolist() if "box" in data else [[0, side] for side in shape])
         sides = np.diff(box)[:, 0].tolist()

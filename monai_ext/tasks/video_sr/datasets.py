@@ -48,6 +48,12 @@ def training_windows(
     return _windows(plan, clips.train, clips, training=True, crop_size=plan.patch_size, **options)
 
 
+def every_window(plan: Plan, clips: Sequence[Clip], padding: str | None, cache_mb: float = 1024) -> FrameWindows:
+    """The `plan`'s window for each frame of the `clips`, with its `padding` unless one is given."""
+    padding = settings.literal(padding) or plan.padding
+    return FrameWindows(clips, plan.frames, padding=padding, border_mode=plan.border_mode, cache_mb=cache_mb)
+
+
 class InputWindows(Sequence[dict[str, Any]]):
     """Those of some windows that a killed run of the same command has not saved."""
 
@@ -77,10 +83,7 @@ def input_windows(
     root = existing_path("dataset_dir", dataset_dir)
     clips = find_clips(first_folder(root, LOW_FOLDERS) or root, run.written_folders())
     run.protect_inputs([clip.path for clip in clips])
-    padding = settings.literal(padding) or plan.padding
-    return InputWindows(
-        run, FrameWindows(clips, plan.frames, padding=padding, border_mode=plan.border_mode, cache_mb=cache_mb)
-    )
+    return InputWindows(run, every_window(plan, clips, padding, cache_mb))
 
 
 class ValidationWindows(Sequence[dict[str, Any]]):

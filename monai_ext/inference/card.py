@@ -1,0 +1,91 @@
+"""An export's model card. It holds counts and scores, and no name of a case, a patient or a folder."""
+
+from __future__ import annotations
+
+import csv
+import importlib
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from monai_ext.evaluation import markdown
+from monai_ext.inference.task_export import TaskExport
+from monai_ext.reports.cases import CaseColumns
+from monai_ext.reports.intervals import interval_of
+from monai_ext.reports.wording import title_of
+from monai_ext.utils.files import read_json, read_text
+
+_LIMITS = (
+    "This is a research model, and not for diagnosis.",
+    "It knows only data like its own. Score it on yours before you rely on it; nothing here warns of an unusual input.",
+    "Results replace earlier files of the same names in output_dir.",
+)
+
+
+def _scores_of(weights: Path) -> tuple[dict[str, Any], list[dict[str, str]]]:
+    """The run's scores and their cases, if they are of these weights."""
+    run = weights.parent.parent
+    metrics, cases = run / "eval" / "metrics.json", run / "eval" / "cases.csv"
+    scores = read_json(metrics) if metrics.is_file() else {}
+    if not scores or (run / scores.get("weights", "models/model.pt")).resolve() != weights.resolve():
+        return {}, []
+    return scores, list(csv.DictReader(io.StringIO(read_text(cases)))) if cases.is_file() else []
+
+
+def _standing(plan: Any, scores: Mapping[str, Any], cases: CaseColumns) -> str:
+    """What the scores are worth."""
+    counted = f"{len(cases):,} cases" if len(cases) else "the validation data"
+    if set(cases.names) & set(getattr(plan, "train_cases", ())):
+        return f"On {counted}, with the names of training cases among them. So the scores say little of new data."
+    if scores.get("stage") == "evaluation" and not set(cases.names) & set(plan.validation_cases):
+        return f"From an evaluation on {counted}. They are optimistic if those are the model's validation data."
+    return f"On {counted} that also served to choose the model, so the scores are somewhat optimistic."
+
+
+def _scores(task: TaskExport, weights: Path) -> Iterator[str]:
+    scores, rows = _scores_of(weights)
+    if not scores:
+        yield "These weights have not been scored. Evaluate them, and export again."
+        return
+    cases, labels = CaseColumns(rows), task.scored_labels()
+    units = importlib.import_module(f"monai_ext.tasks.{task.plan.task}").TASK.units(task.plan)
+    titles = {key: title_of(key, units) for key in task.scores}
+    titles |= {f"{task.scores[0]}_{name}": f"{title_of(task.scores[0])} of {name}" for name in labels}
+    known = {key: float(scores[key]) for key in titles if scores.get(key) is not None}
+    ends = {key: interval_of(key, value, cases, labels) for key, value in known.items()}
+    lines = [[titles[key], value, markdown.interval(*ends[key]) if ends[key] else None] for key, value in known.items()]  # type: ignore[misc]
+    yield _standing(task.plan, scores, cases)
+    yield markdown.table(["Score", "Value", "95% interval"], lines)
+
+
+def _channels(side: Mapping[str, Any]) -> str:
+    return markdown.table(["Name", "Number"], [[name, number] for number, name in side["channel_def"].items()])
+
+
+def model_card(task: TaskExport, metadata: Mapping[str, Any], weights: Path, limits: Sequence[str], onnx: bool) -> str:
+    """The Markdown for the export of these `weights`, which has this `metadata` and these further `limits`."""
+    image, pred = (next(iter(side.values())) for side in metadata["network_data_format"].values())
+    packages = " ".join([f"monai=={metadata['monai_version']}", *metadata["required_packages_version"]])
+    command = "python -m monai.bundle run --config_file configs/inference.json --dataset_dir DATA --output_dir OUT"
+    graphs = "`models/model.ts`" + " and `models/model.onnx`" * onnx
+    return markdown.document(
+        [
+            markdown.heading(metadata["task"], 1),
+            "In this folder, or elsewhere with `--bundle_root`:",
+            f"```bash\npip install {packages}\n{command}\n```",
+            f"`DATA` is a file or a folder. Files that end in {', '.join(task.suffixes)} are read, and no others.",
+            markdown.heading("Input"),
+            f"{graphs} take{'s' * (not onnx)} a batch of floats. {markdown.text(image['description'])}",
+            _channels(image),
+            markdown.heading("Output"),
+            markdown.text(pred["description"]),
+            _channels(pred),
+            markdown.heading("Data"),
+            markdown.table(["Fact", "Value"], list(task.counts().items())),
+            markdown.heading("Scores"),
+            *_scores(task, weights),
+            markdown.heading("Limits"),
+            markdown.bullets([*_LIMITS, *task.limits(), *limits]),
+        ]
+    )

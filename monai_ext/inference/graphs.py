@@ -1,0 +1,88 @@
+"""From a network in Python to TorchScript and ONNX."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from monai_ext.errors import ExportError, require
+from monai_ext.workflow.networks import first_output
+
+_OPSET = 18
+
+
+def _reason(error: BaseException) -> str:
+    return next(filter(None, map(str.strip, str(error).splitlines())), type(error).__name__)
+
+
+class _FirstOutput(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.module = network
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return first_output(self.module(images))
+
+
+def compiled(network: nn.Module, example: torch.Tensor) -> tuple[nn.Module, Any]:
+    """A module that gives the network's prediction alone, and the same in TorchScript.
+
+    A script is preferred, since a trace keeps the branches and the device that it met with the `example`.
+    """
+    with contextlib.suppress(Exception):  # the compiler raises many kinds
+        script: Any = torch.jit.script(network)
+        if str(script.forward.schema.returns[0].type) == "Tensor":
+            return network, script
+    single = _FirstOutput(network).eval()
+    try:
+        return single, torch.jit.trace(single, example, check_trace=False)
+    except Exception as error:
+        raise ExportError(
+            f"TorchScript can neither script nor trace {type(network).__name__}: {_reason(error)}"
+        ) from error
+
+
+def is_tied_to_cpu(script: Any) -> bool:
+    """Whether a trace makes tensors on the device that it was made on."""
+    return 'Device = prim::Constant[value="cpu"]' in str(script.inlined_graph)
+
+
+def onnx_runtime() -> Any:
+    """The module. It and the exporter are an extra."""
+    require("onnxscript", "An export to ONNX", "onnx")
+    return require("onnxruntime", "An export to ONNX", "onnx")
+
+
+def _is_not_about_torchvision(record: logging.LogRecord) -> bool:
+    return "torchvision" not in record.getMessage()
+
+
+def to_onnx(graph: nn.Module, example: torch.Tensor, free_axes: Sequence[int]) -> bytes:
+    """A model from `image` to `pred`, in which the batch and the input's `free_axes` may have any size."""
+    shapes = (dict.fromkeys((0, *free_axes), torch.export.Dim.DYNAMIC),)
+    names: Any = {"input_names": ["image"], "output_names": ["pred"], "opset_version": _OPSET}
+    registry = logging.getLogger("torch.onnx._internal.exporter._registration")
+    registry.addFilter(_is_not_about_torchvision)
+    try:
+        program: Any = torch.onnx.export(
+            graph, (torch.cat([example] * 2),), dynamic_shapes=shapes, dynamo=True, verbose=False, **names
+        )
+    except Exception as error:
+        reason = _reason(error.__cause__ or error)
+        raise ExportError(f"The network has no ONNX form with free sizes: {reason}\nLeave out --onnx.") from error
+    finally:
+        registry.removeFilter(_is_not_about_torchvision)
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    return program.model_proto.SerializeToString()
+
+
+def onnx_function(model: bytes) -> Callable[[torch.Tensor], torch.Tensor]:
+    """The model in ONNX Runtime."""
+    session = onnx_runtime().InferenceSession(model, providers=["CPUExecutionProvider"])
+    return lambda images: torch.from_numpy(session.run(None, {"image": images.numpy()})[0])

@@ -1,0 +1,108 @@
+"""Finding trained models, and building each from its bundle's `inference.json`."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.bundle import ConfigParser
+
+from monai_ext.engines.batches import widen
+from monai_ext.engines.parallel import place, to_channels_last
+from monai_ext.engines.precision import Precision
+from monai_ext.errors import DataError, SettingError, find_ours
+from monai_ext.seeding import preserved_globals
+from monai_ext.utils.bundles import BUNDLES, bundle_names
+from monai_ext.utils.files import PathLike, read_json
+from monai_ext.utils.paths import existing_path
+from monai_ext.utils.weights import load_weights
+from monai_ext.workflow.networks import keep_first_output
+from monai_ext.workflow.processing import checked_preprocessing, mention_lacking_postprocessing
+
+_PARTS = ("network_def", "preprocessing", "inferer", "postprocessing", "amp")
+_SETTINGS = ("windows", "tile_size", "padding", "channel_order", "allow_truncated")  # of some bundles
+
+
+def _weights_under(path: Path, name: str) -> list[Path]:
+    if path.is_file() and path.suffix == ".pt":
+        return [path]
+    plans = [plan for folder in (path / "models", path) if (plan := folder / "plan.json").is_file()][:1]
+    if plans := plans or sorted(path.glob("fold_*/models/plan.json")):
+        return [plan.with_name(name) for plan in plans]
+    raise DataError(
+        f"{path} holds no trained model: there is no models/plan.json. Give the output_dir of a training run, the "
+        "folder of several folds, or an export."
+    )
+
+
+def find_weights(runs: PathLike | Sequence[PathLike], name: str = "model.pt") -> list[Path]:
+    """The weights of one or more runs, `models` folders, folders of folds or exports. A weights file is itself."""
+    listed = runs if isinstance(runs, list | tuple) else [runs]
+    if not listed or any(run in (None, "") for run in listed):
+        raise SettingError(f"run must be the folder of a training run, or a list of them; got {runs!r}.")
+    return [weights for run in listed for weights in _weights_under(existing_path("run", run), name)]  # type: ignore[arg-type]
+
+
+def _task_of(folder: Path) -> str:
+    path = folder / "plan.json"
+    if not path.is_file():
+        raise DataError(f"{path} is missing. Keep the weights in their run's models folder, beside their plan.")
+    content = read_json(path)
+    task = content.get("task") if isinstance(content, dict) else None
+    if task not in bundle_names():
+        raise DataError(f"{path} is not the plan of one of {', '.join(bundle_names())}. Use the bundle that wrote it.")
+    return str(task)
+
+
+class Model:
+    """One trained model, with the parts that its bundle's inference config gives it.
+
+    Args:
+        weights: a file beside a `plan.json`.
+        device: where the network runs.
+        overrides: values for the config's ids.
+    """
+
+    def __init__(self, weights: Path, device: torch.device, overrides: Mapping[str, Any] | None = None) -> None:
+        self.weights, self.device, self.task = weights, device, _task_of(weights.parent)
+        self.plan = importlib.import_module(f"monai_ext.tasks.{self.task}").Plan.load(weights.parent)
+        self._parser = ConfigParser(ConfigParser.load_config_file(BUNDLES / self.task / "configs" / "inference.json"))
+        self._override(overrides or {})
+        with preserved_globals():  # a new network draws its first weights
+            self.network = load_weights(self.value("network_def"), weights).eval()
+            self.inferer, self.postprocessing = self.value("inferer"), self.value("postprocessing")
+            self.preprocessing = checked_preprocessing(self.plan, self.value("preprocessing"), self.postprocessing)
+        mention_lacking_postprocessing(self.plan, self.postprocessing)
+        self.channels_last = self.value("evaluator#channels_last", True)
+        self.precision = Precision(self.value("amp"), device, None)
+        keep_first_output(place(self.network, device, self.channels_last))
+        if expect := getattr(self.inferer, "expect_postprocessing", None):
+            expect(self.postprocessing)
+
+    def _override(self, overrides: Mapping[str, Any]) -> None:
+        allowed = [name for name in (*_PARTS, *_SETTINGS) if name in self._parser]
+        for name in overrides:
+            if name.replace("::", "#").partition("#")[0] not in allowed:
+                raise SettingError(f"{name} has no effect on a {self.task} model. Its ids are {', '.join(allowed)}.")
+        self._parser.update({**overrides, "plan": self.plan})
+
+    def value(self, name: str, default: Any = None) -> Any:
+        """An id of the config."""
+        try:
+            return self._parser.get_parsed_content(name) if name in self._parser else default
+        except RuntimeError as error:  # MONAI's wrapping
+            raise find_ours(error) or error from None
+
+    def batch_of(self, item: Mapping[str, Any]) -> torch.Tensor:
+        """An item's image as the network takes it."""
+        batch = item["image"][None].to(self.device)
+        return to_channels_last(batch) if self.channels_last else batch
+
+    def infer(self, item: Mapping[str, Any]) -> dict[str, Any]:
+        """The preprocessed item, with the inferer's result as `pred`."""
+        item = self.preprocessing(item)
+        with self.precision.autocast():
+            return {**item, "pred": widen(self.inferer(self.batch_of(item), self.network))[0]}

@@ -1,0 +1,125 @@
+"""Parts of an exported `inference.json`. They name nothing but MONAI, torch, NumPy, Pillow and the standard library."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+Config = dict[str, Any]
+
+VOLUME_SUFFIXES = [".nii", ".nii.gz", ".nrrd", ".mha"]
+IMAGE_SUFFIXES = [".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp"]
+PEAK = "$lambda x: {'L': 255, 'RGB': 255, 'I;16': 65535}.get(x.meta.get('mode', 'RGB'), 1)"
+AS_STORED = (
+    "$lambda x: x if @peak(x) == 1"
+    " else x.round().clip(0, @peak(x)).to(torch.uint8 if @peak(x) == 255 else torch.uint16)"
+)
+EACH_FILE = "$[{'image': path} for path in @files]"
+
+
+def step(name: str, keys: Any = "image", /, **arguments: Any) -> Config:
+    """One of MONAI's dictionary transforms."""
+    return {"_target_": name, "keys": keys, **arguments}
+
+
+def chain(*steps: Config | str) -> Config:
+    return {"_target_": "Compose", "transforms": list(steps)}
+
+
+def load_volume() -> list[Config]:
+    """As (channels, R, A, S)."""
+    return [
+        step("LoadImaged"),
+        step("EnsureChannelFirstd"),
+        step("EnsureTyped", dtype="$torch.float32"),
+        step("Orientationd", axcodes="RAS", labels=None),
+    ]
+
+
+def load_image(keys: Any = "image", gray: str = "L") -> list[Config]:
+    """As (channels, columns, rows): upright, without palette or alpha, and with 8-bit gray in the mode `gray`."""
+    modes = {**dict.fromkeys(("P", "RGBA", "CMYK"), "RGB"), **dict.fromkeys(("1", "L", "LA"), gray)}
+    converter = f"$lambda image: ImageOps.exif_transpose(image).convert({modes}.get(image.mode, image.mode))"
+    return [
+        step("LoadImaged", keys, reader="PILReader", converter=converter),
+        step("EnsureChannelFirstd", keys),
+        step("EnsureTyped", keys, dtype="$torch.float32"),
+    ]
+
+
+def rows_first(keys: Any = "image") -> Config:
+    return step("Transposed", keys, indices=[0, 2, 1])
+
+
+def to_unit(keys: Any = "image") -> Config:
+    """From the file's 8 or 16 bits to 0..1. It needs `PEAK` as the id `peak`."""
+    return step("Lambdad", keys, func="$lambda x: x / @peak(x)")
+
+
+def invert(like: str = "image", transform: Any = "@preprocessing") -> list[Config]:
+    """Invertd passes over a prediction that is no MetaTensor, and TorchScript gives none."""
+    inverse = step("Invertd", "pred", transform=transform, orig_keys=like, nearest_interp=False)
+    return [step("EnsureTyped", "pred", device="cpu"), inverse]
+
+
+def save(ending: str, dtype: str | None = None) -> Config:
+    """As `<name>_pred`, in the input's subfolder."""
+    return step(
+        "SaveImaged",
+        "pred",
+        output_dir="@output_dir",
+        output_postfix="pred",
+        output_ext=ending,
+        output_dtype=dtype and f"$np.{dtype}",
+        separate_folder=False,
+        data_root_dir="@data_root",
+    )
+
+
+def table_saver(filename: str, key: str) -> Config:
+    """A handler that writes a row for each input: its path, and the numbers under `key`."""
+    return {
+        "_target_": "ClassificationSaver",
+        "output_dir": "@output_dir",
+        "filename": filename,
+        "batch_transform": "$lambda batch: [item['image'].meta for item in batch]",
+        "output_transform": f"$monai.handlers.from_engine('{key}')",
+    }
+
+
+def inference_config(suffixes: Sequence[str], own: Config) -> Config:
+    """A whole config around a task's `own` ids, among which are `preprocessing` and `postprocessing`."""
+    imports = ["$import re", "$import sys", "$from pathlib import Path"]
+    return {
+        "imports": imports + ["$from PIL import ImageOps"] * (".png" in suffixes),
+        "bundle_root": ".",
+        "dataset_dir": "$sys.exit('Add --dataset_dir, with a file or a folder.')",
+        "output_dir": "$str(@bundle_root) + '/predictions'",
+        "device": "$torch.device('cuda' if torch.cuda.is_available() else 'cpu')",
+        "suffixes": list(suffixes),
+        "source": "$Path(str(@dataset_dir)).expanduser().absolute()",
+        "data_root": "$str(@source if @source.is_dir() else @source.parent)",
+        "found": "$sorted(path for path in [@source, *@source.rglob('*')] if path.is_file() and path.name[0] != '.')",
+        "files": (
+            "$[str(path) for path in @found if path.name.lower().endswith(tuple(@suffixes))]"
+            " or sys.exit('{} holds no files that end in {}.'.format(@source, @suffixes))"
+        ),
+        "datalist": EACH_FILE,
+        "network_def": "$torch.jit.load(str(@bundle_root) + '/models/model.ts', map_location='cpu')",
+        "network": "$@network_def.to(@device)",
+        "inferer": {"_target_": "SimpleInferer"},
+        "handlers": [],
+        **own,
+        "dataset": {"_target_": "Dataset", "data": "@datalist", "transform": "@preprocessing"},
+        "dataloader": {"_target_": "DataLoader", "dataset": "@dataset", "batch_size": 1},
+        "evaluator": {
+            "_target_": "SupervisedEvaluator",
+            "device": "@device",
+            "val_data_loader": "@dataloader",
+            "network": "@network",
+            "inferer": "@inferer",
+            "postprocessing": "@postprocessing",
+            "val_handlers": "@handlers",
+        },
+        "run": ["$@evaluator.run()"],
+    }

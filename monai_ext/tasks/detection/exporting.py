@@ -1,0 +1,83 @@
+"""The export of a detection model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from monai_ext.inference import Predictor, stock
+from monai_ext.inference.layers import check_input, resized_levels
+from monai_ext.inference.stock import step
+from monai_ext.inference.task_export import TaskExport, entry
+from monai_ext.workflow.plan import channel_names
+
+_THRESHOLD = 0.5
+
+
+class MaskAndScore(nn.Module):
+    """From images in 0..1 of any size to two probabilities: each pixel's, and the image's, repeated over its pixels."""
+
+    def __init__(self, network: nn.Module, size: list[int]) -> None:
+        super().__init__()
+        self.module, self.size = network, size
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        check_input(image, [1, 3], True)
+        logits = self.module(resized_levels(255 * image, self.size).expand(-1, 3, -1, -1) / 127.5 - 1)
+        mask = F.interpolate(logits[:, :1], image.shape[2:], mode="bilinear")
+        return torch.cat([mask, logits[:, 2:, :1, :1].expand_as(mask)], 1).sigmoid()
+
+
+class Export(TaskExport):
+    """The graph resizes, since no stock transform has torch's antialiasing."""
+
+    scores = ("auc", "f1", "iou", "false_positive_rate")
+
+    def graph(self, network: nn.Module) -> nn.Module:
+        return MaskAndScore(network, self.plan.image_size)
+
+    def config(self) -> stock.Config:
+        return {
+            "threshold": _THRESHOLD,
+            "peak": stock.PEAK,
+            "preprocessing": stock.chain(
+                *stock.load_image(), stock.rows_first(), stock.to_unit(), *self.recorded_steps()
+            ),
+            "postprocessing": stock.chain(
+                *stock.invert(),
+                step("CopyItemsd", "pred", names="score"),
+                step("Lambdad", "score", func="$lambda x: x[1, 0, :1]"),
+                step("Lambdad", "pred", func="$lambda x: (x[:1] > @threshold) * 255"),
+                stock.save(".png", "uint8"),
+            ),
+            "handlers": [stock.table_saver("scores.csv", "score")],
+        }
+
+    def formats(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        takes = (
+            f"Gray or RGB images in 0..1, rows first, of any size. The graph resizes them to {self.plan.image_size}."
+        )
+        gives = f"At the input's size: each pixel's probability, marked above {_THRESHOLD}, and the image's, repeated."
+        return (
+            entry(channel_names(3), ["*", "*"], [0, 1], description=takes),
+            entry(["mask", "score"], ["*", "*"], [0, 1], threshold=_THRESHOLD, description=gives),
+        )
+
+    def shapes(self) -> list[list[int]]:
+        rows, columns = self.plan.image_size
+        return [[3, rows - 3, columns], [3, rows * 3 // 2 + 1, columns * 5 // 4 + 3]]
+
+    def compared(self, predictor: Predictor, path: Path, results: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        mask, probabilities = predictor(path, probabilities=True)
+        return {
+            "probability map": (probabilities, results[0]["raw"][:1].mT),
+            "score": (torch.tensor([mask.meta["score"]]), results[0]["score"]),
+        }
+
+    def limits(self) -> list[str]:
+        return [f"The threshold of {_THRESHOLD} is not tuned to any cost of errors."]
