@@ -93,10 +93,12 @@ class FidelityExamples(ExampleSaver):
     """Before, after and target, pixel for pixel: the busiest part of an image, or a volume's middle slice."""
 
     def judge(self, scores: dict[str, float]) -> tuple[float, str]:
-        return scores["psnr"] - scores["input_psnr"], f"PSNR from {scores['input_psnr']:.2f} to {scores['psnr']:.2f} dB"
+        gain = scores["psnr"] - scores["input_psnr"]
+        return gain, f"{gain:+.2f} dB, from a PSNR of {scores['input_psnr']:.2f} to {scores['psnr']:.2f}"
 
-    def draw(self, item: dict[str, Any]) -> dict[str, Any]:
+    def draw(self, item: dict[str, Any]) -> Mapping[str, Any]:
         images = [item[key].cpu().numpy() for key in ("baseline", "pred", "label")]
+        is_part = images[0].ndim == 4 or max(images[0].shape[1:]) > _DETAIL_SIDE
         if images[0].ndim == 4:
             images = [np.rot90(image[:1, ..., image.shape[3] // 2], axes=(1, 2)) for image in images]
         error = np.abs(images[0] - images[2]).sum(axis=0)
@@ -106,4 +108,5 @@ class FidelityExamples(ExampleSaver):
             error = error.take(range(first, first + side), axis)
             images = [image.take(range(first, first + side), axis + 1) for image in images]
         white = (float(np.quantile(images[2], 0.999)) if len(images[2]) == 1 else 1) or 1
-        return {"images": dict(zip(("before", "after", "target"), (render(x / white) for x in images), strict=True))}
+        shown = dict(zip(("before", "after", "target"), (render(x / white) for x in images), strict=True))
+        return {"images": shown, "remark": "Only the part where the input is worst is shown." * is_part}

@@ -25,8 +25,7 @@ th button::after { content: "\\a0\\2195"; color: #98a3ae }
 .scroll table { width: 100% }
 .scroll td { white-space: nowrap } th[data-numeric], .n { text-align: right }
 .scroll tbody tr:hover { background: #f3f8fd }
-.scroll td:has(.strip) { padding-block: 0; width: 140px }
-.strip { display: block; width: 140px; height: 20px }
+td svg { display: block }
 .facts { width: 100% }
 .facts th, .facts td { padding-left: 0; vertical-align: top }
 .facts th { width: 1%; padding-right: 1em; white-space: nowrap; font-weight: 600 }
@@ -40,8 +39,10 @@ figure { margin: 0; min-width: 0 }
 .figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, var(--width)), 1fr)); gap: .8em }
 .columns { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 480px), 1fr)); gap: 0 2em }
 .case { margin-bottom: 1.4em }
-.case .figures { grid-template-columns: repeat(var(--across), 1fr); gap: 2px 4px; align-items: end; max-width: 720px }
-.case figcaption { font-size: 12px } .case img[src^="data:image/png"] { image-rendering: pixelated }
+.case .figures { grid-template-columns: repeat(var(--across), 1fr); gap: 2px 4px; align-items: end;
+  max-width: calc(var(--across) * 200px) }
+.case figcaption { font-size: 12px } .case img { outline: 1px solid #0002 }
+.case img[src^="data:image/png"] { image-rendering: pixelated }
 .case p { margin: .1em 0 } .key { display: inline-block; margin-right: .9em }
 .key i { display: inline-block; width: .8em; height: .8em; margin-right: .3em; border-radius: 2px }
 .warnings { max-height: 18em; overflow: auto; margin: 0; padding: 0; list-style: none }

@@ -10,8 +10,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from monai_ext.metrics.statistics import Summary
-
 Points = Sequence[float] | np.ndarray
 
 _COLORS = ("#1f6fb2", "#e07b00", "#2a9d5c", "#c2403d", "#8460b8", "#8c6d4f", "#d467b0", "#6b7681")
@@ -118,17 +116,18 @@ def histogram(groups: Mapping[str, np.ndarray], x_label: str, y_label: str = "Ca
     return _file(_WIDTH, _HEIGHT, axes.shapes)
 
 
-def strip(values: np.ndarray, summary: Summary, ends: tuple[float, float]) -> str:
-    """For a table's row: a tick for each value between the `ends`, a box over the middle half, and the median."""
-    values = values[np.isfinite(values)]
-    first, median, third = np.interp(
-        [np.quantile(values, 0.25), summary.median, np.quantile(values, 0.75)], ends, (2, 138)
-    )
-    ticks = "".join(f"M{x:g} 7v6" for x in np.unique(np.rint(np.interp(values, ends, (2, 138)))).tolist())
+def strip(values: np.ndarray, ends: tuple[float, float]) -> str:
+    """A tick for each value between the `ends`, a box over the middle half, and a bar at the median.
+
+    It is an element and no file, since a browser takes seconds to open a hundred of those.
+    """
+    places = np.interp(values[np.isfinite(values)], ends, (2, 138))
+    first, median, third = np.quantile(places, (0.25, 0.5, 0.75))
+    ticks = "".join(f"M{x:g} 7v6" for x in np.unique(np.rint(places)).tolist())
     shapes = [
         '<path d="M2 10H138M2 4v12M138 4v12" stroke="#d5dbe1"/>',
-        _box(first, 3, third - first, 14, "#b5d3ee"),
-        f'<path d="{ticks}" stroke="{_COLORS[0]}" opacity=".7"/>',
-        _box(median - 1, 2, 2, 16, "#1c2530"),
+        _box(first, 2, third - first, 16, "#b5d3ee"),
+        f'<path d="{ticks}" stroke="{_COLORS[0]}"/>',
+        _box(median - 1, 1, 2, 18, "#1c2530"),
     ]
-    return _file(140, 20, shapes)
+    return f'<svg width="140" height="20" aria-hidden="true">{"".join(shapes)}</svg>'

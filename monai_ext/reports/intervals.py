@@ -36,10 +36,22 @@ def _mean_of_label_means(values: np.ndarray, patients: Sequence[str] | None) -> 
     return _Sample(np.where(counts, means.mean() + influence, np.nan), patients, ends)
 
 
-def _mean_of_clip_means(values: np.ndarray, names: Sequence[str]) -> _Sample:
-    """Of cases called `<clip>/<frame>`. Any other is a clip by itself."""
-    clips = [name.rpartition("/")[0] or f"/{number}" for number, name in enumerate(names)]
-    _, numbers, counts = np.unique(clips, return_inverse=True, return_counts=True)
+def _clips(cases: CaseColumns) -> list[str]:
+    """Of cases called `<clip>/<frame>`, as `FidelityScores` has them. Any other is a clip by itself."""
+    return [name.rpartition("/")[0] or f"/{number}" for number, name in enumerate(cases.names)]
+
+
+def resampled_units(cases: CaseColumns) -> tuple[int, str]:
+    """How many independent observations the intervals rest on, and what one is called."""
+    if cases.patients is not None and any(cases.patients):
+        return len(set(cases.patients) - {""}) + cases.patients.count(""), "patient"
+    if "psnr" in cases.numbers and (count := len(set(_clips(cases)))) < len(cases):
+        return count, "clip"
+    return len(cases), "case"
+
+
+def _mean_of_clip_means(values: np.ndarray, cases: CaseColumns) -> _Sample:
+    _, numbers, counts = np.unique(_clips(cases), return_inverse=True, return_counts=True)
     return _Sample(np.bincount(numbers, values) / counts, None)
 
 
@@ -75,7 +87,7 @@ def _detection_samples(key: str, cases: CaseColumns) -> Iterator[_Sample]:
 def _samples(key: str, cases: CaseColumns, names: Sequence[str]) -> Iterator[_Sample]:
     if (column := cases.numbers.get(key)) is not None:
         if key.endswith(("psnr", "ssim")) and cases.patients is None:  # first: a clip's frames are not independent
-            yield _mean_of_clip_means(column, cases.names)
+            yield _mean_of_clip_means(column, cases)
         yield _Sample(column, cases.patients)
     if (by_name := cases.by_name(key, names)) is not None and not np.isnan(by_name).all():
         yield _mean_of_label_means(by_name, cases.patients)

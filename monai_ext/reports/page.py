@@ -7,7 +7,10 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from monai_ext.reports.assets import POLICY, SCRIPT, STYLE
+from monai_ext.reports.charts import strip
 from monai_ext.reports.wording import decimals_for, figure
 from monai_ext.utils.files import PathLike, write_text
 
@@ -22,11 +25,11 @@ class Noted(NamedTuple):
     unit: str = ""
 
 
-class Picture(NamedTuple):
-    """A small image in a table's cell, as base64 `text`, with a `description` in its place."""
+class Strip(NamedTuple):
+    """The spread of some `values` between two `ends`, for a table's cell."""
 
-    text: str
-    description: str
+    values: np.ndarray
+    ends: tuple[float, float]
 
 
 def _text(value: Any) -> str:
@@ -41,9 +44,9 @@ def _noted(value: Any) -> Noted:
     return value if isinstance(value, Noted) else Noted(value)
 
 
-def _image(text: str, description: str, attributes: str = "") -> str:
+def _image(text: str, description: str) -> str:
     source = f"data:image/{_FORMATS.get(text[:4], 'png')};base64,{_text(text)}"
-    return f'<img{attributes} alt="{_text(description)}" src="{source}">'
+    return f'<img alt="{_text(description)}" src="{source}">'
 
 
 def heading(text: str, level: int = 2) -> str:
@@ -86,14 +89,14 @@ def _number_cells(values: Sequence[Any]) -> list[str]:
     """With equally many decimals, so that their points line up."""
     known = [value for value in values if value is not None and value == value]
     is_whole = all(isinstance(value, numbers.Integral) for value in known)
-    decimals = 0 if is_whole else decimals_for(max(map(abs, known)))
+    decimals = 0 if is_whole else decimals_for(known)
     return ["\N{EN DASH}" if value is None or value != value else f"{value:,.{decimals}f}" for value in values]
 
 
 def _column(title: str, values: Sequence[Any], is_sorted: bool) -> tuple[str, list[str], bool]:
     """Its heading, its cells, and whether they are numbers."""
-    if any(isinstance(value, Picture) for value in values):
-        cells = ["" if value is None else _image(value.text, value.description, ' class="strip"') for value in values]
+    if any(isinstance(value, Strip) for value in values):
+        cells = ["" if value is None else strip(*value) for value in values]
         return f"<th>{_text(title)}</th>", cells, False
     is_numeric = all(value is None or isinstance(value, float | numbers.Real) for value in values)
     attributes = " data-numeric" * is_numeric + ' aria-sort="ascending"' * is_sorted
@@ -102,7 +105,7 @@ def _column(title: str, values: Sequence[Any], is_sorted: bool) -> tuple[str, li
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], sorted_by: int | None = None) -> str:
-    """A table that a click on a heading sorts. Cells are text, numbers, None or a `Picture`.
+    """A table that a click on a heading sorts. Cells are text, numbers, None or a `Strip`.
 
     Args:
         header: the headings.

@@ -10,13 +10,12 @@ from PIL import Image
 
 from monai_ext.labels import LabelTable, color_of
 from monai_ext.regions import Regions
-from monai_ext.reports.views import PLANES, View, finished, tinted
+from monai_ext.reports.views import Planes, finished, tinted
 from monai_ext.reports.wording import counted
 from monai_ext.reports.worst_error import densest_voxel
 
 ERRORS = {"missed": (40, 130, 255), "false": (255, 45, 45), "other label": (255, 225, 0)}
-_SIDE = 288  # of an image, in pixels
-_MOST_VOXELS = 320  # across an image, so that an error of one voxel still shows
+ERROR_COLORS = np.array([(0, 0, 0), *ERRORS.values()], np.uint8)
 _NAMED_COLORS = 16
 _AIR, _SOFT_TISSUE = -800, (-160, 260)  # in Hounsfield units
 
@@ -53,14 +52,6 @@ class _Meaning:
         return self.is_wrong(truth, pred) * np.select([only_lacks, only_adds], [1, 2], 3)
 
 
-def _window(shape: Sequence[int], spacing: np.ndarray, point: Sequence[int]) -> np.ndarray:
-    """(3, 2): all voxels or, of a large scan, a cube around the point."""
-    finest = min((size for size, side in zip(spacing, shape, strict=True) if side > 1), default=1)
-    sides = np.minimum(shape, np.ceil(_MOST_VOXELS * finest / spacing)).astype(int)
-    first = np.clip(point - sides // 2, 0, shape - sides)
-    return np.stack([first, first + sides], axis=1)
-
-
 def _gray_range(values: np.ndarray, subject: np.ndarray) -> tuple[float, float]:
     """Nearly all values or, of a CT, those of soft tissue and of the `subject` in question."""
     low, high = np.quantile(values, (0.005, 0.995))
@@ -68,14 +59,6 @@ def _gray_range(values: np.ndarray, subject: np.ndarray) -> tuple[float, float]:
         return low, high
     first, third = np.quantile(subject, (0.25, 0.75)) if len(subject) else (0, 0)
     return min(_SOFT_TISSUE[0], first - 200), max(_SOFT_TISSUE[1], third + 100)
-
-
-def _scale_bar(pixels_per_mm: float) -> tuple[float, str]:
-    """The longest round length within a quarter of the image."""
-    most = _SIDE / 4 / pixels_per_mm
-    power = 10 ** np.floor(np.log10(most))
-    length = power * max(step for step in (1, 2, 5) if step == 1 or step * power <= most)
-    return length * pixels_per_mm, f"{length:g} mm"
 
 
 class ErrorPlanes:
@@ -107,24 +90,19 @@ class ErrorPlanes:
         is_placed: bool = True,
     ) -> None:
         truth, pred = np.atleast_3d(truth, pred)
-        self.meaning, self.affine, self.is_placed = _Meaning(labels, ignore_label, regions), affine, is_placed
-        self.shape, self.spacing = truth.shape, np.array([*spacing, 1][:3], np.float64)
-        self.worst = densest_voxel(self.meaning.is_wrong, truth, pred, self.spacing)
-        middle = self.worst or densest_voxel(lambda true, _: true != 0, truth, pred, self.spacing)
-        self.point = middle or tuple(side // 2 for side in self.shape)
-        self.window = _window(self.shape, self.spacing, self.point)
-        self.planes = dict([(name, axis) for name, axis in PLANES.items() if self.shape[axis] == 1][:1]) or PLANES
-        self._true, self._predicted = (self.meaning.numbers(np.array([x[self.point]]))[0] for x in (truth, pred))
-        self._maps = [(truth[cut].copy(), pred[cut].copy()) for cut in self._cuts()]
-
-    def _cuts(self) -> list[tuple[Any, ...]]:
-        parts = [slice(*ends) for ends in self.window]
-        return [(..., *parts[:axis], self.point[axis], *parts[axis + 1 :]) for axis in self.planes.values()]
+        self.meaning = _Meaning(labels, ignore_label, regions)
+        self.shape, spacing = truth.shape, [*spacing, 1][:3]
+        self.worst = densest_voxel(self.meaning.is_wrong, truth, pred, spacing)
+        middle = self.worst or densest_voxel(lambda true, _: true != 0, truth, pred, spacing)
+        point = middle or tuple(side // 2 for side in self.shape)
+        self.planes = Planes(self.shape, spacing, point, affine, is_placed)
+        self._true, self._predicted = (self.meaning.numbers(np.array([x[point]]))[0] for x in (truth, pred))
+        self._maps = list(zip(self.planes.cut(truth), self.planes.cut(pred), strict=True))
 
     def _scans(self, image: np.ndarray, marks: Mapping[str, list[np.ndarray]]) -> list[np.ndarray]:
         """The image's (channels, ...) planes as bytes, in one range of values."""
         image = image[..., None] if image.shape[-3:] != self.shape else image
-        planes = [np.nan_to_num(image[cut].astype(np.float32), posinf=0, neginf=0) for cut in self._cuts()]
+        planes = [np.nan_to_num(plane.astype(np.float32), posinf=0, neginf=0) for plane in self.planes.cut(image)]
         planes = [plane.reshape(-1, *plane.shape[-2:]) for plane in planes]
         number, maps = (self._true, marks["truth"]) if self._true else (self._predicted, marks["prediction"])
         subject = [plane[0][(own == number) & (own > 0)] for plane, own in zip(planes, maps, strict=True)]
@@ -132,32 +110,26 @@ class ErrorPlanes:
         return [(255 * np.clip((plane - low) / (high - low or 1), 0, 1)).astype(np.uint8) for plane in planes]
 
     def _images(self, image: np.ndarray | None, marks: Mapping[str, list[np.ndarray]]) -> dict[str, str]:
-        lengths = np.diff(self.window)[:, 0] * self.spacing
-        width, height = np.max([np.delete(lengths, axis) for axis in self.planes.values()], axis=0)
-        scale = _SIDE / max(width, height)
-        size = _SIDE, max(_SIDE // 2, round(height * scale))
-        views = [View(axis, self.window, self.spacing * scale, size) for axis in self.planes.values()]
-        scans = [Image.new("RGB", size)] * 3 if image is None else [*map(View.smooth, views, self._scans(image, marks))]
-        bars = [_scale_bar(scale) if self.is_placed else None, None, None]
-        notes = [view.annotation(self.point, self.is_placed, bar) for view, bar in zip(views, bars, strict=False)]
-        titles = [name if self.is_placed else f"across axis {axis}" for name, axis in self.planes.items()]
+        views, notes = self.planes.views, self.planes.annotations()
+        scans = [Image.new("RGB", view.size) for view in views]
+        if image is not None:
+            scans = [view.smooth(scan) for view, scan in zip(views, self._scans(image, marks), strict=True)]
         colors = np.array([color_of(number) for number in range(len(self.meaning.names))], np.uint8)
         images = {}
         for row, maps in marks.items():
-            look = (np.array([(0, 0, 0), *ERRORS.values()], np.uint8), 0.8) if row == "errors" else (colors, 0.2)
-            for title, view, scan, own, note in zip(titles, views, scans, maps, notes, strict=False):
-                caption = row if len(views) == 1 else f"{row}, {title}"
+            look = (ERROR_COLORS, 0.8) if row == "errors" else (colors, 0.2)
+            for caption, view, scan, own, note in zip(
+                self.planes.captions(row), views, scans, maps, notes, strict=True
+            ):
                 images[caption] = finished(tinted(scan, view.nearest(own), *look), note)
         return images
 
     def _remark(self) -> str:
-        text, where, names = "No voxel is wrong.", "", self.meaning.names
-        if self.affine is not None and self.is_placed:
-            where = " at R {:.0f}, A {:.0f}, S {:.0f} mm".format(*(self.affine @ (*self.point, 1))[:3].round() + 0)
-        if self.worst:
-            what = f"{names[self._true]} in the truth, {names[self._predicted]} in the prediction"
-            text = f"The cross marks the worst error{where}: {what}."
-        return text + " Only the part around the cross is shown." * bool((self.shape > np.diff(self.window).T).any())
+        if not self.worst:
+            return "No voxel is wrong." + self.planes.cropping()
+        true, predicted = (self.meaning.names[number] for number in (self._true, self._predicted))
+        what = f"{true} in the truth, {predicted} in the prediction"
+        return f"The cross marks the worst error{self.planes.position()}: {what}.{self.planes.cropping()}"
 
     def draw(self, image: np.ndarray | None) -> dict[str, Any]:
         """The `images`, `legend` and `remark` for `page.case`, over an `image` on the label maps' grid, or over black.

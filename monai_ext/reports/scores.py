@@ -12,8 +12,8 @@ from monai_ext.metrics.statistics import summarize_values
 from monai_ext.reports import page
 from monai_ext.reports.case_table import case_table, class_of
 from monai_ext.reports.cases import CaseColumns
-from monai_ext.reports.charts import histogram, strip
-from monai_ext.reports.intervals import interval_of
+from monai_ext.reports.charts import histogram
+from monai_ext.reports.intervals import interval_of, resampled_units
 from monai_ext.reports.wording import UNITS, counted, decimals_for, figure, in_words, title_of
 
 _NOT_SCORES = ("dataset_dir", "weights", "stage")
@@ -35,8 +35,8 @@ def _named_scores(keys: Mapping[str, Any], names: Sequence[str]) -> list[str]:
 
 def _range(low: float, high: float) -> str:
     """With as many digits as tell the ends apart."""
-    fewest = decimals_for(max(-low, high))
-    decimals = next((n for n in range(fewest, 6) if round(low, n) != round(high, n)), 6)
+    fewest = decimals_for([high, low])
+    decimals = next((n for n in range(fewest, 8) if round(low, n) != round(high, n)), 8)
     between = " to " if low < 0 else "\N{EN DASH}"
     return f"{low:,.{decimals}f}{between}{high:,.{decimals}f}"
 
@@ -53,13 +53,15 @@ def _overall(
         else:
             ends = interval_of(key, value, cases, names)
             tiles[title_of(key)] = page.Noted(value, f"95% CI {_range(*ends)}" if ends else "", units.get(key, ""))
+    if {"accuracy", "accuracy_std"} <= scores.keys():
+        spread = figure(tiles.pop(title_of("accuracy_std")).value or 0, 2)
+        tiles["Accuracy"] = tiles["Accuracy"]._replace(note=f"SD {spread} over the folds")
     yield page.tiles(tiles)
     remarks = [f"Scored with {'; '.join(options)}."] * bool(options)
-    if with_interval := sum(bool(tile.note) for tile in tiles.values()):
-        known = {patient for patient in cases.patients or () if patient}
-        patients = f" of {counted(len(known) + (cases.patients or []).count(''), 'patient')}" * bool(known)
-        remarks.append(f"Intervals are bootstrapped from the {counted(len(cases), 'case')}{patients}.")
-        remarks += ["With so few, they are rough."] * (len(cases) < _FEW_CASES)
+    if with_interval := sum(tile.note.startswith("95%") for tile in tiles.values()):
+        count, unit = resampled_units(cases)
+        remarks.append(f"Intervals are bootstrapped from {counted(count, unit)}.")
+        remarks += ["With so few, they are rough."] * (count < _FEW_CASES)
         remarks += ["A score has none if its cases are all alike or do not determine it."] * (
             with_interval < len(tiles)
         )
@@ -71,14 +73,13 @@ def _spread(values: np.ndarray, cases: CaseColumns, ends: tuple[float, float]) -
     """A label's cells that describe its cases."""
     summary = summarize_values(values, cases.patients)
     interval = _range(summary.low, summary.high) if summary.low < summary.high else "\N{EN DASH}"
-    picture = page.Picture(strip(values, summary, ends), f"median {figure(summary.median)}") if summary.count else None
-    return [interval, summary.std, summary.median, picture, summary.count]
+    return [interval, summary.std, summary.median, page.Strip(values, ends) if summary.count else None, summary.count]
 
 
 def _by_name(
     scores: Mapping[str, Any], cases: CaseColumns, names: Sequence[str], kind: str, units: Mapping[str, str]
 ) -> Iterator[str]:
-    named = _named_scores(scores, names)
+    named = sorted(_named_scores(scores, names), key=lambda score: score.endswith("volume"))
     header = [title_of(kind), *(title_of(score, units) for score in named)]
     rows = [[name, *(scores[f"{score}_{name}"] for score in named)] for name in names]
     values = cases.by_name(named[0], names)

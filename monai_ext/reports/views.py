@@ -1,4 +1,4 @@
-"""One plane of a volume on a small canvas, in true proportions and as radiologists view it."""
+"""Planes of a volume on small canvases, in true proportions and as radiologists view it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from monai_ext.reports.figures import as_text
 
 PLANES = {"axial": 2, "coronal": 1, "sagittal": 0}  # by the axis that each lies across
 _LETTERS = ("RL", "AP", "SI")  # of an axis's high end, which is shown on the left or at the top, and of its low end
-_WHITE = (255, 255, 255)
+_SIDE = 288  # of a canvas, in pixels
+_MOST_VOXELS = 320  # across it, so that an error of one voxel still shows
 
 
 @functools.cache
@@ -76,6 +77,70 @@ class View:
         return mask
 
 
+def _window(shape: Sequence[int], spacing: np.ndarray, point: Sequence[int]) -> np.ndarray:
+    """(3, 2): all voxels or, of a large scan, a cube around the point."""
+    finest = min((size for size, side in zip(spacing, shape, strict=True) if side > 1), default=1)
+    sides = np.minimum(shape, np.ceil(_MOST_VOXELS * finest / spacing)).astype(int)
+    first = np.clip(point - sides // 2, 0, shape - sides)
+    return np.stack([first, first + sides], axis=1)
+
+
+def _scale_bar(pixels_per_mm: float) -> tuple[float, str]:
+    """The longest round length within a quarter of the image."""
+    most = _SIDE / 4 / pixels_per_mm
+    power = 10 ** np.floor(np.log10(most))
+    length = power * max(step for step in (1, 2, 5) if step == 1 or step * power <= most)
+    return length * pixels_per_mm, f"{length:g} mm"
+
+
+class Planes:
+    """The axial, coronal and sagittal planes through a voxel, all at one scale; or the one plane of 2D data.
+
+    Args:
+        shape: of the volume, in R, A, S order.
+        spacing: in mm.
+        point: the voxel.
+        affine: from the volume's indices to RAS+ mm, if known.
+        is_placed: its file has an orientation. If not, no sides, planes or lengths are named.
+    """
+
+    def __init__(
+        self, shape: Sequence[int], spacing: Any, point: Sequence[int], affine: np.ndarray | None, is_placed: bool
+    ) -> None:
+        self.shape, self.point, self.affine, self.is_placed = shape, point, affine, is_placed
+        self.axes = dict([(name, axis) for name, axis in PLANES.items() if shape[axis] == 1][:1]) or PLANES
+        self.window = _window(shape, spacing := np.array(spacing, np.float64), point)
+        lengths = np.diff(self.window)[:, 0] * spacing
+        width, height = np.max([np.delete(lengths, axis) for axis in self.axes.values()], axis=0)
+        self.scale = _SIDE / max(width, height)
+        size = _SIDE, max(_SIDE // 2, round(height * self.scale))
+        self.views = [View(axis, self.window, spacing * self.scale, size) for axis in self.axes.values()]
+
+    def cut(self, volume: np.ndarray) -> list[np.ndarray]:
+        """Copies of what each view shows of (..., R, A, S)."""
+        parts = [slice(*ends) for ends in self.window]
+        cuts: list[Any] = [(..., *parts[:axis], self.point[axis], *parts[axis + 1 :]) for axis in self.axes.values()]
+        return [volume[cut].copy() for cut in cuts]
+
+    def annotations(self) -> list[Image.Image]:
+        bar = _scale_bar(self.scale) if self.is_placed else None
+        return [view.annotation(self.point, self.is_placed, None if n else bar) for n, view in enumerate(self.views)]
+
+    def captions(self, row: str) -> list[str]:
+        titles = [name if self.is_placed else f"across axis {axis}" for name, axis in self.axes.items()]
+        return [f"{row}, {title}" for title in titles] if len(titles) > 1 else [row]
+
+    def position(self) -> str:
+        """Words to add to the point's name, if its place is known."""
+        if self.affine is None or not self.is_placed:
+            return ""
+        return " at R {:.0f}, A {:.0f}, S {:.0f} mm".format(*(self.affine @ (*self.point, 1))[:3].round() + 0)
+
+    def cropping(self) -> str:
+        """A sentence to add, if the views leave something out."""
+        return " Only the part around the cross is shown." * bool((self.shape > np.diff(self.window).T).any())
+
+
 def tinted(image: Image.Image, marks: np.ndarray, colors: np.ndarray, opacity: float) -> Image.Image:
     """A copy in which all `marks` but 0 are outlined in their row of `colors`, and filled with it by this `opacity`."""
     is_edge = np.zeros(marks.shape, bool)
@@ -87,10 +152,14 @@ def tinted(image: Image.Image, marks: np.ndarray, colors: np.ndarray, opacity: f
     return Image.composite(Image.fromarray(colors.take(marks, axis=0)), image, Image.fromarray(alpha))
 
 
-def finished(image: Image.Image, annotation: Image.Image) -> str:
-    """A JPEG, as text, with the `annotation` in white over its shadow. Noise would make a PNG five times as large."""
-    image.paste((0, 0, 0), (1, 1), annotation)
-    image.paste(_WHITE, (0, 0), annotation)
+def finished(image: Image.Image, annotation: Image.Image | None = None, is_exact: bool = False) -> str:
+    """The image as text, with the `annotation` in white. Unless it `is_exact` it is a JPEG, a fifth as large."""
+    if annotation is not None:
+        image.paste("black", (1, 1), annotation)
+        image.paste("white", (0, 0), annotation)
     file = io.BytesIO()
-    image.save(file, "JPEG", quality=88, subsampling=0)
+    if is_exact:
+        image.save(file, "PNG")
+    else:
+        image.save(file, "JPEG", quality=88, subsampling=0)
     return as_text(file.getvalue())

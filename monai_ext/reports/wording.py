@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 _TITLES = {
-    "accuracy_std": "SD of the accuracy over folds",
+    "accuracy_std": "SD over folds",
     "auc": "AUC",
     "f1": "F1",
-    "false_positive_masks": "Negatives with a marked pixel",
-    "false_positive_pixels": "Marked pixels of negatives",
+    "false_positive_masks": "Marked negatives",
+    "false_positive_pixels": "Marked negative pixels",
     "far": "False accept rate",
     "hd95": "HD95",
     "input_psnr": "PSNR of the input",
@@ -47,9 +47,16 @@ def figure(value: float, digits: int = 4) -> str:
     return f"{value:,.0f}" if abs(value) >= 10**digits - 0.5 else f"{value:.{digits}g}"
 
 
-def decimals_for(largest: float) -> int:
-    """The decimals that show a column's `largest` value to four digits, with at most three."""
-    return max(0, 3 - math.floor(math.log10(largest))) if 1 < largest < math.inf else 3
+def decimals_for(values: Iterable[float]) -> int:
+    """Enough to show the largest value to about four digits and, as far as three allow, the smallest to two.
+
+    Example:
+        >>> decimals_for([1500.0, 0.25]), decimals_for([31.2, 28.0]), decimals_for([0.9, 1e-9]), decimals_for([2e-4])
+        (2, 2, 3, 6)
+    """
+    powers = [math.floor(math.log10(abs(value))) for value in values if 0 < abs(value) < math.inf] or [0]
+    for_largest = 3 - max(powers) if max(powers) >= 0 else min(8, 2 - max(powers))
+    return max(0, for_largest, min(3, 1 - min(powers)))
 
 
 def counted(count: int, noun: str) -> str:

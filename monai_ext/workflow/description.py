@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,14 +20,17 @@ _NAMELESS = {"", "data", "dataset", "datalist", "manifest", "images", "train", "
 _SIDES = ("image_size", "crop_size", "patch_size", "scale")
 _TITLES = {
     "batch_share": "Planned batch",
+    "centre_only": "Middle frames only",
     "degradation_args": "Degradation arguments",
+    "hounsfield": "Hounsfield units",
     "largest_component": "Largest part only",
     "memory_gb": "Memory",
     "mirror_axes": "Mirroring",
     "network_args": "Network arguments",
     "network_name": "Network",
     "num_classes": "Identities",
-    "train_cases": "Training cases",
+    "train_cases": "Trained on",
+    "validation_cases": "Validated on",
 }
 
 
@@ -60,9 +62,9 @@ def plan_facts(run: Run, plan: StoredPlan) -> dict[str, Noted]:
     if "network_def" in plan.overlays:
         facts["network_name"] = Noted(describe(plan.overlays["network_def"]), "the config's, in place of the plan's")
         facts.pop("network_args", None)
-    for field in dataclasses.fields(plan):
-        if field.name in ("train_cases", "validation_cases") and (cases := getattr(plan, field.name)):
-            facts[field.name] = Noted(f"{len(cases):,}")
+    for side in ("train_cases", "validation_cases"):
+        if cases := getattr(plan, side, None):
+            facts[side] = Noted(f"{len(cases):,} of the {run.task.split_by}")
     return {_TITLES.get(name) or title_of(name): fact for name, fact in facts.items() if fact.value is not None}
 
 

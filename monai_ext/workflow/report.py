@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import io
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +18,7 @@ from monai_ext.reports.charts import plot
 from monai_ext.reports.figures import as_text
 from monai_ext.reports.scores import score_sections
 from monai_ext.reports.wording import counted, in_words, title_of
-from monai_ext.utils.files import read_at, read_json, read_text
+from monai_ext.utils.files import read_at, read_json
 from monai_ext.utils.warning_log import LoggedWarning, read_warnings, save_recording
 from monai_ext.workflow.description import plan_facts, setting_facts, title_for
 from monai_ext.workflow.plan import StoredPlan
@@ -27,7 +26,7 @@ from monai_ext.workflow.run import Run
 
 _LOSS_POINTS = 400
 _SLOW_LOADING = 0.2
-_MOST_WARNINGS = 100
+_END_WARNINGS = 50  # shown from each end
 _STAGES = {
     "validation": "Of the best model so far, on its validation cases.",
     "evaluation": "Of the latest evaluation.",
@@ -38,6 +37,13 @@ logger = logging.getLogger(__name__)
 
 def _saved(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
+
+
+def _rows(path: Path) -> list[dict[str, str]]:
+    if not path.exists():
+        return []
+    with open(path, newline="", encoding="utf-8-sig", errors="replace") as file:
+        return list(csv.DictReader(file))
 
 
 def _columns(path: Path) -> dict[str, np.ndarray]:
@@ -67,9 +73,11 @@ def _origin(warning: LoggedWarning) -> str:
 def _warnings(warnings: Sequence[LoggedWarning]) -> Iterator[str]:
     yield page.heading("Warnings")
     shown = list(warnings)
-    if len(warnings) > _MOST_WARNINGS:
-        del shown[_MOST_WARNINGS // 2 : -_MOST_WARNINGS // 2]
-        yield page.note(f"The first and the last of {len(warnings):,}. All are in logs/warnings_*.jsonl.")
+    if len(warnings) > 2 * _END_WARNINGS:
+        del shown[_END_WARNINGS:-_END_WARNINGS]
+        yield page.note(
+            f"The first and the last {_END_WARNINGS} of {len(warnings):,}. All are in logs/warnings_*.jsonl."
+        )
     yield page.warnings(page.Noted(warning.message, _origin(warning)) for warning in shown)
 
 
@@ -165,7 +173,7 @@ class ReportWriter:
         files = [(s.st_ino, s.st_mtime_ns, s.st_size) for s in map(Path.stat, filter(Path.exists, paths))]
         if files != self._score_files:
             scores = _saved(paths[0])
-            rows = list(csv.DictReader(io.StringIO(read_text(paths[1])))) if paths[1].exists() else []
+            rows = _rows(paths[1])
             stage = scores.get("stage", "validation" if self.run.mode == "train" else "evaluation")
             origin = " The data is {dataset_dir}, and the weights are {weights}." * ("weights" in scores)
             parts = [page.heading("Scores"), page.paragraph(_STAGES.get(stage, "") + origin.format_map(scores))]
@@ -190,8 +198,9 @@ class ReportWriter:
         if seconds := _saved(self._logs / "timing.json"):
             yield from _time(seconds)
         record = _saved(folder / "run.json")
-        settings = page.heading("Settings") + page.facts(setting_facts(self.run, record))
+        tables: dict[str, Any] = {"Plan": plan_facts(self.run, self.plan), "Settings": setting_facts(self.run, record)}
+        yield page.columns(page.heading(title) + page.facts(facts) for title, facts in tables.items())
         if record:
-            machine = {"processes": record["processes"], "devices": in_words(record["devices"]), **record["versions"]}
-            settings += page.heading("Trained with") + page.facts(machine)
-        yield page.columns([page.heading("Plan") + page.facts(plan_facts(self.run, self.plan)), settings])
+            versions = ", ".join(f"{name} {version}" for name, version in record["versions"].items())
+            processes = f"{record['processes']} process{'es' * (record['processes'] > 1)}"
+            yield page.note(f"Trained by {processes} on {in_words(record['devices'])}, with {versions}.")

@@ -118,6 +118,7 @@ class Task:
         groups: gives, from the task's metric, the names that have scores of their own.
         group_kind: what those names are.
         title: what the report calls the task; by default the plan's `task`.
+        split_by: what the plan's `train_cases` and `validation_cases` list.
         units: gives, from the plan, the unit of each score that has one.
         plan_facts: gives, from the plan, the report's wording for some of its fields. A value of None hides one.
     """
@@ -132,6 +133,7 @@ class Task:
     groups: Callable[[Any], Sequence[str]] = lambda metric: ()
     group_kind: str = "label"
     title: str = ""
+    split_by: str = "cases"
     units: Callable[[Any], Mapping[str, str]] = lambda plan: UNITS
     plan_facts: Callable[[Any], Mapping[str, Noted]] = lambda plan: {}
 

@@ -2,12 +2,15 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from monai.data import MetaTensor
 
 from monai_ext.labels import color_of
 from monai_ext.metrics import LabelScores
 from monai_ext.regions import Regions
 from monai_ext.reports.planes import ERRORS, error_planes
 from monai_ext.reports.worst_error import densest_voxel
+from monai_ext.tasks.detection import MaskExamples
+from monai_ext.tasks.restoration.examples import RestorationExamples
 from monai_ext.tasks.segmentation import LabelExamples
 from tests.support.bundles import decoded
 
@@ -101,3 +104,25 @@ def test_a_ct_shows_air_fat_muscle_and_the_organ_apart(organ):
     text = error_planes(image, 3 * (image == organ), 3 * (image == organ), (1, 1), LABELS)["images"]["errors"]
     air, fat, muscle, own, _ = np.asarray(decoded(text))[30, 28::58, 0].tolist()
     assert muscle - fat > (60 if organ > 0 else 20) and own - air > 20
+
+
+def test_a_restored_volume_is_cut_through_its_worst_error_without_loss(tmp_path):
+    affine, target = np.diag([1.0, 1, 4, 1]), torch.zeros(1, 48, 48, 12)
+    nib.save(nib.Nifti1Image(target[0].numpy(), affine), tmp_path / "scan.nii")
+    target[0, 24:], pred = 1, MetaTensor(0.01 * torch.rand(target.shape), torch.tensor(affine))
+    pred[0, 24:], pred[0, 4:17, 30:43, 8:11] = 1, 0.4
+    item = {"baseline": target, "label": target, "pred": pred, "path": tmp_path / "scan.nii"}
+    drawn = RestorationExamples(tmp_path, None).draw(item)
+    assert "at R 10, A 36, S 36 mm" in drawn["remark"] and len(drawn["images"]) == 9
+    rows, columns = np.nonzero(np.asarray(decoded(drawn["images"]["after, coronal"])) == 102)
+    assert (np.ptp(rows) + 1, np.ptp(columns) + 1) == pytest.approx((12 * 6, 13 * 6), abs=1) and columns.min() > 144
+
+
+def test_a_masks_errors_are_drawn_in_the_images_own_proportions(tmp_path):
+    label, pred = torch.zeros(1, 20, 20), torch.zeros(2, 20, 20)
+    label[0, 4:8, :8], pred[0, 4:8, 4:12] = 1, 0.9
+    item = {"image": -torch.ones(3, 20, 20), "label": label, "pred": pred, "size": torch.tensor([50, 100])}
+    text = MaskExamples(tmp_path, None).draw(item)["images"]["errors"]
+    assert decoded(text).width == 2 * decoded(text).height
+    for kind, middle in {"missed": (0.1, 0.3), "false": (0.5, 0.3)}.items():
+        assert where(text, ERRORS[kind]).mean(axis=0) == pytest.approx(middle, abs=0.02)

@@ -12,7 +12,7 @@ from monai_ext.reports import page
 from monai_ext.reports.case_table import MOST_ROWS
 from monai_ext.reports.cases import CaseColumns
 from monai_ext.reports.charts import histogram, plot
-from monai_ext.reports.intervals import interval_of
+from monai_ext.reports.intervals import interval_of, resampled_units
 from monai_ext.reports.scores import score_sections
 from monai_ext.utils.files import csv_text
 from tests.support.bundles import Report, decoded
@@ -68,6 +68,7 @@ def test_frames_of_a_clip_and_scans_of_a_patient_count_once():
     score = FidelityScores().summarize(names, means[owners, None])["psnr"]
     interval = interval_of("psnr", score, CaseColumns(rows_of({"psnr": means[owners]}, names)))
     assert interval == pytest.approx(expected, abs=0.12)
+    assert resampled_units(CaseColumns(rows_of({"psnr": means[owners]}, names))) == (40, "clip")
     scans = rows_of({"dice": means.repeat(5), "patient": [f"p{n // 5}" for n in range(200)]})
     assert interval_of("dice", means.mean(), CaseColumns(scans)) == pytest.approx(expected, abs=0.12)
 
@@ -82,8 +83,8 @@ def test_names_stay_text_numbers_get_units_and_patients_are_not_shown(tmp_path):
     assert report.texts == report_of(tmp_path, scores, rows, names).texts
     assert [(row["Case"], row["HD95 (mm)"], row[f"Dice: {names[0]}"]) for row in report.table("Case")] == [
         ("lost", "\N{EN DASH}", "\N{EN DASH}"),
-        ("=<b>x", "1,234", "0.500"),
-        ("007", "2", "0.900"),
+        ("=<b>x", "1,234.5", "0.500"),
+        ("007", "2.0", "0.900"),
     ]
     assert [(row["Label"], row["Cases"], row["SD"]) for row in report.table("Label")] == [
         (name, "2", "0.283") for name in names

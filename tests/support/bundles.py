@@ -137,7 +137,7 @@ class Report(HTMLParser):
 
     def handle_starttag(self, tag, attrs):
         attrs = dict(attrs)
-        assert tag not in ("link", "a", "iframe", "svg") and not any(name.startswith("on") for name in attrs)
+        assert tag not in ("link", "a", "iframe") and not any(name.startswith("on") for name in attrs)
         if tag == "img":
             kind, text = re.fullmatch(r"data:image/([\w+]+);base64,(.*)", attrs["src"]).groups()
             self.images[attrs["alt"]] = picture = decoded(text)

@@ -6,13 +6,21 @@ import math
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from monai_ext.handlers.examples import ExampleSaver
+from monai_ext.io.geometry import resize_labels
+from monai_ext.labels import color_of
 from monai_ext.metrics.detection import roc_curve
+from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.reports.charts import plot
-from monai_ext.reports.figures import fitted, render
+from monai_ext.reports.figures import fitted
+from monai_ext.reports.planes import ERROR_COLORS, ERRORS
+from monai_ext.reports.views import finished, tinted
 
-_GREEN = 2  # the number of a color that stands out on tissue and on metal
+_SIDE = 384
+_GREEN = color_of(2)  # which stands out on tissue and on metal
+_MASK_COLORS = np.array([(0, 0, 0), _GREEN], np.uint8)
 
 
 class MaskExamples(ExampleSaver):
@@ -27,9 +35,21 @@ class MaskExamples(ExampleSaver):
         )
 
     def draw(self, item: dict[str, Any]) -> dict[str, Any]:
-        image, size = item["image"].cpu().numpy() / 2 + 0.5, fitted(item["size"].tolist(), 480)
-        marks = {"truth": item["label"][0].cpu().numpy(), "prediction": np.asarray(item["pred"][0] > 0.5)}
-        return {"images": {caption: render(image, _GREEN * mask, size) for caption, mask in marks.items()}}
+        rows, columns = fitted(item["size"].tolist(), _SIDE)
+        levels = np.rint(np.nan_to_num(item["image"].cpu().numpy() / 2 + 0.5).clip(0, 1) * 255).astype(np.uint8)
+        image = Image.fromarray(levels.transpose(1, 2, 0) if len(levels) == 3 else levels[0]).convert("RGB")
+        image = image.resize((columns, rows), Image.Resampling.BILINEAR)
+        masks = (plain_tensor(mask).cpu().numpy() for mask in (item["label"][:1] > 0, item["pred"][:1] > 0.5))
+        truth, pred = (resize_labels(mask, (rows, columns))[0] for mask in masks)
+        drawn = {
+            "truth": tinted(image, 1 * truth, _MASK_COLORS, 0.2),
+            "prediction": tinted(image, 1 * pred, _MASK_COLORS, 0.2),
+            "errors": tinted(
+                image.convert("L").convert("RGB"), (truth & ~pred) + 2 * (pred & ~truth), ERROR_COLORS, 0.8
+            ),
+        }
+        legend = {"mask": _GREEN, **{f"error: {kind}": ERRORS[kind] for kind in ("missed", "false")}}
+        return {"images": {caption: finished(shown) for caption, shown in drawn.items()}, "legend": legend}
 
     def plots(self) -> dict[str, str]:
         rows = self.metric.rows()

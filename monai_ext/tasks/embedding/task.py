@@ -49,4 +49,5 @@ TASK = Task(
     curves=[["accuracy", "tar"]],
     groups=lambda metric: metric.sets,
     group_kind="set",
+    split_by="identities",
 )

@@ -1,7 +1,7 @@
 """The restoration task and its settings."""
 
-from monai_ext.handlers import FidelityExamples
 from monai_ext.io.formats import VOLUME_ENDINGS, volume_format
+from monai_ext.tasks.restoration.examples import RestorationExamples
 from monai_ext.tasks.restoration.transforms import ImageSaver
 from monai_ext.utils.settings import integer
 from monai_ext.workflow.degrader import FIDELITY_CURVES, FIDELITY_SETTINGS
@@ -35,6 +35,6 @@ TASK = Task(
     batch_share=4,
     saver=lambda run, folder: ImageSaver(folder, run.settings.get("output_format")),
     suffixes=[".png", *VOLUME_ENDINGS],
-    examples=FidelityExamples,
+    examples=RestorationExamples,
     curves=FIDELITY_CURVES,
 )

@@ -44,4 +44,5 @@ TASK = Task(
     examples=FidelityExamples,
     curves=FIDELITY_CURVES,
     title="Video super-resolution",
+    split_by="clips",
 )
