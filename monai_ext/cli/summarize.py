@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from monai_ext.cli.new import BUNDLES, bundle_names
+from monai_ext.utils.bundles import BUNDLES, bundle_names
 
 
 def add_evaluation_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,11 +38,16 @@ def find_bundle(name: str, overlays: Sequence[Path]) -> Any:
 def report(runs: Sequence[Path], output: Path, arguments: argparse.Namespace) -> int:
     """Summarize, and print the headline score's table."""
     from monai_ext.evaluation.pooling import summarize_runs
+    from monai_ext.utils.locking import locked
 
     given = {name: getattr(arguments, name) for name in ("device", "surface_tolerance")}
     given["dataset_dir"] = arguments.dataset_dir and str(arguments.dataset_dir)
     settings = {name: value for name, value in given.items() if value is not None}
-    print(summarize_runs(runs, output, lambda task: find_bundle(arguments.bundle or task, arguments.overlay), settings))
+    with locked(output):
+        text = summarize_runs(
+            runs, output, lambda task: find_bundle(arguments.bundle or task, arguments.overlay), settings
+        )
+    print(text)
     print(f"All scores are in {output}.")
     return 0
 

@@ -54,6 +54,8 @@ def _remarks(a: Results, b: Results, unpaired: Mapping[str, list[str]]) -> Itera
             yield f"Left out, since only {side} has them: {counted(len(names), 'case')} ({abbreviate(names)})."
         if own.failures:
             yield f"{side} failed on {abbreviate(own.failures)}. Leaving those out may favor it."
+        if gaps := own.gaps():
+            yield gaps
         if columns := [key for key in own.scores if key not in other.scores]:
             yield f"Only {side} has {abbreviate(columns)}."
         if how := own.selection():

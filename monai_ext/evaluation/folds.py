@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
 from collections.abc import Sequence
@@ -11,12 +12,14 @@ from pathlib import Path
 from monai_ext.datasets.splits import FOLDS, SPLIT_FILES
 from monai_ext.datasets.volumes.entries import TEST
 from monai_ext.datasets.volumes.lists import is_list, read_list
-from monai_ext.engines.preemption import TIME_LIMIT_EXIT_CODE
-from monai_ext.errors import SettingError
+from monai_ext.errors import DataError, SettingError
+from monai_ext.evaluation.last_weights import is_finished
 from monai_ext.evaluation.launching import Bundle, verbatim
-from monai_ext.evaluation.results import LAST_WEIGHTS, read_record
+from monai_ext.evaluation.results import read_record
 from monai_ext.utils.files import read_json
 from monai_ext.utils.paths import locate
+
+_TRY_AGAIN = 75  # the exit code of a training at its time limit
 
 logger = logging.getLogger(__name__)
 
@@ -84,12 +87,13 @@ class CrossValidation:
         for number in numbers or self.numbers:
             left = None if end is None else end - time.monotonic()
             if left is not None and left <= 0 and has_worked:  # every call makes progress, however short its limit
-                return TIME_LIMIT_EXIT_CODE
+                return _TRY_AGAIN
             logger.info("Fold %d, in %s.", number, self.folders[number])
-            has_worked |= number in self.unfinished()
+            with contextlib.suppress(DataError):  # training gets round a damaged checkpoint
+                has_worked |= not is_finished(self.folders[number])
             if code := self._train(number, None if left is None else max(1e-3, round(left, 3))):
                 return code
         return 0
 
     def unfinished(self) -> list[int]:
-        return [number for number, folder in self.folders.items() if not (folder / "models" / LAST_WEIGHTS).is_file()]
+        return [number for number, folder in self.folders.items() if not is_finished(folder)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from monai_ext.errors import DataError, abbreviate
-from monai_ext.evaluation.label_names import LabelNames
+from monai_ext.evaluation.label_names import WHITE, LabelNames
 from monai_ext.evaluation.placing import Side, read_pair
 from monai_ext.evaluation.sources import Pair
 from monai_ext.io.geometry import Grid
@@ -72,13 +73,16 @@ class LabelScorer:
     lesion_iou: float
 
     def _assign(self, side: Side, path: object, notes: list[str]) -> dict[str, list[Structure]]:
+        notes += side.notes
+        if side.is_plain and (label := self.names.label_of_white(side.items)):
+            notes.append(f"{path} has only the value {WHITE}, which counts as {label}.")
+            return {label: side.items}
         groups, unknown = self.names.assign(side.items, side.is_plain)
         if unknown and not groups and not side.is_plain:
             raise DataError(
                 f"{path} has {abbreviate(unknown)}, and none of the labels {abbreviate(list(self.names.members))}. "
                 "Rename its structures, or list them in --labels."
             )
-        notes += side.notes
         if unknown:
             notes.append(f"{path} has structures that are not among the labels, and not scored: {abbreviate(unknown)}.")
         return groups
@@ -87,6 +91,8 @@ class LabelScorer:
         grid, pred, truth = read_pair(pair)
         notes: list[str] = []
         ours, theirs = self._assign(pred, pair.pred, notes), self._assign(truth, pair.truth, notes)
+        if not truth.is_plain and (absent := [label for label in ours if label not in theirs]):
+            notes.append(f"{pair.truth} lacks {abbreviate(absent)}, which is taken as absent from the scan.")
         ignored = [item for item in truth.items if self.names.is_ignored(item, truth.is_plain)]
         return LabelCase(grid, ours, theirs, ignored, notes)
 
@@ -129,5 +135,5 @@ def flattened(scores: Mapping[str, np.ndarray], labels: Sequence[str]) -> dict[s
     for kind, values in scores.items():
         if not kind.endswith("volume"):
             flat[kind] = (values.sum() if kind in LESION_COUNTS else mean_of_known(values)).item()
-        flat |= {f"{kind}_{label}": value for label, value in zip(labels, values.tolist(), strict=True)}
+        flat |= {sys.intern(f"{kind}_{label}"): value for label, value in zip(labels, values.tolist(), strict=True)}
     return flat

@@ -19,6 +19,8 @@ from monai_ext.io.structures import Structure, name_key, numbered
 from monai_ext.utils.files import read_json
 from monai_ext.utils.paths import locate
 
+WHITE = 255  # which many tools save a mask with
+
 
 @dataclass
 class LabelNames:
@@ -51,6 +53,12 @@ class LabelNames:
             return []
         value = self.aliases.get(item.value, item.value)
         return self._by_value.get(value) or [f"label_{value}"] * (not self.is_declared)
+
+    def label_of_white(self, items: Sequence[Structure]) -> str | None:
+        """The only label, if a label map has only `WHITE`, and that value means nothing else."""
+        is_free = self.is_declared and WHITE not in (self.ignore, *self._by_value)
+        is_mask = len(self.members) == 1 and [item.value for item in items] == [WHITE]
+        return next(iter(self.members)) if is_free and is_mask else None
 
     def is_ignored(self, item: Structure, is_plain: bool) -> bool:
         return self.ignore is not None and (item.value == self.ignore if is_plain else name_key(item.name) == "ignore")
@@ -117,20 +125,23 @@ def _from_label_files(sources: Sources) -> LabelNames:
     pairs = [pair for pair in sources.pairs if not pair.fault]
     true, predicted = [_structures(p.truth) for p in pairs], [_structures(p.pred) for p in pairs if p.pred]
     files = next((side for side in (true, predicted) if any(items for items, _ in side)), [])
-    values = numbered([items for items, _ in files])
-    has_bare_values = any(is_plain and not items for items, is_plain in (*true, *predicted))
-    if values and has_bare_values and not all(is_plain for _, is_plain in files):
-        own = {(name_key(item.name), item.value) for items, _ in files for item in items}
-        if len(values) > 1 and not all((name_key(name), value) in own for name, value in values.items()):
+    values = dict(sorted(numbered([items for items, _ in files]).items(), key=lambda entry: entry[1]))
+    by_key = {name_key(name): value for name, value in values.items()}
+    is_numbered = all(by_key.get(name_key(item.name), item.value) == item.value for items, _ in files for item in items)
+    members = {name: [value if is_numbered else -value] for name, value in values.items()}  # no map has values below 0
+    if len(values) == 1:
+        members = {name: sorted({1, value, WHITE}) for name, value in values.items()}
+    if values and any(is_plain and not items for items, is_plain in (*true, *predicted)):
+        if len(values) > 1 and not is_numbered:
             raise DataError(
                 f"Of {sources.predictions} and {sources.truth}, some files have only values and others only names, "
                 f'such as {abbreviate(list(values), 3)}. Give each name its value, as in --labels "'
                 f'{{{next(iter(values))!r}: 1}}".'
             )
-        listed = abbreviate([f"{value} is {name}" for name, value in values.items()])
+        listed = abbreviate([f"{' or '.join(map(str, numbers))} is {name}" for name, numbers in members.items()])
         text = f"In the label maps that have no names, {listed}. If that is wrong, give --labels."
         sources.notes.append(Problem(None, text))
-    return LabelNames({name: [values[name]] for name in sorted(values, key=values.__getitem__)}, is_declared=False)
+    return LabelNames(members, is_declared=False)
 
 
 def find_label_names(sources: Sources, labels: Any = None) -> LabelNames:

@@ -14,11 +14,18 @@ from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.evaluation.launching import Bundle, verbatim
 from monai_ext.evaluation.results import LAST_WEIGHTS, Results, read_record, read_results
 from monai_ext.utils.files import atomic_write, write_json
+from monai_ext.utils.weights import load_file
 
 _OF_THE_MACHINE = ("device", "distributed", "num_workers", "timeout", "amp", "time_limit", "compile")
 _OF_THE_RUN = ("output_dir", "model_dir", "weights", "init_weights", "cache_dir")
 
 logger = logging.getLogger(__name__)
+
+
+def is_finished(run: Path) -> bool:
+    """Whether a run has its last weights, and has not been taken further since."""
+    weights, checkpoint = run / "models" / LAST_WEIGHTS, run / "models" / "checkpoint.pt"
+    return weights.is_file() and (not checkpoint.is_file() or bool(load_file(checkpoint).get("finished", True)))
 
 
 class TrainedRun:
@@ -28,8 +35,8 @@ class TrainedRun:
         self.folder, self.weights = folder, folder / "models" / LAST_WEIGHTS
         self.plan = read_record(folder / "models" / "plan.json")
         self.settings: dict[str, Any] = read_record(folder / "run.json").get("settings", {})
-        if not self.weights.is_file():
-            raise DataError(f"{folder} is not finished: it has no {LAST_WEIGHTS}. Run its training command again.")
+        if not is_finished(folder):
+            raise DataError(f"{folder} is not finished, so it has no last weights. Run its training command again.")
         if self.settings.get("fold") == "all":
             raise DataError(f"{folder} was trained on all its cases (fold all), so none can score it. Leave it out.")
 

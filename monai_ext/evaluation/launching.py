@@ -14,6 +14,7 @@ from pathlib import Path
 from monai_ext.errors import SettingError
 from monai_ext.utils.files import read_text
 
+_TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 _PASSED_ON = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
@@ -65,5 +66,5 @@ class Bundle:
     def run(self, mode: str, overlays: Sequence[Path] = (), flags: Sequence[str] = (), processes: int = 1) -> int:
         """Run it with further `overlays` and command-line `flags`, under torchrun for several `processes`."""
         files = json.dumps([str(path) for path in (*self.files(mode), *overlays)], ensure_ascii=False)
-        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"] * (processes > 1)
+        launcher = [*_TORCHRUN, f"--nproc_per_node={processes}"] * (processes > 1)
         return call([*launcher, "-m", "monai.bundle", "run", "--config_file", files, *flags])

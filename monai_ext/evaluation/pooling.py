@@ -96,6 +96,7 @@ def _remarks_on_runs(runs: Sequence[TrainedRun]) -> Iterator[str]:
 
 def _remarks(folds: Sequence[Fold]) -> Iterator[str]:
     yield from _remarks_on_runs([fold.run for fold in folds if fold.run])
+    yield from filter(None, (fold.results.gaps() for fold in folds))
     homes = defaultdict[str, set[str]](set)
     for fold in (fold for fold in folds if fold.run):
         for patient in filter(None, fold.results.patients):

@@ -76,6 +76,13 @@ class Results:
     failures: list[str]
     record: dict[str, Any]
 
+    def gaps(self) -> str:
+        """What `score --missing` did about cases without a prediction; empty if there were none."""
+        if not (missing := [name for name in self.record.get("missing", ()) if name not in self.failures]):
+            return ""
+        how = "are scored as empty" if missing[0] in self.names else "are left out"
+        return f"In {self.path}, {len(missing)} case(s) had no prediction, and {how}: {abbreviate(missing)}."
+
     def selection(self) -> str:
         """How the model was chosen on these very cases; empty if it was not."""
         if self.record.get("stage") == "validation":

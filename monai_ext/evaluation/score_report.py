@@ -60,7 +60,7 @@ def _draw(pair: Pair, case: LabelCase, labels: list[str]) -> dict[str, Any]:
         maps.append(to_ras(painted[None], grid)[0])
     affine = grid.affine @ orientations.inv_ornt_aff(orientations.io_orientation(grid.affine), grid.shape)
     options: Any = {"ignore_label": ignored, "affine": affine, "is_placed": grid.is_placed}
-    return error_planes(_scan(pair, case), maps[0], maps[1], ras_extent(grid)[1], ["(none)", *labels], **options)
+    return error_planes(_scan(pair, case), maps[0], maps[1], ras_extent(grid)[1], ["no label", *labels], **options)
 
 
 def _worst_cases(scored: Scored, scorer: LabelScorer) -> list[tuple[Pair, LabelCase]]:

@@ -13,12 +13,11 @@ from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.evaluation.image_cases import ImageScorer
 from monai_ext.evaluation.label_cases import LESION_COUNTS, LabelScorer, Record, flattened, scores_by_label
+from monai_ext.evaluation.label_names import WHITE
 from monai_ext.evaluation.results import clip_means
 from monai_ext.evaluation.sources import Pair, Sources
 from monai_ext.metrics.base import mean_of_known
 from monai_ext.runtime import SOLO
-
-_WHITE = 255
 
 
 @dataclass
@@ -98,22 +97,6 @@ def _occurring(cases: Mapping[str, Mapping[str, Record]]) -> tuple[set[str], set
     return {name for name, record in records if record.predicted}, {name for name, record in records if record.true}
 
 
-def _find_binary_alias(scored: Scored, scorer: LabelScorer, cases: Mapping[str, Mapping[str, Record]]) -> bool:
-    """Masks of one structure are saved with 1 by some tools, and with 255 by others."""
-    names, (predicted, true) = scorer.names, _occurring(cases)
-    if names.is_declared:
-        values = [value for values in names.members.values() for value in values]
-        has_white = any(f"label_{_WHITE}." in note.text for note in scored.sources.notes)
-        alias = values[0] if len(values) == 1 and has_white and not (predicted and true) else None
-    else:
-        alias = 1 if {(*predicted,), (*true,)} == {("label_1",), (f"label_{_WHITE}",)} else None
-    if alias is not None:
-        names.aliases[_WHITE] = alias
-        scored.sources.notes[:] = [note for note in scored.sources.notes if f"label_{_WHITE}." not in note.text]
-        scored.note(f"The masks have one structure, so the value {_WHITE} counts as {alias}.")
-    return alias is not None
-
-
 def _scored_labels(scored: Scored, scorer: LabelScorer, cases: Mapping[str, Mapping[str, Record]]) -> list[str]:
     (predicted, true), listed = _occurring(cases), list(scorer.names.members)
     if never := [name for name in (*listed, *sorted(true - set(listed))) if name in true - predicted]:
@@ -128,7 +111,9 @@ def score_labels(sources: Sources, scorer: LabelScorer, missing: str = "fail") -
     """Score label maps. A case without a prediction is to "fail", to count as "empty", or one to "skip"."""
     scored = _begin(sources, {"surface_tolerance": scorer.tolerance, "lesion_iou": scorer.lesion_iou}, missing)
     cases = _measure(scored, scorer, missing)
-    if _find_binary_alias(scored, scorer, cases):
+    if not scorer.names.is_declared and sorted(map(sorted, _occurring(cases))) == [["label_1"], [f"label_{WHITE}"]]:
+        scored.note(f"One side's masks have only 1 and the other's only {WHITE}, so both count as label_1.")
+        scorer.names.aliases[WHITE] = 1
         cases = _measure(scored, scorer, missing)
     scored.labels = labels = _scored_labels(scored, scorer, cases)
     if not labels and not scored.failures:

@@ -8,12 +8,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 from monai_ext.errors import SettingError
 
 RESAMPLES = 5000
 _MOST_GROUPS = 200
+# A resample whose values are all alike, as happens with counts, has an infinite t. This multiple of Student's t is
+# Chebyshev's bound for many cases.
+_WIDEST = 2.28
 _MOST_ENUMERATED = 13  # up to here SciPy tries all signs too, but takes most of a second if there are ties
 
 
@@ -70,7 +73,8 @@ def _interval(values: np.ndarray, patients: np.ndarray, seed: int) -> tuple[floa
     residuals = np.bincount(patients, values - mean)
     if not (error := math.sqrt((residuals**2).sum()) / len(values)):
         return mean, mean
-    ends = mean - error * np.quantile(_resampled_t(residuals, sizes, seed), [0.975, 0.025])
+    limit = _WIDEST * special.stdtrit(len(sizes) - 1, 0.975)
+    ends = mean - error * np.quantile(_resampled_t(residuals, sizes, seed), [0.975, 0.025]).clip(-limit, limit)
     low, high = ends.clip(values.min(), values.max()).tolist()
     return low, high
 

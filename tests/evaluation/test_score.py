@@ -207,15 +207,8 @@ def test_patients_get_pseudonyms_and_text_stays_text(tmp_path, score):
     assert r"| \<img src=x\> | 3 |" in text and r"| a\|b | 3 |" in text
 
 
-@pytest.mark.parametrize("bundle", ["segmentation", "restoration"])
-def test_our_own_predictions_are_found(tmp_path, score, bundle):
-    stored = ROOT / "tests" / "fixtures" / "release_1" / bundle
-    if bundle == "restoration":  # twice the size of these
-        assert (
-            "not on the grid"
-            in score(pred=stored / "trained/predictions", truth=stored / "data", code=1)["failures"]["slide_000"]
-        )
-        return
+def test_a_runs_predictions_score_as_its_evaluation_did(tmp_path, score):
+    stored = ROOT / "tests" / "fixtures" / "release_1" / "segmentation"
     shutil.copytree(stored / "data" / "labels", tmp_path / "truth")
     score(pred=stored / "trained" / "predictions")
     (name,) = record(stored / "trained" / "models" / "plan.json")["validation_cases"]

@@ -74,7 +74,8 @@ def test_every_bundle_is_summarized(tmp_path, calls, bundle, score):
 
 
 def test_what_would_bias_the_summary_is_refused(tmp_path, calls, capsys):
-    first, second, unfinished, whole, moved = (stored_run(tmp_path / name) for name in "abcde")
+    first, second, unfinished, extended, whole, moved = (stored_run(tmp_path / name) for name in "abcdeg")
+    shutil.copy(STORED / "segmentation" / "killed" / "models" / "checkpoint.pt", extended / "models")
     (unfinished / "models" / "model_final.pt").unlink()
     write_json(whole / "run.json", {"settings": {"fold": "all"}})
     write_json(moved / "run.json", {"settings": {"dataset_dir": str(tmp_path / "gone")}})
@@ -85,6 +86,7 @@ def test_what_would_bias_the_summary_is_refused(tmp_path, calls, capsys):
         ([first, first], "given twice"),
         ([first, stored_run(tmp_path / "f", "detection")], "differ in their task"),
         ([unfinished], "is not finished"),
+        ([extended], "is not finished"),
         ([whole], "fold all"),
         ([moved], "--dataset-dir"),
         ([first / "eval"], "did best on these cases"),

@@ -34,6 +34,12 @@ def test_the_interval_covers_the_true_mean(patients, each):
     assert 0.925 < np.mean(covered) < 0.98
 
 
+@pytest.mark.parametrize("wrong", [1, 2, 3, 8])
+def test_a_share_gets_about_its_exact_interval(wrong):
+    exact = stats.binomtest(30 - wrong, 30).proportion_ci()
+    assert summarize_values(np.arange(30) >= wrong)[4:] == pytest.approx(exact, abs=0.1)
+
+
 def test_copies_of_a_patient_add_no_certainty():
     values = dice_like(np.random.default_rng(0), 12)
     patients = [f"p{number}" for number in range(12)] * 3
