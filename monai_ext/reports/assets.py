@@ -42,7 +42,7 @@ figure { margin: 0; min-width: 0 }
 .case .figures { grid-template-columns: repeat(var(--across), 1fr); gap: 2px 4px; align-items: end;
   max-width: calc(var(--across) * 200px) }
 .case figcaption { font-size: 12px } .case img { outline: 1px solid #0002 }
-.case img[src^="data:image/png"] { image-rendering: pixelated }
+.case img.small { image-rendering: pixelated }
 .case p { margin: .1em 0 } .key { display: inline-block; margin-right: .9em }
 .key i { display: inline-block; width: .8em; height: .8em; margin-right: .3em; border-radius: 2px }
 .warnings { max-height: 18em; overflow: auto; margin: 0; padding: 0; list-style: none }

@@ -39,7 +39,7 @@ def _ticks(values: np.ndarray, count: int = 5) -> np.ndarray:
     """About `count` steps of a round size that enclose the finite values. Whole numbers get whole steps."""
     values = values[np.isfinite(values)].clip(-1e300, 1e300)
     low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
-    is_whole = high > 1 and not (values % 1).any()
+    is_whole = (high > 1 or low == 1) and not (values % 1).any()
     if high - low <= 1e-6 * abs(high):
         margin = max(abs(high) / 50, float(is_whole)) or 1
         low, high = low - margin * (low != 0), high + margin * (high != 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import html
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,6 +16,7 @@ from monai_ext.reports.wording import decimals_for, figure
 from monai_ext.utils.files import PathLike, write_text
 
 _FORMATS = {"/9j/": "jpeg", "PHN2": "svg+xml"}  # by the start of a file's base64 text
+_SMALL_WIDTH = 200  # up to which an image is enlarged without smoothing
 
 
 class Noted(NamedTuple):
@@ -45,8 +47,9 @@ def _noted(value: Any) -> Noted:
 
 
 def _image(text: str, description: str) -> str:
-    source = f"data:image/{_FORMATS.get(text[:4], 'png')};base64,{_text(text)}"
-    return f'<img alt="{_text(description)}" src="{source}">'
+    kind = _FORMATS.get(text[:4], "png")
+    is_small = kind == "png" and int.from_bytes(base64.b64decode(text[:32])[16:20], "big") <= _SMALL_WIDTH
+    return f'<img{" class=small" * is_small} alt="{_text(description)}" src="data:image/{kind};base64,{_text(text)}">'
 
 
 def heading(text: str, level: int = 2) -> str:

@@ -36,11 +36,12 @@ def plan_facts(plan: Plan) -> dict[str, Noted]:
     exchanged = ", ".join(" with ".join(pair) for pair in plan.swapped_labels)
     mirrored = ", ".join(directions[axis] for axis in plan.flip_axes if axis < len(directions)) or "no"
     slices = "".join(f", in {name} slices" for name, axis in PLANES.items() if axis == plan.flat_axis)
-    spacing, rules = [plan.spacing[axis] for axis in plan.axes], zip(plan.channels, plan.normalization, strict=True)
+    spacing, rules = [plan.spacing[axis] for axis in plan.axes], list(map(_normalization, plan.normalization))
+    by_channel = "\n".join(f"{channel}: {rule}" for channel, rule in zip(plan.channels, rules, strict=True))
     texts: dict[str, str | None] = {
         "labels": ", ".join(f"{name} ({value})" for name, value in plan.labels.items() if value),
         "spacing": f"{sides_text(spacing)} {'pixels' if plan.takes_pictures else 'mm'}",
-        "normalization": "\n".join(f"{channel}: {_normalization(rule)}" for channel, rule in rules),
+        "normalization": rules[0] if len(set(rules)) == 1 else by_channel,
         "patch_size": sides_text(plan.network_patch) + (" pixels" if plan.takes_pictures else f" voxels{slices}"),
         "network_name": plan.network_name,
         "mirror_axes": mirrored + f"; exchanging {exchanged}" * bool(exchanged),
