@@ -46,9 +46,7 @@ def find_folds(data: Path, split_file: str | None) -> tuple[list[int], str | Non
         numbers = sorted({e.fold for e in entries if e.fold is not None and e.fold >= 0 and e.side != TEST})
         if len(numbers) > 1:
             return numbers, None
-        logger.info(
-            "%s has no folds, so %d seeded ones are used, in place of any single split that it has.", data, FOLDS
-        )
+        logger.info("%s has no folds, so %d seeded ones are used, in place of any single split.", data, FOLDS)
     return list(range(FOLDS)), "seeded"
 
 

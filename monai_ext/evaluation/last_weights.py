@@ -44,9 +44,7 @@ class TrainedRun:
         """Those in its `eval/`, if they happen to be the ones that are needed."""
         record_path, table = (self.folder / "eval" / name for name in ("metrics.json", "cases.csv"))
         record = read_record(record_path)
-        is_last = record.get("stage") == "evaluation" and Path(record.get("weights", "")) == Path(
-            "models", LAST_WEIGHTS
-        )
+        is_last = record.get("stage") == "evaluation" and self.folder / record.get("weights", "") == self.weights
         if not is_last or not table.is_file() or table.stat().st_mtime < self.weights.stat().st_mtime:
             return None
         results = read_results(table)

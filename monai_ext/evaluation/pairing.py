@@ -14,7 +14,7 @@ from monai_ext.errors import abbreviate
 from monai_ext.io.dicom import folders as dicom
 from monai_ext.io.formats import files_of, list_images
 from monai_ext.io.planes import is_plane, list_scans
-from monai_ext.io.volumes import stem
+from monai_ext.io.volumes import has_volume_ending, stem
 from monai_ext.utils.paths import MAX_DEPTH, casefold, safe_name, visible
 
 _ROLES = re.compile(
@@ -48,7 +48,9 @@ def _key(name: str) -> Key:
 
 
 def _label_files(folder: Path) -> list[Path]:
-    return [path for path in list_scans(folder) if path != folder] + [head.path for head in dicom_labels(folder)]
+    """A PNG beside volumes is a preview. A TIFF may be a stack that is too damaged to be seen as one."""
+    files = [*list_scans(folder), *(path for path in visible(folder) if is_plane(path) and has_volume_ending(path))]
+    return [path for path in dict.fromkeys(files) if path != folder] + [head.path for head in dicom_labels(folder)]
 
 
 def _labels_of_case(folder: Path) -> Path | None:

@@ -21,7 +21,7 @@ _MOST_ENUMERATED = 13  # up to here SciPy tries all signs too, but takes most of
 
 
 class Summary(NamedTuple):
-    """Of the values that are known: `std` divides by n - 1, and `low` to `high` is a 95% interval of the mean."""
+    """The `count`, `mean`, `std` (over n - 1) and `median` of some values; `low` to `high` is the mean's interval."""
 
     count: int  # type: ignore[assignment]
     mean: float

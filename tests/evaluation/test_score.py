@@ -108,6 +108,22 @@ def test_overlapping_structures_and_regions_keep_all_their_voxels(tmp_path, scor
     score(pred="pred_map", code=1)  # nothing says which value is which name
 
 
+def test_a_folder_for_each_case_as_totalsegmentator_has_them(tmp_path, score):
+    for case in ("s0001", "s0002"):
+        save(tmp_path / "truth" / case / "ct.nii.gz", TRUTH * 50)
+        write_as("masks", tmp_path / "truth" / case / "segmentations", TRUTH, None)
+        write_as("masks", tmp_path / "pred" / case, PRED, None)
+    assert_scores(score(), {name.title(): scores for name, scores in EXPECTED.items()})
+
+
+def test_a_damaged_truth_is_a_failure_too(tmp_path, score):
+    for side in ("pred", "truth"):
+        for name in ("a.tif", "b.tif"):
+            write_volume(tmp_path / side / name, TRUTH, Grid(TRUTH.shape, 1, AFFINE))
+    (tmp_path / "truth" / "a.tif").write_bytes(b"")
+    assert list(score(code=1)["failures"]) == ["a"]
+
+
 def test_slicer_files_that_are_cropped_differently(tmp_path, score):
     for side, label_map, start in (("pred", PRED[:13], (0, 0, 0)), ("truth", TRUTH[2:, 2:, 1:], (2, 2, 1))):
         grid = Grid(label_map.shape, 1, AFFINE @ nib.affines.from_matvec(np.eye(3), start))
