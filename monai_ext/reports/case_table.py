@@ -9,7 +9,7 @@ import numpy as np
 
 from monai_ext.reports import page
 from monai_ext.reports.cases import CaseColumns
-from monai_ext.reports.wording import counted, title_of
+from monai_ext.reports.wording import counted, name_of, title_of
 
 MOST_ROWS = 5000
 _MOST_NAMES = 8  # with a column each
@@ -42,7 +42,7 @@ def _hardest_first(cases: CaseColumns, headline: str | None) -> tuple[np.ndarray
     if headline is None:
         return np.arange(len(cases)), "in the order of the data set"
     order = np.argsort(np.nan_to_num(cases.numbers[headline], nan=-np.inf), kind="stable")
-    return order, f"the lowest {title_of(headline)} first"
+    return order, f"the lowest {name_of(headline)} first"
 
 
 def case_table(

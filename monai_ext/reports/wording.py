@@ -6,13 +6,14 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-_TITLES = {
+_NAMES = {
     "accuracy_std": "SD over folds",
     "auc": "AUC",
+    "dice": "Dice",
     "f1": "F1",
-    "false_positive_masks": "Marked negatives",
-    "false_positive_pixels": "Marked negative pixels",
-    "far": "False accept rate",
+    "false_positive_masks": "marked negatives",
+    "false_positive_pixels": "marked negative pixels",
+    "far": "false accept rate",
     "hd95": "HD95",
     "input_psnr": "PSNR of the input",
     "input_ssim": "SSIM of the input",
@@ -23,14 +24,19 @@ _TITLES = {
     "lesion_tp": "Found lesions",
     "psnr": "PSNR",
     "ssim": "SSIM",
-    "surface_dice": "Surface Dice",
-    "tar": "True accept rate",
-    "volume": "Predicted volume",
+    "surface_dice": "surface Dice",
+    "tar": "true accept rate",
+    "volume": "predicted volume",
 }
 _LENGTHS, _VOLUMES = ("hd95", "surface_tolerance"), ("volume", "true_volume")
 UNITS = {"psnr": "dB", "input_psnr": "dB", **dict.fromkeys(_LENGTHS, "mm"), **dict.fromkeys(_VOLUMES, "mL")}
 PIXEL_UNITS = {**UNITS, **dict.fromkeys(_LENGTHS, "px"), **dict.fromkeys(_VOLUMES, "1,000 px")}
 """For images without a pixel size, which are scored as if it were 1 mm."""
+
+
+def name_of(key: str) -> str:
+    """A score's name within a sentence. One that is not ours stays as it was typed."""
+    return _NAMES.get(key, key)
 
 
 def title_of(key: str, units: Mapping[str, str] | None = None) -> str:
@@ -40,7 +46,7 @@ def title_of(key: str, units: Mapping[str, str] | None = None) -> str:
         >>> title_of("hd95", UNITS), title_of("patch_size")
         ('HD95 (mm)', 'Patch size')
     """
-    words = _TITLES.get(key) or key[:1].upper() + key[1:].replace("_", " ")
+    words = name_of(key)[:1].upper() + name_of(key)[1:].replace("_", " ")
     return f"{words} ({units[key]})" if units and key in units else words
 
 

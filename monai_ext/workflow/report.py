@@ -17,7 +17,7 @@ from monai_ext.reports import page
 from monai_ext.reports.charts import plot
 from monai_ext.reports.figures import as_text
 from monai_ext.reports.scores import score_sections
-from monai_ext.reports.wording import counted, in_words, title_of
+from monai_ext.reports.wording import counted, in_words, name_of, title_of
 from monai_ext.utils.files import read_at, read_json
 from monai_ext.utils.warning_log import LoggedWarning, read_warnings, save_recording
 from monai_ext.workflow.description import plan_facts, setting_facts, title_for
@@ -93,8 +93,8 @@ def _curves(logs: Path, groups: Sequence[Sequence[str]], units: Mapping[str, str
     for keys in groups:
         if curves := {title_of(key): (validation["epoch"], validation[key]) for key in keys if key in validation}:
             is_one_score = len({key.removeprefix("input_") for key in keys}) == 1
-            caption = title_of(keys[0]) if is_one_score else ", ".join(curves)
-            plots[f"Validation: {caption}"] = plot(
+            caption = ", ".join(name_of(key) for key in keys[: 1 if is_one_score else None] if key in validation)
+            plots[f"Validation {caption}"] = plot(
                 curves, "Epoch", title_of(keys[0], units) if is_one_score else "Score"
             )
     return plots

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from monai_ext.errors import abbreviate
 from monai_ext.io.geometry import sides_text
 from monai_ext.reports.page import Noted
 from monai_ext.reports.views import PLANES
 from monai_ext.tasks.segmentation.plan import Plan
 
+_LISTED = 16
 _DIRECTIONS = ("left to right", "back to front", "foot to head")
 _NORMALIZATIONS = {
     "volume": "by each scan's own mean and deviation",
@@ -19,6 +21,10 @@ _NORMALIZATIONS = {
 }
 _REASONS = {"network_name": "network", "memory_gb": "memory", "batch_share": "batch"}
 _COVERED = ("swapped_labels", "painted", "takes_pictures", "flat_axis")  # by the lines of other fields
+
+
+def _listed(names: list[str]) -> str:
+    return abbreviate(names, _LISTED) + " in plan.json" * (len(names) > _LISTED)
 
 
 def _normalization(rule: Mapping[str, Any]) -> str:
@@ -32,14 +38,15 @@ def _normalization(rule: Mapping[str, Any]) -> str:
 
 def plan_facts(plan: Plan) -> dict[str, Noted]:
     """By field."""
+    labels = [f"{name} ({value})" for name, value in plan.labels.items() if value]
     directions = ("left to right", "top to bottom") if plan.takes_pictures else _DIRECTIONS
-    exchanged = ", ".join(" with ".join(pair) for pair in plan.swapped_labels)
+    exchanged = _listed([" with ".join(pair) for pair in plan.swapped_labels])
     mirrored = ", ".join(directions[axis] for axis in plan.flip_axes if axis < len(directions)) or "no"
     slices = "".join(f", in {name} slices" for name, axis in PLANES.items() if axis == plan.flat_axis)
     spacing, rules = [plan.spacing[axis] for axis in plan.axes], list(map(_normalization, plan.normalization))
     by_channel = "\n".join(f"{channel}: {rule}" for channel, rule in zip(plan.channels, rules, strict=True))
     texts: dict[str, str | None] = {
-        "labels": ", ".join(f"{name} ({value})" for name, value in plan.labels.items() if value),
+        "labels": _listed(labels),
         "spacing": f"{sides_text(spacing)} {'pixels' if plan.takes_pictures else 'mm'}",
         "normalization": rules[0] if len(set(rules)) == 1 else by_channel,
         "patch_size": sides_text(plan.network_patch) + (" pixels" if plan.takes_pictures else f" voxels{slices}"),
@@ -52,5 +59,5 @@ def plan_facts(plan: Plan) -> dict[str, Noted]:
         texts["batch_share"] = f"{plan.batch_share} patches for each device"
         texts["memory_gb"] = f"about {plan.memory_gb:.3g} GB for each device"
     if plan.largest_component:
-        texts["largest_component"] = ", ".join(plan.largest_component)
+        texts["largest_component"] = _listed(plan.largest_component)
     return {name: Noted(text, plan.reasons.get(_REASONS.get(name, name), "")) for name, text in texts.items()}
