@@ -80,7 +80,7 @@ def flags():
     def shown(*words):
         return subprocess.check_output([sys.executable, "-m", "monai_ext", *words, "--help"], text=True)
 
-    commands = re.findall(r"^    (\w+)  ", shown(), re.M)
+    commands = re.findall(r"^    (\w[\w-]*)(?:  |$)", shown(), re.M)
     return {command: sorted(set(re.findall(r"--[\w-]+\w", shown(command)))) for command in commands}
 
 

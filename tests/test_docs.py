@@ -6,6 +6,7 @@ import torch
 
 from monai_ext import transforms
 from tests.support.gpus import on_gpus
+from tests.support.models import STORED
 from tests.support.processes import ROOT, launch
 
 PAGES = [
@@ -25,6 +26,9 @@ def run_example(folder, blocks):
 
 @pytest.mark.parametrize(("page", "size"), [*((page, 1) for page in EXAMPLES), ("trainer.md", 2), ("gpus.md", 2)])
 def test_examples_run(tmp_path, page, size):
+    if page == "export.md":
+        (tmp_path / "OUT").symlink_to(STORED / "segmentation" / "trained")
+        (tmp_path / "scan.nii").symlink_to(STORED / "segmentation" / "data" / "images" / "phantom_000.nii")
     launch(size, run_example, tmp_path, EXAMPLES[page]).ok()
 
 

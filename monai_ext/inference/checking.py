@@ -35,7 +35,7 @@ def check_graph(
 ) -> None:
     """Compare a graph of some `kind` with the Python `graph` that it was made from, at two sizes."""
     for number, shape in enumerate(task.shapes()):
-        images = torch.from_numpy(blotches(shape))[None]
+        images = torch.stack([torch.from_numpy(blotches(shape, seed)) for seed in range(2 - number)])
         try:
             expected = graph(images)
         except (RuntimeError, ValueError):

@@ -56,7 +56,7 @@ def _write_models(folder: Path, task: TaskExport, files: dict[str, Any], onnx: b
     names, sides = task.plan.network_io()["inputs"]
     network, script = graphs.compiled(task.network, torch.zeros(1, len(names), *sides))
     graph, whole = task.graph(network).eval(), torch.jit.script(task.graph(script).eval())
-    save_weights(graph, folder / "model.pt")
+    save_weights(whole, folder / "model.pt")
     task.public_plan().save(folder)
     buffer = io.BytesIO()  # with a path, torch would name the archive's root after a file that may be renamed
     torch.jit.save(whole, buffer, {name: json.dumps(content) for name, content in files.items()})
@@ -106,7 +106,7 @@ def export(
     with atomic_folder(target) as partial, preserved_globals(), torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the converters warn of much; the checks decide
         predictor = Predictor(path, device, overrides={"amp": False})
-        network = load_weights(predictor.plan.build_network(), path).eval()
+        network = load_weights(predictor.plan.build_network(), path).eval().requires_grad_(False)
         task = importlib.import_module(f"monai_ext.tasks.{predictor.task}.exporting").Export(predictor.plan, network)
         files = {
             "inference.json": stock.inference_config(task.suffixes, task.config()),
@@ -118,5 +118,6 @@ def export(
         for source in sources:
             check_bundle(partial, task, predictor, source)
         write_text(partial / "docs" / "README.md", model_card(task, files["metadata.json"], path, limits, onnx))
-        shutil.copy(BUNDLES / predictor.task / "LICENSE", partial)
+        for name in ("LICENSE", "configs/logging.conf"):
+            shutil.copyfile(BUNDLES / predictor.task / name, partial / name)
     return target

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import logging
+import io
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import nn
 from monai_ext.errors import ExportError, require
 from monai_ext.workflow.networks import first_output
 
-_OPSET = 18
+_OPSET = 17
 
 
 def _reason(error: BaseException) -> str:
@@ -54,32 +54,25 @@ def is_tied_to_cpu(script: Any) -> bool:
 
 def onnx_runtime() -> Any:
     """The module. It and the exporter are an extra."""
-    require("onnxscript", "An export to ONNX", "onnx")
+    require("onnx", "An export to ONNX", "onnx")
     return require("onnxruntime", "An export to ONNX", "onnx")
 
 
-def _is_not_about_torchvision(record: logging.LogRecord) -> bool:
-    return "torchvision" not in record.getMessage()
-
-
 def to_onnx(graph: nn.Module, example: torch.Tensor, free_axes: Sequence[int]) -> bytes:
-    """A model from `image` to `pred`, in which the batch and the input's `free_axes` may have any size."""
-    shapes = (dict.fromkeys((0, *free_axes), torch.export.Dim.DYNAMIC),)
-    names: Any = {"input_names": ["image"], "output_names": ["pred"], "opset_version": _OPSET}
-    registry = logging.getLogger("torch.onnx._internal.exporter._registration")
-    registry.addFilter(_is_not_about_torchvision)
+    """A model from `image` to `pred`, in which the batch and the input's `free_axes` may have any size.
+
+    It is traced, since torch.export cannot solve the conditions that a U-Net's strides put on free sizes.
+    """
+    free_outputs = range(2, graph(example).ndim)
+    sides = {"image": free_axes, "pred": free_outputs}
+    axes = {name: {0: "batch", **{axis: f"{name}_{axis}" for axis in free}} for name, free in sides.items()}
+    buffer: Any = io.BytesIO()
+    names: Any = {"input_names": ["image"], "output_names": ["pred"]}
     try:
-        program: Any = torch.onnx.export(
-            graph, (torch.cat([example] * 2),), dynamic_shapes=shapes, dynamo=True, verbose=False, **names
-        )
+        torch.onnx.export(graph, (example,), buffer, dynamo=False, dynamic_axes=axes, opset_version=_OPSET, **names)
     except Exception as error:
-        reason = _reason(error.__cause__ or error)
-        raise ExportError(f"The network has no ONNX form with free sizes: {reason}\nLeave out --onnx.") from error
-    finally:
-        registry.removeFilter(_is_not_about_torchvision)
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with the paths of this machine
-    return program.model_proto.SerializeToString()
+        raise ExportError(f"The network has no ONNX form: {_reason(error)}\nLeave out --onnx.") from error
+    return buffer.getvalue()
 
 
 def onnx_function(model: bytes) -> Callable[[torch.Tensor], torch.Tensor]:

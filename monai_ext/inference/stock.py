@@ -83,25 +83,25 @@ def table_saver(filename: str, key: str) -> Config:
         "output_dir": "@output_dir",
         "filename": filename,
         "batch_transform": "$lambda batch: [item['image'].meta for item in batch]",
-        "output_transform": f"$monai.handlers.from_engine('{key}')",
+        "output_transform": f"$from_engine('{key}')",
     }
 
 
 def inference_config(suffixes: Sequence[str], own: Config) -> Config:
     """A whole config around a task's `own` ids, among which are `preprocessing` and `postprocessing`."""
-    imports = ["$import re", "$import sys", "$from pathlib import Path"]
+    imports = ["$import re", "$import sys", "$from pathlib import Path", "$from monai.handlers import from_engine"]
     return {
-        "imports": imports + ["$from PIL import ImageOps"] * (".png" in suffixes),
+        "imports": imports + ["$import PIL.ImageOps as ImageOps"] * (".png" in suffixes),
         "bundle_root": ".",
-        "dataset_dir": "$sys.exit('Add --dataset_dir, with a file or a folder.')",
+        "dataset_dir": None,
         "output_dir": "$str(@bundle_root) + '/predictions'",
         "device": "$torch.device('cuda' if torch.cuda.is_available() else 'cpu')",
         "suffixes": list(suffixes),
         "source": "$Path(str(@dataset_dir)).expanduser().absolute()",
         "data_root": "$str(@source if @source.is_dir() else @source.parent)",
-        "found": "$sorted(path for path in [@source, *@source.rglob('*')] if path.is_file() and path.name[0] != '.')",
+        "found": "$sorted([@source, *@source.rglob('[!.]*')]) if @dataset_dir else sys.exit('Add --dataset_dir DATA.')",
         "files": (
-            "$[str(path) for path in @found if path.name.lower().endswith(tuple(@suffixes))]"
+            "$[str(path) for path in @found if path.is_file() and path.name.lower().endswith(tuple(@suffixes))]"
             " or sys.exit('{} holds no files that end in {}.'.format(@source, @suffixes))"
         ),
         "datalist": EACH_FILE,

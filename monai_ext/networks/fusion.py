@@ -78,9 +78,10 @@ class FrameFusion(nn.Module):
             flow = estimate_flow(targets / self.gain, others / self.gain, self.flow_levels)
             others = warp(others.float(), flow, "bicubic")
         evidence = torch.cat([targets, 2 * (others - targets), torch.sin(2 * torch.pi * flow) / 4], 1)
-        compared = self.compare(evidence.contiguous(memory_format=torch.channels_last)).unflatten(0, [batch, count])
+        by_frame = [batch, count, -1, frames.shape[3], frames.shape[4]]  # in ONNX, unflatten would fix the sizes
+        compared = self.compare(evidence.contiguous(memory_format=torch.channels_last)).view(by_frame)
         weights = compared[:, :, :2].to(frames.dtype).softmax(1)
-        others = others.unflatten(0, [batch, count])
+        others = others.view(by_frame)
         mixed = (weights[:, :, :1] * others).sum(1)
         more = (weights[:, :, 1:] * torch.cat([others, compared[:, :, 2:]], 2)).sum(1)
         stacked = torch.cat([target, mixed, more], 1).contiguous(memory_format=torch.channels_last)

@@ -100,7 +100,8 @@ def load_weights(network: nn.Module, path: PathLike, strict: bool = True) -> nn.
         if _bare(key) in saved and getattr(saved[_bare(key)], "shape", None) == getattr(value, "shape", None)
     }
     unfilled = [key for key in wanted if key not in fitting]
-    unused = sorted(set(saved) - {_bare(key) for key in wanted})
+    known = [*wanted, *dict(network.named_buffers())]  # TorchScript saves constant buffers too
+    unused = sorted(set(saved) - set(map(_bare, known)))
     if not any(getattr(value, "ndim", 0) for value in fitting.values()) or (strict and (unfilled or unused)):
         raise DataError(
             f"The weights in {path} do not fit this network: {len(fitting)} of its {len(wanted)} tensors match by name "

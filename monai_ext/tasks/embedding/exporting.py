@@ -43,7 +43,7 @@ class Export(TaskExport):
         super().__init__(plan, network)
         self._is_planned = isinstance(network, CosineEmbedder) and "network_def" not in plan.overlays
         for part in (part for part in network.modules() if isinstance(part, CosineEmbedder)):
-            part.directions = nn.Parameter(torch.zeros_like(part.directions[: 1 if self._is_planned else None]))
+            part.directions = nn.Parameter(torch.zeros_like(part.directions[: 1 if self._is_planned else None]), False)
 
     def public_plan(self) -> Any:
         plan = super().public_plan()

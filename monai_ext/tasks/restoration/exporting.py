@@ -88,12 +88,14 @@ class Export(TaskExport):
                 ),
             }
         return {
-            "voxel_map": "$lambda x: monai.transforms.scale_affine(x.meta['spatial_shape'].tolist(), x.shape[1:])",
-            "affine": "$lambda x: np.matmul(np.asarray(x.meta['original_affine']), np.asarray(@voxel_map(x)))",
+            "voxel_map": "$lambda x: monai.transforms.utils.scale_affine(x.meta['spatial_shape'], x.shape[1:])",
+            "affine": "$lambda x: torch.as_tensor(np.matmul(np.asarray(x.meta['original_affine']), @voxel_map(x)))",
             "preprocessing": stock.chain(*stock.load_volume(), *self.recorded_steps()),
             "postprocessing": stock.chain(
                 *stock.invert(),
-                step("Lambdad", "pred", func="$lambda x: monai.data.MetaTensor(x, @affine(x), dict(x.meta))"),
+                step(
+                    "Lambdad", "pred", func="$lambda x: monai.data.MetaTensor(x, meta={**x.meta, 'affine': @affine(x)})"
+                ),
                 stock.save(".nii.gz", "float32"),
             ),
         }

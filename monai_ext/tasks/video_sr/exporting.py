@@ -55,7 +55,9 @@ class FromStackedFrames(nn.Module):
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
         check_input(image, [self.window[0] * self.window[1]], True)
-        return cropped(self.module(padded(image, self.multiple).unflatten(1, self.window)), image, self.scale)
+        stacked = padded(image, self.multiple)
+        frames = stacked.reshape(-1, self.window[0], self.window[1], stacked.shape[2], stacked.shape[3])
+        return cropped(self.module(frames), image, self.scale)
 
 
 class Export(TaskExport):
