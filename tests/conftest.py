@@ -7,6 +7,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # MONAI imports MLflow if it is installed
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a hundred subprocesses would compile the package anew
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent / "support" / "site"), os.environ.get("PYTHONPATH")])
+)
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -8,3 +8,4 @@ for name in ("segmentation", "restoration", "video_sr", "detection", "embedding"
 for name in ("monai_ext.cli", "torch._inductor.config", "matplotlib.backends.backend_agg", "hypothesis", "pytest"):
     importlib.import_module(name)
 gc.freeze()  # a fork's first collection would copy every page
+gc.set_threshold(700)  # the usual pace, which sitecustomize.py lowers
