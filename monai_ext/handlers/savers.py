@@ -20,6 +20,7 @@ from monai_ext.utils.files import PathLike, read_json, write_csv, write_error, w
 from monai_ext.utils.weights import save_weights
 
 ORIGIN = ("dataset_dir", "weights", "stage", "surface_tolerance")  # what metrics.json says beside its scores
+_FILES = ("metrics.json", "cases.csv", "examples.json")
 
 logger = logging.getLogger(__name__)
 
@@ -45,8 +46,7 @@ class ModelSaver:
             save_weights(self.network, self.path)
 
 
-def set_aside(output_dir: Path, paths: Sequence[Path]) -> Path:
-    """Move results that new ones would replace into a new folder under `earlier/`, and return that."""
+def _move_aside(output_dir: Path, paths: Sequence[Path]) -> Path:
     folders = (output_dir / "earlier" / str(number) for number in itertools.count(1))
     kept = next(folder for folder in folders if not folder.exists())
     for path in paths:
@@ -56,6 +56,12 @@ def set_aside(output_dir: Path, paths: Sequence[Path]) -> Path:
             shutil.move(path, target)
         except OSError as error:
             raise write_error(target, error) from error
+    return kept
+
+
+def set_aside(output_dir: Path, paths: Sequence[Path]) -> Path:
+    """Move results that new ones would replace into a new folder under `earlier/`, and return that."""
+    kept = _move_aside(output_dir, paths)
     names = abbreviate([str(path.relative_to(output_dir)) for path in paths])
     logger.warning("Earlier results, from other data, weights or settings, are now in %s: %s.", kept, names)
     return kept
@@ -89,15 +95,27 @@ class ScoreSaver:
         if engine.state.rank == 0:
             engine.add_event_handler(Events.COMPLETED, self)
 
-    def _would_be_lost(self, scores: Mapping[str, Any]) -> bool:
-        try:
-            earlier = read_json(self.folder / "metrics.json")
-        except DataError:
-            return False
+    def _would_be_lost(self, earlier: Mapping[str, Any], scores: Mapping[str, Any]) -> bool:
         if self.only_best:
             return earlier.get("stage") == "evaluation"
         both = [(value, scores.get(name)) for name, value in earlier.items() if isinstance(value, float)]
         return any(now is None or not math.isclose(before, now, rel_tol=1e-4) for before, now in both)
+
+    def _make_room(self, scores: Mapping[str, Any]) -> None:
+        try:
+            earlier = read_json(self.folder / "metrics.json")
+        except DataError:
+            return
+        if not self._would_be_lost(earlier, scores):
+            return
+        files = [path for name in _FILES if (path := self.folder / name).exists()]
+        # Evaluation has steps that validation lacks, such as the plan's largest_component, so its scores may differ.
+        if earlier.get("stage") == "validation" and self.origin.items() <= earlier.items():
+            logger.info(
+                "The scores of training's own validation are kept in %s.", _move_aside(self.folder.parent, files)
+            )
+        else:
+            set_aside(self.folder.parent, files)
 
     def __call__(self, engine: Any) -> None:
         if self.only_best and not has_new_best(engine):
@@ -105,9 +123,7 @@ class ScoreSaver:
         scores = {**scalar_metrics(engine), **({} if self.metric is None else self.metric.scores)}
         if isinstance(self.metric, LabelScores) and self.metric.surface_tolerance is not None:
             scores["surface_tolerance"] = float(self.metric.surface_tolerance)
-        if self._would_be_lost(scores):
-            files = [self.folder / name for name in ("metrics.json", "cases.csv", "examples.json")]
-            set_aside(self.folder.parent, list(filter(Path.exists, files)))
+        self._make_room(scores)
         rows = [] if self.metric is None else self.metric.rows()
         if any(row.get("case") in self.patients for row in rows):
             rows = [{"case": row["case"], "patient": self.patients.get(row["case"]), **row} for row in rows]
