@@ -11,8 +11,15 @@ import numpy as np
 
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.evaluation import markdown
-from monai_ext.evaluation.pooling import score_tables
-from monai_ext.evaluation.results import Results, common_options, read_results, split_columns, write_results
+from monai_ext.evaluation.pooling import conditions, score_tables
+from monai_ext.evaluation.results import (
+    Results,
+    common_options,
+    length_unit,
+    read_results,
+    split_columns,
+    write_results,
+)
 from monai_ext.metrics.base import mean_of_known
 from monai_ext.metrics.statistics import holm_adjusted, paired_p_value, summarize_values
 from monai_ext.reports.wording import counted, figure
@@ -57,9 +64,12 @@ def _remarks(a: Results, b: Results, unpaired: Mapping[str, list[str]]) -> Itera
         if gaps := own.gaps():
             yield gaps
         if columns := [key for key in own.scores if key not in other.scores]:
-            yield f"Only {side} has {abbreviate(columns)}."
-        if how := own.selection():
-            yield f"The scores of {side} are optimistic: {how}. Compare the output of `monai-ext summarize` instead."
+            has_labels = any(key.startswith("dice_") for key in columns)
+            consequence = " So its scores of the whole case may be over other labels." * has_labels
+            yield f"Only {side} has {abbreviate(columns)}.{consequence}"
+        if words := own.optimism():
+            yield f"The scores of {side} {words}. Compare the output of `monai-ext summarize` instead."
+        yield from (f"Of {side}: {note}" for note in own.record.get("notes", ()))
 
 
 def _other_truth(columns: Mapping[str, tuple[np.ndarray, np.ndarray]], names: Sequence[str]) -> Iterator[str]:
@@ -94,7 +104,7 @@ def compare_results(a: Results, b: Results) -> dict[str, Any]:
     people = len(set(patients) - {""}) + patients.count("") if any(patients) else None
     notes = [*_remarks(a, b, unpaired), *_other_truth(columns, names)]
     about = {"a": str(a.path), "b": str(b.path), "cases": len(names), "patients": people, **common_options([a, b])}
-    return {**about, "unpaired": unpaired, "notes": notes, "scores": scores}
+    return {**about, "length_unit": length_unit([a, b]), "unpaired": unpaired, "notes": notes, "scores": scores}
 
 
 def _cells(entry: Mapping[str, Any]) -> list[Any]:
@@ -111,8 +121,8 @@ def _markdown(comparison: Mapping[str, Any]) -> list[str]:
         "p is of Wilcoxon's signed-rank test. Holm's correction is over the labels of each score.",
     ]
     header = ["Pairs", "A", "B", "B - A", "95% interval", "p", "Holm's p", "Only A", "Only B"]
-    notes = markdown.bullets(lines + comparison["notes"])
-    return [markdown.heading("Comparison", 1), notes, *score_tables(comparison["scores"], header, _cells)]
+    notes = markdown.bullets(lines + conditions(comparison) + comparison["notes"])
+    return [markdown.heading("Comparison", 1), notes, *score_tables(comparison, header, _cells)]
 
 
 def compare_sources(a: Path, b: Path, output: Path | None = None) -> str:

@@ -15,7 +15,7 @@ from monai_ext.datasets.volumes.lists import is_list, read_list
 from monai_ext.errors import DataError, SettingError
 from monai_ext.evaluation.last_weights import is_finished
 from monai_ext.evaluation.launching import Bundle, verbatim
-from monai_ext.evaluation.results import read_record
+from monai_ext.evaluation.provenance import read_record
 from monai_ext.utils.files import read_json
 from monai_ext.utils.paths import locate
 

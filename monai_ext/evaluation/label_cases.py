@@ -36,6 +36,7 @@ class Record(NamedTuple):
     lesion_tp: int = 0
     lesion_fp: int = 0
     lesion_fn: int = 0
+    has_pixel_size: bool = False
 
 
 class LabelCase(NamedTuple):
@@ -109,7 +110,7 @@ class LabelScorer:
         common, predicted, true = (int(np.count_nonzero(mask)) for mask in (pred & truth, pred, truth))
         surface = boundary_scores(pred, truth, [spacing[axis] for axis in axes], self.tolerance)
         lesions = lesion_counts(pred, truth, self.lesion_iou)
-        return Record(common, predicted, true, math.prod(spacing) / 1000, *surface, *lesions)
+        return Record(common, predicted, true, math.prod(spacing) / 1000, *surface, *lesions, case.grid.is_placed)
 
     def __call__(self, pair: Pair) -> tuple[dict[str, Record], list[str]]:
         """The records of the labels that the case has, and the notes on its files."""
@@ -123,7 +124,7 @@ def scores_by_label(cases: Sequence[Mapping[str, Record]], labels: Sequence[str]
     records = records.reshape(len(cases), len(labels), len(Record._fields)).transpose(0, 2, 1)
     scores = scores_from_totals(records[:, :3], records[:, 3])
     scores |= {"hd95": records[:, 4], "surface_dice": records[:, 5]}
-    found, invented, missed = records[:, 6:].transpose(1, 0, 2)
+    found, invented, missed = records[:, 6:9].transpose(1, 0, 2)
     with np.errstate(invalid="ignore"):
         scores["lesion_f1"] = 2 * found / (2 * found + invented + missed)
     return scores | dict(zip(LESION_COUNTS, (x.astype(int) for x in (found, invented, missed)), strict=True))

@@ -12,7 +12,8 @@ from typing import Any
 
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.evaluation.launching import Bundle, verbatim
-from monai_ext.evaluation.results import LAST_WEIGHTS, Results, read_record, read_results
+from monai_ext.evaluation.provenance import LAST_WEIGHTS, Model, read_record
+from monai_ext.evaluation.results import Results, read_results
 from monai_ext.utils.files import atomic_write, write_json
 from monai_ext.utils.weights import load_file
 
@@ -40,17 +41,11 @@ class TrainedRun:
         if self.settings.get("fold") == "all":
             raise DataError(f"{folder} was trained on all its cases (fold all), so none can score it. Leave it out.")
 
-    def own_results(self) -> Results | None:
-        """Those in its `eval/`, if they happen to be the ones that are needed."""
-        record_path, table = (self.folder / "eval" / name for name in ("metrics.json", "cases.csv"))
-        record = read_record(record_path)
-        is_last = record.get("stage") == "evaluation" and self.folder / record.get("weights", "") == self.weights
-        if not is_last or not table.is_file() or table.stat().st_mtime < self.weights.stat().st_mtime:
-            return None
-        results = read_results(table)
-        is_own_data = record.get("dataset_dir") == self.settings.get("dataset_dir")
-        is_whole = set(results.names) == set(self.plan.get("validation_cases", ()))
-        return results if is_own_data and is_whole and not results.selection() else None
+    def head_start(self) -> str:
+        """How the weights that it began with know its validation cases; empty if they do not."""
+        if not (start := self.settings.get("init_weights")) or self.plan.get("data_digest"):
+            return ""
+        return Model(Path(start).expanduser()).knowledge_of(self.plan.get("validation_cases", ()), None)
 
     def _evaluation_settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Those of training, so that the data is read alike."""
@@ -84,9 +79,10 @@ class TrainedRun:
             raise DataError(f"The evaluation of {self.folder} failed with exit code {code}. Fix what it says above.")
 
     def last_results(self, folder: Path, bundle: Bundle, given: Mapping[str, Any]) -> Results:
-        """Evaluate into `folder`, with the `given` settings, unless that or the run has the scores already."""
-        if not bundle.overlays and given.keys() <= {"device", "dataset_dir"} and (own := self.own_results()):
-            return own
+        """Evaluate into `folder`, with the `given` settings, unless that has the scores already.
+
+        The run's own `eval/` never serves, since it does not record the overlays and settings that it was made with.
+        """
         settings, digest = self._evaluation_settings(given), hashlib.sha256(self.weights.read_bytes())
         digest.update(ascii((self.plan, {**settings, "device": None}, bundle.contents())).encode())
         stamp, done = folder / "evaluated.json", {"digest": digest.hexdigest()}

@@ -13,9 +13,17 @@ from monai_ext.errors import DataError, abbreviate
 from monai_ext.evaluation import markdown
 from monai_ext.evaluation.last_weights import TrainedRun
 from monai_ext.evaluation.launching import Bundle
-from monai_ext.evaluation.results import OPTIONS, Results, common_options, read_results, split_columns, write_results
+from monai_ext.evaluation.results import (
+    OPTIONS,
+    Results,
+    common_options,
+    length_unit,
+    read_results,
+    split_columns,
+    write_results,
+)
 from monai_ext.metrics.statistics import summarize_values
-from monai_ext.reports.wording import UNITS, counted, title_of
+from monai_ext.reports.wording import FEW_CASES, PIXEL_UNITS, UNITS, counted, title_of
 from monai_ext.utils.files import csv_text, json_text
 from monai_ext.utils.paths import safe_name
 
@@ -57,7 +65,7 @@ def _refuse_overlaps(cases: Mapping[str, Sequence[str]]) -> None:
 
 def _as_given(source: Path) -> Results:
     results = read_results(source)
-    if how := results.selection():
+    if how := results.selection(is_certain=True):
         raise DataError(
             f"The scores in {results.path} are optimistic: {how}. Give the run's own folder, whose last weights are "
             "then evaluated."
@@ -90,6 +98,9 @@ def _remarks_on_runs(runs: Sequence[TrainedRun]) -> Iterator[str]:
     names = [name for name in dict.fromkeys(name for own in recorded for name in own) if name not in _MAY_DIFFER]
     if differing := [name for name in names if any(own.get(name) != recorded[0].get(name) for own in recorded)]:
         yield f"The runs were trained with different settings: {abbreviate(differing, 10)}."
+    for run in runs:
+        if how := run.head_start():
+            yield f"{run.folder} began with init_weights that know cases named as its own, which is optimistic: {how}."
     if any(run.plan.get("largest_component") for run in runs):
         yield "The plans' largest_component was chosen on these cases, so the scores are without that step."
 
@@ -97,6 +108,10 @@ def _remarks_on_runs(runs: Sequence[TrainedRun]) -> Iterator[str]:
 def _remarks(folds: Sequence[Fold]) -> Iterator[str]:
     yield from _remarks_on_runs([fold.run for fold in folds if fold.run])
     yield from filter(None, (fold.results.gaps() for fold in folds))
+    for results in (fold.results for fold in folds if not fold.run):
+        if words := results.optimism():
+            yield f"The scores in {results.path} {words}."
+        yield from results.record.get("notes", ())
     homes = defaultdict[str, set[str]](set)
     for fold in (fold for fold in folds if fold.run):
         for patient in filter(None, fold.results.patients):
@@ -142,20 +157,33 @@ def _pooled(folds: Sequence[Fold]) -> tuple[dict[str, Any], list[dict[str, Any]]
         for name, item, _ in folds
     ]
     people = len(set(patients) - {""}) + patients.count("") if any(patients) else None
-    counts = {"cases": len(rows), "patients": people}
-    return {**counts, **common_options(results), "notes": list(_remarks(folds)), "runs": runs, "scores": scores}, rows
+    about = {"cases": len(rows), "patients": people, **common_options(results), "length_unit": length_unit(results)}
+    return {**about, "notes": list(_remarks(folds)), "runs": runs, "scores": scores}, rows
+
+
+def _units(content: Mapping[str, Any]) -> Mapping[str, str]:
+    return PIXEL_UNITS if content["length_unit"] == "px" else UNITS
+
+
+def conditions(content: Mapping[str, Any]) -> list[str]:
+    """What the reader of a summary or a comparison must know of its scores and intervals."""
+    units = _units(content)
+    options = [f"{key} {content[key]} {units.get(key, '')}".strip() for key in OPTIONS if content.get(key) is not None]
+    count = content["patients"] or content["cases"]
+    rough = f"An interval from fewer than {FEW_CASES} independent cases holds the true mean less often than 95%."
+    return [f"Scored with {', '.join(options)}."] * bool(options) + [rough] * (count < FEW_CASES)
 
 
 def score_tables(
-    scores: Mapping[str, Mapping[str, Any]], header: Sequence[str], cells: Callable[[Any], Sequence[Any]]
+    content: Mapping[str, Any], header: Sequence[str], cells: Callable[[Any], Sequence[Any]]
 ) -> Iterator[str]:
-    """For each kind of score a heading and a Markdown table, with the `cells` of each label."""
+    """For each kind of score in a summary or a comparison, a heading and a table with the `cells` of each label."""
     kinds = defaultdict[str, list[Mapping[str, Any]]](list)
-    for entry in scores.values():
+    for entry in content["scores"].values():
         kinds[entry["score"]].append(entry)
     for kind, entries in kinds.items():
         rows = ([entry["label"] or WHOLE_CASE, *cells(entry)] for entry in entries)
-        yield f"{markdown.heading(title_of(kind, UNITS))}\n\n{markdown.table(['Label', *header], rows)}"
+        yield f"{markdown.heading(title_of(kind, _units(content)))}\n\n{markdown.table(['Label', *header], rows)}"
 
 
 def _markdown(summary: Mapping[str, Any]) -> list[str]:
@@ -164,16 +192,16 @@ def _markdown(summary: Mapping[str, Any]) -> list[str]:
     people = f" of {counted(summary['patients'], 'patient')}" if summary["patients"] else ""
     lines = [f"{counted(summary['cases'], 'case')}{people}. Intervals are of the mean, by a bootstrap of the {unit}."]
     tables = score_tables(
-        summary["scores"],
+        summary,
         ["Cases", "Mean", "SD", "Median", "95% interval"],
         lambda s: [s["count"], s["mean"], s["std"], s["median"], markdown.interval(s["low"], s["high"])],
     )
     keys = list(dict.fromkeys(key for run in runs for key in run["scores"]))
     by_run = markdown.table(
-        ["Run", "Cases", *(title_of(key, UNITS) for key in keys)],
+        ["Run", "Cases", *(title_of(key, _units(summary)) for key in keys)],
         ([run["run"], run["cases"], *map(run["scores"].get, keys)] for run in runs),
     )
-    notes = markdown.bullets(lines * bool(summary["cases"]) + summary["notes"])
+    notes = markdown.bullets((lines + conditions(summary)) * bool(summary["cases"]) + summary["notes"])
     return [markdown.heading(f"Summary of {counted(len(runs), 'run')}", 1), notes, *tables, f"## Each run\n\n{by_run}"]
 
 
@@ -201,5 +229,6 @@ def summarize_runs(
     summary, rows = _pooled(folds)
     parts = _markdown(summary)
     tables = {"summary.csv": csv_text(list(summary["scores"].values())), "cases.csv": csv_text(rows)} if rows else {}
-    write_results(output, {**tables, "summary.md": markdown.document(parts), "summary.json": json_text(summary)})
+    texts = {**tables, "summary.md": markdown.document(parts), "summary.json": json_text(summary)}
+    write_results(output, texts, following=[] if rows else ["summary.csv", "cases.csv"])
     return markdown.document(parts[:3])

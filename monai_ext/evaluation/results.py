@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import functools
 import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,23 +14,15 @@ from typing import Any
 import numpy as np
 
 from monai_ext.errors import DataError, abbreviate
+from monai_ext.evaluation.provenance import BEST_WEIGHTS, Model, locate_weights, read_record
 from monai_ext.handlers.savers import set_aside
 from monai_ext.metrics.base import mean_of_known
 from monai_ext.reports.cases import CaseColumns
-from monai_ext.utils.files import read_json, read_text, write_text
+from monai_ext.utils.files import read_text, write_text
 from monai_ext.utils.locking import locked
 
-LAST_WEIGHTS = "model_final.pt"
 OPTIONS = ("surface_tolerance", "lesion_iou", "y_channel", "crop_border", "data_range")  # they change what scores mean
 _FACTS = ("label", "score", "true_pixels", "marked_pixels", "same", "distance", "run", "fold")  # numbers, but no scores
-
-
-def read_record(path: Path) -> dict[str, Any]:
-    """A JSON file's dictionary; empty if there is no such file."""
-    content = read_json(path) if path.is_file() else {}
-    if not isinstance(content, dict):
-        raise DataError(f"{path} must hold a dictionary. Restore the file.")
-    return content
 
 
 def clip_of(name: str) -> str:
@@ -78,31 +71,41 @@ class Results:
 
     def gaps(self) -> str:
         """What `score --missing` did about cases without a prediction; empty if there were none."""
-        if not (missing := [name for name in self.record.get("missing", ()) if name not in self.failures]):
+        failed = self.record.get("failures", ())
+        if not (missing := [name for name in self.record.get("missing", ()) if name not in failed]):
             return ""
         how = "are scored as empty" if missing[0] in self.names else "are left out"
         return f"In {self.path}, {len(missing)} case(s) had no prediction, and {how}: {abbreviate(missing)}."
 
-    def selection(self) -> str:
-        """How the model was chosen on these very cases; empty if it was not."""
+    @functools.cached_property
+    def models(self) -> list[Model]:
+        """Those that were scored, as far as is known."""
+        folder = self.path.absolute().parent
+        usual = f"models/{BEST_WEIGHTS}" if folder.name == "eval" else ""  # which the first release did not record
+        return list(map(Model, locate_weights(str(self.record.get("weights", usual)), folder.parent)))
+
+    def selection(self, is_certain: bool = False) -> str:
+        """How a model was trained or chosen on cases of these names; empty if none was.
+
+        Args:
+            is_certain: pass over models from another data set, whose cases may only be named alike.
+        """
         if self.record.get("stage") == "validation":
             return "they are those of the best validation"
-        members = filter(None, str(self.record.get("weights", "")).split("; "))  # an ensemble has several
-        return next(filter(None, (self._selection(self.path.absolute().parents[1] / path) for path in members)), "")
+        data = self.record.get("dataset_dir", self.record.get("truth"))
+        models = (model for model in self.models if not (is_certain and model.is_from_elsewhere(data)))
+        return next(filter(None, (model.knowledge_of(self.names, data) for model in models)), "")
 
-    def _selection(self, weights: Path) -> str:
-        plan = read_record(weights.with_name("plan.json"))
-        validated = set(plan.get("validation_cases", ()))
-        if validated.isdisjoint(self.names) and not (plan.get("data_digest") and self._is_on_own_data(weights)):
-            return ""
-        if weights.name == "model.pt":
-            return f"{weights} did best on these cases"
-        return "its largest_component was chosen on these cases" if plan.get("largest_component") else ""
+    def optimism(self) -> str:
+        """Words on the `selection`, to follow "The scores"; empty if there was none."""
+        if how := self.selection(is_certain=True):
+            return f"are optimistic: {how}"
+        how = self.selection()
+        return how and f"are optimistic, unless the cases are others of the same names: {how}"
 
-    def _is_on_own_data(self, weights: Path) -> bool:
-        """For plans that do not hold their cases' names."""
-        trained = read_record(weights.parent.parent / "run.json").get("settings", {})
-        return trained.get("dataset_dir") == self.record.get("dataset_dir")
+    def is_in_pixels(self) -> bool:
+        """Whether the images have no pixel size, so that lengths are not in mm."""
+        return self.record.get("length_unit") == "px" or any(model.plan.get("takes_pictures") for model in self.models)
 
 
 def _read_rows(path: Path) -> list[dict[str, Any]]:
@@ -130,12 +133,14 @@ def read_results(source: Path) -> Results:
     names, patients = cases.names, cases.patients or [""] * len(cases)
     scores = {key: values for key, values in cases.numbers.items() if key not in (*_FACTS, "failure")}
     failures = [name for name, text in zip(names, cases.texts.get("failure", ()), strict=False) if text]
-    if "psnr" in scores and any("/" in name for name in names):
+    is_pooled = "run" in {*cases.texts, *cases.numbers}  # so its rows are clips already
+    if "psnr" in scores and not is_pooled and any("/" in name for name in names):
         by_clip = dict(zip(map(clip_of, names), patients, strict=True))
         names, means = clip_means(names, np.stack(list(scores.values()), axis=1))
         patients, scores = list(by_clip.values()), dict(zip(scores, means.T, strict=True))
-    record = read_record(path.with_name("metrics.json")) or read_record(path.with_name("summary.json"))
-    return Results(path, names, patients, scores, failures, record)
+        failures = list(dict.fromkeys(map(clip_of, failures)))
+    summary = read_record(path.with_name("summary.json")) if is_pooled else {}
+    return Results(path, names, patients, scores, failures, summary or read_record(path.with_name("metrics.json")))
 
 
 def common_options(results: Sequence[Results]) -> dict[str, Any]:
@@ -150,6 +155,11 @@ def common_options(results: Sequence[Results]) -> dict[str, Any]:
                     "with the same."
                 )
     return {name: value for name, (value, _) in found.items()}
+
+
+def length_unit(results: Sequence[Results]) -> str:
+    """That of all, "mm" or "px"."""
+    return "px" if all(item.is_in_pixels() for item in results) else "mm"
 
 
 def write_results(folder: Path, texts: Mapping[str, str], following: Sequence[str] = ()) -> None:

@@ -83,7 +83,7 @@ def _lesions(scored: Scored) -> Iterator[str]:
 
 def _parts(scored: Scored, scorer: LabelScorer | None) -> Iterator[str]:
     worst = _worst_cases(scored, scorer) if scorer else []
-    units = PIXEL_UNITS if worst and not any(case.grid.is_placed for _, case in worst) else UNITS
+    units = PIXEL_UNITS if scored.length_unit == "px" else UNITS
     yield page.facts({"Predictions": str(scored.sources.predictions), "Truth": str(scored.sources.truth)})
     if scored.failures:
         yield page.heading("Failures")

@@ -14,6 +14,7 @@ from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.evaluation.image_cases import ImageScorer
 from monai_ext.evaluation.label_cases import LESION_COUNTS, LabelScorer, Record, flattened, scores_by_label
 from monai_ext.evaluation.label_names import WHITE
+from monai_ext.evaluation.provenance import weights_of_predictions
 from monai_ext.evaluation.results import clip_means
 from monai_ext.evaluation.sources import Pair, Sources
 from monai_ext.metrics.base import mean_of_known
@@ -29,6 +30,7 @@ class Scored:
         missing: the names of the cases without a prediction.
         failures: by name, why a case has no scores. With any, there are no `means`.
         cases: by name, the scores of the others.
+        length_unit: of label maps, "mm", or "px" if none has a pixel size.
     """
 
     sources: Sources
@@ -38,6 +40,7 @@ class Scored:
     labels: list[str] = field(default_factory=list)
     cases: dict[str, dict[str, float]] = field(default_factory=dict)
     means: dict[str, float] = field(default_factory=dict)
+    length_unit: str | None = None
 
     def note(self, text: str) -> None:
         self.sources.notes.append(Problem(None, text))
@@ -58,7 +61,11 @@ class Scored:
         """The content of `metrics.json`."""
         means = dict.fromkeys(self.means) if self.failures else self.means
         origin = {"predictions": str(self.sources.predictions), "truth": str(self.sources.truth)}
-        return {**means, **self.options, **origin, "missing": self.missing, "failures": self.failures}
+        files = (pair.pred for pair in self.sources.pairs if pair.pred)
+        if weights := weights_of_predictions(self.sources.predictions, files):
+            origin["weights"] = "; ".join(map(str, weights))
+        unit = {"length_unit": self.length_unit} if self.length_unit else {}
+        return {**means, **self.options, **unit, **origin, "missing": self.missing, "failures": self.failures}
 
 
 def _measure(scored: Scored, scorer: Callable[[Pair], tuple[Any, list[str]]], missing: str) -> dict[str, Any]:
@@ -118,6 +125,8 @@ def score_labels(sources: Sources, scorer: LabelScorer, missing: str = "fail") -
     scored.labels = labels = _scored_labels(scored, scorer, cases)
     if not labels and not scored.failures:
         raise DataError(f"{sources.predictions} and {sources.truth} hold nothing but background. Check the paths.")
+    has_sizes = {record.has_pixel_size for case in cases.values() for record in case.values()}
+    scored.length_unit = "px" if has_sizes == {False} else "mm"
     scores = scores_by_label(list(cases.values()), labels)
     for number, name in enumerate(cases):
         scored.cases[name] = flattened({kind: values[number] for kind, values in scores.items()}, labels)

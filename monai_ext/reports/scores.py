@@ -14,13 +14,12 @@ from monai_ext.reports.case_table import case_table, class_of
 from monai_ext.reports.cases import CaseColumns
 from monai_ext.reports.charts import histogram
 from monai_ext.reports.intervals import interval_of, resampled_units
-from monai_ext.reports.wording import UNITS, counted, decimals_for, figure, in_words, title_of
+from monai_ext.reports.wording import FEW_CASES, UNITS, counted, decimals_for, figure, in_words, title_of
 
 _NOT_SCORES = ("dataset_dir", "weights", "stage")
 _OPTIONS = ("crop_border", "surface_tolerance")
 _HISTOGRAMS = ("dice", "hd95", "surface_dice", "psnr", "ssim", "f1")
 _MOST_HISTOGRAMS = 4
-_FEW_CASES = 10
 
 
 def _is_score(key: str, value: Any) -> bool:
@@ -61,7 +60,7 @@ def _overall(
     if with_interval := sum(tile.note.startswith("95%") for tile in tiles.values()):
         count, unit = resampled_units(cases)
         remarks.append(f"Intervals are bootstrapped from {counted(count, unit)}.")
-        remarks += ["With so few, they are rough."] * (count < _FEW_CASES)
+        remarks += ["With so few, they are rough."] * (count < FEW_CASES)
         remarks += ["A score has none if its cases are all alike or do not determine it."] * (
             with_interval < len(tiles)
         )
@@ -92,8 +91,10 @@ def _by_name(
         for row, column in zip(rows, values.T, strict=True):
             row[2:2] = _spread(column, cases, ends)
         yield page.note(
-            f"Means over the cases that have the {kind} in truth or prediction, and the spread of their "
-            f"{title_of(named[0])}. A tick is a case, the box holds the middle half, and the bar is the median."
+            f"Means over the cases that have the score, and the spread of their {title_of(named[0])}. A tick is a "
+            "case, the box holds the middle half, and the bar is the median."
+            + f" HD95 leaves out the cases in which the {kind} is missed or invented."
+            * ("hd95" in named)
         )
     yield page.table(header, rows)
 

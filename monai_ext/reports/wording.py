@@ -32,6 +32,7 @@ _LENGTHS, _VOLUMES = ("hd95", "surface_tolerance"), ("volume", "true_volume")
 UNITS = {"psnr": "dB", "input_psnr": "dB", **dict.fromkeys(_LENGTHS, "mm"), **dict.fromkeys(_VOLUMES, "mL")}
 PIXEL_UNITS = {**UNITS, **dict.fromkeys(_LENGTHS, "px"), **dict.fromkeys(_VOLUMES, "1,000 px")}
 """For images without a pixel size, which are scored as if it were 1 mm."""
+FEW_CASES = 10  # below this, an interval covers less than it says
 
 
 def name_of(key: str) -> str:

@@ -204,6 +204,7 @@ def test_2d_masks_are_scored_as_2d_however_they_are_stored(tmp_path, score, shap
     save(tmp_path / "pred" / ("a.nii" if shape else "a.png"), pred.reshape(shape) if shape else pred.T, np.eye(4))
     assert_scores(score(report=shape is None), {"label_1": by_monai(pred, truth, (1, 1))})
     assert_scores(score("--labels", {"cell": 1}), {"cell": by_monai(pred, truth, (1, 1))})
+    assert shape or record(tmp_path / "out" / "metrics.json")["length_unit"] == "px"
 
 
 def test_patients_get_pseudonyms_and_text_stays_text(tmp_path, score):

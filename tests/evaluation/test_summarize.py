@@ -10,6 +10,7 @@ import pytest
 
 from monai_ext.evaluation import launching
 from monai_ext.evaluation.folds import find_folds
+from monai_ext.evaluation.last_weights import TrainedRun
 from monai_ext.utils.files import write_csv, write_json
 from tests.support import bundles
 from tests.support.processes import ROOT, launch
@@ -57,7 +58,10 @@ def test_the_last_weights_are_scored_once_and_the_run_is_left_alone(tmp_path, ca
     summary, expected = record(output / "summary.json"), bundles.scores(plain)
     assert summary["scores"]["dice_liver"]["mean"] == expected["dice_liver"] != bundles.scores(run)["dice_liver"]
     assert "no whole cross-validation" in summary["notes"][0] and "largest_component" in summary["notes"][1]
-    assert command("summarize", plain, "--output", tmp_path / "own") == 0 and len(calls) == 1
+    write_csv(run / "eval" / "cases.csv", [{"case": "phantom_000", "dice": 0.0}])  # as with another overlay
+    origin = {"stage": "evaluation", "weights": "models/model_final.pt"}
+    write_json(run / "eval" / "metrics.json", origin | record(run / "run.json")["settings"])
+    assert command(*words) == 0 and record(output / "summary.json") == summary
     shutil.copy(run / "models" / "model.pt", run / "models" / "model_final.pt")
     assert command(*words) == 0 and record(output / "earlier" / "1" / "summary.json") == summary
 
@@ -93,6 +97,48 @@ def test_what_would_bias_the_summary_is_refused(tmp_path, calls, capsys):
     ):
         assert command("summarize", *runs, "--output", tmp_path / "out") == 1 and text in capsys.readouterr().err
     assert not calls
+
+
+@pytest.mark.parametrize(
+    ("case", "origin", "code", "text"),
+    [
+        ("phantom_000", {"weights": "run/models/model.pt"}, 1, "did best"),
+        ("phantom_001", {"weights": "run/models/model_final.pt"}, 1, "was trained on phantom_001"),
+        ("phantom_000", {"weights": "run/models/model.pt", "dataset_dir": "other"}, 0, "others of the same names"),
+        ("new", {"weights": "run/models/model.pt"}, 0, "1 case."),
+    ],
+)
+def test_an_evaluation_in_another_folder_is_traced_to_its_weights(tmp_path, capsys, case, origin, code, text):
+    stored_run(tmp_path / "run")
+    write_csv(tmp_path / "test" / "eval" / "cases.csv", [{"case": case, "dice": 0.9}])
+    write_json(tmp_path / "test" / "eval" / "metrics.json", {"stage": "evaluation", **origin})
+    assert command("summarize", tmp_path / "test", "--output", tmp_path / "out") == code
+    assert text in "".join(capsys.readouterr())
+
+
+def test_a_runs_predictions_are_traced_to_its_weights(tmp_path, capsys):
+    run, truth = stored_run(tmp_path / "run"), STORED / "segmentation" / "data" / "labels"
+    write_csv(run / "predictions.csv", [{"output": "phantom_000.nii.gz", "weights": "run/models/model.pt"}])
+    assert command("score", run, truth, "--output", tmp_path / "scores", "--no-report") == 0
+    assert command("summarize", tmp_path / "scores", "--output", tmp_path / "out") == 1
+    assert "optimistic" in capsys.readouterr().err
+
+
+def test_a_start_from_weights_that_know_the_validation_cases_is_noticed(tmp_path):
+    run, start = stored_run(tmp_path / "run"), stored_run(tmp_path / "start", train_cases=["phantom_000"])
+    assert not TrainedRun(run).head_start()
+    write_json(run / "run.json", {"settings": {"init_weights": str(start / "models" / "model.pt")}})
+    assert "was trained on phantom_000" in TrainedRun(run).head_start()
+
+
+def test_a_summary_keeps_its_clips_units_and_notes_when_it_is_read_again(tmp_path, capsys):
+    rows = [{"case": f"set/{clip}/{n}", "psnr": 30.0 + clip, "hd95": 1.0} for clip in range(3) for n in range(2)]
+    write_csv(tmp_path / "a" / "cases.csv", rows)
+    write_json(tmp_path / "a" / "metrics.json", {"length_unit": "px", "surface_tolerance": 2.0, "missing": ["gone"]})
+    assert command("summarize", tmp_path / "a", "--output", tmp_path / "out") == 0 and capsys.readouterr()
+    assert command("compare", tmp_path / "out", tmp_path / "out") == 0
+    said = capsys.readouterr().out
+    assert all(text in said for text in ("Paired: 3 cases", "HD95 (px)", "2.0 px", "left out: gone", "fewer than 10"))
 
 
 def test_cross_validation_resumes_and_scores_each_case_once(phantoms, tmp_path, calls):
