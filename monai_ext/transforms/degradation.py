@@ -12,17 +12,19 @@ import torch
 from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.engines import default_prepare_batch
-from monai.transforms import MapTransform, Randomizable
+from monai.transforms import MapTransform
 from monai.utils import ensure_tuple
 
 from monai_ext.degradation.batches import full_precision, on_some
 from monai_ext.errors import DataError, SettingError
+from monai_ext.transforms.draws import GloballyRandomizable
 from monai_ext.utils import settings
 
 Sample = Mapping[Hashable, Any]
 Params = dict[str, Any] | None
 Pair = tuple[torch.Tensor, torch.Tensor]  # the degraded images and their targets
 RECORD_KEY = "degradation"
+_TOO_MANY_CHANNELS = 16
 
 
 class Source(NamedTuple):
@@ -38,6 +40,12 @@ def as_tensor(image: Any) -> torch.Tensor:
     if isinstance(image, torch.Tensor):
         return image.detach().as_subclass(torch.Tensor)
     return torch.from_numpy(np.require(image, image.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def refuse_channels_last(key: Hashable, shape: Sequence[int]) -> None:
+    """Refuse a sample (channels, ...) that can only be an image with its colors last."""
+    if len(shape) == 3 and shape[2] in (1, 3, 4) and shape[0] >= _TOO_MANY_CHANNELS:
+        raise DataError(f"{key!r} has samples of the shape {tuple(shape)}. Put their channels first, before the rows.")
 
 
 def _aligned(images: torch.Tensor) -> torch.Tensor:
@@ -69,7 +77,7 @@ def _wrap_as(result: torch.Tensor, original: Any) -> Any:
 
 
 @dataclass(eq=False, repr=False)
-class RandDegradationd(Randomizable, MapTransform):
+class RandDegradationd(GloballyRandomizable, MapTransform):
     """Draws parameters for each sample, records them, and applies them to the chosen keys.
 
     `t(sample)` takes channel-first data and `t.batch(batch)` the same with a batch axis, on any device. Results are in
@@ -107,7 +115,7 @@ class RandDegradationd(Randomizable, MapTransform):
             raise SettingError(f"target_key needs one new key for each of {keys}, got {self.target_key!r}.")
         self.target_keys = dict(zip(keys, targets, strict=False))
         self._record_header = {"transform": type(self).__name__, "keys": list(map(str, keys))}
-        self.R = np.random.RandomState()  # the class's own is shared by all transforms
+        self.unseed()
 
     def draw_params(self, rng: np.random.RandomState, shape: Sequence[int]) -> dict[str, Any]:
         """One sample's parameters, as JSON data, given its spatial sides."""
@@ -118,7 +126,7 @@ class RandDegradationd(Randomizable, MapTransform):
         raise NotImplementedError
 
     def __call__(self, data: Sample) -> dict[Hashable, Any]:
-        return self.apply(data, self._draw(self.R, self._shape(data, batched=False)))
+        return self.apply(data, self._draw(self.generator(), self._shape(data, batched=False)))
 
     def batch(self, data: Sample, seeds: Sequence[int] | None = None) -> dict[Hashable, Any]:
         """Degrade a collated batch as its samples would be in turn; or, given `seeds`, each by its own seed alone."""
@@ -128,7 +136,7 @@ class RandDegradationd(Randomizable, MapTransform):
         for number in range(count):
             if seeds is not None:
                 self.R.seed(divmod(seeds[number], 2**32))
-            params.append(self._draw(self.R, shape))
+            params.append(self._draw(self.generator() if seeds is None else self.R, shape))
         return self.apply_batch(data, params)
 
     def apply(self, data: Sample, params: Params) -> dict[Hashable, Any]:
@@ -170,6 +178,7 @@ class RandDegradationd(Randomizable, MapTransform):
                     f"{shape or type(data[key]).__name__}. Call t(sample) on loaded, channel-first data, and "
                     "t.batch(batch) on a batch."
                 )
+            refuse_channels_last(key, shape[len(leading) - 1 :])
             shapes.append(shape[len(leading) :])
         return shapes[0] if shapes else ()
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from monai.transforms import Randomizable, Transform
+from monai.transforms import Transform
 
 from monai_ext.degradation import RealESRGANRecipe, make_kernels, real_esrgan
 from monai_ext.degradation.batches import full_precision
@@ -15,7 +15,8 @@ from monai_ext.degradation.ranges import Drawn
 from monai_ext.degradation.recipes import KERNEL_SIZE
 from monai_ext.errors import DataError
 from monai_ext.transforms.arguments import inherit_args
-from monai_ext.transforms.degradation import as_tensor
+from monai_ext.transforms.degradation import as_tensor, refuse_channels_last
+from monai_ext.transforms.draws import GloballyRandomizable
 from monai_ext.transforms.value_range import UnitScale, ValueRange, check_value_range
 
 KERNEL_KEYS = ("kernel1", "kernel2", "sinc_kernel")
@@ -36,7 +37,7 @@ class IdentityBatchTransform(BatchTransform):
 
 
 @inherit_args(RealESRGANRecipe)
-class RandRealESRGANKernelsd(Randomizable, Transform):
+class RandRealESRGANKernelsd(GloballyRandomizable, Transform):
     """Adds `kernel1`, `kernel2` and `sinc_kernel`, each (21, 21), to a sample, for `RealESRGANBatchTransform`."""
 
     def __init__(
@@ -47,15 +48,15 @@ class RandRealESRGANKernelsd(Randomizable, Transform):
         final_sinc_prob: float = 0.8,
     ) -> None:
         self.recipe = RealESRGANRecipe(preset=preset, first=first, second=second, final_sinc_prob=final_sinc_prob)
-        self.R = np.random.RandomState()
+        self.unseed()
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        recipe = self.recipe
-        params = [recipe.first.draw_kernel(self.R), recipe.second.draw_kernel(self.R), recipe.draw_final_sinc(self.R)]
+        recipe, rng = self.recipe, self.generator()
+        params = [recipe.first.draw_kernel(rng), recipe.second.draw_kernel(rng), recipe.draw_final_sinc(rng)]
         return {**data, **dict(zip(KERNEL_KEYS, make_kernels(params, KERNEL_SIZE), strict=True))}
 
 
-class RealESRGANBatchTransform(Randomizable, BatchTransform):
+class RealESRGANBatchTransform(GloballyRandomizable, BatchTransform):
     """DiffBIR's batch transform, with every choice drawn for each sample.
 
     It takes `hq` (batch, channels, rows, columns) in 0..1 and the three kernels (batch, k, k); a kernel that is missing
@@ -123,10 +124,10 @@ class RealESRGANBatchTransform(Randomizable, BatchTransform):
         self.recipe = RealESRGANRecipe(stage2_scale, use_sharpener, "x4plus", first, second, **options)
         self.value_range = check_value_range(value_range)
         self.pool = PairPool(queue_size)
-        self.R = np.random.RandomState()
+        self.unseed()
 
     def state_dict(self) -> dict[str, Any]:
-        generator: Any = self.R.get_state()
+        generator: Any = self.own_generator().get_state()
         return {"pool": self.pool.state_dict(), "generator": [generator[1].tolist(), *generator[2:]]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -138,7 +139,8 @@ class RealESRGANBatchTransform(Randomizable, BatchTransform):
         if getattr(data.get("hq"), "ndim", None) != 4:
             shape = getattr(data.get("hq"), "shape", None)
             raise DataError(f"The batch needs 'hq' as (batch, channels, rows, columns), got {shape}.")
-        images = as_tensor(data["hq"])
+        images, rng = as_tensor(data["hq"]), self.generator()
+        refuse_channels_last("hq", images.shape[1:])
         kernels = [as_tensor(data[key]).float() if key in data else None for key in KERNEL_KEYS]
         if wrong := [key for key in KERNEL_KEYS if key in data and data[key].shape[:-2] != images.shape[:1]]:
             raise DataError(f"{', '.join(wrong)} must be ({len(images)}, k, k): one kernel for each image.")
@@ -148,9 +150,9 @@ class RealESRGANBatchTransform(Randomizable, BatchTransform):
             for start in range(0, len(images), count):
                 span = slice(start, start + count)
                 clean = UnitScale(images[span].float().contiguous(), images.dtype, self.value_range, "'hq'").images
-                params = [self.recipe.draw(self.R) for _ in range(count)]
+                params = [self.recipe.draw(rng) for _ in range(count)]
                 degraded, target = real_esrgan(clean, params, [k if k is None else k[span] for k in kernels])
                 for item, hint, jpg in zip(items[span], degraded, target, strict=True):
                     item |= {"hint": hint if count == 1 else hint.clone(), "jpg": jpg.mul(2).sub_(1)}
-            batch = join_items(self.pool.exchange(items, self.R))
-        return {**shared, **batch, "jpg": batch["jpg"].permute(0, 2, 3, 1), "hint": batch["hint"].permute(0, 2, 3, 1)}
+            batch = join_items(self.pool.exchange(items, rng))
+        return {**shared, **batch, **{key: batch[key].permute(0, 2, 3, 1).contiguous() for key in ("jpg", "hint")}}

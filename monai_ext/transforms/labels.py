@@ -9,7 +9,7 @@ from typing import Any
 
 from monai.config import KeysCollection
 from monai.transforms import MapTransform
-from monai.utils import ImageMetaKey, convert_to_dst_type
+from monai.utils import ImageMetaKey, convert_to_dst_type, convert_to_tensor
 
 from monai_ext.errors import DataError, SettingError
 from monai_ext.labels import LabelTable
@@ -64,12 +64,27 @@ class CopyFilenamesd(MapTransform):
         return sample
 
 
+def _parts(key: Hashable, whole: Any, table: LabelTable) -> list[Any]:
+    """One for each label but the background."""
+    if len(whole) == 1 and not convert_to_tensor(whole).float().frac().any():
+        return [convert_to_dst_type(whole == value, whole)[0] for value in table.values[1:]]
+    if len(whole) == len(table) - 1:
+        return [whole[channel : channel + 1] for channel in range(len(whole))]
+    if len(whole) == 1:
+        raise DataError(
+            f"{key!r} has one channel with fractional or non-finite values, and there are {len(table) - 1} labels. "
+            "Give a label map, resampled by nearest neighbor, or a channel for each label."
+        )
+    return [whole[channel : channel + 1] for channel in table.channels(len(whole))[1:]]
+
+
 class SplitPredsLabeld(MapTransform):
     """Write `pred_<name>` and `label_<name>`, each (1, ...), for every label but the background.
 
     Each key is split into `<key>_<name>`. Where the keys leave out `label` and the sample has it, that is split too,
     so `keys="pred"` gives both. With (largest value + 1) channels a label's channel is its value; with one channel per
-    label, background included, it is the value's rank. One channel is a label map, and gives masks of 0 and 1.
+    label, background included, it is the value's rank, and likewise without a channel for the background. One channel
+    of whole numbers is a label map, and gives masks of 0 and 1. With fractions it is the only label's own channel.
 
     Args:
         keys: channel-first entries of one sample.
@@ -79,6 +94,7 @@ class SplitPredsLabeld(MapTransform):
 
     Raises:
         SettingError: for any other number of channels, or when there are no label names.
+        DataError: for one channel with fractions, and several labels.
 
     Example:
         >>> split = SplitPredsLabeld("pred", label_names={"liver": 5})
@@ -111,10 +127,6 @@ class SplitPredsLabeld(MapTransform):
         if self.label_key not in keys and sample.get(self.label_key) is not None:
             keys.append(self.label_key)
         for key in keys:
-            whole = sample[key]
-            if len(whole) == 1:
-                parts = [convert_to_dst_type(whole == value, whole)[0] for value in table.values[1:]]
-            else:
-                parts = [whole[channel : channel + 1] for channel in table.channels(len(whole))[1:]]
+            parts = _parts(key, sample[key], table)
             sample.update((f"{key}_{name}", part) for name, part in zip(table.names[1:], parts, strict=True))
         return sample

@@ -22,6 +22,17 @@ def test_the_channel_follows_the_value(kind, channels, liver, rib):
     assert type(split["label_rib"]) is type(label) and "pred_background" not in split
 
 
+@pytest.mark.parametrize("kind", [np.asarray, torch.as_tensor, MetaTensor])
+def test_probabilities_need_no_channel_for_the_background(kind):
+    pred = np.array([[0.9, 0.2, 1.0], [0.1, 0.7, 0.0]])
+    split = SplitPredsLabeld("pred", label_names=NAMES)({"pred": kind(pred)})
+    assert [split[f"pred_{name}"].tolist()[0] for name in ("liver", "rib")] == pred.tolist()
+    split = SplitPredsLabeld("pred", label_names={"tumor": 1})({"pred": kind(pred[:1])})
+    assert split["pred_tumor"].tolist() == [[0.9, 0.2, 1.0]]
+    with pytest.raises(DataError, match="fractional"):
+        SplitPredsLabeld("pred", label_names=NAMES)({"pred": kind(pred[:1])})
+
+
 def test_other_channel_counts_and_missing_names_are_errors():
     with pytest.raises(SettingError, match="4 channels"):
         SplitPredsLabeld("pred")({"pred": torch.zeros(4, 2), "label_names": NAMES})
