@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path, help="a new or empty folder")
     parser.add_argument("--onnx", action="store_true", help="add an ONNX model with free spatial axes")
     parser.add_argument("--weights", default="model.pt", help="model.pt is the best, and model_final.pt the last")
+    parser.add_argument("--overlay", type=Path, help="the config with the network_def, if the plan cannot build it")
     parser.add_argument("--check", type=Path, metavar="INPUT", help="compare with the run on this input too")
     parser.add_argument("--device", help="for the comparison; by default CUDA, MPS or the CPU")
 
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from monai_ext.inference import export
 
-    options = {name: getattr(arguments, name) for name in ("onnx", "weights", "check", "device")}
+    options = {name: getattr(arguments, name) for name in ("onnx", "weights", "overlay", "check", "device")}
     print("Converting the model, and comparing it with the run.", flush=True)
     logging.disable(logging.INFO)
     try:

@@ -13,14 +13,17 @@ from monai_ext.evaluation import markdown
 from monai_ext.inference.task_export import TaskExport
 from monai_ext.reports.cases import CaseColumns
 from monai_ext.reports.intervals import interval_of
-from monai_ext.reports.wording import title_of
+from monai_ext.reports.wording import counted, title_of
 from monai_ext.utils.files import read_json, read_text
 
 _LIMITS = (
     "This is a research model, and not for diagnosis.",
     "It knows only data like its own. Score it on yours before you rely on it; nothing here warns of an unusual input.",
+    "A run stops at the first input that it cannot take, such as one with NaN. That is the last one that it names.",
     "Results replace earlier files of the same names in output_dir.",
 )
+_DEEP_COLOR = "MONAI keeps only the high 8 bits of a 16-bit color image. Scale such images to 8 bits first."
+_STALE_HEADER = "MONAI misplaces a NIfTI file whose pixdim contradicts its sform. Correct such a header first."
 
 
 def _scores_of(weights: Path) -> tuple[dict[str, Any], list[dict[str, str]]]:
@@ -35,12 +38,12 @@ def _scores_of(weights: Path) -> tuple[dict[str, Any], list[dict[str, str]]]:
 
 def _standing(plan: Any, scores: Mapping[str, Any], cases: CaseColumns) -> str:
     """What the scores are worth."""
-    counted = f"{len(cases):,} cases" if len(cases) else "the validation data"
+    data = counted(len(cases), "case") if len(cases) else "the validation data"
     if set(cases.names) & set(getattr(plan, "train_cases", ())):
-        return f"On {counted}, with the names of training cases among them. So the scores say little of new data."
+        return f"On {data}, with the names of training cases among them. So the scores say little of new data."
     if scores.get("stage") == "evaluation" and not set(cases.names) & set(plan.validation_cases):
-        return f"From an evaluation on {counted}. They are optimistic if those are the model's validation data."
-    return f"On {counted} that also served to choose the model, so the scores are somewhat optimistic."
+        return f"From an evaluation on {data}. They are optimistic if those are the model's validation data."
+    return f"On {data} that also served to choose the model, so the scores are somewhat optimistic."
 
 
 def _scores(task: TaskExport, weights: Path) -> Iterator[str]:
@@ -60,7 +63,20 @@ def _scores(task: TaskExport, weights: Path) -> Iterator[str]:
 
 
 def _channels(side: Mapping[str, Any]) -> str:
-    return markdown.table(["Name", "Number"], [[name, number] for number, name in side["channel_def"].items()])
+    names = side.get("channel_names", side["channel_def"].values())
+    return markdown.table(["Name", "Channel"], [[name, number] for number, name in enumerate(names)])
+
+
+def _values(side: Mapping[str, Any]) -> str:
+    return markdown.table(["Label", "Value in a result"], side["labels"].items()) if "labels" in side else ""
+
+
+def _limits(task: TaskExport) -> Iterator[str]:
+    yield from _LIMITS
+    yield _DEEP_COLOR if ".png" in task.suffixes else _STALE_HEADER
+    if steps := task.plan.overlays.get("postprocessing"):
+        yield f"The scores are with {', '.join(steps)}, which the exported postprocessing lacks. Add them there."
+    yield from task.limits()
 
 
 def model_card(task: TaskExport, metadata: Mapping[str, Any], weights: Path, limits: Sequence[str], onnx: bool) -> str:
@@ -81,11 +97,12 @@ def model_card(task: TaskExport, metadata: Mapping[str, Any], weights: Path, lim
             markdown.heading("Output"),
             markdown.text(pred["description"]),
             _channels(pred),
+            _values(pred),
             markdown.heading("Data"),
             markdown.table(["Fact", "Value"], list(task.counts().items())),
             markdown.heading("Scores"),
             *_scores(task, weights),
             markdown.heading("Limits"),
-            markdown.bullets([*_LIMITS, *task.limits(), *limits]),
+            markdown.bullets([*_limits(task), *limits]),
         ]
     )

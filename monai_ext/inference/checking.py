@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,10 @@ _OUTLIERS = 0.005  # the share of values that may differ by more: rounding can m
 _GRAPH_TOLERANCE = 0.005  # of the largest value
 
 
+def _last_line(error: BaseException) -> str:
+    return str(list(causes(error))[-1]).strip().rpartition("\n")[2]
+
+
 def _require_agreement(what: str, ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> None:
     ours, theirs = (side.as_subclass(torch.Tensor).cpu().double() for side in (ours, theirs))
     if ours.shape != theirs.shape:
@@ -31,23 +35,15 @@ def _require_agreement(what: str, ours: torch.Tensor, theirs: torch.Tensor, tole
 
 
 def check_graph(
-    kind: str, converted: Callable[[torch.Tensor], torch.Tensor], graph: nn.Module, task: TaskExport
+    kind: str, converted: Callable[[torch.Tensor], torch.Tensor], graph: nn.Module, shapes: Sequence[Sequence[int]]
 ) -> None:
-    """Compare a graph of some `kind` with the Python `graph` that it was made from, at two sizes."""
-    for number, shape in enumerate(task.shapes()):
-        images = torch.stack([torch.from_numpy(blotches(shape, seed)) for seed in range(2 - number)])
+    """Compare a graph of some `kind` with the Python `graph` that it was made from. The first shape comes twice."""
+    for number, shape in enumerate(shapes):
+        images = torch.stack([torch.from_numpy(blotches(shape, seed)) for seed in range(1 if number else 2)])
         try:
-            expected = graph(images)
-        except (RuntimeError, ValueError):
-            if number:  # a network that takes one size only, as a transformer may
-                return
-            raise
-        try:
-            found = converted(images)
+            expected, found = graph(images), converted(images)
         except Exception as error:  # ONNX Runtime's errors have no common base
-            raise ExportError(
-                f"The {kind} model fails on the shape {shape}: {str(error).strip().splitlines()[-1]}"
-            ) from error
+            raise ExportError(f"The {kind} model fails on the shape {shape}: {_last_line(error)}") from error
         tolerance = _GRAPH_TOLERANCE * float(expected.abs().max())
         _require_agreement(f"The {kind} model's result for the shape {shape}", expected, found, tolerance)
 
@@ -62,6 +58,7 @@ def _run_export(folder: Path, source: Path, output: Path, device: torch.device) 
     parser.read_config(folder / "configs" / "inference.json")
     parser.read_meta(folder / "configs" / "metadata.json")
     parser.update({"bundle_root": folder, "dataset_dir": source, "output_dir": str(output), "device": device})
+    parser["announce"] = "$lambda item: item"
     postprocessing = parser.get_parsed_content("postprocessing")
     steps = list(postprocessing.transforms)
     for saver in (step.saver for step in steps if isinstance(step, SaveImaged)):
@@ -74,17 +71,18 @@ def _run_export(folder: Path, source: Path, output: Path, device: torch.device) 
     return results
 
 
-def check_bundle(folder: Path, task: TaskExport, predictor: Predictor, source: Path | None) -> None:
+def check_bundle(
+    folder: Path, task: TaskExport, predictor: Predictor, source: Path | None, device: torch.device
+) -> None:
     """Run the export in `folder` on the `source`, or on a generated input, and compare it with the `predictor`."""
     with tempfile.TemporaryDirectory() as name:
         (inputs := Path(name, "inputs")).mkdir()
         path = source or task.write_example(inputs)
         try:
-            results = _run_export(folder, path, Path(name, "predictions"), predictor.device)
+            results = _run_export(folder, path, Path(name, "predictions"), device)
         except SystemExit as error:
             raise ExportError(str(error)) from None
         except Exception as error:
-            reason = str(list(causes(error))[-1]).strip().rpartition("\n")[2]
-            raise ExportError(f"The export fails on {source or 'a generated input'}: {reason}") from error
+            raise ExportError(f"The export fails on {source or 'a generated input'}: {_last_line(error)}") from error
         for what, (ours, theirs) in task.compared(predictor, path, results).items():
             _require_agreement(f"The export's {what}", ours, theirs, task.tolerance)

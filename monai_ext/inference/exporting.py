@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import importlib
 import importlib.metadata
-import io
 import json
+import math
 import shutil
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from monai.bundle import ConfigParser
+from torch import nn
 
 from monai_ext import __version__
 from monai_ext.errors import ExportError, SettingError
@@ -23,11 +26,22 @@ from monai_ext.inference.predictor import Predictor
 from monai_ext.inference.task_export import TaskExport, blotches
 from monai_ext.seeding import preserved_globals
 from monai_ext.utils.bundles import BUNDLES
-from monai_ext.utils.devices import DeviceSpec
+from monai_ext.utils.devices import CPU, DeviceSpec
 from monai_ext.utils.files import PathLike, atomic_folder, read_json, write_json, write_text
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import existing_path
-from monai_ext.utils.weights import load_weights, save_weights
+from monai_ext.utils.weights import save_weights
+
+_LARGE_WINDOW = 2**20
+
+
+def _network_ids(overlay: PathLike | None) -> dict[str, Any]:
+    if overlay is None:
+        return {}
+    config = ConfigParser.load_config_file(existing_path("overlay", overlay))
+    if "network_def" not in config:
+        raise SettingError(f"{overlay} has no network_def. Give the overlay that the model was trained with.")
+    return {name: config[name] for name in ("imports", "network_def") if name in config}
 
 
 def _version(package: str) -> str:
@@ -39,6 +53,8 @@ def _version(package: str) -> str:
 
 def _metadata(task: TaskExport) -> dict[str, Any]:
     metadata, (image, pred) = read_json(BUNDLES / task.plan.task / "configs" / "metadata.json"), task.formats()
+    if macros := [name for side in (image, pred) for name in side["channel_def"].values() if name.startswith("%")]:
+        raise ExportError(f"MONAI takes the name {macros[0]} for a macro. Rename it in the run's models/plan.json.")
     return metadata | {
         "version": "1.0.0",
         "changelog": {"1.0.0": f"Exported by monai_ext {__version__}."},
@@ -51,27 +67,44 @@ def _metadata(task: TaskExport) -> dict[str, Any]:
     }
 
 
-def _write_models(folder: Path, task: TaskExport, files: dict[str, Any], onnx: bool) -> list[str]:
-    """Return the limits that the conversion has shown."""
+def _onnx_for(graph: nn.Module, shapes: Sequence[Sequence[int]]) -> bytes:
+    """With those axes free on which the shapes differ."""
+    free = [1 + axis for axis, sides in enumerate(zip(*shapes, strict=True)) if len(set(sides)) > 1]
+    model = graphs.to_onnx(graph, torch.from_numpy(blotches(shapes[-1]))[None], free)
+    check_graph("ONNX", graphs.onnx_function(model), graph, shapes)
+    return model
+
+
+def _write_onnx(path: Path, graph: nn.Module, task: TaskExport) -> list[str]:
+    """Return the limits that this has shown."""
+    try:
+        path.write_bytes(_onnx_for(graph, task.shapes()))
+    except ExportError:
+        if task.window is None:
+            raise
+        path.write_bytes(_onnx_for(graph, [task.window]))
+        return [f"The network's sizes are fixed in its graph, so the ONNX model takes only windows of {task.window}."]
+    return []
+
+
+def _write_bundle(folder: Path, task: TaskExport, onnx: bool) -> tuple[dict[str, Any], list[str]]:
+    """Write the configs and models. Return the former by name, and the limits that the conversion has shown."""
     names, sides = task.plan.network_io()["inputs"]
     network, script = graphs.compiled(task.network, torch.zeros(1, len(names), *sides))
     graph, whole = task.graph(network).eval(), torch.jit.script(task.graph(script).eval())
-    save_weights(whole, folder / "model.pt")
-    task.public_plan().save(folder)
-    buffer = io.BytesIO()  # with a path, torch would name the archive's root after a file that may be renamed
-    torch.jit.save(whole, buffer, {name: json.dumps(content) for name, content in files.items()})
-    (folder / "model.ts").write_bytes(buffer.getvalue())
-    check_graph("TorchScript", torch.jit.load(folder / "model.ts"), graph, task)
-    if onnx:
-        first, second = task.shapes()
-        free = [1 + axis for axis in range(len(first)) if first[axis] != second[axis]]
-        model = graphs.to_onnx(graph, torch.from_numpy(blotches(second))[None], free)
-        check_graph("ONNX", graphs.onnx_function(model), graph, task)
-        (folder / "model.onnx").write_bytes(model)
-    if not graphs.is_tied_to_cpu(script):
-        return []
-    job_logger.warning(limit := "The network had to be traced, and makes tensors on the CPU. Run it with --device cpu.")
-    return [limit]
+    config, limits = stock.inference_config(task.suffixes, task.config()), []
+    if graphs.is_tied_to_cpu(script):
+        config["device"] = "cpu"
+        limits.append("The network had to be traced, and makes tensors on the CPU. So the TorchScript runs only there.")
+    files, models = {"inference.json": config, "metadata.json": _metadata(task)}, folder / "models"
+    for name, content in files.items():
+        write_json(folder / "configs" / name, content)
+    save_weights(whole, models / "model.pt")
+    task.public_plan().save(models)
+    (models / "model.ts").write_bytes(graphs.archive(whole, {name: json.dumps(one) for name, one in files.items()}))
+    if task.window is None:  # else the check of the whole bundle meets the only size that it gets
+        check_graph("TorchScript", torch.jit.load(models / "model.ts"), graph, task.shapes())
+    return files, limits + (_write_onnx(models / "model.onnx", graph, task) if onnx else [])
 
 
 def export(
@@ -80,6 +113,7 @@ def export(
     *,
     onnx: bool = False,
     weights: str = "model.pt",
+    overlay: PathLike | None = None,
     check: PathLike | None = None,
     device: DeviceSpec = None,
 ) -> Path:
@@ -90,6 +124,7 @@ def export(
         folder: a new or empty one. It is returned, and stays as it was if the export fails.
         onnx: add `models/model.onnx`, with free spatial axes.
         weights: the file to take from the `models` folder.
+        overlay: a config with the `network_def` and its `imports`, for a network that the plan cannot build.
         check: an input on which the export is compared with the run, beside a generated one.
         device: for that comparison; by default CUDA, MPS or the CPU.
 
@@ -105,18 +140,17 @@ def export(
     target = Path(folder).expanduser()
     with atomic_folder(target) as partial, preserved_globals(), torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the converters warn of much; the checks decide
-        predictor = Predictor(path, device, overrides={"amp": False})
-        network = load_weights(predictor.plan.build_network(), path).eval().requires_grad_(False)
+        predictor = Predictor(path, device, overrides={**_network_ids(overlay), "amp": False})
+        network = predictor.models[0].new_network().requires_grad_(False)
         task = importlib.import_module(f"monai_ext.tasks.{predictor.task}.exporting").Export(predictor.plan, network)
-        files = {
-            "inference.json": stock.inference_config(task.suffixes, task.config()),
-            "metadata.json": _metadata(task),
-        }
-        for name, content in files.items():
-            write_json(partial / "configs" / name, content)
-        limits = _write_models(partial / "models", task, files, onnx)
+        if predictor.device.type == "cpu" and math.prod(task.window or ()) > _LARGE_WINDOW:
+            job_logger.warning("The network is planned for a GPU. On a CPU its check can take half an hour.")
+        files, limits = _write_bundle(partial, task, onnx)
+        for limit in limits:
+            job_logger.warning("%s", limit)
+        where = CPU if files["inference.json"]["device"] == "cpu" else predictor.device
         for source in sources:
-            check_bundle(partial, task, predictor, source)
+            check_bundle(partial, task, predictor, source, where)
         write_text(partial / "docs" / "README.md", model_card(task, files["metadata.json"], path, limits, onnx))
         for name in ("LICENSE", "configs/logging.conf"):
             shutil.copyfile(BUNDLES / predictor.task / name, partial / name)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import io
-from collections.abc import Callable, Sequence
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +48,17 @@ def compiled(network: nn.Module, example: torch.Tensor) -> tuple[nn.Module, Any]
         ) from error
 
 
+def archive(script: Any, files: Mapping[str, str]) -> bytes:
+    """A TorchScript file with these extra `files`, and without source locations, which name the user's folders."""
+    whole, lean = io.BytesIO(), io.BytesIO()
+    torch.jit.save(script, whole, files)
+    with zipfile.ZipFile(whole) as source, zipfile.ZipFile(lean, "w") as target:
+        for name in source.namelist():
+            if not name.endswith(".debug_pkl"):
+                target.writestr(name, source.read(name))
+    return lean.getvalue()
+
+
 def is_tied_to_cpu(script: Any) -> bool:
     """Whether a trace makes tensors on the device that it was made on."""
     return 'Device = prim::Constant[value="cpu"]' in str(script.inlined_graph)
@@ -63,12 +75,11 @@ def to_onnx(graph: nn.Module, example: torch.Tensor, free_axes: Sequence[int]) -
 
     It is traced, since torch.export cannot solve the conditions that a U-Net's strides put on free sizes.
     """
-    free_outputs = range(2, graph(example).ndim)
-    sides = {"image": free_axes, "pred": free_outputs}
-    axes = {name: {0: "batch", **{axis: f"{name}_{axis}" for axis in free}} for name, free in sides.items()}
     buffer: Any = io.BytesIO()
     names: Any = {"input_names": ["image"], "output_names": ["pred"]}
     try:
+        sides = {"image": free_axes, "pred": free_axes if graph(example).ndim == example.ndim else ()}
+        axes = {name: {0: "batch", **{axis: f"{name}_{axis}" for axis in free}} for name, free in sides.items()}
         torch.onnx.export(graph, (example,), buffer, dynamo=False, dynamic_axes=axes, opset_version=_OPSET, **names)
     except Exception as error:
         raise ExportError(f"The network has no ONNX form: {_reason(error)}\nLeave out --onnx.") from error

@@ -22,7 +22,7 @@ from monai_ext.utils.weights import load_weights
 from monai_ext.workflow.networks import keep_first_output
 from monai_ext.workflow.processing import checked_preprocessing, mention_lacking_postprocessing
 
-_PARTS = ("network_def", "preprocessing", "inferer", "postprocessing", "amp")
+_PARTS = ("imports", "network_def", "preprocessing", "inferer", "postprocessing", "amp")
 _SETTINGS = ("windows", "tile_size", "padding", "channel_order", "allow_truncated")  # of some bundles
 
 
@@ -57,6 +57,13 @@ def _task_of(folder: Path) -> str:
     return str(task)
 
 
+def _resolved(parser: ConfigParser, name: str) -> Any:
+    try:
+        return parser.get_parsed_content(name)
+    except RuntimeError as error:  # MONAI's wrapping
+        raise find_ours(error) or error from None
+
+
 class Model:
     """One trained model, with the parts that its bundle's inference config gives it.
 
@@ -69,12 +76,11 @@ class Model:
     def __init__(self, weights: Path, device: torch.device, overrides: Mapping[str, Any] | None = None) -> None:
         self.weights, self.device, self.task = weights, device, _task_of(weights.parent)
         self.plan = importlib.import_module(f"monai_ext.tasks.{self.task}").Plan.load(weights.parent)
-        self._parser = ConfigParser(ConfigParser.load_config_file(BUNDLES / self.task / "configs" / "inference.json"))
-        self._override(overrides or {})
-        with preserved_globals():  # a new network draws its first weights
-            self.network = load_weights(self.value("network_def"), weights).eval()
-            self.inferer, self.postprocessing = self.value("inferer"), self.value("postprocessing")
-            self.preprocessing = checked_preprocessing(self.plan, self.value("preprocessing"), self.postprocessing)
+        self.overrides = dict(overrides or {})
+        self._parser = self._new_parser()
+        self.network = self.new_network()
+        self.inferer, self.postprocessing = self.value("inferer"), self.value("postprocessing")
+        self.preprocessing = checked_preprocessing(self.plan, self.value("preprocessing"), self.postprocessing)
         mention_lacking_postprocessing(self.plan, self.postprocessing)
         self.channels_last = self.value("evaluator#channels_last", True)
         self.precision = Precision(self.value("amp"), device, None)
@@ -82,27 +88,31 @@ class Model:
         if expect := getattr(self.inferer, "expect_postprocessing", None):
             expect(self.postprocessing)
 
-    def _override(self, overrides: Mapping[str, Any]) -> None:
-        allowed = [name for name in (*_PARTS, *_SETTINGS) if name in self._parser]
-        for name in overrides:
+    def _new_parser(self) -> ConfigParser:
+        parser = ConfigParser({"imports": [], **read_json(BUNDLES / self.task / "configs" / "inference.json")})
+        allowed = [name for name in (*_PARTS, *_SETTINGS) if name in parser]
+        for name in self.overrides:
             if name.replace("::", "#").partition("#")[0] not in allowed:
                 raise SettingError(f"{name} has no effect on a {self.task} model. Its ids are {', '.join(allowed)}.")
-        self._parser.update({**overrides, "plan": self.plan})
+        parser.update({**self.overrides, "plan": self.plan})
+        return parser
+
+    def new_network(self) -> torch.nn.Module:
+        """With its weights, on the CPU, and without hooks."""
+        with preserved_globals():  # it draws its first weights
+            return load_weights(_resolved(self._new_parser(), "network_def"), self.weights).eval()
 
     def value(self, name: str, default: Any = None) -> Any:
         """An id of the config."""
-        try:
-            return self._parser.get_parsed_content(name) if name in self._parser else default
-        except RuntimeError as error:  # MONAI's wrapping
-            raise find_ours(error) or error from None
+        return _resolved(self._parser, name) if name in self._parser else default
 
     def batch_of(self, item: Mapping[str, Any]) -> torch.Tensor:
         """An item's image as the network takes it."""
         batch = item["image"][None].to(self.device)
         return to_channels_last(batch) if self.channels_last else batch
 
-    def infer(self, item: Mapping[str, Any]) -> dict[str, Any]:
-        """The preprocessed item, with the inferer's result as `pred`."""
-        item = self.preprocessing(item)
+    def infer(self, item: Mapping[str, Any], inferer: Any = None) -> dict[str, Any]:
+        """The preprocessed item, with the result of the `inferer`, by default the config's, as `pred`."""
+        item, inferer = self.preprocessing(item), inferer or self.inferer
         with self.precision.autocast():
-            return {**item, "pred": widen(self.inferer(self.batch_of(item), self.network))[0]}
+            return {**item, "pred": widen(inferer(self.batch_of(item), self.network))[0]}

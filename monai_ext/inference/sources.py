@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,14 @@ from monai.data import MetaTensor
 
 from monai_ext.errors import DataError, SettingError
 from monai_ext.io.geometry import LPS, Grid, Volume, check_affine, check_sides
+from monai_ext.io.nifti import MM_PER_UNIT
 from monai_ext.io.pixels import count_non_finite
 from monai_ext.utils import settings
+from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.outputs import placed
 
 IN_MEMORY = Path("The array")  # in messages
+_MOST_CHANNELS = 16
 
 
 def _is_path(value: Any) -> bool:
@@ -40,6 +45,38 @@ def _array_of(value: Any) -> np.ndarray:
     return value.astype(np.uint8 if value.dtype == bool else value.dtype.newbyteorder("="), copy=False)
 
 
+def _channels_first(array: np.ndarray, meta: Mapping[str, Any]) -> np.ndarray:
+    """LoadImage leaves a file's channels last, unless it is told otherwise."""
+    sides = tuple(np.ravel(meta.get("spatial_shape", ())).tolist())
+    are_last = bool(sides) and array.shape[:-1] == sides != array.shape[1:]
+    return np.moveaxis(array, -1, 0) if are_last else array
+
+
+@functools.cache
+def _mention_columns_first() -> None:
+    job_logger.warning(
+        "A MetaTensor of a 2D image is taken with its columns first, as LoadImage gives it by default. If yours has "
+        "its rows first, give its as_tensor()."
+    )
+
+
+def _has_columns_first(image: MetaTensor, sides: tuple[int, ...]) -> bool:
+    """As a 2D image from LoadImage has. Only its sides can show otherwise, since Transpose leaves no record."""
+    if "width" not in image.meta:
+        return False
+    own = image.meta["width"], image.meta["height"]
+    if own[0] != own[1] and not image.applied_operations and sides in (own, own[::-1]):
+        return sides == own
+    _mention_columns_first()
+    return True
+
+
+def _to_ras_millimeters(meta: Mapping[str, Any]) -> np.ndarray:
+    """From a MetaTensor's space. MONAI passes over a NIfTI file's unit."""
+    unit = MM_PER_UNIT.get(int(meta.get("xyzt_units", 0)) & 7, 1.0)
+    return np.diag([unit, unit, unit, 1]) @ (LPS if meta.get("space") == "LPS" else np.eye(4))
+
+
 class Source:
     """One input of a predictor.
 
@@ -57,15 +94,16 @@ class Source:
         listed = value if isinstance(value, list | tuple) else [value]
         self.paths = [_existing(path) for path in listed] if all(map(_is_path, listed)) else []
         self.name, self._meta = self.paths[0] if self.paths else IN_MEMORY, getattr(value, "meta", {})
-        self._array = np.empty(0) if self.paths else _array_of(value)
+        self._array = np.empty(0) if self.paths else _channels_first(_array_of(value), self._meta)
         self._affine = self._geometry(value, spacing, affine)
         self._is_placed_by_hand = spacing is not None or affine is not None
-        # MONAI's LoadImage puts the columns of a 2D image first, unless it is told otherwise.
-        self._is_transposed = self._array.shape[-2:] == (self._meta.get("width"), self._meta.get("height"))
+        self._is_transposed = isinstance(value, MetaTensor) and _has_columns_first(value, self._array.shape[-2:])
 
     def _geometry(self, value: Any, spacing: Any, affine: Any) -> np.ndarray | None:
         own = np.asarray(value.affine.cpu(), float) if isinstance(value, MetaTensor) else None
         is_placed = bool(self.paths) or (own is not None and not np.array_equal(own, np.eye(len(own))))
+        if not is_placed and "original_affine" not in self._meta:  # any transform gives an array the identity
+            own = None
         if is_placed + (spacing is not None) + (affine is not None) > 1:
             raise SettingError("Give one of spacing and affine, and only for values that have no geometry themselves.")
         if spacing is not None:
@@ -73,7 +111,7 @@ class Source:
             return np.diag([*(settings.positive("spacing", side) for side in sides), 1.0])
         if affine is not None:
             return np.asarray(affine, float)
-        return LPS @ own if own is not None and own.shape == (4, 4) and self._meta.get("space") == "LPS" else own
+        return own if own is None or own.shape != (4, 4) else _to_ras_millimeters(self._meta) @ own
 
     def only_path(self) -> Path:
         if len(self.paths) > 1:
@@ -85,6 +123,8 @@ class Source:
         array, affine = self._array, self._affine
         if array.ndim not in (3, 4):
             raise DataError(f"The model takes (X, Y, Z) or (channels, X, Y, Z), and got the shape {array.shape}.")
+        if array.ndim == 4 and array.shape[0] > _MOST_CHANNELS >= array.shape[3]:
+            raise DataError(f"The array has the shape {array.shape}. Put its channels first.")
         if affine is None:
             raise SettingError("An array has no geometry. Give its spacing in mm or its affine, or give the file.")
         if affine.shape != (4, 4):
@@ -99,7 +139,9 @@ class Source:
             raise SettingError("This model takes 2D images, and counts in pixels. Give it no spacing or affine.")
         if bad := count_non_finite(array):
             raise DataError(f"The array has {bad:,} NaN or infinite values. Replace them, as np.nan_to_num does.")
-        stored = {"L": np.uint8, "RGB": np.uint8, "I;16": np.uint16}.get(self._meta.get("mode", ""))
+        stored = {**dict.fromkeys(("L", "LA", "RGB", "RGBA"), np.uint8), "I;16": np.uint16}.get(
+            self._meta.get("mode", "")[:4]
+        )
         if stored is not None and np.array_equal(array, array.astype(stored)):
             array = array.astype(stored)
         array = array.swapaxes(-1, -2) if self._is_transposed else array
@@ -108,8 +150,13 @@ class Source:
     def image(self) -> torch.Tensor:
         """Values (rows, columns) or (1 or 3, rows, columns), as the latter."""
         shape = self._array.shape
+        if len(shape) == 3 and (self._meta.get("mode"), shape[0]) in (("RGBA", 4), ("LA", 2)):  # as in a file
+            return self._typed(self._array[:-1])
         if len(shape) != 2 and not (len(shape) == 3 and shape[0] in (1, 3)):
-            raise DataError(f"The model takes (rows, columns) or (1 or 3, rows, columns), and got the shape {shape}.")
+            raise DataError(
+                f"The model takes (rows, columns) or (1 or 3, rows, columns), and got the shape {shape}. "
+                "Put the colors first, as transpose(2, 0, 1) does, and leave out any alpha."
+            )
         return self._typed(self._array.reshape(-1, *shape[-2:]))
 
     def frames(self) -> torch.Tensor:

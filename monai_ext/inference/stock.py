@@ -9,7 +9,7 @@ Config = dict[str, Any]
 
 VOLUME_SUFFIXES = [".nii", ".nii.gz", ".nrrd", ".mha"]
 IMAGE_SUFFIXES = [".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp"]
-PEAK = "$lambda x: {'L': 255, 'RGB': 255, 'I;16': 65535}.get(x.meta.get('mode', 'RGB'), 1)"
+PEAK = "$lambda x: {'L': 255, 'RGB': 255, 'I;16': 65535}.get(x.meta.get('mode', 'RGB')[:4], 1)"
 AS_STORED = (
     "$lambda x: x if @peak(x) == 1"
     " else x.round().clip(0, @peak(x)).to(torch.uint8 if @peak(x) == 255 else torch.uint16)"
@@ -36,9 +36,9 @@ def load_volume() -> list[Config]:
     ]
 
 
-def load_image(keys: Any = "image", gray: str = "L") -> list[Config]:
-    """As (channels, columns, rows): upright, without palette or alpha, and with 8-bit gray in the mode `gray`."""
-    modes = {**dict.fromkeys(("P", "RGBA", "CMYK"), "RGB"), **dict.fromkeys(("1", "L", "LA"), gray)}
+def load_image(keys: Any = "image") -> list[Config]:
+    """As (channels, columns, rows): upright, and without palette or alpha."""
+    modes = {**dict.fromkeys(("P", "RGBA", "CMYK"), "RGB"), **dict.fromkeys(("1", "LA"), "L")}
     converter = f"$lambda image: ImageOps.exif_transpose(image).convert({modes}.get(image.mode, image.mode))"
     return [
         step("LoadImaged", keys, reader="PILReader", converter=converter),
@@ -89,7 +89,13 @@ def table_saver(filename: str, key: str) -> Config:
 
 def inference_config(suffixes: Sequence[str], own: Config) -> Config:
     """A whole config around a task's `own` ids, among which are `preprocessing` and `postprocessing`."""
-    imports = ["$import re", "$import sys", "$from pathlib import Path", "$from monai.handlers import from_engine"]
+    imports = [
+        "$import re",
+        "$import sys",
+        "$from collections import Counter",
+        "$from pathlib import Path",
+        "$from monai.handlers import from_engine",
+    ]
     return {
         "imports": imports + ["$import PIL.ImageOps as ImageOps"] * (".png" in suffixes),
         "bundle_root": ".",
@@ -100,17 +106,21 @@ def inference_config(suffixes: Sequence[str], own: Config) -> Config:
         "source": "$Path(str(@dataset_dir)).expanduser().absolute()",
         "data_root": "$str(@source if @source.is_dir() else @source.parent)",
         "found": "$sorted([@source, *@source.rglob('[!.]*')]) if @dataset_dir else sys.exit('Add --dataset_dir DATA.')",
-        "files": (
+        "readable": (
             "$[str(path) for path in @found if path.is_file() and path.name.lower().endswith(tuple(@suffixes))]"
             " or sys.exit('{} holds no files that end in {}.'.format(@source, @suffixes))"
         ),
+        "stems": r"$[re.sub(r'(\.nii)?\.\w+$', '', path) for path in @readable]",
+        "twins": "$[stem for stem, count in Counter(@stems).items() if count > 1]",
+        "files": "$sys.exit('{} would share one result. Rename one of each.'.format(@twins)) if @twins else @readable",
         "datalist": EACH_FILE,
         "network_def": "$torch.jit.load(str(@bundle_root) + '/models/model.ts', map_location='cpu')",
         "network": "$@network_def.to(@device)",
         "inferer": {"_target_": "SimpleInferer"},
         "handlers": [],
         **own,
-        "dataset": {"_target_": "Dataset", "data": "@datalist", "transform": "@preprocessing"},
+        "announce": "$lambda item: print('Reading', item['image'], flush=True) or item",
+        "dataset": {"_target_": "Dataset", "data": "@datalist", "transform": chain("@announce", "@preprocessing")},
         "dataloader": {"_target_": "DataLoader", "dataset": "@dataset", "batch_size": 1},
         "evaluator": {
             "_target_": "SupervisedEvaluator",

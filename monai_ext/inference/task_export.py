@@ -54,12 +54,15 @@ class TaskExport:
     Attributes:
         suffixes: of the files that the export reads.
         scores: those that the model card shows.
+        window: the shape of the graph's input without the batch, if the config gives it only one.
         tolerance: how far the two sides of `compared` may differ.
     """
 
     suffixes: Sequence[str] = stock.IMAGE_SUFFIXES
     scores: Sequence[str] = ("psnr", "input_psnr", "ssim", "input_ssim")
     tolerance = 0.01
+    case_kind = "cases"
+    window: list[int] | None = None
 
     def __init__(self, plan: Any, network: nn.Module) -> None:
         self.plan, self.network = plan, network
@@ -101,7 +104,8 @@ class TaskExport:
 
     def counts(self) -> dict[str, Any]:
         """What the model card says of the data."""
-        return {"Training cases": len(self.plan.train_cases), "Validation cases": len(self.plan.validation_cases)}
+        counts = {"Training": len(self.plan.train_cases), "Validation": len(self.plan.validation_cases)}
+        return {f"{side} {self.case_kind}": count or "not known" for side, count in counts.items()}
 
     def scored_labels(self) -> list[str]:
         """Those that have the first of the `scores` for themselves."""

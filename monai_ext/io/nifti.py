@@ -33,7 +33,7 @@ _MAX_HEADER_BYTES = 2**28
 _CHUNK = 2**24
 _PAIR = re.compile(r"(.*)\.(hdr|img)(\.gz)?", re.IGNORECASE)
 _HEADERS = {b"n+1": nib.Nifti1Header, b"ni1": nib.Nifti1Header, b"n+2": nib.Nifti2Header, b"ni2": nib.Nifti2Header}
-_MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # the header's codes for meters and microns
+MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # the header's codes for meters and microns
 _GEOMETRY = (
     *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
     *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
@@ -93,7 +93,7 @@ def _parse(block: bytes, path: Path) -> Grid:
             header["pixdim"][:4] = [-1 if header["pixdim"][0] < 0 else 1, *np.where(stated == 0, 1, np.abs(stated))]
             sides, dtype = [int(side) for side in header.get_data_shape()], header.get_data_dtype()
             affine = header.get_best_affine()
-            affine[:3] *= _MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)
+            affine[:3] *= MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)
             header.get_slope_inter()
             offset = int(header["vox_offset"])
     except Exception as error:  # NiBabel raises several kinds for nonsense in a header

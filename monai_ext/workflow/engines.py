@@ -130,7 +130,8 @@ def _move_labels(evaluator: Any) -> None:
 def _score_savers(run: Run, evaluator: Any) -> list[Any]:
     folder, metric, only_best = run.output_dir / "eval", _own_metric(evaluator), run.mode == "train"
     weights = [run.model_dir / "model.pt"] if only_best else run.weights
-    shown = [os.path.relpath(path, run.output_dir) if path.is_relative_to(run.output_dir) else path for path in weights]
+    home, weights = run.output_dir.absolute(), [path.absolute() for path in weights]
+    shown = [os.path.relpath(path, home) if path.is_relative_to(home) else path for path in weights]
     origin = {"dataset_dir": str(run.settings["dataset_dir"]), "weights": "; ".join(map(str, shown))}
     savers: list[Any] = [ScoreSaver(folder, metric, only_best, origin, run.patients)]
     if metric is not None and run.task.examples is not None:

@@ -91,7 +91,7 @@ class Outputs:
             shown, stamp = (given, tree) if isinstance(given, str) else (given[0].absolute(), file_stamp(given))
             rows[stem] = shown, _digest(method, shown, stamp)
         rows |= dict.fromkeys(self.tables, (source, _digest(method, tree, rows)))
-        common = {"output": None, "weights": "; ".join(map(str, weights))}
+        common = {"output": None, "weights": "; ".join(str(path.absolute()) for path in weights)}
         described = {stem: {"input": given, **common, "stem": stem, "key": key} for stem, (given, key) in rows.items()}
         return described, self._progress / _digest(method, source)
 

@@ -26,6 +26,7 @@ from monai_ext.tasks import restoration, video_sr
 from monai_ext.tasks.segmentation import stock_config
 from monai_ext.tasks.video_sr.exporting import Export as VideoExport
 from tests.support.models import STORED, pixels, saved, segmenter, write_scan
+from tests.support.processes import ROOT
 
 DATA = {"segmentation": "images", "restoration": "", "video_sr": "", "detection": "images", "embedding": ""}
 WITHOUT_US = """
@@ -129,7 +130,15 @@ def check_graphs(folder):
 
 def check_private(name, folder):
     plan = json.loads((STORED / name / "trained" / "models" / "plan.json").read_text())
-    secrets = [*plan.get("train_cases", []), *plan["validation_cases"], str(STORED), "phantom_", "slide_", "sign_0"]
+    secrets = [
+        *plan.get("train_cases", []),
+        *plan["validation_cases"],
+        str(ROOT),
+        sys.prefix,
+        "phantom_",
+        "slide_",
+        "sign_0",
+    ]
     contents = [path.read_bytes() for path in folder.rglob("*") if path.is_file()]
     with zipfile.ZipFile(folder / "models" / "model.ts") as archive:
         contents += map(archive.read, archive.namelist())
@@ -194,6 +203,7 @@ def test_a_2d_model_reads_images_as_we_do(tmp_path):
     exif[0x0112] = 6
     (scans := tmp_path / "scans").mkdir()
     image.save(scans / "turned.JPG", exif=exif)
+    Image.fromarray((np.array(image.convert("L"), np.uint16) * 13).astype(">u2")).save(scans / "deep.tif")
     for mode in ("P", "L", "RGBA"):
         image.convert(mode).save(scans / f"{mode}.png")
     written, predictor = run_stock(export(run, tmp_path / "export", device="cpu"), scans), Predictor(run, "cpu")
@@ -259,6 +269,43 @@ def test_what_cannot_be_exported_is_named(tmp_path):
         export(segmenter(tmp_path / "fold_1"), tmp_path / "fold_0")
     with pytest.raises(SettingError, match="holds 2 models"):
         export(tmp_path, tmp_path / "export")
+
+
+def test_a_scan_in_meters_and_untidy_folders(tmp_path):
+    run = segmenter(tmp_path / "run", channels=["a", "b"], normalization=[{"kind": "volume"}] * 2)
+    folder, scans = export(run, tmp_path / "export", device="cpu"), tmp_path / "scans"
+    image = nibabel.load(write_scan(scans / "x_0001.nii"))
+    image = nibabel.Nifti1Image(image.get_fdata(), np.diag([1e-3] * 3 + [1]) @ image.affine)
+    image.header.set_xyzt_units("meter")
+    for number in (1, 2):
+        image.to_filename(scans / f"x_000{number}.nii")
+    with pytest.raises(SystemExit, match="lack a channel"):
+        run_stock(folder, scans)
+    (scans / "x_0002.nii").rename(scans / "x_0000.nii")
+    ours = Predictor(run, "cpu")(sorted(scans.iterdir()))[0]
+    assert np.array_equal(nibabel.load(run_stock(folder, scans) / "x_0000_pred.nii.gz").get_fdata(), ours)
+    assert np.array_equal(Predictor(run, "cpu")(monai.transforms.LoadImage()(sorted(scans.iterdir())))[0], ours)
+    image.to_filename(scans / "x_0000.nii.gz")
+    with pytest.raises(SystemExit, match=r"x_0000.*share one result"):
+        run_stock(folder, scans)
+
+
+def test_a_network_of_one_size_from_an_overlay(tmp_path):
+    layers = "$nn.Sequential(nn.Conv3d(1, 3, 1), nn.LayerNorm([8, 12, 8]))"
+    (tmp_path / "own.json").write_text(json.dumps({"imports": ["$import torch.nn as nn"], "network_def": layers}))
+    run = segmenter(tmp_path / "run")
+    plan = json.loads((run / "models" / "plan.json").read_text()) | {"overlays": {"network_def": layers}}
+    (run / "models" / "plan.json").write_text(json.dumps(plan))
+    torch.save(eval(layers[1:], {"nn": torch.nn}).state_dict(), run / "models" / "model.pt")
+    folder = export(run, tmp_path / "export", onnx=True, overlay=tmp_path / "own.json", device="cpu")
+    assert "takes only windows of" in (folder / "docs" / "README.md").read_text()
+    assert onnxruntime.InferenceSession(folder / "models" / "model.onnx").get_inputs()[0].shape == [
+        "batch",
+        1,
+        8,
+        12,
+        8,
+    ]
 
 
 def test_a_card_shows_no_scores_of_other_weights(tmp_path):

@@ -9,7 +9,7 @@ import nibabel
 import numpy as np
 import pytest
 import torch
-from monai.transforms import LoadImage
+from monai.transforms import EnsureType, LoadImage, SpatialCrop, Transpose
 from PIL import Image
 
 from monai_ext.errors import DataError, SettingError
@@ -66,6 +66,15 @@ def test_a_2d_image_from_load_image_comes_back_with_its_columns_first(bundle, tm
     Image.open(path).crop((0, 0, 30, 22)).save(tmp_path / "wide.png")
     loaded = LoadImage(ensure_channel_first=True)(tmp_path / "wide.png")
     assert np.array_equal(predictor(loaded).numpy(), predictor(tmp_path / "wide.png").numpy().swapaxes(1, 2))
+    cut, expected = (
+        SpatialCrop(roi_start=[0, 0], roi_end=[22, 21])(loaded),
+        predictor(pixels(tmp_path / "wide.png")[:, :21, :22]),
+    )
+    assert np.array_equal(predictor(cut).mT, expected)
+    assert np.array_equal(predictor(Transpose([0, 2, 1])(loaded)), predictor(tmp_path / "wide.png"))
+    assert np.array_equal(predictor(LoadImage()(tmp_path / "wide.png")), predictor(loaded))  # with its colors last
+    Image.open(tmp_path / "wide.png").convert("RGBA").save(tmp_path / "clear.png")
+    assert np.array_equal(predictor(LoadImage()(tmp_path / "clear.png")), predictor(loaded))
 
 
 def test_detection_gives_its_score_and_probabilities():
@@ -153,6 +162,11 @@ def test_overrides_reach_the_bundles_parts(tmp_path):
     steps = [{"_target_": "monai_ext.tasks.segmentation.RestoreLabelMapd", "plan": "@plan"}]
     steps.append({"_target_": "MapLabelValued", "keys": "pred", "orig_labels": [2], "target_labels": [7]})
     assert Predictor(run, "cpu", overrides={"postprocessing#transforms": steps})(path).unique().tolist() == [0, 1, 7]
+    mirrored = Predictor(run, "cpu", overrides={"inferer#axes": [1]})
+    assert np.array_equal(mirrored(path), mirrored(path, probabilities=True)[0])
+    assert not np.array_equal(mirrored(path), Predictor(run, "cpu")(path))
+    with pytest.raises(SettingError, match="inferer of its own"):
+        Predictor([run, run], overrides={"inferer#axes": [1]})
     with pytest.raises(SettingError, match=r"tile_size has no effect on a segmentation model.*windows"):
         Predictor(run, overrides={"tile_size": 64})
 
@@ -166,6 +180,9 @@ def test_a_scan_unlike_the_training_data_gets_the_bundles_warning(caplog):
     ("bundle", "value", "options", "message"),
     [
         ("segmentation", np.ones((8, 8, 8)), {}, "Give its spacing"),
+        ("segmentation", EnsureType()(np.ones((8, 8, 8))), {}, "Give its spacing"),
+        ("restoration", np.ones((20, 20, 3), np.uint8), {}, "Put the colors first"),
+        ("segmentation", np.ones((20, 8, 8, 1)), {"spacing": 1}, "Put its channels first"),
         ("segmentation", np.ones((8, 8, 8, 2)), {"spacing": 1}, "8 channel"),
         ("segmentation", np.ones((8, 8)), {"spacing": 1}, r"takes \(X, Y, Z\)"),
         ("segmentation", np.ones((8, 8, 8)), {"spacing": [1, 0, 1]}, "spacing must be"),

@@ -116,6 +116,11 @@ class Ensemble(MeanOfModels):
             first.train_cases = list(dict.fromkeys(first.train_cases + plan.train_cases))
             first.sample_digests |= plan.sample_digests
         first.validation_cases = sorted(set(first.validation_cases) - set(first.train_cases))
+        if run.mode == "evaluate" and not first.validation_cases:
+            logger.info(
+                "Each case of the members' own data set has trained one of them. So give other data, or --split_file "
+                "test. To score the folds on their own cases, use monai-ext summarize."
+            )
         run.weights = [folder / weights for folder in folders]
         networks = list(map(load_weights, (plan.build_network() for plan in plans), run.weights))
         for network in networks:

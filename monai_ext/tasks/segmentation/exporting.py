@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.config import describe
 
 _MANY_OUTPUTS = 24
+_USUAL_STRIDE = 32
+_TWO_WINDOWS_BELOW = 2**20  # voxels
 _LEAST_LOG = -10.0  # of the probabilities that are compared
 _TURNED = np.array([[0, 0, -1, 0], [1, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1]])  # the file's axes run to A, I and L
 
@@ -79,6 +82,7 @@ class Export(TaskExport):
         super().__init__(plan, network)
         self.suffixes = stock.IMAGE_SUFFIXES if plan.takes_pictures else stock.VOLUME_SUFFIXES
         self.patch = plan.network_patch if plan.takes_pictures else plan.patch_size
+        self.window = [len(plan.channels), *self.patch]
         if len(plan.outputs) > _MANY_OUTPUTS and not plan.takes_pictures:
             job_logger.warning(self._memory())
 
@@ -101,17 +105,20 @@ class Export(TaskExport):
         ends = [(rule[end] - rule["mean"]) / (rule["std"] or 1) for rule in rules for end in ("low", "high") if is_ct]
         axes = "columns from right to left, then rows from bottom to top" if plan.takes_pictures else "R, A, S"
         spacing = sides_text([plan.spacing[axis] for axis in plan.axes])
+        unit = "of the image's pixels" if plan.takes_pictures else "mm"
+        kinds = ", ".join(dict.fromkeys(rule["kind"] for rule in rules))
         return entry(
             plan.channels,
             self.patch,
             [min(ends), max(ends)] if ends else [],
             is_patch_data=True,
+            **({"modality": "CT", "format": "hounsfield"} if is_ct else {}),
             spacing=[None if axis == plan.flat_axis else plan.spacing[axis] for axis in range(len(self.patch))],
             orientation=axes,
             normalization=rules,
             description=(
-                f"Windows of {sides_text(self.patch)}, with the axes {axes}, at {spacing} mm, "
-                f"normalized as the preprocessing does ({', '.join(rule['kind'] for rule in rules)})."
+                f"Windows of {sides_text(self.patch)}, with the axes {axes}, at {spacing} {unit}, "
+                f"normalized as the preprocessing does ({kinds})."
             ),
         )
 
@@ -124,14 +131,25 @@ class Export(TaskExport):
             pred["description"] = "Logits, in the order of the labels' values. The largest wins."
         if not plan.regions or plan.painted is not None:  # MONAI Label names the values of a result by this
             pred["channel_def"] = {str(value): name for name, value in plan.labels.items()}
-            pred["channel_names"] = plan.outputs
         else:
             del pred["labels"]
+        pred["channel_names"] = plan.outputs
         return self._input_format(), pred
 
     def shapes(self) -> list[list[int]]:
-        doubled = [side * (1 + (axis != self.plan.flat_axis)) for axis, side in enumerate(self.patch)]
-        return [[len(self.plan.channels), *sides] for sides in (self.patch, doubled)]
+        """Small, since a patch may take a GPU. The unit is a multiple of a usual U-Net's stride."""
+        units = [math.gcd(side, _USUAL_STRIDE) for side in self.patch]
+        if len(strides := self.plan.network_args.get("strides", ())):
+            axes = len(self.plan.axes)
+            totals = iter(np.prod([np.broadcast_to(stride, axes) for stride in strides], axis=0).tolist())
+            units = [next(totals) if axis in self.plan.axes else 1 for axis in range(len(self.patch))]
+        return [
+            [
+                len(self.plan.channels),
+                *(1 if side == 1 else unit * n for side, unit, n in zip(self.patch, units, counts, strict=False)),
+            ]
+            for counts in ((2, 1, 1), (1, 2, 2))
+        ]
 
     def _intensities(self, channel: int) -> tuple[float, float]:
         rule, ranges = self.plan.normalization[channel], self.plan.training_ranges
@@ -140,11 +158,10 @@ class Export(TaskExport):
         return rule.get("low", 0), rule.get("high", 1)
 
     def write_example(self, folder: Path) -> Path:
-        """Padded, on other axes and at another spacing than the plan's, and a little larger than one window."""
+        """Padded, on other axes and at another spacing than the plan's, and of about one window."""
         plan, count = self.plan, len(self.plan.channels)
-        wanted = (
-            np.array([side * 9 // 8 + 2 for side in plan.patch_size]) | 1
-        )  # odd, so that no two slices are equally near
+        wanted = (np.array(plan.patch_size) - 2).clip(3) | 1  # odd, so that no two slices are equally near
+        wanted[plan.axes[0]] += 6 * (math.prod(plan.patch_size) < _TWO_WINDOWS_BELOW)
         if plan.takes_pictures:
             return write_blotches(folder / "example", [count, *wanted[1::-1]])
         sides = (wanted * [0.8, 1.2, 0.9]).astype(int) | 1
@@ -171,14 +188,16 @@ class Export(TaskExport):
         }
 
     def limits(self) -> list[str]:
-        if self.plan.takes_pictures:
-            return []
-        several = "A scan is one 4D file, or the files CASE_0000, CASE_0001 and so on, in the order of the channels."
-        return [
-            "NRRD and MetaImage need the package itk. Results are NIfTI. Convert DICOM first, or use MONAI Deploy.",
-            *[several] * (len(self.plan.channels) > 1),
-            self._memory(),
-        ]
+        plan, limits = self.plan, []
+        if plan.largest_component:
+            names = ", ".join(plan.largest_component)
+            limits.append(f"Only the largest part is kept of {names}. Scores from training are without that step.")
+        if plan.takes_pictures:
+            return limits
+        if len(plan.channels) > 1:
+            limits.append("A scan is one 4D file, or the files CASE_0000, CASE_0001 and so on, in the channels' order.")
+        formats = "NRRD and MetaImage need the package itk. Results are NIfTI. Convert DICOM, or use MONAI Deploy."
+        return [*limits, formats, self._memory()]
 
     def scored_labels(self) -> list[str]:
         return list(self.plan.regions or self.plan.table.names[1:])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from monai.data import MetaTensor
 
 from monai_ext.datasets.volumes.reading import read_scan
+from monai_ext.errors import SettingError
 from monai_ext.inference.models import Model
 from monai_ext.inference.prediction import TaskPrediction
 from monai_ext.inference.sources import Source
@@ -18,6 +20,7 @@ from monai_ext.io.planes import as_volume, is_plane
 from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.tasks.segmentation.decoding import Taps, interpolated
 from monai_ext.tasks.segmentation.ensemble import SHARED, MeanOfModels
+from monai_ext.tasks.segmentation.inferer import LabelMapInferer
 from monai_ext.tasks.segmentation.inputs import check_channel_order, check_scan
 from monai_ext.utils.logs import job_logger
 
@@ -29,6 +32,11 @@ class Prediction(TaskPrediction):
 
     def __init__(self, models: Sequence[Model]) -> None:
         super().__init__(models)
+        if models[1:] and any(name.startswith("inferer") for name in models[0].overrides):
+            raise SettingError("An ensemble has an inferer of its own. Override its windows instead.")
+        self._for_logits = copy.copy(models[0].inferer)
+        if isinstance(self._for_logits, LabelMapInferer):
+            self._for_logits.gives_logits = True
         windows = [model.value("windows") for model in models]
         self._mean = MeanOfModels([model.plan for model in models], [model.network for model in models], windows)
         self._mean.expect_postprocessing(models[0].postprocessing)
@@ -82,7 +90,10 @@ class Prediction(TaskPrediction):
         return torch.from_numpy(whole)
 
     def with_probabilities(self, source: Source) -> tuple[MetaTensor, MetaTensor]:
-        sample = self._together(self._items(source), self._mean.logits)
+        items, first = self._items(source), self.models[0]
+        sample = (
+            self._together(items, self._mean.logits) if self.models[1:] else first.infer(items[0], self._for_logits)
+        )
         grid, logits = sample["grid"], sample["pred"]
         probabilities = self._probabilities(logits, grid, sample["box"].numpy())
         if self.models[1:] and not self._mean.gives_logits:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from monai_ext.datasets.volumes.extents import MARGIN
 from monai_ext.inference import stock
 from monai_ext.inference.stock import Config, step
 from monai_ext.io.geometry import ANISOTROPY
+from monai_ext.io.nifti import MM_PER_UNIT
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.preprocessing import equalized_levels
 
@@ -16,9 +18,10 @@ _CONTENT = "$lambda x: (x != x[:, :1, :1, :1]).any(0, keepdim=True)"
 _EQUALIZE = (
     "$lambda x: x.copy_(torch.as_tensor(np.stack([np.interp(c, *t) if t else c for c, t in zip(x.numpy(), @levels)])))"
 )
+_PIXDIM = f"$lambda x: x.pixdim * {MM_PER_UNIT}.get(int(x.meta.get('xyzt_units', 0)) % 8, 1)"
 _SIDES = (
     "$lambda x: [max(1, round(n * float(old) / new)) if new else n"
-    " for n, old, new in zip(x.shape[1:], x.pixdim, @spacing)]"
+    " for n, old, new in zip(x.shape[1:], @pixdim_in_mm(x), @spacing)]"
 )
 _THIN_SIDES = "$lambda x: [x.shape[1 + axis] if axis == @thick_axis(x) else n for axis, n in enumerate(@sides(x))]"
 _RESIZE = "$lambda x, sides, mode: monai.transforms.Resize(sides, mode=mode)(x)"
@@ -26,7 +29,10 @@ _RESIZE = "$lambda x, sides, mode: monai.transforms.Resize(sides, mode=mode)(x)"
 _MOVES = "$lambda x: [op for op in x.applied_operations if re.match('Orientation|Flip|Crop|Resize', op['class'])]"
 _KEEP_MOVES = "$lambda x: monai.transforms.reset_ops_id(monai.data.MetaTensor(x, None, x.meta, @moves(x)))"
 _CASE_OF = r"$lambda path: re.sub(r'_\d{4}(?=\.[a-zA-Z.]+$)', '', path)"
-_CASES = "$[{'image': [p for p in @files if @case_of(p) == case]} for case in sorted(set(map(@case_of, @files)))]"
+_GROUPS = "$[[path for path in @files if @case_of(path) == case] for case in sorted(set(map(@case_of, @files)))]"
+_IS_COMPLETE = "$lambda paths: not paths[1:] or all(f'_{n:04d}.' in Path(path).name for n, path in enumerate(paths))"
+_CASES = "$[{'image': paths} if @is_complete(paths) else sys.exit(f'{paths} lack a channel.') for paths in @groups]"
+_VOXELS_IN_A_BATCH = 2**21
 
 
 def _scaling(rule: Mapping[str, Any], key: str, is_masked: bool) -> list[Config]:
@@ -84,7 +90,12 @@ def _resampling(plan: Plan) -> tuple[Config, str]:
     for each scan.
     """
     spacing = [None if axis == plan.flat_axis else side for axis, side in enumerate(plan.spacing)]
-    ids: Config = {"spacing": spacing[:2] if plan.takes_pictures else spacing, "sides": _SIDES, "resize": _RESIZE}
+    ids: Config = {
+        "spacing": spacing[:2] if plan.takes_pictures else spacing,
+        "pixdim_in_mm": _PIXDIM,
+        "sides": _SIDES,
+        "resize": _RESIZE,
+    }
     if (thick := _thick_axis(plan)) is None:
         return ids, f"$lambda x: @resize(x, @sides(x), '{'bilinear' if plan.takes_pictures else 'trilinear'}')"
     ids |= {"thick_axis": thick, "thin_sides": _THIN_SIDES}
@@ -120,7 +131,8 @@ def _cropping(plan: Plan) -> list[Config]:
 def _loading(plan: Plan) -> list[Config]:
     """Its last step turns the axes. `io.planes` takes a 2D image as a volume in L, P order."""
     if plan.takes_pictures:
-        return [*stock.load_image(gray="RGB" if len(plan.channels) == 3 else "L"), step("Flipd", spatial_axis=[0, 1])]
+        as_color = [step("Lambdad", func="$lambda x: x.repeat(3 // len(x), 1, 1)")] * (len(plan.channels) == 3)
+        return [*stock.load_image(), *as_color, step("Flipd", spatial_axis=[0, 1])]
     return stock.load_volume()
 
 
@@ -133,7 +145,7 @@ def stock_config(plan: Plan, recorded: Sequence[Config]) -> Config:
         all_levels = [rule.get("levels") for rule in plan.normalization]
         ids["levels"] = [levels and [levels, equalized_levels(levels).tolist()] for levels in all_levels]
     if len(plan.channels) > 1 and not plan.takes_pictures:
-        ids |= {"case_of": _CASE_OF, "datalist": _CASES}
+        ids |= {"case_of": _CASE_OF, "groups": _GROUPS, "is_complete": _IS_COMPLETE, "datalist": _CASES}
     largest = max(plan.painted or plan.table.values)
     dtype = "uint8" if largest < 2**8 else "uint16" if largest < 2**16 else "int32"
     return {
@@ -147,7 +159,7 @@ def stock_config(plan: Plan, recorded: Sequence[Config]) -> Config:
         "inferer": {
             "_target_": "SlidingWindowInferer",
             "roi_size": plan.network_patch if plan.takes_pictures else plan.patch_size,
-            "sw_batch_size": 4,
+            "sw_batch_size": min(4, max(1, _VOXELS_IN_A_BATCH // math.prod(plan.patch_size))),
             "overlap": 0.5,
             "mode": "gaussian",
             "device": "cpu",

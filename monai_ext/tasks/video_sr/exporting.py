@@ -64,6 +64,7 @@ class Export(TaskExport):
     """The config lists each frame's window, and the graph restores one."""
 
     plan: Plan
+    case_kind = "clips"
 
     def graph(self, network: nn.Module) -> nn.Module:
         return FromStackedFrames(network, self.plan)
@@ -110,9 +111,6 @@ class Export(TaskExport):
         return {
             "clip": (to_unit(predictor(path)), torch.stack([to_unit(one["pred"].as_tensor()).mT for one in results]))
         }
-
-    def counts(self) -> dict[str, Any]:
-        return {"Training clips": len(self.plan.train_cases), "Validation clips": len(self.plan.validation_cases)}
 
     def limits(self) -> list[str]:
         return [
