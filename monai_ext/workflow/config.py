@@ -48,7 +48,13 @@ def is_plain(value: Any) -> bool:
 
 
 def as_typed(name: str, value: Any) -> Any:
-    """A path as it stands on the command line. Fire cuts `run#2` at the `#`, and reads `2024_01_16` as a number."""
+    """A path as the command gives it.
+
+    Fire cuts `run#2` at the `#`, and reads `2024_01_16` as a number. MONAI turns any `#` that reaches it into `::`.
+    """
+    given = (_from_stack("scripts", "override") or {}).get(name)
+    if "#" in str(given) and str(given).replace("#", "::") == str(value):
+        return given
     words = [part for word in sys.argv for part in (word.split("=", 1) if word.startswith("--") else [word])]
     typed = [text for flag, text in itertools.pairwise(words) if flag.replace("-", "_") == f"__{name}"]
     if not typed or typed[-1].startswith(("'", '"', "[")) or not isinstance(value, str | int | float):

@@ -114,6 +114,13 @@ def test_paths_stay_as_typed_and_idle_flags_are_named(bundle, home, tmp_path):
     assert log.count("WARNING --") == 2
 
 
+def test_a_number_sign_that_reaches_monai_stays(tmp_path):
+    models = shutil.copytree(overlays.model_dir("detection"), tmp_path / "model #1")
+    overlays.copy_of_data("detection", tmp_path / "data #2")
+    bundles.run("detection", "inference", tmp_path / "data #2", tmp_path / "run #3", model_dir=str(models)).ok()
+    assert (tmp_path / "run #3" / "predictions" / "scores.csv").exists() and not list(tmp_path.glob("*::*"))
+
+
 def halve(path):
     """Change an input in place, under a folder whose own times stay."""
     path = sorted(path.iterdir())[-1] if path.is_dir() else path
