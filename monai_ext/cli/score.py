@@ -26,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-report", "--no_report", action="store_true", help="write no report.html")
     labels = parser.add_argument_group("label maps")
     labels.add_argument("--labels", type=_labels, help="""name -> value, as in "{'liver': 1}", or a JSON file""")
+    threshold = "score one label: predicted values above this, against true ones above 0"
+    labels.add_argument("--threshold", type=float, help=threshold)
     labels.add_argument("--images", type=Path, help="the scans: for the report, and as the grid of DICOM labels")
     labels.add_argument("--surface-tolerance", "--surface_tolerance", type=float, help="of the surface Dice, in mm (1)")
     labels.add_argument("--lesion-iou", "--lesion_iou", type=float, help="the least IoU of two matched lesions (0.1)")
@@ -41,7 +43,7 @@ def _kind(arguments: argparse.Namespace) -> str | None:
     from monai_ext.errors import SettingError
 
     options = {
-        "labels": ("labels", "images", "surface_tolerance", "lesion_iou"),
+        "labels": ("labels", "threshold", "images", "surface_tolerance", "lesion_iou"),
         "images": ("y_channel", "crop_border", "data_range"),
     }
     kind = arguments.kind
@@ -53,16 +55,20 @@ def _kind(arguments: argparse.Namespace) -> str | None:
 
 
 def _label_scorer(arguments: argparse.Namespace, sources: Any) -> Any:
+    from monai_ext.errors import SettingError
     from monai_ext.evaluation.label_cases import LabelScorer
-    from monai_ext.evaluation.label_names import find_label_names
+    from monai_ext.evaluation.label_names import find_label_names, foreground_names
     from monai_ext.metrics.lesions import LESION_IOU
     from monai_ext.utils.settings import number
 
-    tolerance, iou = arguments.surface_tolerance, arguments.lesion_iou
+    tolerance, iou, threshold = arguments.surface_tolerance, arguments.lesion_iou, arguments.threshold
+    if threshold is not None and arguments.labels:
+        raise SettingError("--threshold scores all structures as one label. Leave out either it or --labels.")
     return LabelScorer(
-        find_label_names(sources, arguments.labels),
+        find_label_names(sources, arguments.labels) if threshold is None else foreground_names(sources),
         1.0 if tolerance is None else number("--surface-tolerance", tolerance, 0),
         LESION_IOU if iou is None else number("--lesion-iou", iou, 0, 1),
+        None if threshold is None else number("--threshold", threshold, 0),
     )
 
 

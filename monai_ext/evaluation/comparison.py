@@ -86,7 +86,7 @@ def compare_results(a: Results, b: Results) -> dict[str, Any]:
     if not (names := [name for name in in_a if name in in_b]):
         raise DataError(
             f"No case is in both {a.path} ({abbreviate(a.names, 3)}) and {b.path} ({abbreviate(b.names, 3)}). Score "
-            "both methods on the same cases, under the same names."
+            "both methods on the same cases, under the same names and without file endings."
         )
     rows_a, rows_b = ([places[name] for name in names] for places in (in_a, in_b))
     columns = {key: (values[rows_a], b.scores[key][rows_b]) for key, values in a.scores.items() if key in b.scores}

@@ -11,17 +11,18 @@ from typing import NamedTuple
 import numpy as np
 
 from monai_ext.errors import DataError, abbreviate
-from monai_ext.evaluation.label_names import WHITE, LabelNames
+from monai_ext.evaluation.label_names import FOREGROUND, WHITE, LabelNames
 from monai_ext.evaluation.placing import Side, read_pair
 from monai_ext.evaluation.sources import Pair
 from monai_ext.io.geometry import Grid
-from monai_ext.io.structures import Box, Structure
+from monai_ext.io.structures import Box, Structure, name_key
 from monai_ext.metrics.base import mean_of_known
 from monai_ext.metrics.lesions import lesion_counts
 from monai_ext.metrics.overlap import scores_from_totals
 from monai_ext.metrics.surface import around, boundary_scores, long_axes
 
 LESION_COUNTS = ("lesion_tp", "lesion_fp", "lesion_fn")
+THRESHOLD_HINT = "Give --threshold 0 for masks or instance numbers, or --threshold 127 for 8-bit probabilities."
 
 
 class Record(NamedTuple):
@@ -67,14 +68,21 @@ def mask_in(box: Box, structures: Sequence[Structure]) -> np.ndarray:
 
 @dataclass
 class LabelScorer:
-    """Scores cases by the `names`, with the surface Dice's `tolerance` in mm and the `lesion_iou` of a match."""
+    """Scores cases by the `names`, with the surface Dice's `tolerance` in mm and the `lesion_iou` of a match.
+
+    With a `threshold`, the predicted values above it and all true structures make up the one label `FOREGROUND`.
+    """
 
     names: LabelNames
     tolerance: float
     lesion_iou: float
+    threshold: float | None = None
 
     def _assign(self, side: Side, path: object, notes: list[str]) -> dict[str, list[Structure]]:
         notes += side.notes
+        if self.threshold is not None:
+            items = [item for item in side.items if name_key(item.name) != "background"]
+            return {FOREGROUND: [item for item in items if not self.names.is_ignored(item, side.is_plain)]}
         if side.is_plain and (label := self.names.label_of_white(side.items)):
             notes.append(f"{path} has only the value {WHITE}, which counts as {label}.")
             return {label: side.items}
@@ -85,11 +93,12 @@ class LabelScorer:
                 "Rename its structures, or list them in --labels."
             )
         if unknown:
-            notes.append(f"{path} has structures that are not among the labels, and not scored: {abbreviate(unknown)}.")
+            text = f"{path} has structures that are not among the labels, and not scored: {abbreviate(unknown)}."
+            notes.append(f"{text} {THRESHOLD_HINT}" if side.is_plain and len(self.names.members) == 1 else text)
         return groups
 
     def read(self, pair: Pair) -> LabelCase:
-        grid, pred, truth = read_pair(pair)
+        grid, pred, truth = read_pair(pair, self.threshold)
         notes: list[str] = []
         ours, theirs = self._assign(pred, pair.pred, notes), self._assign(truth, pair.truth, notes)
         if not truth.is_plain and (absent := [label for label in ours if label not in theirs]):

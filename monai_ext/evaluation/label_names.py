@@ -20,6 +20,7 @@ from monai_ext.utils.files import read_json
 from monai_ext.utils.paths import locate
 
 WHITE = 255  # which many tools save a mask with
+FOREGROUND = "foreground"
 
 
 @dataclass
@@ -142,6 +143,11 @@ def _from_label_files(sources: Sources) -> LabelNames:
         text = f"In the label maps that have no names, {listed}. If that is wrong, give --labels."
         sources.notes.append(Problem(None, text))
     return LabelNames(members, is_declared=False)
+
+
+def foreground_names(sources: Sources) -> LabelNames:
+    """The one label that is scored with a threshold. A data set's ignore label still holds."""
+    return LabelNames({FOREGROUND: [1]}, next((names.ignore for _, names in _descriptions(sources)), None))
 
 
 def find_label_names(sources: Sources, labels: Any = None) -> LabelNames:

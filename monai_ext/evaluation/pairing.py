@@ -23,6 +23,7 @@ _ROLES = re.compile(
 )
 _NOT_DATA = re.compile(r"\.(json|txt|[ct]sv|md|ya?ml|html|pdf|log|pkl|npz|db|ini)$|^(licen[cs]e|readme)$", re.I)
 _FIRST_CHANNEL = "0000"
+_SCALE = re.compile(r"(?=x\d\d?(?!\d))", re.I)  # where DIV2K's `0001x4` lacks a separator
 
 Key = tuple[str, ...]
 
@@ -103,6 +104,7 @@ def pair_names(names: Sequence[str], items: Sequence[Item]) -> Pairing:
     """Give each item to the case of its name. Words such as `seg` and `pred` do not count, nor does `_0000`.
 
     A case that gets none takes those whose name begins with its own and goes on with a word, as `a_x4` does for `a`.
+    Only a scale needs no separator before it, as in `0001x4`.
     """
     exact, by_key = {casefold(safe_name(name)): name for name in names}, defaultdict[Key, list[str]](list)
     for name in names:
@@ -112,11 +114,13 @@ def pair_names(names: Sequence[str], items: Sequence[Item]) -> Pairing:
     for item in items:
         key = _key(item.name)
         channel_free = key[:-1] if key[-1:] == (_FIRST_CHANNEL,) and key not in by_key else key
-        starts = [key[:end] for end in range(len(key) - 1, 0, -1) if key[:end] in by_key]
+        splits = key, _key(_SCALE.sub(" ", item.name))
+        cuts = [(own[:end], own[end]) for own in splits for end in range(1, len(own)) if own[:end] in by_key]
+        start, word = max(cuts, key=lambda cut: len("".join(cut[0])), default=((), ""))
         if owner := exact.get(casefold(safe_name(item.name))) or owners.get(channel_free):
             pairing.found[owner].append(item)
-        elif starts and starts[0] in owners and key not in by_key and not _is_a_number(key[len(starts[0])]):
-            longer[owners[starts[0]]].append(item)
+        elif start and start in owners and key not in by_key and not _is_a_number(word):
+            longer[owners[start]].append(item)
         else:
             pairing.spare.append(item)
     for name, group in longer.items():

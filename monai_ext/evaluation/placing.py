@@ -54,12 +54,22 @@ def placed(volume: Volume, path: Path, grid: Grid, reference: Path) -> Volume:
     return replace(volume, array=volume.array.reshape(-1, *grid.shape), grid=replace(grid, notes=(note,)))
 
 
-def _read(path: Path | None, grid: Grid, reference: Path) -> Side:
+def _thresholded(volume: Volume, path: Path, threshold: float) -> Volume:
+    """NaN and infinite values are kept, so that they are refused as in any label map."""
+    array, notes = volume.array, volume.grid.notes
+    if 0 < array.max() <= threshold:
+        notes = (*notes, f"{path} has no value above the threshold {threshold:g}, so it counts as empty.")
+    mask = np.where(np.isfinite(array), array > threshold, array)
+    return replace(volume, array=mask, grid=replace(volume.grid, notes=notes))
+
+
+def _read(path: Path | None, grid: Grid, reference: Path, threshold: float | None = None) -> Side:
     if path is None:
         return Side([], [], True)
     if named_structures(path) is not None:
         return Side(*read_structures(path, grid, reference), False)
-    volume = as_whole_numbers(placed(read_label_map(path), path, grid, reference), path)
+    volume = placed(read_label_map(path), path, grid, reference)
+    volume = as_whole_numbers(volume if threshold is None else _thresholded(volume, path, threshold), path)
     return Side(split_label_map(volume.array[0], nifti.label_names(path)), list(volume.grid.notes), True)
 
 
@@ -95,8 +105,10 @@ def _grids(pair: Pair) -> Iterator[tuple[Grid, Path]]:
         yield true or predicted, pair.truth  # type: ignore[misc]
 
 
-def read_pair(pair: Pair) -> tuple[Grid, Side, Side]:
+def read_pair(pair: Pair, threshold: float | None = None) -> tuple[Grid, Side, Side]:
     """The grid, and the prediction and the truth on it. A missing prediction is an empty one.
+
+    With a `threshold`, a predicted map becomes a mask of the values above it.
 
     Raises:
         DataError: naming the file, when one is damaged or the two do not share their voxels.
@@ -104,7 +116,7 @@ def read_pair(pair: Pair) -> tuple[Grid, Side, Side]:
     errors = []
     for grid, reference in _grids(pair):
         try:
-            return grid, _read(pair.pred, grid, reference), _read(pair.truth, grid, reference)
+            return grid, _read(pair.pred, grid, reference, threshold), _read(pair.truth, grid, reference)
         except DataError as error:
             errors.append(error)
     raise (

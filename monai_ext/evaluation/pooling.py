@@ -127,9 +127,9 @@ def _remarks(folds: Sequence[Fold]) -> Iterator[str]:
 
 def _own_scores(results: Results) -> dict[str, Any]:
     """A run's overall scores, some of which, such as an AUC, no case has by itself."""
-    parts = split_columns(list(results.record))
+    parts, settings = split_columns(list(results.record)), (*OPTIONS, "threshold")
     numbers = {key: value for key, value in results.record.items() if isinstance(value, float) or value is None}
-    return {key: value for key, value in numbers.items() if parts[key][1] is None and key not in OPTIONS}
+    return {key: value for key, value in numbers.items() if parts[key][1] is None and key not in settings}
 
 
 def _pooled(folds: Sequence[Fold]) -> tuple[dict[str, Any], list[dict[str, Any]]]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import csv
 import functools
 import io
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from monai_ext.datasets.volumes.tables import column_key, read_table
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.evaluation.provenance import BEST_WEIGHTS, Model, locate_weights, read_record
 from monai_ext.handlers.savers import set_aside
@@ -23,6 +24,9 @@ from monai_ext.utils.locking import locked
 
 OPTIONS = ("surface_tolerance", "lesion_iou", "y_channel", "crop_border", "data_range")  # they change what scores mean
 _FACTS = ("label", "score", "true_pixels", "marked_pixels", "same", "distance", "run", "fold")  # numbers, but no scores
+_TEXTS = ("case", "patient", "failure", "first", "second")
+_FRACTIONS = re.compile(r"(dice|iou|precision|recall|surface_dice|lesion_f1|f1|ssim)(_|$)")
+_MAX_FRACTION = 1.001  # with room for rounding
 
 
 def clip_of(name: str) -> str:
@@ -108,28 +112,77 @@ class Results:
         return self.record.get("length_unit") == "px" or any(model.plan.get("takes_pictures") for model in self.models)
 
 
-def _read_rows(path: Path) -> list[dict[str, Any]]:
+def _column_name(title: str) -> str:
+    """`Dice` is `dice`, and `Surface Dice` is `surface_dice`. A label, as in `dice_Liver`, keeps its spelling."""
+    score, separator, label = title.partition("_")
+    return "_".join(score.casefold().split()) + separator + label
+
+
+def _check_score(place: str, column: str, cell: str) -> None:
     try:
-        rows = list(csv.DictReader(io.StringIO(read_text(path), newline=""), strict=True))
-    except csv.Error as error:
-        raise DataError(f"{path} is no CSV file: {error}. Score the cases again.") from error
-    if not rows or "case" not in rows[0]:
+        value = float(cell)
+    except ValueError as error:
+        if re.fullmatch(r"[-+\d.,%\sEe]*\d[\s%]*", cell):  # other text may be a patient's name, and is not shown
+            raise DataError(
+                f"{place} has {cell!r} in the column {column}. Write numbers as in 0.85, with no decimal comma, "
+                "thousands separator or percent sign."
+            ) from error
+        raise DataError(f"{place} has text in the column {column}. Keep only numbers or empty cells there.") from error
+    if value > _MAX_FRACTION and _FRACTIONS.match(column):
+        raise DataError(f"{place} has {cell} in the column {column}, which ends at 1. Divide percentages by 100.")
+
+
+def _read_rows(path: Path) -> list[dict[str, Any]]:
+    header, body = read_table(path, ["case"], ["patient", "dice", "psnr"]) or ([], [])
+    columns = ["case" if column_key(title) == "case" else _column_name(title) for title in header]
+    if not body or "case" not in columns:
         raise DataError(f"{path} needs a column `case`, and a row for each case. Give a cases.csv.")
-    if any(None in row or None in row.values() for row in rows):
-        raise DataError(f"{path} has a row that is longer or shorter than its header. Score the cases again.")
+    if repeated := [name for name, count in Counter(columns).items() if name and count > 1]:
+        raise DataError(f"{path} has several columns {abbreviate(repeated)}. Keep one of each.")
+    lines, rows = io.StringIO(read_text(path), newline=None).readlines(), []
+    for number, cells in body:
+        place, line = f"{path}, line {number}", lines[number - 1]
+        # The reader fills short rows, which would hide that a file is cut off.
+        if '"' not in line and len(re.split(r"[,;\t|]", line)) < len(columns):
+            raise DataError(f"{place} is shorter than its header. Complete it, or score the cases again.")
+        if any(cell and not column for column, cell in zip(columns, cells, strict=True)):
+            raise DataError(f"{place} has a value in a column without a name. Name that column, or remove it.")
+        row = {column: cell for column, cell in zip(columns, cells, strict=True) if column}
+        if not row["case"]:
+            raise DataError(f"{place} has nothing in the column `case`. Name the case, or remove the row.")
+        for column, cell in row.items():
+            if cell and column not in (*_TEXTS, *_FACTS):
+                _check_score(place, column, cell)
+        rows.append(row)
     return rows
+
+
+def _find_table(source: Path) -> Path:
+    """A cross-validation's folder never stands for scores, since an ensemble may have been evaluated there too."""
+    if source.is_file():
+        return source
+    own, evaluated, summary = (source / name / "cases.csv" for name in ("", "eval", "summary"))
+    found = [path for path in (own, evaluated, summary) if path.is_file()]
+    if any(map(Path.is_dir, source.glob("fold_*"))) and not own.is_file():
+        pooled = f"Give {summary.parent}" if summary in found else "Give the output of `monai-ext summarize`"
+        other = (
+            f", or {evaluated.parent} for what was evaluated there, such as an ensemble" if evaluated in found else ""
+        )
+        raise DataError(f"{source} holds a cross-validation. {pooled} for the folds' scores{other}.")
+    if len(found) > 1:
+        raise DataError(f"{source} holds several results: {', '.join(map(str, found))}. Give one of those files.")
+    if not found or found == [summary]:
+        fix = summary.parent if found else "the output of `score`, `summarize` or an evaluation"
+        raise DataError(f"{source} has no cases.csv. Give {fix}.")
+    return found[0]
 
 
 def read_results(source: Path) -> Results:
     """Read a `cases.csv`, that of a folder, or that in a run's `eval/`."""
-    path = next(filter(Path.is_file, (source, source / "eval" / "cases.csv", source / "cases.csv")), None)
-    if path is None:
-        raise DataError(f"{source} has no cases.csv. Give the output of `score`, `summarize` or an evaluation.")
+    path = _find_table(source)
     cases = CaseColumns(_read_rows(path))
     if repeated := [name for name, count in Counter(cases.names).items() if count > 1]:
         raise DataError(f"{path} has several rows for {abbreviate(repeated)}. Keep one for each case.")
-    if spoiled := [key for key in cases.texts if key not in ("failure", "first", "second", *_FACTS)]:
-        raise DataError(f"{path} has text in the column {abbreviate(spoiled)}. Keep only numbers there.")
     names, patients = cases.names, cases.patients or [""] * len(cases)
     scores = {key: values for key, values in cases.numbers.items() if key not in (*_FACTS, "failure")}
     failures = [name for name, text in zip(names, cases.texts.get("failure", ()), strict=False) if text]

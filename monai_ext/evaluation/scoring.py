@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,13 +12,22 @@ from monai_ext.datasets.cases import Problem
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.evaluation.image_cases import ImageScorer
-from monai_ext.evaluation.label_cases import LESION_COUNTS, LabelScorer, Record, flattened, scores_by_label
+from monai_ext.evaluation.label_cases import (
+    LESION_COUNTS,
+    THRESHOLD_HINT,
+    LabelScorer,
+    Record,
+    flattened,
+    scores_by_label,
+)
 from monai_ext.evaluation.label_names import WHITE
 from monai_ext.evaluation.provenance import weights_of_predictions
 from monai_ext.evaluation.results import clip_means
 from monai_ext.evaluation.sources import Pair, Sources
 from monai_ext.metrics.base import mean_of_known
 from monai_ext.runtime import SOLO
+
+_MAX_STRAY_VALUES = 16  # more of them in the prediction for a plain mask are no labels
 
 
 @dataclass
@@ -104,19 +113,49 @@ def _occurring(cases: Mapping[str, Mapping[str, Record]]) -> tuple[set[str], set
     return {name for name, record in records if record.predicted}, {name for name, record in records if record.true}
 
 
+def _check_stray_values(scored: Scored, cases: Mapping[str, Mapping[str, Record]], named: Sequence[str]) -> None:
+    """Predicted values that no truth has and nobody has named would each count as a label with a Dice of 0."""
+    true = _occurring(cases)[1]
+    known = true.union(named)
+    strays = {
+        name: [
+            label.removeprefix("label_") for label, record in case.items() if record.predicted and label not in known
+        ]
+        for name, case in cases.items()
+    }
+    if not (pairs := [pair for pair in scored.sources.pairs if strays.get(pair.name)]):
+        return
+    worst = max(pairs, key=lambda pair: len(strays[pair.name]))
+    names, fix = abbreviate([pair.name for pair in pairs]), f"{THRESHOLD_HINT} If they are labels, give --labels."
+    if len(true) == 1 and (count := len(strays[worst.name])) > _MAX_STRAY_VALUES:
+        raise DataError(
+            f"{worst.pred} has {count} values that no truth has, and {scored.sources.truth} holds one label. So the "
+            f"predictions for {names} seem to be probabilities, instance numbers or scans. {fix}"
+        )
+    values = abbreviate(sorted({value for own in strays.values() for value in own}, key=int))
+    scored.note(
+        f"The means may mislead: the predictions for {names} have values that no truth has ({values}), and each "
+        f"counts as a label with a Dice of 0. {fix}"
+    )
+
+
 def _scored_labels(scored: Scored, scorer: LabelScorer, cases: Mapping[str, Mapping[str, Record]]) -> list[str]:
     (predicted, true), listed = _occurring(cases), list(scorer.names.members)
     if never := [name for name in (*listed, *sorted(true - set(listed))) if name in true - predicted]:
         scored.note(f"No prediction has {abbreviate(never)}. Check that both sides use the same values or names.")
     if scorer.names.is_declared:
         return listed
+    _check_stray_values(scored, cases, listed)
     unnamed = sorted((predicted | true) - set(listed), key=lambda name: int(name.removeprefix("label_")))
     return [name for name in listed if name in predicted | true] + unnamed
 
 
 def score_labels(sources: Sources, scorer: LabelScorer, missing: str = "fail") -> Scored:
     """Score label maps. A case without a prediction is to "fail", to count as "empty", or one to "skip"."""
-    scored = _begin(sources, {"surface_tolerance": scorer.tolerance, "lesion_iou": scorer.lesion_iou}, missing)
+    options = {"surface_tolerance": scorer.tolerance, "lesion_iou": scorer.lesion_iou}
+    if scorer.threshold is not None:
+        options["threshold"] = scorer.threshold
+    scored = _begin(sources, options, missing)
     cases = _measure(scored, scorer, missing)
     if not scorer.names.is_declared and sorted(map(sorted, _occurring(cases))) == [["label_1"], [f"label_{WHITE}"]]:
         scored.note(f"One side's masks have only 1 and the other's only {WHITE}, so both count as label_1.")

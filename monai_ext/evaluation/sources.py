@@ -75,6 +75,22 @@ def _kind_of(truth: Path) -> str:
     return LABELS
 
 
+def _check_kinds(sources: Sources) -> None:
+    """Note if only one side holds images. Those may be predicted for labels, as probabilities are."""
+    looks = []
+    for pair in [pair for pair in sources.pairs if pair.pred][:_PROBED_FILES]:
+        with contextlib.suppress(DataError):  # reported when the case is scored
+            looks.append([_is_an_image(path) for path in (pair.pred, pair.truth) if path])
+    are_predicted, are_true = (any(look[side] for look in looks) for side in range(2))
+    if are_predicted != are_true and (are_true or sources.kind == IMAGES):
+        maps, images = (sources.predictions, sources.truth) if are_true else (sources.truth, sources.predictions)
+        text = (
+            f"The scores may mean nothing: {maps} seems to hold label maps, and {images} does not. Check the two "
+            "paths. The scans that label maps belong to go in --images."
+        )
+        sources.notes.append(Problem(None, text))
+
+
 def _data_set(truth: Path, without: Path) -> Layout | None:
     """A list, or a folder in which labels lie with their images."""
     if is_list(truth) or (truth.is_dir() and paired_folders_in(truth)):
@@ -140,7 +156,8 @@ def _add_predictions(sources: Sources, items: list[Item]) -> None:
         theirs, ours = (abbreviate([x.name for x in side], 3) or "nothing" for side in (items, sources.pairs))
         raise DataError(
             f"No prediction has the name of a true case: {sources.predictions} holds {theirs}, and {sources.truth} "
-            f"holds {ours}. Check the two paths, or begin each prediction's name with its case's."
+            f"holds {ours}. Check the two paths, or begin each prediction's name with its case's, and put a "
+            "separator such as _ before the rest."
         )
     for pair in sources.pairs:
         paths = [item.path for item in found[pair.name]]
@@ -176,6 +193,8 @@ def find_sources(predictions: Path, truth: Path, kind: str | None = None, images
         _add_predictions(sources, [Item(stem(truth if is_one_case else predictions), predictions)])
     else:
         _add_predictions(sources, list_items(predictions, sources.notes))
+    if sources.kind == IMAGES or (kind and not layout):
+        _check_kinds(sources)
     if sources.kind == LABELS and (images or not layout):
         _add_images(sources, images)
     if not layout:

@@ -60,3 +60,34 @@ def test_what_cannot_be_compared_is_named(tmp_path, capsys):
     ):
         assert command("compare", a, other) == 1 and text in capsys.readouterr().err
     assert command("compare", a, a / "cases.csv") == 0 and "A are optimistic" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("\ufeffScores\nCase;Dice;\nc0;0.5;\n;;\nc1;0.7;\n", "Paired: 2 cases"),
+        ("\ufeffcase;dice\nc0;0,5\n", "line 2 has '0,5' in the column dice"),
+        ("case,dice_liver\nc0,0\nc1,81\n", "line 3 has 81 in the column dice_liver"),
+        ("case,dice\nc0,81%\n", "percent sign"),
+        ("case,dice\nc0,none\n", "text in the column dice"),
+        ("case,dice,Dice\nc0,1,1\n", "several columns dice"),
+        (",case,dice\n0,c0,1\n", "column without a name"),
+        ("case,dice\nc0,1\n,1\n", "line 3 has nothing"),
+    ],
+)
+def test_a_spreadsheet_is_read_or_its_fault_is_named(tmp_path, capsys, text, expected):
+    (tmp_path / "b.csv").write_text(text, encoding="utf-8")
+    code = command("compare", write(tmp_path / "a", A, range(2)), tmp_path / "b.csv")
+    assert expected in capsys.readouterr()[code]
+
+
+def test_a_folder_with_several_meanings_is_refused(tmp_path, capsys):
+    (tmp_path / "fold_0").mkdir()
+    for inner, text in (
+        ("fold_0", "monai-ext summarize"),
+        ("summary", str(tmp_path / "summary")),
+        ("eval", str(tmp_path / "eval")),
+        ("", "several results"),
+    ):
+        folder = write(tmp_path / inner, A, range(3))
+        assert command("compare", tmp_path, folder / "cases.csv") == 1 and text in capsys.readouterr().err

@@ -160,6 +160,8 @@ def test_nnunet_and_monai_folders_against_a_data_set(tmp_path, score, capsys):
         (["c_0000", "c"], ["c_0000_seg"], ["c_0000_seg", ""]),
         (["c_1", "c_2"], ["c_10", "c_2_3"], ["", ""]),
         (["bird", "bird_big"], ["bird_big_x4"], ["", "bird_big_x4"]),
+        (["01", "02", "baby"], ["01x4_SwinIR", "02x256", "babyX2"], ["01x4_SwinIR", "", "babyX2"]),
+        (["01", "01x4"], ["01x4_SwinIR"], ["", "01x4_SwinIR"]),
         (["a"], ["a", "a_seg"], ["a a_seg"]),
     ],
 )
@@ -205,6 +207,41 @@ def test_2d_masks_are_scored_as_2d_however_they_are_stored(tmp_path, score, shap
     assert_scores(score(report=shape is None), {"label_1": by_monai(pred, truth, (1, 1))})
     assert_scores(score("--labels", {"cell": 1}), {"cell": by_monai(pred, truth, (1, 1))})
     assert shape or record(tmp_path / "out" / "metrics.json")["length_unit"] == "px"
+
+
+def test_stray_values_are_named_and_a_threshold_scores_them(tmp_path, score, capsys):
+    mask, ramp = (TRUTH[..., 2] > 0).astype(np.uint8), np.arange(16 * 14, dtype=np.uint8).reshape(16, 14) // 2
+    for name in "ab":
+        save(tmp_path / "truth" / f"{name}.png", mask * 255)
+        save(tmp_path / "mixed" / f"{name}.png", mask * (255 if name == "a" else 1))
+        save(tmp_path / "instances" / f"{name}.png", mask * ramp)
+        save(tmp_path / "soft" / f"{name}.png", mask * 128 + ramp)
+        save(tmp_path / "floats" / f"{name}.nii", (mask * 128 + ramp).T / 255, np.eye(4))
+    for pred, code, text, threshold in (
+        ("mixed", 0, "for b have values that no truth has (1)", 0),
+        ("instances", 1, "--threshold 0", 0),
+        ("soft", 1, "--threshold 127", 127),
+        ("floats", 1, "fractional", 0.5),
+    ):
+        score(pred=pred, code=code)
+        assert text in capsys.readouterr().err
+        assert score("--threshold", threshold, pred=pred)["dice_foreground"] == 1
+    score("--threshold", 127, pred="mixed", report=True)
+    assert "b.png has no value above the threshold" in capsys.readouterr().err
+    score("--threshold", 0, "--labels", NAMES, pred="mixed", code=1)
+
+
+def test_scans_against_label_maps_get_a_note(tmp_path, score, capsys):
+    save(tmp_path / "maps" / "a.png", TRUTH[..., 2])
+    save(tmp_path / "scans" / "a.png", np.random.default_rng(0).integers(0, 256, (16, 14), np.uint8))
+    for pred, truth, flags in (
+        ("maps", "scans", []),
+        ("maps", "scans", ["--labels", NAMES]),
+        ("scans", "maps", ["--kind", "images"]),
+        ("scans", "scans", []),
+    ):
+        score(*flags, pred=pred, truth=truth)
+        assert ("maps seems to hold label maps" in capsys.readouterr().err) == (pred != truth)
 
 
 def test_patients_get_pseudonyms_and_text_stays_text(tmp_path, score):
