@@ -55,6 +55,23 @@ def test_any_axis_order(folder, order, signs, write):
     assert_reads(folder, ARRAY[:4, :3])
 
 
+def test_slices_that_are_encoded_differently(folder):
+    """Runs of alike files share one parsed header, which must not reach the next run."""
+    stored = np.random.RandomState(0).randint(0, 2**16, (10, 36, 34)).astype("<u2")
+    kinds = [(16, 0), (16, 1), (12, 1), (12, 0), (8, 0)]
+    expected = []
+    for level, path in enumerate(write_series(folder, np.zeros((34, 36, 10), np.int16), AFFINE)):
+        file, (bits, is_signed) = pydicom.dcmread(path), kinds[level // 2]
+        file.BitsAllocated, file.BitsStored, file.HighBit = 8 if bits == 8 else 16, bits, bits - 1
+        file.PixelRepresentation, file.RescaleSlope, file.RescaleIntercept = is_signed, 1, 0
+        file.PixelData, file.ImageComments = stored[level].astype(f"<u{file.BitsAllocated // 8}").tobytes(), "x" * level
+        file.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if level % 3 else uid.ExplicitVRLittleEndian
+        file.save_as(path, enforce_file_format=True)
+        values = stored[level].astype(int) % 2**bits
+        expected.append(values - is_signed * 2**bits * (values >= 2 ** (bits - 1)))
+    assert_reads(folder, np.stack(expected).T)
+
+
 @pytest.mark.parametrize("ending", ["", ".DCM", ".IMA", ".1.2.840"])
 def test_slices_go_by_position_and_not_by_name_or_number(folder, ending):
     for path, name in zip(

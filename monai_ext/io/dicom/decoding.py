@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Jpeg2KImagePlugin
 
 from monai_ext.errors import DataError, require
-from monai_ext.io.dicom.headers import frame_count, library
+from monai_ext.io.dicom.headers import Header, frame_count, library, read_file
 
 _MAX_FRAME_PIXELS = 8192**2
 _FRAME_MARKERS = {0xFFC0, 0xFFC1, 0xFFC2, 0xFFC3, 0xFFF7}  # JPEG's and JPEG-LS's "start of frame"
@@ -76,6 +76,27 @@ def _bit_frames(dataset: Any) -> Iterator[np.ndarray]:
     for start in range(0, needed, size):
         bits = np.unpackbits(packed[start // 8 : (start + size + 7) // 8], bitorder="little")
         yield bits[start % 8 :][:size].reshape(dataset.Rows, dataset.Columns)
+
+
+class PixelReader:
+    """Reads a series' files for their pixels.
+
+    Parsing a header takes longer than reading a plain slice, so one data set serves all files that are encoded alike.
+    """
+
+    def __init__(self) -> None:
+        self._encoding: str | None = None
+        self._dataset: Any = None
+
+    def __call__(self, header: Header) -> Any:
+        """A data set with this file's pixels, valid until the next call. Its other elements may be another file's."""
+        if header.plain is None or header.plain.encoding != self._encoding:
+            self._dataset, self._encoding = read_file(header.path), header.plain and header.plain.encoding
+        else:
+            with open(header.path, "rb") as file:
+                file.seek(header.plain.start)
+                self._dataset.PixelData = file.read(header.plain.length)
+        return self._dataset
 
 
 def decoded_frames(dataset: Any, path: Path) -> Iterator[np.ndarray]:

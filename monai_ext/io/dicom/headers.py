@@ -8,6 +8,7 @@ import hashlib
 import io
 import math
 import os
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -35,6 +36,11 @@ _UNDEFINED_LENGTH = 0xFFFFFFFF
 _CONTOURS_TAG = 0x30060039
 _DEFLATED = b"1.2.840.10008.1.2.1.99"
 _MAX_HEADER_BYTES = 2**26
+_PLAIN_SYNTAXES = ("1.2.840.10008.1.2", "1.2.840.10008.1.2.1")
+_ENCODING = (
+    *("PhotometricInterpretation", "NumberOfFrames", "Rows", "Columns", "BitsAllocated", "BitsStored", "HighBit"),
+    "PixelRepresentation",
+)
 
 
 class Plane(NamedTuple):
@@ -59,6 +65,14 @@ class Plane(NamedTuple):
         return affine
 
 
+class PlainPixels(NamedTuple):
+    """Where uncompressed pixels lie in their file. Those with equal `encoding` are decoded alike."""
+
+    start: int
+    length: int
+    encoding: str
+
+
 class Header(NamedTuple):
     """One file.
 
@@ -70,6 +84,7 @@ class Header(NamedTuple):
         shape: columns and rows.
         planes: for each frame; `rescales` has their slopes and intercepts.
         order: sorts the files that lie at one position.
+        plain: if the pixels can be read without the header.
     """
 
     path: Path
@@ -86,6 +101,7 @@ class Header(NamedTuple):
     planes: tuple[Plane, ...] = ()
     rescales: tuple[tuple[float, float], ...] = ()
     order: tuple[float, ...] = ()
+    plain: PlainPixels | None = None
 
 
 @functools.cache
@@ -258,27 +274,42 @@ def _check_deflated(path: Path) -> None:
             raise ValueError("it unpacks to far more than its header describes")
 
 
-def _read_start(path: Path) -> tuple[Any, int | None]:
-    """The data set up to the pixels or contours, and the pixels' length, if there are any."""
-    lengths = []
+def _plain_pixels(dataset: Any, place: int, tag: int, vr: str | None, length: int) -> PlainPixels | None:
+    """Of the element that begins at `place`."""
+    is_usual = tag == _PIXEL_TAGS[0] and vr in (None, "OB", "OW")
+    if not is_usual or text(dataset.file_meta, "TransferSyntaxUID") not in _PLAIN_SYNTAXES:
+        return None
+    if _tag("ModalityLUTSequence") in dataset:
+        return None
+    encoding = repr([getattr(dataset.get_item(_tag(keyword)), "value", None) for keyword in _ENCODING])
+    return PlainPixels(place + (8 if vr is None else 12), length, sys.intern(encoding))
+
+
+def _read_start(path: Path) -> tuple[Any, int | None, PlainPixels | None]:
+    """The data set up to the pixels or contours; and the pixels' length and place, if there are any."""
+    pixels = []
 
     def is_bulk(tag: int, vr: str | None, length: int) -> bool:
         if (number := int(tag)) in _PIXEL_TAGS:
-            lengths.append(length)
-        return bool(lengths) or number in (0, _CONTOURS_TAG)
+            pixels.append((number, vr, length))
+        return bool(pixels) or number in (0, _CONTOURS_TAG)
 
     with open(path, "rb") as file:
         if is_deflated := _DEFLATED in file.peek(1024)[:1024]:
             _check_deflated(path)
         dataset = library().filereader.read_partial(file, is_bulk, force=True)
-        left = os.fstat(file.fileno()).st_size - file.tell()
-    if lengths:
-        return dataset, lengths[0] if is_deflated or lengths[0] == _UNDEFINED_LENGTH else min(lengths[0], left)
+        place, size = file.tell(), os.fstat(file.fileno()).st_size
+    if pixels:
+        tag, vr, length = pixels[0]
+        if is_deflated or length == _UNDEFINED_LENGTH:
+            return dataset, length, None
+        length = min(length, size - place)
+        return dataset, length, _plain_pixels(dataset, place, tag, vr, length)
     if len(dataset) and is_cut(dataset, last := max(dataset.keys())):
         del dataset[last]  # half a UID would pass for that of another series
     if not len(dataset):
         raise EOFError("it ends in its header")
-    return dataset, None
+    return dataset, None, None
 
 
 def _as_labels(header: Header, dataset: Any) -> Header:
@@ -317,7 +348,7 @@ def read_header(path: Path) -> Header:
     header = Header(path, stamp_of(path), IMAGE)
     try:
         with blaming(path):
-            dataset, length = _read_start(path)
+            dataset, length, plain = _read_start(path)
             kind = text(dataset, "SOPClassUID") or text(dataset.file_meta, "MediaStorageSOPClassUID")
             patient = text(dataset, "PatientID") or text(dataset, "PatientName")
             header = header._replace(
@@ -333,6 +364,6 @@ def read_header(path: Path) -> Header:
             name, role = library().uid.UID_dictionary.get(kind, ("", ""))[:2]
             if role == "SOP Class" and "Image" not in name and "Parametric Map" not in name:
                 return header._replace(kind=OTHER, reason=f"holds no image but a {name.removesuffix(' Storage')}")
-            return _as_image(header, dataset, length)
+            return _as_image(header._replace(plain=plain), dataset, length)
     except DataError as error:
         return header._replace(kind=DAMAGED, reason=str(error).removeprefix(f"{path} "))

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from monai_ext.errors import DataError, abbreviate
-from monai_ext.io.dicom.decoding import decoded_frames
+from monai_ext.io.dicom.decoding import PixelReader, decoded_frames
 from monai_ext.io.dicom.folders import Series, series_at
-from monai_ext.io.dicom.headers import DAMAGED, Header, Plane, blaming, read_file
+from monai_ext.io.dicom.headers import DAMAGED, Header, Plane, blaming
 from monai_ext.io.geometry import LPS, Grid, Volume, check_affine, check_sides
 
 _SAME_PLACE_MM = 0.01
@@ -125,14 +125,14 @@ def _stored(array: np.ndarray | None, shape: tuple[int, ...], values: np.ndarray
 
 def read_volume(path: Path) -> Volume:
     """The values are rescaled, slice by slice. Several volumes at the same positions become the channels."""
-    grid, array = read_grid(path), None
+    grid, array, read_pixels = read_grid(path), None, PixelReader()
     places = defaultdict[Path, dict[int, tuple[Frame, tuple[int, int]]]](dict)
     for channel, frames in enumerate(grid.header):
         for level, frame in enumerate(frames):
             places[frame.file.path][frame.number] = frame, (channel, level)
     for file, wanted in places.items():
         with blaming(file):
-            dataset = read_file(file)
+            dataset = read_pixels(wanted[0][0].file)
             if "ModalityLUTSequence" in dataset:
                 raise DataError(f"{file} maps its values by a table (ModalityLUTSequence). Export it with a slope.")
             for number, values in zip(range(len(wanted)), decoded_frames(dataset, file), strict=True):
