@@ -1,5 +1,6 @@
 """MONAI's supervised engines for one device, several devices and several processes."""
 
+from monai_ext.engines.companions import Companion
 from monai_ext.engines.ema import WeightAverage
 from monai_ext.engines.evaluator import SupervisedEvaluatorMGPU
 from monai_ext.engines.preemption import Preempted
@@ -8,6 +9,7 @@ from monai_ext.utils.devices import get_device_list
 from monai_ext.utils.weights import load_weights, save_weights
 
 __all__ = [
+    "Companion",
     "Preempted",
     "SupervisedEvaluatorMGPU",
     "SupervisedTrainerMGPU",

@@ -50,6 +50,17 @@ def check_identity(saved: Mapping[str, Any], identity: Mapping[str, Any], folder
         )
 
 
+def _identity_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Its kind and hyperparameters, which the saved ones would replace unseen."""
+    identity: dict[str, Any] = {"optimizer": type(optimizer).__name__}
+    if "lr" in optimizer.defaults:
+        identity["learning_rate"] = float(optimizer.defaults["lr"])
+    for name, value in optimizer.defaults.items():
+        if name not in _NO_HYPERPARAMETERS and all(isinstance(v, int | float) for v in ensure_tuple(value)):
+            identity[f"the optimizer's {name}"] = ", ".join(str(float(v)) for v in ensure_tuple(value))
+    return identity
+
+
 class Resumer:
     """Checkpoints a `SupervisedTrainerMGPU`; its arguments are described there.
 
@@ -82,14 +93,12 @@ class Resumer:
 
     def _own_identity(self) -> dict[str, Any]:
         trainer, loader = self.trainer, self.trainer.data_loader
-        identity = {"accumulation_steps": trainer.accumulation_steps, "optimizer": type(trainer.optimizer).__name__}
+        identity = {"accumulation_steps": trainer.accumulation_steps, **_identity_of(trainer.optimizer)}
+        identity["companions"] = ", ".join(companion.name for companion in trainer.companions) or "none"
+        for companion in trainer.companions:
+            identity |= {f"{companion.name}: {name}": v for name, v in _identity_of(companion.optimizer).items()}
         if trainer.state.epoch_length is not None:
             identity["epoch_length"] = trainer.state.epoch_length
-        if "lr" in trainer.optimizer.defaults:
-            identity["learning_rate"] = float(trainer.optimizer.defaults["lr"])
-        for name, value in trainer.optimizer.defaults.items():  # the saved ones would replace them unseen
-            if name not in _NO_HYPERPARAMETERS and all(isinstance(v, int | float) for v in ensure_tuple(value)):
-                identity[f"the optimizer's {name}"] = ", ".join(str(float(v)) for v in ensure_tuple(value))
         if trainer.seed_is_given or trainer.seed < 2**32:  # a seed that torch chose itself has 64 bits
             identity["seed"] = trainer.seed
         if not isinstance(loader, KeyedLoader):
@@ -118,6 +127,9 @@ class Resumer:
             "scaler": trainer.scaler,
             "ema": trainer.ema,
         }
+        for companion in trainer.companions:
+            parts[f"companion.{companion.name}"] = companion.network
+            parts[f"companion.{companion.name}.optimizer"] = companion.optimizer
         return {name: part for name, part in parts.items() if part is not None}
 
     def _find_parts(self) -> None:
@@ -125,6 +137,8 @@ class Resumer:
         named = {name: item for name, item in self.objects.items() if not isinstance(item, Engine)}
         known = [self, trainer.module, trainer.ema and trainer.ema.network, *named.values()]
         also = [trainer.loss_function, *trainer.batch_transforms.transforms, *self.objects.values()]
+        known += [companion.network for companion in trainer.companions]
+        also += [companion.loss_function for companion in trainer.companions]
         self._parts = {**find_parts(trainer, also, known), **{f"object.{name}": item for name, item in named.items()}}
         self._parts["loader"] = LoaderState(trainer)
         scheduled = any("initial_lr" in group for group in trainer.optimizer.param_groups)

@@ -21,12 +21,14 @@ from monai_ext.data.plain import PlainLoader, Position
 from monai_ext.data.sampler import RankBatch
 from monai_ext.data.sharding import training_loader
 from monai_ext.engines import batches, ddp, parallel
+from monai_ext.engines.companions import Companion, begin_window, check_companions, frozen
 from monai_ext.engines.ema import WeightAverage
+from monai_ext.engines.gradients import Gradients
 from monai_ext.engines.precision import Precision
 from monai_ext.engines.ranks import attach_all
 from monai_ext.engines.resume import Resumer
 from monai_ext.engines.sync_norm import synchronize_batch_norm
-from monai_ext.engines.update import Update, refuse_closure
+from monai_ext.engines.update import LOSS, Outcome, Update, named_losses, refuse_closure
 from monai_ext.engines.views import SampleViews
 from monai_ext.errors import NonFiniteError, SettingError, abbreviate
 from monai_ext.runtime import Runtime
@@ -47,6 +49,8 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         train_data_loader: a `KeyedLoader`, whose batch size is global, or a plain loader, whose batch size counts per
             process and whose batches are dealt out to the ranks.
         device: nothing (choose), one device, or a list of ids, strings or devices. Several mean DataParallel.
+        loss_function: it may also give a dictionary of terms. Their sum is the loss, and each is in the step's output
+            as `loss_<term>`.
         iteration_update: replaces the step, and with it accumulation, clipping and the guard against non-finite values.
         amp: false; true or "auto" (fp16 on CUDA only, as in MONAI); "fp16" or "bf16" (on any device).
         decollate: as in MONAI, or "views": the step keeps its batches whole, and then `state.output` also reads as
@@ -58,6 +62,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         sync_batch_norm: take batch statistics over all ranks.
         channels_last: use that memory layout for kernels and inputs.
         batch_transform: one or a list of transforms of the whole batch, run on the device.
+        companions: further networks, each with its own optimizer and loss, such as a discriminator.
         ddp_kwargs: arguments for DistributedDataParallel, such as `find_unused_parameters`.
         shard_data: false says that each rank's plain loader holds its own data already.
         seed: keys each step's draws, such as dropout. By default the `KeyedLoader`'s, else torch's initial seed.
@@ -83,7 +88,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         train_data_loader: Iterable[Any],
         network: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
-        loss_function: Callable[..., torch.Tensor],
+        loss_function: Callable[..., Any],
         device: DeviceSpec = None,
         epoch_length: int | None = None,
         non_blocking: bool = False,
@@ -122,6 +127,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         checkpoint_objects: Mapping[str, Any] | None = None,
         identity: Mapping[str, Any] | None = None,
         time_limit: float | str | None = None,
+        companions: Sequence[Companion] = (),
     ) -> None:
         epoch_length, max_grad_norm, ema, checkpoint_dir, checkpoint_interval, time_limit = map(
             settings.literal, (epoch_length, max_grad_norm, ema, checkpoint_dir, checkpoint_interval, time_limit)
@@ -130,6 +136,8 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
             raise SettingError("checkpoint_interval, checkpoint_objects and time_limit need a checkpoint_dir.")
         if iteration_update is None and type(self)._iteration is SupervisedTrainerMGPU._iteration:
             refuse_closure(optimizer)
+        self.companions = list(companions)
+        check_companions(self.companions, optimizer)
         runtime = Runtime(device, distributed)
         runtime.mention_idle_gpus()
         self.world, self.devices_ = runtime.world, runtime.devices
@@ -155,6 +163,10 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         self.module = parallel.place(unwrap(network), runtime.device, self.channels_last)
         if isinstance(loss_function, torch.nn.Module):
             loss_function.to(runtime.device)
+        for companion in self.companions:
+            if runtime.distributed and settings.flag("sync_batch_norm", sync_batch_norm):
+                companion.network = synchronize_batch_norm(companion.network, runtime.device)
+            companion.place(runtime.device, self.channels_last, self.world)
         self.net = self._wrap(network, runtime, settings.flag("sync_batch_norm", sync_batch_norm), ddp_kwargs)
         self._ddp = next((m for m in self.net.modules() if isinstance(m, DistributedDataParallel)), None)
         self._watch = None if self._ddp is None else ddp.GradientWatch(self._ddp)
@@ -187,7 +199,9 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         self.net = self.network
         self.scaler: Any = self.precision.make_scaler()
         max_norm = None if max_grad_norm is None else settings.positive("max_grad_norm", max_grad_norm)
-        self.update = Update(self.module, optimizer, self.world, max_norm, self._watch)
+        own = Gradients(self.module, optimizer, self.world, max_norm, self._watch)
+        others = [Gradients(one.network, one.optimizer, self.world, one.max_grad_norm) for one in self.companions]
+        self.update = Update(self.world, [own, *others])
         self.ema = ema if ema is None or isinstance(ema, WeightAverage) else WeightAverage(self.module, ema)
         if self.ema is not None:
             parallel.place(self.ema.network, runtime.device, self.channels_last)
@@ -362,27 +376,41 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         if not all(layer.training for layer in self.network.modules()):  # looking costs less than setting
             self.network.train()
         if place == 0 or not self.update.is_open:
+            begin_window(self.companions, self.world)
             self.update.begin((left_in_window + 1) * all_samples, self.optim_set_to_none)
             self._suspects = []
+        self.update.count(samples, all_samples)
         with self._ddp.no_sync() if self._ddp is not None and left_in_window else contextlib.nullcontext():
-            with self.precision.autocast():
+            with self.precision.autocast(), frozen(self.companions):
                 output[Keys.PRED] = batches.infer(self, inputs, args, kwargs)
                 self.fire_event(IterationEvents.FORWARD_COMPLETED)
-                output[Keys.LOSS] = self.loss_function(output[Keys.PRED], targets).mean()
+                losses = named_losses(self.loss_function(output[Keys.PRED], targets))
+                output[Keys.LOSS] = losses[LOSS]
                 self.fire_event(IterationEvents.LOSS_COMPLETED)
             output = self.state.output
-            self.update.backward(output[Keys.LOSS], samples, all_samples, self.scaler)
+            self.update.backward(0, {**losses, LOSS: output[Keys.LOSS]}, self.scaler)  # a handler may have changed it
+        for number, companion in enumerate(self.companions, start=1):
+            with self.precision.autocast():
+                losses = companion.losses(output)
+            self.update.backward(number, losses, self.scaler)
         self.fire_event(IterationEvents.BACKWARD_COMPLETED)
         outcome = self.update.go_on() if left_in_window else self.update.finish(self.scaler)
-        self._suspects.append((self.state.iteration, math.isfinite(outcome.own_loss)))
-        if self.world.size > 1 or self.state.device.type != "cpu":  # on the host, so that reading it costs no wait
-            output[Keys.LOSS] = torch.tensor(outcome.mean_loss, dtype=torch.float32)
+        self._suspects.append((self.state.iteration, outcome.is_finite))
+        self._put_losses(output, outcome)
         if not left_in_window:
             self._count_skip(outcome.culprit)
         output[Keys.PRED] = batches.widen(output[Keys.PRED])
         self._made_step = True
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         return SampleViews(self.state.output) if self._gives_views else self.state.output
+
+    def _put_losses(self, output: dict[str, Any], outcome: Outcome) -> None:
+        """They go on the host, so that reading them costs no wait."""
+        for name, mean in outcome.losses.items():
+            if name != LOSS:
+                output[name] = torch.tensor(mean, dtype=torch.float32)
+            elif self.world.size > 1 or self.state.device.type != "cpu":
+                output[Keys.LOSS] = torch.tensor(mean, dtype=torch.float32)
 
     def _count_skip(self, culprit: str | None) -> None:
         self.skipped_in_a_row = 0 if culprit is None else self.skipped_in_a_row + 1

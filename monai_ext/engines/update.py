@@ -1,19 +1,20 @@
-"""One optimizer step from one or more weighted backward passes, or no step if anything was not finite."""
+"""One step of each optimizer from one or more weighted backward passes, or no step if anything was not finite."""
 
 from __future__ import annotations
 
 import inspect
-import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
-from torch.amp.grad_scaler import GradScaler, OptState
+from torch.amp.grad_scaler import GradScaler
 
-from monai_ext.engines.ddp import GradientWatch
+from monai_ext.engines.gradients import Gradients
 from monai_ext.errors import SettingError
 from monai_ext.runtime import World
+
+LOSS = "loss"
 
 
 def _read(*scalars: torch.Tensor) -> list[float]:
@@ -33,43 +34,45 @@ def refuse_closure(optimizer: torch.optim.Optimizer) -> None:
         )
 
 
+def named_losses(result: Any, name: str = LOSS) -> dict[str, torch.Tensor]:
+    """A loss function's result as scalars: the total under `name`, and then any terms under `<name>_<term>`."""
+    if not isinstance(result, Mapping):
+        return {name: result.mean()}
+    terms = {f"{name}_{term}": value.mean().float() for term, value in result.items()}
+    return {name: torch.stack(list(terms.values())).sum(), **terms}
+
+
 class Outcome(NamedTuple):
     """What the host knows of a micro-batch.
 
     Attributes:
-        own_loss: over this rank's samples.
-        mean_loss: over those of all ranks.
+        is_finite: this rank's own losses are.
+        losses: by name, the means over the samples of all ranks.
         culprit: "loss" or "gradient", if the window ended without an update because that was not finite.
     """
 
-    own_loss: float
-    mean_loss: float
+    is_finite: bool
+    losses: dict[str, float]
     culprit: str | None = None
 
 
 class Update:
     """Accumulates a window of micro-batches so that every sample in it, on every rank, has the same weight.
 
-    For each micro-batch call `backward`, and then `go_on` or, for the window's last, `finish`. Only these two wait for
-    the device, once each.
+    For each micro-batch call `count`, `backward` for each member, and then `go_on` or, for the window's last, `finish`.
+    Only these two wait for the device, once each. Either all members are updated, or none.
+
+    Args:
+        world: the ranks.
+        members: the gradients of the trainer's network, and then those of its companions.
     """
 
-    def __init__(
-        self,
-        network: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        world: World,
-        max_norm: float | None,
-        watch: GradientWatch | None = None,
-    ) -> None:
-        self._optimizer, self._world, self._max_norm, self._watch = optimizer, world, max_norm, watch
-        self._averaged = {id(parameter) for parameter in (watch.parameters if watch else ())}
-        world.broadcast_tensors(self._outside())
-        self._layers = [layer for layer in network.modules() if layer._buffers]
-        self._buffers: list[tuple[torch.Tensor, torch.Tensor]] = []
+    def __init__(self, world: World, members: Sequence[Gradients]) -> None:
+        self._world, self.members = world, list(members)
         self._planned = self._seen = 0.0
-        self._loss, self._samples, self._all_samples = torch.zeros(()), 0, 0.0
-        self._stand_ins: list[int] = []
+        self._samples, self._all_samples = 0, 0.0
+        self._losses: dict[str, torch.Tensor] = {}
+        self._names: list[str] = []
         self._loss_is_finite = True
 
     @property
@@ -78,100 +81,78 @@ class Update:
         return self._planned > 0
 
     def parameters(self) -> list[torch.Tensor]:
-        return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
-
-    def _outside(self) -> list[torch.Tensor]:
-        """The parameters that DDP leaves to us: those of a loss, say, and those that were frozen at the start."""
-        return [parameter for parameter in self.parameters() if id(parameter) not in self._averaged]
+        """Those of the trainer's own optimizer."""
+        return self.members[0].parameters()
 
     def begin(self, planned_samples: float, set_to_none: bool) -> None:
         """Open a window that is expected to hold this many samples over all ranks."""
-        self._optimizer.zero_grad(set_to_none=set_to_none)
+        for number, member in enumerate(self.members):
+            member.clear(set_to_none or number > 0)  # checkpoints say only of the first which gradients are zeros
         self._planned, self._seen, self._loss_is_finite = planned_samples, 0.0, True
-        # One NaN input would poison batch normalization's running statistics, whatever the optimizer does.
-        self._buffers = [(buffer, buffer.clone()) for layer in self._layers for buffer in layer.buffers(recurse=False)]
 
-    def backward(self, loss: torch.Tensor, samples: int, all_samples: float, scaler: GradScaler | None) -> None:
-        """Add the gradient of this rank's mean loss over `samples`."""
-        weight = samples * self._world.size / self._planned  # DDP divides by the number of ranks
-        weighted = loss if weight == 1 else loss * weight
-        scaled = weighted if scaler is None else scaler.scale(weighted)
-        if self._watch is None:
-            scaled.backward()
-        else:
-            self._stand_ins = self._watch.backward(scaled)
-        self._loss, self._samples, self._all_samples = loss.detach(), samples, all_samples
+    def count(self, samples: int, all_samples: float) -> None:
+        """Start a micro-batch, of which this rank has `samples`."""
+        self._samples, self._all_samples, self._losses = samples, all_samples, {}
         self._seen += all_samples
 
-    def _agree_on_loss(self, own: float) -> Outcome:
-        total, stand_ins = self._world.sum([own * self._samples, bool(self._stand_ins)])
-        if self._watch is not None and stand_ins == self._world.size:
-            # To an optimizer a gradient of zero is not the same as none: it would decay the weights.
-            for number in set.intersection(*self._world.gather(set(self._stand_ins))):
-                self._watch.parameters[number].grad = None
-        self._loss_is_finite &= math.isfinite(total)
-        return Outcome(own, total / self._all_samples)
+    def backward(self, number: int, losses: Mapping[str, torch.Tensor], scaler: GradScaler | None) -> None:
+        """Give a member the gradient of the first of `losses`, which are means over this rank's samples."""
+        loss = next(iter(losses.values()))
+        weight = self._samples * self._world.size / self._planned  # DDP divides by the number of ranks
+        weighted = loss if weight == 1 else loss * weight
+        self.members[number].add(weighted if scaler is None else scaler.scale(weighted))
+        if repeated := losses.keys() & self._losses.keys():
+            raise SettingError(f"A companion and a term of the loss are both logged as {min(repeated)}. Rename one.")
+        self._losses |= {name: value.detach() for name, value in losses.items()}
+
+    def _check_names(self) -> None:
+        """The ranks add up their losses by position."""
+        names = list(self._losses)
+        others = [self._names] if self._names else self._world.gather(names)
+        if other := next((other for other in others if other != names), None):
+            raise SettingError(f"The losses {names} are {other} in another step or rank. Give each term every time.")
+        self._names = names
+
+    def _agree_on_losses(self, own: Sequence[float]) -> Outcome:
+        if self._world.size > 1:
+            self._check_names()
+        first = self.members[0]
+        *totals, stand_ins = self._world.sum([*(loss * self._samples for loss in own), bool(first.stand_ins)])
+        if stand_ins == self._world.size:
+            first.drop_stand_ins()
+        self._loss_is_finite &= math.isfinite(sum(totals))
+        means = {name: total / self._all_samples for name, total in zip(self._losses, totals, strict=True)}
+        return Outcome(math.isfinite(sum(own)), means)
 
     def go_on(self) -> Outcome:
         """Leave the window open."""
-        return self._agree_on_loss(self._loss.item())
-
-    def _average(self, parameters: list[torch.Tensor]) -> None:
-        """Average the gradients over the ranks, of which only some may have one."""
-        counts = self._world.sum([parameter.grad is not None for parameter in parameters]) if parameters else []
-        for parameter in itertools.compress(parameters, counts):
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            self._world.sum_tensors([parameter.grad.div_(self._world.size)])
-
-    def _unscale(self, scaler: GradScaler) -> list[torch.Tensor]:
-        """If a handler has unscaled already, its clipping may hide an overflow. Return the scaler's flags then."""
-        state = scaler._per_optimizer_states[id(self._optimizer)]
-        if state["stage"] is OptState.READY:
-            scaler.unscale_(self._optimizer)
-            return []
-        flags = list(state["found_inf_per_device"].values())
-        self._world.sum_tensors(flags)
-        return flags
-
-    def _true_norm(self, scaler: GradScaler | None) -> torch.Tensor:
-        """Turn the gradients into those of the window's mean loss, and return their norm."""
-        if self._world.size > 1:
-            self._average(self._outside())
-        overflows = [] if scaler is None else self._unscale(scaler)
-        gradients = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
-        if self._seen != self._planned:
-            torch._foreach_mul_(gradients, self._planned / self._seen)
-        norm = nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
-        for overflow in overflows:
-            norm = norm.masked_fill(overflow.to(norm.device).sum() > 0, math.inf)
-        return norm
+        return self._agree_on_losses(_read(*self._losses.values()))
 
     def finish(self, scaler: GradScaler | None) -> Outcome:
-        """Step the optimizer, or undo the window if that would do harm.
+        """Step the optimizers, or undo the window if that would do harm.
 
-        All ranks hold the same gradients and the same mean loss by then, so all decide alike.
+        All ranks hold the same gradients and the same mean losses by then, so all decide alike.
         """
         scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        norm = self._true_norm(scaler)
+        norms = [member.settle(scaler, self._planned / self._seen) for member in self.members]
         self._planned = 0.0
-        scale_on_device = [] if scaler is None or scaler._scale is None else [scaler._scale]
-        own_loss, norm_value, *scale = _read(self._loss, norm, *scale_on_device)
-        outcome = self._agree_on_loss(own_loss)
+        scales = [] if scaler is None or scaler._scale is None else [scaler._scale]
+        values = iter(_read(*self._losses.values(), *norms, *scales))
+        outcome = self._agree_on_losses([next(values) for _ in self._losses])
+        are_finite, scale = math.isfinite(sum(next(values) for _ in norms)), next(values, 1.0)
         if not self._loss_is_finite:
             if scaler is not None:
-                scaler.update(scale[0])  # the scale is not at fault, and stays
+                scaler.update(scale)  # the scale is not at fault, and stays
             return self._undo(outcome, "loss")
-        if math.isfinite(norm_value):
-            if self._max_norm is not None:
-                nn.utils.clip_grads_with_norm_(self.parameters(), self._max_norm, norm)
-            self._optimizer.step()  # the scaler's own step would wait for the device, to learn what we know
+        if are_finite:
+            for member, norm in zip(self.members, norms, strict=True):
+                member.apply(norm)
         if scaler is not None:
             scaler.update()
-        is_searching = scaler is not None and scale[0] > 1  # overflows are how a scaler finds its scale, and no fault
-        return outcome if math.isfinite(norm_value) or is_searching else self._undo(outcome, "gradient")
+        is_searching = scale > 1  # overflows are how a scaler finds its scale, and no fault
+        return outcome if are_finite or is_searching else self._undo(outcome, "gradient")
 
     def _undo(self, outcome: Outcome, culprit: str) -> Outcome:
-        for buffer, before in self._buffers:
-            buffer.data.copy_(before)
+        for member in self.members:
+            member.undo()
         return outcome._replace(culprit=culprit)

@@ -11,7 +11,7 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
-from monai_ext.handlers.reading import latest_loss, scalar_metrics
+from monai_ext.handlers.reading import further_losses, latest_loss, scalar_metrics
 from monai_ext.utils.files import PathLike, csv_line, write_error
 
 logger = logging.getLogger(__name__)
@@ -115,7 +115,7 @@ class HistoryHandler:
 
     def _step(self, engine: Any) -> None:
         rate = float(engine.optimizer.param_groups[0]["lr"])
-        self._record("train", engine, {"loss": latest_loss(engine), "learning_rate": rate})
+        self._record("train", engine, {"loss": latest_loss(engine), "learning_rate": rate, **further_losses(engine)})
 
     def _validated(self, evaluator: Any, trainer: Any) -> None:
         self._record("validation", trainer, scalar_metrics(evaluator))

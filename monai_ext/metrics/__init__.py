@@ -5,6 +5,7 @@ from monai_ext.metrics.detection import DetectionScores, roc_auc
 from monai_ext.metrics.fidelity import FidelityScores, psnr, ssim
 from monai_ext.metrics.lesions import LesionCounts, lesion_counts
 from monai_ext.metrics.overlap import label_confusion, label_dice, label_scores
+from monai_ext.metrics.perceptual import PerceptualScores
 from monai_ext.metrics.segmentation import LabelScores
 from monai_ext.metrics.statistics import Summary, holm_adjusted, paired_p_value, summarize_values
 from monai_ext.metrics.surface import surface_scores
@@ -17,6 +18,7 @@ __all__ = [
     "LabelScores",
     "LesionCounts",
     "PairSet",
+    "PerceptualScores",
     "Summary",
     "VerificationScores",
     "holm_adjusted",

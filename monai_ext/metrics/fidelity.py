@@ -140,6 +140,6 @@ class FidelityScores(CaseMetric):
     def summarize(self, names: list[str], records: np.ndarray) -> dict[str, Any]:
         clips = [name.rpartition("/")[0] or f"/{number}" for number, name in enumerate(names)]
         _, groups, counts = np.unique(clips, return_inverse=True, return_counts=True)
-        means = np.average(records, axis=0, weights=1 / counts[groups]).tolist()
-        scores = dict(zip(_COLUMNS, means, strict=False))
+        means = np.average(records, axis=0, weights=1 / counts[groups])
+        scores = {name: mean.item() for name, mean in self.case_scores(means[None]).items()}
         return {**scores, "y_channel": self.y_channel, "crop_border": self.crop_border}
