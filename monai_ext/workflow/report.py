@@ -81,15 +81,22 @@ def _warnings(warnings: Sequence[LoggedWarning]) -> Iterator[str]:
     yield page.warnings(page.Noted(warning.message, _origin(warning)) for warning in shown)
 
 
+def _smoothed(train: Mapping[str, np.ndarray], name: str) -> tuple[list[float], list[float]]:
+    """The steps and a loss, as means of consecutive steps."""
+    finite = np.isfinite(train[name])
+    count = max(1, min(_LOSS_POINTS, int(finite.sum())))
+    steps, losses = (
+        [part.mean() for part in np.array_split(train[key][finite], count) if len(part)] for key in ("step", name)
+    )
+    return steps, losses
+
+
 def _curves(logs: Path, groups: Sequence[Sequence[str]], units: Mapping[str, str]) -> dict[str, str]:
     train, validation, plots = _columns(logs / "train.csv"), _columns(logs / "validation.csv"), {}
     if "loss" in train:
-        finite = np.isfinite(train["loss"])
-        count = max(1, min(_LOSS_POINTS, int(finite.sum())))
-        steps, losses = (
-            [part.mean() for part in np.array_split(train[key][finite], count) if len(part)] for key in ("step", "loss")
-        )
-        plots["Training loss"] = plot({"loss": (steps, losses)}, "Step", "Loss")
+        plots["Training loss"] = plot({"loss": _smoothed(train, "loss")}, "Step", "Loss")
+    for name in (name for name in train if name.startswith("loss_")):
+        plots[f"Loss: {name.removeprefix('loss_')}"] = plot({"loss": _smoothed(train, name)}, "Step", "Loss")
     for keys in groups:
         if curves := {title_of(key): (validation["epoch"], validation[key]) for key in keys if key in validation}:
             is_one_score = len({key.removeprefix("input_") for key in keys}) == 1
