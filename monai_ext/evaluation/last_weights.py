@@ -18,7 +18,7 @@ from monai_ext.utils.files import atomic_write, write_json
 from monai_ext.utils.weights import load_file
 
 _OF_THE_MACHINE = ("device", "distributed", "num_workers", "timeout", "amp", "time_limit", "compile")
-_OF_THE_RUN = ("output_dir", "model_dir", "weights", "init_weights", "cache_dir")
+_OF_THE_RUN = ("output_dir", "model_dir", "weights", "init_weights", "weights_key", "cache_dir")
 
 logger = logging.getLogger(__name__)
 

@@ -24,10 +24,13 @@ from monai_ext.workflow.processing import checked_preprocessing, mention_lacking
 
 _PARTS = ("imports", "network_def", "preprocessing", "inferer", "postprocessing", "amp")
 _SETTINGS = ("windows", "tile_size", "padding", "channel_order", "allow_truncated")  # of some bundles
+_OF_WEIGHTS = ("weights_key", "scale", "network_args")
+_WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+_TASK_WITHOUT_PLAN = "restoration"  # the one that can tell a network from its weights
 
 
 def _weights_under(path: Path, name: str) -> list[Path]:
-    if path.is_file() and path.suffix == ".pt":
+    if path.is_file() and path.suffix.lower() in _WEIGHTS_SUFFIXES:
         return [path]
     plans = [plan for folder in (path / "models", path) if (plan := folder / "plan.json").is_file()][:1]
     if plans := plans or sorted(path.glob("fold_*/models/plan.json")):
@@ -49,7 +52,7 @@ def find_weights(runs: PathLike | Sequence[PathLike], name: str = "model.pt") ->
 def _task_of(folder: Path) -> str:
     path = folder / "plan.json"
     if not path.is_file():
-        raise DataError(f"{path} is missing. Keep the weights in their run's models folder, beside their plan.")
+        return _TASK_WITHOUT_PLAN
     content = read_json(path)
     task = content.get("task") if isinstance(content, dict) else None
     if task not in bundle_names():
@@ -68,15 +71,17 @@ class Model:
     """One trained model, with the parts that its bundle's inference config gives it.
 
     Args:
-        weights: a file beside a `plan.json`.
+        weights: a file beside a `plan.json`, which only a restoration model can do without.
         device: where the network runs.
         overrides: values for the config's ids.
     """
 
     def __init__(self, weights: Path, device: torch.device, overrides: Mapping[str, Any] | None = None) -> None:
         self.weights, self.device, self.task = weights, device, _task_of(weights.parent)
-        self.plan = importlib.import_module(f"monai_ext.tasks.{self.task}").Plan.load(weights.parent)
-        self.overrides = dict(overrides or {})
+        self.overrides, kind = dict(overrides or {}), importlib.import_module(f"monai_ext.tasks.{self.task}").Plan
+        has_plan, given = (weights.parent / "plan.json").is_file(), {n: self.overrides.get(n) for n in _OF_WEIGHTS}
+        self.plan = kind.load(weights.parent) if has_plan else kind.of_weights(weights, **given)
+        self._of_weights = ("weights_key",) if has_plan else _OF_WEIGHTS
         self._parser = self._new_parser()
         self.network = self.new_network()
         self.inferer, self.postprocessing = self.value("inferer"), self.value("postprocessing")
@@ -90,7 +95,7 @@ class Model:
 
     def _new_parser(self) -> ConfigParser:
         parser = ConfigParser({"imports": [], **read_json(BUNDLES / self.task / "configs" / "inference.json")})
-        allowed = [name for name in (*_PARTS, *_SETTINGS) if name in parser]
+        allowed = [name for name in (*_PARTS, *_SETTINGS, *self._of_weights) if name in parser]
         for name in self.overrides:
             if name.replace("::", "#").partition("#")[0] not in allowed:
                 raise SettingError(f"{name} has no effect on a {self.task} model. Its ids are {', '.join(allowed)}.")
@@ -100,7 +105,8 @@ class Model:
     def new_network(self) -> torch.nn.Module:
         """With its weights, on the CPU, and without hooks."""
         with preserved_globals():  # it draws its first weights
-            return load_weights(_resolved(self._new_parser(), "network_def"), self.weights).eval()
+            network = _resolved(self._new_parser(), "network_def")
+            return load_weights(network, self.weights, key=self.overrides.get("weights_key")).eval()
 
     def value(self, name: str, default: Any = None) -> Any:
         """An id of the config."""

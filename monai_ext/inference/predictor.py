@@ -22,7 +22,7 @@ class Predictor:
 
     Args:
         run: a run's `output_dir`, its `models` folder, a weights file in that, or an export. A list of these, or a
-            folder with `fold_*` runs, makes an ensemble.
+            folder with `fold_*` runs, makes an ensemble. For restoration, a weights file alone will do.
         device: by default CUDA, MPS or the CPU.
         weights: the file to take from each `models` folder.
         overrides: values for the ids of `inference.json`, such as `{"windows#overlap": 0.25, "amp": False}`.

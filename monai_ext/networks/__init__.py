@@ -2,6 +2,7 @@
 
 from monai_ext.networks.detector import PatchDetector
 from monai_ext.networks.embedder import CosineEmbedder
+from monai_ext.networks.esrgan import RRDBNet, SRVGGNetCompact
 from monai_ext.networks.flow import estimate_flow, warp
 from monai_ext.networks.fusion import FrameFusion
 from monai_ext.networks.unet import ResidualUNet
@@ -12,8 +13,10 @@ __all__ = [
     "CosineEmbedder",
     "FrameFusion",
     "PatchDetector",
+    "RRDBNet",
     "ResidualUNet",
     "ResidualUpscaler",
+    "SRVGGNetCompact",
     "estimate_flow",
     "warp",
 ]

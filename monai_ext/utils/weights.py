@@ -1,23 +1,29 @@
-"""Weights files: flat state dicts without wrapper prefixes, loaded without running any code."""
+"""Weights files: saved as flat state dicts, and loaded as they come, without running any code."""
 
 from __future__ import annotations
 
 import io
+import logging
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from monai_ext.errors import DataError, abbreviate
-from monai_ext.utils.files import PathLike, atomic_write
-from monai_ext.utils.logs import job_logger
+from monai_ext.errors import DataError, abbreviate, require
+from monai_ext.utils.files import PathLike, atomic_write, read_at
+from monai_ext.utils.logs import announce, job_logger
+from monai_ext.utils.state_dicts import Match, Part, State, bare, best_matches, entries_of, tensors_of
 
-_WRAPPERS = ("module.", "_orig_mod.")
-_NESTED_UNDER = ("network", "model", "state_dict", "net")
+logger = logging.getLogger(__name__)
+
+
+class WeightsMismatchError(DataError):
+    """A sound weights file is of another network."""
 
 
 def unwrap(network: nn.Module) -> nn.Module:
@@ -52,7 +58,8 @@ def load_file(path: PathLike) -> Any:
     except (OSError, MemoryError) as error:
         raise DataError(f"{path} cannot be read: {getattr(error, 'strerror', None) or 'it is damaged'}.") from error
     except Exception as error:  # damaged bytes make zipfile and torch raise nearly anything
-        raise DataError(f"{path} is damaged: {str(error).split('.')[0] or 'it ends early'}.") from error
+        reason = "torch.save did not write this archive" if "enforce fail" in str(error) else str(error).split(".")[0]
+        raise DataError(f"{path} is damaged: {reason or 'it ends early'}.") from error
 
 
 def save_weights(network: nn.Module, path: PathLike) -> None:
@@ -67,49 +74,130 @@ def save_weights(network: nn.Module, path: PathLike) -> None:
     )
 
 
-def _bare(key: str) -> str:
-    while key.startswith(_WRAPPERS):
-        key = key.split(".", 1)[1]
-    return key.replace("_orig_mod.", "")
+class _LeftOut:
+    """Stands in for a class or function that a pickle names, and does nothing."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
 
 
-def load_weights(network: nn.Module, path: PathLike, strict: bool = True) -> nn.Module:
-    """Load a weights file or a checkpoint's weights into `network`, and return it.
+class _LeftOutMapping:
+    """The same for a kind of dictionary, since torch puts items into plain ones only."""
 
-    `module.` and `_orig_mod.` prefixes are ignored on both sides.
+    def __new__(cls, *arguments: Any) -> Any:
+        return OrderedDict()
 
-    Args:
-        network: changed in place.
-        path: a state dict, alone or under the key `network`, `model`, `state_dict` or `net`.
-        strict: require a perfect match. Otherwise, for fine-tuning, load what fits and log the rest.
 
-    Raises:
-        DataError: when the file is missing or damaged, or when nothing in it fits.
+def _foreign_names(path: PathLike) -> list[str]:
+    """What a pickle names beyond tensors and plain data."""
+    try:
+        return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    except Exception:  # the old format, or damage, which `load_file` reports
+        return []
+
+
+def _is_safetensors(path: PathLike) -> bool:
+    """Such a file starts with the length of a JSON header, whatever it is called."""
+    head = read_at(path, 0, 9)
+    return head[4:] == b"\0\0\0\0{"
+
+
+def _read_safetensors(path: PathLike) -> State:
+    reader = require("safetensors.torch", f"Reading {path}", "safetensors")
+    try:
+        return reader.load_file(path)
+    except Exception as error:  # its own kind, which derives from nothing narrower
+        raise DataError(f"{path} is damaged: {error}. Download or save it again.") from error
+
+
+def read_weights(path: PathLike) -> dict[str, State]:
+    """The state dicts in a safetensors or `torch.save` file, by their places in it.
+
+    Other objects, such as Lightning's hyperparameters, are passed over: nothing that they name is imported or called.
     """
     if not Path(path).is_file():
         raise DataError(f"There are no weights at {path}. Train first, or give the path of a trained model.")
-    content = load_file(path)
-    if not isinstance(content, Mapping):
-        raise DataError(f"{path} holds a {type(content).__name__}. Save the network's state_dict() instead.")
-    content = next((content[key] for key in _NESTED_UNDER if isinstance(content.get(key), Mapping)), content)
-    saved = {_bare(str(key)): value for key, value in content.items()}
-    wanted = network.state_dict()
-    fitting = {
-        key: saved[_bare(key)]
-        for key, value in wanted.items()
-        if _bare(key) in saved and getattr(saved[_bare(key)], "shape", None) == getattr(value, "shape", None)
-    }
-    unfilled = [key for key in wanted if key not in fitting]
-    known = [*wanted, *dict(network.named_buffers())]  # TorchScript saves constant buffers too
-    unused = sorted(set(saved) - set(map(_bare, known)))
+    if _is_safetensors(path):
+        content: Any = _read_safetensors(path)
+    else:
+        names = _foreign_names(path)
+        with torch.serialization.safe_globals([(_LeftOutMapping if _is_dict(n) else _LeftOut, n) for n in names]):
+            content = load_file(path)
+    if isinstance(content, _LeftOut):
+        raise DataError(f"{path} holds more than tensors and plain data. Save the network's state_dict() instead.")
+    if not (entries := entries_of(content)):
+        kind = "no tensors" if isinstance(content, Mapping) else f"a {type(content).__name__}"
+        raise DataError(f"{path} holds {kind}. Save the network's state_dict() instead.")
+    return entries
+
+
+def _is_dict(name: str) -> bool:
+    return name.lower().endswith("dict")
+
+
+def _misfit(saved: State, wanted: State, unfilled: list[str], unused: list[str]) -> str:
+    """The first kind of difference between a file's part and the network."""
+    if resized := [key for key in unfilled if bare(key) in saved]:
+        shapes = (tuple(getattr(value, "shape", ())) for value in (saved[bare(resized[0])], wanted[resized[0]]))
+        return "{} is {} in the file and {} in the network".format(resized[0], *shapes)
+    lacks = [f"the file lacks {abbreviate(unfilled, 3)}"] * bool(unfilled)
+    return "; ".join(lacks + [f"the network lacks {abbreviate(unused, 3)}"] * bool(unused))
+
+
+def _mention(path: PathLike, taken: Match, others: Sequence[Match], outside: Sequence[str]) -> None:
+    if not (taken.part.key or taken.submodule):
+        return logger.info("Loaded %d tensors from %s.", len(taken.fitting), path)
+    words = [f"Loaded {len(taken.fitting)} tensors from {path}", f", under {taken.part.key}" * bool(taken.part.key)]
+    words += [f", into the network's {taken.submodule.rstrip('.')}" * bool(taken.submodule), "."]
+    if keys := [match.part.key for match in others if match.part.key]:
+        words.append(f" For its other weights, add --weights_key {' or '.join(keys)}.")
+    if outside:
+        words.append(f" Not used: {abbreviate(list(outside))}.")
+    announce("%s", "".join(words))
+
+
+def load_weights(network: nn.Module, path: PathLike, strict: bool = True, key: str | None = None) -> nn.Module:
+    """Load a weights file or a checkpoint's weights into `network`, and return it.
+
+    The file may be safetensors, a state dict, or a checkpoint that has one in some entry, as those of MONAI, Lightning
+    and BasicSR do. The entry and the key prefix that fill most of the network are taken, and logged. Of BasicSR's two
+    entries that is `params_ema`. `module.` and `_orig_mod.` prefixes are ignored on both sides.
+
+    Args:
+        network: changed in place.
+        path: the file. No code in it is run.
+        strict: require a perfect match. Otherwise, for fine-tuning, load what fits and log the rest; the file may
+            then be of a part of the network, such as its backbone.
+        key: the entry or the prefix to take, or both: `params`, `net_g_ema`, `state_dict.net_g_ema`.
+
+    Raises:
+        DataError: when the file is missing or damaged, when nothing in it fits, or when several things fit equally.
+    """
+    entries, wanted = read_weights(path), network.state_dict()
+    nothing = Match(Part(max(entries, key=lambda name: len(entries[name])), ""), "", {}, 0)
+    taken, *others = best_matches(path, entries, wanted, key, in_submodules=not strict) or [nothing]
+    saved, fitting = tensors_of(entries, taken.part), taken.fitting
+    unfilled = [name for name in wanted if name not in fitting]
+    known = {bare(name) for name in [*wanted, *dict(network.named_buffers())]}  # TorchScript saves constants too
+    unused = [name for name in saved if taken.submodule + name not in known]
     if not any(getattr(value, "ndim", 0) for value in fitting.values()) or (strict and (unfilled or unused)):
-        raise DataError(
+        raise WeightsMismatchError(
             f"The weights in {path} do not fit this network: {len(fitting)} of its {len(wanted)} tensors match by name "
-            f"and shape (not {abbreviate(unfilled or unused, 3)}). Use the network that they were trained with."
+            f"and shape ({_misfit(saved, wanted, unfilled, unused)}). Use the network that they were trained with."
         )
     network.load_state_dict(fitting, strict=False)
+    outside = (
+        name for name in tensors_of(entries, taken.part._replace(prefix="")) if not name.startswith(taken.part.prefix)
+    )
+    depth = taken.part.prefix.count(".")
+    _mention(path, taken, others, list(dict.fromkeys(".".join(name.split(".")[:depth]) for name in outside)))
     if unfilled:
         job_logger.warning(
             "Loaded %d tensors from %s; these start afresh: %s.", len(fitting), path, abbreviate(unfilled)
         )
+    if unused:
+        job_logger.warning("The network has no place for these tensors of %s: %s.", path, abbreviate(unused))
     return network

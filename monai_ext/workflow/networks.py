@@ -65,7 +65,7 @@ def check_network(network: nn.Module, takes: Sequence[int], gives: Sequence[int]
     training = network.training
     try:
         with torch.no_grad():
-            sample = torch.zeros(1, *takes, device=next(network.parameters()).device)
+            sample = torch.zeros(1, *takes, device=next(network.parameters(), torch.empty(0)).device)
             shape: Any = tuple(first_output(network.eval()(sample)).shape)
     except (RuntimeError, ValueError, AttributeError) as error:
         shape = f"the error: {str(error).splitlines()[0]}"

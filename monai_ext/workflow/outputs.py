@@ -82,6 +82,8 @@ class Outputs:
     def _describe(self, run: Run, inputs: Mapping[str, Origin]) -> tuple[dict[str, Row], Path]:
         source, weights = Path(str(run.settings.get("dataset_dir"))).expanduser().absolute(), run.weights
         general = {"skip_bad_cases", *(setting.name for setting in COMMON)}
+        if run.settings.get("weights_key"):
+            general.remove("weights_key")
         config = {name: value for name, value in run.config.raw().items() if name not in general}
         method = _digest(file_stamp([*weights, run.model_dir / "plan.json"]), config)
         are_files = inputs and not any(isinstance(given, str) for given in inputs.values())

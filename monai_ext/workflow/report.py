@@ -175,7 +175,8 @@ class ReportWriter:
             scores = _saved(paths[0])
             rows = _rows(paths[1])
             stage = scores.get("stage", "validation" if self.run.mode == "train" else "evaluation")
-            origin = " The data is {dataset_dir}, and the weights are {weights}." * ("weights" in scores)
+            weights = "the weights are {weights}" if scores.get("weights") else "there are no weights"
+            origin = f" The data is {{dataset_dir}}, and {weights}." * ("weights" in scores)
             parts = [page.heading("Scores"), page.paragraph(_STAGES.get(stage, "") + origin.format_map(scores))]
             self._score_parts = [*parts, *score_sections(scores, rows, self.names, self.kind, units)] if scores else []
             self._score_files = files

@@ -21,14 +21,15 @@ from monai_ext.data.fingerprints import fingerprint
 from monai_ext.engines.checkpoint import CheckpointFolder
 from monai_ext.engines.parts import SCHEDULE_LENGTHS
 from monai_ext.engines.precision import Precision
-from monai_ext.errors import ResumeError, SettingError
+from monai_ext.errors import DataError, ResumeError, SettingError
 from monai_ext.runtime import DEFAULT_TIMEOUT, Runtime
 from monai_ext.utils import failures, warning_log
 from monai_ext.utils.files import read_json, remove_partial_files
 from monai_ext.utils.locking import locked
 from monai_ext.utils.logs import job_logger
+from monai_ext.utils.paths import existing_path
 from monai_ext.utils.settings import choice, literal
-from monai_ext.utils.weights import load_weights
+from monai_ext.utils.weights import WeightsMismatchError, load_weights
 from monai_ext.workflow import schema
 from monai_ext.workflow.config import Config, as_typed, describe
 from monai_ext.workflow.plan import PlanType, StoredPlan, require_plan
@@ -110,6 +111,7 @@ class Run:
         self.sample_digests: dict[str, str] = {}
         self.patients: dict[str, str] = {}
         self.outputs: Any = None
+        self._follow_weights()
         if self.mode == "evaluate":
             self._recall()
         self.seed: int = given.get("seed", 0)
@@ -167,6 +169,34 @@ class Run:
                     setting.default,
                 )
 
+    def given_weights(self) -> Path | None:
+        """The setting `weights`, where it has an effect."""
+        given = None if self.mode == "train" else self.settings.get("weights")
+        return Path(str(given)).expanduser() if given else None
+
+    def _follow_weights(self) -> None:
+        """Unless `output_dir` has a model or `model_dir` names one, take the plan that lies beside the `weights`."""
+        weights, is_usual = self.given_weights(), self.model_dir == self.output_dir / "models"
+        is_open = is_usual and not (self.model_dir / "plan.json").exists()
+        if is_open and weights and weights.is_file() and (weights.parent / "plan.json").is_file():
+            self.model_dir = weights.parent
+            self.settings["model_dir"] = str(weights.parent)
+            if "model_dir" in self.config:
+                self.config.correct("model_dir", str(weights.parent), [])
+
+    def _has_plan(self) -> bool:
+        """Outside of training. It may lack only if the task can do with the `weights` alone."""
+        weights, is_usual = self.given_weights(), self.model_dir == self.output_dir / "models"
+        if weights is None or not is_usual or (self.model_dir / "plan.json").exists():
+            return bool(require_plan(self.model_dir))
+        if self.task.needs_plan:
+            raise DataError(
+                f"{existing_path('weights', weights)} has no plan.json beside it, and this bundle cannot tell from "
+                "weights how inputs were prepared. Give the folder with their run's plan.json as --model_dir. If "
+                "they come from elsewhere, train with them as --init_weights."
+            )
+        return False
+
     def _recall(self) -> None:
         """On the data set that the model was trained on, read it as training did, unless a setting says otherwise."""
         path = self.model_dir.parent / "run.json"
@@ -218,8 +248,9 @@ class Run:
             job_logger.warning("Nothing refers to the config's %s. Did you mean %s?", name, meant)
 
     def saved_plan(self, kind: type[PlanType]) -> PlanType | None:
-        """The plan of the model that is resumed or evaluated; None for a new run."""
-        has_plan = self.mode != "train" or (self.resumed and (self.model_dir / "plan.json").exists())
+        """The plan of the model that is resumed or evaluated; None for a new run, or for `weights` alone."""
+        is_resumed = self.resumed and (self.model_dir / "plan.json").exists()
+        has_plan = is_resumed if self.mode == "train" else self._has_plan()
         return kind.load(self.model_dir) if has_plan else None
 
     def written_folders(self) -> list[Path]:
@@ -275,17 +306,33 @@ class Run:
         limit = self.settings.get("time_limit")
         return None if limit is None else max(1e-3, limit - (time.monotonic() - self._start))
 
+    def _load_trained(self, network: Any) -> None:
+        has_plan, path = self._has_plan(), self.given_weights() or self.model_dir / "model.pt"
+        if getattr(network, "needs_no_weights", False):
+            return
+        self.weights, own, used = [path], path.parent / "plan.json", self.model_dir / "plan.json"
+        try:
+            load_weights(network, path, key=self.settings.get("weights_key") if self.given_weights() else None)
+        except WeightsMismatchError as error:
+            if not has_plan or self.given_weights() is None:
+                raise
+            raise DataError(
+                f"{error} This one follows from {used}. If they are of another model, keep them apart from that "
+                "file, and choose another output_dir."
+            ) from error
+        if has_plan and own.is_file() and not filecmp.cmp(own, used, shallow=False):
+            job_logger.warning("The weights have another plan than %s. Add --model_dir %s.", used, own.parent)
+
     def prepare(self, network: Any) -> Any:
         """Give the network its weights: `init_weights` for a new run, else `weights`, by default the best model's."""
+        source = "init_weights" if self.mode == "train" else "weights"
+        if self.settings.get("weights_key") and not self.settings.get(source):
+            job_logger.warning("weights_key has no effect without %s.", source)
         if self.mode != "train":
-            require_plan(self.model_dir)
-            self.weights = [Path(str(self.settings.get("weights") or self.model_dir / "model.pt")).expanduser()]
-            load_weights(network, self.weights[0])
-            own, used = self.weights[0].with_name("plan.json"), self.model_dir / "plan.json"
-            if own.is_file() and not filecmp.cmp(own, used, shallow=False):
-                job_logger.warning("The weights have another plan than %s. Add --model_dir %s.", used, own.parent)
+            self._load_trained(network)
         elif self.settings.get("init_weights") and not self.resumed:
-            load_weights(network, Path(str(self.settings["init_weights"])).expanduser(), strict=False)
+            path = Path(str(self.settings["init_weights"])).expanduser()
+            load_weights(network, path, strict=False, key=self.settings.get("weights_key"))
         return network.to(self.device)
 
     def _part(self, name: str) -> str:

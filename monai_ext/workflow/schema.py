@@ -69,7 +69,8 @@ COMMON = (
     Setting("dataset_dir", path, None, "The data; subfolders are searched 8 deep", ALWAYS, FREE),
     Setting("output_dir", path, ".", "Where all outputs go; `bundle_root` stands in for it", ALWAYS, FREE),
     Setting("model_dir", path, None, "The trained model; by default `output_dir/models`", TRAINED),
-    Setting("weights", path, None, "By default `model.pt` in `model_dir`", TRAINED),
+    Setting("weights", path, None, "By default `model.pt` in `model_dir`; see [Weights](#weights)", TRAINED),
+    Setting("weights_key", anything, None, "Which of several sets in `weights` or `init_weights`", ALWAYS, FREE),
     Setting("split_file", path, None, "See [Which cases](#which-cases)", LABELED),
     Setting("fold", fold_number, None, "Which split of several; `all` trains on every case", LABELED),
     Setting("seed", count, 0, "Of the initial weights, the split and all draws", LABELED),
@@ -121,6 +122,7 @@ class Task:
         split_by: what the plan's `train_cases` and `validation_cases` list.
         units: gives, from the plan, the unit of each score that has one.
         plan_facts: gives, from the plan, the report's wording for some of its fields. A value of None hides one.
+        needs_plan: false if it can tell its network from the `weights` alone.
     """
 
     settings: Sequence[Setting]
@@ -136,6 +138,7 @@ class Task:
     split_by: str = "cases"
     units: Callable[[Any], Mapping[str, str]] = lambda plan: UNITS
     plan_facts: Callable[[Any], Mapping[str, Noted]] = lambda plan: {}
+    needs_plan: bool = True
 
     @functools.cached_property
     def declared(self) -> dict[str, Setting]:

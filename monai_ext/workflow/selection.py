@@ -75,6 +75,8 @@ def namesakes(run: Run, plan: Any, names: Sequence[str], digest: Callable[[str],
             return ""
 
     is_training = run.mode == "train"
+    if plan is None and not is_training:
+        return set()
     sample = names[:: len(names) // _SAMPLED_CASES + 1] if is_training else sorted(plan.sample_digests.keys() & names)
     digests = {k: v for k, v in zip(sample, map_shared(try_digest, sample, run.world, "Sampling"), strict=True) if v}
     if is_training:
@@ -132,6 +134,8 @@ def split_for(
         split = choose_split(root, names, split_file, fold, run.seed, own, grouping)
         if plan and grouping and any(grouping) and not _is_split_of(plan, split):
             split = _as_it_began(plan, lambda: choose_split(root, names, split_file, fold, run.seed, own)) or split
+    elif plan is None and own and not settings.literal(split_file) and settings.literal(fold) is None:
+        split = Split([], list(own), "the data set's own")
     else:
         sides = (plan.train_cases, plan.validation_cases) if plan else ((), ())
         trained, validated = ([name for name in side if name not in new] for side in sides)

@@ -18,6 +18,7 @@ from monai_ext.inferers.tiled import multiple_of
 from monai_ext.io.geometry import Grid
 from monai_ext.io.volumes import write_volume
 from monai_ext.tasks.restoration.cache import SAMPLED_VALUES
+from monai_ext.tasks.restoration.generators import BASICSR
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.workflow.plan import channel_names
 
@@ -29,7 +30,7 @@ class InOwnUnits(nn.Module):
         super().__init__()
         self.module, self.channels, self.scale, self.multiple = network, plan.channels, plan.scale, multiple
         self.is_fixed, self.fixed = plan.hounsfield, plan.window([[0, 1, 1]], robust=True).flatten().tolist()
-        self.sampled = SAMPLED_VALUES
+        self.sampled, self.is_basicsr = SAMPLED_VALUES, plan.network_name in BASICSR
 
     def _own_range(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The low end and the robust span of `value_range`, for each row."""
@@ -42,13 +43,20 @@ class InOwnUnits(nn.Module):
         )
         return low, torch.where(level > 0, 2 * level, torch.ones_like(level))
 
+    def _whole_range(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The window of BasicSR's networks, for each row."""
+        low = values.amin(1, keepdim=True)
+        low = low.masked_fill(low > -0.5, 0.0)
+        bits = ((values.amax(1, keepdim=True) - low).clamp(min=1.0) + 0.5).log2().ceil()
+        return low, torch.pow(2.0, bits) - 1
+
     def _window(self, image: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if self.is_fixed:
             return image.new_full([1], self.fixed[0]), image.new_full([1], self.fixed[1])
         if image.dim() == 5:
             low, span = self._own_range(image.flatten(2).flatten(0, 1))
             return low.view(-1, image.shape[1], 1, 1, 1), span.view(-1, image.shape[1], 1, 1, 1)
-        low, span = self._own_range(image.flatten(1))
+        low, span = self._whole_range(image.flatten(1)) if self.is_basicsr else self._own_range(image.flatten(1))
         return low.view(-1, 1, 1, 1), span.view(-1, 1, 1, 1).masked_fill(is_whole(image), 255.0)
 
     def _restored(self, image: torch.Tensor) -> torch.Tensor:

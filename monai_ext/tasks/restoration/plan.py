@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,13 +13,25 @@ import torch
 from torch import nn
 
 from monai_ext.errors import SettingError
-from monai_ext.networks import AfterInterpolation, ResidualUpscaler
+from monai_ext.networks import AfterInterpolation, ResidualUpscaler, RRDBNet, SRVGGNetCompact
+from monai_ext.tasks.restoration.generators import BASICSR, BICUBIC, Bicubic, generator_of
 from monai_ext.utils import settings
+from monai_ext.utils.files import PathLike
+from monai_ext.utils.logs import job_logger
+from monai_ext.workflow.config import Config
 from monai_ext.workflow.degrader import DEGRADATION_OWNERS, HU_PER_UNIT, Degrader, check_scale
 from monai_ext.workflow.networks import build_network
 from monai_ext.workflow.plan import StoredPlan, channel_names
 
 _AIR = -1000.0
+_UPSCALERS = (ResidualUpscaler, RRDBNet, SRVGGNetCompact)
+_WEIGHTS_SETTINGS = ("weights", "weights_key", "scale", "network_args")
+
+
+def _whole_range(low: float, span: float) -> list[float]:
+    """For BasicSR's networks, which take 0..1. White is the least of 1, 3, ..., 255, ..., 65535 that holds all."""
+    black = low if low <= -0.5 else 0.0
+    return [black, 2.0 ** math.ceil(math.log2(max(low + span - black, 1) + 0.5)) - 1]
 
 
 @dataclass
@@ -30,7 +44,7 @@ class Plan(StoredPlan):
         degradation: a `Degrader`'s kind, made with `noise` and `degradation_args`; None for paired data.
         hounsfield: the network sees all images in one fixed window, and not each in its own range.
         patch_size: of the training targets.
-        network_name: `ResidualUpscaler` or a class in `monai.networks.nets`, built with `network_args`.
+        network_name: one of our upscalers or a class in `monai.networks.nets`, built with `network_args`.
         train_cases: the names of the cases that were trained on; `validation_cases` likewise.
         names_by_path: repeated names were told apart by their whole paths, which format 1 did not do.
     """
@@ -57,12 +71,42 @@ class Plan(StoredPlan):
         self.scale = [check_scale(factor) for factor in self.scale]
         sides = settings.per_axis("patch_size", self.patch_size, settings.choice("axes", len(self.scale), (2, 3)))
         self.patch_size = [settings.integer("patch_size", side) for side in sides]
+        if self.network_name in BASICSR and self.scale != [self.scale[0]] * 2:
+            raise SettingError(f"{self.network_name} needs 2D images and one scale, and not the scale {self.scale}.")
         if np.mod(self.patch_size, self.scale).any():
             raise SettingError(f"patch_size {self.patch_size} must be a multiple of scale {self.scale}.")
 
     @classmethod
     def example(cls) -> Plan:
         return cls(3, [4, 4], "real-esrgan", 0, {}, False, [128, 128], "ResidualUpscaler", {})
+
+    @classmethod
+    def of_weights(cls, weights: PathLike, **given: Any) -> Plan:
+        """The plan for `weights` that have none. The settings `given` are `weights_key`, `scale` and `network_args`."""
+        found = generator_of(weights, **given)
+        scale = found.scale or [4, 4]
+        return cls(found.channels, scale, None, 0, {}, False, [32 * s for s in scale], found.name, found.arguments)
+
+    @classmethod
+    def load_or_example(cls, model_dir: PathLike) -> Plan:
+        """Where there is no plan, the config's `weights` alone tell the network."""
+        config = Config()
+        given = {name: settings.literal(config.value(name)) for name in _WEIGHTS_SETTINGS if name in config}
+        if given.get("weights") and not (Path(model_dir).expanduser() / "plan.json").exists():
+            return cls.of_weights(**given).logged()
+        return super().load_or_example(model_dir).under(given)
+
+    def under(self, given: Mapping[str, Any]) -> Plan:
+        """A trained model's plan under the settings of an evaluation or inference, whose `weights` may be bicubic."""
+        scale, arguments = given.get("scale"), given.get("network_args")
+        if scale is not None and (scale if isinstance(scale, list) else [scale]) not in (self.scale, [max(self.scale)]):
+            job_logger.warning("scale has no effect on a trained model, and this one's is %s.", self.scale)
+        if arguments and not (isinstance(arguments, dict) and arguments.items() <= self.network_args.items()):
+            job_logger.warning("network_args has no effect on a trained model.")
+        if given.get("weights") != BICUBIC:
+            return self
+        overlays = {name: recipe for name, recipe in self.overlays.items() if name != "network_def"}
+        return replace(self, network_name=BICUBIC, network_args={}, overlays=overlays)
 
     def network_io(self) -> dict[str, tuple[list[str], list[int]]]:
         names = channel_names(self.channels)
@@ -72,17 +116,22 @@ class Plan(StoredPlan):
         }
 
     def planned_network(self) -> nn.Module:
+        if self.network_name == BICUBIC:
+            return Bicubic(self.scale)
         axes, channels = len(self.scale), self.channels
         derived = {"spatial_dims": axes, "in_channels": channels, "out_channels": channels, "scale": self.scale}
-        network = build_network(self.network_name, self.network_args, derived, [ResidualUpscaler])
-        return network if isinstance(network, ResidualUpscaler) else AfterInterpolation(network, axes, self.scale)
+        if self.network_name in BASICSR:
+            derived = {"num_in_ch": channels, "scale": self.scale[0], "upscale": self.scale[0]}
+        network = build_network(self.network_name, self.network_args, derived, _UPSCALERS)
+        return network if isinstance(network, _UPSCALERS) else AfterInterpolation(network, axes, self.scale)
 
     def degrader(self) -> Degrader | None:
         return Degrader(self.degradation, self.scale, self.noise, self.degradation_args) if self.degradation else None
 
     def tile_size(self, given: int | None) -> int:
         """The setting; else a side at which a tile's features take a few hundred MB."""
-        return settings.literal(given) or (384 if len(self.scale) == 2 else 96)
+        usual = 256 if self.network_name == "RRDBNet" else 384 if len(self.scale) == 2 else 96
+        return settings.literal(given) or usual
 
     def window(self, own_range: list[list[float]], robust: bool) -> torch.Tensor:
         """(2, channels, 1, ...): the value that counts as 0, and the difference that counts as 1.
@@ -90,4 +139,6 @@ class Plan(StoredPlan):
         The network sees an image in its `robust` window. A `Degrader` sees it in the other, which holds all values.
         """
         ends = [[_AIR, HU_PER_UNIT] if self.hounsfield else [low, spans[robust]] for low, *spans in own_range]
+        if robust and self.network_name in BASICSR and not self.hounsfield:
+            ends = [_whole_range(low, span) for low, span, _ in own_range]
         return torch.tensor(ends).T.reshape(2, -1, *[1] * len(self.scale))

@@ -9,6 +9,7 @@ import numpy as np
 
 from monai_ext.errors import DataError, SettingError
 from monai_ext.tasks.restoration.cases import CleanImages
+from monai_ext.tasks.restoration.generators import BASICSR, BICUBIC, Generator, generator_of, generator_to_tune
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils import settings
 from monai_ext.workflow.degrader import check_scale, choose_degradation
@@ -24,7 +25,26 @@ def _for_evaluation(images: CleanImages, plan: Plan, degrading: dict[str, Any]) 
         raise DataError(f"The pairs have the scale {images.scale}, and the model {plan.scale}. Use its scale.")
     if (kind := degrading["degradation"]) not in (None, "bicubic") and (kind == "ct") != plan.hounsfield:
         raise SettingError(f"degradation {kind} does not suit this model's units. Use {plan.degradation or 'pairs'}.")
-    return dataclasses.replace(plan, **degrading)
+    return dataclasses.replace(plan, **degrading).under(images.run.settings)
+
+
+def _generator(images: CleanImages, given: dict[str, Any]) -> Generator | None:
+    """The network that is set by weights: those that are evaluated without a plan, or that training starts from."""
+    run, saved, key = images.run, images.saved_plan, images.run.settings.get("weights_key")
+    if saved is not None:  # its `init_weights` may be gone
+        is_kept = saved.network_name in BASICSR and given["network_name"] == saved.network_name
+        channels = saved.network_args.get("num_in_ch")
+        return Generator(saved.network_name, saved.network_args, channels, None) if is_kept and channels else None
+    if run.mode == "train":
+        start = run.settings.get("init_weights")
+        found = generator_to_tune(start, key, given["network_name"], given["network_args"]) if start else None
+    elif run.settings["weights"] == BICUBIC:
+        return generator_of(BICUBIC)
+    else:
+        found = generator_of(run.settings["weights"], key, given["scale"] or images.scale, given["network_args"])
+    if found is not None and len(found.scale or ()) != images.spatial_dims:
+        raise DataError(f"The weights are of {found.name} for 2D images, and the data set has volumes. Use others.")
+    return found
 
 
 @from_settings
@@ -58,7 +78,12 @@ def make_plan(
         raise SettingError("degradation ct needs Hounsfield units, which 8-bit data lacks. Use another degradation.")
     shapes = np.array([fact.shape[1:] for fact in facts])
     median = np.median(shapes, axis=0).astype(int)
-    usual = images.scale or {"real-esrgan": 4, "bicubic": 4 if axes == 2 else 2}.get(str(kind), 1)
+    found = _generator(images, given)
+    usual = (
+        images.scale
+        or (found and found.scale)
+        or {"real-esrgan": 4, "bicubic": 4 if axes == 2 else 2}.get(str(kind), 1)
+    )
     scale = usual if given["scale"] is None else given["scale"]
     if not isinstance(scale, list):
         scale = np.where(median > 1, check_scale(scale), 1)
@@ -66,19 +91,24 @@ def make_plan(
     if images.scale not in (None, scale):
         raise SettingError(f"scale is {scale}, but the pairs differ in size by {images.scale}. Leave scale unset.")
     wanted = np.maximum(np.multiply(scale, _INPUT_SIDE[axes]), _LEAST_IMAGE_SIDE * (axes == 2))
-    patch = np.maximum(1, np.minimum(wanted, median) // scale) * scale
-    name = given["network_name"] or "ResidualUpscaler"
+    name = found.name if found else given["network_name"] or "ResidualUpscaler"
+    if name == BICUBIC and images.run.mode == "train":
+        raise SettingError("bicubic has nothing to train. To score it, evaluate with --weights bicubic.")
+    step = 4 if name == "RRDBNet" else scale  # whose trunk has a quarter of the target's sides
+    patch = np.maximum(1, np.minimum(wanted, median) // step) * step
     arguments: dict[str, Any] = {}
     if name == "ResidualUpscaler":
         arguments = {"features": 48, "stride": 1 + (max(scale) == 1)} if axes == 2 else {"features": 16, "blocks": 3}
+    arguments = {**(found.arguments if found else arguments), **(given["network_args"] or {})}
+    channels = 3 if axes == 2 and any(fact.shape[0] == 3 for fact in facts) else 1
     plan = Plan(
-        channels=3 if axes == 2 and any(fact.shape[0] == 3 for fact in facts) else 1,
+        channels=arguments.get("num_in_ch", found.channels if found else channels),
         scale=scale,
         **degrading,
         hounsfield=kind == "ct" or (axes == 3 and has_air and kind in (None, "bicubic")),
         patch_size=patch.tolist() if given["patch_size"] is None else given["patch_size"],
         network_name=name,
-        network_args={**arguments, **(given["network_args"] or {})},
+        network_args=arguments,
         train_cases=[pair.name for pair in images.train],
         validation_cases=[pair.name for pair in images.validation],
         names_by_path=images.saved_plan is None or images.saved_plan.names_by_path,
