@@ -1,6 +1,7 @@
 """Networks that MONAI lacks."""
 
 from monai_ext.networks.detector import PatchDetector
+from monai_ext.networks.discriminator import UNetDiscriminator
 from monai_ext.networks.embedder import CosineEmbedder
 from monai_ext.networks.esrgan import RRDBNet, SRVGGNetCompact
 from monai_ext.networks.flow import estimate_flow, warp
@@ -17,6 +18,7 @@ __all__ = [
     "ResidualUNet",
     "ResidualUpscaler",
     "SRVGGNetCompact",
+    "UNetDiscriminator",
     "estimate_flow",
     "warp",
 ]

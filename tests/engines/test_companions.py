@@ -7,6 +7,7 @@ import pytest
 import torch
 from ignite.engine import Events
 from monai.handlers import LrScheduleHandler, from_engine
+from monai.utils import ensure_tuple
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, l1_loss
 
@@ -64,8 +65,12 @@ def test_weights_and_logs_are_those_of_a_plain_loop(decollate, tmp_path):
     engine.run()
     torch.testing.assert_close(both(engine), torch.cat([toy.weights(net), toy.weights(critic)]))
     rows = csv.DictReader((tmp_path / "train.csv").read_text().splitlines())
-    torch.testing.assert_close([[float(row[key]) for key in ("loss", *LOGGED)] for row in rows], expected, atol=1e-5, rtol=0)
-    assert from_engine("loss_critic", first=True)(engine.state.output) == pytest.approx(expected[-1][3])
+    torch.testing.assert_close(
+        [[float(row[key]) for key in ("loss", *LOGGED)] for row in rows], expected, atol=1e-5, rtol=0
+    )
+    assert float(ensure_tuple(from_engine("loss_critic", first=True)(engine.state.output))[0]) == pytest.approx(
+        expected[-1][3]
+    )
 
 
 def train_in_parts(batch_size, accumulation_steps, spectral):

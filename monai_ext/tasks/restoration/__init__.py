@@ -1,5 +1,6 @@
 """The parts of the restoration bundle. `TASK` declares its settings and outputs."""
 
+from monai_ext.tasks.restoration.adversarial import prepare_discriminator
 from monai_ext.tasks.restoration.cases import CleanImages
 from monai_ext.tasks.restoration.datasets import LowQualityImages, TrainingPatches, ValidationPairs
 from monai_ext.tasks.restoration.plan import Plan
@@ -16,4 +17,5 @@ __all__ = [
     "TrainingPatches",
     "ValidationPairs",
     "make_plan",
+    "prepare_discriminator",
 ]

@@ -1,11 +1,12 @@
 """The restoration task and its settings."""
 
 import dataclasses
+import functools
 
 from monai_ext.io.formats import VOLUME_ENDINGS, volume_format
 from monai_ext.tasks.restoration.examples import RestorationExamples
 from monai_ext.tasks.restoration.transforms import ImageSaver
-from monai_ext.utils.settings import integer
+from monai_ext.utils.settings import integer, number
 from monai_ext.workflow.degrader import FIDELITY_CURVES, FIDELITY_SETTINGS
 from monai_ext.workflow.schema import (
     ALWAYS,
@@ -17,9 +18,17 @@ from monai_ext.workflow.schema import (
     Setting,
     Task,
     anything,
+    path,
     skip_bad_cases,
 )
 
+_weight = functools.partial(number, minimum=0)
+_ADVERSARIAL = (
+    Setting("vgg", path, "timm/vgg19.tv_in1k", "The perceptual loss's VGG: a Hugging Face name, or a file", ()),
+    Setting("perceptual_weight", _weight, 1.0, "Beside the pixel loss, which has 1", ()),
+    Setting("adversarial_weight", _weight, 0.1, "Beside the pixel loss, which has 1", ()),
+    Setting("discriminator_weights", path, None, "To start the discriminator from", (), FREE),
+)
 SETTINGS = (
     Setting("degradation", anything, None, "`real-esrgan`, `bicubic`, `mri` or `ct`; by default by the data", LABELED),
     *FIDELITY_SETTINGS,
@@ -31,6 +40,7 @@ SETTINGS = (
     Setting("output_format", volume_format, None, "For volumes: `nifti`, `nrrd`, `mha`, `tif` or `dicom`", TRAINED),
     skip_bad_cases(ALWAYS),
     CACHE_DIR,
+    *_ADVERSARIAL,
 )
 TASK = Task(
     SETTINGS,
