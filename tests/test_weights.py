@@ -124,6 +124,33 @@ def test_fine_tuning_finds_the_place_of_a_backbone(tmp_path, caplog):
         load_weights(torch.nn.ModuleDict({"left": blank(), "right": blank()}), tmp_path / "w.pt", strict=False)
 
 
+def test_the_networks_own_keys_come_before_a_prefixed_copy(tmp_path, caplog):
+    assert factor_of({"state_dict": state() | state("ema.", 2)}, tmp_path / "w.pt", strict=False) == 1
+    assert "--weights_key state_dict.ema" in caplog.text
+
+
+def test_a_layer_that_fits_by_chance_is_taken_only_when_asked_for(tmp_path):
+    layer = {key: value for key, value in state("block.").items() if key.startswith("block.0.")}
+    torch.save(layer | {"fc.weight": torch.ones(3, 3)}, tmp_path / "w.pt")
+    with pytest.raises(DataError, match="0 of its 4"):
+        load_weights(blank(), tmp_path / "w.pt", strict=False)
+    assert torch.equal(load_weights(blank(), tmp_path / "w.pt", False, "block")[0].weight, layer["block.0.weight"])
+
+
+class WithExtraState(torch.nn.Linear):
+    def get_extra_state(self):
+        return argparse.Namespace(a=1)
+
+    def set_extra_state(self, state):
+        raise AssertionError(f"{state} stands in for the saved object")
+
+
+def test_an_object_that_was_passed_over_never_reaches_the_network(tmp_path):
+    torch.save(WithExtraState(2, 2).state_dict(), tmp_path / "w.pt")
+    with pytest.raises(DataError, match="the file lacks _extra_state"):
+        load_weights(WithExtraState(2, 2), tmp_path / "w.pt")
+
+
 class Marker:
     """Leaves a file if it is unpickled."""
 

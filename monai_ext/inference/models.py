@@ -78,10 +78,12 @@ class Model:
 
     def __init__(self, weights: Path, device: torch.device, overrides: Mapping[str, Any] | None = None) -> None:
         self.weights, self.device, self.task = weights, device, _task_of(weights.parent)
-        self.overrides, kind = dict(overrides or {}), importlib.import_module(f"monai_ext.tasks.{self.task}").Plan
-        has_plan, given = (weights.parent / "plan.json").is_file(), {n: self.overrides.get(n) for n in _OF_WEIGHTS}
-        self.plan = kind.load(weights.parent) if has_plan else kind.of_weights(weights, **given)
+        self.overrides = dict(overrides or {})
+        kind = importlib.import_module(f"monai_ext.tasks.{self.task}").Plan
+        has_plan = (weights.parent / "plan.json").is_file()
         self._of_weights = ("weights_key",) if has_plan else _OF_WEIGHTS
+        given = {name: self.overrides.get(name) for name in self._of_weights}
+        self.plan = kind.load(weights.parent) if has_plan else kind.of_weights(weights, **given)
         self._parser = self._new_parser()
         self.network = self.new_network()
         self.inferer, self.postprocessing = self.value("inferer"), self.value("postprocessing")

@@ -35,7 +35,10 @@ class Part(NamedTuple):
 
 
 class Match(NamedTuple):
-    """A `part` as the weights of the network, or of its `submodule`. `fitting` has the network's own keys."""
+    """A `part` as the weights of the network, or of its `submodule`.
+
+    `named` keys agree, and `fitting` has those whose shapes agree too, as the network spells them.
+    """
 
     part: Part
     submodule: str
@@ -92,8 +95,19 @@ def _matches(entries: Mapping[str, State], wanted: State, in_submodules: bool) -
     return [
         Match(*place, {name: value for name, value in named.items() if _fits(value, wanted[name])}, len(named))
         for place, named in found.items()
-        if not in_submodules or len(named) > max(_ONE_LAYER, min(len(entries[place[0].entry]), len(wanted)) / 2)
     ]
+
+
+def _is_chance(match: Match, entries: Mapping[str, State], wanted: State) -> bool:
+    """With prefixes cut off, unrelated networks share a few keys. A true match is most of the entry or the network."""
+    if not match.submodule and (not match.part.prefix or match.named == len(wanted)):
+        return False
+    return match.named <= max(_ONE_LAYER, min(len(entries[match.part.entry]), len(wanted)) / 2)
+
+
+def _is_plain(match: Match) -> bool:
+    """It has the network's very keys, in a usual entry."""
+    return match.part.entry in _PREFERRED and not match.part.prefix and not match.submodule
 
 
 def preference(part: Part) -> int:
@@ -123,15 +137,16 @@ def best_matches(
         path: the file, for messages.
         entries: what it holds.
         wanted: the network's state dict.
-        key: the only part to consider.
+        key: the only part to consider, however little of the network it fills.
         in_submodules: a part may be the weights of a submodule, if it is most of its entry or of the network.
 
     Raises:
         DataError: when nothing has that `key`, or nothing decides between several parts.
     """
     matches = _matches(entries, wanted, False)
+    matches = [match for match in matches if match.part.key == key or not _is_chance(match, entries, wanted)]
     if in_submodules and all(2 * len(match.fitting) <= len(wanted) for match in matches):
-        matches += _matches(entries, wanted, True)
+        matches += [match for match in _matches(entries, wanted, True) if not _is_chance(match, entries, wanted)]
     matches.sort(key=lambda m: (-len(m.fitting), -m.named, len(m.submodule), preference(m.part), len(m.part.prefix)))
     allowed = [match for match in matches if match.part.answers_to(key)]
     if matches and not allowed:
@@ -142,8 +157,8 @@ def best_matches(
     for match in allowed:
         if len(match.fitting) == len(allowed[0].fitting) and not any(_is_same(match.fitting, m.fitting) for m in best):
             best.append(match)
-    rivals = [match for match in best if (preference(match.part), match.named) == _standing(best[0])]
-    if len(rivals) > 1 and (rivals[0].part.key or rivals[0].submodule):
+    rivals = [match for match in best if _standing(match) == _standing(best[0])]
+    if len(rivals) > 1 and not _is_plain(rivals[0]):
         if len({match.part for match in rivals}) > 1:
             raise ambiguous(path, list(dict.fromkeys(match.part.key for match in rivals)))
         raise DataError(

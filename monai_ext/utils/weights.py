@@ -91,12 +91,13 @@ class _LeftOutMapping:
         return OrderedDict()
 
 
-def _foreign_names(path: PathLike) -> list[str]:
-    """What a pickle names beyond tensors and plain data."""
+def _stand_ins(path: PathLike) -> list[Any]:
+    """For each name in a pickle that is beyond tensors and plain data, a harmless class to take its place."""
     try:
-        return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     except Exception:  # the old format, or damage, which `load_file` reports
         return []
+    return [(_LeftOutMapping if name.lower().endswith("dict") else _LeftOut, name) for name in names]
 
 
 def _is_safetensors(path: PathLike) -> bool:
@@ -123,40 +124,44 @@ def read_weights(path: PathLike) -> dict[str, State]:
     if _is_safetensors(path):
         content: Any = _read_safetensors(path)
     else:
-        names = _foreign_names(path)
-        with torch.serialization.safe_globals([(_LeftOutMapping if _is_dict(n) else _LeftOut, n) for n in names]):
+        with torch.serialization.safe_globals(_stand_ins(path)):
             content = load_file(path)
     if isinstance(content, _LeftOut):
         raise DataError(f"{path} holds more than tensors and plain data. Save the network's state_dict() instead.")
     if not (entries := entries_of(content)):
         kind = "no tensors" if isinstance(content, Mapping) else f"a {type(content).__name__}"
         raise DataError(f"{path} holds {kind}. Save the network's state_dict() instead.")
-    return entries
-
-
-def _is_dict(name: str) -> bool:
-    return name.lower().endswith("dict")
+    return {place: {k: v for k, v in state.items() if not isinstance(v, _LeftOut)} for place, state in entries.items()}
 
 
 def _misfit(saved: State, wanted: State, unfilled: list[str], unused: list[str]) -> str:
     """The first kind of difference between a file's part and the network."""
-    if resized := [key for key in unfilled if bare(key) in saved]:
-        shapes = (tuple(getattr(value, "shape", ())) for value in (saved[bare(resized[0])], wanted[resized[0]]))
-        return "{} is {} in the file and {} in the network".format(resized[0], *shapes)
-    lacks = [f"the file lacks {abbreviate(unfilled, 3)}"] * bool(unfilled)
-    return "; ".join(lacks + [f"the network lacks {abbreviate(unused, 3)}"] * bool(unused))
+    for name in unfilled:
+        if bare(name) in saved:
+            theirs, ours = (tuple(getattr(value, "shape", ())) for value in (saved[bare(name)], wanted[name]))
+            return f"{name} is {theirs} in the file and {ours} in the network"
+    lacking = {"file": unfilled, "network": unused}
+    return "; ".join(f"the {side} lacks {abbreviate(names, 3)}" for side, names in lacking.items() if names)
 
 
-def _mention(path: PathLike, taken: Match, others: Sequence[Match], outside: Sequence[str]) -> None:
-    if not (taken.part.key or taken.submodule):
-        return logger.info("Loaded %d tensors from %s.", len(taken.fitting), path)
-    words = [f"Loaded {len(taken.fitting)} tensors from {path}", f", under {taken.part.key}" * bool(taken.part.key)]
-    words += [f", into the network's {taken.submodule.rstrip('.')}" * bool(taken.submodule), "."]
+def _beside(state: State, prefix: str) -> list[str]:
+    """The other prefixes of as many levels, under which `state` has tensors."""
+    keys = [key for key, value in state.items() if torch.is_tensor(value) and not key.startswith(prefix)]
+    return list(dict.fromkeys(".".join(key.split(".")[: prefix.count(".")]) for key in keys))
+
+
+def _mention(path: PathLike, taken: Match, others: Sequence[Match], beside: list[str]) -> None:
+    message = f"Loaded {len(taken.fitting)} tensors from {path}"
+    if taken.part.key:
+        message += f", under {taken.part.key}"
+    if taken.submodule:
+        message += f", into the network's {taken.submodule.rstrip('.')}"
     if keys := [match.part.key for match in others if match.part.key]:
-        words.append(f" For its other weights, add --weights_key {' or '.join(keys)}.")
-    if outside:
-        words.append(f" Not used: {abbreviate(list(outside))}.")
-    announce("%s", "".join(words))
+        message += f". For its other weights, add --weights_key {' or '.join(keys)}"
+    if beside:
+        message += f". Not used: {abbreviate(beside)}"
+    say = announce if taken.part.key or taken.submodule or keys else logger.info
+    say("%s.", message)
 
 
 def load_weights(network: nn.Module, path: PathLike, strict: bool = True, key: str | None = None) -> nn.Module:
@@ -189,11 +194,7 @@ def load_weights(network: nn.Module, path: PathLike, strict: bool = True, key: s
             f"and shape ({_misfit(saved, wanted, unfilled, unused)}). Use the network that they were trained with."
         )
     network.load_state_dict(fitting, strict=False)
-    outside = (
-        name for name in tensors_of(entries, taken.part._replace(prefix="")) if not name.startswith(taken.part.prefix)
-    )
-    depth = taken.part.prefix.count(".")
-    _mention(path, taken, others, list(dict.fromkeys(".".join(name.split(".")[:depth]) for name in outside)))
+    _mention(path, taken, others, _beside(entries[taken.part.entry], taken.part.prefix))
     if unfilled:
         job_logger.warning(
             "Loaded %d tensors from %s; these start afresh: %s.", len(fitting), path, abbreviate(unfilled)

@@ -175,9 +175,11 @@ class ReportWriter:
             scores = _saved(paths[0])
             rows = _rows(paths[1])
             stage = scores.get("stage", "validation" if self.run.mode == "train" else "evaluation")
-            weights = "the weights are {weights}" if scores.get("weights") else "there are no weights"
-            origin = f" The data is {{dataset_dir}}, and {weights}." * ("weights" in scores)
-            parts = [page.heading("Scores"), page.paragraph(_STAGES.get(stage, "") + origin.format_map(scores))]
+            text = _STAGES.get(stage, "")
+            if "weights" in scores:
+                weights = f"the weights are {scores['weights']}" if scores["weights"] else "there are no weights"
+                text += f" The data is {scores['dataset_dir']}, and {weights}."
+            parts = [page.heading("Scores"), page.paragraph(text)]
             self._score_parts = [*parts, *score_sections(scores, rows, self.names, self.kind, units)] if scores else []
             self._score_files = files
         return self._score_parts

@@ -163,6 +163,7 @@ def generator_of(
         job_logger.warning(
             "%s has no plan.json beside it. It is taken for a model with the scale %s, and not for one of CT in "
             "Hounsfield units.",
-            *(path, found.scale),
+            path,
+            found.scale,
         )
     return found

@@ -122,7 +122,8 @@ class Ensemble(MeanOfModels):
                 "test. To score the folds on their own cases, use monai-ext summarize."
             )
         run.weights = [folder / weights for folder in folders]
-        networks = list(map(load_weights, (plan.build_network() for plan in plans), run.weights))
+        members, key = zip(plans, run.weights, strict=True), run.settings.get("weights_key")
+        networks = [load_weights(plan.build_network(), path, key=key) for plan, path in members]
         for network in networks:
             keep_first_output(network)
         super().__init__(plans, networks, [])
