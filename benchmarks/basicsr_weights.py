@@ -57,7 +57,7 @@ def import_basicsr():
     return classes, importlib.import_module("basicsr.models.base_model").BaseModel
 
 
-def lively(network):
+def with_active_layers(network):
     """With BasicSR's own initial weights, the inner layers would move the output by less than the tolerance."""
     for layer in network.modules():
         if isinstance(layer, torch.nn.PReLU):
@@ -76,14 +76,15 @@ def centered(network, image):
     network(image)
     hook.remove()
     last.weight.mul_(0.15 / seen[0])
-    last.bias.add_(0.5 * is_rrdb)
+    if is_rrdb:  # the other adds its input
+        last.bias.add_(0.5)
     return network
 
 
 def save(peer, folder, name, kind, arguments, image, keys):
     """Write a network for each of the `keys` through BasicSR's `save_network`. Return the file and the last network."""
     classes, base = peer
-    networks = [centered(lively(classes[kind](**arguments)), image) for _ in keys]
+    networks = [centered(with_active_layers(classes[kind](**arguments)), image) for _ in keys]
     base({"num_gpu": 0, "is_train": False, "path": {"models": str(folder)}}).save_network(networks, name, -1, keys)
     return (folder / f"{name}_latest.pth").rename(folder / f"{name}.pth"), networks[-1]
 

@@ -119,6 +119,8 @@ def read_weights(path: PathLike) -> dict[str, State]:
 
     Other objects, such as Lightning's hyperparameters, are passed over: nothing that they name is imported or called.
     """
+    if Path(path).is_dir():
+        raise DataError(f"{path} is a folder. Give the weights file, such as a run's models/model.pt.")
     if not Path(path).is_file():
         raise DataError(f"There are no weights at {path}. Train first, or give the path of a trained model.")
     if _is_safetensors(path):

@@ -1,5 +1,6 @@
 """BasicSR's generators and their weights files, with no training run."""
 
+import dataclasses
 import json
 import shutil
 from functools import partial
@@ -19,6 +20,7 @@ from monai_ext.networks import ResidualUpscaler, RRDBNet, SRVGGNetCompact
 from monai_ext.tasks.restoration import Plan
 from monai_ext.tasks.restoration.datasets import as_input
 from monai_ext.tasks.restoration.exporting import InOwnUnits
+from monai_ext.tasks.restoration.generators import generator_to_tune
 from tests.support import bundles, faults
 from tests.support.formats import FIXTURES
 from tests.support.gpus import allow_one_wait_a_step, on_gpus
@@ -99,6 +101,21 @@ def test_what_the_weights_cannot_tell_is_asked_for(basicsr, tmp_path):
     refused(ResidualUpscaler(3, 1, 2, 4, 1).state_dict(), "no plan.json beside it, and its keys")
     refused({"large": rrdb, "small": srvgg}, "large, small. Choose one")
     assert Predictor(tmp_path / "w.pth", "cpu", overrides={"weights_key": "small"}).plan.scale == [2, 2]
+
+
+def test_settings_that_do_not_suit_the_generator_are_named(basicsr):
+    plan = Plan.of_weights(basicsr / "rrdb_x2.pth")
+    for change, message in [
+        ({"scale": [3, 3]}, "1, 2 or 4"),
+        ({"scale": [2, 1]}, "one scale"),
+        ({"patch_size": 30}, "multiple of 4"),
+    ]:
+        with pytest.raises(SettingError, match=message):
+            dataclasses.replace(plan, **change)
+    with pytest.raises(SettingError, match="Add --network_name SRVGGNetCompact"):
+        generator_to_tune(basicsr / "srvgg_x2.pth", None, "RRDBNet", None)
+    with pytest.raises(DataError, match="is a folder"):
+        Plan.of_weights(basicsr)
 
 
 def test_an_export_from_weights_alone(basicsr, tmp_path):

@@ -134,10 +134,15 @@ def generator_to_tune(weights: PathLike, key: str | None, name: str | None, netw
     """BasicSR's network in `weights`, unless the config or the setting `name` asks for another."""
     if _has_own_network() or name not in (None, *BASICSR):
         return None
-    with contextlib.suppress(DataError):  # which loading reports, once the network is known
+    try:
         found = _told(Path(str(weights)).expanduser(), key, network_args)
-        return found if found and found.name in BASICSR and name in (None, found.name) else None
-    return None
+    except DataError:  # which loading reports, once the network is known
+        return None
+    if found is None or found.name not in BASICSR:
+        return None
+    if name not in (None, found.name):
+        raise SettingError(f"{weights} is of {found.name}, and not of {name}. Add --network_name {found.name}.")
+    return found
 
 
 def generator_of(

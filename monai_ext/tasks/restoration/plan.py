@@ -73,6 +73,10 @@ class Plan(StoredPlan):
         self.patch_size = [settings.integer("patch_size", side) for side in sides]
         if self.network_name in BASICSR and self.scale != [self.scale[0]] * 2:
             raise SettingError(f"{self.network_name} needs 2D images and one scale, and not the scale {self.scale}.")
+        if self.network_name == "RRDBNet" and 4 % self.scale[0]:
+            raise SettingError(f"RRDBNet enlarges by 1, 2 or 4. For the scale {self.scale[0]}, use SRVGGNetCompact.")
+        if self.network_name == "RRDBNet" and np.mod(self.patch_size, 4).any():
+            raise SettingError(f"patch_size {self.patch_size} must be a multiple of 4 for RRDBNet.")
         if np.mod(self.patch_size, self.scale).any():
             raise SettingError(f"patch_size {self.patch_size} must be a multiple of scale {self.scale}.")
 
