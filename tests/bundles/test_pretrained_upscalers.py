@@ -135,6 +135,17 @@ def test_the_bundle_runs_weights_alone(basicsr, tmp_path):
     assert not torch.equal(read_raster(tmp_path / "predictions" / "a.png"), first)
 
 
+def test_any_other_upscaler_runs_with_its_network_def(tmp_path):
+    network, image = torch.nn.ConvTranspose2d(3, 3, 2, stride=2), torch.randint(256, (3, 6, 8), dtype=torch.uint8)
+    torch.save({"params": network.state_dict()}, tmp_path / "w.pth")
+    write_raster(tmp_path / "in" / "a", image, torch.uint8)
+    given = {"weights": str(tmp_path / "w.pth"), "scale": 2, "network_def": "$torch.nn.ConvTranspose2d(3, 3, 2, 2)"}
+    run("inference", tmp_path / "in", tmp_path, **given).ok()
+    assert (
+        read_raster(tmp_path / "predictions" / "a.png") - 255 * network(image / 255).clamp(0, 1)
+    ).abs().max() < 0.501
+
+
 def test_weights_alone_and_bicubic_are_scored(basicsr, tmp_path):
     (low := tmp_path / "data" / "lr").mkdir(parents=True)
     model, scores = Predictor(basicsr / "srvgg_x2.pth", "cpu"), []
