@@ -1,5 +1,6 @@
 """BasicSR's generators and their weights files, with no training run."""
 
+import dataclasses
 import json
 import shutil
 from functools import partial
@@ -19,6 +20,7 @@ from monai_ext.networks import ResidualUpscaler, RRDBNet, SRVGGNetCompact
 from monai_ext.tasks.restoration import Plan
 from monai_ext.tasks.restoration.datasets import as_input
 from monai_ext.tasks.restoration.exporting import InOwnUnits
+from monai_ext.tasks.restoration.generators import generator_to_tune
 from tests.support import bundles, faults
 from tests.support.formats import FIXTURES
 from tests.support.gpus import allow_one_wait_a_step, on_gpus
@@ -101,6 +103,21 @@ def test_what_the_weights_cannot_tell_is_asked_for(basicsr, tmp_path):
     assert Predictor(tmp_path / "w.pth", "cpu", overrides={"weights_key": "small"}).plan.scale == [2, 2]
 
 
+def test_settings_that_do_not_suit_the_generator_are_named(basicsr):
+    plan = Plan.of_weights(basicsr / "rrdb_x2.pth")
+    for change, message in [
+        ({"scale": [3, 3]}, "1, 2 or 4"),
+        ({"scale": [2, 1]}, "one scale"),
+        ({"patch_size": 30}, "multiple of 4"),
+    ]:
+        with pytest.raises(SettingError, match=message):
+            dataclasses.replace(plan, **change)
+    with pytest.raises(SettingError, match="Add --network_name SRVGGNetCompact"):
+        generator_to_tune(basicsr / "srvgg_x2.pth", None, "RRDBNet", None)
+    with pytest.raises(DataError, match="is a folder"):
+        Plan.of_weights(basicsr)
+
+
 def test_an_export_from_weights_alone(basicsr, tmp_path):
     folder = export(basicsr / "rrdb_x2.pth", tmp_path / "export", onnx=True, device="cpu")
     exported = torch.jit.load(folder / "models" / "model.ts")(expected(basicsr, "image")[None].float())[0]
@@ -116,6 +133,17 @@ def test_the_bundle_runs_weights_alone(basicsr, tmp_path):
     infer(weights_key="params").ok()
     assert torch.equal(read_raster(tmp_path / "earlier" / "1" / "predictions" / "a.png"), first)
     assert not torch.equal(read_raster(tmp_path / "predictions" / "a.png"), first)
+
+
+def test_any_other_upscaler_runs_with_its_network_def(tmp_path):
+    network, image = torch.nn.ConvTranspose2d(3, 3, 2, stride=2), torch.randint(256, (3, 6, 8), dtype=torch.uint8)
+    torch.save({"params": network.state_dict()}, tmp_path / "w.pth")
+    write_raster(tmp_path / "in" / "a", image, torch.uint8)
+    given = {"weights": str(tmp_path / "w.pth"), "scale": 2, "network_def": "$torch.nn.ConvTranspose2d(3, 3, 2, 2)"}
+    run("inference", tmp_path / "in", tmp_path, **given).ok()
+    assert (
+        read_raster(tmp_path / "predictions" / "a.png") - 255 * network(image / 255).clamp(0, 1)
+    ).abs().max() < 0.501
 
 
 def test_weights_alone_and_bicubic_are_scored(basicsr, tmp_path):
