@@ -18,7 +18,9 @@ import torch
 from PIL import Image
 
 from monai_ext.inference import Predictor
+from monai_ext.networks import UNetDiscriminator
 from monai_ext.utils.bundles import BUNDLES
+from monai_ext.utils.weights import load_weights
 
 TOLERANCE = 1e-5
 RGB = {"num_in_ch": 3, "num_out_ch": 3}
@@ -41,7 +43,7 @@ TINY = {
 
 
 def import_basicsr():
-    """Its two classes and its `BaseModel`. The packages' `__init__` files need torchvision, and so are not run."""
+    """Its three classes and its `BaseModel`. The packages' `__init__` files need torchvision, and so are not run."""
     root = Path(importlib.util.find_spec("basicsr").origin).parent
     for name in ("", ".archs", ".models", ".utils"):
         sys.modules[f"basicsr{name}"] = package = types.ModuleType(f"basicsr{name}")
@@ -52,6 +54,7 @@ def import_basicsr():
     classes = {
         "RRDBNet": importlib.import_module("basicsr.archs.rrdbnet_arch").RRDBNet,
         "SRVGGNetCompact": importlib.import_module("basicsr.archs.srvgg_arch").SRVGGNetCompact,
+        "UNetDiscriminatorSN": importlib.import_module("basicsr.archs.discriminator_arch").UNetDiscriminatorSN,
     }
     del sys.modules["torchvision"]
     return classes, importlib.import_module("basicsr.models.base_model").BaseModel
@@ -130,6 +133,16 @@ def compare(peer, folder, side):
     return worst
 
 
+def compare_discriminators(peer, folder, side):
+    """In training mode, where each call also moves the spectral norms' vectors."""
+    theirs, images = peer[0]["UNetDiscriminatorSN"](3), torch.rand(1, 3, side, side)
+    torch.save({"params": theirs.state_dict()}, folder / "net_d.pth")
+    ours = load_weights(UNetDiscriminator(), folder / "net_d.pth")
+    difference = max(float((ours(images) - theirs(images)).abs().max()) for _ in range(2))
+    print(f"Discriminator: {difference:.1e}")
+    return difference
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fixture", type=Path)
@@ -139,5 +152,5 @@ if __name__ == "__main__":
     with torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
         if options.fixture:
             write_fixture(peer, Path(scratch), options.fixture)
-        elif compare(peer, Path(scratch), options.side) > TOLERANCE:
+        elif max(check(peer, Path(scratch), options.side) for check in (compare, compare_discriminators)) > TOLERANCE:
             sys.exit(f"A difference is above {TOLERANCE}.")
