@@ -6,5 +6,14 @@ from monai_ext.losses.dice import PartialDiceCELoss
 from monai_ext.losses.heads import AllHeadsLoss
 from monai_ext.losses.margin import MarginLoss
 from monai_ext.losses.pooled import PooledDiceCELoss
+from monai_ext.losses.psnr import PSNRLoss
 
-__all__ = ["AllHeadsLoss", "CharbonnierLoss", "DetectionLoss", "MarginLoss", "PartialDiceCELoss", "PooledDiceCELoss"]
+__all__ = [
+    "AllHeadsLoss",
+    "CharbonnierLoss",
+    "DetectionLoss",
+    "MarginLoss",
+    "PSNRLoss",
+    "PartialDiceCELoss",
+    "PooledDiceCELoss",
+]

@@ -11,6 +11,7 @@ import torch
 from monai.data import MetaTensor
 
 from monai_ext.degradation import resize
+from monai_ext.degradation.ranges import draw_seed
 from monai_ext.errors import SettingError
 from monai_ext.seeding import derive_seed
 from monai_ext.transforms import RandClipEffectsd, RandClipRealESRGANd, RandCTDegradationd, RandMRIDegradationd
@@ -34,6 +35,7 @@ FIDELITY_SETTINGS = (
 _REDRAWS = 100
 # A fast acquisition. Of the other effects, motion, ghosts and bias span the field of view, which a patch cannot show.
 _USUAL_MRI: dict[str, Any] = {"effect_prob": {"thick_slices": 0.75, "noise": 1}}
+_FAINT_NOISE = 0.015  # the most that a nearly clean scan gets, as a fraction of its range
 
 
 def check_scale(factor: Any) -> int:
@@ -63,6 +65,17 @@ def interpolated(image: torch.Tensor, scale: Sequence[int]) -> torch.Tensor:
     return resize(image[None].float(), np.multiply(image.shape[1:], scale).tolist(), "antialiased")[0]
 
 
+class _SometimesClean(RandMRIDegradationd):
+    """With the chance `clean_prob`, faint noise is the only effect."""
+
+    clean_prob = 0.0
+
+    def draw_params(self, rng: np.random.RandomState, shape: Sequence[int]) -> dict[str, Any]:
+        if self.clean_prob and rng.random_sample() < self.clean_prob:
+            return {"noise": {"sigma": rng.uniform(0, _FAINT_NOISE), "seed": draw_seed(rng)}}
+        return super().draw_params(rng, shape)
+
+
 class Degrader:
     """Makes low-quality inputs, `scale` times smaller, from clean images, volumes or clips in about 0..1.
 
@@ -71,12 +84,18 @@ class Degrader:
         scale: a whole factor for each spatial axis.
         noise: with "bicubic", the deviation of Gaussian noise in 255ths, or a range of it.
         arguments: for the kind's transform, such as `preset` or `effects`.
+        clean_prob: with "mri", the chance that a sample gets nothing but faint noise.
     """
 
     host_keys = ("spacing",)
 
     def __init__(
-        self, kind: str, scale: Sequence[int], noise: Any = 0, arguments: Mapping[str, Any] | None = None
+        self,
+        kind: str,
+        scale: Sequence[int],
+        noise: Any = 0,
+        arguments: Mapping[str, Any] | None = None,
+        clean_prob: float = 0,
     ) -> None:
         self.kind, self.scale = check_kind(kind), list(scale)
         if noise and (self.kind != "bicubic" or len(scale) != 2):
@@ -86,16 +105,18 @@ class Degrader:
         if self.kind == "bicubic" and (arguments or (max(scale) == 1 and not noise)):
             raise SettingError("degradation bicubic needs a scale above 1 or noise, and takes no degradation_args.")
         try:
-            self.chain = self._chain(noise, {**(arguments or {}), "record": False, "target_key": "target"})
+            self.chain = self._chain(noise, clean_prob, {**(arguments or {}), "record": False, "target_key": "target"})
         except TypeError as error:
             raise SettingError(f"degradation_args {arguments} do not suit {self.kind}: {error}") from error
 
-    def _chain(self, noise: Any, options: dict[str, Any]) -> RandDegradationd | None:
+    def _chain(self, noise: Any, clean_prob: float, options: dict[str, Any]) -> RandDegradationd | None:
         if self.kind == "real-esrgan":
             return RandClipRealESRGANd("image", self.scale[0], **options)
         if self.kind == "mri":
             chosen = options.keys() & {"effects", "effect_prob"}
-            return RandMRIDegradationd("image", value_range=(0, 1), **options, **({} if chosen else _USUAL_MRI))
+            chain = _SometimesClean("image", value_range=(0, 1), **options, **({} if chosen else _USUAL_MRI))
+            chain.clean_prob = clean_prob
+            return chain
         if self.kind == "ct":
             return RandCTDegradationd("image", hu_per_unit=HU_PER_UNIT, **options)
         effects = {"gaussian_noise": {"sigma": noise, "gray": False}}

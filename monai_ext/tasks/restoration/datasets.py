@@ -116,7 +116,7 @@ class ValidationPairs(_Pairs):
 
     def __init__(self, plan: Plan, pairs: Sequence[Pair]) -> None:
         super().__init__(plan, pairs)
-        self.degrader = plan.degrader()
+        self.degrader = plan.degrader(training=False)
 
     def inputs(self) -> dict[str, list[Path]]:
         """The files, by the stems of their predictions."""

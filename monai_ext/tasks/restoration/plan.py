@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from monai_ext.errors import SettingError
+from monai_ext.losses import CharbonnierLoss, PSNRLoss
 from monai_ext.networks import AfterInterpolation, ResidualUpscaler
 from monai_ext.utils import settings
 from monai_ext.workflow.degrader import DEGRADATION_OWNERS, HU_PER_UNIT, Degrader, check_scale
@@ -33,10 +34,11 @@ class Plan(StoredPlan):
         network_name: `ResidualUpscaler` or a class in `monai.networks.nets`, built with `network_args`.
         train_cases: the names of the cases that were trained on; `validation_cases` likewise.
         names_by_path: repeated names were told apart by their whole paths, which format 1 did not do.
+        clean_prob: the share of the training patches that stay nearly clean.
     """
 
     task: ClassVar[str] = "restoration"
-    owners: ClassVar[Mapping[str, str]] = {**StoredPlan.owners, **DEGRADATION_OWNERS}
+    owners: ClassVar[Mapping[str, str]] = {**StoredPlan.owners, **DEGRADATION_OWNERS, "clean_prob": "degradation"}
     network_advice: ClassVar[str] = "Make each side of patch_size a multiple of its total stride, and check its scale."
 
     channels: int
@@ -51,6 +53,7 @@ class Plan(StoredPlan):
     train_cases: list[str] = field(default_factory=list)
     validation_cases: list[str] = field(default_factory=list)
     names_by_path: bool = False
+    clean_prob: float = 0.0
 
     def __post_init__(self) -> None:
         self.channels = settings.choice("channels", self.channels, (1, 3))
@@ -77,8 +80,15 @@ class Plan(StoredPlan):
         network = build_network(self.network_name, self.network_args, derived, [ResidualUpscaler])
         return network if isinstance(network, ResidualUpscaler) else AfterInterpolation(network, axes, self.scale)
 
-    def degrader(self) -> Degrader | None:
-        return Degrader(self.degradation, self.scale, self.noise, self.degradation_args) if self.degradation else None
+    def degrader(self, training: bool = True) -> Degrader | None:
+        """None for paired data. Only in `training` does it leave some samples nearly clean."""
+        if not self.degradation:
+            return None
+        return Degrader(self.degradation, self.scale, self.noise, self.degradation_args, self.clean_prob * training)
+
+    def loss_class(self) -> type[nn.Module]:
+        """Nearly clean patches have small errors, which teach little unless each patch's counts relative to itself."""
+        return PSNRLoss if self.clean_prob else CharbonnierLoss
 
     def tile_size(self, given: int | None) -> int:
         """The setting; else a side at which a tile's features take a few hundred MB."""

@@ -16,6 +16,7 @@ from monai_ext.workflow.run import from_settings
 
 _INPUT_SIDE = {2: 32, 3: 20}  # of a training patch
 _LEAST_IMAGE_SIDE = 64  # of its target
+_CLEAN_PROB = 0.1
 
 
 def _for_evaluation(images: CleanImages, plan: Plan, degrading: dict[str, Any]) -> Plan:
@@ -38,12 +39,14 @@ def make_plan(
     patch_size: Any = None,
     network_name: Any = None,
     network_args: Any = None,
+    clean_prob: Any = None,
 ) -> Plan:
     """Derive what is not given from the training cases; a resumed or evaluated run has it in its saved plan.
 
     Args:
         images: the checked data set.
-        degradation, noise, degradation_args, scale, patch_size, network_name, network_args: the bundle's settings.
+        degradation, noise, degradation_args, scale, patch_size, network_name, network_args, clean_prob: the bundle's
+            settings.
     """
     chosen = Plan.fields_among(locals())
     given, axes = Plan.fill_in(images.saved_plan, chosen), images.spatial_dims
@@ -71,6 +74,10 @@ def make_plan(
     arguments: dict[str, Any] = {}
     if name == "ResidualUpscaler":
         arguments = {"features": 48, "stride": 1 + (max(scale) == 1)} if axes == 2 else {"features": 16, "blocks": 3}
+    if given["clean_prob"] is None:  # a config that lacks the setting trains as it always did
+        given["clean_prob"] = _CLEAN_PROB if kind == "mri" and "clean_prob" in images.run.config else 0.0
+    elif given["clean_prob"] and kind != "mri":
+        raise SettingError(f"clean_prob goes with degradation mri. For {kind or 'pairs'}, leave it unset.")
     plan = Plan(
         channels=3 if axes == 2 and any(fact.shape[0] == 3 for fact in facts) else 1,
         scale=scale,
@@ -82,6 +89,7 @@ def make_plan(
         train_cases=[pair.name for pair in images.train],
         validation_cases=[pair.name for pair in images.validation],
         names_by_path=images.saved_plan is None or images.saved_plan.names_by_path,
+        clean_prob=given["clean_prob"],
     )
     if (plan.patch_size > np.maximum(2 * shapes.max(axis=0), scale)).any():
         raise SettingError(

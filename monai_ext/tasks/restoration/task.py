@@ -1,9 +1,11 @@
 """The restoration task and its settings."""
 
+import functools
+
 from monai_ext.io.formats import VOLUME_ENDINGS, volume_format
 from monai_ext.tasks.restoration.examples import RestorationExamples
 from monai_ext.tasks.restoration.transforms import ImageSaver
-from monai_ext.utils.settings import integer
+from monai_ext.utils.settings import integer, number
 from monai_ext.workflow.degrader import FIDELITY_CURVES, FIDELITY_SETTINGS
 from monai_ext.workflow.schema import (
     ALWAYS,
@@ -18,9 +20,12 @@ from monai_ext.workflow.schema import (
     skip_bad_cases,
 )
 
+_probability = functools.partial(number, minimum=0, maximum=1)
+
 SETTINGS = (
     Setting("degradation", anything, None, "`real-esrgan`, `bicubic`, `mri` or `ct`; by default by the data", LABELED),
     *FIDELITY_SETTINGS,
+    Setting("clean_prob", _probability, None, "With `mri`: the share of nearly clean patches; by default 0.1"),
     Setting("scale", anything, None, 'Up to 16; or one for each axis, in R, A, S order: `"[1,1,3]"`'),
     Setting("patch_size", anything, None, "Of the target; a multiple of `scale`"),
     Setting("network_name", anything, None, "By default `ResidualUpscaler`; or a class in `monai.networks.nets`"),
