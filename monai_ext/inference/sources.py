@@ -155,9 +155,19 @@ class Source:
         if len(shape) != 2 and not (len(shape) == 3 and shape[0] in (1, 3)):
             raise DataError(
                 f"The model takes (rows, columns) or (1 or 3, rows, columns), and got the shape {shape}. "
-                "Put the colors first, as transpose(2, 0, 1) does, and leave out any alpha."
+                "Put the colors first, as transpose(2, 0, 1) does."
             )
         return self._typed(self._array.reshape(-1, *shape[-2:]))
+
+    def image_with_alpha(self) -> torch.Tensor:
+        """`image`, which also takes and keeps the alpha of RGBA, and of gray that `LoadImage` read with one."""
+        shape = self._array.shape
+        if len(shape) != 3 or (self._meta.get("mode", "RGBA"), shape[0]) not in (("RGBA", 4), ("LA", 2)):
+            return self.image()
+        planes = self._typed(self._array)
+        if planes.is_floating_point() and not torch.equal(planes[-1], planes[-1].clamp(0, 1)):
+            raise DataError("The array's last channel counts as alpha, and is not in 0..1. Give uint8 or uint16.")
+        return planes
 
     def frames(self) -> torch.Tensor:
         """Values (frames, rows, columns) or (frames, 1 or 3, rows, columns), as the latter."""

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from monai.inferers import Inferer
+from tqdm import tqdm
 
 from monai_ext.errors import SettingError
 from monai_ext.utils import settings
 from monai_ext.utils.weights import unwrap
 
 _UNKNOWN = 32  # the margin and the multiple for a network that does not state its own
+_LOG_SECONDS = 15
+
+logger = logging.getLogger(__name__)
 
 
 def _round_up(value: int, multiple: int) -> int:
@@ -30,6 +37,7 @@ class TiledInferer(Inferer):
 
     For a network that sees no farther than the margin, the result is that of one pass over the whole image, which
     blending overlapping windows, as MONAI's sliding window does, cannot give. It is put together on the CPU.
+    An image that takes long has its progress logged.
 
     Args:
         scale: how much the network enlarges each of the input's last axes.
@@ -49,16 +57,55 @@ class TiledInferer(Inferer):
         self.tile_size = settings.integer("tile_size", tile_size)
         self.margin = None if margin is None else settings.integer("margin", margin, 0)
         self.multiple = None if multiple is None else settings.integer("multiple", multiple)
+        self._logged = 0.0
 
     def __call__(self, inputs: torch.Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+        result, axes = None, len(self.scale)
+        for corner, output in self._tiles(inputs, network, args, kwargs):
+            if result is None:
+                result = torch.empty(*output.shape[:-axes], *self._enlarged(inputs.shape[-axes:]))
+            self._place(result, corner, output)
+        assert result is not None
+        return result
+
+    def strips(self, inputs: torch.Tensor, network: Callable[..., Any]) -> Iterator[torch.Tensor]:
+        """The same result in pieces, one for each of the input's rows. Only one row of tiles is held at a time."""
+        band, axes = None, len(self.scale)
+        for _, row in itertools.groupby(self._tiles(inputs, network, (), {}), lambda tile: tile[0][0]):
+            for corner, output in row:
+                if band is None:
+                    band = torch.empty(*output.shape[: 1 - axes], *self._enlarged(inputs.shape[-axes:])[1:])
+                band = band.narrow(-axes, 0, output.shape[-axes])  # the last is lower
+                self._place(band, [0, *corner[1:]], output)
+            assert band is not None
+            yield from (strip.clone() for strip in band.split(self.scale[0], -axes))
+
+    def _enlarged(self, sides: Sequence[int]) -> list[int]:
+        return [side * factor for side, factor in zip(sides, self.scale, strict=True)]
+
+    def _place(self, result: torch.Tensor, corner: Sequence[int], output: torch.Tensor) -> None:
+        for axis, start in enumerate(self._enlarged(corner), -len(self.scale)):
+            result = result.narrow(axis, start, output.shape[axis])
+        result.copy_(output)
+
+    def _log_progress(self, done: int, count: int, start: float) -> None:
+        now = time.monotonic()
+        if now - max(start, self._logged) > _LOG_SECONDS:
+            self._logged = now
+            logger.info("Tile %d of %d, %s left", done, count, tqdm.format_interval((now - start) * (count / done - 1)))
+
+    def _tiles(
+        self, inputs: torch.Tensor, network: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Iterator[tuple[Sequence[int], torch.Tensor]]:
+        """Each tile's corner in the input, and the output for its middle."""
         bare = unwrap(network) if isinstance(network, torch.nn.Module) else network
         multiple = self.multiple or multiple_of(bare)
         margin = _round_up(getattr(bare, "reach", _UNKNOWN) if self.margin is None else self.margin, multiple)
         step = _round_up(self.tile_size, multiple)
         axes = range(-len(self.scale), 0)
         sides = inputs.shape[axes[0] :]
-        result = None
-        for corner in itertools.product(*(range(0, side, step) for side in sides)):
+        starts, began = [range(0, side, step) for side in sides], time.monotonic()
+        for number, corner in enumerate(itertools.product(*starts), 1):
             tile = inputs
             for axis in axes:
                 first = max(0, corner[axis] - margin)
@@ -70,13 +117,8 @@ class TiledInferer(Inferer):
                     f"The network turns {tuple(tile.shape)} into {tuple(output.shape)}, which is not the scale "
                     f"{self.scale}. Use the network that the model was trained with."
                 )
-            if result is None:
-                result = torch.empty(*output.shape[: axes[0]], *(sides[axis] * self.scale[axis] for axis in axes))
-            place = result
             for axis in axes:
                 start, length = corner[axis], min(step, sides[axis] - corner[axis])
                 output = output.narrow(axis, min(start, margin) * self.scale[axis], length * self.scale[axis])
-                place = place.narrow(axis, start * self.scale[axis], length * self.scale[axis])
-            place.copy_(output)
-        assert result is not None
-        return result
+            self._log_progress(number, math.prod(map(len, starts)), began)
+            yield corner, output

@@ -100,7 +100,7 @@ def upright(image: Any) -> Any:
     return ImageOps.exif_transpose(image) if image.format == "TIFF" or _ORIENTATION_KEYS & image.info.keys() else image
 
 
-def _decode(image: Any) -> np.ndarray:
+def _decode(image: Any, alpha: bool) -> np.ndarray:
     """(channels, rows, columns)."""
     image = upright(image)
     if image.mode.startswith("I;16"):
@@ -108,6 +108,8 @@ def _decode(image: Any) -> np.ndarray:
     if image.mode in ("I", "F"):
         return np.asarray(image).astype(np.float32)[None]
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if alpha and image.has_transparency_data:
+        return np.asarray(image.convert(f"{mode}A")).transpose(2, 0, 1).copy()
     if image.mode != mode:
         image.info.pop("transparency", None)
         image = image.convert(mode)
@@ -115,12 +117,13 @@ def _decode(image: Any) -> np.ndarray:
     return np.frombuffer(lines, np.uint8).reshape(image.height, -1, image.width).transpose(1, 0, 2).copy()
 
 
-def read_raster(path: Source, frame: int | None = None) -> torch.Tensor:
-    """Read a gray or RGB image as uint8, uint16 or float32, turned as its EXIF data says. Alpha is dropped.
+def read_raster(path: Source, frame: int | None = None, alpha: bool = False) -> torch.Tensor:
+    """Read a gray or RGB image as uint8, uint16 or float32, turned as its EXIF data says.
 
     Args:
         path: a file, or its bytes.
         frame: the page of a TIFF, from 0. Without it the file must hold one image, apart from reduced copies of it.
+        alpha: keep an alpha channel or a palette's transparency, as the last channel. Otherwise it is dropped.
 
     Raises:
         DataError: naming the file, when it is damaged, has several pages and no `frame` is given, or has more than
@@ -130,13 +133,13 @@ def read_raster(path: Source, frame: int | None = None) -> torch.Tensor:
         deep_color = image.mode in ("RGB", "RGBA") and bool(image.tile) and _raw_mode(image.tile[0])[-4:-1] == ";16"
         if deep_color and not _raw_mode(image.tile[0]).startswith("RGB"):
             raise DataError(f"{path} is 16-bit gray with alpha, or has separate planes. Save it as plain gray or RGB.")
-        array = _decode(image)
+        array = _decode(image, alpha)
     if deep_color:  # Pillow keeps only the high bytes; told the opposite byte order, it keeps the low ones
         with opened(path, frame) as image:
             for number, tile in enumerate(image.tile):
                 mode = _raw_mode(tile)[:-1] + _OTHER_BYTE[_raw_mode(tile)[-1]]
                 image.tile[number] = tile._replace(args=mode if isinstance(tile.args, str) else (mode, *tile.args[1:]))
-            array = array.astype(np.uint16) * 256 + _decode(image)
+            array = array.astype(np.uint16) * 256 + _decode(image, alpha)
     return torch.from_numpy(array)
 
 

@@ -2,6 +2,7 @@
 
 from monai_ext.tasks.restoration.cases import CleanImages
 from monai_ext.tasks.restoration.datasets import LowQualityImages, TrainingPatches, ValidationPairs
+from monai_ext.tasks.restoration.large import StripwiseIteration
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.tasks.restoration.planner import make_plan
 from monai_ext.tasks.restoration.task import TASK
@@ -13,6 +14,7 @@ __all__ = [
     "LowQualityImages",
     "Plan",
     "RestoreUnitsd",
+    "StripwiseIteration",
     "TrainingPatches",
     "ValidationPairs",
     "make_plan",

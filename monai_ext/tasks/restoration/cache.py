@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from monai_ext.errors import DataError
+from monai_ext.io.appearance import has_transparency
 from monai_ext.io.arrays import mapped
 from monai_ext.io.formats import Image, file_stamp, read_image
 from monai_ext.io.geometry import ras_extent, to_ras
@@ -65,6 +66,8 @@ def _decode(path: Path) -> tuple[Facts, np.ndarray]:
     has_air = shows_air(float(np.quantile(values.ravel()[:: values.size // SAMPLED_VALUES | 1], 0.01)))
     facts = Facts(list(values.shape), values.dtype.name, spacing, value_range(values), has_air, digest.hexdigest()[:24])
     facts.notes = [] if image.grid is None else list(image.grid.notes)
+    if image.grid is None and has_transparency(path):
+        facts.notes.append(f"{path} has transparent pixels. Training and scores take its colors alone, without alpha.")
     return facts, values
 
 

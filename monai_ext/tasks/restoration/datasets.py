@@ -15,11 +15,13 @@ from monai.transforms import Randomizable
 
 from monai_ext.datasets.cases import Case
 from monai_ext.errors import DataError
-from monai_ext.io.formats import Image, describe_images, list_images, read_image, volume_ending
+from monai_ext.io.appearance import WholeImage, read_whole
+from monai_ext.io.formats import Image, describe_images, finite, list_images, read_image, volume_ending
 from monai_ext.io.geometry import crop_start
 from monai_ext.io.pixels import to_type
 from monai_ext.io.raster import is_raster
-from monai_ext.io.volumes import MAX_VOXELS
+from monai_ext.io.volumes import MAX_VOXELS, is_volume
+from monai_ext.tasks.restoration.alpha import spread_colors
 from monai_ext.tasks.restoration.cache import oriented, value_range
 from monai_ext.tasks.restoration.cases import Pair, single_images
 from monai_ext.tasks.restoration.plan import Plan
@@ -45,22 +47,35 @@ def _filled(values: np.ndarray, sides: Any) -> np.ndarray:
     return np.pad(values, [(0, 0), *((0, int(n)) for n in np.subtract(sides, values.shape[1:]))], "symmetric")
 
 
-def check_image(plan: Plan, image: Image) -> Sequence[str]:
-    """Raise `DataError` if the model cannot restore it. Return what to warn of."""
+def read_input(path: Path) -> tuple[Image, WholeImage]:
+    """A file to restore, and its values as the network is to see them, with any alpha and what to warn of."""
+    if is_volume(path) or path.is_dir():
+        image = read_image(path)
+        return image, WholeImage(oriented(image))
+    whole = read_whole(path)
+    return finite(Image(path, torch.from_numpy(whole.colors), None)), whole
+
+
+def check_image(plan: Plan, image: Image, in_strips: bool = False) -> Sequence[str]:
+    """Raise `DataError` if the model cannot restore it, as a whole or `in_strips`. Return what to warn of."""
     path, shape, scale = image.path, image.values.shape, plan.scale
     if len(shape) - 1 > len(scale) and is_raster(path):
         raise DataError(f"{path} has {shape[-1]} pages, and the model is for 2D images. Save each page as a file.")
     if len(shape) - 1 != len(scale):
         raise DataError(f"{path} has {len(shape) - 1} axes, and the model is for {len(scale)}. Use another model.")
-    if math.prod([*shape, *scale]) > MAX_VOXELS:
-        raise DataError(f"{path} would grow past the limit of {MAX_VOXELS:,} values. Cut it into parts.")
+    if math.prod([*shape, *scale]) > MAX_VOXELS and not in_strips:
+        other_way = ", or use the bundle's own inferer and postprocessing, and no handlers" * (len(scale) == 2)
+        raise DataError(f"{path} would grow past the limit of {MAX_VOXELS:,} values. Cut it into parts{other_way}.")
     return () if image.grid is None else image.grid.notes
 
 
-def as_input(plan: Plan, values: np.ndarray) -> dict[str, Any]:
-    """The `image` in the network's window, with what `RestoreUnitsd` needs to undo that."""
+def as_input(plan: Plan, values: np.ndarray, alpha: np.ndarray | None = None) -> dict[str, Any]:
+    """The `image` in the network's window, with what `RestoreUnitsd` needs to undo that and to add the `alpha`."""
     window = plan.window(value_range(values), robust=True)
-    return {"image": _scaled(values, window), "window": window, "dtype": values.dtype.name}
+    item = {"window": window, "dtype": values.dtype.name}
+    if alpha is None:
+        return {"image": _scaled(values, window), **item}
+    return {"image": _scaled(spread_colors(values, alpha), window), "alpha": torch.from_numpy(alpha.copy()), **item}
 
 
 class _Pairs(Sequence[dict[str, Any]]):
@@ -148,10 +163,13 @@ class ValidationPairs(_Pairs):
 
 
 class LowQualityImages(CheckedInputs):
-    """The images or volumes that `dataset_dir` holds or lists, scaled by the `plan`; of pairs, the inputs."""
+    """The images or volumes that `dataset_dir` holds or lists, scaled by the `plan`; of pairs, the inputs.
 
-    def __init__(self, run: Run, plan: Plan, dataset_dir: PathLike | None) -> None:
-        self.plan = plan
+    With `in_strips`, which says that the `run` writes large results piece by piece, those may have any size.
+    """
+
+    def __init__(self, run: Run, plan: Plan, dataset_dir: PathLike | None, in_strips: bool = False) -> None:
+        self.plan, self.in_strips = plan, in_strips
         root = existing_path("dataset_dir", dataset_dir)
         folder = first_folder(root, (*LOW_FOLDERS, "imagesTs", "images", "imagesTr")) or root
         found = find_inputs(root, folder, list_images, run.written_folders())
@@ -162,13 +180,13 @@ class LowQualityImages(CheckedInputs):
         super().__init__(run, cases, found.problems)
 
     def check(self, case: Case) -> Sequence[str]:
-        image = read_image(case.images[0])
-        notes = check_image(self.plan, image)
+        image, whole = read_input(case.images[0])
+        notes = [*check_image(self.plan, image, self.in_strips), *whole.notes]
         if image.grid is not None:
             volume_ending(image.path, self.run.settings.get("output_format"))
         return notes
 
     def __getitem__(self, index: Any) -> Any:
         case = self.cases[index]
-        values = oriented(read_image(case.images[0]))
-        return {**as_input(self.plan, values), "name": case.name, "path": str(case.images[0])}
+        _, whole = read_input(case.images[0])
+        return {**as_input(self.plan, whole.colors, whole.alpha), "name": case.name, "path": str(case.images[0])}

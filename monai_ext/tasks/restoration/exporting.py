@@ -16,6 +16,7 @@ from monai_ext.inference.stock import step
 from monai_ext.inference.task_export import TaskExport, blotches, entry
 from monai_ext.inferers.tiled import multiple_of
 from monai_ext.io.geometry import Grid
+from monai_ext.io.raster import read_raster
 from monai_ext.io.volumes import write_volume
 from monai_ext.tasks.restoration.cache import SAMPLED_VALUES
 from monai_ext.tasks.restoration.plan import Plan
@@ -132,7 +133,7 @@ class Export(TaskExport):
         return path
 
     def compared(self, predictor: Predictor, path: Path, results: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        ours, theirs = predictor(path), results[0]["pred"]
+        ours, theirs = predictor(read_raster(path) if self.is_2d else path), results[0]["pred"]  # without alpha
         values = ours.as_tensor().float(), (theirs.mT if self.is_2d else theirs).as_tensor().float()
         span = max(float(values[0].max() - values[0].min()), 1e-30 if ours.is_floating_point() else 255)
         return {
@@ -144,5 +145,7 @@ class Export(TaskExport):
         return [
             "A restored image can show detail that was never there, and lack detail that was.",
             "The export runs the whole image at once, without tiles, so its memory grows with the image.",
-            "For a TIFF of floats, add --output_ext .tif." if self.is_2d else "Results are NIfTI files of floats.",
+            "It drops alpha and color profiles. For a TIFF of floats, add --output_ext .tif."
+            if self.is_2d
+            else "Results are NIfTI files of floats.",
         ]

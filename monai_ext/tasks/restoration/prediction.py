@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 from monai.data import MetaTensor
@@ -9,34 +11,59 @@ from nibabel.affines import from_matvec
 
 from monai_ext.inference.prediction import TaskPrediction
 from monai_ext.inference.sources import Source
-from monai_ext.io.formats import Image, finite, read_image
+from monai_ext.io.appearance import WholeImage, read_color_space, split_alpha
+from monai_ext.io.formats import Image, finite
 from monai_ext.io.geometry import from_ras
+from monai_ext.tasks.restoration import large
 from monai_ext.tasks.restoration.cache import oriented
-from monai_ext.tasks.restoration.datasets import as_input, check_image
+from monai_ext.tasks.restoration.datasets import as_input, check_image, read_input
 from monai_ext.utils.logs import job_logger
 
 
 class Prediction(TaskPrediction):
-    """Gives the restored image in the input's units, type and axis order. A volume covers the input's space."""
+    """Gives the restored image in the input's units, type and axis order. A volume covers the input's space.
+
+    Any alpha is the last channel, and a file's color profile is in `meta["icc_profile"]`.
+    """
 
     shared = ("scale", "hounsfield")
 
-    def _read(self, source: Source) -> Image:
+    def _read(self, source: Source) -> tuple[Image, WholeImage]:
         if source.paths:
-            return read_image(source.only_path())
+            return read_input(source.only_path())
         if len(self.plan.scale) == 2:
-            return Image(source.name, source.image(), None)
+            whole = split_alpha(source.image_with_alpha().numpy())
+            return Image(source.name, torch.from_numpy(whole.colors), None), whole
         volume = source.volume()
-        return finite(Image(source.name, torch.from_numpy(np.array(volume.array)), volume.grid))
+        image = finite(Image(source.name, torch.from_numpy(np.array(volume.array)), volume.grid))
+        return image, WholeImage(oriented(image))
+
+    def _from_strips(self, item: dict[str, Any]) -> torch.Tensor:
+        """What `run` gives, without ever holding all of it as floats."""
+        batches = [(model, model.batch_of(model.preprocessing(item))) for model in self.models]
+        each = zip(*(model.inferer.strips(batch, model.network) for model, batch in batches), strict=True)
+        (channels, *sides), step = item["image"].shape, self.plan.scale[0]
+        result = np.empty((channels + ("alpha" in item), *np.multiply(sides, self.plan.scale)), item["dtype"])
+        with self.models[0].precision.autocast():
+            for row, strip in enumerate(large.finished_strips(self.plan, item, map(self.combine, each))):
+                result[:, row * step : (row + 1) * step] = strip
+        return torch.from_numpy(result)
 
     def result(self, source: Source) -> MetaTensor:
-        image = self._read(source)
-        for note in check_image(self.plan, image):
+        image, whole = self._read(source)
+        in_strips = large.result_values(self.plan, image.values.shape) > large.LARGE_VALUES and all(
+            large.allows_strips(model.plan, model.inferer, model.postprocessing) for model in self.models
+        )
+        for note in (*check_image(self.plan, image, in_strips), *whole.notes):
             job_logger.warning("%s", note)
-        item = {**as_input(self.plan, oriented(image)), "path": str(source.name), "grid": image.grid}
-        restored = self.run([item] * len(self.models))["pred"].as_subclass(torch.Tensor)
+        item = {**as_input(self.plan, whole.colors, whole.alpha), "path": str(source.name), "grid": image.grid}
+        restored = self._from_strips(item) if in_strips else self.run([item] * len(self.models))["pred"]
         if image.grid is None:
-            return source.result(restored)
+            result = source.result(restored)
+            if source.paths and (profile := read_color_space(source.name, len(result)).profile):
+                result.meta["icc_profile"] = profile
+            return result
+        restored = restored.as_subclass(torch.Tensor)
         restored = torch.from_numpy(np.ascontiguousarray(from_ras(restored.numpy(), image.grid)))
         ratios = np.divide(image.grid.shape, restored.shape[1:])
         return source.result(restored, image.grid.affine @ from_matvec(np.diag(ratios), (ratios - 1) / 2))
