@@ -15,8 +15,10 @@ class Run(workflow.Run):
     """A run of the task whose settings in `mode` are most like the given `settings`, with `share` for each device."""
 
     def __init__(self, mode: str, settings: Mapping[str, Any], share: int = 1) -> None:
-        def difference(task: workflow.Task) -> int:
-            return len({name for name, setting in task.declared.items() if mode in setting.modes} ^ set(settings))
+        def difference(task: workflow.Task) -> tuple[int, int]:
+            """A task gains settings over time, so those that it lacks count first."""
+            own = {name for name, setting in task.declared.items() if mode in setting.modes}
+            return len(set(settings) - own), len(own - set(settings))
 
         tasks = [importlib.import_module(f"monai_ext.tasks.{name}").TASK for name in _TASKS]
         super().__init__(min(tasks, key=difference), mode, settings, share)

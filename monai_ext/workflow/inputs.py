@@ -22,9 +22,9 @@ logger = logging.getLogger(__name__)
 
 
 def find_files(
-    root: Path, list_folder: Callable[[Path], list[Path]], without: Sequence[Path | None] = ()
+    root: Path, list_folder: Callable[[Path], list[Path]], without: Sequence[Path | None] = (), quiet: bool = False
 ) -> list[Path]:
-    """`root` if it is a file; else what `list_folder` finds in it and its subfolders. Other files are mentioned."""
+    """`root` if it is a file; else what `list_folder` finds under it. Unless `quiet`, it mentions other files."""
     skipped, unread = {folder.resolve() for folder in without if folder is not None}, []
 
     def search(folder: Path, depth: int) -> list[Path]:
@@ -40,7 +40,7 @@ def find_files(
         return found
 
     files = [root] if root.is_file() else search(root, MAX_DEPTH)
-    mention_unread(unread)
+    mention_unread(() if quiet else unread)
     return files
 
 

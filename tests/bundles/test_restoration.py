@@ -102,7 +102,7 @@ def test_other_data_with_the_same_names(pairs, tmp_path):
     log = run("evaluate", others, tmp_path, degradation="bicubic").ok().log
     assert "count as new" in log and "7 validation cases" in log
     assert "7 validation cases" in run("evaluate", others, tmp_path, split_file="all").ok().log
-    assert "has pairs in its subfolders" in run("train", tmp_path, tmp_path / "nested").log
+    assert "others (7)" in run("train", tmp_path, tmp_path / "nested", **QUICK).ok().log
 
 
 def test_bad_pairs_are_all_named(pairs, tmp_path):

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
-import re
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,32 +12,22 @@ import numpy as np
 
 from monai_ext.datasets.cases import Case, Problem, warn_of
 from monai_ext.datasets.splits import Grouping
-from monai_ext.datasets.volumes.entries import TEST, VALIDATION, Entry, Listing
+from monai_ext.datasets.volumes.entries import TEST, VALIDATION, Entry
 from monai_ext.datasets.volumes.layouts import patient_of
-from monai_ext.datasets.volumes.lists import is_list
 from monai_ext.datasets.work import map_shared
-from monai_ext.errors import DataError, SettingError
-from monai_ext.io.formats import describe_images, list_images, name_of, read_image
-from monai_ext.io.raster import is_raster
-from monai_ext.io.volumes import own_ending
+from monai_ext.errors import DataError, SettingError, abbreviate
+from monai_ext.io.formats import read_image
 from monai_ext.tasks.restoration.cache import CachedImage
+from monai_ext.tasks.restoration.finding import Finder, Found
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils.files import PathLike
-from monai_ext.utils.paths import casefold
-from monai_ext.workflow.inputs import find_files, first_folder, with_unique_names
+from monai_ext.utils.logs import job_logger
+from monai_ext.utils.paths import existing_path
+from monai_ext.utils.settings import literal
+from monai_ext.workflow.inputs import with_unique_names
 from monai_ext.workflow.run import Run, from_settings
-from monai_ext.workflow.scans import find_scans
-from monai_ext.workflow.selection import (
-    announce_split,
-    check_problems,
-    in_validation_folder,
-    namesakes,
-    paired_folders,
-    pixel_digest,
-    split_for,
-)
+from monai_ext.workflow.selection import announce_split, check_problems, namesakes, pixel_digest, split_for
 
-_SCALE_SUFFIX = re.compile(r"[_-]?x\d$")  # DIV2K's 0001x4.png
 _KINDS = {2: "2D image", 3: "volume"}
 
 logger = logging.getLogger(__name__)
@@ -53,38 +41,8 @@ class Pair(NamedTuple):
     low: CachedImage | None
 
 
-def single_images(entries: Sequence[Entry]) -> list[Entry]:
-    """Each channel file of a case is an image here. They stay together in a split, as a patient's do."""
-    return [
-        entry._replace(name=name_of(path), images=(path,), patient=patient_of(entry) or entry.name)
-        if len(entry.images) > 1
-        else entry
-        for entry in entries
-        for path in entry.images
-    ]
-
-
-def _as_in_format_1(root: Path, without: Sequence[Path | None]) -> list[Path]:
-    """What a run that began with a plan of format 1 took: every raster image and NIfTI file."""
-    paths = find_files(root, list_images, without)
-    return [path for path in paths if is_raster(path) or own_ending(path) == ".nii.gz"]
-
-
-def _with_partners(cases: list[Case], clean: Path, low: Path) -> list[Case]:
-    """Put the file with the same path, or else the only one with the same name, second in `images`."""
-    partners: dict[str, list[Path]] = {}
-    for path in find_files(low, list_images):
-        for name in {casefold(name_of(path)), _SCALE_SUFFIX.sub("", casefold(name_of(path)))}:
-            partners.setdefault(name, []).append(path)
-    matched = []
-    for case in cases:
-        path = case.images[0]
-        found = partners.get(casefold(name_of(path)), [])
-        if len(found) > 1:
-            folder = casefold(os.path.relpath(path.parent, clean))
-            found = [other for other in found if casefold(os.path.relpath(other.parent, low)) == folder] or found
-        matched.append(case._replace(images=(path, *found)))
-    return matched
+def _optional_path(name: str, value: PathLike | None) -> Path | None:
+    return None if literal(value) is None else existing_path(name, value)
 
 
 def _ratio(pair: Pair) -> tuple[int, ...]:
@@ -98,9 +56,11 @@ class CleanImages:
     Args:
         run: the bundle's run.
         dataset_dir: images or volumes in it or its subfolders; of a segmentation data set or a list, its images.
-        low_quality_dir: their partners, by name. A `dataset_dir` with folders such as `hr` and `lr` needs none.
+        low_quality_dir: their partners, by name. A `dataset_dir` with names such as `hr` and `lr` needs none.
         split_file: case names under `train` and `val`.
         fold: which split of several.
+        validation_dir: the validation images, laid out as a `dataset_dir` is.
+        validation_low_quality_dir: their partners.
 
     Attributes:
         train: the pairs, in order of name; `validation` likewise.
@@ -115,14 +75,29 @@ class CleanImages:
         low_quality_dir: PathLike | None = None,
         split_file: PathLike | None = None,
         fold: int | str | None = None,
+        validation_dir: PathLike | None = None,
+        validation_low_quality_dir: PathLike | None = None,
     ) -> None:
         self.run, self.saved_plan = run, run.saved_plan(Plan)
-        root, clean, self.low_folder = paired_folders(dataset_dir, low_quality_dir)
-        clean = first_folder(clean, ("imagesTr", "images")) or clean
-        entries = self._entries(clean, split_file)
+        root, low = existing_path("dataset_dir", dataset_dir), _optional_path("low_quality_dir", low_quality_dir)
+        folder = _optional_path("validation_dir", validation_dir)
+        own_low = _optional_path("validation_low_quality_dir", validation_low_quality_dir)
+        finder = Finder(run, self.saved_plan, split_file in ("all", "test"))
+        self._degrades = any(run.settings.get(name) for name in ("degradation", "noise", "degradation_args"))
+        if folder is None and own_low is not None:
+            raise SettingError("validation_low_quality_dir needs the clean images too. Give them as validation_dir.")
+        if folder is None:
+            sources: Sequence[Found] = [finder.find(root, low, self._degrades)]
+        elif run.mode == "train" and (literal(split_file) or literal(fold) is not None):
+            raise SettingError("validation_dir sets the split. Leave split_file and fold unset.")
+        else:
+            sources = self._with_validation(finder, root, low, folder, own_low)
+        self.low_folder = sources[0].low_folder
+        self._low_folders = {entry.images[0]: source.low_folder for source in sources for entry in source.entries}
+        entries = self._named(root, [entry for source in sources for entry in source.entries], split_file)
+        if folder is not None and run.mode != "train" and not literal(split_file):
+            entries, split_file = [entry for entry in entries if entry.side == VALIDATION], "all"
         cases = [Case(entry.name, entry.images) for entry in entries]
-        if self.low_folder is not None:
-            cases = _with_partners(cases, clean, self.low_folder)
         own = [entry.name for entry in entries if entry.side == VALIDATION]
         grouping = Grouping(
             {entry.name: entry.fold for entry in entries if entry.fold is not None},
@@ -142,46 +117,49 @@ class CleanImages:
             self.spatial_dims = statistics.mode(len(pair.clean.facts.spacing) for pair in pairs)
             if self.saved_plan is not None:
                 self.spatial_dims = len(self.saved_plan.scale)
-            if self.low_folder is not None:
-                self.scale = list(statistics.mode(map(_ratio, pairs)))
+            if ratios := [_ratio(pair) for pair in pairs if pair.low is not None]:
+                self.scale = list(statistics.mode(ratios))
         problems += [Problem(pair.name, text) for pair in pairs if (text := self._misfit(pair))]
         check_problems(root, problems, run.settings.get("skip_bad_cases"))
         bad = {problem.case for problem in problems}
         by_name = {pair.name: pair for pair in pairs if pair.name not in bad}
         self.train, self.validation = ([by_name[n] for n in side if n in by_name] for side in split[:2])
-        announce_split(run, root, len(self.train), len(self.validation), split.source)
+        announce_split(run, root, len(self.train), len(self.validation), str(folder or split.source))
+        trained = {pair.clean.facts.digest for pair in self.train}
+        if folder and (copies := [pair.name for pair in self.validation if pair.clean.facts.digest in trained]):
+            job_logger.warning(
+                "%s are among the training images too, so the scores are optimistic.", abbreviate(copies)
+            )
 
-    def _as_the_model_knew_them(self, clean: Path, without: Sequence[Path | None]) -> Listing | None:
-        """The images of a plan of format 1, which took label maps for images too; None if this is other data."""
+    def _with_validation(
+        self, finder: Finder, root: Path, low: Path | None, folder: Path, own_low: Path | None
+    ) -> tuple[Found, Found]:
+        """The data set without its own validation images, and those of the `folder`."""
+        if root.resolve().is_relative_to(folder.resolve()):
+            raise SettingError(f"validation_dir {folder} holds the training images too. Give a folder of its own.")
+        found = finder.find(root, low, self._degrades, folder)
+        held_out = finder.find(folder, own_low, self._degrades and self.run.mode != "train")
+        if found.low_folder is not None and held_out.low_folder is None:
+            raise DataError(
+                f"{root} has pairs, and validation_dir {folder} has no low-quality images. Give their folder as "
+                "validation_low_quality_dir."
+            )
+        kept = [entry for entry in found.entries if entry.side != VALIDATION]
+        if count := len(found.entries) - len(kept):
+            job_logger.warning("With validation_dir, the %d validation image(s) of %s are not used.", count, root)
+        entries = [entry._replace(side=VALIDATION, fold=None) for entry in held_out.entries]
+        return found._replace(entries=kept), held_out._replace(entries=entries)
+
+    def _named(self, root: Path, entries: list[Entry], split_file: PathLike | None) -> list[Entry]:
+        """Each under a name of its own. Those that the data set calls test cases are kept apart."""
         plan = self.saved_plan
-        if plan is None or plan.names_by_path or is_list(clean):
-            return None
-        cases = with_unique_names([Case(name_of(path), (path,)) for path in _as_in_format_1(clean, without)], False)
-        if self.run.mode == "train" or {case.name for case in cases} & set(plan.validation_cases):
-            return Listing([Entry(case.name, case.images) for case in cases])
-        return None
-
-    def _entries(self, clean: Path, split_file: PathLike | None) -> list[Entry]:
-        """One for each image, under a name of its own. Those that a list or a table calls test cases are kept apart.
-
-        One whose file is missing stays, so that it moves no split, and is reported if it is used.
-        """
-        plan, without = self.saved_plan, [*self.run.written_folders(), self.low_folder]
-        found = None if split_file in ("all", "test") else self._as_the_model_knew_them(clean, without)
-        found = found or find_scans(clean, list_images, without)
-        entries = single_images(found.entries + found.incomplete)
-        if not entries:
-            raise DataError(f"{clean} holds no {describe_images()}. Give the folder of clean images.")
         cases = with_unique_names([Case(e.name, e.images) for e in entries], plan is None or plan.names_by_path)
         entries = [entry._replace(name=case.name) for entry, case in zip(entries, cases, strict=True)]
-        if not is_list(clean) and not found.has_test_list:
-            sides = [VALIDATION if in_validation_folder(entry.images[0], clean) else "" for entry in entries]
-            entries = [entry._replace(side=side) for entry, side in zip(entries, sides, strict=True)]
         tests = [entry for entry in entries if entry.side == TEST]
         others = [entry for entry in entries if entry.side != TEST]
         if split_file == "test":
             if not tests:
-                raise SettingError(f"{clean} lists no test cases. To score all its images, use --split_file all.")
+                raise SettingError(f"{root} lists no test cases. To score all its images, use --split_file all.")
             return tests
         if split_file == "all" or not (others or self.run.mode == "train"):
             return entries
@@ -190,9 +168,12 @@ class CleanImages:
         return others
 
     def _read(self, case: Case) -> Any:
-        if self.low_folder is not None and len(case.images) != 2:
-            count = "no file" if len(case.images) == 1 else "several files"
-            return Problem(case.name, f"{self.low_folder} has {count} named like {case.images[0]}. Give it just one.")
+        path, *partners = case.images
+        if (folder := self._low_folders[path]) is not None and not partners:
+            return Problem(case.name, f"{folder} has no file named like {path}. Give it just one.")
+        if len(partners) > 1:
+            found = f"{folder} has several files named like {path}: {abbreviate(list(map(str, partners)), 3)}"
+            return Problem(case.name, f"{found}. Keep one, or give its folder as low_quality_dir.")
         try:
             clean, *low = (CachedImage(path, self.run.cache_dir) for path in case.images)
         except DataError as error:

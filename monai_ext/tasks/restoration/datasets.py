@@ -23,7 +23,9 @@ from monai_ext.io.raster import is_raster
 from monai_ext.io.volumes import MAX_VOXELS, is_volume
 from monai_ext.tasks.restoration.alpha import spread_colors
 from monai_ext.tasks.restoration.cache import oriented, value_range
-from monai_ext.tasks.restoration.cases import Pair, single_images
+from monai_ext.tasks.restoration.cases import Pair
+from monai_ext.tasks.restoration.finding import single_images
+from monai_ext.tasks.restoration.layouts import Layout
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import existing_path, safe_name
@@ -174,6 +176,10 @@ class LowQualityImages(CheckedInputs):
         folder = first_folder(root, (*LOW_FOLDERS, "imagesTs", "images", "imagesTr")) or root
         found = find_inputs(root, folder, list_images, run.written_folders())
         cases = [Case(entry.name, entry.images) for entry in single_images(found.entries)]
+        paths = [case.images[0] for case in cases]
+        if folder.is_dir() and all(folder in path.parents for path in paths):
+            wanted = set(Layout(folder, paths).inputs(max(plan.scale)))
+            cases = [case for case in cases if case.images[0] in wanted]
         logger.info("%s: %d file(s).", folder, len(cases))
         if not cases and not found.problems:
             raise DataError(f"{folder} holds no {describe_images()}. Give the folder with the images.")

@@ -34,6 +34,7 @@ class Plan(StoredPlan):
         network_name: `ResidualUpscaler` or a class in `monai.networks.nets`, built with `network_args`.
         train_cases: the names of the cases that were trained on; `validation_cases` likewise.
         names_by_path: repeated names were told apart by their whole paths, which format 1 did not do.
+        roles_by_path: words such as `HR` and `LR` anywhere in a path told clean images from low-quality ones.
         clean_prob: the share of the training patches that stay nearly clean.
     """
 
@@ -53,6 +54,7 @@ class Plan(StoredPlan):
     train_cases: list[str] = field(default_factory=list)
     validation_cases: list[str] = field(default_factory=list)
     names_by_path: bool = False
+    roles_by_path: bool = False
     clean_prob: float = 0.0
 
     def __post_init__(self) -> None:

@@ -89,6 +89,7 @@ def make_plan(
         train_cases=[pair.name for pair in images.train],
         validation_cases=[pair.name for pair in images.validation],
         names_by_path=images.saved_plan is None or images.saved_plan.names_by_path,
+        roles_by_path=images.saved_plan is None or images.saved_plan.roles_by_path,
         clean_prob=given["clean_prob"],
     )
     if (plan.patch_size > np.maximum(2 * shapes.max(axis=0), scale)).any():

@@ -17,6 +17,7 @@ from monai_ext.workflow.schema import (
     Setting,
     Task,
     anything,
+    path,
     skip_bad_cases,
 )
 
@@ -25,6 +26,8 @@ _probability = functools.partial(number, minimum=0, maximum=1)
 SETTINGS = (
     Setting("degradation", anything, None, "`real-esrgan`, `bicubic`, `mri` or `ct`; by default by the data", LABELED),
     *FIDELITY_SETTINGS,
+    Setting("validation_dir", path, None, "The validation images, in any of the layouts", LABELED, recalled=True),
+    Setting("validation_low_quality_dir", path, None, "Their inputs, if it lacks them", LABELED, recalled=True),
     Setting("clean_prob", _probability, None, "With `mri`: the share of nearly clean patches; by default 0.1"),
     Setting("scale", anything, None, 'Up to 16; or one for each axis, in R, A, S order: `"[1,1,3]"`'),
     Setting("patch_size", anything, None, "Of the target; a multiple of `scale`"),
