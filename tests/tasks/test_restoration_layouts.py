@@ -1,9 +1,11 @@
 """The standard restoration sets, as their makers lay them out."""
 
+import itertools
 import json
 import logging
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pytest
 from hypothesis import given
@@ -88,6 +90,13 @@ def folders(pairs, role):
         ({"HR/a{}.png": (1, THREE), "LR_bicubic/X2/a{}x2.png": (2, THREE)}, {}, 2, (2, 1), None),
         ({"hr/{}_blur.png": (1, THREE), "lr/{}_blur.png": (2, THREE)}, {}, 2, (2, 1), None),
         ({"s{}/GT_SRGB_010.png": (1, THREE), "s{}/NOISY_SRGB_010.png": (1, THREE)}, {}, 1, (2, 1), None),
+        (
+            {"hr/a{}.png": (1, THREE), "hr/val/b{}.png": (1, [1]), "lr/a{}.png": (2, THREE), "lr/b{}.png": (2, [1])},
+            {},
+            2,
+            (3, 1),
+            None,
+        ),
         ({"input/High Res/{}.png": (1, THREE), "input/low_res/{}.png": (2, THREE)}, {}, 2, (2, 1), None),
     ],
 )
@@ -122,12 +131,29 @@ def test_div2k_with_a_degradation_or_another_kind_of_input(found, tmp_path):
         ({key: value for key, value in DIV2K.items() if "_HR" in key}, {"DIV2K_train_HR"}, "2 validation cases"),
         ({"photos/a{}.png": (1, THREE), "LR_bicubic/b{}.png": (2, THREE)}, {"photos"}, "not used, in LR_bicubic (3)"),
         ({"hr/a{}.png": (1, THREE), "small/a{}.png": (2, THREE)}, {"hr"}, "not used, in small (3)"),
+        ({"a{}.png": (1, range(22)), "a{}_blur.png": (1, [1])}, {"data"}, "named like low-quality images"),
         ({"scan{}_LR.png": (1, THREE)}, {"data"}, "named like low-quality images"),
     ],
 )
 def test_without_pairs_nothing_is_pooled_or_left_out_in_silence(found, tmp_path, caplog, layout, clean, message):
     images, plan = found(write(tmp_path / "data", layout))
     assert folders(images.train, "clean") == clean and plan.degradation and message in caplog.text
+
+
+def test_label_maps_in_a_folder_that_is_marked_clean_are_left_out(found, tmp_path):
+    for folder, number in itertools.product(("imagesTr", "labelsTr"), THREE):
+        (path := tmp_path / "data" / "scans_HR" / folder / f"case{number}.nii.gz").parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        nibabel.save(nibabel.Nifti1Image(np.full((8, 8, 8), number, np.uint8), np.eye(4)), path)
+    images, _ = found(tmp_path / "data")
+    assert folders(images.train + images.validation, "clean") == {"imagesTr"}
+
+
+def test_the_validation_inputs_never_train(found, tmp_path):
+    root = write(tmp_path / "data", {"a{}.png": (1, THREE), "big/b{}.png": (1, [4]), "small/b{}.png": (2, [4])})
+    _, plan = found(root, validation_dir=root / "big", validation_low_quality_dir=root / "small")
+    assert (plan.train_cases, plan.validation_cases, plan.scale) == (["a1", "a2", "a3"], ["b4"], [2, 2])
 
 
 def test_a_validation_folder(found, tmp_path, caplog):
@@ -158,9 +184,14 @@ def test_evaluation_and_resume_read_the_data_as_training_did(tmp_path):
     assert "Resuming" in bundles.run("restoration", "train", root, out, max_epochs=2).ok().log
     assert "degradation: bicubic" in bundles.run("restoration", "evaluate", root, out).ok().log
     assert "partners are in LRbicx2 (3)" in bundles.run("restoration", "evaluate", set5, out).ok().log
-    bundles.run("restoration", "train", root, tmp_path / "held", validation_dir=str(set5), **QUICK).ok()
-    bundles.run("restoration", "evaluate", root, tmp_path / "held").ok()
-    assert sorted(path.stem for path in (tmp_path / "held" / "predictions").iterdir()) == ["b1", "b2", "b3"]
+
+
+def test_the_pairs_of_a_validation_folder_serve_training_resume_and_evaluation(tmp_path):
+    root, set5, out = write(tmp_path / "data", DIV2K), write(tmp_path / "Set5", SET5), tmp_path / "held"
+    settings = {**QUICK, "validation_dir": str(set5), "degradation": "bicubic"}
+    for mode, options in (("train", settings), ("train", {**settings, "max_epochs": 2}), ("evaluate", {})):
+        assert "partners are in LRbicx4 (3)" in bundles.run("restoration", mode, root, out, **options).ok().log
+    assert sorted(path.stem for path in (out / "predictions").iterdir()) == ["b1", "b2", "b3"]
 
 
 def pool_everything():

@@ -24,6 +24,7 @@ from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import existing_path
 from monai_ext.utils.settings import literal
+from monai_ext.workflow.degrader import check_scale
 from monai_ext.workflow.inputs import with_unique_names
 from monai_ext.workflow.run import Run, from_settings
 from monai_ext.workflow.selection import announce_split, check_problems, namesakes, pixel_digest, split_for
@@ -43,6 +44,13 @@ class Pair(NamedTuple):
 
 def _optional_path(name: str, value: PathLike | None) -> Path | None:
     return None if literal(value) is None else existing_path(name, value)
+
+
+def _wanted_scale(run: Run, plan: Plan | None) -> int | None:
+    scale = literal(run.settings.get("scale")) or (plan.scale if plan else None)
+    if scale is None:
+        return None
+    return max(map(check_scale, scale if isinstance(scale, list | tuple) else [scale]))
 
 
 def _ratio(pair: Pair) -> tuple[int, ...]:
@@ -82,7 +90,7 @@ class CleanImages:
         root, low = existing_path("dataset_dir", dataset_dir), _optional_path("low_quality_dir", low_quality_dir)
         folder = _optional_path("validation_dir", validation_dir)
         own_low = _optional_path("validation_low_quality_dir", validation_low_quality_dir)
-        finder = Finder(run, self.saved_plan, split_file in ("all", "test"))
+        finder = Finder(run, self.saved_plan, split_file in ("all", "test"), _wanted_scale(run, self.saved_plan))
         self._degrades = any(run.settings.get(name) for name in ("degradation", "noise", "degradation_args"))
         if folder is None and own_low is not None:
             raise SettingError("validation_low_quality_dir needs the clean images too. Give them as validation_dir.")
@@ -134,11 +142,15 @@ class CleanImages:
     def _with_validation(
         self, finder: Finder, root: Path, low: Path | None, folder: Path, own_low: Path | None
     ) -> tuple[Found, Found]:
-        """The data set without its own validation images, and those of the `folder`."""
+        """The data set without its own validation images, and those of the `folder`, with any pairs that it has."""
         if root.resolve().is_relative_to(folder.resolve()):
             raise SettingError(f"validation_dir {folder} holds the training images too. Give a folder of its own.")
-        found = finder.find(root, low, self._degrades, folder)
-        held_out = finder.find(folder, own_low, self._degrades and self.run.mode != "train")
+        found = finder.find(root, low, self._degrades, [folder, own_low])
+        held_out = Finder(self.run, None, True, finder.scale).find(folder, own_low, degrades=False)
+        if self._degrades and held_out.low_folder is not None and self.run.mode != "train":
+            job_logger.warning(
+                "The pairs in %s are scored as they are. To degrade its clean images, give only their folder.", folder
+            )
         if found.low_folder is not None and held_out.low_folder is None:
             raise DataError(
                 f"{root} has pairs, and validation_dir {folder} has no low-quality images. Give their folder as "

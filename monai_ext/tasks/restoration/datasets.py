@@ -66,8 +66,10 @@ def check_image(plan: Plan, image: Image, in_strips: bool = False) -> Sequence[s
     if len(shape) - 1 != len(scale):
         raise DataError(f"{path} has {len(shape) - 1} axes, and the model is for {len(scale)}. Use another model.")
     if math.prod([*shape, *scale]) > MAX_VOXELS and not in_strips:
-        other_way = ", or use the bundle's own inferer and postprocessing, and no handlers" * (len(scale) == 2)
-        raise DataError(f"{path} would grow past the limit of {MAX_VOXELS:,} values. Cut it into parts{other_way}.")
+        advice = "Cut it into parts"
+        if len(scale) == 2:
+            advice += ", or use the bundle's own inferer and postprocessing, and no handlers"
+        raise DataError(f"{path} would grow past the limit of {MAX_VOXELS:,} values. {advice}.")
     return () if image.grid is None else image.grid.notes
 
 

@@ -80,16 +80,15 @@ class Finder:
         run: the bundle's run.
         plan: of the model that is resumed or evaluated.
         takes_all: every image is to be scored, whatever the model knew.
+        scale: which to take of several; None for the usual one.
     """
 
-    def __init__(self, run: Run, plan: Plan | None, takes_all: bool) -> None:
-        self.run, self.plan, self.takes_all = run, plan, takes_all
-        scale = run.settings.get("scale") or (plan and plan.scale)
-        self.scale = max(scale, default=None) if isinstance(scale, list) else scale
+    def __init__(self, run: Run, plan: Plan | None, takes_all: bool, scale: int | None) -> None:
+        self.run, self.plan, self.takes_all, self.scale = run, plan, takes_all, scale
 
-    def find(self, root: Path, low: Path | None, degrades: bool, without: Path | None = None) -> Found:
+    def find(self, root: Path, low: Path | None, degrades: bool, without: Sequence[Path | None] = ()) -> Found:
         """What `root` holds outside `without`. If the run `degrades` its images itself, it needs no partners."""
-        skipped = [*self.run.written_folders(), without]
+        skipped = [*self.run.written_folders(), *without]
         if root.is_file() or is_list(root):
             return self._plain(root, low, skipped)
         named = first_folder(root, CLEAN_FOLDERS)
@@ -98,8 +97,8 @@ class Finder:
         if self.plan and not self.plan.roles_by_path and not self.takes_all and self._is_the_models(layout):
             if layout.has_pairs and not named and low is None:
                 job_logger.warning(
-                    "%s holds pairs, but this model is of a release that took all its images as clean, and they are read "
-                    "so again. To use the pairs, start a new run, or evaluate with --split_file all.",
+                    "%s holds pairs, but this model is of a release that took all its images as clean, and they are "
+                    "read so again. To use the pairs, start a new run, or evaluate with --split_file all.",
                     root,
                 )
             return self._plain(root, low, skipped)
@@ -107,7 +106,10 @@ class Finder:
             layout = Layout(top, find_files(top, list_images, [*skipped, low], quiet=True))
         is_plain_pair = named is not None and first_folder(root, LOW_FOLDERS) is not None
         is_2d = all(map(is_raster, layout.paths))
-        if not layout.decides or (named and not layout.has_pairs) or (is_plain_pair and not is_2d):
+        # Volumes may have label maps beside them, which only the plain search leaves out.
+        has_marked_pairs = layout.has_pairs and (is_2d or not is_plain_pair)
+        has_marked_images = is_2d and layout.decides and named is None
+        if not (has_marked_pairs or has_marked_images):
             left_out = [] if named else layout.input_folders()
             found = self._plain(root, low, [*skipped, *left_out])
             if named or left_out:
@@ -118,8 +120,9 @@ class Finder:
         if low is not None and not layout.holds_inputs_in(low):
             return Found(_with_partners(layout.entries(False, self.scale), top, low), low)
         degrades = degrades or bool(self.plan and self.plan.degradation and self._is_the_models(layout))
-        is_paired = layout.has_pairs and (low is not None or is_plain_pair or not degrades)
-        return Found(layout.entries(is_paired, self.scale, low), low or top if is_paired else None)
+        if layout.has_pairs and (low is not None or is_plain_pair or not degrades):
+            return Found(layout.entries(True, self.scale, low), low or top)
+        return Found(layout.entries(False, self.scale), None)
 
     def _is_the_models(self, layout: Layout) -> bool:
         """Whether the run is resumed, or evaluated on the data that it was trained on."""

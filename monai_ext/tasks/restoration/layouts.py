@@ -27,6 +27,7 @@ _TWO_WORDS = re.compile(r"(high|low)[ _-]?(?:resolution|res|quality)(?![a-z])")
 _SCALE = re.compile(r"(?:(?<![a-z0-9])(?:x|srf_|lr)|(?<=lr)x|(?<=bic)x)([1-9]\d?)(?!\d)")
 _SCALE_ENDING = re.compile(r"[ _-]?x([1-9])(?:[md]|w\d)?$")  # DIV2K's 0001x4, 0001x4m and 0001x4w1
 _USUAL_SCALE = 4
+_LEAST_PAIRED_SHARE = 0.1  # of all images; SelfExSR keeps several methods' results beside each pair
 
 logger = logging.getLogger(__name__)
 
@@ -109,17 +110,24 @@ def _shortened(context: Sequence[tuple[str, ...]]) -> Iterator[tuple[tuple[str, 
 
 
 def _candidates(cleans: Sequence[_File], lows: Sequence[_File]) -> dict[Path, list[_File]]:
-    """For each clean image, the low-quality ones of its side and name. Where that repeats, the folders decide."""
+    """For each clean image, the low-quality ones of its name and side, if any. Among namesakes, folders decide."""
     index, found = dict[tuple[str, str], dict[object, list[Path]]](), collections.defaultdict[Path, list[_File]](list)
     for clean in cleans:
         index.setdefault((clean.side, clean.names[0]), {}).setdefault(clean.context, []).append(clean.path)
     for low in lows:
-        namesakes = next((index[low.side, name] for name in low.names if (low.side, name) in index), {})
+        sides = [low.side] if low.side else ["", *dict.fromkeys(SIDES.values())]
+        namesakes = next((index[key] for key in itertools.product(sides, low.names) if key in index), {})
         contexts = namesakes if len(namesakes) == 1 else _shortened(low.context)
         paths = next((namesakes[context] for context in contexts if context in namesakes), [])
         for path in [path for path in paths if name_of(path) == name_of(low.path)] or paths:
             found[path].append(low)
     return dict(found)
+
+
+def _are_accidental(partners: dict[Path, list[_File]], count: int) -> bool:
+    """Whether a few of `count` images only happen to be named like pairs, as `beach` and `beach_blur` are."""
+    lows = [low for own in partners.values() for low in own]
+    return all(low.folder_role != LOW for low in lows) and len(partners) + len(lows) < _LEAST_PAIRED_SHARE * count
 
 
 def _without_sides(path: Path) -> str:
@@ -169,9 +177,10 @@ class Layout:
         for role in (CLEAN, ""):
             self._cleans = [file for file in self._files if file.role == role]
             self._partners = _candidates(self._cleans, self._lows)
-            if self._partners:
+            if self._partners and not _are_accidental(self._partners, len(self._files)):
                 break
         else:
+            self._partners = {}
             self._cleans = [file for file in self._files if file.folder_role != LOW]
         self.has_pairs = bool(self._partners)
         self.decides = self.has_pairs or {file.folder_role for file in self._cleans} == {CLEAN}
@@ -242,7 +251,7 @@ class Layout:
         """A name alone is no reason to refuse a file: `LR` is also a direction of phase encoding."""
         if doubtful := sorted(map(str, {file.path for file in self._lows}.intersection(cleans))):
             job_logger.warning(
-                "These are named like low-quality images, but have no clean partner, and so count as clean: %s.",
+                "These are named like low-quality images, but are in no set of pairs, and so count as clean: %s.",
                 abbreviate(doubtful),
             )
 

@@ -86,7 +86,8 @@ class Plan(StoredPlan):
         """None for paired data. Only in `training` does it leave some samples nearly clean."""
         if not self.degradation:
             return None
-        return Degrader(self.degradation, self.scale, self.noise, self.degradation_args, self.clean_prob * training)
+        clean_prob = self.clean_prob if training else 0
+        return Degrader(self.degradation, self.scale, self.noise, self.degradation_args, clean_prob)
 
     def loss_class(self) -> type[nn.Module]:
         """Nearly clean patches have small errors, which teach little unless each patch's counts relative to itself."""

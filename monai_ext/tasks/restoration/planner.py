@@ -28,6 +28,17 @@ def _for_evaluation(images: CleanImages, plan: Plan, degrading: dict[str, Any]) 
     return dataclasses.replace(plan, **degrading)
 
 
+def _clean_prob(images: CleanImages, given: float | None, degrading: dict[str, Any], scale: list[int]) -> float:
+    """By default only for the usual MRI effects at the scan's own size. A config that lacks the setting has none."""
+    kind = degrading["degradation"]
+    if given and kind != "mri":
+        raise SettingError(f"clean_prob goes with degradation mri. For {kind or 'pairs'}, leave it unset.")
+    if given is not None:
+        return given
+    is_usual = kind == "mri" and not degrading["degradation_args"] and max(scale) == 1
+    return _CLEAN_PROB if is_usual and "clean_prob" in images.run.config else 0.0
+
+
 @from_settings
 def make_plan(
     images: CleanImages,
@@ -74,10 +85,6 @@ def make_plan(
     arguments: dict[str, Any] = {}
     if name == "ResidualUpscaler":
         arguments = {"features": 48, "stride": 1 + (max(scale) == 1)} if axes == 2 else {"features": 16, "blocks": 3}
-    if given["clean_prob"] is None:  # a config that lacks the setting trains as it always did
-        given["clean_prob"] = _CLEAN_PROB if kind == "mri" and "clean_prob" in images.run.config else 0.0
-    elif given["clean_prob"] and kind != "mri":
-        raise SettingError(f"clean_prob goes with degradation mri. For {kind or 'pairs'}, leave it unset.")
     plan = Plan(
         channels=3 if axes == 2 and any(fact.shape[0] == 3 for fact in facts) else 1,
         scale=scale,
@@ -90,7 +97,7 @@ def make_plan(
         validation_cases=[pair.name for pair in images.validation],
         names_by_path=images.saved_plan is None or images.saved_plan.names_by_path,
         roles_by_path=images.saved_plan is None or images.saved_plan.roles_by_path,
-        clean_prob=given["clean_prob"],
+        clean_prob=_clean_prob(images, given["clean_prob"], degrading, scale),
     )
     if (plan.patch_size > np.maximum(2 * shapes.max(axis=0), scale)).any():
         raise SettingError(

@@ -28,7 +28,7 @@ SETTINGS = (
     *FIDELITY_SETTINGS,
     Setting("validation_dir", path, None, "The validation images, in any of the layouts", LABELED, recalled=True),
     Setting("validation_low_quality_dir", path, None, "Their inputs, if it lacks them", LABELED, recalled=True),
-    Setting("clean_prob", _probability, None, "With `mri`: the share of nearly clean patches; by default 0.1"),
+    Setting("clean_prob", _probability, None, "With `mri`: the share of patches that stay nearly clean"),
     Setting("scale", anything, None, 'Up to 16; or one for each axis, in R, A, S order: `"[1,1,3]"`'),
     Setting("patch_size", anything, None, "Of the target; a multiple of `scale`"),
     Setting("network_name", anything, None, "By default `ResidualUpscaler`; or a class in `monai.networks.nets`"),
