@@ -58,7 +58,7 @@ def _from_cmyk(path: Path) -> WholeImage:
         inks = upright(image)
         try:
             profile = io.BytesIO(image.info.get("icc_profile") or b"")
-            colors = ImageCms.profileToProfile(inks, profile, ImageCms.createProfile("sRGB"), outputMode="RGB")  # type: ignore[arg-type]
+            colors = ImageCms.profileToProfile(inks, profile, ImageCms.createProfile("sRGB"), outputMode="RGB")
             how = "sRGB by its color profile"
         except ImageCms.PyCMSError:
             colors, how = inks.convert("RGB"), "RGB by a rough formula, since it has no usable color profile"
