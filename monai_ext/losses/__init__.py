@@ -8,6 +8,7 @@ from monai_ext.losses.heads import AllHeadsLoss
 from monai_ext.losses.margin import MarginLoss
 from monai_ext.losses.perceptual import VGGPerceptualLoss
 from monai_ext.losses.pooled import PooledDiceCELoss
+from monai_ext.losses.psnr import PSNRLoss
 from monai_ext.losses.weighted import WeightedLosses
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "DiscriminatorLoss",
     "GeneratorLoss",
     "MarginLoss",
+    "PSNRLoss",
     "PartialDiceCELoss",
     "PooledDiceCELoss",
     "VGGPerceptualLoss",

@@ -17,6 +17,7 @@ from monai_ext.workflow.run import from_settings
 
 _INPUT_SIDE = {2: 32, 3: 20}  # of a training patch
 _LEAST_IMAGE_SIDE = 64  # of its target
+_CLEAN_PROB = 0.1
 
 
 def _for_evaluation(images: CleanImages, plan: Plan, degrading: dict[str, Any]) -> Plan:
@@ -47,6 +48,17 @@ def _generator(images: CleanImages, given: dict[str, Any]) -> Generator | None:
     return found
 
 
+def _clean_prob(images: CleanImages, given: float | None, degrading: dict[str, Any], scale: list[int]) -> float:
+    """By default only for the usual MRI effects at the scan's own size. A config that lacks the setting has none."""
+    kind = degrading["degradation"]
+    if given and kind != "mri":
+        raise SettingError(f"clean_prob goes with degradation mri. For {kind or 'pairs'}, leave it unset.")
+    if given is not None:
+        return given
+    is_usual = kind == "mri" and not degrading["degradation_args"] and max(scale) == 1
+    return _CLEAN_PROB if is_usual and "clean_prob" in images.run.config else 0.0
+
+
 @from_settings
 def make_plan(
     images: CleanImages,
@@ -58,12 +70,14 @@ def make_plan(
     patch_size: Any = None,
     network_name: Any = None,
     network_args: Any = None,
+    clean_prob: Any = None,
 ) -> Plan:
     """Derive what is not given from the training cases; a resumed or evaluated run has it in its saved plan.
 
     Args:
         images: the checked data set.
-        degradation, noise, degradation_args, scale, patch_size, network_name, network_args: the bundle's settings.
+        degradation, noise, degradation_args, scale, patch_size, network_name, network_args, clean_prob: the bundle's
+            settings.
     """
     chosen = Plan.fields_among(locals())
     given, axes = Plan.fill_in(images.saved_plan, chosen), images.spatial_dims
@@ -112,6 +126,8 @@ def make_plan(
         train_cases=[pair.name for pair in images.train],
         validation_cases=[pair.name for pair in images.validation],
         names_by_path=images.saved_plan is None or images.saved_plan.names_by_path,
+        roles_by_path=images.saved_plan is None or images.saved_plan.roles_by_path,
+        clean_prob=_clean_prob(images, given["clean_prob"], degrading, scale),
     )
     if (plan.patch_size > np.maximum(2 * shapes.max(axis=0), scale)).any():
         raise SettingError(

@@ -23,6 +23,7 @@ from monai_ext.workflow.schema import (
 )
 
 _weight = functools.partial(number, minimum=0)
+_probability = functools.partial(number, minimum=0, maximum=1)
 _ADVERSARIAL = (
     Setting("vgg", path, "timm/vgg19.tv_in1k", "The perceptual loss's VGG: a Hugging Face name, or a file", ()),
     Setting("perceptual_weight", _weight, 1.0, "Beside the pixel loss, which has 1", ()),
@@ -32,6 +33,9 @@ _ADVERSARIAL = (
 SETTINGS = (
     Setting("degradation", anything, None, "`real-esrgan`, `bicubic`, `mri` or `ct`; by default by the data", LABELED),
     *FIDELITY_SETTINGS,
+    Setting("validation_dir", path, None, "The validation images, in any of the layouts", LABELED, recalled=True),
+    Setting("validation_low_quality_dir", path, None, "Their inputs, if it lacks them", LABELED, recalled=True),
+    Setting("clean_prob", _probability, None, "With `mri`: the share of patches that stay nearly clean"),
     Setting("scale", anything, None, 'Up to 16; or one for each axis, in R, A, S order: `"[1,1,3]"`', ALWAYS),
     Setting("patch_size", anything, None, "Of the target; a multiple of `scale`"),
     Setting("network_name", anything, None, "`ResidualUpscaler`, `RRDBNet`, `SRVGGNetCompact` or one of MONAI's"),
