@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
+import threading
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,11 +14,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_ext.datasets.cases import mention_unread
-from monai_ext.errors import DataError, abbreviate
+from monai_ext.datasets.cases import Problem, mention_unread
+from monai_ext.errors import DataError, MissingExtraError, abbreviate
 from monai_ext.io.formats import name_of, read_image
 from monai_ext.io.pixels import is_scaled
 from monai_ext.io.raster import count_frames, is_raster, list_rasters, read_raster
+from monai_ext.io.video import is_video, open_video
+from monai_ext.io.video.base import FrameReader
+from monai_ext.io.video.movies import is_movie
 from monai_ext.io.volumes import is_volume, list_volumes, own_ending, read_grid, stem, volume_files
 from monai_ext.utils.caching import BoundedCache
 from monai_ext.utils.files import read_text
@@ -26,14 +32,16 @@ CLIP_PRESETS = {"REDS4": ("000", "011", "015", "020")}
 _LAST_NUMBER = re.compile(r"(\d+)\D*$")
 _LIST_DETAILS = re.compile(r"\s+\d+\s+\(.*$")  # BasicSR's lists add a count and a shape
 _LAYOUT_FOLDERS = re.compile(r"^((sequences|[xX]\d)/)+")  # Vimeo-90K's, and the level that some copies of REDS have
+_ONE_COPY = "Each is a clip. If they show the same frames, keep only one for training."
+_OPEN_VIDEOS = 4  # each decoder holds some frames of its own
 
 
 @dataclass(frozen=True)
 class Clip:
-    """`path` is a folder with one file per entry of `frames`, or one TIFF or volume that holds them all.
+    """`path` is a folder with one file per entry of `frames`, or one video, TIFF or volume with them all.
 
     `start` counts the frames before the first, in a part of a clip. A volume is scaled by the range of
-    `range_from`, if that is not its own.
+    `range_from`, if that is not its own. A DICOM cine `is_video` too.
     """
 
     name: str
@@ -42,6 +50,7 @@ class Clip:
     is_folder: bool
     start: int = 0
     range_from: Path | None = None
+    is_video: bool = False
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -49,7 +58,7 @@ class Clip:
     @property
     def is_volume(self) -> bool:
         """Whether it is read whole, as a volume is. A DICOM series counts as one file, and a TIFF is read by pages."""
-        return not self.is_folder and not is_raster(self.path)
+        return not (self.is_folder or self.is_video or is_raster(self.path))
 
     def files(self) -> list[Path]:
         """Its path, and of a folder its frames."""
@@ -85,26 +94,68 @@ def _file_clip(name: str, path: Path) -> Clip:
     return Clip(name, path, tuple(f"{number:04d}" for number in range(count)), is_folder=False)
 
 
-def _clips_under(folder: Path, prefix: str, depth: int, without: set[Path], unread: list[Path]) -> list[Clip]:
-    images = list_rasters(folder)
+def _video_name(path: Path) -> str:
+    return path.stem if is_movie(path) else stem(path)
+
+
+def _video_clips(paths: list[Path], prefix: str, others: list[str]) -> list[Clip]:
+    """Not yet opened, and so without frames. One that shares its name, as with `others`, gets its ending added."""
+    taken = Counter(casefold(_video_name(path)) for path in paths)
+    taken.update(casefold(name.removeprefix(prefix).partition("/")[0]) for name in others)
+    namesakes = [path for path in paths if taken[casefold(_video_name(path))] > 1]
+    if namesakes:
+        listed = abbreviate(list(map(str, namesakes)))
+        job_logger.warning("These are named as other clips are, so their endings are added: %s. %s", listed, _ONE_COPY)
+    names = {path: f"{path.stem}_{path.suffix[1:].lower() or 'dcm'}" for path in namesakes}
+    return [Clip(prefix + names.get(path, _video_name(path)), path, (), False, is_video=True) for path in paths]
+
+
+def _opened(clip: Clip, faults: list[Problem] | None) -> Clip | None:
+    try:
+        video = open_video(clip.path)
+    except (DataError, MissingExtraError) as error:
+        if faults is None:
+            raise
+        faults.append(Problem(clip.name, str(error)))
+        return None
+    for note in video.notes:
+        job_logger.warning("%s %s", clip.path, note)
+    return replace(clip, frames=tuple(f"{number:06d}" for number in range(len(video))))
+
+
+def _clips_under(
+    folder: Path, prefix: str, depth: int, without: set[Path], unread: list[Path], with_videos: bool
+) -> list[Clip]:
+    videos = [path for path in visible(folder) if with_videos and is_video(path)]
+    posters = {casefold(_video_name(path)) for path in videos}
+    images = [path for path in list_rasters(folder) if casefold(path.stem) not in posters or count_frames(path) > 1]
+    if videos and not any(_LAST_NUMBER.search(path.stem) or count_frames(path) > 1 for path in images):
+        images = []
     stacks = [path for path in images if path.suffix.lower() in (".tif", ".tiff") and count_frames(path) > 1]
     clips = [_file_clip(prefix + path.stem, path) for path in stacks]
-    volumes = [path for path in list_volumes(folder) if not is_raster(path)]
+    volumes = [path for path in list_volumes(folder) if not is_raster(path) and path not in videos]
     if images or any(own_ending(path) == ".nii.gz" for path in volumes):  # the rest is what those were made from
         volumes = [path for path in volumes if own_ending(path) == ".nii.gz"]
     clips += [_file_clip(prefix.rstrip("/") or stem(p) if p == folder else prefix + stem(p), p) for p in volumes]
     frames = [path for path in images if path not in stacks]
     folders = [entry for entry in visible(folder) if entry.is_dir() and entry.resolve() not in without] if depth else []
     inner = [
-        clip for entry in folders for clip in _clips_under(entry, f"{prefix}{entry.name}/", depth - 1, without, unread)
+        clip
+        for entry in folders
+        for clip in _clips_under(entry, f"{prefix}{entry.name}/", depth - 1, without, unread, with_videos)
     ]
-    read = {*images, *(file for path in volumes for file in volume_files(path))}
+    own_name = prefix.rstrip("/") or folder.resolve().name
+    clips += _video_clips(videos, prefix, [clip.name for clip in clips + inner] + [own_name] * bool(frames))
+    read = {*images, *videos, *(file for path in volumes for file in volume_files(path))}
     unread += [entry for entry in visible(folder) if entry not in read and not entry.is_dir()]
-    if frames and len(frames) >= max(map(len, inner), default=0):
-        if inner:
-            names = abbreviate([clip.name for clip in inner])
+    deeper = [clip for clip in inner if clip.is_video]
+    is_stray = len(frames) == 1 and bool(videos or deeper)
+    if frames and len(frames) >= max(map(len, inner), default=0) and not is_stray:
+        if names := abbreviate([clip.name for clip in inner if not clip.is_video]):
             job_logger.warning("%s is a clip itself, so the shorter ones inside it are left out: %s.", folder, names)
-        return [*clips, _folder_clip(prefix.rstrip("/") or folder.resolve().name, folder, frames)]
+        if videos:
+            job_logger.warning("%s holds both frames and videos. %s", folder, _ONE_COPY)
+        return [*clips, *deeper, _folder_clip(own_name, folder, frames)]
     if frames:
         job_logger.warning(
             "%s holds clips, so its loose images are left out: %s.", folder, abbreviate([p.name for p in frames])
@@ -112,23 +163,37 @@ def _clips_under(folder: Path, prefix: str, depth: int, without: set[Path], unre
     return clips + inner
 
 
-def find_clips(root: Path, without: Sequence[Path | None] = ()) -> list[Clip]:
-    """The clips under `root`, named by their paths from there. `root` may be one clip itself."""
+def find_clips(
+    root: Path, without: Sequence[Path | None] = (), faults: list[Problem] | None = None, with_videos: bool = True
+) -> list[Clip]:
+    """The clips under `root`, named by their paths from there.
+
+    Args:
+        root: a folder, or one clip itself.
+        without: folders to pass over.
+        faults: if it is given, a video that cannot be opened is entered there and left out.
+        with_videos: take video files and DICOM cines too.
+    """
     unread: list[Path] = []
-    clips = (
-        [_file_clip(name_of(root), root)]
-        if root.is_file()
-        else _clips_under(root, "", MAX_DEPTH, {folder.resolve() for folder in without if folder is not None}, unread)
-    )
-    mention_unread(unread)
+    if root.is_file():
+        clips = _video_clips([root], "", []) if with_videos and is_video(root) else [_file_clip(name_of(root), root)]
+    else:
+        skipped = {folder.resolve() for folder in without if folder is not None}
+        clips = _clips_under(root, "", MAX_DEPTH, skipped, unread, with_videos)
+    if clips or with_videos:
+        mention_unread(unread)
     if not clips:
-        raise DataError(f"{root} holds no clips: folders of numbered images, multi-page TIFFs or 2D+time volumes.")
+        raise DataError(
+            f"{root} holds no clips: videos, DICOM cines, folders of numbered images, multi-page TIFFs or 2D+time "
+            "volumes."
+        )
     named: dict[str, Clip] = {}
     for clip in clips:
         name = _LAYOUT_FOLDERS.sub("", clip.name)
         if (other := named.setdefault(casefold(name), replace(clip, name=name))).path != clip.path:
             raise DataError(f"{clip.path} and {other.path} would both be the clip {name}. Give a folder with only one.")
-    return list(named.values())
+    found = (_opened(clip, faults) if clip.is_video else clip for clip in named.values())
+    return [clip for clip in found if clip is not None]
 
 
 def held_out_names(held_out: Any, clips: Sequence[Clip], root: object) -> set[str]:
@@ -183,7 +248,33 @@ def _sized(frames: Any) -> tuple[Any, int]:
 
 
 class FrameCache(BoundedCache):
-    """Decoded frames in their own type. A volume can only be read whole, and is one entry."""
+    """Decoded frames in their own type. A volume can only be read whole, and is one entry.
+
+    Args:
+        megabytes: the bound.
+        most_frames: a second bound, on the frames of videos, for reading them once from start to end.
+    """
+
+    def __init__(self, megabytes: float, most_frames: int | None = None) -> None:
+        super().__init__(megabytes)
+        self.most_frames, self._readers = most_frames, dict[tuple[int, int, Path], FrameReader]()
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.megabytes, self.most_frames)
+
+    def _decode(self, path: Path, number: int) -> tuple[torch.Tensor, int]:
+        key = os.getpid(), threading.get_ident(), path  # a forked worker shares its parent's place in an open file
+        with self._lock:
+            reader = self._readers.pop(key, None)
+        frame = (reader := reader or open_video(path).reader())(number)
+        with self._lock:
+            self._readers = dict([*self._readers.items(), (key, reader)][-_OPEN_VIDEOS:])
+        return frame, max(frame.nbytes, int(self.megabytes * 2**20 // self.most_frames) if self.most_frames else 0)
+
+    def frames(self, clip: Clip, numbers: Sequence[int]) -> list[torch.Tensor]:
+        """They are read in rising order, since a video cannot be decoded backwards."""
+        found = {number: self.frame(clip, number) for number in sorted(set(numbers))}
+        return [found[number] for number in numbers]
 
     def frame(self, clip: Clip, number: int) -> torch.Tensor:
         """(channels, rows, columns). Do not change it."""
@@ -192,6 +283,8 @@ class FrameCache(BoundedCache):
                 (clip.path, clip.frames[number]), lambda: _sized(_read_frame(clip.path / clip.frames[number]))
             )
         number += clip.start
+        if clip.is_video:
+            return self.get((clip.path, number), lambda: self._decode(clip.path, number))
         if clip.is_volume:
             return self.get((clip.path, clip.range_from), lambda: _sized(_read_cine(clip)))[number]
         return self.get((clip.path, number), lambda: _sized(_read_frame(clip.path, number)))

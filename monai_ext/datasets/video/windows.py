@@ -76,7 +76,7 @@ def _frames_for(clip: Clip, held_out: float, training: bool) -> Clip:
 
 
 class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
-    """One window for each frame of each clip: REDS, Vimeo-90K or Vid4 folders, multi-page TIFFs, 2D+time NIfTI.
+    """One window for each frame of each clip: videos, DICOM cines, frame folders, TIFF stacks, 2D+time NIfTI.
 
     An item has `image` (frames, channels, rows, columns) and the target `label` (channels, rows, columns), in 0..1,
     with `clip`, `frame` and `name`, which is `<clip>/<frame>`, the frames' `numbers` and the target file's `dtype`.
@@ -88,7 +88,7 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
         size: frames in a window; odd.
         low_quality: the same clips, `scale` times smaller. Without it the window is clean, to be degraded on the fly.
         scale: 1 for deblurring.
-        training: draw windows that need no padding, and crop, flip and transpose them with their target.
+        training: draw windows that need no padding, and crop, flip and rotate them with their target.
         held_out: clip names, a file of them, or "REDS4". Training takes the other clips, and evaluation these.
         held_out_frames: likewise the last frames of each clip, as a count or a share below 1. No window has both kinds.
         padding: for evaluation; see `frame_window`.
@@ -96,6 +96,8 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
         crop_size: in training, the target's side; a multiple of `scale`.
         frame_steps: in training, the distances between frames to draw from.
         reverse: in training, run time backwards in half of the windows.
+        flip: in training, mirror half of the windows left to right; EDVR's `use_flip`.
+        rotate: in training, mirror half top to bottom, and transpose half of the square ones; EDVR's `use_rot`.
         border_mode: the window starts at the target and runs whichever way fits.
         cache_mb: the bound on decoded frames, in each process.
     """
@@ -115,12 +117,15 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
         crop_size: int | None = None,
         frame_steps: Sequence[int] = (1,),
         reverse: bool = False,
+        flip: bool = True,
+        rotate: bool = True,
         border_mode: bool = False,
         cache_mb: float = 1024,
     ) -> None:
         self.size, self.scale = _odd(size), settings.integer("scale", scale)
         self.training, self.centre_only = settings.flag("training", training), settings.flag("centre_only", centre_only)
         self.reverse, self.border_mode = settings.flag("reverse", reverse), settings.flag("border_mode", border_mode)
+        self.flip, self.rotate = settings.flag("flip", flip), settings.flag("rotate", rotate)
         self.padding = settings.choice("padding", padding, PADDINGS)
         self.crop_size = None if crop_size is None else settings.integer("crop_size", crop_size)
         self.frame_steps = [settings.integer("frame_steps", step) for step in np.ravel(frame_steps).tolist() or [0]]
@@ -211,7 +216,7 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
             numbers = [min(max(center + step * place, 0), len(clip) - 1) for place in range(self.size)]
         else:
             numbers = frame_window(center, self.size, len(clip), self.padding)
-        frames, target = [self.cache.frame(source, number) for number in numbers], self.cache.frame(clip, center)
+        frames, target = self.cache.frames(source, numbers), self.cache.frame(clip, center)
         for number, frame in zip(numbers, frames, strict=True):
             enlarged = (len(frame), *(side * self._ratio for side in frame.shape[1:]))
             if enlarged != target.shape or frame.dtype != frames[0].dtype:
@@ -224,7 +229,8 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
             frames, target = self._crop(frames, target, clip)
         pair = [to_unit(torch.stack(frames)), to_unit(target)]
         if self.training:
-            *flips, transpose = self.R.random_sample(3) < 0.5
+            # All three are always drawn, so that a switch changes no other draw.
+            *flips, transpose = (self.R.random_sample(3) < 0.5) & [self.rotate, self.flip, self.rotate]
             pair = [x.flip([axis for axis, flip in zip((-2, -1), flips, strict=True) if flip]) for x in pair]
             if transpose and target.shape[1] == target.shape[2]:  # or the samples would make no batch
                 pair = [x.mT.contiguous() for x in pair]

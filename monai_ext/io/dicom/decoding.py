@@ -63,7 +63,7 @@ def _check_streams(dataset: Any, syntax: Any) -> None:
             is_right = Jpeg2KImagePlugin.Jpeg2KImageFile(io.BytesIO(stream)).size == shape[::-1]
         else:
             bits, *sides = _jpeg_frame(stream)
-            is_right = sides == [*shape, 1] and 2 <= bits <= dataset.BitsAllocated <= 16
+            is_right = sides == [*shape, dataset.get("SamplesPerPixel", 1)] and 2 <= bits <= dataset.BitsAllocated <= 16
         if not is_right:
             raise ValueError("its JPEG stream has another size than its header says")
 
@@ -99,8 +99,8 @@ class PixelReader:
         return self._dataset
 
 
-def decoded_frames(dataset: Any, path: Path) -> Iterator[np.ndarray]:
-    """Each frame as it is stored, (rows, columns)."""
+def decoded_frames(dataset: Any, path: Path, as_rgb: bool = False) -> Iterator[np.ndarray]:
+    """Each frame as it is stored, (rows, columns) or (rows, columns, 3). `as_rgb` converts YBR."""
     syntax, pixels = dataset.file_meta.TransferSyntaxUID, library().pixels
     plugin, is_readable = _plugin(syntax, dataset.get("BitsStored")), False
     with contextlib.suppress(NotImplementedError):
@@ -114,4 +114,4 @@ def decoded_frames(dataset: Any, path: Path) -> Iterator[np.ndarray]:
         _check_streams(dataset, syntax)
     elif dataset.BitsAllocated == 1 and syntax.is_little_endian:
         return _bit_frames(dataset)
-    return pixels.iter_pixels(dataset, raw=True, decoding_plugin=plugin)
+    return pixels.iter_pixels(dataset, raw=not as_rgb, decoding_plugin=plugin)

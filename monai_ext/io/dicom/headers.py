@@ -73,6 +73,15 @@ class PlainPixels(NamedTuple):
     encoding: str
 
 
+class FileStart(NamedTuple):
+    """A data set up to its pixels or contours. If it has pixels, they take `length` bytes from `offset` in the file."""
+
+    dataset: Any
+    length: int | None = None
+    offset: int = 0
+    plain: PlainPixels | None = None
+
+
 class Header(NamedTuple):
     """One file.
 
@@ -147,8 +156,8 @@ def numbers(dataset: Any, keyword: str) -> list[float]:
     return [float(part) for part in text(dataset, keyword).split("\\") if part.strip()]
 
 
-def _optional(dataset: Any, keyword: str) -> list[float]:
-    """The `numbers` of an element that a volume can do without; none if they are nonsense."""
+def optional_numbers(dataset: Any, keyword: str) -> list[float]:
+    """The `numbers` of an element that is not needed; none if they are nonsense."""
     with contextlib.suppress(ValueError):
         return [value for value in numbers(dataset, keyword) if math.isfinite(value)]
     return []
@@ -199,7 +208,7 @@ def planes_of(dataset: Any) -> list[Plane]:
             raise LookupError("valid PixelSpacing and ImageOrientationPatient")
         if not all(0.9 < sum(part * part for part in axis) < 1.1 for axis in (cosines[:3], cosines[3:])):
             raise LookupError("valid ImageOrientationPatient")
-        stated = _optional(measures, "SpacingBetweenSlices") + _optional(measures, "SliceThickness")
+        stated = optional_numbers(measures, "SpacingBetweenSlices") + optional_numbers(measures, "SliceThickness")
         steps = (*(across * part for part in cosines[:3]), *(down * part for part in cosines[3:]))
         planes.append(Plane(tuple(position), steps, next((abs(side) for side in stated if side), 0.0)))
     return planes
@@ -285,13 +294,12 @@ def _plain_pixels(dataset: Any, place: int, tag: int, vr: str | None, length: in
     return PlainPixels(place + (8 if vr is None else 12), length, sys.intern(encoding))
 
 
-def _read_start(path: Path) -> tuple[Any, int | None, PlainPixels | None]:
-    """The data set up to the pixels or contours; and the pixels' length and place, if there are any."""
+def read_start(path: Path) -> FileStart:
     pixels = []
 
     def is_bulk(tag: int, vr: str | None, length: int) -> bool:
         if (number := int(tag)) in _PIXEL_TAGS:
-            pixels.append((number, vr, length))
+            pixels.append((number, vr, length, file.tell()))
         return bool(pixels) or number in (0, _CONTOURS_TAG)
 
     with open(path, "rb") as file:
@@ -300,16 +308,16 @@ def _read_start(path: Path) -> tuple[Any, int | None, PlainPixels | None]:
         dataset = library().filereader.read_partial(file, is_bulk, force=True)
         place, size = file.tell(), os.fstat(file.fileno()).st_size
     if pixels:
-        tag, vr, length = pixels[0]
+        tag, vr, length, offset = pixels[0]
         if is_deflated or length == _UNDEFINED_LENGTH:
-            return dataset, length, None
+            return FileStart(dataset, length, offset)
         length = min(length, size - place)
-        return dataset, length, _plain_pixels(dataset, place, tag, vr, length)
+        return FileStart(dataset, length, offset, _plain_pixels(dataset, place, tag, vr, length))
     if len(dataset) and is_cut(dataset, last := max(dataset.keys())):
         del dataset[last]  # half a UID would pass for that of another series
     if not len(dataset):
         raise EOFError("it ends in its header")
-    return dataset, None, None
+    return FileStart(dataset)
 
 
 def _as_labels(header: Header, dataset: Any) -> Header:
@@ -339,7 +347,7 @@ def _as_image(header: Header, dataset: Any, length: int | None) -> Header:
     except LookupError as error:
         return header._replace(kind=OTHER, reason=f"has no {error.args[0]}, and so no place in a volume")
     rescales = tuple(map(_rescale, frame_groups(dataset, "PixelValueTransformationSequence", count)))
-    order = tuple(max(_optional(dataset, keyword), default=0) for keyword in _ORDER)
+    order = tuple(max(optional_numbers(dataset, keyword), default=0) for keyword in _ORDER)
     return header._replace(shape=shape, planes=planes, rescales=rescales, order=order)
 
 
@@ -348,7 +356,7 @@ def read_header(path: Path) -> Header:
     header = Header(path, stamp_of(path), IMAGE)
     try:
         with blaming(path):
-            dataset, length, plain = _read_start(path)
+            dataset, length, _, plain = read_start(path)
             kind = text(dataset, "SOPClassUID") or text(dataset.file_meta, "MediaStorageSOPClassUID")
             patient = text(dataset, "PatientID") or text(dataset, "PatientName")
             header = header._replace(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from monai_ext.datasets.cases import Problem
@@ -13,7 +15,7 @@ from monai_ext.errors import DataError, SettingError
 from monai_ext.tasks.video_sr.plan import DEFAULT_FRAMES, Plan
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
-from monai_ext.utils.paths import locate
+from monai_ext.utils.paths import casefold, locate
 from monai_ext.workflow.run import Run, from_settings
 from monai_ext.workflow.selection import (
     announce_split,
@@ -52,6 +54,7 @@ class CleanClips:
     Attributes:
         train: the clips; `validation` likewise.
         low_quality: all partners, or None.
+        with_videos: whether videos and cines were looked for.
         scale: as paired data shows it; else None.
     """
 
@@ -68,10 +71,6 @@ class CleanClips:
     ) -> None:
         self.run, self.saved_plan = run, run.saved_plan(Plan)
         root, clean, self.low_folder = paired_folders(dataset_dir, low_quality_dir)
-        clips = find_clips(clean, [*run.written_folders(), self.low_folder])
-        self.low_quality = (
-            None if self.low_folder is None else partners(clips, find_clips(self.low_folder), self.low_folder)
-        )
         held_out, self.held_out_frames = settings.literal(held_out), settings.literal(held_out_frames)
         if self.held_out_frames is not None:
             settings.positive("held_out_frames", self.held_out_frames)
@@ -81,6 +80,7 @@ class CleanClips:
         )
         if ways > 1:
             raise SettingError("Give only one of held_out, held_out_frames, and split_file or fold.")
+        clips = self._find(root, clean, bool(ways))
         names, test_list = [clip.name for clip in clips], locate(root, "sep_testlist.txt")
         self.is_vimeo = test_list.is_file()
         by_name = {clip.name: clip for clip in clips}
@@ -108,6 +108,29 @@ class CleanClips:
         bad = {problem.case for problem in problems}
         self.train, self.validation = ([by_name[name] for name in side if name not in bad] for side in split[:2])
         announce_split(run, root, len(self.train), len(self.validation), split.source, "clips")
+
+    def _as_it_began(self, clean: Path, is_split_given: bool) -> list[Clip]:
+        """A run from before videos were read resumes, and is scored on its own data set, without them."""
+        plan, is_training = self.saved_plan, self.run.mode == "train"
+        if plan is not None and plan.video_cases is None and (is_training or not is_split_given):
+            with contextlib.suppress(DataError):  # the search for all clips says what is wrong
+                clips = find_clips(clean, [*self.run.written_folders(), self.low_folder], with_videos=False)
+                if is_training or {clip.name for clip in clips} & set(plan.validation_cases):
+                    return clips
+        return []
+
+    def _find(self, root: Path, clean: Path, is_split_given: bool) -> list[Clip]:
+        """The clean clips, less the videos that cannot be opened on either side. It notes their partners."""
+        clips, faults = self._as_it_began(clean, is_split_given), list[Problem]()
+        self.with_videos = not clips
+        clips = clips or find_clips(clean, [*self.run.written_folders(), self.low_folder], faults)
+        lows = None if self.low_folder is None else find_clips(self.low_folder, (), faults, self.with_videos)
+        check_problems(root, faults, self.run.settings.get("skip_bad_cases"))
+        bad = {casefold(str(fault.case)) for fault in faults}
+        if not (clips := [clip for clip in clips if casefold(clip.name) not in bad]):
+            raise DataError(f"{root} has no clip that can be read. Fix those above.")
+        self.low_quality = None if lows is None else partners(clips, lows, self.low_folder)
+        return clips
 
     def _look(self, pair: tuple[Clip, Clip | None]) -> FirstFrame | Problem:
         clip, low = pair

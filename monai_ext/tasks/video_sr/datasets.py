@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from monai_ext.datasets.cases import Problem, list_problems
 from monai_ext.datasets.video.clips import Clip, find_clips
 from monai_ext.datasets.video.windows import FrameWindows
-from monai_ext.errors import abbreviate
+from monai_ext.engines.resume import check_identity
+from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.pixels import as_saved
+from monai_ext.io.video import open_video
+from monai_ext.io.video.containers import library
+from monai_ext.io.video.writing import lost_streams, own_ending
 from monai_ext.tasks.video_sr.cases import CleanClips
 from monai_ext.tasks.video_sr.plan import Plan
+from monai_ext.tasks.video_sr.staging import DEFAULT_CRF, StagedVideo
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
@@ -23,6 +29,8 @@ from monai_ext.workflow.inputs import first_folder
 from monai_ext.workflow.outputs import Outputs
 from monai_ext.workflow.run import Run, from_settings
 from monai_ext.workflow.selection import LOW_FOLDERS
+
+_KEPT_WINDOWS = 2
 
 
 def _windows(plan: Plan, clips: Sequence[Clip], data: CleanClips, **options: Any) -> FrameWindows:
@@ -41,26 +49,66 @@ def _windows(plan: Plan, clips: Sequence[Clip], data: CleanClips, **options: Any
 
 @from_settings
 def training_windows(
-    plan: Plan, clips: CleanClips, *, frame_steps: Sequence[int] = (1,), reverse: bool = False, cache_mb: float = 1024
+    plan: Plan,
+    clips: CleanClips,
+    *,
+    frame_steps: Sequence[int] = (1,),
+    reverse: bool = False,
+    flip: bool = True,
+    rotate: bool = True,
+    cache_mb: float = 1024,
 ) -> FrameWindows:
-    """The `plan`'s windows of the training `clips`. See `FrameWindows` for `frame_steps`, `reverse` and `cache_mb`."""
-    options = {"frame_steps": frame_steps, "reverse": reverse, "cache_mb": cache_mb}
-    return _windows(plan, clips.train, clips, training=True, crop_size=plan.patch_size, **options)
+    """The `plan`'s windows of the training `clips`.
+
+    See `FrameWindows` for `frame_steps`, `reverse`, `flip`, `rotate` and `cache_mb`.
+    """
+    options = {"frame_steps": frame_steps, "reverse": reverse, "flip": flip, "rotate": rotate, "cache_mb": cache_mb}
+    windows = _windows(plan, clips.train, clips, training=True, crop_size=plan.patch_size, **options)
+    if resumed := clips.run.resumed:  # a run from before the switches had both on
+        unrecorded = {name: True for name in ("flip", "rotate") if name in clips.run.settings and name not in resumed}
+        check_identity(unrecorded, {"flip": windows.flip, "rotate": windows.rotate}, clips.run.model_dir)
+    return windows
 
 
 def every_window(plan: Plan, clips: Sequence[Clip], padding: str | None, cache_mb: float = 1024) -> FrameWindows:
-    """The `plan`'s window for each frame of the `clips`, with its `padding` unless one is given."""
+    """The `plan`'s window for each frame of the `clips`, with its `padding` unless one is given.
+
+    Of a video, only the frames of the latest windows are kept.
+    """
     padding = settings.literal(padding) or plan.padding
-    return FrameWindows(clips, plan.frames, padding=padding, border_mode=plan.border_mode, cache_mb=cache_mb)
+    windows = FrameWindows(clips, plan.frames, padding=padding, border_mode=plan.border_mode, cache_mb=cache_mb)
+    windows.cache.most_frames = _KEPT_WINDOWS * plan.frames
+    return windows
 
 
 class InputWindows(Sequence[dict[str, Any]]):
-    """Those of some windows that a killed run of the same command has not saved."""
+    """Those of some windows that a killed run of the same command has not saved.
 
-    def __init__(self, run: Run, windows: FrameWindows) -> None:
-        self.windows, self.clips = windows, windows.clips
+    Args:
+        run: the bundle's run.
+        windows: one for each frame.
+        endings: by a clip's name, of the video that it becomes. Its items have that clip's file as `video`, and `crf`.
+        faults: of the inputs that are left out.
+    """
+
+    def __init__(
+        self, run: Run, windows: FrameWindows, endings: Mapping[str, str] | None = None, faults: Sequence[Problem] = ()
+    ) -> None:
+        self.windows, self.clips, self.endings, self.faults = windows, windows.clips, endings or {}, faults
+        self.crf, self._folder = run.settings.get("crf", DEFAULT_CRF), run.output_dir / "predictions"
         self.outputs = Outputs(run, {clip.name: clip.files() for clip in self.clips})
+        for name in run.world.on_first(self._gone):
+            self.outputs.done.pop(name, None)
         self._pending = self.outputs.pending([f"{c.name}/{Path(frame).stem}" for c in self.clips for frame in c.frames])
+
+    def staged(self, clip: Clip) -> StagedVideo:
+        return StagedVideo(self._folder / clip.name, clip.path, self.crf)
+
+    def _gone(self) -> list[str]:
+        """The frames of unfinished videos that are not on the disk, whatever the journal says."""
+        videos = [clip for clip in self.clips if clip.name in self.endings and self.outputs.done]
+        unfinished = [clip for clip in videos if not (self._folder / f"{clip.name}{self.endings[clip.name]}").exists()]
+        return [f"{clip.name}/{clip.frames[number]}" for clip in unfinished for number in self.staged(clip).missing()]
 
     def __len__(self) -> int:
         return len(self._pending)
@@ -69,7 +117,18 @@ class InputWindows(Sequence[dict[str, Any]]):
         return self.windows.record(self._pending[index])
 
     def __getitem__(self, index: Any) -> Any:
-        return self.windows[self._pending[index]]
+        item = self.windows[self._pending[index]]
+        video = str(self.record(index)["image"]) if item["clip"] in self.endings else ""
+        return {**item, "video": video, "crf": self.crf}
+
+
+def _ending(clip: Clip, output_format: str | None) -> str:
+    """Of the video that a clip becomes. What stands in the way, or would be left out of it, is said now."""
+    library()
+    ending = f".{output_format}" if output_format else own_ending(clip.path)
+    if lost := lost_streams(open_video(clip.path), ending):
+        job_logger.warning("%s has streams that its result will lack: %s.", clip.path, abbreviate(lost))
+    return ending
 
 
 @from_settings
@@ -78,12 +137,18 @@ def input_windows(
 ) -> InputWindows:
     """The `plan`'s window for every frame that the `run` is given in `dataset_dir`; of pairs, for the inputs.
 
-    `padding` and `cache_mb` are as in `FrameWindows`.
+    `padding` and `cache_mb` are as in `FrameWindows`. A video that cannot be opened is logged and left out.
     """
-    root = existing_path("dataset_dir", dataset_dir)
-    clips = find_clips(first_folder(root, LOW_FOLDERS) or root, run.written_folders())
+    root, faults = existing_path("dataset_dir", dataset_dir), list[Problem]()
+    clips = find_clips(first_folder(root, LOW_FOLDERS) or root, run.written_folders(), faults)
+    if not clips:
+        raise DataError(f"No input can be processed:\n{list_problems(faults)}")
+    if faults:
+        job_logger.warning("These inputs are left out:\n%s", list_problems(faults))
     run.protect_inputs([clip.path for clip in clips])
-    return InputWindows(run, every_window(plan, clips, padding, cache_mb))
+    wanted = run.settings.get("output_format")
+    endings = {clip.name: _ending(clip, wanted) for clip in clips if clip.is_video and wanted != "png"}
+    return InputWindows(run, every_window(plan, clips, padding, cache_mb), endings, faults)
 
 
 class ValidationWindows(Sequence[dict[str, Any]]):

@@ -32,6 +32,7 @@ class Plan(StoredPlan):
         network_args: for `FrameFusion`.
         held_out_frames: this many at the end of each clip were kept for validation, in place of whole clips.
         train_cases: the names of the clips that were trained on; `validation_cases` likewise.
+        video_cases: those of either that are videos or cines. None if the run began before those were read.
     """
 
     task: ClassVar[str] = "video_sr"
@@ -52,6 +53,7 @@ class Plan(StoredPlan):
     held_out_frames: float | None = None
     train_cases: list[str] = field(default_factory=list)
     validation_cases: list[str] = field(default_factory=list)
+    video_cases: list[str] | None = None
 
     def __post_init__(self) -> None:
         self.channels, self.scale = settings.choice("channels", self.channels, (1, 3)), check_scale(self.scale)

@@ -59,6 +59,7 @@ def make_plan(
         held_out_frames=clips.held_out_frames,
         train_cases=[clip.name for clip in clips.train],
         validation_cases=[clip.name for clip in clips.validation],
+        video_cases=[c.name for c in clips.train + clips.validation if c.is_video] if clips.with_videos else None,
     )
     if plan.patch_size > smallest:
         raise SettingError(

@@ -11,7 +11,10 @@ from monai_ext.inference.prediction import TaskPrediction
 from monai_ext.inference.sources import Source
 from monai_ext.io.formats import read_image
 from monai_ext.io.pixels import is_scaled, peak_of, to_type
+from monai_ext.io.video import open_video
 from monai_ext.tasks.video_sr.datasets import every_window
+
+_MAX_VIDEO_BYTES = 8 * 2**30
 
 
 class _FramesInMemory(FrameCache):
@@ -38,8 +41,20 @@ def _in_own_units(frames: torch.Tensor, clip: Clip) -> torch.Tensor:
     return torch.from_numpy(to_type((frames * (high - low) + low).numpy(), values.dtype))
 
 
+def _room_for(clip: Clip, first: torch.Tensor) -> torch.Tensor:
+    if clip.is_video and (size := len(clip) * first.nbytes) > _MAX_VIDEO_BYTES:
+        raise DataError(
+            f"The result for {clip.path} would take {size / 2**30:.1f} GB, and a Predictor holds up to "
+            f"{_MAX_VIDEO_BYTES >> 30} GB. Run the inference bundle, which writes a video of any length."
+        )
+    return first.new_empty(len(clip), *first.shape)
+
+
 class Prediction(TaskPrediction):
-    """Gives the restored clip (frames, channels, rows, columns), in the input's units and type."""
+    """Gives the restored clip (frames, channels, rows, columns), in the input's units and type.
+
+    That of a video or a cine has the `frame_rate` and the `frame_times`, in seconds, in its `meta`.
+    """
 
     shared = ("scale", "frames", "padding", "border_mode")
 
@@ -52,10 +67,17 @@ class Prediction(TaskPrediction):
             clip = Clip("array", source.name, tuple(map(str, range(len(held.frames)))), is_folder=True)
             windows = every_window(self.plan, [clip], padding)
             windows.cache = held
-        frames = []
+        clip, restored = windows.clips[0], torch.empty(0)
         for number in range(len(windows)):
             sample = self.run([windows[number]] * len(self.models))
             scaled = sample["pred"].as_subclass(torch.Tensor).cpu() * peak_of(getattr(torch, sample["dtype"]))
-            frames.append(torch.from_numpy(to_type(scaled.numpy(), sample["dtype"])))
-        clip, restored = windows.clips[0], torch.stack(frames)
-        return source.result(_in_own_units(restored, clip) if clip.is_volume else restored)
+            frame = torch.from_numpy(to_type(scaled.numpy(), sample["dtype"]))
+            restored = restored if number else _room_for(clip, frame)
+            if (frame.shape, frame.dtype) != (restored.shape[1:], restored.dtype):
+                raise DataError(f"{clip.path} changes its size or type at frame {number}. Split it there.")
+            restored[number] = frame
+        result = source.result(_in_own_units(restored, clip) if clip.is_volume else restored)
+        if clip.is_video:
+            video = open_video(clip.path)
+            result.meta.update(frame_rate=float(video.rate), frame_times=video.seconds())
+        return result

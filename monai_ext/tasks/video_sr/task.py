@@ -1,14 +1,19 @@
 """The video super-resolution task and its settings."""
 
+from functools import partial
+
 from monai_ext.handlers import FidelityExamples
 from monai_ext.io.formats import VOLUME_ENDINGS
+from monai_ext.io.video.writing import MUXERS
+from monai_ext.tasks.video_sr.staging import DEFAULT_CRF
 from monai_ext.tasks.video_sr.transforms import FrameSaver
-from monai_ext.utils.settings import flag
+from monai_ext.utils.settings import choice, flag, number
 from monai_ext.workflow.degrader import FIDELITY_CURVES, FIDELITY_SETTINGS
 from monai_ext.workflow.schema import (
     ALWAYS,
     FIXED,
     FREE,
+    INFERENCE,
     LABELED,
     NETWORK_ARGS,
     Setting,
@@ -17,6 +22,9 @@ from monai_ext.workflow.schema import (
     path,
     skip_bad_cases,
 )
+
+_output_format = partial(choice, options=("mp4", "mkv", "png"))
+_crf = partial(number, minimum=1, maximum=51)
 
 SETTINGS = (
     Setting("held_out", path, None, "The validation clips: names, a file of them, or `REDS4`", LABELED),
@@ -30,17 +38,21 @@ SETTINGS = (
     Setting("centre_only", flag, None, "Only each clip's middle frame is a target; on for Vimeo-90K", LABELED),
     Setting("frame_steps", anything, [1], "The distances between frames that training draws from", resume=FIXED),
     Setting("reverse", flag, True, "Run half of the training windows backwards", resume=FIXED),
+    Setting("flip", flag, True, "Mirror half of them left to right; EDVR's `use_flip`", resume=FIXED),
+    Setting("rotate", flag, True, "Mirror half top to bottom, and transpose half; EDVR's `use_rot`", resume=FIXED),
     Setting("patch_size", anything, None, "The side of the training target; by default 32 input pixels"),
     NETWORK_ARGS,
     Setting("tile_size", anything, 384, "In input pixels", ALWAYS, FREE),
     Setting("cache_mb", anything, 1024, "The bound on decoded frames, in each process", ALWAYS, FREE),
-    skip_bad_cases(LABELED),
+    Setting("output_format", _output_format, None, "For videos and cines: `mp4`, `mkv`, or `png` frames", INFERENCE),
+    Setting("crf", _crf, DEFAULT_CRF, "H.264's quality, from 1 to 51; lower is closer and larger", INFERENCE),
+    skip_bad_cases(ALWAYS),
 )
 TASK = Task(
     SETTINGS,
     batch_share=8,
     saver=lambda run, folder: FrameSaver(folder),
-    suffixes=["", ".png", *VOLUME_ENDINGS],
+    suffixes=["", ".png", *VOLUME_ENDINGS, *MUXERS],
     examples=FidelityExamples,
     curves=FIDELITY_CURVES,
     title="Video super-resolution",

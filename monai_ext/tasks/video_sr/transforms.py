@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import shutil
 from collections.abc import Hashable, Mapping
@@ -12,11 +13,14 @@ from typing import Any
 import torch
 from monai.transforms import Transform
 
+from monai_ext.datasets.cases import list_problems
 from monai_ext.datasets.video.clips import Clip
+from monai_ext.errors import DataError
 from monai_ext.io.formats import read_image, write_image
-from monai_ext.io.pixels import as_saved, peak_of
+from monai_ext.io.pixels import as_saved, peak_of, to_type
 from monai_ext.io.raster import raster_path, read_raster, write_pages, write_raster
 from monai_ext.tasks.video_sr.datasets import InputWindows
+from monai_ext.tasks.video_sr.staging import StagedVideo
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import safe_name
 from monai_ext.workflow.outputs import PredictionSaver, placed
@@ -28,11 +32,16 @@ logger = logging.getLogger(__name__)
 
 
 class FrameSaver(PredictionSaver):
-    """Writes `<clip>/<frame>.png`, in the input's type."""
+    """Writes `<clip>/<frame>.png`, in the input's type. A frame that has a `video` is staged for one instead."""
 
     def save(self, sample: Mapping[Any, Any]) -> None:
         dtype, pred = getattr(torch, sample["dtype"]), sample["pred"].as_subclass(torch.Tensor)
-        write_raster(self.folder / sample["clip"] / sample["frame"], pred * peak_of(dtype), dtype)
+        folder, values = self.folder / sample["clip"], pred * peak_of(dtype)
+        if sample.get("video"):
+            staged = StagedVideo(folder, Path(sample["video"]), float(sample["crf"]))
+            staged.add(int(sample["frame"]), to_type(values.cpu().numpy(), sample["dtype"]))
+        else:
+            write_raster(folder / sample["frame"], values, dtype)
 
 
 class RoundFramed(Transform):
@@ -71,14 +80,26 @@ def _join(clip: Clip, folder: Path) -> None:
 
 
 def join_clips(run: Run, windows: InputWindows) -> None:
-    """Once every rank of the `run` has saved its `windows`, make one file again of each TIFF or volume."""
+    """Once every rank of the `run` has saved its `windows`, make one file again of each video, TIFF or volume.
+
+    Raises:
+        DataError: after that, if inputs were left out without `skip_bad_cases`.
+    """
     folder = run.output_dir / "predictions"
 
-    def join() -> None:
-        for clip in (clip for clip in windows.clips if not clip.is_folder):
+    def join(clip: Clip) -> None:
+        if clip.name in windows.endings:
+            windows.staged(clip).finish(folder / f"{clip.name}{windows.endings[clip.name]}")
+        elif not clip.is_video:
             _join(clip, folder / clip.name)
 
     run.world.sum([0])
-    run.world.on_first(join)
+    for clip in (clip for clip in windows.clips if not clip.is_folder):
+        run.world.on_first(functools.partial(join, clip))  # one at a time, so that no rank waits out the timeout
     windows.outputs.finish()
     logger.info("Wrote %d frames of %d clip(s) to %s.", len(windows.windows), len(windows.clips), folder)
+    if windows.faults and not run.settings.get("skip_bad_cases"):
+        raise DataError(
+            f"{len(windows.faults)} input(s) got no prediction; the other {len(windows.clips)} did:\n"
+            f"{list_problems(windows.faults)}\nFix them, or accept this with --skip_bad_cases true."
+        )

@@ -1,0 +1,66 @@
+"""Opening MP4, AVI and Matroska files through PyAV, and telling whether they are whole."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from monai_ext.errors import DataError, MonaiExtError, require
+from monai_ext.io.geometry import COPY_AGAIN
+from monai_ext.utils.files import read_at
+
+# A playlist under a video's name would otherwise have FFmpeg open whatever it lists.
+_ONLY_THIS_FILE = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
+_EBML, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+_NEEDED_PARTS = (b"RIFF", b"mdat", b"moov", b"moof", _SEGMENT)  # cameras append data of their own after these
+
+
+def library() -> Any:
+    return require("av", "Reading and writing video files", "video")
+
+
+@contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Whatever FFmpeg fails at in here is the fault of this file."""
+    try:
+        yield
+    except MonaiExtError:
+        raise
+    except (library().FFmpegError, OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise DataError(f"{path} is damaged, cut off, or no MP4, AVI or MKV file ({reason}). {COPY_AGAIN}") from error
+
+
+def open_container(path: Path) -> Any:
+    # An absolute path, since FFmpeg takes what precedes a colon for a protocol.
+    return library().open(os.path.abspath(path), container_options=dict(_ONLY_THIS_FILE), metadata_errors="replace")
+
+
+def _part_size(start: bytes) -> tuple[bytes, int]:
+    """The kind and the bytes of the top-level box, chunk or element that begins so; 0 if it does not say."""
+    if start[:4] == b"RIFF":
+        size = int.from_bytes(start[4:8], "little")
+        return start[:4], 8 + size
+    if start[:4] in (_EBML, _SEGMENT):
+        width = 9 - start[4].bit_length()
+        unknown = 2 ** (7 * width) - 1  # as in a live recording
+        size = int.from_bytes(start[4 : 4 + width], "big") & unknown
+        return start[:4], 0 if size == unknown else 4 + width + size
+    size, kind, large = struct.unpack(">I4sQ", start)
+    return kind, large if size == 1 else size
+
+
+def check_whole(path: Path) -> None:
+    """FFmpeg reads a file that is cut off as a shorter video, without a word."""
+    place, length = 0, path.stat().st_size
+    while len(start := read_at(path, place, 16)) == 16:
+        kind, size = _part_size(start)
+        if place + size > length and kind in _NEEDED_PARTS:
+            raise DataError(f"{path} is cut off: it has {length:,} of at least {place + size:,} bytes. {COPY_AGAIN}")
+        if size < 8 or place + size > length:
+            return
+        place += size

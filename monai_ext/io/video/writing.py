@@ -1,0 +1,167 @@
+"""Encoding frames as parts of an H.264 stream, and putting those in a file with the times and sound of another."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import io
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from monai_ext.errors import DataError, WriteError
+from monai_ext.io.pixels import to_type
+from monai_ext.io.video.base import Video
+from monai_ext.io.video.containers import blaming, library, open_container
+from monai_ext.io.video.movies import Movie, careful_conversion, white_level
+from monai_ext.utils.files import atomic_write
+
+MUXERS = {".mp4": "mp4", ".mov": "mov", ".avi": "avi", ".mkv": "matroska"}
+
+_LIMITED_RANGE, _FULL_RANGE = 1, 2
+_CHROMA_SITE = {"chroma_sample_location": "center"}  # where the conversion from RGB puts it
+
+
+def own_ending(source: Path) -> str:
+    """Of a video that is made from this file."""
+    ending = source.suffix.lower()
+    return ending if ending in MUXERS else ".mkv" if ending == ".webm" else ".mp4"
+
+
+@contextlib.contextmanager
+def _written(path: Path, muxer: str) -> Iterator[Any]:
+    with atomic_write(path) as file:
+        try:
+            with library().open(file, "w", format=muxer) as container:
+                yield container
+        except library().FFmpegError as error:
+            if isinstance(error, OSError):
+                raise
+            raise WriteError(f"FFmpeg cannot write {path}: {error.strerror}. Try --output_format png.") from error
+
+
+def _add_encoder(container: Any, first: np.ndarray, like: Video, crf: float) -> Any:
+    # Without B-frames, packets are in the order of their frames, as AVI needs, and parts can follow each other.
+    stream = container.add_stream("libx264", like.rate, {"crf": f"{crf:g}", "bf": "0", **_CHROMA_SITE})
+    context, colors = stream.codec_context, like.colors
+    stream.height, stream.width = first.shape[1:]
+    is_odd = stream.height % 2 or stream.width % 2
+    stream.pix_fmt = f"yuv{444 if is_odd else 420}p{'10le' * (first.dtype == np.uint16)}"
+    context.colorspace, context.color_primaries, context.color_trc = colors.matrix, colors.primaries, colors.transfer
+    context.color_range = _FULL_RANGE if colors.is_full_range else _LIMITED_RANGE
+    context.sample_aspect_ratio = like.pixel_aspect
+    return stream
+
+
+def write_part(path: Path, frames: Iterable[np.ndarray], like: Video, crf: float) -> None:
+    """Encode frames (1 or 3, rows, columns) of uint8 or uint16, atomically. The latter get 10 bits.
+
+    Args:
+        path: of the bare H.264 stream.
+        frames: all of one size and type.
+        like: gives the colors' matrix and range, the pixels' aspect and the rate.
+        crf: x264's constant rate factor; lower is closer.
+    """
+    av, frames = library(), iter(frames)
+    first, reformatter = next(frames), av.video.reformatter.VideoReformatter()
+    with _written(path, "h264") as container:
+        stream = _add_encoder(container, first, like, crf)
+        wanted = {"format": stream.pix_fmt, "dst_color_range": stream.color_range, **careful_conversion()}
+        for number, pixels in enumerate(itertools.chain([first], frames)):
+            if pixels.dtype == np.uint16:
+                pixels = to_type(pixels * np.float32(white_level(10, like.colors.is_full_range) / 65535), np.uint16)
+            colored = np.ascontiguousarray(np.broadcast_to(pixels, (3, *pixels.shape[1:])).transpose(1, 2, 0))
+            frame = av.VideoFrame.from_ndarray(colored, "rgb48le" if pixels.dtype == np.uint16 else "rgb24")
+            frame.colorspace, frame.pts = like.colors.matrix, number  # the converted frame takes both over
+            container.mux(stream.encode(reformatter.reformat(frame, **wanted)))
+        container.mux(stream.encode())
+
+
+def _can_hold(ending: str, stream: Any) -> bool:
+    if stream.type not in ("audio", "subtitle") or stream.codec_context is None:
+        return False
+    with contextlib.suppress(ValueError, library().FFmpegError):
+        with library().open(io.BytesIO(), "w", format=MUXERS[ending]) as trial:
+            trial.add_stream_from_template(stream)
+            trial.start_encoding()
+        return True
+    return False
+
+
+def lost_streams(like: Video, ending: str) -> list[str]:
+    """Describe the streams of `like` that `write_video` leaves out, apart from those that its notes name.
+
+    Raises:
+        DataError: when sound would be lost only because of the `ending`.
+    """
+    if not isinstance(like, Movie):
+        return []
+    with blaming(like.path), open_container(like.path) as source:
+        lost = [stream for stream in source.streams if stream.type != "video" and not _can_hold(ending, stream)]
+        if any(stream.type == "audio" and _can_hold(own_ending(like.path), stream) for stream in lost):
+            raise DataError(f"{like.path} has sound that a {ending} file cannot hold. Leave output_format unset.")
+        if source.chapters():  # MP4 keeps them in a data stream
+            lost = [stream for stream in lost if stream.type != "data" or stream.name != "bin_data"]
+        covers = [s for s in source.streams.video if s.disposition & library().stream.Disposition.attached_pic]
+        return [f"{s.index} ({s.type})" for s in lost] + [f"{s.index} (cover image)" for s in covers]
+
+
+def _part_packets(parts: Sequence[Path]) -> Iterator[Any]:
+    for part in parts:
+        with blaming(part), library().open(str(part.absolute()), format="h264") as container:
+            yield from (packet for packet in container.demux() if packet.size)
+
+
+def _timed(parts: Sequence[Path], like: Video, stream: Any) -> Iterator[Any]:
+    count = 0
+    for count, packet in enumerate(_part_packets(parts), start=1):
+        if count <= len(like):
+            start, end = like.times[count - 1 : count + 1].tolist()
+            packet.stream, packet.time_base = stream, like.time_base
+            packet.pts, packet.dts, packet.duration = start, start, end - start
+            yield packet
+    if count != len(like):
+        raise DataError(f"{parts[0].parent} holds {count} of {len(like)} frames. Delete it, and run this again.")
+
+
+def _copied(source: Any, copies: dict[int, Any], path: Path) -> Iterator[Any]:
+    with blaming(path):
+        for packet in source.demux([source.streams[index] for index in copies]):
+            if packet.size:
+                packet.stream = copies[packet.stream.index]
+                yield packet
+
+
+def _seconds(packet: Any) -> float:
+    return float((packet.dts or 0) * packet.time_base)
+
+
+def write_video(path: Path, parts: Sequence[Path], like: Video) -> None:
+    """Write the frames of the `parts` atomically, each at the time that it has in `like`.
+
+    Sound, subtitles and chapters are copied as they are. Other metadata, such as a phone's location, is not.
+
+    Args:
+        path: its ending is one of `MUXERS`.
+        parts: from `write_part`, with as many frames in all as `like` has.
+        like: the video that they were made from.
+    """
+    with contextlib.ExitStack() as stack:
+        with blaming(like.path):
+            source = stack.enter_context(open_container(like.path)) if isinstance(like, Movie) else None
+        with blaming(parts[0]):
+            first = stack.enter_context(library().open(str(parts[0].absolute()), format="h264"))
+        container = stack.enter_context(_written(path, MUXERS[path.suffix]))
+        stream = container.add_stream_from_template(first.streams[0], opaque=True, time_base=like.time_base)
+        packets, copies = [_timed(parts, like, stream)], {}
+        if source is not None:
+            for old in (old for old in source.streams if _can_hold(path.suffix, old)):
+                copies[old.index] = new = container.add_stream_from_template(old, disposition=old.disposition)
+                new.metadata.update({key: old.metadata[key] for key in ("language", "title") if key in old.metadata})
+            container.set_chapters(source.chapters())
+            packets += [_copied(source, copies, like.path)] * bool(copies)
+        for packet in heapq.merge(*packets, key=_seconds):
+            container.mux(packet)
