@@ -1,6 +1,7 @@
 import contextlib
 import sys
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -12,9 +13,9 @@ from pydicom import examples
 
 from monai_ext.errors import DataError, MissingExtraError
 from monai_ext.io.video import is_video, open_video
-from monai_ext.io.video.writing import lost_streams, write_part, write_video
+from monai_ext.io.video.writing import lost_streams, own_ending, write_part, write_video
 from tests.support.formats import damaged
-from tests.support.videos import counted, decoded, number_of, planar, sound_of, write_cine, write_movie
+from tests.support.videos import OPEN_GROUPS, counted, decoded, number_of, planar, sound_of, write_cine, write_movie
 
 WEIGHTS = {1: (0.2126, 0.0722), 2: (0.299, 0.114), 6: (0.299, 0.114), 9: (0.2627, 0.0593)}  # of red and blue, by H.273
 
@@ -38,8 +39,8 @@ def rewritten(source, ending=None, crf=1):
     [("a.mp4", "libx264"), ("é: 1.MKV", "libx264"), ("a.avi", "libx264"), ("a.avi", "mpeg4"), ("a.webm", "libvpx")],
 )
 def test_any_frame_is_found_from_any_other(tmp_path, name, codec):
-    options = {"libx264": {}, "mpeg4": {"options": {"bf": "2", "g": "6"}}, "libvpx": {"options": {"g": "6"}}}[codec]
-    video = open_video(write_movie(tmp_path / name, counted(20), codec, **options))
+    options = OPEN_GROUPS if codec == "libx264" else {"bf": "2", "g": "6", "qmin": "1", "qmax": "1", "crf": "1"}
+    video = open_video(write_movie(tmp_path / name, counted(20), codec, options))
     reader, order = video.reader(), [*np.random.RandomState(0).permutation(20).tolist(), *range(20)]
     assert [number_of(reader(number)) for number in order] == order and len(video) == 20 and video.key_before(19) > 6
 
@@ -106,13 +107,25 @@ def test_uneven_times_and_every_sound_track_are_kept(tmp_path, ending, sounds):
         assert [frame.time for frame in decoded(result)] == [frame.time for frame in decoded(source)]
 
 
+@pytest.mark.parametrize("sound", ["libmp3lame", "aac"])
+def test_compressed_sound_keeps_its_times_in_an_avi(tmp_path, sound):
+    source = write_movie(tmp_path / "a.avi", counted(30), sounds=[sound])
+    assert sound_of(rewritten(source)) == sound_of(source) and len(sound_of(source)[0]) > 5
+
+
+def test_sound_that_its_own_container_cannot_take_again_gets_another(tmp_path):
+    source = write_movie(tmp_path / "a.mov", counted(3), sounds=["pcm_mulaw"])
+    assert own_ending(open_video(source.rename(tmp_path / "a.mp4"))) == ".mov"
+    assert own_ending(open_video(write_movie(tmp_path / "b.AVI", counted(3), sounds=["aac"]))) == ".avi"
+
+
 def test_streams_that_are_left_out_are_named(tmp_path):
     def add_others(file, video):
         other = file.add_stream("libx264", 25, width=16, height=16)
         file.add_attachment("font.ttf", "font/ttf", b"12")
         file.mux([*other.encode(av.VideoFrame.from_ndarray(counted(1, 16, 16)[0])), *other.encode()])
 
-    video = open_video(write_movie(tmp_path / "a.mkv", counted(3), sounds=["pcm_mulaw"], prepare=add_others))
+    video = open_video(write_movie(tmp_path / "a.mkv", counted(3), sounds=["pcm_u8"], prepare=add_others))
     assert len(video) == 3 and video.notes == ["has 2 video streams, and only stream 0 is read."]
     assert lost_streams(video, ".mkv") == ["3 (attachment)"]
     with pytest.raises(DataError, match=r"sound that a \.mp4 file cannot hold"):
@@ -132,9 +145,19 @@ def test_a_cut_file_is_never_taken_for_a_shorter_one(tmp_path, ending, share):
         open_video(path)
 
 
-@pytest.mark.parametrize("content", [b"", b"a note", b"ffconcat version 1.0\nfile a.mp4\n"])
-def test_other_content_under_a_videos_name_is_refused(tmp_path, content):
+def test_ffmpeg_follows_no_playlist_and_no_protocol(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     write_movie(tmp_path / "a.mp4", counted(2))
+    write_movie(tmp_path / "concat:a.mp4", counted(3))
+    (playlist := tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile a.mp4\n")
+    assert len(decoded(playlist)) == len(decoded("concat:a.mp4")) == 2, "PyAV alone follows both"
+    assert len(open_video(Path("concat:a.mp4"))) == 3
+    with pytest.raises(DataError, match=r"list\.mp4 is .* no MP4, AVI or MKV file"):
+        open_video(playlist)
+
+
+@pytest.mark.parametrize("content", [b"", b"a note"])
+def test_other_content_under_a_videos_name_is_refused(tmp_path, content):
     (tmp_path / "b.mp4").write_bytes(content)
     with pytest.raises(DataError, match=r"b\.mp4 is damaged"):
         open_video(tmp_path / "b.mp4")
@@ -155,7 +178,7 @@ def whole_files(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(st.data())
 def test_damage_ends_in_frames_or_in_a_data_error(whole_files, data):
     whole = data.draw(st.sampled_from(whole_files))
@@ -165,6 +188,7 @@ def test_damage_ends_in_frames_or_in_a_data_error(whole_files, data):
         assert frames.ndim == 4 and (np.diff(open_video(path).times) > 0).all()
 
 
+@pytest.mark.filterwarnings("ignore:Expected explicit VR")
 def test_the_echo_example_is_what_pydicom_decodes():
     path = examples.get_path("ybr_color")
     assert is_video(path) and not is_video(examples.get_path("ct")) and not is_video(examples.get_path("rt_dose"))

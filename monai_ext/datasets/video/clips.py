@@ -145,7 +145,7 @@ def _clips_under(
         for clip in _clips_under(entry, f"{prefix}{entry.name}/", depth - 1, without, unread, with_videos)
     ]
     own_name = prefix.rstrip("/") or folder.resolve().name
-    clips += _video_clips(videos, prefix, [clip.name for clip in clips + inner] + [own_name] * bool(frames))
+    clips += _video_clips(videos, prefix, [clip.name for clip in clips + inner] + ([own_name] if frames else []))
     read = {*images, *videos, *(file for path in volumes for file in volume_files(path))}
     unread += [entry for entry in visible(folder) if entry not in read and not entry.is_dir()]
     deeper = [clip for clip in inner if clip.is_video]

@@ -14,6 +14,7 @@ from monai_ext.errors import DataError
 
 MAX_FRAME_PIXELS = 8192**2
 BT709, UNSPECIFIED, BT601 = 1, 2, 6  # the codes of ITU-T H.273
+LIMITED_RANGE, FULL_RANGE = 1, 2  # FFmpeg's
 
 FrameReader = Callable[[int], torch.Tensor]
 

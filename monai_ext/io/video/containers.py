@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,6 @@ from monai_ext.errors import DataError, MonaiExtError, require
 from monai_ext.io.geometry import COPY_AGAIN
 from monai_ext.utils.files import read_at
 
-# A playlist under a video's name would otherwise have FFmpeg open whatever it lists.
-_ONLY_THIS_FILE = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
 _EBML, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 _NEEDED_PARTS = (b"RIFF", b"mdat", b"moov", b"moof", _SEGMENT)  # cameras append data of their own after these
 
@@ -35,9 +32,16 @@ def blaming(path: Path) -> Iterator[None]:
         raise DataError(f"{path} is damaged, cut off, or no MP4, AVI or MKV file ({reason}). {COPY_AGAIN}") from error
 
 
-def open_container(path: Path) -> Any:
-    # An absolute path, since FFmpeg takes what precedes a colon for a protocol.
-    return library().open(os.path.abspath(path), container_options=dict(_ONLY_THIS_FILE), metadata_errors="replace")
+def open_container(path: Path, formats: Sequence[str] = ("mov", "matroska", "avi")) -> Any:
+    """For reading. FFmpeg gets this local file alone: no URL, and nothing that a playlist under its name lists.
+
+    Args:
+        path: made absolute, since FFmpeg takes what precedes a colon for a protocol.
+        formats: FFmpeg's names of those that it may have.
+    """
+    options = {"format_whitelist": ",".join(formats), "protocol_whitelist": "file"}
+    only = formats[0] if len(formats) == 1 else None
+    return library().open(str(path.absolute()), format=only, container_options=options, metadata_errors="replace")
 
 
 def _part_size(start: bytes) -> tuple[bytes, int]:

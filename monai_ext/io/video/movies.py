@@ -13,13 +13,13 @@ import torch
 
 from monai_ext.errors import DataError
 from monai_ext.io.pixels import to_type
-from monai_ext.io.video.base import BT601, UNSPECIFIED, Colors, FrameReader, Video, channels_first
+from monai_ext.io.video.base import BT601, FULL_RANGE, UNSPECIFIED, Colors, FrameReader, Video, channels_first
 from monai_ext.io.video.containers import blaming, check_whole, library, open_container
 
 SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm")
+DEEP_WHITE = 255 << 8  # what FFmpeg takes for white in 16-bit RGB
 
 _COMPARED_FRAMES = 8
-_FULL_RANGE = 2
 _TALLEST_SD, _WIDEST_SD = 576, 1279
 _ENCODE_AGAIN = "Copy the file again, or encode it anew with ffmpeg."
 
@@ -35,9 +35,9 @@ def careful_conversion() -> dict[str, Any]:
     return {"interpolation": flags, "threads": 1}
 
 
-def white_level(bits: int, is_full_range: bool) -> int:
-    """The 16-bit RGB value that FFmpeg equates with white in YUV of over 8 bits. It shifts where it should scale."""
-    return 2**16 - 2 ** (16 - bits if is_full_range else 8)
+def _decoded_white(bits: int, is_full_range: bool) -> int:
+    """The 16-bit RGB value that FFmpeg gives for white in YUV of over 8 bits. It shifts where it should scale."""
+    return (2**bits - 1) << (16 - bits) if is_full_range else DEEP_WHITE
 
 
 def _is_gray(form: Any) -> bool:
@@ -125,8 +125,8 @@ class Movie(Video):
             # With no tag, FFmpeg takes BT.601, and so do players unless the frames are large, as enlarged ones are.
             is_small = frame.height <= _TALLEST_SD and frame.width <= _WIDEST_SD
             matrix = BT601 if frame.colorspace == UNSPECIFIED and is_small else frame.colorspace
-            self.colors = self.colors._replace(matrix=matrix, is_full_range=frame.color_range == _FULL_RANGE)
-            self._gain = 65535 / white_level(bits, self.colors.is_full_range) if is_deep else 1.0
+            self.colors = self.colors._replace(matrix=matrix, is_full_range=frame.color_range == FULL_RANGE)
+            self._gain = 65535 / _decoded_white(bits, self.colors.is_full_range) if is_deep else 1.0
         self._is_transposed, self._flipped = self._orientation(frame)
         if self._is_transposed:
             self.pixel_aspect = 1 / self.pixel_aspect
@@ -173,7 +173,7 @@ class Movie(Video):
             raise DataError(f"{self.path} changes its size or pixel format at frame {number}. Split it there.")
 
     def pixels(self, frame: Any, reformatter: Any) -> torch.Tensor:
-        wanted = {"format": self._wanted, "dst_color_range": _FULL_RANGE, **careful_conversion()}
+        wanted = {"format": self._wanted, "dst_color_range": FULL_RANGE, **careful_conversion()}
         array = reformatter.reformat(frame, **wanted).to_ndarray()
         if self._gain != 1:
             array = to_type(array * np.float32(self._gain), np.uint16)

@@ -14,21 +14,20 @@ import numpy as np
 
 from monai_ext.errors import DataError, WriteError
 from monai_ext.io.pixels import to_type
-from monai_ext.io.video.base import Video
+from monai_ext.io.video.base import FULL_RANGE, LIMITED_RANGE, Video
 from monai_ext.io.video.containers import blaming, library, open_container
-from monai_ext.io.video.movies import Movie, careful_conversion, white_level
+from monai_ext.io.video.movies import DEEP_WHITE, Movie, careful_conversion
 from monai_ext.utils.files import atomic_write
 
 MUXERS = {".mp4": "mp4", ".mov": "mov", ".avi": "avi", ".mkv": "matroska"}
 
-_LIMITED_RANGE, _FULL_RANGE = 1, 2
 _CHROMA_SITE = {"chroma_sample_location": "center"}  # where the conversion from RGB puts it
+_FRAMED_SOUND = ("aac", "ac3", "dts", "eac3", "flac", "mp2", "mp3")
 
 
-def own_ending(source: Path) -> str:
-    """Of a video that is made from this file."""
-    ending = source.suffix.lower()
-    return ending if ending in MUXERS else ".mkv" if ending == ".webm" else ".mp4"
+def check_encoder() -> None:
+    if "libx264" not in library().codecs_available:
+        raise WriteError("This build of PyAV has no libx264. Install av from PyPI, or give --output_format png.")
 
 
 @contextlib.contextmanager
@@ -49,9 +48,10 @@ def _add_encoder(container: Any, first: np.ndarray, like: Video, crf: float) -> 
     context, colors = stream.codec_context, like.colors
     stream.height, stream.width = first.shape[1:]
     is_odd = stream.height % 2 or stream.width % 2
-    stream.pix_fmt = f"yuv{444 if is_odd else 420}p{'10le' * (first.dtype == np.uint16)}"
+    planes = "yuv444p" if is_odd else "yuv420p"
+    stream.pix_fmt = f"{planes}10le" if first.dtype == np.uint16 else planes
     context.colorspace, context.color_primaries, context.color_trc = colors.matrix, colors.primaries, colors.transfer
-    context.color_range = _FULL_RANGE if colors.is_full_range else _LIMITED_RANGE
+    context.color_range = FULL_RANGE if colors.is_full_range else LIMITED_RANGE
     context.sample_aspect_ratio = like.pixel_aspect
     return stream
 
@@ -72,7 +72,7 @@ def write_part(path: Path, frames: Iterable[np.ndarray], like: Video, crf: float
         wanted = {"format": stream.pix_fmt, "dst_color_range": stream.color_range, **careful_conversion()}
         for number, pixels in enumerate(itertools.chain([first], frames)):
             if pixels.dtype == np.uint16:
-                pixels = to_type(pixels * np.float32(white_level(10, like.colors.is_full_range) / 65535), np.uint16)
+                pixels = to_type(pixels * np.float32(DEEP_WHITE / 65535), np.uint16)
             colored = np.ascontiguousarray(np.broadcast_to(pixels, (3, *pixels.shape[1:])).transpose(1, 2, 0))
             frame = av.VideoFrame.from_ndarray(colored, "rgb48le" if pixels.dtype == np.uint16 else "rgb24")
             frame.colorspace, frame.pts = like.colors.matrix, number  # the converted frame takes both over
@@ -91,6 +91,16 @@ def _can_hold(ending: str, stream: Any) -> bool:
     return False
 
 
+def own_ending(like: Video) -> str:
+    """Of a video that is made from this one: its own, unless more of its sound can be copied to another container."""
+    if not isinstance(like, Movie):
+        return ".mp4"
+    ending = like.path.suffix.lower()
+    ending = {".m4v": ".mp4", ".webm": ".mkv"}.get(ending, ending)
+    with blaming(like.path), open_container(like.path) as source:
+        return max([ending, ".mkv", ".mov"], key=lambda other: sum(_can_hold(other, s) for s in source.streams.audio))
+
+
 def lost_streams(like: Video, ending: str) -> list[str]:
     """Describe the streams of `like` that `write_video` leaves out, apart from those that its notes name.
 
@@ -101,7 +111,7 @@ def lost_streams(like: Video, ending: str) -> list[str]:
         return []
     with blaming(like.path), open_container(like.path) as source:
         lost = [stream for stream in source.streams if stream.type != "video" and not _can_hold(ending, stream)]
-        if any(stream.type == "audio" and _can_hold(own_ending(like.path), stream) for stream in lost):
+        if any(stream.type == "audio" and _can_hold(own_ending(like), stream) for stream in lost):
             raise DataError(f"{like.path} has sound that a {ending} file cannot hold. Leave output_format unset.")
         if source.chapters():  # MP4 keeps them in a data stream
             lost = [stream for stream in lost if stream.type != "data" or stream.name != "bin_data"]
@@ -111,7 +121,7 @@ def lost_streams(like: Video, ending: str) -> list[str]:
 
 def _part_packets(parts: Sequence[Path]) -> Iterator[Any]:
     for part in parts:
-        with blaming(part), library().open(str(part.absolute()), format="h264") as container:
+        with blaming(part), open_container(part, ["h264"]) as container:
             yield from (packet for packet in container.demux() if packet.size)
 
 
@@ -127,10 +137,21 @@ def _timed(parts: Sequence[Path], like: Video, stream: Any) -> Iterator[Any]:
         raise DataError(f"{parts[0].parent} holds {count} of {len(like)} frames. Delete it, and run this again.")
 
 
-def _copied(source: Any, copies: dict[int, Any], path: Path) -> Iterator[Any]:
+def _add_copy(container: Any, old: Any) -> Any:
+    new = container.add_stream_from_template(old, disposition=old.disposition)
+    new.metadata.update({key: old.metadata[key] for key in ("language", "title") if key in old.metadata})
+    if container.format.name == "avi" and old.codec_context.codec.canonical_name in _FRAMED_SOUND:
+        # With a block size, AVI would tell the time by bytes and not by packets. PyAV sets it only on opening.
+        new.codec_context.options = {"block_align": "0"}
+        new.codec_context.open()
+    return new
+
+
+def _copied(source: Any, copies: dict[int, Any], path: Path, can_hide: bool) -> Iterator[Any]:
+    """What an edit list hides in the source is left out, unless the result `can_hide` it too."""
     with blaming(path):
         for packet in source.demux([source.streams[index] for index in copies]):
-            if packet.size:
+            if packet.size and (can_hide or not packet.is_discard):
                 packet.stream = copies[packet.stream.index]
                 yield packet
 
@@ -153,15 +174,13 @@ def write_video(path: Path, parts: Sequence[Path], like: Video) -> None:
         with blaming(like.path):
             source = stack.enter_context(open_container(like.path)) if isinstance(like, Movie) else None
         with blaming(parts[0]):
-            first = stack.enter_context(library().open(str(parts[0].absolute()), format="h264"))
+            first = stack.enter_context(open_container(parts[0], ["h264"]))
         container = stack.enter_context(_written(path, MUXERS[path.suffix]))
         stream = container.add_stream_from_template(first.streams[0], opaque=True, time_base=like.time_base)
-        packets, copies = [_timed(parts, like, stream)], {}
+        packets = [_timed(parts, like, stream)]
         if source is not None:
-            for old in (old for old in source.streams if _can_hold(path.suffix, old)):
-                copies[old.index] = new = container.add_stream_from_template(old, disposition=old.disposition)
-                new.metadata.update({key: old.metadata[key] for key in ("language", "title") if key in old.metadata})
             container.set_chapters(source.chapters())
-            packets += [_copied(source, copies, like.path)] * bool(copies)
+            if copies := {s.index: _add_copy(container, s) for s in source.streams if _can_hold(path.suffix, s)}:
+                packets.append(_copied(source, copies, like.path, can_hide=path.suffix in (".mp4", ".mov")))
         for packet in heapq.merge(*packets, key=_seconds):
             container.mux(packet)

@@ -15,8 +15,7 @@ from monai_ext.engines.resume import check_identity
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.pixels import as_saved
 from monai_ext.io.video import open_video
-from monai_ext.io.video.containers import library
-from monai_ext.io.video.writing import lost_streams, own_ending
+from monai_ext.io.video.writing import check_encoder, lost_streams, own_ending
 from monai_ext.tasks.video_sr.cases import CleanClips
 from monai_ext.tasks.video_sr.plan import Plan
 from monai_ext.tasks.video_sr.staging import DEFAULT_CRF, StagedVideo
@@ -124,9 +123,10 @@ class InputWindows(Sequence[dict[str, Any]]):
 
 def _ending(clip: Clip, output_format: str | None) -> str:
     """Of the video that a clip becomes. What stands in the way, or would be left out of it, is said now."""
-    library()
-    ending = f".{output_format}" if output_format else own_ending(clip.path)
-    if lost := lost_streams(open_video(clip.path), ending):
+    check_encoder()
+    video = open_video(clip.path)
+    ending = f".{output_format}" if output_format else own_ending(video)
+    if lost := lost_streams(video, ending):
         job_logger.warning("%s has streams that its result will lack: %s.", clip.path, abbreviate(lost))
     return ending
 
