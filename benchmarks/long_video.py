@@ -50,6 +50,9 @@ def write_mp4(path, repeats):
         file.mux([*video.encode(), *audio.encode()])
 
 
+WRITERS = {"dcm": write_cine, "mp4": write_mp4}
+
+
 def enlarge(path, folder):
     """The peak in MB, and the seconds."""
     command = [sys.executable, "-m", "monai.bundle", "run", "--config_file", CONFIG]
@@ -71,13 +74,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, nargs="+", default=[1, 10])
     parser.add_argument("--scale", type=int, default=2)
+    parser.add_argument("--inputs", nargs="+", choices=WRITERS, default=list(WRITERS))
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         subprocess.check_call([sys.executable, "-c", MODEL, folder / "models", str(arguments.scale)])
-        for ending, write in (("dcm", write_cine), ("mp4", write_mp4)):
+        for ending in arguments.inputs:
             for repeats in arguments.repeats:
-                write(path := folder / f"{ending}_{repeats}.{ending}", repeats)
+                WRITERS[ending](path := folder / f"{ending}_{repeats}.{ending}", repeats)
                 peak, seconds = enlarge(path, folder)
                 print(f"{ending}, {30 * repeats} frames: {peak:.0f} MB, {seconds:.0f} s.", flush=True)
                 if shutil.which("ffprobe"):

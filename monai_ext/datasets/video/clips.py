@@ -123,14 +123,20 @@ def _opened(clip: Clip, faults: list[Problem] | None) -> Clip | None:
     return replace(clip, frames=tuple(f"{number:06d}" for number in range(len(video))))
 
 
+def _without_posters(images: list[Path], videos: list[Path]) -> list[Path]:
+    """Beside videos, a still is no frame if it has the name of one, or if no image there has a number."""
+    if not videos:
+        return images
+    names = {casefold(_video_name(path)) for path in videos}
+    images = [path for path in images if casefold(path.stem) not in names or count_frames(path) > 1]
+    return images if any(_LAST_NUMBER.search(path.stem) or count_frames(path) > 1 for path in images) else []
+
+
 def _clips_under(
     folder: Path, prefix: str, depth: int, without: set[Path], unread: list[Path], with_videos: bool
 ) -> list[Clip]:
-    videos = [path for path in visible(folder) if with_videos and is_video(path)]
-    posters = {casefold(_video_name(path)) for path in videos}
-    images = [path for path in list_rasters(folder) if casefold(path.stem) not in posters or count_frames(path) > 1]
-    if videos and not any(_LAST_NUMBER.search(path.stem) or count_frames(path) > 1 for path in images):
-        images = []
+    videos = [path for path in visible(folder) if is_video(path)] if with_videos else []
+    images = _without_posters(list_rasters(folder), videos)
     stacks = [path for path in images if path.suffix.lower() in (".tif", ".tiff") and count_frames(path) > 1]
     clips = [_file_clip(prefix + path.stem, path) for path in stacks]
     volumes = [path for path in list_volumes(folder) if not is_raster(path) and path not in videos]
@@ -153,8 +159,6 @@ def _clips_under(
     if frames and len(frames) >= max(map(len, inner), default=0) and not is_stray:
         if names := abbreviate([clip.name for clip in inner if not clip.is_video]):
             job_logger.warning("%s is a clip itself, so the shorter ones inside it are left out: %s.", folder, names)
-        if videos:
-            job_logger.warning("%s holds both frames and videos. %s", folder, _ONE_COPY)
         return [*clips, *deeper, _folder_clip(own_name, folder, frames)]
     if frames:
         job_logger.warning(
@@ -187,6 +191,8 @@ def find_clips(
             f"{root} holds no clips: videos, DICOM cines, folders of numbered images, multi-page TIFFs or 2D+time "
             "volumes."
         )
+    if any(clip.is_folder for clip in clips) and (videos := [clip.path.name for clip in clips if clip.is_video]):
+        job_logger.warning("%s holds both frames and videos (%s). %s", root, abbreviate(videos), _ONE_COPY)
     named: dict[str, Clip] = {}
     for clip in clips:
         name = _LAYOUT_FOLDERS.sub("", clip.name)
