@@ -211,6 +211,14 @@ def test_gray_cines_span_their_stored_bits(tmp_path, syntax, stored, photometric
     assert is_video(path) and np.array_equal(read(path), np.tile(np.reshape(expected, (3, 1, 1, 1)), (1, 1, 5, 7)))
 
 
+def test_a_big_endian_cine_is_refused_and_not_read_with_its_bytes_swapped(tmp_path):
+    cine = pydicom.dcmread(write_cine(tmp_path / "a.dcm", counted(3)))
+    cine.file_meta.TransferSyntaxUID = pydicom.uid.ExplicitVRBigEndian
+    pydicom.dcmwrite(tmp_path / "a.dcm", cine, implicit_vr=False, little_endian=False, force_encoding=True)
+    with pytest.raises(DataError, match="stored as Explicit VR Big Endian"):
+        open_video(tmp_path / "a.dcm")
+
+
 def test_a_palette_and_frames_of_several_fragments(tmp_path):
     palette = {}
     for color, values in {"Red": [0, 65535], "Green": [2570, 0], "Blue": [0, 5140]}.items():

@@ -93,8 +93,8 @@ class Cine(Video):
         usual = uid.ImplicitVRLittleEndian if dataset.original_encoding[0] else uid.ExplicitVRLittleEndian
         like.file_meta = library().dataset.FileMetaDataset()
         like.file_meta.TransferSyntaxUID = syntax = dataset.file_meta.get("TransferSyntaxUID", usual)
-        if syntax.is_deflated or syntax in uid.MPEGTransferSyntaxes:
-            raise DataError(f"{self.path} is compressed as {syntax.name}. Export it plain, or as an MP4 file.")
+        if syntax.is_deflated or syntax in uid.MPEGTransferSyntaxes or not syntax.is_little_endian:
+            raise DataError(f"{self.path} is stored as {syntax.name}. Export it plain little endian, or as an MP4.")
         if like.BitsAllocated not in (8, 16) or not 1 <= like.BitsStored <= like.BitsAllocated:
             raise DataError(f"{self.path} stores {like.BitsStored} of {like.BitsAllocated} bits. Export 8 or 16.")
         self._check_size(like.Rows, like.Columns)
