@@ -135,7 +135,7 @@ class Movie(Video):
         if any(part.is_alpha for part in form.components) and not form.has_palette:
             self.notes.append("has an alpha channel, which is left out.")
 
-    def _orientation(self, frame: Any) -> tuple[bool, list[int]]:
+    def _orientation(self, frame: Any) -> tuple[bool, tuple[int, ...]]:
         """Whether to swap rows and columns, and which axes to flip then, as the display matrix says."""
         matrix = frame.side_data.get("DISPLAYMATRIX")
         # A player shows the stored (x, y) at (a x + c y, b x + d y).
@@ -143,7 +143,8 @@ class Movie(Video):
         if (a or d) and (b or c):
             self.notes.append("asks for a rotation that is no multiple of 90 degrees, and gets the nearest such one.")
         is_transposed = abs(b) > abs(a)
-        return is_transposed, [axis for axis, sign in enumerate((b, c) if is_transposed else (d, a)) if sign < 0]
+        signs = (b, c) if is_transposed else (d, a)
+        return is_transposed, tuple(axis for axis, sign in enumerate(signs) if sign < 0)
 
     def reader(self) -> FrameReader:
         return _Cursor(self)

@@ -64,8 +64,9 @@ def training_windows(
     options = {"frame_steps": frame_steps, "reverse": reverse, "flip": flip, "rotate": rotate, "cache_mb": cache_mb}
     windows = _windows(plan, clips.train, clips, training=True, crop_size=plan.patch_size, **options)
     if resumed := clips.run.resumed:  # a run from before the switches had both on
-        unrecorded = {name: True for name in ("flip", "rotate") if name in clips.run.settings and name not in resumed}
-        check_identity(unrecorded, {"flip": windows.flip, "rotate": windows.rotate}, clips.run.model_dir)
+        switches = {"flip": windows.flip, "rotate": windows.rotate}
+        unrecorded = {name: True for name in switches if name in clips.run.settings and name not in resumed}
+        check_identity(unrecorded, switches, clips.run.model_dir)
     return windows
 
 

@@ -21,10 +21,10 @@ class _FramesInMemory(FrameCache):
     def __init__(self, frames: torch.Tensor) -> None:
         if not is_scaled(frames):
             raise DataError("The array holds floats or signed numbers that are not in 0..1. Scale them, or give uint8.")
-        self.frames = frames
+        self.values = frames
 
     def frame(self, clip: Clip, number: int) -> torch.Tensor:
-        return self.frames[number]
+        return self.values[number]
 
 
 def _only_clip(source: Source) -> Clip:
@@ -64,7 +64,7 @@ class Prediction(TaskPrediction):
             windows = every_window(self.plan, [_only_clip(source)], padding)
         else:
             held = _FramesInMemory(source.frames())
-            clip = Clip("array", source.name, tuple(map(str, range(len(held.frames)))), is_folder=True)
+            clip = Clip("array", source.name, tuple(map(str, range(len(held.values)))), is_folder=True)
             windows = every_window(self.plan, [clip], padding)
             windows.cache = held
         clip, restored = windows.clips[0], torch.empty(0)
