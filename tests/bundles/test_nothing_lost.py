@@ -45,10 +45,10 @@ def table(output):
 def test_outputs_are_named_by_what_differs_and_no_input_is_passed_over(bundle, tmp_path):
     inputs = {n: place(bundle, n % 2, tmp_path / "in" / f"sub-{n}" / "anat" / "T1w") for n in (1, 2, 10)}
     loose = place(bundle, 0, tmp_path / "in" / "loose")
-    (tmp_path / "in" / "film.mp4").touch()
+    (tmp_path / "in" / "film.wmv").touch()
     (tmp_path / "in" / "notes.txt").touch()
     log = run(bundle, "inference", tmp_path, dataset_dir=tmp_path / "in").ok().log
-    assert "film.mp4" in log and "notes.txt" not in log
+    assert "film.wmv" in log and "notes.txt" not in log
     outputs = table(tmp_path)
     assert outputs[str(loose)].startswith("loose")
     for number, path in inputs.items():
