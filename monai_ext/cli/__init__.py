@@ -18,12 +18,18 @@ from monai_ext.cli import (
     demo,
     doctor,
     export,
+    neighbors,
     new,
     plan,
     score,
     summarize,
 )
 from monai_ext.errors import find_ours
+
+_COMMANDS = (
+    *(demo, new, doctor, check, plan, degrade, convert),
+    *(cross_validate, score, summarize, compare, neighbors, export),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"monai_ext {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, new, doctor, check, plan, degrade, convert, cross_validate, score, summarize, compare, export):
+    for module in _COMMANDS:
         name, summary = module.__name__.rsplit(".", 1)[1].replace("_", "-"), str(module.__doc__).splitlines()[0]
         command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)
