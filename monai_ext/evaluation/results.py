@@ -23,7 +23,8 @@ from monai_ext.utils.files import read_text, write_text
 from monai_ext.utils.locking import locked
 
 OPTIONS = ("surface_tolerance", "lesion_iou", "y_channel", "crop_border", "data_range")  # they change what scores mean
-_FACTS = ("label", "score", "true_pixels", "marked_pixels", "same", "distance", "run", "fold")  # numbers, but no scores
+# Numbers, but no scores.
+_FACTS = ("label", "score", "decision", "true_pixels", "marked_pixels", "same", "distance", "run", "fold")
 _TEXTS = ("case", "patient", "failure", "first", "second")
 _FRACTIONS = re.compile(r"(dice|iou|precision|recall|surface_dice|lesion_f1|f1|ssim)(_|$)")
 _MAX_FRACTION = 1.001  # with room for rounding

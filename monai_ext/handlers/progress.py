@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 def describe_scores(evaluator: Any) -> str:
     """The key metric and the first few other scores; of many, only those that belong to it."""
     scores, key = scalar_metrics(evaluator), evaluator.state.key_metric_name or ""
+    scores = {name: value for name, value in scores.items() if name == key or "threshold" not in name}
     names = [name for name in scores if (key in name or len(scores) <= _FEW_SCORES) and name != "crop_border"]
     shown = sorted(names, key=lambda name: name != key)[:_SHOWN_SCORES]
     return ", ".join(f"{name} {scores[name]:.4f}" for name in shown)

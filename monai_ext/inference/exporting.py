@@ -31,6 +31,7 @@ from monai_ext.utils.files import PathLike, atomic_folder, read_json, write_json
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import existing_path
 from monai_ext.utils.weights import save_weights
+from monai_ext.workflow.thresholds import store_threshold
 
 _LARGE_WINDOW = 2**20
 
@@ -101,6 +102,7 @@ def _write_bundle(folder: Path, task: TaskExport, onnx: bool) -> tuple[dict[str,
         write_json(folder / "configs" / name, content)
     save_weights(whole, models / "model.pt")
     task.public_plan().save(models)
+    store_threshold(models, ["model.pt"], task.network, task.threshold)
     (models / "model.ts").write_bytes(graphs.archive(whole, {name: json.dumps(one) for name, one in files.items()}))
     if task.window is None:  # else the check of the whole bundle meets the only size that it gets
         check_graph("TorchScript", torch.jit.load(models / "model.ts"), graph, task.shapes())
@@ -143,6 +145,7 @@ def export(
         predictor = Predictor(path, device, overrides={**_network_ids(overlay), "amp": False})
         network = predictor.models[0].new_network().requires_grad_(False)
         task = importlib.import_module(f"monai_ext.tasks.{predictor.task}.exporting").Export(predictor.plan, network)
+        task.threshold = predictor.threshold
         if predictor.device.type == "cpu" and math.prod(task.window or ()) > _LARGE_WINDOW:
             job_logger.warning("The network is planned for a GPU. On a CPU its check can take half an hour.")
         files, limits = _write_bundle(partial, task, onnx)

@@ -14,6 +14,7 @@ from monai_ext.engines.batches import widen
 from monai_ext.engines.parallel import place, to_channels_last
 from monai_ext.engines.precision import Precision
 from monai_ext.errors import DataError, SettingError, find_ours
+from monai_ext.metrics.thresholds import Threshold
 from monai_ext.seeding import preserved_globals
 from monai_ext.utils.bundles import BUNDLES, bundle_names
 from monai_ext.utils.files import PathLike, read_json
@@ -21,9 +22,10 @@ from monai_ext.utils.paths import existing_path
 from monai_ext.utils.weights import load_weights
 from monai_ext.workflow.networks import keep_first_output
 from monai_ext.workflow.processing import checked_preprocessing, mention_lacking_postprocessing
+from monai_ext.workflow.thresholds import find_threshold
 
 _PARTS = ("imports", "network_def", "preprocessing", "inferer", "postprocessing", "amp")
-_SETTINGS = ("windows", "tile_size", "padding", "channel_order", "allow_truncated")  # of some bundles
+_SETTINGS = ("windows", "tile_size", "padding", "channel_order", "allow_truncated", "decision_threshold")  # of some
 
 
 def _weights_under(path: Path, name: str) -> list[Path]:
@@ -96,6 +98,12 @@ class Model:
                 raise SettingError(f"{name} has no effect on a {self.task} model. Its ids are {', '.join(allowed)}.")
         parser.update({**self.overrides, "plan": self.plan})
         return parser
+
+    def threshold(self) -> Threshold | None:
+        """The one that is given or stored, in a task that decides by one."""
+        if "decision_threshold" not in self._parser:
+            return None
+        return find_threshold(self.value("decision_threshold"), [self.weights.parent], self.network, self.plan)
 
     def new_network(self) -> torch.nn.Module:
         """With its weights, on the CPU, and without hooks."""

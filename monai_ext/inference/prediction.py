@@ -11,6 +11,9 @@ from monai.data import MetaTensor
 from monai_ext.errors import DataError
 from monai_ext.inference.models import Model
 from monai_ext.inference.sources import Source
+from monai_ext.utils.logs import job_logger
+from monai_ext.workflow.plan import steps_of
+from monai_ext.workflow.thresholds import hand_out
 
 
 class TaskPrediction:
@@ -26,6 +29,14 @@ class TaskPrediction:
                     f"{model.weights.parent} differs from {models[0].weights.parent} in its {' and '.join(differing)}. "
                     "Leave one of them out."
                 )
+        self.threshold = models[0].threshold()
+        if len(models) > 1 and self.threshold is not None and self.threshold.rate is not None:
+            self.threshold = None
+            job_logger.warning(
+                "A threshold holds for one model's scores, so this ensemble has none. Choose one with "
+                "monai_ext.metrics.choose_threshold, and give it in the overrides as decision_threshold."
+            )
+        hand_out(self.threshold, steps_of(models[0].postprocessing))
 
     def result(self, source: Source) -> MetaTensor:
         raise NotImplementedError

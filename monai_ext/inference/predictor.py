@@ -30,6 +30,7 @@ class Predictor:
     Attributes:
         task: the bundle's name.
         plan: the first model's, which has the `labels` of a segmentation.
+        threshold: the `Threshold` on a detection's score or on the cosine of two embeddings, if the model has one.
 
     Raises:
         DataError: when there is no trained model, or several do not fit each other.
@@ -51,7 +52,7 @@ class Predictor:
             raise DataError(f"The runs are of different bundles: {', '.join(tasks)}. Make a Predictor for each.")
         self.task = tasks[0]
         self._prediction = importlib.import_module(f"monai_ext.tasks.{self.task}.prediction").Prediction(self.models)
-        self.plan = self._prediction.plan
+        self.plan, self.threshold = self._prediction.plan, self._prediction.threshold
 
     def __call__(self, source: Any, spacing: Any = None, *, affine: Any = None, probabilities: bool = False) -> Any:
         """The result for one scan, image or clip, as a MetaTensor on the CPU with the channels first.

@@ -16,6 +16,7 @@ from monai_ext.errors import ExportError
 from monai_ext.inference import stock
 from monai_ext.inference.predictor import Predictor
 from monai_ext.io.raster import write_raster
+from monai_ext.metrics.thresholds import Threshold
 from monai_ext.workflow.config import describe
 
 _PRIVATE = ("_cases", "_digest", "_digests", "reasons")  # the ends of the names of a plan's fields
@@ -56,6 +57,7 @@ class TaskExport:
         scores: those that the model card shows.
         window: the shape of the graph's input without the batch, if the config gives it only one.
         tolerance: how far the two sides of `compared` may differ.
+        threshold: the model's, if it has one.
     """
 
     suffixes: Sequence[str] = stock.IMAGE_SUFFIXES
@@ -63,6 +65,7 @@ class TaskExport:
     tolerance = 0.01
     case_kind = "cases"
     window: list[int] | None = None
+    threshold: Threshold | None = None
 
     def __init__(self, plan: Any, network: nn.Module) -> None:
         self.plan, self.network = plan, network

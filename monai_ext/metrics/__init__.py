@@ -8,6 +8,7 @@ from monai_ext.metrics.overlap import label_confusion, label_dice, label_scores
 from monai_ext.metrics.segmentation import LabelScores
 from monai_ext.metrics.statistics import Summary, holm_adjusted, paired_p_value, summarize_values
 from monai_ext.metrics.surface import surface_scores
+from monai_ext.metrics.thresholds import Threshold, choose_threshold
 from monai_ext.metrics.verification import PairSet, VerificationScores, tar_at_far, verification_accuracy
 
 __all__ = [
@@ -18,7 +19,9 @@ __all__ = [
     "LesionCounts",
     "PairSet",
     "Summary",
+    "Threshold",
     "VerificationScores",
+    "choose_threshold",
     "holm_adjusted",
     "label_confusion",
     "label_dice",

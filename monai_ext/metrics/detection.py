@@ -10,8 +10,9 @@ import torch
 from monai.metrics import compute_roc_auc
 
 from monai_ext.errors import DataError
-from monai_ext.metrics.base import CaseMetric, column, mean_of_known
+from monai_ext.metrics.base import column, mean_of_known
 from monai_ext.metrics.overlap import plain_tensor
+from monai_ext.metrics.thresholds import ThresholdMetric
 
 
 def roc_auc(scores: Any, labels: Any) -> float:
@@ -47,13 +48,16 @@ def _overlap(hit: Any, extra: Any, missed: Any, clear: Any) -> dict[str, Any]:
     return {"f1": _ratio(2 * hit, 2 * hit + extra + missed), "iou": mean_of_known(ious)}
 
 
-class DetectionScores(CaseMetric):
+class DetectionScores(ThresholdMetric):
     """Loupe's scores, and the false alarms that they leave out.
 
     `auc` is that of the image scores. `f1` and `iou` pool the pixels of all images whose true mask is not empty;
     `iou` is the mean of the background's and the foreground's. `overall` is the mean of those three that exist.
     Of the negatives, `false_positive_rate` is the share that score above one half, `false_positive_masks` the share
     with any marked pixel, and `false_positive_pixels` the share of their pixels that are marked.
+
+    With a `threshold`, that takes the place of one half, and an image that does not pass it counts as unmarked. The
+    result then also has it, and the `true_positive_rate`.
 
     Args:
         output_transform: picks `pred` and the true masks from the engine's output. A `pred` is (2, rows, columns): the
@@ -78,18 +82,33 @@ class DetectionScores(CaseMetric):
             rows.append([positive, score, hit, found - hit, true - hit, truth.numel() - found - true + hit])
         return torch.tensor(rows, dtype=torch.float64)
 
-    def case_scores(self, records: np.ndarray) -> dict[str, np.ndarray]:
+    def _decided(self, records: np.ndarray) -> np.ndarray:
+        """The records as they are once the masks of the images that do not pass are cleared."""
+        if self.threshold is None:
+            return records
         label, score, hit, extra, missed, clear = records.T
+        cleared = np.stack([label, score, 0 * hit, 0 * extra, missed + hit, clear + extra], 1)
+        return np.where(score[:, None] > self.threshold.value, records, cleared)
+
+    def case_scores(self, records: np.ndarray) -> dict[str, np.ndarray]:
+        label, score, hit, extra, missed, clear = self._decided(records).T
         overlap = {k: np.where(hit + missed > 0, v, np.nan) for k, v in _overlap(hit, extra, missed, clear).items()}
-        return {"label": label, "score": score, **overlap, "true_pixels": hit + missed, "marked_pixels": hit + extra}
+        decision = {} if self.threshold is None else {"decision": score > self.threshold.value}
+        pixels = {"true_pixels": hit + missed, "marked_pixels": hit + extra}
+        return {"label": label, "score": score, **decision, **overlap, **pixels}
 
     def summarize(self, names: list[str], records: np.ndarray) -> dict[str, Any]:
+        self._choose(records[:, 1], records[:, 0])
+        records, limit = self._decided(records), 0.5 if self.threshold is None else self.threshold.value
         masked, negatives = records[records[:, 2] + records[:, 4] > 0], records[records[:, 0] == 0]
         scores = {"auc": roc_auc(records[:, 1], records[:, 0]), **_overlap(*masked[:, 2:].sum(axis=0))}
         scores |= {
             "overall": mean_of_known(np.array(list(scores.values()))),
-            "false_positive_rate": _ratio((negatives[:, 1] > 0.5).sum(), len(negatives)),
+            "false_positive_rate": _ratio((negatives[:, 1] > limit).sum(), len(negatives)),
             "false_positive_masks": _ratio((negatives[:, 3] > 0).sum(), len(negatives)),
             "false_positive_pixels": _ratio(negatives[:, 3].sum(), negatives[:, 2:].sum()),
         }
+        if self.threshold is not None:
+            found = records[records[:, 0] > 0, 1] > limit
+            scores |= {"true_positive_rate": _ratio(found.sum(), len(found)), "threshold": limit}
         return {name: float(value) for name, value in scores.items()}

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from monai_ext.errors import DataError
-from monai_ext.metrics.base import CaseMetric, mean_of_known, pred_and_label
+from monai_ext.metrics.base import mean_of_known, pred_and_label
 from monai_ext.metrics.overlap import plain_tensor
+from monai_ext.metrics.thresholds import ThresholdMetric
 from monai_ext.utils import settings
 
 FOLDS = 10
@@ -86,11 +87,14 @@ class PairSet(NamedTuple):
     same: np.ndarray
 
 
-class VerificationScores(CaseMetric):
+class VerificationScores(ThresholdMetric):
     """`accuracy`, `accuracy_std` and `tar` of each set of pairs, as `accuracy_<set>` and so on, and their means.
 
     A rate below one in the number of different pairs cannot be measured, so `far_<set>` states the one that was used.
     `rows` has one row for each pair.
+
+    With a `threshold` on the cosine, `tar_at_threshold` and `far_at_threshold` are the shares of the same and of the
+    different pairs that exceed it. It is chosen on the pairs of all sets together.
 
     Args:
         sets: the pairs, by their set's name.
@@ -114,8 +118,16 @@ class VerificationScores(CaseMetric):
         for name, (items, same) in self.sets.items():
             far, embeddings = max(self.far, 1 / max(1, int((~same).sum()))), records[items.ravel()]
             table[name] = [*verification_accuracy(embeddings, same), tar_at_far(embeddings, same, far), far]
-        kinds = ("accuracy", "accuracy_std", "tar", "far")
+        kinds = ["accuracy", "accuracy_std", "tar", "far"]
+        cosines = {name: 1 - pair_distances(records[items.ravel()]) / 2 for name, (items, _) in self.sets.items()}
+        self._choose(np.concatenate([*cosines.values()]), np.concatenate([same for _, same in self.sets.values()]))
+        if self.threshold is not None:
+            kinds += ["tar_at_threshold", "far_at_threshold"]
+            for name, (_, same) in self.sets.items():
+                accepted = cosines[name] > self.threshold.value
+                table[name] += [float(mean_of_known(accepted[side])) for side in (same, ~same)]
         means = dict(zip(kinds, mean_of_known(np.array(list(table.values()))).tolist(), strict=True))
+        means |= {} if self.threshold is None else {"threshold": self.threshold.value}
         return means | {f"{k}_{name}": v for name, row in table.items() for k, v in zip(kinds, row, strict=True)}
 
     def rows(self) -> list[dict[str, Any]]:

@@ -26,8 +26,8 @@ def class_of(cases: CaseColumns) -> tuple[str, dict[str, np.ndarray]] | None:
 
 
 def _cells(key: str, values: np.ndarray) -> list[Any]:
-    if key in ("label", "same") and np.isin(values, (0, 1)).all():
-        return [("negative", "positive")[int(v)] if key == "label" else ("no", "yes")[int(v)] for v in values]
+    if key in ("label", "decision", "same") and np.isin(values, (0, 1)).all():
+        return [("negative", "positive")[int(v)] if key != "same" else ("no", "yes")[int(v)] for v in values]
     if any(word in key for word in _COUNTS) and not np.isinf(values).any() and not np.nansum(values % 1):
         return [None if value != value else int(value) for value in values.tolist()]
     return values.tolist()

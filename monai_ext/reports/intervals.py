@@ -75,9 +75,12 @@ def _auc(scores: np.ndarray, is_positive: np.ndarray, patients: Sequence[str] | 
 
 def _detection_samples(key: str, cases: CaseColumns) -> Iterator[_Sample]:
     columns, is_positive = cases.numbers, cases.numbers["label"] > 0
-    alarms = {"false_positive_rate": columns["score"] > 0.5, "false_positive_masks": columns["marked_pixels"] > 0}
+    passed = columns.get("decision", columns["score"]) > 0.5
+    alarms = {"false_positive_rate": passed, "false_positive_masks": columns["marked_pixels"] > 0}
     if key in alarms:
         yield _Sample(np.where(is_positive, np.nan, alarms[key]), cases.patients)
+    elif key == "true_positive_rate":
+        yield _Sample(np.where(is_positive, passed, np.nan), cases.patients)
     elif key == "auc" and is_positive.any() and not is_positive.all():
         yield _auc(columns["score"], is_positive, cases.patients)
     elif key == "f1":

@@ -17,7 +17,7 @@ from monai_ext.reports.intervals import interval_of, resampled_units
 from monai_ext.reports.wording import FEW_CASES, UNITS, counted, decimals_for, figure, in_words, title_of
 
 _NOT_SCORES = ("dataset_dir", "weights", "stage")
-_OPTIONS = ("crop_border", "surface_tolerance")
+_OPTIONS = ("crop_border", "surface_tolerance", "threshold")
 _HISTOGRAMS = ("dice", "hd95", "surface_dice", "psnr", "ssim", "f1")
 _MOST_HISTOGRAMS = 4
 

@@ -14,6 +14,7 @@ _NAMES = {
     "false_positive_masks": "marked negatives",
     "false_positive_pixels": "marked negative pixels",
     "far": "false accept rate",
+    "far_at_threshold": "false accepts at the threshold",
     "hd95": "HD95",
     "input_psnr": "PSNR of the input",
     "input_ssim": "SSIM of the input",
@@ -26,6 +27,7 @@ _NAMES = {
     "ssim": "SSIM",
     "surface_dice": "surface Dice",
     "tar": "true accept rate",
+    "tar_at_threshold": "true accepts at the threshold",
     "volume": "predicted volume",
 }
 _LENGTHS, _VOLUMES = ("hd95", "surface_tolerance"), ("volume", "true_volume")

@@ -7,6 +7,7 @@ from typing import Any
 from monai_ext import workflow
 from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.plan import overlays_beside
+from monai_ext.workflow.thresholds import THRESHOLDS_FILE
 
 _TASKS = ("segmentation", "restoration", "video_sr", "detection", "embedding")
 
@@ -25,4 +26,9 @@ class Run(workflow.Run):
             job_logger.warning(
                 "The model was validated with a preprocessing of its own, which this config of an earlier release "
                 "does not repeat. Add it here, or take the present config from `monai-ext new`."
+            )
+        if mode != "train" and (self.model_dir / THRESHOLDS_FILE).is_file():
+            job_logger.warning(
+                "The model has a threshold, which this config of an earlier release does not use. Take the present "
+                "config from `monai-ext new`."
             )

@@ -26,6 +26,7 @@ from monai_ext.workflow.processing import checked_preprocessing, mention_lacking
 from monai_ext.workflow.recorder import RunRecorder
 from monai_ext.workflow.report import ReportWriter
 from monai_ext.workflow.run import Run
+from monai_ext.workflow.thresholds import attach_thresholds
 
 _TRAINERS_SETTINGS = ("compile", "sync_batch_norm", "accumulation_steps", "checkpoint_interval")
 
@@ -172,10 +173,12 @@ def make_evaluator(run: Run, plan: StoredPlan, val_handlers: Sequence[Any] = (),
     if run.mode == "inference":
         _attach_prediction_saver(run, evaluator)
     elif run.mode == "evaluate" and not any(isinstance(handler, ReportWriter) for handler in val_handlers):
-        _attach_prediction_saver(run, evaluator)
+        if not run.settings.get("choose_threshold"):  # predictions would be made before there is one
+            _attach_prediction_saver(run, evaluator)
         writers = [*_score_savers(run, evaluator), _report(run, plan, evaluator)]
     elif run.mode == "train" and not any(getattr(handler, "path", None) == best for handler in val_handlers):
         writers = [ModelSaver(best, evaluator.module, only_best=True), *_score_savers(run, evaluator)]
+    attach_thresholds(run, plan, evaluator, options.get("postprocessing"))
     for writer in writers:
         writer.attach(evaluator)
     return evaluator

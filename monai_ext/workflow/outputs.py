@@ -27,6 +27,7 @@ from monai_ext.utils.files import PathLike, write_csv, write_error
 from monai_ext.utils.locking import locked
 from monai_ext.workflow.run import Run
 from monai_ext.workflow.schema import COMMON
+from monai_ext.workflow.thresholds import THRESHOLDS_FILE
 
 Row = dict[str, Any]
 Origin = str | Sequence[Path]
@@ -83,7 +84,8 @@ class Outputs:
         source, weights = Path(str(run.settings.get("dataset_dir"))).expanduser().absolute(), run.weights
         general = {"skip_bad_cases", *(setting.name for setting in COMMON)}
         config = {name: value for name, value in run.config.raw().items() if name not in general}
-        method = _digest(file_stamp([*weights, run.model_dir / "plan.json"]), config)
+        thresholds = [folder / THRESHOLDS_FILE for folder in (*(path.parent for path in weights), run.model_dir)]
+        method = _digest(file_stamp([*weights, run.model_dir / "plan.json", *thresholds]), config)
         are_files = inputs and not any(isinstance(given, str) for given in inputs.values())
         tree = None if are_files else _stamp_of_tree(source, [folder.absolute() for folder in run.written_folders()])
         rows: dict[str, tuple[PathLike, str]] = {}
@@ -174,9 +176,12 @@ class Outputs:
                     f"Another job has claimed {abbreviate(taken)} in {self.folder} meanwhile, so those files may be "
                     "from either. Run both again, each with an output_dir of its own."
                 )
+            tables = [table for table in self.tables if self._files(table)]
             for stem in self._rows.keys() - set(self._stale(listed, self.tables)):
                 names = [path.relative_to(self.folder).as_posix() for path in self._files(stem)]
-                listed[stem]["output"] = "; ".join(names or self.tables)
+                listed[stem]["output"] = "; ".join(names or tables)
+                if stem in self.tables and not names:
+                    del listed[stem]
             write_csv(self._table, list(listed.values()))
         shutil.rmtree(self._journal, ignore_errors=True)
 

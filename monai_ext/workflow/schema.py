@@ -93,6 +93,10 @@ COMMON = (
 )
 CACHE_DIR = Setting("cache_dir", path, None, "Decoded cases; by default `output_dir/cache`", LABELED, FREE)
 NETWORK_ARGS = Setting("network_args", anything, None, "The network's arguments, which replace the derived ones")
+THRESHOLD_SETTINGS = (
+    Setting("choose_threshold", flag, False, "Choose it anew on this data, and store it with the model", EVALUATE),
+    Setting("decision_threshold", anything, None, "In place of the stored one; `false` for none", TRAINED),
+)
 
 
 def learning_rate(default: float) -> Setting:
@@ -121,6 +125,8 @@ class Task:
         split_by: what the plan's `train_cases` and `validation_cases` list.
         units: gives, from the plan, the unit of each score that has one.
         plan_facts: gives, from the plan, the report's wording for some of its fields. A value of None hides one.
+        rate_setting: in a task that decides by a threshold, the setting with its false-positive rate. In training, a
+            field of that name in the plan comes first.
     """
 
     settings: Sequence[Setting]
@@ -136,6 +142,7 @@ class Task:
     split_by: str = "cases"
     units: Callable[[Any], Mapping[str, str]] = lambda plan: UNITS
     plan_facts: Callable[[Any], Mapping[str, Noted]] = lambda plan: {}
+    rate_setting: str | None = None
 
     @functools.cached_property
     def declared(self) -> dict[str, Setting]:

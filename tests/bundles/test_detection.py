@@ -132,3 +132,19 @@ def test_other_tables_are_scored_whole_and_copies_are_noticed(tmp_path):
 def test_mistakes_end_in_a_short_message(tmp_path, settings, message):
     outcome = run("train", TABLES, tmp_path / "out", **settings)
     assert outcome.codes == [1] and message in outcome.log and "Traceback" not in outcome.log
+
+
+def test_an_empty_mask_is_a_negative_unless_the_run_has_loupes_rule(tmp_path):
+    data = write_marked_slides(tmp_path / "data", 10, 32)
+    for image in sorted((data / "images").iterdir())[::2]:
+        Image.new("L", (32, 32)).save(data / "masks" / image.name)
+
+    def positives(output, models, **settings):
+        run("evaluate", data, tmp_path / output, model_dir=str(models), split_file="all", **settings).ok()
+        return sum(float(row["label"]) for row in table(tmp_path / output / "eval" / "cases.csv"))
+
+    assert "5 of the 10 masks mark nothing" in run("train", data, tmp_path, **QUICK).ok().log
+    assert positives("new", tmp_path / "models") == 5
+    assert positives("asked", tmp_path / "models", empty_masks="positive") == 10
+    assert positives("released", FIXTURES / "release_1" / "detection" / "trained" / "models") == 10
+    assert "empty_masks: was negative" in run("train", data, tmp_path, empty_masks="positive", **QUICK).log

@@ -49,7 +49,7 @@ TINY = {
     "detection": Tiny(
         partial(drawings.write_marked_slides, count=20, side=32), {}, ("auc", "f1", "iou", "overall"), 21
     ),
-    "embedding": Tiny(partial(drawings.write_signs, classes=10, each=5, side=16), {}, ("accuracy", "tar"), 52),
+    "embedding": Tiny(partial(drawings.write_signs, classes=10, each=5, side=16), {}, ("accuracy", "tar"), 53),
     RECIPE: Tiny(partial(drawings.write_signs, classes=3, each=10, side=16), {"image_size": 16}, ("accuracy",), 1),
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ import numpy as np
 import torch
 
 from monai_ext.datasets.cases import Problem
-from monai_ext.datasets.masks import MaskedImages, MaskFolders, image_folders
+from monai_ext.datasets.masks import MaskedImages, MaskFolders, image_folders, read_mask
 from monai_ext.datasets.parquet.split_files import SPLIT_WORDS, find_splits, split_indices, split_name
 from monai_ext.datasets.parquet.tables import ParquetImages
 from monai_ext.datasets.splits import choose_split
+from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.raster import file_bytes, read_raster
 from monai_ext.tasks.detection.plan import Plan
@@ -29,6 +31,8 @@ from monai_ext.workflow.selection import announce_split, check_problems, namesak
 
 _LOUPES_SHARE = 0.1
 _COMPARED_ROWS = 500  # of those with a namesake in another split
+
+logger = logging.getLogger(__name__)
 
 
 def short(key: str) -> str:
@@ -68,6 +72,10 @@ class Rows:
     def image(self, row: int) -> torch.Tensor:
         source, index = self.locate(row)
         return read_raster(source.source(index, "image"))
+
+    def has_empty_mask(self, row: int) -> bool:
+        source, index = self.locate(row)
+        return not read_mask(source.source(index, "mask")).any()
 
     def encoded(self, row: int) -> bytes:
         source, index = self.locate(row)
@@ -110,6 +118,7 @@ class LabeledImages:
     Attributes:
         train: numbers among `rows`; `validation` likewise.
         seen: the `short` keys of all rows whose masks the model has been trained on.
+        empty_masks: the setting, or else the model's own. Configs of the first release lack it, and have Loupe's rule.
     """
 
     @from_settings
@@ -154,7 +163,27 @@ class LabeledImages:
             source = self._split(split_file, fold)
             source += self._hold_out(held_out, held_out_seed)
         announce_split(run, root, len(self.train), len(self.validation), source, "rows")
+        rule = run.settings.get("empty_masks") or (self.saved_plan and self.saved_plan.empty_masks)
+        rule = rule or ("negative" if "empty_masks" in run.settings else "positive")
+        self.empty_masks = settings.choice("empty_masks", rule, ("negative", "positive"))
+        if self.empty_masks == "negative" and not settings.literal(options.get("label_column")):
+            self._relabel_empty_masks()
         self._check()
+
+    def _supervised(self) -> list[int]:
+        return self.train if self.run.mode == "train" and not self.stage.adapts else []
+
+    def _relabel_empty_masks(self) -> None:
+        rows = self.rows
+        masked = [row for row in sorted({*self._supervised(), *self.validation}) if rows.has_mask[row]]
+        found = map_shared(rows.has_empty_mask, masked, self.run.world, "Reading masks")
+        if empty := [row for row, is_empty in zip(masked, found, strict=True) if is_empty]:
+            rows.labels[empty] = 0
+            logger.info(
+                "%d of the %d masks mark nothing, so their images are negatives: %s. For Loupe's rule, set "
+                "--empty_masks positive.",
+                *(len(empty), len(masked), abbreviate([rows.name(row) for row in empty])),
+            )
 
     def _split(self, split_file: PathLike | None, fold: int | None) -> str:
         rows = self.rows
@@ -184,12 +213,11 @@ class LabeledImages:
         return f"; {len(held)} of its {len(whole)} validation rows are held out"
 
     def _check(self) -> None:
-        rows, training = self.rows, self.run.mode == "train"
-        supervised = self.train if training and not self.stage.adapts else []
+        rows, supervised = self.rows, self._supervised()
         if unlabeled := [rows.name(row) for row in (*supervised, *self.validation) if rows.labels[row] < 0]:
             raise DataError(f"{self.root} has no label for {abbreviate(unlabeled)}. Use inference for such rows.")
         if supervised and not rows.labels[supervised].any():
-            raise DataError(f"No training row of {self.root} has a mask or a positive label. Check the masks' place.")
+            raise DataError(f"No training row of {self.root} has a marked mask or a positive label. Check the masks.")
         if len(set((rows.labels[self.validation] > 0).tolist())) < 2:
             job_logger.warning("The validation rows are all of one kind, so they have no AUC.")
         earlier = self.saved_plan or self.stage.earlier

@@ -13,12 +13,14 @@ from monai_ext.io.geometry import resize_labels
 from monai_ext.labels import color_of
 from monai_ext.metrics.detection import roc_curve
 from monai_ext.metrics.overlap import plain_tensor
+from monai_ext.metrics.thresholds import ThresholdMetric
 from monai_ext.reports.charts import plot
 from monai_ext.reports.figures import fitted
 from monai_ext.reports.planes import ERROR_COLORS, ERRORS
 from monai_ext.reports.views import finished, tinted
 
 _SIDE = 384
+_UNDECIDED = "Shown before the threshold, which clears the mask of an image whose score is not above it."
 _GREEN = color_of(2)  # which stands out on tissue and on metal
 _MASK_COLORS = np.array([(0, 0, 0), _GREEN], np.uint8)
 
@@ -29,7 +31,9 @@ class MaskExamples(ExampleSaver):
     def judge(self, scores: dict[str, float]) -> tuple[float, str]:
         score, f1 = scores["score"], scores["f1"]
         if not scores["label"]:
-            return (1 - score if score > 0.5 else math.nan), f"a negative with the score {score:.3f}"
+            return (
+                1 - score if scores.get("decision", score) > 0.5 else math.nan
+            ), f"a negative with the score {score:.3f}"
         return (
             (score, f"score {score:.3f}") if math.isnan(f1) else ((score + f1) / 2, f"score {score:.3f}, F1 {f1:.3f}")
         )
@@ -48,8 +52,10 @@ class MaskExamples(ExampleSaver):
                 image.convert("L").convert("RGB"), (truth & ~pred) + 2 * (pred & ~truth), ERROR_COLORS, 0.8
             ),
         }
+        is_choosing = isinstance(self.metric, ThresholdMetric) and self.metric.rate is not None
         legend = {"mask": _GREEN, **{f"error: {kind}": ERRORS[kind] for kind in ("missed", "false")}}
-        return {"images": {caption: finished(shown) for caption, shown in drawn.items()}, "legend": legend}
+        images = {caption: finished(shown) for caption, shown in drawn.items()}
+        return {"images": images, "legend": legend, "remark": _UNDECIDED if is_choosing else ""}
 
     def plots(self) -> dict[str, str]:
         rows = self.metric.rows()

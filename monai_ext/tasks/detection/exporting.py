@@ -17,6 +17,7 @@ from monai_ext.inference.task_export import TaskExport, entry
 from monai_ext.workflow.plan import channel_names
 
 _THRESHOLD = 0.5
+_HIGHEST_SCORE = 1 - 1e-6  # that float32 tells from 1 with room to spare
 
 
 class MaskAndScore(nn.Module):
@@ -36,14 +37,24 @@ class MaskAndScore(nn.Module):
 class Export(TaskExport):
     """The graph resizes, since no stock transform has torch's antialiasing."""
 
-    scores = ("auc", "f1", "iou", "false_positive_rate")
+    scores = ("auc", "f1", "iou", "false_positive_rate", "true_positive_rate")
 
     def graph(self, network: nn.Module) -> nn.Module:
         return MaskAndScore(network, self.plan.image_size)
 
+    def _stated(self) -> dict[str, float]:
+        return {} if self.threshold is None else {"decision_threshold": min(self.threshold.value, _HIGHEST_SCORE)}
+
     def config(self) -> stock.Config:
+        row, marked = "x[1, 0, :1]", "(x[:1] > @threshold)"
+        if self.threshold is not None:
+            row, marked = (
+                f"torch.cat([{row}, {row} > @decision_threshold])",
+                f"{marked} * (x[1:] > @decision_threshold)",
+            )
         return {
             "threshold": _THRESHOLD,
+            **self._stated(),
             "peak": stock.PEAK,
             "preprocessing": stock.chain(
                 *stock.load_image(), stock.rows_first(), stock.to_unit(), *self.recorded_steps()
@@ -51,8 +62,8 @@ class Export(TaskExport):
             "postprocessing": stock.chain(
                 *stock.invert(),
                 step("CopyItemsd", "pred", names="score"),
-                step("Lambdad", "score", func="$lambda x: x[1, 0, :1]"),
-                step("Lambdad", "pred", func="$lambda x: (x[:1] > @threshold) * 255"),
+                step("Lambdad", "score", func=f"$lambda x: {row}"),
+                step("Lambdad", "pred", func=f"$lambda x: {marked} * 255"),
                 stock.save(".png", "uint8"),
             ),
             "handlers": [stock.table_saver("scores.csv", "score")],
@@ -63,9 +74,11 @@ class Export(TaskExport):
             f"Gray or RGB images in 0..1, rows first, of any size. The graph resizes them to {self.plan.image_size}."
         )
         gives = f"At the input's size: each pixel's probability, marked above {_THRESHOLD}, and the image's, repeated."
+        if self.threshold is not None:
+            gives += f" Only an image above {self.threshold.value:.6g} is a positive, and keeps its marks."
         return (
             entry(channel_names(3), ["*", "*"], [0, 1], description=takes),
-            entry(["mask", "score"], ["*", "*"], [0, 1], threshold=_THRESHOLD, description=gives),
+            entry(["mask", "score"], ["*", "*"], [0, 1], threshold=_THRESHOLD, description=gives, **self._stated()),
         )
 
     def shapes(self) -> list[list[int]]:
@@ -74,10 +87,20 @@ class Export(TaskExport):
 
     def compared(self, predictor: Predictor, path: Path, results: Sequence[dict[str, Any]]) -> dict[str, Any]:
         mask, probabilities = predictor(path, probabilities=True)
-        return {
+        score, row = mask.meta["score"], results[0]["score"]
+        pairs = {
             "probability map": (probabilities, results[0]["raw"][:1].mT),
-            "score": (torch.tensor([mask.meta["score"]]), results[0]["score"]),
+            "score": (torch.tensor([score]), row[:1]),
         }
+        if self.threshold is not None and abs(score - self.threshold.value) > self.tolerance:
+            pairs["decision"] = torch.tensor([mask.meta["decision"]]), row[1:]
+        return pairs
 
     def limits(self) -> list[str]:
-        return [f"The threshold of {_THRESHOLD} is not tuned to any cost of errors."]
+        if self.threshold is None:
+            return [f"The threshold of {_THRESHOLD} is not tuned to any cost of errors."]
+        origin = f"The image's threshold was {self.threshold.origin()}, which holds for images like those."
+        limits = [f"{origin} {self.threshold.shortfall()}".strip()]
+        if self.threshold.value > _HIGHEST_SCORE:
+            limits.append(f"It is too near 1 for float32, so the export takes {_HIGHEST_SCORE}, and may pass more.")
+        return limits

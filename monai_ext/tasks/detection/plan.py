@@ -31,6 +31,8 @@ class Plan(StoredPlan):
         train_cases: digests of `<split>:<name>` for the rows whose masks this run or an earlier stage trained on.
         validation_cases: likewise, of those that it was validated on.
         data_digest: tells the data set that has those from another with such names.
+        false_positive_rate: what validation chooses the threshold for. With None it chooses none.
+        empty_masks: whether an image whose mask marks nothing is a "negative" or a "positive".
     """
 
     task: ClassVar[str] = "detection"
@@ -47,9 +49,14 @@ class Plan(StoredPlan):
     train_cases: list[str] = field(default_factory=list)
     validation_cases: list[str] = field(default_factory=list)
     data_digest: str = ""
+    false_positive_rate: float | None = None
+    empty_masks: str = "positive"
 
     def __post_init__(self) -> None:
         self.patch_size = settings.integer("patch_size", self.patch_size)
+        if (rate := self.false_positive_rate) is not None:
+            name = "false_positive_rate"
+            self.false_positive_rate = settings.number(name, settings.positive(name, rate), 0, 1)
         self.image_size, self.crop_size = (
             [settings.integer(name, side) for side in settings.per_axis(name, getattr(self, name), 2)]
             for name in ("image_size", "crop_size")

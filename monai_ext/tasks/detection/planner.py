@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,23 @@ from monai_ext.workflow.run import from_settings
 _PIXELS = 384**2
 _CROP_SIDE = 128
 _SAMPLED_ROWS = 32
+_FALSE_POSITIVE_RATE = 0.05
+
+logger = logging.getLogger(__name__)
+
+
+def _rate(images: LabeledImages) -> float | None:
+    """A stored run keeps its own. Configs of the first release lack the setting, and choose no threshold."""
+    run, stage = images.run, images.stage
+    if (given := run.settings.get("false_positive_rate", False)) is not None:
+        return None if given is False else given
+    if images.saved_plan is not None:
+        return images.saved_plan.false_positive_rate
+    if stage.adapts or (stage.name == "seg" and not run.settings.get("init_weights")):
+        reason = "takes nothing from labels" if stage.adapts else "has no trained classifier"
+        logger.info("Stage %s %s, so it chooses no threshold.", stage.name, reason)
+        return None
+    return (stage.earlier and stage.earlier.false_positive_rate) or _FALSE_POSITIVE_RATE
 
 
 @released_arguments
@@ -61,5 +79,7 @@ def make_plan(
         train_cases=images.seen,
         validation_cases=[short(rows.keys[row]) for row in images.validation],
         data_digest=rows.digest(),
+        false_positive_rate=_rate(images),
+        empty_masks=images.empty_masks,
         overlays={key: recipe for key, recipe in inherited.items() if key == "network_def"},
     ).logged()

@@ -15,7 +15,10 @@ from monai_ext.utils.interpolation import interpolate_linear
 
 
 class Prediction(TaskPrediction):
-    """Gives the mask (1, rows, columns) in 0 and 1, with the image's score as `meta["score"]`."""
+    """Gives the mask (1, rows, columns) in 0 and 1, with the image's score as `meta["score"]`.
+
+    A model with a threshold adds `meta["decision"]`, and gives an empty mask where that is false.
+    """
 
     def combine(self, outputs: Sequence[torch.Tensor]) -> torch.Tensor:
         """The logits of the mean probabilities, at the first model's size."""
@@ -27,6 +30,8 @@ class Prediction(TaskPrediction):
         sample = self.run([{**as_input(model.plan, image), "stem": source.name.stem} for model in self.models])
         mask = source.result(sample["pred"].to(torch.uint8))
         mask.meta["score"] = float(sample["score"])
+        if "decision" in sample:
+            mask.meta["decision"] = sample["decision"]
         return mask, source.result(sample["probability"].float())
 
     def result(self, source: Source) -> MetaTensor:

@@ -10,6 +10,7 @@ import torch
 from monai.transforms import Transform
 
 from monai_ext.io.raster import write_raster
+from monai_ext.metrics.thresholds import Threshold
 from monai_ext.utils.files import PathLike, write_csv
 from monai_ext.utils.interpolation import interpolate_linear
 from monai_ext.workflow.outputs import PredictionSaver, Row, placed
@@ -22,6 +23,8 @@ def _write_mask(folder: Path, stem: str, marked: torch.Tensor) -> None:
 class RestoreMaskd(Transform):
     """Turn the logits in `pred` into what `DetectionScores` takes, at the image's `size`.
 
+    Once it has a threshold, it adds the image's `decision`, and clears the mask of one whose score is not above that.
+
     Args:
         folder: if given, the mask is saved there as `<stem>.png`, in 0 and 255.
         discrete: `pred` becomes the mask in 0 and 1, beside its `probability` and the image's `score`. Otherwise those
@@ -30,25 +33,37 @@ class RestoreMaskd(Transform):
 
     def __init__(self, folder: PathLike | None = None, discrete: bool = False) -> None:
         self.folder, self.discrete = None if folder is None else Path(folder), discrete
+        self.threshold: Threshold | None = None
+
+    def use_threshold(self, threshold: Threshold | None) -> None:
+        self.threshold = threshold
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         logits, name = data["pred"].as_subclass(torch.Tensor).float().cpu(), f"{data['stem']}.png"
-        mask = interpolate_linear(logits[None, :1], data["size"].tolist())[0].double().sigmoid()
+        mask = chances = interpolate_linear(logits[None, :1], data["size"].tolist())[0].double().sigmoid()
+        score = logits[2, 0, 0].double().sigmoid()  # in float32 the surest images would all tie at 1
+        if self.threshold is not None:
+            data = {**data, "decision": bool(score > self.threshold.value)}
+            mask = chances * data["decision"]
         if self.folder is not None:
             _write_mask(self.folder, data["stem"], mask > 0.5)
-        score = logits[2, 0, 0].double().sigmoid()  # in float32 the surest images would all tie at 1
         if not self.discrete:
             return {**data, "pred": torch.cat([mask, score.expand_as(mask)])}
-        return {**data, "pred": placed((mask > 0.5).float(), name), "probability": placed(mask, name), "score": score}
+        marked = placed((mask > 0.5).float(), name)
+        return {**data, "pred": marked, "probability": placed(chances, name), "score": score}
 
 
 class ScoreTableSaver(PredictionSaver):
-    """Writes `scores.csv` in `folder`: each input's name, its mask's file, its score and the share of marked pixels."""
+    """Writes `scores.csv` in `folder`: each input's name, its mask's file, its score and the share of marked pixels.
+
+    With a threshold, `decision` is 1 for the images above it.
+    """
 
     def save(self, sample: Mapping[Any, Any]) -> Row | None:
         pred = sample["pred"]
         score = sample["score"] if "score" in sample else pred[1, 0, 0]
         row = {"name": sample["name"], "mask": f"{sample['stem']}.png", "score": float(score)}
+        row |= {"decision": int(sample["decision"])} if "decision" in sample else {}
         return {**row, "marked_share": float((pred[0] > 0.5).double().mean())}
 
     def write_tables(self, rows: list[Row]) -> None:
@@ -56,8 +71,15 @@ class ScoreTableSaver(PredictionSaver):
 
 
 class MaskSaver(ScoreTableSaver):
-    """Also writes each mask, as `<stem>.png` in 0 and 255."""
+    """Also writes each mask, as `<stem>.png` in 0 and 255, and its `probabilities` as `<stem>.probability.tif`."""
+
+    def __init__(self, folder: PathLike, probabilities: bool = False) -> None:
+        super().__init__(folder)
+        self.probabilities = probabilities
 
     def save(self, sample: Mapping[Any, Any]) -> Row | None:
         _write_mask(self.folder, sample["stem"], sample["pred"][:1] > 0.5)
+        if self.probabilities:
+            chances = sample.get("probability", sample["pred"][:1]).as_subclass(torch.Tensor)
+            write_raster(self.folder / f"{sample['stem']}.probability", chances.float(), torch.float32)
         return super().save(sample)

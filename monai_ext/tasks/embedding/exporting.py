@@ -37,7 +37,7 @@ class UnitEmbedding(nn.Module):
 class Export(TaskExport):
     """The training identities' directions are left out: each is a template of somebody, and inference needs none."""
 
-    scores = ("accuracy", "tar", "far")
+    scores = ("accuracy", "tar", "far", "tar_at_threshold", "far_at_threshold")
 
     def __init__(self, plan: Plan, network: nn.Module) -> None:
         super().__init__(plan, network)
@@ -67,10 +67,12 @@ class Export(TaskExport):
             f"Gray or RGB images in 0..1, rows first, of any size. The graph resizes them to {self.plan.image_size}."
         )
         gives = "Embeddings of unit length. The product of two is their cosine."
+        stated = {} if self.threshold is None else {"threshold": self.threshold.value}
+        gives += "".join(f" Above {value:.6g}, they show one identity." for value in stated.values())
         pred = entry(["embedding"], [], [-1, 1], type="tuples", format="embedding", description=gives)
         return (
             entry(channel_names(3), ["*", "*"], [0, 1], description=takes),
-            pred | {"num_channels": self.plan.embedding_size},
+            pred | {"num_channels": self.plan.embedding_size, **stated},
         )
 
     def shapes(self) -> list[list[int]]:
@@ -84,6 +86,8 @@ class Export(TaskExport):
         return {"Training identities": self.plan.num_classes}
 
     def limits(self) -> list[str]:
-        return [
-            "Images must be cropped and aligned as those in training were. Choose a threshold on pairs of your own."
-        ]
+        aligned = "Images must be cropped and aligned as those in training were."
+        if self.threshold is None:
+            return [f"{aligned} Choose a threshold on pairs of your own."]
+        origin = f"The threshold was {self.threshold.origin()}, which holds for pairs like those."
+        return [aligned, f"{origin} {self.threshold.shortfall()}".strip()]

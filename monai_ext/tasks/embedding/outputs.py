@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from monai.inferers import Inferer
 
 from monai_ext.io.arrays import save_array
+from monai_ext.metrics.thresholds import Threshold
 from monai_ext.utils import settings
-from monai_ext.utils.files import PathLike, write_csv
+from monai_ext.utils.files import PathLike, write_csv, write_json
 from monai_ext.workflow.outputs import PredictionSaver, Row
 
 
@@ -31,6 +32,8 @@ class EmbeddingInferer(Inferer):
 class EmbeddingSaver(PredictionSaver):
     """Writes `embeddings.npy`, with a row for each input, and `embeddings.csv`, which names the rows.
 
+    The model's threshold on the cosine, if it has one, goes into `threshold.json`.
+
     Args:
         folder: where they go.
         file_per_input: also write each row as `<stem>.embedding.npy`.
@@ -39,6 +42,10 @@ class EmbeddingSaver(PredictionSaver):
     def __init__(self, folder: PathLike, file_per_input: bool = True) -> None:
         super().__init__(folder)
         self.file_per_input = settings.flag("file_per_input", file_per_input)
+        self.threshold: Threshold | None = None
+
+    def use_threshold(self, threshold: Threshold | None) -> None:
+        self.threshold = threshold
 
     def save(self, sample: Mapping[Any, Any]) -> Row:
         embedding = sample["pred"].as_subclass(torch.Tensor).float().cpu().numpy()
@@ -50,3 +57,5 @@ class EmbeddingSaver(PredictionSaver):
         embeddings = np.frombuffer(b"".join(base64.b64decode(row["bytes"]) for row in rows), np.float32)
         save_array(self.folder / "embeddings.npy", embeddings.reshape(len(rows), -1))
         write_csv(self.folder / "embeddings.csv", [{"row": n, "name": row["name"]} for n, row in enumerate(rows)])
+        if self.threshold is not None:
+            write_json(self.folder / "threshold.json", self.threshold._asdict())
