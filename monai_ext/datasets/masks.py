@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +101,19 @@ def image_folders(root: Path) -> list[Path]:
     return [folder for folder in folders if folder.is_dir()]
 
 
+def match_masks(images: Mapping[int, Path], folder: Path) -> dict[int, Path]:
+    """The masks in `folder`, by the numbers of the `images` that have their stems."""
+    rows: dict[str, list[int]] = {}
+    for number, path in images.items():
+        rows.setdefault(casefold(path.stem), []).append(number)
+    masks: dict[int, Path] = {}
+    for mask in list_rasters(folder) if folder.is_dir() else ():
+        found = rows.get(casefold(mask.stem)) or rows.get(_MASK_SUFFIX.sub("", casefold(mask.stem)), [])
+        if len(found) != 1 or masks.setdefault(found[0], mask) != mask:
+            raise DataError(f"{mask} must be the only mask of exactly one image with its stem. Rename or remove it.")
+    return masks
+
+
 class MaskFolders(MaskedImages):
     """Folders of images, of which the positives have masks with the same stems.
 
@@ -115,17 +128,8 @@ class MaskFolders(MaskedImages):
         self._paths = [path for folder in image_folders(root) for path in list_rasters(folder)]
         if not self._paths:
             raise DataError(f"{root} has no images in images/. Put them there, and their masks in masks/.")
-        rows: dict[str, list[int]] = {}
-        for number, path in enumerate(self._paths):
-            if casefold(path.parent.name) != "real":
-                rows.setdefault(casefold(path.stem), []).append(number)
-        self._masks: dict[int, Path] = {}
-        for mask in list_rasters(folder) if (folder := locate(root, "masks")).is_dir() else ():
-            found = rows.get(casefold(mask.stem)) or rows.get(_MASK_SUFFIX.sub("", casefold(mask.stem)), [])
-            if len(found) != 1 or self._masks.setdefault(found[0], mask) != mask:
-                raise DataError(
-                    f"{mask} must be the only mask of exactly one image with its stem. Rename or remove it."
-                )
+        maskable = {number: path for number, path in enumerate(self._paths) if casefold(path.parent.name) != "real"}
+        self._masks = match_masks(maskable, locate(root, "masks"))
         self.has_mask = np.isin(np.arange(len(self._paths)), list(self._masks))
         self.labels = self.has_mask.astype(np.int64)
         unmasked = (path for number, path in enumerate(self._paths) if number not in self._masks)

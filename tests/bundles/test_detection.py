@@ -6,8 +6,9 @@ import pytest
 import torch
 from PIL import Image
 
-from monai_ext.datasets import ParquetImages
+from monai_ext.datasets import MVTecImages, ParquetImages
 from monai_ext.datasets.synthetic.drawings import write_marked_slides
+from monai_ext.errors import DataError
 from tests.support import bundles
 from tests.support.formats import FIXTURES, expected, write_table
 
@@ -126,6 +127,7 @@ def test_other_tables_are_scored_whole_and_copies_are_noticed(tmp_path):
         ({"stage": "test", "tta": True}, "needs a trained model"),
         ({"mask_column": "null"}, "No training row"),
         ({"image_size": 50}, "multiples of patch_size"),
+        ({"false_positive_rate": 5}, "from 0 to 1"),
         ({"held_out": 99}, "a count from 1 to 17"),
     ],
 )
@@ -148,3 +150,43 @@ def test_an_empty_mask_is_a_negative_unless_the_run_has_loupes_rule(tmp_path):
     assert positives("asked", tmp_path / "models", empty_masks="positive") == 10
     assert positives("released", FIXTURES / "release_1" / "detection" / "trained" / "models") == 10
     assert "empty_masks: was negative" in run("train", data, tmp_path, empty_masks="positive", **QUICK).log
+
+
+def write_mvtec(root):
+    slides = write_marked_slides(root.parent / ".slides", 20, 32)
+    for number, image in enumerate(sorted((slides / "images").iterdir())):
+        folder, stem = ("train/good", "test/crack", "test/good", "test/Stain")[number % 4], f"{number // 4:03d}"
+        files = {f"{folder}/{stem}.png": image}
+        if number % 2:
+            files[f"ground_truth/{folder[5:].lower()}/{stem}_mask.png"] = slides / "masks" / image.name
+        for name, source in files.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            source.rename(root / name)
+    return root
+
+
+def test_mvtecs_layout(tmp_path):
+    data = write_mvtec(tmp_path / "mvtec" / "écrou 1")
+    for item in MVTecImages(data):
+        _, kind, file = item["name"].lower().split("/")
+        mask = 0 if kind == "good" else np.array(Image.open(data / "ground_truth" / kind / f"{file[:3]}_mask.png"))
+        assert item["label"] == (kind != "good") and (item["mask"].numpy() * 255 == mask).all()
+    log = run("train", data, tmp_path, **QUICK).ok().log
+    assert "16 training and 4 validation" in log and "pooled with test/" in log
+    assert "4 validation rows (those that" in run("evaluate", data, tmp_path).ok().log
+    assert "of the 15 scored rows were trained on" in run("evaluate", data, tmp_path, split="test").ok().log
+    assert "for 15 input(s)" in run("inference", data, tmp_path).ok().log
+    assert "holds the categories écrou 1" in run("train", data.parent, tmp_path / "x").log
+    (data / "ground_truth" / "crack" / "002_mask.png").unlink()
+    with pytest.raises(DataError, match="no masks for the defects 002"):
+        MVTecImages(data)
+
+
+def test_configurations_are_joined_only_on_request(tmp_path):
+    for name in ("full", "mini"):
+        (tmp_path / "data" / name).mkdir(parents=True)
+        write_table(tmp_path / "data" / name / "train-00000-of-00001.parquet", 10)
+    outcome = run("train", tmp_path / "data", tmp_path, **QUICK)
+    assert outcome.codes == [1] and "several configurations or folders: full, mini" in outcome.log
+    log = run("train", tmp_path / "data", tmp_path, merge_configurations=True, **QUICK).ok().log
+    assert "joins the folders full, mini" in log and "16 training" in log

@@ -17,7 +17,7 @@ from monai_ext.datasets import MaskFolders, ParquetImages, split_indices
 from monai_ext.datasets.masks import read_mask
 from monai_ext.datasets.parquet import cells as parquet_cells
 from monai_ext.datasets.parquet import tables as parquet
-from monai_ext.datasets.parquet.split_files import find_splits
+from monai_ext.datasets.parquet.split_files import configurations, find_splits
 from monai_ext.errors import DataError, MissingExtraError, SettingError
 from monai_ext.io.raster import Encoded
 from tests.support.formats import CELL, FIXTURES, damaged, encoded, expected, write_table
@@ -195,3 +195,16 @@ def test_signed_images_are_scaled_and_class_names_name_no_row(tmp_path):
     )
     item = ParquetImages(tmp_path, mask_column=None)[2]
     assert item["image"][0].tolist() == [[0, 0.25, 1]] and item["name"] == "train_000002"
+
+
+@pytest.mark.parametrize(
+    ("files", "found"),
+    [
+        ("en/train-0 de/train-0", "de en"),
+        ("data/en/train/0 data/de/train/0", "data/de data/en"),
+        ("train/year=1/0 train/year=2/0 train_more/0", "."),
+        ("data/train-0 data/train-1", "data"),
+    ],
+)
+def test_which_folders_are_configurations(tmp_path, files, found):
+    assert configurations(tmp_path, [tmp_path / f"{name}.parquet" for name in files.split()]) == found.split()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +29,10 @@ def split_name(word: str) -> str:
     return next((name for name, words in SPLIT_WORDS.items() if str(word).lower() in words), str(word))
 
 
+def _bounded(word: str) -> re.Pattern[str]:
+    return re.compile(rf"(^|[-._ 0-9/])({word})($|[-._ 0-9/])", re.IGNORECASE)
+
+
 def _tables(folder: Path, depth: int) -> list[Path]:
     entries = visible(folder)
     inner = [table for entry in entries if depth and entry.is_dir() for table in _tables(entry, depth - 1)]
@@ -48,7 +54,7 @@ def find_splits(root: Path) -> dict[str, list[Path]]:
             splits.setdefault(split_name(match[1]), []).append(name)
     for part in (0, 2):  # of rpartition: the folders, and the file
         for split, words in SPLIT_WORDS.items() if not splits else ():
-            bounded = [re.compile(rf"(^|[-._ 0-9/]){word}($|[-._ 0-9/])", re.IGNORECASE) for word in words]
+            bounded = map(_bounded, words)
             if names := [
                 name for word in bounded for name in sorted(tables) if word.search(name.rpartition("/")[part])
             ]:
@@ -62,6 +68,17 @@ def find_splits(root: Path) -> dict[str, list[Path]]:
     if len(used) > len(set(used)):
         job_logger.warning("%s: %s is in two splits, by its name.", root, max(used, key=used.count))
     return {split: [tables[name] for name in names] for split, names in splits.items()}
+
+
+def configurations(root: Path, files: Sequence[Path]) -> list[str]:
+    """The folders that one split's `files` come from, as `datasets` keeps a data set's configurations.
+
+    A split's own folder and those in it are not counted, so `en/train/part_0` belongs to `en`.
+    """
+    any_split = _bounded("|".join(word for words in SPLIT_WORDS.values() for word in words))
+    folders = (file.parent.relative_to(root).parts for file in files if file != root)
+    outer = (itertools.takewhile(lambda part: not any_split.search(part), parts) for parts in folders)
+    return sorted({"/".join(parts) or "." for parts in outer})
 
 
 def split_indices(n: int, size: float, seed: int) -> tuple[list[int], list[int]]:

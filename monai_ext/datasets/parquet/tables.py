@@ -11,13 +11,14 @@ import numpy as np
 
 from monai_ext.datasets.masks import MaskedImages
 from monai_ext.datasets.parquet.cells import ImageColumn, opened_table
-from monai_ext.datasets.parquet.split_files import find_splits, split_name
-from monai_ext.errors import DataError, require
+from monai_ext.datasets.parquet.split_files import configurations, find_splits, split_name
+from monai_ext.errors import DataError, abbreviate, require
 from monai_ext.io.raster import Encoded, Source
 from monai_ext.utils import settings
 from monai_ext.utils.caching import BoundedCache
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.indexing import Offsets
+from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import existing_path, locate
 
 _NAME_COLUMNS = ("path", "name", "file_name", "filename", "image_id", "id")
@@ -100,6 +101,11 @@ class ParquetImages(MaskedImages):
         if self.split not in splits:
             has = f"the splits {', '.join(splits)}" if splits else "no parquet files"
             raise DataError(f"{root} has no split {split!r}: it has {has}. Check the path and the name.")
+        if len(joined := configurations(root, splits[self.split])) > 1:
+            job_logger.warning(
+                "%s: the split %s joins the folders %s. If those are configurations, give the folder of one.",
+                *(root, self.split, abbreviate(joined)),
+            )
         self._has_root = settings.literal(picture_root) is not None
         base = root.absolute().parent if root.is_file() else root.absolute()
         self._roots = [existing_path("picture_root", picture_root)] if self._has_root else [base, base.parent]

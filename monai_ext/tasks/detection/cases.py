@@ -13,7 +13,8 @@ import torch
 
 from monai_ext.datasets.cases import Problem
 from monai_ext.datasets.masks import MaskedImages, MaskFolders, image_folders, read_mask
-from monai_ext.datasets.parquet.split_files import SPLIT_WORDS, find_splits, split_indices, split_name
+from monai_ext.datasets.mvtec import MVTecImages, mvtec_splits
+from monai_ext.datasets.parquet.split_files import SPLIT_WORDS, configurations, find_splits, split_indices, split_name
 from monai_ext.datasets.parquet.tables import ParquetImages
 from monai_ext.datasets.splits import choose_split
 from monai_ext.datasets.work import map_shared
@@ -46,7 +47,31 @@ def split_places(root: Path) -> dict[str, Path | None]:
         return {"train": root}
     folders = [entry for entry in visible(root) if image_folders(entry)] if root.is_dir() else []
     named = {split_name(folder.name): folder for folder in folders if split_name(folder.name) in SPLIT_WORDS}
-    return dict.fromkeys(find_splits(root)) or dict(named)
+    return dict.fromkeys(find_splits(root)) or dict(named) or dict(mvtec_splits(root))
+
+
+def _no_data_set(root: Path) -> DataError:
+    if categories := [entry.name for entry in (visible(root) if root.is_dir() else ()) if mvtec_splits(entry)]:
+        return DataError(f"{root} holds the categories {abbreviate(categories)}. Give the folder of one.")
+    return DataError(
+        f"{root} holds neither parquet files nor an images/ folder, nor MVTec's test/ and ground_truth/. Give the "
+        "data set's folder."
+    )
+
+
+def _refuse_configurations(root: Path, splits: Sequence[str]) -> None:
+    for split, files in find_splits(root).items():
+        if split in splits and len(found := configurations(root, files)) > 1:
+            raise DataError(
+                f"{root} has the split {split} in several configurations or folders: {abbreviate(found)}. Give one as "
+                f"--dataset_dir {root / found[-1]}, or join them with --merge_configurations true."
+            )
+
+
+def _open(root: Path, split: str, folder: Path | None, options: Mapping[str, Any]) -> MaskedImages:
+    if folder is None:
+        return ParquetImages(root, split, **options)
+    return MaskFolders(folder) if image_folders(folder) else MVTecImages(root, split)
 
 
 def table_settings(run: Run, given: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -108,7 +133,7 @@ class LabeledImages:
     Args:
         run: the bundle's run.
         stage: its stage.
-        dataset_dir: parquet files; or `images/` and `masks/`, alone or in a folder for each split.
+        dataset_dir: parquet files; `images/` and `masks/`, alone or in a folder for each split; or a category of MVTec.
         table_options: for `ParquetImages`.
         held_out: a count or share of the validation split, picked with `held_out_seed`, to validate on.
         split_file: names under `train` and `val`, in place of the data set's own splits.
@@ -138,14 +163,17 @@ class LabeledImages:
         self.root = root = existing_path("dataset_dir", dataset_dir)
         places, split = split_places(root), settings.literal(split) and split_name(str(split))
         if not places:
-            raise DataError(f"{root} holds neither parquet files nor an images/ folder. Give the data set's folder.")
+            raise _no_data_set(root)
         if split and split not in places:
             raise SettingError(f"split is {split}, but {root} has {', '.join(places)}.")
         wanted = [split] if split else [name for name in ("train", "validation") if name in places] or list(places)[:1]
+        self._is_mvtec = any(folder and not image_folders(folder) for folder in places.values())
+        wanted = list(places) if self._is_mvtec and not split else wanted
+        is_new = run.mode == "train" and not run.resumed
+        if is_new and None in places.values() and not run.settings.get("merge_configurations", True):
+            _refuse_configurations(root, wanted)
         options = table_settings(run, table_options)
-        self.rows = rows = Rows(
-            {n: MaskFolders(p) if (p := places[n]) else ParquetImages(root, n, **options) for n in wanted}
-        )
+        self.rows = rows = Rows({name: _open(root, name, places[name], options) for name in wanted})
         numbers = {key: row for row, key in enumerate(rows.keys)}
         self._new = namesakes(run, self.saved_plan, rows.keys, lambda key: pixel_digest(rows.image(numbers[key])))
         held_out, split_file, fold = map(settings.literal, (held_out, split_file, fold))
@@ -187,7 +215,12 @@ class LabeledImages:
 
     def _split(self, split_file: PathLike | None, fold: int | None) -> str:
         rows = self.rows
-        if split_file is None and fold is None and len(rows.splits) == 2:
+        if self._is_mvtec and self.run.mode == "train":
+            job_logger.warning(
+                "MVTec's train/ has no defects to learn from, so it is pooled with test/ and split anew. The scores "
+                "cannot be compared with published ones of methods that see good images only."
+            )
+        elif split_file is None and fold is None and len(rows.splits) == 2 and not self._is_mvtec:
             self.train, self.validation = rows.of("train"), rows.of("validation")
             return "the data set's own"
         names = [rows.name(row) for row in range(len(rows.keys))]

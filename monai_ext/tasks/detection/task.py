@@ -28,6 +28,7 @@ SETTINGS = (
     Setting("name_column", anything, None, "By default `path` or the like", ALWAYS, recalled=True),
     Setting("empty_masks", anything, None, "Make an image `negative`, or as in Loupe `positive`", LABELED),
     Setting("picture_root", path, None, "For cells with only a path; by default near the table", ALWAYS, FREE, True),
+    Setting("merge_configurations", flag, False, "Join the tables of sibling folders", resume=FREE),
     Setting("split", anything, None, "The one to take whole. Inference prefers `test`", TRAINED),
     Setting("stage", anything, "joint", "See [Stages](#stages)", LABELED, FIXED),
     Setting("held_out", anything, None, "See the stages", LABELED),
