@@ -26,7 +26,9 @@ def mvtec_splits(root: Path) -> dict[str, Path]:
 
 
 class MVTecImages(MaskedImages):
-    """The images in `<split>/<kind>/`. All kinds but `good` are defects, with masks in `ground_truth/<kind>/`.
+    """The images in `<split>/<kind>/`. Those of `test` may be defects, with masks in `ground_truth/<kind>/`.
+
+    The kind of the negatives is `good` or `ok`.
 
     Items are those of `MaskFolders`, with names such as `test/crack/000.png`.
 
@@ -44,6 +46,8 @@ class MVTecImages(MaskedImages):
             images = list_rasters(kind) if kind.is_dir() else []
             unread += sorted(set(visible(kind)) - set(images)) if kind.is_dir() else [kind]
             if images and casefold(kind.name) not in _GOOD:
+                if split_name(split) != "test":  # each folder numbers its images from 000, so stems would mislead
+                    raise DataError(f"{kind} holds defects, but ground_truth/ is of test/ alone. Move them there.")
                 self._add_masks(dict(enumerate(images, len(self._paths))), locate(root, f"ground_truth/{kind.name}"))
             self._paths += images
         mention_unread(unread)

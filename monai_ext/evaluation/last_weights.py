@@ -61,6 +61,8 @@ class TrainedRun:
             raise DataError(f"{self.folder} is to be scored on {data}, which is not there. Give --dataset-dir.")
         logger.info("Evaluating %s into %s.", self.weights, folder)
         unselected: dict[str, Any] = {"largest_component": []} if self.plan.get("largest_component") else {}
+        if self.plan.get("false_positive_rate"):  # its threshold stays behind, since it was chosen on these cases
+            unselected["false_positive_rate"] = None
         weights = folder / "models" / LAST_WEIGHTS  # a copy, since weights go with the plan that lies beside them
         write_json(weights.with_name("plan.json"), self.plan | unselected)
         with open(self.weights, "rb") as source, atomic_write(weights) as copy:

@@ -103,6 +103,8 @@ def _remarks_on_runs(runs: Sequence[TrainedRun]) -> Iterator[str]:
             yield f"{run.folder} began with init_weights that know cases named as its own, which is optimistic: {how}."
     if any(run.plan.get("largest_component") for run in runs):
         yield "The plans' largest_component was chosen on these cases, so the scores are without that step."
+    if any(run.plan.get("false_positive_rate") for run in runs):
+        yield "The thresholds were chosen on these cases, so the scores are without them: no mask is cleared."
 
 
 def _remarks(folds: Sequence[Fold]) -> Iterator[str]:

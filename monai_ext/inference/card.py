@@ -13,7 +13,7 @@ from monai_ext.evaluation import markdown
 from monai_ext.inference.task_export import TaskExport
 from monai_ext.reports.cases import CaseColumns
 from monai_ext.reports.intervals import interval_of
-from monai_ext.reports.wording import counted, title_of
+from monai_ext.reports.wording import counted, threshold_caveat, title_of
 from monai_ext.utils.files import read_json, read_text
 
 _LIMITS = (
@@ -51,6 +51,9 @@ def _scores(task: TaskExport, weights: Path) -> Iterator[str]:
     if not scores:
         yield "These weights have not been scored. Evaluate them, and export again."
         return
+    if scores.get("threshold") != (None if task.threshold is None else task.threshold.value):
+        yield "These weights were last scored with another threshold. Evaluate them, and export again."
+        return
     cases, labels = CaseColumns(rows), task.scored_labels()
     units = importlib.import_module(f"monai_ext.tasks.{task.plan.task}").TASK.units(task.plan)
     titles = {key: title_of(key, units) for key in task.scores}
@@ -59,6 +62,8 @@ def _scores(task: TaskExport, weights: Path) -> Iterator[str]:
     ends = {key: interval_of(key, value, cases, labels) for key, value in known.items()}
     lines = [[titles[key], value, markdown.interval(*ends[key]) if ends[key] else None] for key, value in known.items()]  # type: ignore[misc]
     yield _standing(task.plan, scores, cases)
+    if task.threshold is not None:
+        yield threshold_caveat(scores)
     yield markdown.table(["Score", "Value", "95% interval"], lines)
 
 

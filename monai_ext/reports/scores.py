@@ -14,7 +14,16 @@ from monai_ext.reports.case_table import case_table, class_of
 from monai_ext.reports.cases import CaseColumns
 from monai_ext.reports.charts import histogram
 from monai_ext.reports.intervals import interval_of, resampled_units
-from monai_ext.reports.wording import FEW_CASES, UNITS, counted, decimals_for, figure, in_words, title_of
+from monai_ext.reports.wording import (
+    FEW_CASES,
+    UNITS,
+    counted,
+    decimals_for,
+    figure,
+    in_words,
+    threshold_caveat,
+    title_of,
+)
 
 _NOT_SCORES = ("dataset_dir", "weights", "stage")
 _OPTIONS = ("crop_border", "surface_tolerance", "threshold")
@@ -133,6 +142,8 @@ def score_sections(
     cases, named = CaseColumns(rows), _named_scores(scores, names)
     left_out = {f"{score}_{name}" for score in named for name in names} | set(_NOT_SCORES)
     yield from _overall({key: value for key, value in scores.items() if key not in left_out}, cases, names, units)
+    if "threshold" in scores:
+        yield page.note(threshold_caveat(scores))
     if named:
         yield from _by_name(scores, cases, names, kind, units)
     if len(cases):

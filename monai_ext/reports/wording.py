@@ -94,3 +94,10 @@ def in_words(value: Any, nested: bool = False) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     return "none" if value is None else f"{value:.10g}" if isinstance(value, float) else str(value)
+
+
+def threshold_caveat(scores: Mapping[str, Any]) -> str:
+    """What the `scores` of a `metrics.json` that has a threshold are worth."""
+    if scores.get("stage") == "validation":
+        return "The threshold was chosen on these same cases, so its false-positive rate is met by construction."
+    return "If the threshold was chosen on these same cases, its false-positive rate is met by construction."

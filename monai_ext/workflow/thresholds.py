@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from monai_ext.workflow.plan import StoredPlan, steps_of
 from monai_ext.workflow.run import Run
 
 THRESHOLDS_FILE = "thresholds.json"
+_NONE_CHOSEN = "No threshold can be chosen, since there is no negative to choose on, or a score is NaN."
 
 logger = logging.getLogger(__name__)
 
@@ -54,8 +55,10 @@ def store_threshold(folder: Path, names: Sequence[str], network: nn.Module, thre
     """Enter the threshold of the `network`, whose weights have these file `names`. None removes it."""
     entries, digest = _read(folder), weights_digest(network)
     for name in {*names, *(name for name, (other, _) in entries.items() if other == digest)}:
-        entries.pop(name, None)
-        entries |= {} if threshold is None else {name: (digest, threshold)}
+        if threshold is None:
+            entries.pop(name, None)
+        else:
+            entries[name] = digest, threshold
     content = {name: {**one._asdict(), "weights_digest": key} for name, (key, one) in sorted(entries.items())}
     if content or (folder / THRESHOLDS_FILE).exists():
         write_json(folder / THRESHOLDS_FILE, content)
@@ -100,13 +103,13 @@ class _ThresholdSaver:
 
     def __call__(self, evaluator: Any) -> None:
         run, threshold = self.run, self.metric.threshold
-        lack = "No threshold can be chosen, since there is no negative to choose on, or a score is NaN."
-        if (doubt := lack if threshold is None else threshold.shortfall()) and doubt != self._said:
+        doubt = _NONE_CHOSEN if threshold is None else threshold.shortfall()
+        if doubt and doubt != self._said:
             job_logger.warning(doubt)
             self._said = doubt
         if run.mode == "train":  # the last epoch is always validated, so the latest weights become the final ones
-            folder, names = run.model_dir, ["model_final.pt", *["model.pt"] * has_new_best(evaluator)]
-            store_threshold(folder, names, evaluator.module, threshold)
+            names = ["model_final.pt", "model.pt"] if has_new_best(evaluator) else ["model_final.pt"]
+            store_threshold(run.model_dir, names, evaluator.module, threshold)
         elif threshold is not None:
             folder, name = run.weights[0].parent, run.weights[0].name
             if earlier := _read(folder).get(name):
@@ -117,29 +120,44 @@ class _ThresholdSaver:
             )
 
 
-def _mention_unused_rate(run: Run, name: str, threshold: Threshold | None) -> None:
-    if name in run.config.flags and threshold is not None and run.settings[name] != threshold.rate:
-        job_logger.warning("--%s does not move the stored threshold. For that, add --choose_threshold true.", name)
+def _use_stored(run: Run, plan: StoredPlan, evaluator: Any, postprocessing: Any, rate_setting: str) -> None:
+    folders = [*(path.parent for path in run.weights), run.model_dir]
+    threshold = find_threshold(run.settings.get("decision_threshold"), folders, evaluator.module, plan)
+    if threshold is not None:
+        logger.info("Deciding by the threshold %.6g, %s.", threshold.value, threshold.origin())
+    is_asked = run.mode == "evaluate" and rate_setting in run.config.flags
+    # A rate that the plan does not hold also serves a score, so it has a use without any threshold.
+    is_idle = hasattr(plan, rate_setting) if threshold is None else run.settings.get(rate_setting) != threshold.rate
+    if is_asked and is_idle:
+        job_logger.warning("--%s alone sets no threshold. For that, add --choose_threshold true.", rate_setting)
+    hand_out(threshold, [*attached(evaluator), *steps_of(postprocessing)])
+
+
+def _check_choosing(run: Run, rate_setting: str, rate: Any, metric: ThresholdMetric | None) -> None:
+    if not rate:
+        raise SettingError(f"choose_threshold needs a {rate_setting} above 0, such as --{rate_setting} 0.01.")
+    if metric is None:
+        raise SettingError("choose_threshold needs the bundle's own metric. Keep it among the validation's metrics.")
+    if run.settings.get("decision_threshold") is not None:
+        raise SettingError("choose_threshold and decision_threshold exclude each other. Give one of them.")
+    if run.settings.get("save_probabilities"):
+        raise SettingError("choose_threshold writes no predictions. Give save_probabilities to a second evaluation.")
 
 
 def attach_thresholds(run: Run, plan: StoredPlan, evaluator: Any, postprocessing: Any) -> None:
     """Have the evaluator of a task that decides choose and store a threshold, or else use the stored one."""
     if (name := run.task.rate_setting) is None:
         return
-    parts, given = list(attached(evaluator)), run.settings.get("decision_threshold")
     if run.mode != "train" and not run.settings.get("choose_threshold"):
-        folders = [*(path.parent for path in run.weights), run.model_dir]
-        if (threshold := find_threshold(given, folders, evaluator.module, plan)) is not None:
-            logger.info("Deciding by the threshold %.6g, %s.", threshold.value, threshold.origin())
-        if run.mode == "evaluate":
-            _mention_unused_rate(run, name, threshold)
-        hand_out(threshold, [*parts, *steps_of(postprocessing)])
+        _use_stored(run, plan, evaluator, postprocessing, name)
         return
-    values: Mapping[str, Any] = vars(plan)
-    rate = values.get(name, run.settings[name]) if run.mode == "train" else run.settings[name] or values.get(name)
-    metric = next((part for part in parts if isinstance(part, ThresholdMetric)), None)
-    if run.mode == "evaluate" and (not rate or metric is None or given is not None):
-        raise SettingError(f"choose_threshold needs a {name} above 0, the bundle's metric, and no decision_threshold.")
+    metric = next((part for part in attached(evaluator) if isinstance(part, ThresholdMetric)), None)
+    given = run.settings.get(name)
+    if run.mode == "train":
+        rate = getattr(plan, name, given)
+    else:
+        rate = getattr(plan, name, None) if given is None else given
+        _check_choosing(run, name, rate, metric)
     if rate and metric is not None:
         metric.rate = settings.number(name, rate, 0, 1)
         if evaluator.state.rank == 0:

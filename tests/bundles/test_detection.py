@@ -142,7 +142,8 @@ def test_an_empty_mask_is_a_negative_unless_the_run_has_loupes_rule(tmp_path):
         Image.new("L", (32, 32)).save(data / "masks" / image.name)
 
     def positives(output, models, **settings):
-        run("evaluate", data, tmp_path / output, model_dir=str(models), split_file="all", **settings).ok()
+        log = run("evaluate", data, tmp_path / output, model_dir=str(models), split_file="all", **settings).ok().log
+        assert ("Their images stay positives" in log) == (output == "released")
         return sum(float(row["label"]) for row in table(tmp_path / output / "eval" / "cases.csv"))
 
     assert "5 of the 10 masks mark nothing" in run("train", data, tmp_path, **QUICK).ok().log
@@ -180,6 +181,9 @@ def test_mvtecs_layout(tmp_path):
     (data / "ground_truth" / "crack" / "002_mask.png").unlink()
     with pytest.raises(DataError, match="no masks for the defects 002"):
         MVTecImages(data)
+    shutil.copytree(data / "test" / "Stain", data / "train" / "Stain")
+    with pytest.raises(DataError, match="ground_truth/ is of test/ alone"):
+        MVTecImages(data, "train")
 
 
 def test_configurations_are_joined_only_on_request(tmp_path):

@@ -14,6 +14,7 @@ from monai_ext.cli import main
 from monai_ext.datasets.synthetic.drawings import write_marked_slides, write_signs
 from monai_ext.errors import DataError
 from monai_ext.inference import Predictor, export
+from monai_ext.utils.files import write_json
 from tests.support import bundles, overlays
 from tests.support.formats import FIXTURES
 
@@ -51,7 +52,7 @@ def test_validation_chooses_for_the_rate(detector):
     assert negatives[-3] < threshold["value"] == scores["threshold"] < negatives[-2]
     assert scores["false_positive_rate"] == scores["false_positive_masks"] == 2 / 9
     assert (threshold["rate"], threshold["negatives"]) == (0.3, 9)
-    assert any("Scored with threshold" in text for text in bundles.Report(detector).texts)
+    assert "The threshold was chosen on these same cases" in "".join(bundles.Report(detector).texts)
 
 
 def test_other_data_is_decided_by_the_stored_threshold(detector, tmp_path):
@@ -77,7 +78,8 @@ def test_other_data_is_decided_by_the_stored_threshold(detector, tmp_path):
         for mask, chances in (predictor(path, probabilities=True) for predictor in predictors):
             assert mask.meta["decision"] == mask.any() == decision and chances.min() > 0.5
             assert np.allclose(Image.open(files[1].with_suffix(".probability.tif")), chances[0], atol=1e-6)
-    assert "chosen on 9 negatives" in (exported / "docs" / "README.md").read_text()
+    card = (exported / "docs" / "README.md").read_text()
+    assert "chosen on 9 negatives" in card and "chosen on these same cases" in card
 
 
 def test_a_threshold_goes_with_its_very_weights(detector, tmp_path, caplog):
@@ -133,8 +135,13 @@ def test_verification(tmp_path):
     assert main(["neighbors", str(tmp_path), "--output", str(tmp_path / "near")]) == 0
     assert all(int(r["same"]) == (float(r["cosine"]) > value) for r in table(tmp_path / "near" / "neighbors.csv"))
     other, model = write_signs(tmp_path / "other", 6, 4, 20), {"model_dir": str(tmp_path / "models")}
-    assert "does not move" in bundles.run("embedding", "evaluate", other, tmp_path / "e", far=0.5, **model).ok().log
+    assert (
+        "alone sets no threshold"
+        in bundles.run("embedding", "evaluate", other, tmp_path / "e", far=0.5, **model).ok().log
+    )
     assert bundles.scores(tmp_path / "e")["threshold"] == value
+    write_json(tmp_path / "eval" / "metrics.json", bundles.scores(tmp_path) | {"threshold": value - 0.1})
     exported = export(tmp_path, tmp_path / "export", device="cpu")
+    assert "scored with another threshold" in (exported / "docs" / "README.md").read_text()
     outputs = json.loads((exported / "configs" / "metadata.json").read_text())["network_data_format"]["outputs"]
     assert outputs["pred"]["threshold"] == Predictor(exported, "cpu").threshold.value == value

@@ -11,7 +11,10 @@ import pytest
 from monai_ext.evaluation import launching
 from monai_ext.evaluation.folds import find_folds
 from monai_ext.evaluation.last_weights import TrainedRun
+from monai_ext.inference import Predictor
+from monai_ext.metrics import Threshold
 from monai_ext.utils.files import write_csv, write_json
+from monai_ext.workflow.thresholds import store_threshold
 from tests.support import bundles
 from tests.support.processes import ROOT, launch
 from tests.support.results import command, record, table
@@ -75,6 +78,16 @@ def test_every_bundle_is_summarized(tmp_path, calls, bundle, score):
     assert summary["runs"][0]["scores"] and (score in summary["scores"] if score else not summary["scores"])
     if score == "psnr":  # a clip is one case
         assert (summary["cases"], summary["scores"][score]["mean"]) == (1, summary["runs"][0]["scores"][score])
+
+
+def test_a_threshold_that_was_chosen_on_the_cases_is_left_out(tmp_path, calls, capsys):
+    run = stored_run(tmp_path / "run", "detection", false_positive_rate=0.5)
+    network = Predictor(run / "models" / "model_final.pt", "cpu").models[0].network
+    store_threshold(run / "models", ["model_final.pt"], network, Threshold(1.0, 0.5, 9))
+    assert command("summarize", run, "--output", tmp_path, "--device", "cpu") == 0
+    summary = record(tmp_path / "summary.json")
+    assert "threshold" not in summary["runs"][0]["scores"] and "no threshold" not in capsys.readouterr().out
+    assert any("thresholds were chosen on these cases" in note for note in summary["notes"])
 
 
 def test_what_would_bias_the_summary_is_refused(tmp_path, calls, capsys):

@@ -168,7 +168,8 @@ class LabeledImages:
             raise SettingError(f"split is {split}, but {root} has {', '.join(places)}.")
         wanted = [split] if split else [name for name in ("train", "validation") if name in places] or list(places)[:1]
         self._is_mvtec = any(folder and not image_folders(folder) for folder in places.values())
-        wanted = list(places) if self._is_mvtec and not split else wanted
+        if self._is_mvtec and not split:
+            wanted = list(places)
         is_new = run.mode == "train" and not run.resumed
         if is_new and None in places.values() and not run.settings.get("merge_configurations", True):
             _refuse_configurations(root, wanted)
@@ -191,26 +192,40 @@ class LabeledImages:
             source = self._split(split_file, fold)
             source += self._hold_out(held_out, held_out_seed)
         announce_split(run, root, len(self.train), len(self.validation), source, "rows")
-        rule = run.settings.get("empty_masks") or (self.saved_plan and self.saved_plan.empty_masks)
-        rule = rule or ("negative" if "empty_masks" in run.settings else "positive")
-        self.empty_masks = settings.choice("empty_masks", rule, ("negative", "positive"))
-        if self.empty_masks == "negative" and not settings.literal(options.get("label_column")):
-            self._relabel_empty_masks()
+        self.empty_masks = self._rule_for_empty_masks()
+        if not settings.literal(options.get("label_column")):
+            self._judge_empty_masks()
         self._check()
 
     def _supervised(self) -> list[int]:
         return self.train if self.run.mode == "train" and not self.stage.adapts else []
 
-    def _relabel_empty_masks(self) -> None:
-        rows = self.rows
+    def _rule_for_empty_masks(self) -> str:
+        if (given := self.run.settings.get("empty_masks")) is not None:
+            return settings.choice("empty_masks", given, ("negative", "positive"))
+        if self.saved_plan is not None:
+            return self.saved_plan.empty_masks
+        return "negative" if "empty_masks" in self.run.settings else "positive"
+
+    def _judge_empty_masks(self) -> None:
+        """Make their images negatives, or say that the model's own rule keeps them positives."""
+        rows, is_negative = self.rows, self.empty_masks == "negative"
+        if not is_negative and self.run.settings.get("empty_masks", "positive") == "positive":
+            return  # the config asks for Loupe's rule, or knows no other
         masked = [row for row in sorted({*self._supervised(), *self.validation}) if rows.has_mask[row]]
         found = map_shared(rows.has_empty_mask, masked, self.run.world, "Reading masks")
-        if empty := [row for row, is_empty in zip(masked, found, strict=True) if is_empty]:
+        empty = [row for row, is_empty in zip(masked, found, strict=True) if is_empty]
+        if not empty:
+            return
+        finding = f"{len(empty)} of the {len(masked)} masks mark nothing: {abbreviate(list(map(rows.name, empty)))}."
+        if is_negative:
             rows.labels[empty] = 0
-            logger.info(
-                "%d of the %d masks mark nothing, so their images are negatives: %s. For Loupe's rule, set "
-                "--empty_masks positive.",
-                *(len(empty), len(masked), abbreviate([rows.name(row) for row in empty])),
+            logger.info("%s Their images are negatives. For Loupe's rule, set --empty_masks positive.", finding)
+        else:
+            job_logger.warning(
+                "%s Their images stay positives, as in this model's training. An evaluation or a new run can take "
+                "--empty_masks negative.",
+                finding,
             )
 
     def _split(self, split_file: PathLike | None, fold: int | None) -> str:

@@ -31,9 +31,8 @@ class MaskExamples(ExampleSaver):
     def judge(self, scores: dict[str, float]) -> tuple[float, str]:
         score, f1 = scores["score"], scores["f1"]
         if not scores["label"]:
-            return (
-                1 - score if scores.get("decision", score) > 0.5 else math.nan
-            ), f"a negative with the score {score:.3f}"
+            is_alarm = scores.get("decision", score > 0.5)
+            return (1 - score if is_alarm else math.nan), f"a negative with the score {score:.3f}"
         return (
             (score, f"score {score:.3f}") if math.isnan(f1) else ((score + f1) / 2, f"score {score:.3f}, F1 {f1:.3f}")
         )

@@ -48,10 +48,8 @@ class Export(TaskExport):
     def config(self) -> stock.Config:
         row, marked = "x[1, 0, :1]", "(x[:1] > @threshold)"
         if self.threshold is not None:
-            row, marked = (
-                f"torch.cat([{row}, {row} > @decision_threshold])",
-                f"{marked} * (x[1:] > @decision_threshold)",
-            )
+            row = f"torch.cat([{row}, {row} > @decision_threshold])"
+            marked = f"{marked} * (x[1:] > @decision_threshold)"
         return {
             "threshold": _THRESHOLD,
             **self._stated(),

@@ -24,12 +24,15 @@ logger = logging.getLogger(__name__)
 def _rate(images: LabeledImages) -> float | None:
     """A stored run keeps its own. Configs of the first release lack the setting, and choose no threshold."""
     run, stage = images.run, images.stage
-    if (given := run.settings.get("false_positive_rate", False)) is not None:
-        return None if given is False else given
+    given = run.settings.get("false_positive_rate", False)
+    if given is False:
+        return None
+    if given is not None:
+        return given
     if images.saved_plan is not None:
         return images.saved_plan.false_positive_rate
-    if stage.adapts or (stage.name == "seg" and not run.settings.get("init_weights")):
-        reason = "takes nothing from labels" if stage.adapts else "has no trained classifier"
+    if stage.adapts or (stage.name == "seg" and stage.earlier is None):
+        reason = "takes nothing from labels" if stage.adapts else "follows no run that trained the classifier"
         logger.info("Stage %s %s, so it chooses no threshold.", stage.name, reason)
         return None
     return (stage.earlier and stage.earlier.false_positive_rate) or _FALSE_POSITIVE_RATE

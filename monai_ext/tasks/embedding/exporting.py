@@ -67,8 +67,10 @@ class Export(TaskExport):
             f"Gray or RGB images in 0..1, rows first, of any size. The graph resizes them to {self.plan.image_size}."
         )
         gives = "Embeddings of unit length. The product of two is their cosine."
-        stated = {} if self.threshold is None else {"threshold": self.threshold.value}
-        gives += "".join(f" Above {value:.6g}, they show one identity." for value in stated.values())
+        stated = {}
+        if self.threshold is not None:
+            stated["threshold"] = self.threshold.value
+            gives += f" Above {self.threshold.value:.6g}, they show one identity."
         pred = entry(["embedding"], [], [-1, 1], type="tuples", format="embedding", description=gives)
         return (
             entry(channel_names(3), ["*", "*"], [0, 1], description=takes),
