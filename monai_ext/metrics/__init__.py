@@ -9,6 +9,7 @@ from monai_ext.metrics.perceptual import PerceptualScores
 from monai_ext.metrics.segmentation import LabelScores
 from monai_ext.metrics.statistics import Summary, holm_adjusted, paired_p_value, summarize_values
 from monai_ext.metrics.surface import surface_scores
+from monai_ext.metrics.thresholds import Threshold, choose_threshold
 from monai_ext.metrics.verification import PairSet, VerificationScores, tar_at_far, verification_accuracy
 
 __all__ = [
@@ -20,7 +21,9 @@ __all__ = [
     "PairSet",
     "PerceptualScores",
     "Summary",
+    "Threshold",
     "VerificationScores",
+    "choose_threshold",
     "holm_adjusted",
     "label_confusion",
     "label_dice",

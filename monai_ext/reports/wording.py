@@ -14,6 +14,7 @@ _NAMES = {
     "false_positive_masks": "marked negatives",
     "false_positive_pixels": "marked negative pixels",
     "far": "false accept rate",
+    "far_at_threshold": "false accepts at the threshold",
     "hd95": "HD95",
     "input_psnr": "PSNR of the input",
     "input_ssim": "SSIM of the input",
@@ -26,6 +27,7 @@ _NAMES = {
     "ssim": "SSIM",
     "surface_dice": "surface Dice",
     "tar": "true accept rate",
+    "tar_at_threshold": "true accepts at the threshold",
     "volume": "predicted volume",
 }
 _LENGTHS, _VOLUMES = ("hd95", "surface_tolerance"), ("volume", "true_volume")
@@ -92,3 +94,10 @@ def in_words(value: Any, nested: bool = False) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     return "none" if value is None else f"{value:.10g}" if isinstance(value, float) else str(value)
+
+
+def threshold_caveat(scores: Mapping[str, Any]) -> str:
+    """What the `scores` of a `metrics.json` that has a threshold are worth."""
+    if scores.get("stage") == "validation":
+        return "The threshold was chosen on these same cases, so its false-positive rate is met by construction."
+    return "If the threshold was chosen on these same cases, its false-positive rate is met by construction."

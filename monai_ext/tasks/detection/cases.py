@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ import numpy as np
 import torch
 
 from monai_ext.datasets.cases import Problem
-from monai_ext.datasets.masks import MaskedImages, MaskFolders, image_folders
-from monai_ext.datasets.parquet.split_files import SPLIT_WORDS, find_splits, split_indices, split_name
+from monai_ext.datasets.masks import MaskedImages, MaskFolders, image_folders, read_mask
+from monai_ext.datasets.mvtec import MVTecImages, mvtec_splits
+from monai_ext.datasets.parquet.split_files import SPLIT_WORDS, configurations, find_splits, split_indices, split_name
 from monai_ext.datasets.parquet.tables import ParquetImages
 from monai_ext.datasets.splits import choose_split
+from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.raster import file_bytes, read_raster
 from monai_ext.tasks.detection.plan import Plan
@@ -30,6 +33,8 @@ from monai_ext.workflow.selection import announce_split, check_problems, namesak
 _LOUPES_SHARE = 0.1
 _COMPARED_ROWS = 500  # of those with a namesake in another split
 
+logger = logging.getLogger(__name__)
+
 
 def short(key: str) -> str:
     """A key as plans hold it, which leaves room for ten million."""
@@ -42,7 +47,31 @@ def split_places(root: Path) -> dict[str, Path | None]:
         return {"train": root}
     folders = [entry for entry in visible(root) if image_folders(entry)] if root.is_dir() else []
     named = {split_name(folder.name): folder for folder in folders if split_name(folder.name) in SPLIT_WORDS}
-    return dict.fromkeys(find_splits(root)) or dict(named)
+    return dict.fromkeys(find_splits(root)) or dict(named) or dict(mvtec_splits(root))
+
+
+def _no_data_set(root: Path) -> DataError:
+    if categories := [entry.name for entry in (visible(root) if root.is_dir() else ()) if mvtec_splits(entry)]:
+        return DataError(f"{root} holds the categories {abbreviate(categories)}. Give the folder of one.")
+    return DataError(
+        f"{root} holds neither parquet files nor an images/ folder, nor MVTec's test/ and ground_truth/. Give the "
+        "data set's folder."
+    )
+
+
+def _refuse_configurations(root: Path, splits: Sequence[str]) -> None:
+    for split, files in find_splits(root).items():
+        if split in splits and len(found := configurations(root, files)) > 1:
+            raise DataError(
+                f"{root} has the split {split} in several configurations or folders: {abbreviate(found)}. Give one as "
+                f"--dataset_dir {root / found[-1]}, or join them with --merge_configurations true."
+            )
+
+
+def _open(root: Path, split: str, folder: Path | None, options: Mapping[str, Any]) -> MaskedImages:
+    if folder is None:
+        return ParquetImages(root, split, **options)
+    return MaskFolders(folder) if image_folders(folder) else MVTecImages(root, split)
 
 
 def table_settings(run: Run, given: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -68,6 +97,10 @@ class Rows:
     def image(self, row: int) -> torch.Tensor:
         source, index = self.locate(row)
         return read_raster(source.source(index, "image"))
+
+    def has_empty_mask(self, row: int) -> bool:
+        source, index = self.locate(row)
+        return not read_mask(source.source(index, "mask")).any()
 
     def encoded(self, row: int) -> bytes:
         source, index = self.locate(row)
@@ -100,7 +133,7 @@ class LabeledImages:
     Args:
         run: the bundle's run.
         stage: its stage.
-        dataset_dir: parquet files; or `images/` and `masks/`, alone or in a folder for each split.
+        dataset_dir: parquet files; `images/` and `masks/`, alone or in a folder for each split; or a category of MVTec.
         table_options: for `ParquetImages`.
         held_out: a count or share of the validation split, picked with `held_out_seed`, to validate on.
         split_file: names under `train` and `val`, in place of the data set's own splits.
@@ -110,6 +143,7 @@ class LabeledImages:
     Attributes:
         train: numbers among `rows`; `validation` likewise.
         seen: the `short` keys of all rows whose masks the model has been trained on.
+        empty_masks: the setting, or else the model's own. Configs of the first release lack it, and have Loupe's rule.
     """
 
     @from_settings
@@ -129,14 +163,18 @@ class LabeledImages:
         self.root = root = existing_path("dataset_dir", dataset_dir)
         places, split = split_places(root), settings.literal(split) and split_name(str(split))
         if not places:
-            raise DataError(f"{root} holds neither parquet files nor an images/ folder. Give the data set's folder.")
+            raise _no_data_set(root)
         if split and split not in places:
             raise SettingError(f"split is {split}, but {root} has {', '.join(places)}.")
         wanted = [split] if split else [name for name in ("train", "validation") if name in places] or list(places)[:1]
+        self._is_mvtec = any(folder and not image_folders(folder) for folder in places.values())
+        if self._is_mvtec and not split:
+            wanted = list(places)
+        is_new = run.mode == "train" and not run.resumed
+        if is_new and None in places.values() and not run.settings.get("merge_configurations", True):
+            _refuse_configurations(root, wanted)
         options = table_settings(run, table_options)
-        self.rows = rows = Rows(
-            {n: MaskFolders(p) if (p := places[n]) else ParquetImages(root, n, **options) for n in wanted}
-        )
+        self.rows = rows = Rows({name: _open(root, name, places[name], options) for name in wanted})
         numbers = {key: row for row, key in enumerate(rows.keys)}
         self._new = namesakes(run, self.saved_plan, rows.keys, lambda key: pixel_digest(rows.image(numbers[key])))
         held_out, split_file, fold = map(settings.literal, (held_out, split_file, fold))
@@ -154,11 +192,50 @@ class LabeledImages:
             source = self._split(split_file, fold)
             source += self._hold_out(held_out, held_out_seed)
         announce_split(run, root, len(self.train), len(self.validation), source, "rows")
+        self.empty_masks = self._rule_for_empty_masks()
+        if not settings.literal(options.get("label_column")):
+            self._judge_empty_masks()
         self._check()
+
+    def _supervised(self) -> list[int]:
+        return self.train if self.run.mode == "train" and not self.stage.adapts else []
+
+    def _rule_for_empty_masks(self) -> str:
+        if (given := self.run.settings.get("empty_masks")) is not None:
+            return settings.choice("empty_masks", given, ("negative", "positive"))
+        if self.saved_plan is not None:
+            return self.saved_plan.empty_masks
+        return "negative" if "empty_masks" in self.run.settings else "positive"
+
+    def _judge_empty_masks(self) -> None:
+        """Make their images negatives, or say that the model's own rule keeps them positives."""
+        rows, is_negative = self.rows, self.empty_masks == "negative"
+        if not is_negative and self.run.settings.get("empty_masks", "positive") == "positive":
+            return  # the config asks for Loupe's rule, or knows no other
+        masked = [row for row in sorted({*self._supervised(), *self.validation}) if rows.has_mask[row]]
+        found = map_shared(rows.has_empty_mask, masked, self.run.world, "Reading masks")
+        empty = [row for row, is_empty in zip(masked, found, strict=True) if is_empty]
+        if not empty:
+            return
+        finding = f"{len(empty)} of the {len(masked)} masks mark nothing: {abbreviate(list(map(rows.name, empty)))}."
+        if is_negative:
+            rows.labels[empty] = 0
+            logger.info("%s Their images are negatives. For Loupe's rule, set --empty_masks positive.", finding)
+        else:
+            job_logger.warning(
+                "%s Their images stay positives, as in this model's training. An evaluation or a new run can take "
+                "--empty_masks negative.",
+                finding,
+            )
 
     def _split(self, split_file: PathLike | None, fold: int | None) -> str:
         rows = self.rows
-        if split_file is None and fold is None and len(rows.splits) == 2:
+        if self._is_mvtec and self.run.mode == "train":
+            job_logger.warning(
+                "MVTec's train/ has no defects to learn from, so it is pooled with test/ and split anew. The scores "
+                "cannot be compared with published ones of methods that see good images only."
+            )
+        elif split_file is None and fold is None and len(rows.splits) == 2 and not self._is_mvtec:
             self.train, self.validation = rows.of("train"), rows.of("validation")
             return "the data set's own"
         names = [rows.name(row) for row in range(len(rows.keys))]
@@ -184,12 +261,11 @@ class LabeledImages:
         return f"; {len(held)} of its {len(whole)} validation rows are held out"
 
     def _check(self) -> None:
-        rows, training = self.rows, self.run.mode == "train"
-        supervised = self.train if training and not self.stage.adapts else []
+        rows, supervised = self.rows, self._supervised()
         if unlabeled := [rows.name(row) for row in (*supervised, *self.validation) if rows.labels[row] < 0]:
             raise DataError(f"{self.root} has no label for {abbreviate(unlabeled)}. Use inference for such rows.")
         if supervised and not rows.labels[supervised].any():
-            raise DataError(f"No training row of {self.root} has a mask or a positive label. Check the masks' place.")
+            raise DataError(f"No training row of {self.root} has a marked mask or a positive label. Check the masks.")
         if len(set((rows.labels[self.validation] > 0).tolist())) < 2:
             job_logger.warning("The validation rows are all of one kind, so they have no AUC.")
         earlier = self.saved_plan or self.stage.earlier

@@ -1,0 +1,164 @@
+"""`models/thresholds.json`: the thresholds that were chosen for a run's weights, and putting them to use."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from ignite.engine import Events
+from torch import nn
+
+from monai_ext.engines.parts import attached
+from monai_ext.errors import DataError, SettingError
+from monai_ext.handlers.reading import has_new_best
+from monai_ext.metrics.thresholds import Threshold, ThresholdMetric
+from monai_ext.utils import settings
+from monai_ext.utils.files import read_json, write_json
+from monai_ext.utils.logs import job_logger
+from monai_ext.workflow.plan import StoredPlan, steps_of
+from monai_ext.workflow.run import Run
+
+THRESHOLDS_FILE = "thresholds.json"
+_NONE_CHOSEN = "No threshold can be chosen, since there is no negative to choose on, or a score is NaN."
+
+logger = logging.getLogger(__name__)
+
+
+def weights_digest(network: nn.Module) -> str:
+    """Of the values alone, so that neither the file's name and format nor the device counts."""
+    digest = hashlib.sha256()
+    for tensor in network.state_dict().values():
+        if isinstance(tensor, torch.Tensor):
+            digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]
+
+
+def _read(folder: Path) -> dict[str, tuple[str, Threshold]]:
+    """By the name of a weights file, its digest and its threshold."""
+    path, entries = folder / THRESHOLDS_FILE, {}
+    content = read_json(path) if path.is_file() else {}
+    try:
+        for name, entry in content.items():
+            rate = None if entry["rate"] is None else settings.positive("rate", entry["rate"])
+            value, count = settings.number("value", entry["value"]), int(entry["negatives"])
+            entries[name] = entry["weights_digest"], Threshold(value, rate, count)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise DataError(f"{path} is not as it was written ({error}). Restore it, or remove it.") from error
+    return entries
+
+
+def store_threshold(folder: Path, names: Sequence[str], network: nn.Module, threshold: Threshold | None) -> None:
+    """Enter the threshold of the `network`, whose weights have these file `names`. None removes it."""
+    entries, digest = _read(folder), weights_digest(network)
+    for name in {*names, *(name for name, (other, _) in entries.items() if other == digest)}:
+        if threshold is None:
+            entries.pop(name, None)
+        else:
+            entries[name] = digest, threshold
+    content = {name: {**one._asdict(), "weights_digest": key} for name, (key, one) in sorted(entries.items())}
+    if content or (folder / THRESHOLDS_FILE).exists():
+        write_json(folder / THRESHOLDS_FILE, content)
+
+
+def find_threshold(given: Any, folders: Iterable[Path], network: nn.Module, plan: StoredPlan) -> Threshold | None:
+    """The threshold to decide by.
+
+    Args:
+        given: the setting `decision_threshold`: a number, false for none, or None for the stored one.
+        folders: where that may be stored, that of the weights first.
+        network: with its weights.
+        plan: its plan.
+    """
+    if (given := settings.literal(given)) is not None:
+        return None if given is False else Threshold(settings.number("decision_threshold", given, -1, 1))
+    folders = list(dict.fromkeys(folders))
+    entries = [entry for folder in folders for entry in _read(folder).values()]
+    digest = weights_digest(network) if entries else None
+    threshold = next((threshold for other, threshold in entries if other == digest), None)
+    if threshold is None and (entries or getattr(plan, "false_positive_rate", None)):
+        job_logger.warning(
+            "%s has no threshold for these very weights, so none is used. Evaluate them with --choose_threshold true, "
+            "or set decision_threshold.",
+            folders[0] / THRESHOLDS_FILE,
+        )
+    if threshold is not None and threshold.shortfall():
+        job_logger.warning(threshold.shortfall())
+    return threshold
+
+
+def hand_out(threshold: Threshold | None, parts: Iterable[Any]) -> None:
+    """Give the threshold to those transforms, metrics and handlers that have a method `use_threshold`."""
+    for part in parts:
+        if hasattr(type(part), "use_threshold"):  # an Ignite metric itself has every attribute
+            part.use_threshold(threshold)
+
+
+class _ThresholdSaver:
+    def __init__(self, run: Run, metric: ThresholdMetric) -> None:
+        self.run, self.metric, self._said = run, metric, ""
+
+    def __call__(self, evaluator: Any) -> None:
+        run, threshold = self.run, self.metric.threshold
+        doubt = _NONE_CHOSEN if threshold is None else threshold.shortfall()
+        if doubt and doubt != self._said:
+            job_logger.warning(doubt)
+            self._said = doubt
+        if run.mode == "train":  # the last epoch is always validated, so the latest weights become the final ones
+            names = ["model_final.pt", "model.pt"] if has_new_best(evaluator) else ["model_final.pt"]
+            store_threshold(run.model_dir, names, evaluator.module, threshold)
+        elif threshold is not None:
+            folder, name = run.weights[0].parent, run.weights[0].name
+            if earlier := _read(folder).get(name):
+                job_logger.warning("This replaces the threshold %r, %s.", earlier[1].value, earlier[1].origin())
+            store_threshold(folder, [name], evaluator.module, threshold)
+            logger.info(
+                "Stored the threshold %.6g in %s, %s.", threshold.value, folder / THRESHOLDS_FILE, threshold.origin()
+            )
+
+
+def _use_stored(run: Run, plan: StoredPlan, evaluator: Any, postprocessing: Any, rate_setting: str) -> None:
+    folders = [*(path.parent for path in run.weights), run.model_dir]
+    threshold = find_threshold(run.settings.get("decision_threshold"), folders, evaluator.module, plan)
+    if threshold is not None:
+        logger.info("Deciding by the threshold %.6g, %s.", threshold.value, threshold.origin())
+    is_asked = run.mode == "evaluate" and rate_setting in run.config.flags
+    # A rate that the plan does not hold also serves a score, so it has a use without any threshold.
+    is_idle = hasattr(plan, rate_setting) if threshold is None else run.settings.get(rate_setting) != threshold.rate
+    if is_asked and is_idle:
+        job_logger.warning("--%s alone sets no threshold. For that, add --choose_threshold true.", rate_setting)
+    hand_out(threshold, [*attached(evaluator), *steps_of(postprocessing)])
+
+
+def _check_choosing(run: Run, rate_setting: str, rate: Any, metric: ThresholdMetric | None) -> None:
+    if not rate:
+        raise SettingError(f"choose_threshold needs a {rate_setting} above 0, such as --{rate_setting} 0.01.")
+    if metric is None:
+        raise SettingError("choose_threshold needs the bundle's own metric. Keep it among the validation's metrics.")
+    if run.settings.get("decision_threshold") is not None:
+        raise SettingError("choose_threshold and decision_threshold exclude each other. Give one of them.")
+    if run.settings.get("save_probabilities"):
+        raise SettingError("choose_threshold writes no predictions. Give save_probabilities to a second evaluation.")
+
+
+def attach_thresholds(run: Run, plan: StoredPlan, evaluator: Any, postprocessing: Any) -> None:
+    """Have the evaluator of a task that decides choose and store a threshold, or else use the stored one."""
+    if (name := run.task.rate_setting) is None:
+        return
+    if run.mode != "train" and not run.settings.get("choose_threshold"):
+        _use_stored(run, plan, evaluator, postprocessing, name)
+        return
+    metric = next((part for part in attached(evaluator) if isinstance(part, ThresholdMetric)), None)
+    given = run.settings.get(name)
+    if run.mode == "train":
+        rate = getattr(plan, name, given)
+    else:
+        rate = getattr(plan, name, None) if given is None else given
+        _check_choosing(run, name, rate, metric)
+    if rate and metric is not None:
+        metric.rate = settings.number(name, rate, 0, 1)
+        if evaluator.state.rank == 0:
+            evaluator.add_event_handler(Events.COMPLETED, _ThresholdSaver(run, metric))
