@@ -1,11 +1,12 @@
 """Networks that MONAI lacks."""
 
-from monai_ext.networks.detector import PatchDetector
+from monai_ext.networks.detector import PatchDetector, PyramidDetector
 from monai_ext.networks.discriminator import UNetDiscriminator
-from monai_ext.networks.embedder import CosineEmbedder
+from monai_ext.networks.embedder import CosineEmbedder, MapProjection
 from monai_ext.networks.esrgan import RRDBNet, SRVGGNetCompact
 from monai_ext.networks.flow import estimate_flow, warp
 from monai_ext.networks.fusion import FrameFusion
+from monai_ext.networks.pretrained import PretrainedEncoder
 from monai_ext.networks.unet import ResidualUNet
 from monai_ext.networks.upscaler import AfterInterpolation, ResidualUpscaler
 
@@ -13,7 +14,10 @@ __all__ = [
     "AfterInterpolation",
     "CosineEmbedder",
     "FrameFusion",
+    "MapProjection",
     "PatchDetector",
+    "PretrainedEncoder",
+    "PyramidDetector",
     "RRDBNet",
     "ResidualUNet",
     "ResidualUpscaler",

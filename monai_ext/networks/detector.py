@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -12,7 +14,7 @@ PARTS = ("backbone", "mask_head", "classifier")
 _RARE = -3.0  # the logit that the heads start at: most pixels and patches show nothing
 
 
-def _head(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+def _head(inputs: int, hidden: int, outputs: int) -> nn.Module:
     last = nn.Conv2d(hidden, outputs, 1)
     nn.init.constant_(last.get_parameter("bias"), _RARE)
     return nn.Sequential(nn.Conv2d(inputs, hidden, 3, padding=1), nn.LeakyReLU(), last)
@@ -54,6 +56,49 @@ class PatchDetector(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         features, side = self.backbone(images), self.patch_size
         patches = self.classifier(torch.cat([F.avg_pool2d(features, side), F.max_pool2d(features, side)], 1))
-        mask = self.mask_head(features)
-        fractions = F.interpolate(patches[:, :1], scale_factor=float(side))
+        return self._joined(self.mask_head(features), patches)
+
+    def _joined(self, mask: torch.Tensor, patches: torch.Tensor) -> torch.Tensor:
+        fractions = F.interpolate(patches[:, :1], scale_factor=float(self.patch_size))
         return torch.cat([mask, fractions, patches[:, 1:].amax((2, 3), keepdim=True).expand_as(mask)], 1)
+
+
+class _Pyramid(nn.Module):
+    """Adds feature maps of these `widths` up from the coarsest to the finest, and gives logits at that size."""
+
+    def __init__(self, widths: Sequence[int], outputs: int, hidden: int = 32) -> None:
+        super().__init__()
+        self.laterals = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(width, hidden, 1, bias=False), nn.BatchNorm2d(hidden)) for width in widths
+        )
+        self.head = _head(hidden, hidden, outputs)
+
+    def forward(self, maps: Sequence[torch.Tensor]) -> torch.Tensor:
+        *finer, total = (lateral(features) for lateral, features in zip(self.laterals, maps, strict=True))
+        for features in reversed(finer):
+            total = features + F.interpolate(total, features.shape[2:], mode="bilinear")
+        return self.head(F.leaky_relu(total))
+
+
+class PyramidDetector(PatchDetector):
+    """A `PatchDetector` whose `backbone` gives a list of feature maps, the finest first, as a `PretrainedEncoder` does.
+
+    Each head has a decoder of its own. So freezing the backbone fixes no new layer, and training one head leaves the
+    other's results alone.
+
+    Args:
+        backbone: from (batch, channels, rows, columns) to the maps.
+        widths: their channels.
+        patch_size: the side of a patch in pixels, which must divide the image's.
+    """
+
+    def __init__(self, backbone: nn.Module, widths: Sequence[int], patch_size: int = 16) -> None:
+        super().__init__(backbone, 1, patch_size)
+        self.mask_head, self.classifier = _Pyramid(widths, 1), _Pyramid(widths, 2)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        maps = self.backbone(images)
+        mask, classes = (
+            F.interpolate(head(maps), images.shape[2:], mode="bilinear") for head in (self.mask_head, self.classifier)
+        )
+        return self._joined(mask, F.avg_pool2d(classes, self.patch_size))

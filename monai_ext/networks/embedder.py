@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -25,3 +28,15 @@ class CosineEmbedder(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         embeddings = self.norm(self.backbone(images))
         return F.linear(F.normalize(embeddings), F.normalize(self.directions)) if self.training else embeddings
+
+
+class MapProjection(nn.Module):
+    """Turns the last feature map of an `encoder`, of this `shape`, into a vector of `size`, without pooling."""
+
+    def __init__(self, encoder: nn.Module, shape: Sequence[int], size: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.head = nn.Sequential(nn.BatchNorm2d(shape[0]), nn.Flatten(), nn.Linear(math.prod(shape), size, bias=False))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.head(self.encoder(images)[-1])

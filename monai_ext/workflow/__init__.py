@@ -1,5 +1,6 @@
 """What all bundles share. Their JSON only wires it."""
 
+from monai_ext.workflow.backbones import parameter_groups
 from monai_ext.workflow.engines import make_evaluator, make_loader, make_trainer
 from monai_ext.workflow.inputs import ImageInputs
 from monai_ext.workflow.outputs import PredictionSaver
@@ -24,5 +25,6 @@ __all__ = [
     "make_evaluator",
     "make_loader",
     "make_trainer",
+    "parameter_groups",
     "warmup_linear_decay",
 ]

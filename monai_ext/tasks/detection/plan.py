@@ -10,17 +10,18 @@ from torch import nn
 
 from monai_ext.errors import SettingError
 from monai_ext.io.pixels import resized, scaled, to_unit
-from monai_ext.networks import PatchDetector
+from monai_ext.networks import PatchDetector, PyramidDetector
 from monai_ext.utils import settings
+from monai_ext.workflow.backbones import PRETRAINED, BackbonePlan
 from monai_ext.workflow.networks import build_network
-from monai_ext.workflow.plan import StoredPlan, channel_names
+from monai_ext.workflow.plan import channel_names
 
 FEATURES = 8
 UNET = {"channels": [16, 32, 64, 96], "strides": [2, 2, 2], "num_res_units": 2, "norm": "batch", "act": "leakyrelu"}
 
 
 @dataclass
-class Plan(StoredPlan):
+class Plan(BackbonePlan):
     """How images are resized, and which backbone reads them.
 
     Attributes:
@@ -77,6 +78,9 @@ class Plan(StoredPlan):
         return {"inputs": (channel_names(3), self.image_size), "outputs": (["mask", "patch", "image"], self.image_size)}
 
     def planned_network(self) -> nn.Module:
+        if self.network_name == PRETRAINED:
+            encoder = self.encoder()
+            return PyramidDetector(encoder, [shape[0] for shape in encoder.shapes], self.patch_size)
         features = self.network_args.get("out_channels", FEATURES)
         derived = {"spatial_dims": 2, "in_channels": 3, "out_channels": features}
         return PatchDetector(build_network(self.network_name, self.network_args, derived), features, self.patch_size)

@@ -48,12 +48,13 @@ def make_plan(
     patch_size: Any = None,
     network_name: Any = None,
     network_args: Any = None,
+    backbone: Any = None,
 ) -> Plan:
     """Derive what is not given from the training rows; a later stage or a resumed run has it in a saved plan.
 
     Args:
         images: the data set.
-        image_size, crop_size, patch_size, network_name, network_args: the bundle's settings.
+        image_size, crop_size, patch_size, network_name, network_args, backbone: the bundle's settings.
     """
     chosen = Plan.fields_among(locals())
     saved, rows, train = images.saved_plan, images.rows, images.train
@@ -73,7 +74,7 @@ def make_plan(
     all_masked = rows.has_mask[train][rows.labels[train] > 0].all()
     crop = np.minimum(size, -(-_CROP_SIDE // unit) * unit).tolist() if all_masked else size
     name = given["network_name"] or "UNet"
-    return Plan(
+    plan = Plan(
         image_size=size,
         crop_size=crop if given["crop_size"] is None else given["crop_size"],
         patch_size=patch,
@@ -85,4 +86,5 @@ def make_plan(
         false_positive_rate=_rate(images),
         empty_masks=images.empty_masks,
         overlays={key: recipe for key, recipe in inherited.items() if key == "network_def"},
-    ).logged()
+    )
+    return plan.with_backbone(images.run, backbone, before).logged()

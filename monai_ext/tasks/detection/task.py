@@ -3,6 +3,7 @@
 from monai_ext.tasks.detection.examples import MaskExamples
 from monai_ext.tasks.detection.transforms import MaskSaver
 from monai_ext.utils.settings import flag
+from monai_ext.workflow.backbones import BACKBONE_SETTINGS
 from monai_ext.workflow.schema import (
     ALWAYS,
     FIXED,
@@ -43,6 +44,7 @@ SETTINGS = (
     Setting("patch_size", anything, None, "The side of the patches that get soft labels; by default 16"),
     Setting("network_name", anything, None, "By default `UNet`; or a class that keeps its input's size"),
     NETWORK_ARGS,
+    *BACKBONE_SETTINGS,
     learning_rate(0.004),
     Setting("flip", flag, True, "Mirror along both axes", resume=FIXED),
     Setting("jitter", anything, 1.0, "The strength of turns, zooms and changes of light", resume=FIXED),

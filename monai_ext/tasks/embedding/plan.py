@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from monai_ext.io.pixels import resized
-from monai_ext.networks import CosineEmbedder
+from monai_ext.networks import CosineEmbedder, MapProjection
 from monai_ext.utils import settings
+from monai_ext.workflow.backbones import PRETRAINED, BackbonePlan
 from monai_ext.workflow.networks import build_network
-from monai_ext.workflow.plan import StoredPlan, channel_names
+from monai_ext.workflow.plan import channel_names
 
 _WIDTHS = (32, 64, 128, 256, 512)
 _LAST_SIDE = 7  # of the feature map that is flattened into the embedding
@@ -26,7 +27,7 @@ def regressor_args(image_size: list[int]) -> dict[str, Any]:
 
 
 @dataclass
-class Plan(StoredPlan):
+class Plan(BackbonePlan):
     """How images are resized, and which backbone embeds them.
 
     Attributes:
@@ -69,6 +70,9 @@ class Plan(StoredPlan):
 
     def planned_network(self) -> nn.Module:
         size = self.embedding_size
+        if self.network_name == PRETRAINED:
+            encoder = self.encoder()
+            return CosineEmbedder(MapProjection(encoder, encoder.shapes[-1], size), size, self.num_classes)
         derived = {
             **dict.fromkeys(("in_channels", "n_input_channels"), 3),
             **dict.fromkeys(("out_channels", "num_classes", "classes"), size),

@@ -29,13 +29,14 @@ def make_plan(
     mirror: Any = None,
     network_name: Any = None,
     network_args: Any = None,
+    backbone: Any = None,
 ) -> Plan:
     """Derive what is not given from the training images; a resumed or evaluated run has it in its saved plan.
 
     Args:
         identities: the data set.
         flip: whether training mirrors images, and so whether `mirror` is on by default.
-        image_size, embedding_size, mirror, network_name, network_args: the bundle's settings.
+        image_size, embedding_size, mirror, network_name, network_args, backbone: the bundle's settings.
     """
     chosen = Plan.fields_among(locals())
     saved, train = identities.saved_plan, identities.train
@@ -53,7 +54,7 @@ def make_plan(
         size = np.ceil(median * min(1, _LONGEST_SIDE / median.max())).tolist()
     size = [settings.integer("image_size", side) for side in settings.per_axis("image_size", size, 2)]
     name = given["network_name"] or "Regressor"
-    return Plan(
+    plan = Plan(
         image_size=size,
         embedding_size=128 if given["embedding_size"] is None else given["embedding_size"],
         num_classes=int(identities.classes.max()) + 1,
@@ -62,4 +63,5 @@ def make_plan(
         network_args={**(regressor_args(size) if name == "Regressor" else {}), **(given["network_args"] or {})},
         validation_cases=identities.held_out,
         data_digest=[part.fingerprint() for part in identities.images.parts],
-    ).logged()
+    )
+    return plan.with_backbone(run, backbone, saved).logged()

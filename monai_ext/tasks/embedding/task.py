@@ -3,6 +3,7 @@
 from monai_ext.tasks.embedding.examples import PairExamples
 from monai_ext.tasks.embedding.outputs import EmbeddingSaver
 from monai_ext.utils.settings import flag
+from monai_ext.workflow.backbones import BACKBONE_SETTINGS
 from monai_ext.workflow.schema import (
     ALWAYS,
     FIXED,
@@ -29,6 +30,7 @@ SETTINGS = (
     Setting("embedding_size", anything, None, "By default 128"),
     Setting("network_name", anything, None, "By default `Regressor`; or a class that gives one vector"),
     NETWORK_ARGS,
+    *BACKBONE_SETTINGS,
     learning_rate(0.004),
     Setting("head", anything, "arcface", "Or `cosface`", resume=FIXED),
     Setting("margin", anything, None, "By default 0.5, or 0.35 for `cosface`", resume=FIXED),
