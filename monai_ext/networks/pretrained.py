@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,8 @@ def _reason(error: Exception) -> str:
 def _fetch(name: str) -> tuple[Any, set[str], dict[str, Any]]:
     """A model's image part, the keys that its file lacks, and its image processor's settings."""
     library = _transformers()
-    verbosity = library.logging.get_verbosity()
+    verbosity, disabled = library.logging.get_verbosity(), logging.root.manager.disable
+    logging.disable(max(disabled, logging.INFO))  # or each HTTP request gets a line
     library.logging.set_verbosity_error()  # or it lists the classifier and the text part as unexpected
     try:
         config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -45,6 +47,7 @@ def _fetch(name: str) -> tuple[Any, set[str], dict[str, Any]]:
         ) from error
     finally:
         library.logging.set_verbosity(verbosity)
+        logging.disable(disabled)
 
 
 class PretrainedEncoder(nn.Module):

@@ -1,0 +1,61 @@
+"""Detection and embedding on a pretrained backbone."""
+
+import shutil
+from functools import partial
+
+import pytest
+import torch
+
+from monai_ext.inference import export
+from tests.support import bundles, faults
+from tests.support.backbones import write_backbone
+from tests.support.gpus import Gpus
+
+STEPS = {"batch_size": 4, "max_epochs": 1, "epoch_length": 4, "checkpoint_interval": 2}
+
+
+def weights(output):
+    return torch.load(output / "models" / "model.pt", weights_only=True)
+
+
+def in_turn(*setups):
+    for setup in setups:
+        setup()
+
+
+def test_stages_freeze_only_the_published_weights_and_the_model_needs_no_download(tmp_path):
+    published = write_backbone(tmp_path / "resnet", "resnet").state_dict()
+    data = bundles.TINY["detection"].write(tmp_path / "data")
+    train = partial(bundles.run, "detection", "train", data, held_out=1.0, **STEPS)
+    assert (
+        "no weights to start from"
+        not in train(tmp_path / "cls", stage="cls", backbone=str(tmp_path / "resnet")).ok().log
+    )
+    shutil.rmtree(tmp_path / "resnet")
+    train(tmp_path / "seg", stage="seg").ok()
+    first, second = weights(tmp_path / "cls"), weights(tmp_path / "seg")
+    torch.testing.assert_close({key: second[f"backbone.model.{key}"] for key in published}, dict(published))
+    changed = {key for key in first if not torch.allclose(first[key], second[key], atol=1e-6)}
+    assert changed == {key for key in first if key.startswith("mask_head.")}
+    assert (export(tmp_path / "seg", tmp_path / "export", onnx=True) / "models" / "model.onnx").is_file()
+
+
+@pytest.mark.parametrize(("bundle", "kind"), [("detection", "dinov2"), ("embedding", "resnet")])
+@pytest.mark.parametrize(
+    "gpus", [pytest.param(Gpus(2), id="simulated"), pytest.param(Gpus(2, True), id="real", marks=pytest.mark.gpu(2))]
+)
+def test_two_gpus_resume_exactly_without_the_source(bundle, kind, gpus, tmp_path):
+    write_backbone(tmp_path / kind, kind)
+    data = bundles.TINY[bundle].write(tmp_path / "data")
+    train = partial(bundles.run, bundle, "train", data, size=2, device=None, backbone=str(tmp_path / kind), **STEPS)
+    train(tmp_path / "whole", setup=gpus).ok()
+    assert any(train(tmp_path / "killed", setup=partial(in_turn, gpus, partial(faults.kill_at_step, 3))).codes)
+    shutil.rmtree(tmp_path / kind)
+    assert "Resuming from step 2" in train(tmp_path / "killed", setup=gpus).ok().log
+    assert bundles.results(tmp_path / "killed") == bundles.results(tmp_path / "whole")
+
+
+def test_a_backbone_beside_a_network_name_is_refused(tmp_path):
+    data = bundles.TINY["embedding"].write(tmp_path / "data")
+    outcome = bundles.run("embedding", "train", data, tmp_path / "out", backbone=str(tmp_path), network_name="ResNet")
+    assert any(outcome.codes) and "so network_name has no use" in outcome.log
