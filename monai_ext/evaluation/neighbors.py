@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import logging
 import time
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import torch
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from monai_ext.datasets.volumes.tables import column_key, read_table
 from monai_ext.errors import DataError
 from monai_ext.reports.wording import counted
 from monai_ext.utils import settings
@@ -54,16 +54,17 @@ class Embeddings:
     def _read_names(self, table: Path) -> list[str]:
         if not table.is_file():
             return [str(number) for number in range(len(self))]
-        advice = f"{table} must have a column `name`, and the {len(self)} rows of {self.path.name} in their order."
-        try:
-            with open(table, newline="", encoding="utf-8-sig") as file:
-                rows = enumerate(csv.DictReader(file))
-                names = [row["name"] if row.get("row", str(number)) == str(number) else None for number, row in rows]
-        except (KeyError, OSError, ValueError, csv.Error) as error:
-            raise DataError(f"{advice} Save it as UTF-8.") from error
-        if len(names) != len(self) or None in names:
-            raise DataError(advice)
-        return [str(name) for name in names]
+        header, body = read_table(table, ["name"], ["row"]) or ([], [])
+        keys = list(map(column_key, header))
+        if keys.count("name") != 1 or len(body) != len(self):
+            raise DataError(f"{table} must have one column `name`, and the {len(self)} rows of {self.path.name}.")
+        name = keys.index("name")
+        for number, (line, cells) in enumerate(body):
+            if "row" in keys and cells[keys.index("row")] != str(number):
+                raise DataError(f"{table}, line {line} must have {number} as its `row`. Keep the rows in their order.")
+            if not cells[name]:
+                raise DataError(f"{table}, line {line} has no `name`. Give each row one.")
+        return [cells[name] for _, cells in body]
 
     @staticmethod
     def _read_threshold(path: Path) -> float | None:

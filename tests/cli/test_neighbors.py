@@ -36,7 +36,7 @@ def test_it_agrees_with_scipy(tmp_path, monkeypatch, tile, count):
 
 
 def test_copies_make_one_group_and_names_stay_text(tmp_path, capsys):
-    (tmp_path / "été 1.csv").write_text('name\n=a\n"b,c"\nd\né\n', encoding="utf-8-sig")
+    (tmp_path / "été 1.csv").write_text('Name\n=a\n"b,c"\nd\né\n', encoding="cp1252")
     rows = np.array([[3, 1, 7], [3, 1, 7], [0, 1, 0], [6, 2, 14]], np.float16)
     assert search(tmp_path, rows, "--count", "1", "--duplicates", "1") == 0
     assert [(row["group"], row["name"]) for row in table(tmp_path, "duplicates.csv")] == [
@@ -53,7 +53,9 @@ def test_copies_make_one_group_and_names_stay_text(tmp_path, capsys):
         ([1, 2], None, "two rows or more"),
         ([{}, {}], None, "not a whole .npy file"),
         (np.eye(2), "name\na\n", "the 2 rows"),
-        (np.eye(2), "row,name\n1,a\n0,b\n", "in their order"),
+        (np.eye(2), "Row;Name\n1;a\n0;b\n", "in their order"),
+        (np.eye(2), "name\nDoe, Jo\nb\n", "line 2 has 2 cells"),
+        (np.eye(2), "row,name\n0,a\n1,\n", "line 3 has no `name`"),
     ],
 )
 def test_bad_input_leaves_nothing(tmp_path, capsys, rows, names, message):
