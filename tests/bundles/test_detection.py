@@ -52,7 +52,7 @@ def test_the_stages_follow_each_other(tmp_path):
     )
     names, logs = ParquetImages(TABLES, "validation"), {}
     for stage in ("joint", "cls", "seg", "cls_seg", "test"):
-        held_out = {} if stage == "joint" else {"held_out": picked["test_size"]}
+        given = {"empty_masks": "positive"} if stage == "joint" else {"held_out": picked["test_size"]}
         logs[stage] = (
             run(
                 "train",
@@ -61,12 +61,13 @@ def test_the_stages_follow_each_other(tmp_path):
                 stage=stage,
                 tta=stage == "test",
                 size=1 + (stage == "seg"),
-                **held_out,
+                **given,
                 **QUICK,
             )
             .ok()
             .log
         )
+    assert all("empty_masks: positive" in log for log in logs.values())
     assert changed_parts(tmp_path / "joint", tmp_path / "cls") == {"classifier"}
     assert changed_parts(tmp_path / "cls", tmp_path / "seg") == {"mask_head"}
     assert changed_parts(tmp_path / "seg", tmp_path / "cls_seg") == {"backbone", "classifier", "mask_head"}

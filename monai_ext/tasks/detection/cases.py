@@ -203,8 +203,8 @@ class LabeledImages:
     def _rule_for_empty_masks(self) -> str:
         if (given := self.run.settings.get("empty_masks")) is not None:
             return settings.choice("empty_masks", given, ("negative", "positive"))
-        if self.saved_plan is not None:
-            return self.saved_plan.empty_masks
+        if (before := self.saved_plan or (None if self.stage.name == "joint" else self.stage.earlier)) is not None:
+            return before.empty_masks
         return "negative" if "empty_masks" in self.run.settings else "positive"
 
     def _judge_empty_masks(self) -> None:
