@@ -178,7 +178,7 @@ def make_evaluator(run: Run, plan: StoredPlan, val_handlers: Sequence[Any] = (),
         writers = [*_score_savers(run, evaluator), _report(run, plan, evaluator)]
     elif run.mode == "train" and not any(getattr(handler, "path", None) == best for handler in val_handlers):
         writers = [ModelSaver(best, evaluator.module, only_best=True), *_score_savers(run, evaluator)]
-    attach_thresholds(run, plan, evaluator, options.get("postprocessing"))
     for writer in writers:
         writer.attach(evaluator)
+    attach_thresholds(run, plan, evaluator, options.get("postprocessing"))
     return evaluator

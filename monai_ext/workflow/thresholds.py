@@ -98,26 +98,56 @@ def hand_out(threshold: Threshold | None, parts: Iterable[Any]) -> None:
 
 
 class _ThresholdSaver:
+    """Stores what each evaluation chooses.
+
+    In training a new threshold is stored before `model.pt` is replaced, and the old one goes only after that. So
+    whichever weights a kill leaves there have theirs.
+    """
+
     def __init__(self, run: Run, metric: ThresholdMetric) -> None:
         self.run, self.metric, self._said = run, metric, ""
 
-    def __call__(self, evaluator: Any) -> None:
-        run, threshold = self.run, self.metric.threshold
+    def attach(self, evaluator: Any) -> None:
+        """Call this after the saver of the weights is attached."""
+        evaluator.add_event_handler(Events.EPOCH_COMPLETED, self._check)
+        if evaluator.state.rank > 0:
+            return
+        if self.run.mode == "train":
+            evaluator.add_event_handler(Events.EPOCH_COMPLETED, self._store_latest)
+            evaluator.add_event_handler(Events.COMPLETED, self._store_best)
+        else:
+            evaluator.add_event_handler(Events.EPOCH_COMPLETED, self._store_chosen)
+
+    def _check(self) -> None:
+        threshold = self.metric.threshold
+        if threshold is None and self.run.mode != "train":
+            raise DataError(f"{_NONE_CHOSEN} Nothing was stored. Evaluate on data with negatives.")
         doubt = _NONE_CHOSEN if threshold is None else threshold.shortfall()
         if doubt and doubt != self._said:
             job_logger.warning(doubt)
             self._said = doubt
-        if run.mode == "train":  # the last epoch is always validated, so the latest weights become the final ones
-            names = ["model_final.pt", "model.pt"] if has_new_best(evaluator) else ["model_final.pt"]
-            store_threshold(run.model_dir, names, evaluator.module, threshold)
-        elif threshold is not None:
-            folder, name = run.weights[0].parent, run.weights[0].name
-            if earlier := _read(folder).get(name):
-                job_logger.warning("This replaces the threshold %r, %s.", earlier[1].value, earlier[1].origin())
-            store_threshold(folder, [name], evaluator.module, threshold)
-            logger.info(
-                "Stored the threshold %.6g in %s, %s.", threshold.value, folder / THRESHOLDS_FILE, threshold.origin()
-            )
+
+    def _store_latest(self, evaluator: Any) -> None:
+        """The last epoch is always validated, so the latest weights become the final ones."""
+        store_threshold(self.run.model_dir, ["model_final.pt"], evaluator.module, self.metric.threshold)
+
+    def _store_best(self, evaluator: Any) -> None:
+        if has_new_best(evaluator):
+            self._replace(self.run.model_dir / "model.pt", evaluator.module)
+
+    def _store_chosen(self, evaluator: Any) -> None:
+        weights, threshold = self.run.weights[0], self.metric.threshold
+        assert threshold is not None
+        self._replace(weights, evaluator.module)
+        path = weights.with_name(THRESHOLDS_FILE)
+        logger.info("Stored the threshold %.6g in %s, %s.", threshold.value, path, threshold.origin())
+
+    def _replace(self, weights: Path, network: nn.Module) -> None:
+        threshold, (_, earlier) = self.metric.threshold, _read(weights.parent).get(weights.name, ("", None))
+        is_routine = self.run.mode == "train" and earlier and threshold and earlier.origin() == threshold.origin()
+        if earlier is not None and not is_routine:
+            job_logger.warning("This replaces the threshold %r of %s, %s.", earlier.value, weights, earlier.origin())
+        store_threshold(weights.parent, [weights.name], network, threshold)
 
 
 def _use_stored(run: Run, plan: StoredPlan, evaluator: Any, postprocessing: Any, rate_setting: str) -> None:
@@ -133,7 +163,7 @@ def _use_stored(run: Run, plan: StoredPlan, evaluator: Any, postprocessing: Any,
     hand_out(threshold, [*attached(evaluator), *steps_of(postprocessing)])
 
 
-def _check_choosing(run: Run, rate_setting: str, rate: Any, metric: ThresholdMetric | None) -> None:
+def _check_choosing(run: Run, plan: StoredPlan, rate_setting: str, rate: Any, metric: ThresholdMetric | None) -> None:
     if not rate:
         raise SettingError(f"choose_threshold needs a {rate_setting} above 0, such as --{rate_setting} 0.01.")
     if metric is None:
@@ -142,6 +172,12 @@ def _check_choosing(run: Run, rate_setting: str, rate: Any, metric: ThresholdMet
         raise SettingError("choose_threshold and decision_threshold exclude each other. Give one of them.")
     if run.settings.get("save_probabilities"):
         raise SettingError("choose_threshold writes no predictions. Give save_probabilities to a second evaluation.")
+    saved = (run.saved_plan(type(plan)) or plan).identity()
+    if changed := [name for name, value in plan.identity().items() if value != saved[name]]:
+        raise SettingError(
+            f"Inference takes the model's own {changed[0]}, {saved[changed[0]]}, so a threshold must be chosen with "
+            f"that. Leave out {changed[0]} or choose_threshold."
+        )
 
 
 def attach_thresholds(run: Run, plan: StoredPlan, evaluator: Any, postprocessing: Any) -> None:
@@ -157,8 +193,7 @@ def attach_thresholds(run: Run, plan: StoredPlan, evaluator: Any, postprocessing
         rate = getattr(plan, name, given)
     else:
         rate = getattr(plan, name, None) if given is None else given
-        _check_choosing(run, name, rate, metric)
+        _check_choosing(run, plan, name, rate, metric)
     if rate and metric is not None:
         metric.rate = settings.number(name, rate, 0, 1)
-        if evaluator.state.rank == 0:
-            evaluator.add_event_handler(Events.COMPLETED, _ThresholdSaver(run, metric))
+        _ThresholdSaver(run, metric).attach(evaluator)

@@ -2,7 +2,9 @@
 
 import csv
 import json
+import os
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -12,7 +14,9 @@ from PIL import Image
 
 from monai_ext.cli import main
 from monai_ext.datasets.synthetic.drawings import write_marked_slides, write_signs
+from monai_ext.engines import evaluator
 from monai_ext.errors import DataError
+from monai_ext.handlers import savers
 from monai_ext.inference import Predictor, export
 from monai_ext.utils.files import write_json
 from tests.support import bundles, overlays
@@ -31,18 +35,26 @@ def stored(run):
     return json.loads((run / "models" / "thresholds.json").read_text())
 
 
+def die_before_the_second_best_model():
+    save = savers.save_weights
+    evaluator._is_better = lambda *scores: True
+    savers.save_weights = lambda net, path: os.kill(os.getpid(), signal.SIGKILL) if path.exists() else save(net, path)
+
+
 @pytest.fixture(scope="module")
 def detector(tmp_path_factory):
     """A run whose network marks every pixel, so that only the threshold can clear a mask."""
     run = tmp_path_factory.mktemp("detector")
     for split, count in (("train", 6), ("val", 18)):
         write_marked_slides(run / "data" / split, count, 32)
-    bundles.run("detection", "train", run / "data", run / "first", **NARROW, **{**SHORT, "max_epochs": 1}).ok()
-    state = torch.load(run / "first" / "models" / "model.pt", weights_only=True)
+    first = {"setup": die_before_the_second_best_model, **NARROW, **SHORT}
+    assert bundles.run("detection", "train", run / "data", run / "killed", **first).codes == [-signal.SIGKILL]
+    state = torch.load(run / "killed" / "models" / "model.pt", weights_only=True)
     state["mask_head.2.bias"] += 9
     torch.save(state, run / "start.pt")
     settings = {"false_positive_rate": 0.3, "init_weights": str(run / "start.pt"), **NARROW, **SHORT}
-    assert "negatives to choose" not in bundles.run("detection", "train", run / "data", run, **settings).ok().log
+    log = bundles.run("detection", "train", run / "data", run, **settings).ok().log
+    assert "negatives to choose" not in log and "This replaces" not in log
     return run
 
 
@@ -53,6 +65,25 @@ def test_validation_chooses_for_the_rate(detector):
     assert scores["false_positive_rate"] == scores["false_positive_masks"] == 2 / 9
     assert (threshold["rate"], threshold["negatives"]) == (0.3, 9)
     assert "The threshold was chosen on these same cases" in "".join(bundles.Report(detector).texts)
+
+
+def test_a_kill_leaves_the_best_model_its_threshold(detector):
+    assert Predictor(detector / "killed", "cpu").threshold.value == bundles.scores(detector / "killed")["threshold"]
+
+
+def test_without_negatives_the_stored_threshold_stays(detector, tmp_path):
+    before, data = stored(detector), write_marked_slides(tmp_path / "data", 2, 32)
+    (data / "images" / "slide_000.png").unlink()
+    outcome = bundles.run(
+        "detection", "evaluate", data, tmp_path, model_dir=str(detector / "models"), choose_threshold=True
+    )
+    assert outcome.codes == [1] and "Nothing was stored" in outcome.log and stored(detector) == before
+
+
+def test_a_threshold_is_chosen_only_as_inference_embeds(tmp_path):
+    models = shutil.copytree(overlays.model_dir("embedding"), tmp_path / "models")
+    outcome = overlays.run("embedding", "evaluate", tmp_path, model_dir=str(models), mirror=True, choose_threshold=True)
+    assert outcome.codes == [1] and "the model's own mirror" in outcome.log
 
 
 def test_other_data_is_decided_by_the_stored_threshold(detector, tmp_path):
