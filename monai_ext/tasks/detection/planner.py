@@ -31,11 +31,12 @@ def _rate(images: LabeledImages) -> float | None:
         return given
     if images.saved_plan is not None:
         return images.saved_plan.false_positive_rate
-    if stage.adapts or (stage.name == "seg" and stage.earlier is None):
-        reason = "takes nothing from labels" if stage.adapts else "follows no run that trained the classifier"
-        logger.info("Stage %s %s, so it chooses no threshold.", stage.name, reason)
+    earlier = stage.earlier.false_positive_rate if stage.earlier else None
+    if stage.adapts or (stage.name == "seg" and earlier is None):  # whose classifier may never have been trained
+        reason = "takes nothing from labels" if stage.adapts else "follows no run that chose one for its classifier"
+        logger.info("Stage %s chooses no threshold: it %s.", stage.name, reason)
         return None
-    return (stage.earlier and stage.earlier.false_positive_rate) or _FALSE_POSITIVE_RATE
+    return earlier or _FALSE_POSITIVE_RATE
 
 
 @released_arguments
