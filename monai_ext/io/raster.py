@@ -96,6 +96,8 @@ def _raw_mode(tile: Any) -> str:
 
 def upright(image: Any) -> Any:
     """Load the image, and turn it as its EXIF data says. Looking for that data costs as much as a small JPEG."""
+    if image.format == "TIFF":
+        image.filename = ""  # or Pillow maps a plain file with its sides already swapped, which scrambles the rows
     image.load()
     return ImageOps.exif_transpose(image) if image.format == "TIFF" or _ORIENTATION_KEYS & image.info.keys() else image
 

@@ -37,6 +37,13 @@ def test_exif_palette_and_alpha(tmp_path):
     assert read_raster(tmp_path / "palette.tif")[:, 0, 0].tolist() == [255, 0, 0]
 
 
+@pytest.mark.parametrize(("channels", "dtype"), [(1, np.uint8), (1, np.uint16), (3, np.uint8), (4, np.uint8)])
+def test_an_uncompressed_tiff_is_turned_upright(tmp_path, channels, dtype):
+    values = np.arange(5 * 7 * channels, dtype=dtype).reshape(5, 7, channels)
+    Image.fromarray(values.squeeze()).save(tmp_path / "a.tif", tiffinfo={274: 6})
+    assert np.array_equal(read_raster(tmp_path / "a.tif", alpha=True), np.rot90(values, -1).transpose(2, 0, 1))
+
+
 def tiff(*pages):
     """Each page is its side, which is also its value, and its tags."""
     with TiffImagePlugin.AppendingTiffWriter(file := io.BytesIO()) as writer:
