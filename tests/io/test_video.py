@@ -119,6 +119,12 @@ def test_sound_that_its_own_container_cannot_take_again_gets_another(tmp_path):
     assert own_ending(open_video(write_movie(tmp_path / "b.AVI", counted(3), sounds=["aac"]))) == ".avi"
 
 
+def test_sound_that_a_muxer_objects_to_late_is_found_before_any_frame_is_made(tmp_path):
+    source = write_movie(tmp_path / "a.avi", counted(3), sounds=["pcm_s16le"], layout="stereo")
+    with pytest.raises(DataError, match=r"sound that a \.mp4 file cannot hold"):
+        lost_streams(open_video(source), ".mp4")
+
+
 def test_streams_that_are_left_out_are_named(tmp_path):
     def add_others(file, video):
         other = file.add_stream("libx264", 25, width=16, height=16)

@@ -23,7 +23,9 @@ def number_of(frame):
     return round((float(np.median(np.asarray(frame))) - 20) / 3)
 
 
-def write_movie(path, frames, codec="libx264", options=OPEN_GROUPS, times=None, sounds=(), prepare=None, **tags):
+def write_movie(
+    path, frames, codec="libx264", options=OPEN_GROUPS, times=None, sounds=(), layout="mono", prepare=None, **tags
+):
     """Write arrays of RGB or PyAV's frames, 25 a second or at the `times` in 25ths. `sounds` names a codec for each."""
     path.parent.mkdir(parents=True, exist_ok=True)
     frames = [av.VideoFrame.from_ndarray(frame) if isinstance(frame, np.ndarray) else frame for frame in frames]
@@ -32,7 +34,7 @@ def write_movie(path, frames, codec="libx264", options=OPEN_GROUPS, times=None, 
         video = file.add_stream(codec, 25, options, width=frames[0].width, height=frames[0].height, pix_fmt=form)
         for name, value in {"thread_count": 1, **tags}.items():
             setattr(video.codec_context, name, value)
-        audios = [file.add_stream(name, 8000, layout="mono") for name in sounds]
+        audios = [file.add_stream(name, 8000, layout=layout) for name in sounds]
         if prepare is not None:
             prepare(file, video)
         for time, frame in zip(times, frames, strict=True):

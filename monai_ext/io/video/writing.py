@@ -23,6 +23,7 @@ MUXERS = {".mp4": "mp4", ".mov": "mov", ".avi": "avi", ".mkv": "matroska"}
 
 _CHROMA_SITE = {"chroma_sample_location": "center"}  # where the conversion from RGB puts it
 _FRAMED_SOUND = ("aac", "ac3", "dts", "eac3", "flac", "mp2", "mp3")
+_TRIED_PACKETS = 32
 
 
 def check_encoder() -> None:
@@ -32,14 +33,11 @@ def check_encoder() -> None:
 
 @contextlib.contextmanager
 def _written(path: Path, muxer: str) -> Iterator[Any]:
-    with atomic_write(path) as file:
-        try:
-            with library().open(file, "w", format=muxer) as container:
-                yield container
-        except library().FFmpegError as error:
-            if isinstance(error, OSError):
-                raise
-            raise WriteError(f"FFmpeg cannot write {path}: {error.strerror}. Try --output_format png.") from error
+    try:
+        with atomic_write(path) as file, library().open(file, "w", format=muxer) as container:
+            yield container
+    except library().FFmpegError as error:  # those of the disk are a WriteError by now
+        raise WriteError(f"FFmpeg cannot write {path}: {error.strerror}. Try --output_format png.") from error
 
 
 def _add_encoder(container: Any, first: np.ndarray, like: Video, crf: float) -> Any:
@@ -80,13 +78,27 @@ def write_part(path: Path, frames: Iterable[np.ndarray], like: Video, crf: float
         container.mux(stream.encode())
 
 
+def _first_sound(stream: Any) -> list[Any]:
+    """Some packets, read without moving the stream's own container."""
+    if stream.type != "audio":
+        return []
+    with open_container(Path(stream.container.name)) as source:
+        packets = (packet for packet in source.demux(source.streams[stream.index]) if packet.size)
+        return list(itertools.islice(packets, _TRIED_PACKETS))
+
+
 def _can_hold(ending: str, stream: Any) -> bool:
+    """Found by a trial, since a muxer may object only to the packets, or only when the file is closed."""
     if stream.type not in ("audio", "subtitle") or stream.codec_context is None:
         return False
+    packets = _first_sound(stream)
     with contextlib.suppress(ValueError, library().FFmpegError):
         with library().open(io.BytesIO(), "w", format=MUXERS[ending]) as trial:
-            trial.add_stream_from_template(stream)
+            copy = _add_copy(trial, stream)
             trial.start_encoding()
+            for packet in packets:
+                packet.stream = copy
+                trial.mux(packet)
         return True
     return False
 
