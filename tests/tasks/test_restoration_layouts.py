@@ -140,6 +140,12 @@ def test_without_pairs_nothing_is_pooled_or_left_out_in_silence(found, tmp_path,
     assert folders(images.train, "clean") == clean and plan.degradation and message in caplog.text
 
 
+def test_clean_images_that_repeat_for_each_scale_are_the_same_before_and_after_planning(found, tmp_path):
+    root = write(tmp_path / "data", SELF_EX_SR)
+    plans = [found(root, degradation="bicubic", scale=scale)[1] for scale in (None, 2)]
+    assert plans[0].train_cases == plans[1].train_cases and len(plans[0].train_cases) == 2
+
+
 def test_label_maps_in_a_folder_that_is_marked_clean_are_left_out(found, tmp_path):
     for folder, number in itertools.product(("imagesTr", "labelsTr"), THREE):
         (path := tmp_path / "data" / "scans_HR" / folder / f"case{number}.nii.gz").parent.mkdir(

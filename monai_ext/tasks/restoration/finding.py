@@ -122,7 +122,7 @@ class Finder:
         degrades = degrades or bool(self.plan and self.plan.degradation and self._is_the_models(layout))
         if layout.has_pairs and (low is not None or is_plain_pair or not degrades):
             return Found(layout.entries(True, self.scale, low), low or top)
-        return Found(layout.entries(False, self.scale), None)
+        return Found(layout.entries(False), None)  # whatever the scale, which a new run may not know yet
 
     def _is_the_models(self, layout: Layout) -> bool:
         """Whether the run is resumed, or evaluated on the data that it was trained on."""

@@ -226,7 +226,7 @@ class Layout:
 
     def _at_one_scale(self, cleans: list[_File], wanted: int | None) -> list[_File]:
         scales = {file.scale for file in cleans if file.scale}
-        kept = wanted if wanted in scales else max(scales, default=None)
+        kept = next((scale for scale in (wanted, _USUAL_SCALE) if scale in scales), max(scales, default=None))
         return [file for file in cleans if file.scale in (None, kept)]
 
     def inputs(self, scale: int) -> list[Path]:
