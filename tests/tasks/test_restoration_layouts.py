@@ -108,6 +108,7 @@ def test_each_clean_image_gets_its_own_partner(found, tmp_path, caplog, layout, 
         assert clean.facts.shape == [1, SIDE, SIDE] and low.values().max() - clean.values().max() == scale - 1
         assert "unknown" not in str(low.path) and "mild" not in str(low.path)
     mentioned = [text for text in caplog.messages if "are not used" in text]
+    assert "reduced copies" not in caplog.text
     assert "the clean images are in" in caplog.text and (unused in mentioned[0] if unused else not mentioned)
 
 
@@ -132,6 +133,7 @@ def test_div2k_with_a_degradation_or_another_kind_of_input(found, tmp_path):
         ({"photos/a{}.png": (1, THREE), "LR_bicubic/b{}.png": (2, THREE)}, {"photos"}, "not used, in LR_bicubic (3)"),
         ({"hr/a{}.png": (1, THREE), "small/a{}.png": (2, THREE)}, {"hr"}, "not used, in small (3)"),
         ({"a{}.png": (1, range(22)), "a{}_blur.png": (1, [1])}, {"data"}, "named like low-quality images"),
+        ({"GTmod12/a{}.png": (1, THREE), "X4/a{}.png": (4, THREE)}, {"GTmod12", "X4"}, "look like reduced copies"),
         ({"scan{}_LR.png": (1, THREE)}, {"data"}, "named like low-quality images"),
     ],
 )

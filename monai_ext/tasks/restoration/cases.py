@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,12 +20,13 @@ from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.formats import read_image
 from monai_ext.tasks.restoration.cache import CachedImage
 from monai_ext.tasks.restoration.finding import Finder, Found
+from monai_ext.tasks.restoration.layouts import pairing_names
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import existing_path
 from monai_ext.utils.settings import literal
-from monai_ext.workflow.degrader import check_scale
+from monai_ext.workflow.degrader import MAX_SCALE, check_scale
 from monai_ext.workflow.inputs import with_unique_names
 from monai_ext.workflow.run import Run, from_settings
 from monai_ext.workflow.selection import announce_split, check_problems, namesakes, pixel_digest, split_for
@@ -56,6 +58,19 @@ def _wanted_scale(run: Run, plan: Plan | None) -> int | None:
 def _ratio(pair: Pair) -> tuple[int, ...]:
     assert pair.low is not None
     return tuple(max(1, a // b) for a, b in zip(pair.clean.facts.shape[1:], pair.low.facts.shape[1:], strict=True))
+
+
+def _reduced_copies(pairs: Sequence[Pair]) -> list[str]:
+    """The clean images that have the name of another, and a whole fraction of its sides."""
+    by_name = dict[str, dict[tuple[int, ...], Path]]()
+    for pair in pairs:
+        by_name.setdefault(pairing_names(pair.clean.path)[-1], {})[(*pair.clean.facts.shape[1:],)] = pair.clean.path
+    found = []
+    for paths in by_name.values():
+        largest = max(paths, key=math.prod)
+        reduced = {tuple(side // factor for side in largest) for factor in range(2, MAX_SCALE + 1)}
+        found += [str(path) for sides, path in paths.items() if sides in reduced]
+    return found
 
 
 class CleanImages:
@@ -133,6 +148,12 @@ class CleanImages:
         by_name = {pair.name: pair for pair in pairs if pair.name not in bad}
         self.train, self.validation = ([by_name[n] for n in side if n in by_name] for side in split[:2])
         announce_split(run, root, len(self.train), len(self.validation), str(folder or split.source))
+        if reduced := _reduced_copies(self.train + self.validation):
+            job_logger.warning(
+                "These look like reduced copies of other images, but count as clean: %s. If they are the inputs, give "
+                "the clean images' folder as dataset_dir, and theirs as low_quality_dir.",
+                abbreviate(reduced, 3),
+            )
         trained = {pair.clean.facts.digest for pair in self.train}
         if folder and (copies := [pair.name for pair in self.validation if pair.clean.facts.digest in trained]):
             job_logger.warning(
