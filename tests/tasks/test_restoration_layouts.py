@@ -52,6 +52,7 @@ SELF_EX_SR = {
     for n in (2, 4)
     for role in ("HR", "LR", "bicubic")
 }
+BOXES = {"hr/box{}.png": (1, THREE), "lr/box{}x2.png": (2, THREE), "lr/box{}x4.png": (4, THREE)}
 REAL_SR = {f"Canon/Train/{n}/Canon_{{}}_{r}.png": (s, THREE) for n in (2, 4) for r, s in (("HR", 1), (f"LR{n}", n))}
 
 
@@ -97,6 +98,9 @@ def folders(pairs, role):
             (3, 1),
             None,
         ),
+        ({"hr/box{}.png": (1, THREE), "lr/box{}.png": (2, THREE)}, {}, 2, (2, 1), None),
+        ({"hr/tile_x{}_y0.png": (1, THREE), "lr/tile_x{}_y0.png": (2, THREE)}, {}, 2, (2, 1), None),
+        (BOXES, {}, 4, (2, 1), "lr (3)"),
         ({"input/High Res/{}.png": (1, THREE), "input/low_res/{}.png": (2, THREE)}, {}, 2, (2, 1), None),
     ],
 )
@@ -215,7 +219,7 @@ def test_a_run_that_pooled_the_images_resumes_with_a_warning(tmp_path):
     assert "12 training and 3 validation" in log and "took all its images as clean" in log and "Resuming" in log
 
 
-@given(st.lists(st.text("abx_1 ", min_size=1, max_size=4).map("n{}".format), min_size=1, max_size=5, unique=True))
+@given(st.lists(st.text("abx_12 ", min_size=1, max_size=4).map("n{}".format), min_size=1, max_size=5, unique=True))
 def test_in_marked_folders_any_name_finds_its_namesake(names):
     root = Path("data")
     pairs = [tuple(root / folder / f"{name}.png" for folder in ("GTmod12", "LRbicx4")) for name in names]

@@ -84,7 +84,7 @@ class _File(NamedTuple):
         folders, name = path.relative_to(root).parts[:-1], casefold(name_of(path))
         folder_role, own_role = _folder_role(folders), _last(map(_role_of, _words(name)))
         is_named = any(map(_role_of, map(casefold, folders)))  # HR/motion_blur.png is clean
-        scales = _SCALE.findall(casefold("/".join(folders))) or _SCALE_ENDING.findall(name) or _SCALE.findall(name)
+        scales = _SCALE.findall(casefold("/".join(folders))) or _SCALE.findall(name if own_role else "")
         return cls(
             path,
             folder_role if is_named else own_role or folder_role,
@@ -96,11 +96,18 @@ class _File(NamedTuple):
         )
 
 
+def _with_ending_as_scale(file: _File) -> _File:
+    ending = _SCALE_ENDING.search(file.names[0])
+    return file._replace(scale=int(ending[1])) if ending else file
+
+
 def _described(paths: Sequence[Path], root: Path) -> list[_File]:
-    """`0001x4` counts as low-quality where there is a `0001`."""
+    """`0001x4` counts as low-quality where there is a `0001`. The ending is no scale where a clean image has it too."""
     files = [_File.of(path, root) for path in paths]
     plain = {file.names[0] for file in files if file.role != LOW}
-    return [file._replace(role=LOW) if not file.role and plain & {*file.names[1:]} else file for file in files]
+    files = [file._replace(role=LOW) if not file.role and plain & {*file.names[1:]} else file for file in files]
+    clean_names = {file.names[0] for file in files if file.role != LOW}
+    return [file if file.scale or file.names[0] in clean_names else _with_ending_as_scale(file) for file in files]
 
 
 def _shortened(context: Sequence[tuple[str, ...]]) -> Iterator[tuple[tuple[str, ...], ...]]:
