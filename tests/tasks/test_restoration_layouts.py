@@ -52,6 +52,7 @@ SELF_EX_SR = {
     for n in (2, 4)
     for role in ("HR", "LR", "bicubic")
 }
+BOXES = {"hr/box{}.png": (1, THREE), "lr/box{}x2.png": (2, THREE), "lr/box{}x4.png": (4, THREE)}
 REAL_SR = {f"Canon/Train/{n}/Canon_{{}}_{r}.png": (s, THREE) for n in (2, 4) for r, s in (("HR", 1), (f"LR{n}", n))}
 
 
@@ -97,6 +98,9 @@ def folders(pairs, role):
             (3, 1),
             None,
         ),
+        ({"hr/box{}.png": (1, THREE), "lr/box{}.png": (2, THREE)}, {}, 2, (2, 1), None),
+        ({"hr/tile_x{}_y0.png": (1, THREE), "lr/tile_x{}_y0.png": (2, THREE)}, {}, 2, (2, 1), None),
+        (BOXES, {}, 4, (2, 1), "lr (3)"),
         ({"input/High Res/{}.png": (1, THREE), "input/low_res/{}.png": (2, THREE)}, {}, 2, (2, 1), None),
     ],
 )
@@ -108,6 +112,7 @@ def test_each_clean_image_gets_its_own_partner(found, tmp_path, caplog, layout, 
         assert clean.facts.shape == [1, SIDE, SIDE] and low.values().max() - clean.values().max() == scale - 1
         assert "unknown" not in str(low.path) and "mild" not in str(low.path)
     mentioned = [text for text in caplog.messages if "are not used" in text]
+    assert "reduced copies" not in caplog.text
     assert "the clean images are in" in caplog.text and (unused in mentioned[0] if unused else not mentioned)
 
 
@@ -132,12 +137,19 @@ def test_div2k_with_a_degradation_or_another_kind_of_input(found, tmp_path):
         ({"photos/a{}.png": (1, THREE), "LR_bicubic/b{}.png": (2, THREE)}, {"photos"}, "not used, in LR_bicubic (3)"),
         ({"hr/a{}.png": (1, THREE), "small/a{}.png": (2, THREE)}, {"hr"}, "not used, in small (3)"),
         ({"a{}.png": (1, range(22)), "a{}_blur.png": (1, [1])}, {"data"}, "named like low-quality images"),
+        ({"GTmod12/a{}.png": (1, THREE), "X4/a{}.png": (4, THREE)}, {"GTmod12", "X4"}, "look like reduced copies"),
         ({"scan{}_LR.png": (1, THREE)}, {"data"}, "named like low-quality images"),
     ],
 )
 def test_without_pairs_nothing_is_pooled_or_left_out_in_silence(found, tmp_path, caplog, layout, clean, message):
     images, plan = found(write(tmp_path / "data", layout))
     assert folders(images.train, "clean") == clean and plan.degradation and message in caplog.text
+
+
+def test_clean_images_that_repeat_for_each_scale_are_the_same_before_and_after_planning(found, tmp_path):
+    root = write(tmp_path / "data", SELF_EX_SR)
+    plans = [found(root, degradation="bicubic", scale=scale)[1] for scale in (None, 2)]
+    assert plans[0].train_cases == plans[1].train_cases and len(plans[0].train_cases) == 2
 
 
 def test_label_maps_in_a_folder_that_is_marked_clean_are_left_out(found, tmp_path):
@@ -207,7 +219,7 @@ def test_a_run_that_pooled_the_images_resumes_with_a_warning(tmp_path):
     assert "12 training and 3 validation" in log and "took all its images as clean" in log and "Resuming" in log
 
 
-@given(st.lists(st.text("abx_1 ", min_size=1, max_size=4).map("n{}".format), min_size=1, max_size=5, unique=True))
+@given(st.lists(st.text("abx_12 ", min_size=1, max_size=4).map("n{}".format), min_size=1, max_size=5, unique=True))
 def test_in_marked_folders_any_name_finds_its_namesake(names):
     root = Path("data")
     pairs = [tuple(root / folder / f"{name}.png" for folder in ("GTmod12", "LRbicx4")) for name in names]
