@@ -56,7 +56,13 @@ def scans(tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "share"),
-    [({}, 0.1), ({"clean_prob": 0}, 0), ({"scale": 2}, 0), ({"degradation_args": {"effect_prob": 0.5}}, 0)],
+    [
+        ({}, 0.1),
+        ({"loss#epsilon": 0.01}, 0.1),
+        ({"clean_prob": 0}, 0),
+        ({"scale": 2}, 0),
+        ({"degradation_args": {"effect_prob": 0.5}}, 0),
+    ],
 )
 def test_they_are_the_default_only_with_the_usual_effects(scans, tmp_path, settings, share):
     bundles.run("restoration", "train", scans, tmp_path / "out", **QUICK, **settings).ok()

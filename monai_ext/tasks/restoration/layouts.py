@@ -104,6 +104,8 @@ def _with_ending_as_scale(file: _File) -> _File:
 def _described(paths: Sequence[Path], root: Path) -> list[_File]:
     """`0001x4` counts as low-quality where there is a `0001`. The ending is no scale where a clean image has it too."""
     files = [_File.of(path, root) for path in paths]
+    if any(file.role == CLEAN and file.scale == 1 for file in files):  # hr/x1 and hr/x2 only number folders
+        files = [file._replace(scale=None) for file in files]
     plain = {file.names[0] for file in files if file.role != LOW}
     files = [file._replace(role=LOW) if not file.role and plain & {*file.names[1:]} else file for file in files]
     clean_names = {file.names[0] for file in files if file.role != LOW}
@@ -131,10 +133,19 @@ def _candidates(cleans: Sequence[_File], lows: Sequence[_File]) -> dict[Path, li
     return dict(found)
 
 
-def _are_accidental(partners: dict[Path, list[_File]], count: int) -> bool:
+def _partners_of(cleans: Sequence[_File], lows: Sequence[_File]) -> dict[Path, list[_File]]:
+    """Only the low-quality images may be divided into sides, as with `lr/val` beside a flat `hr`."""
+    found = _candidates(cleans, lows)
+    taken = {low.path for own in found.values() for low in own}
+    others = [low._replace(side="") for low in lows if low.path not in taken]
+    return _candidates([clean for clean in cleans if not clean.side], others) | found
+
+
+def _are_accidental(partners: dict[Path, list[_File]], cleans: int, count: int) -> bool:
     """Whether a few of `count` images only happen to be named like pairs, as `beach` and `beach_blur` are."""
     lows = [low for own in partners.values() for low in own]
-    return all(low.folder_role != LOW for low in lows) and len(partners) + len(lows) < _LEAST_PAIRED_SHARE * count
+    are_few = 2 * len(partners) <= cleans or len(partners) + len(lows) < _LEAST_PAIRED_SHARE * count
+    return are_few and all(low.folder_role != LOW for low in lows)
 
 
 def _without_sides(path: Path) -> str:
@@ -183,8 +194,8 @@ class Layout:
         self._lows = [file for file in self._files if file.role == LOW]
         for role in (CLEAN, ""):
             self._cleans = [file for file in self._files if file.role == role]
-            self._partners = _candidates(self._cleans, self._lows)
-            if self._partners and not _are_accidental(self._partners, len(self._files)):
+            self._partners = _partners_of(self._cleans, self._lows)
+            if self._partners and not _are_accidental(self._partners, len(self._cleans), len(self._files)):
                 break
         else:
             self._partners = {}

@@ -143,7 +143,8 @@ class Plan(StoredPlan):
 
     def loss_class(self) -> type[nn.Module]:
         """Nearly clean patches have small errors, which teach little unless each patch's counts relative to itself."""
-        return PSNRLoss if self.clean_prob else CharbonnierLoss
+        asks_for_charbonnier = Config().raw("loss#epsilon") is not None
+        return PSNRLoss if self.clean_prob and not asks_for_charbonnier else CharbonnierLoss
 
     def tile_size(self, given: int | None) -> int:
         """The setting; else a side at which a tile's features take a few hundred MB."""
