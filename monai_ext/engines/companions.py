@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,8 +20,8 @@ from monai_ext.utils.weights import unwrap
 class Companion:
     """A network that learns beside the trainer's own, such as a discriminator.
 
-    The trainer's loss may call it, and gives it no gradient. Its own loss sees the prediction detached. All gradients
-    of a step are taken at the same weights.
+    Each loss may call any of the networks, and gives gradients only to its own optimizer's parameters. A companion's
+    sees the prediction detached. All gradients of a step are taken at the same weights.
 
     Args:
         name: in checkpoints, and in the logs as `loss_<name>`.
@@ -76,16 +75,3 @@ def begin_window(companions: Sequence[Companion], world: World) -> None:
     for companion in companions:
         companion.network.train()
         world.broadcast_tensors(companion.network.buffers())
-
-
-@contextlib.contextmanager
-def frozen(companions: Sequence[Companion]) -> Iterator[None]:
-    """What is computed inside gives the companions no gradient."""
-    parameters = [p for companion in companions for p in companion.network.parameters() if p.requires_grad]
-    for parameter in parameters:
-        parameter.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in parameters:
-            parameter.requires_grad_(True)

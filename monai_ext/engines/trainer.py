@@ -21,7 +21,7 @@ from monai_ext.data.plain import PlainLoader, Position
 from monai_ext.data.sampler import RankBatch
 from monai_ext.data.sharding import training_loader
 from monai_ext.engines import batches, ddp, parallel
-from monai_ext.engines.companions import Companion, begin_window, check_companions, frozen
+from monai_ext.engines.companions import Companion, begin_window, check_companions
 from monai_ext.engines.ema import WeightAverage
 from monai_ext.engines.gradients import Gradients
 from monai_ext.engines.precision import Precision
@@ -51,7 +51,8 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         device: nothing (choose), one device, or a list of ids, strings or devices. Several mean DataParallel.
         loss_function: it may also give a dictionary of terms. Their sum is the loss, and each is in the step's output
             as `loss_<term>`.
-        iteration_update: replaces the step, and with it accumulation, clipping and the guard against non-finite values.
+        iteration_update: replaces the step, and with it accumulation, clipping, the guard against non-finite values
+            and the training of `companions`.
         amp: false; true or "auto" (fp16 on CUDA only, as in MONAI); "fp16" or "bf16" (on any device).
         decollate: as in MONAI, or "views": the step keeps its batches whole, and then `state.output` also reads as
             the list that stock handlers expect. That costs next to nothing, and never waits for the device.
@@ -380,8 +381,9 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
             self.update.begin((left_in_window + 1) * all_samples, self.optim_set_to_none)
             self._suspects = []
         self.update.count(samples, all_samples)
-        with self._ddp.no_sync() if self._ddp is not None and left_in_window else contextlib.nullcontext():
-            with self.precision.autocast(), frozen(self.companions):
+        syncing = self._ddp.no_sync() if self._ddp is not None and left_in_window else contextlib.nullcontext()
+        with syncing, self.update.only(0):
+            with self.precision.autocast():
                 output[Keys.PRED] = batches.infer(self, inputs, args, kwargs)
                 self.fire_event(IterationEvents.FORWARD_COMPLETED)
                 losses = named_losses(self.loss_function(output[Keys.PRED], targets))
@@ -390,9 +392,10 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
             output = self.state.output
             self.update.backward(0, {**losses, LOSS: output[Keys.LOSS]}, self.scaler)  # a handler may have changed it
         for number, companion in enumerate(self.companions, start=1):
-            with self.precision.autocast():
-                losses = companion.losses(output)
-            self.update.backward(number, losses, self.scaler)
+            with self.update.only(number):
+                with self.precision.autocast():
+                    losses = companion.losses(output)
+                self.update.backward(number, losses, self.scaler)
         self.fire_event(IterationEvents.BACKWARD_COMPLETED)
         outcome = self.update.go_on() if left_in_window else self.update.finish(self.scaler)
         self._suspects.append((self.state.iteration, outcome.is_finite))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -94,6 +95,19 @@ class Update:
         """Start a micro-batch, of which this rank has `samples`."""
         self._samples, self._all_samples, self._losses = samples, all_samples, {}
         self._seen += all_samples
+
+    @contextlib.contextmanager
+    def only(self, number: int) -> Iterator[None]:
+        """What is computed inside gives no gradient to the other members."""
+        others = self.members[:number] + self.members[number + 1 :]
+        frozen = [parameter for member in others for parameter in member.parameters() if parameter.requires_grad]
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+        try:
+            yield
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad_(True)
 
     def backward(self, number: int, losses: Mapping[str, torch.Tensor], scaler: GradScaler | None) -> None:
         """Give a member the gradient of the first of `losses`, which are means over this rank's samples."""

@@ -2,6 +2,7 @@
 
 import csv
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from monai.handlers import LrScheduleHandler, from_engine
 from monai.utils import ensure_tuple
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, l1_loss
+from torch.utils.checkpoint import checkpoint
 
 from monai_ext.data import KeyedLoader
 from monai_ext.engines import Companion
@@ -39,6 +41,11 @@ def gan(critic=None, rate=0.05, name="critic", critic_loss=None, **options):
 
 def both(engine):
     return torch.cat([toy.weights(engine.module), toy.weights(engine.companions[0].network)])
+
+
+def finished(engine):
+    engine.run()
+    return engine
 
 
 def verdict(logits, value):
@@ -71,6 +78,28 @@ def test_weights_and_logs_are_those_of_a_plain_loop(decollate, tmp_path):
     assert float(ensure_tuple(from_engine("loss_critic", first=True)(engine.state.output))[0]) == pytest.approx(
         expected[-1][3]
     )
+
+
+def test_a_loss_trains_only_its_own_optimizers_parameters():
+    """As where a companion's loss calls another network, or has layers in common with the trainer's."""
+
+    def trained(is_meddling):
+        net, critic, head = toy.network(), make_critic(spectral=False), nn.Conv2d(1, 1, 1)
+        seen = nn.Sequential(net, critic, head) if is_meddling else head
+        third = Companion("head", seen, torch.optim.SGD(head.parameters(), 0.1), lambda own, batch: own(batch["image"]))
+        companions = [*gan(critic).companions, third]
+        return both(finished(gan(critic, net=net, companions=companions, max_epochs=1)))
+
+    assert torch.equal(trained(True), trained(False))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_companion_may_recompute_its_activations(reentrant):
+    def trained(call):
+        critic = make_critic(spectral=False)
+        return both(finished(gan(critic, loss_function=lambda pred, _: call(critic, pred), max_epochs=1)))
+
+    assert torch.equal(trained(partial(checkpoint, use_reentrant=reentrant)), trained(nn.Module.__call__))
 
 
 def train_in_parts(batch_size, accumulation_steps, spectral):
