@@ -24,6 +24,7 @@ class _Table:
         self.path, self.size = path, 0
         self._pending: list[str] = []
         self._columns: list[str] = []
+        self._left_out: set[str] = set()
 
     def add(self, row: dict[str, Any]) -> None:
         if not self.size and not self._pending:
@@ -32,8 +33,9 @@ class _Table:
         elif not self._columns:  # checkpoints hold the file's length, so a resumed run cannot widen it
             with open(self.path, newline="", encoding="utf-8") as file:
                 self._columns = [name.removeprefix("'") for name in next(csv.reader(file))]
-            if new := [name for name in row if name not in self._columns]:
-                logger.warning("%s has no column for %s, which the run began without.", self.path, ", ".join(new))
+        if new := [name for name in row if name not in self._columns and name not in self._left_out]:
+            logger.warning("%s has no column for %s, which the run began without.", self.path, ", ".join(new))
+            self._left_out.update(new)
         self._pending.append(csv_line([row.get(name) for name in self._columns]))
 
     def cut(self, size: int) -> None:

@@ -168,6 +168,15 @@ def test_what_would_be_confused_is_refused():
         gan(name="pixel").run()
 
 
+def test_a_term_that_starts_late_is_said_to_have_no_column(tmp_path, caplog):
+    def loss(pred, label):
+        return dict.fromkeys(["early", "late"][: engine.state.iteration], l1_loss(pred, label))
+
+    engine = toy.trainer(loss_function=loss, train_handlers=[HistoryHandler(tmp_path, tensorboard=False)])
+    engine.run()
+    assert caplog.text.count("has no column for loss_late") == 1
+
+
 def train_with_a_term_on_one_rank():
     terms = ["a", "b"][: 1 + Runtime().world.rank]
     toy.train(loss_function=lambda pred, label: dict.fromkeys(terms, l1_loss(pred, label)))
