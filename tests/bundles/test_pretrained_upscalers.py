@@ -77,6 +77,10 @@ def test_the_network_and_its_export_see_values_in_0_to_1(basicsr, ends, window):
     torch.testing.assert_close(darkened, image.clamp(max=window[0] + window[1] / 4))
 
 
+def test_a_plan_says_in_which_range_its_network_takes_values(basicsr):
+    assert (Plan.of_weights(basicsr / "srvgg_x2.pth").input_range, Plan.example().input_range) == ("whole", "robust")
+
+
 def test_our_own_model_needs_no_plan_in_2d(tmp_path, caplog):
     network, image = ResidualUpscaler(2, 1, 3, features=4, blocks=2, stride=2), torch.randint(256, (1, 6, 8))
     torch.nn.init.normal_(network.decoder.last.weight, std=0.1)

@@ -19,7 +19,6 @@ from monai_ext.io.geometry import Grid
 from monai_ext.io.raster import read_raster
 from monai_ext.io.volumes import write_volume
 from monai_ext.tasks.restoration.cache import SAMPLED_VALUES
-from monai_ext.tasks.restoration.generators import BASICSR
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.workflow.plan import channel_names
 
@@ -31,7 +30,7 @@ class InOwnUnits(nn.Module):
         super().__init__()
         self.module, self.channels, self.scale, self.multiple = network, plan.channels, plan.scale, multiple
         self.is_fixed, self.fixed = plan.hounsfield, plan.window([[0, 1, 1]], robust=True).flatten().tolist()
-        self.sampled, self.is_basicsr = SAMPLED_VALUES, plan.network_name in BASICSR
+        self.sampled, self.is_basicsr = SAMPLED_VALUES, plan.input_range == "whole"
 
     def _own_range(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The low end and the robust span of `value_range`, for each row."""

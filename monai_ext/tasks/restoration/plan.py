@@ -150,12 +150,17 @@ class Plan(StoredPlan):
         usual = 256 if self.network_name == "RRDBNet" else 384 if len(self.scale) == 2 else 96
         return settings.literal(given) or usual
 
+    @property
+    def input_range(self) -> str:
+        """What the network takes for 0..1, where an image has neither 8 bits nor Hounsfield units."""
+        return "whole" if self.network_name in BASICSR else "robust"
+
     def window(self, own_range: list[list[float]], robust: bool) -> torch.Tensor:
         """(2, channels, 1, ...): the value that counts as 0, and the difference that counts as 1.
 
         The network sees an image in its `robust` window. A `Degrader` sees it in the other, which holds all values.
         """
         ends = [[_AIR, HU_PER_UNIT] if self.hounsfield else [low, spans[robust]] for low, *spans in own_range]
-        if robust and self.network_name in BASICSR and not self.hounsfield:
+        if robust and self.input_range == "whole" and not self.hounsfield:
             ends = [_whole_range(low, span) for low, span, _ in own_range]
         return torch.tensor(ends).T.reshape(2, -1, *[1] * len(self.scale))
