@@ -80,6 +80,8 @@ def test_it_goes_on_from_trained_networks_and_predicts_without_them(home, tmp_pa
     refused = train(home, tmp_path / "b", seed=1, adversarial_weight=0.5)
     assert any(refused.codes) and "the config's loss" in refused.log
     train(home, tmp_path / "b", seed=1).ok()
+    bundles.run("restoration", "evaluate", home / "data", tmp_path / "b").ok()
+    assert "Validation feature_distance" in bundles.Report(tmp_path / "b").images
 
 
 def test_the_discriminator_has_basicsrs_size_and_takes_any_shape():

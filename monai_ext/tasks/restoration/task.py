@@ -52,6 +52,6 @@ TASK = Task(
     saver=lambda run, folder: ImageSaver(folder, run.settings.get("output_format")),
     suffixes=[".png", *VOLUME_ENDINGS],
     examples=RestorationExamples,
-    curves=FIDELITY_CURVES,
+    curves=(("feature_distance",), *FIDELITY_CURVES),
     needs_plan=False,
 )
