@@ -185,3 +185,9 @@ def test_the_l1_phase_starts_from_basicsrs_weights_and_resumes(gpus, basicsr, tm
     after = torch.load(tmp_path / "whole" / "models" / "model.pt", weights_only=True)
     assert list(after) == list(before) and 0 < max((after[key] - before[key]).abs().max() for key in after) < 5 * 3e-4
     assert json.loads((tmp_path / "whole" / "run.json").read_text())["parts"]["loss"] == "L1Loss()"
+
+
+def test_an_ensemble_whose_networks_take_other_ranges_is_refused(basicsr, tmp_path):
+    torch.save(ResidualUpscaler(2, 3, 3, [4, 4], features=4, blocks=1).state_dict(), tmp_path / "own.pt")
+    with pytest.raises((DataError, SettingError), match="input_range"):
+        Predictor([tmp_path / "own.pt", basicsr / "rrdb_x4.pth"], "cpu")

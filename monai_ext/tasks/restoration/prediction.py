@@ -26,7 +26,7 @@ class Prediction(TaskPrediction):
     Any alpha is the last channel, and a file's color profile is in `meta["icc_profile"]`.
     """
 
-    shared = ("scale", "hounsfield")
+    shared = ("scale", "hounsfield", "input_range")
 
     def _read(self, source: Source) -> tuple[Image, WholeImage]:
         if source.paths:
