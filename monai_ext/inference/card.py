@@ -15,6 +15,7 @@ from monai_ext.reports.cases import CaseColumns
 from monai_ext.reports.intervals import interval_of
 from monai_ext.reports.wording import counted, threshold_caveat, title_of
 from monai_ext.utils.files import read_json, read_text
+from monai_ext.workflow.backbones import public_backbone
 
 _LIMITS = (
     "This is a research model, and not for diagnosis.",
@@ -82,6 +83,8 @@ def _limits(task: TaskExport) -> Iterator[str]:
     if steps := task.plan.overlays.get("postprocessing"):
         yield f"The scores are with {', '.join(steps)}, which the exported postprocessing lacks. Add them there."
     yield from task.limits()
+    if backbone := public_backbone(task.plan):
+        yield f"It was trained from the pretrained model {backbone}, whose license applies to these weights too."
 
 
 def model_card(task: TaskExport, metadata: Mapping[str, Any], weights: Path, limits: Sequence[str], onnx: bool) -> str:

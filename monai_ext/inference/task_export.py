@@ -17,6 +17,7 @@ from monai_ext.inference import stock
 from monai_ext.inference.predictor import Predictor
 from monai_ext.io.raster import write_raster
 from monai_ext.metrics.thresholds import Threshold
+from monai_ext.workflow.backbones import public_backbone
 from monai_ext.workflow.config import describe
 
 _PRIVATE = ("_cases", "_digest", "_digests", "reasons")  # the ends of the names of a plan's fields
@@ -124,6 +125,9 @@ class TaskExport:
         return []
 
     def public_plan(self) -> Any:
-        """The plan without any name or digest of a case."""
+        """The plan without any name or digest of a case, or a path."""
         names = [field.name for field in dataclasses.fields(self.plan) if field.name.endswith(_PRIVATE)]
-        return dataclasses.replace(self.plan, **{name: type(getattr(self.plan, name))() for name in names})
+        changes = {name: type(getattr(self.plan, name))() for name in names}
+        if backbone := public_backbone(self.plan):
+            changes["network_args"] = {**self.plan.network_args, "name": backbone}
+        return dataclasses.replace(self.plan, **changes)

@@ -5,17 +5,20 @@ from __future__ import annotations
 import inspect
 import json
 import logging
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from monai_ext.errors import DataError, SettingError, require
 from monai_ext.utils.files import PathLike
 
 _CLASS_NAMES = ("id2label", "label2id")
+_ANY_SIZE = "interpolate_pos_encoding"
 _KNOWN = "ResNet, ConvNeXt, Swin, ViT, DINOv2 and CLIP are known to work"
 
 
@@ -24,7 +27,7 @@ def _transformers() -> Any:
 
 
 def _reason(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+    return textwrap.shorten(str(error), 250)
 
 
 def _fetch(name: str) -> tuple[Any, set[str], dict[str, Any]]:
@@ -87,7 +90,9 @@ class PretrainedEncoder(nn.Module):
         try:
             described = library.AutoConfig.for_model(**config)
             self.model = library.AutoModel.from_config(described, dtype=torch.float32, trust_remote_code=False)
-            self.takes_any_size = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
+            self.options = {_ANY_SIZE: True} if _ANY_SIZE in inspect.signature(self.model.forward).parameters else {}
+            if described.model_type == "swin":  # or a small image shrinks its windows for good
+                self.options["always_partition"] = True
             with torch.enable_grad():
                 maps = self.eval()(torch.zeros(1, 3, *image_size))
                 self.unused = self._unused(maps)
@@ -104,6 +109,8 @@ class PretrainedEncoder(nn.Module):
     def load(cls, name: PathLike, image_size: Sequence[int] = (224, 224)) -> PretrainedEncoder:
         """The model of this name on Hugging Face, which is downloaded once, or the one in this folder."""
         folder = Path(name).expanduser()
+        if not folder.is_dir() and (folder.exists() or folder.is_absolute() or len(folder.parts) > 2):
+            raise DataError(f"The backbone {name} is no folder. Give the one that holds its config.json, or its name.")
         model, missing, processor = _fetch(str(folder if folder.exists() else name))
         if not processor.get("do_normalize", True):
             processor = {"image_mean": 0.0, "image_std": 1.0}
@@ -136,11 +143,13 @@ class PretrainedEncoder(nn.Module):
                 owner.register_buffer(own, weight.detach())
 
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
-        options = {"interpolate_pos_encoding": True} if self.takes_any_size else {}
-        output = self.model(pixel_values=(images - self.mean) / self.std, output_hidden_states=True, **options)
+        patch = getattr(self.model.config, "patch_size", 1)
+        rows, columns = (max(1, round(int(side) / patch)) for side in images.shape[2:])
+        if (size := (rows * patch, columns * patch)) != tuple(images.shape[2:]):  # or it leaves out the last pixels
+            images = F.interpolate(images, size, mode="bilinear")
+        output = self.model(pixel_values=(images - self.mean) / self.std, output_hidden_states=True, **self.options)
         states = output.get("reshaped_hidden_states") or output.hidden_states
         if states[-1].ndim == 4:  # the last at each size
             return list({int(features.shape[-1]) * int(features.shape[-2]): features for features in states}.values())
-        rows, columns = (side // self.model.config.patch_size for side in images.shape[2:])
         tokens = (states[len(states) // 2], output.last_hidden_state)  # class and register tokens come first
         return [state[:, -rows * columns :].mT.unflatten(2, (rows, columns)) for state in tokens]

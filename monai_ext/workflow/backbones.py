@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import nn
@@ -11,37 +11,65 @@ from torch import nn
 from monai_ext.errors import SettingError
 from monai_ext.networks import PretrainedEncoder
 from monai_ext.utils import settings
+from monai_ext.utils.files import read_json
+from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.plan import StoredPlan
 from monai_ext.workflow.run import Run
 from monai_ext.workflow.schema import FIXED, Setting, path
 
 PRETRAINED = PretrainedEncoder.__name__
+_SETTING = "pretrained_backbone"
 BACKBONE_SETTINGS = (
-    Setting("backbone", path, None, "A [pretrained one](../../common.md#pretrained-backbones): its name or folder"),
+    Setting(_SETTING, path, None, "[Its name or folder](../../common.md#pretrained-backbones)"),
     Setting("backbone_lr_factor", settings.positive, 0.1, "Its share of `learning_rate`", resume=FIXED),
 )
 
 PlanType = TypeVar("PlanType", bound="BackbonePlan")
 
 
+def _arguments_beside(weights: Any) -> dict[str, Any]:
+    """Of the pretrained backbone in the plan beside some weights, if there is one."""
+    file = Path(str(weights)).expanduser().with_name("plan.json") if weights else None
+    content = read_json(file) if file and file.is_file() else None
+    return content["network_args"] if isinstance(content, dict) and content.get("network_name") == PRETRAINED else {}
+
+
+def _other_networks(run: Run, plan: StoredPlan) -> list[str]:
+    """The settings that describe a network without the backbone."""
+    given = [key for key in ("network_name", "network_args") if run.settings.get(key) is not None]
+    is_replaced = "@plan" not in str(run.config.raw("network_def") or "@plan") or "network_def" in plan.overlays
+    return given + ["network_def"] * is_replaced
+
+
 @dataclasses.dataclass
 class BackbonePlan(StoredPlan):
     """A plan whose `network_name` may be `PretrainedEncoder`, with all that rebuilds it offline as `network_args`."""
 
-    def with_backbone(self: PlanType, run: Run, backbone: Any, before: PlanType | None) -> PlanType:
-        """This plan with the `backbone` of a run's settings, or with that of the plan `before` it.
+    def with_backbone(self: PlanType, run: Run, given: Any) -> PlanType:
+        """This plan with the backbone that is `given`; else with its own, or with that of the run's `init_weights`.
 
         The published weights are fetched unless a checkpoint or `init_weights` of that backbone will replace them.
         """
         fields: Any = self
-        earlier: Mapping[str, Any] = getattr(before, "network_args", {})
-        inherited = fields.network_args.get("name") if fields.network_name == PRETRAINED else None
-        if (name := settings.literal(backbone) or inherited) is None:
+        if _SETTING not in run.settings and _SETTING in run.config.flags:
+            raise SettingError(f"This copy of the bundle predates {_SETTING}. Make a new one with monai-ext new.")
+        own = fields.network_args if fields.network_name == PRETRAINED else {}
+        known = own if run.resumed else _arguments_beside(run.settings.get("init_weights"))
+        others = _other_networks(run, self)
+        if given is None and (others or not (own or known)):
+            if "backbone_lr_factor" in run.config.flags and not own:
+                job_logger.warning("backbone_lr_factor has no effect without %s.", _SETTING)
             return self
-        if given := [key for key in ("network_name", "network_args") if run.settings.get(key) is not None]:
-            raise SettingError(f"The network is the backbone {name}, so {given[0]} has no use. Leave one of them out.")
-        if earlier.get("name") == str(name) and (run.resumed or run.settings.get("init_weights")):
-            return dataclasses.replace(fields, network_name=PRETRAINED, network_args=dict(earlier))
+        name = str(Path(given)) if given is not None else (known or own)["name"]
+        if others:
+            raise SettingError(f"The network is the backbone {name}, so {others[0]} has no use. Leave one of them out.")
+        if known and known["name"] != name:
+            raise SettingError(
+                f"The weights that this run starts from are of the backbone {known['name']}, not {name}. Leave "
+                f"{_SETTING} out to go on with them, or start anew in a folder apart from theirs."
+            )
+        if known:
+            return dataclasses.replace(fields, network_name=PRETRAINED, network_args=known)
         encoder = PretrainedEncoder.load(name, fields.image_size)
         plan = dataclasses.replace(fields, network_name=PRETRAINED, network_args=encoder.arguments)
         vars(plan)["_fetched"] = encoder
@@ -51,6 +79,14 @@ class BackbonePlan(StoredPlan):
         """With the published weights, if the run starts from them."""
         fields: Any = self
         return vars(self).get("_fetched") or PretrainedEncoder(**fields.network_args, image_size=fields.image_size)
+
+
+def public_backbone(plan: StoredPlan) -> str | None:
+    """The name of a plan's pretrained backbone, without the folders above a local one."""
+    if not isinstance(plan, BackbonePlan) or vars(plan)["network_name"] != PRETRAINED:
+        return None
+    name = Path(vars(plan)["network_args"]["name"])
+    return name.name if name.is_absolute() or len(name.parts) > 2 else str(name)
 
 
 def parameter_groups(network: nn.Module, learning_rate: float, backbone_lr_factor: float) -> list[dict[str, Any]]:

@@ -29,15 +29,18 @@ def test_stages_freeze_only_the_published_weights_and_the_model_needs_no_downloa
     train = partial(bundles.run, "detection", "train", data, held_out=1.0, **STEPS)
     assert (
         "no weights to start from"
-        not in train(tmp_path / "cls", stage="cls", backbone=str(tmp_path / "resnet")).ok().log
+        not in train(tmp_path / "cls", stage="cls", pretrained_backbone=str(tmp_path / "resnet")).ok().log
     )
     shutil.rmtree(tmp_path / "resnet")
+    assert "are of the backbone" in train(tmp_path / "seg", stage="seg", pretrained_backbone=str(data)).log
     train(tmp_path / "seg", stage="seg").ok()
     first, second = weights(tmp_path / "cls"), weights(tmp_path / "seg")
     torch.testing.assert_close({key: second[f"backbone.model.{key}"] for key in published}, dict(published))
     changed = {key for key in first if not torch.allclose(first[key], second[key], atol=1e-6)}
     assert changed == {key for key in first if key.startswith("mask_head.")}
     assert (export(tmp_path / "seg", tmp_path / "export", onnx=True) / "models" / "model.onnx").is_file()
+    assert not any(str(tmp_path).encode() in content for content in bundles.snapshot(tmp_path / "export").values())
+    assert "pretrained model resnet" in (tmp_path / "export" / "docs" / "README.md").read_text()
 
 
 @pytest.mark.parametrize(("bundle", "kind"), [("detection", "dinov2"), ("embedding", "resnet")])
@@ -47,7 +50,9 @@ def test_stages_freeze_only_the_published_weights_and_the_model_needs_no_downloa
 def test_two_gpus_resume_exactly_without_the_source(bundle, kind, gpus, tmp_path):
     write_backbone(tmp_path / kind, kind)
     data = bundles.TINY[bundle].write(tmp_path / "data")
-    train = partial(bundles.run, bundle, "train", data, size=2, device=None, backbone=str(tmp_path / kind), **STEPS)
+    train = partial(
+        bundles.run, bundle, "train", data, size=2, device=None, pretrained_backbone=str(tmp_path / kind), **STEPS
+    )
     train(tmp_path / "whole", setup=gpus).ok()
     assert any(train(tmp_path / "killed", setup=partial(in_turn, gpus, partial(faults.kill_at_step, 3))).codes)
     shutil.rmtree(tmp_path / kind)
@@ -55,7 +60,8 @@ def test_two_gpus_resume_exactly_without_the_source(bundle, kind, gpus, tmp_path
     assert bundles.results(tmp_path / "killed") == bundles.results(tmp_path / "whole")
 
 
-def test_a_backbone_beside_a_network_name_is_refused(tmp_path):
+@pytest.mark.parametrize("other", [{"network_name": "ResNet"}, {"network_def": {"_target_": "torch.nn.Identity"}}])
+def test_a_backbone_beside_another_network_is_refused(other, tmp_path):
     data = bundles.TINY["embedding"].write(tmp_path / "data")
-    outcome = bundles.run("embedding", "train", data, tmp_path / "out", backbone=str(tmp_path), network_name="ResNet")
-    assert any(outcome.codes) and "so network_name has no use" in outcome.log
+    outcome = bundles.run("embedding", "train", data, tmp_path / "out", pretrained_backbone=str(tmp_path), **other)
+    assert any(outcome.codes) and f"so {next(iter(other))} has no use" in outcome.log

@@ -188,6 +188,6 @@ def test_the_l1_phase_starts_from_basicsrs_weights_and_resumes(gpus, basicsr, tm
 
 
 def test_an_ensemble_whose_networks_take_other_ranges_is_refused(basicsr, tmp_path):
-    torch.save(ResidualUpscaler(2, 3, 3, [4, 4], features=4, blocks=1).state_dict(), tmp_path / "own.pt")
+    torch.save(ResidualUpscaler(2, 3, 4, features=4, blocks=1).state_dict(), tmp_path / "own.pt")
     with pytest.raises((DataError, SettingError), match="input_range"):
         Predictor([tmp_path / "own.pt", basicsr / "rrdb_x4.pth"], "cpu")

@@ -18,6 +18,7 @@ def test_the_features_are_the_models_own_under_its_normalization(kind, tmp_path)
     encoder = PretrainedEncoder.load(tmp_path, (32, 48)).eval()
     normalized = (images - torch.tensor(MEAN).view(3, 1, 1)) / torch.tensor(STD).view(3, 1, 1)
     options = {"interpolate_pos_encoding": True} if kind in ("vit", "clip") else {}
+    options |= {"always_partition": True} if kind == "swin" else {}
     theirs, maps = model(normalized, output_hidden_states=True, **options), encoder(2 * images - 1)
     if kind in ("vit", "dinov2", "clip"):
         expected = theirs.last_hidden_state[:, 1:].reshape(2, 4, 6, 8).permute(0, 3, 1, 2)
@@ -33,6 +34,17 @@ def test_the_features_are_the_models_own_under_its_normalization(kind, tmp_path)
     detector = PyramidDetector(encoder, [shape[0] for shape in encoder.shapes]).freeze(())
     detector(images).sum().backward()
     assert [key for key, weight in detector.named_parameters() if weight.grad is None] == []
+
+
+@pytest.mark.parametrize("kind", ["swin", "dinov2"])
+def test_any_size_is_seen_whole_and_leaves_no_trace(kind, tmp_path):
+    write_backbone(tmp_path, kind)
+    encoder, images = PretrainedEncoder.load(tmp_path, (67, 67)).eval(), torch.rand(1, 3, 67, 67, requires_grad=True)
+    before = encoder(images)[-1]
+    before[:, 0].sum().backward()
+    assert images.grad[..., -1, -1].any()
+    encoder(images[..., :16, :16])
+    assert torch.equal(encoder(images)[-1], before)
 
 
 def test_only_the_pretrained_weights_get_the_lower_rate(tmp_path):

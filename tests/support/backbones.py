@@ -11,7 +11,7 @@ _STAGES = {"hidden_sizes": [4, 8], "depths": [1, 1]}
 KINDS = {
     "resnet": ("ResNetForImageClassification", {**_STAGES, "embedding_size": 4, "layer_type": "basic"}),
     "convnext": ("ConvNextForImageClassification", {**_STAGES, "num_stages": 2}),
-    "swin": ("SwinForImageClassification", {"embed_dim": 4, "depths": [1, 1], "num_heads": [1, 1], "window_size": 2}),
+    "swin": ("SwinForImageClassification", {"embed_dim": 4, "depths": [1, 1], "num_heads": [1, 1], "window_size": 7}),
     "vit": ("ViTForImageClassification", _VIT),
     "dinov2": ("Dinov2Model", _VIT),
     "clip": ("CLIPModel", {"vision_config": _VIT, "text_config": _TOKENS}),

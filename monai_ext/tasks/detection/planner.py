@@ -49,13 +49,13 @@ def make_plan(
     patch_size: Any = None,
     network_name: Any = None,
     network_args: Any = None,
-    backbone: Any = None,
+    pretrained_backbone: Any = None,
 ) -> Plan:
     """Derive what is not given from the training rows; a later stage or a resumed run has it in a saved plan.
 
     Args:
         images: the data set.
-        image_size, crop_size, patch_size, network_name, network_args, backbone: the bundle's settings.
+        image_size, crop_size, patch_size, network_name, network_args, pretrained_backbone: the bundle's settings.
     """
     chosen = Plan.fields_among(locals())
     saved, rows, train = images.saved_plan, images.rows, images.train
@@ -88,4 +88,4 @@ def make_plan(
         empty_masks=images.empty_masks,
         overlays={key: recipe for key, recipe in inherited.items() if key == "network_def"},
     )
-    return plan.with_backbone(images.run, backbone, before).logged()
+    return plan.with_backbone(images.run, pretrained_backbone).logged()

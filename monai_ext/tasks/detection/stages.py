@@ -68,10 +68,10 @@ class Stage:
             logger.info("Stage %s starts from %s.", name, weights)
         elif self.adapts and not run.resumed:
             raise SettingError("Stage test needs a trained model. Give its model.pt as --init_weights.")
-        elif FROZEN[name] and not run.resumed and not run.settings.get("backbone"):
+        elif FROZEN[name] and not run.resumed and not run.settings.get("pretrained_backbone"):
             job_logger.warning(
                 "Stage %s freezes the backbone, and has no weights to start from. Unless it is pretrained, run "
-                "--stage joint first, or give --backbone or --init_weights.",
+                "--stage joint first, or give --pretrained_backbone or --init_weights.",
                 name,
             )
 

@@ -29,14 +29,14 @@ def make_plan(
     mirror: Any = None,
     network_name: Any = None,
     network_args: Any = None,
-    backbone: Any = None,
+    pretrained_backbone: Any = None,
 ) -> Plan:
     """Derive what is not given from the training images; a resumed or evaluated run has it in its saved plan.
 
     Args:
         identities: the data set.
         flip: whether training mirrors images, and so whether `mirror` is on by default.
-        image_size, embedding_size, mirror, network_name, network_args, backbone: the bundle's settings.
+        image_size, embedding_size, mirror, network_name, network_args, pretrained_backbone: the bundle's settings.
     """
     chosen = Plan.fields_among(locals())
     saved, train = identities.saved_plan, identities.train
@@ -64,4 +64,4 @@ def make_plan(
         validation_cases=identities.held_out,
         data_digest=[part.fingerprint() for part in identities.images.parts],
     )
-    return plan.with_backbone(run, backbone, saved).logged()
+    return plan.with_backbone(run, pretrained_backbone).logged()
