@@ -14,7 +14,7 @@ import tifffile
 
 from monai_ext.datasets.synthetic.phantoms import write_phantoms
 from monai_ext.datasets.volumes.entries import Entry
-from monai_ext.tasks.restoration.cases import single_images
+from monai_ext.tasks.restoration.finding import single_images
 from tests.support import bundles, clinical
 
 QUICK = {"max_epochs": 1, "epoch_length": 2}

@@ -74,7 +74,10 @@ def test_a_2d_image_from_load_image_comes_back_with_its_columns_first(bundle, tm
     assert np.array_equal(predictor(Transpose([0, 2, 1])(loaded)), predictor(tmp_path / "wide.png"))
     assert np.array_equal(predictor(LoadImage()(tmp_path / "wide.png")), predictor(loaded))  # with its colors last
     Image.open(tmp_path / "wide.png").convert("RGBA").save(tmp_path / "clear.png")
-    assert np.array_equal(predictor(LoadImage()(tmp_path / "clear.png")), predictor(loaded))
+    with_alpha = predictor(LoadImage()(tmp_path / "clear.png"))
+    assert np.array_equal(with_alpha[:3], predictor(loaded)) and len(with_alpha) == (
+        4 if bundle == "restoration" else 1
+    )
 
 
 def test_detection_gives_its_score_and_probabilities():
