@@ -90,7 +90,7 @@ def public_backbone(plan: StoredPlan) -> str | None:
 
 
 def parameter_groups(network: nn.Module, learning_rate: float, backbone_lr_factor: float) -> list[dict[str, Any]]:
-    """An optimizer's groups for a `network`. A pretrained backbone in it gets `backbone_lr_factor` times the rate."""
+    """An optimizer's groups for a `network`. A pretrained backbone gets `backbone_lr_factor` x `learning_rate`."""
     encoders = [part for part in network.modules() if isinstance(part, PretrainedEncoder)]
     pretrained = dict.fromkeys(weight for encoder in encoders for weight in encoder.parameters())
     groups: list[dict[str, Any]] = [{"params": [weight for weight in network.parameters() if weight not in pretrained]}]
