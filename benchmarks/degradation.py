@@ -6,6 +6,7 @@ Every call draws anew, on both sides, kernels included; times are means, since t
 import argparse
 import importlib.util
 import random
+from unittest import mock
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from scipy import ndimage
 from timing import describe_machine, interleaved
 
 from monai_ext import transforms as ours
+from monai_ext.degradation import compiled
 
 POOL = 176  # the published 180, as a multiple of the batch, which the peer needs
 
@@ -126,6 +128,12 @@ ROWS = {
 }
 
 
+def without_numba(contestants):
+    """Ours once more, if the compiled loops would take it."""
+    run = mock.patch.object(compiled, "load", lambda: None)(next(iter(contestants.values())))
+    return {"monai_ext without numba": run} if compiled.load() else {}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
@@ -137,7 +145,9 @@ def main():
         title, build, rounds = ROWS[key]
         random.seed(0), np.random.seed(0), torch.manual_seed(0)
         print(title)
-        times = interleaved(build(arguments.device), rounds, arguments.device, np.mean)
+        contestants = build(arguments.device)
+        contestants |= without_numba(contestants) if arguments.device == "cpu" else {}
+        times = interleaved(contestants, rounds, arguments.device, np.mean)
         for name, seconds in times.items():
             print(f"  {name:<30}{1000 * seconds:8.1f} ms {seconds / next(iter(times.values())):7.2f}x", flush=True)
 

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from monai_ext.degradation.batches import Size, Sizes, extend, for_each, sizes_of, upload
+from monai_ext.degradation.batches import Size, Sizes, extend, for_each, new_empty, sizes_of, upload
+from monai_ext.degradation.compiled import as_array, loops_for
 from monai_ext.utils.interpolation import interpolate_linear
 
 JPEG_MODES = ("libjpeg", "diffjpeg")
@@ -101,14 +102,13 @@ def simulate_jpeg(images: torch.Tensor, qualities: Sequence[float], faithful: bo
     return pixels.add_(128).clamp_(0, 255).div_(255).view(*images.shape[:-2], *total)[..., :rows, :columns]
 
 
-def _through_libjpeg(planes: np.ndarray, quality: float) -> np.ndarray:
-    """Encode and decode one or three planes of bytes."""
-    mode, layout = ("RGB", "RGB;L") if len(planes) == 3 else ("L", "L")
-    size, buffer = (planes.shape[2], planes.shape[1]), io.BytesIO()
-    lines = planes.transpose(1, 0, 2).tobytes()  # each row's planes in turn, which Pillow calls line interleaved
-    Image.frombytes(mode, size, lines, "raw", layout).save(buffer, "JPEG", quality=round(quality))
-    lines = Image.frombytes(mode, size, buffer.getvalue(), "jpeg", mode, "").tobytes("raw", layout)
-    return np.frombuffer(lines, np.uint8).reshape(size[1], -1, size[0]).transpose(1, 0, 2)
+def _through_libjpeg(lines: np.ndarray, quality: float) -> np.ndarray:
+    """Encode and decode bytes (rows, one or three planes, columns), which Pillow calls line interleaved."""
+    mode, layout = ("RGB", "RGB;L") if lines.shape[1] == 3 else ("L", "L")
+    size, buffer = (lines.shape[2], lines.shape[0]), io.BytesIO()
+    Image.frombytes(mode, size, lines.tobytes(), "raw", layout).save(buffer, "JPEG", quality=round(quality))
+    decoded = Image.frombytes(mode, size, buffer.getvalue(), "jpeg", mode, "").tobytes("raw", layout)
+    return np.frombuffer(bytearray(decoded), np.uint8).reshape(lines.shape)
 
 
 def jpeg(
@@ -132,9 +132,16 @@ def jpeg(
         raise ValueError(f"JPEG needs a quality from 1 to 100 and a mode in {JPEG_MODES}; got {quality} and {mode!r}.")
     if not (faithful and images.is_cpu and max(images.shape[-2:]) <= _LIBJPEG_SIDE):
         return simulate_jpeg(images, qualities, faithful, sizes)
+    count, (height, width) = 3 if images.shape[-3] == 3 else 1, images.shape[-2:]
+    if loops := loops_for(images, sizes):
+        result, lines = new_empty(images, images.shape), np.empty((height, count, width), np.uint8)
+        for planes, target in zip(*(as_array(x, -1, count, height, width) for x in (images, result)), strict=True):
+            loops.to_lines(planes, lines)
+            loops.from_lines(_through_libjpeg(lines, qualities[0]), target)
+        return result
     pixels = images.mul(255).round_().clamp_(0, 255).numpy().astype(np.uint8)
-    grouped = pixels.reshape(len(images), -1, 3 if images.shape[-3] == 3 else 1, *images.shape[-2:])
+    grouped = pixels.reshape(len(images), -1, count, height, width)
     for group, value, (rows, columns) in zip(grouped, qualities, sizes, strict=True):
         for planes in group[..., :rows, :columns]:
-            planes[:] = _through_libjpeg(planes, value)
+            planes[:] = _through_libjpeg(planes.swapaxes(0, 1), value).swapaxes(0, 1)
     return torch.from_numpy(grouped.astype(np.float32)).div_(255).view(images.shape)

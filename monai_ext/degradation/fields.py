@@ -16,13 +16,13 @@ LEVELS = 2**16
 
 
 @functools.cache
-def _normal_quantiles() -> torch.Tensor:
+def normal_quantiles() -> torch.Tensor:
     quantiles = torch.special.ndtri((torch.arange(LEVELS, dtype=torch.float64, device="cpu") + 0.5) / LEVELS)
     return (quantiles / quantiles.square().mean().sqrt()).float()
 
 
 @functools.cache
-def _complex_normal_points() -> torch.Tensor:
+def complex_normal_points() -> torch.Tensor:
     """Equally likely points of a complex normal, on a Fibonacci spiral, two numbers to an int32.
 
     Read as float32 an entry is the real part; its low half is the imaginary part's square as bfloat16.
@@ -57,25 +57,30 @@ class Stream:
         self._bits = np.random.SFC64(raw) if device.type == "cpu" else None
         self._generator = None if device.type in ("cpu", "meta") else torch.Generator(device).manual_seed(seed)
 
+    def bits(self, shape: Sequence[int]) -> np.ndarray:
+        """A CPU's `integers`, as uint16."""
+        assert self._bits is not None
+        count = math.prod(shape)
+        return self._bits.random_raw(-(-count // 4)).view("<u2")[:count].reshape(shape)
+
     def integers(self, shape: Sequence[int]) -> torch.Tensor:
         """Uniform from 0 to 65,535, as int32."""
         if self._bits is None:
             return torch.randint(LEVELS, tuple(shape), generator=self._generator, device=self.device, dtype=torch.int32)
-        count = math.prod(shape)
-        return torch.from_numpy(self._bits.random_raw(-(-count // 4)).view("<u2")[:count].astype(np.int32)).view(*shape)
+        return torch.from_numpy(self.bits(shape).astype(np.int32))
 
     def normal(self, shape: Sequence[int]) -> torch.Tensor:
         """Mean 0 and deviation 1, as float32."""
         if self._bits is None:
             return torch.randn(tuple(shape), generator=self._generator, device=self.device, dtype=torch.float32)
-        table, count = _normal_quantiles(), math.prod(shape)
+        table, count = normal_quantiles(), math.prod(shape)
         return torch.index_select(table, 0, self.integers([count]), out=new_empty(table, [count])).view(*shape)
 
     def complex_normal(self, shape: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
         """The real part and the squared imaginary part, each part with deviation 1. On a CPU it is one look-up."""
         if self._bits is None:
             return self.normal(shape), self.normal(shape).square_()
-        packed = _complex_normal_points().index_select(0, self.integers([math.prod(shape)])).view(*shape)
+        packed = complex_normal_points().index_select(0, self.integers([math.prod(shape)])).view(*shape)
         return packed.view(torch.float32), (packed << 16).view(torch.float32)
 
 

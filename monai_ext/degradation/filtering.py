@@ -10,10 +10,12 @@ import torch
 from scipy.fft import next_fast_len
 
 from monai_ext.degradation.batches import Sizes, extend, for_each, new_empty, per_sample, upload
+from monai_ext.degradation.compiled import as_array, loops_for
 from monai_ext.degradation.fourier import irfft, rfft
 from monai_ext.degradation.taps import apply_taps, gaussian_taps
 
 _TILE = 512  # rows of a large image that are transformed at a time on a CPU, to stay in its cache
+_DIRECT = 128 * 128  # pixels up to which a compiled sum over the taps beats the Fourier transforms
 
 
 @functools.lru_cache(maxsize=256)
@@ -35,6 +37,11 @@ def filter2d(images: torch.Tensor, kernels: torch.Tensor, sizes: Sizes = None) -
         raise ValueError(f"kernels must be ({len(images)} or 1, k, k) with k odd, got {tuple(kernels.shape)}.")
     if kernels.device != device:
         kernels = upload(kernels.numpy(), device) if kernels.device.type == "cpu" else kernels.to(device)
+    if rows * columns <= _DIRECT and not kernels.requires_grad and (loops := loops_for(images, sizes)):
+        total, result = (rows + taps - 1, columns + taps - 1), new_empty(images, images.shape)
+        planes = as_array(extend(images, sizes, taps // 2, total, "reflect"), -1, *total)
+        loops.correlate(planes, as_array(kernels.float(), taps, taps), as_array(result, -1, rows, columns))
+        return result
     strips = -(-rows // _TILE) if device.type == "cpu" else 1
     step = -(-rows // strips)
     height, width = (next_fast_len(side + taps - 1, real=True) for side in (step, columns))

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from monai_ext.degradation.batches import Sizes, extend, for_each, per_sample, sizes_of, upload
-from monai_ext.degradation.fields import LEVELS, Stream, stack_fields
+from monai_ext.degradation.batches import Sizes, extend, for_each, new_empty, per_sample, sizes_of, upload
+from monai_ext.degradation.compiled import as_array, loops_for
+from monai_ext.degradation.fields import LEVELS, Stream, normal_quantiles, stack_fields
 
 _SPARE_BITS = 4
 _QUANTILES = LEVELS >> _SPARE_BITS
@@ -27,6 +28,16 @@ def _fields(
     return stack_fields([draw(Stream(seed, like.device), (*shape[:-2], *size)) for seed, size in pairs], shape)
 
 
+def _frames(images: torch.Tensor) -> np.ndarray:
+    """(frames, channels, pixels) for the compiled loops."""
+    return as_array(images, -1, images.shape[-3], images.shape[-2] * images.shape[-1])
+
+
+def _bits(seeds: Sequence[int], like: torch.Tensor, channels: int) -> np.ndarray:
+    frames, _, pixels = _frames(like).shape
+    return Stream(for_each(seeds, 1)[0], like.device).bits((frames, channels, pixels))
+
+
 def gaussian_noise(
     images: torch.Tensor, sigma: float | Sequence[float], seeds: Sequence[int], gray: bool = False, sizes: Sizes = None
 ) -> torch.Tensor:
@@ -40,7 +51,13 @@ def gaussian_noise(
         sizes: each sample's own rows and columns, if they differ.
     """
     shape = (*images.shape[1:-3], 1 if gray else images.shape[-3], *images.shape[-2:])
-    strength = per_sample(np.divide(for_each(sigma, len(images)), 255), images)
+    deviations = np.divide(for_each(sigma, len(images)), 255)
+    if loops := loops_for(images, sizes):
+        result = new_empty(images, images.shape)
+        bits = _bits(seeds, result, shape[-3])
+        loops.gaussian_noise(_frames(images), bits, normal_quantiles().numpy(), deviations[0], _frames(result))
+        return result
+    strength = per_sample(deviations, images)
     return torch.addcmul(images, _fields(Stream.normal, shape, images, seeds, sizes), strength).clamp_(0, 1)
 
 
@@ -96,6 +113,11 @@ def poisson_noise(
         sizes: each sample's own rows and columns, if they differ.
     """
     source = extend(to_gray(images) if gray else images, sizes, 0, (images.shape[-2], images.shape[-1]), "replicate")
+    if loops := loops_for(images, sizes):
+        result, table = new_empty(images, images.shape), as_array(_poisson_table(images.device), -1, 256, _QUANTILES)
+        bits = _bits(seeds, result, source.shape[-3])
+        loops.poisson_noise(_frames(images), _frames(source), bits, table, for_each(scale, 1)[0], _frames(result))
+        return result
     levels = source.mul(255).round_().int().clamp_(0, 255).contiguous()
     distinct = count_levels(levels.flatten(-3).flatten(0, -2)).view(*levels.shape[:-3], 1, 1, 1)
     first_rows, unit = _photon_scales(images.device)

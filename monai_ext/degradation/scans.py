@@ -11,7 +11,8 @@ import torch
 
 from monai_ext.degradation import kspace
 from monai_ext.degradation.batches import per_sample, upload
-from monai_ext.degradation.fields import Stream, stack_fields
+from monai_ext.degradation.compiled import as_array, loops_for
+from monai_ext.degradation.fields import Stream, complex_normal_points, stack_fields
 from monai_ext.degradation.resampling import FWHM_PER_SIGMA, thick_slice_taps
 from monai_ext.degradation.taps import Taps, apply_taps, gaussian_taps
 
@@ -73,6 +74,26 @@ def _uploaded(terms: Sequence[tuple[np.ndarray, np.ndarray]], device: torch.devi
     return [upload(side, device)[:, None] for side in zip(*terms, strict=True)]
 
 
+def _voxelwise_compiled(
+    loops: Any, rows: torch.Tensor, entry: Mapping[str, Any], shape: Sequence[int], low: np.ndarray, span: np.ndarray
+) -> None:
+    """`_voxelwise` in place, for one sample (channels, rows, last axis). `low` and `span` are for each channel."""
+    spikes, bias, noise = (entry.get(name) for name in ("spikes", "bias_field", "noise"))
+    count = len(spikes["phases"]) if spikes else 0
+    spike_left, spike_right = map(np.ascontiguousarray, _spike_terms(spikes, shape, count))
+    bias_left, bias_right = (upload(side, rows.device) for side in _bias_terms(bias, shape))
+    stream, points = Stream(noise["seed"] if noise else 0, rows.device), complex_normal_points().numpy()
+    step, sigma = max(1, _SLAB_VOXELS // shape[-1]), noise["sigma"] if noise else 0
+    for start in range(0, rows.shape[1], step):
+        part = slice(start, start + step)
+        slab = rows.numpy()[:, part]
+        gain = (bias_left[part if bias else slice(0)] @ bias_right).exp2_().numpy()
+        bits = stream.bits((len(slab), slab.shape[1] if noise else 0, shape[-1]))
+        for lines, own_bits, own_low, own_span in zip(slab, bits, low, span, strict=True):
+            waves = spike_left[part], spike_right * own_span
+            loops.voxelwise(lines, own_low, *waves, gain, own_bits, points, sigma * own_span)
+
+
 def _voxelwise(
     images: torch.Tensor, params: Params, low: torch.Tensor, span: torch.Tensor, in_place: bool
 ) -> torch.Tensor:
@@ -82,6 +103,11 @@ def _voxelwise(
         return images
     shape, device = images.shape[2:], images.device
     rows = (images if in_place else images.clone()).reshape(*images.shape[:2], -1, shape[-1])
+    if loops := loops_for(rows):
+        rows = rows.contiguous()
+        ends = (as_array(end.float().reshape(-1).expand(rows.shape[1]), -1) for end in (low, span))
+        _voxelwise_compiled(loops, rows[0], params[0], shape, *ends)
+        return rows.view(images.shape)
     low, span = low.view(len(rows), -1, 1, 1), span.view(len(rows), -1, 1, 1)
     if any(spikes):
         count = max(len(entry["phases"]) for entry in spikes if entry)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from monai_ext.degradation.batches import Size, extend, new_empty
+from monai_ext.degradation.compiled import as_array, loops_for
 from monai_ext.degradation.resampling import resize_taps
 from monai_ext.degradation.taps import Band
 
@@ -58,6 +59,12 @@ def blur_and_resize(image: torch.Tensor, kernel: np.ndarray, size: Size, mode: s
     """`filter2d` and then `resize` for (..., rows, columns), to within `TOLERANCE` for values in 0..1."""
     down, across = factorize(kernel)
     (terms, taps), (rows, columns) = down.shape, image.shape[-2:]
+    if loops := loops_for(image):
+        factors = (np.ascontiguousarray(factor, np.float32) for factor in (down, across))
+        maps = (*resize_taps(rows, size[0], mode).arrays, *resize_taps(columns, size[1], mode).arrays)
+        result = new_empty(image, (*image.shape[:-2], *size))
+        loops.blur_and_resize(as_array(image, -1, rows, columns), *factors, *maps, as_array(result, -1, *size))
+        return result
     padded = extend(image, None, taps // 2, (rows + taps - 1, columns + taps - 1), "reflect").flatten(0, -3)
     planes, width = padded.shape[0], padded.shape[2]
 

@@ -12,10 +12,12 @@ import numpy as np
 import torch
 
 from monai_ext.degradation.batches import border_index, new_empty, upload
+from monai_ext.degradation.compiled import as_array, loops_for
 
 _TILE = 32  # outputs per matrix product; each reads only its own band, so the cost per voxel is the same at any size
 _BATCH_TILE = 256
 _CACHED_VALUES = 2**18
+_LONG_LINE = 32  # values after the axis, from which a compiled loop beats the matrix products
 
 
 class Band(NamedTuple):
@@ -40,6 +42,11 @@ class Taps:
     @functools.cached_property
     def narrow_band(self) -> Band:
         return _band([self], _TILE // 2, torch.device("cpu"))
+
+    @functools.cached_property
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        """`source` and `weight` as the compiled loops take them."""
+        return np.array(self.source, np.int64, order="C"), np.array(self.weight, np.float32, order="C")
 
     def then(self, later: Taps) -> Taps:
         """The one map that equals this one followed by `later`."""
@@ -96,10 +103,15 @@ def apply_taps(images: torch.Tensor, axis: int, maps: Sequence[Taps | None]) -> 
         return images
     axis, side = axis % images.ndim, images.shape[axis]
     known = [taps or identity_taps(side) for taps in maps]
+    after = math.prod(images.shape[axis + 1 :])
+    if after >= _LONG_LINE and (loops := loops_for(images)):
+        length = len(known[0].source)
+        result = new_empty(images, (*images.shape[:axis], length, *images.shape[axis + 1 :]))
+        loops.apply_taps(as_array(images, -1, side, after), *known[0].arrays, as_array(result, -1, length, after))
+        return result
     single_on_cpu = len(known) == 1 and images.is_cpu
     blocks, starts, tile = known[0].band if single_on_cpu else _band(known, _BATCH_TILE, images.device)
     length, span = blocks.shape[1:]
-    after = math.prod(images.shape[axis + 1 :])
     source = images.reshape(len(known), -1, side, after)
     whole = result = new_empty(source, (*source.shape[:2], length, after))
     if not single_on_cpu:

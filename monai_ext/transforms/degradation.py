@@ -15,6 +15,7 @@ from monai.engines import default_prepare_batch
 from monai.transforms import MapTransform
 from monai.utils import ensure_tuple
 
+from monai_ext.degradation import compiled
 from monai_ext.degradation.batches import full_precision, on_some
 from monai_ext.errors import DataError, SettingError
 from monai_ext.transforms.draws import GloballyRandomizable
@@ -116,6 +117,7 @@ class RandDegradationd(GloballyRandomizable, MapTransform):
         self.target_keys = dict(zip(keys, targets, strict=False))
         self._record_header = {"transform": type(self).__name__, "keys": list(map(str, keys))}
         self.unseed()
+        compiled.load()  # here, or each loader worker would load the loops in every epoch
 
     def draw_params(self, rng: np.random.RandomState, shape: Sequence[int]) -> dict[str, Any]:
         """One sample's parameters, as JSON data, given its spatial sides."""

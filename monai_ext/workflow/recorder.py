@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import importlib.metadata
 import platform
+import sys
 from typing import Any
 
 from ignite.engine import Events
@@ -63,6 +64,8 @@ class RunRecorder:
                 entry.update(num_channels=len(names), spatial_shape=shape, channel_def=dict(enumerate(names)))
         write_json(run.model_dir / "metadata.json", self.metadata)
         versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+        if "monai_ext.degradation.loops" in sys.modules:
+            versions["numba"] = importlib.metadata.version("numba")
         record = {
             "settings": run.settings,
             "parts": run.parts(),

@@ -8,6 +8,8 @@ from scipy import ndimage
 from monai_ext.degradation import filter2d, jpeg, make_kernels, unsharp_mask
 from monai_ext.degradation.noise import count_levels, to_gray
 
+pytestmark = pytest.mark.usefixtures("either_way")
+
 
 @pytest.fixture(scope="module")
 def golden(real_data):

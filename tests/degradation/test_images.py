@@ -18,6 +18,8 @@ from monai_ext.degradation.compression import simulate_jpeg
 from monai_ext.degradation.separable import TOLERANCE, blur_and_resize
 from tests.support.images import make_image
 
+pytestmark = pytest.mark.usefixtures("either_way")
+
 SIDE = st.integers(1, 140)
 
 

@@ -9,6 +9,8 @@ from scipy import ndimage, stats
 
 from monai_ext import transforms as T
 
+pytestmark = pytest.mark.usefixtures("either_way")
+
 FWHM = np.sqrt(8 * np.log(2))
 
 

@@ -1,0 +1,204 @@
+"""Fused loops for one sample on a CPU, compiled by numba when this module is imported. See `compiled`.
+
+They check no index. Every array is contiguous, and the callers see to the shapes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+_ZERO, _ONE, _WHITE = np.float32(0), np.float32(1), np.float32(255)
+_CHUNK = 1024  # values of a line that are summed at a time, so that the sums stay in the first cache
+
+
+def _compile(*arguments: str, returns: str = "void") -> Callable[[Callable[..., Any]], Any]:
+    """An argument is a type such as "f4", or an array of it with its number of axes, such as "f4*3"."""
+    kinds = [argument.partition("*") for argument in arguments]
+    types = [f"{kind}[{':,' * (int(axes) - 1)}::1]" if axes else kind for kind, _, axes in kinds]
+    signature = f"{returns}({', '.join(types)})"
+    return numba.njit(signature, cache=True, nogil=True, fastmath={"contract"}, error_model="numpy")
+
+
+@numba.njit(inline="always")
+def _combine(out: Any, at: Any, count: Any, values: Any, base: Any, offsets: Any, weights: Any) -> None:
+    """out[at + x] = the sum over k of weights[k] * values[base + offsets[k] + x], for x up to `count`.
+
+    Unsigned indices spare numba's test for negative ones, which would keep the loops from being vectorized.
+    """
+    start, length, taps = np.uint64(at), np.uint64(count), len(weights)
+    for x in range(length):
+        out[start + x] = 0
+    for k in range(0, taps - 3, 4):
+        a, b = np.uint64(base + offsets[k]), np.uint64(base + offsets[k + 1])
+        c, d = np.uint64(base + offsets[k + 2]), np.uint64(base + offsets[k + 3])
+        p, q, r, s = weights[k], weights[k + 1], weights[k + 2], weights[k + 3]
+        for x in range(length):
+            out[start + x] += p * values[a + x] + q * values[b + x] + r * values[c + x] + s * values[d + x]
+    for k in range(taps - taps % 4, taps):
+        a, p = np.uint64(base + offsets[k]), weights[k]
+        for x in range(length):
+            out[start + x] += p * values[a + x]
+
+
+@numba.njit(inline="always")
+def _mirror(position: Any, side: Any) -> Any:
+    return 0 if side == 1 else side - 1 - abs(position % (2 * side - 2) - (side - 1))
+
+
+@numba.njit(inline="always")
+def _clip(value: Any, high: Any) -> Any:
+    return _ZERO if value < _ZERO else (high if value > high else value)
+
+
+@_compile("f4*3", "i8*2", "f4*2", "f4*3")
+def apply_taps(lines: Any, source: Any, weight: Any, out: Any) -> None:
+    """Apply a `Taps` along the middle axis."""
+    _, side, after = lines.shape
+    values, target, offsets = lines.ravel(), out.ravel(), source * after
+    for before in range(len(lines)):
+        for start in range(0, after, _CHUNK):
+            count, base = min(_CHUNK, after - start), before * side * after + start
+            for i in range(len(source)):
+                _combine(target, (before * len(source) + i) * after + start, count, values, base, offsets[i], weight[i])
+
+
+@_compile("f4*3", "f4*2", "f4*3")
+def correlate(padded: Any, kernel: Any, out: Any) -> None:
+    """Cross-correlate planes that already have their borders."""
+    (_, height, width), (_, rows, columns), taps = padded.shape, out.shape, len(kernel)
+    offsets = np.array([down * width + across for down in range(taps) for across in range(taps)])
+    values, target, weights = padded.ravel(), out.ravel(), kernel.ravel()
+    for plane in range(len(out)):
+        for i in range(rows):
+            base = (plane * height + i) * width
+            _combine(target, (plane * rows + i) * columns, columns, values, base, offsets, weights)
+
+
+@_compile("f4*3", "f4*2", "f4*2", "i8*2", "f4*2", "i8*2", "f4*2", "f4*3")
+def blur_and_resize(
+    planes: Any,
+    down: Any,
+    across: Any,
+    row_source: Any,
+    row_weight: Any,
+    column_source: Any,
+    column_weight: Any,
+    out: Any,
+) -> None:
+    """Blur by the outer products of `down` and `across`, and resize by two `Taps`, one row of the result at a time."""
+    (_, rows, columns), (terms, taps) = planes.shape, down.shape
+    radius, width, span = taps // 2, columns + taps - 1, taps + row_source.shape[1] - 1
+    folded, offsets = np.zeros((len(row_source), terms, span), np.float32), np.empty((len(row_source), span), np.int64)
+    mirrored = np.array([_mirror(row - radius, rows) * columns for row in range(rows + span)])
+    for i in range(len(row_source)):
+        first = row_source[i, 0]  # a resize reads a run of neighbors, in rising order
+        for k in range(span):
+            offsets[i, k] = mirrored[first + k]
+        for s in range(row_source.shape[1]):
+            for term in range(terms):
+                for k in range(taps):
+                    folded[i, term, row_source[i, s] - first + k] += row_weight[i, s] * down[term, k]
+    left = np.array([_mirror(k - radius, columns) + radius for k in range(taps)])
+    right = np.array([_mirror(columns + k, columns) + radius for k in range(taps)])
+    shifts = np.array([term * width + k for term in range(terms) for k in range(taps)])
+    lines, blurred = np.empty(terms * width, np.float32), np.empty(columns, np.float32)
+    values, weights = planes.ravel(), across.ravel()
+    for plane in range(len(planes)):
+        for i in range(len(row_source)):
+            for term in range(terms):
+                at = term * width
+                _combine(lines, at + radius, columns, values, plane * rows * columns, offsets[i], folded[i, term])
+                for k in range(radius):
+                    lines[at + k] = lines[at + left[k]]
+                    lines[at + radius + columns + k] = lines[at + right[k]]
+            _combine(blurred, 0, columns, lines, 0, shifts, weights)
+            for j in range(len(column_source)):
+                total = _ZERO
+                for s in range(column_source.shape[1]):
+                    total += column_weight[j, s] * blurred[np.uint64(column_source[j, s])]
+                out[plane, i, j] = total
+
+
+@_compile("f4*3", "u2*3", "f4*1", "f4", "f4*3")
+def gaussian_noise(images: Any, bits: Any, quantiles: Any, sigma: Any, out: Any) -> None:
+    """Images are (frames, channels, pixels). `bits` has as many channels, or one for all."""
+    noise = np.empty(images.shape[2], np.float32)
+    for frame in range(len(images)):
+        for channel in range(images.shape[1]):
+            if channel < bits.shape[1]:
+                for x in range(len(noise)):
+                    noise[x] = quantiles[bits[frame, channel, x]]
+            for x in range(len(noise)):
+                out[frame, channel, x] = _clip(images[frame, channel, x] + noise[x] * sigma, _ONE)
+
+
+@_compile("f4*3", "f4*3", "u2*3", "i2*3", "f4", "f4*3")
+def poisson_noise(images: Any, source: Any, bits: Any, table: Any, scale: Any, out: Any) -> None:
+    """Like `gaussian_noise`. The counts follow `source`, and `table` is (photon scales, levels, quantiles)."""
+    levels, noise = np.empty(source.shape[1:], np.uint8), np.empty(images.shape[2], np.float32)
+    spare = np.uint16(16 - np.log2(table.shape[2]))
+    for frame in range(len(images)):
+        is_seen = np.zeros(256, np.uint8)
+        for channel in range(len(levels)):
+            for x in range(len(noise)):
+                levels[channel, x] = np.int32(np.rint(_clip(source[frame, channel, x] * _WHITE, _WHITE)))
+            for x in range(len(noise)):
+                is_seen[levels[channel, x]] = 1
+        power = int(np.ceil(np.log2(is_seen.sum())))
+        strength = scale * np.float32(1 / (255 * 2**power))
+        for channel in range(images.shape[1]):
+            if channel < len(levels):
+                for x in range(len(noise)):
+                    noise[x] = table[power, levels[channel, x], np.uint16(bits[frame, channel, x] >> spare)]
+            for x in range(len(noise)):
+                out[frame, channel, x] = _clip(images[frame, channel, x] + noise[x] * strength, _ONE)
+
+
+@_compile("f4*3", "u1*3")
+def to_lines(planes: Any, lines: Any) -> None:
+    """Turn (planes, rows, columns) in 0..1 into bytes (rows, planes, columns)."""
+    for plane in range(len(planes)):
+        for row in range(len(lines)):
+            for x in range(planes.shape[2]):
+                lines[row, plane, x] = np.int32(np.rint(_clip(planes[plane, row, x] * _WHITE, _WHITE)))
+
+
+@_compile("u1*3", "f4*3")
+def from_lines(lines: Any, planes: Any) -> None:
+    """Undo `to_lines`."""
+    for plane in range(len(planes)):
+        for row in range(len(lines)):
+            for x in range(planes.shape[2]):
+                planes[plane, row, x] = np.float32(lines[row, plane, x]) / _WHITE
+
+
+@_compile("f4*2", "f4", "f4*2", "f4*2", "f4*2", "u2*2", "i4*1", "f4")
+def voxelwise(
+    rows: Any, low: Any, spike_left: Any, spike_right: Any, gain: Any, bits: Any, points: Any, sigma: Any
+) -> None:
+    """Add spikes, apply a gain and add Rician noise, in place. An empty `gain` or `bits` leaves that step out."""
+    columns, waves = rows.shape[1], spike_right.ravel()
+    offsets, line = np.arange(len(spike_right)) * columns, np.empty(columns, np.float32)
+    packed, shifted = np.empty(columns, np.int32), np.empty(columns, np.int32)
+    real, imaginary_squared = packed.view(np.float32), shifted.view(np.float32)
+    for i in range(len(rows)):
+        _combine(line, 0, columns, waves, 0, offsets, spike_left[i])
+        for x in range(columns):
+            line[x] += rows[i, x] - low
+        if len(gain):
+            for x in range(columns):
+                line[x] *= gain[i, x]
+        if len(bits):
+            for x in range(columns):
+                packed[x] = points[bits[i, x]]
+            for x in range(columns):
+                shifted[x] = packed[x] << 16
+            for x in range(columns):
+                signal = line[x] + real[x] * sigma
+                line[x] = np.sqrt(signal * signal + imaginary_squared[x] * (sigma * sigma))
+        for x in range(columns):
+            rows[i, x] = line[x] + low
