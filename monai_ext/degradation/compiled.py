@@ -23,20 +23,30 @@ def load() -> Any:
         if importlib.import_module("numba").config.DISABLE_JIT:
             return None
         return importlib.import_module("monai_ext.degradation.loops")
-    except (ImportError, OSError, RuntimeError) as error:  # a numba for another NumPy, or no folder for its cache
+    except Exception as error:  # a numba for another NumPy, no folder for its cache, or a damaged file there
         warnings.warn(
-            f"Degradation goes on without numba, which is slower: {error}. Upgrade numba, or set NUMBA_CACHE_DIR to a "
-            "folder that you can write to. NUMBA_DISABLE_JIT=1 does without it in silence.",
+            f"Degradation goes on without numba, which is slower: {error!r}. Upgrade numba, or set NUMBA_CACHE_DIR to "
+            "an empty folder that you can write to. NUMBA_DISABLE_JIT=1 does without it in silence.",
             stacklevel=2,
         )
         return None
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its values are all that counts: it has no metadata, and torch neither records nor recasts operators."""
+    if type(tensor) is not torch.Tensor or torch.jit.is_tracing() or torch.compiler.is_compiling():
+        return False
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return not (is_wrapped or tensor.requires_grad or tensor.is_neg() or torch.is_autocast_enabled("cpu"))
+
+
 def loops_for(images: torch.Tensor, sizes: Sizes = None) -> Any:
-    """The loops if they take this batch, which is then one whole float32 sample on a CPU; or else None."""
-    is_one = len(images) == 1 and images.is_cpu and images.dtype == torch.float32 and images.numel() > 0
+    """The loops if they take this batch, which is then one whole float32 sample with channels on a CPU; or None."""
+    if not (images.is_cpu and images.dtype == torch.float32 and _is_plain(images)):
+        return None
+    is_one = images.ndim >= 4 and len(images) == 1 and images.numel() > 0
     is_whole = sizes is None or [tuple(size) for size in sizes] == [images.shape[-2:]]
-    return load() if is_one and is_whole and not images.requires_grad else None
+    return load() if is_one and is_whole else None
 
 
 def as_array(tensor: torch.Tensor, *shape: int) -> np.ndarray:

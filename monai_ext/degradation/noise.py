@@ -51,13 +51,12 @@ def gaussian_noise(
         sizes: each sample's own rows and columns, if they differ.
     """
     shape = (*images.shape[1:-3], 1 if gray else images.shape[-3], *images.shape[-2:])
-    deviations = np.divide(for_each(sigma, len(images)), 255)
+    strength = per_sample(np.divide(for_each(sigma, len(images)), 255), images)
     if loops := loops_for(images, sizes):
         result = new_empty(images, images.shape)
         bits = _bits(seeds, result, shape[-3])
-        loops.gaussian_noise(_frames(images), bits, normal_quantiles().numpy(), deviations[0], _frames(result))
+        loops.gaussian_noise(_frames(images), bits, normal_quantiles().numpy(), strength.item(), _frames(result))
         return result
-    strength = per_sample(deviations, images)
     return torch.addcmul(images, _fields(Stream.normal, shape, images, seeds, sizes), strength).clamp_(0, 1)
 
 
@@ -113,10 +112,11 @@ def poisson_noise(
         sizes: each sample's own rows and columns, if they differ.
     """
     source = extend(to_gray(images) if gray else images, sizes, 0, (images.shape[-2], images.shape[-1]), "replicate")
+    scales = per_sample(for_each(scale, len(images)), images)
     if loops := loops_for(images, sizes):
         result, table = new_empty(images, images.shape), as_array(_poisson_table(images.device), -1, 256, _QUANTILES)
         bits = _bits(seeds, result, source.shape[-3])
-        loops.poisson_noise(_frames(images), _frames(source), bits, table, for_each(scale, 1)[0], _frames(result))
+        loops.poisson_noise(_frames(images), _frames(source), bits, table, scales.item(), _frames(result))
         return result
     levels = source.mul(255).round_().int().clamp_(0, 255).contiguous()
     distinct = count_levels(levels.flatten(-3).flatten(0, -2)).view(*levels.shape[:-3], 1, 1, 1)
@@ -124,5 +124,4 @@ def poisson_noise(
     index = _fields(Stream.integers, levels.shape[1:], images, seeds, sizes).bitwise_right_shift_(_SPARE_BITS)
     index.add_(levels.add_(first_rows[distinct]), alpha=_QUANTILES)
     noise = _poisson_table(images.device).index_select(0, index.view(-1)).view(index.shape).float()
-    strength = per_sample(for_each(scale, len(images)), images) * unit[distinct]
-    return torch.addcmul(images, noise, strength).clamp_(0, 1)
+    return torch.addcmul(images, noise, scales * unit[distinct]).clamp_(0, 1)

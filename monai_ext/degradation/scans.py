@@ -63,6 +63,8 @@ def _spike_terms(entry: Mapping[str, Any] | None, shape: Sequence[int], count: i
 def _bias_terms(entry: Mapping[str, Any] | None, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """The gain's binary logarithm, a series of orthonormal Legendre polynomials, as a product like the spikes'."""
     core = np.array(entry["coefficients"]) if entry else np.zeros([BIAS_DEGREE + 1] * len(shape))
+    if core.shape != (BIAS_DEGREE + 1,) * len(shape):
+        raise ValueError(f"A bias field with coefficients of the shape {core.shape} does not fit {len(shape)} axes.")
     norms = np.sqrt(2 * np.arange(BIAS_DEGREE + 1) + 1)
     centers = [(2 * np.arange(side) + 1) / side - 1 for side in shape]
     *bases, last = (np.polynomial.legendre.legvander(x, BIAS_DEGREE) * norms for x in centers)
@@ -83,7 +85,7 @@ def _voxelwise_compiled(
     spike_left, spike_right = map(np.ascontiguousarray, _spike_terms(spikes, shape, count))
     bias_left, bias_right = (upload(side, rows.device) for side in _bias_terms(bias, shape))
     stream, points = Stream(noise["seed"] if noise else 0, rows.device), complex_normal_points().numpy()
-    step, sigma = max(1, _SLAB_VOXELS // shape[-1]), noise["sigma"] if noise else 0
+    step, sigma = max(1, _SLAB_VOXELS // shape[-1]), float(noise["sigma"]) if noise else 0
     for start in range(0, rows.shape[1], step):
         part = slice(start, start + step)
         slab = rows.numpy()[:, part]
@@ -103,7 +105,7 @@ def _voxelwise(
         return images
     shape, device = images.shape[2:], images.device
     rows = (images if in_place else images.clone()).reshape(*images.shape[:2], -1, shape[-1])
-    if loops := loops_for(rows):
+    if len(params) == 1 and (loops := loops_for(images)):
         rows = rows.contiguous()
         ends = (as_array(end.float().reshape(-1).expand(rows.shape[1]), -1) for end in (low, span))
         _voxelwise_compiled(loops, rows[0], params[0], shape, *ends)

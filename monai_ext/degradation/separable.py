@@ -59,7 +59,7 @@ def blur_and_resize(image: torch.Tensor, kernel: np.ndarray, size: Size, mode: s
     """`filter2d` and then `resize` for (..., rows, columns), to within `TOLERANCE` for values in 0..1."""
     down, across = factorize(kernel)
     (terms, taps), (rows, columns) = down.shape, image.shape[-2:]
-    if loops := loops_for(image):
+    if taps % 2 and (loops := loops_for(image)):
         factors = (np.ascontiguousarray(factor, np.float32) for factor in (down, across))
         maps = (*resize_taps(rows, size[0], mode).arrays, *resize_taps(columns, size[1], mode).arrays)
         result = new_empty(image, (*image.shape[:-2], *size))

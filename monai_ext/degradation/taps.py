@@ -104,7 +104,8 @@ def apply_taps(images: torch.Tensor, axis: int, maps: Sequence[Taps | None]) -> 
     axis, side = axis % images.ndim, images.shape[axis]
     known = [taps or identity_taps(side) for taps in maps]
     after = math.prod(images.shape[axis + 1 :])
-    if after >= _LONG_LINE and (loops := loops_for(images)):
+    loops = loops_for(images) if after >= _LONG_LINE and len(known) == 1 else None
+    if loops and known[0].source.max() < side:
         length = len(known[0].source)
         result = new_empty(images, (*images.shape[:axis], length, *images.shape[axis + 1 :]))
         loops.apply_taps(as_array(images, -1, side, after), *known[0].arrays, as_array(result, -1, length, after))

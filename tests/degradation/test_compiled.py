@@ -10,9 +10,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from monai.data import MetaTensor
 from scipy import ndimage
 
-from monai_ext.degradation import compiled, filter2d, gaussian_noise, jpeg, make_kernels, poisson_noise, resize
+from monai_ext.degradation import compiled, filter2d, gaussian_noise, jpeg, make_kernels, mri, poisson_noise, resize
 from monai_ext.degradation.recipes import Stage
 from monai_ext.degradation.resampling import RESIZE_MODES
 from monai_ext.degradation.separable import blur_and_resize
@@ -78,12 +79,42 @@ def test_real_esrgan_replays_but_for_values_that_rounding_tips():
     assert np.median(levels.max((1, 2, 3))) == 0 and levels.mean() < 0.02
 
 
+IMAGE, BOX = random_image(0, 3, 40, 48), torch.ones(1, 5, 5) / 25
+ENDS, NOISE = (torch.zeros(1), torch.ones(1)), {"noise": {"sigma": torch.tensor(0.05), "seed": 3}}
+UNUSUAL = {
+    "an even kernel": lambda: blur_and_resize(IMAGE, np.ones((4, 4), np.float32) / 16, (20, 20), "area"),
+    "metadata": lambda: filter2d(MetaTensor(IMAGE, affine=2 * torch.eye(4)), BOX).affine,
+    "tracing": lambda: torch.jit.trace(lambda image: filter2d(image, BOX), 1 - IMAGE, check_trace=False)(IMAGE),
+    "vmap": lambda: torch.vmap(lambda image: filter2d(image, BOX))(IMAGE[None]),
+    "autocast": torch.autocast("cpu")(lambda: mri(IMAGE, [NOISE], [[1, 1]], *ENDS)),
+    "one spatial axis": lambda: mri(IMAGE[:, 0], [NOISE], [[1]], *ENDS),
+    "no channels": lambda: gaussian_noise(IMAGE[:, 0], 5, [1]),
+    "a tensor as sigma": lambda: gaussian_noise(mri(IMAGE, [NOISE], [[1, 1]], *ENDS), torch.ones(1, 1, 1, 1), [1]),
+    "a tensor as scale": lambda: poisson_noise(IMAGE, [torch.tensor(2.0)], [1]),
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("call", UNUSUAL.values(), ids=UNUSUAL)
+def test_unusual_calls_give_what_torch_does(call):
+    torch.testing.assert_close(*both_ways(call))
+
+
+def test_settings_that_do_not_fit_the_image_never_reach_a_loop(either_way):
+    with pytest.raises(RuntimeError):
+        resize(IMAGE, (20, 24), "bilinear", [(60, 48)])
+    with pytest.raises(RuntimeError):
+        mri(IMAGE, [NOISE, NOISE], [[1, 1]] * 2, *ENDS)
+    with pytest.raises(ValueError, match="does not fit 3 axes"):
+        mri(IMAGE[None], [{"bias_field": {"coefficients": np.zeros((4, 4))}}], [[1, 1, 1]], *ENDS)
+
+
 def test_without_a_working_numba(monkeypatch):
     load = compiled.load.__wrapped__
     with mock.patch.object(numba.config, "DISABLE_JIT", 1):
         assert load() is None
-    refusal = mock.patch.object(importlib, "import_module", side_effect=ImportError("Numba needs NumPy 2.2 or less"))
-    with refusal, pytest.warns(UserWarning, match="goes on without numba.*NumPy 2.2"):
+    refusal = mock.patch.object(importlib, "import_module", side_effect=EOFError("Ran out of input"))
+    with refusal, pytest.warns(UserWarning, match="goes on without numba.*Ran out of input.*NUMBA_CACHE_DIR"):
         assert load() is None
     monkeypatch.setitem(sys.modules, "numba", None)
     assert load() is None
