@@ -11,13 +11,19 @@ from typing import Any
 from ignite.engine import Events
 
 from monai_ext import __version__
-from monai_ext.utils.files import write_json
+from monai_ext.utils.files import read_json, write_json
 from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.config import describe
 from monai_ext.workflow.plan import PLANNED_NETWORK, StoredPlan, overlays_beside, steps_of
 from monai_ext.workflow.run import Run
 
 _PACKAGES = ("monai", "pytorch-ignite", "torch", "numpy", "scipy", "nibabel", "pillow")
+
+
+def _versions() -> dict[str, str]:
+    packages = (*_PACKAGES, "numba") if "monai_ext.degradation.loops" in sys.modules else _PACKAGES
+    own = {"monai_ext": __version__, "python": platform.python_version()}
+    return own | {name: importlib.metadata.version(name) for name in packages}
 
 
 class RunRecorder:
@@ -47,6 +53,22 @@ class RunRecorder:
             overlays["postprocessing"] = added
         return overlays
 
+    def _warn_of_other_software(self, versions: dict[str, str]) -> None:
+        path = self.run.output_dir / "run.json"
+        record = read_json(path) if self.run.resumed and path.is_file() else None
+        before = record.get("versions", versions) if isinstance(record, dict) else versions
+        changes = [
+            f"{name} was {before.get(name, 'not in use')} and is {versions.get(name, 'not in use')}"
+            for name in before | versions
+            if before.get(name) != versions.get(name)
+        ]
+        if changes:
+            job_logger.warning(
+                "This run goes on with other software: %s. It may round differently, and so not end in the same bytes "
+                "as an undisturbed run.",
+                "; ".join(changes),
+            )
+
     def _write(self) -> None:
         run = self.run
         self.plan.overlays, self.plan.sample_digests = self._overlays(), run.sample_digests
@@ -63,14 +85,13 @@ class RunRecorder:
             for entry in self.metadata.get("network_data_format", {}).get(side, {}).values():
                 entry.update(num_channels=len(names), spatial_shape=shape, channel_def=dict(enumerate(names)))
         write_json(run.model_dir / "metadata.json", self.metadata)
-        versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
-        if "monai_ext.degradation.loops" in sys.modules:
-            versions["numba"] = importlib.metadata.version("numba")
+        versions = _versions()
+        self._warn_of_other_software(versions)
         record = {
             "settings": run.settings,
             "parts": run.parts(),
             "processes": run.world.size,
             "devices": [str(device) for device in run.devices],
-            "versions": {"monai_ext": __version__, "python": platform.python_version(), **versions},
+            "versions": versions,
         }
         write_json(run.output_dir / "run.json", record)

@@ -37,7 +37,8 @@ def test_a_killed_run_ends_as_an_undisturbed_one(bundle, tmp_path, size):
     train(bundle, data, whole, size=size).ok()
     for fault in (partial(faults.kill_at_step, 5, rank=size - 1), partial(faults.kill_in_validation, 3)):
         assert any(train(bundle, data, killed, size=size, setup=fault).codes)
-    assert "Resuming from step 8" in train(bundle, data, killed, size=size).ok().log
+    log = train(bundle, data, killed, size=size).ok().log
+    assert "Resuming from step 8" in log and "other software" not in log
     assert bundles.results(killed) == bundles.results(whole)
     assert "learning_rate: was" in train(bundle, data, killed, learning_rate=0.123).log
 

@@ -1,6 +1,7 @@
 """Users hold copies of the first release's configs, and runs that it began. See `fixtures/release_1/README.md`."""
 
 import csv
+import importlib.metadata
 import json
 import shutil
 
@@ -11,7 +12,7 @@ import torch
 from PIL import Image
 
 from monai_ext.cli.new import BUNDLES
-from tests.support import bundles
+from tests.support import bundles, faults
 from tests.support.formats import FIXTURES
 
 RELEASE = FIXTURES / "release_1"
@@ -23,8 +24,10 @@ def run(bundle, mode, output, home=RELEASE, **settings):
     return bundles.run(bundle, mode, RELEASE / bundle / "data", output, home=home, **settings).ok().log
 
 
-def train(bundle, output, home=RELEASE):
-    return run(bundle, "train", output, home, **json.loads((RELEASE / bundle / "settings.json").read_text()))
+def train(bundle, output, home=RELEASE, setup=faults.lack_numba, **changes):
+    """By default with torch's operators alone, as the release degraded."""
+    settings = json.loads((RELEASE / bundle / "settings.json").read_text()) | changes
+    return run(bundle, "train", output, home, setup=setup, **settings)
 
 
 def losses(output):
@@ -37,10 +40,10 @@ def kernels(output):
     return {name: value for name, value in state.items() if name.endswith("weight")}
 
 
-def assert_trained_as_released(bundle, output):
+def assert_trained_as_released(bundle, output, atol=1e-4):
     expected = RELEASE / bundle / "finished"
     assert losses(output) == pytest.approx(losses(expected), rel=1e-4)
-    torch.testing.assert_close(kernels(output), kernels(expected), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(kernels(output), kernels(expected), atol=atol, rtol=1e-3)
 
 
 def assert_same_prediction(path, expected):
@@ -61,6 +64,18 @@ def assert_same_prediction(path, expected):
 def test_its_config_trains_to_the_same_weights(bundle, tmp_path):
     train(bundle, tmp_path)
     assert_trained_as_released(bundle, tmp_path)
+
+
+def test_numba_changes_its_restoration_only_by_rounding(tmp_path):
+    """JPEG enlarges the rounding in a few pixels. A weight may then be off by a quarter of one of Adam's steps."""
+    train("restoration", tmp_path, setup=None)
+    assert_trained_as_released("restoration", tmp_path, atol=5e-4)
+
+
+def test_a_resume_says_that_numba_came(tmp_path):
+    train("restoration", tmp_path)
+    log = train("restoration", tmp_path, setup=None, max_epochs=3)
+    assert f"other software: numba was not in use and is {importlib.metadata.version('numba')}. It may" in log
 
 
 @every_bundle

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ignite.engine import Engine, Events
 
+from monai_ext.degradation import compiled
 from monai_ext.engines import SupervisedEvaluatorMGPU, SupervisedTrainerMGPU
 
 
@@ -36,6 +37,11 @@ def use_forkserver(then=lambda: None):
     """Start loader workers as Python 3.14 does."""
     multiprocessing.set_start_method("forkserver", force=True)
     then()
+
+
+def lack_numba():
+    compiled.load = lambda: None
+    sys.modules.pop("monai_ext.degradation.loops", None)
 
 
 def kill_at_step(step, rank=0):
