@@ -64,6 +64,7 @@ class PretrainedEncoder(nn.Module):
         config: the model's configuration.
         mean, std: of its normalization, for values in 0..1.
         image_size: rows and columns of an image that it is tried with.
+        min_side: coarser maps whose longer side is below this, at `image_size`, are left out.
 
     Attributes:
         shapes: (channels, rows, columns) of each map at `image_size`.
@@ -79,12 +80,13 @@ class PretrainedEncoder(nn.Module):
         mean: Sequence[float],
         std: Sequence[float],
         image_size: Sequence[int] = (224, 224),
+        min_side: int = 1,
     ) -> None:
         super().__init__()
         library = _transformers()
         # An implementation may name code to download, and a plan is only data.
         config = {key: value for key, value in config.items() if "implementation" not in key}
-        self.arguments = {"name": name, "config": config, "mean": mean, "std": std}
+        self.arguments = {"name": name, "config": config, "mean": mean, "std": std, "min_side": min_side}
         self.register_buffer("mean", 2 * torch.tensor(mean).view(-1, 1, 1) - 1, persistent=False)
         self.register_buffer("std", 2 * torch.tensor(std).view(-1, 1, 1), persistent=False)
         try:
@@ -94,7 +96,9 @@ class PretrainedEncoder(nn.Module):
             if described.model_type == "swin":  # or a small image shrinks its windows for good
                 self.options["always_partition"] = True
             with torch.enable_grad():
-                maps = self.eval()(torch.zeros(1, 3, *image_size))
+                maps = self.eval()._maps(torch.zeros(1, 3, *image_size))
+                sides = [max(features.shape[2:]) for features in maps]
+                maps = maps[: sum(side >= min(min_side, sides[0]) for side in sides)]
                 self.unused = self._unused(maps)
         except (AttributeError, RuntimeError, TypeError, ValueError) as error:
             raise SettingError(
@@ -106,7 +110,7 @@ class PretrainedEncoder(nn.Module):
         self.train()
 
     @classmethod
-    def load(cls, name: PathLike, image_size: Sequence[int] = (224, 224)) -> PretrainedEncoder:
+    def load(cls, name: PathLike, image_size: Sequence[int] = (224, 224), min_side: int = 1) -> PretrainedEncoder:
         """The model of this name on Hugging Face, which is downloaded once, or the one in this folder."""
         folder = Path(name).expanduser()
         if not folder.is_dir() and (folder.exists() or folder.is_absolute() or len(folder.parts) > 2):
@@ -119,7 +123,7 @@ class PretrainedEncoder(nn.Module):
         config = {
             key: value for key, value in json.loads(model.config.to_json_string()).items() if key not in _CLASS_NAMES
         }
-        encoder = cls(str(name), config, processor["image_mean"], processor["image_std"], image_size)
+        encoder = cls(str(name), config, processor["image_mean"], processor["image_std"], image_size, min_side)
         if lacking := sorted(missing - encoder.unused):
             raise DataError(
                 f"The weights of {name} lack {len(lacking)} tensors, such as {lacking[0]}. Fetch them again."
@@ -143,6 +147,9 @@ class PretrainedEncoder(nn.Module):
                 owner.register_buffer(own, weight.detach())
 
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
+        return self._maps(images)[: len(self.shapes)]
+
+    def _maps(self, images: torch.Tensor) -> list[torch.Tensor]:
         patch = getattr(self.model.config, "patch_size", 1)
         rows, columns = (max(1, round(int(side) / patch)) for side in images.shape[2:])
         if (size := (rows * patch, columns * patch)) != tuple(images.shape[2:]):  # or it leaves out the last pixels

@@ -45,10 +45,11 @@ def _other_networks(run: Run, plan: StoredPlan) -> list[str]:
 class BackbonePlan(StoredPlan):
     """A plan whose `network_name` may be `PretrainedEncoder`, with all that rebuilds it offline as `network_args`."""
 
-    def with_backbone(self: PlanType, run: Run, given: Any) -> PlanType:
+    def with_backbone(self: PlanType, run: Run, given: Any, min_side: int = 1) -> PlanType:
         """This plan with the backbone that is `given`; else with its own, or with that of the run's `init_weights`.
 
         The published weights are fetched unless a checkpoint or `init_weights` of that backbone will replace them.
+        `min_side` is `PretrainedEncoder`'s.
         """
         fields: Any = self
         if _SETTING not in run.settings and _SETTING in run.config.flags:
@@ -70,7 +71,7 @@ class BackbonePlan(StoredPlan):
             )
         if known:
             return dataclasses.replace(fields, network_name=PRETRAINED, network_args=known)
-        encoder = PretrainedEncoder.load(name, fields.image_size)
+        encoder = PretrainedEncoder.load(name, fields.image_size, min_side)
         plan = dataclasses.replace(fields, network_name=PRETRAINED, network_args=encoder.arguments)
         vars(plan)["_fetched"] = encoder
         return plan

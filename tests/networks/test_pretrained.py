@@ -47,6 +47,20 @@ def test_any_size_is_seen_whole_and_leaves_no_trace(kind, tmp_path):
     assert torch.equal(encoder(images)[-1], before)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("min_side", [5, 1000])
+def test_coarse_maps_are_left_out_with_their_weights(kind, min_side, tmp_path):
+    write_backbone(tmp_path, kind)
+    whole, images = PretrainedEncoder.load(tmp_path, (32, 32)).eval(), torch.rand(2, 3, 32, 32)
+    cut = PretrainedEncoder(**PretrainedEncoder.load(tmp_path, (32, 32), min_side).arguments, image_size=(32, 32))
+    cut.eval().load_state_dict(whole.state_dict())
+    finest = [features for features in whole(images) if features.shape[2:] == whole.shapes[0][1:]]
+    expected = [features for features in whole(images) if features.shape[-1] >= min_side] or finest
+    torch.testing.assert_close(cut(images), expected, atol=0, rtol=0)
+    sum(features.sum() for features in cut(images)).backward()
+    assert [key for key, weight in cut.named_parameters() if weight.grad is None] == []
+
+
 def test_only_the_pretrained_weights_get_the_lower_rate(tmp_path):
     write_backbone(tmp_path, "resnet")
     encoder, head = PretrainedEncoder.load(tmp_path), torch.nn.Linear(2, 2)

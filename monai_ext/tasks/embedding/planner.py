@@ -17,6 +17,7 @@ from monai_ext.workflow.thresholds import THRESHOLDS_FILE
 
 _LONGEST_SIDE = 112
 _SAMPLED_IMAGES = 32
+_MIN_MAP_SIDE = 4  # of a backbone's features; a coarser map has lost the layout that tells identities apart
 
 
 @from_settings
@@ -64,4 +65,4 @@ def make_plan(
         validation_cases=identities.held_out,
         data_digest=[part.fingerprint() for part in identities.images.parts],
     )
-    return plan.with_backbone(run, pretrained_backbone).logged()
+    return plan.with_backbone(run, pretrained_backbone, _MIN_MAP_SIDE).logged()
