@@ -1,15 +1,21 @@
 import csv
 import json
 import shutil
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
+from PIL import Image
 
 from monai_ext.cli import main
 from monai_ext.datasets import ClassFolders
 from monai_ext.datasets.synthetic.drawings import write_signs
+from monai_ext.inference import Predictor
 from monai_ext.metrics import verification_accuracy
-from tests.support import bundles
+from monai_ext.tasks.embedding import Plan, TrainingImages
+from tests.support import bundles, faults
 from tests.support.formats import FIXTURES, write_pack
 
 QUICK = {"max_epochs": 1, "epoch_length": 3, "batch_size": 8, "image_size": 16}
@@ -38,6 +44,33 @@ def test_it_learns_and_the_score_is_that_of_the_saved_embeddings(tmp_path, head)
     assert bundles.scores(tmp_path)["accuracy"] == pytest.approx(accuracy) and accuracy > 0.8
     assert np.array_equal(np.load(tmp_path / "predictions" / "01_sign_002.embedding.npy"), by_name["sign_002/01.png"])
     assert json.loads((tmp_path / "models" / "plan.json").read_text())["num_classes"] == 32
+
+
+def test_turned_copies_are_pillows_eight_orientations_each_with_its_own_class(tmp_path):
+    folders = ClassFolders(write_signs(tmp_path / "signs", 3, 2, 16), normalize=False)
+    identities = SimpleNamespace(images=folders, train=[2, 3, 5], classes=np.array([-1, 0, 1]))
+    images = TrainingImages(Plan([16, 16], 8, 2, False, "Regressor", {}, turned_copies=True), identities)
+    assert [item["label"] for item in images] == [*range(8), *range(8), *range(8, 16)]
+    assert images.record(15) == folders.record(3)
+    upright = Image.open(folders.entry(3)[0]).convert("RGB")
+    expected = {image.tobytes() for image in (upright, *map(upright.transpose, Image.Transpose))}
+    found = {images[index]["image"].permute(1, 2, 0).numpy().tobytes() for index in range(8, 16)}
+    assert found == expected and len(found) == 8
+
+
+def test_turned_copies_resume_and_export(tmp_path):
+    data, whole, killed = write_signs(tmp_path / "data", 10, 4, 16), tmp_path / "whole", tmp_path / "killed"
+    settings = {**QUICK, "image_size": [16, 12], "checkpoint_interval": 1}
+    assert "Leave one of them out" in run("train", data, whole, turned_copies=True, flip=True, **settings).log
+    run("train", data, whole, turned_copies=True, **settings).ok()
+    assert len(torch.load(whole / "models" / "model.pt", weights_only=True)["directions"]) == 8 * 8
+    assert any(run("train", data, killed, turned_copies=True, setup=partial(faults.kill_at_step, 2), **settings).codes)
+    assert "turned_copies: was True" in run("train", data, killed, turned_copies=False, **settings).log
+    run("train", data, killed, **settings).ok()
+    assert bundles.results(killed) == bundles.results(whole)
+    assert main(["export", str(whole), str(tmp_path / "export")]) == 0
+    image = data / "sign_000" / "00.png"
+    np.testing.assert_allclose(Predictor(tmp_path / "export")(image), Predictor(whole)(image), atol=1e-5)
 
 
 def test_a_pack_and_its_folders_train_to_the_same_weights(tmp_path):

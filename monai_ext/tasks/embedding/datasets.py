@@ -25,7 +25,10 @@ _SHIFT = 0.08  # of a side, at most
 
 
 class TrainingImages(Sequence[dict[str, Any]]):
-    """The training images of the `identities`, resized by the `plan` and still uint8, with their class as `label`."""
+    """The training images of the `identities`, resized by the `plan` and still uint8, with their class as `label`.
+
+    With the plan's `turned_copies`, each comes in eight orientations, which are classes of their own.
+    """
 
     def __init__(self, plan: Plan, identities: Identities) -> None:
         self.plan, self.images, self.numbers, self.classes = (
@@ -36,17 +39,22 @@ class TrainingImages(Sequence[dict[str, Any]]):
         )
 
     def __len__(self) -> int:
-        return len(self.numbers)
+        return len(self.numbers) * self.plan.orientations
 
     def record(self, index: int) -> dict[str, Any]:
-        return self.images.record(int(self.numbers[index]))
+        return self.images.record(int(self.numbers[index // self.plan.orientations]))
 
     def fingerprint(self) -> str:
         return self.images.fingerprint() + hashlib.sha256(self.classes.tobytes()).hexdigest()[:12]
 
     def __getitem__(self, index: Any) -> Any:
-        item = self.images[int(self.numbers[index])]
-        return {"image": self.plan.fit(item["image"]), "label": int(self.classes[item["label"]])}
+        position, orientation = divmod(int(index), self.plan.orientations)
+        item = self.images[int(self.numbers[position])]
+        is_mirrored, turns = divmod(orientation, 4)
+        image = item["image"].flip(2) if is_mirrored else item["image"]
+        image = image.rot90(turns, (1, 2)).contiguous() if turns else image
+        label = int(self.classes[item["label"]]) * self.plan.orientations + orientation
+        return {"image": self.plan.fit(image), "label": label}
 
 
 class Jitter:

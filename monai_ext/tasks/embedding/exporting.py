@@ -47,7 +47,7 @@ class Export(TaskExport):
 
     def public_plan(self) -> Any:
         plan = super().public_plan()
-        return dataclasses.replace(plan, num_classes=1) if self._is_planned else plan
+        return dataclasses.replace(plan, num_classes=1, turned_copies=False) if self._is_planned else plan
 
     def graph(self, network: nn.Module) -> nn.Module:
         return UnitEmbedding(network, self.plan)

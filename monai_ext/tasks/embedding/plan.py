@@ -38,6 +38,7 @@ class Plan(BackbonePlan):
         network_name: a class in `monai.networks.nets` that gives one vector, built with `network_args`.
         validation_cases: for each identity that was held out, the name of its first image.
         data_digest: of each source that was trained on.
+        turned_copies: whether each of an identity's eight orientations was a class of its own.
     """
 
     task: ClassVar[str] = "embedding"
@@ -50,6 +51,7 @@ class Plan(BackbonePlan):
     network_args: dict[str, Any]
     validation_cases: list[str] = field(default_factory=list)
     data_digest: list[str] = field(default_factory=list)
+    turned_copies: bool = False
 
     def __post_init__(self) -> None:
         self.image_size = [
@@ -60,6 +62,12 @@ class Plan(BackbonePlan):
             settings.integer("num_classes", self.num_classes),
             settings.flag("mirror", self.mirror),
         )
+        self.turned_copies = settings.flag("turned_copies", self.turned_copies)
+
+    @property
+    def orientations(self) -> int:
+        """The classes for each identity."""
+        return 8 if self.turned_copies else 1
 
     @classmethod
     def example(cls) -> Plan:
@@ -69,20 +77,21 @@ class Plan(BackbonePlan):
         return {"inputs": (channel_names(3), self.image_size), "outputs": (["embedding"] * self.embedding_size, [])}
 
     def planned_network(self) -> nn.Module:
-        size = self.embedding_size
+        size, classes = self.embedding_size, self.num_classes * self.orientations
         if self.network_name == PRETRAINED:
             encoder = self.encoder()
-            return CosineEmbedder(MapProjection(encoder, encoder.shapes[-1], size), size, self.num_classes)
+            return CosineEmbedder(MapProjection(encoder, encoder.shapes[-1], size), size, classes)
         derived = {
             **dict.fromkeys(("in_channels", "n_input_channels"), 3),
             **dict.fromkeys(("out_channels", "num_classes", "classes"), size),
             **{"spatial_dims": 2, "in_shape": [3, *self.image_size], "out_shape": [size], "img_size": self.image_size},
         }
-        return CosineEmbedder(build_network(self.network_name, self.network_args, derived), size, self.num_classes)
+        return CosineEmbedder(build_network(self.network_name, self.network_args, derived), size, classes)
 
     def logit_scale(self, given: float | None) -> float:
-        """The setting; else one that grows with the number of identities, and reaches the published 64 at 100,000."""
-        return settings.literal(given) or min(64.0, max(16.0, 16 * math.log10(self.num_classes) - 16))
+        """The setting; else one that grows with the number of classes, and reaches the published 64 at 100,000."""
+        classes = self.num_classes * self.orientations
+        return settings.literal(given) or min(64.0, max(16.0, 16 * math.log10(classes) - 16))
 
     def fit(self, image: torch.Tensor) -> torch.Tensor:
         return resized(image, self.image_size)

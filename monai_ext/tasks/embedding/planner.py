@@ -31,13 +31,15 @@ def make_plan(
     network_name: Any = None,
     network_args: Any = None,
     pretrained_backbone: Any = None,
+    turned_copies: Any = None,
 ) -> Plan:
     """Derive what is not given from the training images; a resumed or evaluated run has it in its saved plan.
 
     Args:
         identities: the data set.
         flip: whether training mirrors images, and so whether `mirror` is on by default.
-        image_size, embedding_size, mirror, network_name, network_args, pretrained_backbone: the bundle's settings.
+        image_size, embedding_size, mirror, network_name, network_args, pretrained_backbone, turned_copies: the
+            bundle's settings.
     """
     chosen = Plan.fields_among(locals())
     saved, train = identities.saved_plan, identities.train
@@ -64,5 +66,11 @@ def make_plan(
         network_args={**(regressor_args(size) if name == "Regressor" else {}), **(given["network_args"] or {})},
         validation_cases=identities.held_out,
         data_digest=[part.fingerprint() for part in identities.images.parts],
+        turned_copies=given["turned_copies"] or False,
     )
+    if plan.turned_copies and (flip or plan.mirror):
+        raise SettingError(
+            "With turned_copies a mirror image is another identity, and with flip or mirror it is the same. Leave "
+            "one of them out."
+        )
     return plan.with_backbone(run, pretrained_backbone, _MIN_MAP_SIDE).logged()

@@ -36,6 +36,9 @@ SETTINGS = (
     Setting("margin", anything, None, "By default 0.5, or 0.35 for `cosface`", resume=FIXED),
     Setting("logit_scale", anything, None, "By default 16 up to 100 identities, and 64 at 100,000", resume=FIXED),
     Setting("flip", flag, False, "Mirror left to right, as suits faces", resume=FIXED),
+    Setting(
+        "turned_copies", flag, None, "Train on [turned and mirrored copies](#few-identities) as further identities"
+    ),
     Setting("jitter", anything, 1.0, "The strength of turns, zooms and shifts", resume=FIXED),
     Setting("mirror", flag, None, "Add the mirror image's embedding; by default as `flip`", LABELED),
     Setting("far", anything, 0.001, "The false accept rate for `tar` and the threshold", LABELED, FREE, recalled=True),
