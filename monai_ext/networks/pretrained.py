@@ -145,6 +145,12 @@ class PretrainedEncoder(nn.Module):
                 owner = self.model.get_submodule(path)
                 delattr(owner, own)
                 owner.register_buffer(own, weight.detach())
+        for path, module in list(self.model.named_modules()):
+            if isinstance(module, nn.BatchNorm2d) and f"{path}.weight" in self.unused:
+                idle = nn.Identity()  # it keeps the published statistics, and SyncBatchNorm passes it by
+                for own, values in module.state_dict().items():
+                    idle.register_buffer(own, values)
+                self.model.set_submodule(path, idle)
 
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
         return self._maps(images)[: len(self.shapes)]

@@ -70,7 +70,7 @@ class BackbonePlan(StoredPlan):
                 f"{_SETTING} out to go on with them, or start anew in a folder apart from theirs."
             )
         if known:
-            return dataclasses.replace(fields, network_name=PRETRAINED, network_args=known)
+            return dataclasses.replace(fields, network_name=PRETRAINED, network_args=known | {"min_side": min_side})
         encoder = PretrainedEncoder.load(name, fields.image_size, min_side)
         plan = dataclasses.replace(fields, network_name=PRETRAINED, network_args=encoder.arguments)
         vars(plan)["_fetched"] = encoder

@@ -11,8 +11,10 @@ from typing import Any
 from ignite.engine import Events
 
 from monai_ext import __version__
+from monai_ext.errors import DataError
 from monai_ext.utils.files import read_json, write_json
 from monai_ext.utils.logs import job_logger
+from monai_ext.workflow.backbones import public_backbone
 from monai_ext.workflow.config import describe
 from monai_ext.workflow.plan import PLANNED_NETWORK, StoredPlan, overlays_beside, steps_of
 from monai_ext.workflow.run import Run
@@ -20,8 +22,12 @@ from monai_ext.workflow.run import Run
 _PACKAGES = ("monai", "pytorch-ignite", "torch", "numpy", "scipy", "nibabel", "pillow")
 
 
-def _versions() -> dict[str, str]:
-    packages = (*_PACKAGES, "numba") if "monai_ext.degradation.loops" in sys.modules else _PACKAGES
+def _versions(plan: StoredPlan) -> dict[str, str]:
+    packages = list(_PACKAGES)
+    if "monai_ext.degradation.loops" in sys.modules:
+        packages.append("numba")
+    if public_backbone(plan):
+        packages.append("transformers")
     own = {"monai_ext": __version__, "python": platform.python_version()}
     return own | {name: importlib.metadata.version(name) for name in packages}
 
@@ -55,8 +61,13 @@ class RunRecorder:
 
     def _warn_of_other_software(self, versions: dict[str, str]) -> None:
         path = self.run.output_dir / "run.json"
-        record = read_json(path) if self.run.resumed and path.is_file() else None
-        before = record.get("versions", versions) if isinstance(record, dict) else versions
+        if not (self.run.resumed and path.is_file()):
+            return
+        try:
+            before = dict(read_json(path)["versions"])
+        except (DataError, KeyError, TypeError, ValueError):
+            job_logger.warning("%s is damaged, so the software cannot be compared. It is written anew.", path)
+            return
         changes = [
             f"{name} was {before.get(name, 'not in use')} and is {versions.get(name, 'not in use')}"
             for name in before | versions
@@ -85,7 +96,7 @@ class RunRecorder:
             for entry in self.metadata.get("network_data_format", {}).get(side, {}).values():
                 entry.update(num_channels=len(names), spatial_shape=shape, channel_def=dict(enumerate(names)))
         write_json(run.model_dir / "metadata.json", self.metadata)
-        versions = _versions()
+        versions = _versions(self.plan)
         self._warn_of_other_software(versions)
         record = {
             "settings": run.settings,

@@ -236,7 +236,9 @@ class Run:
         for flag in self.config.flags:
             if flag in self.settings or flag in _MONAIS_IDS:
                 continue
-            if flag in self.task.declared:
+            if flag in self.task.declared and self.mode in self.task.declared[flag].modes:
+                job_logger.warning("--%s has no effect: this copy of the bundle lacks it. See monai-ext new.", flag)
+            elif flag in self.task.declared:
                 job_logger.warning("--%s has no effect in the mode %s.", flag, self.mode)
             elif not self.config.refers_to(flag):
                 near = difflib.get_close_matches(flag, self.settings, n=1, cutoff=0.75)

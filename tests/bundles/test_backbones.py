@@ -1,5 +1,6 @@
 """Detection and embedding on a pretrained backbone."""
 
+import json
 import shutil
 from functools import partial
 
@@ -58,6 +59,23 @@ def test_two_gpus_resume_exactly_without_the_source(bundle, kind, gpus, tmp_path
     shutil.rmtree(tmp_path / kind)
     assert "Resuming from step 2" in train(tmp_path / "killed", setup=gpus).ok().log
     assert bundles.results(tmp_path / "killed") == bundles.results(tmp_path / "whole")
+
+
+def test_a_stage_that_embedding_leaves_out_stays_as_it_came_under_sync_batch_norm(tmp_path):
+    write_backbone(tmp_path / "resnet", "resnet")
+    first, second = tmp_path / "detection", tmp_path / "embedding"
+    data = bundles.TINY["detection"].write(tmp_path / "slides")
+    bundles.run("detection", "train", data, first, pretrained_backbone=str(tmp_path / "resnet"), **STEPS).ok()
+    start = {key.replace("backbone.", "backbone.encoder.", 1): value for key, value in weights(first).items()}
+    torch.save(start, first / "models" / "start.pt")
+    settings = {"init_weights": str(first / "models" / "start.pt"), "image_size": 16, "sync_batch_norm": True}
+    data = bundles.TINY["embedding"].write(tmp_path / "signs")
+    bundles.run("embedding", "train", data, second, size=2, setup=Gpus(2), device=None, **settings, **STEPS).ok()
+    stages = {key: value for key, value in weights(second).items() if ".stages." in key}
+    unchanged = {key for key, value in stages.items() if torch.allclose(value, start[key], atol=1e-6)}
+    assert unchanged >= {key for key in stages if ".stages.1." in key} > set()
+    assert not any(".stages.0." in key and "running_mean" in key for key in unchanged)
+    assert "transformers" in json.loads((second / "run.json").read_text())["versions"]
 
 
 @pytest.mark.parametrize("other", [{"network_name": "ResNet"}, {"network_def": {"_target_": "torch.nn.Identity"}}])

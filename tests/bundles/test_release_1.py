@@ -78,6 +78,17 @@ def test_a_resume_says_that_numba_came(tmp_path):
     assert f"other software: numba was not in use and is {importlib.metadata.version('numba')}. It may" in log
 
 
+@pytest.mark.parametrize("text", ["", '{"versions": null}'])
+def test_a_damaged_record_does_not_stop_a_resume(text, tmp_path):
+    output = shutil.copytree(RELEASE / "embedding" / "killed", tmp_path / "run")
+    (output / "run.json").write_text(text)
+    assert "run.json is damaged" in train("embedding", output)
+
+
+def test_a_setting_that_its_config_lacks_is_mentioned(tmp_path):
+    assert "--turned_copies has no effect: this copy of the bundle" in train("embedding", tmp_path, turned_copies=True)
+
+
 @every_bundle
 @either_config
 def test_its_killed_run_resumes(bundle, home, tmp_path):

@@ -34,7 +34,7 @@ SETTINGS = (
     learning_rate(0.004),
     Setting("head", anything, "arcface", "Or `cosface`", resume=FIXED),
     Setting("margin", anything, None, "By default 0.5, or 0.35 for `cosface`", resume=FIXED),
-    Setting("logit_scale", anything, None, "By default 16 up to 100 identities, and 64 at 100,000", resume=FIXED),
+    Setting("logit_scale", anything, None, "By default 16 up to 100 classes, and 64 at 100,000", resume=FIXED),
     Setting("flip", flag, False, "Mirror left to right, as suits faces", resume=FIXED),
     Setting(
         "turned_copies", flag, None, "Train on [turned and mirrored copies](#few-identities) as further identities"
