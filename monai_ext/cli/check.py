@@ -42,6 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
     counts = f"{len(split.train)} train, {len(split.validation)} validate, {len(left_out)} unused"
     if layout.test:
         counts += f", {len(layout.test)} test"
+    if layout.unlabeled_tests:
+        counts += f"; {layout.unlabeled_tests} test without labels, not checked"
     print(f"split ({split.source}): {counts}")
     fewest = {"fewest": sys.maxsize} if arguments.all else {}
     for note in (*split.notes, *grouped(findings.oddities, LISTED_NAMES, **fewest)):

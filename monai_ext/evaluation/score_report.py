@@ -93,7 +93,9 @@ def _parts(scored: Scored, scorer: LabelScorer | None) -> Iterator[str]:
         yield page.heading("Warnings") + page.warnings(map(page.Noted, notes))
     rows = [{key: v for key, v in row.items() if not key.startswith(LESION_COUNTS)} for row in scored.rows()]
     means = {key: v for key, v in scored.means.items() if not key.startswith(LESION_COUNTS) and not scored.failures}
-    options = ", ".join(f"{name} {value}" for name, value in scored.options.items() if value is not None)
+    options = ", ".join(
+        f"{name} {value} {units.get(name, '')}".strip() for name, value in scored.options.items() if value is not None
+    )
     yield page.heading("Scores") + page.note(f"With {options}.")
     yield from score_sections(means, rows, scored.labels, units=units)
     if scored.labels and not scored.failures:

@@ -100,8 +100,8 @@ def _by_name(
         for row, column in zip(rows, values.T, strict=True):
             row[2:2] = _spread(column, cases, ends)
         yield page.note(
-            f"Means over the cases that have the score, and the spread of their {title_of(named[0])}. A tick is a "
-            "case, the box holds the middle half, and the bar is the median."
+            f"{counted(len(names), kind)}. Means over the cases that have the score, and the spread of their "
+            f"{title_of(named[0])}. A tick is a case, the box holds the middle half, and the bar is the median."
             + f" HD95 leaves out the cases in which the {kind} is missed or invented."
             * ("hd95" in named)
         )
@@ -143,7 +143,10 @@ def score_sections(
     left_out = {f"{score}_{name}" for score in named for name in names} | set(_NOT_SCORES)
     yield from _overall({key: value for key, value in scores.items() if key not in left_out}, cases, names, units)
     if "threshold" in scores:
-        yield page.note(threshold_caveat(scores))
+        scale = " It is a cosine; a pair's distance is 2 - 2 x its cosine." * ("distance" in cases.numbers)
+        yield page.note(threshold_caveat(scores) + scale)
+    if {"auc", "iou"} <= scores.keys():
+        yield page.note("F1 is of the marked pixels alone, and IoU the mean over marked pixels and background.")
     if named:
         yield from _by_name(scores, cases, names, kind, units)
     if len(cases):

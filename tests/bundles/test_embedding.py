@@ -68,6 +68,7 @@ def test_turned_copies_resume_and_export(tmp_path):
     assert "turned_copies: was True" in run("train", data, killed, turned_copies=False, **settings).log
     run("train", data, killed, **settings).ok()
     assert bundles.results(killed) == bundles.results(whole)
+    assert "Leave one of them out" in run("evaluate", data, whole, mirror=True).log
     assert main(["export", str(whole), str(tmp_path / "export")]) == 0
     image = data / "sign_000" / "00.png"
     np.testing.assert_allclose(Predictor(tmp_path / "export")(image), Predictor(whole)(image), atol=1e-5)

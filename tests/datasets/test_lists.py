@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from monai_ext.cli import main
 from monai_ext.datasets.splits import Grouping, choose_split, seeded_split
 from monai_ext.datasets.volumes.check import case_names
 from monai_ext.datasets.volumes.layouts import read_layout
@@ -229,6 +230,31 @@ def test_patients_match_by_value_and_odd_rows_are_named(tmp_path):
     assert layout.patients["a"] == layout.patients["b"] != layout.patients["c"]
     assert "no patient for d" in layout.notes[0].text and "also the label of c" in layout.notes[1].text
     assert layout.problems[0].text.startswith("D:/e.nii is a path on a Windows drive")
+
+
+@pytest.mark.parametrize("other", ["1.001E+03", '"1,001E+03"', "NaN", "NA", "#N/A", "#DIV/0!", "-"])
+def test_a_patient_in_scientific_notation_matches_and_a_placeholder_is_none(tmp_path, other):
+    touch(tmp_path, [f"{name}.nii" for name in "abxy"])
+    layout = manifest(tmp_path, f"image,label,patient\na.nii,x.nii,1001\nb.nii,y.nii,{other}")
+    if "E+" in other:
+        assert layout.patients["a"] == layout.patients["b"] and not layout.notes
+    else:
+        assert "b" not in layout.patients and "no patient for b" in layout.notes[0].text
+
+
+def test_a_fold_that_contradicts_the_split_is_refused(tmp_path):
+    with pytest.raises(DataError, match="line 2: the fold says test, and the split train"):
+        manifest(tmp_path, "image,label,fold,split\na.nii,x.nii,test,train")
+
+
+def test_check_tells_of_a_test_patient_who_validates_and_of_unlabeled_tests(phantoms, capsys):
+    names = sorted(path.name for path in (phantoms / "images").iterdir())
+    sides = ["1,train", "2,train", "3,train", "4,val", "4,test"]
+    rows = [f"images/{name},labels/{name},{side}" for name, side in zip(names, sides, strict=False)]
+    (phantoms / "cases.csv").write_text("\n".join(["image,label,patient,split", *rows, f"images/{names[5]},,5,test"]))
+    assert main(["check", str(phantoms / "cases.csv")]) == 0
+    printed = capsys.readouterr().out
+    assert "share a patient with validation cases" in printed and "1 test; 1 test without labels" in printed
 
 
 def test_an_empty_channel_is_a_problem_of_its_case(tmp_path):

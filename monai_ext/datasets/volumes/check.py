@@ -155,6 +155,8 @@ def check_data_set(layout: Layout, split: Split, cache_dir: Path | None = None, 
         learning = sorted(set(split.train) - set(layout.test))
         if shared := shared_patients(learning, layout.test, layout.patients):
             notes.append(Problem(None, f"Test cases share a patient with training cases: {shared}."))
+        if shared := shared_patients(sorted(set(split.validation) - set(layout.test)), layout.test, layout.patients):
+            notes.append(Problem(None, f"Test cases share a patient with validation cases: {shared}."))
     trained = {sound[name][1].image_digest: name for name in split.train if name in sound}
     notes += [
         Problem(None, f"{name} (validation) is the same scan as {twin} (training), so its score says little.")

@@ -43,6 +43,7 @@ class Layout:
         regions: what is predicted and scored in place of the labels.
         is_listed: the cases come from a list, and were not found in folders.
         description: the name of the JSON file that declares its labels and channels; empty if it has none.
+        unlabeled_tests: how many test cases of its list have no label, and so are only for inference.
     """
 
     root: Path
@@ -60,6 +61,7 @@ class Layout:
     regions: Regions | None = None
     is_listed: bool = False
     description: str = ""
+    unlabeled_tests: int = 0
 
 
 def _unknown_format(finding: str) -> DataError:
@@ -255,6 +257,7 @@ def read_layout(folder: PathLike | None, labels: Any = None, without: Collection
     layout.is_listed = is_listed
     layout.description = source.name if listing.description else ""
     if is_listed:
+        layout.unlabeled_tests = sum(entry.side == TEST and entry.label is None for entry in listing.entries)
         _follow_list(listing, source)
         names = listed_channels(listing, source, layout.channels)
         listing.channels = None if layout.channels else names

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ _SYNONYMS = {
     "split": ("split",),
 }
 _FURTHER_CHANNEL = re.compile(r"(?:image|img)(\d{1,4})")
+_NO_VALUE = re.compile(r"nan|n/?a|none|null|<na>|unknown|[-?]+|#n/a|#[\w/]+[!?]")  # of R, pandas, people and Excel
 _READ = {"labels", "modality", "channel_names", "file_ending", "regions_class_order", "dataset", "dataroot"}
 _FOR_PEOPLE = re.compile(
     r"name|description|reference|licen[cs]e|rel(e)?ase|citation|num.*|tensorimagesize|converted_by"
@@ -76,8 +78,12 @@ def _side(value: Any, where: str) -> str:
 
 
 def _patient(value: Any) -> str:
-    """Numbers match by value, since spreadsheets turn 007 into 7 or 7.0."""
+    """Numbers match by value, since spreadsheets turn 007 into 7, 7.0 or 7.00E+00. A placeholder is no id."""
     text = "" if value is None else casefold(" ".join(str(value).split()))
+    if _NO_VALUE.fullmatch(text):
+        return ""
+    if re.fullmatch(r"\d([.,]\d+)?e\+\d\d?", text):
+        text = f"{Decimal(text.replace(',', '.')):f}"
     number = re.fullmatch(r"0*(\d+)(\.0+|,00?)?", text)
     return number[1] if number else text
 
@@ -112,6 +118,8 @@ def _entry(item: Mapping[str, Any], roles: Mapping[str, str], folder: Path, wher
     images, label = found[: len(written)], None if label is None else found[-1]
     fold, split = values.get("fold"), values.get("split")
     if str(fold).strip().lower() in SIDES:
+        if split and _side(split, where) != _side(fold, where):
+            raise DataError(f"{where}: the fold says {fold}, and the split {split}. Correct one of them.")
         fold, split = None, split or fold
     name = _case_name(images)
     if len(cells) == 1 < len(images) and label is not None and has_volume_ending(label):  # as nnU-Net names cases

@@ -44,6 +44,11 @@ def make_plan(
     chosen = Plan.fields_among(locals())
     saved, train = identities.saved_plan, identities.train
     given = Plan.fill_in(saved, chosen)
+    if given["turned_copies"] is True and (flip or given["mirror"]):
+        raise SettingError(
+            "With turned_copies a mirror image is another identity, and with flip or mirror it is the same. Leave "
+            "one of them out."
+        )
     if identities.run.mode != "train" and saved is not None:
         if given["mirror"] != saved.mirror and (identities.run.model_dir / THRESHOLDS_FILE).is_file():
             job_logger.warning("The model's threshold is for mirror %s, which inference takes too.", saved.mirror)
@@ -68,9 +73,4 @@ def make_plan(
         data_digest=[part.fingerprint() for part in identities.images.parts],
         turned_copies=given["turned_copies"] or False,
     )
-    if plan.turned_copies and (flip or plan.mirror):
-        raise SettingError(
-            "With turned_copies a mirror image is another identity, and with flip or mirror it is the same. Leave "
-            "one of them out."
-        )
     return plan.with_backbone(run, pretrained_backbone, _MIN_MAP_SIDE).logged()
