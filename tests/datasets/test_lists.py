@@ -232,11 +232,11 @@ def test_patients_match_by_value_and_odd_rows_are_named(tmp_path):
     assert layout.problems[0].text.startswith("D:/e.nii is a path on a Windows drive")
 
 
-@pytest.mark.parametrize("other", ["1.001E+03", '"1,001E+03"', "NaN", "NA", "#N/A", "#DIV/0!", "-"])
-def test_a_patient_in_scientific_notation_matches_and_a_placeholder_is_none(tmp_path, other):
+@pytest.mark.parametrize("other", ["1 001", "1.001E+03", '"1,001E+03"', "NaN", "NA", "#N/A", "#DIV/0!", "-"])
+def test_a_patient_in_another_notation_matches_and_a_placeholder_is_none(tmp_path, other):
     touch(tmp_path, [f"{name}.nii" for name in "abxy"])
     layout = manifest(tmp_path, f"image,label,patient\na.nii,x.nii,1001\nb.nii,y.nii,{other}")
-    if "E+" in other:
+    if "001" in other:
         assert layout.patients["a"] == layout.patients["b"] and not layout.notes
     else:
         assert "b" not in layout.patients and "no patient for b" in layout.notes[0].text

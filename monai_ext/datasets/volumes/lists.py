@@ -84,6 +84,8 @@ def _patient(value: Any) -> str:
         return ""
     if re.fullmatch(r"\d([.,]\d+)?e\+\d\d?", text):
         text = f"{Decimal(text.replace(',', '.')):f}"
+    if re.fullmatch(r"\d{1,3}( \d{3})+", text):
+        text = text.replace(" ", "")
     number = re.fullmatch(r"0*(\d+)(\.0+|,00?)?", text)
     return number[1] if number else text
 
