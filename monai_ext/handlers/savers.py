@@ -6,7 +6,7 @@ import itertools
 import logging
 import math
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,9 +46,9 @@ class ModelSaver:
             save_weights(self.network, self.path)
 
 
-def _move_aside(output_dir: Path, paths: Sequence[Path]) -> Path:
+def _move_aside(output_dir: Path, paths: Sequence[Path], into: Path | None) -> Path:
     folders = (output_dir / "earlier" / str(number) for number in itertools.count(1))
-    kept = next(folder for folder in folders if not folder.exists())
+    kept = into or next(folder for folder in folders if not folder.exists())
     for path in paths:
         target = kept / path.relative_to(output_dir)
         try:
@@ -59,9 +59,9 @@ def _move_aside(output_dir: Path, paths: Sequence[Path]) -> Path:
     return kept
 
 
-def set_aside(output_dir: Path, paths: Sequence[Path]) -> Path:
-    """Move results that new ones would replace into a new folder under `earlier/`, and return that."""
-    kept = _move_aside(output_dir, paths)
+def set_aside(output_dir: Path, paths: Sequence[Path], into: Path | None = None) -> Path:
+    """Move results that new ones would replace `into` a folder, by default a new one in `earlier/`, and return it."""
+    kept = _move_aside(output_dir, paths, into)
     names = abbreviate([str(path.relative_to(output_dir)) for path in paths])
     logger.warning("Earlier results, from other data, weights or settings, are now in %s: %s.", kept, names)
     return kept
@@ -78,6 +78,7 @@ class ScoreSaver:
         only_best: write only when the key metric is the best so far, so that the files describe the best model.
         origin: the `dataset_dir` and `weights`, for `metrics.json`.
         patients: by case, a pseudonym for the column `patient`. Without any, there is no such column.
+        earlier: gives the folder to which the same evaluation has moved predictions, if any. Scores then go there too.
     """
 
     def __init__(
@@ -87,9 +88,10 @@ class ScoreSaver:
         only_best: bool = False,
         origin: Mapping[str, str] | None = None,
         patients: Mapping[str, str] | None = None,
+        earlier: Callable[[], Path | None] | None = None,
     ) -> None:
         self.folder, self.metric, self.only_best, self.origin = Path(folder), metric, only_best, origin or {}
-        self.patients = patients or {}
+        self.patients, self._earlier = patients or {}, earlier
 
     def attach(self, engine: Any) -> None:
         if engine.state.rank == 0:
@@ -106,16 +108,17 @@ class ScoreSaver:
             earlier = read_json(self.folder / "metrics.json")
         except DataError:
             return
-        if not self._would_be_lost(earlier, scores):
+        into = self._earlier() if self._earlier else None
+        if into is None and not self._would_be_lost(earlier, scores):
             return
         files = [path for name in _FILES if (path := self.folder / name).exists()]
         # Evaluation has steps that validation lacks, such as the plan's largest_component, so its scores may differ.
         if earlier.get("stage") == "validation" and self.origin.items() <= earlier.items():
             logger.info(
-                "The scores of training's own validation are kept in %s.", _move_aside(self.folder.parent, files)
+                "The scores of training's own validation are kept in %s.", _move_aside(self.folder.parent, files, into)
             )
         else:
-            set_aside(self.folder.parent, files)
+            set_aside(self.folder.parent, files, into)
 
     def __call__(self, engine: Any) -> None:
         if self.only_best and not has_new_best(engine):

@@ -67,11 +67,14 @@ class Config:
 
     Attributes:
         flags: the ids that the command itself sets.
+        dropped_flags: those of them that it sets to None, which MONAI passes over.
     """
 
     def __init__(self) -> None:
         self._parser: ConfigParser = _from_stack("config_parser", "self") or ConfigParser()
-        self.flags = [flag.lstrip("+") for flag in _from_stack("scripts", "override") or ()]
+        overrides = _from_stack("scripts", "override") or {}
+        self.flags = [flag.lstrip("+") for flag in overrides]
+        self.dropped_flags = [flag for flag, value in overrides.items() if value is None]
 
     def __reduce__(self) -> Any:
         return type(self), ()  # a loader worker needs none of it

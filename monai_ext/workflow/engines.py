@@ -134,7 +134,9 @@ def _score_savers(run: Run, evaluator: Any) -> list[Any]:
     home, weights = run.output_dir.absolute(), [path.absolute() for path in weights]
     shown = [os.path.relpath(path, home) if path.is_relative_to(home) else path for path in weights]
     origin = {"dataset_dir": str(run.settings["dataset_dir"]), "weights": "; ".join(map(str, shown))}
-    savers: list[Any] = [ScoreSaver(folder, metric, only_best, origin, run.patients)]
+    savers: list[Any] = [
+        ScoreSaver(folder, metric, only_best, origin, run.patients, lambda: run.outputs and run.outputs.earlier)
+    ]
     if metric is not None and run.task.examples is not None:
         savers.append(run.task.examples(folder, metric, only_best=only_best))
     return savers

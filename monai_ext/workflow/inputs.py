@@ -15,7 +15,8 @@ from monai_ext.io.raster import RASTER_SUFFIXES, Source, is_raster, list_rasters
 from monai_ext.io.volumes import volume_files
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import MAX_DEPTH, casefold, locate, safe_name, visible
-from monai_ext.workflow.outputs import Origin, Outputs
+from monai_ext.workflow.journal import Origin, SavedOutputs
+from monai_ext.workflow.outputs import Outputs
 from monai_ext.workflow.run import Run
 
 logger = logging.getLogger(__name__)
@@ -100,7 +101,11 @@ class CheckedInputs(Sequence[dict[str, Any]]):
         self.run, self.folder = run, run.output_dir / "predictions"
         run.protect_inputs([case.images[0] for case in cases])
         cases = with_unique_names(cases)
-        found = list(zip(cases, map_shared(self._examine, cases, run.world, "Checking"), strict=True))
+        unsaved = self._unsaved(cases)
+        examined = dict(
+            zip((c.name for c in unsaved), map_shared(self._examine, unsaved, run.world, "Checking"), strict=True)
+        )
+        found = [(case, examined.get(case.name, (None, ()))) for case in cases]
         self.cases = [case for case, (fault, _) in found if fault is None]
         self.problems = [*problems, *(Problem(case.name, fault) for case, (fault, _) in found if fault)]
         warn_of([Problem(case.name, note) for case, (_, notes) in found for note in notes], names=None)
@@ -110,6 +115,13 @@ class CheckedInputs(Sequence[dict[str, Any]]):
             job_logger.warning("These inputs are left out:\n%s", list_problems(self.problems))
         self.outputs = Outputs(run, {case.name: self.origin(case) for case in self.cases})
         self.cases = [self.cases[number] for number in self.outputs.pending(self.outputs.stems)]
+
+    def _unsaved(self, cases: Sequence[Case]) -> list[Case]:
+        """Without those that a killed run has checked and saved, since a check reads all of an input."""
+        if not SavedOutputs.has_journal(self.run):
+            return list(cases)
+        saved = SavedOutputs(self.run, {case.name: self.origin(case) for case in cases}).done
+        return [case for case in cases if case.name not in saved]
 
     def origin(self, case: Case) -> Origin:
         """The input's files, or its name in a table."""

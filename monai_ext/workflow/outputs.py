@@ -1,15 +1,10 @@
-"""The predictions of a run: which input gave which file, keeping what they replace, and going on after a kill."""
+"""The predictions of a run: saving them, listing which input gave which file, and keeping what they replace."""
 
 from __future__ import annotations
 
 import contextlib
-import csv
-import hashlib
-import itertools
 import json
 import logging
-import os
-import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,111 +17,33 @@ from monai.data import MetaTensor
 
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.handlers.savers import set_aside
-from monai_ext.io.formats import file_stamp
 from monai_ext.utils.files import PathLike, write_csv, write_error
 from monai_ext.utils.locking import locked
+from monai_ext.workflow.journal import Origin, Row, SavedOutputs
 from monai_ext.workflow.run import Run
-from monai_ext.workflow.schema import COMMON
-from monai_ext.workflow.thresholds import THRESHOLDS_FILE
 
-Row = dict[str, Any]
-Origin = str | Sequence[Path]
-
-_COLUMNS = ["input", "output", "weights", "stem", "key"]
-_CSV: Any = {"newline": "", "encoding": "utf-8-sig"}
-_NO_INPUT = re.compile(r"^\.|\.(csv|json|html)$")  # a run writes such files, perhaps among its data
-_STAMPED_FILES = 10_000
 _PATIENCE_SECONDS = 600.0  # another job may be moving or listing very many files
 
 logger = logging.getLogger(__name__)
 
 
-def _digest(*parts: Any) -> str:
-    return hashlib.blake2b(json.dumps(parts, default=str).encode(), digest_size=8).hexdigest()
-
-
-def _stamp_of_tree(root: Path, without: Sequence[Path]) -> str:
-    """For inputs that are rows of a table or records of a file, and so have no file of their own."""
-
-    def files() -> Iterator[Path]:
-        for folder, inner, names in os.walk(root):
-            inner[:] = sorted(name for name in inner if name[0] != "." and Path(folder, name) not in without)
-            yield from (Path(folder, name) for name in sorted(names) if not _NO_INPUT.search(name))
-
-    return file_stamp([root] if root.is_file() else list(itertools.islice(files(), _STAMPED_FILES)), str(root))
-
-
-class Outputs:
+class Outputs(SavedOutputs):
     """The files in `predictions/` that some inputs will get, and their list in `predictions.csv`.
 
-    Each has a key, which changes with its input, the model or the config. Every rank must build this.
-
-    Args:
-        run: the bundle's run, with its weights loaded.
-        inputs: by the stem of its output, an input's files, or its name in a table.
-
     Attributes:
-        done: by name, the rows of the items that a killed run of the same command has saved.
+        earlier: the folder to which this call has moved what it replaces, if any.
     """
 
     def __init__(self, run: Run, inputs: Mapping[str, Origin]) -> None:
-        self.folder, self._table = run.output_dir / "predictions", run.output_dir / "predictions.csv"
-        self._progress, self._world, self.stems = run.output_dir / ".progress", run.world, list(inputs)
-        self._suffixes, self.tables = run.task.suffixes, run.task.tables
-        self._rows, self._journal = run.world.on_first(lambda: self._describe(run, inputs))
-        self.done = run.world.on_first(self._read_journal)
+        super().__init__(run, inputs)
+        if self.done:
+            logger.info("Going on after the %d prediction(s) that an earlier call has saved.", len(self.done))
+        self._world = run.world
+        self.earlier: Path | None = None
         self._own_journal = self._journal / f"{uuid.uuid4().hex}.jsonl"
         run.outputs = self
         if run.mode == "inference" and not str(run.config.raw("evaluator#_target_")).endswith("make_evaluator"):
             self.claim()  # which that evaluator does when it starts
-
-    def _describe(self, run: Run, inputs: Mapping[str, Origin]) -> tuple[dict[str, Row], Path]:
-        source, weights = Path(str(run.settings.get("dataset_dir"))).expanduser().absolute(), run.weights
-        general = {"skip_bad_cases", *(setting.name for setting in COMMON)}
-        if run.settings.get("weights_key"):
-            general.remove("weights_key")
-        config = {name: value for name, value in run.config.raw().items() if name not in general}
-        thresholds = [folder / THRESHOLDS_FILE for folder in (*(path.parent for path in weights), run.model_dir)]
-        method = _digest(file_stamp([*weights, run.model_dir / "plan.json", *thresholds]), config)
-        are_files = inputs and not any(isinstance(given, str) for given in inputs.values())
-        tree = None if are_files else _stamp_of_tree(source, [folder.absolute() for folder in run.written_folders()])
-        rows: dict[str, tuple[PathLike, str]] = {}
-        for stem, given in inputs.items():
-            shown, stamp = (given, tree) if isinstance(given, str) else (given[0].absolute(), file_stamp(given))
-            rows[stem] = shown, _digest(method, shown, stamp)
-        rows |= dict.fromkeys(self.tables, (source, _digest(method, tree, rows)))
-        common = {"output": None, "weights": "; ".join(str(path.absolute()) for path in weights)}
-        described = {stem: {"input": given, **common, "stem": stem, "key": key} for stem, (given, key) in rows.items()}
-        return described, self._progress / _digest(method, source)
-
-    def _files(self, stem: str) -> list[Path]:
-        suffixes = [""] if stem in self.tables else self._suffixes
-        return [path for suffix in suffixes if (path := self.folder / f"{stem}{suffix}").exists()]
-
-    def _listed(self) -> dict[str, Row]:
-        """The table's rows by their stems; none if the file is somebody else's."""
-        with contextlib.suppress(FileNotFoundError, ValueError, csv.Error), open(self._table, **_CSV) as file:
-            if (rows := csv.DictReader(file)).fieldnames == _COLUMNS:
-                return {row["stem"].removeprefix("'"): row for row in rows if row["key"]}
-        return {}
-
-    def _stale(self, listed: Mapping[str, Row], stems: Iterable[str]) -> list[str]:
-        return [stem for stem in stems if listed.get(stem, {}).get("key") != self._rows[stem]["key"]]
-
-    def _stem_of(self, name: str) -> str:
-        """A frame's is its clip's."""
-        return name if name in self._rows else name.rpartition("/")[0]
-
-    def _read_journal(self) -> dict[str, Row | None]:
-        done, current = {}, self._rows.keys() - set(self._stale(self._listed(), self._rows))
-        for name, key, row, has_file in (entry for path in self._journal.glob("*.jsonl") for entry in _entries(path)):
-            stem = self._stem_of(name)
-            is_there = not has_file or self._files(name) or any(map(Path.is_file, self._files(stem)))
-            if stem in current and key == self._rows[stem]["key"] and is_there:
-                done[name] = row
-        if done:
-            logger.info("Going on after the %d prediction(s) that an earlier call has saved.", len(done))
-        return done
 
     @contextlib.contextmanager
     def claimed(self, stems: Iterable[str]) -> Iterator[None]:
@@ -136,7 +53,7 @@ class Outputs:
             stale = self._stale(listed, stems)
             files = [path for stem in stale for path in self._files(stem)]
             if files := files + [self._table] * (not listed and self._table.exists()):
-                kept = set_aside(self.folder.parent, files)
+                self.earlier = kept = set_aside(self.folder.parent, files)
                 if rows := [listed[stem] for stem in stale if stem in listed]:
                     write_csv(kept / self._table.name, rows)
             if stale:
@@ -197,11 +114,6 @@ def placed(prediction: torch.Tensor, filename: PathLike, affine: Any = None) -> 
     """A prediction as stock transforms and writers expect it."""
     affine = torch.eye(4, dtype=torch.float64) if affine is None else torch.as_tensor(affine)
     return MetaTensor(prediction.as_subclass(torch.Tensor), affine, {"filename_or_obj": str(filename)})
-
-
-def _entries(journal: Path) -> Iterator[list[Any]]:
-    with open(journal) as lines, contextlib.suppress(ValueError):  # a kill may have cut the last line
-        yield from map(json.loads, lines)
 
 
 class PredictionSaver:

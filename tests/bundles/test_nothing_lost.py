@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ from functools import partial
 
 import nibabel
 import pytest
+import torch
 from ignite.engine import Events
 from PIL import Image
 
@@ -114,6 +116,25 @@ def test_paths_stay_as_typed_and_idle_flags_are_named(bundle, home, tmp_path):
     assert log.count("WARNING --") == 2
 
 
+@every_bundle
+def test_a_flag_that_monai_drops_for_being_none_is_named(bundle, tmp_path):
+    words = ["run", "--config_file", *bundles.config_files(bundle, "inference"), "--output_dir", "None"]
+    words += ["--dataset_dir", str(overlays.data(bundle)), "--model_dir", str(overlays.model_dir(bundle))]
+    log = launch(1, command, tmp_path, [*words, "--weights", "None"]).ok().log
+    assert "MONAI drops --output_dir None, so it stays ." in log and log.count("MONAI drops") == 1
+
+
+@every_bundle
+def test_what_one_evaluation_replaces_is_kept_in_one_folder(bundle, tmp_path):
+    run(bundle, "evaluate", tmp_path).ok()
+    before = {name: overlays.files(tmp_path / name) for name in ("eval", "predictions")}
+    state = torch.load(f"{overlays.model_dir(bundle)}/model.pt", weights_only=True)
+    torch.save({name: -value if value.ndim > 3 else value for name, value in state.items()}, tmp_path / "other.pt")
+    run(bundle, "evaluate", tmp_path, weights=str(tmp_path / "other.pt")).ok()
+    (kept,) = (tmp_path / "earlier").iterdir()
+    assert {name: overlays.files(kept / name) for name in before} == before
+
+
 def test_a_number_sign_that_reaches_monai_stays(tmp_path):
     models = shutil.copytree(overlays.model_dir("detection"), tmp_path / "model #1")
     overlays.copy_of_data("detection", tmp_path / "data #2")
@@ -159,7 +180,9 @@ def test_a_killed_inference_goes_on_among_new_inputs_and_deleted_outputs(bundle,
     assert all(infer(tmp_path / "killed", setup=partial(faults.kill_before_case, 4)).codes)
     sorted((tmp_path / "killed" / "predictions").rglob("*.*"))[0].unlink()
     place(bundle, 1, tmp_path / "in" / "e")
-    assert "Going on after the 2 prediction" in infer(tmp_path / "killed").ok().log
+    log = infer(tmp_path / "killed", setup=faults.log_checked_inputs).ok().log
+    assert "Going on after the 2 prediction" in log
+    assert bundle == "video_sr" or sorted(re.findall(r"Checked (\w)", log)) == ["a", "d", "e"]
     infer(tmp_path / "whole").ok()
     assert overlays.files(tmp_path / "killed" / "predictions") == overlays.files(tmp_path / "whole" / "predictions")
 

@@ -12,6 +12,7 @@ from ignite.engine import Engine, Events
 
 from monai_ext.degradation import compiled
 from monai_ext.engines import SupervisedEvaluatorMGPU, SupervisedTrainerMGPU
+from monai_ext.workflow.inputs import CheckedInputs
 
 
 def _is_rank(rank):
@@ -56,6 +57,16 @@ def kill_in_validation(epoch):
 
 def kill_before_case(number):
     _on_event(SupervisedEvaluatorMGPU, Events.ITERATION_STARTED, lambda state: state.iteration == number, _kill)
+
+
+def log_checked_inputs():
+    examine = CheckedInputs._examine
+
+    def patched(self, case):
+        os.write(2, f"Checked {case.name}.\n".encode())
+        return examine(self, case)
+
+    CheckedInputs._examine = patched
 
 
 def kill_in_save(name, half_written):
