@@ -7,13 +7,17 @@ from scipy import ndimage
 
 from monai_ext.degradation import filter2d, jpeg, make_kernels, unsharp_mask
 from monai_ext.degradation.noise import count_levels, to_gray
+from tests.support.formats import FIXTURES
 
 pytestmark = pytest.mark.usefixtures("either_way")
 
 
-@pytest.fixture(scope="module")
-def golden(real_data):
-    arrays = {key: torch.from_numpy(value) for key, value in np.load(real_data / "degradation_golden.npz").items()}
+@pytest.fixture(scope="module", params=["generated image", "photograph"])
+def golden(request):
+    path = FIXTURES / "basicsr_degradation.npz"
+    if request.param == "photograph":
+        path = request.getfixturevalue("real_data") / "degradation_golden.npz"
+    arrays = {key: torch.from_numpy(value) for key, value in np.load(path).items()}
     return {**arrays, "image": arrays["image_u8"][None] / 255}
 
 
