@@ -11,7 +11,8 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,6 +25,15 @@ PathLike = str | os.PathLike[str]
 MAX_TEXT_BYTES = 256 * 2**20
 _ABANDONED_SECONDS = 3600
 _READ_BYTES = 2**24  # at a time, so that memory follows the file and not the size that was asked for
+
+
+def _partial_prefix(path: Path) -> str:
+    return f".{zlib.crc32(os.fsencode(path.name)):08x}-"
+
+
+def partial_path(path: Path) -> Path:
+    """A new, hidden name beside `path`, for what will replace it."""
+    return path.with_name(f"{_partial_prefix(path)}{uuid.uuid4().hex[:12]}.partial")
 
 
 @contextlib.contextmanager
@@ -39,7 +49,7 @@ def atomic_write(path: PathLike, *, keep_as: PathLike | None = None, durable: bo
         WriteError: when the disk is full or the folder is not writable.
     """
     path = Path(path)
-    partial = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
+    partial = partial_path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(partial, "wb") as file:
@@ -63,7 +73,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise SettingError(f"{path} exists and is not an empty folder. Choose another.")
     # An empty folder is filled and not replaced, since it may be a mount or somebody's working directory.
-    partial = (path if path.exists() else path.parent) / f".{uuid.uuid4().hex[:12]}.partial"
+    partial = partial_path(path / "contents" if path.exists() else path)
     try:
         partial.mkdir(parents=True)
         yield partial
@@ -92,6 +102,16 @@ def remove_partial_files(folder: Path, *, exclusive: bool) -> None:
         with contextlib.suppress(OSError):
             if exclusive or time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
                 partial.unlink()
+
+
+def remove_partial_versions(paths: Iterable[Path]) -> None:
+    """Delete what killed writers of these files or folders left, and spare the work of other jobs beside them."""
+    ours = {(path.parent, _partial_prefix(path)) for path in paths}
+    for folder in {folder for folder, _ in ours}:
+        for partial in folder.glob(".*-*.partial"):
+            if (folder, partial.name.partition("-")[0] + "-") in ours:
+                with contextlib.suppress(OSError):
+                    shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
 
 
 def write_text(path: PathLike, text: str, *, durable: bool = True) -> None:

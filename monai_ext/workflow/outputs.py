@@ -17,7 +17,7 @@ from monai.data import MetaTensor
 
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.handlers.savers import set_aside
-from monai_ext.utils.files import PathLike, write_csv, write_error
+from monai_ext.utils.files import PathLike, remove_partial_versions, write_csv, write_error
 from monai_ext.utils.locking import locked
 from monai_ext.workflow.journal import Origin, Row, SavedOutputs
 from monai_ext.workflow.run import Run
@@ -87,6 +87,12 @@ class Outputs(SavedOutputs):
         except OSError as error:
             raise write_error(self._own_journal, error) from error
 
+    def _tidy(self) -> None:
+        """Delete the half-written files of killed calls."""
+        written = [path for stem in self._rows for path in self._files(stem)]
+        frames = [path for folder in written if folder.is_dir() for path in folder.iterdir()]
+        remove_partial_versions([self._table, *written, *frames])
+
     def _close(self) -> None:
         with locked(self._progress, _PATIENCE_SECONDS):
             listed = self._listed()
@@ -102,6 +108,7 @@ class Outputs(SavedOutputs):
                 if stem in self.tables and not names:
                     del listed[stem]
             write_csv(self._table, list(listed.values()))
+            self._tidy()
         shutil.rmtree(self._journal, ignore_errors=True)
 
     def finish(self) -> None:

@@ -145,7 +145,7 @@ class Run:
         if self.mode == "inference":
             return {}
         self._stack.enter_context(locked(self.output_dir))
-        for folder in (self.output_dir, self.output_dir / "eval", self.cache_dir):
+        for folder in (self.output_dir, self.output_dir / "eval", self.output_dir / "logs", self.cache_dir):
             remove_partial_files(folder, exclusive=folder != self.cache_dir)
         if self.mode == "evaluate":
             return {}

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import nibabel
 import pytest
@@ -16,6 +17,7 @@ from ignite.engine import Events
 from PIL import Image
 
 from monai_ext.cli.new import BUNDLES as PRESENT
+from monai_ext.utils.files import partial_path
 from tests.support import bundles, faults, overlays
 from tests.support.formats import FIXTURES, write_table
 from tests.support.overlays import BUNDLES, run
@@ -87,6 +89,19 @@ def test_a_killed_inference_goes_on(bundle, tmp_path, size):
     assert len(times) == 2 and all(path.stat().st_mtime_ns == time for path, time in times.items())
     assert overlays.files(tmp_path / "killed" / "predictions") == overlays.files(tmp_path / "whole" / "predictions")
     assert table(tmp_path / "killed") == table(tmp_path / "whole")
+
+
+@every_bundle
+def test_a_kill_in_a_write_leaves_no_file_behind_and_another_jobs_is_spared(bundle, tmp_path):
+    run(bundle, "inference", tmp_path / "whole").ok()
+    whole = overlays.files(tmp_path / "whole" / "predictions")
+    kill = partial(faults.kill_in_save, Path(min(whole)).name, False)
+    assert all(run(bundle, "inference", tmp_path / "killed", setup=kill).codes)
+    assert list((tmp_path / "killed").rglob("*.partial"))
+    theirs = partial_path(tmp_path / "killed" / "predictions" / "another.png")
+    theirs.touch()
+    run(bundle, "inference", tmp_path / "killed").ok()
+    assert list((tmp_path / "killed").rglob("*.partial")) == [theirs]
 
 
 @pytest.mark.parametrize("bundle", ["restoration", "detection", "embedding"])

@@ -7,7 +7,6 @@ import copy
 import datetime
 import re
 import shutil
-import uuid
 from collections.abc import Iterator, MutableSequence, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from monai_ext.io.dicom.headers import blaming, library, read_file, text
 from monai_ext.io.dicom.series import Frame
 from monai_ext.io.geometry import LPS, Grid
 from monai_ext.io.structures import one_line
-from monai_ext.utils.files import atomic_folder, atomic_write, write_error
+from monai_ext.utils.files import atomic_folder, atomic_write, partial_path, write_error
 
 MAKER = "monai_ext"
 _PROCESSED = f"Processed by {MAKER}, not for diagnosis"
@@ -171,7 +170,7 @@ def write_volume(path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarra
         )
     affine = LPS @ (like.affine if voxel_map is None else like.affine @ voxel_map)
     is_ours = _is_earlier_result(path)
-    fresh, old = (path.with_name(f".{uuid.uuid4().hex[:12]}.partial") for _ in range(2))
+    fresh, old = (partial_path(path) for _ in range(2))
     with atomic_folder(fresh if is_ours else path) as folder:
         _write_slices(folder, array, affine, frame)
     if is_ours:
