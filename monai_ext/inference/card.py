@@ -23,6 +23,7 @@ _LIMITS = (
     "A run stops at the first input that it cannot take, such as one with NaN. That is the last one that it names.",
     "Results replace earlier files of the same names in output_dir.",
 )
+_TORCH = '"torch<2.16"'  # later ones have no TorchScript
 _DEEP_COLOR = "MONAI keeps only the high 8 bits of a 16-bit color image. Scale such images to 8 bits first."
 _STALE_HEADER = "MONAI misplaces a NIfTI file whose pixdim contradicts its sform. Correct such a header first."
 
@@ -90,7 +91,7 @@ def _limits(task: TaskExport) -> Iterator[str]:
 def model_card(task: TaskExport, metadata: Mapping[str, Any], weights: Path, limits: Sequence[str], onnx: bool) -> str:
     """The Markdown for the export of these `weights`, which has this `metadata` and these further `limits`."""
     image, pred = (next(iter(side.values())) for side in metadata["network_data_format"].values())
-    packages = " ".join([f"monai=={metadata['monai_version']}", *metadata["required_packages_version"]])
+    packages = " ".join([f"monai=={metadata['monai_version']}", _TORCH, *metadata["required_packages_version"]])
     command = "python -m monai.bundle run --config_file configs/inference.json --dataset_dir DATA --output_dir OUT"
     graphs = "`models/model.ts`" + " and `models/model.onnx`" * onnx
     return markdown.document(
