@@ -5,7 +5,7 @@ Nothing heavy is imported here, so that the command line answers without loading
 
 from monai_ext import aliases
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 aliases.install()
 __getattr__ = aliases.released_names(__name__)
