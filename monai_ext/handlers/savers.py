@@ -48,6 +48,8 @@ class ModelSaver:
 
 def _move_aside(output_dir: Path, paths: Sequence[Path], into: Path | None) -> Path:
     folders = (output_dir / "earlier" / str(number) for number in itertools.count(1))
+    if into is not None and any((into / path.relative_to(output_dir)).exists() for path in paths):
+        into = None
     kept = into or next(folder for folder in folders if not folder.exists())
     for path in paths:
         target = kept / path.relative_to(output_dir)
@@ -60,7 +62,7 @@ def _move_aside(output_dir: Path, paths: Sequence[Path], into: Path | None) -> P
 
 
 def set_aside(output_dir: Path, paths: Sequence[Path], into: Path | None = None) -> Path:
-    """Move results that new ones would replace `into` a folder, by default a new one in `earlier/`, and return it."""
+    """Move results that new ones would replace to `earlier/`, and return their folder: `into`, if it has room."""
     kept = _move_aside(output_dir, paths, into)
     names = abbreviate([str(path.relative_to(output_dir)) for path in paths])
     logger.warning("Earlier results, from other data, weights or settings, are now in %s: %s.", kept, names)

@@ -82,7 +82,7 @@ def mention_idle_settings(config: Config, task: schema.Task, mode: str, settings
     for flag in config.dropped_flags:
         if flag in config and config.raw(flag) is not None:
             kept = settings.get(flag, config.raw(flag))
-            job_logger.warning("MONAI drops --%s None, so it stays %s. To unset a setting, write null.", flag, kept)
+            job_logger.warning("MONAI drops --%s None, so it stays %r. To unset a setting, write null.", flag, kept)
     for flag in config.flags:
         if flag in settings or flag in _MONAIS_IDS:
             continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -120,7 +121,12 @@ class CheckedInputs(Sequence[dict[str, Any]]):
         """Without those that a killed run has checked and saved, since a check reads all of an input."""
         if not SavedOutputs.has_journal(self.run):
             return list(cases)
-        saved = SavedOutputs(self.run, {case.name: self.origin(case) for case in cases}).done
+        origins = {}
+        for case in cases:
+            with contextlib.suppress(DataError):  # which its check will report
+                origins[case.name] = self.origin(case)
+        if saved := SavedOutputs(self.run, origins).done:
+            logger.info("Finished inputs are not checked again. Any warnings of them are in the earlier call's output.")
         return [case for case in cases if case.name not in saved]
 
     def origin(self, case: Case) -> Origin:

@@ -157,7 +157,10 @@ class PredictionSaver:
             samples = [{**item, **own} for item, own in zip(batch, output, strict=True)]
         else:
             samples = [{**{key: batch[key][n] for key in batch}, "pred": pred} for n, pred in enumerate(output["pred"])]
-        rows = [(sample.get("stem") or sample["name"], self.save(sample)) for sample in samples]
+        # A finished item comes again if nothing else is left, in a smaller batch, which may round differently.
+        done = {} if self.outputs is None else self.outputs.done
+        named = [(sample.get("stem") or sample["name"], sample) for sample in samples]
+        rows = [(name, done[name] if name in done else self.save(sample)) for name, sample in named]
         self._rows += [(name, row) for name, row in rows if row is not None]
         if self.outputs is not None and self.is_resumable:
             self.outputs.record(rows)

@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 
 import nibabel
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from ignite.engine import Events
@@ -136,7 +138,7 @@ def test_a_flag_that_monai_drops_for_being_none_is_named(bundle, tmp_path):
     words = ["run", "--config_file", *bundles.config_files(bundle, "inference"), "--output_dir", "None"]
     words += ["--dataset_dir", str(overlays.data(bundle)), "--model_dir", str(overlays.model_dir(bundle))]
     log = launch(1, command, tmp_path, [*words, "--weights", "None"]).ok().log
-    assert "MONAI drops --output_dir None, so it stays ." in log and log.count("MONAI drops") == 1
+    assert "MONAI drops --output_dir None, so it stays '.'" in log and log.count("MONAI drops") == 1
 
 
 @every_bundle
@@ -148,6 +150,31 @@ def test_what_one_evaluation_replaces_is_kept_in_one_folder(bundle, tmp_path):
     run(bundle, "evaluate", tmp_path, weights=str(tmp_path / "other.pt")).ok()
     (kept,) = (tmp_path / "earlier").iterdir()
     assert {name: overlays.files(kept / name) for name in before} == before
+
+
+def test_a_second_pass_in_one_call_overwrites_no_earlier_scores(tmp_path):
+    run("detection", "evaluate", tmp_path).ok()
+    first = (tmp_path / "eval" / "metrics.json").read_text()
+    weights = shutil.copy(f"{overlays.model_dir('detection')}/model.pt", tmp_path / "other.pt")
+    run("detection", "evaluate", tmp_path, {"run": ["$@validate#evaluator.run()"] * 2}, weights=str(weights)).ok()
+    assert (tmp_path / "earlier" / "1" / "eval" / "metrics.json").read_text() == first
+
+
+def test_a_killed_inference_goes_on_past_a_row_without_an_image(tmp_path):
+    paths = [str(place("detection", number, tmp_path / "in" / str(number))) for number in range(4)]
+    pq.write_table(pa.table({"image": [*paths, str(tmp_path / "gone.png")]}), tmp_path / "test.parquet")
+    infer = partial(run, "detection", "inference", tmp_path, dataset_dir=tmp_path / "test.parquet", skip_bad_cases=True)
+    assert all(infer(setup=partial(faults.kill_before_case, 3)).codes)
+    log = infer().ok().log
+    assert "Going on after the 2 prediction" in log and "gone.png" in log
+
+
+def test_a_kill_after_the_last_batch_changes_no_embedding(tmp_path):
+    run("embedding", "inference", tmp_path / "whole").ok()
+    kill = partial(faults.kill_in_save, "embeddings.npy", False)
+    assert all(run("embedding", "inference", tmp_path / "killed", setup=kill).codes)
+    run("embedding", "inference", tmp_path / "killed").ok()
+    assert overlays.files(tmp_path / "killed" / "predictions") == overlays.files(tmp_path / "whole" / "predictions")
 
 
 def test_a_number_sign_that_reaches_monai_stays(tmp_path):

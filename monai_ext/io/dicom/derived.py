@@ -169,14 +169,18 @@ def write_volume(path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarra
             f"{path} would be a folder of slices. End it in .dicom or, to convert labels, add --reference IMAGE."
         )
     affine = LPS @ (like.affine if voxel_map is None else like.affine @ voxel_map)
-    is_ours = _is_earlier_result(path)
-    fresh, old = (partial_path(path) for _ in range(2))
-    with atomic_folder(fresh if is_ours else path) as folder:
-        _write_slices(folder, array, affine, frame)
-    if is_ours:
-        try:
-            path.rename(old)
-            fresh.rename(path)
-        except OSError as error:
-            raise write_error(path, error) from error
-        shutil.rmtree(old, ignore_errors=True)
+    if not _is_earlier_result(path):
+        with atomic_folder(path) as folder:
+            _write_slices(folder, array, affine, frame)
+        return
+    fresh, old = partial_path(path), partial_path(path)
+    try:
+        fresh.mkdir()
+        _write_slices(fresh, array, affine, frame)
+        path.rename(old)
+        fresh.rename(path)
+    except OSError as error:
+        raise write_error(path, error) from error
+    finally:
+        shutil.rmtree(fresh, ignore_errors=True)
+    shutil.rmtree(old, ignore_errors=True)
