@@ -12,6 +12,7 @@ import contextlib
 import itertools
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -36,8 +37,10 @@ SCENARIOS = {
 MORE_DATA = {"segmentation": {"count": 24}, "restoration": {"count": 16}}
 COMPARED = {
     "train": ["models/model*.pt", "models/discriminator.pt", "models/*.json", "eval/*", "logs/*.csv"],
-    "inference": ["predictions/**/*", "predictions.csv"],
+    "inference": ["predictions/**/*", "predictions.csv", "earlier/**/*"],
 }
+RESUMED = re.compile("Resuming from step|is already finished|Going on after")
+PATIENCE = 1200
 
 
 class Command:
@@ -51,68 +54,100 @@ class Command:
         workers = random.choice([0, 0, 1])
         return Job(self.ranks, run_files, self.files, None, {**self.settings, "num_workers": workers})
 
-    def finish(self, job):
-        job.finish(1200).ok()
+    def results(self):
         paths = (path for pattern in COMPARED[self.stage] for path in self.output.glob(pattern) if path.is_file())
         return {str(path.relative_to(self.output)): path.read_bytes() for path in paths}
 
-    def progress(self):
-        """0 at first, 1 once it writes its cache or claims its outputs, and 2 once it has saved a result."""
-        saved = "models/checkpoint.pt" if self.stage == "train" else "predictions/*"
-        begun = "cache/**/*.*" if self.stage == "train" else "predictions.csv"
-        return 2 if any(self.output.glob(saved)) else int(any(self.output.glob(begun)))
+    def cached(self):
+        return len(list(self.output.glob("cache/**/[!.]*.*")))
+
+    def can_resume(self):
+        if self.stage == "train":
+            return (self.output / "models" / "checkpoint.pt").exists()
+        with contextlib.suppress(FileNotFoundError):  # a finished call removes its journal
+            return any(path.stat().st_size for path in self.output.glob(".progress/*/*.jsonl"))
+        return False
+
+
+class Undisturbed:
+    """A whole run: its results, and the seconds until its cache begins and ends, it can resume, and it is done."""
+
+    def __init__(self, command):
+        job, seen = command.start(), []
+        start = time.monotonic()
+        while is_running(job):
+            seen.append((time.monotonic() - start, command.cached(), command.can_resume()))
+            time.sleep(0.01)
+        job.finish(PATIENCE).ok()
+        self.results, self.cached, self.seconds = command.results(), command.cached(), time.monotonic() - start
+        self.resumable = next((seconds for seconds, _, can_resume in seen if can_resume), self.seconds)
+        self.caching = [seconds for seconds, cached, _ in seen if 0 < cached < self.cached]
+        if not self.results:
+            sys.exit(f"{command.output} holds no results.")
 
 
 def is_running(job):
     return all(process.is_alive() for process in job.processes)
 
 
-def undisturbed(command):
-    """Its results, and by its progress the seconds at which it got there and at which it ended."""
-    job, reached = command.start(), {}
-    start = time.monotonic()
-    while is_running(job):
-        reached.setdefault(command.progress(), time.monotonic() - start)
-        time.sleep(0.01)
-    return command.finish(job), reached, time.monotonic() - start
-
-
 def kill(job):
-    """Whether a rank was still there to be killed."""
+    """Kill the ranks in a random order, in half of the calls with a pause after each, and return their outcome."""
+    pause = random.choice([0, random.uniform(0, 0.3)])
     for process in random.sample(job.processes, len(job.processes)):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # with its loader workers
         process.kill()
-    return -signal.SIGKILL in job.finish().codes
+        time.sleep(pause)
+    return job.finish()
 
 
-def run_with_kills(command, most, reached, seconds, counts):
-    """From an empty folder to the end. The first kill comes before the first result, and the others at any time."""
+def moment(command, whole, could_resume, log):
+    """What a job was doing when it was killed."""
+    if could_resume:
+        return "after it had resumed" if RESUMED.search(log) else "while it was starting again"
+    if 0 < command.cached() < whole.cached:
+        return "with its preprocessing half done"
+    return "after its first saved state" if command.can_resume() else "before it had saved any state"
+
+
+def wait_for_moment(command, job, whole, is_first):
+    """A first kill comes during preprocessing, if there is any, or before a state is saved. The others at any time."""
+    start, rest = time.monotonic(), whole.seconds - whole.resumable
+    cached = random.randrange(1, whole.cached) if is_first and whole.caching else None
+    seconds = random.uniform(0, whole.resumable) if is_first else whole.resumable + random.uniform(-0.3, 0.6) * rest
+    while is_running(job) and (command.cached() < cached if cached else time.monotonic() - start < seconds):
+        time.sleep(0.002)
+
+
+def run_with_kills(command, most, whole, counts):
+    """From an empty folder to the end, and return the number of kills."""
     shutil.rmtree(command.output)
-    first_result, kills = reached.get(2, seconds), 0
-    window = (reached.get(1, 0), first_result)
-    while kills < most:
+    kills = 0
+    while True:
+        could_resume = command.can_resume()
         job = command.start()
-        deadline = time.monotonic() + random.uniform(*window)
-        while is_running(job) and time.monotonic() < deadline:
-            time.sleep(0.002)
-        if not is_running(job):
-            return command.finish(job), kills
-        if kill(job):
-            kills += 1
-            counts[command.stage, command.progress()] += 1
-        window = (first_result / 2, first_result + (seconds - first_result) / 2)
-    return command.finish(command.start()), kills
+        if kills < most:
+            wait_for_moment(command, job, whole, is_first=not kills)
+        outcome = kill(job) if kills < most and is_running(job) else job.finish(PATIENCE).ok()
+        if not any(outcome.codes):
+            if could_resume and not RESUMED.search(outcome.log):
+                sys.exit(f"{command.output} began again, and did not resume:\n{outcome.log}")
+            return kills
+        if -signal.SIGKILL not in outcome.codes:
+            outcome.ok()
+        kills += 1
+        counts[command.stage, moment(command, whole, could_resume, outcome.log)] += 1
 
 
 def soak(command, kills, counts):
-    expected, reached, seconds = undisturbed(command)
+    whole = Undisturbed(command)
     while kills:
-        found, done = run_with_kills(command, min(kills, 6), reached, seconds, counts)
+        done = run_with_kills(command, min(kills, 6), whole, counts)
+        expected, found = whole.results, command.results()
         if differing := sorted(name for name in expected | found if expected.get(name) != found.get(name)):
             sys.exit(f"After {done} kills, these differ in {command.output}: {differing}")
         kills -= done
-    return len(expected)
+    return len(whole.results)
 
 
 def main():
@@ -134,18 +169,15 @@ def main():
         settings = {**common, **TINY[bundle].settings, **STEPS, **OFTEN, **own}
         settings |= {"vgg": str(root / "vgg.pth")} if mode == "adversarial" else {}
         training = Command(config_files(bundle, mode), "train", ranks, folder / "run", settings)
-        settings = {**common, "model_dir": str(folder / "run" / "models"), "dataloader#batch_size": 1}
+        settings = {**common, "model_dir": str(folder / "run" / "models")}
+        settings |= {"dataloader#batch_size": 8} if bundle == "embedding" else {}  # or one batch would hold all
         inference = Command(config_files(bundle, "inference"), "inference", ranks, folder / "applied", settings)
-        files = soak(training, each - each // 3, counts) + soak(inference, each // 3, counts)
+        files = soak(training, each - each // 3, counts) + soak(inference, max(1, each // 3), counts)
         print(f"{name} on {ranks} rank(s): {files} files are identical after {each} kills.", flush=True)
     shutil.rmtree(root)  # it stays if something differs
     print(f"Identical, byte for byte, after {counts.total()} kills:")
-    moments = {
-        "train": ("before anything was cached", "with a cache, before the first checkpoint", "after a checkpoint"),
-        "inference": ("while checking the inputs", "before the first prediction", "after a prediction"),
-    }
-    for (stage, progress), count in sorted(counts.items()):
-        print(f"  {count:4} in {stage}, {moments[stage][progress]}")
+    for (stage, when), count in sorted(counts.items()):
+        print(f"  {count:4} in {stage}, {when}")
 
 
 if __name__ == "__main__":

@@ -11,19 +11,25 @@ import contextlib
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from kill_soak import COMPARED, free_port
-
 from monai_ext.datasets.synthetic.phantoms import write_phantoms
 
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAMS = ("mungekey", "munged", "slurmctld", "slurmd", "sbatch")
+COMPARED = ["models/model.pt", "models/model_final.pt", "eval/metrics.json", "eval/cases.csv", "logs/train.csv"]
 TRAINING = "--max_epochs 40 --epoch_length 20 --val_interval 4 --device cpu --num_workers 1"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def call(*words):
