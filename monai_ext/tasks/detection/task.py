@@ -27,7 +27,7 @@ SETTINGS = (
     Setting("mask_column", anything, "mask", "Of a table", LABELED, recalled=True),
     Setting("label_column", anything, None, "Classes, of which all above 0 are positive", LABELED, recalled=True),
     Setting("name_column", anything, None, "By default `path` or the like", ALWAYS, recalled=True),
-    Setting("empty_masks", anything, None, "Make an image `negative`, or as in Loupe `positive`", LABELED),
+    Setting("empty_masks", anything, None, "An all-black mask makes a `negative` or a `positive`", LABELED),
     Setting("picture_root", path, None, "For cells with only a path; by default near the table", ALWAYS, FREE, True),
     Setting("merge_configurations", flag, False, "Join the tables of sibling folders", resume=FREE),
     Setting("split", anything, None, "The one to take whole. Inference prefers `test`", TRAINED),
