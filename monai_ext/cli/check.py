@@ -44,6 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
         counts += f", {len(layout.test)} test"
     if layout.unlabeled_tests:
         counts += f"; {layout.unlabeled_tests} test without labels, not checked"
+    if not findings.sound.keys() >= set(names):
+        counts += ", counting the cases that have problems"
     print(f"split ({split.source}): {counts}")
     fewest = {"fewest": sys.maxsize} if arguments.all else {}
     for note in (*split.notes, *grouped(findings.oddities, LISTED_NAMES, **fewest)):

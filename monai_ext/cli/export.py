@@ -29,9 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     finally:
         logging.disable(logging.NOTSET)
     config, root = shlex.quote(str(folder / "configs" / "inference.json")), shlex.quote(str(folder))
-    print(
-        f"The export gives the run's results. {folder / 'docs' / 'README.md'} has its scores and limits. Run it with:"
-    )
+    print(f"The export gives the run's results. {folder / 'docs' / 'README.md'} is its model card. Run it with:")
     print(
         f"  python -m monai.bundle run --config_file {config} --bundle_root {root} --dataset_dir DATA --output_dir OUT"
     )

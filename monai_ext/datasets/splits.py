@@ -223,7 +223,16 @@ def recall_split(
             [], [name for name in names if casefold(name) not in seen], "all that the model was not trained on"
         )
     is_recalled = not settings.literal(split_file) and settings.literal(number) is None
-    if is_recalled and len(split.validation) < len(names) and {casefold(name) for name in names} != seen | held_out:
+    known_names = seen | held_out
+    unknown = [name for name in names if casefold(name) not in known_names]
+    has_all_known = known_names <= {casefold(name) for name in names}
+    if is_recalled and has_all_known and held_out and unknown:
+        job_logger.warning(
+            "The model's own validation cases are scored, and not those that it has never seen: %s. To score these, "
+            "list them in a split_file. --split_file all adds the cases with the names of its training cases too.",
+            abbreviate(unknown),
+        )
+    elif is_recalled and len(split.validation) < len(names) and (unknown or not has_all_known):
         job_logger.warning(
             "Going by their names, only %d of the %d cases in %s are scored. If they are all new to the model, add "
             "--split_file all.",

@@ -15,6 +15,7 @@ from monai_ext.reports.cases import CaseColumns
 from monai_ext.reports.intervals import interval_of
 from monai_ext.reports.wording import counted, threshold_caveat, title_of
 from monai_ext.utils.files import read_json, read_text
+from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.backbones import public_backbone
 
 _LIMITS = (
@@ -28,14 +29,24 @@ _DEEP_COLOR = "MONAI keeps only the high 8 bits of a 16-bit color image. Scale s
 _STALE_HEADER = "MONAI misplaces a NIfTI file whose pixdim contradicts its sform. Correct such a header first."
 
 
+def _score_folders(run: Path, weights: Path) -> Iterator[Path]:
+    """The newest first. Scores that were set aside count only if the weights have not changed since."""
+    yield run / "eval"
+    earlier = [path for path in run.glob("earlier/*/eval/metrics.json") if path.parents[1].name.isdecimal()]
+    for path in sorted(earlier, key=lambda path: -int(path.parents[1].name)):
+        if path.stat().st_mtime >= weights.stat().st_mtime:
+            yield path.parent
+
+
 def _scores_of(weights: Path) -> tuple[dict[str, Any], list[dict[str, str]]]:
-    """The run's scores and their cases, if they are of these weights."""
+    """The run's latest scores of these weights, and their cases."""
     run = weights.parent.parent
-    metrics, cases = run / "eval" / "metrics.json", run / "eval" / "cases.csv"
-    scores = read_json(metrics) if metrics.is_file() else {}
-    if not scores or (run / scores.get("weights", "models/model.pt")).resolve() != weights.resolve():
-        return {}, []
-    return scores, list(csv.DictReader(io.StringIO(read_text(cases)))) if cases.is_file() else []
+    for folder in _score_folders(run, weights):
+        metrics, cases = folder / "metrics.json", folder / "cases.csv"
+        scores = read_json(metrics) if metrics.is_file() else {}
+        if scores and (run / scores.get("weights", "models/model.pt")).resolve() == weights.resolve():
+            return scores, list(csv.DictReader(io.StringIO(read_text(cases)))) if cases.is_file() else []
+    return {}, []
 
 
 def _standing(plan: Any, scores: Mapping[str, Any], cases: CaseColumns) -> str:
@@ -50,11 +61,10 @@ def _standing(plan: Any, scores: Mapping[str, Any], cases: CaseColumns) -> str:
 
 def _scores(task: TaskExport, weights: Path) -> Iterator[str]:
     scores, rows = _scores_of(weights)
-    if not scores:
-        yield "These weights have not been scored. Evaluate them, and export again."
-        return
-    if scores.get("threshold") != (None if task.threshold is None else task.threshold.value):
-        yield "These weights were last scored with another threshold. Evaluate them, and export again."
+    if not scores or scores.get("threshold") != (None if task.threshold is None else task.threshold.value):
+        lack = "were last scored with another threshold" if scores else "have not been scored"
+        job_logger.warning("The model card has no scores: the weights %s. Evaluate them, and export anew.", lack)
+        yield f"These weights {lack}."
         return
     cases, labels = CaseColumns(rows), task.scored_labels()
     units = importlib.import_module(f"monai_ext.tasks.{task.plan.task}").TASK.units(task.plan)
@@ -99,7 +109,8 @@ def model_card(task: TaskExport, metadata: Mapping[str, Any], weights: Path, lim
             markdown.heading(metadata["task"], 1),
             "In this folder, or elsewhere with `--bundle_root`:",
             f"```bash\npip install {packages}\n{command}\n```",
-            f"`DATA` is a file or a folder. Files that end in {', '.join(task.suffixes)} are read, and no others.",
+            f"`DATA` is a file or a folder. Files that end in {', '.join(task.suffixes)} are read, and no others. "
+            "Each is taken for an input, so keep labels and masks out of it.",
             markdown.heading("Input"),
             f"{graphs} take{'s' * (not onnx)} a batch of floats. {markdown.text(image['description'])}",
             _channels(image),

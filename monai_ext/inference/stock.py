@@ -114,7 +114,11 @@ def inference_config(suffixes: Sequence[str], own: Config) -> Config:
         "twins": "$[stem for stem, count in Counter(@stems).items() if count > 1]",
         "files": "$sys.exit('{} would share one result. Rename one of each.'.format(@twins)) if @twins else @readable",
         "datalist": EACH_FILE,
-        "network_def": "$torch.jit.load(str(@bundle_root) + '/models/model.ts', map_location='cpu')",
+        "graph": "$str(@bundle_root) + '/models/model.ts'",
+        "network_def": (
+            "$torch.jit.load(@graph, map_location='cpu') if Path(@graph).is_file()"
+            " else sys.exit('{} is missing. Add --bundle_root with the folder of this bundle.'.format(@graph))"
+        ),
         "network": "$@network_def.to(@device)",
         "inferer": {"_target_": "SimpleInferer"},
         "handlers": [],

@@ -57,6 +57,8 @@ class ModelFiles:
         has_plan, path = self.has_plan(), self.weights or self.folder / "model.pt"
         if getattr(network, "needs_no_weights", False):
             return []
+        if not path.exists() and (meant := self.folder / path.name).is_file():
+            raise DataError(f"There are no weights at {path}. Did you mean --weights {meant}?")
         own, used = path.parent / "plan.json", self.folder / "plan.json"
         try:
             load_weights(network, path, key=self.key if self.weights else None)

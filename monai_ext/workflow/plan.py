@@ -33,6 +33,8 @@ def channel_names(count: int) -> list[str]:
 def require_plan(model_dir: PathLike) -> Path:
     """The path of a trained model's plan."""
     path = Path(model_dir) / "plan.json"
+    if not path.exists() and (inner := path.parent / "models").joinpath(path.name).exists():
+        raise DataError(f"{path.parent} is a run's output_dir, and its model lies one deeper. Give {inner}.")
     if not path.exists():
         raise DataError(
             f"There is no trained model: {path} is missing. Train first, or give that run's output_dir, or "

@@ -159,7 +159,8 @@ class Run:
 
     def _announce(self) -> None:
         processes = f"{self.world.size} process{'es' * (self.world.size > 1)}"
-        lines = [f"  {name}: {value}" for name, value in self.settings.items() if value is not None]
+        shown = self.settings | {"batch_size": self.given_batch_size}  # a plan may yet choose it
+        lines = [f"  {name}: {value}" for name, value in shown.items() if value is not None]
         where = ", ".join(map(str, self.devices))
         logger.info("\n".join([f"monai_ext {__version__}, {self.mode}: {processes} on {where}. Settings:", *lines]))
         mention_idle_settings(self.config, self.task, self.mode, self.settings)

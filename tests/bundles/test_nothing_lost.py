@@ -177,6 +177,15 @@ def test_a_kill_after_the_last_batch_changes_no_embedding(tmp_path):
     assert overlays.files(tmp_path / "killed" / "predictions") == overlays.files(tmp_path / "whole" / "predictions")
 
 
+@every_bundle
+def test_a_model_that_is_named_loosely_is_pointed_to(bundle, tmp_path):
+    models = Path(overlays.model_dir(bundle))
+    assert (
+        f"Did you mean --weights {models / 'model.pt'}?" in run(bundle, "inference", tmp_path, weights="model.pt").log
+    )
+    assert f"Give {models}." in run(bundle, "inference", tmp_path, model_dir=str(models.parent)).log
+
+
 def test_a_number_sign_that_reaches_monai_stays(tmp_path):
     models = shutil.copytree(overlays.model_dir("detection"), tmp_path / "model #1")
     overlays.copy_of_data("detection", tmp_path / "data #2")

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monai_ext.cli import main
-from monai_ext.datasets.splits import Grouping, choose_split, seeded_split
+from monai_ext.datasets.splits import Grouping, choose_split, recall_split, seeded_split
 from monai_ext.datasets.volumes.check import case_names
 from monai_ext.datasets.volumes.layouts import read_layout
 from monai_ext.datasets.volumes.lists import read_list
@@ -261,3 +261,12 @@ def test_an_empty_channel_is_a_problem_of_its_case(tmp_path):
     layout = manifest(tmp_path, table().replace("scans/c_t2.nii.gz", ""))
     (problem,) = layout.problems
     assert problem.case and "line 4 has no path under image2" in problem.text and len(layout.cases) == 2
+
+
+@pytest.mark.parametrize(
+    ("names", "warning"),
+    [("abc", ""), ("abcd", "never seen: d."), ("ac", "only 1 of the 2"), ("acd", "only 1 of the 3")],
+)
+def test_cases_that_an_evaluation_leaves_out_are_explained(names, warning, tmp_path, caplog):
+    assert recall_split(tmp_path, list(names), None, None, 0, ["a", "b"], ["c"]).validation == ["c"]
+    assert warning in caplog.text and len(caplog.records) == bool(warning)

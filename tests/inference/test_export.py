@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from monai_ext.io.pixels import resized
 from monai_ext.tasks import restoration, video_sr
 from monai_ext.tasks.segmentation import stock_config
 from monai_ext.tasks.video_sr.exporting import Export as VideoExport
+from monai_ext.utils.files import write_json
 from tests.support.models import STORED, pixels, saved, segmenter, write_scan
 from tests.support.processes import ROOT
 
@@ -309,8 +311,27 @@ def test_a_network_of_one_size_from_an_overlay(tmp_path):
     ]
 
 
-def test_a_card_shows_no_scores_of_other_weights(tmp_path):
+def test_a_card_shows_no_scores_of_other_weights(tmp_path, caplog):
     run = shutil.copytree(STORED / "embedding" / "trained", tmp_path / "run")
     shutil.copy(run / "models" / "model.pt", run / "models" / "model_final.pt")
     folder = export(run, tmp_path / "export", weights="model_final.pt", device="cpu")
-    assert "have not been scored" in (folder / "docs" / "README.md").read_text()
+    assert "have not been scored" in (folder / "docs" / "README.md").read_text() and "has no scores" in caplog.text
+
+
+@pytest.mark.parametrize("is_retrained", [False, True])
+def test_a_card_shows_scores_that_were_set_aside_if_the_weights_are_the_same(tmp_path, is_retrained):
+    run = shutil.copytree(STORED / "embedding" / "trained", tmp_path / "run")
+    for number, accuracy in ((9, 0.25), (10, 0.7654)):
+        write_json(run / "earlier" / str(number) / "eval" / "metrics.json", {"accuracy": accuracy})
+    write_json(run / "eval" / "metrics.json", {"accuracy": 0.5, "weights": "models/model_final.pt"})
+    os.utime(run / "models" / "model.pt", (0, 2**32 * is_retrained))
+    card = (export(run, tmp_path / "export", device="cpu") / "docs" / "README.md").read_text()
+    assert ("have not been scored" if is_retrained else "| 0.7654 |") in card
+
+
+def test_an_export_asks_for_its_bundle_root(exports, tmp_path):
+    parser = ConfigParser()
+    parser.read_config(exports["segmentation"] / "configs" / "inference.json")
+    parser["bundle_root"] = str(tmp_path)
+    with pytest.raises(SystemExit, match="Add --bundle_root"):
+        parser.get_parsed_content("network_def")

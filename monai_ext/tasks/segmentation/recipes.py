@@ -186,7 +186,7 @@ def sized(plan: Plan, request: Request) -> Plan:
         plan = _fitted_to_memory(plan, request, per_step / request.spread)
         batch = plan.batch_share * request.spread
         steps, epochs = max(1, round(request.voxels / batch / math.prod(plan.patch_size))), 20
-        limit, network = "a step of this run's length", "narrow and shallow, so that the time gives thousands of steps"
+        limit, network = "a step of this run's length", "narrow and shallow, so that the time gives more steps"
     median = sides_text(request.data.median_shape(plan.spacing))
     reasons = {
         "patch_size": "as set" if request.patch_size else f"the most of the median scan, {median}, that fits {limit}",
@@ -194,7 +194,9 @@ def sized(plan: Plan, request: Request) -> Plan:
         "network": "as set, with what follows from the patch"
         if request.network_name or request.network_args
         else network,
-        "steps": "as many as nnU-Net makes" if request.work is None else "an estimate of what the time allows",
+        "steps": "as many as nnU-Net makes"
+        if request.work is None
+        else "an estimate; with train_time, timed steps correct it",
         "memory": "counted from a step on the meta device, with weights, optimizer and workspace",
     }
     recipe = "full" if request.work is None else "short"
