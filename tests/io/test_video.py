@@ -125,6 +125,17 @@ def test_sound_that_a_muxer_objects_to_late_is_found_before_any_frame_is_made(tm
         lost_streams(open_video(source), ".mp4")
 
 
+def test_a_title_in_another_encoding_is_no_obstacle(tmp_path):
+    def add_titles(file, video):
+        for part in (file, *file.streams):
+            part.metadata["title"] = "cafE"
+
+    path = write_movie(tmp_path / "a.mkv", counted(3), sounds=["pcm_u8"], prepare=add_titles)
+    assert b"cafE" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"cafE", "café".encode("latin-1")))
+    assert [number_of(frame) for frame in read(rewritten(path))] == [0, 1, 2]
+
+
 def test_streams_that_are_left_out_are_named(tmp_path):
     def add_others(file, video):
         other = file.add_stream("libx264", 25, width=16, height=16)

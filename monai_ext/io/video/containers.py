@@ -41,7 +41,8 @@ def open_container(path: Path, formats: Sequence[str] = ("mov", "matroska", "avi
     """
     options = {"format_whitelist": ",".join(formats), "protocol_whitelist": "file"}
     only = formats[0] if len(formats) == 1 else None
-    return library().open(str(path.absolute()), format=only, container_options=options, metadata_errors="replace")
+    lenient = {"metadata_errors": "replace"} if library().__version__.startswith("18.") else {}  # later ones always are
+    return library().open(str(path.absolute()), format=only, container_options=options, **lenient)
 
 
 def _part_size(start: bytes) -> tuple[bytes, int]:
