@@ -22,7 +22,7 @@ def train_with(loss=F.mse_loss, handler=lambda engine: None, **options):
 
 class Resizing(nn.Conv2d):
     def forward(self, images):
-        return F.interpolate(super().forward(images), images.shape[2:], mode="bicubic")
+        return F.interpolate(super().forward(images), images.shape[2:], mode="bicubic", antialias=True)
 
 
 def rank_on_gpu_0():
@@ -59,7 +59,7 @@ def test_sound_code_passes():
         ("numpy", "numpy() of a tensor on cuda:0"),
         ("a second wait", "step 2 waits for ['tolist at update.py"),
         ("a blocking copy", "step 2 waits for ['a copy to cuda:0 at test_simulated_cuda.py"),
-        ("no deterministic gradient", "upsample_bicubic2d_backward has no deterministic form"),
+        ("no deterministic gradient", "_upsample_bicubic2d_aa_backward has no deterministic form"),
         ("no deterministic loss", "nll_loss2d_forward has no deterministic form"),
         ("unsafe under autocast", "unsafe to autocast"),
         ("NCCL: a host tensor", "takes only dense CUDA tensors"),

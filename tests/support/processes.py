@@ -12,13 +12,20 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+CANNOT_SIMULATE = "This torch is too old for simulated GPUs."  # a process that says so skips its test
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["monai_ext.workflow", "tests.support.preload"])
+
+
+def _skip_unless_simulated(log):
+    if CANNOT_SIMULATE in log:
+        pytest.skip(CANNOT_SIMULATE)
 
 
 def free_port():
@@ -46,6 +53,7 @@ def torchrun_two(*words):
         log = agent.communicate(timeout=600)[0]
     finally:
         agent.kill()
+    _skip_unless_simulated(log)
     return agent.returncode, log
 
 
@@ -112,6 +120,7 @@ class Job:
         hung = [process for process in self.processes if process.is_alive()]
         for process in hung:
             process.kill()
+        _skip_unless_simulated("".join(self.logs()))
         assert not hung, "the job hangs:\n" + "\n".join(self.logs())
         paths = [self.folder / f"{rank}.result" for rank in range(len(self.processes))]
         results = [pickle.loads(path.read_bytes()) if path.exists() else None for path in paths]  # our own children's

@@ -4,7 +4,7 @@ import inspect
 import threading
 
 import torch
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from tests.support.cuda import autocast
 from tests.support.cuda.kernels import Kernels
@@ -117,7 +117,7 @@ class Functions(TorchFunctionMode):
         try:
             if is_python:
                 with self:
-                    return redispatch_function(func, types, args, kwargs)
+                    return torch.overrides.redispatch_function(func, types, args, kwargs)
             return _MOVES[name](*args, **kwargs) if name in _MOVES else self._native(func, name, args, kwargs)
         finally:
             thread.call, thread.function, thread.place = outer
