@@ -20,6 +20,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from monai_ext.engines.checkpoint import CheckpointFolder
 from tests.support.bundles import TINY, config_files, run_files
 from tests.support.processes import Job
 from tests.support.vgg import write_vgg
@@ -62,8 +63,9 @@ class Command:
         return len(list(self.output.glob("cache/**/[!.]*.*")))
 
     def can_resume(self):
-        if self.stage == "train":
-            return (self.output / "models" / "checkpoint.pt").exists()
+        if self.stage == "train":  # the first checkpoint is of step 0, and holds no work
+            folder = CheckpointFolder(self.output / "models")
+            return folder.previous.exists() and folder.load(quiet=True) is not None
         with contextlib.suppress(FileNotFoundError):  # a finished call removes its journal
             return any(path.stat().st_size for path in self.output.glob(".progress/*/*.jsonl"))
         return False
@@ -76,7 +78,7 @@ class Undisturbed:
         job, seen = command.start(), []
         start = time.monotonic()
         while is_running(job):
-            seen.append((time.monotonic() - start, command.cached(), command.can_resume()))
+            seen.append((time.monotonic() - start, command.cached(), (seen and seen[-1][2]) or command.can_resume()))
             time.sleep(0.01)
         job.finish(PATIENCE).ok()
         self.results, self.cached, self.seconds = command.results(), command.cached(), time.monotonic() - start
