@@ -46,7 +46,7 @@ def test_links_lead_somewhere():
             name, _, heading = target.partition("#")
             assert (page.parent / name).exists(), (page, target)
             if heading:
-                text = (page.parent / (name or page.name)).read_text().lower().replace(" ", "-")
+                text = (page.parent / (name or page.name)).read_text().lower().replace(".", "").replace(" ", "-")
                 assert f"#-{heading}\n" in text, (page, target)
 
 

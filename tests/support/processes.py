@@ -23,7 +23,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["monai_ext.workflow", "tests.support.preload"])
 
 
-def _skip_unless_simulated(log):
+def skip_unless_simulated(log):
     if CANNOT_SIMULATE in log:
         pytest.skip(CANNOT_SIMULATE)
 
@@ -53,7 +53,7 @@ def torchrun_two(*words):
         log = agent.communicate(timeout=600)[0]
     finally:
         agent.kill()
-    _skip_unless_simulated(log)
+    skip_unless_simulated(log)
     return agent.returncode, log
 
 
@@ -120,7 +120,7 @@ class Job:
         hung = [process for process in self.processes if process.is_alive()]
         for process in hung:
             process.kill()
-        _skip_unless_simulated("".join(self.logs()))
+        skip_unless_simulated("".join(self.logs()))
         assert not hung, "the job hangs:\n" + "\n".join(self.logs())
         paths = [self.folder / f"{rank}.result" for rank in range(len(self.processes))]
         results = [pickle.loads(path.read_bytes()) if path.exists() else None for path in paths]  # our own children's

@@ -21,7 +21,7 @@ from monai_ext.errors import DataError, SettingError
 from monai_ext.transforms.effects import RandEffectsd
 from tests.support.gpus import Gpus
 from tests.support.images import make_image
-from tests.support.processes import environment
+from tests.support.processes import environment, skip_unless_simulated
 
 CLASSES = [c for c in map(vars(T).get, T.__all__) if issubclass(c, T.RandDegradationd) and c is not T.RandDegradationd]
 CASES = [
@@ -193,6 +193,7 @@ def test_damage_grows_with_severity(kind):
 def test_on_a_simulated_gpu():
     command = [sys.executable, *Gpus(1).command("pytest"), __file__, "-q", "-m", "gpu", "-p", "no:cacheprovider"]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    skip_unless_simulated(done.stderr)
     assert done.returncode == 0 and " passed" in done.stdout and "skipped" not in done.stdout, done.stdout
 
 
