@@ -1,19 +1,16 @@
 """Users hold copies of the first release's configs, and runs that it began. See `fixtures/release_1/README.md`."""
 
-import csv
 import importlib.metadata
 import json
 import shutil
 
-import nibabel
-import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 from monai_ext.cli.new import BUNDLES
 from tests.support import bundles, faults
 from tests.support.formats import FIXTURES
+from tests.support.stored import assert_same_prediction, losses
 
 RELEASE = FIXTURES / "release_1"
 every_bundle = pytest.mark.parametrize("bundle", ["segmentation", "restoration", "video_sr", "detection", "embedding"])
@@ -30,10 +27,6 @@ def train(bundle, output, home=RELEASE, setup=faults.lack_numba, **changes):
     return run(bundle, "train", output, home, setup=setup, **settings)
 
 
-def losses(output):
-    return [float(row["loss"]) for row in csv.DictReader((output / "logs" / "train.csv").open())]
-
-
 def kernels(output):
     """A bias in front of batch normalization has only rounding noise for a gradient, which Adam magnifies."""
     state = torch.load(output / "models" / "model_final.pt", weights_only=True)
@@ -44,20 +37,6 @@ def assert_trained_as_released(bundle, output, atol=1e-4):
     expected = RELEASE / bundle / "finished"
     assert losses(output) == pytest.approx(losses(expected), rel=1e-4)
     torch.testing.assert_close(kernels(output), kernels(expected), atol=atol, rtol=1e-3)
-
-
-def assert_same_prediction(path, expected):
-    if path.suffix == ".csv":
-        for ours, theirs in zip(csv.DictReader(path.open()), csv.DictReader(expected.open()), strict=True):
-            for column, text in theirs.items():
-                assert ours[column] == text or float(ours[column]) == pytest.approx(float(text), abs=2e-3)
-    elif path.suffix == ".npy":
-        np.testing.assert_allclose(np.load(path), np.load(expected), atol=1e-4)
-    else:
-        read = Image.open if path.suffix == ".png" else lambda file: nibabel.load(file).dataobj
-        ours, theirs = np.asarray(read(path)), np.asarray(read(expected))
-        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        assert (ours != theirs).mean() < 0.005  # another processor may round a tie the other way
 
 
 @every_bundle

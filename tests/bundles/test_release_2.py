@@ -1,0 +1,78 @@
+"""Runs that release 0.2.0 stored must resume, score and predict as they did. See `fixtures/release_2/README.md`."""
+
+import json
+import shutil
+
+import monai.bundle
+import pytest
+import torch
+
+from tests.support import bundles, faults
+from tests.support.formats import FIXTURES
+from tests.support.processes import launch
+from tests.support.stored import assert_same_prediction, losses
+
+RELEASE = FIXTURES / "release_2"
+every_run = pytest.mark.parametrize("name", sorted(path.name for path in RELEASE.iterdir() if path.is_dir()))
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def run(name, mode, output, **settings):
+    bundle = "segmentation" if name.startswith("segmentation") else name
+    return bundles.run(bundle, mode, RELEASE / name / "data", output, setup=faults.lack_numba, **settings).ok().log
+
+
+def cases(output):
+    plan = read(output / "models" / "plan.json")
+    return plan.get("train_cases"), plan["validation_cases"]
+
+
+def assert_predicted_as_stored(name, output):
+    stored = RELEASE / name / "finished"
+    files = list((stored / "predictions").rglob("*.*"))
+    assert files
+    for file in files:
+        assert_same_prediction(output / file.relative_to(stored), file)
+
+
+@every_run
+def test_a_killed_run_goes_on_with_its_cases_to_the_same_weights(name, tmp_path):
+    output = shutil.copytree(RELEASE / name / "killed", tmp_path / "run")
+    log = run(name, "train", output, **read(RELEASE / name / "settings.json"))
+    assert "Resuming from step" in log and "start afresh" not in log
+    stored_train, stored_validation = cases(RELEASE / name / "finished")
+    assert cases(output)[1] == stored_validation
+    assert stored_train in (None, cases(output)[0])
+    assert losses(output) == pytest.approx(losses(RELEASE / name / "finished"), rel=1e-4)
+    weights = torch.load(output / "models" / "model_final.pt", weights_only=True)
+    norms = read(RELEASE / name / "final_norms.json")
+    assert {key: float(weights[key].norm()) for key in norms} == pytest.approx(norms, rel=1e-3, abs=1e-5)
+
+
+def test_a_finished_run_can_be_extended(tmp_path):
+    output = shutil.copytree(RELEASE / "segmentation" / "finished", tmp_path / "run")
+    run("segmentation", "train", output, **read(RELEASE / "segmentation" / "settings.json") | {"max_epochs": 3})
+    assert cases(output) == cases(RELEASE / "segmentation" / "finished")
+    assert len(losses(output)) == 9
+
+
+@every_run
+def test_a_model_scores_and_predicts_as_it_did(name, tmp_path):
+    models = str(RELEASE / name / "finished" / "models")
+    run(name, "evaluate", tmp_path / "evaluated", model_dir=models)
+    scores, stored = bundles.scores(tmp_path / "evaluated"), read(RELEASE / name / "scores.json")
+    for score in stored.keys() & {"dice", "psnr", "ssim", "auc", "f1", "accuracy"}:
+        assert scores[score] == pytest.approx(stored[score], rel=2e-3, abs=2e-3), score
+    run(name, "inference", tmp_path, model_dir=models)
+    assert_predicted_as_stored(name, tmp_path)
+
+
+def test_an_export_predicts_as_its_run_did(tmp_path):
+    export, scan = RELEASE / "segmentation" / "export", RELEASE / "segmentation" / "data/images/sub-00_ses-1.nii"
+    settings = {"bundle_root": str(export), "dataset_dir": str(scan), "output_dir": str(tmp_path)}
+    launch(1, monai.bundle.run, config_file=str(export / "configs" / "inference.json"), **settings).ok()
+    (written,) = tmp_path.rglob("*.nii.gz")
+    assert_same_prediction(written, RELEASE / "segmentation" / "finished/predictions/sub-00_ses-1.nii.gz")
