@@ -130,7 +130,7 @@ def test_released_names_and_arguments_reach_the_present_ones():
 
     assert some is monai_ext.errors.abbreviate and monai_ext.files.read_text is monai_ext.utils.files.read_text
     assert "read_text" in vars(monai_ext.files), "a star import takes only what stands in the module"
-    assert (Case.__module__, read_picture.__name__) == ("monai_ext.datasets.cases", "read_raster")
+    assert (Case.__module__, read_picture.__name__) == ("monai_ext.cases.table", "read_raster")
     assert (
         frame_window(centre=2, size=3, length=9, padding="replicate") == [1, 2, 3] and settings.literal("null") is None
     )

@@ -21,10 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from monai_ext.datasets.cases import LISTED_NAMES, Problem, grouped
-    from monai_ext.datasets.splits import Grouping, Split, choose_split
+    from monai_ext.cases.layouts.labeled import read_layout
+    from monai_ext.cases.problems import LISTED_NAMES, Problem, grouped
+    from monai_ext.cases.splits import Grouping, Split, choose_split
     from monai_ext.datasets.volumes.check import case_names, check_data_set
-    from monai_ext.datasets.volumes.layouts import read_layout
     from monai_ext.datasets.volumes.naming import assign_values
     from monai_ext.errors import MonaiExtError
 

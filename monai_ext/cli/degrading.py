@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_ext.datasets.cases import Case
+from monai_ext.cases.folders import find_files
+from monai_ext.cases.names import with_unique_names
+from monai_ext.cases.table import Case
 from monai_ext.errors import DataError, SettingError
 from monai_ext.io.dicom.folders import joined
 from monai_ext.io.formats import VOLUME_ENDINGS, Image, describe_images, list_images, name_of, read_image, write_image
@@ -23,7 +25,6 @@ from monai_ext.seeding import derive_seed
 from monai_ext.transforms import RandCTDegradationd, RandImageEffectsd, RandMRIDegradationd, RandRealESRGANd
 from monai_ext.utils.files import write_json
 from monai_ext.utils.paths import existing_path
-from monai_ext.workflow.inputs import find_files, with_unique_names
 
 _CHAINS: dict[str, Any] = {"image": RandImageEffectsd, "mri": RandMRIDegradationd, "ct": RandCTDegradationd}
 _SHEET_SIDE = 160

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_ext.datasets.cases import mention_unread
+from monai_ext.cases.problems import mention_unread
 from monai_ext.datasets.masks import MaskedImages, match_masks
 from monai_ext.datasets.parquet.split_files import SPLIT_WORDS, split_name
 from monai_ext.errors import DataError, abbreviate

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from monai_ext.datasets.splits import FOLDS, SPLIT_FILES
-from monai_ext.datasets.volumes.entries import TEST
-from monai_ext.datasets.volumes.lists import is_list, read_list
+from monai_ext.cases.manifests import is_list, read_list
+from monai_ext.cases.names import TEST
+from monai_ext.cases.splits import FOLDS, SPLIT_FILES
 from monai_ext.errors import DataError, SettingError
 from monai_ext.evaluation.last_weights import is_finished
 from monai_ext.evaluation.launching import Bundle, verbatim

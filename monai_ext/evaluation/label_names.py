@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from monai_ext.datasets.cases import Problem
-from monai_ext.datasets.volumes.description import parse_labels, parse_regions
+from monai_ext.cases.description import parse_labels, parse_regions
+from monai_ext.cases.problems import Problem
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.evaluation.sources import Sources
 from monai_ext.io import nifti

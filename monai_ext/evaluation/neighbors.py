@@ -12,8 +12,8 @@ import torch
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from monai_ext.datasets.volumes.tables import column_key, read_table
 from monai_ext.errors import DataError
+from monai_ext.io.spreadsheets import column_key, read_table
 from monai_ext.reports.wording import counted
 from monai_ext.utils import settings
 from monai_ext.utils.files import atomic_folder, csv_line, read_json

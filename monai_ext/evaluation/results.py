@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from monai_ext.datasets.volumes.tables import column_key, read_table
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.evaluation.provenance import BEST_WEIGHTS, Model, locate_weights, read_record
 from monai_ext.handlers.savers import set_aside
+from monai_ext.io.spreadsheets import column_key, read_table
 from monai_ext.metrics.base import mean_of_known
 from monai_ext.reports.cases import CaseColumns
 from monai_ext.utils.files import read_text, write_text

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from nibabel import orientations
 
-from monai_ext.datasets.cases import LISTED_NAMES, Problem, grouped
+from monai_ext.cases.problems import LISTED_NAMES, Problem, grouped
 from monai_ext.errors import DataError
 from monai_ext.evaluation.label_cases import LESION_COUNTS, LabelCase, LabelScorer
 from monai_ext.evaluation.results import write_results

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from monai_ext.datasets.cases import Problem
+from monai_ext.cases.problems import Problem
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.evaluation.image_cases import ImageScorer

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_ext.datasets.cases import Problem, list_problems
-from monai_ext.datasets.splits import patient_pseudonyms
-from monai_ext.datasets.volumes.discovery import paired_folders_in
-from monai_ext.datasets.volumes.layouts import Layout, read_layout
-from monai_ext.datasets.volumes.lists import is_list
-from monai_ext.datasets.volumes.matching import by_reference, dicom_labels
+from monai_ext.cases.layouts.labeled import Layout, read_layout
+from monai_ext.cases.layouts.tree import paired_folders_in
+from monai_ext.cases.manifests import is_list
+from monai_ext.cases.pairing import by_reference, dicom_labels
+from monai_ext.cases.problems import Problem, list_problems
+from monai_ext.cases.splits import patient_pseudonyms
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.evaluation.pairing import Item, image_items, label_items, pair_names
 from monai_ext.io.dicom import folders as dicom

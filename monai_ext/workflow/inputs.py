@@ -4,91 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from monai_ext.datasets.cases import Case, Problem, list_problems, mention_unread, warn_of
+from monai_ext.cases.folders import find_files
+from monai_ext.cases.names import with_unique_names
+from monai_ext.cases.problems import Problem, list_problems, warn_of
+from monai_ext.cases.table import Case
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError
 from monai_ext.io.raster import RASTER_SUFFIXES, Source, is_raster, list_rasters, read_raster
-from monai_ext.io.volumes import volume_files
 from monai_ext.utils.logs import job_logger
-from monai_ext.utils.paths import MAX_DEPTH, casefold, locate, safe_name, visible
+from monai_ext.utils.paths import safe_name
 from monai_ext.workflow.journal import Origin, SavedOutputs
 from monai_ext.workflow.outputs import Outputs
 from monai_ext.workflow.run import Run
 
 logger = logging.getLogger(__name__)
-
-
-def find_files(
-    root: Path, list_folder: Callable[[Path], list[Path]], without: Sequence[Path | None] = (), quiet: bool = False
-) -> list[Path]:
-    """`root` if it is a file; else what `list_folder` finds under it. Unless `quiet`, it mentions other files."""
-    skipped, unread = {folder.resolve() for folder in without if folder is not None}, []
-
-    def search(folder: Path, depth: int) -> list[Path]:
-        found = list_folder(folder)
-        taken = {file for path in found for file in (path, *volume_files(path))}
-        for entry in visible(folder):
-            if entry in taken or (entry.is_dir() and entry.resolve() in skipped):
-                continue
-            if entry.is_dir() and depth:
-                found += search(entry, depth - 1)
-            else:
-                unread.append(entry)
-        return found
-
-    files = [root] if root.is_file() else search(root, MAX_DEPTH)
-    mention_unread(() if quiet else unread)
-    return files
-
-
-def first_folder(root: Path, names: Sequence[str]) -> Path | None:
-    """The first of these subfolders, in any case, that exists and is not empty."""
-    folders = [locate(root, name) for name in names] if root.is_dir() else []
-    return next((folder for folder in folders if folder.is_dir() and visible(folder)), None)
-
-
-def _named_by_path(cases: Sequence[Case]) -> list[Case]:
-    """Where a file's name and its folder's both repeat, add the parts of the path that differ."""
-    groups, named = defaultdict[str, list[int]](list), list(cases)
-    for number, case in enumerate(cases):
-        groups[casefold(case.name)].append(number)
-    for numbers in groups.values():
-        paths = [cases[number].images[0] for number in numbers]
-        if len({path.parts[-2:] for path in paths}) == len(paths):
-            continue
-        shared = set.intersection(*(set(path.parent.parts) for path in paths))
-        for number, path in zip(numbers, paths, strict=True):
-            own = [part for part in path.parent.parts if part not in shared]
-            named[number] = cases[number]._replace(name=safe_name("_".join([cases[number].name, *own]))[:200])
-    return named
-
-
-def with_unique_names(cases: Sequence[Case], by_path: bool = True) -> list[Case]:
-    """Where names repeat, add what differs of the path, and failing that a number.
-
-    Without `by_path`, only the nearest folder and the ending count, as in plans of format 1.
-    """
-    cases = _named_by_path(cases) if by_path else cases
-    marks: list[Callable[[Case, int], object]] = [
-        lambda case, _: case.images[0].parent.name,
-        lambda case, _: "_".join(case.images[0].name.split(".")[1:]),
-    ]
-    while len({casefold(case.name) for case in cases}) < len(cases):
-        mark, groups = marks.pop(0) if marks else lambda _, number: number, dict[str, set[object]]()
-        for number, case in enumerate(cases):
-            groups.setdefault(casefold(case.name), set()).add(mark(case, number))
-        cases = [
-            case._replace(name=safe_name(f"{case.name}_{mark(case, number)}"))
-            if len(groups[casefold(case.name)]) > 1
-            else case
-            for number, case in enumerate(cases)
-        ]
-    return list(cases)
 
 
 class CheckedInputs(Sequence[dict[str, Any]]):

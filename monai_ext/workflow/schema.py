@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from monai_ext.datasets.splits import fold_number
+from monai_ext.cases.splits import fold_number
 from monai_ext.reports.page import Noted
 from monai_ext.reports.wording import UNITS
 from monai_ext.runtime import DEFAULT_TIMEOUT

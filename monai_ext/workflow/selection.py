@@ -11,20 +11,17 @@ from typing import Any
 
 import torch
 
-from monai_ext.datasets.cases import LISTED_NAMES, Problem, list_problems
-from monai_ext.datasets.splits import Grouping, Split, choose_split, patient_pseudonyms, recall_split
+from monai_ext.cases.folders import CLEAN_FOLDERS, LOW_FOLDERS, VALIDATION_FOLDERS, first_folder
+from monai_ext.cases.problems import LISTED_NAMES, Problem, list_problems
+from monai_ext.cases.splits import Grouping, Split, choose_split, patient_pseudonyms, recall_split
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import casefold, existing_path, visible
-from monai_ext.workflow.inputs import first_folder
 from monai_ext.workflow.run import Run
 
-CLEAN_FOLDERS = ("clean", "hr", "gt", "hq", "target", "targets", "train_sharp")
-LOW_FOLDERS = ("low_quality", "degraded", "lr", "lq", "input", "inputs", "noisy")
-VALIDATION_FOLDERS = ("val", "valid", "validation")
 _SAMPLED_CASES = 32
 
 logger = logging.getLogger(__name__)

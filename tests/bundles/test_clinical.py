@@ -12,8 +12,8 @@ import pydicom
 import pytest
 import tifffile
 
+from monai_ext.cases.names import Entry
 from monai_ext.datasets.synthetic.phantoms import write_phantoms
-from monai_ext.datasets.volumes.entries import Entry
 from monai_ext.tasks.restoration.finding import single_images
 from tests.support import bundles, clinical
 

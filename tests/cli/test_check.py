@@ -4,9 +4,9 @@ import json
 import nibabel as nib
 import numpy as np
 
+from monai_ext.cases.layouts.labeled import read_layout
 from monai_ext.cli import main
 from monai_ext.datasets.synthetic.phantoms import write_phantoms
-from monai_ext.datasets.volumes.layouts import read_layout
 from monai_ext.datasets.volumes.reading import read_label
 from monai_ext.io.volumes import read_grid
 from tests.support import clinical

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from monai_ext.datasets.volumes.layouts import read_layout
+from monai_ext.cases.layouts.labeled import read_layout
+from monai_ext.cases.layouts.scans import find_scans
 from monai_ext.io.volumes import list_volumes
-from monai_ext.workflow.scans import find_scans
 from tests.support import clinical
 
 BRATS = ["flair", "t1", "t1ce", "t2"]

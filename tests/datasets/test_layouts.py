@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monai_ext.datasets.splits import choose_split, read_split, seeded_split
-from monai_ext.datasets.volumes.layouts import read_layout
+from monai_ext.cases.layouts.labeled import read_layout
+from monai_ext.cases.splits import choose_split, read_split, seeded_split
 from monai_ext.errors import DataError, MonaiExtError
 
 NAMES = ["a_1", "b", "c.v2", "é"]

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from monai_ext.cases.layouts.labeled import read_layout
+from monai_ext.cases.manifests import read_list
+from monai_ext.cases.splits import Grouping, choose_split, recall_split, seeded_split
 from monai_ext.cli import main
-from monai_ext.datasets.splits import Grouping, choose_split, recall_split, seeded_split
 from monai_ext.datasets.volumes.check import case_names
-from monai_ext.datasets.volumes.layouts import read_layout
-from monai_ext.datasets.volumes.lists import read_list
 from monai_ext.errors import DataError, MonaiExtError, SettingError
 
 ROWS = [

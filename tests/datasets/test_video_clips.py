@@ -6,10 +6,11 @@ import pytest
 import torch
 from PIL import Image
 
+from monai_ext.cases.layouts.clips import find_clips
 from monai_ext.data import KeyedLoader
 from monai_ext.datasets import FrameWindows
 from monai_ext.datasets.synthetic.drawings import write_clips
-from monai_ext.datasets.video.clips import FrameCache, find_clips
+from monai_ext.datasets.video.clips import FrameCache
 from monai_ext.errors import DataError
 from tests.support.videos import counted, number_of, write_cine, write_movie
 

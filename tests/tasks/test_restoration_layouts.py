@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from monai_ext.cases.layouts.marked import Layout
 from monai_ext.errors import DataError, SettingError
 from monai_ext.tasks.restoration import TASK, CleanImages, LowQualityImages, Plan, make_plan
-from monai_ext.tasks.restoration.layouts import Layout
 from monai_ext.workflow import Run
 from tests.support import bundles
 

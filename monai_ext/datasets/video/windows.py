@@ -13,7 +13,8 @@ import torch
 from monai.transforms import Randomizable
 
 from monai_ext.aliases import released_arguments
-from monai_ext.datasets.video.clips import Clip, FrameCache, find_clips, held_out_names, partners
+from monai_ext.cases.layouts.clips import Clip, find_clips, held_out_names, partners
+from monai_ext.datasets.video.clips import FrameCache
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.geometry import crop_start
 from monai_ext.io.pixels import to_unit

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_ext.datasets.cases import LISTED_NAMES, Case, Problem, grouped
-from monai_ext.datasets.splits import Split, shared_patients
-from monai_ext.datasets.volumes.entries import split_channel
-from monai_ext.datasets.volumes.layouts import Layout
+from monai_ext.cases.layouts.labeled import Layout
+from monai_ext.cases.names import split_channel
+from monai_ext.cases.problems import LISTED_NAMES, Problem, grouped
+from monai_ext.cases.splits import Split, shared_patients
+from monai_ext.cases.table import Case
 from monai_ext.datasets.volumes.outliers import outliers
 from monai_ext.datasets.volumes.statistics import CaseStatistics, cached_statistics
 from monai_ext.datasets.work import map_shared

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from monai_ext.datasets.cases import Case, Problem
-from monai_ext.datasets.volumes.layouts import Layout
+from monai_ext.cases.layouts.labeled import Layout
+from monai_ext.cases.problems import Problem
+from monai_ext.cases.table import Case
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.label_files import named_structures

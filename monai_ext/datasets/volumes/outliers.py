@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from monai_ext.datasets.cases import Case, Problem
+from monai_ext.cases.problems import Problem
+from monai_ext.cases.table import Case
 from monai_ext.datasets.volumes.statistics import CaseStatistics, thinned
 from monai_ext.io.geometry import Volume, ras_extent, sides_text
 from monai_ext.io.pixels import shows_air

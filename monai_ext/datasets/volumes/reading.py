@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_ext.datasets.cases import Case
+from monai_ext.cases.table import Case
 from monai_ext.errors import abbreviate
 from monai_ext.io.geometry import Grid, Volume
 from monai_ext.io.label_files import read_structures

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_ext.datasets.cases import Case
+from monai_ext.cases.table import Case
 from monai_ext.datasets.volumes.extents import content_box, content_mask, label_extents
 from monai_ext.datasets.volumes.reading import read_label
 from monai_ext.errors import DataError

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_ext.datasets.cases import Problem
+from monai_ext.cases.problems import Problem
+from monai_ext.cases.splits import choose_split
 from monai_ext.datasets.masks import MaskedImages, MaskFolders, image_folders, read_mask
 from monai_ext.datasets.mvtec import MVTecImages, mvtec_splits
 from monai_ext.datasets.parquet.split_files import SPLIT_WORDS, configurations, find_splits, split_indices, split_name
 from monai_ext.datasets.parquet.tables import ParquetImages
-from monai_ext.datasets.splits import choose_split
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.raster import file_bytes, read_raster

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from monai_ext.datasets.cases import Problem
+from monai_ext.cases.folders import VALIDATION_FOLDERS, first_folder
+from monai_ext.cases.problems import Problem
+from monai_ext.cases.splits import Split
 from monai_ext.datasets.identity.class_folders import as_paths, open_identities
 from monai_ext.datasets.identity.pairs import VerificationPairs
-from monai_ext.datasets.splits import Split
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.tasks.embedding.pair_sets import KNOWN_SETS, ScoredPairs, find_pair_sets
 from monai_ext.tasks.embedding.plan import Plan
@@ -18,16 +19,8 @@ from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import locate
-from monai_ext.workflow.inputs import first_folder
 from monai_ext.workflow.run import Run, from_settings
-from monai_ext.workflow.selection import (
-    VALIDATION_FOLDERS,
-    announce_split,
-    check_problems,
-    namesakes,
-    pixel_digest,
-    split_for,
-)
+from monai_ext.workflow.selection import announce_split, check_problems, namesakes, pixel_digest, split_for
 
 
 class Identities:

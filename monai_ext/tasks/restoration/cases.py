@@ -11,23 +11,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from monai_ext.datasets.cases import Case, Problem, warn_of
-from monai_ext.datasets.splits import Grouping
-from monai_ext.datasets.volumes.entries import TEST, VALIDATION, Entry
-from monai_ext.datasets.volumes.layouts import patient_of
+from monai_ext.cases.layouts.labeled import patient_of
+from monai_ext.cases.layouts.marked import pairing_names
+from monai_ext.cases.names import TEST, VALIDATION, Entry, with_unique_names
+from monai_ext.cases.problems import Problem, warn_of
+from monai_ext.cases.splits import Grouping
+from monai_ext.cases.table import Case
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.formats import read_image
 from monai_ext.tasks.restoration.cache import CachedImage
 from monai_ext.tasks.restoration.finding import Finder, Found
-from monai_ext.tasks.restoration.layouts import pairing_names
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import existing_path
 from monai_ext.utils.settings import literal
 from monai_ext.workflow.degrader import MAX_SCALE, check_scale
-from monai_ext.workflow.inputs import with_unique_names
 from monai_ext.workflow.run import Run, from_settings
 from monai_ext.workflow.selection import announce_split, check_problems, namesakes, pixel_digest, split_for
 

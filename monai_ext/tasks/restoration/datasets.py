@@ -13,7 +13,10 @@ import numpy as np
 import torch
 from monai.transforms import Randomizable
 
-from monai_ext.datasets.cases import Case
+from monai_ext.cases.folders import LOW_FOLDERS, first_folder
+from monai_ext.cases.layouts.marked import Layout
+from monai_ext.cases.layouts.scans import find_inputs
+from monai_ext.cases.table import Case
 from monai_ext.errors import DataError
 from monai_ext.io.appearance import WholeImage, read_whole
 from monai_ext.io.formats import Image, describe_images, finite, list_images, read_image, volume_ending
@@ -25,15 +28,12 @@ from monai_ext.tasks.restoration.alpha import spread_colors
 from monai_ext.tasks.restoration.cache import oriented, value_range
 from monai_ext.tasks.restoration.cases import Pair
 from monai_ext.tasks.restoration.finding import single_images
-from monai_ext.tasks.restoration.layouts import Layout
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import existing_path, safe_name
 from monai_ext.workflow.degrader import interpolated
-from monai_ext.workflow.inputs import CheckedInputs, first_folder
+from monai_ext.workflow.inputs import CheckedInputs
 from monai_ext.workflow.run import Run
-from monai_ext.workflow.scans import find_inputs
-from monai_ext.workflow.selection import LOW_FOLDERS
 
 _EPOCH_PATCHES = {2: 1024, 3: 512}
 

@@ -9,22 +9,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from monai_ext.datasets.cases import Case
-from monai_ext.datasets.volumes.entries import VALIDATION, Entry, Listing
-from monai_ext.datasets.volumes.layouts import patient_of
-from monai_ext.datasets.volumes.lists import is_list
+from monai_ext.cases.folders import CLEAN_FOLDERS, LOW_FOLDERS, find_files, first_folder
+from monai_ext.cases.layouts.labeled import patient_of
+from monai_ext.cases.layouts.marked import Layout, pairing_names
+from monai_ext.cases.layouts.scans import find_scans
+from monai_ext.cases.manifests import is_list
+from monai_ext.cases.names import VALIDATION, Entry, Listing, with_unique_names
+from monai_ext.cases.table import Case
 from monai_ext.errors import DataError
 from monai_ext.io.formats import describe_images, list_images, name_of
 from monai_ext.io.raster import is_raster
 from monai_ext.io.volumes import own_ending
-from monai_ext.tasks.restoration.layouts import Layout, pairing_names
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import casefold
-from monai_ext.workflow.inputs import find_files, first_folder, with_unique_names
 from monai_ext.workflow.run import Run
-from monai_ext.workflow.scans import find_scans
-from monai_ext.workflow.selection import CLEAN_FOLDERS, LOW_FOLDERS, in_validation_folder, paired_folders
+from monai_ext.workflow.selection import in_validation_folder, paired_folders
 
 _SCALE_SUFFIX = re.compile(r"[_-]?x\d$")  # DIV2K's 0001x4.png
 _IMAGE_FOLDERS = ("imagesTr", "images")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from monai_ext.datasets.splits import Grouping, Split
+from monai_ext.cases.layouts.labeled import Layout, order_channels, read_layout
+from monai_ext.cases.splits import Grouping, Split
 from monai_ext.datasets.volumes.check import case_names, check_data_set
-from monai_ext.datasets.volumes.layouts import Layout, order_channels, read_layout
 from monai_ext.datasets.volumes.naming import assign_values
 from monai_ext.datasets.volumes.statistics import cached_statistics
 from monai_ext.errors import DataError, SettingError, abbreviate

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_ext.datasets.cases import Case
+from monai_ext.cases.table import Case
 from monai_ext.datasets.volumes.reading import read_label, read_scan
 from monai_ext.datasets.volumes.statistics import CaseStatistics, digest_of
 from monai_ext.datasets.work import map_shared

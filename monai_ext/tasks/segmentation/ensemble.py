@@ -14,7 +14,7 @@ import torch
 from monai.inferers import SlidingWindowInfererAdapt
 from torch import nn
 
-from monai_ext.datasets.cases import Case
+from monai_ext.cases.table import Case
 from monai_ext.datasets.volumes.reading import read_scan
 from monai_ext.datasets.volumes.statistics import CaseStatistics
 from monai_ext.errors import DataError, SettingError

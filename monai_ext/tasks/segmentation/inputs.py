@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from monai_ext.aliases import released_names
-from monai_ext.datasets.cases import Case
-from monai_ext.datasets.volumes.channels import in_other_order
-from monai_ext.datasets.volumes.description import channel_names
-from monai_ext.datasets.volumes.entries import Entry, missing_channel, split_channel
-from monai_ext.datasets.volumes.lists import is_list
-from monai_ext.datasets.volumes.matching import words
+from monai_ext.cases.channels import in_other_order
+from monai_ext.cases.description import channel_names
+from monai_ext.cases.layouts.scans import find_inputs
+from monai_ext.cases.manifests import is_list
+from monai_ext.cases.names import Entry, missing_channel, split_channel
+from monai_ext.cases.pairing import words
+from monai_ext.cases.table import Case
 from monai_ext.datasets.volumes.outliers import unlike_training
 from monai_ext.datasets.volumes.reading import read_scan
 from monai_ext.errors import DataError
@@ -28,7 +29,6 @@ from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import casefold, existing_path, locate, visible
 from monai_ext.workflow.inputs import CheckedInputs
 from monai_ext.workflow.run import Run
-from monai_ext.workflow.scans import find_inputs
 
 logger = logging.getLogger(__name__)
 

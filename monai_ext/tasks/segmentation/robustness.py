@@ -13,7 +13,7 @@ import torch
 from ignite.engine import Events
 from monai.data import MetaTensor
 
-from monai_ext.datasets.cases import Case
+from monai_ext.cases.table import Case
 from monai_ext.datasets.volumes.reading import read_scan
 from monai_ext.datasets.volumes.statistics import CaseStatistics
 from monai_ext.errors import SettingError

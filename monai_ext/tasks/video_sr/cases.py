@@ -7,9 +7,10 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from monai_ext.datasets.cases import Problem
-from monai_ext.datasets.splits import Split
-from monai_ext.datasets.video.clips import Clip, FrameCache, find_clips, held_out_names, partners
+from monai_ext.cases.layouts.clips import Clip, find_clips, held_out_names, partners
+from monai_ext.cases.problems import Problem
+from monai_ext.cases.splits import Split
+from monai_ext.datasets.video.clips import FrameCache
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError
 from monai_ext.tasks.video_sr.plan import DEFAULT_FRAMES, Plan

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from monai_ext.datasets.cases import Problem, list_problems
-from monai_ext.datasets.video.clips import Clip, find_clips
+from monai_ext.cases.folders import LOW_FOLDERS, first_folder
+from monai_ext.cases.layouts.clips import Clip, find_clips
+from monai_ext.cases.problems import Problem, list_problems
 from monai_ext.datasets.video.windows import FrameWindows
 from monai_ext.engines.resume import check_identity
 from monai_ext.errors import DataError, abbreviate
@@ -24,10 +25,8 @@ from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import existing_path
 from monai_ext.workflow.degrader import interpolated
-from monai_ext.workflow.inputs import first_folder
 from monai_ext.workflow.outputs import Outputs
 from monai_ext.workflow.run import Run, from_settings
-from monai_ext.workflow.selection import LOW_FOLDERS
 
 _KEPT_WINDOWS = 2
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from monai.data import MetaTensor
 
-from monai_ext.datasets.video.clips import Clip, FrameCache, find_clips
+from monai_ext.cases.layouts.clips import Clip, find_clips
+from monai_ext.datasets.video.clips import FrameCache
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.inference.prediction import TaskPrediction
 from monai_ext.inference.sources import Source

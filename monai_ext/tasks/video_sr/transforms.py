@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from monai.transforms import Transform
 
-from monai_ext.datasets.cases import list_problems
-from monai_ext.datasets.video.clips import Clip
+from monai_ext.cases.layouts.clips import Clip
+from monai_ext.cases.problems import list_problems
 from monai_ext.errors import DataError
 from monai_ext.io.formats import read_image, write_image
 from monai_ext.io.pixels import as_saved, peak_of, to_type

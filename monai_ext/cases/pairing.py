@@ -8,15 +8,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from monai_ext.datasets.cases import Problem
-from monai_ext.datasets.volumes.entries import (
-    Entry,
-    Listing,
-    channel_files,
-    missing_channel,
-    split_channel,
-    without_twins,
-)
+from monai_ext.cases.names import Entry, Listing, channel_files, missing_channel, split_channel, without_twins
+from monai_ext.cases.problems import Problem
 from monai_ext.errors import DataError, MissingExtraError, abbreviate
 from monai_ext.io.dicom import folders as dicom
 from monai_ext.io.dicom.headers import OTHER, Header

@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from monai_ext.datasets.cases import Problem
+from monai_ext.cases.problems import Problem
+from monai_ext.cases.table import Case
 from monai_ext.io.volumes import own_ending, stem
-from monai_ext.utils.paths import casefold
+from monai_ext.utils.paths import casefold, safe_name
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 SIDES = {
@@ -147,3 +148,42 @@ def with_distinct_names(entries: Sequence[Entry]) -> list[Entry]:
             name = mark if len(groups) == 1 else f"{entries[number].name}_{mark}"
             named[number] = entries[number]._replace(name=name[:_MAX_NAME])
     return named
+
+
+def _named_by_path(cases: Sequence[Case]) -> list[Case]:
+    """Where a file's name and its folder's both repeat, add the parts of the path that differ."""
+    groups, named = defaultdict[str, list[int]](list), list(cases)
+    for number, case in enumerate(cases):
+        groups[casefold(case.name)].append(number)
+    for numbers in groups.values():
+        paths = [cases[number].images[0] for number in numbers]
+        if len({path.parts[-2:] for path in paths}) == len(paths):
+            continue
+        shared = set.intersection(*(set(path.parent.parts) for path in paths))
+        for number, path in zip(numbers, paths, strict=True):
+            own = [part for part in path.parent.parts if part not in shared]
+            named[number] = cases[number]._replace(name=safe_name("_".join([cases[number].name, *own]))[:200])
+    return named
+
+
+def with_unique_names(cases: Sequence[Case], by_path: bool = True) -> list[Case]:
+    """Where names repeat, add what differs of the path, and failing that a number.
+
+    Without `by_path`, only the nearest folder and the ending count, as in plans of format 1.
+    """
+    cases = _named_by_path(cases) if by_path else cases
+    marks: list[Callable[[Case, int], object]] = [
+        lambda case, _: case.images[0].parent.name,
+        lambda case, _: "_".join(case.images[0].name.split(".")[1:]),
+    ]
+    while len({casefold(case.name) for case in cases}) < len(cases):
+        mark, groups = marks.pop(0) if marks else lambda _, number: number, dict[str, set[object]]()
+        for number, case in enumerate(cases):
+            groups.setdefault(casefold(case.name), set()).add(mark(case, number))
+        cases = [
+            case._replace(name=safe_name(f"{case.name}_{mark(case, number)}"))
+            if len(groups[casefold(case.name)]) > 1
+            else case
+            for number, case in enumerate(cases)
+        ]
+    return list(cases)

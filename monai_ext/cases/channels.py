@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from monai_ext.datasets.cases import Problem
-from monai_ext.datasets.volumes.entries import Listing
-from monai_ext.datasets.volumes.matching import modalities, words
+from monai_ext.cases.names import Listing
+from monai_ext.cases.pairing import modalities, words
+from monai_ext.cases.problems import Problem
 from monai_ext.io.volumes import stem
 
 

@@ -10,12 +10,12 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from monai_ext.datasets.cases import Problem
-from monai_ext.datasets.splits import SPLIT_FILES
-from monai_ext.datasets.volumes.entries import SIDES, TEST, VALIDATION, Entry, Listing, with_distinct_names
-from monai_ext.datasets.volumes.tables import column_key, read_table
+from monai_ext.cases.names import SIDES, TEST, VALIDATION, Entry, Listing, with_distinct_names
+from monai_ext.cases.problems import Problem
+from monai_ext.cases.splits import SPLIT_FILES
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.formats import name_of
+from monai_ext.io.spreadsheets import column_key, read_table
 from monai_ext.io.volumes import has_volume_ending, stem
 from monai_ext.utils.files import read_json
 from monai_ext.utils.paths import casefold, locate, safe_name, visible

@@ -19,20 +19,6 @@ _FEWEST_GROUPED = 4
 LISTED_NAMES = 10
 
 
-class Case(NamedTuple):
-    """One scan: a file per channel, or one file with all channels, and its labels if it has any.
-
-    Where those are named `structures` and not a label map, that holds the value for each name. If it
-    `keeps_overlaps`, those values are bits, and a voxel gets the sum of its structures'.
-    """
-
-    name: str
-    images: tuple[Path, ...]
-    label: Path | None = None
-    structures: tuple[tuple[str, int], ...] = ()
-    keeps_overlaps: bool = False
-
-
 class Problem(NamedTuple):
     """A fault, with its file and fix. Leaving out `case` gets round it; None means that nothing does."""
 

@@ -9,14 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from monai_ext.datasets.cases import Case, Problem, list_problems
-from monai_ext.datasets.volumes.channels import listed_channels
-from monai_ext.datasets.volumes.description import channel_names, parse_labels, parse_regions
-from monai_ext.datasets.volumes.discovery import PAIRED_FOLDERS, discover, paired_folders_in
-from monai_ext.datasets.volumes.entries import TEST, VALIDATION, Entry, Listing, channel_files, missing_channel
-from monai_ext.datasets.volumes.entries import split_channel as split_channel
-from monai_ext.datasets.volumes.lists import MANIFEST_EXAMPLE, is_list, read_list, row_notes, unread_lists
-from monai_ext.datasets.volumes.matching import match_folders, unused_dicom
+from monai_ext.cases.channels import listed_channels
+from monai_ext.cases.description import channel_names, parse_labels, parse_regions
+from monai_ext.cases.layouts.tree import PAIRED_FOLDERS, discover, paired_folders_in
+from monai_ext.cases.manifests import MANIFEST_EXAMPLE, is_list, read_list, row_notes, unread_lists
+from monai_ext.cases.names import TEST, VALIDATION, Entry, Listing, channel_files, missing_channel
+from monai_ext.cases.names import split_channel as split_channel
+from monai_ext.cases.pairing import match_folders, unused_dicom
+from monai_ext.cases.problems import Problem, list_problems
+from monai_ext.cases.table import Case
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.dicom.folders import first_header
 from monai_ext.io.planes import list_scans

@@ -7,11 +7,12 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from monai_ext.datasets.cases import Problem, warn_of
-from monai_ext.datasets.volumes.discovery import discover
-from monai_ext.datasets.volumes.entries import TEST, Entry, Listing, without_twins
-from monai_ext.datasets.volumes.layouts import resolved
-from monai_ext.datasets.volumes.lists import is_list, read_list
+from monai_ext.cases.folders import find_files
+from monai_ext.cases.layouts.labeled import resolved
+from monai_ext.cases.layouts.tree import discover
+from monai_ext.cases.manifests import is_list, read_list
+from monai_ext.cases.names import TEST, Entry, Listing, without_twins
+from monai_ext.cases.problems import Problem, warn_of
 from monai_ext.errors import DataError, MissingExtraError, MonaiExtError, abbreviate
 from monai_ext.io.dicom.folders import joined
 from monai_ext.io.formats import name_of
@@ -19,7 +20,6 @@ from monai_ext.io.label_files import named_structures
 from monai_ext.io.volumes import is_volume, read_grid, require_library
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import locate
-from monai_ext.workflow.inputs import find_files
 
 logger = logging.getLogger(__name__)
 

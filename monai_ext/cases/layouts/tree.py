@@ -6,17 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from monai_ext.datasets.cases import Problem
-from monai_ext.datasets.volumes.entries import (
-    SIDES,
-    TEST,
-    Entry,
-    Listing,
-    side_of_folder,
-    with_distinct_names,
-    without_twins,
-)
-from monai_ext.datasets.volumes.matching import (
+from monai_ext.cases.names import SIDES, TEST, Entry, Listing, side_of_folder, with_distinct_names, without_twins
+from monai_ext.cases.pairing import (
     by_reference,
     dicom_labels,
     is_label_name,
@@ -26,10 +17,11 @@ from monai_ext.datasets.volumes.matching import (
     unused_dicom,
     words,
 )
-from monai_ext.datasets.volumes.patients import find_patients
-from monai_ext.datasets.volumes.tables import column_key, read_table
+from monai_ext.cases.patients import find_patients
+from monai_ext.cases.problems import Problem
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.dicom.folders import joined
+from monai_ext.io.spreadsheets import column_key, read_table
 from monai_ext.io.volumes import list_volumes, stem
 from monai_ext.utils.paths import MAX_DEPTH, casefold, locate, visible
 

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from monai_ext.datasets.volumes.entries import SIDES, Entry
+from monai_ext.cases.folders import CLEAN_FOLDERS, LOW_FOLDERS
+from monai_ext.cases.names import SIDES, Entry
 from monai_ext.errors import SettingError, abbreviate
 from monai_ext.io.formats import name_of
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import casefold
-from monai_ext.workflow.selection import CLEAN_FOLDERS, LOW_FOLDERS
 
 CLEAN, LOW = "clean", "low-quality"
 _ROLE_WORDS = {

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
-from monai_ext.datasets.cases import Problem
-from monai_ext.datasets.volumes.entries import Listing, side_of_folder
+from monai_ext.cases.names import Listing, side_of_folder
+from monai_ext.cases.problems import Problem
 from monai_ext.errors import abbreviate
 from monai_ext.io.dicom.folders import first_header
 

@@ -1,0 +1,1 @@
+"""Layouts: each turns a folder into a table of cases, without reading any pixels."""
