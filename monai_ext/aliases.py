@@ -53,7 +53,7 @@ MOVED = {
     "reports.pictures": "reports.figures",
     "settings": "utils.settings",
     "tasks.degrader": "workflow.degrader",
-    "tasks.detection.data": "tasks.detection.cases",
+    "tasks.detection.data": "tasks.detection.cases tasks.detection.rows",
     "tasks.detection.export": "tasks.detection.transforms",
     "tasks.detection.sources": "tasks.detection.datasets",
     "tasks.embedding.data": "tasks.embedding.cases",

@@ -1,15 +1,49 @@
-"""What the names of a listed case's files say about its channels."""
+"""What the names of a case's files say about its channels."""
 
 from __future__ import annotations
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from monai_ext.cases.names import Listing
-from monai_ext.cases.pairing import modalities, words
+from monai_ext.cases.names import channel_files, missing_channel, words
 from monai_ext.cases.problems import Problem
+from monai_ext.cases.table import Table
 from monai_ext.io.volumes import stem
+
+_MOST_CHANNELS = 16
+_USUAL_CHANNELS = 4
+_COUNTED_THING = re.compile(
+    r"(.*[ _-])?(case|scan|im[ag]?g?e?|vol(ume)?|patient|sub(ject)?|sample|phantom|frame|slice)"
+)
+
+
+def numbered_channel_sets(paths: Sequence[Path]) -> list[list[Path]]:
+    """The files `x_0000`, `x_0001`, ... that seem to be the channels of one scan, and not scans that are counted."""
+    by_folder = defaultdict[Path, list[Path]](list)
+    for path in paths:
+        by_folder[path.parent].append(path)
+    sets = []
+    for siblings in by_folder.values():
+        numbered = {name: files for name, files in channel_files(siblings).items() if not missing_channel(files)}
+        lengths = Counter(map(len, numbered.values()))
+        for name, files in numbered.items():
+            is_regular = lengths[len(files)] > 1 or name[-1].isdecimal()
+            most = _MOST_CHANNELS if is_regular else _USUAL_CHANNELS
+            if 1 < len(files) <= most and not _COUNTED_THING.fullmatch(name):
+                sets.append(files)
+    return sets
+
+
+def modalities(images: Sequence[Path]) -> tuple[str, ...]:
+    """What tells a case's files apart: `t1` and `t2` of `a_t1.nii.gz` and `a_t2.nii.gz`."""
+    names = [words(stem(path)) for path in images]
+    if len(names) == 1:
+        return ("",)
+    last = max(0, min(map(len, names)) - 1)
+    shared = next((place for place in range(last) if len({name[place] for name in names}) > 1), last)
+    return tuple("_".join(name[shared:]) for name in names)
 
 
 def _shared_start(rows: Sequence[Sequence[str]]) -> int:
@@ -42,9 +76,9 @@ def in_other_order(images: Sequence[Path], channels: Sequence[str]) -> bool:
     return any(_is_other_order(names, channels) for names in _readings(images))
 
 
-def listed_channels(listing: Listing, source: Path, declared: Sequence[str] | None) -> list[str] | None:
+def listed_channels(listing: Table, source: Path, declared: Sequence[str] | None) -> list[str] | None:
     """The names that most cases' files give the channels, if any. Cases in another order become problems."""
-    entries = [entry for entry in listing.entries if len(entry.images) > 1 and not entry.fault]
+    entries = [entry for entry in listing.cases if len(entry.images) > 1 and not entry.fault]
     for found in zip(*(_readings(entry.images) for entry in entries), strict=True):
         common, count = Counter(tuple(sorted(names)) for names in found).most_common(1)[0]
         if 2 * count <= len(entries) or not all(common) or len(set(common)) < len(common):

@@ -5,20 +5,22 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from monai_ext.cases.names import SIDES, TEST, VALIDATION, Entry, Listing, with_distinct_names
+from monai_ext.cases.folders import SIDES
+from monai_ext.cases.names import channel_files, missing_channel, with_distinct_names
 from monai_ext.cases.problems import Problem
-from monai_ext.cases.splits import SPLIT_FILES
+from monai_ext.cases.table import TEST, Case, Table
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.formats import name_of
+from monai_ext.io.planes import list_scans
 from monai_ext.io.spreadsheets import column_key, read_table
 from monai_ext.io.volumes import has_volume_ending, stem
 from monai_ext.utils.files import read_json
-from monai_ext.utils.paths import casefold, locate, safe_name, visible
+from monai_ext.utils.paths import casefold, locate, safe_name
 
 MANIFEST_EXAMPLE = """    image,label,patient,fold
     scans/a_ct.nii.gz,masks/a.nii.gz,1,0
@@ -30,10 +32,14 @@ _SYNONYMS = {
     "image": ("image", "images", "image1", "img", "imagepath", "imagefile"),
     "label": ("label", "labels", "labelpath", "labelfile", "mask", "maskpath", "seg", "segmentation"),
     "patient": ("patient", "patientid", "subject", "subjectid"),
+    "low_quality": ("lowquality", "lq", "lr"),
+    "identity": ("identity",),
+    "description": ("datasetjson",),
     "case": ("case",),
     "fold": ("fold",),
     "split": ("split",),
 }
+_QUOTED_SIGN = re.compile(r"^'(?=[-=+@])")  # which keeps a spreadsheet from running a name as a formula
 _FURTHER_CHANNEL = re.compile(r"(?:image|img)(\d{1,4})")
 _NO_VALUE = re.compile(r"nan|n/?a|none|null|<na>|unknown|[-?]+|#n/a|#[\w/]+[!?]")  # of R, pandas, people and Excel
 _READ = {"labels", "modality", "channel_names", "file_ending", "regions_class_order", "dataset", "dataroot"}
@@ -100,7 +106,11 @@ def _case_name(images: list[Path]) -> str:
     return next(shared, "") or first
 
 
-def _entry(item: Mapping[str, Any], roles: Mapping[str, str], folder: Path, where: str, side: str = "") -> Entry:
+def _located(folder: Path, written: str) -> Path:
+    return locate(folder, os.path.expanduser(os.path.expandvars(written.strip())))
+
+
+def _entry(item: Mapping[str, Any], roles: Mapping[str, str], folder: Path, where: str, side: str = "") -> Case:
     values = {role: item[key] for role, key in roles.items()}
     channels = sorted((role for role in roles if role.startswith("image")), key=lambda role: int(role[5:] or -1))
     cells = [values[role] for role in channels]
@@ -109,15 +119,16 @@ def _entry(item: Mapping[str, Any], roles: Mapping[str, str], folder: Path, wher
     written = [path for cell in filled for path in (cell if isinstance(cell, list) else [cell])]
     label = values.get("label") or None
     label = label[0] if isinstance(label, list) and len(label) == 1 else label
-    paths = [*written, *([] if label is None else [label])]
+    low_quality = values.get("low_quality") or None
+    paths = [*written, *(path for path in (label, low_quality) if path is not None)]
     if (
         "image" not in roles
         or not written
         or not all(isinstance(p, str) and p.strip() and "\0" not in p for p in paths)
     ):
         raise DataError(f'{where}: each case needs the paths "image" and "label", and one for each further channel.')
-    found = [locate(folder, os.path.expanduser(os.path.expandvars(path.strip()))) for path in paths]
-    images, label = found[: len(written)], None if label is None else found[-1]
+    images = [_located(folder, path) for path in written]
+    label = label and _located(folder, label)
     fold, split = values.get("fold"), values.get("split")
     if str(fold).strip().lower() in SIDES:
         if split and _side(split, where) != _side(fold, where):
@@ -127,10 +138,18 @@ def _entry(item: Mapping[str, Any], roles: Mapping[str, str], folder: Path, wher
     if len(cells) == 1 < len(images) and label is not None and has_volume_ending(label):  # as nnU-Net names cases
         name = stem(label)
     if values.get("case") is not None:
-        name = safe_name(str(values["case"]).strip()) or name
-    patient = _patient(values.get("patient"))
-    fault = f"{where} has no path under {', '.join(empty)}. Add that channel's file." if empty else ""
-    return Entry(name, tuple(images), label, _side(split, where) or side, _fold(fold, where), patient, fault)
+        name = safe_name(_QUOTED_SIGN.sub("", str(values["case"]).strip())) or name
+    return Case(
+        name,
+        tuple(images),
+        label,
+        low_quality=low_quality and _located(folder, low_quality),
+        split=_side(split, where) or side,
+        fold=_fold(fold, where),
+        patient=_patient(values.get("patient")),
+        identity=_patient(values.get("identity")),
+        fault=f"{where} has no path under {', '.join(empty)}. Add that channel's file." if empty else "",
+    )
 
 
 def _passed_over(source: Path, kind: str, keys: Iterable[str]) -> list[Problem]:
@@ -138,11 +157,11 @@ def _passed_over(source: Path, kind: str, keys: Iterable[str]) -> list[Problem]:
     return [Problem(None, f"{source} has {kind} that are not used: {abbreviate(names, 20)}.")] if names else []
 
 
-def _read_manifest(source: Path) -> Listing:
+def _read_manifest(source: Path) -> Table:
     known = {word for words in _SYNONYMS.values() for word in words}
-    if (table := read_table(source, _SYNONYMS["image"], known)) is None:
+    if (found := read_table(source, _SYNONYMS["image"], known)) is None:
         raise DataError(f'{source} has no header with a column "image". Write it like this:\n{MANIFEST_EXAMPLE}')
-    header, rows = table
+    header, rows = found
     roles = _roles(filter(None, header), str(source))
     empty = [key for key in roles.values() if not any(cells[header.index(key)] for _, cells in rows)]
     roles = {role: key for role, key in roles.items() if key not in empty or role == "image"}
@@ -151,10 +170,19 @@ def _read_manifest(source: Path) -> Listing:
         for number, cells in rows
     ]
     filled = [name or f"column {n + 1}" for n, name in enumerate(header) if any(cells[n] for _, cells in rows)]
-    return Listing(entries, notes=_passed_over(source, "columns", (n for n in filled if n not in roles.values())))
+    table = Table(source, entries, is_listed=True)
+    table.notes = _passed_over(source, "columns", (name for name in filled if name not in roles.values()))
+    if "description" in roles:
+        named = {cells[header.index(roles["description"])] for _, cells in rows} - {""}
+        if len(named) > 1:
+            raise DataError(f"{source} names several files under {roles['description']}. Give all rows the same one.")
+        described = _read_datalist(_located(source.parent, named.pop()))
+        table.description = described.description
+        table.description_file = described.description_file
+    return table
 
 
-def _read_datalist(source: Path) -> Listing:
+def _read_datalist(source: Path) -> Table:
     content = read_json(source)
     if not isinstance(content, Mapping | list):
         raise DataError(f'{source} must hold a JSON object, with entries such as "labels" and "training".')
@@ -169,12 +197,13 @@ def _read_datalist(source: Path) -> Listing:
         items += [(f'"dataset", {name}', item, "", name) for name, item in description["dataset"].items()]
     for key in (key for key in SIDES if isinstance(description.get(key), list)):
         items += [(f'"{key}", case {n}', item, SIDES[key], None) for n, item in enumerate(description[key], 1)]
-    listing, unused = Listing(description=description), []
+    listing = Table(source, is_listed=True, description=description, description_file=source)
+    unused = []
     for place, item, side, name in items:
         item = item if isinstance(item, Mapping) else {"image": item}
         roles = _roles(item, f"{source}, {place}")
         entry = _entry(item, roles, folder, f"{source}, {place}", side)
-        listing.entries.append(entry._replace(name=name or entry.name))
+        listing.cases.append(entry._replace(name=name or entry.name))
         unused += [key for key in item if key not in roles.values()]
     read = _READ | {key for key in SIDES if isinstance(description.get(key), list)}
     others = (key for key in description if key not in read and not _FOR_PEOPLE.fullmatch(key))
@@ -182,7 +211,7 @@ def _read_datalist(source: Path) -> Listing:
     return listing
 
 
-def read_list(source: Path) -> Listing:
+def read_list(source: Path) -> Table:
     """The cases of a datalist or a manifest, with a note on each key or column that is not used.
 
     Paths start at the list's folder, or at a datalist's `dataroot`. The files need not exist.
@@ -191,37 +220,41 @@ def read_list(source: Path) -> Listing:
         raise DataError(f"{source} is a workbook. Save its sheet as CSV, and give that file.")
     listing = _read_manifest(source) if source.suffix.lower() in _TABLES else _read_datalist(source)
     # Test cases are named apart, so that the names of those that train do not depend on them.
-    is_test = [entry.side == TEST for entry in listing.entries]
-    others = with_distinct_names([entry for entry, test in zip(listing.entries, is_test, strict=True) if not test])
-    tests = [entry for entry, test in zip(with_distinct_names(listing.entries), is_test, strict=True) if test]
-    listing.entries = others + tests
+    is_test = [entry.split == TEST for entry in listing.cases]
+    others = with_distinct_names([entry for entry, test in zip(listing.cases, is_test, strict=True) if not test])
+    tests = [entry for entry, test in zip(with_distinct_names(listing.cases), is_test, strict=True) if test]
+    listing.cases = others + tests
+    listing.lists_patients = len(set(listing.patients.values())) > 1
     return listing
 
 
-def row_notes(entries: Sequence[Entry], source: Path) -> list[Problem]:
-    """On a patient column that is partly empty, and on labels that two cases share."""
-    notes, owners = [], dict[str, Entry]()
-    unknown = [entry.name for entry in entries if not entry.patient]
-    if 0 < len(unknown) < len(entries):
-        text = f"{source} gives no patient for {abbreviate(unknown)}. They may be split from their patients' cases."
-        notes.append(Problem(None, f"{text} Fill in each row; merged cells are saved only once."))
-    for entry in entries:
-        first = entry if entry.label is None else owners.setdefault(os.path.abspath(entry.label), entry)
-        if first.name != entry.name:
-            notes.append(Problem(entry.name, f"{entry.label} is also the label of {first.name}. Check the list."))
-    return notes
+def with_channel_files(case: Case, source: Path, numbered: dict[Path, dict[str, list[Path]]]) -> Case:
+    """A listed case with its channel files, which nnU-Net v1 lists without their numbers, and its images' `fault`.
+
+    Args:
+        case: as the list has it.
+        source: the list.
+        numbered: the channel files of the folders that have been listed so far.
+    """
+    if case.fault:
+        return case
+    first = case.images[0]
+    if not os.path.exists(first) and os.path.isdir(first.parent):
+        if first.parent not in numbered:
+            numbered[first.parent] = channel_files(list_scans(first.parent))
+        if files := numbered[first.parent].get(casefold(stem(first))):
+            return case._replace(images=tuple(files), fault=missing_channel(files) or "")
+    return case._replace(fault=missing_files(case.images, source))
 
 
-def unread_lists(folder: Path) -> list[Problem]:
-    """A note on each list in a folder that says how to split its labeled cases, but counts only if it is given."""
-    notes = []
-    for path in visible(folder):
-        if casefold(path.name) in ("dataset.json", *SPLIT_FILES):
+def missing_files(paths: Iterable[Path | None], source: Path) -> str:
+    """Say which of the paths in a list do not exist; empty if all do."""
+    texts = []
+    for path in paths:
+        if path is None or os.path.exists(path):
             continue
-        if path.suffix.lower() not in (".json", ".csv", ".tsv") or not path.is_file():
-            continue
-        with contextlib.suppress(DataError):
-            labeled = (entry for entry in read_list(path).entries if entry.label is not None)
-            if any(entry.fold is not None or entry.patient or entry.side in (VALIDATION, TEST) for entry in labeled):
-                notes.append(Problem(None, f"{path} lists cases with a split. That counts only if you give the file."))
-    return notes
+        if os.name != "nt" and (drive := re.search(r"(?:^|/)([A-Za-z]:/.*)", path.as_posix())):
+            texts.append(f"{drive[1]} is a path on a Windows drive. In {source.name}, give paths from its own folder.")
+        else:
+            texts.append(f"{path} is missing. Add it, or correct {source.name}, whose paths start at its own folder.")
+    return " ".join(texts)

@@ -1,4 +1,4 @@
-"""Cases as a list or a folder gives them, before their files are checked, and the names that they get."""
+"""What the names of files say, and the names that cases get."""
 
 from __future__ import annotations
 
@@ -6,79 +6,57 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.table import Case
 from monai_ext.io.volumes import own_ending, stem
 from monai_ext.utils.paths import casefold, safe_name
 
-TRAIN, VALIDATION, TEST = "train", "validation", "test"
-SIDES = {
-    **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("val", "valid", "validation"), VALIDATION),
-    **dict.fromkeys(("test", "testing"), TEST),
-}
 _CHANNEL = re.compile(r"(.+)_(\d{4})$")
 _MAX_NAME = 200
-_SIDE = "|".join(SIDES)
-_SIDE_FOLDER = re.compile(rf"(.* )?({_SIDE}) ?(?:data ?set|data|set|cases|images|scans|split)")
+_LABEL_WORDS = r"seg|segs|segm|segmentations?|labels?|labelmap|masks?|gt|truth|annotations?|structures|rtstruct"
+_IMAGE_WORDS = r"img|image|imaging|vol|volume|scan"
+_ROLE = re.compile(rf"(?<![^\W_])({_LABEL_WORDS}|{_IMAGE_WORDS})(?![^\W\d_])[\s._-]*", re.IGNORECASE)
+_LABEL = re.compile(rf"(?<![^\W_])({_LABEL_WORDS})(?![^\W\d_])", re.IGNORECASE)
+CLEAN, LOW = "clean", "low-quality"
+_QUALITY_WORDS = {
+    CLEAN: re.compile(r"(hr|hq|gt|clean|sharp|highres)(mod\d+|x\d+)?"),
+    LOW: re.compile(r"(lr|lq|noisy|degraded|blur|blurry|blurred|lowres)(bic|bicubic|blur)?(x?\d{1,2})?"),
+}
+_TWO_WORDS = re.compile(r"(high|low)[ _-]?(?:resolution|res|quality)(?![a-z])")
+SCALE_ENDING = re.compile(r"[ _-]?x([1-9])(?:[md]|w\d)?$")  # DIV2K's 0001x4, 0001x4m and 0001x4w1
 
 
-class Entry(NamedTuple):
-    """A case with what its data set says of it. `side` is TRAIN, VALIDATION, TEST or empty.
-
-    `fault` says what its row in a list lacks.
-    """
-
-    name: str
-    images: tuple[Path, ...]
-    label: Path | None = None
-    side: str = ""
-    fold: int | None = None
-    patient: str = ""
-    fault: str = ""
+def words(name: str) -> tuple[str, ...]:
+    """The parts of a name between spaces, dots, dashes and underscores, in lower case."""
+    return tuple(re.findall(r"[^\s._-]+", casefold(name)))
 
 
-@dataclass
-class Listing:
-    """The entries of a list or a folder.
-
-    Attributes:
-        incomplete: the entries of a list that lack a file, for work without labels. Each has a problem.
-        faults: of files that may belong to an entry whose name is not settled yet.
-        description: a datalist's other keys, in lower case.
-        channels: their names, if the files' names give them.
-        has_test_list: the data set names its test cases in a table, and not only by a folder.
-        spare_labels: files and folders of labels that belong to no entry, each with the reason. They are no scans.
-    """
-
-    entries: list[Entry] = field(default_factory=list)
-    problems: list[Problem] = field(default_factory=list)
-    notes: list[Problem] = field(default_factory=list)
-    incomplete: list[Entry] = field(default_factory=list)
-    faults: list[tuple[Path, str]] = field(default_factory=list)
-    description: dict[str, Any] = field(default_factory=dict)
-    channels: list[str] | None = None
-    has_test_list: bool = False
-    spare_labels: dict[Path, Problem] = field(default_factory=dict)
-
-    def faults_as_problems(self) -> list[Problem]:
-        """Each under the name of the case that has its file, so that leaving that case out gets round it."""
-        owners = {path: entry.name for entry in self.entries for path in (*entry.images, entry.label)}
-        return [Problem(owners.get(path, stem(path)), text) for path, text in self.faults]
+def is_label_name(path: Path) -> bool:
+    """Whether a word of the name says so, as in `a_seg.nii.gz`, `a.seg.nrrd` or `segmentations`."""
+    return bool(_LABEL.search(path.name))
 
 
-def side_of_folder(name: str) -> str:
-    """The side that a name such as `val`, `Test set` or `BraTS_ValidationData` gives; else empty."""
-    spaced = re.sub(r"(?<=[a-z\d])(?=[A-Z])|[\s._-]+", " ", name).casefold().strip()
-    match = _SIDE_FOLDER.fullmatch(spaced)
-    if match is None:
-        return SIDES.get(casefold(name), "")
-    sides = {SIDES[word] for word in (*(match[1] or "").split(), match[2]) if word in SIDES}
-    return sides.pop() if len(sides) == 1 else ""
+def without_role(name: str) -> str:
+    """A name without the words that mark an image or its labels, such as `img` and `seg`."""
+    return _ROLE.sub("", name).strip(" ._-")
+
+
+def quality_words(name: str) -> tuple[str, ...]:
+    """`words`, where `High Res` and `low_quality` count as one word."""
+    return words(_TWO_WORDS.sub(r"\1res", casefold(name)))
+
+
+def quality_of(word: str) -> str:
+    """CLEAN for a word such as `hr` or `gt`, LOW for one such as `lr` or `noisy`, and else empty."""
+    return next((quality for quality, pattern in _QUALITY_WORDS.items() if pattern.fullmatch(word)), "")
+
+
+def bare_names(name: str) -> list[str]:
+    """A name without words such as `_HR` and `_LR`, and then also without an ending such as `x4`."""
+    bare = "_".join(word for word in quality_words(name) if not quality_of(word))
+    return list(dict.fromkeys([bare, SCALE_ENDING.sub("", bare)]))
 
 
 def split_channel(name: str) -> tuple[str, int] | None:
@@ -125,7 +103,7 @@ def _is_nifti(path: Path) -> bool:
     return stem(path) != path.name and own_ending(path) == ".nii.gz"
 
 
-def with_distinct_names(entries: Sequence[Entry]) -> list[Entry]:
+def with_distinct_names(entries: Sequence[Case]) -> list[Case]:
     """Where names repeat, add as much as is needed of what differs in the images' paths.
 
     If all have one name, as with a folder for each case, that name is dropped.

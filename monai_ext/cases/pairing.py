@@ -1,39 +1,137 @@
-"""Pairing images with labels: by their names in two folders or in one, and by the references in DICOM files."""
+"""Pairing images with their labels or inputs: by names in two folders or in one, and by references in DICOM files."""
 
 from __future__ import annotations
 
 import os
-import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
-from monai_ext.cases.names import Entry, Listing, channel_files, missing_channel, split_channel, without_twins
+import numpy as np
+
+from monai_ext.cases.names import (
+    bare_names,
+    channel_files,
+    missing_channel,
+    split_channel,
+    without_role,
+    without_twins,
+    words,
+)
 from monai_ext.cases.problems import Problem
-from monai_ext.errors import DataError, MissingExtraError, abbreviate
+from monai_ext.cases.table import Case, Table
+from monai_ext.errors import DataError, MissingExtraError, MonaiExtError, abbreviate
 from monai_ext.io.dicom import folders as dicom
 from monai_ext.io.dicom.headers import OTHER, Header
+from monai_ext.io.formats import name_of
+from monai_ext.io.geometry import Grid, ras_extent, to_ras
 from monai_ext.io.planes import is_plane, list_scans
-from monai_ext.io.volumes import list_volumes, stem
+from monai_ext.io.volumes import is_volume, list_volumes, read_grid, stem
 from monai_ext.utils.paths import casefold, visible
 
-_LABEL_WORDS = r"seg|segs|segm|segmentations?|labels?|labelmap|masks?|gt|truth|annotations?|structures|rtstruct"
-_IMAGE_WORDS = r"img|image|imaging|vol|volume|scan"
-_ROLE = re.compile(rf"(?<![^\W_])({_LABEL_WORDS}|{_IMAGE_WORDS})(?![^\W\d_])[\s._-]*", re.IGNORECASE)
-_LABEL = re.compile(rf"(?<![^\W_])({_LABEL_WORDS})(?![^\W\d_])", re.IGNORECASE)
+Own = TypeVar("Own")
+Other = TypeVar("Other")
+
+_SAME_PLACE = 0.1  # of a voxel
 
 
-def words(name: str) -> tuple[str, ...]:
-    return tuple(re.findall(r"[^\s._-]+", casefold(name)))
+@dataclass
+class Listing(Table):
+    """A table of labeled scans while its folders are searched.
 
+    Attributes:
+        faults: of files that may belong to a case whose name is not settled yet.
+        has_test_list: the data set names its test cases in a table, and not only by a folder.
+        spare_labels: files and folders of labels that belong to no case, each with the reason. They are no scans.
+    """
 
-def is_label_name(path: Path) -> bool:
-    """Whether a word of the name says so, as in `a_seg.nii.gz`, `a.seg.nrrd` or `segmentations`."""
-    return bool(_LABEL.search(path.name))
+    faults: list[tuple[Path, str]] = field(default_factory=list)
+    has_test_list: bool = False
+    spare_labels: dict[Path, Problem] = field(default_factory=dict)
+
+    def faults_as_problems(self) -> list[Problem]:
+        """Each under the name of the case that has its file, so that leaving that case out gets round it."""
+        owners = {path: case.name for case in self.cases for path in (*case.images, case.label)}
+        return [Problem(owners.get(path, stem(path)), text) for path, text in self.faults]
 
 
 def _without_role(path: Path) -> str:
-    return _ROLE.sub("", stem(path)).strip(" ._-")
+    return without_role(stem(path))
+
+
+def relative_names(paths: Iterable[Path], folder: Path) -> dict[Path, str]:
+    """For `pair_by_name`: the files' paths from a folder, without their endings."""
+    return {path: f"{Path(os.path.relpath(path.parent, folder)).as_posix()}/{name_of(path)}" for path in paths}
+
+
+def _spellings(name: str) -> list[str]:
+    """A name as it is, and with ever fewer of the words that only say what the file is."""
+    bare = bare_names(name)
+    return [casefold(name), bare[0], bare[-1], "_".join(words(without_role(name)))]
+
+
+def pair_by_name(names: Mapping[Own, str], candidates: Mapping[Other, str]) -> dict[Own, list[Other]]:
+    """For each item, the candidates that have its name, apart from words such as `_LR`, `x4` and `_mask`.
+
+    The values are paths with `/`. Their folders count only where a name occurs twice, on either side. A candidate that
+    fits one item exactly is not given to another that it fits loosely.
+    """
+    found: dict[Own, list[Other]] = {item: [] for item in names}
+    taken: set[Other] = set()
+    own = {item: _spellings(path.rpartition("/")[2]) for item, path in names.items()}
+    theirs = {other: _spellings(path.rpartition("/")[2]) for other, path in candidates.items()}
+    for own_level, their_level in ((0, 0), (1, 1), (1, 2), (0, 3)):
+        offered = defaultdict[str, list[Other]](list)
+        placed = defaultdict[tuple[str, str], list[Other]](list)
+        for other, spellings in theirs.items():
+            if other not in taken:
+                offered[spellings[their_level]].append(other)
+                placed[casefold(candidates[other].rpartition("/")[0]), spellings[their_level]].append(other)
+        counts = Counter(spellings[own_level] for spellings in own.values())
+        for item in [item for item in names if not found[item]]:
+            name = own[item][own_level] if their_level < 3 else "_".join(words(own[item][0]))
+            found[item] = placed[casefold(names[item].rpartition("/")[0]), name]
+            if not found[item] and counts[own[item][own_level]] == 1:
+                found[item] = offered[name]
+            taken.update(found[item])
+    return found
+
+
+def _corners(grid: Grid, reorients: bool) -> np.ndarray:
+    """(8, 3): the outer corners of a volume in mm, in the order of its own axes or of R, A and S."""
+    indices = np.stack(np.meshgrid(*[(-0.5, side - 0.5) for side in grid.shape], indexing="ij"))
+    corners = np.einsum("ij,j...->i...", grid.affine[:3, :3], indices) + grid.affine[:3, 3].reshape(3, 1, 1, 1)
+    return (to_ras(corners, grid) if reorients else corners).reshape(3, -1).T
+
+
+def misplacement(clean: Path, low: Path, reorients: bool = True) -> str | None:
+    """Say so if the headers of a pair of volumes put them in different places.
+
+    Args:
+        clean: the target.
+        low: the input, which may have larger voxels.
+        reorients: both will be turned to R, A, S order, so their files' axis orders may differ.
+    """
+    if not (is_volume(clean) and is_volume(low)):
+        return None
+    try:
+        fine, coarse = read_grid(clean), read_grid(low)
+    except MonaiExtError:  # reported when the case is read
+        return None
+    if not (fine.is_placed and coarse.is_placed) or np.allclose(fine.affine, coarse.affine, atol=1e-4):
+        return None
+    fine_voxel, coarse_voxel = (np.array(ras_extent(grid)[1]) for grid in (fine, coarse))
+    # Taking every n-th voxel keeps the first one's center, and so moves the edges by this much.
+    allowed = np.linalg.norm(np.abs(coarse_voxel - fine_voxel) / 2 + _SAME_PLACE * fine_voxel)
+    distance = np.linalg.norm(_corners(fine, reorients) - _corners(coarse, reorients), axis=1).max()
+    if distance <= allowed:
+        return None
+    return (
+        f"{low} does not cover the same space as {clean}: their corners are up to {distance:.3g} mm apart. Resample it "
+        "onto that space or, if only its header is wrong, correct that."
+    )
 
 
 def dicom_labels(folder: Path) -> list[Header]:
@@ -93,10 +191,10 @@ def match_folders(image_dir: Path, label_dir: Path, listing: Listing) -> None:
     by_words = defaultdict[tuple[str, ...], list[Path]](list)
     for path in spare:
         by_words[words(_without_role(path))].append(path)
-    matched, used = list[Entry](), dict[Path, Path]()
+    matched, used = list[Case](), dict[Path, Path]()
     for name, label in labels.items():
         if name not in images and name in numbered:
-            matched.append(Entry(stem(label), tuple(numbered[name]), label))
+            matched.append(Case(stem(label), tuple(numbered[name]), label))
             if text := missing_channel(numbered[name]):
                 listing.faults.append((label, text))
             continue
@@ -114,8 +212,8 @@ def match_folders(image_dir: Path, label_dir: Path, listing: Listing) -> None:
             listing.faults.append((image, f"{other} and {label} are both for {image}. Remove one."))
         else:
             is_loose = label in referred and image.is_file()  # one series of several in a folder has no telling name
-            matched.append(Entry(stem(label if is_loose else image), (image,), label))
-    listing.entries += matched
+            matched.append(Case(stem(label if is_loose else image), (image,), label))
+    listing.cases += matched
     listing.notes += [note for folder in series for note in unused_dicom(folder)]
     taken = {path for entry in matched for path in entry.images}
     is_suffixed = any(split_channel(stem(e.images[0])) and stem(e.images[0]) != e.name for e in matched)
@@ -152,16 +250,6 @@ def match_siblings(folder: Path, images: Sequence[Path], labels: Sequence[Path],
                 Problem(name, f"{label} has no image of a like name. Add it, or remove the labels.")
             )
         else:
-            listing.entries.append(Entry(name, tuple(sorted(claimed[key], key=lambda p: words(stem(p)))), label))
-    listing.entries += [Entry(stem(image), (image,)) for image in claimed.get((), ()) if () not in owners]
+            listing.cases.append(Case(name, tuple(sorted(claimed[key], key=lambda p: words(stem(p)))), label))
+    listing.cases += [Case(stem(image), (image,)) for image in claimed.get((), ()) if () not in owners]
     return listing
-
-
-def modalities(images: Sequence[Path]) -> tuple[str, ...]:
-    """What tells a case's files apart: `t1` and `t2` of `a_t1.nii.gz` and `a_t2.nii.gz`."""
-    names = [words(stem(path)) for path in images]
-    if len(names) == 1:
-        return ("",)
-    last = max(0, min(map(len, names)) - 1)
-    shared = next((place for place in range(last) if len({name[place] for name in names}) > 1), last)
-    return tuple("_".join(name[shared:]) for name in names)

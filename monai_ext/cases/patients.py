@@ -1,41 +1,174 @@
-"""Which cases in a tree of folders belong to one patient."""
+"""Which cases belong to one patient: for certain, by ids, names and folders, or only probably."""
 
 from __future__ import annotations
 
+import os
 import re
-from collections import defaultdict
-from collections.abc import Collection
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from monai_ext.cases.names import Listing, side_of_folder
+from monai_ext.cases.channels import numbered_channel_sets
+from monai_ext.cases.folders import is_layout_folder
+from monai_ext.cases.groups import Mark, join
 from monai_ext.cases.problems import Problem
-from monai_ext.errors import abbreviate
+from monai_ext.cases.table import TEST, Case, Table
 from monai_ext.io.dicom.folders import first_header
+from monai_ext.utils.paths import casefold
 
-_TWO_NUMBERS = re.compile(r"(.*\d)[\s._-]\d+")
+_PATIENT_IN_NAME = re.compile(
+    r"(?<![a-z\d])(?:"
+    r"sub-(?P<label>[a-z\d]+)"
+    r"|(?P<brats>brats(?:-[a-z]+)+-\d{4,5})-\d{3}(?!\d)"
+    r"|(?:patient|participant|subject|subj)[ _-]?(?:id)?[ _-]?0*(?P<number>\d+)"
+    r")"
+)
+_PATIENT_FOLDER = re.compile(r"(?:patient|participant|subject)[ _-][^\W_]+")
+_NUMBERED_FOLDER = re.compile(r"(?:p|pt|pat|s|id|case)?[ _-]?\d+")
+_SITE_WORDS = r"site|cent(?:er|re)|hospital|clinic|vendor|scanner|batch|part|(?:data)?set|[hl]gg"
+_SITE = re.compile(rf"(?:.*[ _-])?(?:{_SITE_WORDS})(?:[ _\d-].*|[a-z])?")
+_FIRST_NUMBER = re.compile(r"(.*?\d+)[\s._/-]")
+_MANY_GROUPS = 5
+_FEW_CASES = 10
 
 
-def _are_patients(groups: Collection[Collection[object]]) -> bool:
-    """Patients are many and have few cases each. Sites and classes are few and have many."""
-    return 1 < max(map(len, groups), default=0) <= len(groups)
+def patient_in_name(name: str) -> str:
+    """The patient that a name such as `sub-01_ses-2`, `BraTS-GLI-00005-001` or `patient7_ED` gives; else empty."""
+    match = _PATIENT_IN_NAME.search(casefold(name))
+    if match is None:
+        return ""
+    return match["brats"] or match["number"] or f"sub-{match['label']}"
 
 
-def find_patients(listing: Listing, root: Path) -> None:
-    """Give the labeled cases of one case folder one patient, and note names that look like time points."""
-    by_folder, by_start = defaultdict[Path, list[int]](list), defaultdict[str, list[str]](list)
-    for number, entry in enumerate(listing.entries):
-        if entry.label is None or first_header(entry.images[0]):
-            continue
-        folder = entry.images[0].parent
-        if folder == entry.label.parent and folder != root and not side_of_folder(folder.name):
-            by_folder[folder].append(number)
-        if match := _TWO_NUMBERS.fullmatch(entry.name):
-            by_start[match[1]].append(entry.name)
-    if _are_patients(by_folder.values()):
-        for folder, numbers in by_folder.items():
-            for number in numbers:
-                listing.entries[number] = listing.entries[number]._replace(patient=str(folder))
-    elif _are_patients(by_start.values()):
-        alike = abbreviate([" with ".join(names) for names in by_start.values() if len(names) > 1], 3)
-        text = f"Some names differ only in a last number, as time points do: {alike}. Each counts as a patient."
-        listing.notes.append(Problem(None, f"{text} To keep them on one side, give a manifest with a patient column."))
+def is_patient_folder(name: str) -> bool:
+    """Whether a folder's name says that it holds one patient."""
+    return bool(patient_in_name(name) or _PATIENT_FOLDER.fullmatch(casefold(name)))
+
+
+def _paths(cases: Sequence[Case]) -> dict[str, tuple[str, ...]]:
+    """By case, the parts of its first file's path below the folder that holds all cases."""
+    paths = {case.name: Path(os.path.abspath(case.images[0])) for case in cases if case.images}
+    if not paths:
+        return {}
+    depth = len(Path(os.path.commonpath([path.parent for path in paths.values()])).parts)
+    return {name: path.parts[depth:] for name, path in paths.items()}
+
+
+def _by_header(cases: Sequence[Case]) -> dict[str, str]:
+    headers = {case.name: first_header(case.images[0]) for case in cases if case.images}
+    return {name: header.patient for name, header in headers.items() if header and header.patient}
+
+
+def _by_name(cases: Sequence[Case]) -> dict[str, str]:
+    paths = _paths(cases)
+    found = {}
+    for case in cases:
+        parts = paths.get(case.name, ())
+        named = [patient_in_name(part) for part in (*parts, case.name)]
+        named += [casefold(folder) for folder in parts[:-1] if is_patient_folder(folder)]
+        if any(named):
+            found[case.name] = next(filter(None, named))
+    return found
+
+
+def _in_folders(paths: Mapping[str, tuple[str, ...]], depth: int) -> dict[str, str]:
+    """By case, the folder at this depth that it lies in, unless its name says that it is no patient's."""
+    folders = {name: parts[:depth] for name, parts in paths.items() if len(parts) > depth}
+    lasts = {parts[-1] for parts in folders.values()}
+    others = {last for last in lasts if is_layout_folder(last) or _SITE.fullmatch(casefold(last))}
+    return {name: "/".join(parts) for name, parts in folders.items() if parts[-1] not in others}
+
+
+def _by_case_folder(cases: Sequence[Case]) -> dict[str, str]:
+    """The folders that the cases lie in, if they are many and hold few cases each, as ACDC's do."""
+    paths = _paths(cases)
+    homes: dict[str, str] = {}
+    for depth in {len(parts) - 1 for parts in paths.values()} - {0}:
+        homes |= _in_folders({name: parts for name, parts in paths.items() if len(parts) == depth + 1}, depth)
+    sizes = Counter(homes.values())
+    return homes if 1 < max(sizes.values(), default=0) <= len(sizes) else {}
+
+
+def _by_shared_files(cases: Sequence[Case]) -> Iterator[Mark]:
+    """Cases that have one label file, or that are the numbered channels of one scan."""
+    labels = Counter(case.label for case in cases if case.label is not None)
+    for case in cases:
+        if case.label is not None and 1 < labels[case.label] < len(cases):
+            yield case.name, case.label
+    names = {case.images[0]: case.name for case in cases if len(case.images) == 1 and case.label is None}
+    for files in numbered_channel_sets(list(names)):
+        yield from ((names[path], files[0]) for path in files)
+
+
+def find_patients(table: Table) -> None:
+    """Set each case's `patient` to the name of that patient's first case, so that no id is kept.
+
+    A list's patient column decides where it is filled in. Otherwise DICOM ids, names and folders all count, beside what
+    the layout has put into `patient`.
+    """
+    cases = table.cases + table.unlabeled_tests
+    given = {case.name: case.patient for case in cases if case.patient}
+    if table.lists_patients:
+        sources = [given, _by_header([case for case in cases if not case.patient])]
+        marks = []
+    else:
+        sources = [given, _by_header(cases), _by_name(cases)]
+        marks = list(_by_shared_files(cases))
+        if not table.folders_are_classes:
+            sources.append(_by_case_folder(cases))
+    for number, patients in enumerate(sources):
+        if len(patients) == len(cases) > 1 and len(set(patients.values())) == 1:
+            text = "All cases have one patient id, as after some anonymizers, so that id is not used."
+            table.notes.append(Problem(None, text))
+        else:
+            marks += [(name, (number, patient)) for name, patient in patients.items()]
+    firsts = join([case.name for case in cases], marks)
+    known = {name for name, _ in marks}
+    for rows in (table.cases, table.unlabeled_tests):
+        rows[:] = [case._replace(patient=firsts[case.name] if case.name in known else "") for case in rows]
+
+
+def _may_be_patients(groups: Mapping[str, str], count: int) -> bool:
+    """Sites and classes are few and large, or one of them holds most of the `count` cases."""
+    sizes = Counter(groups.values())
+    largest = max(sizes.values(), default=0)
+    if len(sizes) < 2 or largest < 2 or largest > max(count / 2, _FEW_CASES):
+        return False
+    return len(sizes) >= _MANY_GROUPS or statistics.median(sizes.values()) <= _FEW_CASES
+
+
+def _by_outer_folder(cases: Sequence[Case]) -> dict[str, str]:
+    """The outermost level of folders that may be patients', as in `anna/2019/ct.nii`."""
+    paths = _paths(cases)
+    for depth in range(1, max(map(len, paths.values()), default=0)):
+        folders = _in_folders(paths, depth)
+        names = {casefold(folder.rpartition("/")[2]) for folder in folders.values()}
+        are_numbered = 1 < len(names) < len(folders) and all(map(_NUMBERED_FOLDER.fullmatch, names))
+        if are_numbered or _may_be_patients(folders, len(cases)):
+            return folders
+    return {}
+
+
+def _by_first_number(cases: Sequence[Case]) -> dict[str, str]:
+    """The starts of names such as `P12_pre` and `P12_post`, or `07_slice031` and `07_slice032`."""
+    matches = {case.name: _FIRST_NUMBER.match(casefold(case.name)) for case in cases}
+    starts = {name: match[1] for name, match in matches.items() if match and not _SITE.fullmatch(match[1])}
+    return starts if _may_be_patients(starts, len(cases)) else {}
+
+
+def probable_patients(table: Table) -> list[Mark]:
+    """What suggests that cases are of one patient. A seeded split keeps those together, which costs nothing."""
+    if table.lists_patients:
+        return []
+    cases = [case for case in table.cases if case.split != TEST]
+    sources = [_by_first_number(cases)]
+    if not table.folders_are_classes:
+        sources.append(_by_outer_folder(cases))
+    return [(name, ("probably", number, key)) for number, keys in enumerate(sources) for name, key in keys.items()]
+
+
+def patient_pseudonyms(patients: Mapping[str, str]) -> dict[str, str]:
+    """By case, the name of its patient's first case. Empty if all have one patient, as after some anonymizers."""
+    firsts = join(list(patients), patients.items())
+    return firsts if len(set(firsts.values())) > 1 else {}

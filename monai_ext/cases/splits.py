@@ -7,12 +7,13 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from monai_ext.cases.problems import Problem
+from monai_ext.cases.table import Table
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.raster import is_raster
 from monai_ext.seeding import derive_seed
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike, read_json
-from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import casefold, locate
 
 FOLDS = 5
@@ -21,23 +22,28 @@ _FORM = '{"train": [names], "val": [names]}, or a list of such folds'
 
 
 class Split(NamedTuple):
-    """Case names in data set order, a few words on where the split comes from, what is wrong with it or odd."""
+    """The names of the cases on each side, in the table's order.
+
+    Attributes:
+        source: a few words on where the split comes from.
+        test: the cases that a split file sets aside.
+        folds: of a seeded split, the fold in which each case validates.
+        groups: of a seeded split, the first case of those that are kept with each.
+        is_stored: these are the cases that a run or model already has.
+    """
 
     train: list[str]
     validation: list[str]
     source: str
-    problems: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
+    problems: Sequence[Problem] = ()
+    notes: Sequence[str] = ()
+    test: Sequence[str] = ()
+    folds: Mapping[str, int] = {}
+    groups: Mapping[str, str] = {}
+    is_stored: bool = False
 
     def noting(self, *notes: str) -> Split:
         return self._replace(notes=(*self.notes, *notes))
-
-
-class Grouping(NamedTuple):
-    """What a data set says of its cases, by name: the fold in which each validates, and what a patient's share."""
-
-    folds: Mapping[str, int] = {}
-    patients: Mapping[str, str] = {}
 
 
 def fold_number(name: str, value: Any) -> Any:
@@ -65,6 +71,13 @@ def _resolve(entry: Any, known: Mapping[str, str]) -> str | None:
     return None
 
 
+def _spellings(names: Sequence[str]) -> dict[str, str]:
+    """The cases by their names in lower case, and those of 2D images without their endings too."""
+    stems = Counter(casefold(name).rpartition(".")[0] for name in names)
+    known = {casefold(name).rpartition(".")[0]: name for name in names if is_raster(name)}
+    return {stem: name for stem, name in known.items() if stems[stem] == 1} | {casefold(name): name for name in names}
+
+
 def read_split(path: PathLike, number: int, names: Sequence[str]) -> Split:
     """Read fold `number` of a split file. Cases that it does not name are left out."""
     content = read_json(path)
@@ -79,169 +92,108 @@ def read_split(path: PathLike, number: int, names: Sequence[str]) -> Split:
     listed = sides.get("train", sides.get("training", [])), sides.get("val", sides.get("validation"))
     if not all(isinstance(side, list) for side in listed):
         raise DataError(f"{path} must hold {_FORM}.")
-    stems = Counter(casefold(name).rpartition(".")[0] for name in names)
-    known = {stem: name for name in names if stems[stem := casefold(name).rpartition(".")[0]] == 1 and is_raster(name)}
-    known, problems = known | {casefold(name): name for name in names}, []
-    train, validation = ({_resolve(entry, known) for entry in side or ()} - {None} for side in listed)
+    known = _spellings(names)
+    train, validation = ({_resolve(entry, known) for entry in side or ()} for side in listed)
+    tests = sides.get("test", sides.get("testing"))
+    test = {_resolve(entry, known) for entry in tests} if isinstance(tests, list) else set()
+    texts = []
     if unknown := [_written(entry) for side in listed for entry in side or () if _resolve(entry, known) is None]:
-        problems.append(f"{path} names cases that the data set lacks: {abbreviate(unknown)}. Correct or remove them.")
+        texts.append(f"{path} names cases that the data set lacks: {abbreviate(unknown)}. Correct or remove them.")
     if both := [name for name in names if name in train and name in validation]:
-        problems.append(f"{path} has cases on both sides: {abbreviate(both)}. Keep each on one side.")
-    source = f"{path}, fold {number}" if isinstance(content, list) else str(path)
-    return Split([n for n in names if n in train], [n for n in names if n in validation], source, tuple(problems))
+        texts.append(f"{path} has cases on both sides: {abbreviate(both)}. Keep each on one side.")
+    if tested := [name for name in names if name in test and (name in train or name in validation)]:
+        texts.append(f"{path} has test cases that also train or validate: {abbreviate(tested)}. Keep each on one side.")
+    return Split(
+        train=[name for name in names if name in train],
+        validation=[name for name in names if name in validation],
+        source=f"{path}, fold {number}" if isinstance(content, list) else str(path),
+        problems=[Problem(None, text) for text in texts],
+        test=[name for name in names if name in test],
+    )
 
 
-def _holding_out(names: Sequence[str], held_out: Collection[str], source: str) -> Split:
+def holding_out(names: Sequence[str], held_out: Collection[str], source: str) -> Split:
+    """The split in which the `held_out` names validate, and all others train."""
     held_out = set(held_out)
     return Split([n for n in names if n not in held_out], [n for n in names if n in held_out], source)
 
 
-def seeded_split(names: Sequence[str], number: int, seed: int, patients: Mapping[str, str] | None = None) -> Split:
-    """Hold out every fifth patient, or case, of a seeded order; the five folds together cover all cases."""
-    number = settings.integer("fold", number, 0)
-    if number >= FOLDS:
-        raise SettingError(f"fold is {number}, but without a split_file there are the folds 0 to {FOLDS - 1}.")
-    groups: dict[object, list[str]] = {}
-    for name in sorted(names, key=lambda name: derive_seed(seed, "split", casefold(name))):
-        groups.setdefault((patients or {}).get(name) or (name,), []).append(name)
-    source = f"seed {seed}, fold {number} of {FOLDS}"
-    if len(groups) < len(names):
-        source += f", {len(groups)} patients"
-    return _holding_out(names, [name for group in list(groups.values())[number::FOLDS] for name in group], source)
-
-
-def _listed_fold(root: Path, names: Sequence[str], number: int | None, folds: Mapping[str, int]) -> Split:
+def _listed_fold(table: Table, names: Sequence[str], number: int | None) -> Split:
+    folds = table.folds
     numbers = sorted({fold for fold in folds.values() if fold >= 0})
-    if (number := numbers[0] if number is None else number) not in numbers:
-        raise SettingError(f"fold is {number}, but {root} has the folds {abbreviate(list(map(str, numbers)), 10)}.")
-    split = _holding_out(names, [name for name in names if folds.get(name) == number], f"the data set's fold {number}")
+    if number is None:
+        number = numbers[0]
+    if number not in numbers:
+        listed = abbreviate(list(map(str, numbers)), 10)
+        raise SettingError(f"fold is {number}, but {table.root} has the folds {listed}.")
+    split = holding_out(names, [name for name in names if folds.get(name) == number], f"the data set's fold {number}")
     if always := [name for name in names if name not in folds]:
         return split.noting(f"These have no fold, and train in each: {abbreviate(always)}.")
     return split
 
 
-def _by_source(
-    root: Path, names: Sequence[str], split_file: Any, number: int | None, seed: int, own: Sequence[str], said: Grouping
-) -> Split:
+def given_split(table: Table, split_file: PathLike | None, fold: int | None) -> Split | None:
+    """That of the `split_file`, or else the data set's validation cases, split file or folds; else None."""
+    names = table.usable
     if split_file == "seeded":
-        return seeded_split(names, number or 0, seed, said.patients)
-    if settings.literal(split_file) not in (None, ""):
+        return None
+    if split_file:
         path = Path(str(split_file)).expanduser()
-        beside = (root.parent if root.is_file() else root) / path
-        return read_split(path if path.exists() or not beside.exists() else beside, number or 0, names)
-    only_validating = set(own) - set(said.folds)
+        beside = (table.root.parent if table.root.is_file() else table.root) / path
+        return read_split(path if path.exists() or not beside.exists() else beside, fold or 0, names)
+    own = table.validation
+    folds = table.folds
+    only_validating = set(own) - set(folds)
     in_folds = [name for name in names if name not in only_validating]
-    numbers = {said.folds.get(name, -1) for name in in_folds}
+    numbers = {folds.get(name, -1) for name in in_folds}
     has_folds = len(numbers) > 1 and max(numbers) >= 0
-    if own and not (has_folds and number is not None):
-        if number:
-            raise SettingError(f"fold is {number}, but the data set has one split of its own. Add --split_file seeded.")
-        split = _holding_out(names, own, "the data set's own")
-    elif files := [file for name in SPLIT_FILES if (file := locate(root, name)).is_file()]:
-        split = read_split(files[0], number or 0, names)
+    if own and not (has_folds and fold is not None):
+        if fold:
+            raise SettingError(f"fold is {fold}, but the data set has one split of its own. Add --split_file seeded.")
+        split = holding_out(names, own, "the data set's own")
+    elif files := [file for name in SPLIT_FILES if (file := locate(table.root, name)).is_file()]:
+        split = read_split(files[0], fold or 0, names)
     elif has_folds:
-        split = _listed_fold(root, in_folds, number, said.folds)
+        split = _listed_fold(table, in_folds, fold)
         return split.noting("With a fold, the data set's validation list is not used.") if own else split
     else:
-        split = seeded_split(names, number or 0, seed, said.patients)
-    return split.noting(f"The folds in {root} are not used. The split is: {split.source}.") if said.folds else split
+        return None
+    return split.noting(f"The folds in {table.root} are not used. The split is: {split.source}.") if folds else split
 
 
-def shared_patients(one: Sequence[str], other: Sequence[str], patients: Mapping[str, str]) -> str:
-    """The cases of `other` whose patient is in `one` too, for a message; empty if there are none."""
-    known = {patients[name]: name for name in one if name in patients}
-    return abbreviate([f"{name} with {known[patients[name]]}" for name in other if patients.get(name) in known])
-
-
-def patient_pseudonyms(patients: Mapping[str, str]) -> dict[str, str]:
-    """By case, the name of its patient's first case, which is the same in every fold and gives no id away.
-
-    Empty if all cases have one patient, as after some anonymizers.
-    """
-    firsts = {patients[name]: name for name in sorted(patients, key=casefold, reverse=True)}
-    return {name: firsts[patient] for name, patient in patients.items()} if len(firsts) > 1 else {}
-
-
-def choose_split(
-    root: Path,
-    names: Sequence[str],
-    split_file: PathLike | None,
-    number: int | str | None,
-    seed: int,
-    own: Sequence[str] = (),
-    grouping: Grouping | None = None,
+def seeded_split(
+    table: Table, fold: int | None, seed: int, groups: Mapping[str, str] | None = None, trained: Collection[str] = ()
 ) -> Split:
-    """Use `split_file`, which may be "seeded"; else the data set's `own` cases, split file or folds; else a seeded one.
+    """Hold out every fifth group of a seeded order. The five folds together cover all but the test cases.
 
-    With the fold "all" every case trains, and a seeded fifth is also watched as if it validated.
+    Args:
+        table: the data set.
+        fold: which of the five; by default 0.
+        seed: of the order.
+        groups: by case, something that it shares with the cases that must stay on its side.
+        trained: cases that the initial weights have learned. Unless a fold is given, others validate in their place.
     """
-    fold = None if settings.literal(number) in (None, "") else fold_number("fold", number)
-    grouping, notes = grouping or Grouping(), []
-    if fold == "all":
-        if settings.literal(split_file) not in (None, "", "seeded"):
-            raise SettingError("fold all trains on every case, so it takes no split_file. Leave one of them out.")
-        note = "With fold all, the validation cases are trained on too. Their scores say nothing of new data."
-        return Split(list(names), seeded_split(names, 0, seed).validation, "fold all", notes=(note,))
-    if len(names) > 1 and len({grouping.patients.get(name, (name,)) for name in names}) == 1:
-        grouping = grouping._replace(patients={})
-        notes.append("All cases have one patient id, as after some anonymizers, so each counts as a patient.")
-    split = _by_source(root, names, split_file, fold, seed, own, grouping)
-    if shared := shared_patients(split.train, split.validation, grouping.patients):
-        text = f"The split ({split.source}) has one patient on both sides: {shared}."
-        if root.is_file():
-            split = split._replace(problems=(*split.problems, f"{text} Correct it, or the list's patient entries."))
-        else:
-            notes.append(f"{text} The scores will be optimistic; --split_file seeded keeps patients apart.")
-    return split.noting(*notes)
-
-
-def recall_split(
-    root: Path,
-    names: Sequence[str],
-    split_file: PathLike | None,
-    number: int | str | None,
-    seed: int,
-    trained: Sequence[str],
-    validated: Sequence[str],
-    grouping: Grouping | None = None,
-) -> Split:
-    """The cases to evaluate a model on, as a split with no training side.
-
-    A given `split_file` or fold decides; "all" as either means every case.
-    Else they are the cases that the model was `validated` on or, if the data set has none of those, all that it was not
-    `trained` on.
-    """
-    seen, held_out = {casefold(name) for name in trained}, {casefold(name) for name in validated}
-    if "all" in (split_file, number):
-        split = Split([], list(names), "all")
-    elif settings.literal(split_file) or settings.literal(number) is not None:
-        split = choose_split(root, names, split_file, number, seed, (), grouping)._replace(train=[])
-    elif known := [name for name in names if casefold(name) in held_out]:
-        split = Split([], known, "those that the model was validated on")
-    else:
-        split = Split(
-            [], [name for name in names if casefold(name) not in seen], "all that the model was not trained on"
-        )
-    is_recalled = not settings.literal(split_file) and settings.literal(number) is None
-    known_names = seen | held_out
-    unknown = [name for name in names if casefold(name) not in known_names]
-    has_all_known = known_names <= {casefold(name) for name in names}
-    if is_recalled and has_all_known and held_out and unknown:
-        job_logger.warning(
-            "The model's own validation cases are scored, and not those that it has never seen: %s. To score these, "
-            "list them in a split_file. --split_file all adds the cases with the names of its training cases too.",
-            abbreviate(unknown),
-        )
-    elif is_recalled and len(split.validation) < len(names) and (unknown or not has_all_known):
-        job_logger.warning(
-            "Going by their names, only %d of the %d cases in %s are scored. If they are all new to the model, add "
-            "--split_file all.",
-            len(split.validation),
-            len(names),
-            root,
-        )
-    if leaked := [name for name in split.validation if casefold(name) in seen]:
-        job_logger.warning(
-            "The model was trained on cases named %s, so the scores may be optimistic.", abbreviate(leaked)
-        )
-    return split
+    number = fold or 0
+    if number >= FOLDS:
+        raise SettingError(f"fold is {number}, but without a split_file there are the folds 0 to {FOLDS - 1}.")
+    names = table.usable
+    groups = {name: (groups or {}).get(name, name) for name in names}
+    keys = {name: str(place) if table.splits_by_place else casefold(name) for place, name in enumerate(names)}
+    shuffled = sorted(names, key=lambda name: derive_seed(seed, "split", keys[name]))
+    order = list(dict.fromkeys(groups[name] for name in shuffled))
+    source = f"seed {seed}, fold {number} of {FOLDS}"
+    if len(order) < len(names):
+        source += f", {len(order)} groups of patients or copies"
+    held_out = order[number::FOLDS]
+    learned = {groups[name] for name in trained if name in groups}
+    unlearned = [group for group in dict.fromkeys([*held_out, *order]) if group not in learned]
+    if fold is None and unlearned and not learned.isdisjoint(held_out):
+        held_out = unlearned[: len(held_out)]
+        source = f"seed {seed}, of what init_weights has not learned"
+    places = {group: place % FOLDS for place, group in enumerate(order)}
+    chosen = set(held_out)
+    split = holding_out(names, [name for name in names if groups[name] in chosen], source)
+    if table.lists_patients and (unknown := [case.name for case in table.cases if not (case.patient or case.split)]):
+        text = f"{table.root} gives no patient for {abbreviate(unknown)}, so a seeded split may part a patient's cases."
+        split = split._replace(problems=[Problem(None, f"{text} Fill in each row; merged cells are saved only once.")])
+    return split._replace(folds={name: places[groups[name]] for name in names}, groups=groups)

@@ -1,59 +1,139 @@
-"""Find every problem in a segmentation data set, and summarize it."""
+"""Find every problem in a data set, summarize it, and write its table of cases."""
 
 from __future__ import annotations
 
 import argparse
 import ast
+import contextlib
+import importlib
+import logging
 import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from monai_ext.errors import DataError, MonaiExtError
+from monai_ext.utils.bundles import bundle_names
 
-def _fold(text: str) -> int | str:
-    return int(text) if text.isdecimal() else text
+if TYPE_CHECKING:
+    from monai_ext.cases.splits import Split
+    from monai_ext.cases.table import Table
+    from monai_ext.workflow import Run
+
+_SETTINGS = {
+    "split_file": (str, "check this split, not the data set's own"),
+    "fold": (lambda text: int(text) if text.isdecimal() else text, "which split of several, from 0; or all"),
+    "seed": (int, "of a seeded split"),
+    "labels": (ast.literal_eval, """in segmentation, name -> value, as in "{'liver': 1}" """),
+    "check_units": (str, "false accepts scans that seem to be in other units"),
+    "low_quality_dir": (str, "in restoration and video_sr, the inputs of pairs"),
+    "validation_dir": (str, "in restoration, the validation images"),
+    "scale": (int, "in restoration, which pairs to take"),
+    "held_out": (str, "in video_sr, the validation clips"),
+    "class_depth": (int, "in embedding, the level of the identities' folders"),
+    "label_column": (str, "in detection, of a table"),
+    "mask_column": (str, "in detection, of a table"),
+    "image_column": (str, "in detection, of a table"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dataset", type=Path, help="a folder of labeled scans, a datalist (.json) or a manifest (.csv)")
-    parser.add_argument("--split-file", "--split_file", type=Path, help="check this split, not the data set's own")
-    parser.add_argument("--fold", type=_fold, help="which split of several, from 0; or all")
-    parser.add_argument("--labels", type=ast.literal_eval, help="""name -> value, as in "{'liver': 1}" """)
+    parser.add_argument("dataset", type=Path, help="a folder, a datalist (.json) or a manifest (.csv)")
+    parser.add_argument("--task", choices=bundle_names(), default="segmentation", help="by default segmentation")
+    parser.add_argument(
+        "--table", type=Path, metavar="FILE.csv", help="write the cases as a manifest, to correct and use"
+    )
     parser.add_argument("--all", action="store_true", help="give a line to each problem and note, not to each kind")
+    for name, (kind, text) in _SETTINGS.items():
+        spellings = dict.fromkeys((f"--{name.replace('_', '-')}", f"--{name}"))
+        parser.add_argument(*spellings, type=kind, help=text)
+
+
+@contextlib.contextmanager
+def _trial(arguments: argparse.Namespace) -> Iterator[Run]:
+    """The start of a training run with these settings, which logs nothing and leaves nothing behind."""
+    from monai_ext.errors import SettingError
+    from monai_ext.workflow import Run
+
+    task = importlib.import_module(f"monai_ext.tasks.{arguments.task}").TASK
+    settings: dict[str, Any] = {name: own.default for name, own in task.declared.items() if "train" in own.modes}
+    for name in _SETTINGS:
+        if (value := getattr(arguments, name)) is None:
+            continue
+        if name not in settings:
+            raise SettingError(f"--{name} is no setting of {arguments.task}. Leave it out, or give another --task.")
+        settings[name] = value
+    logging.disable(logging.INFO)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            trial = Run(
+                task, "train", settings | {"dataset_dir": arguments.dataset, "output_dir": folder, "device": "cpu"}
+            )
+            trial.checks_only = True
+            with contextlib.closing(trial):
+                yield trial
+        finally:
+            logging.disable(logging.NOTSET)
+
+
+def _counts(table: Table, split: Split) -> str:
+    tests = {*table.test, *split.test}
+    unused = set(table.names) - {*split.train, *split.validation} - tests
+    text = f"split ({split.source}): {len(split.train)} train, {len(split.validation)} validate, {len(unused)} unused"
+    if tests:
+        text += f", {len(tests)} test"
+    if table.unlabeled_tests:
+        text += f"; {len(table.unlabeled_tests)} test without labels, not checked"
+    if any(problem.case for problem in table.problems):
+        text += ", counting the cases that have problems"
+    return text
+
+
+def _write_table(path: Path, table: Table | None, split: Split | None) -> None:
+    from monai_ext.cases.splits import Split
+    from monai_ext.cases.writing import write_manifest
+
+    if table is None or not any(case.images for case in table.cases):
+        raise DataError(
+            f"{path} is not written: rows of Parquet and RecordIO have no paths. Use a split_file for them."
+        )
+    count = write_manifest(path, table, split or Split([], [], ""))
+    print(f"Wrote {count} case(s) to {path}. Correct it if need be, and give it as --dataset_dir.")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from monai_ext.cases.layouts.labeled import read_layout
     from monai_ext.cases.problems import LISTED_NAMES, Problem, grouped
-    from monai_ext.cases.splits import Grouping, Split, choose_split
-    from monai_ext.datasets.volumes.check import case_names, check_data_set
-    from monai_ext.datasets.volumes.naming import assign_values
-    from monai_ext.errors import MonaiExtError
 
-    layout = read_layout(arguments.dataset, arguments.labels)
-    assign_values(layout)
-    names, grouping = case_names(layout, with_test=False), Grouping(layout.folds, layout.patients)
-    try:
-        split = choose_split(layout.root, names, arguments.split_file, arguments.fold, 0, layout.validation, grouping)
-    except MonaiExtError as error:
-        layout.problems.append(Problem(None, str(error)))
-        split = Split([], [], "unreadable")
-    left_out = sorted(set(names) - {*split.train, *split.validation})
-    findings = check_data_set(layout, split._replace(train=split.train + left_out + layout.test))
-    print(findings.summary())
-    counts = f"{len(split.train)} train, {len(split.validation)} validate, {len(left_out)} unused"
-    if layout.test:
-        counts += f", {len(layout.test)} test"
-    if layout.unlabeled_tests:
-        counts += f"; {layout.unlabeled_tests} test without labels, not checked"
-    if not findings.sound.keys() >= set(names):
-        counts += ", counting the cases that have problems"
-    print(f"split ({split.source}): {counts}")
+    failure = None
+    with _trial(arguments) as trial:
+        try:
+            assert trial.task.open_cases is not None
+            trial.task.open_cases(trial)
+        except MonaiExtError as error:
+            if trial.table is None:
+                raise
+            failure = error
+    table, split = trial.table, trial.split
+    problems = list(dict.fromkeys(table.problems if table else ()))
+    if table is not None:
+        is_too_small = split is not None and not (split.train and split.validation)
+        if failure is not None and is_too_small and not problems:
+            table.notes.append(Problem(None, f"The cases are sound, but training would stop: {failure}"))
+        elif failure is not None and not (split and problems):
+            problems.append(Problem(None, str(failure)))
+        print(table.summary or f"{len(table.cases)} cases")
+        if split is not None:
+            print(_counts(table, split))
     fewest = {"fewest": sys.maxsize} if arguments.all else {}
-    for note in (*split.notes, *grouped(findings.oddities, LISTED_NAMES, **fewest)):
+    for note in grouped(table.notes if table else [], LISTED_NAMES, **fewest):
         print(f"Note: {note}")
-    if findings.problems:
-        lines = grouped(findings.problems, LISTED_NAMES, **fewest)
-        hint = "; --all lists each" if len(lines) < len(set(findings.problems)) else ""
-        print(f"{len(findings.problems)} problem(s){hint}:", *lines, sep="\n  - ")
-        return 1
-    print("No problems.")
-    return 0
+    if problems:
+        lines = grouped(problems, LISTED_NAMES, **fewest)
+        hint = "; --all lists each" if len(lines) < len(problems) else ""
+        print(f"{len(problems)} problem(s){hint}:", *lines, sep="\n  - ")
+    if arguments.table:
+        _write_table(arguments.table, table, split)
+    if not problems:
+        print("No problems.")
+    return int(bool(problems))

@@ -4,8 +4,7 @@ from monai_ext.datasets.identity.class_folders import ClassFolders, open_identit
 from monai_ext.datasets.identity.identities import JoinedIdentities, from_signed, to_signed
 from monai_ext.datasets.identity.pairs import VerificationPairs
 from monai_ext.datasets.identity.recordio import RecordIOImages
-from monai_ext.datasets.masks import MaskFolders
-from monai_ext.datasets.mvtec import MVTecImages
+from monai_ext.datasets.masks import MaskFolders, MVTecImages
 from monai_ext.datasets.parquet.split_files import split_indices
 from monai_ext.datasets.parquet.tables import ParquetImages
 from monai_ext.datasets.video.windows import FrameWindows, frame_window

@@ -1,25 +1,25 @@
-"""Images that may have a mask: the common base, and folders of them."""
+"""Images that may have a mask: the common base, and readers of files."""
 
 from __future__ import annotations
 
 import hashlib
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from monai_ext.errors import DataError, abbreviate
+from monai_ext.cases.layouts.masked import read_mask_folders, read_mvtec
+from monai_ext.cases.table import Case
+from monai_ext.datasets.parquet.split_files import split_name
+from monai_ext.errors import DataError
 from monai_ext.io.pixels import scaled, to_unit
-from monai_ext.io.raster import Source, list_rasters, opened, read_raster, upright
+from monai_ext.io.raster import Source, opened, read_raster, upright
 from monai_ext.utils.files import PathLike
-from monai_ext.utils.paths import casefold, existing_path, locate
+from monai_ext.utils.paths import existing_path
 
 _CLASS_NUMBERS, _FEW_LEVELS = 64, 6
-_MASK_SUFFIX = re.compile(r"[_-](mask|gt|label)$")
-_POSITIVES = "fake"  # Loupe's raw folders
 
 
 def read_mask(source: Source) -> torch.Tensor:
@@ -63,6 +63,10 @@ class MaskedImages(Sequence[dict[str, Any]]):
         """A row's "image" or "mask", not yet decoded."""
         raise NotImplementedError
 
+    def case(self, index: int) -> Case:
+        """Its row in a table of cases."""
+        return Case(self.name(index), ())
+
     def __len__(self) -> int:
         return len(self.labels)
 
@@ -95,26 +99,26 @@ class MaskedImages(Sequence[dict[str, Any]]):
         return {"image": image, "mask": mask, "label": int(self.labels[index]), "name": self.name(index)}
 
 
-def image_folders(root: Path) -> list[Path]:
-    """Those of `images/`, `fake/` and `real/` that exist."""
-    folders = [locate(root, name) for name in ("images", _POSITIVES, "real")] if root.is_dir() else []
-    return [folder for folder in folders if folder.is_dir()]
+class MaskFiles(MaskedImages):
+    """The rows of a table of cases, whose images and masks are files."""
+
+    def __init__(self, cases: Sequence[Case]) -> None:
+        self._cases = cases
+        self.has_mask = np.array([case.label is not None for case in cases], bool)
+        self.labels = self.has_mask.astype(np.int64)
+
+    def name(self, index: int) -> str:
+        return self._cases[index].name
+
+    def case(self, index: int) -> Case:
+        return self._cases[index]
+
+    def source(self, index: int, kind: str) -> Path:
+        case = self._cases[index]
+        return case.label if kind == "mask" and case.label else case.images[0]
 
 
-def match_masks(images: Mapping[int, Path], folder: Path) -> dict[int, Path]:
-    """The masks in `folder`, by the numbers of the `images` that have their stems."""
-    rows: dict[str, list[int]] = {}
-    for number, path in images.items():
-        rows.setdefault(casefold(path.stem), []).append(number)
-    masks: dict[int, Path] = {}
-    for mask in list_rasters(folder) if folder.is_dir() else ():
-        found = rows.get(casefold(mask.stem)) or rows.get(_MASK_SUFFIX.sub("", casefold(mask.stem)), [])
-        if len(found) != 1 or masks.setdefault(found[0], mask) != mask:
-            raise DataError(f"{mask} must be the only mask of exactly one image with its stem. Rename or remove it.")
-    return masks
-
-
-class MaskFolders(MaskedImages):
+class MaskFolders(MaskFiles):
     """Folders of images, of which the positives have masks with the same stems.
 
     Items have `image` (3, rows, columns) in 0..1, `mask` (1, rows, columns) of 0 and 1, `label` and `name`.
@@ -124,21 +128,20 @@ class MaskFolders(MaskedImages):
     """
 
     def __init__(self, root: PathLike) -> None:
-        root = existing_path("root", root)
-        self._paths = [path for folder in image_folders(root) for path in list_rasters(folder)]
-        if not self._paths:
-            raise DataError(f"{root} has no images in images/. Put them there, and their masks in masks/.")
-        maskable = {number: path for number, path in enumerate(self._paths) if casefold(path.parent.name) != "real"}
-        self._masks = match_masks(maskable, locate(root, "masks"))
-        self.has_mask = np.isin(np.arange(len(self._paths)), list(self._masks))
-        self.labels = self.has_mask.astype(np.int64)
-        unmasked = (path for number, path in enumerate(self._paths) if number not in self._masks)
-        if missing := [path.name for path in unmasked if casefold(path.parent.name) == _POSITIVES]:
-            raise DataError(f"{root} has no masks for the fakes {abbreviate(missing)}. Add them to masks/.")
+        super().__init__(read_mask_folders(existing_path("root", root)))
 
-    def name(self, index: int) -> str:
-        path = self._paths[index]
-        return path.name if casefold(path.parent.name) == "images" else f"{path.parent.name}/{path.name}"
 
-    def source(self, index: int, kind: str) -> Path:
-        return self._paths[index] if kind == "image" else self._masks[index]
+class MVTecImages(MaskFiles):
+    """The images in `<split>/<kind>/`. Those of `test` may be defects, with masks in `ground_truth/<kind>/`.
+
+    The kind of the negatives is `good` or `ok`.
+
+    Items are those of `MaskFolders`, with names such as `test/crack/000.png`.
+
+    Args:
+        root: a category's folder, such as `bottle`.
+        split: "train", "validation" or "test".
+    """
+
+    def __init__(self, root: PathLike, split: str = "test") -> None:
+        super().__init__(read_mvtec(existing_path("root", root), split_name(split)))

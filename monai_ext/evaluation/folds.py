@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from monai_ext.cases.manifests import is_list, read_list
-from monai_ext.cases.names import TEST
 from monai_ext.cases.splits import FOLDS, SPLIT_FILES
+from monai_ext.cases.table import TEST
 from monai_ext.errors import DataError, SettingError
 from monai_ext.evaluation.last_weights import is_finished
 from monai_ext.evaluation.launching import Bundle, verbatim
@@ -42,8 +42,8 @@ def find_folds(data: Path, split_file: str | None) -> tuple[list[int], str | Non
         if files and (count := _count_in(files[0])) > 1:
             return list(range(count)), str(files[0].absolute())
         source = data if data.is_file() else locate(data, "dataset.json")
-        entries = read_list(source).entries if is_list(source) and not files else []
-        numbers = sorted({e.fold for e in entries if e.fold is not None and e.fold >= 0 and e.side != TEST})
+        entries = read_list(source).cases if is_list(source) and not files else []
+        numbers = sorted({e.fold for e in entries if e.fold is not None and e.fold >= 0 and e.split != TEST})
         if len(numbers) > 1:
             return numbers, None
         logger.info("%s has no folds, so %d seeded ones are used, in place of any single split.", data, FOLDS)

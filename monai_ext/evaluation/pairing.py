@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from monai_ext.cases.pairing import dicom_labels, is_label_name, words
+from monai_ext.cases.names import is_label_name, words
+from monai_ext.cases.pairing import dicom_labels
 from monai_ext.cases.problems import Problem
 from monai_ext.errors import abbreviate
 from monai_ext.io.dicom import folders as dicom

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_ext.cases.layouts.labeled import Layout, read_layout
+from monai_ext.cases.layouts.labeled import LabeledTable, read_labeled
 from monai_ext.cases.layouts.tree import paired_folders_in
 from monai_ext.cases.manifests import is_list
 from monai_ext.cases.pairing import by_reference, dicom_labels
+from monai_ext.cases.patients import patient_pseudonyms
 from monai_ext.cases.problems import Problem, list_problems
-from monai_ext.cases.splits import patient_pseudonyms
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.evaluation.pairing import Item, image_items, label_items, pair_names
 from monai_ext.io.dicom import folders as dicom
@@ -50,7 +50,7 @@ class Sources:
     truth: Path
     kind: str
     pairs: list[Pair] = field(default_factory=list)
-    layout: Layout | None = None
+    layout: LabeledTable | None = None
     notes: list[Problem] = field(default_factory=list)
 
 
@@ -91,20 +91,20 @@ def _check_kinds(sources: Sources) -> None:
         sources.notes.append(Problem(None, text))
 
 
-def _data_set(truth: Path, without: Path) -> Layout | None:
+def _data_set(truth: Path, without: Path) -> LabeledTable | None:
     """A list, or a folder in which labels lie with their images."""
     if is_list(truth) or (truth.is_dir() and paired_folders_in(truth)):
-        return read_layout(truth)
+        return read_labeled(truth)
     with contextlib.suppress(DataError):
-        if truth.is_dir() and (layout := read_layout(truth, without=[without])).cases:
+        if truth.is_dir() and (layout := read_labeled(truth, without=[without])).labeled:
             return layout
     return None
 
 
-def _pairs_of_layout(layout: Layout) -> list[Pair]:
+def _pairs_of_layout(layout: LabeledTable) -> list[Pair]:
     if general := [problem for problem in layout.problems if not problem.case]:
         raise DataError(f"{layout.root} has {len(general)} problem(s):\n{list_problems(general)}")
-    pairs = {case.name: Pair(case.name, Path(str(case.label)), image=case.images[0]) for case in layout.cases}
+    pairs = {case.name: Pair(case.name, Path(str(case.label)), image=case.images[0]) for case in layout.labeled}
     for name, text in layout.problems:
         pairs.setdefault(str(name), Pair(str(name), layout.root)).fault = text
     patients = patient_pseudonyms(layout.patients)

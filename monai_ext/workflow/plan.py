@@ -63,6 +63,8 @@ class StoredPlan:
         overlays: the recipes of what the run's config put in place of the bundle's network and preprocessing, and
             the names of the postprocessing's steps that it added.
         sample_digests: of the contents of some cases, by name, which tell them from others with those names.
+        trained_digests: of the contents of all cases that the weights have learned, also in the runs that they were
+            fine-tuned from. None in a plan that was stored without them.
     """
 
     task: ClassVar[str]
@@ -72,6 +74,7 @@ class StoredPlan:
 
     overlays: dict[str, Any] = dataclasses.field(default_factory=dict, kw_only=True)
     sample_digests: dict[str, str] = dataclasses.field(default_factory=dict, kw_only=True)
+    trained_digests: list[str] | None = dataclasses.field(default=None, kw_only=True)
 
     def save(self, model_dir: PathLike) -> None:
         content = {"task": self.task, "format_version": self.format_version, **dataclasses.asdict(self)}

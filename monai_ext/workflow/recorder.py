@@ -83,6 +83,7 @@ class RunRecorder:
     def _write(self) -> None:
         run = self.run
         self.plan.overlays, self.plan.sample_digests = self._overlays(), run.sample_digests
+        self.plan.trained_digests = run.trained_digests
         self.plan.save(run.model_dir)
         start = None if run.resumed else run.settings.get("init_weights")
         theirs = (start and overlays_beside(start)) or {}

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from monai_ext import __version__
+from monai_ext.cases.splits import Split
+from monai_ext.cases.table import Table
 from monai_ext.data.fingerprints import fingerprint
 from monai_ext.engines.checkpoint import CheckpointFolder
 from monai_ext.engines.precision import Precision
@@ -73,6 +75,9 @@ class Run:
         batch_size: global.
         weights: the files that the network was loaded from, outside of training.
         sample_digests: of the contents of some cases, for the plan.
+        trained_digests: of all cases that the weights have learned, for the plan.
+        checks_only: nothing will train, so all cases are checked, and none is cached.
+        table: the data set's cases, once they are found; `split` has their sides.
         patients: by case, a pseudonym of its patient, where that is known.
         outputs: the `Outputs`, once the inputs are known.
     """
@@ -99,6 +104,10 @@ class Run:
         self.cache_dir = Path(str(given.get("cache_dir") or self.output_dir / "cache")).expanduser()
         self.weights: list[Path] = []
         self.sample_digests: dict[str, str] = {}
+        self.trained_digests: list[str] | None = None
+        self.checks_only = False
+        self.table: Table | None = None
+        self.split: Split | None = None
         self.patients: dict[str, str] = {}
         self.outputs: Any = None
         self._follow_weights()
@@ -123,8 +132,8 @@ class Run:
         runtime.mention_idle_gpus()
 
     def __getstate__(self) -> dict[str, Any]:
-        """For loader workers that are not forked, which need neither the lock nor the task."""
-        return {**vars(self), "_stack": None, "task": None}
+        """For loader workers that are not forked, which need neither the lock, the task nor the table."""
+        return {**vars(self), "_stack": None, "task": None, "table": None, "split": None}
 
     def given_weights(self) -> Path | None:
         """The setting `weights`, where it has an effect."""

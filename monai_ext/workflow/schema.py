@@ -48,6 +48,7 @@ class Setting:
         modes: those in which it has an effect. With none, it has one wherever a config refers to it.
         resume: "free" to change; "fixed"; or "planned", so that what follows from it, such as the plan, is fixed.
         recalled: on the training data set, evaluation takes its value from training unless it is set.
+        chooses_cases: while such settings stay as they were, a stored run keeps the cases that its plan lists.
     """
 
     name: str
@@ -57,6 +58,7 @@ class Setting:
     modes: tuple[str, ...] = TRAIN
     resume: str = PLANNED
     recalled: bool = False
+    chooses_cases: bool = False
 
     def checked(self, value: Any) -> Any:
         """The value in its type."""
@@ -71,9 +73,11 @@ COMMON = (
     Setting("model_dir", path, None, "The trained model; by default `output_dir/models`", TRAINED),
     Setting("weights", path, None, "By default `model.pt` in `model_dir`; see [Weights](#weights)", TRAINED),
     Setting("weights_key", anything, None, "Which of several sets in `weights` or `init_weights`", ALWAYS, FREE),
-    Setting("split_file", path, None, "See [Which cases](#which-cases)", LABELED),
-    Setting("fold", fold_number, None, "Which split of several; `all` trains on every case", LABELED),
-    Setting("seed", count, 0, "Of the initial weights, the split and all draws", LABELED),
+    Setting("split_file", path, None, "See [Which cases](#which-cases)", LABELED, chooses_cases=True),
+    Setting(
+        "fold", fold_number, None, "Which split of several; `all` trains on every case", LABELED, chooses_cases=True
+    ),
+    Setting("seed", count, 0, "Of the initial weights, the split and all draws", LABELED, chooses_cases=True),
     Setting("max_epochs", integer, 20, "A larger number continues a finished run", resume=FREE),
     Setting("epoch_length", integer, None, "By default an epoch's samples over one device's batch"),
     Setting("batch_size", integer, None, "Over **all** processes; by default the bundle's for each device"),
@@ -94,6 +98,9 @@ COMMON = (
 )
 CACHE_DIR = Setting("cache_dir", path, None, "Decoded cases; by default `output_dir/cache`", LABELED, FREE)
 NETWORK_ARGS = Setting("network_args", anything, None, "The network's arguments, which replace the derived ones")
+CHECK_UNITS = Setting(
+    "check_units", flag, True, "Refuse scans whose intensities or voxels seem to be in other units", ALWAYS, FREE
+)
 THRESHOLD_SETTINGS = (
     Setting("choose_threshold", flag, False, "Choose it anew on this data, and store it with the model", EVALUATE),
     Setting("decision_threshold", anything, None, "In place of the stored one; `false` for none", TRAINED),
@@ -129,6 +136,7 @@ class Task:
         needs_plan: false if it can tell its network from the `weights` alone.
         rate_setting: in a task that decides by a threshold, the setting with its false-positive rate. In training, a
             field of that name in the plan comes first.
+        open_cases: finds, checks and splits the data set of a run, for `monai-ext check`.
     """
 
     settings: Sequence[Setting]
@@ -146,6 +154,7 @@ class Task:
     plan_facts: Callable[[Any], Mapping[str, Noted]] = lambda plan: {}
     needs_plan: bool = True
     rate_setting: str | None = None
+    open_cases: Callable[..., Any] | None = None
 
     @functools.cached_property
     def declared(self) -> dict[str, Setting]:

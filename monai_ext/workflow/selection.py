@@ -1,53 +1,34 @@
-"""How every bundle picks the cases of a run, and what it does about those that have problems."""
+"""How every bundle picks the cases of a run from its table, and what it does about those that have problems."""
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from monai_ext.cases.folders import CLEAN_FOLDERS, LOW_FOLDERS, VALIDATION_FOLDERS, first_folder
-from monai_ext.cases.problems import LISTED_NAMES, Problem, list_problems
-from monai_ext.cases.splits import Grouping, Split, choose_split, patient_pseudonyms, recall_split
+from monai_ext.cases.copies import Fingerprint, fingerprint_of
+from monai_ext.cases.finishing import finish
+from monai_ext.cases.folders import side_of_path
+from monai_ext.cases.leaks import Relations
+from monai_ext.cases.problems import LISTED_NAMES, Problem, list_problems, warn_of
+from monai_ext.cases.splits import Split, fold_number, given_split, seeded_split
+from monai_ext.cases.table import Case, Table
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError, abbreviate
+from monai_ext.io.formats import read_image
+from monai_ext.io.raster import is_raster
+from monai_ext.io.volumes import is_volume
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
-from monai_ext.utils.paths import casefold, existing_path, visible
+from monai_ext.workflow.history import Record, chooses_as_stored, namesakes, other_contents, source_plan
 from monai_ext.workflow.run import Run
 
-_SAMPLED_CASES = 32
-
 logger = logging.getLogger(__name__)
-
-
-def paired_folders(dataset_dir: PathLike | None, low_quality_dir: PathLike | None) -> tuple[Path, Path, Path | None]:
-    """The data set's root, the folder of its clean data, and that of the low-quality data if there is one."""
-    root = existing_path("dataset_dir", dataset_dir)
-    clean = first_folder(root, CLEAN_FOLDERS)
-    if settings.literal(low_quality_dir) is not None:
-        return root, clean or root, existing_path("low_quality_dir", low_quality_dir)
-    for inner in visible(root) if clean is None and root.is_dir() else ():
-        if first_folder(inner, CLEAN_FOLDERS) and first_folder(inner, LOW_FOLDERS):
-            raise DataError(
-                f"{root} has pairs in its subfolders, such as {inner}. Give one of them as dataset_dir: the training "
-                "pairs to train.json, and any others to evaluate.json."
-            )
-    low = clean and first_folder(root, LOW_FOLDERS)
-    if clean and not low:
-        logger.info("Degrading the clean data in %s. For pairs, give low_quality_dir.", clean)
-    return root, clean or root, low
-
-
-def in_validation_folder(path: Path, root: Path) -> bool:
-    """Whether the data set itself sets this file aside, by the name of a folder between `root` and it."""
-    return any(casefold(part) in VALIDATION_FOLDERS for part in path.relative_to(root).parts[:-1])
 
 
 def pixel_digest(image: torch.Tensor) -> str:
@@ -55,49 +36,238 @@ def pixel_digest(image: torch.Tensor) -> str:
     return hashlib.blake2b(image.numpy().tobytes(), digest_size=8).hexdigest()
 
 
-def namesakes(run: Run, plan: Any, names: Sequence[str], digest: Callable[[str], str]) -> set[str]:
-    """Those of `names` that the model knows, but with other contents. In training, a sample is noted for that.
+class Selection:
+    """The split of a table for a run of any task, without a leak.
+
+    Call `split`, add to the table's problems what the task finds in those cases, and then call `accept`.
 
     Args:
         run: the bundle's run.
-        plan: the model's. Cases outside its sample are judged as most of the sample is.
-        names: of the data set's cases.
-        digest: of a case's contents, by its name.
+        table: its data set.
+        plan: of the model that is resumed or evaluated.
+        fingerprint: reads a case. It raises `DataError` if it cannot.
+        digest: of a case's contents, for the plan's `sample_digests`. Without it, the task notes those itself.
+        keys: by case, its name in `sample_digests`, if that is another.
+        as_listed: turns such a key into the entry of the plan's `train_cases` and `validation_cases`.
+
+    Attributes:
+        new: the keys of the cases that only have the names of the model's.
+        relations: among the cases, once any have been read.
+        learned: the cases that the `init_weights`, or the evaluated model, were trained on, with their relatives.
     """
 
-    def try_digest(name: str) -> str:
+    def __init__(
+        self,
+        run: Run,
+        table: Table,
+        plan: Any,
+        fingerprint: Callable[[Case], Fingerprint],
+        digest: Callable[[Case], str] | None = None,
+        keys: Mapping[str, str] | None = None,
+        as_listed: Callable[[str], str] = str,
+    ) -> None:
+        self.run = run
+        self.table = table
+        self.record = None if plan is None else Record.of(vars(plan))
+        self.relations = Relations(table, {})
+        self.learned: set[str] = set()
+        self._fingerprint = fingerprint
+        self._as_listed = as_listed
+        faulty = {problem.case for problem in table.problems}
+        self._readable = [case for case in table.cases if case.name not in faulty]
+        self._keys = keys or {name: name for name in table.names}
+        self._by_key = {self._keys[case.name]: case for case in self._readable}
+        self._digest = lambda key: digest(self._by_key[key]) if digest else ""
+        self._source = Record()
+        self.new = namesakes(run, plan, list(self._by_key), self._digest) if digest else set()
+        run.table = table
+        run.patients = table.patients if len(set(table.patients.values())) > 1 else {}
+
+    def _named_in(self, listed: Collection[str], others: Collection[str]) -> list[str]:
+        """The cases that are on a list of a plan, apart from those whose keys are among the `others`."""
+        entries = set(listed)
+        return [name for name, key in self._keys.items() if self._as_listed(key) in entries and key not in others]
+
+    def _sides_of(self, record: Record, others: Collection[str]) -> tuple[list[str], list[str]]:
+        """The cases that a model was trained and validated on. If it lists only the latter, all others trained."""
+        validated = self._named_in(record.validation_cases, others)
+        if record.train_cases or not validated:
+            return self._named_in(record.train_cases, others), validated
+        held_out = set(validated)
+        return [
+            name for name in self.table.usable if name not in held_out and self._keys[name] not in others
+        ], validated
+
+    def _try_fingerprint(self, case: Case) -> Fingerprint | Problem:
         try:
-            return digest(name)
-        except DataError:  # reported if the case is used
-            return ""
+            return self._fingerprint(case)
+        except DataError as error:
+            return Problem(case.name, str(error))
 
-    is_training = run.mode == "train"
-    if plan is None and not is_training:
-        return set()
-    sample = names[:: len(names) // _SAMPLED_CASES + 1] if is_training else sorted(plan.sample_digests.keys() & names)
-    digests = {k: v for k, v in zip(sample, map_shared(try_digest, sample, run.world, "Sampling"), strict=True) if v}
-    if is_training:
-        run.sample_digests = digests
-        return set()
-    others = {name for name, found in digests.items() if found != plan.sample_digests[name]}
-    if others:
-        job_logger.warning(
-            "Cases such as %s have other contents than the model's cases of those names, so they count as new.",
-            abbreviate(sorted(others)),
-        )
-    return others | (set(names) - set(digests) if 2 * len(others) > len(digests) else set())
+    def read(self, names: Collection[str] | None = None) -> Relations:
+        """Take the fingerprints of these cases, by default of all. Those that cannot be read get problems."""
+        prints = dict(self.relations.prints)
+        cases = [case for case in self._readable if case.name not in prints and (names is None or case.name in names)]
+        found = map_shared(self._try_fingerprint, cases, self.run.world, "Reading")
+        for case, result in zip(cases, found, strict=True):
+            if isinstance(result, Problem):
+                self.table.problems.append(result)
+            prints[case.name] = Fingerprint() if isinstance(result, Problem) else result
+        if cases:
+            self.relations = Relations(self.table, prints)
+        return self.relations
+
+    def _find_learned(self, record: Record, others: Collection[str]) -> None:
+        digests = set(record.trained_digests or ())
+        by_contents = [name for name, own in self.relations.prints.items() if not digests.isdisjoint(own.digests)]
+        self.learned = self.relations.with_relatives([*self._sides_of(record, others)[0], *by_contents])
+
+    def stored(self) -> Split | None:
+        """The cases that the plan lists, if they are all there and the settings that choose them are as they were."""
+        if self.record is None or not chooses_as_stored(self.run):
+            return None
+        train, validation = self._sides_of(self.record, self.new)
+        if self.run.mode != "train":
+            train = []
+        if not validation or len(validation) < len(set(self.record.validation_cases)):
+            return None
+        return Split(train, validation, "those that the run began with", is_stored=True)
+
+    def _chosen(self, split_file: PathLike | None, fold: int | None, trained: Collection[str] = ()) -> Split:
+        given = given_split(self.table, split_file, fold)
+        return given or seeded_split(self.table, fold, self.run.seed, self.read().groups(), trained)
+
+    def split(
+        self, split_file: PathLike | None = None, fold: int | str | None = None, given: Split | None = None
+    ) -> Split:
+        """The cases that train and validate, or those that an evaluation scores.
+
+        Args:
+            split_file: the setting.
+            fold: the setting.
+            given: a split that the task's own settings make, which is checked as any other.
+        """
+        split_file = settings.literal(split_file) or None
+        fold = None if settings.literal(fold) in (None, "") else fold_number("fold", fold)
+        if self.run.mode == "train":
+            self.run.split = self._for_training(split_file, fold, given)
+        else:
+            self.run.split = self._for_evaluation(split_file, fold, given)._replace(train=[])
+        return self.run.split
+
+    def _for_training(self, split_file: PathLike | None, fold: Any, given: Split | None) -> Split:
+        if split_file == "all":
+            raise SettingError("split_file all is for evaluation, since training needs two sides. Use --fold all.")
+        if split_file == "test":
+            raise SettingError("split_file test scores a data set's labeled test cases; it is not for training.")
+        if self.table.test:
+            logger.info(
+                "%d test case(s) are set aside. To score them, evaluate with --split_file test.", len(self.table.test)
+            )
+        if fold == "all":
+            if split_file not in (None, "seeded"):
+                raise SettingError("fold all trains on every case, so it takes no split_file. Leave one of them out.")
+            watched = seeded_split(self.table, 0, self.run.seed).validation
+            note = "With fold all, the validation cases are trained on too. Their scores say nothing of new data."
+            given = Split(self.table.usable, watched, "fold all", notes=(note,))
+        if self.record is not None:  # if these are not the run's cases, the checkpoint refuses them
+            return (self.stored() or given or self._chosen(split_file, fold))._replace(is_stored=True)
+        self.read()
+        self._source = Record.of(source_plan(self.run))
+        self._find_learned(self._source, other_contents(self.run, self._source, list(self._by_key), self._digest))
+        split = given or self._chosen(split_file, fold, self.learned)
+        return split._replace(problems=[*split.problems, *self.relations.leaks(split)])
+
+    def _for_evaluation(self, split_file: PathLike | None, fold: Any, given: Split | None) -> Split:
+        table = self.table
+        if "all" in (split_file, fold):
+            return Split([], table.names, "all")
+        record = self.record or Record()
+        validated = self._named_in(record.validation_cases, self.new)
+        if split_file == "test":
+            if not table.test:
+                raise SettingError("split_file test scores a data set's labeled test cases; this one has none.")
+            given = Split([], table.test, "its test cases")
+        elif given is None and (split_file or fold is not None):
+            given = self.stored() or self._chosen(split_file, fold)
+        elif given is None and validated:
+            self._mention_unscored(record, validated)
+            given = Split([], validated, "those that the model was validated on")
+        elif given is None and self.record is None and table.validation:
+            given = Split([], table.validation, "the data set's own")
+        if given is not None and set(given.validation) <= set(validated):
+            return given._replace(is_stored=True)
+        names = given.validation if given else table.usable or table.names
+        if record.trained_digests:
+            self.read(set(names))
+        self._find_learned(record, self.new)
+        if given is not None:
+            self.learned -= set(validated)
+            return given
+        if left_out := [name for name in names if name in self.learned]:
+            job_logger.warning(
+                "These are not scored, since the model was trained on them or on their patients: %s. --split_file all "
+                "scores every case.",
+                abbreviate(left_out),
+            )
+        return Split([], [name for name in names if name not in self.learned], "all that the model was not trained on")
+
+    def _mention_unscored(self, record: Record, validated: Sequence[str]) -> None:
+        known = {*self._sides_of(record, self.new)[0], *validated}
+        if unknown := [name for name in self.table.usable if name not in known]:
+            job_logger.warning(
+                "The model's own validation cases are scored, and not those that it has never seen: %s. To score "
+                "these, list them in a split_file. --split_file all adds its training cases too.",
+                abbreviate(unknown),
+            )
+
+    def _scored_though_learned(self, split: Split) -> list[Problem]:
+        """A case that the split itself has on both sides, as with fold all, is not held out in the first place."""
+        training = set(split.train)
+        leaked = [name for name in split.validation if name in self.learned and name not in training]
+        if self.run.mode == "train":
+            text = (
+                "It would validate, but init_weights were trained on it or on its patient. Give a split without it, "
+                "leave fold unset, or train with --fold all."
+            )
+        else:
+            text = "The model was trained on it or on its patient. To score it all the same, use --split_file all."
+        return [Problem(name, text) for name in leaked]
+
+    def accept(self, split: Split, unit: str = "cases") -> Split:
+        """Stop with all the problems of the split's cases at once, or return it without those that are skipped."""
+        run, table = self.run, self.table
+        run.split = split
+        table.problems += [
+            *split.problems,
+            *self._scored_though_learned(split),
+            *(() if split.is_stored else table.doubts),
+        ]
+        table.notes += [Problem(None, text) for text in split.notes]
+        used = {None, *split.train, *split.validation}
+        problems = [problem for problem in dict.fromkeys(table.problems) if problem.case in used]
+        check_problems(table.root, problems, run.settings.get("skip_bad_cases"))
+        if not run.checks_only:
+            warn_of([note for note in table.notes if note.case in used])
+        faulty = {problem.case for problem in problems}
+        train = [name for name in split.train if name not in faulty]
+        validation = [name for name in split.validation if name not in faulty]
+        run.trained_digests = self._trained_digests(train)
+        if unit:
+            announce_split(run, table.root, len(train), len(validation), split.source, unit)
+        return split._replace(train=train, validation=validation)
+
+    def _trained_digests(self, train: Sequence[str]) -> list[str] | None:
+        """For the plan: of all that this run and its sources have learned."""
+        if self.record is not None:
+            return None if self.record.trained_digests is None else list(self.record.trained_digests)
+        prints = self.relations.prints
+        own = {digest for name in (*train, *self.learned) if name in prints for digest in prints[name].digests}
+        return sorted(own.union(self._source.trained_digests or ()))
 
 
-def _is_split_of(plan: Any, split: Split) -> bool:
-    return set(plan.train_cases) <= set(split.train) and set(plan.validation_cases) <= set(split.validation)
-
-
-def _as_it_began(plan: Any, ungrouped: Callable[[], Split]) -> Split | None:
-    """A run of a release that knew neither folds nor patients goes on with the split that it had."""
-    with contextlib.suppress(SettingError):
-        if _is_split_of(plan, split := ungrouped()):
-            return split._replace(notes=("This run began without the data set's folds and patients, and goes on so.",))
-    return None
+def _file_fingerprint(case: Case) -> Fingerprint:
+    return fingerprint_of(read_image(case.images[0]).values.numpy()) if case.images else Fingerprint()
 
 
 def split_for(
@@ -107,42 +277,28 @@ def split_for(
     split_file: PathLike | None,
     fold: int | str | None,
     plan: Any = None,
-    own: Sequence[str] = (),
     new: Collection[str] = (),
-    grouping: Grouping | None = None,
 ) -> Split:
-    """The cases of a run, for every task: `choose_split` for training, and `recall_split` for evaluation.
+    """`Selection` for a task whose cases are plain names. Those that are paths of images under `root` are read.
 
     Args:
         run: the bundle's run.
         root: the data set's folder.
-        names: of all its cases.
+        names: of all its cases. Folders in them, such as `val` and `test`, give their sides.
         split_file: the setting.
         fold: the setting.
         plan: the model's, if it has the names of its `train_cases` and `validation_cases`.
-        own: the cases that the data set itself sets aside.
         new: the `namesakes`.
-        grouping: the data set's folds and patients.
     """
-    run.patients = patient_pseudonyms(grouping.patients) if grouping else {}
-    if run.mode == "train" and split_file == "all":
-        raise SettingError("split_file all is for evaluation, since training needs two sides. Use --fold all.")
-    if run.mode == "train":
-        split = choose_split(root, names, split_file, fold, run.seed, own, grouping)
-        if plan and grouping and any(grouping) and not _is_split_of(plan, split):
-            split = _as_it_began(plan, lambda: choose_split(root, names, split_file, fold, run.seed, own)) or split
-    elif plan is None and own and not settings.literal(split_file) and settings.literal(fold) is None:
-        split = Split([], list(own), "the data set's own")
-    else:
-        sides = (plan.train_cases, plan.validation_cases) if plan else ((), ())
-        trained, validated = ([name for name in side if name not in new] for side in sides)
-        may_differ = validated and fold is not None and split_file != "all" and grouping and any(grouping)
-        if may_differ and _as_it_began(plan, lambda: choose_split(root, names, split_file, fold, run.seed)):
-            grouping = None
-        split = recall_split(root, names, split_file, fold, run.seed, trained, validated, grouping)
-    for note in split.notes:
-        job_logger.warning(note)
-    return split
+    table = Table(root, folders_are_classes=True)
+    for name in names:
+        path = root / name
+        is_image = (is_raster(path) or is_volume(path)) and path.exists()
+        table.cases.append(Case(name, (path,) if is_image else (), split=side_of_path(Path(name).parts[:-1])))
+    finish(table)
+    selection = Selection(run, table, plan, _file_fingerprint)
+    selection.new = set(new)
+    return selection.accept(selection.split(split_file, fold), unit="")
 
 
 def check_problems(root: Path, problems: list[Problem], skip_bad_cases: bool | None) -> None:

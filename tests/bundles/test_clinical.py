@@ -12,9 +12,9 @@ import pydicom
 import pytest
 import tifffile
 
-from monai_ext.cases.names import Entry
+from monai_ext.cases.layouts.scans import single_images
+from monai_ext.cases.table import Case
 from monai_ext.datasets.synthetic.phantoms import write_phantoms
-from monai_ext.tasks.restoration.finding import single_images
 from tests.support import bundles, clinical
 
 QUICK = {"max_epochs": 1, "epoch_length": 2}
@@ -354,7 +354,7 @@ def test_a_released_restoration_model_is_scored_on_the_cases_that_it_held_out(sc
 def test_the_channels_of_a_dicom_case_keep_its_patient(scans, tmp_path):
     for name in "abcd":
         clinical.write_series(tmp_path / name, *scans[0][0], PATIENT)
-    entries = [Entry(pair, tuple(tmp_path / name for name in pair)) for pair in ("ab", "cd")]
+    entries = [Case(pair, tuple(tmp_path / name for name in pair)) for pair in ("ab", "cd")]
     assert len({entry.patient for entry in single_images(entries)}) == 1
 
 

@@ -4,7 +4,7 @@ import json
 import nibabel as nib
 import numpy as np
 
-from monai_ext.cases.layouts.labeled import read_layout
+from monai_ext.cases.layouts.labeled import read_labeled
 from monai_ext.cli import main
 from monai_ext.datasets.synthetic.phantoms import write_phantoms
 from monai_ext.datasets.volumes.reading import read_label
@@ -75,7 +75,7 @@ def files_of(root):
 
 def test_what_is_harmless_gives_the_same_labels(phantoms, capsys):
     def label_maps():
-        return [read_label(case, read_grid(case.images[0])).array for case in read_layout(phantoms).cases]
+        return [read_label(case, read_grid(case.images[0])).array for case in read_labeled(phantoms).cases]
 
     before, (_, labels) = label_maps(), files_of(phantoms)
     for path, order in zip(labels[:3], clinical.AXIS_ORDERS[5::19], strict=True):
@@ -117,7 +117,7 @@ def test_cases_far_from_the_rest_are_named(tmp_path, capsys):
     named = {number: [line for line in out.splitlines() if str(path) in line] for number, path in enumerate(images)}
     for number, words in enumerate(["meters", "voxels of 50", "covers 32", "intensities", "intensities", "qform"]):
         assert words in named.pop(number)[0], out
-    assert code == 1 and "1 problem(s)" in out and not any(named.values())
+    assert code == 1 and "3 problem(s)" in out and not any(named.values())
 
 
 def test_a_repeated_problem_is_one_line(tmp_path, capsys):

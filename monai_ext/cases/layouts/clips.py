@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from monai_ext.cases.manifests import is_list, read_list
+from monai_ext.cases.pairing import pair_by_name
 from monai_ext.cases.problems import Problem, mention_unread
 from monai_ext.errors import DataError, MissingExtraError, abbreviate
 from monai_ext.io.formats import name_of
@@ -24,7 +26,6 @@ CLIP_PRESETS = {"REDS4": ("000", "011", "015", "020")}
 _LAST_NUMBER = re.compile(r"(\d+)\D*$")
 _LIST_DETAILS = re.compile(r"\s+\d+\s+\(.*$")  # BasicSR's lists add a count and a shape
 _LAYOUT_FOLDERS = re.compile(r"^((sequences|[xX]\d)/)+")  # Vimeo-90K's, and the level that some copies of REDS have
-_ONE_COPY = "Each is a clip. If they show the same frames, keep only one for training."
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Clip:
     """`path` is a folder with one file per entry of `frames`, or one video, TIFF or volume with them all.
 
     `start` counts the frames before the first, in a part of a clip. A volume is scaled by the range of
-    `range_from`, if that is not its own. A DICOM cine `is_video` too.
+    `range_from`, if that is not its own. A DICOM cine `is_video` too. One with a `fault` has no frames.
     """
 
     name: str
@@ -42,6 +43,7 @@ class Clip:
     start: int = 0
     range_from: Path | None = None
     is_video: bool = False
+    fault: str = ""
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -63,52 +65,63 @@ def _folder_clip(name: str, folder: Path, images: list[Path]) -> Clip:
     numbered: dict[int, str] = {}
     for path in images:
         if not (match := _LAST_NUMBER.search(path.stem)):
-            raise DataError(f"{path} has no frame number in its name. Rename it, or move it out of the clip's folder.")
+            fault = f"{path} has no frame number in its name. Rename it, or move it out of the clip's folder."
+            return Clip(name, folder, (), is_folder=True, fault=fault)
         if (other := numbered.setdefault(int(match[1]), path.name)) != path.name:
-            raise DataError(f"{path} and {other} have the same frame number. Keep one clip in each folder.")
+            fault = f"{path} and {other} have the same frame number. Keep one clip in each folder."
+            return Clip(name, folder, (), is_folder=True, fault=fault)
     numbers = sorted(numbered)
     if gaps := [str(number + 1) for number in numbers[:-1] if number + 1 not in numbered]:
-        raise DataError(f"{folder} lacks frame {abbreviate(gaps)}. Restore it, or split the clip there.")
+        fault = f"{folder} lacks frame {abbreviate(gaps)}. Restore it, or split the clip there."
+        return Clip(name, folder, (), is_folder=True, fault=fault)
     return Clip(name, folder, tuple(numbered[number] for number in numbers), is_folder=True)
 
 
+def _count_frames(path: Path) -> int:
+    if is_raster(path) or not is_volume(path):
+        return count_frames(path)
+    grid = read_grid(path)
+    if grid.shape[2] > 1 and grid.channels > 1:
+        raise DataError(f"{path} has {grid.shape[2]} slices at each time. Save each slice's cine as a file of its own.")
+    return grid.shape[2] * grid.channels
+
+
 def _file_clip(name: str, path: Path) -> Clip:
-    if not is_raster(path) and is_volume(path):
-        grid = read_grid(path)
-        if grid.shape[2] > 1 and grid.channels > 1:
-            raise DataError(
-                f"{path} has {grid.shape[2]} slices at each time. Save each slice's cine as a file of its own."
-            )
-        count = grid.shape[2] * grid.channels
-    else:
-        count = count_frames(path)
-    return Clip(name, path, tuple(f"{number:04d}" for number in range(count)), is_folder=False)
+    try:
+        return Clip(name, path, tuple(f"{number:04d}" for number in range(_count_frames(path))), is_folder=False)
+    except DataError as error:
+        return Clip(name, path, (), is_folder=False, fault=str(error))
 
 
-def _video_name(path: Path) -> str:
+def _is_stack(path: Path) -> bool:
+    """Whether it has several pages. One that cannot be opened does too, unless it is numbered as a frame is."""
+    try:
+        return path.suffix.lower() in (".tif", ".tiff") and count_frames(path) > 1
+    except DataError:
+        return not path.stem.isdecimal()
+
+
+def video_name(path: Path) -> str:
+    """The name of a video file or a cine, without its ending."""
     return path.stem if is_movie(path) else stem(path)
 
 
 def _video_clips(paths: list[Path], prefix: str, others: list[str]) -> list[Clip]:
     """Not yet opened, and so without frames. One that shares its name, as with `others`, gets its ending added."""
-    taken = Counter(casefold(_video_name(path)) for path in paths)
+    taken = Counter(casefold(video_name(path)) for path in paths)
     taken.update(casefold(name.removeprefix(prefix).partition("/")[0]) for name in others)
-    namesakes = [path for path in paths if taken[casefold(_video_name(path))] > 1]
-    if namesakes:
-        listed = abbreviate(list(map(str, namesakes)))
-        job_logger.warning("These are named as other clips are, so their endings are added: %s. %s", listed, _ONE_COPY)
+    namesakes = [path for path in paths if taken[casefold(video_name(path))] > 1]
     names = {path: f"{path.stem}_{path.suffix[1:].lower() or 'dcm'}" for path in namesakes}
-    return [Clip(prefix + names.get(path, _video_name(path)), path, (), False, is_video=True) for path in paths]
+    return [Clip(prefix + names.get(path, video_name(path)), path, (), False, is_video=True) for path in paths]
 
 
-def _opened(clip: Clip, faults: list[Problem] | None) -> Clip | None:
+def _opened(clip: Clip, must_open: bool) -> Clip:
     try:
         video = open_video(clip.path)
     except (DataError, MissingExtraError) as error:
-        if faults is None:
+        if must_open:
             raise
-        faults.append(Problem(clip.name, str(error)))
-        return None
+        return replace(clip, fault=str(error))
     for note in video.notes:
         job_logger.warning("%s %s", clip.path, note)
     return replace(clip, frames=tuple(f"{number:06d}" for number in range(len(video))))
@@ -118,17 +131,15 @@ def _without_posters(images: list[Path], videos: list[Path]) -> list[Path]:
     """Beside videos, a still is no frame if it has the name of one, or if no image there has a number."""
     if not videos:
         return images
-    names = {casefold(_video_name(path)) for path in videos}
-    images = [path for path in images if casefold(path.stem) not in names or count_frames(path) > 1]
-    return images if any(_LAST_NUMBER.search(path.stem) or count_frames(path) > 1 for path in images) else []
+    names = {casefold(video_name(path)) for path in videos}
+    images = [path for path in images if casefold(path.stem) not in names or _is_stack(path)]
+    return images if any(_LAST_NUMBER.search(path.stem) or _is_stack(path) for path in images) else []
 
 
-def _clips_under(
-    folder: Path, prefix: str, depth: int, without: set[Path], unread: list[Path], with_videos: bool
-) -> list[Clip]:
-    videos = [path for path in visible(folder) if is_video(path)] if with_videos else []
+def _clips_under(folder: Path, prefix: str, depth: int, without: set[Path], unread: list[Path]) -> list[Clip]:
+    videos = [path for path in visible(folder) if is_video(path)]
     images = _without_posters(list_rasters(folder), videos)
-    stacks = [path for path in images if path.suffix.lower() in (".tif", ".tiff") and count_frames(path) > 1]
+    stacks = [path for path in images if _is_stack(path)]
     clips = [_file_clip(prefix + path.stem, path) for path in stacks]
     volumes = [path for path in list_volumes(folder) if not is_raster(path) and path not in videos]
     if images or any(own_ending(path) == ".nii.gz" for path in volumes):  # the rest is what those were made from
@@ -137,9 +148,7 @@ def _clips_under(
     frames = [path for path in images if path not in stacks]
     folders = [entry for entry in visible(folder) if entry.is_dir() and entry.resolve() not in without] if depth else []
     inner = [
-        clip
-        for entry in folders
-        for clip in _clips_under(entry, f"{prefix}{entry.name}/", depth - 1, without, unread, with_videos)
+        clip for entry in folders for clip in _clips_under(entry, f"{prefix}{entry.name}/", depth - 1, without, unread)
     ]
     own_name = prefix.rstrip("/") or folder.resolve().name
     clips += _video_clips(videos, prefix, [clip.name for clip in clips + inner] + ([own_name] if frames else []))
@@ -158,39 +167,58 @@ def _clips_under(
     return clips + inner
 
 
-def find_clips(
-    root: Path, without: Sequence[Path | None] = (), faults: list[Problem] | None = None, with_videos: bool = True
-) -> list[Clip]:
-    """The clips under `root`, named by their paths from there.
-
-    Args:
-        root: a folder, or one clip itself.
-        without: folders to pass over.
-        faults: if it is given, a video that cannot be opened is entered there and left out.
-        with_videos: take video files and DICOM cines too.
-    """
+def all_clips(root: Path, without: Sequence[Path | None], must_open: bool) -> list[Clip]:
+    """The clips under `root`, with those that have a `fault`. If a video `must_open`, its error is raised."""
     unread: list[Path] = []
     if root.is_file():
-        clips = _video_clips([root], "", []) if with_videos and is_video(root) else [_file_clip(name_of(root), root)]
+        clips = _video_clips([root], "", []) if is_video(root) else [_file_clip(name_of(root), root)]
     else:
         skipped = {folder.resolve() for folder in without if folder is not None}
-        clips = _clips_under(root, "", MAX_DEPTH, skipped, unread, with_videos)
-    if clips or with_videos:
-        mention_unread(unread)
+        clips = _clips_under(root, "", MAX_DEPTH, skipped, unread)
+    mention_unread(unread)
     if not clips:
         raise DataError(
             f"{root} holds no clips: videos, DICOM cines, folders of numbered images, multi-page TIFFs or 2D+time "
             "volumes."
         )
-    if any(clip.is_folder for clip in clips) and (videos := [clip.path.name for clip in clips if clip.is_video]):
-        job_logger.warning("%s holds both frames and videos (%s). %s", root, abbreviate(videos), _ONE_COPY)
     named: dict[str, Clip] = {}
     for clip in clips:
         name = _LAYOUT_FOLDERS.sub("", clip.name)
         if (other := named.setdefault(casefold(name), replace(clip, name=name))).path != clip.path:
             raise DataError(f"{clip.path} and {other.path} would both be the clip {name}. Give a folder with only one.")
-    found = (_opened(clip, faults) if clip.is_video else clip for clip in named.values())
-    return [clip for clip in found if clip is not None]
+    return [_opened(clip, must_open) if clip.is_video else clip for clip in named.values()]
+
+
+def clip_at(name: str, path: Path) -> Clip:
+    """The one clip that a manifest's row names. If there is none, it has a `fault`."""
+    try:
+        clips = all_clips(path, (), must_open=False)
+        own = [clip for clip in clips if clip.path == path] or clips
+        if len(own) > 1:
+            raise DataError(f"{path} holds several clips. Give each a row of its own.")
+    except DataError as error:
+        return Clip(name, path, (), is_folder=False, fault=str(error))
+    return replace(own[0], name=name)
+
+
+def find_clips(root: Path, without: Sequence[Path | None] = (), faults: list[Problem] | None = None) -> list[Clip]:
+    """The clips under `root`, named by their paths from there.
+
+    Args:
+        root: a folder, one clip itself, or a manifest. Of a manifest's pairs, the inputs are taken.
+        without: folders to pass over.
+        faults: if it is given, a clip that cannot be listed or opened is entered there and left out.
+    """
+    if is_list(root):
+        clips = [clip_at(case.name, case.low_quality or case.images[0]) for case in read_list(root).cases]
+    else:
+        clips = all_clips(root, without, must_open=faults is None)
+    for clip in clips:
+        if clip.fault and faults is None:
+            raise DataError(clip.fault)
+        if clip.fault and faults is not None:
+            faults.append(Problem(clip.name, clip.fault))
+    return [clip for clip in clips if not clip.fault]
 
 
 def held_out_names(held_out: Any, clips: Sequence[Clip], root: object) -> set[str]:
@@ -214,12 +242,25 @@ def held_out_names(held_out: Any, clips: Sequence[Clip], root: object) -> set[st
     return {known[name] for name in wanted}
 
 
-def partners(clips: Sequence[Clip], found: Sequence[Clip], folder: object) -> list[Clip]:
-    """For each clip, the one of the same name and length among those `found` in `folder`."""
+def partners_or_faults(clips: Sequence[Clip], found: Sequence[Clip], folder: object) -> list[Clip]:
+    """For each clip, the one of its name and length among those `found` in `folder`, or else one with a fault."""
     if len(found) == len(clips) == 1:  # a lone clip is named by its own folder
         found = [replace(found[0], name=clips[0].name)]
-    by_name = {casefold(clip.name): clip for clip in found}
-    for clip in clips:
-        if len(by_name.get(casefold(clip.name), ())) != len(clip):
-            raise DataError(f"{folder} needs a clip {clip.name} of {len(clip)} frames, as {clip.path} has.")
-    return [by_name[casefold(clip.name)] for clip in clips]
+    matches = pair_by_name({clip: clip.name for clip in clips}, {other: other.name for other in found})
+    partners = []
+    for clip, others in matches.items():
+        if len(others) == 1 and (others[0].fault or len(others[0]) == len(clip)):
+            partners.append(replace(others[0], name=clip.name))
+        else:
+            fault = f"{folder} needs a clip {clip.name} of {len(clip)} frames, as {clip.path} has."
+            partners.append(replace(clip, frames=(), fault=fault))
+    return partners
+
+
+def partners(clips: Sequence[Clip], found: Sequence[Clip], folder: object) -> list[Clip]:
+    """For each clip, the one of its name and length among those `found` in `folder`."""
+    matched = partners_or_faults(clips, found, folder)
+    for clip in matched:
+        if clip.fault:
+            raise DataError(clip.fault)
+    return matched

@@ -10,34 +10,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from monai_ext.cases.folders import CLEAN_FOLDERS, LOW_FOLDERS
-from monai_ext.cases.names import SIDES, Entry
+from monai_ext.cases.folders import CLEAN_FOLDERS, LOW_FOLDERS, SIDES, side_of_path
+from monai_ext.cases.names import CLEAN, LOW, SCALE_ENDING, bare_names, quality_of, quality_words
+from monai_ext.cases.problems import Problem, warn_of
+from monai_ext.cases.table import Case
 from monai_ext.errors import SettingError, abbreviate
 from monai_ext.io.formats import name_of
-from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import casefold
 
-CLEAN, LOW = "clean", "low-quality"
-_ROLE_WORDS = {
-    CLEAN: re.compile(r"(hr|hq|gt|clean|sharp|highres)(mod\d+|x\d+)?"),
-    LOW: re.compile(r"(lr|lq|noisy|degraded|blur|blurry|blurred|lowres)(bic|bicubic|blur)?(x?\d{1,2})?"),
-}
 _ROLE_FOLDERS = {**dict.fromkeys(CLEAN_FOLDERS, CLEAN), **dict.fromkeys(LOW_FOLDERS, LOW)}
-_TWO_WORDS = re.compile(r"(high|low)[ _-]?(?:resolution|res|quality)(?![a-z])")
 _SCALE = re.compile(r"(?:(?<![a-z0-9])(?:x|srf_|lr)|(?<=lr)x|(?<=bic)x)([1-9]\d?)(?!\d)")
-_SCALE_ENDING = re.compile(r"[ _-]?x([1-9])(?:[md]|w\d)?$")  # DIV2K's 0001x4, 0001x4m and 0001x4w1
 _USUAL_SCALE = 4
 _LEAST_PAIRED_SHARE = 0.1  # of all images; SelfExSR keeps several methods' results beside each pair
 
 logger = logging.getLogger(__name__)
-
-
-def _words(name: str) -> list[str]:
-    return [word for word in re.split(r"[ _.-]+", _TWO_WORDS.sub(r"\1res", casefold(name))) if word]
-
-
-def _role_of(word: str) -> str:
-    return next((role for role, pattern in _ROLE_WORDS.items() if pattern.fullmatch(word)), "")
 
 
 def _last(values: Iterable[str]) -> str:
@@ -47,25 +33,19 @@ def _last(values: Iterable[str]) -> str:
 def _folder_role(folders: Sequence[str]) -> str:
     """`hr` outweighs the folders in it, and a name as common as `input` counts last."""
     names = [casefold(folder) for folder in folders]
-    by_word = _last(_role_of(word) for name in names for word in _words(name))
-    return _last(map(_role_of, reversed(names))) or by_word or _last(_ROLE_FOLDERS.get(name, "") for name in names)
+    by_word = _last(quality_of(word) for name in names for word in quality_words(name))
+    return _last(map(quality_of, reversed(names))) or by_word or _last(_ROLE_FOLDERS.get(name, "") for name in names)
 
 
 def _folder_side(name: str) -> str:
     """That of `val`, `val_set` or `DIV2K_valid_HR`."""
-    return _last(SIDES.get(word, "") for word in _words(name))
+    return _last(SIDES.get(word, "") for word in quality_words(name))
 
 
 def _own_words(folder: str) -> tuple[str, ...]:
     """What a folder's name has in common with its partner's: `DIV2K` of `DIV2K_train_LR_bicubic`."""
-    words = [] if casefold(folder) in _ROLE_FOLDERS else _words(folder)
-    return tuple(word for word in itertools.takewhile(lambda word: not _role_of(word), words) if word not in SIDES)
-
-
-def pairing_names(path: Path) -> list[str]:
-    """A file's name without words such as `_HR` and `_LR`, and then also without an ending such as `x4`."""
-    name = "_".join(word for word in _words(name_of(path)) if not _role_of(word))
-    return list(dict.fromkeys([name, _SCALE_ENDING.sub("", name)]))
+    words = () if casefold(folder) in _ROLE_FOLDERS else quality_words(folder)
+    return tuple(word for word in itertools.takewhile(lambda word: not quality_of(word), words) if word not in SIDES)
 
 
 class _File(NamedTuple):
@@ -82,22 +62,22 @@ class _File(NamedTuple):
     @classmethod
     def of(cls, path: Path, root: Path) -> _File:
         folders, name = path.relative_to(root).parts[:-1], casefold(name_of(path))
-        folder_role, own_role = _folder_role(folders), _last(map(_role_of, _words(name)))
-        is_named = any(map(_role_of, map(casefold, folders)))  # HR/motion_blur.png is clean
+        folder_role, own_role = _folder_role(folders), _last(map(quality_of, quality_words(name)))
+        is_named = any(map(quality_of, map(casefold, folders)))  # HR/motion_blur.png is clean
         scales = _SCALE.findall(casefold("/".join(folders))) or _SCALE.findall(name if own_role else "")
         return cls(
             path,
             folder_role if is_named else own_role or folder_role,
             folder_role,
-            _last(map(_folder_side, folders)),
+            side_of_path(folders) or _last(map(_folder_side, folders)),
             int(scales[-1]) if scales else None,
-            pairing_names(path),
+            bare_names(name),
             tuple(filter(None, map(_own_words, folders))),
         )
 
 
 def _with_ending_as_scale(file: _File) -> _File:
-    ending = _SCALE_ENDING.search(file.names[0])
+    ending = SCALE_ENDING.search(file.names[0])
     return file._replace(scale=int(ending[1])) if ending else file
 
 
@@ -149,7 +129,7 @@ def _are_accidental(partners: dict[Path, list[_File]], cleans: int, count: int) 
 
 
 def _without_sides(path: Path) -> str:
-    parts = ("_".join(word for word in _words(part) if word not in SIDES) for part in path.resolve().parts)
+    parts = ("_".join(word for word in quality_words(part) if word not in SIDES) for part in path.resolve().parts)
     return "/".join(filter(None, parts)) + "/"
 
 
@@ -177,7 +157,7 @@ def _without_patches(files: list[_File]) -> list[_File]:
     return [file for file in files if str(file.path.parent) not in copies]
 
 
-class Layout:
+class MarkedImages:
     """The clean images among the `paths` under a `root`, and their low-quality partners.
 
     Words in the names of folders and files mark them, as in `DIV2K_train_HR`, `LRbicx4` and `img_001_LR.png`. Beside
@@ -230,21 +210,23 @@ class Layout:
                 chosen.setdefault(clean, []).append(low.path)
         return chosen
 
-    def entries(self, paired: bool, scale: int | None = None, low_folder: Path | None = None) -> list[Entry]:
-        """One for each clean image, whose partners follow it in `images` if they are `paired`. Says what is unused."""
-        partners = self._chosen(scale, low_folder) if paired else {}
+    def pairs(self, scale: int | None = None, low_folder: Path | None = None) -> dict[Path, list[Path]]:
+        """For each clean image in a folder that has pairs, the files that may be its partner."""
+        partners = self._chosen(scale, low_folder)
         folders = {path.parent for path in partners}
-        cleans = [file for file in self._cleans if not paired or file.path.parent in folders]
-        if self.has_pairs and not paired:  # sets such as SelfExSR repeat their clean images for each scale
-            cleans = self._at_one_scale(cleans, scale)
-        entries = [Entry(name_of(f.path), (f.path, *partners.get(f.path, ())), side=f.side) for f in cleans]
-        self._announce(entries)
-        self.mention_doubtful(file.path for file in cleans)
-        return entries
+        return {file.path: partners.get(file.path, []) for file in self._cleans if file.path.parent in folders}
 
-    def _at_one_scale(self, cleans: list[_File], wanted: int | None) -> list[_File]:
+    def clean_images(self) -> list[Path]:
+        """Each once, though sets such as SelfExSR repeat them for each scale."""
+        return [file.path for file in (self._at_one_scale(self._cleans) if self.has_pairs else self._cleans)]
+
+    def sides(self) -> dict[Path, str]:
+        """The side that each image's folders give."""
+        return {file.path: file.side for file in self._files}
+
+    def _at_one_scale(self, cleans: list[_File]) -> list[_File]:
         scales = {file.scale for file in cleans if file.scale}
-        kept = next((scale for scale in (wanted, _USUAL_SCALE) if scale in scales), max(scales, default=None))
+        kept = _USUAL_SCALE if _USUAL_SCALE in scales else max(scales, default=None)
         return [file for file in cleans if file.scale in (None, kept)]
 
     def inputs(self, scale: int) -> list[Path]:
@@ -255,28 +237,24 @@ class Layout:
         has_scale = any(low.scale == scale for low in self._lows)
         kept = [low.path for low in self._lows if not has_scale or low.scale in (None, scale)]
         kept += [file.path for file in self._files if file.role != LOW and file.names[0] not in names]
-        self.mention_unused(kept)
+        warn_of(self.unused(kept))
         return kept
 
-    def _announce(self, entries: Sequence[Entry]) -> None:
-        cleans, lows = [entry.images[0] for entry in entries], [path for entry in entries for path in entry.images[1:]]
+    def announce(self, cases: Sequence[Case]) -> None:
+        """Log the folders that the cases come from."""
+        cleans = [case.images[0] for case in cases]
         logger.info("%s: the clean images are in %s.", self.root, _folder_counts(cleans, self.root))
-        if lows:
+        if lows := [case.low_quality for case in cases if case.low_quality]:
             logger.info("%s: their low-quality partners are in %s.", self.root, _folder_counts(lows, self.root))
-        self.mention_unused([*cleans, *lows])
 
-    def mention_doubtful(self, cleans: Iterable[Path]) -> None:
-        """A name alone is no reason to refuse a file: `LR` is also a direction of phase encoding."""
-        if doubtful := sorted(map(str, {file.path for file in self._lows}.intersection(cleans))):
-            job_logger.warning(
-                "These are named like low-quality images, but are in no set of pairs, and so count as clean: %s.",
-                abbreviate(doubtful),
-            )
+    def named_like_inputs(self, cleans: Iterable[Path]) -> list[Problem]:
+        """A note on those. A name alone is no reason to refuse a file: `LR` is also a direction of phase encoding."""
+        doubtful = abbreviate(sorted(map(str, {file.path for file in self._lows}.intersection(cleans))))
+        text = "These are named like low-quality images, but are in no set of pairs, and so count as clean"
+        return [Problem(None, f"{text}: {doubtful}.")] if doubtful else []
 
-    def mention_unused(self, used: Iterable[Path]) -> None:
-        """Warn of all other images, by their folders."""
+    def unused(self, used: Iterable[Path | None]) -> list[Problem]:
+        """A note on all other images, by their folders."""
         taken = set(used)
-        if unused := [path for path in self.paths if path not in taken]:
-            job_logger.warning(
-                "%s: the other images are not used, in %s.", self.root, _folder_counts(unused, self.root)
-            )
+        folders = _folder_counts((path for path in self.paths if path not in taken), self.root)
+        return [Problem(None, f"{self.root}: the other images are not used, in {folders}.")] if folders else []

@@ -6,19 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from monai_ext.cases.names import SIDES, TEST, Entry, Listing, side_of_folder, with_distinct_names, without_twins
-from monai_ext.cases.pairing import (
-    by_reference,
-    dicom_labels,
-    is_label_name,
-    match_folders,
-    match_siblings,
-    modalities,
-    unused_dicom,
-    words,
-)
-from monai_ext.cases.patients import find_patients
+from monai_ext.cases.channels import modalities
+from monai_ext.cases.folders import SIDES, side_of_folder, side_of_path
+from monai_ext.cases.manifests import read_list
+from monai_ext.cases.names import is_label_name, with_distinct_names, without_twins, words
+from monai_ext.cases.pairing import Listing, by_reference, dicom_labels, match_folders, match_siblings, unused_dicom
 from monai_ext.cases.problems import Problem
+from monai_ext.cases.table import TEST, Case
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.dicom.folders import joined
 from monai_ext.io.spreadsheets import column_key, read_table
@@ -42,6 +36,7 @@ class _Tree:
     def __init__(self, root: Path, without: Collection[Path]) -> None:
         self.root, self.listing, self._without = root, Listing(), {folder.resolve() for folder in without}
         self.images, self.labels = defaultdict[Path, list[Path]](list), defaultdict[Path, list[Path]](list)
+        self.inner_lists: list[Path] = []
         folders = list(self._walk(root, MAX_DEPTH))
         self.references = [header for folder in folders for header in dicom_labels(folder)]
         listed = {folder: list_volumes(folder) for folder in folders}
@@ -74,10 +69,8 @@ class _Tree:
         pair = paired_folders_in(folder)
         if pair is not None:
             match_folders(*pair, self.listing)
-        for name in ("dataset.json", "meta.csv") if folder != self.root else ():
-            if (folder / name).is_file():
-                text = f"{folder / name} is not read, so its labels and split are not used. To use them, give {folder}."
-                self.listing.notes.append(Problem(None, text))
+        if folder != self.root:
+            self.inner_lists += [path for name in ("dataset.json", "meta.csv") if (path := folder / name).is_file()]
         yield folder
         for inner in visible(folder) if depth else ():
             if inner.is_dir() and inner not in (pair or ()) and inner.resolve() not in self._without:
@@ -96,7 +89,7 @@ class _Tree:
         for image, (label, *others) in drawn_on.items():
             name = stem(label) if image.is_file() and image.parent == self.root else self._top_name(image)
             if not others:
-                self.listing.entries.append(Entry(name, (image,), label))
+                self.listing.cases.append(Case(name, (image,), label))
             else:
                 listed = abbreviate([str(path) for path in (label, *others)])
                 text = f"Several files label {image}: {listed}. Name one, or a folder of them, in a manifest."
@@ -113,16 +106,11 @@ class _Tree:
                 self.listing.spare_labels[folder] = note
                 continue
             found = match_siblings(folder, self.images[folder], self.labels[folder], folder == self.root)
-            if any(entry.label is not None and entry.name == stem(folder) for entry in found.entries):
+            if any(entry.label is not None and entry.name == stem(folder) for entry in found.cases):
                 complete.add(folder)
-            self.listing.entries += found.entries
+            self.listing.cases += found.cases
             self.listing.problems += found.problems
             self.listing.notes += found.notes
-
-
-def _folder_side(entry: Entry, root: Path) -> str:
-    sides = [side_of_folder(part) for part in entry.images[0].relative_to(root).parts[:-1]]
-    return next(filter(None, sides), "")
 
 
 def _stated_sides(root: Path, listing: Listing) -> dict[str, str]:
@@ -140,14 +128,14 @@ def _stated_sides(root: Path, listing: Listing) -> dict[str, str]:
     folders = {casefold(entry.name): entry.name for entry in visible(root) if entry.is_dir()}
     if absent := len(sides.keys() - folders.keys()):
         listing.notes.append(Problem(None, f"{source} lists {absent} case(s) that have no folder here."))
-    unlisted = [entry.name for entry in listing.entries if entry.label and casefold(entry.name) not in sides]
+    unlisted = [entry.name for entry in listing.cases if entry.label and casefold(entry.name) not in sides]
     listing.notes += [Problem(name, f"{source} does not list it, so it trains.") for name in unlisted]
     return sides
 
 
 def _name_channels(listing: Listing) -> None:
     """Most cases' files decide which channels there are."""
-    labeled = [entry for entry in listing.entries if entry.label is not None]
+    labeled = [entry for entry in listing.cases if entry.label is not None]
     found = [modalities(entry.images) for entry in labeled]
     usual = Counter(found).most_common(1)[0][0]
     for entry, own in zip(labeled, found, strict=True):
@@ -162,20 +150,43 @@ def _name_channels(listing: Listing) -> None:
         listing.channels = ["CT"]
 
 
+def _holds_only_names(source: Path) -> bool:
+    """Whether passing over a `dataset.json` or `meta.csv` loses no test case and no value to ignore."""
+    if source.suffix != ".json":
+        return False
+    try:
+        listed = read_list(source)
+    except DataError:
+        return True
+    labels = str(listed.description.get("labels")).lower()
+    return "ignore" not in labels and not any(case.split == TEST and case.label for case in listed.cases)
+
+
+def _report_inner_lists(sources: list[Path], listing: Listing) -> None:
+    """Several data sets may give one value to different labels."""
+    for source in sources:
+        text = f"{source} is not read, so its labels and split are not used. To use them, give {source.parent}."
+        if len(sources) == 1 and _holds_only_names(source):
+            listing.notes.append(Problem(None, text))
+        else:
+            listing.doubts.append(Problem(None, f"{text} To join data sets, list their cases in a manifest."))
+
+
 def discover(root: Path, without: Collection[Path] = ()) -> Listing:
     """Every volume under `root`, as a labeled case or as an entry without a label. Nothing but headers is read."""
     tree = _Tree(root, without)
     tree.match_references()
     tree.match_names()
     listing = tree.listing
-    labeled = with_distinct_names([entry for entry in listing.entries if entry.label is not None])
-    listing.entries = labeled + [entry for entry in listing.entries if entry.label is None]
+    _report_inner_lists(tree.inner_lists, listing)
+    labeled = with_distinct_names([entry for entry in listing.cases if entry.label is not None])
+    listing.cases = labeled + [entry for entry in listing.cases if entry.label is None]
     if labeled:
         _name_channels(listing)
-        find_patients(listing, root)
     stated = _stated_sides(root, listing)
-    for number, entry in enumerate(listing.entries):
-        top = casefold("".join(entry.images[0].relative_to(root).parts[:1]))
-        listing.entries[number] = entry._replace(side=stated.get(top) or _folder_side(entry, root))
+    for number, entry in enumerate(listing.cases):
+        parts = entry.images[0].relative_to(root).parts
+        side = stated.get(casefold("".join(parts[:1]))) or side_of_path(parts[:-1])
+        listing.cases[number] = entry._replace(split=side)
     listing.has_test_list = TEST in stated.values()
     return listing

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from monai_ext.cases.table import Case
 from monai_ext.datasets.identity.identities import IdentityImages, JoinedIdentities
 from monai_ext.datasets.identity.recordio import RecordIOImages, find_recordio
 from monai_ext.errors import DataError
@@ -121,8 +122,62 @@ class ClassFolders(IdentityImages):
     def class_name(self, label: int) -> str:
         return self.classes[label]
 
+    def folder_of(self, index: int) -> Path:
+        """That of the class which an image belongs to."""
+        return self._folders[self._folder_of[index]][0] / self.classes[self.labels[index]]
+
     def contents(self) -> list[Any]:
         return [self._names, self.labels]
+
+
+class ListedIdentities(IdentityImages):
+    """A manifest's images and folders of images. Rows with one `identity`, or else one patient, are a class.
+
+    Attributes:
+        classes: their names.
+        rows: for each class, its rows.
+    """
+
+    def __init__(self, cases: Sequence[Case]) -> None:
+        super().__init__()
+        groups: dict[object, list[Case]] = {}
+        for case in cases:
+            groups.setdefault(case.identity or case.patient or (case.name,), []).append(case)
+        self.rows = list(groups.values())
+        self.classes = [own[0].name for own in self.rows]
+        listed = {case.images[0] for case in cases}
+        images = [[path for case in own for path in _images_at(case.images[0], listed)] for own in self.rows]
+        self._paths = [path for own in images for path in own]
+        self.labels = np.repeat(np.arange(len(images), dtype=np.int32), list(map(len, images)))
+        self.num_classes = len(images)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def name(self, index: int) -> str:
+        return f"{self.classes[self.labels[index]]}/{self._paths[index].name}"
+
+    def entry(self, index: int) -> tuple[Path, int]:
+        return self._paths[index], int(self.labels[index])
+
+    def class_name(self, label: int) -> str:
+        return self.classes[label]
+
+    def contents(self) -> list[Any]:
+        return [os.fsencode("\0".join(map(self.name, range(len(self))))), self.labels]
+
+
+def _images_at(path: Path, listed: set[Path]) -> list[Path]:
+    """The file, or the images in and below the folder, apart from the folders that are `listed` themselves."""
+    if path.is_file():
+        return [path]
+    images = []
+    for parts, names in _walk(str(path), ()):
+        if listed.isdisjoint(path.joinpath(*parts[:depth]) for depth in range(1, len(parts) + 1)):
+            images += [path.joinpath(*parts, name) for name in names]
+    if not images:
+        raise DataError(f"{path} holds no images. Remove its row from the manifest.")
+    return images
 
 
 def open_identities(

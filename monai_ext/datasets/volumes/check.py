@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from monai_ext.cases.layouts.labeled import Layout
+from monai_ext.cases.layouts.labeled import LabeledTable
 from monai_ext.cases.names import split_channel
-from monai_ext.cases.problems import LISTED_NAMES, Problem, grouped
-from monai_ext.cases.splits import Split, shared_patients
+from monai_ext.cases.problems import Problem
 from monai_ext.cases.table import Case
-from monai_ext.datasets.volumes.outliers import outliers
+from monai_ext.datasets.volumes.outliers import odd_intensities, odd_sizes
 from monai_ext.datasets.volumes.statistics import CaseStatistics, cached_statistics
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import abbreviate
@@ -22,12 +21,6 @@ from monai_ext.io.planes import is_plane
 from monai_ext.io.volumes import stem
 from monai_ext.labels import LabelTable
 from monai_ext.runtime import SOLO, World
-
-
-def case_names(layout: Layout, with_test: bool = True) -> list[str]:
-    """The names of all cases, incomplete ones included, so that a fault in one does not move the others' split."""
-    names = [case.name for case in layout.cases] + [problem.case for problem in layout.problems if problem.case]
-    return sorted(set(names) - set(() if with_test else layout.test), key=lambda name: (name.casefold(), name))
 
 
 @dataclass
@@ -38,19 +31,11 @@ class Findings:
         sound: the cases without problems, with their statistics, by name.
         labels: the declared labels, or `label_<value>` for each value found; None if there are none at all.
         channels: the declared channel names, or as many unnamed ones as most cases have.
-        oddities: things that are odd but allowed.
     """
 
     sound: dict[str, tuple[Case, CaseStatistics]]
     labels: LabelTable | None
     channels: list[str]
-    problems: list[Problem]
-    oddities: list[Problem]
-
-    @property
-    def notes(self) -> list[str]:
-        """The oddities as text, with one line for a kind that repeats."""
-        return grouped(self.oddities, LISTED_NAMES)
 
     def summary(self) -> str:
         """Shapes, spacings and label counts of the sound cases."""
@@ -70,13 +55,13 @@ class Findings:
         return "\n".join(lines)
 
 
-def _masks_as_channels(case: Case, stats: CaseStatistics, layout: Layout) -> list[str]:
+def _masks_as_channels(case: Case, stats: CaseStatistics, table: LabeledTable) -> list[str]:
     """A mask that became a channel only by lying beside the image may give the labels away."""
     is_numbered = all(split_channel(stem(path)) for path in case.images)
-    if layout.is_listed or is_numbered or len(stats.mask_like) == len(case.images):
+    if table.is_listed or is_numbered or len(stats.mask_like) == len(case.images):
         return []
     return [
-        f"{case.images[number]} would be an input channel, but holds only a few whole values, as a mask does. "
+        f"{case.images[number]} would be an input channel, but looks like a label map. "
         "Move it away, or into a folder named masks. If it is an input, list it in a manifest."
         for number in stats.mask_like
     ]
@@ -95,19 +80,20 @@ def _label_notes(sound: Mapping[str, tuple[Case, CaseStatistics]], labels: Label
     return notes
 
 
-def _against_data_set(case: Case, stats: CaseStatistics, layout: Layout, channels: list[str]) -> list[str]:
-    texts = _masks_as_channels(case, stats, layout)
-    or_correct = f", or correct {layout.description}" if layout.description else ""
-    where = f'under "labels" in {layout.description}' if layout.description else "with --labels"
+def _against_data_set(case: Case, stats: CaseStatistics, table: LabeledTable, channels: list[str]) -> list[str]:
+    texts = []
+    source = table.description_file
+    or_correct = f", or correct {source.name}" if source else ""
+    where = f'under "labels" in {source.name}' if source else "with --labels"
     if stats.channels and stats.channels != len(channels):
         texts.append(
             f"{case.images[0]} gives {stats.channels} channels, where {len(channels)} are expected "
             f"({', '.join(channels)}). Add or remove channels{or_correct}."
         )
     if (
-        layout.labels is not None
+        table.labels is not None
         and not case.keeps_overlaps
-        and (extra := set(stats.values) - {*layout.labels.values, layout.ignore_label})
+        and (extra := set(stats.values) - {*table.labels.values, table.ignore_label})
     ):
         texts.append(
             f"{case.label} has label values that are not declared: {abbreviate(list(map(str, sorted(extra))))}. "
@@ -116,52 +102,48 @@ def _against_data_set(case: Case, stats: CaseStatistics, layout: Layout, channel
     return texts
 
 
-def check_data_set(layout: Layout, split: Split, cache_dir: Path | None = None, world: World = SOLO) -> Findings:
-    """Read every case that `split` uses, sharing the work among the ranks."""
-    used = {*split.train, *split.validation}
-    cases = [case for case in layout.cases if case.name in used]
+def _channels_of(table: LabeledTable, read: list[tuple[Case, CaseStatistics]]) -> list[str]:
+    """The declared names, or as many unnamed ones as most cases have. A gray image among colored ones gets three."""
+    counts = Counter(stats.channels for _, stats in read if stats.channels).most_common(1)
+    has_color = any(stats.channels == 3 and is_plane(case.images[0]) for case, stats in read)
+    count = counts[0][0] if counts else 1
+    channels = table.channels or [f"channel_{number}" for number in range(3 if has_color else count)]
+    for case, stats in read:
+        if stats.channels == 1 and len(channels) == 3 and is_plane(case.images[0]):
+            stats.channels = 3
+            for name in ("foreground", "low", "high", "profiles"):
+                setattr(stats, name, 3 * getattr(stats, name))
+    return channels
+
+
+def check_cases(
+    table: LabeledTable, names: Collection[str], cache_dir: Path | None, world: World = SOLO, check_units: bool = True
+) -> Findings:
+    """Read the named cases, sharing the work among the ranks, and enter what is wrong or odd in the table."""
+    cases = [case for case in table.labeled if case.name in names]
     all_stats = map_shared(
-        lambda case: cached_statistics(case, layout.ignore_label, cache_dir), cases, world, "Checking"
+        lambda case: cached_statistics(case, table.ignore_label, cache_dir), cases, world, "Checking"
     )
-    usual = Counter(stats.channels for stats in all_stats if stats.channels).most_common(1) or [(1, 0)]
-    colors = [
-        3 for case, stats in zip(cases, all_stats, strict=True) if stats.channels == 3 and is_plane(case.images[0])
-    ]
-    channels = layout.channels or [f"channel_{number}" for number in range(max(colors, default=usual[0][0]))]
-    for case, stats in zip(cases, all_stats, strict=True):
-        if stats.channels == 1 and len(channels) == 3 and is_plane(case.images[0]):  # gray among color
-            stats.channels, stats.foreground = 3, 3 * stats.foreground
-            stats.low, stats.high = 3 * stats.low, 3 * stats.high
+    read = list(zip(cases, all_stats, strict=True))
+    channels = _channels_of(table, read)
+    for case, stats in read:
+        texts = stats.problems + _against_data_set(case, stats, table, channels)
+        table.problems += [Problem(case.name, text) for text in texts]
+        table.doubts += [Problem(case.name, text) for text in _masks_as_channels(case, stats, table)]
+    faulty = {problem.case for problem in table.problems}
+    volumes = [(case, stats) for case, stats in read if case.name not in faulty and not is_plane(case.images[0])]
+    in_other_units, far_out = odd_sizes(volumes)
+    offset, dim = odd_intensities(volumes)
+    table.problems += in_other_units
+    table.doubts += offset if check_units else []
+    faulty |= {problem.case for problem in in_other_units}
+    sound = {case.name: (case, stats) for case, stats in read if case.name not in faulty}
+    table.notes += [Problem(name, text) for name, (_, stats) in sound.items() for text in stats.notes] + far_out + dim
 
-    problems = [Problem(None, text) for text in split.problems]
-    problems += [problem for problem in layout.problems if problem.case is None or problem.case in used]
-    for case, stats in zip(cases, all_stats, strict=True):
-        problems += [Problem(case.name, t) for t in stats.problems + _against_data_set(case, stats, layout, channels)]
-    faulty = {problem.case for problem in problems}
-    sound = {case.name: (case, s) for case, s in zip(cases, all_stats, strict=True) if case.name not in faulty}
-    notes = [note for note in layout.notes if note.case is None or note.case in used]
-    notes += [Problem(name, text) for name, (_, stats) in sound.items() for text in stats.notes]
-    in_other_units, far_out = outliers([pair for pair in sound.values() if not is_plane(pair[0].images[0])])
-    problems, notes = problems + in_other_units, notes + far_out
-    for problem in in_other_units:
-        del sound[str(problem.case)]
-
-    found = {value for _, stats in sound.values() for value in stats.values} - {0, layout.ignore_label}
-    labels = layout.labels or (LabelTable({f"label_{value}": value for value in found}) if found else None)
+    found = {value for _, stats in sound.values() for value in stats.values} - {0, table.ignore_label}
+    labels = table.labels or (LabelTable({f"label_{value}": value for value in found}) if found else None)
     if sound and not found:
-        problems.append(Problem(None, f"The label maps in {layout.root} hold nothing but background. Check them."))
+        table.problems.append(Problem(None, f"The label maps in {table.root} hold nothing but background. Check them."))
     if labels is not None:
-        notes += _label_notes(sound, labels)
-    if len(set(layout.patients.values())) > 1:
-        learning = sorted(set(split.train) - set(layout.test))
-        if shared := shared_patients(learning, layout.test, layout.patients):
-            notes.append(Problem(None, f"Test cases share a patient with training cases: {shared}."))
-        if shared := shared_patients(sorted(set(split.validation) - set(layout.test)), layout.test, layout.patients):
-            notes.append(Problem(None, f"Test cases share a patient with validation cases: {shared}."))
-    trained = {sound[name][1].image_digest: name for name in split.train if name in sound}
-    notes += [
-        Problem(None, f"{name} (validation) is the same scan as {twin} (training), so its score says little.")
-        for name in split.validation
-        if name in sound and (twin := trained.get(sound[name][1].image_digest)) not in (None, name)
-    ]
-    return Findings(sound, labels, channels, problems, notes)
+        table.notes += _label_notes(sound, labels)
+    return Findings(sound, labels, channels)

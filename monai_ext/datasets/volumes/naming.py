@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from monai_ext.cases.layouts.labeled import Layout
+from monai_ext.cases.layouts.labeled import LabeledTable
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.table import Case
 from monai_ext.datasets.work import map_shared
@@ -17,14 +17,15 @@ from monai_ext.runtime import SOLO, World
 
 
 def _structures(case: Case) -> list[Structure] | None:
-    assert case.label is not None
+    if case.label is None:
+        return []
     try:
         return named_structures(case.label)
     except DataError:  # reported when the case is read
         return []
 
 
-def _none_is_a_label(structures: list[Structure], labels: Mapping[str, int], layout: Layout) -> list[Problem]:
+def _none_is_a_label(structures: list[Structure], labels: Mapping[str, int], layout: LabeledTable) -> list[Problem]:
     wanted = {name_key(name): name for name, value in labels.items() if value}
     names = list(dict.fromkeys(structure.name for structure in structures))
     if not names or any(name_key(name) in wanted for name in names):
@@ -37,7 +38,7 @@ def _none_is_a_label(structures: list[Structure], labels: Mapping[str, int], lay
 
 
 def assign_values(
-    layout: Layout, others: Mapping[str, int] | None = None, world: World = SOLO, keep_overlaps: bool = False
+    layout: LabeledTable, others: Mapping[str, int] | None = None, world: World = SOLO, keep_overlaps: bool = False
 ) -> None:
     """Set the `structures` of the cases that have named ones, by the layout's labels and `others`.
 

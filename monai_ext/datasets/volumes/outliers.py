@@ -10,14 +10,14 @@ import numpy as np
 
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.table import Case
-from monai_ext.datasets.volumes.statistics import CaseStatistics, thinned
-from monai_ext.io.geometry import Volume, ras_extent, sides_text
+from monai_ext.datasets.volumes import units
+from monai_ext.datasets.volumes.statistics import CaseStatistics
+from monai_ext.io.geometry import sides_text
 from monai_ext.io.pixels import shows_air
 
 _FEWEST_CASES = 3
 _OTHER_UNIT = 100  # as a factor between voxel sizes
 _ODD_SPACING, _ODD_SIZE, _ODD_INTENSITY = 4, 3, 10
-_AIR = -1024  # scanners pad with lower values
 
 
 def _size(spacing: Sequence[float], shape: Sequence[int] = (1, 1, 1)) -> float:
@@ -30,43 +30,59 @@ def _factor(value: float, low: float, high: float) -> float:
     return max(value / high, low / value) if value and high else 1 if value == high else math.inf
 
 
-def _intensities(low: float, high: float) -> str:
-    return f"{low:.4g} to {high:.4g}"
+def _median(values: Sequence[Any]) -> Any:
+    return np.quantile(values, 0.5, axis=0, method="higher")
 
 
-def outliers(cases: Sequence[tuple[Case, CaseStatistics]]) -> tuple[list[Problem], list[Problem]]:
+def odd_sizes(cases: Sequence[tuple[Case, CaseStatistics]]) -> tuple[list[Problem], list[Problem]]:
     """Problems for voxel sizes that can only be in another unit, and notes for other cases far from the median."""
-    problems, notes = list[Problem](), list[Problem]()
+    problems: list[Problem] = []
+    notes: list[Problem] = []
     if len(cases) < _FEWEST_CASES:
         return problems, notes
-
-    def median(values: Sequence[Any]) -> Any:
-        return np.quantile(values, 0.5, axis=0, method="higher")
-
-    spacing, extent = median([s.spacing for _, s in cases]), median([np.multiply(s.shape, s.spacing) for _, s in cases])
-    lows, highs = median([s.low for _, s in cases]), median([s.high for _, s in cases])
+    spacing = _median([stats.spacing for _, stats in cases])
+    extent = _median([np.multiply(stats.shape, stats.spacing) for _, stats in cases])
     for case, stats in cases:
-        image, factor = case.images[0], _factor(_size(stats.spacing), _size(spacing), _size(spacing))
+        image = case.images[0]
+        factor = _factor(_size(stats.spacing), _size(spacing), _size(spacing))
         voxels = f"{image} has voxels of {sides_text(stats.spacing)} mm, and the median is {sides_text(spacing)}."
         if factor >= _OTHER_UNIT:
-            problems.append(
-                Problem(case.name, f"{voxels} Correct the unit in its header; it may be meters or microns.")
-            )
+            advice = "Correct the unit in its header; it may be meters or microns."
+            problems.append(Problem(case.name, f"{voxels} {advice}"))
         elif factor > _ODD_SPACING:
             notes.append(Problem(case.name, f"{voxels} Check its header."))
         elif _factor(_size(stats.spacing, stats.shape), _size(extent), _size(extent)) > _ODD_SIZE:
             own = sides_text(np.multiply(stats.shape, stats.spacing))
             notes.append(Problem(case.name, f"{image} covers {own} mm, and the median is {sides_text(extent)}."))
-        for channel, (low, high, usual_low, usual_high) in enumerate(
-            zip(stats.low, stats.high, lows, highs, strict=True)
-        ):
-            span = usual_high - usual_low
-            is_offset = shows_air(low) != shows_air(usual_low) and abs(low - usual_low) > -_AIR / 2
-            if is_offset or _factor(high - low, span, span) > _ODD_INTENSITY:
-                path = case.images[channel] if len(case.images) == len(lows) else image
-                ranges = f"{_intensities(low, high)}, and the median case from {_intensities(usual_low, usual_high)}"
-                notes.append(Problem(case.name, f"{path} has intensities from {ranges}. Check its units."))
     return problems, notes
+
+
+def _is_offset(profile: units.Profile, usual: units.Profile) -> bool:
+    """Whether one of the two is a CT in Hounsfield units, and the other is not."""
+    if shows_air(usual[0]):
+        is_brighter = units.has_offset_tissue(profile) and not units.has_offset_tissue(usual)
+        return is_brighter or (units.may_be_hounsfield(usual) and not units.may_be_hounsfield(profile))
+    return shows_air(profile[0]) and usual[0] > -20
+
+
+def odd_intensities(cases: Sequence[tuple[Case, CaseStatistics]]) -> tuple[list[Problem], list[Problem]]:
+    """Doubts where only some cases are in Hounsfield units, and notes for others whose range is far from the median."""
+    doubts: list[Problem] = []
+    notes: list[Problem] = []
+    if len(cases) < _FEWEST_CASES:
+        return doubts, notes
+    medians = _median([stats.profiles for _, stats in cases])
+    for case, stats in cases:
+        for channel, (profile, usual) in enumerate(zip(stats.profiles, medians, strict=True)):
+            path = case.images[channel] if len(case.images) == len(medians) else case.images[0]
+            ranges = f"{units.describe(profile)}, and the median case from {units.describe(usual)}"
+            text = f"{path} has intensities from {ranges}."
+            span = usual[-1] - usual[0]
+            if _is_offset(profile, usual):
+                doubts.append(Problem(case.name, f"{text} {units.ADVICE}"))
+            elif _factor(profile[-1] - profile[0], span, span) > _ODD_INTENSITY:
+                notes.append(Problem(case.name, f"{text} Check its units."))
+    return doubts, notes
 
 
 def ranges_of(all_stats: Sequence[CaseStatistics]) -> dict[str, Any]:
@@ -77,44 +93,35 @@ def ranges_of(all_stats: Sequence[CaseStatistics]) -> dict[str, Any]:
         return rounded(np.quantile(values, (0, 1), axis=0).T).tolist()
 
     lows, highs = np.array([stats.low for stats in all_stats]), np.array([stats.high for stats in all_stats])
-    lows = np.where(np.vectorize(shows_air)(lows), np.maximum(lows, _AIR), lows)
+    lows = np.where(np.vectorize(shows_air)(lows), np.maximum(lows, units.AIR), lows)
     return {
         "voxel": ends([_size(stats.spacing) for stats in all_stats]),
         "size": ends([_size(stats.spacing, stats.shape) for stats in all_stats]),
         **{"low": ends(lows), "high": ends(highs), "span": ends(highs - lows)},
+        "without_offset_tissue": [
+            channel
+            for channel in range(lows.shape[1])
+            if not any(
+                units.has_offset_tissue(own) for stats in all_stats for own in stats.profiles[channel : channel + 1]
+            )
+        ],
     }
 
 
-def _has_other_units(values: np.ndarray, rule: Mapping[str, Any], ranges: Mapping[str, Any], channel: int) -> bool:
-    low, upper, high = np.quantile(values, (0.01, 0.9, 0.999)).tolist()
-    low = max(low, _AIR) if shows_air(low) else low
-    if not ranges:  # a plan of format 1 has only a CT's window
-        is_offset = low >= 0 and high > -_AIR and rule.get("mean", 0) < -_AIR / 2
-        return rule["kind"] == "ct" and (is_offset or high - low < (rule["high"] - rule["low"]) / _ODD_INTENSITY)
-    least_low, most_low = ranges["low"][channel]
-    least_span, most_span = ranges["span"][channel]
-    if rule["kind"] in ("volume", "color", "rescale_to_0_1"):  # these take out any scale and offset
-        return shows_air(low) and least_low > _AIR / 2 and least_span > 0
-    least_high, most_high = ranges["high"][channel]
-    margin = min(least_span, -_AIR) / 2 if rule["kind"] == "ct" else least_span / 2
-    is_shifted = not least_low - margin <= low <= most_low + margin or upper > most_high + margin
-    is_shifted |= high < least_high - margin and np.quantile(values, 0.1) < least_low - margin
-    return is_shifted or _factor(high - low, least_span, most_span) > _ODD_INTENSITY / 2
-
-
-def unlike_training(
-    volumes: Sequence[Volume], spacing: Sequence[float], rules: Sequence[Mapping[str, Any]], ranges: Mapping[str, Any]
-) -> Iterator[str]:
-    """How a scan differs from the cases whose `ranges_of` a plan holds, with its `spacing` and normalization."""
-    shape, own = ras_extent(volumes[0].grid)
-    if _factor(_size(own), *ranges.get("voxel", [_size(spacing)] * 2)) > _ODD_SPACING:
-        yield f"its voxels measure {sides_text(own)} mm, and the model works at {sides_text(spacing)}"
-    elif ranges and _factor(_size(own, shape), *ranges["size"]) > _ODD_SIZE:
-        yield f"it covers {sides_text(np.multiply(shape, own))} mm, and no training scan was near that size"
-    channels = (channel for volume in volumes for channel in volume.array)
-    for number, (channel, rule) in enumerate(zip(channels, rules, strict=True)):
-        values = thinned(channel)
-        if len(values := values[np.isfinite(values)]) and _has_other_units(values, rule, ranges, number):
+def other_units(spacing: Sequence[float], profiles: Sequence[units.Profile], plan: Any) -> Iterator[str]:
+    """How the voxels or intensities of a scan seem to be in other units than those that a `plan` was made from."""
+    ranges = plan.training_ranges
+    if _factor(_size(spacing), *ranges.get("voxel", [_size(plan.spacing)] * 2)) > _ODD_SPACING:
+        yield f"its voxels measure {sides_text(spacing)} mm, and the model works at {sides_text(plan.spacing)}"
+    for number, (profile, rule) in enumerate(zip(profiles, plan.normalization, strict=True)):
+        if profile and units.has_other_units(profile, rule, ranges, number):
             theirs = (ranges["low"][number][0], ranges["high"][number][1]) if ranges else (rule["low"], rule["high"])
-            ours = _intensities(*np.quantile(values, (0.01, 0.999)))
-            yield f"its intensities run from {ours}, and those in training from {_intensities(*theirs)}"
+            ours = units.describe(profile)
+            yield f"its intensities run from {ours}, and those in training from {units.describe(theirs)}"
+
+
+def other_size(shape: Sequence[int], spacing: Sequence[float], ranges: Mapping[str, Any]) -> str | None:
+    """Say so if a scan covers far more or less than the cases whose `ranges_of` a plan holds."""
+    if ranges and _factor(_size(spacing, shape), *ranges["size"]) > _ODD_SIZE:
+        return f"it covers {sides_text(np.multiply(shape, spacing))} mm, and no training scan was near that size"
+    return None

@@ -8,12 +8,15 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from monai_ext.cases.copies import fingerprint_of
 from monai_ext.cases.table import Case
 from monai_ext.datasets.volumes.extents import content_box, content_mask, label_extents
 from monai_ext.datasets.volumes.reading import read_label
+from monai_ext.datasets.volumes.units import profile_of, thinned
 from monai_ext.errors import DataError
 from monai_ext.io.formats import file_stamp
 from monai_ext.io.geometry import Grid, ras_extent, to_ras
@@ -25,9 +28,10 @@ from monai_ext.utils.files import read_json, write_json
 
 MAX_LABELS = 4096
 _QUANTILES = (np.arange(256) + 0.5) / 256
-_SAMPLED_VOXELS = 200_000
 _MASK_VALUES = 16
-_VERSION = 4
+_LABEL_VALUES = 1024
+_BORDER_SHARE = 0.4  # of a label map's voxels, at most this many differ from the next
+_VERSION = 5
 
 
 @dataclass
@@ -45,7 +49,9 @@ class CaseStatistics:
         content: the sides of the box around what is not padding. `cuts_labels` says that a label reaches beyond it.
         boxes: for each of the `values`, by axis, its first index and its end.
         runs: for each of the `values`, by axis, the number of straight runs through it.
-        mask_like: the numbers of the image files that hold only a few whole values.
+        mask_like: the numbers of the image files that look like label maps.
+        profiles: per channel, the percentiles of `profile_of`.
+        fingerprint: the fields of its images' `Fingerprint`.
     """
 
     problems: list[str] = field(default_factory=list)
@@ -65,6 +71,8 @@ class CaseStatistics:
     boxes: list[list[list[int]]] = field(default_factory=list)
     runs: list[list[int]] = field(default_factory=list)
     mask_like: list[int] = field(default_factory=list)
+    profiles: list[list[float]] = field(default_factory=list)
+    fingerprint: list[Any] = field(default_factory=list)
 
 
 def digest_of(volumes: Sequence[Volume]) -> str:
@@ -72,15 +80,17 @@ def digest_of(volumes: Sequence[Volume]) -> str:
     return hashlib.sha256("".join(volume.digest for volume in volumes).encode()).hexdigest()[:24]
 
 
-def thinned(values: np.ndarray) -> np.ndarray:
-    """An even sample, large enough for quantiles."""
-    flat = values.ravel(order="K")
-    return flat[:: len(flat) // _SAMPLED_VOXELS | 1].astype(np.float64)
-
-
-def _is_mask_like(volume: Volume) -> bool:
-    values = np.unique(thinned(volume.array))
-    return len(values) <= _MASK_VALUES and values[0] >= 0 and np.array_equal(values, values.round())
+def is_label_like(array: np.ndarray) -> bool:
+    """Whether (channels, X, Y, Z) holds whole values from 0 that are few, or that mostly equal their neighbors'."""
+    values, counts = np.unique(thinned(array), return_counts=True)
+    if len(values) > _LABEL_VALUES or values[0] < 0 or not np.array_equal(values, values.round()):
+        return False
+    if len(values) <= _MASK_VALUES:
+        return True
+    labeled = np.count_nonzero(array != values[counts.argmax()])
+    rows = (np.moveaxis(array, axis, 0) for axis in range(1, 4) if array.shape[axis] > 1)
+    changes = [np.count_nonzero(own[1:] != own[:-1]) for own in rows]
+    return bool(np.median(changes) < _BORDER_SHARE * labeled)
 
 
 def _read_images(case: Case, stats: CaseStatistics) -> list[Volume]:
@@ -136,16 +146,17 @@ def case_statistics(case: Case, ignore_label: int | None) -> CaseStatistics:
     stats.notes = list(dict.fromkeys(note for volume in (*images, label) for note in volume.grid.notes))
     stats.digest, stats.image_digest = digest_of([*images, label]), digest_of(images)
     if len(images) > 1:
-        stats.mask_like = [number for number, image in enumerate(images) if _is_mask_like(image)]
+        stats.mask_like = [number for number, image in enumerate(images) if is_label_like(image.array)]
     stats.shape, stats.spacing = ras_extent(images[0].grid)
     _measure_extents(images, label, ignore_label, stats)
     inside = (label.array[0] > 0) & (label.array[0] != (ignore_label or 0))
     for channel in (channel for image in images for channel in image.array):
         values = thinned(channel[inside])
         stats.foreground.append(np.quantile(values, _QUANTILES).round(4).tolist() if len(values) else [])
-        low, high = np.quantile(thinned(channel), (0.01, 0.999)).tolist()
-        stats.low.append(low)
-        stats.high.append(high)
+        stats.profiles.append(profile_of(channel))
+    stats.low = [profile[0] for profile in stats.profiles]
+    stats.high = [profile[-1] for profile in stats.profiles]
+    stats.fingerprint = list(fingerprint_of([own for image in images for own in to_ras(image.array, image.grid)]))
     return stats
 
 

@@ -2,129 +2,42 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
+from monai_ext.cases.copies import Fingerprint, fingerprint_of
+from monai_ext.cases.finishing import finish
+from monai_ext.cases.layouts.masked import image_folders, mvtec_splits
+from monai_ext.cases.manifests import is_list, missing_files, read_list
 from monai_ext.cases.problems import Problem
-from monai_ext.cases.splits import choose_split
-from monai_ext.datasets.masks import MaskedImages, MaskFolders, image_folders, read_mask
-from monai_ext.datasets.mvtec import MVTecImages, mvtec_splits
-from monai_ext.datasets.parquet.split_files import SPLIT_WORDS, configurations, find_splits, split_indices, split_name
-from monai_ext.datasets.parquet.tables import ParquetImages
+from monai_ext.cases.splits import Split, given_split, seeded_split
+from monai_ext.cases.table import TEST, TRAIN, VALIDATION, Case, Table
+from monai_ext.datasets.parquet.split_files import split_indices, split_name
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError, abbreviate
-from monai_ext.io.raster import file_bytes, read_raster
 from monai_ext.tasks.detection.plan import Plan
+from monai_ext.tasks.detection.rows import (
+    Rows,
+    no_data_set,
+    open_split,
+    refuse_configurations,
+    short,
+    split_places,
+    table_settings,
+)
 from monai_ext.tasks.detection.stages import Stage
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
-from monai_ext.utils.indexing import Offsets
 from monai_ext.utils.logs import job_logger
-from monai_ext.utils.paths import existing_path, visible
+from monai_ext.utils.paths import existing_path
 from monai_ext.workflow.run import Run, from_settings
-from monai_ext.workflow.selection import announce_split, check_problems, namesakes, pixel_digest, split_for
+from monai_ext.workflow.selection import Selection, announce_split, pixel_digest
 
 _LOUPES_SHARE = 0.1
-_COMPARED_ROWS = 500  # of those with a namesake in another split
 
 logger = logging.getLogger(__name__)
-
-
-def short(key: str) -> str:
-    """A key as plans hold it, which leaves room for ten million."""
-    return hashlib.blake2b(key.encode(errors="replace"), digest_size=6).hexdigest()
-
-
-def split_places(root: Path) -> dict[str, Path | None]:
-    """The splits that a data set has, each with its folder, or None if it is parquet."""
-    if image_folders(root):
-        return {"train": root}
-    folders = [entry for entry in visible(root) if image_folders(entry)] if root.is_dir() else []
-    named = {split_name(folder.name): folder for folder in folders if split_name(folder.name) in SPLIT_WORDS}
-    return dict.fromkeys(find_splits(root)) or dict(named) or dict(mvtec_splits(root))
-
-
-def _no_data_set(root: Path) -> DataError:
-    if categories := [entry.name for entry in (visible(root) if root.is_dir() else ()) if mvtec_splits(entry)]:
-        return DataError(f"{root} holds the categories {abbreviate(categories)}. Give the folder of one.")
-    return DataError(
-        f"{root} holds neither parquet files nor an images/ folder, nor MVTec's test/ and ground_truth/. Give the "
-        "data set's folder."
-    )
-
-
-def _refuse_configurations(root: Path, splits: Sequence[str]) -> None:
-    for split, files in find_splits(root).items():
-        if split in splits and len(found := configurations(root, files)) > 1:
-            raise DataError(
-                f"{root} has the split {split} in several configurations or folders: {abbreviate(found)}. Give one as "
-                f"--dataset_dir {root / found[-1]}, or join them with --merge_configurations true."
-            )
-
-
-def _open(root: Path, split: str, folder: Path | None, options: Mapping[str, Any]) -> MaskedImages:
-    if folder is None:
-        return ParquetImages(root, split, **options)
-    return MaskFolders(folder) if image_folders(folder) else MVTecImages(root, split)
-
-
-def table_settings(run: Run, given: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The options of `ParquetImages`: those `given`, or else the run's settings."""
-    names = ("image_column", "mask_column", "label_column", "name_column", "picture_root")
-    return {**{name: run.settings[name] for name in names if name in run.settings}, **(given or {})}
-
-
-class Rows:
-    """All rows of some splits, under one numbering."""
-
-    def __init__(self, splits: Mapping[str, MaskedImages]) -> None:
-        self.splits, self._sources = dict(splits), list(splits.values())
-        self._offsets = Offsets(map(len, self._sources))
-        self.keys = [f"{split}:{source.name(i)}" for split, source in splits.items() for i in range(len(source))]
-        self.labels = np.concatenate([source.labels for source in self._sources])
-        self.has_mask = np.concatenate([source.has_mask for source in self._sources])
-
-    def digest(self) -> str:
-        """Of the rows' names alone, so that labels can be corrected."""
-        return short("\0".join(self.keys))
-
-    def image(self, row: int) -> torch.Tensor:
-        source, index = self.locate(row)
-        return read_raster(source.source(index, "image"))
-
-    def has_empty_mask(self, row: int) -> bool:
-        source, index = self.locate(row)
-        return not read_mask(source.source(index, "mask")).any()
-
-    def encoded(self, row: int) -> bytes:
-        source, index = self.locate(row)
-        return file_bytes(source.source(index, "image"))
-
-    def of(self, split: str) -> list[int]:
-        start = self._offsets.starts[list(self.splits).index(split)]
-        return list(range(start, start + len(self.splits[split])))
-
-    def locate(self, row: int) -> tuple[MaskedImages, int]:
-        place, index = self._offsets.locate(row)
-        return self._sources[place], index
-
-    def name(self, row: int) -> str:
-        return self.keys[row].split(":", 1)[1]
-
-    def blocks(self, rows: Sequence[int]) -> tuple[np.ndarray, np.ndarray] | None:
-        """See `ParquetImages.blocks`. Blocks that these rows do not touch take no room."""
-        parts = [source.blocks() for source in self._sources if isinstance(source, ParquetImages)]
-        if not parts:
-            return None
-        firsts = np.cumsum([0, *(len(shares) for _, shares in parts)])
-        block_of = np.concatenate([blocks + first for (blocks, _), first in zip(parts, firsts, strict=False)])[rows]
-        return block_of, np.concatenate([shares for _, shares in parts]) * np.isin(np.arange(firsts[-1]), block_of)
 
 
 class LabeledImages:
@@ -159,43 +72,139 @@ class LabeledImages:
         fold: int | None = None,
         split: str | None = None,
     ) -> None:
-        self.run, self.stage, self.saved_plan = run, stage, run.saved_plan(Plan)
-        self.root = root = existing_path("dataset_dir", dataset_dir)
-        places, split = split_places(root), settings.literal(split) and split_name(str(split))
-        if not places:
-            raise _no_data_set(root)
-        if split and split not in places:
-            raise SettingError(f"split is {split}, but {root} has {', '.join(places)}.")
-        wanted = [split] if split else [name for name in ("train", "validation") if name in places] or list(places)[:1]
-        self._is_mvtec = any(folder and not image_folders(folder) for folder in places.values())
-        if self._is_mvtec and not split:
-            wanted = list(places)
-        is_new = run.mode == "train" and not run.resumed
-        if is_new and None in places.values() and not run.settings.get("merge_configurations", True):
-            _refuse_configurations(root, wanted)
+        self.run = run
+        self.stage = stage
+        self.saved_plan = run.saved_plan(Plan)
+        self.root = existing_path("dataset_dir", dataset_dir)
+        split_file, fold, held_out, split = map(settings.literal, (split_file, fold, held_out, split))
+        if split_file == "test" and run.mode != "train":
+            split, split_file = TEST, None
+        split = split and split_name(str(split))
         options = table_settings(run, table_options)
-        self.rows = rows = Rows({name: _open(root, name, places[name], options) for name in wanted})
-        numbers = {key: row for row, key in enumerate(rows.keys)}
-        self._new = namesakes(run, self.saved_plan, rows.keys, lambda key: pixel_digest(rows.image(numbers[key])))
-        held_out, split_file, fold = map(settings.literal, (held_out, split_file, fold))
-        explicit = any(value is not None for value in (held_out, split_file, fold)) or stage.name != "joint"
-        is_own = self.saved_plan and run.mode != "train" and self.saved_plan.data_digest == rows.digest()
-        is_own = is_own and 2 * len(self._new) <= len(numbers)
-        known = set(self.saved_plan.validation_cases) if self.saved_plan and is_own else set()
+        self._open(split, options)
+        table = self._table(is_split_anew=split_file is not None or fold is not None)
+        selection = Selection(run, table, self.saved_plan, self._fingerprint, self._digest, self._keys, short)
         if split:
-            self.train, self.validation, source = list[int](), rows.of(split), f"the split {split}"
-        elif not explicit and (same := [row for row, key in enumerate(rows.keys) if short(key) in known]):
-            self.train, self.validation, source = [], same, "those that the model was validated on"
-        elif not explicit and run.mode != "train":
-            self.train, self.validation, source = [], rows.of(wanted[-1]), f"the split {wanted[-1]}"
+            chosen = selection.split(
+                "all" if split == TRAIN else None, given=Split([], table.names, f"the split {split}")
+            )
+        elif (stage.name != "joint" or held_out is not None) and "all" not in (split_file, fold):
+            chosen = self._staged(selection, split_file, fold, held_out, held_out_seed)
         else:
-            source = self._split(split_file, fold)
-            source += self._hold_out(held_out, held_out_seed)
-        announce_split(run, root, len(self.train), len(self.validation), source, "rows")
+            chosen = selection.split(
+                split_file, fold, self._last_split(selection) if split_file is fold is None else None
+            )
+        chosen = selection.accept(chosen, unit="")
+        self.train = self._rows_of(chosen.train)
+        self.validation = self._rows_of(chosen.validation)
+        announce_split(run, self.root, len(self.train), len(self.validation), chosen.source, "rows")
         self.empty_masks = self._rule_for_empty_masks()
         if not settings.literal(options.get("label_column")):
             self._judge_empty_masks()
         self._check()
+
+    def _open(self, split: str | None, options: Mapping[str, Any]) -> None:
+        """Set the `rows` that the run may use and, for a new run, the test images that must be kept from it."""
+        root = self.root
+        places = split_places(root)
+        if not places:
+            raise no_data_set(root)
+        if split and split not in places:
+            raise SettingError(f"split is {split}, but {root} has {', '.join(places)}.")
+        wanted = [split] if split else [name for name in (TRAIN, VALIDATION) if name in places] or list(places)[:1]
+        self._is_mvtec = bool(mvtec_splits(root)) and any(own and not image_folders(own) for own in places.values())
+        if self._is_mvtec and not split:
+            wanted = list(places)
+        is_new = self.run.mode == "train" and not self.run.resumed
+        if is_new and None in places.values() and not self.run.settings.get("merge_configurations", True):
+            refuse_configurations(root, wanted)
+        self.rows = Rows({name: open_split(root, name, places[name], options) for name in wanted})
+        sources = dict(self.rows.splits)
+        if is_new and TEST in places and TEST not in wanted:
+            sources[TEST] = open_split(root, TEST, places[TEST], {**options, "mask_column": None, "label_column": None})
+        self._with_tests = self.rows if len(sources) == len(wanted) else Rows(sources)
+
+    def _table(self, is_split_anew: bool) -> Table:
+        """A case for each name in each split. Its name begins with the split's only where it occurs in several."""
+        rows = self._with_tests
+        numbers = defaultdict[str, list[int]](list)
+        for row, key in enumerate(rows.keys):
+            numbers[key].append(row)
+        counts = Counter(rows.name(own[0]) for own in numbers.values())
+        table = read_list(self.root) if is_list(self.root) else Table(self.root)
+        table.cases = []
+        table.folders_are_classes = True
+        self._keys: dict[str, str] = {}
+        self._numbers: dict[str, list[int]] = {}
+        for key, own in numbers.items():
+            side, name = key.split(":", 1)
+            source, index = rows.locate(own[0])
+            case = source.case(index)
+            name = name if counts[name] == 1 else f"{side}/{name}"
+            is_pooled = self._is_mvtec or (side == VALIDATION and is_split_anew) or side not in (VALIDATION, TEST)
+            fault = missing_files([*case.images, case.label], self.root) if table.is_listed else ""
+            table.cases.append(case._replace(name=name, split="" if is_pooled else side, fault=fault))
+            self._keys[name] = key
+            self._numbers[name] = own
+        if self._is_mvtec and self.run.mode == "train":
+            text = (
+                "MVTec's train/ has no defects to learn from, so it is pooled with test/ and split anew. The scores "
+                "cannot be compared with published ones of methods that see good images only."
+            )
+            table.notes.append(Problem(None, text))
+        finish(table)
+        return table
+
+    def _rows_of(self, names: Sequence[str]) -> list[int]:
+        return sorted(row for name in names for row in self._numbers[name])
+
+    def _fingerprint(self, case: Case) -> Fingerprint:
+        prints = [fingerprint_of(self._with_tests.image(row).numpy()) for row in self._numbers[case.name]]
+        return prints[0]._replace(digests=[digest for own in prints for digest in own.digests])
+
+    def _digest(self, case: Case) -> str:
+        return pixel_digest(self._with_tests.image(self._numbers[case.name][-1]))
+
+    def _last_split(self, selection: Selection) -> Split | None:
+        """What an evaluation scores of another data set than the model's, if that has several splits."""
+        plan = self.saved_plan
+        if self.run.mode == "train" or len(self.rows.splits) < 2:
+            return None
+        if plan and plan.data_digest == self.rows.digest() and 2 * len(selection.new) <= len(self._keys):
+            return None
+        last = list(self.rows.splits)[-1]
+        return Split([], [name for name, key in self._keys.items() if key.startswith(f"{last}:")], f"the split {last}")
+
+    def _staged(
+        self, selection: Selection, split_file: PathLike | None, fold: int | None, size: float | None, seed: int
+    ) -> Split:
+        """Hold out a part of the validation side. Every stage starts from the same two sides."""
+        stage = self.stage
+        before = self.saved_plan or stage.earlier
+        knows_copies = before is None or before.trained_digests is not None
+        relations = selection.read() if knows_copies else selection.relations
+        base = given_split(selection.table, split_file, fold)
+        base = base or seeded_split(selection.table, fold, self.run.seed, relations.groups() if knows_copies else {})
+        whole = base.validation
+        if not whole:
+            return base
+        places = split_indices(len(whole), _LOUPES_SHARE if size is None else size, seed)
+        kept, held = ([whole[place] for place in sorted(side)] for side in places)
+        related = relations.with_relatives(held) if knows_copies else set()
+        staged = base._replace(
+            train=[name for name in kept if name not in related] if stage.trains_on_validation else base.train,
+            validation=whole if stage.name == "test" else held,
+            source=f"{base.source}; {len(held)} of its {len(whole)} validation rows are held out",
+        )
+        if not staged.train and self.run.mode == "train":
+            raise SettingError(f"held_out leaves stage {stage.name} no rows. Lower it, or set train_on_trainset.")
+        chosen = selection.split(given=staged)
+        if self.run.mode == "train":
+            chosen = chosen._replace(train=staged.train)  # a plan also lists what earlier stages trained on
+        if stage.name == "test" and (learned := selection.learned.intersection(chosen.validation)):
+            logger.info("%d validation rows are not scored, since an earlier stage trained on them.", len(learned))
+            chosen = chosen._replace(validation=[name for name in chosen.validation if name not in learned])
+        return chosen
 
     def _supervised(self) -> list[int]:
         return self.train if self.run.mode == "train" and not self.stage.adapts else []
@@ -228,38 +237,6 @@ class LabeledImages:
                 finding,
             )
 
-    def _split(self, split_file: PathLike | None, fold: int | None) -> str:
-        rows = self.rows
-        if self._is_mvtec and self.run.mode == "train":
-            job_logger.warning(
-                "MVTec's train/ has no defects to learn from, so it is pooled with test/ and split anew. The scores "
-                "cannot be compared with published ones of methods that see good images only."
-            )
-        elif split_file is None and fold is None and len(rows.splits) == 2 and not self._is_mvtec:
-            self.train, self.validation = rows.of("train"), rows.of("validation")
-            return "the data set's own"
-        names = [rows.name(row) for row in range(len(rows.keys))]
-        unique = list(dict.fromkeys(names))
-        if split_file is None and fold is None:  # a stage is scored on the rows that it validated on
-            chosen = choose_split(self.root, unique, None, None, self.run.seed)
-        else:
-            chosen = split_for(self.run, self.root, unique, split_file, fold)
-        check_problems(self.root, [Problem(None, text) for text in chosen.problems], False)
-        self.train, self.validation = ([i for i, n in enumerate(names) if n in side] for side in map(set, chosen[:2]))
-        return chosen.source
-
-    def _hold_out(self, size: float | None, seed: int) -> str:
-        whole, stage = self.validation, self.stage
-        size = _LOUPES_SHARE if size is None and stage.name != "joint" else size
-        if size is None or not whole:
-            return ""
-        kept, held = ([whole[i] for i in sorted(side)] for side in split_indices(len(whole), size, seed))
-        self.train = kept if stage.trains_on_validation else self.train
-        self.validation = whole if stage.name == "test" else held
-        if not self.train and self.run.mode == "train":
-            raise SettingError(f"held_out leaves stage {stage.name} no rows. Lower it, or set train_on_trainset.")
-        return f"; {len(held)} of its {len(whole)} validation rows are held out"
-
     def _check(self) -> None:
         rows, supervised = self.rows, self._supervised()
         if unlabeled := [rows.name(row) for row in (*supervised, *self.validation) if rows.labels[row] < 0]:
@@ -272,12 +249,3 @@ class LabeledImages:
         self.seen = list(
             dict.fromkeys([*(earlier.train_cases if earlier else ()), *(short(rows.keys[r]) for r in supervised)])
         )
-        seen = set(self.seen) - set(map(short, self._new))
-        trained = {rows.name(row): row for row in supervised}
-        suspects = [(row, trained[rows.name(row)]) for row in self.validation if rows.name(row) in trained]
-        copies = {row for row, other in suspects[:_COMPARED_ROWS] if rows.encoded(row) == rows.encoded(other)}
-        if leaked := [rows.name(row) for row in self.validation if short(rows.keys[row]) in seen or row in copies]:
-            job_logger.warning(
-                "Going by their names, %d of the %d scored rows were trained on, so the scores are optimistic: %s.",
-                *(len(leaked), len(self.validation), abbreviate(leaked)),
-            )

@@ -13,13 +13,14 @@ import torch.nn.functional as F
 from monai.transforms import Randomizable
 
 from monai_ext.aliases import released_arguments
-from monai_ext.datasets.masks import image_folders
+from monai_ext.cases.layouts.masked import image_folders
 from monai_ext.datasets.parquet.split_files import split_name
 from monai_ext.datasets.parquet.tables import ParquetImages
 from monai_ext.io.pixels import resized
 from monai_ext.io.raster import read_raster
-from monai_ext.tasks.detection.cases import LabeledImages, split_places, table_settings
+from monai_ext.tasks.detection.cases import LabeledImages
 from monai_ext.tasks.detection.plan import Plan
+from monai_ext.tasks.detection.rows import split_places, table_settings
 from monai_ext.transforms.warps import draw_warp, warped
 from monai_ext.utils import settings
 from monai_ext.utils.caching import BoundedCache

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from monai_ext.aliases import released_arguments
-from monai_ext.tasks.detection.cases import LabeledImages, short
+from monai_ext.tasks.detection.cases import LabeledImages
 from monai_ext.tasks.detection.plan import UNET, Plan
+from monai_ext.tasks.detection.rows import short
 from monai_ext.utils import settings
 from monai_ext.workflow.run import from_settings
 

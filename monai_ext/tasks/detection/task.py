@@ -1,6 +1,8 @@
 """The detection task and its settings."""
 
+from monai_ext.tasks.detection.cases import LabeledImages
 from monai_ext.tasks.detection.examples import MaskExamples
+from monai_ext.tasks.detection.stages import Stage
 from monai_ext.tasks.detection.transforms import MaskSaver
 from monai_ext.utils.settings import flag
 from monai_ext.workflow.backbones import BACKBONE_SETTINGS
@@ -8,7 +10,6 @@ from monai_ext.workflow.schema import (
     ALWAYS,
     FIXED,
     FREE,
-    INFERENCE,
     LABELED,
     NETWORK_ARGS,
     THRESHOLD_SETTINGS,
@@ -32,8 +33,8 @@ SETTINGS = (
     Setting("merge_configurations", flag, False, "Join the tables of sibling folders", resume=FREE),
     Setting("split", anything, None, "The one to take whole. Inference prefers `test`", TRAINED),
     Setting("stage", anything, "joint", "See [Stages](#stages)", LABELED, FIXED),
-    Setting("held_out", anything, None, "See the stages", LABELED),
-    Setting("held_out_seed", anything, 42, "See the stages", LABELED),
+    Setting("held_out", anything, None, "See the stages", LABELED, chooses_cases=True),
+    Setting("held_out_seed", anything, 42, "See the stages", LABELED, chooses_cases=True),
     Setting("train_on_trainset", flag, False, "See the stages"),
     Setting("tta", flag, False, "See the stages"),
     Setting("false_positive_rate", anything, None, "For the [threshold](#decisions); by default 0.05", LABELED),
@@ -49,7 +50,7 @@ SETTINGS = (
     Setting("flip", flag, True, "Mirror along both axes", resume=FIXED),
     Setting("jitter", anything, 1.0, "The strength of turns, zooms and changes of light", resume=FIXED),
     Setting("cache_mb", anything, 1024, "The bound on resized images, in each process", resume=FREE),
-    skip_bad_cases(INFERENCE),
+    skip_bad_cases(ALWAYS),
 )
 TASK = Task(
     SETTINGS,
@@ -60,4 +61,5 @@ TASK = Task(
     examples=MaskExamples,
     curves=[["overall", "auc", "f1", "iou"]],
     rate_setting="false_positive_rate",
+    open_cases=lambda run: LabeledImages(run, Stage(run), run.settings["dataset_dir"]),
 )

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from monai_ext.cases.folders import VALIDATION_FOLDERS, first_folder
-from monai_ext.cases.problems import Problem
-from monai_ext.cases.splits import Split
-from monai_ext.datasets.identity.class_folders import as_paths, open_identities
+from monai_ext.cases.copies import Fingerprint, fingerprint_of
+from monai_ext.cases.splits import Split, holding_out
+from monai_ext.cases.table import TRAIN, VALIDATION, Case
+from monai_ext.datasets.identity.class_folders import as_paths
+from monai_ext.datasets.identity.identities import JoinedIdentities
 from monai_ext.datasets.identity.pairs import VerificationPairs
-from monai_ext.errors import DataError, SettingError, abbreviate
+from monai_ext.datasets.identity.recordio import RecordIOImages
+from monai_ext.datasets.identity.table import identity_table, open_sides
+from monai_ext.errors import DataError, SettingError
 from monai_ext.tasks.embedding.pair_sets import KNOWN_SETS, ScoredPairs, find_pair_sets
 from monai_ext.tasks.embedding.plan import Plan
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
-from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import locate
 from monai_ext.workflow.run import Run, from_settings
-from monai_ext.workflow.selection import announce_split, check_problems, namesakes, pixel_digest, split_for
+from monai_ext.workflow.selection import Selection, announce_split, pixel_digest
+
+_READ_IMAGES = 100_000  # in the search for copies; of a larger data set, the first few of each identity
 
 
 class Identities:
@@ -40,7 +45,7 @@ class Identities:
         images: the data set, as uint8; missing where only sets of pairs are scored.
         train: the numbers of its training images.
         classes: for each of its classes, the class that the network learns.
-        held_out: for each identity that is set aside, the name of its first image.
+        held_out: for each identity that is set aside, the name of its first image; `trained` likewise.
         scored: the pairs; `sets` are theirs.
     """
 
@@ -58,64 +63,88 @@ class Identities:
         channel_order: str = "rgb",
         allow_truncated: bool = False,
     ) -> None:
-        options: dict[str, Any] = {"channel_order": channel_order, "allow_truncated": allow_truncated}
-        self.run, self.saved_plan, training = run, run.saved_plan(Plan), run.mode == "train"
+        self.run = run
+        self.saved_plan = run.saved_plan(Plan)
+        is_training = run.mode == "train"
         pairs, split_file, fold = map(settings.literal, (pairs, split_file, fold))
-        needs_data = training or pairs is None or settings.literal(dataset_dir)
-        roots = as_paths("dataset_dir", dataset_dir) if needs_data else []
+        needs_data = is_training or pairs is None or settings.literal(dataset_dir)
+        roots = as_paths("dataset_dir", dataset_dir) if needs_data else [Path()]
         is_split = split_file is not None or fold is not None
         if pairs and is_split:
             raise SettingError("Give pairs, or split_file or fold, but not both.")
-        self.scored, self.held_out = ScoredPairs(), list[str]()
+        self.scored = ScoredPairs()
         self.sets = self.scored.sets
         self.train: Any = range(0)
-        for name, path in ({} if is_split else find_pair_sets(roots, pairs)).items():
+        self.trained: list[str] = []
+        self.held_out: list[str] = []
+        for name, path in ({} if is_split else find_pair_sets(roots if needs_data else [], pairs)).items():
             self.scored.add_listed(name, VerificationPairs(path, picture_root, allow_truncated=allow_truncated))
-        where, own_classes = ", ".join(self.sets), set[str]()
-        divided = {root: folder for root in roots if (folder := first_folder(root, ["train"]))}
-        own = [folder for root in divided if (folder := first_folder(root, VALIDATION_FOLDERS))]
-        if own and not self.sets and not is_split:
-            others = open_identities(own, class_depth, normalize=False, **options)
-            where = self.scored.add_drawn(others, np.arange(len(others)), roots[0]) + ", the data set's own"
-            own_classes = set(map(others.class_name, range(others.num_classes)))
-        if training or not self.sets:
+        where = ", ".join(self.sets)
+        if is_training or not self.sets:
             apart = [*self.scored.folders, *run.written_folders(), *(locate(r, n) for r in roots for n in KNOWN_SETS)]
-            inner = [divided.get(root, root) for root in roots]
-            self.images = open_identities(inner, class_depth, apart, normalize=False, **options)
-            self.train, self.classes = range(len(self.images)), np.arange(self.images.num_classes)
-            where = where or self._hold_out(roots[0], split_file, fold)
-            if own_classes and (both := own_classes & set(map(self.images.class_name, self.classes.tolist()))):
-                job_logger.warning(
-                    "Identities on both sides make the scores optimistic, and these names are: %s.",
-                    abbreviate(sorted(both)),
-                )
-        where += f"; {self.classes.max() + 1} identities to train on" if training else ""
-        announce_split(run, (roots or [Path()])[0], len(self.train), len(self.scored.images), where, "images")
-        if training and self.classes.max() < 1:
+            options = {"normalize": False, "channel_order": channel_order, "allow_truncated": allow_truncated}
+            sources = open_sides(roots, settings.literal(class_depth), apart, self._reads_names(roots), **options)
+            if is_split:
+                sources.pop(VALIDATION, None)
+            self.images = sources.get(TRAIN) or next(iter(sources.values()))
+            if self.sets and any(isinstance(part, RecordIOImages) for part in self.images.parts):
+                self.train = range(len(self.images))  # which spares reading millions of headers
+                self.classes = np.arange(self.images.num_classes)
+            else:
+                where = self._select(roots[0], sources, split_file, fold) or where
+        if is_training:
+            where += f"; {self.classes.max() + 1} identities to train on"
+        announce_split(run, roots[0], len(self.train), len(self.scored.images), where, "images")
+        if is_training and self.classes.max() < 1:
             raise DataError(f"{roots[0]} leaves one identity to train on. Add more, or check class_depth.")
 
-    def _hold_out(self, root: Path, split_file: PathLike | None, fold: int | None) -> str:
-        images, labels = self.images, self.images.labels
-        present, firsts = np.unique(labels, return_index=True)
-        marks = [images.name(int(first)) for first in firsts]
-        evaluated = None if self.run.mode == "train" else self.saved_plan
-        numbers = dict(zip(marks, firsts.tolist(), strict=True))
-        new = namesakes(self.run, evaluated, marks, lambda mark: pixel_digest(images[numbers[mark]]["image"]))
-        known = set(evaluated.validation_cases if evaluated else ()) - new
-        # Without a file the split goes by place, and not by name, so that a pack and its folders are split alike.
-        names = [images.class_name(int(label)) if split_file else str(n) for n, label in enumerate(present)]
-        if evaluated and split_file is None and fold is None:
-            recalled = [name for name, mark in zip(names, marks, strict=True) if mark in known]
-            split = Split([], recalled or names, "those that were held out" if recalled else "all there are")
-        else:
-            split = split_for(self.run, root, names, split_file or "seeded", fold)
-        check_problems(root, [Problem(None, text) for text in split.problems], False)
-        trained, held = (np.isin(names, side) for side in split[:2])
-        self.held_out = [mark for mark, is_held in zip(marks, held, strict=True) if is_held]
-        self.train, members = (np.flatnonzero(np.isin(labels, present[side])) for side in (trained, held))
-        self.classes = np.full(images.num_classes, -1)
-        self.classes[present[trained]] = np.arange(trained.sum())
-        is_own = evaluated and not new and any(part.fingerprint() in evaluated.data_digest for part in images.parts)
-        if is_own and not known.issuperset(self.held_out):
-            job_logger.warning("The model was trained on identities that are scored, so the scores are optimistic.")
-        return f"{self.scored.add_drawn(images, members, root)}, {split.source}"
+    def _reads_names(self, roots: Sequence[Path]) -> bool:
+        """Not so on the data of a run that was stored before folders' names gave sides and identities."""
+        plan = self.saved_plan
+        if plan is None or plan.trained_digests is not None:
+            return True
+        folders = [folder for root in roots for folder in (root, locate(root, "train"))]
+        is_own = any((folder / mark).exists() for folder in folders for mark in plan.validation_cases[:1])
+        return self.run.mode != "train" and not is_own
+
+    def _image(self, case: Case, member: int) -> Any:
+        side, _ = self._table.places[case.name]
+        return self._table.sources[side][member]["image"]
+
+    def _fingerprint(self, case: Case) -> Fingerprint:
+        members = self._table.members[case.name]
+        if sum(map(len, self._table.sources.values())) > _READ_IMAGES:
+            members = members[: max(1, _READ_IMAGES // len(self._table.cases))]
+        prints = [fingerprint_of(self._image(case, member).numpy()) for member in members.tolist()]
+        return prints[0]._replace(digests=[digest for own in prints for digest in own.digests])
+
+    def _digest(self, case: Case) -> str:
+        return pixel_digest(self._image(case, int(self._table.members[case.name][0])))
+
+    def _select(
+        self, root: Path, sources: dict[str, JoinedIdentities], split_file: PathLike | None, fold: int | None
+    ) -> str:
+        """Choose the identities that train and, unless there are sets of pairs, draw and describe some."""
+        self._table = table = identity_table(root, sources)
+        selection = Selection(self.run, table, self.saved_plan, self._fingerprint, self._digest, table.marks)
+        given = None
+        if self.sets:
+            given = Split([case.name for case in table.cases if not case.split], [], "sets of pairs")
+        elif table.validation:
+            given = holding_out(table.usable, table.validation, "the data set's own")
+        split = selection.accept(selection.split(split_file, fold, given), unit="")
+        self.trained = [table.marks[name] for name in split.train]
+        self.held_out = [table.marks[name] for name in split.validation]
+        self.classes = np.full(self.images.num_classes, -1)
+        self.classes[[table.places[name][1] for name in split.train]] = np.arange(len(split.train))
+        self.train = np.flatnonzero(self.classes[self.images.labels] >= 0)
+        if self.sets or not split.validation:
+            return "" if self.sets else split.source
+        sides = list(dict.fromkeys(table.places[name][0] for name in split.validation))
+        starts = dict(zip(sides, np.cumsum([0, *(len(sources[side]) for side in sides)]), strict=False))
+        members = np.concatenate([table.members[name] + starts[table.places[name][0]] for name in split.validation])
+        images = sources[sides[0]]
+        if len(sides) > 1:
+            options = {name: getattr(images, name) for name in ("normalize", "channel_order", "allow_truncated")}
+            images = JoinedIdentities([sources[side] for side in sides], **options)
+        return f"{self.scored.add_drawn(images, np.sort(members), root)}, {split.source}"

@@ -36,7 +36,7 @@ class Plan(BackbonePlan):
         num_classes: the identities that were trained on.
         mirror: add the embedding of each image's mirror image to its own.
         network_name: a class in `monai.networks.nets` that gives one vector, built with `network_args`.
-        validation_cases: for each identity that was held out, the name of its first image.
+        validation_cases: for each identity that was held out, the name of its first image; `train_cases` likewise.
         data_digest: of each source that was trained on.
         turned_copies: whether each of an identity's eight orientations was a class of its own.
     """
@@ -52,6 +52,7 @@ class Plan(BackbonePlan):
     validation_cases: list[str] = field(default_factory=list)
     data_digest: list[str] = field(default_factory=list)
     turned_copies: bool = False
+    train_cases: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.image_size = [

@@ -69,6 +69,7 @@ def make_plan(
         mirror=flip if given["mirror"] is None else given["mirror"],
         network_name=name,
         network_args={**(regressor_args(size) if name == "Regressor" else {}), **(given["network_args"] or {})},
+        train_cases=identities.trained,
         validation_cases=identities.held_out,
         data_digest=[part.fingerprint() for part in identities.images.parts],
         turned_copies=given["turned_copies"] or False,

@@ -1,5 +1,6 @@
 """The embedding task and its settings."""
 
+from monai_ext.tasks.embedding.cases import Identities
 from monai_ext.tasks.embedding.examples import PairExamples
 from monai_ext.tasks.embedding.outputs import EmbeddingSaver
 from monai_ext.utils.settings import flag
@@ -21,7 +22,15 @@ from monai_ext.workflow.schema import (
 )
 
 SETTINGS = (
-    Setting("pairs", path, None, "A path or a name in the data, a list, or name -> path", LABELED, recalled=True),
+    Setting(
+        "pairs",
+        path,
+        None,
+        "A path or a name in the data, a list, or name -> path",
+        LABELED,
+        recalled=True,
+        chooses_cases=True,
+    ),
     Setting("picture_root", path, None, "Where a pair list's paths start; by default its folder", LABELED, FREE, True),
     Setting("class_depth", anything, None, "Of the identities: 1 for `patient/study/image`", LABELED, recalled=True),
     Setting("channel_order", anything, "rgb", "`bgr` exchanges red and blue in `dataset_dir`", ALWAYS, FIXED, True),
@@ -44,7 +53,7 @@ SETTINGS = (
     Setting("far", anything, 0.001, "The false accept rate for `tar` and the threshold", LABELED, FREE, recalled=True),
     *THRESHOLD_SETTINGS,
     Setting("file_per_input", flag, True, "Turn it off for very many images", INFERENCE),
-    skip_bad_cases(INFERENCE),
+    skip_bad_cases(ALWAYS),
 )
 TASK = Task(
     SETTINGS,
@@ -58,4 +67,5 @@ TASK = Task(
     group_kind="set",
     split_by="identities",
     rate_setting="far",
+    open_cases=Identities,
 )

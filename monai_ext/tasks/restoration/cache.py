@@ -5,9 +5,13 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from monai_ext.cases.copies import fingerprint_of
+from monai_ext.datasets.volumes.statistics import is_label_like
+from monai_ext.datasets.volumes.units import profile_of
 from monai_ext.errors import DataError
 from monai_ext.io.appearance import has_transparency
 from monai_ext.io.arrays import mapped
@@ -16,7 +20,7 @@ from monai_ext.io.geometry import ras_extent, to_ras
 from monai_ext.io.pixels import shows_air
 from monai_ext.utils.files import read_json, write_json
 
-_VERSION = 2
+_VERSION = 3
 SAMPLED_VALUES = 2**16
 
 
@@ -55,6 +59,9 @@ class Facts:
     has_air: bool
     digest: str
     notes: list[str] = dataclasses.field(default_factory=list)
+    fingerprint: list[Any] = dataclasses.field(default_factory=list)
+    profile: list[float] = dataclasses.field(default_factory=list)
+    is_label_like: bool = False
 
 
 def _decode(path: Path) -> tuple[Facts, np.ndarray]:
@@ -65,6 +72,10 @@ def _decode(path: Path) -> tuple[Facts, np.ndarray]:
     digest.update(repr((values.shape, values.dtype.str, np.round(spacing, 5).tolist())).encode())
     has_air = shows_air(float(np.quantile(values.ravel()[:: values.size // SAMPLED_VALUES | 1], 0.01)))
     facts = Facts(list(values.shape), values.dtype.name, spacing, value_range(values), has_air, digest.hexdigest()[:24])
+    facts.fingerprint = list(fingerprint_of(values))
+    if image.grid is not None:
+        facts.profile = profile_of(values)
+        facts.is_label_like = is_label_like(values)
     facts.notes = [] if image.grid is None else list(image.grid.notes)
     if image.grid is None and has_transparency(path):
         facts.notes.append(f"{path} has transparent pixels. Training and scores take its colors alone, without alpha.")
@@ -72,19 +83,24 @@ def _decode(path: Path) -> tuple[Facts, np.ndarray]:
 
 
 class CachedImage:
-    """A file's `facts`, and its values on demand. Both are kept for as long as the file stays as it is."""
+    """A file's `facts`, and its values on demand. Both are kept in `folder` for as long as the file stays as it is.
 
-    def __init__(self, path: Path, folder: Path) -> None:
+    Unless it `is_used`, the values are not written there before they are asked for.
+    """
+
+    def __init__(self, path: Path, folder: Path, is_used: bool = True) -> None:
         self.path, self.folder = path, folder
         note = folder / f"{file_stamp([path], 'image', _VERSION)}.json"
         try:
             self.facts = Facts(**read_json(note))
         except (DataError, TypeError):
             self.facts, values = _decode(path)
-            mapped(self._files(), lambda: {"values": values}, verify=True)
+            if is_used:
+                mapped(self._files(), lambda: {"values": values}, verify=True)
             write_json(note, dataclasses.asdict(self.facts), durable=False)
         else:
-            mapped(self._files(), self._build, verify=True)
+            if is_used:
+                mapped(self._files(), self._build, verify=True)
 
     def _files(self) -> dict[str, Path]:
         return {"values": self.folder / f"{self.facts.digest}.values.npy"}

@@ -14,9 +14,10 @@ import torch
 from monai.transforms import Randomizable
 
 from monai_ext.cases.folders import LOW_FOLDERS, first_folder
-from monai_ext.cases.layouts.marked import Layout
-from monai_ext.cases.layouts.scans import find_inputs
+from monai_ext.cases.layouts.marked import MarkedImages
+from monai_ext.cases.layouts.scans import find_inputs, single_images
 from monai_ext.cases.table import Case
+from monai_ext.datasets.volumes.units import profile_of
 from monai_ext.errors import DataError
 from monai_ext.io.appearance import WholeImage, read_whole
 from monai_ext.io.formats import Image, describe_images, finite, list_images, read_image, volume_ending
@@ -27,7 +28,7 @@ from monai_ext.io.volumes import MAX_VOXELS, is_volume
 from monai_ext.tasks.restoration.alpha import spread_colors
 from monai_ext.tasks.restoration.cache import oriented, value_range
 from monai_ext.tasks.restoration.cases import Pair
-from monai_ext.tasks.restoration.finding import single_images
+from monai_ext.tasks.restoration.doubts import not_hounsfield
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import existing_path, safe_name
@@ -58,7 +59,7 @@ def read_input(path: Path) -> tuple[Image, WholeImage]:
     return finite(Image(path, torch.from_numpy(whole.colors), None)), whole
 
 
-def check_image(plan: Plan, image: Image, in_strips: bool = False) -> Sequence[str]:
+def check_image(plan: Plan, image: Image, in_strips: bool = False, check_units: bool = True) -> Sequence[str]:
     """Raise `DataError` if the model cannot restore it, as a whole or `in_strips`. Return what to warn of."""
     path, shape, scale = image.path, image.values.shape, plan.scale
     if len(shape) - 1 > len(scale) and is_raster(path):
@@ -70,6 +71,8 @@ def check_image(plan: Plan, image: Image, in_strips: bool = False) -> Sequence[s
         if len(scale) == 2:
             advice += ", or use the bundle's own inferer and postprocessing, and no handlers"
         raise DataError(f"{path} would grow past the limit of {MAX_VOXELS:,} values. {advice}.")
+    if plan.hounsfield and check_units and (text := not_hounsfield(path, profile_of(image.values.numpy()))):
+        raise DataError(text)
     return () if image.grid is None else image.grid.notes
 
 
@@ -177,10 +180,10 @@ class LowQualityImages(CheckedInputs):
         root = existing_path("dataset_dir", dataset_dir)
         folder = first_folder(root, (*LOW_FOLDERS, "imagesTs", "images", "imagesTr")) or root
         found = find_inputs(root, folder, list_images, run.written_folders())
-        cases = [Case(entry.name, entry.images) for entry in single_images(found.entries)]
+        cases = [Case(case.name, (case.low_quality or case.images[0],)) for case in single_images(found.cases)]
         paths = [case.images[0] for case in cases]
         if folder.is_dir() and all(folder in path.parents for path in paths):
-            wanted = set(Layout(folder, paths).inputs(max(plan.scale)))
+            wanted = set(MarkedImages(folder, paths).inputs(max(plan.scale)))
             cases = [case for case in cases if case.images[0] in wanted]
         logger.info("%s: %d file(s).", folder, len(cases))
         if not cases and not found.problems:
@@ -189,7 +192,8 @@ class LowQualityImages(CheckedInputs):
 
     def check(self, case: Case) -> Sequence[str]:
         image, whole = read_input(case.images[0])
-        notes = [*check_image(self.plan, image, self.in_strips), *whole.notes]
+        check_units = self.run.settings.get("check_units", True)
+        notes = [*check_image(self.plan, image, self.in_strips, check_units), *whole.notes]
         if image.grid is not None:
             volume_ending(image.path, self.run.settings.get("output_format"))
         return notes

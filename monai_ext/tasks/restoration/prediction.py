@@ -17,6 +17,7 @@ from monai_ext.io.geometry import from_ras
 from monai_ext.tasks.restoration import large
 from monai_ext.tasks.restoration.cache import oriented
 from monai_ext.tasks.restoration.datasets import as_input, check_image, read_input
+from monai_ext.utils import settings
 from monai_ext.utils.logs import job_logger
 
 
@@ -54,7 +55,8 @@ class Prediction(TaskPrediction):
         in_strips = large.result_values(self.plan, image.values.shape) > large.LARGE_VALUES and all(
             large.allows_strips(model.plan, model.inferer, model.postprocessing) for model in self.models
         )
-        for note in (*check_image(self.plan, image, in_strips), *whole.notes):
+        check_units = settings.literal(self.models[0].value("check_units")) is not False
+        for note in (*check_image(self.plan, image, in_strips, check_units), *whole.notes):
             job_logger.warning("%s", note)
         item = {**as_input(self.plan, whole.colors, whole.alpha), "path": str(source.name), "grid": image.grid}
         restored = self._from_strips(item) if in_strips else self.run([item] * len(self.models))["pred"]

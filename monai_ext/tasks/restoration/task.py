@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 from monai_ext.io.formats import VOLUME_ENDINGS, volume_format
+from monai_ext.tasks.restoration.cases import CleanImages
 from monai_ext.tasks.restoration.examples import RestorationExamples
 from monai_ext.tasks.restoration.transforms import ImageSaver
 from monai_ext.utils.settings import integer, number
@@ -11,6 +12,7 @@ from monai_ext.workflow.degrader import FIDELITY_CURVES, FIDELITY_SETTINGS
 from monai_ext.workflow.schema import (
     ALWAYS,
     CACHE_DIR,
+    CHECK_UNITS,
     FREE,
     LABELED,
     NETWORK_ARGS,
@@ -33,7 +35,15 @@ _ADVERSARIAL = (
 SETTINGS = (
     Setting("degradation", anything, None, "`real-esrgan`, `bicubic`, `mri` or `ct`; by default by the data", LABELED),
     *FIDELITY_SETTINGS,
-    Setting("validation_dir", path, None, "The validation images, in any of the layouts", LABELED, recalled=True),
+    Setting(
+        "validation_dir",
+        path,
+        None,
+        "The validation images, in any of the layouts",
+        LABELED,
+        recalled=True,
+        chooses_cases=True,
+    ),
     Setting("validation_low_quality_dir", path, None, "Their inputs, if it lacks them", LABELED, recalled=True),
     Setting("clean_prob", _probability, None, "With `mri`: the share of patches that stay nearly clean"),
     Setting("scale", anything, None, 'Up to 16; or one for each axis, in R, A, S order: `"[1,1,3]"`', ALWAYS),
@@ -44,6 +54,7 @@ SETTINGS = (
     Setting("output_format", volume_format, None, "For volumes: `nifti`, `nrrd`, `mha`, `tif` or `dicom`", TRAINED),
     skip_bad_cases(ALWAYS),
     CACHE_DIR,
+    CHECK_UNITS,
     *_ADVERSARIAL,
 )
 TASK = Task(
@@ -54,4 +65,5 @@ TASK = Task(
     examples=RestorationExamples,
     curves=(("feature_distance",), *FIDELITY_CURVES),
     needs_plan=False,
+    open_cases=CleanImages,
 )

@@ -2,35 +2,24 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
-from monai_ext.cases.layouts.labeled import Layout, order_channels, read_layout
-from monai_ext.cases.splits import Grouping, Split
-from monai_ext.datasets.volumes.check import case_names, check_data_set
+from monai_ext.cases.copies import Fingerprint
+from monai_ext.cases.layouts.labeled import LabeledTable, order_channels, read_labeled
+from monai_ext.cases.names import words
+from monai_ext.cases.problems import Problem
+from monai_ext.cases.table import Case
+from monai_ext.datasets.volumes.check import check_cases
 from monai_ext.datasets.volumes.naming import assign_values
-from monai_ext.datasets.volumes.statistics import cached_statistics
-from monai_ext.errors import DataError, SettingError, abbreviate
+from monai_ext.datasets.volumes.statistics import CaseStatistics, cached_statistics
+from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.label_files import label_ending
+from monai_ext.tasks.segmentation.inputs import misread_units
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
-from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.run import Run, from_settings
-from monai_ext.workflow.selection import announce_split, check_problems, namesakes, split_for
-
-_NO_TEST = {True: "it is not for training", False: "this one has none"}
-
-logger = logging.getLogger(__name__)
-
-
-def _keep_sides(layout: Layout, plan: Plan, new: set[str]) -> None:
-    """A run that began without the test list keeps the cases that it trained and validated on."""
-    used = {*plan.train_cases, *plan.validation_cases} - new
-    taken = [name for name in layout.test if name in used]
-    if taken and case_names(layout, with_test=False):
-        job_logger.warning("This run began with the test cases %s in its split, and keeps them.", abbreviate(taken))
-        layout.test = [name for name in layout.test if name not in used]
+from monai_ext.workflow.selection import Selection
 
 
 class LabeledScans:
@@ -64,82 +53,76 @@ class LabeledScans:
         skip_bad_cases: bool = False,
         plan: Plan | None = None,
     ) -> None:
-        self.run, training = run, run.mode == "train"
-        self.saved_plan = plan or run.saved_plan(Plan)
-        layout = read_layout(dataset_dir, labels, run.written_folders())
-        declared = layout.labels.as_dict() if layout.labels is not None else {}
-        self.has_guessed_channels = layout.is_listed and layout.has_named_files
-        if self.has_guessed_channels and self.saved_plan is not None and self.saved_plan.channels[0] == "channel_0":
-            layout.channels, layout.has_named_files = None, False  # the model began without their names
-        if self.saved_plan is not None and not training:
-            self._hold_to_model(layout, self.saved_plan)
+        self.run = run
+        run.settings["skip_bad_cases"] = settings.flag("skip_bad_cases", skip_bad_cases)
+        self.saved_plan = plan = plan or run.saved_plan(Plan)
+        is_training = run.mode == "train"
+        table = read_labeled(dataset_dir, labels, run.written_folders())
+        declared = table.labels.as_dict() if table.labels is not None else {}
+        self.has_guessed_channels = table.is_listed and table.has_named_files
+        if self.has_guessed_channels and plan is not None and plan.channels[0] == "channel_0":
+            table.channels = None  # the model began without their names
+            table.has_named_files = False
         keeps_overlaps = run.settings.get("keep_overlaps", False)
-        if self.saved_plan is not None and not training:
-            keeps_overlaps = bool(self.saved_plan.regions) and self.saved_plan.painted is None
-        assign_values(layout, declared, run.world, keeps_overlaps)
-        self.regions = layout.regions
-        by_name = {case.name: case for case in layout.cases}
+        if plan is not None and not is_training:
+            self._hold_to_model(table, plan)
+            keeps_overlaps = bool(plan.regions) and plan.painted is None
+        assign_values(table, declared, run.world, keeps_overlaps)
+        self.regions = table.regions
+        self.ignore_label = table.ignore_label
 
-        def digest(name: str) -> str:
-            return cached_statistics(by_name[name], layout.ignore_label, run.cache_dir).image_digest
-
-        new = namesakes(run, self.saved_plan, list(by_name), digest)
-        if self.saved_plan is not None and split_file != "test":
-            _keep_sides(layout, self.saved_plan, new)
-        split = self._split(layout, split_file, fold, new)
-        findings = check_data_set(layout, split, run.cache_dir, run.world)
-        check_problems(layout.root, findings.problems, settings.flag("skip_bad_cases", skip_bad_cases))
-        for note in findings.notes:
-            job_logger.warning(note)
-        self.train = [findings.sound[name] for name in split.train if name in findings.sound]
-        self.validation = [findings.sound[name] for name in split.validation if name in findings.sound]
-        announce_split(run, layout.root, len(self.train), len(self.validation), split.source)
+        selection = Selection(run, table, plan, self._fingerprint, lambda case: self._statistics(case).image_digest)
+        split = selection.split(split_file, fold)
+        names = set(table.names if run.checks_only else split.train + split.validation)
+        check_units = run.settings.get("check_units", True)
+        findings = check_cases(table, names, run.cache_dir, run.world, check_units and is_training)
+        table.summary = findings.summary()
+        if plan is not None and check_units and not is_training:
+            for name, (case, stats) in findings.sound.items():
+                if text := misread_units(plan, case.images[0], stats.spacing, stats.profiles):
+                    table.doubts.append(Problem(name, text))
+        split = selection.accept(split)
+        self.train = [findings.sound[name] for name in split.train]
+        self.validation = [findings.sound[name] for name in split.validation]
         if findings.labels is None:
-            raise DataError(f"{layout.root} has no labels. Name them in dataset.json, or with --labels.")
-        if training and not any(set(stats.values) - {0, layout.ignore_label} for _, stats in self.train):
-            raise DataError(f"The training cases in {layout.root} hold nothing but background. Change the split.")
-        if not training:
+            raise DataError(f"{table.root} has no labels. Name them in dataset.json, or with --labels.")
+        if is_training and not any(set(stats.values) - {0, table.ignore_label} for _, stats in self.train):
+            raise DataError(f"The training cases in {table.root} hold nothing but background. Change the split.")
+        if not is_training:
             for case, _ in self.validation:
                 label_ending(case.images[0], run.settings.get("output_format"))
-        self.labels, self.channels, self.ignore_label = findings.labels, findings.channels, layout.ignore_label
+        self.labels = findings.labels
+        self.channels = findings.channels
 
-    def _split(self, layout: Layout, split_file: PathLike | None, fold: int | str | None, new: set[str]) -> Split:
-        """Test cases never train or validate. They are scored when asked for, or when there are no others."""
-        names, is_training = case_names(layout, with_test=False), self.run.mode == "train"
-        if split_file == "test":
-            if is_training or not layout.test:
-                raise SettingError(f"split_file test scores a data set's labeled test cases; {_NO_TEST[is_training]}.")
-            names, split_file = layout.test, "all"
-        elif not is_training and (split_file == "all" or not names):
-            names = case_names(layout)
-        elif layout.test:
-            logger.info(
-                "%d test case(s) are set aside. To score them, evaluate with --split_file test.", len(layout.test)
-            )
-        grouping = Grouping(layout.folds, layout.patients)
-        return split_for(
-            self.run, layout.root, names, split_file, fold, self.saved_plan, layout.validation, new, grouping
-        )
+    def _statistics(self, case: Case) -> CaseStatistics:
+        return cached_statistics(case, self.ignore_label, self.run.cache_dir)
 
-    def _hold_to_model(self, layout: Layout, plan: Plan) -> None:
+    def _fingerprint(self, case: Case) -> Fingerprint:
+        return Fingerprint(*self._statistics(case).fingerprint)
+
+    def _hold_to_model(self, table: LabeledTable, plan: Plan) -> None:
         """Hold the data set to the model's labels and channels."""
-        declared = layout.labels.as_dict() if layout.labels is not None else {}
+        declared = table.labels.as_dict() if table.labels is not None else {}
         is_bits = plan.regions and plan.painted is None
         if not is_bits and (
             moved := [name for name, value in declared.items() if plan.labels.get(name, value) != value]
         ):
             raise DataError(
-                f"{layout.root} gives other values than the model to {abbreviate(moved)}; the model has {plan.labels}. "
+                f"{table.root} gives other values than the model to {abbreviate(moved)}; the model has {plan.labels}. "
                 "Convert the label maps to those values."
             )
-        order_channels(layout, plan.channels)
-        theirs, ours = (
-            [name.casefold() for name in names] for names in (layout.channels or plan.channels, plan.channels)
-        )
-        if theirs != ours and not (layout.has_named_files and ours == ["channel_0"]):
-            difference = f"{layout.root} has the channels {layout.channels}, and the model takes {plan.channels}."
-            if sorted(theirs) == sorted(ours):
-                raise DataError(f"{difference} Put them in the model's order.")
-            job_logger.warning(difference)
-        layout.labels, layout.channels = plan.table, plan.channels
-        layout.ignore_label = plan.ignore_label = layout.ignore_label or plan.ignore_label
+        order_channels(table, plan.channels)
+        theirs = [words(name) for name in table.channels or plan.channels]
+        ours = [words(name) for name in plan.channels]
+        is_unnamed = plan.channels[0] == "channel_0"
+        difference = f"{table.root} has the channels {table.channels}, and the model takes {plan.channels}."
+        if theirs != ours and sorted(theirs) == sorted(ours):
+            raise DataError(f"{difference} Put them in the model's order.")
+        if theirs != ours and len(ours) > 1 and (table.has_named_files or not is_unnamed):
+            advice = "Give them the model's names, or list each case's files in the model's order in a manifest."
+            if not (table.is_listed and table.has_named_files):
+                table.doubts.append(Problem(None, f"{difference} {advice}"))
+        elif theirs != ours and not is_unnamed:
+            table.notes.append(Problem(None, difference))
+        table.labels, table.channels = plan.table, plan.channels
+        table.ignore_label = plan.ignore_label = table.ignore_label or plan.ignore_label

@@ -22,6 +22,7 @@ from monai_ext.tasks.segmentation.decoding import Taps, interpolated
 from monai_ext.tasks.segmentation.ensemble import SHARED, MeanOfModels
 from monai_ext.tasks.segmentation.inferer import LabelMapInferer
 from monai_ext.tasks.segmentation.inputs import check_channel_order, check_scan
+from monai_ext.utils import settings
 from monai_ext.utils.logs import job_logger
 
 
@@ -50,7 +51,8 @@ class Prediction(TaskPrediction):
             volumes = read_scan(source.paths)
         else:
             volumes = [as_volume(source.image().numpy()) if self._is_image(source) else source.volume()]
-        for note in check_scan(self.plan, volumes, source.paths or [source.name], self._is_image(source)):
+        check_units = settings.literal(self.models[0].value("check_units")) is not False
+        for note in check_scan(self.plan, volumes, source.paths or [source.name], self._is_image(source), check_units):
             job_logger.warning("%s", note)
         return volumes
 

@@ -2,6 +2,7 @@
 
 from monai_ext.io.label_files import LABEL_FORMATS, format_name
 from monai_ext.reports.wording import PIXEL_UNITS, UNITS
+from monai_ext.tasks.segmentation.cases import LabeledScans
 from monai_ext.tasks.segmentation.examples import LabelExamples
 from monai_ext.tasks.segmentation.facts import plan_facts
 from monai_ext.tasks.segmentation.transforms import LabelMapSaver
@@ -9,6 +10,7 @@ from monai_ext.utils.settings import duration, flag, integer, positive
 from monai_ext.workflow.schema import (
     ALWAYS,
     CACHE_DIR,
+    CHECK_UNITS,
     EVALUATE,
     FIXED,
     FREE,
@@ -47,6 +49,7 @@ SETTINGS = (
     ),
     skip_bad_cases(ALWAYS),
     CACHE_DIR,
+    CHECK_UNITS,
 )
 TASK = Task(
     SETTINGS,
@@ -58,4 +61,5 @@ TASK = Task(
     groups=lambda metric: metric.table.names[1:],
     units=lambda plan: PIXEL_UNITS if plan.takes_pictures else UNITS,
     plan_facts=plan_facts,
+    open_cases=LabeledScans,
 )

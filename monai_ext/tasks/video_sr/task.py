@@ -5,6 +5,7 @@ from functools import partial
 from monai_ext.handlers import FidelityExamples
 from monai_ext.io.formats import VOLUME_ENDINGS
 from monai_ext.io.video.writing import MUXERS
+from monai_ext.tasks.video_sr.cases import CleanClips
 from monai_ext.tasks.video_sr.staging import DEFAULT_CRF
 from monai_ext.tasks.video_sr.transforms import FrameSaver
 from monai_ext.utils.settings import choice, flag, number
@@ -27,8 +28,17 @@ _output_format = partial(choice, options=("mp4", "mkv", "png"))
 _crf = partial(number, minimum=1, maximum=51)
 
 SETTINGS = (
-    Setting("held_out", path, None, "The validation clips: names, a file of them, or `REDS4`", LABELED),
-    Setting("held_out_frames", anything, None, "Or the last frames of each: a count, or a share below 1", LABELED),
+    Setting(
+        "held_out", path, None, "The validation clips: names, a file of them, or `REDS4`", LABELED, chooses_cases=True
+    ),
+    Setting(
+        "held_out_frames",
+        anything,
+        None,
+        "Or the last frames of each: a count, or a share below 1",
+        LABELED,
+        chooses_cases=True,
+    ),
     Setting("degradation", anything, None, "By default `bicubic`; or `real-esrgan` or `mri`", LABELED),
     *FIDELITY_SETTINGS,
     Setting("scale", anything, None, "By default that of the pairs, or 4. With 1 it deblurs or denoises"),
@@ -57,4 +67,5 @@ TASK = Task(
     curves=FIDELITY_CURVES,
     title="Video super-resolution",
     split_by="clips",
+    open_cases=CleanClips,
 )

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from monai_ext.cases.layouts.labeled import read_layout
+from monai_ext.cases.layouts.labeled import read_labeled
 from monai_ext.cases.layouts.scans import find_scans
+from monai_ext.cases.leaks import Relations
 from monai_ext.io.volumes import list_volumes
 from tests.support import clinical
 
@@ -19,11 +20,11 @@ def found(root, files):
     for name in files:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).touch()
-    return read_layout(root)
+    return read_labeled(root)
 
 
 def listing(layout):
-    return {c.name: [p.relative_to(layout.root).as_posix() for p in (*c.images, c.label)] for c in layout.cases}
+    return {c.name: [p.relative_to(layout.root).as_posix() for p in (*c.images, c.label)] for c in layout.labeled}
 
 
 LAYOUTS = {
@@ -86,7 +87,7 @@ def test_dicom_is_paired_by_reference_and_gives_the_patient(tmp_path, series, la
     for name, patient in (("a", "P1"), ("b", "P1"), ("c", "P2")):
         clinical.write_series(tmp_path / series.format(name), BLOCK, np.eye(4), patient)
         clinical.write_seg(tmp_path / labels.format(name), tmp_path / series.format(name), BLOCK, np.eye(4), {"x": 1})
-    layout = read_layout(tmp_path)
+    layout = read_labeled(tmp_path)
     assert listing(layout) == {name: [series.format(name), labels.format(name)] for name in "abc"}
     assert layout.patients["a"] == layout.patients["b"] != layout.patients["c"] and not layout.problems
 
@@ -99,7 +100,7 @@ def test_a_flat_export_with_a_series_that_nobody_labeled(tmp_path):
             clinical.write_seg(export / f"SEG_{name}", tmp_path / name, BLOCK, np.eye(4), {"x": 1})
         for number, path in enumerate(paths):
             path.rename(export / f"IM{number}{name}")
-    layout = read_layout(export)
+    layout = read_labeled(export)
     assert list(listing(layout).values()) == [["IM0a", "SEG_a"], ["IM0b", "SEG_b"]]
     assert not layout.problems and "IM0c" in layout.notes[0].text
 
@@ -145,7 +146,8 @@ def test_lists_of_bare_names_leave_the_cases_to_the_folders(tmp_path):
 def test_a_list_that_is_not_read_gets_a_note(tmp_path, name, text, folder):
     found(tmp_path, [f"{folder}images/a.nii", f"{folder}labels/a.nii", "empty.json", "ages.csv"])
     (tmp_path / name).write_text(text)
-    (note,) = read_layout(tmp_path).notes
+    table = read_labeled(tmp_path)
+    (note,) = table.doubts if name.endswith("meta.csv") else table.notes
     assert name in note.text
 
 
@@ -153,12 +155,12 @@ def test_two_folders_are_matched_in_linear_time(tmp_path, monkeypatch):
     found(tmp_path, [f"{folder}/{number}.nii" for folder in ("images", "labels") for number in range(400)])
     calls, is_equal = [], Path.__eq__
     monkeypatch.setattr(Path, "__eq__", lambda one, other: calls.append(1) or is_equal(one, other))
-    assert len(read_layout(tmp_path).cases) == 400 and len(calls) < 400 * 20
+    assert len(read_labeled(tmp_path).cases) == 400 and len(calls) < 400 * 20
 
 
 def test_a_scan_has_one_name_with_and_without_its_labels(tmp_path):
     found(tmp_path, ["a/imaging.nii", "a/segmentation.nii", "b/imaging.nii", "x_img.nii", "x_seg.nii"])
-    entries = find_scans(tmp_path, list_volumes, ()).entries
+    entries = find_scans(tmp_path, list_volumes, ()).cases
     assert sorted(entry.name for entry in entries) == ["imaging", "imaging", "x_img"]
 
 
@@ -166,7 +168,7 @@ def test_labels_that_belong_to_no_case_are_no_scans(tmp_path):
     kits = ["a/imaging.nii", "a/segmentation.nii", *(f"a/instances/kidney_annotation-{n}.nii" for n in (1, 2))]
     layout = found(tmp_path, [*kits, "b/ct.nii", "b/segmentations/liver.nii", "c/segmentations/liver.nii"])
     assert [problem.case for problem in layout.problems] == ["c"] and [note.case for note in layout.notes] == ["a"]
-    assert sorted(entry.name for entry in find_scans(tmp_path, list_volumes, ()).entries) == ["ct", "imaging"]
+    assert sorted(entry.name for entry in find_scans(tmp_path, list_volumes, ()).cases) == ["ct", "imaging"]
 
 
 def test_a_case_folder_is_a_patient_and_a_site_is_not(tmp_path):
@@ -175,7 +177,8 @@ def test_a_case_folder_is_a_patient_and_a_site_is_not(tmp_path):
     patients = found(tmp_path / "acdc", [file for file in files if "frame2" not in file]).patients
     assert patients["p0_frame0"] == patients["p0_frame1"] != patients["p1_frame0"]
     files = [f"{name}/{part}.nii" for name in ("G-1-000", "G-1-001", "G-2-000") for part in ("t1", "seg")]
-    assert "G-1-000 with G-1-001" in found(tmp_path / "brats", files).notes[0].text
+    groups = Relations(found(tmp_path / "time points", files), {}).groups()
+    assert groups["G-1-000"] == groups["G-1-001"] != groups["G-2-000"]
 
 
 @pytest.mark.parametrize(
@@ -195,6 +198,6 @@ def test_dicom_files_that_are_left_out_get_their_reason(tmp_path, caplog):
     clinical.write_series(tmp_path / "a", BLOCK, np.eye(4))
     clinical.write_seg(tmp_path / "a" / "SEG", tmp_path / "a", BLOCK, np.eye(4), {"x": 1})
     clinical.write_series(tmp_path / "scout", BLOCK[..., :1], np.eye(4), ImageType=["ORIGINAL", "LOCALIZER"])
-    assert "0000.dcm is a localizer" in read_layout(tmp_path).notes[0].text
+    assert "0000.dcm is a localizer" in read_labeled(tmp_path).notes[0].text
     find_scans(tmp_path, list_volumes, ())
     assert "is a localizer" in caplog.text and "holds labels (SEG)" in caplog.text and "no kind" not in caplog.text

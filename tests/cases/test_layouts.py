@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monai_ext.cases.layouts.labeled import read_layout
-from monai_ext.cases.splits import choose_split, read_split, seeded_split
+from monai_ext.cases.layouts.labeled import read_labeled
+from monai_ext.cases.splits import given_split, read_split, seeded_split
+from monai_ext.cases.table import Case, Table
 from monai_ext.errors import DataError, MonaiExtError
 
 NAMES = ["a_1", "b", "c.v2", "é"]
@@ -18,12 +19,12 @@ def build(root, files, description=None, encoding="utf-8"):
     if description is not None:
         text = json.dumps(description, ensure_ascii=False, indent=1).replace("\n", "\r\n")
         (root / "dataset.json").write_bytes(text.encode(encoding))
-    return read_layout(root)
+    return read_labeled(root)
 
 
 def listing(layout):
     assert not layout.problems
-    return {case.name: [path.name for path in (*case.images, case.label)] for case in layout.cases}
+    return {case.name: [path.name for path in (*case.images, case.label)] for case in layout.labeled}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -115,7 +116,7 @@ JSON = st.recursive(
 @given(st.dictionaries(WORDS, JSON) | JSON)
 def test_any_json_gives_a_result_or_a_clear_error(tmp_path, content):
     (tmp_path / "dataset.json").write_text(json.dumps(content))
-    for read in (lambda: read_layout(tmp_path), lambda: read_split(tmp_path / "dataset.json", 0, NAMES)):
+    for read in (lambda: read_labeled(tmp_path), lambda: read_split(tmp_path / "dataset.json", 0, NAMES)):
         try:
             read()
         except MonaiExtError as error:
@@ -128,11 +129,12 @@ def test_split_names_may_be_paths(tmp_path):
         {"Train": ["x\\A_1_0000.NII.GZ", {"image": "c.v2.nii"}], "validation": ["e\u0301"]},
     ]
     (tmp_path / "splits_final.json").write_text(json.dumps(folds), encoding="utf-16")
-    split = choose_split(tmp_path, NAMES, None, 1, 0)
-    assert (split.train, split.validation, split.problems) == (["a_1", "c.v2"], ["é"], ())
+    split = given_split(Table(tmp_path, [Case(name, ()) for name in NAMES]), None, 1)
+    assert (split.train, split.validation, split.problems) == (["a_1", "c.v2"], ["é"], [])
 
 
 def test_seeded_folds_cover_each_case_once():
     names = [f"c{i}" for i in range(23)]
-    assert sorted(n for number in range(5) for n in seeded_split(names, number, 0).validation) == sorted(names)
-    assert seeded_split(names, 0, 0).validation != seeded_split(names, 0, 1).validation
+    table = Table(cases=[Case(name, ()) for name in names])
+    assert sorted(n for number in range(5) for n in seeded_split(table, number, 0).validation) == sorted(names)
+    assert seeded_split(table, 0, 0).validation != seeded_split(table, 0, 1).validation

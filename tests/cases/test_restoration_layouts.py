@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from monai_ext.cases.layouts.marked import Layout
+from monai_ext.cases.layouts.marked import MarkedImages
 from monai_ext.errors import DataError, SettingError
 from monai_ext.tasks.restoration import TASK, CleanImages, LowQualityImages, Plan, make_plan
 from monai_ext.workflow import Run
@@ -140,7 +140,6 @@ def test_div2k_with_a_degradation_or_another_kind_of_input(found, tmp_path):
         ({"hr/a{}.png": (1, THREE), "small/a{}.png": (2, THREE)}, {"hr"}, "not used, in small (3)"),
         ({"a{}.png": (1, range(22)), "a{}_blur.png": (1, [1])}, {"data"}, "named like low-quality images"),
         ({"a{}.png": (1, THREE), "a{}_blur.png": (1, [1])}, {"data"}, "named like low-quality images"),
-        ({"GTmod12/a{}.png": (1, THREE), "X4/a{}.png": (4, THREE)}, {"GTmod12", "X4"}, "look like reduced copies"),
         ({"scan{}_LR.png": (1, THREE)}, {"data"}, "named like low-quality images"),
     ],
 )
@@ -175,7 +174,7 @@ def test_a_validation_folder(found, tmp_path, caplog):
     root, set5 = write(tmp_path / "data", DIV2K), write(tmp_path / "data" / "Set5", SET5)
     images, plan = found(root, validation_dir=set5, degradation="real-esrgan", scale=2)
     assert plan.validation_cases == ["b1", "b2", "b3"] and folders(images.validation, "low") == {"LRbicx2"}
-    assert len(images.train) == 3 and "the 2 validation image(s)" in caplog.text and "optimistic" in caplog.text
+    assert len(images.train) == 3 and "the 2 validation image(s)" in caplog.text
     train = {"root": root / "DIV2K_train_HR", "low_quality_dir": root / "DIV2K_train_LR_bicubic" / "X2"}
     with pytest.raises(DataError, match="as validation_low_quality_dir"):
         found(**train, validation_dir=set5 / "GTmod12")
@@ -210,20 +209,20 @@ def test_the_pairs_of_a_validation_folder_serve_training_resume_and_evaluation(t
 
 
 def pool_everything():
-    Layout.__init__.__globals__["_described"] = lambda paths, root: []
+    MarkedImages.__init__.__globals__["_described"] = lambda paths, root: []
 
 
-def test_a_run_that_pooled_the_images_resumes_with_a_warning(tmp_path):
+def test_a_run_that_pooled_the_images_resumes_with_them(tmp_path):
     root, path = write(tmp_path / "data", SET5), tmp_path / "models" / "plan.json"
     bundles.run("restoration", "train", root, tmp_path, setup=pool_everything, **QUICK).ok()
     plan = json.loads(path.read_text())
     path.write_text(json.dumps({key: plan[key] for key in plan.keys() - {"roles_by_path", "clean_prob"}}))
     log = bundles.run("restoration", "train", root, tmp_path, max_epochs=2).ok().log
-    assert "12 training and 3 validation" in log and "took all its images as clean" in log and "Resuming" in log
+    assert "12 training and 3 validation" in log and "Resuming" in log
 
 
 @given(st.lists(st.text("abx_12 ", min_size=1, max_size=4).map("n{}".format), min_size=1, max_size=5, unique=True))
 def test_in_marked_folders_any_name_finds_its_namesake(names):
     root = Path("data")
     pairs = [tuple(root / folder / f"{name}.png" for folder in ("GTmod12", "LRbicx4")) for name in names]
-    assert [entry.images for entry in Layout(root, np.ravel(pairs).tolist()).entries(paired=True)] == pairs
+    assert MarkedImages(root, np.ravel(pairs).tolist()).pairs() == {clean: [low] for clean, low in pairs}

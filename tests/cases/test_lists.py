@@ -8,11 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monai_ext.cases.layouts.labeled import read_layout
+from monai_ext.cases.layouts.labeled import read_labeled
+from monai_ext.cases.leaks import Relations
 from monai_ext.cases.manifests import read_list
-from monai_ext.cases.splits import Grouping, choose_split, recall_split, seeded_split
+from monai_ext.cases.splits import given_split, seeded_split
+from monai_ext.cases.table import Case, Table
 from monai_ext.cli import main
-from monai_ext.datasets.volumes.check import case_names
 from monai_ext.errors import DataError, MonaiExtError, SettingError
 
 ROWS = [
@@ -37,14 +38,14 @@ def touch(root, names):
 def manifest(root, text, encoding="utf-8"):
     touch(root, [cell for row in ROWS[1:] for cell in row[:3]])
     (root / "cases.CSV").write_bytes(text.encode(encoding))
-    return read_layout(root / "cases.CSV")
+    return read_labeled(root / "cases.CSV")
 
 
 def datalist(root, content, name="list.json"):
     cases = [case for side in content.values() if isinstance(side, list) for case in side if isinstance(case, dict)]
     touch(root, [case[key] for case in cases for key in ("image", "label") if key in case])
     (root / name).write_text(json.dumps(content))
-    return read_layout(root if name == "dataset.json" else root / name)
+    return read_labeled(root if name == "dataset.json" else root / name)
 
 
 def case(name, **more):
@@ -52,8 +53,9 @@ def case(name, **more):
 
 
 def split_of(layout, fold=None, split_file=None):
-    names, grouping = case_names(layout, with_test=False), Grouping(layout.folds, layout.patients)
-    return choose_split(layout.root, names, split_file, fold, 0, layout.validation, grouping)
+    relations = Relations(layout, {})
+    split = given_split(layout, split_file, fold) or seeded_split(layout, fold, 0, relations.groups())
+    return split._replace(problems=[problem.text for problem in (*split.problems, *relations.leaks(split))])
 
 
 SAVED_AS = {
@@ -76,7 +78,7 @@ SAVED_AS = {
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_a_manifest_as_spreadsheets_save_it(tmp_path, form):
     layout = manifest(tmp_path, *SAVED_AS[form])
-    files = [[path.relative_to(tmp_path).as_posix() for path in (*c.images, c.label)] for c in layout.cases]
+    files = [[path.relative_to(tmp_path).as_posix() for path in (*c.images, c.label)] for c in layout.labeled]
     assert files == [ROWS[row][:3] for row in (2, 3, 1)] and not layout.problems and not layout.notes
     assert layout.folds == {"é 1": 0, "b": 0, "c": 1}
     assert layout.patients["b"] == layout.patients["é 1"] != layout.patients["c"]
@@ -110,7 +112,7 @@ CELLS = st.sampled_from(
 def test_any_table_gives_a_result_or_a_clear_error(tmp_path, rows, separator):
     (tmp_path / "a.csv").write_text("\n".join(map(separator.join, rows)))
     try:
-        assert all(entry.images for entry in read_list(tmp_path / "a.csv").entries)
+        assert all(entry.images for entry in read_list(tmp_path / "a.csv").cases)
     except MonaiExtError as error:
         assert "a.csv" in str(error)
 
@@ -130,7 +132,7 @@ def test_folds_and_test_lists_are_honored(tmp_path, name):
     assert not layout.problems and layout.test == ["t"]
     assert split_of(layout, 2)[:2] == (["always", "c0", "c2", "c3", "c5"], ["c1", "c4"])
     assert split_of(layout).validation == ["c0", "c3"]
-    assert split_of(layout, "all").train == ["always", *(f"c{n}" for n in range(6))]
+    assert layout.usable == ["always", *(f"c{n}" for n in range(6))]
     with pytest.raises(SettingError, match="has the folds 1, 2, 3"):
         split_of(layout, 0)
 
@@ -146,12 +148,12 @@ def test_further_channels_and_a_dataroot(tmp_path):
     touch(tmp_path, [f"data/{name}" for name in ("p/ct.nii", "p/pet.nii", "p/mr.nii", "p/p_seg.nii")])
     entry = {"image10": "p/mr.nii", "image": ["p/ct.nii"], "image2": "p/pet.nii", "label": "p/p_seg.nii"}
     (tmp_path / "a.json").write_text(json.dumps({"dataroot": "data", "training": [entry]}))
-    assert [path.stem for path in read_layout(tmp_path / "a.json").cases[0].images] == ["ct", "pet", "mr"]
+    assert [path.stem for path in read_labeled(tmp_path / "a.json").cases[0].images] == ["ct", "pet", "mr"]
 
 
 def test_cases_with_one_file_name_are_named_by_their_folders(tmp_path):
     content = {"training": [{"image": f"{p}/scan/ct.nii", "label": f"{p}/seg.nii"} for p in ("p1", "p2")]}
-    assert case_names(datalist(tmp_path, content)) == ["p1", "p2"]
+    assert datalist(tmp_path, content).names == ["p1", "p2"]
     twice = datalist(tmp_path, {"training": [case("a"), case("a"), case("b")]})
     assert "a twice" in twice.problems[0].text
 
@@ -159,23 +161,21 @@ def test_cases_with_one_file_name_are_named_by_their_folders(tmp_path):
 @given(st.lists(st.integers(0, 9), min_size=2, max_size=30), st.integers(0, 3))
 def test_a_seeded_split_keeps_each_patient_on_one_side(owners, seed):
     patients = {f"c{number}": f"p{owner}" for number, owner in enumerate(owners)}
-    splits = [seeded_split(list(patients), number, seed, patients) for number in range(5)]
+    table = Table(cases=[Case(name, ()) for name in patients])
+    splits = [seeded_split(table, number, seed, patients) for number in range(5)]
     assert sorted(name for split in splits for name in split.validation) == sorted(patients)
     for split in splits:
         assert not {patients[name] for name in split.train} & {patients[name] for name in split.validation}
-    assert seeded_split(list(patients), 0, seed, {name: name for name in patients}) == seeded_split(
-        list(patients), 0, seed
-    )
 
 
 def test_a_patient_on_both_sides_is_named_by_its_cases(tmp_path):
     split = split_of(manifest(tmp_path, table().replace('Jane",0\r\nscans/b', 'Jane",1\r\nscans/b')))
-    assert "b with é 1" in split.problems[0] and "doe" not in split.problems[0].lower()
+    assert "é 1 (" in split.problems[0] and "b (" in split.problems[0] and "doe" not in split.problems[0].lower()
 
 
 def test_one_id_for_everybody_is_no_patient(tmp_path):
-    split = split_of(datalist(tmp_path, {"training": [case(f"c{n}", patient="anonymous") for n in range(5)]}))
-    assert len(split.validation) == 1 and "one patient id" in split.notes[0]
+    layout = datalist(tmp_path, {"training": [case(f"c{n}", patient="anonymous") for n in range(5)]})
+    assert len(split_of(layout).validation) == 1 and "one patient id" in layout.notes[0].text
 
 
 @pytest.mark.parametrize("again", [case("b"), "i/b.nii", case("b", case="other")])
@@ -194,7 +194,7 @@ def test_one_fold_for_all_leaves_the_validation_list_in_force(tmp_path):
 def test_a_row_is_not_taken_for_the_header(tmp_path):
     (tmp_path / "a.csv").write_text(",image,label,patient,kind\n0,a.nii,b.nii,Doe,image\n1,c.nii,d.nii,Roe,image")
     listing = read_list(tmp_path / "a.csv")
-    assert [entry.name for entry in listing.entries] == ["a", "c"] and "Doe" not in str(listing.notes)
+    assert [entry.name for entry in listing.cases] == ["a", "c"] and "Doe" not in str(listing.notes)
 
 
 def test_a_split_files_unknown_entry_names_no_patient(tmp_path):
@@ -206,7 +206,7 @@ def test_a_split_files_unknown_entry_names_no_patient(tmp_path):
 
 def test_a_given_name_is_that_of_one_file(tmp_path):
     layout = datalist(tmp_path, {"training": [case("a", case="site/1"), case("b", case="site_1"), case("c", case=0)]})
-    assert case_names(layout) == ["0", "site_1_a", "site_1_b"]
+    assert layout.names == ["0", "site_1_a", "site_1_b"]
 
 
 @pytest.mark.parametrize("form", ["{case}_{part}.nii", "{part}_{case}.nii", "{part}/{case}.nii"])
@@ -219,7 +219,7 @@ def test_files_name_the_channels_and_a_row_in_another_order_is_a_problem(tmp_pat
     cases = [{"image": row[:2], "label": row[2]} for row in rows]
     for declared, bad in ((["x", "y"], ["b"]), (["FLAIR", "T1"], ["a", "c"])):
         (tmp_path / "a.json").write_text(json.dumps({"training": cases, "modality": declared}))
-        layout = read_layout(tmp_path / "a.json")
+        layout = read_labeled(tmp_path / "a.json")
         assert layout.channels == declared and [problem.case for problem in layout.problems] == bad
 
 
@@ -228,18 +228,18 @@ def test_patients_match_by_value_and_odd_rows_are_named(tmp_path):
     rows = "image,label,patient\na.nii,w.nii,007\nb.nii,x.nii,7.0\nc.nii,y.nii,70\nd.nii,y.nii,\nD:\\e.nii,z.nii,7"
     layout = manifest(tmp_path, rows)
     assert layout.patients["a"] == layout.patients["b"] != layout.patients["c"]
-    assert "no patient for d" in layout.notes[0].text and "also the label of c" in layout.notes[1].text
+    assert "no patient for d" in split_of(layout).problems[0] and "also the label of c" in layout.notes[0].text
     assert layout.problems[0].text.startswith("D:/e.nii is a path on a Windows drive")
 
 
 @pytest.mark.parametrize("other", ["1 001", "1.001E+03", '"1,001E+03"', "NaN", "NA", "#N/A", "#DIV/0!", "-"])
 def test_a_patient_in_another_notation_matches_and_a_placeholder_is_none(tmp_path, other):
-    touch(tmp_path, [f"{name}.nii" for name in "abxy"])
-    layout = manifest(tmp_path, f"image,label,patient\na.nii,x.nii,1001\nb.nii,y.nii,{other}")
+    touch(tmp_path, [f"{name}.nii" for name in "abcxyz"])
+    layout = manifest(tmp_path, f"image,label,patient\na.nii,x.nii,1001\nb.nii,y.nii,{other}\nc.nii,z.nii,2")
     if "001" in other:
         assert layout.patients["a"] == layout.patients["b"] and not layout.notes
     else:
-        assert "b" not in layout.patients and "no patient for b" in layout.notes[0].text
+        assert "b" not in layout.patients and "no patient for b" in split_of(layout).problems[0]
 
 
 def test_a_fold_that_contradicts_the_split_is_refused(tmp_path):
@@ -252,21 +252,12 @@ def test_check_tells_of_a_test_patient_who_validates_and_of_unlabeled_tests(phan
     sides = ["1,train", "2,train", "3,train", "4,val", "4,test"]
     rows = [f"images/{name},labels/{name},{side}" for name, side in zip(names, sides, strict=False)]
     (phantoms / "cases.csv").write_text("\n".join(["image,label,patient,split", *rows, f"images/{names[5]},,5,test"]))
-    assert main(["check", str(phantoms / "cases.csv")]) == 0
+    assert main(["check", str(phantoms / "cases.csv")]) == 1
     printed = capsys.readouterr().out
-    assert "share a patient with validation cases" in printed and "1 test; 1 test without labels" in printed
+    assert "phantom_003 (validation) with phantom_004 (test)" in printed and "1 test; 1 test without labels" in printed
 
 
 def test_an_empty_channel_is_a_problem_of_its_case(tmp_path):
     layout = manifest(tmp_path, table().replace("scans/c_t2.nii.gz", ""))
     (problem,) = layout.problems
-    assert problem.case and "line 4 has no path under image2" in problem.text and len(layout.cases) == 2
-
-
-@pytest.mark.parametrize(
-    ("names", "warning"),
-    [("abc", ""), ("abcd", "never seen: d."), ("ac", "only 1 of the 2"), ("acd", "only 1 of the 3")],
-)
-def test_cases_that_an_evaluation_leaves_out_are_explained(names, warning, tmp_path, caplog):
-    assert recall_split(tmp_path, list(names), None, None, 0, ["a", "b"], ["c"]).validation == ["c"]
-    assert warning in caplog.text and len(caplog.records) == bool(warning)
+    assert problem.case and "line 4 has no path under image2" in problem.text and len(layout.labeled) == 2

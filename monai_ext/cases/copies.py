@@ -1,0 +1,134 @@
+"""Finding copies among the cases by their pixels: identical, reduced, or saved again with loss."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from monai_ext.cases.names import bare_names
+
+IDENTICAL, REDUCED, ALIKE = "identical", "reduced", "alike"
+MAX_COMPARED = 50_000  # each thumbnail is compared with every other; among more, only identical copies are found
+_HASHED_VALUES = 2**22
+_THUMBNAIL_SIDE = {2: 8, 3: 6}
+_NEAR = 0.2  # between thumbnails of unit length: a correlation of 0.98
+_NEARER = 0.25  # a copy lies at most this share as far from its original as unrelated cases do
+_NEIGHBORS = 8  # of which the last is taken to be unrelated
+_TILE = 1024
+
+
+class Fingerprint(NamedTuple):
+    """What tells a case's contents from others', whatever files they came from. It is JSON data.
+
+    Attributes:
+        digests: one for each of its images that is not blank.
+        shape: the sides of its first image.
+        thumbnail: of that image, with mean 0 and length 1; empty if it is blank.
+    """
+
+    digests: Sequence[str] = ()
+    shape: Sequence[int] = ()
+    thumbnail: Sequence[float] = ()
+
+
+class Copy(NamedTuple):
+    """The case `name` is IDENTICAL to the `original`, a REDUCED version of it, or of its size and much ALIKE."""
+
+    name: str
+    original: str
+    kind: str
+
+
+def _sample(channels: Sequence[np.ndarray]) -> np.ndarray:
+    """As float32, thinned evenly if it is large. Channels that are all equal count as one."""
+    step = math.ceil((channels[0].size / _HASHED_VALUES) ** (1 / channels[0].ndim))
+    thinned = [channel[(slice(None, None, step),) * channel.ndim] for channel in channels]
+    values = np.array(thinned, np.float32, order="C")
+    return values[:1] if (values == values[:1]).all() else values
+
+
+def _thumbnail(values: np.ndarray) -> list[float]:
+    gray = torch.from_numpy(values.mean(axis=0).squeeze())
+    if gray.ndim not in _THUMBNAIL_SIDE:
+        return []
+    pool = F.adaptive_avg_pool2d if gray.ndim == 2 else F.adaptive_avg_pool3d
+    cells = pool(gray[None].double(), _THUMBNAIL_SIDE[gray.ndim]).flatten()
+    cells = F.normalize(cells - cells.mean(), dim=0)
+    return cells.numpy().round(5).tolist() if cells.any() and cells.isfinite().all() else []
+
+
+def fingerprint_of(channels: Sequence[np.ndarray] | np.ndarray) -> Fingerprint:
+    """Of one image (rows, columns) or volume (R, A, S), given by its channels."""
+    channels = list(channels)
+    values = _sample(channels)
+    shape = [side for side in channels[0].shape if side > 1]
+    if all(channel.min() == channel.max() for channel in values):
+        return Fingerprint([], shape, [])
+    digest = hashlib.blake2b(values.data, digest_size=8)
+    digest.update(repr(shape).encode())
+    return Fingerprint([digest.hexdigest()], shape, _thumbnail(values))
+
+
+def _identical(prints: Mapping[str, Fingerprint]) -> list[Copy]:
+    firsts: dict[str, str] = {}
+    found = [Copy(name, firsts.setdefault(d, name), IDENTICAL) for name, own in prints.items() for d in own.digests]
+    return [copy for copy in dict.fromkeys(found) if copy.name != copy.original]
+
+
+def _near_pairs(thumbnails: torch.Tensor) -> Iterator[tuple[int, int]]:
+    """The rows that lie far nearer to each other than to the rest. Scans of one organ are all alike, and give none."""
+    count = min(_NEIGHBORS, len(thumbnails) - 1)
+    for start in range(0, len(thumbnails), _TILE):
+        cosines = thumbnails[start : start + _TILE] @ thumbnails.T
+        cosines.diagonal(start).fill_(-1)
+        cosines, others = cosines.topk(count)
+        distances = (2 - 2 * cosines).clamp(min=0).sqrt()
+        is_near = (distances < _NEAR) & (distances < _NEARER * distances[:, -1:])
+        for row, place in is_near.nonzero().tolist():
+            yield start + row, int(others[row, place])
+
+
+def _smaller_namesakes(prints: Sequence[Fingerprint], names: Sequence[str]) -> Iterator[tuple[int, int]]:
+    """Those that have the name of a larger image, a whole fraction of its sides, and its looks."""
+    namesakes = defaultdict[str, list[int]](list)
+    for number, name in enumerate(names):
+        namesakes[bare_names(name)[-1]].append(number)
+    for numbers in namesakes.values():
+        largest = max(numbers, key=lambda number: math.prod(prints[number].shape))
+        for number in numbers:
+            factor = prints[largest].shape[0] // prints[number].shape[0]
+            is_fraction = factor > 1 and [side // factor for side in prints[largest].shape] == list(
+                prints[number].shape
+            )
+            if is_fraction and math.dist(prints[number].thumbnail, prints[largest].thumbnail) < _NEAR:
+                yield number, largest
+
+
+def find_copies(prints: Mapping[str, Fingerprint], file_names: Mapping[str, str]) -> list[Copy]:
+    """The copies among some cases.
+
+    Args:
+        prints: by the cases' names.
+        file_names: by the cases' names, those of their files, without folders and endings.
+    """
+    copies = _identical(prints)
+    repeated = {copy.name for copy in copies}
+    for side in {len(own.thumbnail) for own in prints.values()} - {0}:
+        names = [name for name, own in prints.items() if len(own.thumbnail) == side and name not in repeated]
+        alike = [prints[name] for name in names]
+        pairs = set(_smaller_namesakes(alike, [file_names.get(name, name) for name in names]))
+        if 1 < len(names) <= MAX_COMPARED:
+            pairs.update(_near_pairs(torch.tensor([own.thumbnail for own in alike])))
+        for pair in sorted(pairs):
+            small, large = sorted(pair, key=lambda number: (math.prod(alike[number].shape), number))
+            shrinks = np.divide(alike[large].shape, alike[small].shape)
+            is_reduced = shrinks.min() >= 1 and shrinks.max() >= 1.25
+            copies.append(Copy(names[small], names[large], REDUCED if is_reduced else ALIKE))
+    return list(dict.fromkeys(copies))

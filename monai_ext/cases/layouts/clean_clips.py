@@ -1,0 +1,64 @@
+"""The table of a video data set: clean clips, each perhaps with a low-quality partner."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from monai_ext.cases.finishing import finish
+from monai_ext.cases.folders import paired_folders, side_of_path
+from monai_ext.cases.layouts.clips import Clip, all_clips, clip_at, partners_or_faults, video_name
+from monai_ext.cases.manifests import is_list, read_list
+from monai_ext.cases.pairing import misplacement
+from monai_ext.cases.problems import Problem
+from monai_ext.cases.table import Case, Table
+from monai_ext.utils.paths import casefold
+
+
+@dataclass
+class ClipTable(Table):
+    """The table of a video data set, with its `clips` and their low-quality `partners` by the cases' names."""
+
+    clips: dict[str, Clip] = field(default_factory=dict)
+    partners: dict[str, Clip] = field(default_factory=dict)
+
+
+def _with_their_frames(cases: list[Case], clips: Mapping[str, Clip]) -> list[Case]:
+    """Give one patient to a video and a folder of as many frames that has its name."""
+    keys = {name: (casefold(video_name(clip.path)), len(clip)) for name, clip in clips.items()}
+    videos = Counter(key for name, key in keys.items() if clips[name].is_video)
+    others = Counter(key for name, key in keys.items() if not clips[name].is_video)
+    shared = {key for key in videos if videos[key] == others[key] == 1}
+    return [case._replace(patient=str(keys[case.name])) if keys[case.name] in shared else case for case in cases]
+
+
+def read_clips(root: Path, low: Path | None, without: Sequence[Path]) -> ClipTable:
+    """The table of the clean clips in a folder or a manifest, with their partners in `low` or a folder such as `lq`."""
+    table = ClipTable(root)
+    if is_list(root):
+        vars(table).update(vars(read_list(root)))
+        table.clips = {case.name: clip_at(case.name, case.images[0]) for case in table.cases}
+        table.partners = {case.name: clip_at(case.name, case.low_quality) for case in table.cases if case.low_quality}
+    else:
+        clean, low = paired_folders(root, low)
+        table.clips = {clip.name: clip for clip in all_clips(clean, [*without, low], must_open=False)}
+        for name, clip in table.clips.items():
+            folders = (clip.path if clip.is_folder else clip.path.parent).parts[len(clean.parts) :]
+            table.cases.append(Case(name, (clip.path,), split=side_of_path(folders)))
+        table.cases = _with_their_frames(table.cases, table.clips)
+    lows = list(table.partners.values()) if low is None else all_clips(low, (), must_open=False)
+    if lows:
+        matched = partners_or_faults(list(table.clips.values()), lows, low or root)
+        table.partners = {clip.name: clip for clip in matched}
+    for number, case in enumerate(table.cases):
+        partner = table.partners.get(case.name)
+        case = case._replace(label=None, fault=table.clips[case.name].fault or (partner.fault if partner else ""))
+        if partner is not None and not case.fault:
+            case = case._replace(low_quality=partner.path)
+            if text := misplacement(case.images[0], partner.path, reorients=False):
+                table.doubts.append(Problem(case.name, text))
+        table.cases[number] = case
+    finish(table)
+    return table

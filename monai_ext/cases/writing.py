@@ -1,0 +1,65 @@
+"""Writing a table of cases as a manifest, which a user can correct and give as `dataset_dir`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from monai_ext.cases.splits import Split
+from monai_ext.cases.table import Case, Table
+from monai_ext.errors import SettingError
+from monai_ext.utils.files import csv_text, read_text, write_text
+
+
+def _from_folder(path: Path | None, folder: Path) -> str:
+    """The path from the manifest's folder, in a form that neither a spreadsheet nor the reader takes for more."""
+    if path is None:
+        return ""
+    relative = Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve())).as_posix()
+    return relative if relative[0].isalnum() or relative[0] == "." else f"./{relative}"
+
+
+def _sides(table: Table, split: Split) -> dict[str, dict[str, Any]]:
+    """By case, its `split` and `fold`. A case that the split leaves out has no entry."""
+    sides: dict[str, dict[str, Any]] = {name: {"split": "test"} for name in (*table.test, *split.test)}
+    if split.folds:
+        return sides | {name: {"fold": fold} for name, fold in split.folds.items()}
+    if not split.validation or set(split.validation) <= set(split.train):  # no case is held out whole
+        return sides | {name: {} for name in table.usable}
+    if split.source.startswith("the data set's fold"):
+        return sides | {name: {"fold": table.folds.get(name, -1)} for name in (*split.train, *split.validation)}
+    return sides | {name: {"split": "train"} for name in split.train} | {n: {"split": "val"} for n in split.validation}
+
+
+def _files(case: Case, folder: Path) -> dict[str, str]:
+    cells = {"image": ""}
+    for number, path in enumerate(case.images, 1):
+        cells["image" if number == 1 else f"image{number}"] = _from_folder(path, folder)
+    return cells | {"label": _from_folder(case.label, folder), "low_quality": _from_folder(case.low_quality, folder)}
+
+
+def write_manifest(path: Path, table: Table, split: Split) -> int:
+    """Write a row for each case of the split and each test case, and return their number.
+
+    Patients are numbered, so that the file holds no id. A file with other contents is not replaced.
+    """
+    sides = _sides(table, split) | {case.name: {"split": "test"} for case in table.unlabeled_tests}
+    faulty = {problem.case for problem in table.problems}
+    patients: dict[str, str] = {}
+    rows = []
+    for case in table.cases + table.unlabeled_tests:
+        if case.name not in sides or (case.name in faulty and not case.images):
+            continue
+        group = split.groups.get(case.name) or case.patient or case.name
+        patient = patients.setdefault(group, f"P{len(patients) + 1}")
+        row = {"case": case.name, **_files(case, path.parent), "identity": case.identity, "patient": patient}
+        description = _from_folder(table.description_file, path.parent)
+        rows.append(row | {"split": "", "fold": "", **sides[case.name], "dataset_json": description})
+    keys = dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row)
+    used = [key for key in keys if key in ("image", "split") or any(row.get(key, "") != "" for row in rows)]
+    text = csv_text([{key: row.get(key, "") for key in used} for row in rows])
+    if path.exists() and read_text(path) != text:
+        raise SettingError(f"{path} exists, and may hold your corrections. Remove it, or give --table another file.")
+    write_text(path, text)
+    return len(rows)

@@ -1,0 +1,53 @@
+"""Clean images that may be something else, or that do not belong with their partners."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from monai_ext.cases.names import is_label_name, quality_of, without_role, words
+from monai_ext.cases.pairing import misplacement
+from monai_ext.cases.problems import Problem
+from monai_ext.cases.table import Case
+from monai_ext.datasets.volumes import units
+from monai_ext.io.formats import name_of
+from monai_ext.tasks.restoration.cache import Facts
+
+
+def label_maps(cases: Sequence[Case], facts: Mapping[str, Facts]) -> Iterator[Problem]:
+    """The volumes that look like label maps beside scans that do not, and the images named as others' masks."""
+    scan_folders = {case.images[0].parent for case in cases if not facts[case.name].is_label_like}
+    plain = {words(without_role(name_of(case.images[0]))) for case in cases if not _says_labels(case.images[0])}
+    for case in cases:
+        path = case.images[0]
+        looks_so = facts[case.name].is_label_like and path.parent in scan_folders
+        if looks_so or (_says_labels(path) and words(without_role(name_of(path))) in plain):
+            text = f"{path} seems to be a label map, and would count as a clean image."
+            yield Problem(case.name, f"{text} Move it away, or list the images in a manifest.")
+
+
+def _says_labels(path: Path) -> bool:
+    """Here `gt` marks a clean image, and no labels."""
+    named = (part for part in (path, path.parent) if is_label_name(part))
+    return any(not any(map(quality_of, words(part.name))) for part in named)
+
+
+def misplaced_pairs(cases: Sequence[Case]) -> Iterator[Problem]:
+    """The pairs of volumes that lie in different places."""
+    for case in cases:
+        if case.low_quality is not None and (text := misplacement(case.images[0], case.low_quality)):
+            yield Problem(case.name, text)
+
+
+def not_hounsfield(path: Path, profile: units.Profile) -> str | None:
+    """Say so if a volume that will be seen in the fixed window of CT cannot be in Hounsfield units."""
+    if not profile or (units.may_be_hounsfield(profile) and not units.has_offset_tissue(profile)):
+        return None
+    return f"{path} has intensities from {units.describe(profile)}, and CT needs Hounsfield units. {units.ADVICE}"
+
+
+def mostly_show_air(facts: Sequence[Facts]) -> bool:
+    """Whether a data set is one of CT."""
+    return bool(facts) and bool(np.median([fact.has_air for fact in facts]) > 0.5)

@@ -1,0 +1,164 @@
+"""Inputs whose meaning is in doubt are refused by name, and ordinary ones are not."""
+
+import contextlib
+import json
+
+import numpy as np
+import pytest
+
+from monai_ext.cases.pairing import pair_by_name
+from monai_ext.datasets.synthetic.phantoms import make_phantom, write_phantoms
+from monai_ext.datasets.volumes.statistics import is_label_like
+from monai_ext.errors import DataError
+from monai_ext.inference import Predictor
+from monai_ext.io.volumes import read_volume
+from monai_ext.tasks import restoration, segmentation
+from monai_ext.workflow import Run
+from tests.support.data_sets import CUBE, opened, save, texture, write_cases
+from tests.support.formats import FIXTURES
+from tests.support.scans import rewrite
+
+CT_RUN = FIXTURES / "release_2" / "segmentation" / "finished"
+CT = make_phantom(50, (16, 16, 12))[0].astype(np.float32)
+VOXELS = np.diag([8.0, 8, 8, 1])
+OTHER_UNITS = {
+    "offset": CT + 1024,
+    "offset twice": CT - 1024,
+    "unit range": (CT + 1000) / 2000,
+    "z-scores": (CT - CT.mean()) / CT.std(),
+    "8 bits": np.interp(CT, (-160, 240), (0, 255)),
+    "tenfold": CT * 10,
+    "doubled": CT * 2,
+    "halved": CT / 2,
+}
+ORDINARY = {"whole": CT, "inside the body": CT[4:12, 4:12], "padded": np.pad(CT, 1, constant_values=-3024)}
+
+
+def inputs(task, kind, plan, folder, **settings):
+    """By name, the files of the inputs that inference would take, and the reasons for those that it refuses."""
+    given = {"output_dir": folder.parent / "out", "dataset_dir": folder, "device": "cpu", **settings}
+    with contextlib.closing(Run(task, "inference", given)) as run:
+        found = kind(run, plan, folder)
+    return {case.name: [path.name for path in case.images] for case in found.cases}, dict(found.problems)
+
+
+def scans_for(channels, folder, names):
+    plan = segmentation.Plan.example()
+    plan.channels, plan.normalization = channels, [{"kind": "volume"}] * len(channels)
+    for name in names:
+        save(folder / name, CUBE if "seg" in name else texture(name, CUBE.shape))
+    return inputs(segmentation.TASK, segmentation.UnlabeledScans, plan, folder)
+
+
+@pytest.mark.parametrize(
+    "parts", [("t1c", "t2f", "seg"), ("t1c", "t2f"), ("flair", "t2", "seg"), ("flair", "ce_flair")]
+)
+def test_files_that_are_not_named_after_the_channels_are_refused(parts, tmp_path):
+    names = ["good/good_t1ce.nii", "good/good_FLAIR.nii", *(f"bad/bad_{part}.nii" for part in parts)]
+    taken, refused = scans_for(["flair", "t1ce"], tmp_path / "in", names)
+    assert taken == {"good": ["good_FLAIR.nii", "good_t1ce.nii"]}
+    assert all("takes 2 (flair, t1ce)" in text for text in refused.values()) and refused
+
+
+def test_a_second_channel_is_no_scan_of_its_own_but_counted_scans_are(tmp_path):
+    names = ["x_0000.nii", "x_0001.nii", "y_0000.nii", "case_0000.nii", "case_0001.nii"]
+    taken, refused = scans_for(["CT"], tmp_path / "in", names)
+    assert (
+        sorted(taken) == ["case_0000", "case_0001", "y_0000"] and "x_0001.nii are numbered as channels" in refused["x"]
+    )
+
+
+def test_a_data_set_that_declares_other_channels_than_its_files_have_is_refused(tmp_path):
+    for name in "abc":
+        for part in ("t1c", "t2f", "seg"):
+            save(tmp_path / name / f"{part}.nii", CUBE if part == "seg" else texture((name, part), CUBE.shape))
+    (tmp_path / "dataset.json").write_text(json.dumps({"channel_names": ["flair", "t1ce"]}))
+    with pytest.raises(DataError, match="named t1c, t2f, and .* declares the channels flair, t1ce"):
+        opened("segmentation", tmp_path, tmp_path / "out")
+
+
+@pytest.mark.parametrize("bundle", ["segmentation", "restoration"])
+def test_a_label_map_with_many_values_is_no_input(bundle, tmp_path):
+    organs = np.kron(np.arange(64).reshape(4, 4, 4), np.ones((3, 3, 3))).astype(np.uint8)
+    for name in "abc":
+        save(tmp_path / "data" / name / "ct.nii", texture(name, CUBE.shape))
+        save(tmp_path / "data" / name / "total.nii", organs + ord(name))
+        save(tmp_path / "data" / name / "seg.nii", CUBE)
+    with pytest.raises(DataError, match=r"total\.nii .*label map"):
+        opened(bundle, tmp_path / "data", tmp_path / "out")
+
+
+def test_real_label_maps_are_told_from_real_scans(real_data):
+    folder = real_data / "totalseg_abdomen"
+    assert all(is_label_like(read_volume(path).array) for path in folder.glob("*_labels.nii.gz"))
+    scans = [folder / "mr_small.nii.gz", *(real_data / "mni152").glob("*.nii.gz")]
+    assert not any(is_label_like(read_volume(path).array) for path in scans)
+
+
+def test_masks_beside_2d_images_are_no_clean_images(tmp_path):
+    write_cases("restoration", tmp_path / "data", "abc")
+    save(tmp_path / "data" / "a_mask.png", CUBE[5] * 255)
+    with pytest.raises(DataError, match=r"a_mask\.png seems to be a label map"):
+        opened("restoration", tmp_path / "data", tmp_path / "out")
+
+
+def write_cts(folder):
+    for name, values in (OTHER_UNITS | ORDINARY).items():
+        save(folder / f"{name}.nii", values.astype(np.float32), VOXELS)
+    return folder
+
+
+def test_a_ct_in_other_units_is_refused_by_segmentation(tmp_path):
+    found = (
+        segmentation.TASK,
+        segmentation.UnlabeledScans,
+        segmentation.Plan.load(CT_RUN / "models"),
+        write_cts(tmp_path / "in"),
+    )
+    taken, refused = inputs(*found)
+    assert set(taken) == set(ORDINARY) and all("other units" in refused[name] for name in OTHER_UNITS)
+    assert not inputs(*found, check_units=False)[1]
+    with pytest.raises(DataError, match=r"offset\.nii seems to be in other units"):
+        Predictor(CT_RUN)(tmp_path / "in" / "offset.nii")
+    assert Predictor(CT_RUN, overrides={"check_units": False})(tmp_path / "in" / "offset.nii").shape == (1, *CT.shape)
+
+
+def test_a_ct_in_other_units_is_refused_by_restoration(tmp_path):
+    plan = restoration.Plan(1, [1] * 3, "ct", 0, {}, True, [8] * 3, "ResidualUpscaler", {})
+    taken, refused = inputs(restoration.TASK, restoration.LowQualityImages, plan, write_cts(tmp_path / "in"))
+    assert set(taken) == set(ORDINARY) and all("Hounsfield units" in refused[name] for name in OTHER_UNITS)
+
+
+@pytest.mark.parametrize("bundle", ["segmentation", "restoration"])
+def test_one_offset_ct_among_others_stops_training(bundle, phantoms, tmp_path):
+    rewrite(phantoms / "images" / "phantom_002.nii", lambda values: values + 1024)
+    with pytest.raises(DataError, match=r"1 problem.*\n.*phantom_002\.nii has intensities from"):
+        opened(bundle, phantoms, tmp_path / "out")
+    assert opened(bundle, phantoms, tmp_path / "out", check_units=False).split.train
+
+
+def test_an_offset_data_set_is_not_scored(tmp_path):
+    for path in (write_phantoms(tmp_path / "data", 2, (16, 16, 12)) / "images").iterdir():
+        rewrite(path, lambda values: values + 1024)
+    with pytest.raises(DataError, match="2 problem.*\n.*other units than the training data"):
+        opened("segmentation", tmp_path / "data", tmp_path / "out", "evaluate", model_dir=CT_RUN / "models")
+
+
+@pytest.mark.parametrize("bundle", ["restoration", "video_sr"])
+@pytest.mark.parametrize(("shift", "is_refused"), [(0.0, False), (0.5, False), (4.0, True)])
+def test_pairs_must_lie_in_one_place(bundle, shift, is_refused, tmp_path):
+    """A first voxel of twice the size keeps its center if every other one is taken, and moves by 0.5 in an average."""
+    coarse = np.diag([2.0, 2, 1, 1])
+    coarse[:2, 3] = shift
+    for name in "abc":
+        values = texture(name, CUBE.shape)
+        save(tmp_path / "data" / "gt" / f"{name}.nii", values)
+        save(tmp_path / "data" / "lq" / f"{name}.nii", values[::2, ::2], coarse)
+    with pytest.raises(DataError, match="same space") if is_refused else contextlib.nullcontext():
+        assert len(opened(bundle, tmp_path / "data", tmp_path / "out").split.train) == 2
+
+
+def test_a_namesake_in_another_folder_is_no_partner():
+    names = {"a": "a/1", "b": "b/1", "c": "c/Côte_HR", "d": "2", "e": "2_mask"}
+    candidates = {"B": "b/1x4", "C": "côte_lr", "E": "2_mask"}
+    assert pair_by_name(names, candidates) == {"a": [], "b": ["B"], "c": ["C"], "d": [], "e": ["E"]}

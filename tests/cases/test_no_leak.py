@@ -1,0 +1,269 @@
+"""In no bundle does a patient, a copy or a test case cross the split."""
+
+import csv
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from monai_ext.cases.copies import find_copies, fingerprint_of
+from monai_ext.cases.patients import patient_in_name
+from monai_ext.cli import main
+from monai_ext.datasets.synthetic.phantoms import make_phantom
+from monai_ext.errors import DataError
+from tests.support import bundles, clinical, videos
+from tests.support.data_sets import (
+    CUBE,
+    every_bundle,
+    opened,
+    save,
+    sides,
+    texture,
+    write_case,
+    write_cases,
+    write_manifest,
+)
+
+LETTERS = "abcdefghijklmnopqrst"
+# The folder and the name of a patient's scan.
+STYLES = {
+    "BIDS": lambda patient, scan: ("", f"sub-{patient:02}_ses-{scan}"),
+    "BraTS": lambda patient, scan: ("", f"BraTS-GLI-{patient:05}-{scan:03}"),
+    "ACDC": lambda patient, scan: ("", f"patient{patient:03}_frame{scan}"),
+    "numbers": lambda patient, scan: ("", f"{patient}_visit{scan}"),
+    "folders": lambda patient, scan: (f"mr{LETTERS[patient]}", f"{LETTERS[scan]}{LETTERS[patient]}"),
+    "nested folders": lambda patient, scan: (
+        f"mr{LETTERS[patient]}/{2010 + scan}",
+        f"{LETTERS[scan]}{LETTERS[patient]}",
+    ),
+}
+
+
+@every_bundle
+@settings(max_examples=10)
+@given(
+    style=st.sampled_from(list(STYLES)),
+    scans=st.lists(st.integers(1, 2), min_size=10, max_size=10),
+    copied=st.sets(st.integers(0, 5), max_size=2),
+    has_tests=st.booleans(),
+    fold=st.integers(0, 4),
+    seed=st.integers(0, 9),
+)
+def test_no_generated_tree_leaks(bundle, style, scans, copied, has_tests, fold, seed):
+    assume(bundle != "detection" or "folders" not in style)  # its images lie in one folder
+    with tempfile.TemporaryDirectory() as folder:
+        data, owners = Path(folder, "data"), {}
+        home = data / "train" if has_tests else data
+        for patient, count in enumerate(scans):
+            for scan in range(count):
+                inner, name = STYLES[style](patient, scan)
+                write_case(bundle, home / inner, name)
+                owners[name] = patient
+        for patient in copied:
+            inner, name = STYLES[style](patient + 10, 0)
+            write_case(bundle, home / inner, name, seed=STYLES[style](patient, 0)[1])
+            owners[name] = patient
+        if has_tests:
+            write_cases(bundle, data / "test", ["held", "back"])
+        train, validation = sides(opened(bundle, data, Path(folder, "out"), fold=fold, seed=seed))
+    assert train | validation == set(owners)
+    assert {owners[name] for name in train}.isdisjoint(owners[name] for name in validation)
+
+
+@every_bundle
+@pytest.mark.parametrize("folder", ["test", "Test set"])
+def test_a_test_folder_neither_trains_nor_validates(bundle, folder, tmp_path):
+    for side, names in (("train", "abc"), ("val", "de"), (folder, "fg")):
+        write_cases(bundle, tmp_path / "data" / side, names)
+    assert sides(opened(bundle, tmp_path / "data", tmp_path / "out")) == [set("abc"), set("de")]
+    assert sides(opened(bundle, tmp_path / "data", tmp_path / "all", fold="all"))[0].isdisjoint("fg")
+
+
+@every_bundle
+@pytest.mark.parametrize("other", ["val", "test"])
+def test_a_patient_in_two_split_folders_stops_the_run(bundle, other, tmp_path):
+    for side, names in (("train", ["a", "b", "sub-07_ses-1"]), ("val", "de"), (other, ["sub-07_ses-2"])):
+        write_cases(bundle, tmp_path / "data" / side, names)
+    with pytest.raises(DataError, match=r"one patient on two sides: .*sub-07_ses-\d.* with .*sub-07_ses-\d"):
+        opened(bundle, tmp_path / "data", tmp_path / "out")
+
+
+@every_bundle
+@pytest.mark.parametrize(("one", "other"), [("train", "val"), ("train", "test"), ("val", "test")])
+def test_a_manifest_with_a_patient_on_two_sides_stops_the_run_and_names_no_patient(bundle, one, other, tmp_path):
+    rows = [("a", "A", "train"), ("b", "B", "train"), ("c", "C", "val"), ("d", "D", "val")]
+    manifest = write_manifest(bundle, tmp_path, [*rows, ("e", "Doe", one), ("f", "Doe", other)])
+    with pytest.raises(DataError, match="one patient on two sides") as error:
+        opened(bundle, manifest, tmp_path / "out")
+    assert "doe" not in str(error.value).lower()
+    assert sides(opened(bundle, write_manifest(bundle, tmp_path, rows), tmp_path / "out")) == [set("ab"), set("cd")]
+
+
+@every_bundle
+@pytest.mark.parametrize(("other", "is_reduced"), [("val", False), ("test", False), ("val", True)])
+def test_a_copy_on_another_side_stops_the_run(bundle, other, is_reduced, tmp_path):
+    write_cases(bundle, tmp_path / "data" / "train", "abc")
+    write_cases(bundle, tmp_path / "data" / "val", "de")
+    write_case(bundle, tmp_path / "data" / other, "twin", seed="b", is_reduced=is_reduced)
+    with pytest.raises(DataError, match=r"b(\.png)?: It \(train\) and .*twin.* hold the same scan or image"):
+        opened(bundle, tmp_path / "data", tmp_path / "out")
+
+
+@pytest.mark.parametrize("bundle", ["segmentation", "detection", "embedding"])
+def test_reduced_copies_stay_with_their_originals(bundle, tmp_path):
+    for name in "abcdefg":
+        write_case(bundle, tmp_path / "data", name)
+        write_case(bundle, tmp_path / "data", f"thumb{name}", seed=name, is_reduced=True)
+    for fold in range(5):
+        _, validation = sides(opened(bundle, tmp_path / "data", tmp_path / "out", fold=fold))
+        assert {name[-1] for name in validation} == {name for name in validation if len(name) == 1}
+        assert len(validation) == 2 * len({name[-1] for name in validation})
+
+
+@pytest.mark.parametrize("bundle", ["restoration", "video_sr"])
+@pytest.mark.parametrize("suffix", ["", "_thumb"])
+def test_reduced_copies_are_no_targets(bundle, suffix, tmp_path):
+    for name in "abcdef":
+        write_case(bundle, tmp_path / "data" / "full", name)
+        write_case(bundle, tmp_path / "data" / "small", name + suffix, seed=name, is_reduced=True)
+    with pytest.raises(DataError, match=r"small/a\S* is a reduced copy of \S*full/a.*low_quality_dir"):
+        opened(bundle, tmp_path / "data", tmp_path / "out")
+
+
+def test_scans_that_only_resemble_each_other_are_no_copies():
+    scans = {f"{n}": make_phantom(n, (16 + n % 3 * 8,) * 3)[0] for n in range(24)}
+    noise = np.random.default_rng(0).normal(0, 5, (12, *CUBE.shape))
+    scans |= {f"cube {n}": 100 * CUBE + own for n, own in enumerate(noise)}
+    scans |= {"blank": np.zeros((8, 8, 8)), "blank too": np.zeros((8, 8, 8))}
+    assert find_copies({name: fingerprint_of(scan[None]) for name, scan in scans.items()}, {}) == []
+
+
+def test_a_copy_is_found_in_another_format_and_axis_order(tmp_path):
+    write_cases("segmentation", tmp_path / "train", "abc")
+    flipped = np.diag([-1.0, 1, 1, 1]) + np.eye(4, k=3) * 50
+    save(tmp_path / "val" / "x.nii.gz", texture("a", CUBE.shape)[::-1].astype(np.float32), flipped)
+    save(tmp_path / "val" / "x_seg.nii.gz", CUBE, flipped)
+    with pytest.raises(DataError, match=r"a: It \(train\) and x \(validation\)"):
+        opened("segmentation", tmp_path, tmp_path / "out")
+
+
+def test_an_image_that_was_saved_again_as_jpeg_stays_with_its_original(tmp_path):
+    for name in "abcdefgh":
+        Image.open(write_case("restoration", tmp_path / "data", name)).save(tmp_path / "data" / f"web{name}.jpg")
+    _, validation = sides(opened("restoration", tmp_path / "data", tmp_path / "out"))
+    assert len(validation) == 2 * len({name[-1] for name in validation}) == 4
+
+
+def test_a_video_stays_with_its_frames(tmp_path):
+    pytest.importorskip("av")
+    for name in "abcde":
+        frames = [np.dstack([texture((name, number))] * 3) for number in range(5)]
+        (tmp_path / "data" / "videos").mkdir(parents=True, exist_ok=True)
+        videos.write(tmp_path / "data" / "videos" / f"{name}.mp4", np.stack(frames))
+        write_case("video_sr", tmp_path / "data" / "frames", name)
+    (name,) = sides(run := opened("video_sr", tmp_path / "data", tmp_path / "out"))[1]
+    assert run.split.validation == [f"frames/{name}", f"videos/{name}"]
+
+
+@pytest.mark.parametrize("bundle", ["segmentation", "restoration"])
+def test_a_dicom_id_on_two_sides_stops_the_run(bundle, tmp_path):
+    for name, side, patient in zip("abcd", ("train", "train", "val", "val"), ("X1", "X2", "X1", "X3"), strict=True):
+        clinical.write_series(
+            tmp_path / side / "images" / name, texture(name, CUBE.shape).astype(np.int16), np.eye(4), patient
+        )
+        save(tmp_path / side / "labels" / f"{name}.nii", CUBE)
+    with pytest.raises(DataError, match=r"a \(train\) with c \(validation\)"):
+        opened(bundle, tmp_path, tmp_path / "out")
+
+
+@pytest.mark.parametrize(("patient", "study"), [("patient{}", "{}"), ("mr{}x", "study{}")])
+def test_a_patients_studies_are_one_identity(patient, study, tmp_path):
+    for number in range(10):
+        for visit in range(2):
+            write_case(
+                "embedding", tmp_path / "data" / patient.format(number), study.format(visit), seed=(number, visit)
+            )
+    assert [len(side) for side in sides(opened("embedding", tmp_path / "data", tmp_path / "out"))] == [8, 2]
+
+
+def test_an_identity_under_train_and_val_stops_the_run(tmp_path):
+    write_cases("embedding", tmp_path / "train", ["ann", "bo", "cy"])
+    write_cases("embedding", tmp_path / "val", ["di", "ed"])
+    write_case("embedding", tmp_path / "val", "Ann", seed="other photographs")
+    with pytest.raises(DataError, match=r"ann \(train\) with validation/Ann"):
+        opened("embedding", tmp_path, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("name", "same", "other"),
+    [
+        ("sub-01_ses-1_T1w", "SUB-01_ses-2", "sub-011"),
+        ("BraTS-GLI-00005-000", "BraTS-GLI-00005-101-t1c", "BraTS-MEN-00005-000"),
+        ("patient007_ED", "cine_Patient_7", "patient70"),
+    ],
+)
+def test_names_that_give_a_patient(name, same, other):
+    assert patient_in_name(name) == patient_in_name(same) != patient_in_name(other)
+    assert not any(map(patient_in_name, ("outpatient3", "hippocampus_001", "BraTS20_Training_001", "subdural-2")))
+
+
+@every_bundle
+def test_a_list_beside_the_data_keeps_its_test_cases_from_training(bundle, tmp_path):
+    write_manifest(bundle, tmp_path, [*((name, name, "") for name in "abcdef"), ("g", "g", "test")])
+    with pytest.raises(DataError, match=r"cases\.csv lists it as a test case"):
+        opened(bundle, tmp_path, tmp_path / "out")
+
+
+@every_bundle
+def test_the_written_table_gives_the_same_split(bundle, tmp_path, capsys):
+    write_cases(bundle, tmp_path / "data" / "train", [f"sub-{n}_ses-{visit}" for n in range(10) for visit in (1, 2)])
+    write_cases(bundle, tmp_path / "data" / "test", ["-x", "y"])
+    table = tmp_path / "elsewhere" / "cases.csv"
+    command = ["check", str(tmp_path / "data"), "--task", bundle, "--table", str(table)]
+    assert main(command) == main(command) == 0
+    rows = list(csv.DictReader(table.open()))
+    assert len(rows) == 22 and len({row["patient"] for row in rows}) == 12
+    assert [row["split"] for row in rows].count("test") == 2
+    for fold in (None, 3):
+        direct, listed = (
+            sides(opened(bundle, data, tmp_path / "out", fold=fold)) for data in (tmp_path / "data", table)
+        )
+        assert [{name.removeprefix("train_") for name in side} for side in listed] == direct
+    table.write_text(table.read_text().replace("P1,", "P2,"))
+    assert main(command) == 1 and "may hold your corrections" in capsys.readouterr().err
+
+
+def test_the_written_table_keeps_the_labels_of_dataset_json(phantoms, tmp_path, capsys):
+    assert main(["check", str(phantoms), "--table", str(tmp_path / "cases.csv")]) == 0
+    direct = capsys.readouterr().out.partition("split (")[0]
+    assert main(["check", str(tmp_path / "cases.csv")]) == 0
+    assert capsys.readouterr().out.partition("split (")[0] == direct and "liver" in direct
+
+
+@every_bundle
+def test_what_a_model_has_learned_is_never_held_out_from_it(bundle, tmp_path):
+    data, first = write_cases(bundle, tmp_path / "data", "abcdefghijklmno"), tmp_path / "first"
+    quick = {"max_epochs": 1, "epoch_length": 1, "batch_size": 2}
+    bundles.run(bundle, "train", data, first, **quick).ok()
+    trained, validated = sides(opened(bundle, data, tmp_path / "plain"))
+    start = {"init_weights": first / "models" / "model.pt"}
+    assert sides(opened(bundle, data, tmp_path / "same", **start)) == [trained, validated]
+
+    write_cases(bundle, data, ["aa", "bb", "cc"])
+    assert sides(opened(bundle, data, first)) == [trained, validated]
+    for seed in range(4):
+        assert trained.isdisjoint(sides(opened(bundle, data, tmp_path / "more", seed=seed, **start))[1])
+    with pytest.raises(DataError, match="init_weights were trained on it"):
+        opened(bundle, data, tmp_path / "fold", fold=1, **start)
+    with pytest.raises(DataError, match="The model was trained on it"):
+        opened(bundle, data, first, "evaluate", fold=1)
+
+    renamed = write_cases(bundle, tmp_path / "renamed", ["new", "newer"])
+    for name in trained:
+        write_case(bundle, renamed, f"export{name}", seed=name)
+    assert sides(opened(bundle, renamed, tmp_path / "renamed run", **start))[1] == {"new", "newer"}
+    assert sides(opened(bundle, renamed, first, "evaluate"))[1] == {"new", "newer"}
