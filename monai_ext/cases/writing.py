@@ -53,9 +53,11 @@ def write_manifest(path: Path, table: Table, split: Split) -> int:
             continue
         group = split.groups.get(case.name) or case.patient or case.name
         patient = patients.setdefault(group, f"P{len(patients) + 1}")
-        row = {"case": case.name, **_files(case, path.parent), "identity": case.identity, "patient": patient}
-        description = _from_folder(table.description_file, path.parent)
-        rows.append(row | {"split": "", "fold": "", **sides[case.name], "dataset_json": description})
+        facts = {"identity": case.identity, "patient": patient, "split": "", "fold": "", **sides[case.name]}
+        facts["dataset_json"] = _from_folder(table.description_file, path.parent)
+        # An identity's files are no channels, and get a row each.
+        parts = [case._replace(images=(image,)) for image in case.images] if case.identity else [case]
+        rows += [{"case": case.name, **_files(part, path.parent), **facts} for part in parts]
     keys = dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row)
     used = [key for key in keys if key in ("image", "split") or any(row.get(key, "") != "" for row in rows)]
     text = csv_text([{key: row.get(key, "") for key in used} for row in rows])

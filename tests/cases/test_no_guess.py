@@ -73,7 +73,7 @@ def test_a_data_set_that_declares_other_channels_than_its_files_have_is_refused(
         for part in ("t1c", "t2f", "seg"):
             save(tmp_path / name / f"{part}.nii", CUBE if part == "seg" else texture((name, part), CUBE.shape))
     (tmp_path / "dataset.json").write_text(json.dumps({"channel_names": ["flair", "t1ce"]}))
-    with pytest.raises(DataError, match="named t1c, t2f, and .* declares the channels flair, t1ce"):
+    with pytest.raises(DataError, match=r"named t1c, t2f, and .* declares the channels flair, t1ce"):
         opened("segmentation", tmp_path, tmp_path / "out")
 
 
@@ -140,7 +140,7 @@ def test_one_offset_ct_among_others_stops_training(bundle, phantoms, tmp_path):
 def test_an_offset_data_set_is_not_scored(tmp_path):
     for path in (write_phantoms(tmp_path / "data", 2, (16, 16, 12)) / "images").iterdir():
         rewrite(path, lambda values: values + 1024)
-    with pytest.raises(DataError, match="2 problem.*\n.*other units than the training data"):
+    with pytest.raises(DataError, match=r"2 problem.*\n.*other units than the training data"):
         opened("segmentation", tmp_path / "data", tmp_path / "out", "evaluate", model_dir=CT_RUN / "models")
 
 

@@ -77,9 +77,9 @@ def test_no_generated_tree_leaks(bundle, style, scans, copied, has_tests, fold, 
 @every_bundle
 @pytest.mark.parametrize("folder", ["test", "Test set"])
 def test_a_test_folder_neither_trains_nor_validates(bundle, folder, tmp_path):
-    for side, names in (("train", "abc"), ("val", "de"), (folder, "fg")):
+    for side, names in (("train", "abchij"), ("val", "de"), (folder, "fg")):
         write_cases(bundle, tmp_path / "data" / side, names)
-    assert sides(opened(bundle, tmp_path / "data", tmp_path / "out")) == [set("abc"), set("de")]
+    assert sides(opened(bundle, tmp_path / "data", tmp_path / "out")) == [set("abchij"), set("de")]
     assert sides(opened(bundle, tmp_path / "data", tmp_path / "all", fold="all"))[0].isdisjoint("fg")
 
 
@@ -159,11 +159,9 @@ def test_an_image_that_was_saved_again_as_jpeg_stays_with_its_original(tmp_path)
 
 
 def test_a_video_stays_with_its_frames(tmp_path):
-    pytest.importorskip("av")
     for name in "abcde":
         frames = [np.dstack([texture((name, number))] * 3) for number in range(5)]
-        (tmp_path / "data" / "videos").mkdir(parents=True, exist_ok=True)
-        videos.write(tmp_path / "data" / "videos" / f"{name}.mp4", np.stack(frames))
+        videos.write_movie(tmp_path / "data" / "videos" / f"{name}.mp4", np.stack(frames))
         write_case("video_sr", tmp_path / "data" / "frames", name)
     (name,) = sides(run := opened("video_sr", tmp_path / "data", tmp_path / "out"))[1]
     assert run.split.validation == [f"frames/{name}", f"videos/{name}"]

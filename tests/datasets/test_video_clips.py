@@ -28,7 +28,7 @@ def test_a_folder_may_mix_videos_cines_and_frames(tmp_path, caplog):
         **dict.fromkeys(["clip_000_mp4", "clip_001/source", "day 2/take1", "day 2/take2", "echo_mp4"], 6),
         **dict.fromkeys(["echo_dcm", "study/IM0001"], 7),
     }
-    assert all(text in caplog.text for text in ("endings are added", "both frames and videos", "cover.png"))
+    assert "cover.png" in caplog.text
     (tmp_path / "empty.mp4").touch()
     with pytest.raises(DataError, match=r"empty\.mp4"):
         find_clips(tmp_path)

@@ -83,7 +83,8 @@ def _row(part: IdentityImages, index: int, number: int) -> Case:
     label = int(part.labels[index])
     if isinstance(part, ListedIdentities):
         first = part.rows[label][0]
-        return first._replace(label=None, patient=first.patient or first.identity)
+        images = tuple(row.images[0] for row in part.rows[label])
+        return first._replace(images=images, label=None, patient=first.patient or first.identity)
     if isinstance(part, ClassFolders):
         return Case("", (part.folder_of(index),), patient=f"{number}/{casefold(part.class_name(label))}")
     return Case("", ())
@@ -107,7 +108,8 @@ def identity_table(root: Path, sources: dict[str, JoinedIdentities]) -> Identity
             number = int(np.searchsorted(starts, first, side="right")) - 1
             name = prefix + source.class_name(label)
             case = _row(source.parts[number], first - int(starts[number]), number)
-            table.cases.append(case._replace(name=name, split="" if side == TRAIN else side))
+            identity = f"I{len(table.cases) + 1}"
+            table.cases.append(case._replace(name=name, identity=identity, split="" if side == TRAIN else side))
             table.places[name] = side, label
             table.members[name] = members
             table.marks[name] = prefix + source.name(first)

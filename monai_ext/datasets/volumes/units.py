@@ -51,9 +51,8 @@ def _has_misplaced_air(profile: Profile) -> bool:
 
 
 def _is_stretched(profile: Profile) -> bool:
-    """Its darkest part is far below air, and is no padding, which would be constant or have air beside it."""
-    is_padded = profile[1] == profile[0] or _count(profile, -1300, -700) > 0
-    return profile[1] < -1300 and not is_padded
+    """Its darkest twentieth is far below air, and is no padding, which would be constant."""
+    return profile[0] < profile[1] < -1300
 
 
 def may_be_hounsfield(profile: Profile) -> bool:
