@@ -27,9 +27,11 @@ def run(arguments: argparse.Namespace) -> int:
     from monai_ext.datasets.identity import conversion
     from monai_ext.datasets.identity.bcolz import is_bcolz
     from monai_ext.datasets.identity.recordio import find_recordio
+    from monai_ext.utils.files import remove_partial_versions
     from monai_ext.utils.paths import existing_path
 
     source, target = existing_path("source", arguments.source), arguments.target
+    remove_partial_versions([target])
     if done := convert_volume(source, target, arguments.reference and existing_path("reference", arguments.reference)):
         print(done)
     elif file := find_recordio(source):

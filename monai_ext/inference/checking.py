@@ -57,7 +57,7 @@ def _run_export(folder: Path, source: Path, output: Path, device: torch.device) 
     parser, results = ConfigParser(), list[dict[str, Any]]()
     parser.read_config(folder / "configs" / "inference.json")
     parser.read_meta(folder / "configs" / "metadata.json")
-    parser.update({"bundle_root": folder, "dataset_dir": source, "output_dir": str(output), "device": device})
+    parser.update({"bundle_root": folder, "dataset_dir": source, "output_dir": output, "device": device})
     parser["announce"] = "$lambda item: item"
     postprocessing = parser.get_parsed_content("postprocessing")
     steps = list(postprocessing.transforms)
@@ -75,7 +75,7 @@ def check_bundle(
     folder: Path, task: TaskExport, predictor: Predictor, source: Path | None, device: torch.device
 ) -> None:
     """Run the export in `folder` on the `source`, or on a generated input, and compare it with the `predictor`."""
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory(dir=folder) as name:  # so that it goes with the remains of a killed export
         (inputs := Path(name, "inputs")).mkdir()
         path = source or task.write_example(inputs)
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import errno
 import io
 import json
 import math
@@ -24,6 +25,9 @@ PathLike = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 256 * 2**20
 _ABANDONED_SECONDS = 3600
+_CONTENTS = "contents"  # in a partial folder: what is being written,
+_LOCK = "lock"  # the file that its writer holds,
+_MOVES = "moves.json"  # and the entries that it has begun to move into place
 _READ_BYTES = 2**24  # at a time, so that memory follows the file and not the size that was asked for
 
 
@@ -67,22 +71,99 @@ def atomic_write(path: PathLike, *, keep_as: PathLike | None = None, durable: bo
             partial.unlink()
 
 
+def try_lock(descriptor: int) -> bool:
+    """Lock an open file. False if another process holds it.
+
+    Raises:
+        OSError: when the system or the file system has no locks.
+    """
+    try:
+        import fcntl
+
+        # Unlike flock's, this lock is not inherited by loader workers, which outlive a killed job for a moment.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except ImportError as error:
+        raise OSError("this system has no fcntl locks") from error
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            return False
+        raise
+    return True
+
+
+def _is_in_use(partial: Path) -> bool:
+    """Whether another process is still writing this partial folder."""
+    try:
+        with open(partial / _LOCK, "r+b") as lock:
+            return not try_lock(lock.fileno())
+    except OSError:
+        return False
+
+
+def _stamp(entry: Path) -> int:
+    """A number that changes when a file, or any file under a folder, is added, removed or written to."""
+    stamp = 0
+    for file in entry.rglob("*") if entry.is_dir() else [entry]:
+        if file.is_file():
+            status = file.stat()
+            stamp ^= zlib.crc32(ascii((str(file.relative_to(entry)), status.st_size, status.st_mtime_ns)).encode())
+    return stamp
+
+
+def _move_entries(partial: Path) -> None:
+    """Move the contents up into the folder that holds `partial`, with a record by which `_discard` can undo that."""
+    entries = list((partial / _CONTENTS).iterdir())
+    with atomic_write(partial / _MOVES) as file:
+        file.write(json.dumps({entry.name: _stamp(entry) for entry in entries}).encode())
+    for entry in entries:
+        entry.rename(partial.parent / entry.name)
+    (partial / _MOVES).unlink()
+
+
+def _discard(partial: Path) -> None:
+    """Delete a partial file or folder, and what it has moved into place, unless somebody has worked on that since."""
+    if not partial.is_dir():
+        return partial.unlink(missing_ok=True)
+    if (partial / _MOVES).is_file():
+        stamps = read_json(partial / _MOVES)
+        moved = [entry for entry in partial.parent.iterdir() if entry != partial]
+        if all(stamps.get(entry.name) == _stamp(entry) for entry in moved):
+            for entry in moved:
+                entry.rename(partial / _CONTENTS / entry.name)
+    shutil.rmtree(partial)
+
+
 @contextlib.contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `path` only once it is complete. `path` must be new or empty."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    """A folder to fill, which becomes `path` only once it is complete.
+
+    `path` must be new or empty, but for what a killed writer of it has left, which is removed.
+    """
+    beside = Path(os.path.abspath(path))
+    within = beside / _CONTENTS
+    remove_partial_versions([beside, within])
+    if any(map(_is_in_use, _partial_versions([beside, within]))):
+        raise SettingError(f"Another process is writing {path}. Wait for it, or choose another folder.")
+    exists = path.exists()
+    if exists and (not path.is_dir() or any(path.iterdir())):
         raise SettingError(f"{path} exists and is not an empty folder. Choose another.")
     # An empty folder is filled and not replaced, since it may be a mount or somebody's working directory.
-    partial = partial_path(path / "contents" if path.exists() else path)
+    partial = partial_path(path / _CONTENTS if exists else path)
     try:
-        partial.mkdir(parents=True)
-        yield partial
-        for entry in list(partial.iterdir()) if path.exists() else [partial]:
-            entry.rename(path if entry == partial else path / entry.name)
+        (partial / _CONTENTS).mkdir(parents=True)
+        with open(partial / _LOCK, "wb") as lock:
+            with contextlib.suppress(OSError):  # not every file system has locks
+                try_lock(lock.fileno())
+            yield partial / _CONTENTS
+            if exists:
+                _move_entries(partial)
+            else:
+                (partial / _CONTENTS).rename(path)
     except OSError as error:
         raise write_error(path, error) from error
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            _discard(partial)
 
 
 def write_error(path: PathLike, error: OSError) -> WriteError:
@@ -104,14 +185,20 @@ def remove_partial_files(folder: Path, *, exclusive: bool) -> None:
                 partial.unlink()
 
 
-def remove_partial_versions(paths: Iterable[Path]) -> None:
-    """Delete what killed writers of these files or folders left, and spare the work of other jobs beside them."""
+def _partial_versions(paths: Iterable[Path]) -> Iterator[Path]:
     ours = {(path.parent, _partial_prefix(path)) for path in paths}
     for folder in {folder for folder, _ in ours}:
         for partial in folder.glob(".*-*.partial"):
             if (folder, partial.name.partition("-")[0] + "-") in ours:
-                with contextlib.suppress(OSError):
-                    shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+                yield partial
+
+
+def remove_partial_versions(paths: Iterable[Path]) -> None:
+    """Delete what killed writers of these files or folders left, and spare the work of other jobs beside them."""
+    for partial in list(_partial_versions(paths)):
+        if not _is_in_use(partial):
+            with contextlib.suppress(OSError):
+                _discard(partial)
 
 
 def write_text(path: PathLike, text: str, *, durable: bool = True) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import logging
 import os
 import socket
@@ -12,31 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from monai_ext.errors import ResumeError
-from monai_ext.utils.files import write_error
+from monai_ext.utils.files import try_lock, write_error
 
 _held: set[tuple[int, Path]] = set()
 
 logger = logging.getLogger(__name__)
-
-
-def try_lock(descriptor: int) -> bool:
-    """Lock an open file. False if another process holds it.
-
-    Raises:
-        OSError: when the system or the file system has no locks.
-    """
-    try:
-        import fcntl
-
-        # Unlike flock's, this lock is not inherited by loader workers, which outlive a killed job for a moment.
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except ImportError as error:
-        raise OSError("this system has no fcntl locks") from error
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            return False
-        raise
-    return True
 
 
 def _acquire(descriptor: int, folder: Path, patience: float) -> None:
