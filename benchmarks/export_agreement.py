@@ -23,7 +23,10 @@ FACTORS = [(0.8, 1.25, 0.9), (1.3, 0.7, 1.1), (0.75, 0.75, 2.6)]  # of the voxel
 AXES = ["LPS", "AIL", "SRP"]
 # Both graphs of an export at two sizes, with nothing but torch and ONNX Runtime.
 GRAPHS = """
-import importlib.util, json, sys, onnxruntime, torch
+import importlib.util, json, os, sys, torch
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime
+onnxruntime.disable_telemetry_events()
 assert importlib.util.find_spec("monai_ext") is None, "This Python has monai_ext."
 image = json.load(open("configs/metadata.json"))["network_data_format"]["inputs"]["image"]
 script, session = torch.jit.load("models/model.ts"), onnxruntime.InferenceSession("models/model.onnx")

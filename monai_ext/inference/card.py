@@ -26,6 +26,7 @@ _LIMITS = (
 )
 _TORCH = '"torch<2.16"'  # later ones have no TorchScript
 _DEEP_COLOR = "MONAI keeps only the high 8 bits of a 16-bit color image. Scale such images to 8 bits first."
+_TELEMETRY = "ONNX Runtime sends usage data to Microsoft unless `ORT_DISABLE_TELEMETRY=1` is set before it is loaded."
 _STALE_HEADER = "MONAI misplaces a NIfTI file whose pixdim contradicts its sform. Correct such a header first."
 
 
@@ -111,6 +112,7 @@ def model_card(task: TaskExport, metadata: Mapping[str, Any], weights: Path, lim
             f"```bash\npip install {packages}\n{command}\n```",
             f"`DATA` is a file or a folder. Files that end in {', '.join(task.suffixes)} are read, and no others. "
             "Each is taken for an input, so keep labels and masks out of it.",
+            _TELEMETRY if onnx else "",
             markdown.heading("Input"),
             f"{graphs} take{'s' * (not onnx)} a batch of floats. {markdown.text(image['description'])}",
             _channels(image),

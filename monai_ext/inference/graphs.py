@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -65,9 +66,12 @@ def is_tied_to_cpu(script: Any) -> bool:
 
 
 def onnx_runtime() -> Any:
-    """The module. It and the exporter are an extra."""
+    """ONNX Runtime, with its telemetry off. It and the exporter are an extra."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it reports its own start, so the call below alone comes too late
     require("onnx", "An export to ONNX", "onnx")
-    return require("onnxruntime", "An export to ONNX", "onnx")
+    runtime = require("onnxruntime", "An export to ONNX", "onnx")
+    runtime.disable_telemetry_events()  # for builds that ignore the variable, and if the user has imported it already
+    return runtime
 
 
 def to_onnx(graph: nn.Module, example: torch.Tensor, free_axes: Sequence[int]) -> bytes:

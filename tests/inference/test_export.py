@@ -11,7 +11,6 @@ import zipfile
 import monai.bundle
 import nibabel
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from monai.bundle import ConfigParser
@@ -117,7 +116,7 @@ def check_graphs(folder):
     image = json.loads((folder / "configs" / "metadata.json").read_text())["network_data_format"]["inputs"]["image"]
     script, session = (
         torch.jit.load(folder / "models" / "model.ts"),
-        onnxruntime.InferenceSession(folder / "models" / "model.onnx"),
+        graphs.onnx_runtime().InferenceSession(folder / "models" / "model.onnx"),
     )
     for batch, free in ((1, 22), (3, 51)):
         sides = [free + axis if side == "*" else side * batch for axis, side in enumerate(image["spatial_shape"])]
@@ -302,7 +301,7 @@ def test_a_network_of_one_size_from_an_overlay(tmp_path):
     torch.save(eval(layers[1:], {"nn": torch.nn}).state_dict(), run / "models" / "model.pt")
     folder = export(run, tmp_path / "export", onnx=True, overlay=tmp_path / "own.json", device="cpu")
     assert "takes only windows of" in (folder / "docs" / "README.md").read_text()
-    assert onnxruntime.InferenceSession(folder / "models" / "model.onnx").get_inputs()[0].shape == [
+    assert graphs.onnx_runtime().InferenceSession(folder / "models" / "model.onnx").get_inputs()[0].shape == [
         "batch",
         1,
         8,
