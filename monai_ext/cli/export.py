@@ -13,12 +13,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path, help="a new or empty folder")
     parser.add_argument("--onnx", action="store_true", help="add an ONNX model with free spatial axes")
     parser.add_argument("--weights", default="model.pt", help="model.pt is the best, and model_final.pt the last")
-    parser.add_argument("--overlay", type=Path, help="the config with the network_def, if the plan cannot build it")
+    parser.add_argument(
+        "--overlay", type=Path, help="the config with the network_def or its imports, if the plan cannot build it"
+    )
     parser.add_argument("--check", type=Path, metavar="INPUT", help="compare with the run on this input too")
     parser.add_argument("--device", help="for the comparison; by default CUDA, MPS or the CPU")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from monai_ext.evaluation.launching import verbatim
     from monai_ext.inference import export
 
     options = {name: getattr(arguments, name) for name in ("onnx", "weights", "overlay", "check", "device")}
@@ -28,10 +31,14 @@ def run(arguments: argparse.Namespace) -> int:
         folder = export(arguments.model, arguments.folder, **options)
     finally:
         logging.disable(logging.NOTSET)
-    config, root = shlex.quote(str(folder / "configs" / "inference.json")), shlex.quote(str(folder))
+    config = shlex.quote(str(folder / "configs" / "inference.json"))
+    root = str(folder)
+    if root.startswith(("$", "@", "%")) or "#" in root:
+        root = verbatim(root)
     print(f"The export gives the run's results. {folder / 'docs' / 'README.md'} is its model card. Run it with:")
     print(
-        f"  python -m monai.bundle run --config_file {config} --bundle_root {root} --dataset_dir DATA --output_dir OUT"
+        f"  python -m monai.bundle run --config_file {config} --bundle_root {shlex.quote(root)} "
+        "--dataset_dir DATA --output_dir OUT"
     )
     print("Before you share it, put in your own LICENSE, and the authors and copyright in configs/metadata.json.")
     return 0

@@ -31,6 +31,7 @@ from monai_ext.utils.files import PathLike, atomic_folder, read_json, write_json
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import existing_path
 from monai_ext.utils.weights import save_weights
+from monai_ext.workflow.config import as_text
 from monai_ext.workflow.thresholds import store_threshold
 
 _LARGE_WINDOW = 2**20
@@ -40,9 +41,10 @@ def _network_ids(overlay: PathLike | None) -> dict[str, Any]:
     if overlay is None:
         return {}
     config = ConfigParser.load_config_file(existing_path("overlay", overlay))
-    if "network_def" not in config:
+    ids = {name.lstrip("+"): config[name] for name in ("imports", "+imports", "network_def") if name in config}
+    if not ids:
         raise SettingError(f"{overlay} has no network_def. Give the overlay that the model was trained with.")
-    return {name: config[name] for name in ("imports", "network_def") if name in config}
+    return ids
 
 
 def _version(package: str) -> str:
@@ -54,8 +56,6 @@ def _version(package: str) -> str:
 
 def _metadata(task: TaskExport) -> dict[str, Any]:
     metadata, (image, pred) = read_json(BUNDLES / task.plan.task / "configs" / "metadata.json"), task.formats()
-    if macros := [name for side in (image, pred) for name in side["channel_def"].values() if name.startswith("%")]:
-        raise ExportError(f"MONAI takes the name {macros[0]} for a macro. Rename it in the run's models/plan.json.")
     return metadata | {
         "version": "1.0.0",
         "changelog": {"1.0.0": f"Exported by monai_ext {__version__}."},
@@ -97,7 +97,7 @@ def _write_bundle(folder: Path, task: TaskExport, onnx: bool) -> tuple[dict[str,
     if graphs.is_tied_to_cpu(script):
         config["device"] = "cpu"
         limits.append("The network had to be traced, and makes tensors on the CPU. So the TorchScript runs only there.")
-    files, models = {"inference.json": config, "metadata.json": _metadata(task)}, folder / "models"
+    files, models = {"inference.json": config, "metadata.json": as_text(_metadata(task))}, folder / "models"
     for name, content in files.items():
         write_json(folder / "configs" / name, content)
     save_weights(whole, models / "model.pt")
@@ -126,7 +126,7 @@ def export(
         folder: a new or empty one. It is returned, and stays as it was if the export fails.
         onnx: add `models/model.onnx`, with free spatial axes.
         weights: the file to take from the `models` folder.
-        overlay: a config with the `network_def` and its `imports`, for a network that the plan cannot build.
+        overlay: a config with the `network_def` or its `imports`, for a network that the plan cannot build.
         check: an input on which the export is compared with the run, beside a generated one.
         device: for that comparison; by default CUDA, MPS or the CPU.
 
@@ -154,7 +154,7 @@ def export(
         where = CPU if files["inference.json"]["device"] == "cpu" else predictor.device
         for source in sources:
             check_bundle(partial, task, predictor, source, where)
-        write_text(partial / "docs" / "README.md", model_card(task, files["metadata.json"], path, limits, onnx))
+        write_text(partial / "docs" / "README.md", model_card(task, _metadata(task), path, limits, onnx))
         for name in ("LICENSE", "configs/logging.conf"):
             shutil.copyfile(BUNDLES / predictor.task / name, partial / name)
     return target

@@ -9,7 +9,6 @@ import difflib
 import inspect
 import itertools
 import json
-import pydoc
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -20,10 +19,13 @@ from fire.parser import DefaultParseValue
 from monai.bundle import ConfigParser
 
 from monai_ext.errors import SettingError
+from monai_ext.utils.importing import find_class
 
 _WHOLE_REFERENCE = re.compile(r"@([\w#:]+)(?![\w#:.])")
 _STOCK = ("monai.", "monai_ext.", "torch.")
-_HARMLESS_STOCK = re.compile(r"(monai|monai_ext)\.(networks|transforms)\.(?!io\.)|torch\.nn\.")
+_HARMLESS_STOCK = re.compile(r"(monai|monai_ext)\.(networks|transforms)\.(?!io\.|.*\.Save)|torch\.nn\.")
+_SIGNS = ("$", "@", "%")  # of an expression, a reference and a macro
+_RELATIVE_ID = re.compile(r"(?<=[@%])(?=#|::)")
 
 
 def _from_stack(module: str, variable: str) -> Any:
@@ -45,6 +47,21 @@ def is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple | dict):
         return all(map(is_plain, value.values() if isinstance(value, dict) else value))
     return value is None or isinstance(value, str | int | float)
+
+
+def as_text(value: Any) -> Any:
+    """Plain data in a form that MONAI's config parser does not evaluate.
+
+    A space goes before a string that starts with `$`, `@` or `%`, before the key `_target_`, and into `@#` and `%#`.
+    """
+    if isinstance(value, Mapping):
+        return {f" {key}" if key == "_target_" else key: as_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_text(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    text = _RELATIVE_ID.sub(" ", value)
+    return f" {text}" if text.startswith(_SIGNS) else text
 
 
 def as_typed(name: str, value: Any) -> Any:
@@ -168,22 +185,42 @@ def _may_import(name: str) -> bool:
     return not name.startswith(_STOCK) or bool(_HARMLESS_STOCK.match(name))
 
 
+def _allowed_class(recipe: Mapping[str, Any], allowed: tuple[type, ...]) -> type | None:
+    """The class that a component names. None if it is of another kind, or has directives such as `_mode_`."""
+    target = str(recipe["_target_"])
+    if not _may_import(target) or any(key.startswith("_") for key in recipe if key != "_target_"):
+        return None
+    kind = find_class(target)
+    if inspect.isclass(kind) and issubclass(kind, allowed) and _may_import(f"{kind.__module__}.{kind.__name__}"):
+        return kind
+    return None
+
+
 def rebuild(name: str, recipe: Any, *allowed: type) -> Any:
-    """Build a stored recipe. It is data, so it may call only the `allowed` kinds of class, and no expression."""
+    """Build a stored recipe. It is data: it may call only the `allowed` kinds of class, which `find_class` must find.
+
+    It holds no expression, reference or macro, so a recipe that can be built can also go into an exported config.
+    """
     if isinstance(recipe, list):
         return [rebuild(name, item, *allowed) for item in recipe]
-    if not isinstance(recipe, dict) and not str(recipe).startswith("$"):
+    if not isinstance(recipe, dict) and not str(recipe).startswith(_SIGNS):
         return recipe
     if isinstance(dtype := vars(torch).get(str(recipe).removeprefix("$torch.")), torch.dtype):
         return dtype
+    advice = f"Give this command that {name} too."
     if isinstance(recipe, dict):
         arguments = {key: rebuild(name, value, *allowed) for key, value in recipe.items() if key != "_target_"}
         if "_target_" not in recipe:
             return arguments
-        kind = pydoc.locate(recipe["_target_"]) if _may_import(recipe["_target_"]) else None
-        if inspect.isclass(kind) and issubclass(kind, allowed) and _may_import(f"{kind.__module__}.{kind.__name__}"):
+        if kind := _allowed_class(recipe, allowed):
             return kind(**arguments)
+        module = str(recipe["_target_"]).rpartition(".")[0]
+        if module and not module.startswith(_STOCK):
+            advice = (
+                f"A plan imports nothing from the working directory or a run's folder. If you trust {module}, "
+                'import it first: in your script, or in an overlay with "+imports": ["$import MODULE"].'
+            )
     raise SettingError(
         f"The model was trained with a {name} of its own, whose part {describe(recipe)} cannot be built from the plan. "
-        f"Give this command that {name} too, or make its class importable."
+        f"{advice}"
     )
