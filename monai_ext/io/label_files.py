@@ -14,7 +14,7 @@ from monai_ext.io.dicom import folders, headers, rtstruct, seg
 from monai_ext.io.geometry import Grid
 from monai_ext.io.label_maps import as_whole_numbers, on_grid
 from monai_ext.io.planes import is_plane, write_plane
-from monai_ext.io.structures import Structure, Structures, name_key, split_label_map
+from monai_ext.io.structures import Structure, Structures, name_key, recognize, split_label_map
 from monai_ext.io.volumes import list_volumes, own_ending, read_volume, stem, write_volume
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
@@ -112,7 +112,7 @@ def _read_mask(path: Path, grid: Grid, image: object) -> Structures:
 
 def _read_in_folder(file: Path, grid: Grid, image: object, only: Collection[str] | None) -> Structures:
     if named_structures(file):
-        return read_structures(file, grid, image)
+        return read_structures(file, grid, image, only)
     if only is not None and name_key(_mask_name(file)) not in only:
         return Structures([Structure(_mask_name(file))], [])
     return _read_mask(file, grid, image)
@@ -128,6 +128,7 @@ def read_structures(
         grid: of the image that they were drawn on.
         image: what messages call that.
         only: the names of the structures that are needed. In a folder of masks the others are not read, and are empty.
+            In DICOM they are matched with the names as written, even one that is like the patient's.
 
     Returns:
         The structures, each with a `name` and a `mask(shape)`, and notes on what is odd about the file.
@@ -143,6 +144,7 @@ def read_structures(
     if header := _dicom_labels(path):
         elsewhere = list(_other_space(header, grid))
         found = _DICOM[header.kind].read_structures(path, grid)
+        recognize(found.items, only or ())
         return Structures(found.items, [*found.notes, *elsewhere])
     if named_structures(path):
         return slicer.read_structures(path, grid)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -32,11 +32,20 @@ def one_line(name: str) -> str:
 
 @dataclass
 class Structure:
-    """A name, its number in the file, and its voxels as masks of boxes. Hundreds of these fit in memory."""
+    """A name, its number in the file, and its voxels as masks of boxes. Hundreds of these fit in memory.
+
+    Attributes:
+        name: safe to show and to store.
+        spellings: empty unless the name in the file holds its patient's name or id. Then they are the names by which
+            `recognize` knows the structure, with the file's first. They are never shown.
+        is_striped: it is one body, of which only every second or third slice or so is drawn.
+    """
 
     name: str
     value: int | None = None
     pieces: list[tuple[Box, np.ndarray]] = field(default_factory=list)
+    spellings: tuple[str, ...] = field(default=(), repr=False)
+    is_striped: bool = False
 
     @property
     def size(self) -> int:
@@ -63,6 +72,13 @@ class Structures(NamedTuple):
 
     items: list[Structure]
     notes: list[str]
+
+
+def recognize(structures: Iterable[Structure], names: Iterable[str]) -> None:
+    """Rename each structure that has one of these `names` among its spellings. Showing it then gives nothing away."""
+    keys = set(map(name_key, names))
+    for item in structures:
+        item.name = next((spelling for spelling in item.spellings if name_key(spelling) in keys), item.name)
 
 
 def turned(array: np.ndarray, affine: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray] | None:
@@ -113,10 +129,17 @@ def split_label_map(label_map: np.ndarray, names: Mapping[int, str]) -> list[Str
 
 
 def numbered(files: Sequence[Sequence[Structure]]) -> dict[str, int]:
-    """Name -> value for the structures of some files: their own numbers if all agree, and else from 1 by name."""
+    """Name -> value for the structures of some files: their own numbers if all agree, and else from 1 by name.
+
+    A name that is like its own patient's is kept as written if the file of another patient has it too.
+    """
+    items = [item for file in files for item in file if name_key(item.name) != "background"]
+    public = {name_key(item.name) for item in items if not item.spellings}
     spelled: dict[str, str] = {}
     values: dict[str, set[int | None]] = {}
-    for item in (item for file in files for item in file if name_key(item.name) != "background"):
+    for item in items:
+        if item.spellings and name_key(item.spellings[0]) in public:
+            item.name = item.spellings[0]
         values.setdefault(spelled.setdefault(name_key(item.name), item.name), set()).add(item.value)
     own = {name: value for name, (value, *others) in values.items() if value and value > 0 and not others}
     if len(set(own.values())) == len(values):

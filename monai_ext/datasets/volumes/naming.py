@@ -10,7 +10,7 @@ from monai_ext.cases.table import Case
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.label_files import named_structures
-from monai_ext.io.structures import Structure, name_key, numbered
+from monai_ext.io.structures import Structure, name_key, numbered, recognize
 from monai_ext.labels import LabelTable
 from monai_ext.regions import Regions
 from monai_ext.runtime import SOLO, World
@@ -46,6 +46,8 @@ def assign_values(
     """
     found = map_shared(_structures, layout.cases, world, "Listing structures")
     named = [(case, structures) for case, structures in zip(layout.cases, found, strict=True) if structures is not None]
+    items = [item for _, structures in named for item in structures]
+    recognize(items, [*(layout.labels.names if layout.labels else ()), *(others or ())])
     if layout.labels is None and (own := numbered([structures for _, structures in named])):
         layout.labels = LabelTable(own)
         if plain := next(
@@ -63,7 +65,7 @@ def assign_values(
         layout.labels, others = LabelTable(bits), None
     labels = {"background": 0, **(layout.labels.as_dict() if layout.labels else {}), **(others or {})}
     if len(named) == len(found):
-        layout.problems += _none_is_a_label([item for _, items in named for item in items], labels, layout)
+        layout.problems += _none_is_a_label(items, labels, layout)
     values = dict(labels)
     if layout.ignore_label is not None:
         values["ignore"] = layout.ignore_label

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from monai_ext.cases.table import Case
-from monai_ext.errors import abbreviate
+from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.geometry import Grid, Volume
 from monai_ext.io.label_files import read_structures
 from monai_ext.io.label_maps import as_whole_numbers, on_grid
@@ -40,6 +40,11 @@ def read_label(case: Case, grid: Grid) -> Volume:
         return as_whole_numbers(on_grid(read_label_map(case.label), case.label, grid, case.images[0]), case.label)
     values = {name_key(name): value for name, value in case.structures}
     structures, notes = read_structures(case.label, grid, case.images[0], only=values)
+    if striped := [item.name for item in structures if item.is_striped and values.get(name_key(item.name))]:
+        raise DataError(
+            f"{case.label} has {abbreviate(striped)} on no two neighboring slices, so those between would count as "
+            "background. Interpolate the contours, give the series that they were drawn on, or name other labels."
+        )
     names = [structure.name for structure in structures]
     unknown = [name for name in names if name_key(name) not in values]
     if unknown:

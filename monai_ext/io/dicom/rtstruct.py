@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -24,9 +25,9 @@ from monai_ext.io.dicom.derived import (
     unvalidated,
 )
 from monai_ext.io.dicom.headers import blaming, is_cut, library, numbers, read_file, text
-from monai_ext.io.dicom.privacy import without_patient
+from monai_ext.io.dicom.privacy import hide_patient
 from monai_ext.io.geometry import LPS, Grid
-from monai_ext.io.structures import Structure, Structures, split_label_map
+from monai_ext.io.structures import Box, Structure, Structures, split_label_map
 from monai_ext.labels import color_of
 
 _OFF_SLICE = 0.25  # of the distance between slices
@@ -38,8 +39,9 @@ def _read(path: Path) -> tuple[Any, dict[int, Structure]]:
     if "ROIContourSequence" not in dataset or is_cut(dataset, "ROIContourSequence"):
         raise EOFError("its contours end early")
     listed = {int(item.ROINumber): str(item.get("ROIName") or "").strip() for item in dataset.StructureSetROISequence}
-    listed = {number: without_patient(name, dataset) for number, name in listed.items()}
-    return dataset, {number: Structure(name or f"roi_{number}", number) for number, name in listed.items()}
+    structures = {number: Structure(name or f"roi_{number}", number) for number, name in listed.items()}
+    hide_patient(list(structures.values()), dataset)
+    return dataset, structures
 
 
 def _closed(roi: Any) -> list[Any]:
@@ -87,6 +89,15 @@ def _by_slice(contours: Sequence[np.ndarray], what: str) -> tuple[int, dict[int,
     return axis, slices
 
 
+def _lie_in_line(boxes: Sequence[Box], axis: int) -> bool:
+    """Whether each box overlaps the next when seen along the axis, as the slices of an organ do and markers do not."""
+    return all(
+        one[other].start < following[other].stop and following[other].start < one[other].stop
+        for one, following in itertools.pairwise(boxes)
+        for other in {0, 1, 2} - {axis}
+    )
+
+
 def _rasterize(structure: Structure, contours: Sequence[np.ndarray], grid: Grid, path: Path) -> Iterator[str]:
     """Fill the structure, and yield notes."""
     axis, slices = _by_slice(contours, f"{path}: {structure.name}")
@@ -99,6 +110,7 @@ def _rasterize(structure: Structure, contours: Sequence[np.ndarray], grid: Grid,
     elif not structure.pieces:
         yield f"{path} has contours of {structure.name} that enclose no voxel of the image."
     if len(inside) > 2 and np.diff(inside).min() > 1:
+        structure.is_striped = len(structure.pieces) > 2 and _lie_in_line([box for box, _ in structure.pieces], axis)
         yield f"{path} has {structure.name} on no two neighboring slices. The slices between are left empty."
 
 

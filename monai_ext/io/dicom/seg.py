@@ -26,7 +26,7 @@ from monai_ext.io.dicom.derived import (
     unvalidated,
 )
 from monai_ext.io.dicom.headers import Plane, blaming, first, frame_groups, library, planes_of, read_file, text
-from monai_ext.io.dicom.privacy import without_patient
+from monai_ext.io.dicom.privacy import hide_patient
 from monai_ext.io.dicom.series import Frame
 from monai_ext.io.geometry import LPS, Grid, check_sides
 from monai_ext.io.structures import Structure, Structures, add_placed
@@ -40,8 +40,8 @@ def _segments(dataset: Any) -> dict[int, Structure]:
     for item in dataset.SegmentSequence:
         if (number := int(item.SegmentNumber)) not in background:
             name = item.get("SegmentLabel") or first(item, "SegmentedPropertyTypeCodeSequence").get("CodeMeaning")
-            name = name and without_patient(str(name), dataset)
             found[number] = Structure(str(name or f"segment_{number}").strip(), number)
+    hide_patient(list(found.values()), dataset)
     return found
 
 
