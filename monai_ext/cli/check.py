@@ -104,6 +104,7 @@ def _write_table(path: Path, table: Table | None, split: Split | None) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from monai_ext.cases.problems import LISTED_NAMES, Problem, grouped
+    from monai_ext.cases.splits import FOLDS
 
     failure = None
     with _trial(arguments) as trial:
@@ -117,7 +118,7 @@ def run(arguments: argparse.Namespace) -> int:
     table, split = trial.table, trial.split
     problems = list(dict.fromkeys(table.problems if table else ()))
     if table is not None:
-        is_too_small = split is not None and not (split.train and split.validation)
+        is_too_small = split is not None and len(table.usable) < FOLDS
         if failure is not None and is_too_small and not problems:
             table.notes.append(Problem(None, f"The cases are sound, but training would stop: {failure}"))
         elif failure is not None and not (split and problems):

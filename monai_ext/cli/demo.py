@@ -38,6 +38,8 @@ def _generate(bundle: str, folder: Path) -> list[str]:
 
 def run(arguments: argparse.Namespace) -> int:
     output = arguments.output_dir or Path("runs", "demo", arguments.bundle)
+    if str(output).startswith(("$", "@", "%")):  # MONAI would evaluate it
+        output = output.absolute()
     configs = BUNDLES / arguments.bundle / "configs"
     training = [*_generate(arguments.bundle, output / "data"), "--max_epochs", str(arguments.max_epochs)]
     train, evaluate = str(configs / "train.json"), str(configs / "evaluate.json")

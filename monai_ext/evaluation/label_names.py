@@ -15,7 +15,7 @@ from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.evaluation.sources import Sources
 from monai_ext.io import nifti
 from monai_ext.io.label_files import named_structures
-from monai_ext.io.structures import Structure, name_key, numbered
+from monai_ext.io.structures import Structure, name_key, numbered, recognize
 from monai_ext.utils.files import read_json
 from monai_ext.utils.paths import locate
 
@@ -69,6 +69,7 @@ class LabelNames:
 
         Names decide. Those of a plain label map's header may be spelled otherwise, if it is numbered as the labels are.
         """
+        recognize(items, self.members)
         named = [(item, self._by_key.get(name_key(item.name))) for item in items]
         by_value = is_plain and all(name is None or item.value in self.members[name] for item, name in named)
         groups, unknown = defaultdict[str, list[Structure]](list), []

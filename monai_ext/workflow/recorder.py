@@ -15,7 +15,7 @@ from monai_ext.errors import DataError
 from monai_ext.utils.files import read_json, write_json
 from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.backbones import public_backbone
-from monai_ext.workflow.config import describe
+from monai_ext.workflow.config import as_text, describe
 from monai_ext.workflow.plan import PLANNED_NETWORK, StoredPlan, overlays_beside, steps_of
 from monai_ext.workflow.run import Run
 
@@ -95,7 +95,7 @@ class RunRecorder:
             )
         for side, (names, shape) in self.plan.network_io().items():
             for entry in self.metadata.get("network_data_format", {}).get(side, {}).values():
-                entry.update(num_channels=len(names), spatial_shape=shape, channel_def=dict(enumerate(names)))
+                entry.update(num_channels=len(names), spatial_shape=shape, channel_def=dict(enumerate(as_text(names))))
         write_json(run.model_dir / "metadata.json", self.metadata)
         versions = _versions(self.plan)
         self._warn_of_other_software(versions)

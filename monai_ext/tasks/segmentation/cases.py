@@ -67,6 +67,8 @@ class LabeledScans:
         if plan is not None and not is_training:
             self._hold_to_model(table, plan)
             keeps_overlaps = bool(plan.regions) and plan.painted is None
+        if plan is not None and table.labels is None:
+            declared = plan.labels  # a resumed run knows its structures by the names that it began with
         assign_values(table, declared, run.world, keeps_overlaps)
         self.regions = table.regions
         self.ignore_label = table.ignore_label
