@@ -131,7 +131,12 @@ class Selection:
             train = []
         if not validation or len(validation) < len(set(self.record.validation_cases)):
             return None
-        return Split(train, validation, "those that the run began with", is_stored=True)
+        split = Split(train, validation, "those that the run began with", is_stored=True)
+        if tests := sorted(set(self.table.test).intersection(train + validation)):
+            split = split.noting(f"This run began with the test cases {abbreviate(tests)}, and keeps them.")
+        if self.relations.leaks(split):
+            split = split.noting("This run began with one patient on two sides, so its scores are optimistic.")
+        return split
 
     def _chosen(self, split_file: PathLike | None, fold: int | None, trained: Collection[str] = ()) -> Split:
         given = given_split(self.table, split_file, fold)

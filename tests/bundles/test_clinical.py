@@ -13,7 +13,8 @@ import pytest
 import tifffile
 
 from monai_ext.cases.layouts.scans import single_images
-from monai_ext.cases.table import Case
+from monai_ext.cases.patients import find_patients
+from monai_ext.cases.table import Case, Table
 from monai_ext.datasets.synthetic.phantoms import write_phantoms
 from tests.support import bundles, clinical
 
@@ -197,8 +198,11 @@ def test_inputs_unlike_the_training_data_are_named(from_dicom, scans, tmp_path, 
     for name, array in {**unlike, "same": image, "padded": np.where(image < -990, -3024, image)}.items():
         save(tmp_path / "in" / f"{name}.nii", array, affine)
     save(tmp_path / "in" / "meters.nii", image, np.diag([0.008] * 3 + [1]))
-    lines = [line for line in run("inference", tmp_path / "in", tmp_path).ok().log.splitlines() if "unlike the" in line]
-    assert sorted(line.split(".nii")[0].rpartition("/")[2] for line in lines) == sorted(["meters", *unlike])
+    outcome = run("inference", tmp_path / "in", tmp_path)
+    assert outcome.codes == [1] and all(
+        f"{name}.nii seems to be in other units" in outcome.log for name in ["meters", *unlike]
+    )
+    assert sorted(path.name for path in (tmp_path / "predictions").iterdir()) == ["padded.nii.gz", "same.nii.gz"]
 
 
 def test_a_datalist_from_all_folds_to_its_test_list(scans, tmp_path):
@@ -233,7 +237,7 @@ def test_a_run_that_began_without_the_folds_goes_on_with_its_split(scans, tmp_pa
     entries = [{"image": f"images/c{n}.nii.gz", "label": f"labels/c{n}.nii.gz", "fold": n % 2} for n in range(10)]
     (tmp_path / "data" / "dataset.json").write_text(json.dumps({"training": entries}))
     outcome = run("train", tmp_path / "data", tmp_path / "out", **{**TINY, "max_epochs": 2}).ok()
-    assert "began without" in outcome.log and plan_of(tmp_path / "out")["validation_cases"] == began
+    assert "the run began with" in outcome.log and plan_of(tmp_path / "out")["validation_cases"] == began
 
 
 def test_case_folders_with_modalities_train_and_are_segmented_without_labels(scans, tmp_path):
@@ -254,10 +258,11 @@ def test_restoration_takes_a_manifest_and_gives_each_format_back(scans, tmp_path
     clinical.write_mha(data / "b.mha", image, affine)
     save(data / "c.nii.gz", image, affine)
     tifffile.imwrite(data / "d.tif", image.T, photometric="minisblack")
-    (tmp_path / "list.csv").write_text("image,fold\ndata/series,0\ndata/a.nrrd,1\ndata/b.mha,1\ndata/d.tif,0")
+    save(tmp_path / "other.nii", *scans[1][0])
+    (tmp_path / "list.csv").write_text("image,fold\ndata/series,0\ndata/a.nrrd,0\nother.nii,1\ndata/d.tif,0")
     settings = {**QUICK, "network_args": bundles.NARROW, "scale": [1, 1, 2], "patch_size": 8}
     run("train", tmp_path / "list.csv", tmp_path / "out", "restoration", fold=1, **settings).ok()
-    assert plan_of(tmp_path / "out")["validation_cases"] == ["a", "b"]
+    assert plan_of(tmp_path / "out")["validation_cases"] == ["other"]
     run("inference", data, tmp_path / "out", "restoration").ok()
     folder = tmp_path / "out" / "predictions"
     expected = clinical.load(folder / "c.nii.gz")
@@ -270,6 +275,7 @@ def test_video_takes_a_cine_in_any_format(tmp_path):
     cine = np.random.RandomState(0).randint(0, 999, (16, 16, 6)).astype(np.int16)
     clinical.write_nrrd(tmp_path / "data" / "a.nrrd", cine, np.eye(4))
     clinical.write_series(tmp_path / "data" / "b", cine, np.eye(4), ImagePositionPatient=["0", "0", "0"])
+    clinical.write_nrrd(tmp_path / "data" / "c.nrrd", 999 - cine, np.eye(4))
     run("train", tmp_path / "data", tmp_path / "out", "video_sr", **QUICK, **bundles.TINY["video_sr"].settings).ok()
     run("inference", tmp_path / "data", tmp_path / "out", "video_sr").ok()
     frames = [pydicom.dcmread(path).pixel_array.T for path in sorted((tmp_path / "out/predictions/b.dicom").iterdir())]
@@ -338,7 +344,7 @@ def test_restoration_goes_past_a_lists_missing_files(scans, tmp_path):
         in run("train", tmp_path / "a.csv", tmp_path / "b", "restoration", **settings, **RESTORATION).ok().log
     )
     outcome = run("evaluate", tmp_path / "data", tmp_path / "a", "restoration", split_file="test")
-    assert outcome.codes == [1] and "lists no test cases" in outcome.log
+    assert outcome.codes == [1] and "this one has none" in outcome.log
 
 
 def test_a_released_restoration_model_is_scored_on_the_cases_that_it_held_out(scans, tmp_path):
@@ -355,7 +361,10 @@ def test_the_channels_of_a_dicom_case_keep_its_patient(scans, tmp_path):
     for name in "abcd":
         clinical.write_series(tmp_path / name, *scans[0][0], PATIENT)
     entries = [Case(pair, tuple(tmp_path / name for name in pair)) for pair in ("ab", "cd")]
-    assert len({entry.patient for entry in single_images(entries)}) == 1
+    clinical.write_series(tmp_path / "e", *scans[0][0], "another")
+    table = Table(tmp_path, single_images([*entries, Case("e", (tmp_path / "e",))]))
+    find_patients(table)
+    assert table.patients == {**dict.fromkeys("abcd", "a"), "e": "e"}
 
 
 def test_only_the_masks_that_are_picked_are_read(scans, tmp_path):

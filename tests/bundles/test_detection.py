@@ -76,19 +76,18 @@ def test_the_stages_follow_each_other(tmp_path):
         *map(names.name, sorted(picked["test"]))
     ]
     assert f"{len(picked['train'])} training" in logs["cls_seg"] and "24 training" in logs["cls"]
-    assert [stage for stage, log in logs.items() if "were trained on" in log] == ["test"]
-    assert (
-        f"{len(picked['train'])} of the 17 scored rows"
-        in run("evaluate", TABLES, tmp_path / "cls_seg", stage="test").ok().log
-    )
+    assert table(tmp_path / "test" / "eval" / "cases.csv")[0]["case"] == names.name(min(picked["test"]))
+    for log in (logs["test"], run("evaluate", TABLES, tmp_path / "cls_seg", stage="test").ok().log):
+        assert f"{len(picked['train'])} validation rows are not scored" in log
     assert "leaves stage cls_seg no rows" in run("train", TABLES, tmp_path / "x", stage="cls_seg", held_out=1.0).log
     outcome = run("train", TABLES, tmp_path / "x", stage="cls_seg", held_out=1.0, train_on_trainset=True, **QUICK).ok()
     assert "24 training and 17 validation" in outcome.log
 
 
 def test_adaptation_sees_no_true_mask(tmp_path):
-    for split in ("train", "val"):
-        write_marked_slides(tmp_path / "data" / split, 10, 32)
+    write_marked_slides(tmp_path / "data" / "val", 20, 32)
+    for path in (write_marked_slides(tmp_path / "data" / "train", 10, 32)).rglob("*.png"):
+        (tmp_path / "data" / "val" / path.parent.name / path.name).unlink()
     run("train", tmp_path / "data", tmp_path / "joint", **QUICK).ok()
     run("train", tmp_path / "data", tmp_path / "a", stage="test", tta=True, **QUICK).ok()
     shutil.rmtree(tmp_path / "data" / "val" / "masks")
@@ -111,14 +110,14 @@ def test_masks_have_their_inputs_sizes_and_names(tmp_path):
     assert masks == ["00_fake.png", "01.png", "02.png", "00_real.png", "05.png"]
 
 
-def test_other_tables_are_scored_whole_and_copies_are_noticed(tmp_path):
+def test_rows_that_were_trained_on_are_not_scored(tmp_path):
     write_table(tmp_path / "a.parquet", 20)
     run("train", tmp_path / "a.parquet", tmp_path, **QUICK).ok()
-    assert "40 validation rows" in run("evaluate", write_table(tmp_path / "b.parquet"), tmp_path).ok().log
+    assert "20 validation rows" in run("evaluate", write_table(tmp_path / "b.parquet"), tmp_path).ok().log
     (tmp_path / "both").mkdir()
     for split in ("train", "valid"):
         write_table(tmp_path / "both" / f"{split}.parquet", 6)
-    assert "6 of the 6 scored rows" in run("train", tmp_path / "both", tmp_path / "leak", **QUICK).ok().log
+    assert "as identical copies" in run("train", tmp_path / "both", tmp_path / "leak", **QUICK).log
 
 
 @pytest.mark.parametrize(
@@ -176,7 +175,7 @@ def test_mvtecs_layout(tmp_path):
     log = run("train", data, tmp_path, **QUICK).ok().log
     assert "16 training and 4 validation" in log and "pooled with test/" in log
     assert "4 validation rows (those that" in run("evaluate", data, tmp_path).ok().log
-    assert "of the 15 scored rows were trained on" in run("evaluate", data, tmp_path, split="test").ok().log
+    assert "The model was trained on it" in run("evaluate", data, tmp_path, split="test").log
     assert "for 15 input(s)" in run("inference", data, tmp_path).ok().log
     assert "holds the categories écrou 1" in run("train", data.parent, tmp_path / "x").log
     (data / "ground_truth" / "crack" / "002_mask.png").unlink()

@@ -115,11 +115,13 @@ def test_identities_of_a_pair_list_are_not_trained_on(tmp_path):
 
 
 def test_a_data_sets_own_split(tmp_path):
-    write_signs(tmp_path / "data" / "train", 5, 4, 16)
-    write_signs(tmp_path / "data" / "val", 2, 4, 16)
-    log = run("train", tmp_path / "data", tmp_path, **QUICK).ok().log
-    assert "20 training and 8 validation" in log and "these names are: sign_000, sign_001" in log
-    assert "trained on identities that are scored" in run("evaluate", tmp_path / "data" / "train", tmp_path).ok().log
+    (tmp_path / "data" / "val").mkdir(parents=True)
+    for folder in sorted(write_signs(tmp_path / "data" / "train", 7, 4, 16).iterdir())[:2]:
+        folder.rename(tmp_path / "data" / "val" / folder.name)
+    assert "20 training and 8 validation" in run("train", tmp_path / "data", tmp_path, **QUICK).ok().log
+    assert "8 validation" in run("evaluate", tmp_path / "data", tmp_path).ok().log
+    outcome = run("evaluate", tmp_path / "data" / "train", tmp_path)
+    assert outcome.codes == [1] and "the model was trained on them" in outcome.log
 
 
 @pytest.mark.parametrize(

@@ -209,7 +209,7 @@ def darken(folder):
             Image.open(path).point(lambda value: value // 2).save(path)
         elif path.suffix == ".nii" and "labels" not in path.parts:
             scan = nibabel.load(path, mmap=False)
-            nibabel.save(nibabel.Nifti1Image(np.asarray(scan.dataobj) // 2, scan.affine), path)
+            nibabel.save(nibabel.Nifti1Image(np.asarray(scan.dataobj) - 2, scan.affine), path)
 
 
 @every_bundle

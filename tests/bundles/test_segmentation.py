@@ -57,13 +57,15 @@ def test_scores_agree_with_the_prediction_files(trained, tmp_path):
 @pytest.mark.parametrize("count", [5, 2])
 def test_evaluation_is_the_same_on_any_number_of_ranks(trained, tmp_path, count):
     (data, output), names = trained, [f"phantom_{i:03d}" for i in range(count)]
-    (tmp_path / "split.json").write_text(json.dumps({"val": names}))
-    settings = {"model_dir": str(output / "models"), "split_file": str(tmp_path / "split.json")}
+    data = shutil.copytree(data, tmp_path / "data")
+    for path in [path for path in data.rglob("*.nii") if path.stem not in names]:
+        path.unlink()
+    settings = {"model_dir": str(output / "models"), "split_file": "all"}
     for size in (1, 2, 3):
-        outcome = run("evaluate", data, tmp_path / str(size), size=size, threads=2 if size == 1 else 1, **settings).ok()
+        run("evaluate", data, tmp_path / str(size), size=size, threads=2 if size == 1 else 1, **settings).ok()
         assert bundles.scores(tmp_path / str(size)) == bundles.scores(tmp_path / "1")
         assert rows(tmp_path / str(size)) == rows(tmp_path / "1")
-    assert [row["case"] for row in rows(tmp_path / "3")] == names and "was trained on" in outcome.log
+    assert [row["case"] for row in rows(tmp_path / "3")] == names
 
 
 def test_robustness_is_the_same_on_any_number_of_ranks(trained, tmp_path):

@@ -14,6 +14,7 @@ from monai_ext.cases.names import split_channel
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.table import Case
 from monai_ext.datasets.volumes.outliers import odd_intensities, odd_sizes
+from monai_ext.datasets.volumes.reading import STRIPED
 from monai_ext.datasets.volumes.statistics import CaseStatistics, cached_statistics
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import abbreviate
@@ -129,7 +130,8 @@ def check_cases(
     for case, stats in read:
         texts = stats.problems + _against_data_set(case, stats, table, channels)
         table.problems += [Problem(case.name, text) for text in texts]
-        table.doubts += [Problem(case.name, text) for text in _masks_as_channels(case, stats, table)]
+        doubts = _masks_as_channels(case, stats, table) + [note for note in stats.notes if note.endswith(STRIPED)]
+        table.doubts += [Problem(case.name, text) for text in doubts]
     faulty = {problem.case for problem in table.problems}
     volumes = [(case, stats) for case, stats in read if case.name not in faulty and not is_plane(case.images[0])]
     in_other_units, far_out = odd_sizes(volumes)

@@ -9,12 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from monai_ext.cases.table import Case
-from monai_ext.errors import DataError, abbreviate
+from monai_ext.errors import abbreviate
 from monai_ext.io.geometry import Grid, Volume
 from monai_ext.io.label_files import read_structures
 from monai_ext.io.label_maps import as_whole_numbers, on_grid
 from monai_ext.io.planes import read_any, read_label_map
 from monai_ext.io.structures import Structure, name_key, paint, paint_bits
+
+STRIPED = (
+    "on no two neighboring slices, so those between would count as background. Interpolate the contours, give the "
+    "series that they were drawn on, or name other labels."
+)
 
 
 def read_scan(paths: Sequence[Path]) -> list[Volume]:
@@ -41,10 +46,7 @@ def read_label(case: Case, grid: Grid) -> Volume:
     values = {name_key(name): value for name, value in case.structures}
     structures, notes = read_structures(case.label, grid, case.images[0], only=values)
     if striped := [item.name for item in structures if item.is_striped and values.get(name_key(item.name))]:
-        raise DataError(
-            f"{case.label} has {abbreviate(striped)} on no two neighboring slices, so those between would count as "
-            "background. Interpolate the contours, give the series that they were drawn on, or name other labels."
-        )
+        notes.append(f"{case.label} has {abbreviate(striped)} {STRIPED}")
     names = [structure.name for structure in structures]
     unknown = [name for name in names if name_key(name) not in values]
     if unknown:

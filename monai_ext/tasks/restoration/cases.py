@@ -143,12 +143,12 @@ class CleanImages:
     def _read_table(self, degrades: bool, plan: Plan | None) -> Table:
         skipped = [*self.run.written_folders(), self._held_out, self._held_out_low]
         scale = _wanted_scale(self.run, self.saved_plan)
-        if plan is None or plan.roles_by_path:
-            table = read_clean(self._root, self._low, scale, degrades, skipped)
-        elif plan.names_by_path:
+        if plan is not None and not plan.names_by_path:
+            table = read_every_file(self._root, self._low, skipped)
+        elif plan is not None and not plan.roles_by_path:
             table = read_plain(self._root, self._low, skipped)
         else:
-            table = read_every_file(self._root, self._low, skipped)
+            table = read_clean(self._root, self._low, scale, degrades, skipped)
         self.low_folder = self._low or (self._root if _is_paired(table) else None)
         if self._held_out is not None:
             held_out = read_clean(self._held_out, self._held_out_low, scale, False, self.run.written_folders())
