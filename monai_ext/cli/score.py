@@ -86,7 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
     from monai_ext.evaluation.score_report import failure_lines, note_lines, write_scores
     from monai_ext.evaluation.scoring import score_images, score_labels
     from monai_ext.evaluation.sources import LABELS, find_sources
-    from monai_ext.reports.wording import counted, figure
+    from monai_ext.reports.wording import counted, figure, misses_in_words
     from monai_ext.utils.paths import existing_path
 
     paths = [existing_path(name, getattr(arguments, name)) for name in ("predictions", "truth")]
@@ -108,5 +108,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
     shown = [key for key in ("dice", "hd95", "surface_dice", "lesion_f1", "psnr", "ssim") if key in scored.means]
     means = ", ".join(f"{key} {figure(scored.means[key])}" for key in shown)
+    if misses := misses_in_words(scored.means):
+        means += f" ({misses})"
     print(f"{counted(len(scored.cases), 'case')} of {sources.kind}: {means}. All scores are in {arguments.output}.")
     return 0

@@ -18,10 +18,11 @@ from monai_ext.io.geometry import Grid
 from monai_ext.io.structures import Box, Structure, name_key
 from monai_ext.metrics.base import mean_of_known
 from monai_ext.metrics.lesions import lesion_counts
-from monai_ext.metrics.overlap import scores_from_totals
+from monai_ext.metrics.overlap import MISS_COUNTS, misses_from_totals, scores_from_totals
 from monai_ext.metrics.surface import around, boundary_scores, long_axes
 
 LESION_COUNTS = ("lesion_tp", "lesion_fp", "lesion_fn")
+COUNTS = (*LESION_COUNTS, *MISS_COUNTS)  # which are summed, where scores are averaged
 THRESHOLD_HINT = "Give --threshold 0 for masks or instance numbers, or --threshold 127 for 8-bit probabilities."
 
 
@@ -117,7 +118,8 @@ class LabelScorer:
         axes, spacing = long_axes(case.grid.shape)[::-1], case.grid.spacing  # reversed, as the voxels lie in memory
         pred, truth = (mask.T.reshape([mask.shape[axis] for axis in axes]) for mask in masks)
         common, predicted, true = (int(np.count_nonzero(mask)) for mask in (pred & truth, pred, truth))
-        surface = boundary_scores(pred, truth, [spacing[axis] for axis in axes], self.tolerance)
+        scan_shape = [case.grid.shape[axis] for axis in axes]
+        surface = boundary_scores(pred, truth, [spacing[axis] for axis in axes], self.tolerance, scan_shape)
         lesions = lesion_counts(pred, truth, self.lesion_iou)
         return Record(common, predicted, true, math.prod(spacing) / 1000, *surface, *lesions, case.grid.is_placed)
 
@@ -136,7 +138,8 @@ def scores_by_label(cases: Sequence[Mapping[str, Record]], labels: Sequence[str]
     found, invented, missed = records[:, 6:9].transpose(1, 0, 2)
     with np.errstate(invalid="ignore"):
         scores["lesion_f1"] = 2 * found / (2 * found + invented + missed)
-    return scores | dict(zip(LESION_COUNTS, (x.astype(int) for x in (found, invented, missed)), strict=True))
+    scores |= dict(zip(LESION_COUNTS, (x.astype(int) for x in (found, invented, missed)), strict=True))
+    return scores | misses_from_totals(records[:, :3])
 
 
 def flattened(scores: Mapping[str, np.ndarray], labels: Sequence[str]) -> dict[str, float]:
@@ -144,6 +147,6 @@ def flattened(scores: Mapping[str, np.ndarray], labels: Sequence[str]) -> dict[s
     flat = {}
     for kind, values in scores.items():
         if not kind.endswith("volume"):
-            flat[kind] = (values.sum() if kind in LESION_COUNTS else mean_of_known(values)).item()
+            flat[kind] = (values.sum() if kind in COUNTS else mean_of_known(values)).item()
         flat |= {sys.intern(f"{kind}_{label}"): value for label, value in zip(labels, values.tolist(), strict=True)}
     return flat

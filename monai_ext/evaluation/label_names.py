@@ -33,12 +33,14 @@ class LabelNames:
         is_declared: a setting or a file lists the labels. If not, they follow from the label files, and a value that
             has no name is scored as `label_<value>`.
         aliases: the values that stand for others.
+        is_assumed: some files have only names and others only values, and the former's own numbers link the two.
     """
 
     members: dict[str, list[int]]
     ignore: int | None = None
     is_declared: bool = True
     aliases: dict[int, int] = field(default_factory=dict)
+    is_assumed: bool = False
 
     def __post_init__(self) -> None:
         self._by_key = {name_key(name): name for name in self.members}
@@ -132,7 +134,8 @@ def _from_label_files(sources: Sources) -> LabelNames:
     members = {name: [value if is_numbered else -value] for name, value in values.items()}  # no map has values below 0
     if len(values) == 1:
         members = {name: sorted({1, value, WHITE}) for name, value in values.items()}
-    if values and any(is_plain and not items for items, is_plain in (*true, *predicted)):
+    has_unnamed = any(is_plain and not items for items, is_plain in (*true, *predicted))
+    if values and has_unnamed:
         if len(values) > 1 and not is_numbered:
             raise DataError(
                 f"Of {sources.predictions} and {sources.truth}, some files have only values and others only names, "
@@ -142,7 +145,7 @@ def _from_label_files(sources: Sources) -> LabelNames:
         listed = abbreviate([f"{' or '.join(map(str, numbers))} is {name}" for name, numbers in members.items()])
         text = f"In the label maps that have no names, {listed}. If that is wrong, give --labels."
         sources.notes.append(Problem(None, text))
-    return LabelNames(members, is_declared=False)
+    return LabelNames(members, is_declared=False, is_assumed=has_unnamed and len(values) > 1)
 
 
 def foreground_names(sources: Sources) -> LabelNames:

@@ -18,6 +18,8 @@ from monai_ext.evaluation.provenance import BEST_WEIGHTS, Model, locate_weights,
 from monai_ext.handlers.savers import set_aside
 from monai_ext.io.spreadsheets import column_key, read_table
 from monai_ext.metrics.base import mean_of_known
+from monai_ext.metrics.fidelity import MAX_PSNR
+from monai_ext.metrics.overlap import MISS_COUNTS
 from monai_ext.reports.cases import CaseColumns
 from monai_ext.utils.files import read_text, write_text
 from monai_ext.utils.locking import locked
@@ -54,6 +56,11 @@ def split_columns(columns: Sequence[str]) -> dict[str, tuple[str, str | None]]:
     return parts
 
 
+def miss_columns(label: str | None) -> dict[str, str]:
+    """By their kind, the columns that count the misses of a `label`, or with None of the whole case."""
+    return {kind: kind if label is None else f"{kind}_{label}" for kind in MISS_COUNTS}
+
+
 @dataclass
 class Results:
     """A `cases.csv`. A video's frames are averaged, so that a clip is a case.
@@ -73,6 +80,19 @@ class Results:
     scores: dict[str, np.ndarray]
     failures: list[str]
     record: dict[str, Any]
+
+    def labels(self) -> list[str]:
+        """Those that have columns of their own."""
+        return [key.removeprefix("dice_") for key in self.scores if key.startswith("dice_")]
+
+    def require_all_cases(self) -> None:
+        """Stop if any case failed, since the others alone would flatter."""
+        if self.failures:
+            raise DataError(f"{self.path} has no scores for {abbreviate(self.failures)}. Fix those, and score again.")
+
+    def has_unknown_distances(self) -> bool:
+        """Whether any HD95 is infinite, for want of its scan's diagonal."""
+        return any(np.isinf(values).any() for key, values in self.scores.items() if key.startswith("hd95"))
 
     def gaps(self) -> str:
         """What `score --missing` did about cases without a prediction; empty if there were none."""
@@ -187,12 +207,16 @@ def read_results(source: Path) -> Results:
     names, patients = cases.names, cases.patients or [""] * len(cases)
     scores = {key: values for key, values in cases.numbers.items() if key not in (*_FACTS, "failure")}
     failures = [name for name, text in zip(names, cases.texts.get("failure", ()), strict=False) if text]
+    if "psnr" in scores:
+        scores["psnr"] = scores["psnr"].clip(max=MAX_PSNR)  # other tools give equal images an infinite one
     is_pooled = "run" in {*cases.texts, *cases.numbers}  # so its rows are clips already
     if "psnr" in scores and not is_pooled and any("/" in name for name in names):
         by_clip = dict(zip(map(clip_of, names), patients, strict=True))
         names, means = clip_means(names, np.stack(list(scores.values()), axis=1))
         patients, scores = list(by_clip.values()), dict(zip(scores, means.T, strict=True))
         failures = list(dict.fromkeys(map(clip_of, failures)))
+        if "missed" in scores:
+            scores["missed"] = np.ceil(scores["missed"])  # a clip with any missed frame
     summary = read_record(path.with_name("summary.json")) if is_pooled else {}
     return Results(path, names, patients, scores, failures, summary or read_record(path.with_name("metrics.json")))
 

@@ -12,14 +12,7 @@ from monai_ext.cases.problems import Problem
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.evaluation.image_cases import ImageScorer
-from monai_ext.evaluation.label_cases import (
-    LESION_COUNTS,
-    THRESHOLD_HINT,
-    LabelScorer,
-    Record,
-    flattened,
-    scores_by_label,
-)
+from monai_ext.evaluation.label_cases import COUNTS, THRESHOLD_HINT, LabelScorer, Record, flattened, scores_by_label
 from monai_ext.evaluation.label_names import WHITE
 from monai_ext.evaluation.provenance import weights_of_predictions
 from monai_ext.evaluation.results import clip_means
@@ -139,6 +132,18 @@ def _check_stray_values(scored: Scored, cases: Mapping[str, Mapping[str, Record]
     )
 
 
+def _check_assumed_values(scored: Scored, cases: Mapping[str, Mapping[str, Record]]) -> None:
+    """If a name is linked to the wrong value, a true and a predicted label each meet their partner in no case."""
+    predicted, true = _occurring(cases)
+    met = {label for case in cases.values() for label, record in case.items() if record.common}
+    if true - met and predicted - met:
+        raise DataError(
+            f"Of {scored.sources.predictions} and {scored.sources.truth}, some files have only values and others only "
+            f"names. By the files' own numbers, no prediction overlaps {abbreviate(sorted(true - met))}, so those seem "
+            f'to be wrong. Give each name its value, as in --labels "{{{min(true - met)!r}: 1}}".'
+        )
+
+
 def _scored_labels(scored: Scored, scorer: LabelScorer, cases: Mapping[str, Mapping[str, Record]]) -> list[str]:
     (predicted, true), listed = _occurring(cases), list(scorer.names.members)
     if never := [name for name in (*listed, *sorted(true - set(listed))) if name in true - predicted]:
@@ -161,6 +166,8 @@ def score_labels(sources: Sources, scorer: LabelScorer, missing: str = "fail") -
         scored.note(f"One side's masks have only 1 and the other's only {WHITE}, so both count as label_1.")
         scorer.names.aliases[WHITE] = 1
         cases = _measure(scored, scorer, missing)
+    if scorer.names.is_assumed:
+        _check_assumed_values(scored, cases)
     scored.labels = labels = _scored_labels(scored, scorer, cases)
     if not labels and not scored.failures:
         raise DataError(f"{sources.predictions} and {sources.truth} hold nothing but background. Check the paths.")
@@ -169,7 +176,7 @@ def score_labels(sources: Sources, scorer: LabelScorer, missing: str = "fail") -
     scores = scores_by_label(list(cases.values()), labels)
     for number, name in enumerate(cases):
         scored.cases[name] = flattened({kind: values[number] for kind, values in scores.items()}, labels)
-    overall = {kind: x.sum(0) if kind in LESION_COUNTS else mean_of_known(x) for kind, x in scores.items()}
+    overall = {kind: x.sum(0) if kind in COUNTS else mean_of_known(x) for kind, x in scores.items()}
     scored.means = flattened(overall, labels)
     return scored
 

@@ -14,6 +14,8 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from monai_ext.handlers.reading import latest_loss, scalar_metrics
+from monai_ext.metrics.overlap import MISS_COUNTS
+from monai_ext.reports.wording import misses_in_words
 
 _SHOWN_SCORES, _FEW_SCORES = 6, 8
 
@@ -21,12 +23,15 @@ logger = logging.getLogger(__name__)
 
 
 def describe_scores(evaluator: Any) -> str:
-    """The key metric and the first few other scores; of many, only those that belong to it."""
+    """The key metric and the first few other scores; of many, only those that belong to it. Then their misses."""
     scores, key = scalar_metrics(evaluator), evaluator.state.key_metric_name or ""
-    scores = {name: value for name, value in scores.items() if name == key or "threshold" not in name}
+    misses = misses_in_words(scores)
+    unshown = {name for name in scores if "threshold" in name or name.partition("_")[0] in MISS_COUNTS} - {key}
+    scores = {name: value for name, value in scores.items() if name not in unshown}
     names = [name for name in scores if (key in name or len(scores) <= _FEW_SCORES) and name != "crop_border"]
     shown = sorted(names, key=lambda name: name != key)[:_SHOWN_SCORES]
-    return ", ".join(f"{name} {scores[name]:.4f}" for name in shown)
+    text = ", ".join(f"{name} {scores[name]:.4f}" for name in shown)
+    return f"{text}; {misses}" if misses else text
 
 
 class ProgressHandler:

@@ -53,6 +53,8 @@ class DetectionScores(ThresholdMetric):
 
     `auc` is that of the image scores. `f1` and `iou` pool the pixels of all images whose true mask is not empty;
     `iou` is the mean of the background's and the foreground's. `overall` is the mean of those three that exist.
+    `missed` counts the images with a true mask and no marked pixel. A score that is NaN counts as a wrong decision,
+    and makes `auc` and `overall` NaN.
     Of the negatives, `false_positive_rate` is the share that score above one half, `false_positive_masks` the share
     with any marked pixel, and `false_positive_pixels` the share of their pixels that are marked.
 
@@ -95,7 +97,8 @@ class DetectionScores(ThresholdMetric):
         overlap = {k: np.where(hit + missed > 0, v, np.nan) for k, v in _overlap(hit, extra, missed, clear).items()}
         decision = {} if self.threshold is None else {"decision": score > self.threshold.value}
         pixels = {"true_pixels": hit + missed, "marked_pixels": hit + extra}
-        return {"label": label, "score": score, **decision, **overlap, **pixels}
+        is_missed = (hit + missed > 0) & (hit + extra == 0)
+        return {"label": label, "score": score, **decision, **overlap, **pixels, "missed": is_missed}
 
     def summarize(self, names: list[str], records: np.ndarray) -> dict[str, Any]:
         self._choose(records[:, 1], records[:, 0])
@@ -103,12 +106,13 @@ class DetectionScores(ThresholdMetric):
         masked, negatives = records[records[:, 2] + records[:, 4] > 0], records[records[:, 0] == 0]
         scores = {"auc": roc_auc(records[:, 1], records[:, 0]), **_overlap(*masked[:, 2:].sum(axis=0))}
         scores |= {
-            "overall": mean_of_known(np.array(list(scores.values()))),
-            "false_positive_rate": _ratio((negatives[:, 1] > limit).sum(), len(negatives)),
+            "overall": math.nan if np.isnan(records[:, 1]).any() else mean_of_known(np.array(list(scores.values()))),
+            "false_positive_rate": _ratio((~(negatives[:, 1] <= limit)).sum(), len(negatives)),
             "false_positive_masks": _ratio((negatives[:, 3] > 0).sum(), len(negatives)),
             "false_positive_pixels": _ratio(negatives[:, 3].sum(), negatives[:, 2:].sum()),
         }
         if self.threshold is not None:
             found = records[records[:, 0] > 0, 1] > limit
             scores |= {"true_positive_rate": _ratio(found.sum(), len(found)), "threshold": limit}
-        return {name: float(value) for name, value in scores.items()}
+        missed = int(np.count_nonzero(masked[:, 2] + masked[:, 3] == 0))
+        return {**{name: float(value) for name, value in scores.items()}, "missed": missed}

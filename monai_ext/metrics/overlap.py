@@ -13,6 +13,7 @@ from monai_ext.errors import DataError
 from monai_ext.labels import LabelTable
 
 Labels = Mapping[Any, Any] | LabelTable
+MISS_COUNTS = ("missed", "invented")
 _CHUNK = 2**16  # voxels at a time: the temporaries stay in the CPU's cache, whatever the volume's size
 
 
@@ -68,17 +69,23 @@ def totals(confusion: torch.Tensor) -> torch.Tensor:
 
 
 def scores_from_totals(counts: np.ndarray, voxel_ml: Any) -> dict[str, np.ndarray]:
-    """Scores of shape (..., labels). A ratio whose denominator is 0 is NaN."""
+    """Scores of shape (..., labels). A missed label has a precision of 0; any other ratio of 0 to 0 is NaN."""
     common, predicted, true = np.moveaxis(counts.astype(np.float64), -2, 0)
     with np.errstate(invalid="ignore"):
         return {
             "dice": 2 * common / (predicted + true),
             "iou": common / (predicted + true - common),
-            "precision": common / predicted,
+            "precision": np.where((true > 0) & (predicted == 0), 0.0, common / predicted),
             "recall": common / true,
             "volume": predicted * voxel_ml,
             "true_volume": true * voxel_ml,
         }
+
+
+def misses_from_totals(counts: np.ndarray) -> dict[str, np.ndarray]:
+    """As (..., labels): 1 where a label is only in the truth (`missed`), or only in the prediction (`invented`)."""
+    _, is_predicted, is_true = np.moveaxis(counts > 0, -2, 0)
+    return {"missed": (is_true & ~is_predicted).astype(int), "invented": (is_predicted & ~is_true).astype(int)}
 
 
 def label_scores(
@@ -87,6 +94,7 @@ def label_scores(
     """Score two label maps of one case: {score: {name: value}} for every label but the background.
 
     The scores are `dice`, `iou`, `precision`, `recall`, and `volume` (predicted) and `true_volume` in milliliters.
+    A label that is true and not predicted has a precision of 0.
 
     Args:
         pred: a label map, with or without a channel axis of one.

@@ -11,7 +11,15 @@ import torch
 from monai_ext.errors import DataError
 from monai_ext.labels import LabelTable
 from monai_ext.metrics.base import CaseMetric, column, mean_of_known, pred_and_label
-from monai_ext.metrics.overlap import Labels, confusions, plain_tensor, scores_from_totals, totals
+from monai_ext.metrics.overlap import (
+    MISS_COUNTS,
+    Labels,
+    confusions,
+    misses_from_totals,
+    plain_tensor,
+    scores_from_totals,
+    totals,
+)
 from monai_ext.metrics.surface import surface_scores
 from monai_ext.regions import Regions
 from monai_ext.utils import settings
@@ -35,7 +43,9 @@ class LabelScores(CaseMetric):
     """Per-label Dice, IoU, precision, recall and volume, and optionally HD95 and surface Dice, keyed by name.
 
     `dice_<label>` is the mean over the cases that have the label in truth or prediction, `dice` the mean of those over
-    the labels, and so on for the others. The background is not scored.
+    the labels, and so on for the others. The background is not scored. `missed_<label>` counts the cases that have
+    the label only in the truth, `invented_<label>` those that have it only in the prediction, and `missed` and
+    `invented` are their sums. Such a case enters each mean with the worst value, which for HD95 is its diagonal.
 
     Predictions and truths are (batch, channels, ...) or lists of (channels, ...). One channel is a label map; of
     several, the largest counts, so logits need no postprocessing and the engine no `decollate`. Voxel sizes come from
@@ -124,13 +134,15 @@ class LabelScores(CaseMetric):
         scores = scores_from_totals(records[:, :3], records[:, 3])
         if self.surface_tolerance is not None:
             scores |= {"hd95": records[:, 4], "surface_dice": records[:, 5]}
-        return scores
+        return scores | misses_from_totals(records[:, :3])
 
     def _flatten(self, by_label: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Turn each (..., labels) into its mean over the labels, and one entry per label."""
+        """Turn each (..., labels) into its mean or, for counts, its sum over the labels, and one entry per label."""
         flat = {}
         for kind, values in by_label.items():
-            if not kind.endswith("volume"):
+            if kind in MISS_COUNTS:
+                flat[kind] = values.sum(axis=-1)
+            elif not kind.endswith("volume"):
                 flat[kind] = mean_of_known(values.T)
             flat |= {f"{kind}_{name}": column for name, column in zip(self.table.names[1:], values.T, strict=True)}
         return flat
@@ -139,5 +151,6 @@ class LabelScores(CaseMetric):
         return self._flatten(self._by_label(records))
 
     def summarize(self, names: list[str], records: np.ndarray) -> dict[str, Any]:
-        means = {kind: mean_of_known(values) for kind, values in self._by_label(records).items()}
-        return {key: float(value) for key, value in self._flatten(means).items()}
+        by_label = self._by_label(records)
+        overall = {kind: x.sum(axis=0) if kind in MISS_COUNTS else mean_of_known(x) for kind, x in by_label.items()}
+        return {key: value.item() for key, value in self._flatten(overall).items()}

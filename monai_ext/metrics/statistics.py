@@ -14,6 +14,7 @@ from monai_ext.errors import SettingError
 
 RESAMPLES = 5000
 _MOST_GROUPS = 200
+_HUGE = 1e100  # stands for infinity where opposite signs must cancel
 # A resample whose values are all alike, as happens with counts, has an infinite t. This multiple of Student's t is
 # Chebyshev's bound for many cases.
 _WIDEST = 2.28
@@ -32,9 +33,9 @@ class Summary(NamedTuple):
 
 
 def _known(values: Any, patients: Sequence[Any] | None) -> tuple[np.ndarray, np.ndarray]:
-    """The finite values, and for each the number of its patient. A case without a patient is one of its own."""
+    """The values but NaN, and for each the number of its patient. A case without a patient is one of its own."""
     values = np.asarray(values, np.float64).ravel()
-    is_known = np.isfinite(values)
+    is_known = ~np.isnan(values)
     if patients is None:
         return values[is_known], np.arange(is_known.sum())
     if len(patients) != len(values):
@@ -85,13 +86,16 @@ def summarize_values(values: Any, patients: Sequence[Any] | None = None, seed: i
     The interval stays within the values' range, and is NaN for fewer than two patients.
 
     Args:
-        values: one for each case. NaN, None and infinities are left out.
+        values: one for each case. NaN and None are left out. An infinite one makes the mean infinite, with no interval.
         patients: one for each case. A patient's cases are resampled together; None or "" is a patient of its own.
         seed: of the resampling.
     """
     known, numbers = _known(values, patients)
     if not len(known):
         return Summary(0, *[math.nan] * 5)
+    if np.isinf(known).any():
+        with np.errstate(invalid="ignore"):
+            return Summary(len(known), float(known.mean()), math.nan, float(np.median(known)), math.nan, math.nan)
     std = float(known.std(ddof=1)) if len(known) > 1 else math.nan
     return Summary(len(known), float(known.mean()), std, float(np.median(known)), *_interval(known, numbers, seed))
 
@@ -100,13 +104,14 @@ def paired_p_value(differences: Any, patients: Sequence[Any] | None = None) -> f
     """The two-sided p-value of Wilcoxon's signed-rank test, on each patient's mean difference; NaN without any.
 
     Args:
-        differences: one for each case, between two methods' scores. NaN, None and infinities are left out.
+        differences: one for each case, between two methods' scores. NaN and None are left out, and infinities
+            rank highest.
         patients: as for `summarize_values`.
     """
     known, numbers = _known(differences, patients)
     if not len(known):
         return math.nan
-    means = np.bincount(numbers, known) / np.bincount(numbers)
+    means = np.bincount(numbers, known.clip(-_HUGE, _HUGE)) / np.bincount(numbers)
     if len(means) > _MOST_ENUMERATED:
         return float(stats.wilcoxon(means).pvalue) if means.any() else 1.0
     ranks = stats.rankdata(np.abs(means[means != 0])) * np.sign(means[means != 0])

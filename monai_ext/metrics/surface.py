@@ -53,11 +53,16 @@ def _distances(ours: np.ndarray, theirs: np.ndarray, spacing: tuple[float, ...])
 
 
 def boundary_scores(
-    pred: np.ndarray, truth: np.ndarray, spacing: Sequence[float], tolerance: float
+    pred: np.ndarray, truth: np.ndarray, spacing: Sequence[float], tolerance: float, scan_shape: Sequence[int]
 ) -> tuple[float, float]:
-    """HD95 and surface Dice of two masks of one shape, which may be cut to a box around both."""
+    """HD95 and surface Dice of two masks of one shape, which may be cut from a `scan_shape` to a box around both.
+
+    If only one is empty, HD95 is the scan's diagonal, which is longer than any distance within the scan.
+    """
+    if not pred.any() and not truth.any():
+        return math.nan, math.nan
     if not pred.any() or not truth.any():
-        return math.nan, 0.0 if pred.any() or truth.any() else math.nan
+        return float(np.linalg.norm(np.multiply(scan_shape, spacing))), 0.0
     ours, theirs, sides = _boundary(pred), _boundary(truth), tuple(map(float, spacing))
     distances = _distances(ours, theirs, sides), _distances(theirs, ours, sides)
     is_matched = np.concatenate(distances) <= tolerance * (1 + 1e-6)
@@ -80,7 +85,8 @@ def surface_scores(
 ) -> dict[str, dict[str, float]]:
     """HD95 and surface Dice of one case, as MONAI defines them: {score: {name: value}}.
 
-    Both are NaN for a label in neither map. For a label in only one, surface Dice is 0 and HD95 is NaN.
+    Both are NaN for a label in neither map. For a label in only one, surface Dice is 0 and HD95 is the scan's
+    diagonal.
 
     Args:
         pred: a label map, with or without a channel axis of one.
@@ -101,5 +107,7 @@ def surface_scores(
     for rank, (name, pair) in enumerate(zip(table.names[1:], boxes, strict=True), start=1):
         box = around(filter(None, pair)) or (slice(0),)
         ours, theirs = (x[box] == rank for x in arrays)
-        scores["hd95"][name], scores["surface_dice"][name] = boundary_scores(ours, theirs, spacing, tolerance)
+        hd95, surface_dice = boundary_scores(ours, theirs, spacing, tolerance, arrays[0].shape)
+        scores["hd95"][name] = hd95
+        scores["surface_dice"][name] = surface_dice
     return scores

@@ -32,6 +32,7 @@ def _folds(embeddings: Any, same: Any) -> Iterator[tuple[np.ndarray, np.ndarray,
     distances, flags = pair_distances(embeddings), np.asarray(same, bool)
     if flags.shape != distances.shape or len(flags) < FOLDS:
         raise DataError(f"{len(distances)} pairs have {flags.size} flags. Give one each, for at least {FOLDS} pairs.")
+    distances = np.where(np.isnan(distances), np.where(flags, np.inf, -np.inf), distances)  # wrong at any threshold
     for fold in np.array_split(np.arange(len(flags)), FOLDS):
         inside = np.isin(np.arange(len(flags)), fold)
         a, b, c, d = (np.sort(distances[part & kind]) for part in (~inside, inside) for kind in (flags, ~flags))
@@ -124,7 +125,7 @@ class VerificationScores(ThresholdMetric):
         if self.threshold is not None:
             kinds += ["tar_at_threshold", "far_at_threshold"]
             for name, (_, same) in self.sets.items():
-                accepted = cosines[name] > self.threshold.value
+                accepted = np.where(np.isnan(cosines[name]), ~same, cosines[name] > self.threshold.value)
                 table[name] += [float(mean_of_known(accepted[side])) for side in (same, ~same)]
         means = dict(zip(kinds, mean_of_known(np.array(list(table.values()))).tolist(), strict=True))
         means |= {} if self.threshold is None else {"threshold": self.threshold.value}

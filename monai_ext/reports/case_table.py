@@ -13,7 +13,7 @@ from monai_ext.reports.wording import counted, name_of, title_of
 
 MOST_ROWS = 5000
 _MOST_NAMES = 8  # with a column each
-_COUNTS = ("lesions", "pixels")
+_COUNTS = ("lesions", "pixels", "missed", "invented")
 
 
 def class_of(cases: CaseColumns) -> tuple[str, dict[str, np.ndarray]] | None:

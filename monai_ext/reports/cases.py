@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from monai_ext.reports.misses import with_misses
+
 _FORMULA_STARTS = tuple(f"'{sign}" for sign in "=+-@\t\r")
 _PAIR = ("first", "second")  # names of images, even if they look like numbers
 
@@ -29,7 +31,7 @@ class CaseColumns:
 
     Attributes:
         names: of the cases.
-        numbers: the columns that hold only numbers, with NaN for an empty cell.
+        numbers: the columns that hold only numbers, with NaN for an empty cell, unless a miss left it empty.
         texts: the others, without the patients.
         patients: one for each case, or None. They serve the intervals, and are never shown.
     """
@@ -49,6 +51,8 @@ class CaseColumns:
                 self.numbers[key] = numbers
             else:
                 self.texts[key] = list(map(_as_given, cells))
+        if not any(self.texts.get("failure", ())):  # then cells are empty for another reason, and there are no means
+            self.numbers = with_misses(self.numbers)
 
     def __len__(self) -> int:
         return len(self.names)

@@ -110,7 +110,7 @@ def interval_of(key: str, score: float, cases: CaseColumns, names: Sequence[str]
     with np.errstate(invalid="ignore", divide="ignore"):
         samples = (s for s in _samples(key, cases, names) if math.isclose(mean_of_known(s.values), score, rel_tol=1e-6))
         sample = next(samples, None)
-    if sample is None:
+    if sample is None or math.isinf(score):
         return None
     summary = summarize_values(sample.values, sample.patients)
     low, high = max(summary.low, sample.ends[0]), min(summary.high, sample.ends[1])

@@ -8,15 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from monai_ext.metrics.overlap import MISS_COUNTS
 from monai_ext.metrics.statistics import summarize_values
 from monai_ext.reports import page
 from monai_ext.reports.case_table import case_table, class_of
 from monai_ext.reports.cases import CaseColumns
 from monai_ext.reports.charts import histogram
 from monai_ext.reports.intervals import interval_of, resampled_units
+from monai_ext.reports.misses import recounted
 from monai_ext.reports.wording import (
     FEW_CASES,
+    MISSES,
     UNITS,
+    UNKNOWN_DIAGONAL,
     counted,
     decimals_for,
     figure,
@@ -49,23 +53,40 @@ def _range(low: float, high: float) -> str:
     return f"{low:,.{decimals}f}{between}{high:,.{decimals}f}"
 
 
+def _among(cases: CaseColumns, names: Sequence[str]) -> str:
+    """Of how many structures or masks the misses are."""
+    if (dice := cases.by_name("dice", names)) is not None:
+        return f"of {counted(int(np.count_nonzero(~np.isnan(dice))), 'scored structure')}"
+    if "true_pixels" in cases.numbers:
+        return f"of {counted(int(np.count_nonzero(cases.numbers['true_pixels'])), 'true mask')}"
+    return ""
+
+
 def _overall(
     scores: Mapping[str, Any], cases: CaseColumns, names: Sequence[str], units: Mapping[str, str]
 ) -> Iterator[str]:
-    tiles, options = {}, []
+    tiles: dict[str, page.Noted] = {}
+    counts: dict[str, page.Noted] = {}
+    options = []
     for key, value in scores.items():
         if not _is_score(key, value):
             options.append(f"{key}: {in_words(value, isinstance(value, Mapping))} {units.get(key, '')}".strip())
         elif value is None or math.isnan(value):
             tiles[title_of(key)] = page.Noted(None)
+        elif key in MISS_COUNTS:
+            counts[title_of(key)] = page.Noted(f"{value:,.0f}", _among(cases, names))
         else:
             ends = interval_of(key, value, cases, names)
             tiles[title_of(key)] = page.Noted(value, f"95% CI {_range(*ends)}" if ends else "", units.get(key, ""))
     if {"accuracy", "accuracy_std"} <= scores.keys():
         spread = figure(tiles.pop(title_of("accuracy_std")).value or 0, 2)
         tiles["Accuracy"] = tiles["Accuracy"]._replace(note=f"SD {spread} over the folds")
-    yield page.tiles(tiles)
+    yield page.tiles(tiles | counts)
     remarks = [f"Scored with {'; '.join(options)}."] * bool(options)
+    if "invented" in scores:
+        remarks.append(MISSES)
+    if scores.get("hd95") == math.inf:
+        remarks.append(UNKNOWN_DIAGONAL)
     if with_interval := sum(tile.note.startswith("95%") for tile in tiles.values()):
         count, unit = resampled_units(cases)
         remarks.append(f"Intervals are bootstrapped from {counted(count, unit)}.")
@@ -102,8 +123,6 @@ def _by_name(
         yield page.note(
             f"{counted(len(names), kind)}. Means over the cases that have the score, and the spread of their "
             f"{title_of(named[0])}. A tick is a case, the box holds the middle half, and the bar is the median."
-            + f" HD95 leaves out the cases in which the {kind} is missed or invented."
-            * ("hd95" in named)
         )
     yield page.table(header, rows)
 
@@ -113,9 +132,10 @@ def _distributions(cases: CaseColumns, own: Sequence[str], units: Mapping[str, s
     if classes := class_of(cases):
         groups = {name: columns[classes[0]][members] for name, members in classes[1].items()}
         plots[f"{title_of(classes[0])} by class"] = histogram(groups, title_of(classes[0]))
+    own = [key for key in own if key not in MISS_COUNTS]
     usual = [key for key in _HISTOGRAMS if key in own]
     for key in usual if usual or classes else own[:_MOST_HISTOGRAMS]:
-        if len(known := columns[key][np.isfinite(columns[key])]):
+        if len(known := columns[key][~np.isnan(columns[key])]) and np.isfinite(known).all():
             groups = {"output": known} | ({"input": columns[f"input_{key}"]} if f"input_{key}" in columns else {})
             spread = f", SD {figure(known.std(ddof=1), 2)}" if len(known) > 1 else ""
             caption = f"{title_of(key)}: median {figure(np.median(known))} {units.get(key, '')}".strip() + spread
@@ -139,7 +159,10 @@ def score_sections(
         kind: which of the two they are.
         units: by score. `wording.PIXEL_UNITS` is for images without a pixel size.
     """
-    cases, named = CaseColumns(rows), _named_scores(scores, names)
+    cases = CaseColumns(rows)
+    if scores:
+        scores = recounted(scores, cases.numbers, names)
+    named = _named_scores(scores, names)
     left_out = {f"{score}_{name}" for score in named for name in names} | set(_NOT_SCORES)
     yield from _overall({key: value for key, value in scores.items() if key not in left_out}, cases, names, units)
     if "threshold" in scores:

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from monai_ext.metrics.overlap import MISS_COUNTS
+
 _NAMES = {
     "accuracy_std": "SD over folds",
     "auc": "AUC",
@@ -34,6 +36,14 @@ _LENGTHS, _VOLUMES = ("hd95", "surface_tolerance"), ("volume", "true_volume")
 UNITS = {"psnr": "dB", "input_psnr": "dB", **dict.fromkeys(_LENGTHS, "mm"), **dict.fromkeys(_VOLUMES, "mL")}
 PIXEL_UNITS = {**UNITS, **dict.fromkeys(_LENGTHS, "px"), **dict.fromkeys(_VOLUMES, "1,000 px")}
 """For images without a pixel size, which are scored as if it were 1 mm."""
+MISSES = (
+    "A structure is missed if only the truth has it, and invented if only the prediction does. Each counts as the "
+    "worst value, which for HD95 is the scan's diagonal."
+)
+UNKNOWN_DIAGONAL = (
+    "HD95 is infinite where a table has none for a missed or invented structure, since it does not give the scan's "
+    "diagonal. Score or evaluate those cases again for a finite mean."
+)
 FEW_CASES = 10  # below this, an interval covers less than it says
 
 
@@ -74,6 +84,16 @@ def decimals_for(values: Iterable[float]) -> int:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def misses_in_words(scores: Mapping[str, Any]) -> str:
+    """How many misses the means in some `scores` hold; empty if they do not count any.
+
+    Example:
+        >>> misses_in_words({"dice": 0.4, "missed": 5, "invented": 0})
+        '5 missed, 0 invented'
+    """
+    return ", ".join(f"{scores[kind]:,.0f} {kind}" for kind in MISS_COUNTS if scores.get(kind) is not None)
 
 
 def in_words(value: Any, nested: bool = False) -> str:

@@ -38,13 +38,12 @@ def test_differences_and_tests_are_scipys(tmp_path, capsys):
     assert [row["label"] for row in table(tmp_path / "out" / "comparison.csv")] == ["", *LABELS]
 
 
-def test_a_clip_with_a_failed_frame_is_not_compared(tmp_path):
+def test_a_clip_with_a_failed_frame_stops_the_comparison(tmp_path, capsys):
     rows = [{"case": f"{clip}/{n}", "failure": "", "psnr": 30.0 + n} for clip in "xy" for n in range(2)]
     write_csv(tmp_path / "a" / "cases.csv", rows)
     write_csv(tmp_path / "b" / "cases.csv", [rows[0] | {"failure": "damaged", "psnr": None}, *rows[1:]])
-    assert command("compare", tmp_path / "a", tmp_path / "b", "--output", tmp_path) == 0
-    result = record(tmp_path / "comparison.json")
-    assert (result["cases"], result["scores"]["psnr"]["difference"]) == (1, 0)
+    assert command("compare", tmp_path / "a", tmp_path / "b", "--output", tmp_path) == 1
+    assert "has no scores for x" in capsys.readouterr().err
 
 
 def test_what_cannot_be_compared_is_named(tmp_path, capsys):

@@ -38,6 +38,6 @@ def test_pixels_are_pooled_over_images_with_a_mask():
     auc, f1, iou = 3 / 4, 6 / 8, (3 / 5 + 1 / 3) / 2
     alarms = {"false_positive_rate": 0.5, "false_positive_masks": 0.5, "false_positive_pixels": 0.25}
     assert metric.compute() == pytest.approx(
-        {"auc": auc, "f1": f1, "iou": iou, "overall": (auc + f1 + iou) / 3, **alarms}
+        {"auc": auc, "f1": f1, "iou": iou, "overall": (auc + f1 + iou) / 3, **alarms, "missed": 0}
     )
     assert metric.rows()[1]["f1"] == 1 and math.isnan(metric.rows()[2]["f1"])

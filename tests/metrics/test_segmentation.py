@@ -27,7 +27,7 @@ def test_scores_equal_their_definitions(pred, label, dtype):
     for name in ("liver", "rib"):
         p, t = (pred == NAMES[name]) & (label != 200), label == NAMES[name]
         both, n_p, n_t = (p & t).sum(), p.sum(), t.sum()
-        expected = [ratio(2 * both, n_p + n_t), ratio(both, (p | t).sum()), ratio(both, n_p), ratio(both, n_t)]
+        expected = [ratio(2 * both, n_p + n_t), ratio(both, (p | t).sum()), ratio(both, n_p or n_t), ratio(both, n_t)]
         np.testing.assert_allclose([values[name] for values in scores.values()], [*expected, n_p / 100, n_t / 100])
 
 
@@ -51,7 +51,7 @@ def test_absent_labels_are_left_out_and_invented_ones_score_zero():
     scores = metric.compute()
     assert scores["dice_liver"] == pytest.approx(5 / 6) and scores["dice"] == pytest.approx(5 / 12)
     assert scores["dice_rib"] == scores["surface_dice_rib"] == 0
-    assert math.isnan(scores["dice_never"]) and math.isnan(scores["hd95_rib"])
+    assert math.isnan(scores["dice_never"]) and math.isnan(scores["hd95_never"]) and scores["hd95_rib"] == 3
     assert [row["dice"] for row in metric.rows()] == pytest.approx([2 / 3, 1 / 2])
 
 
