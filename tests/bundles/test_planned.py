@@ -240,9 +240,12 @@ def add_a_speck(pred):
     return pred
 
 
-def test_the_largest_part_is_chosen_where_it_helps(tmp_path):
+@pytest.mark.parametrize(("with_second_part", "expected"), [(None, ["label_1"]), (1, []), (4, [])])
+def test_the_largest_part_is_chosen_where_it_helps_and_no_truth_has_two(tmp_path, with_second_part, expected):
     for number in range(5):
-        for folder, array in zip(("images", "labels"), nested(number), strict=True):
+        image, label = nested(number)
+        label[0, 0, 0] = number == with_second_part
+        for folder, array in (("images", image), ("labels", label)):
             save(tmp_path / "data" / folder / f"c{number}.nii.gz", array)
     (tmp_path / "data" / "split.json").write_text(json.dumps({"train": ["c0", "c1"], "val": ["c2", "c3", "c4"]}))
     speck = {
@@ -255,7 +258,7 @@ def test_the_largest_part_is_chosen_where_it_helps(tmp_path):
     files = [*bundles.config_files("segmentation", "train"), str(tmp_path / "speck.json")]
     settings = {"dataset_dir": str(tmp_path / "data"), "output_dir": str(tmp_path), "max_epochs": 1, "epoch_length": 1}
     bundles.Job(1, bundles.run_files, files, None, settings).finish().ok()
-    assert plan_of(tmp_path)["largest_component"] == ["label_1"]
+    assert plan_of(tmp_path)["largest_component"] == expected
 
 
 def test_the_plan_is_printed_with_its_reasons(phantoms, capsys):

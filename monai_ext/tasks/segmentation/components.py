@@ -1,4 +1,4 @@
-"""Keeping only the largest connected part of a label, where validation shows that this helps."""
+"""Keeping only the largest connected part of a label, where its truth has one part and validation gains."""
 
 from __future__ import annotations
 
@@ -10,8 +10,11 @@ import numpy as np
 from ignite.engine import Events
 from scipy import ndimage
 
+from monai_ext.cases.table import Case
+from monai_ext.datasets.work import map_shared
 from monai_ext.handlers.reading import has_new_best
 from monai_ext.metrics.overlap import plain_tensor
+from monai_ext.tasks.segmentation.datasets import PreprocessedCases, truth_of
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.workflow.run import Run
 
@@ -39,12 +42,13 @@ def keep_largest(label_map: np.ndarray, values: Sequence[int]) -> np.ndarray:
 class ComponentChooser:
     """At each new best validation, notes in the `plan` the labels whose Dice rises if only their largest part is kept.
 
-    A label is chosen if its mean rises and no case falls by over 0.01. The `run` saves the plan. Training's own scores
-    are without this step.
+    A label is chosen if its mean rises, no case falls by over 0.01, and its truth has several parts in none of the
+    config's `train#cases` and `validate#cases`. The `run` saves the plan. Training's own scores are without this step.
     """
 
     def __init__(self, run: Run, plan: Plan) -> None:
         self.run, self.plan, self._gains = run, plan, list[dict[int, float]]()
+        self._is_one_part: dict[int, bool] = {}
 
     def attach(self, evaluator: Any) -> None:
         if self.run.mode == "train" and self.plan.recipe is not None and not self.plan.regions:
@@ -68,16 +72,42 @@ class ComponentChooser:
                     gains[value] = float(new - old)
             self._gains.append(gains)
 
+    def _count_true_parts(self, values: Sequence[int]) -> None:
+        """Note for each of these values whether it has at most one part in every case. All ranks share the work.
+
+        The files are read, since resampling may join parts or lose a small one.
+        """
+        sides = [self.run.config.value(name) for name in ("train#cases", "validate#cases") if name in self.run.config]
+        if len(sides) < 2 or not all(isinstance(side, PreprocessedCases) for side in sides):
+            self._is_one_part |= dict.fromkeys(values, False)  # the truth is not known
+            return
+        settled: set[int] = set()  # by this rank, which need not look for them again
+
+        def split_in(case: Case) -> list[int]:
+            if not (undecided := [value for value in values if value not in settled]):
+                return []
+            truth = truth_of(case)["label"][0].numpy()
+            found = [value for value, _, strays in _strays(truth, undecided) if strays.any()]
+            settled.update(found)
+            return found
+
+        cases = [case for side in sides for case in side.cases]
+        split = set().union(*map_shared(split_in, cases, self.run.world, "Counting the labels' parts"))
+        self._is_one_part |= {value: value not in split for value in values}
+
     def _choose(self, evaluator: Any) -> None:
         cases = [case for rank in evaluator.world.gather(self._gains) for case in rank]
-        if evaluator.state.rank or not has_new_best(evaluator):
+        if not evaluator.world.gather(has_new_best(evaluator))[0]:
             return
-        chosen = []
+        gaining = {}
         for name, value in self.plan.labels.items():
             gains = [case[value] for case in cases if value in case]
             if len(gains) >= _FEWEST_CASES and np.mean(gains) >= _LEAST_GAIN and min(gains) >= -_MOST_LOSS:
-                chosen.append(name)
-        if chosen != self.plan.largest_component:
+                gaining[name] = value
+        if uncounted := [value for value in gaining.values() if value not in self._is_one_part]:
+            self._count_true_parts(uncounted)
+        chosen = [name for name, value in gaining.items() if self._is_one_part[value]]
+        if evaluator.state.rank == 0 and chosen != self.plan.largest_component:
             logger.info("Predictions will keep only the largest part of: %s.", ", ".join(chosen) or "no label")
             self.plan.largest_component = chosen
             self.plan.save(self.run.model_dir)
