@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(settings=[])
     parser.add_argument("--dataset_dir", "--dataset-dir", type=Path, required=True)
     parser.add_argument("--output_dir", "--output-dir", type=Path, required=True, help="gets fold_0, ... and summary")
-    parser.add_argument("--bundle", default="segmentation", help="a bundle's name (segmentation), or your own's folder")
+    parser.add_argument("--bundle", help="a bundle's name (segmentation), or your own's folder")
     parser.add_argument("--split_file", "--split-file", help="by default the data set's folds, or else seeded")
     parser.add_argument("--folds", type=int, nargs="+", help="train only these now, as one job of several")
     parser.add_argument("--processes", type=int, default=1, help="for each fold, started by torchrun")
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     from monai_ext.utils.paths import existing_path
     from monai_ext.utils.settings import duration, integer
 
-    bundle = summarize.find_bundle(arguments.bundle, arguments.overlay)
+    bundle = summarize.find_bundle(arguments.bundle, "segmentation", arguments.overlay)
     data, output = existing_path("dataset_dir", arguments.dataset_dir), arguments.output_dir.expanduser()
     flags = [*arguments.settings, *([f"--device={arguments.device}"] if arguments.device else [])]
     limit = arguments.time_limit and duration("time_limit", DefaultParseValue(arguments.time_limit))

@@ -26,11 +26,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_evaluation_arguments(parser)
 
 
-def find_bundle(name: str, overlays: Sequence[Path]) -> Any:
-    """An installed bundle by its name, or any by its folder."""
+def find_bundle(given: str | None, task: str, overlays: Sequence[Path]) -> Any:
+    """The bundle that the user has `given`, by its name or folder; else the installed one for the `task`.
+
+    The task may come from somebody else's run, so it never stands for a folder.
+    """
+    from monai_ext.errors import SettingError
     from monai_ext.evaluation.launching import Bundle
 
-    folder = BUNDLES / name if name in bundle_names() and not Path(name, "configs").is_dir() else Path(name)
+    if given is None and task not in bundle_names():
+        raise SettingError(f"No installed bundle has the task {task!r}. Give a bundle that you trust with --bundle.")
+    if given is None or (given in bundle_names() and not Path(given, "configs").is_dir()):
+        folder = BUNDLES / (given or task)
+    else:
+        folder = Path(given)
     own = [folder / "configs" / path for path in overlays]
     return Bundle(folder, [b if b.is_file() and not a.exists() else a for a, b in zip(overlays, own, strict=True)])
 
@@ -45,7 +54,7 @@ def report(runs: Sequence[Path], output: Path, arguments: argparse.Namespace) ->
     settings = {name: value for name, value in given.items() if value is not None}
     with locked(output):
         text = summarize_runs(
-            runs, output, lambda task: find_bundle(arguments.bundle or task, arguments.overlay), settings
+            runs, output, lambda task: find_bundle(arguments.bundle, task, arguments.overlay), settings
         )
     print(text)
     print(f"All scores are in {output}.")

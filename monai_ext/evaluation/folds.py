@@ -12,11 +12,13 @@ from pathlib import Path
 from monai_ext.cases.manifests import is_list, read_list
 from monai_ext.cases.names import TEST
 from monai_ext.cases.splits import FOLDS, SPLIT_FILES
-from monai_ext.errors import DataError, SettingError
+from monai_ext.errors import DataError, ResumeError, SettingError
+from monai_ext.evaluation.fold_sizes import first_begun, settings_like
 from monai_ext.evaluation.last_weights import is_finished
 from monai_ext.evaluation.launching import Bundle, verbatim
 from monai_ext.evaluation.provenance import read_record
 from monai_ext.utils.files import read_json
+from monai_ext.utils.locking import locked
 from monai_ext.utils.paths import locate
 
 _TRY_AGAIN = 75  # the exit code of a training at its time limit
@@ -52,7 +54,10 @@ def find_folds(data: Path, split_file: str | None) -> tuple[list[int], str | Non
 
 @dataclass
 class CrossValidation:
-    """The folds of a `bundle` on `data`, each in `output/fold_<number>`, trained with the command-line `flags`."""
+    """The folds of a `bundle` on `data`, each in `output/fold_<number>`, trained with the command-line `flags`.
+
+    The first fold to begin is planned as any run is. The others take its number of steps and its plan's sizes.
+    """
 
     bundle: Bundle
     data: Path
@@ -70,12 +75,32 @@ class CrossValidation:
         has_cache = "cache_dir" in read_record(self.bundle.files("train")[0]) and "__cache_dir" not in given
         self._cache = self.output / "cache" if has_cache else None
 
-    def _train(self, number: int, seconds: float | None) -> int:
+    def _launch(self, number: int, end: float | None, like: Path | None = None) -> int:
+        """Run a fold's training until the monotonic time `end`, as long and as large as the fold `like`."""
         paths = {"dataset_dir": self.data, "output_dir": self.folders[number], "cache_dir": self._cache}
         quoted = {name: verbatim(path) for name, path in {**paths, "split_file": self.split_file}.items() if path}
-        settings = {**quoted, "fold": number, **({} if seconds is None else {"time_limit": seconds})}
+        settings: dict[str, object] = {**quoted, "fold": number}
+        if end is not None:
+            settings["time_limit"] = max(1e-3, round(end - time.monotonic(), 3))
+        if like is not None:
+            logger.info("It takes its number of steps and its plan's sizes from %s.", like)
+            settings |= {name: verbatim(value) for name, value in settings_like(like).items()}
         flags = [f"--{name}={value}" for name, value in settings.items()]
         return self.bundle.run("train", flags=[*flags, *self.flags], processes=self.processes)
+
+    def _train(self, number: int, end: float | None, may_be_parallel: bool) -> int:
+        """Resume a fold, or begin it like one that has begun. Of jobs that find none, one plans and the others wait."""
+        own = self.folders[number]
+        if any((own / "models").glob("*.pt")):
+            return self._launch(number, end)
+        # A fold that stopped before its first checkpoint is planned anew, unless another job may be following it.
+        others = [folder for folder in self.folders.values() if folder != own or may_be_parallel]
+        while (like := first_begun(others)) is None:
+            with contextlib.suppress(ResumeError), locked(self.output / ".planning"):
+                return self._launch(number, end, first_begun(others))
+            if end is not None and time.monotonic() > end:
+                return _TRY_AGAIN
+        return self._launch(number, end, like)
 
     def train(self, numbers: Sequence[int] | None = None, time_limit: float | None = None) -> int:
         """Start or resume these folds, by default all, within `time_limit` seconds. Return the exit code."""
@@ -83,13 +108,12 @@ class CrossValidation:
             raise SettingError(f"--folds has {unknown[0]}, and {self.data} has the folds {self.numbers}.")
         end, has_worked = None if time_limit is None else time.monotonic() + time_limit, False
         for number in numbers or self.numbers:
-            left = None if end is None else end - time.monotonic()
-            if left is not None and left <= 0 and has_worked:  # every call makes progress, however short its limit
+            if end is not None and time.monotonic() >= end and has_worked:  # every call makes progress
                 return _TRY_AGAIN
             logger.info("Fold %d, in %s.", number, self.folders[number])
             with contextlib.suppress(DataError):  # training gets round a damaged checkpoint
                 has_worked |= not is_finished(self.folders[number])
-            if code := self._train(number, None if left is None else max(1e-3, round(left, 3))):
+            if code := self._train(number, end, may_be_parallel=bool(numbers)):
                 return code
         return 0
 

@@ -10,9 +10,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from monai_ext import __version__
 from monai_ext.errors import DataError, SettingError, abbreviate
+from monai_ext.evaluation.data_stamp import data_stamp
 from monai_ext.evaluation.launching import Bundle, verbatim
-from monai_ext.evaluation.provenance import LAST_WEIGHTS, Model, read_record
+from monai_ext.evaluation.provenance import LAST_WEIGHTS, Model, read_record, read_settings
 from monai_ext.evaluation.results import Results, read_results
 from monai_ext.utils.files import atomic_write, write_json
 from monai_ext.utils.weights import load_file
@@ -35,24 +37,53 @@ class TrainedRun:
     def __init__(self, folder: Path) -> None:
         self.folder, self.weights = folder, folder / "models" / LAST_WEIGHTS
         self.plan = read_record(folder / "models" / "plan.json")
-        self.settings: dict[str, Any] = read_record(folder / "run.json").get("settings", {})
+        self.settings = read_settings(folder)
         if not is_finished(folder):
             raise DataError(f"{folder} is not finished, so it has no last weights. Run its training command again.")
         if self.settings.get("fold") == "all":
             raise DataError(f"{folder} was trained on all its cases (fold all), so none can score it. Leave it out.")
 
+    def steps(self) -> int | None:
+        """How many it trained for; None if it does not say."""
+        length = self.settings.get("epoch_length")
+        epochs = self.settings.get("max_epochs")
+        return length * epochs if isinstance(length, int) and isinstance(epochs, int) else None
+
+    def _start(self) -> Model | None:
+        """The model that it began with, if their cases can be compared by name."""
+        if not (start := self.settings.get("init_weights")) or self.plan.get("data_digest"):
+            return None
+        return Model(Path(str(start)).expanduser())
+
     def head_start(self) -> str:
         """How the weights that it began with know its validation cases; empty if they do not."""
-        if not (start := self.settings.get("init_weights")) or self.plan.get("data_digest"):
-            return ""
-        return Model(Path(start).expanduser()).knowledge_of(self.plan.get("validation_cases", ()), None)
+        start = self._start()
+        return "" if start is None else start.knowledge_of(self.plan.get("validation_cases", ()), None)
 
-    def _evaluation_settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of training, so that the data is read alike."""
+    def check_start(self) -> None:
+        """Stop if the weights that it began with were trained on its validation cases, in the same data set."""
+        start = self._start()
+        if start is None or start.data is None or start.is_from_elsewhere(self.settings.get("dataset_dir")):
+            return
+        if seen := sorted(set(start.plan.get("train_cases", ())) & set(self.plan.get("validation_cases", ()))):
+            raise DataError(
+                f"{self.folder} began with {start.weights}, which was trained on its validation cases "
+                f"{abbreviate(seen)}. Train it again from weights that have not seen them, or evaluate it on new data."
+            )
+
+    def _cache(self) -> Path:
+        """Its cache, which a cross-validation keeps beside the folds. The run may not choose any other folder."""
+        recorded = Path(str(self.settings.get("cache_dir")))
+        is_shared = os.path.realpath(recorded) == os.path.realpath(self.folder.resolve().parent / "cache")
+        return recorded if is_shared else self.folder / "cache"
+
+    def _evaluation_settings(self, bundle: Bundle, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of training, so that the data is read alike. What is no setting of the `bundle` is left out."""
         knows_its_cases = self.plan.get("sample_digests") and self.plan.get("validation_cases")
         dropped = (*_OF_THE_MACHINE, *_OF_THE_RUN, *(("fold", "split_file") if knows_its_cases else ()))
-        settings = {name: v for name, v in self.settings.items() if name not in dropped and v is not None} | dict(given)
-        if settings.get("dataset_dir") is None:
+        names = bundle.setting_names().difference(dropped) | {"dataset_dir"}
+        settings = {name: v for name, v in self.settings.items() if name in names and v is not None} | dict(given)
+        if not isinstance(settings.get("dataset_dir"), str):
             raise SettingError(f"{self.folder} does not say where its data is. Give that with --dataset-dir.")
         return settings
 
@@ -67,12 +98,11 @@ class TrainedRun:
         write_json(weights.with_name("plan.json"), self.plan | unselected)
         with open(self.weights, "rb") as source, atomic_write(weights) as copy:
             shutil.copyfileobj(source, copy)
-        cache = Path(self.settings.get("cache_dir") or self.folder / "cache")
-        shared = {"cache_dir": cache} if os.access(cache, os.W_OK) else {}
-        paths = {**shared, "dataset_dir": settings["dataset_dir"], "output_dir": folder, "weights": weights}
-        write_json(
-            overlay := folder / "settings.json", settings | {name: verbatim(path) for name, path in paths.items()}
-        )
+        values = {**settings, "output_dir": folder, "weights": weights}
+        if os.access(self._cache(), os.W_OK):
+            values["cache_dir"] = self._cache()
+        overlay = folder / "settings.json"
+        write_json(overlay, {name: verbatim(value) for name, value in values.items()})
         try:
             code = bundle.run("evaluate", [overlay])
         finally:
@@ -81,14 +111,17 @@ class TrainedRun:
             raise DataError(f"The evaluation of {self.folder} failed with exit code {code}. Fix what it says above.")
 
     def last_results(self, folder: Path, bundle: Bundle, given: Mapping[str, Any]) -> Results:
-        """Evaluate into `folder`, with the `given` settings, unless that has the scores already.
+        """Evaluate into `folder`, with the `given` settings, unless that has the scores of the same data already.
 
         The run's own `eval/` never serves, since it does not record the overlays and settings that it was made with.
         """
-        settings, digest = self._evaluation_settings(given), hashlib.sha256(self.weights.read_bytes())
-        digest.update(ascii((self.plan, {**settings, "device": None}, bundle.contents())).encode())
-        stamp, done = folder / "evaluated.json", {"digest": digest.hexdigest()}
-        if read_record(stamp) != done or not (folder / "eval" / "cases.csv").is_file():
+        settings = self._evaluation_settings(bundle, given)
+        digest = hashlib.sha256(self.weights.read_bytes())
+        digest.update(ascii((__version__, self.plan, {**settings, "device": None}, bundle.contents())).encode())
+        data = data_stamp(settings, excluded=[folder.parents[1], folder.parent, self._cache()])
+        stamp = folder / "evaluated.json"
+        done = {"digest": digest.hexdigest(), "data": data}
+        if data is None or read_record(stamp) != done or not (folder / "eval" / "cases.csv").is_file():
             stamp.unlink(missing_ok=True)
             self._evaluate(folder, bundle, settings)
             write_json(stamp, done)

@@ -10,17 +10,43 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from monai.bundle import ConfigParser
 
 from monai_ext.errors import SettingError
+from monai_ext.utils.bundles import BUNDLES
 from monai_ext.utils.files import read_text
 
 _TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 _PASSED_ON = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
+_NO_SETTINGS = ("bundle_root", "mode", "imports", "initialize", "run", "finalize")
+_WITHOUT_WORKING_FOLDER = "-P" if sys.version_info >= (3, 11) else "-I"
 
-def verbatim(path: object) -> str:
-    """A path as a config's expression, or MONAI would take `#`, `@`, `%` and `$` in it for its own signs."""
-    return "$" + repr(str(path)).replace("#", r"\x23").replace("@", r"\x40")
+
+def verbatim(value: Any) -> str:
+    """A path or JSON data as a config's expression that gives just that.
+
+    Written plainly, MONAI would act on `#`, `@`, `%`, `$` and `_target_` in it.
+    """
+    data = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+    return "$" + ascii(data).replace("#", r"\x23").replace("@", r"\x40")
+
+
+def _is_data(value: Any) -> bool:
+    """Whether a config's entry holds no component, reference, macro or expression."""
+    if isinstance(value, dict):
+        return "_target_" not in value and all(map(_is_data, value.values()))
+    if isinstance(value, list):
+        return all(map(_is_data, value))
+    return not str(value).startswith(("$", "@", "%"))
+
+
+def _is_working_in_a_run() -> bool:
+    """Whether the working folder is a run, a part of one, or a cross-validation."""
+    here = Path.cwd()
+    return any((folder / "run.json").is_file() for folder in (here, *here.parents, *here.glob("fold_*")))
 
 
 def call(arguments: Sequence[str]) -> int:
@@ -63,8 +89,18 @@ class Bundle:
     def contents(self) -> list[str]:
         return [read_text(path) for path in self.files("evaluate")]
 
+    def setting_names(self) -> set[str]:
+        """The ids that its configs give plain values. Any other id is a part of the program."""
+        entries: dict[str, Any] = {}
+        for path in self.files("evaluate"):
+            entries |= ConfigParser.load_config_file(str(path))
+        names = {name for name, value in entries.items() if str(name).isidentifier() and _is_data(value)}
+        return names.difference(_NO_SETTINGS)
+
     def run(self, mode: str, overlays: Sequence[Path] = (), flags: Sequence[str] = (), processes: int = 1) -> int:
         """Run it with further `overlays` and command-line `flags`, under torchrun for several `processes`."""
         files = json.dumps([str(path) for path in (*self.files(mode), *overlays)], ensure_ascii=False)
         launcher = [*_TORCHRUN, f"--nproc_per_node={processes}"] * (processes > 1)
+        if mode == "evaluate" and self.folder.parent == BUNDLES and not self.overlays and _is_working_in_a_run():
+            launcher = [_WITHOUT_WORKING_FOLDER, *launcher]  # or a numpy.py that came with the run would be imported
         return call([*launcher, "-m", "monai.bundle", "run", "--config_file", files, *flags])

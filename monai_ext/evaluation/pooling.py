@@ -18,19 +18,23 @@ from monai_ext.evaluation.results import (
     Results,
     common_options,
     length_unit,
+    miss_columns,
     read_results,
     split_columns,
     write_results,
 )
+from monai_ext.metrics.overlap import MISS_COUNTS
 from monai_ext.metrics.statistics import summarize_values
-from monai_ext.reports.wording import FEW_CASES, PIXEL_UNITS, UNITS, counted, title_of
+from monai_ext.reports.misses import recounted
+from monai_ext.reports.wording import FEW_CASES, MISSES, PIXEL_UNITS, UNITS, UNKNOWN_DIAGONAL, counted, title_of
 from monai_ext.utils.files import csv_text, json_text
 from monai_ext.utils.paths import safe_name
 
 WHOLE_CASE = "whole case"
+_MOST_UNEQUAL = 1.25  # the steps of the longest run over those of the shortest, where a clock chose them
 _MAY_DIFFER = (
     *("output_dir", "dataset_dir", "cache_dir", "fold", "device", "distributed", "num_workers", "timeout"),
-    *("time_limit", "checkpoint_interval", "epoch_length", "init_weights", "compile"),
+    *("time_limit", "checkpoint_interval", "epoch_length", "init_weights", "compile", "plan_sizes"),
 )
 
 
@@ -70,9 +74,30 @@ def _as_given(source: Path) -> Results:
             f"The scores in {results.path} are optimistic: {how}. Give the run's own folder, whose last weights are "
             "then evaluated."
         )
-    if results.failures:
-        raise DataError(f"{results.path} has no scores for {abbreviate(results.failures)}. Fix those, and score again.")
+    results.require_all_cases()
     return results
+
+
+def _lengths(runs: Sequence[TrainedRun]) -> dict[Path, int]:
+    """By folder, the steps of those runs that record them."""
+    return {run.folder: steps for run in runs if (steps := run.steps())}
+
+
+def _listed(lengths: Mapping[Path, int]) -> str:
+    return abbreviate([f"{steps:,} in {folder.name}" for folder, steps in lengths.items()], 10)
+
+
+def _check_patients(folds: Sequence[Fold]) -> None:
+    """A patient with cases in two folds has trained the model that scores either."""
+    homes = defaultdict[str, set[str]](set)
+    for fold in (fold for fold in folds if fold.run):
+        for patient in filter(None, fold.results.patients):
+            homes[patient].add(fold.name)
+    if spread := [patient for patient, names in homes.items() if len(names) > 1]:
+        raise DataError(
+            f"The patients of {abbreviate(spread)} have cases in several folds, so the scores would be optimistic. "
+            "Train again on folds that keep each patient together, as `--split_file seeded` does."
+        )
 
 
 def _check_alike(runs: Mapping[str, TrainedRun]) -> None:
@@ -81,6 +106,15 @@ def _check_alike(runs: Mapping[str, TrainedRun]) -> None:
         values = [(run.folder, run.plan.get(field) or None) for run in runs.values()]
         if other := next((folder for folder, value in values if value != values[0][1]), None):
             raise DataError(f"{values[0][0]} and {other} differ in their {field}. Give the folds of one model.")
+    lengths = _lengths(list(runs.values()))
+    is_timed = any(run.settings.get("train_time") for run in runs.values())
+    if is_timed and lengths and max(lengths.values()) > _MOST_UNEQUAL * min(lengths.values()):
+        raise DataError(
+            f"train_time gave the runs unequal numbers of steps ({_listed(lengths)}), so they are not folds of one "
+            "model. Train them with `monai-ext cross-validate` into a new output_dir, or summarize each by itself."
+        )
+    for run in runs.values():
+        run.check_start()
     named = {name: run for name, run in runs.items() if not run.plan.get("data_digest")}
     _refuse_overlaps({name: run.plan.get("validation_cases", ()) for name, run in named.items()})
 
@@ -98,6 +132,8 @@ def _remarks_on_runs(runs: Sequence[TrainedRun]) -> Iterator[str]:
     names = [name for name in dict.fromkeys(name for own in recorded for name in own) if name not in _MAY_DIFFER]
     if differing := [name for name in names if any(own.get(name) != recorded[0].get(name) for own in recorded)]:
         yield f"The runs were trained with different settings: {abbreviate(differing, 10)}."
+    if len(set((lengths := _lengths(runs)).values())) > 1:
+        yield f"The runs trained for unequal numbers of steps: {_listed(lengths)}."
     for run in runs:
         if how := run.head_start():
             yield f"{run.folder} began with init_weights that know cases named as its own, which is optimistic: {how}."
@@ -114,23 +150,21 @@ def _remarks(folds: Sequence[Fold]) -> Iterator[str]:
         if words := results.optimism():
             yield f"The scores in {results.path} {words}."
         yield from results.record.get("notes", ())
-    homes = defaultdict[str, set[str]](set)
-    for fold in (fold for fold in folds if fold.run):
-        for patient in filter(None, fold.results.patients):
-            homes[patient].add(fold.name)
-    if spread := [patient for patient, names in homes.items() if len(names) > 1]:
-        yield f"The patients of {abbreviate(spread)} have cases in several folds, so the scores are optimistic."
     columns = [set(fold.results.scores) for fold in folds]
     if partly := sorted(set.union(*columns) - set.intersection(*columns)):
         yield f"Only some of the runs have {abbreviate(partly)}, which are therefore of fewer cases."
+    if any(fold.results.has_unknown_distances() for fold in folds):
+        yield UNKNOWN_DIAGONAL
     if not any(columns):
         yield "These runs have no score for each case, so there are only those of each run."
 
 
 def _own_scores(results: Results) -> dict[str, Any]:
     """A run's overall scores, some of which, such as an AUC, no case has by itself."""
-    parts, settings = split_columns(list(results.record)), (*OPTIONS, "threshold")
-    numbers = {key: value for key, value in results.record.items() if isinstance(value, float) or value is None}
+    settings = (*OPTIONS, "threshold")
+    record = recounted(results.record, results.scores, results.labels()) if results.record else {}
+    parts = split_columns(list(record))
+    numbers = {key: v for key, v in record.items() if isinstance(v, float) or v is None or key in MISS_COUNTS}
     return {key: value for key, value in numbers.items() if parts[key][1] is None and key not in settings}
 
 
@@ -152,7 +186,9 @@ def _pooled(folds: Sequence[Fold]) -> tuple[dict[str, Any], list[dict[str, Any]]
     ]
     scores = {
         key: {"score": score, "label": label, **summarize_values(columns[key], patients)._asdict()}
+        | {kind: int(np.nansum(columns[name])) for kind, name in miss_columns(label).items() if name in columns}
         for key, (score, label) in split_columns(list(columns)).items()
+        if score not in MISS_COUNTS
     }
     runs = [
         {"run": name, "source": str(item.path), "cases": len(item.names), "scores": _own_scores(item)}
@@ -173,7 +209,20 @@ def conditions(content: Mapping[str, Any]) -> list[str]:
     options = [f"{key} {content[key]} {units.get(key, '')}".strip() for key in OPTIONS if content.get(key) is not None]
     count = content["patients"] or content["cases"]
     rough = f"An interval from fewer than {FEW_CASES} independent cases holds the true mean less often than 95%."
-    return [f"Scored with {', '.join(options)}."] * bool(options) + [rough] * (count < FEW_CASES)
+    lines = []
+    if options:
+        lines.append(f"Scored with {', '.join(options)}.")
+    if any(key.startswith("invented") for entry in content["scores"].values() for key in entry):
+        lines.append(MISSES)
+    if count < FEW_CASES:
+        lines.append(rough)
+    return lines
+
+
+def counted_misses(content: Mapping[str, Any]) -> list[str]:
+    """The keys under which the scores of a summary or a comparison count their misses."""
+    keys = (key for entry in content["scores"].values() for key in entry)
+    return list(dict.fromkeys(key for key in keys if key.startswith(MISS_COUNTS)))
 
 
 def score_tables(
@@ -193,11 +242,13 @@ def _markdown(summary: Mapping[str, Any]) -> list[str]:
     runs, unit = summary["runs"], "patients" if summary["patients"] else "cases"
     people = f" of {counted(summary['patients'], 'patient')}" if summary["patients"] else ""
     lines = [f"{counted(summary['cases'], 'case')}{people}. Intervals are of the mean, by a bootstrap of the {unit}."]
-    tables = score_tables(
-        summary,
-        ["Cases", "Mean", "SD", "Median", "95% interval"],
-        lambda s: [s["count"], s["mean"], s["std"], s["median"], markdown.interval(s["low"], s["high"])],
-    )
+    misses = counted_misses(summary)
+
+    def cells(entry: Mapping[str, Any]) -> list[Any]:
+        figures = [entry[key] for key in ("count", "mean", "std", "median")]
+        return [*figures, markdown.interval(entry["low"], entry["high"]), *map(entry.get, misses)]
+
+    tables = score_tables(summary, ["Cases", "Mean", "SD", "Median", "95% interval", *map(title_of, misses)], cells)
     keys = list(dict.fromkeys(key for run in runs for key in run["scores"]))
     by_run = markdown.table(
         ["Run", "Cases", *(title_of(key, _units(summary)) for key in keys)],
@@ -224,10 +275,11 @@ def summarize_runs(
     found = {name: _as_given(path) for name, path in named.items() if name not in runs}
     for name, run in runs.items():
         found[name] = run.last_results(
-            output / "runs" / safe_name(name), bundle_for(run.plan.get("task", "")), settings
+            output / "runs" / safe_name(name), bundle_for(str(run.plan.get("task"))), settings
         )
     folds = [Fold(name, found[name], runs.get(name)) for name in named]
     _refuse_overlaps({fold.name: fold.results.names for fold in folds if fold.results.scores})
+    _check_patients(folds)
     summary, rows = _pooled(folds)
     parts = _markdown(summary)
     tables = {"summary.csv": csv_text(list(summary["scores"].values())), "cases.csv": csv_text(rows)} if rows else {}

@@ -23,6 +23,14 @@ def read_record(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_settings(run: Path) -> dict[str, Any]:
+    """The settings that the `run.json` in this folder records; empty if there is none."""
+    settings = read_record(run / "run.json").get("settings", {})
+    if not isinstance(settings, dict):
+        raise DataError(f"{run / 'run.json'} must have a dictionary as its settings. Restore the file.")
+    return settings
+
+
 def locate_weights(listed: str, output_dir: Path) -> list[Path]:
     """The files that a run's records name; an ensemble has several.
 
@@ -53,7 +61,7 @@ class Model:
 
     def __init__(self, weights: Path) -> None:
         self.weights, self.plan = weights, read_record(weights.parent / "plan.json")
-        self.data: str | None = read_record(weights.parent.parent / "run.json").get("settings", {}).get("dataset_dir")
+        self.data: str | None = read_settings(weights.parent.parent).get("dataset_dir")
 
     def is_from_elsewhere(self, data: str | None) -> bool:
         """Whether it is known to be trained on another folder than this."""

@@ -171,6 +171,8 @@ def test_cross_validation_resumes_and_scores_each_case_once(phantoms, tmp_path, 
     assert [(row["case"], row["run"]) for row in pooled] == [(name, f"fold_{n // 3}") for n, name in enumerate(names)]
     assert [names.index(row["patient"]) for row in pooled] == [0, 0, 2, 3, 3, 5]
     assert (summary["patients"], summary["notes"]) == (4, [])
+    plans = [record(output / f"fold_{n}" / "models" / "plan.json") for n in range(2)]
+    assert all(plans[0][name] == plans[1][name] for name in ("steps", "spacing", "patch_size", "network_args"))
     assert summary["scores"]["dice"]["mean"] == pytest.approx(np.mean([float(row["dice"]) for row in pooled]))
     texts = [path.read_text() for path in output.rglob("*") if path.suffix in (".csv", ".json", ".md")]
     assert not any(f"{patient}," in text or f'"{patient}"' in text for text in texts for patient in patients)
