@@ -129,10 +129,20 @@ class TrainedRun:
         self._check_cases(results)
         return results
 
+    def _validated_names(self) -> set[str]:
+        """Those of its validation cases, from its plan or else from training's own scores; none if neither has them."""
+        if not self.plan.get("data_digest"):
+            return set(self.plan.get("validation_cases", ()))
+        for folder in (self.folder / "eval", *self.folder.glob("earlier/*/eval")):
+            if (folder / "cases.csv").is_file() and read_record(folder / "metrics.json").get("stage") == "validation":
+                return set(read_results(folder).names)
+        return set()
+
     def _check_cases(self, results: Results) -> None:
-        """Where the plan names the cases, the scored ones must be those."""
-        validated, scored = set(self.plan.get("validation_cases", ())), set(results.names)
-        if not self.plan.get("data_digest") and validated and validated != scored:
+        """The scored cases must be the validated ones. Changed data counts as new, and is then scored whole."""
+        validated = self._validated_names()
+        scored = set(results.names)
+        if validated and validated != scored:
             raise DataError(
                 f"{results.path} is not of the cases that {self.folder} was validated on; they differ in "
                 f"{abbreviate(sorted(validated ^ scored))}. Give the data set as it was, with --dataset-dir."

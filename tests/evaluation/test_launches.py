@@ -82,6 +82,16 @@ def test_scores_are_kept_only_while_their_data_is(tmp_path, evaluations, bundle)
     assert command(*words) == command(*words) == 0 and len(evaluations) == 2
 
 
+@pytest.mark.parametrize("place", ["eval", "earlier/1/eval"])
+def test_other_cases_are_refused_where_the_plan_does_not_name_its_own(tmp_path, evaluations, capsys, place):
+    run = stored_run(tmp_path / "run", "detection", {"data_digest": "abc", "validation_cases": ["0f3a"]})
+    write_json(run / place / "metrics.json", {"stage": "validation"})
+    for validated, code in (("run", 0), ("other", 1)):
+        write_csv(run / place / "cases.csv", [{"case": validated, "f1": 1.0}])
+        assert command("summarize", run, "--output", tmp_path / "out") == code
+    assert "is not of the cases" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("name", "text", "settings"),
     [
