@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from monai_ext.utils.files import atomic_write, read_at
+from monai_ext.errors import WriteError
+from monai_ext.utils.files import atomic_write, read_at, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -33,16 +36,36 @@ def save_array(path: Path, array: np.ndarray, durable: bool = True, checksum: bo
             file.write(_checksum(array))
 
 
+@contextlib.contextmanager
+def _unless_deleted() -> Iterator[None]:
+    """Pass over a write that fails only because its folder, or its half-written file, is deleted meanwhile."""
+    try:
+        yield
+    except WriteError as error:
+        cause = error.__cause__
+        if isinstance(cause, FileExistsError):  # from a folder that vanished within mkdir, unless a file is in the way
+            is_deleted = os.path.isdir(cause.filename) or not os.path.lexists(cause.filename)
+        else:
+            is_deleted = isinstance(cause, FileNotFoundError)
+        if not is_deleted:
+            raise
+
+
+def save_note(path: Path, value: Any) -> None:
+    """Write JSON into a cache, which may be deleted at any moment."""
+    with _unless_deleted():
+        write_json(path, value, durable=False)
+
+
 def _is_intact(path: Path) -> bool:
     """Whether a file matches its checksum. One that is missing, or was written without any, is no cause for warning."""
-    if not path.exists():
-        return False
     with contextlib.suppress(Exception):  # a damaged header makes NumPy raise many kinds
         array = np.load(path, mmap_mode="r")
         stored = read_at(path, array.offset + array.nbytes, 5)
         if not stored or stored == _checksum(array):
             return bool(stored)
-    logger.warning("The cache file %s is damaged, and is made again. If this recurs, check the disk.", path)
+    if path.exists():
+        logger.warning("The cache file %s is damaged, and is made again. If this recurs, check the disk.", path)
     return False
 
 
@@ -50,6 +73,8 @@ def mapped(
     paths: Mapping[str, Path], build: Callable[[], Mapping[str, np.ndarray]], verify: bool = False
 ) -> dict[str, np.ndarray]:
     """Memory maps of cache files. They are built if one is missing or cut short, as on a node with its own disk.
+
+    The cache may be deleted at any moment. If that happens while they are written, the arrays are given from memory.
 
     Args:
         paths: the files, by the names of their arrays.
@@ -61,6 +86,8 @@ def mapped(
         with contextlib.suppress(OSError, ValueError, EOFError):
             return {part: np.load(path, mmap_mode="r") for part, path in paths.items()}
     arrays = build()
-    for part, path in paths.items():
-        save_array(path, arrays[part], checksum=True)
-    return {part: np.load(path, mmap_mode="r") for part, path in paths.items()}
+    with _unless_deleted(), contextlib.suppress(FileNotFoundError):
+        for part, path in paths.items():
+            save_array(path, arrays[part], checksum=True)
+        return {part: np.load(path, mmap_mode="r") for part, path in paths.items()}
+    return {part: np.ascontiguousarray(arrays[part]) for part in paths}
