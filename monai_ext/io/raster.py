@@ -77,6 +77,8 @@ def opened(path: Source, frame: int | None = None) -> Iterator[Any]:
         raise DataError(f"{path} is too large: {str(error).split(',')[0]}. Cut it into tiles.") from error
     except DataError:
         raise
+    except MemoryError as error:
+        raise DataError(f"{path} does not fit in memory. Cut it into tiles.") from error
     except Exception as error:  # Pillow's decoders raise many kinds
         reason = getattr(error, "strerror", None) or (
             "it is no PNG, JPEG, TIFF, BMP or WebP" if isinstance(error, Image.UnidentifiedImageError) else error

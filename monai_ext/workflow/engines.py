@@ -15,10 +15,11 @@ from monai.transforms import SaveImaged
 from monai_ext.data import KeyedLoader
 from monai_ext.engines import SupervisedEvaluatorMGPU, SupervisedTrainerMGPU
 from monai_ext.engines.parts import attached
+from monai_ext.errors import SettingError
 from monai_ext.handlers import HistoryHandler, ModelSaver, ProgressHandler, ScoreSaver, TimingHandler
 from monai_ext.losses.heads import AllHeadsLoss, heads_of
 from monai_ext.metrics import CaseMetric
-from monai_ext.utils.logs import job_logger
+from monai_ext.workflow.inference_evaluator import InferenceEvaluator
 from monai_ext.workflow.networks import is_stock, keep_first_output
 from monai_ext.workflow.outputs import Outputs
 from monai_ext.workflow.plan import StoredPlan, steps_of
@@ -118,7 +119,7 @@ def _check_transforms(run: Run, plan: StoredPlan, dataset: Any, postprocessing: 
     savers = [step.saver for step in steps_of(postprocessing) if isinstance(step, SaveImaged)]
     is_flat = any(not getattr(saver.folder_layout, "data_root_dir", True) for saver in savers)
     if is_flat and run.outputs is not None and run.outputs.has_namesakes():
-        job_logger.warning("SaveImaged writes inputs of one name to one file. Give it a data_root_dir.")
+        raise SettingError("SaveImaged would write inputs of one name to one file. Give it a data_root_dir.")
 
 
 def _move_labels(evaluator: Any) -> None:
@@ -154,6 +155,15 @@ def _attach_prediction_saver(run: Run, evaluator: Any) -> None:
         evaluator.add_event_handler(Events.COMPLETED, run.outputs.finish)
 
 
+def _new_evaluator(run: Run, options: dict[str, Any]) -> SupervisedEvaluatorMGPU:
+    """Inference goes on past a bad input wherever it can tell which input an item is from."""
+    loader = options["val_data_loader"]
+    stem_of = getattr(_cases_of(loader), "stem_of", None)
+    if run.mode == "inference" and isinstance(loader, KeyedLoader) and stem_of is not None:
+        return InferenceEvaluator(run.outputs, stem_of, **options)
+    return SupervisedEvaluatorMGPU(**options)
+
+
 def make_evaluator(run: Run, plan: StoredPlan, val_handlers: Sequence[Any] = (), **options: Any) -> Any:
     """A `SupervisedEvaluatorMGPU` by the run's settings, which writes the best weights, scores or predictions.
 
@@ -164,7 +174,7 @@ def make_evaluator(run: Run, plan: StoredPlan, val_handlers: Sequence[Any] = (),
         options: for the evaluator, such as `network` and `inferer`. They replace what follows from the settings.
     """
     _check_transforms(run, plan, options["val_data_loader"].dataset, options.get("postprocessing"))
-    evaluator = SupervisedEvaluatorMGPU(val_handlers=val_handlers, **{**_placement(run), **options})
+    evaluator = _new_evaluator(run, {"val_handlers": val_handlers, **_placement(run), **options})
     keep_first_output(evaluator.module, in_training=False)
     for part in (evaluator.inferer, evaluator.module):
         if expect := getattr(part, "expect_postprocessing", None):

@@ -17,11 +17,41 @@ from monai_ext.errors import DataError
 from monai_ext.io.raster import RASTER_SUFFIXES, Source, is_raster, list_rasters, read_raster
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import safe_name
+from monai_ext.workflow.faults import NO_MEMORY, fault_of
 from monai_ext.workflow.journal import Origin, SavedOutputs
 from monai_ext.workflow.outputs import Outputs
 from monai_ext.workflow.run import Run
 
 logger = logging.getLogger(__name__)
+
+
+def announce_left_out(problems: Sequence[Problem], usable: int) -> None:
+    """Log the inputs that failed their check, and stop if none is `usable`."""
+    if not usable:
+        raise DataError(f"No input can be processed:\n{list_problems(problems)}")
+    if problems:
+        job_logger.warning("These inputs are left out:\n%s", list_problems(problems))
+
+
+def finish_inference(run: Run, outputs: Outputs, problems: Sequence[Problem]) -> None:
+    """Say where the predictions are. Every rank must call this.
+
+    Raises:
+        DataError: if there are none, or if inputs were left out without `skip_bad_cases`: those with `problems`, which
+            failed their check, and those that failed later.
+    """
+    outputs.finish()
+    problems = [*problems, *(Problem(stem, fault) for stem, fault in outputs.faults.items())]
+    count = len(outputs.stems) - len(outputs.faults)
+    if not count:
+        raise DataError(f"No input can be processed:\n{list_problems(problems)}")
+    logger.info("Wrote the predictions for %d input(s) to %s.", count, outputs.folder)
+    if not problems:
+        return
+    summary = f"{len(problems)} input(s) got no prediction; the other {count} did:\n{list_problems(problems)}"
+    if not run.settings.get("skip_bad_cases"):
+        raise DataError(f"{summary}\nFix them, or accept this with --skip_bad_cases true.")
+    job_logger.warning("%s", summary)
 
 
 class CheckedInputs(Sequence[dict[str, Any]]):
@@ -35,18 +65,12 @@ class CheckedInputs(Sequence[dict[str, Any]]):
         self.run, self.folder = run, run.output_dir / "predictions"
         run.protect_inputs([case.images[0] for case in cases])
         cases = with_unique_names(cases)
-        unsaved = self._unsaved(cases)
-        examined = dict(
-            zip((c.name for c in unsaved), map_shared(self._examine, unsaved, run.world, "Checking"), strict=True)
-        )
+        examined = self._examine_all(self._unsaved(cases))
         found = [(case, examined.get(case.name, (None, ()))) for case in cases]
         self.cases = [case for case, (fault, _) in found if fault is None]
         self.problems = [*problems, *(Problem(case.name, fault) for case, (fault, _) in found if fault)]
         warn_of([Problem(case.name, note) for case, (_, notes) in found for note in notes], names=None)
-        if not self.cases:
-            raise DataError(f"No input can be processed:\n{list_problems(self.problems)}")
-        if self.problems:
-            job_logger.warning("These inputs are left out:\n%s", list_problems(self.problems))
+        announce_left_out(self.problems, len(self.cases))
         self.outputs = Outputs(run, {case.name: self.origin(case) for case in self.cases})
         self.cases = [self.cases[number] for number in self.outputs.pending(self.outputs.stems)]
 
@@ -73,25 +97,34 @@ class CheckedInputs(Sequence[dict[str, Any]]):
     def _examine(self, case: Case) -> tuple[str | None, Sequence[str]]:
         try:
             return None, self.check(case) or ()
-        except DataError as error:
-            return str(error), ()
+        except Exception as error:
+            fault = fault_of(error)
+            if fault is None:
+                raise
+            return fault, ()
+
+    def _examine_all(self, cases: Sequence[Case]) -> dict[str, tuple[str | None, Sequence[str]]]:
+        """Each case's fault and notes. One that lacked memory is tried again alone: another may have held it."""
+        examined = {}
+        for case, outcome in zip(cases, map_shared(self._examine, cases, self.run.world, "Checking"), strict=True):
+            if outcome[0] == NO_MEMORY:
+                (outcome,) = map_shared(self._examine, [case], self.run.world, "Checking")
+            examined[case.name] = outcome
+        return examined
 
     def __len__(self) -> int:
         return len(self.cases)
+
+    def stem_of(self, index: int) -> str:
+        """The stem of an item's output."""
+        return self.cases[index].name
 
     def record(self, index: int) -> dict[str, Any]:
         return {"name": self.cases[index].name, "image": list(self.cases[index].images)}
 
     def finish(self) -> None:
         """Say where the predictions are, and fail if inputs were left out without `skip_bad_cases`."""
-        self.outputs.finish()
-        count = len(self.outputs.stems)
-        logger.info("Wrote the predictions for %d input(s) to %s.", count, self.folder)
-        if self.problems and not self.run.settings.get("skip_bad_cases"):
-            raise DataError(
-                f"{len(self.problems)} input(s) got no prediction; the other {count} did:\n"
-                f"{list_problems(self.problems)}\nFix them, or accept this with --skip_bad_cases true."
-            )
+        finish_inference(self.run, self.outputs, self.problems)
 
 
 def image_files(run: Run, root: Path, folders: Sequence[Path] = ()) -> tuple[list[str], Callable[[int], Source]]:

@@ -19,6 +19,7 @@ from monai_ext.errors import DataError, abbreviate
 from monai_ext.handlers.savers import set_aside
 from monai_ext.utils.files import PathLike, remove_partial_versions, write_csv, write_error
 from monai_ext.utils.locking import locked
+from monai_ext.workflow.faults import NO_MEMORY
 from monai_ext.workflow.journal import Origin, Row, SavedOutputs
 from monai_ext.workflow.run import Run
 
@@ -27,11 +28,24 @@ _PATIENCE_SECONDS = 600.0  # another job may be moving or listing very many file
 logger = logging.getLogger(__name__)
 
 
+def _delete(path: Path, kept: set[Path]) -> None:
+    """Delete a file, or a folder of frames. What is `kept` there, and any inner folder, is of another clip."""
+    if not path.is_dir():
+        path.unlink()
+        return
+    for inner in list(path.iterdir()):
+        if inner not in kept and not inner.is_dir():
+            inner.unlink()
+    with contextlib.suppress(OSError):
+        path.rmdir()
+
+
 class Outputs(SavedOutputs):
     """The files in `predictions/` that some inputs will get, and their list in `predictions.csv`.
 
     Attributes:
         earlier: the folder to which this call has moved what it replaces, if any.
+        faults: by its stem, why an input failed after its check. Each rank has only its own until `share_faults`.
     """
 
     def __init__(self, run: Run, inputs: Mapping[str, Origin]) -> None:
@@ -40,6 +54,7 @@ class Outputs(SavedOutputs):
             logger.info("Going on after the %d prediction(s) that an earlier call has saved.", len(self.done))
         self._world = run.world
         self.earlier: Path | None = None
+        self.faults: dict[str, str] = {}
         self._own_journal = self._journal / f"{uuid.uuid4().hex}.jsonl"
         run.outputs = self
         if run.mode == "inference" and not str(run.config.raw("evaluator#_target_")).endswith("make_evaluator"):
@@ -87,6 +102,29 @@ class Outputs(SavedOutputs):
         except OSError as error:
             raise write_error(self._own_journal, error) from error
 
+    def leave_out(self, stem: str, fault: str) -> None:
+        """Note that an input has failed. `finish` deletes what has been written for it."""
+        if stem not in self.done:
+            self.faults[stem] = f"{self._rows[stem]['input']}: {fault}" if fault == NO_MEMORY else fault
+            logger.warning("%s is left out. %s", stem, self.faults[stem])
+
+    def share_faults(self) -> None:
+        """Give each rank the `faults` of all, in the inputs' order. Every rank must call this."""
+        found: dict[str, str] = {}
+        for faults in self._world.gather(self.faults):
+            found = faults | found
+        self.faults = {stem: found[stem] for stem in self.stems if stem in found}
+
+    def _discard_failed(self, listed: dict[str, Row]) -> None:
+        """Delete the files and rows of the inputs that failed, but not a whole result of an earlier, equal call."""
+        kept = {path for stem in self._rows if stem not in self.faults for path in self._files(stem)}
+        for stem in self.faults:
+            whole = {self.folder / name for name in listed[stem]["output"].split("; ") if name}
+            for path in set(self._files(stem)) - kept - whole:
+                _delete(path, kept)
+            if not whole:
+                del listed[stem]
+
     def _tidy(self) -> None:
         """Delete the half-written files of killed calls."""
         written = [path for stem in self._rows for path in self._files(stem)]
@@ -101,8 +139,10 @@ class Outputs(SavedOutputs):
                     f"Another job has claimed {abbreviate(taken)} in {self.folder} meanwhile, so those files may be "
                     "from either. Run both again, each with an output_dir of its own."
                 )
+            if self.faults:
+                self._discard_failed(listed)
             tables = [table for table in self.tables if self._files(table)]
-            for stem in self._rows.keys() - set(self._stale(listed, self.tables)):
+            for stem in self._rows.keys() - self.faults.keys() - set(self._stale(listed, self.tables)):
                 names = [path.relative_to(self.folder).as_posix() for path in self._files(stem)]
                 listed[stem]["output"] = "; ".join(names or tables)
                 if stem in self.tables and not names:
@@ -113,7 +153,7 @@ class Outputs(SavedOutputs):
 
     def finish(self) -> None:
         """Once every rank is done, enter the files in the table, and forget the progress."""
-        self._world.sum([0])
+        self.share_faults()
         self._world.on_first(self._close)
 
 
@@ -169,6 +209,11 @@ class PredictionSaver:
         rows = [entry for rank in engine.world.gather_on_first(self._rows) for entry in rank]
         if self.outputs is not None and self.outputs.done:
             rows = list((dict.fromkeys(self.outputs.stems) | self.outputs.done | dict(rows)).items())
+
+        if self.outputs is not None:
+            self.outputs.share_faults()
+            if len(self.outputs.faults) == len(self.outputs.stems) > 0:
+                return
 
         def write() -> None:
             with contextlib.nullcontext() if self.outputs is None else self.outputs.claimed(self.outputs.tables):

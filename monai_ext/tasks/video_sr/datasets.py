@@ -10,8 +10,8 @@ import torch
 
 from monai_ext.cases.folders import LOW_FOLDERS, first_folder
 from monai_ext.cases.layouts.clips import Clip, find_clips
-from monai_ext.cases.problems import Problem, list_problems
-from monai_ext.datasets.video.windows import FrameWindows
+from monai_ext.cases.problems import Problem
+from monai_ext.datasets.video.windows import PADDINGS, FrameWindows, shortest_clip
 from monai_ext.engines.resume import check_identity
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.pixels import as_saved
@@ -25,6 +25,7 @@ from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import existing_path
 from monai_ext.workflow.degrader import interpolated
+from monai_ext.workflow.inputs import announce_left_out
 from monai_ext.workflow.outputs import Outputs
 from monai_ext.workflow.run import Run, from_settings
 
@@ -87,7 +88,7 @@ class InputWindows(Sequence[dict[str, Any]]):
         run: the bundle's run.
         windows: one for each frame.
         endings: by a clip's name, of the video that it becomes. Its items have that clip's file as `video`, and `crf`.
-        faults: of the inputs that are left out.
+        faults: of the inputs that failed their check.
     """
 
     def __init__(
@@ -112,6 +113,10 @@ class InputWindows(Sequence[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self._pending)
 
+    def stem_of(self, index: int) -> str:
+        """The stem of an item's output, which is its clip's name."""
+        return self.record(index)["name"]
+
     def record(self, index: int) -> dict[str, Any]:
         return self.windows.record(self._pending[index])
 
@@ -131,23 +136,40 @@ def _ending(clip: Clip, output_format: str | None) -> str:
     return ending
 
 
+def _check_length(clip: Clip, size: int, padding: str) -> None:
+    needed = shortest_clip(size, padding)
+    if len(clip) < needed:
+        raise DataError(
+            f"{clip.path} has {len(clip)} frame(s), and a window with {padding} padding needs {needed}. "
+            "Give --padding replicate."
+        )
+
+
 @from_settings
 def input_windows(
     run: Run, plan: Plan, dataset_dir: PathLike | None, padding: str | None, cache_mb: float
 ) -> InputWindows:
     """The `plan`'s window for every frame that the `run` is given in `dataset_dir`; of pairs, for the inputs.
 
-    `padding` and `cache_mb` are as in `FrameWindows`. A video that cannot be opened is logged and left out.
+    `padding` and `cache_mb` are as in `FrameWindows`. A clip that cannot be opened, or is too short, is left out.
     """
-    root, faults = existing_path("dataset_dir", dataset_dir), list[Problem]()
-    clips = find_clips(first_folder(root, LOW_FOLDERS) or root, run.written_folders(), faults)
-    if not clips:
-        raise DataError(f"No input can be processed:\n{list_problems(faults)}")
-    if faults:
-        job_logger.warning("These inputs are left out:\n%s", list_problems(faults))
-    run.protect_inputs([clip.path for clip in clips])
+    root = existing_path("dataset_dir", dataset_dir)
+    padding = settings.choice("padding", settings.literal(padding) or plan.padding, PADDINGS)
     wanted = run.settings.get("output_format")
-    endings = {clip.name: _ending(clip, wanted) for clip in clips if clip.is_video and wanted != "png"}
+    faults: list[Problem] = []
+    clips: list[Clip] = []
+    endings: dict[str, str] = {}
+    for clip in find_clips(first_folder(root, LOW_FOLDERS) or root, run.written_folders(), faults):
+        try:
+            _check_length(clip, plan.frames, padding)
+            if clip.is_video and wanted != "png":
+                endings[clip.name] = _ending(clip, wanted)
+        except DataError as error:
+            faults.append(Problem(clip.name, str(error)))
+        else:
+            clips.append(clip)
+    announce_left_out(faults, len(clips))
+    run.protect_inputs([clip.path for clip in clips])
     return InputWindows(run, every_window(plan, clips, padding, cache_mb), endings, faults)
 
 

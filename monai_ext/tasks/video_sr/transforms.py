@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import shutil
 from collections.abc import Hashable, Mapping
 from pathlib import Path
@@ -14,8 +13,6 @@ import torch
 from monai.transforms import Transform
 
 from monai_ext.cases.layouts.clips import Clip
-from monai_ext.cases.problems import list_problems
-from monai_ext.errors import DataError
 from monai_ext.io.formats import read_image, write_image
 from monai_ext.io.pixels import as_saved, peak_of, to_type
 from monai_ext.io.raster import raster_path, read_raster, write_pages, write_raster
@@ -23,12 +20,12 @@ from monai_ext.tasks.video_sr.datasets import InputWindows
 from monai_ext.tasks.video_sr.staging import StagedVideo
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import safe_name
+from monai_ext.workflow.faults import fault_of
+from monai_ext.workflow.inputs import finish_inference
 from monai_ext.workflow.outputs import PredictionSaver, placed
 from monai_ext.workflow.run import Run
 
 _MAX_STACK_BYTES = 2**30
-
-logger = logging.getLogger(__name__)
 
 
 class FrameSaver(PredictionSaver):
@@ -88,18 +85,19 @@ def join_clips(run: Run, windows: InputWindows) -> None:
     folder = run.output_dir / "predictions"
 
     def join(clip: Clip) -> None:
-        if clip.name in windows.endings:
-            windows.staged(clip).finish(folder / f"{clip.name}{windows.endings[clip.name]}")
-        elif not clip.is_video:
-            _join(clip, folder / clip.name)
+        try:
+            if clip.name in windows.endings:
+                windows.staged(clip).finish(folder / f"{clip.name}{windows.endings[clip.name]}")
+            elif not clip.is_video:
+                _join(clip, folder / clip.name)
+        except Exception as error:
+            fault = fault_of(error)
+            if fault is None:
+                raise
+            windows.outputs.leave_out(clip.name, fault)
 
-    run.world.sum([0])
-    for clip in (clip for clip in windows.clips if not clip.is_folder):
-        run.world.on_first(functools.partial(join, clip))  # one at a time, so that no rank waits out the timeout
-    windows.outputs.finish()
-    logger.info("Wrote %d frames of %d clip(s) to %s.", len(windows.windows), len(windows.clips), folder)
-    if windows.faults and not run.settings.get("skip_bad_cases"):
-        raise DataError(
-            f"{len(windows.faults)} input(s) got no prediction; the other {len(windows.clips)} did:\n"
-            f"{list_problems(windows.faults)}\nFix them, or accept this with --skip_bad_cases true."
-        )
+    windows.outputs.share_faults()
+    for clip in windows.clips:
+        if not clip.is_folder and clip.name not in windows.outputs.faults:
+            run.world.on_first(functools.partial(join, clip))  # one at a time, so that no rank waits out the timeout
+    finish_inference(run, windows.outputs, windows.faults)
