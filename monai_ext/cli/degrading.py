@@ -23,8 +23,10 @@ from monai_ext.io.volumes import has_volume_ending
 from monai_ext.reports.sheet import save_sheet
 from monai_ext.seeding import derive_seed
 from monai_ext.transforms import RandCTDegradationd, RandImageEffectsd, RandMRIDegradationd, RandRealESRGANd
+from monai_ext.utils.allocation import is_out_of_memory
 from monai_ext.utils.files import write_json
 from monai_ext.utils.paths import existing_path
+from monai_ext.workflow.faults import NO_MEMORY
 
 _CHAINS: dict[str, Any] = {"image": RandImageEffectsd, "mri": RandMRIDegradationd, "ct": RandCTDegradationd}
 _SHEET_SIDE = 160
@@ -58,7 +60,7 @@ def _options(image: Image, kind: str) -> dict[str, Any]:
 
 
 def write_copies(arguments: argparse.Namespace) -> int:
-    """Degrade each input. A file that cannot be read is reported, and does not stop the others."""
+    """Degrade each input. A file that cannot be read, or is too large, is reported, and does not stop the others."""
     if is_raster(arguments.output) or has_volume_ending(arguments.output):
         raise SettingError(f"The output is a folder for the copies, but {arguments.output} is a file's name.")
     cases = with_unique_names([Case(name_of(path), (path,)) for path in _inputs(arguments)])
@@ -85,6 +87,12 @@ def write_copies(arguments: argparse.Namespace) -> int:
             degraded = transform({"image": image.with_affine()})
         except (DataError, SettingError) as error:  # an option may suit only some of a folder's files
             print(f"Error: {case.images[0].name} is left out: {error}", file=sys.stderr)
+            failed += 1
+            continue
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            print(f"Error: {case.images[0].name} is left out: {NO_MEMORY}", file=sys.stderr)
             failed += 1
             continue
         dtype = image.values.dtype if image.grid is None else torch.float32

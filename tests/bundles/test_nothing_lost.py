@@ -283,11 +283,11 @@ def test_a_mistyped_id_in_a_file_is_named(bundle, tmp_path):
     assert log.count("Nothing refers to") == 2
 
 
-def test_a_stock_saver_that_would_overwrite_its_files_is_named(tmp_path):
+def test_a_stock_saver_that_would_overwrite_its_files_is_refused(tmp_path):
     for name in "ab":
         place("segmentation", 0, tmp_path / "in" / name / "T1w")
     save = {"_target_": "SaveImaged", "keys": "pred", "output_dir": str(tmp_path / "stock")}
     for root in ("", str(tmp_path / "in")):
         overlay = {"+postprocessing#transforms": [{**save, "data_root_dir": root}]}
-        log = run("segmentation", "inference", tmp_path, overlay, tmp_path / "in").ok().log
-        assert ("Give it a data_root_dir" in log) == (not root)
+        outcome = run("segmentation", "inference", tmp_path, overlay, tmp_path / "in")
+        assert ("Give it a data_root_dir" in outcome.log) == any(outcome.codes) == (not root)

@@ -1,10 +1,13 @@
 import io
+import os
+import shutil
 
 import numpy as np
 import pytest
 import torch
 
-from monai_ext.io.arrays import mapped, save_array
+from monai_ext.errors import WriteError
+from monai_ext.io.arrays import mapped, save_array, save_note
 from tests.support import bundles
 
 ARRAY = np.arange(600, dtype=np.float32).reshape(2, 20, 15)
@@ -54,3 +57,29 @@ def test_no_bundle_trains_on_a_zeroed_cache(tmp_path, bundle, pattern):
     said = bundles.run(bundle, "train", data, tmp_path / "b", **settings).ok().log
     assert files and all(path.name in said for path in files)
     torch.testing.assert_close(*(torch.load(tmp_path / run / "models" / "model.pt") for run in "ab"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("moment", ["mkdir", "replace", "load"])
+def test_a_cache_may_be_deleted_at_any_moment(tmp_path, monkeypatch, caplog, moment):
+    cache = tmp_path / "cache"
+    owner = np if moment == "load" else os
+    original = getattr(owner, moment)
+
+    def deleting(*args, **kwargs):
+        if moment != "mkdir":
+            shutil.rmtree(cache, ignore_errors=True)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            shutil.rmtree(cache, ignore_errors=True)
+
+    verified(cache / "a.npy")
+    monkeypatch.setattr(owner, moment, deleting)
+    save_note(cache / "a.json", {})
+    assert np.array_equal(verified(cache / "a.npy"), ARRAY) and not caplog.text
+
+
+def test_a_cache_that_can_never_be_written_is_an_error(tmp_path):
+    (tmp_path / "cache").symlink_to(tmp_path / "nowhere")
+    with pytest.raises(WriteError, match="link to nothing"):
+        verified(tmp_path / "cache" / "a.npy")
