@@ -55,7 +55,8 @@ class ImageScorer:
         ours, theirs = ((x.array.astype(np.float32) - low) / span for x in (pred, truth))
         notes = [*pred.grid.notes, *truth.grid.notes]
         if pred.array.dtype != truth.array.dtype and not 0.1 < (np.ptp(ours) or 1) / (np.ptp(theirs) or 1) < 10:
-            notes.append(f"{pair.pred} seems to be in other units than {pair.truth}. It is scored as it is.")
+            types = f"{pair.pred} holds {pred.array.dtype} and {pair.truth} {truth.array.dtype}"
+            raise DataError(f"{types}, and their ranges differ over tenfold. Save both in the truth's units and type.")
         return ours.clip(0, 1), theirs.clip(0, 1), notes
 
     def __call__(self, pair: Pair) -> tuple[dict[str, float], list[str]]:
