@@ -9,6 +9,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from monai_ext.io.depth import FULL_WHITE, white_of
+
 
 def to_type(values: np.ndarray, dtype: Any) -> np.ndarray:
     """Convert to `dtype`; for an integer type, round and saturate."""
@@ -17,9 +19,9 @@ def to_type(values: np.ndarray, dtype: Any) -> np.ndarray:
     return np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
 
 
-def peak_of(dtype: torch.dtype) -> int:
-    """The value of white."""
-    return {torch.uint8: 255, torch.uint16: 65535}.get(dtype, 1)
+def peak_of(dtype: torch.dtype, white: int = FULL_WHITE) -> int:
+    """The value that counts as 1 in this type. For uint16 it is `white`."""
+    return {torch.uint8: 255, torch.uint16: white}.get(dtype, 1)
 
 
 def is_scaled(image: torch.Tensor) -> bool:
@@ -36,21 +38,27 @@ def scaled(image: torch.Tensor) -> torch.Tensor:
     return (image - low) / (image.max() - low).clamp(min=1e-30)
 
 
-def to_unit(images: torch.Tensor) -> torch.Tensor:
-    """A float32 copy in 0..1."""
-    return images.to(torch.float32, memory_format=torch.contiguous_format, copy=True).div_(peak_of(images.dtype))
+def to_unit(images: torch.Tensor, white: int = FULL_WHITE) -> torch.Tensor:
+    """A float32 copy in 0..1. That of uint16 is divided by `white`."""
+    values = images.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    return values.div_(peak_of(images.dtype, white))
 
 
-def as_saved(images: torch.Tensor, dtype: str) -> torch.Tensor:
-    """Clip and round values in 0..1 as a file of the named type would."""
-    peak = peak_of(getattr(torch, dtype))
+def any_to_unit(image: torch.Tensor, least_white: int) -> torch.Tensor:
+    """`to_unit` for an image in any units. In uint16, white is `least_white`, unless the image needs more bits."""
+    return to_unit(scaled(image), white_of([image], least_white))
+
+
+def as_saved(images: torch.Tensor, dtype: str, white: int = FULL_WHITE) -> torch.Tensor:
+    """Clip and round values in 0..1 as a file of the named type would. In uint16, 1 is saved as `white`."""
+    peak = peak_of(getattr(torch, dtype), white)
     return images if peak == 1 else (images.clamp(0, 1) * peak).round() / peak
 
 
-def to_rgb8(image: torch.Tensor) -> torch.Tensor:
-    """Three channels of uint8. 16 bits are scaled, not clipped."""
+def to_rgb8(image: torch.Tensor, least_white: int = FULL_WHITE) -> torch.Tensor:
+    """Three channels of uint8. Other types are scaled as by `any_to_unit`, and not clipped."""
     if image.dtype != torch.uint8:
-        image = to_unit(scaled(image)).nan_to_num_().clamp_(0, 1).mul_(255).round_().to(torch.uint8)
+        image = any_to_unit(image, least_white).nan_to_num_().clamp_(0, 1).mul_(255).round_().to(torch.uint8)
     return image if len(image) == 3 else image.repeat(3, 1, 1)
 
 

@@ -98,6 +98,7 @@ class FidelityScores(CaseMetric):
 
     Predictions are clipped to 0..1. Cases that the batch names `<clip>/<frame>` are averaged over frames, then clips.
     If the batch has a `baseline`, such as the interpolated input, its scores are `input_psnr` and `input_ssim`.
+    If it has a `data_range`, each case's images are divided by that first.
     PSNR stops at 100 dB, or one black frame would make the mean infinite.
 
     Args:
@@ -121,7 +122,10 @@ class FidelityScores(CaseMetric):
         self.steps = None if levels is None else settings.integer("levels", levels, 2) - 1
         super().__init__(output_transform)
 
-    def _scores(self, image: Any, target: Any) -> list[float]:
+    def _scores(self, image: Any, target: Any, data_range: float) -> list[float]:
+        if data_range != 1:
+            image = image / data_range
+            target = target / data_range
         image = plain_tensor(image).clamp(0, 1)
         image = image if self.steps is None else (image * self.steps).round() / self.steps
         arguments = image, target, self.y_channel, self.crop_border
@@ -129,8 +133,12 @@ class FidelityScores(CaseMetric):
 
     def measure(self, pred: Any, label: Any, batch: Any) -> torch.Tensor:
         sides = [side for side in (pred, column(batch, "baseline")) if side is not None]
+        ranges = column(batch, "data_range")
+        if ranges is None:
+            ranges = [1.0] * len(label)
         rows = [
-            [self._scores(image, target) for image in images] for target, *images in zip(label, *sides, strict=True)
+            [self._scores(image, target, float(data_range)) for image in images]
+            for data_range, target, *images in zip(ranges, label, *sides, strict=True)
         ]
         return torch.tensor(rows, dtype=torch.float64).flatten(1)
 

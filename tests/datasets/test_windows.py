@@ -77,7 +77,7 @@ def test_a_tiff_and_a_cine_are_clips(tmp_path):
     pages[0].save(tmp_path / "a.tif", save_all=True, append_images=pages[1:])
     nib.save(nib.Nifti1Image(frames.transpose(1, 2, 0)[:, :, None], np.eye(4)), tmp_path / "b.nii.gz")
     windows = FrameWindows(tmp_path, 3)
-    np.testing.assert_allclose(windows[1]["image"][:, 0] * 65535, frames[:3], atol=1e-3)
+    np.testing.assert_allclose(windows[1]["image"][:, 0] * 255, frames[:3], atol=1e-3)
     np.testing.assert_allclose(windows[5]["image"][:, 0] * frames.max(), frames[:3], atol=1e-3)
 
 

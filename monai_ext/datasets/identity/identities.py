@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,10 +15,13 @@ from monai.transforms import Randomizable
 
 from monai_ext.aliases import released_arguments
 from monai_ext.errors import DataError
+from monai_ext.io.depth import LOWEST_WHITE, sampled_white
 from monai_ext.io.pixels import to_rgb8
 from monai_ext.io.raster import Source, read_cut_jpeg, read_raster
 from monai_ext.utils import settings
 from monai_ext.utils.indexing import Offsets
+
+Images = TypeVar("Images", bound="NormalizedImages")
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +46,8 @@ def from_signed(image: torch.Tensor) -> torch.Tensor:
 class NormalizedImages(Randomizable):
     """Decodes for a source whose `image` is RGB, (3, rows, columns), in -1..1.
 
+    Its 16-bit images share one value of white, which follows from the bits that they use.
+
     Args:
         flip: mirror left to right with a chance of one half.
         normalize: false gives uint8 instead, which `to_signed` can scale later; `from_signed` is its inverse.
@@ -57,11 +63,28 @@ class NormalizedImages(Randomizable):
         self.allow_truncated = settings.flag("allow_truncated", allow_truncated)
         self.R = np.random.RandomState()
         self._logged: set[str] = set()
+        self._white_level: int | None = None
+
+    def with_white_level(self: Images, white_level: int) -> Images:
+        """A copy whose 16-bit images have this white, such as a model's, unless one needs more bits."""
+        other = copy.copy(self)
+        other._white_level = white_level
+        return other
+
+    def _find_white_level(self) -> int:
+        return LOWEST_WHITE
+
+    def _in_8_bits(self, image: torch.Tensor) -> torch.Tensor:
+        if image.dtype != torch.uint16:
+            return to_rgb8(image)
+        if self._white_level is None:
+            self._white_level = self._find_white_level()
+        return to_rgb8(image, self._white_level)
 
     def decode(self, source: Source) -> torch.Tensor:
         """The image as uint8 RGB."""
         try:
-            return to_rgb8(read_raster(source))
+            return self._in_8_bits(read_raster(source))
         except DataError as error:
             if (image := read_cut_jpeg(source)) is None:
                 raise
@@ -103,6 +126,13 @@ class IdentityImages(NormalizedImages, Sequence[dict[str, Any]]):
 
     def class_name(self, label: int) -> str:
         return str(label)
+
+    def white_level_of(self, numbers: Sequence[int]) -> int:
+        """The value of white in the 16-bit images among those with these numbers."""
+        return sampled_white(lambda number: read_raster(self.entry(int(number))[0]), numbers)
+
+    def _find_white_level(self) -> int:
+        return self.white_level_of(range(len(self)))
 
     def contents(self) -> list[Any]:
         """Buffers that tell this data set from another."""

@@ -14,7 +14,8 @@ from monai_ext.datasets.identity.identities import NormalizedImages
 from monai_ext.datasets.identity.pair_lists import read_pair_list
 from monai_ext.datasets.identity.pickled_pairs import read_pickled_pairs
 from monai_ext.errors import DataError
-from monai_ext.io.raster import Encoded, Source
+from monai_ext.io.depth import sampled_white
+from monai_ext.io.raster import Encoded, Source, read_raster
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike, read_at
 from monai_ext.utils.logs import job_logger
@@ -79,12 +80,16 @@ class VerificationPairs(NormalizedImages, Sequence[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self._images)
 
-    def source(self, index: int) -> Source | None:
-        """An image's file or bytes; None in a bcolz array, which has only pixels."""
-        if isinstance(self._images, BcolzArray):
-            return None
+    def _encoded(self, index: int) -> Source:
         image = self._images[index]
         return image if isinstance(image, Path) else Encoded(bytes(image), f"{self.path}, image {index}")
+
+    def source(self, index: int) -> Source | None:
+        """An image's file or bytes; None in a bcolz array, which has only pixels."""
+        return None if isinstance(self._images, BcolzArray) else self._encoded(index)
+
+    def _find_white_level(self) -> int:
+        return sampled_white(lambda index: read_raster(self._encoded(index)), range(len(self)))
 
     def name(self, index: int) -> str:
         image = None if isinstance(self._images, BcolzArray) else self._images[index]

@@ -13,6 +13,7 @@ import torch
 
 from monai_ext.cases.layouts.clips import Clip
 from monai_ext.errors import DataError
+from monai_ext.io.depth import sampled_white
 from monai_ext.io.formats import read_image
 from monai_ext.io.pixels import is_scaled
 from monai_ext.io.raster import read_raster
@@ -21,6 +22,7 @@ from monai_ext.io.video.base import FrameReader
 from monai_ext.utils.caching import BoundedCache
 
 _OPEN_VIDEOS = 4  # each decoder holds some frames of its own
+_SAMPLED_FRAMES = 8  # of each clip
 
 
 def _read_cine(clip: Clip) -> torch.Tensor:
@@ -83,3 +85,20 @@ class FrameCache(BoundedCache):
         if clip.is_volume:
             return self.get((clip.path, clip.range_from), lambda: _sized(_read_cine(clip)))[number]
         return self.get((clip.path, number), lambda: _sized(_read_frame(clip.path, number)))
+
+
+def states_white(clip: Clip) -> bool:
+    """Whether its frames are scaled as they are read, as those of a volume or of a 10-bit video are."""
+    return clip.is_volume or (clip.is_video and open_video(clip.path).bits < 16)
+
+
+def white_level_of(clips: Sequence[Clip]) -> int:
+    """The value of white in the 16-bit frames of those `clips` that do not state it, judged by a sample."""
+    cache = FrameCache(0)
+    frames = [
+        (clip, number)
+        for clip in clips
+        if not states_white(clip)
+        for number in range(0, len(clip), len(clip) // _SAMPLED_FRAMES + 1)
+    ]
+    return sampled_white(lambda place: cache.frame(*place), frames)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +15,9 @@ from monai.transforms import Randomizable
 
 from monai_ext.aliases import released_arguments
 from monai_ext.cases.layouts.clips import Clip, find_clips, held_out_names, partners
-from monai_ext.datasets.video.clips import FrameCache
+from monai_ext.datasets.video.clips import FrameCache, states_white, white_level_of
 from monai_ext.errors import DataError, SettingError, abbreviate
+from monai_ext.io.depth import FULL_WHITE, WHITES, white_of
 from monai_ext.io.geometry import crop_start
 from monai_ext.io.pixels import to_unit
 from monai_ext.io.volumes import volume_files
@@ -81,6 +83,7 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
 
     An item has `image` (frames, channels, rows, columns) and the target `label` (channels, rows, columns), in 0..1,
     with `clip`, `frame` and `name`, which is `<clip>/<frame>`, the frames' `numbers` and the target file's `dtype`.
+    If that is uint16, `white` is the value that counts as 1.
     Evaluation items are deterministic. Training items are drawn at each access, keyed by a `KeyedLoader`, so do not
     put them in a `CacheDataset`.
 
@@ -101,6 +104,8 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
         rotate: in training, mirror half top to bottom, and transpose half of the square ones; EDVR's `use_rot`.
         border_mode: the window starts at the target and runs whichever way fits.
         cache_mb: the bound on decoded frames, in each process.
+        white_level: of 16-bit frames, such as 4095; by default the least that holds the clips. A brighter clip gets
+            its own.
     """
 
     def __init__(
@@ -122,6 +127,7 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
         rotate: bool = True,
         border_mode: bool = False,
         cache_mb: float = 1024,
+        white_level: int | None = None,
     ) -> None:
         self.size, self.scale = _odd(size), settings.integer("scale", scale)
         self.training, self.centre_only = settings.flag("training", training), settings.flag("centre_only", centre_only)
@@ -133,7 +139,10 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
         if (self.crop_size or 0) % self.scale:
             raise SettingError(f"crop_size must be a multiple of scale {self.scale}, got {crop_size}.")
         self.cache, self.R = FrameCache(settings.number("cache_mb", cache_mb, 0)), np.random.RandomState()
+        self.white_level = None if white_level is None else settings.choice("white_level", white_level, WHITES)
+        self._clip_whites: dict[int, int] = {}
         self.clips = _clips_of("root", root)
+        self._all_clips = self.clips  # so that training and evaluation find the same white
         if held_out is not None:
             names = held_out_names(held_out, self.clips, root)
             self.clips = [clip for clip in self.clips if (clip.name in names) != self.training]
@@ -207,6 +216,28 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
         cropped = [frame[:, top : top + side, left : left + side] for frame in frames]
         return cropped, target[:, top * ratio : (top + side) * ratio, left * ratio : (left + side) * ratio]
 
+    def _clip_white(self, which: int, sides: Sequence[Clip], least: int) -> int:
+        """One for all frames of a clip and of its input, since a white for each window would flicker."""
+        if which not in self._clip_whites:
+            frames = (self.cache.frame(clip, number) for clip in dict.fromkeys(sides) for number in range(len(clip)))
+            self._clip_whites[which] = white_of(frames, least)
+        return self._clip_whites[which]
+
+    def _whites(self, which: int, frames: list[torch.Tensor], target: torch.Tensor) -> list[int]:
+        """The 16-bit values that count as 1 in a window's `frames` and in its `target`."""
+        sides = [(self.inputs[which], frames), (self.clips[which], [target])]
+        is_measured = [shown[0].dtype == torch.uint16 and not states_white(clip) for clip, shown in sides]
+        measured = list(itertools.compress(sides, is_measured))
+        if not measured:
+            return [FULL_WHITE, FULL_WHITE]
+        if self.white_level is None:
+            self.white_level = white_level_of(self._all_clips)
+        if self.training:  # where no window depends on another, so that no clip need be read whole
+            white = white_of((frame for _, shown in measured for frame in shown), self.white_level)
+        else:
+            white = self._clip_white(which, [clip for clip, _ in measured], self.white_level)
+        return [white if flag else FULL_WHITE for flag in is_measured]
+
     def __getitem__(self, index: Any) -> Any:
         which, center = self._locate(index)
         clip, source = self.clips[which], self.inputs[which]
@@ -220,15 +251,22 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
         frames, target = self.cache.frames(source, numbers), self.cache.frame(clip, center)
         for number, frame in zip(numbers, frames, strict=True):
             enlarged = (len(frame), *(side * self._ratio for side in frame.shape[1:]))
+            if source is clip and (frame.shape, frame.dtype) != (target.shape, target.dtype):
+                raise DataError(
+                    f"{clip.path} changes its size or type at frame {clip.frames[number]}, which is "
+                    f"{tuple(frame.shape)}, {frame.dtype}, while {clip.frames[center]} is {tuple(target.shape)}, "
+                    f"{target.dtype}. Replace that frame, or split the clip there."
+                )
             if enlarged != target.shape or frame.dtype != frames[0].dtype:
                 raise DataError(
                     f"Frame {source.frames[number]} of {source.path} is {tuple(frame.shape)}, {frame.dtype}, "
                     f"which at scale {self._ratio} does not fit {tuple(target.shape)} in {clip.path}, or its "
                     "neighbors. Check the files and the scale."
                 )
+        image_white, label_white = self._whites(which, frames, target)
         if self.training and self.crop_size:
             frames, target = self._crop(frames, target, clip)
-        pair = [to_unit(torch.stack(frames)), to_unit(target)]
+        pair = [to_unit(torch.stack(frames), image_white), to_unit(target, label_white)]
         if self.training:
             # All three are always drawn, so that a switch changes no other draw.
             *flips, transpose = (self.R.random_sample(3) < 0.5) & [self.rotate, self.flip, self.rotate]
@@ -244,4 +282,5 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
             "name": f"{clip.name}/{frame_name}",
             "numbers": torch.tensor(numbers) + clip.start,
             "dtype": str(target.dtype).removeprefix("torch."),
+            "white": label_white,
         }

@@ -36,12 +36,14 @@ class Video:
         rate: the nominal frames per second.
         colors: for a video that is made from this one.
         pixel_aspect: a pixel's width over its height.
+        bits: of each stored value. Frames of fewer than 16 are scaled to the whole range of their type.
         notes: what to warn of, each a sentence that follows the file's name.
     """
 
     times: np.ndarray
     time_base: Fraction
     rate: Fraction
+    bits: int
 
     def __init__(self, path: Path) -> None:
         self.path, self.colors, self.pixel_aspect, self.notes = path, Colors(), Fraction(1), list[str]()

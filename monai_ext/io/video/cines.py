@@ -97,6 +97,7 @@ class Cine(Video):
             raise DataError(f"{self.path} is stored as {syntax.name}. Export it plain little endian, or as an MP4.")
         if like.BitsAllocated not in (8, 16) or not 1 <= like.BitsStored <= like.BitsAllocated:
             raise DataError(f"{self.path} stores {like.BitsStored} of {like.BitsAllocated} bits. Export 8 or 16.")
+        self.bits = like.BitsStored
         self._check_size(like.Rows, like.Columns)
         samples = 2 if like.PhotometricInterpretation == "YBR_FULL_422" else like.SamplesPerPixel
         self._frame_bytes = (

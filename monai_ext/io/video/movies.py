@@ -118,6 +118,7 @@ class Movie(Video):
         form = frame.format
         is_gray, bits = _is_gray(form), max(part.bits for part in form.components)
         is_deep, self._gain = bits > 8, 1.0
+        self.bits = bits
         self._stored = frame.width, frame.height, form.name
         self._wanted = ("gray16le" if is_deep else "gray") if is_gray else ("rgb48le" if is_deep else "rgb24")
         self.colors = Colors(is_full_range=is_gray, primaries=frame.color_primaries, transfer=frame.color_trc)

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from monai_ext.errors import SettingError
-from monai_ext.io.pixels import resized, scaled, to_unit
+from monai_ext.io.depth import FULL_WHITE, WHITES
+from monai_ext.io.pixels import any_to_unit, resized, to_unit
 from monai_ext.networks import PatchDetector, PyramidDetector
 from monai_ext.utils import settings
 from monai_ext.workflow.backbones import PRETRAINED, BackbonePlan
@@ -34,6 +35,7 @@ class Plan(BackbonePlan):
         data_digest: tells the data set that has those from another with such names.
         false_positive_rate: what validation chooses the threshold for. With None it chooses none.
         empty_masks: whether an image whose mask marks nothing is a "negative" or a "positive".
+        white_level: the value of white in 16-bit images, as the training data shows it. A brighter image gets its own.
     """
 
     task: ClassVar[str] = "detection"
@@ -52,8 +54,10 @@ class Plan(BackbonePlan):
     data_digest: str = ""
     false_positive_rate: float | None = None
     empty_masks: str = "positive"
+    white_level: int = FULL_WHITE
 
     def __post_init__(self) -> None:
+        self.white_level = settings.choice("white_level", self.white_level, WHITES)
         self.patch_size = settings.integer("patch_size", self.patch_size)
         if (rate := self.false_positive_rate) is not None:
             name = "false_positive_rate"
@@ -87,7 +91,7 @@ class Plan(BackbonePlan):
 
     def fit(self, image: torch.Tensor) -> torch.Tensor:
         """Resize an image as it was read. It keeps its channels, and its type if that is uint8."""
-        return resized(image if image.dtype == torch.uint8 else to_unit(scaled(image)), self.image_size)
+        return resized(image if image.dtype == torch.uint8 else any_to_unit(image, self.white_level), self.image_size)
 
     @staticmethod
     def normalize(image: torch.Tensor) -> torch.Tensor:

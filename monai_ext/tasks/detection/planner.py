@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from monai_ext.aliases import released_arguments
+from monai_ext.io.depth import sampled_white
 from monai_ext.tasks.detection.cases import LabeledImages, short
 from monai_ext.tasks.detection.plan import UNET, Plan
 from monai_ext.utils import settings
@@ -37,6 +38,15 @@ def _rate(images: LabeledImages) -> float | None:
         logger.info("Stage %s chooses no threshold: it %s.", stage.name, reason)
         return None
     return earlier or _FALSE_POSITIVE_RATE
+
+
+def _white_level(images: LabeledImages) -> int:
+    """A stored run keeps its own, and a later stage sees the earlier one's images as that did."""
+    if images.saved_plan is not None:
+        return images.saved_plan.white_level
+    found = sampled_white(images.rows.image, sorted(images.train))
+    earlier = images.stage.earlier
+    return found if earlier is None else max(found, earlier.white_level)
 
 
 @released_arguments
@@ -86,6 +96,7 @@ def make_plan(
         data_digest=rows.digest(),
         false_positive_rate=_rate(images),
         empty_masks=images.empty_masks,
+        white_level=_white_level(images),
         overlays={key: recipe for key, recipe in inherited.items() if key == "network_def"},
     )
     return plan.with_backbone(images.run, pretrained_backbone).logged()

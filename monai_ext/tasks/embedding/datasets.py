@@ -31,12 +31,10 @@ class TrainingImages(Sequence[dict[str, Any]]):
     """
 
     def __init__(self, plan: Plan, identities: Identities) -> None:
-        self.plan, self.images, self.numbers, self.classes = (
-            plan,
-            identities.images,
-            identities.train,
-            identities.classes,
-        )
+        self.plan = plan
+        self.images = identities.images.with_white_level(plan.white_level)
+        self.numbers = identities.train
+        self.classes = identities.classes
 
     def __len__(self) -> int:
         return len(self.numbers) * self.plan.orientations
@@ -86,7 +84,11 @@ class PairedImages(Sequence[dict[str, Any]]):
     """Each image of the `identities`' sets of pairs, once, resized by the `plan`."""
 
     def __init__(self, plan: Plan, identities: Identities) -> None:
-        self.plan, self.scored, self.sets = plan, identities.scored.images, identities.sets
+        self.plan = plan
+        self.sets = identities.sets
+        sources = dict.fromkeys(source for source, _ in identities.scored.images)
+        leveled = {source: source.with_white_level(plan.white_level) for source in sources}
+        self.scored = [(leveled[source], number) for source, number in identities.scored.images]
 
     def __len__(self) -> int:
         return len(self.scored)
@@ -122,7 +124,8 @@ class UnlabeledImages(ImageInputs):
         allow_truncated: bool = False,
     ) -> None:
         self.plan, root = plan, existing_path("dataset_dir", dataset_dir)
-        self.reader = NormalizedImages(normalize=False, channel_order=channel_order, allow_truncated=allow_truncated)
+        reader = NormalizedImages(normalize=False, channel_order=channel_order, allow_truncated=allow_truncated)
+        self.reader = reader.with_white_level(plan.white_level)
         if (path := find_recordio(root)) is None:
             super().__init__(run, *image_files(run, root))
         else:

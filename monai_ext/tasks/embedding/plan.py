@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from monai_ext.io.depth import FULL_WHITE, WHITES
 from monai_ext.io.pixels import resized
 from monai_ext.networks import CosineEmbedder, MapProjection
 from monai_ext.utils import settings
@@ -39,6 +40,7 @@ class Plan(BackbonePlan):
         validation_cases: for each identity that was held out, the name of its first image.
         data_digest: of each source that was trained on.
         turned_copies: whether each of an identity's eight orientations was a class of its own.
+        white_level: the value of white in 16-bit images, as the training data shows it. A brighter image gets its own.
     """
 
     task: ClassVar[str] = "embedding"
@@ -52,8 +54,10 @@ class Plan(BackbonePlan):
     validation_cases: list[str] = field(default_factory=list)
     data_digest: list[str] = field(default_factory=list)
     turned_copies: bool = False
+    white_level: int = FULL_WHITE
 
     def __post_init__(self) -> None:
+        self.white_level = settings.choice("white_level", self.white_level, WHITES)
         self.image_size = [
             settings.integer("image_size", s) for s in settings.per_axis("image_size", self.image_size, 2)
         ]

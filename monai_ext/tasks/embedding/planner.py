@@ -72,5 +72,6 @@ def make_plan(
         validation_cases=identities.held_out,
         data_digest=[part.fingerprint() for part in identities.images.parts],
         turned_copies=given["turned_copies"] or False,
+        white_level=identities.images.white_level_of(train) if saved is None else saved.white_level,
     )
     return plan.with_backbone(run, pretrained_backbone, _MIN_MAP_SIDE).logged()

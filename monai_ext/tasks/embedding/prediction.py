@@ -13,6 +13,7 @@ from monai_ext.inference.prediction import TaskPrediction
 from monai_ext.inference.sources import Source
 from monai_ext.io.pixels import to_rgb8
 from monai_ext.tasks.embedding.datasets import as_input
+from monai_ext.tasks.embedding.plan import Plan
 
 
 class Prediction(TaskPrediction):
@@ -27,7 +28,12 @@ class Prediction(TaskPrediction):
         """Models share no axes, so their embeddings are joined. A cosine is then the mean of the models' cosines."""
         return torch.cat(list(outputs)) / len(outputs) ** 0.5
 
+    def _item(self, source: Source, plan: Plan) -> dict[str, torch.Tensor]:
+        if source.paths:
+            decoded = self._reader.with_white_level(plan.white_level).decode(source.only_path())
+        else:
+            decoded = to_rgb8(source.image(), plan.white_level)
+        return {"image": as_input(plan, self._reader.finish(decoded))}
+
     def result(self, source: Source) -> MetaTensor:
-        decoded = self._reader.decode(source.only_path()) if source.paths else to_rgb8(source.image())
-        image = self._reader.finish(decoded)
-        return source.result(self.run([{"image": as_input(model.plan, image)} for model in self.models])["pred"])
+        return source.result(self.run([self._item(source, model.plan) for model in self.models])["pred"])

@@ -11,9 +11,11 @@ import torch
 from monai_ext.cases.folders import LOW_FOLDERS, first_folder
 from monai_ext.cases.layouts.clips import Clip, find_clips
 from monai_ext.cases.problems import Problem
+from monai_ext.datasets.video.clips import states_white, white_level_of
 from monai_ext.datasets.video.windows import PADDINGS, FrameWindows, shortest_clip
 from monai_ext.engines.resume import check_identity
 from monai_ext.errors import DataError, abbreviate
+from monai_ext.io.depth import FULL_WHITE, white_of
 from monai_ext.io.pixels import as_saved
 from monai_ext.io.video import open_video
 from monai_ext.io.video.writing import check_encoder, lost_streams, own_ending
@@ -42,6 +44,7 @@ def _windows(plan: Plan, clips: Sequence[Clip], data: CleanClips, **options: Any
         padding=plan.padding,
         centre_only=plan.centre_only,
         border_mode=plan.border_mode,
+        white_level=plan.white_level,
         **options,
     )
 
@@ -76,7 +79,14 @@ def every_window(plan: Plan, clips: Sequence[Clip], padding: str | None, cache_m
     Of a video, only the frames of the latest windows are kept.
     """
     padding = settings.literal(padding) or plan.padding
-    windows = FrameWindows(clips, plan.frames, padding=padding, border_mode=plan.border_mode, cache_mb=cache_mb)
+    windows = FrameWindows(
+        clips,
+        plan.frames,
+        padding=padding,
+        border_mode=plan.border_mode,
+        cache_mb=cache_mb,
+        white_level=plan.white_level,
+    )
     windows.cache.most_frames = _KEPT_WINDOWS * plan.frames
     return windows
 
@@ -173,11 +183,20 @@ def input_windows(
     return InputWindows(run, every_window(plan, clips, padding, cache_mb), endings, faults)
 
 
+def _scored_white(plan: Plan, clips: CleanClips) -> int:
+    """The peak for the scores of 16-bit frames. It belongs to the data, whichever range the model was trained on."""
+    is_own = {clip.name for clip in clips.validation} <= set(plan.validation_cases)
+    if clips.run.mode == "train" or (is_own and plan.white_level < FULL_WHITE):
+        return plan.white_level
+    return white_level_of(clips.validation)
+
+
 class ValidationWindows(Sequence[dict[str, Any]]):
     """The `plan`'s window for each validation frame of the `clips`, with the interpolated input as `baseline`.
 
     Clean frames are degraded by the clip's name and the frame's number alone. So a frame is the same in every
-    window that has it, as in a real video. `cache_mb` is as in `FrameWindows`.
+    window that has it, as in a real video. `cache_mb` is as in `FrameWindows`. An item's `data_range` is the part of
+    0..1 that its data set uses.
     """
 
     @from_settings
@@ -185,6 +204,8 @@ class ValidationWindows(Sequence[dict[str, Any]]):
         self.plan, self.degrader = plan, plan.degrader()
         self.windows = _windows(plan, clips.validation, clips, cache_mb=cache_mb)
         self.record, self.fingerprint = self.windows.record, self.windows.fingerprint
+        self._scored_white = _scored_white(plan, clips)
+        self._stating = {clip.name for clip in clips.validation if states_white(clip)}
         uneven = {f.name for f in clips.first_frames if f.shape[1] % plan.scale or f.shape[2] % plan.scale}
         if named := [clip.name for clip in clips.validation if clip.name in uneven]:
             job_logger.warning(
@@ -200,12 +221,20 @@ class ValidationWindows(Sequence[dict[str, Any]]):
         """The clips, by the stems of their predictions."""
         return {clip.name: clip.files() for clip in self.windows.inputs}
 
+    def _data_range(self, item: Mapping[str, Any]) -> float:
+        if item["dtype"] != "uint16" or item["clip"] in self._stating:
+            return 1.0
+        stored = (item["label"] * item["white"]).round().to(torch.uint16)
+        return white_of([stored], self._scored_white) / item["white"]
+
     def __getitem__(self, index: Any) -> Any:
         item, scale = self.windows[index], self.plan.scale
+        item["data_range"] = self._data_range(item)
         if self.degrader is not None:
             rows, columns = (side // scale * scale for side in item["label"].shape[1:])
             clean = zip(item["image"][..., :rows, :columns], item["numbers"].tolist(), strict=True)
             frames = [self.degrader.fixed(frame, item["clip"], number) for frame, number in clean]
-            item |= {"image": as_saved(torch.stack(frames), item["dtype"]), "label": item["label"][:, :rows, :columns]}
+            item["image"] = as_saved(torch.stack(frames), item["dtype"], item["white"])
+            item["label"] = item["label"][:, :rows, :columns]
         target = item["image"][0 if self.plan.border_mode else self.plan.frames // 2]
-        return {**item, "baseline": as_saved(interpolated(target, [scale] * 2), item["dtype"])}
+        return {**item, "baseline": as_saved(interpolated(target, [scale] * 2), item["dtype"], item["white"])}

@@ -10,6 +10,7 @@ from torch import nn
 
 from monai_ext.datasets.video.windows import PADDINGS
 from monai_ext.errors import SettingError
+from monai_ext.io.depth import FULL_WHITE, WHITES
 from monai_ext.networks import FrameFusion
 from monai_ext.utils import settings
 from monai_ext.workflow.degrader import DEGRADATION_OWNERS, Degrader, check_scale
@@ -33,6 +34,7 @@ class Plan(StoredPlan):
         held_out_frames: this many at the end of each clip were kept for validation, in place of whole clips.
         train_cases: the names of the clips that were trained on; `validation_cases` likewise.
         video_cases: those of either that are videos or cines. None if the run began before those were read.
+        white_level: the value of white in 16-bit frames, as the training data shows it. A brighter clip gets its own.
     """
 
     task: ClassVar[str] = "video_sr"
@@ -54,8 +56,10 @@ class Plan(StoredPlan):
     train_cases: list[str] = field(default_factory=list)
     validation_cases: list[str] = field(default_factory=list)
     video_cases: list[str] | None = None
+    white_level: int = FULL_WHITE
 
     def __post_init__(self) -> None:
+        self.white_level = settings.choice("white_level", self.white_level, WHITES)
         self.channels, self.scale = settings.choice("channels", self.channels, (1, 3)), check_scale(self.scale)
         self.padding = settings.choice("padding", self.padding, PADDINGS)
         self.border_mode = settings.flag("border_mode", self.border_mode)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from monai_ext.datasets.video.clips import white_level_of
 from monai_ext.errors import SettingError
 from monai_ext.tasks.video_sr.cases import CleanClips
 from monai_ext.tasks.video_sr.plan import DEFAULT_FRAMES, Plan
@@ -60,6 +61,7 @@ def make_plan(
         train_cases=[clip.name for clip in clips.train],
         validation_cases=[clip.name for clip in clips.validation],
         video_cases=[c.name for c in clips.train + clips.validation if c.is_video] if clips.with_videos else None,
+        white_level=white_level_of(clips.train) if saved is None else saved.white_level,
     )
     if plan.patch_size > smallest:
         raise SettingError(

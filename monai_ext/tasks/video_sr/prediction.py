@@ -71,7 +71,8 @@ class Prediction(TaskPrediction):
         clip, restored = windows.clips[0], torch.empty(0)
         for number in range(len(windows)):
             sample = self.run([windows[number]] * len(self.models))
-            scaled = sample["pred"].as_subclass(torch.Tensor).cpu() * peak_of(getattr(torch, sample["dtype"]))
+            peak = peak_of(getattr(torch, sample["dtype"]), sample["white"])
+            scaled = sample["pred"].as_subclass(torch.Tensor).cpu() * peak
             frame = torch.from_numpy(to_type(scaled.numpy(), sample["dtype"]))
             restored = restored if number else _room_for(clip, frame)
             if (frame.shape, frame.dtype) != (restored.shape[1:], restored.dtype):

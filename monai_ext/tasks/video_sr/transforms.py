@@ -13,6 +13,7 @@ import torch
 from monai.transforms import Transform
 
 from monai_ext.cases.layouts.clips import Clip
+from monai_ext.io.depth import FULL_WHITE
 from monai_ext.io.formats import read_image, write_image
 from monai_ext.io.pixels import as_saved, peak_of, to_type
 from monai_ext.io.raster import raster_path, read_raster, write_pages, write_raster
@@ -28,17 +29,24 @@ from monai_ext.workflow.run import Run
 _MAX_STACK_BYTES = 2**30
 
 
+def _white(sample: Mapping[Any, Any]) -> int:
+    return int(sample.get("white", FULL_WHITE))
+
+
 class FrameSaver(PredictionSaver):
-    """Writes `<clip>/<frame>.png`, in the input's type. A frame that has a `video` is staged for one instead."""
+    """Writes `<clip>/<frame>.png`, in the input's type and units.
+
+    A frame that has a `video` is staged for one instead. That fills its whole range, since it has only 10 bits.
+    """
 
     def save(self, sample: Mapping[Any, Any]) -> None:
         dtype, pred = getattr(torch, sample["dtype"]), sample["pred"].as_subclass(torch.Tensor)
-        folder, values = self.folder / sample["clip"], pred * peak_of(dtype)
+        folder = self.folder / sample["clip"]
         if sample.get("video"):
             staged = StagedVideo(folder, Path(sample["video"]), float(sample["crf"]))
-            staged.add(int(sample["frame"]), to_type(values.cpu().numpy(), sample["dtype"]))
+            staged.add(int(sample["frame"]), to_type((pred * peak_of(dtype)).cpu().numpy(), sample["dtype"]))
         else:
-            write_raster(folder / sample["frame"], values, dtype)
+            write_raster(folder / sample["frame"], pred * peak_of(dtype, _white(sample)), dtype)
 
 
 class RoundFramed(Transform):
@@ -48,7 +56,8 @@ class RoundFramed(Transform):
         self.folder = None if folder is None else Path(folder)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        result = {**data, "pred": placed(as_saved(data["pred"], data["dtype"]), f"{safe_name(data['name'])}.png")}
+        rounded = as_saved(data["pred"], data["dtype"], _white(data))
+        result = {**data, "pred": placed(rounded, f"{safe_name(data['name'])}.png")}
         if self.folder is not None:
             FrameSaver(self.folder).save(result)
         return result
