@@ -10,10 +10,12 @@ import torch
 
 from monai_ext.cases.folders import LOW_FOLDERS, first_folder
 from monai_ext.cases.layouts.clips import Clip, find_clips
-from monai_ext.cases.problems import Problem, list_problems
-from monai_ext.datasets.video.windows import FrameWindows
+from monai_ext.cases.problems import Problem
+from monai_ext.datasets.video.clips import states_white, white_level_of
+from monai_ext.datasets.video.windows import PADDINGS, FrameWindows, shortest_clip
 from monai_ext.engines.resume import check_identity
 from monai_ext.errors import DataError, abbreviate
+from monai_ext.io.depth import FULL_WHITE, white_of
 from monai_ext.io.pixels import as_saved
 from monai_ext.io.video import open_video
 from monai_ext.io.video.writing import check_encoder, lost_streams, own_ending
@@ -25,6 +27,7 @@ from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import existing_path
 from monai_ext.workflow.degrader import interpolated
+from monai_ext.workflow.inputs import announce_left_out
 from monai_ext.workflow.outputs import Outputs
 from monai_ext.workflow.run import Run, from_settings
 
@@ -41,6 +44,7 @@ def _windows(plan: Plan, clips: Sequence[Clip], data: CleanClips, **options: Any
         padding=plan.padding,
         centre_only=plan.centre_only,
         border_mode=plan.border_mode,
+        white_level=plan.white_level,
         **options,
     )
 
@@ -75,7 +79,14 @@ def every_window(plan: Plan, clips: Sequence[Clip], padding: str | None, cache_m
     Of a video, only the frames of the latest windows are kept.
     """
     padding = settings.literal(padding) or plan.padding
-    windows = FrameWindows(clips, plan.frames, padding=padding, border_mode=plan.border_mode, cache_mb=cache_mb)
+    windows = FrameWindows(
+        clips,
+        plan.frames,
+        padding=padding,
+        border_mode=plan.border_mode,
+        cache_mb=cache_mb,
+        white_level=plan.white_level,
+    )
     windows.cache.most_frames = _KEPT_WINDOWS * plan.frames
     return windows
 
@@ -87,7 +98,7 @@ class InputWindows(Sequence[dict[str, Any]]):
         run: the bundle's run.
         windows: one for each frame.
         endings: by a clip's name, of the video that it becomes. Its items have that clip's file as `video`, and `crf`.
-        faults: of the inputs that are left out.
+        faults: of the inputs that failed their check.
     """
 
     def __init__(
@@ -112,6 +123,10 @@ class InputWindows(Sequence[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self._pending)
 
+    def stem_of(self, index: int) -> str:
+        """The stem of an item's output, which is its clip's name."""
+        return self.record(index)["name"]
+
     def record(self, index: int) -> dict[str, Any]:
         return self.windows.record(self._pending[index])
 
@@ -131,31 +146,57 @@ def _ending(clip: Clip, output_format: str | None) -> str:
     return ending
 
 
+def _check_length(clip: Clip, size: int, padding: str) -> None:
+    needed = shortest_clip(size, padding)
+    if len(clip) < needed:
+        raise DataError(
+            f"{clip.path} has {len(clip)} frame(s), and a window with {padding} padding needs {needed}. "
+            "Give --padding replicate."
+        )
+
+
 @from_settings
 def input_windows(
     run: Run, plan: Plan, dataset_dir: PathLike | None, padding: str | None, cache_mb: float
 ) -> InputWindows:
     """The `plan`'s window for every frame that the `run` is given in `dataset_dir`; of pairs, for the inputs.
 
-    `padding` and `cache_mb` are as in `FrameWindows`. A video that cannot be opened is logged and left out.
+    `padding` and `cache_mb` are as in `FrameWindows`. A clip that cannot be opened, or is too short, is left out.
     """
-    root, faults = existing_path("dataset_dir", dataset_dir), list[Problem]()
-    clips = find_clips(first_folder(root, LOW_FOLDERS) or root, run.written_folders(), faults)
-    if not clips:
-        raise DataError(f"No input can be processed:\n{list_problems(faults)}")
-    if faults:
-        job_logger.warning("These inputs are left out:\n%s", list_problems(faults))
-    run.protect_inputs([clip.path for clip in clips])
+    root = existing_path("dataset_dir", dataset_dir)
+    padding = settings.choice("padding", settings.literal(padding) or plan.padding, PADDINGS)
     wanted = run.settings.get("output_format")
-    endings = {clip.name: _ending(clip, wanted) for clip in clips if clip.is_video and wanted != "png"}
+    faults: list[Problem] = []
+    clips: list[Clip] = []
+    endings: dict[str, str] = {}
+    for clip in find_clips(first_folder(root, LOW_FOLDERS) or root, run.written_folders(), faults):
+        try:
+            _check_length(clip, plan.frames, padding)
+            if clip.is_video and wanted != "png":
+                endings[clip.name] = _ending(clip, wanted)
+        except DataError as error:
+            faults.append(Problem(clip.name, str(error)))
+        else:
+            clips.append(clip)
+    announce_left_out(faults, len(clips))
+    run.protect_inputs([clip.path for clip in clips])
     return InputWindows(run, every_window(plan, clips, padding, cache_mb), endings, faults)
+
+
+def _scored_white(plan: Plan, clips: CleanClips) -> int:
+    """The peak for the scores of 16-bit frames. It belongs to the data, whichever range the model was trained on."""
+    is_own = {clip.name for clip in clips.validation} <= set(plan.validation_cases)
+    if clips.run.mode == "train" or (is_own and plan.white_level < FULL_WHITE):
+        return plan.white_level
+    return white_level_of(clips.validation)
 
 
 class ValidationWindows(Sequence[dict[str, Any]]):
     """The `plan`'s window for each validation frame of the `clips`, with the interpolated input as `baseline`.
 
     Clean frames are degraded by the clip's name and the frame's number alone. So a frame is the same in every
-    window that has it, as in a real video. `cache_mb` is as in `FrameWindows`.
+    window that has it, as in a real video. `cache_mb` is as in `FrameWindows`. An item's `data_range` is the part of
+    0..1 that its data set uses.
     """
 
     @from_settings
@@ -163,6 +204,8 @@ class ValidationWindows(Sequence[dict[str, Any]]):
         self.plan, self.degrader = plan, plan.degrader()
         self.windows = _windows(plan, clips.validation, clips, cache_mb=cache_mb)
         self.record, self.fingerprint = self.windows.record, self.windows.fingerprint
+        self._scored_white = _scored_white(plan, clips)
+        self._stating = {clip.name for clip in clips.validation if states_white(clip)}
         uneven = {f.name for f in clips.first_frames if f.shape[1] % plan.scale or f.shape[2] % plan.scale}
         if named := [clip.name for clip in clips.validation if clip.name in uneven]:
             job_logger.warning(
@@ -178,12 +221,20 @@ class ValidationWindows(Sequence[dict[str, Any]]):
         """The clips, by the stems of their predictions."""
         return {clip.name: clip.files() for clip in self.windows.inputs}
 
+    def _data_range(self, item: Mapping[str, Any]) -> float:
+        if item["dtype"] != "uint16" or item["clip"] in self._stating:
+            return 1.0
+        stored = (item["label"] * item["white"]).round().to(torch.uint16)
+        return white_of([stored], self._scored_white) / item["white"]
+
     def __getitem__(self, index: Any) -> Any:
         item, scale = self.windows[index], self.plan.scale
+        item["data_range"] = self._data_range(item)
         if self.degrader is not None:
             rows, columns = (side // scale * scale for side in item["label"].shape[1:])
             clean = zip(item["image"][..., :rows, :columns], item["numbers"].tolist(), strict=True)
             frames = [self.degrader.fixed(frame, item["clip"], number) for frame, number in clean]
-            item |= {"image": as_saved(torch.stack(frames), item["dtype"]), "label": item["label"][:, :rows, :columns]}
+            item["image"] = as_saved(torch.stack(frames), item["dtype"], item["white"])
+            item["label"] = item["label"][:, :rows, :columns]
         target = item["image"][0 if self.plan.border_mode else self.plan.frames // 2]
-        return {**item, "baseline": as_saved(interpolated(target, [scale] * 2), item["dtype"])}
+        return {**item, "baseline": as_saved(interpolated(target, [scale] * 2), item["dtype"], item["white"])}
