@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +15,8 @@ from monai_ext.cases.layouts.masked import read_mask_folders, read_mvtec
 from monai_ext.cases.table import Case
 from monai_ext.datasets.parquet.split_files import split_name
 from monai_ext.errors import DataError
-from monai_ext.io.pixels import scaled, to_unit
+from monai_ext.io.depth import FULL_WHITE, sampled_white
+from monai_ext.io.pixels import any_to_unit
 from monai_ext.io.raster import Source, opened, read_raster, upright
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import existing_path
@@ -92,10 +94,15 @@ class MaskedImages(Sequence[dict[str, Any]]):
             )
         return image, mask
 
+    @functools.cached_property
+    def _white_level(self) -> int:
+        return sampled_white(lambda index: read_raster(self.source(index, "image")), range(len(self)))
+
     def __getitem__(self, index: Any) -> Any:
         index = range(len(self))[index]
         image, mask = self.pair(index)
-        image = to_unit(scaled(image).expand(3, -1, -1))
+        white = self._white_level if image.dtype == torch.uint16 else FULL_WHITE
+        image = any_to_unit(image.expand(3, -1, -1), white)
         return {"image": image, "mask": mask, "label": int(self.labels[index]), "name": self.name(index)}
 
 

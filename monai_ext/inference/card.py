@@ -13,7 +13,8 @@ from monai_ext.evaluation import markdown
 from monai_ext.inference.task_export import TaskExport
 from monai_ext.reports.cases import CaseColumns
 from monai_ext.reports.intervals import interval_of
-from monai_ext.reports.wording import counted, threshold_caveat, title_of
+from monai_ext.reports.misses import recounted
+from monai_ext.reports.wording import MISSES, UNKNOWN_DIAGONAL, counted, misses_in_words, threshold_caveat, title_of
 from monai_ext.utils.files import read_json, read_text
 from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.backbones import public_backbone
@@ -68,6 +69,7 @@ def _scores(task: TaskExport, weights: Path) -> Iterator[str]:
         yield f"These weights {lack}."
         return
     cases, labels = CaseColumns(rows), task.scored_labels()
+    scores = recounted(scores, cases.numbers, labels)
     units = importlib.import_module(f"monai_ext.tasks.{task.plan.task}").TASK.units(task.plan)
     titles = {key: title_of(key, units) for key in task.scores}
     titles |= {f"{task.scores[0]}_{name}": f"{title_of(task.scores[0])} of {name}" for name in labels}
@@ -77,6 +79,12 @@ def _scores(task: TaskExport, weights: Path) -> Iterator[str]:
     yield _standing(task.plan, scores, cases)
     if task.threshold is not None:
         yield threshold_caveat(scores)
+    if misses := misses_in_words(scores):
+        yield f"These scores hold {misses}."
+    if "invented" in scores:
+        yield MISSES
+    if known.get("hd95") == float("inf"):
+        yield UNKNOWN_DIAGONAL
     yield markdown.table(["Score", "Value", "95% interval"], lines)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from monai_ext.io.depth import WHITES
+
 Config = dict[str, Any]
 
 VOLUME_SUFFIXES = [".nii", ".nii.gz", ".nrrd", ".mha"]
@@ -49,6 +51,16 @@ def load_image(keys: Any = "image") -> list[Config]:
 
 def rows_first(keys: Any = "image") -> Config:
     return step("Transposed", keys, indices=[0, 2, 1])
+
+
+def least_white(white_level: int, highest: str) -> str:
+    """An expression for `io.depth.white_of`, given one for the `highest` value."""
+    return f"min(white for white in {[white for white in WHITES if white >= white_level]} if white >= {highest})"
+
+
+def image_peak(white_level: int) -> str:
+    """In place of `PEAK`, for a model whose 16-bit images have this white unless one needs more bits."""
+    return PEAK.replace("65535", least_white(white_level, "min(float(x.max()), 65535)"))
 
 
 def to_unit(keys: Any = "image") -> Config:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from monai_ext.cases.folders import find_files
+from monai_ext.cases.manifests import is_list, read_list
 from monai_ext.cases.names import with_unique_names
 from monai_ext.cases.problems import Problem, list_problems, warn_of
-from monai_ext.cases.table import Case
+from monai_ext.cases.table import TEST, TRAIN, Case
 from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError
 from monai_ext.io.raster import RASTER_SUFFIXES, Source, is_raster, list_rasters, read_raster
@@ -127,13 +129,30 @@ class CheckedInputs(Sequence[dict[str, Any]]):
         finish_inference(self.run, self.outputs, self.problems)
 
 
-def image_files(run: Run, root: Path, folders: Sequence[Path] = ()) -> tuple[list[str], Callable[[int], Source]]:
-    """For `ImageInputs`: the images under `root`, or only under these `folders` of it."""
-    paths = [path for folder in folders or [root] for path in find_files(folder, list_rasters, run.written_folders())]
+def _listed_images(source: Path, split: str) -> list[Path]:
+    """Those of a manifest's `split`, or all if it has no such rows. A row may be a folder of images."""
+    cases = read_list(source).cases
+    chosen = [case for case in cases if (case.split or TRAIN) == split] or cases
+    paths = [case.images[0] for case in chosen]
+    return list(
+        dict.fromkeys(file for path in paths for file in (find_files(path, list_rasters) if path.is_dir() else [path]))
+    )
+
+
+def image_files(
+    run: Run, root: Path, folders: Sequence[Path] = (), split: str = TEST
+) -> tuple[list[str], Callable[[int], Source]]:
+    """For `ImageInputs`: the images under `root`, or only under these `folders` of it, or of a manifest's `split`."""
+    if is_list(root):
+        paths = _listed_images(root, split)
+    else:
+        skipped = run.written_folders()
+        paths = [path for folder in folders or [root] for path in find_files(folder, list_rasters, skipped)]
     if not paths:
         raise DataError(f"{root} holds no images ({', '.join(RASTER_SUFFIXES)}). Give the folder with them.")
     run.protect_inputs(paths)
-    return [path.relative_to(root).as_posix() if root.is_dir() else path.name for path in paths], paths.__getitem__
+    home = root if root.is_dir() else root.parent
+    return [Path(os.path.relpath(path, home)).as_posix() for path in paths], paths.__getitem__
 
 
 class ImageInputs(CheckedInputs):

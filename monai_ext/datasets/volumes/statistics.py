@@ -18,13 +18,14 @@ from monai_ext.datasets.volumes.extents import content_box, content_mask, label_
 from monai_ext.datasets.volumes.reading import read_label
 from monai_ext.datasets.volumes.units import profile_of, thinned
 from monai_ext.errors import DataError
+from monai_ext.io.arrays import save_note
 from monai_ext.io.formats import file_stamp
 from monai_ext.io.geometry import Grid, ras_extent, to_ras
 from monai_ext.io.label_maps import on_grid
 from monai_ext.io.pixels import count_non_finite
 from monai_ext.io.planes import grid_of, read_any
 from monai_ext.io.volumes import Volume
-from monai_ext.utils.files import read_json, write_json
+from monai_ext.utils.files import read_json
 
 MAX_LABELS = 4096
 _QUANTILES = (np.arange(256) + 0.5) / 256
@@ -173,5 +174,5 @@ def cached_statistics(case: Case, ignore_label: int | None, cache_dir: Path | No
         return CaseStatistics(**read_json(path))
     stats = case_statistics(case, ignore_label)
     if not stats.problems:
-        write_json(path, dataclasses.asdict(stats), durable=False)
+        save_note(path, dataclasses.asdict(stats))
     return stats

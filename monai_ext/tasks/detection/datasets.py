@@ -171,7 +171,7 @@ class UnlabeledImages(ImageInputs):
             )
         else:
             folder = places.get(split) or root
-            super().__init__(run, *image_files(run, folder, image_folders(folder)))
+            super().__init__(run, *image_files(run, folder, image_folders(folder), split))
 
     def __getitem__(self, index: Any) -> Any:
         source, names = self.named(index)

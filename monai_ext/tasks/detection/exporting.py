@@ -53,7 +53,7 @@ class Export(TaskExport):
         return {
             "threshold": _THRESHOLD,
             **self._stated(),
-            "peak": stock.PEAK,
+            "peak": stock.image_peak(self.plan.white_level),
             "preprocessing": stock.chain(
                 *stock.load_image(), stock.rows_first(), stock.to_unit(), *self.recorded_steps()
             ),

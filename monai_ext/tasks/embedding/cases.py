@@ -17,6 +17,7 @@ from monai_ext.datasets.identity.pairs import VerificationPairs
 from monai_ext.datasets.identity.recordio import RecordIOImages
 from monai_ext.datasets.identity.table import identity_table, open_sides
 from monai_ext.errors import DataError, SettingError
+from monai_ext.io.depth import FULL_WHITE, LOWEST_WHITE
 from monai_ext.tasks.embedding.pair_sets import KNOWN_SETS, ScoredPairs, find_pair_sets
 from monai_ext.tasks.embedding.plan import Plan
 from monai_ext.utils import settings
@@ -107,19 +108,21 @@ class Identities:
         is_own = any((folder / mark).exists() for folder in folders for mark in plan.validation_cases[:1])
         return self.run.mode != "train" and not is_own
 
-    def _image(self, case: Case, member: int) -> Any:
+    def _source(self, case: Case, white_level: int) -> JoinedIdentities:
+        """The images of a case's side, at a white that does not depend on the other images."""
         side, _ = self._table.places[case.name]
-        return self._table.sources[side][member]["image"]
+        return self._table.sources[side].with_white_level(white_level)
 
     def _fingerprint(self, case: Case) -> Fingerprint:
         members = self._table.members[case.name]
         if sum(map(len, self._table.sources.values())) > _READ_IMAGES:
             members = members[: max(1, _READ_IMAGES // len(self._table.cases))]
-        prints = [fingerprint_of(self._image(case, member).numpy()) for member in members.tolist()]
+        images = self._source(case, LOWEST_WHITE)
+        prints = [fingerprint_of(images[member]["image"].numpy()) for member in members.tolist()]
         return prints[0]._replace(digests=[digest for own in prints for digest in own.digests])
 
     def _digest(self, case: Case) -> str:
-        return pixel_digest(self._image(case, int(self._table.members[case.name][0])))
+        return pixel_digest(self._source(case, FULL_WHITE)[int(self._table.members[case.name][0])]["image"])
 
     def _select(
         self, root: Path, sources: dict[str, JoinedIdentities], split_file: PathLike | None, fold: int | None

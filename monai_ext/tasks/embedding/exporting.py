@@ -54,7 +54,7 @@ class Export(TaskExport):
 
     def config(self) -> stock.Config:
         return {
-            "peak": stock.PEAK,
+            "peak": stock.image_peak(self.plan.white_level),
             "preprocessing": stock.chain(
                 *stock.load_image(), stock.rows_first(), stock.to_unit(), *self.recorded_steps()
             ),

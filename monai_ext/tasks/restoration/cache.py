@@ -14,11 +14,11 @@ from monai_ext.datasets.volumes.statistics import is_label_like
 from monai_ext.datasets.volumes.units import profile_of
 from monai_ext.errors import DataError
 from monai_ext.io.appearance import has_transparency
-from monai_ext.io.arrays import mapped
+from monai_ext.io.arrays import mapped, save_note
 from monai_ext.io.formats import Image, file_stamp, read_image
 from monai_ext.io.geometry import ras_extent, to_ras
 from monai_ext.io.pixels import shows_air
-from monai_ext.utils.files import read_json, write_json
+from monai_ext.utils.files import read_json
 
 _VERSION = 3
 SAMPLED_VALUES = 2**16
@@ -97,7 +97,7 @@ class CachedImage:
             self.facts, values = _decode(path)
             if is_used:
                 mapped(self._files(), lambda: {"values": values}, verify=True)
-            write_json(note, dataclasses.asdict(self.facts), durable=False)
+            save_note(note, dataclasses.asdict(self.facts))
         else:
             if is_used:
                 mapped(self._files(), self._build, verify=True)

@@ -231,7 +231,13 @@ def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any]) -> Plan:
     if run.given_batch_size:
         request.batch_share = -(-run.given_batch_size // run.device_count)
         request.spread = run.given_batch_size / request.batch_share
-    if chosen["train_time"] is not None:
+    if chosen.get("recipe"):
+        request.work = DEFAULT_WORK if chosen["recipe"] == "short" else None
+        plan = dataclasses.replace(_tried(plan, request, run), max_epochs=chosen["max_epochs"])
+        reason = "that of the first fold, as are the sizes and steps"
+    elif chosen["train_time"] is not None:
+        if run.settings.get("epoch_length"):
+            raise SettingError("train_time chooses the epoch_length. Leave one of them out.")
         seconds = settings.duration("train_time", chosen["train_time"])
         left = max(seconds - max(run.world.gather(run.seconds())), seconds / 10)
         plan, reason = _timed(plan, request, run, _TRAINING_SHARE * left), f"for {seconds:,.0f} s on this "
@@ -294,6 +300,7 @@ def configure(
     network_name: str | None = None,
     network_args: Mapping[str, Any] | None = None,
     mirror_axes: Any = None,
+    plan_sizes: Mapping[str, Any] | None = None,
 ) -> Plan:
     """Plan what is not given for the training cases, the device and the time. A resumed run keeps its saved plan.
 
@@ -307,6 +314,8 @@ def configure(
         network_name: `ResidualUNet`, or a class in `monai.networks.nets`.
         network_args: its arguments, without dimensions and channels. They replace the derived ones.
         mirror_axes: 0, 1 and 2 are the R, A and S axes; by default as `Positions` finds safe.
+        plan_sizes: another fold's `recipe`, `spacing`, `patch_size`, `network_name`, `network_args` and `max_epochs`.
+            They stand in for what is not given, and nothing is timed.
     """
     run, saved = scans.run, scans.saved_plan
     if _adjusts_fixed_recipe(run) if saved is None else saved.recipe is None or run.mode != "train":
@@ -317,6 +326,9 @@ def configure(
     chosen["normalization"] = None if str(normalization).lower() == "null" else normalization
     if not isinstance(chosen["network_args"] or {}, Mapping):
         raise SettingError(f"network_args must be a dictionary, such as \"{{'dropout': 0.1}}\"; got {network_args!r}.")
+    if plan_sizes and saved is None:
+        chosen |= {name: value for name, value in plan_sizes.items() if chosen.get(name) is None}
+        chosen["network_args"] = {**plan_sizes["network_args"], **chosen["network_args"]}
     if run.device.type == "cpu":
         keep_freed_memory()
     plan = _new_plan(scans, chosen) if saved is None else _continued(saved, scans, chosen)

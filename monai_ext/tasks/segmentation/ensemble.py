@@ -115,6 +115,7 @@ class Ensemble(MeanOfModels):
                 raise DataError(f"{folder} has other labels or channels than {folders[0]}. Leave one of them out.")
             first.train_cases = list(dict.fromkeys(first.train_cases + plan.train_cases))
             first.sample_digests |= plan.sample_digests
+            first.trained_digests = sorted({*(first.trained_digests or ()), *(plan.trained_digests or ())})
         first.validation_cases = sorted(set(first.validation_cases) - set(first.train_cases))
         if run.mode == "evaluate" and not first.validation_cases:
             logger.info(

@@ -19,6 +19,7 @@ from monai_ext.datasets.volumes.statistics import CaseStatistics
 from monai_ext.errors import SettingError
 from monai_ext.handlers.savers import set_aside
 from monai_ext.metrics import LabelScores
+from monai_ext.metrics.overlap import MISS_COUNTS
 from monai_ext.reports.curves import save_curves
 from monai_ext.seeding import derive_seed
 from monai_ext.tasks.segmentation.datasets import truth_of
@@ -118,7 +119,7 @@ class RobustnessSaver:
         rows: list[dict[str, Any]] = []
         for number, condition in enumerate(self.cases.conditions):
             scores = self.metric.scores_of(slice(number * count, (number + 1) * count))
-            rows.append({**condition._asdict(), **{key: scores[key] for key in keys.values()}})
+            rows.append({**condition._asdict(), **{key: scores[key] for key in (*keys.values(), *MISS_COUNTS)}})
         table = self.folder / "robustness.csv"
         if table.exists() and table.read_bytes() != csv_text(rows).encode():
             set_aside(self.folder.parent, list(filter(Path.exists, [table, table.with_suffix(".png")])))

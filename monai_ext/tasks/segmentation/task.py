@@ -39,6 +39,7 @@ SETTINGS = (
     Setting("mirror_axes", anything, None, "See the plan"),
     Setting("network_name", anything, None, "See the plan"),
     NETWORK_ARGS,
+    Setting("plan_sizes", anything, None, "Those of the first fold, which `cross-validate` hands on", resume=FREE),
     learning_rate(0.01),
     Setting("degradation", anything, None, "`mri` or `ct`; see [Robustness](#robustness)", LABELED, FIXED),
     Setting("effects", anything, None, "Those that `robustness.json` tries; by default all", ()),

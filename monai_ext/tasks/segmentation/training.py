@@ -211,9 +211,7 @@ def fit_epoch_length(
     if run.mode != "train" or plan.recipe is None:
         return run.epoch_length(cases.patches_per_epoch())
     _check_host_memory(run, plan)
-    seconds = None if run.resumed else run.settings.get("train_time")
-    if seconds is not None and given is not None:
-        raise SettingError("train_time chooses the epoch_length. Leave one of them out.")
+    seconds = None if run.resumed or given else run.settings.get("train_time")
     steps = FULL_EPOCH_LENGTH if plan.recipe == "full" else max(1, round(plan.steps / 20))
     if seconds is not None:
         trial = min(_TRIAL_SHARE * seconds, _LONGEST_TRIAL)

@@ -49,7 +49,6 @@ class CleanClips:
     Attributes:
         train: the clips; `validation` likewise.
         low_quality: all partners, or None.
-        with_videos: whether videos and cines were looked for.
         scale: as paired data shows it; else None.
     """
 
@@ -80,7 +79,6 @@ class CleanClips:
         self._table: ClipTable = table
         self.low_folder = low or (root if table.partners else None)
         self.is_vimeo = locate(root, "sep_testlist.txt").is_file()
-        self.with_videos = True
 
         selection = Selection(run, table, self.saved_plan, self._fingerprint, self._digest)
         if not count:

@@ -36,8 +36,15 @@ _CLIPS = (
     " for folder in sorted({Path(path).parent for path in @files})]"
 )
 _WINDOWS = (
-    "$[{'image': [clip[n] for n in @window(c, len(clip) - 1)], 'target': clip[c]}"
-    " for clip in @clips for c in range(len(clip))]"
+    "$[{'image': [clip[n] for n in @window(c, len(clip) - 1)], 'target': clip[c], 'gain': gain}"
+    " for clip, gain in zip(@clips, map(@gain, @clips)) for c in range(len(clip))]"
+)
+# A clip of 16-bit files that uses fewer bits is brightened by one gain, and its result is darkened by that again.
+_HIGHEST = "max(int(np.max(ImageOps.Image.open(path))) for path in clip)"
+_GAIN = "$lambda clip: 65535 / {} if ImageOps.Image.open(clip[0]).mode.startswith('I;16') else 1"
+_BRIGHTEN = "$lambda item: {**item, 'image': item['image'] * item.get('gain', 1)}"
+_DARKEN = (
+    "$lambda item: item if item.get('gain', 1) == 1 else {**item, 'pred': item['pred'].clip(max=1) / item['gain']}"
 )
 _LONG_ENOUGH = (
     "$[clip if len(clip) >= @fewest_frames else sys.exit(f'{Path(clip[0]).parent} has too few frames.')"
@@ -81,10 +88,11 @@ class Export(TaskExport):
             "clips": _LONG_ENOUGH,
             "stand_in": f"$lambda n, c, last: {_STAND_INS[plan.padding]}",
             "window": _FROM_TARGET if plan.border_mode else _CENTERED,
+            "gain": _GAIN.format(stock.least_white(plan.white_level, _HIGHEST)),
             "datalist": _WINDOWS,
             "peak": stock.PEAK,
-            "preprocessing": stock.chain(*loading, *self.recorded_steps()),
-            "postprocessing": stock.chain(*stock.invert("target"), *rounding, stock.save("@output_ext")),
+            "preprocessing": stock.chain(*loading, _BRIGHTEN, *self.recorded_steps()),
+            "postprocessing": stock.chain(*stock.invert("target"), _DARKEN, *rounding, stock.save("@output_ext")),
         }
 
     def formats(self) -> tuple[dict[str, Any], dict[str, Any]]:

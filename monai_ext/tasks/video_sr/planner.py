@@ -60,7 +60,7 @@ def make_plan(
         held_out_frames=clips.held_out_frames,
         train_cases=[clip.name for clip in clips.train],
         validation_cases=[clip.name for clip in clips.validation],
-        video_cases=[c.name for c in clips.train + clips.validation if c.is_video] if clips.with_videos else None,
+        video_cases=[c.name for c in clips.train + clips.validation if c.is_video],
         white_level=white_level_of(clips.train) if saved is None else saved.white_level,
     )
     if plan.patch_size > smallest:
