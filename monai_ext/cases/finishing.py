@@ -24,23 +24,29 @@ def _lists_in(folder: Path) -> Iterator[Table]:
                 yield read_list(path)
 
 
-def heed_list(table: Table, listed: Table) -> None:
-    """A list that was not given chooses no cases. But its patients count, and its test cases must not train."""
+def _rows_of(table: Table, listed: Table) -> dict[str, Case]:
+    """By the name of each case that a list has too, its row there."""
     rows = {os.path.abspath(row.images[0]): row for row in reversed(listed.cases)}
-    is_telling = False
-    for number, case in enumerate(table.cases):
-        row = rows.get(os.path.abspath(case.images[0])) if case.images else None
-        if row is None:
-            continue
-        is_telling |= row.fold is not None or row.split == VALIDATION
-        if row.patient and not case.patient:
-            table.cases[number] = case._replace(patient=row.patient)
-        if row.split == TEST and case.split != TEST:
-            text = f"{listed.root} lists it as a test case. Give that file as dataset_dir, or move it away."
-            table.doubts.append(Problem(case.name, text))
-    if is_telling:
-        text = f"{listed.root} lists cases with a split. That counts only if you give the file."
-        table.notes.append(Problem(None, text))
+    paths = {case.name: os.path.abspath(case.images[0]) for case in table.cases if case.images}
+    return {name: rows[path] for name, path in paths.items() if path in rows}
+
+
+def _heed_lists(table: Table) -> None:
+    """A list that only lies in the folder chooses no cases. But what it says of their patients and sides counts."""
+    splitting = []
+    for listed in _lists_in(table.root):
+        rows = _rows_of(table, listed)
+        for number, case in enumerate(table.cases):
+            if (row := rows.get(case.name)) is not None:
+                side = TEST if row.split == TEST else case.split
+                table.cases[number] = case._replace(patient=case.patient or row.patient, split=side)
+        if any(row.fold is not None or row.split == VALIDATION for row in rows.values()):
+            splitting.append((listed.root, rows))
+    if len(splitting) == 1 and splitting[0][1].keys() >= set(table.usable):
+        table.list_beside, table.rows_beside = splitting[0]
+    else:
+        text = "lists cases with a split. That counts only if you give the file."
+        table.notes += [Problem(None, f"{path} {text}") for path, _ in splitting]
 
 
 def finish(table: Table) -> None:
@@ -50,6 +56,5 @@ def finish(table: Table) -> None:
     lacking = dict.fromkeys(problem.case for problem in table.problems if problem.case not in names)
     table.cases += [Case(name, ()) for name in lacking if name]
     if table.root.is_dir():
-        for listed in _lists_in(table.root):
-            heed_list(table, listed)
+        _heed_lists(table)
     find_patients(table)

@@ -47,10 +47,10 @@ class Relations:
         return join(self.table.names, self._marks((IDENTICAL, REDUCED)))
 
     def groups(self) -> dict[str, str]:
-        """The groups of a seeded split. They take in what is probable too, unless that leaves a single group."""
+        """The groups of a seeded split. They take in probable patients too, unless that leaves a single group."""
         marks = self._marks((IDENTICAL, REDUCED, ALIKE))
         groups = join(self.table.usable, marks + probable_patients(self.table))
-        return groups if len(set(groups.values())) > 1 else self.certain_groups()
+        return groups if len(set(groups.values())) > 1 else join(self.table.usable, marks)
 
     def with_relatives(self, names: Collection[str]) -> set[str]:
         """These cases, and all that are certainly related to them."""

@@ -118,7 +118,8 @@ def find_patients(table: Table) -> None:
         if not table.folders_are_classes:
             sources.append(_by_case_folder(cases))
     for number, patients in enumerate(sources):
-        if len(patients) == len(cases) > 1 and len(set(patients.values())) == 1:
+        is_stated = patients is not given or table.is_listed  # and not the layout's own finding
+        if is_stated and len(patients) == len(cases) > 1 and len(set(patients.values())) == 1:
             text = "All cases have one patient id, as after some anonymizers, so that id is not used."
             table.notes.append(Problem(None, text))
         else:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from monai_ext.cases.problems import Problem
-from monai_ext.cases.table import Table
+from monai_ext.cases.table import VALIDATION, Table
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.raster import is_raster
 from monai_ext.seeding import derive_seed
@@ -132,6 +132,19 @@ def _listed_fold(table: Table, names: Sequence[str], number: int | None) -> Spli
     return split
 
 
+def _split_beside(table: Table, fold: int | None) -> Split | None:
+    """That of a list in the data's folder, if it has this fold."""
+    rows = table.rows_beside
+    if fold is None:
+        held_out = [name for name, row in rows.items() if row.split == VALIDATION]
+        fold = min((row.fold for row in rows.values() if row.fold is not None and row.fold >= 0), default=None)
+    else:
+        held_out = []
+    if not held_out and fold is not None:
+        held_out = [name for name, row in rows.items() if row.fold == fold]
+    return holding_out(table.usable, held_out, str(table.list_beside)) if held_out else None
+
+
 def given_split(table: Table, split_file: PathLike | None, fold: int | None) -> Split | None:
     """That of the `split_file`, or else the data set's validation cases, split file or folds; else None."""
     names = table.usable
@@ -157,7 +170,7 @@ def given_split(table: Table, split_file: PathLike | None, fold: int | None) -> 
         split = _listed_fold(table, in_folds, fold)
         return split.noting("With a fold, the data set's validation list is not used.") if own else split
     else:
-        return None
+        return _split_beside(table, fold)
     return split.noting(f"The folds in {table.root} are not used. The split is: {split.source}.") if folds else split
 
 

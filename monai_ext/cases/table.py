@@ -57,6 +57,7 @@ class Table:
         description_file: that file.
         channels: their names, if it gives them.
         unlabeled_tests: the test cases of its list that are only for inference.
+        list_beside: the one list in its folder that splits all its cases; `rows_beside` are theirs, by their names.
         summary: a few lines on what was read, for `monai-ext check`.
     """
 
@@ -73,6 +74,8 @@ class Table:
     description_file: Path | None = None
     channels: list[str] | None = None
     unlabeled_tests: list[Case] = field(default_factory=list)
+    list_beside: Path | None = None
+    rows_beside: dict[str, Case] = field(default_factory=dict)
     summary: str = ""
 
     @property

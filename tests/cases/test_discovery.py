@@ -144,7 +144,17 @@ def test_lists_of_bare_names_leave_the_cases_to_the_folders(tmp_path):
     ],
 )
 def test_a_list_that_is_not_read_gets_a_note(tmp_path, name, text, folder):
-    found(tmp_path, [f"{folder}images/a.nii", f"{folder}labels/a.nii", "empty.json", "ages.csv"])
+    found(
+        tmp_path,
+        [
+            f"{folder}images/a.nii",
+            f"{folder}labels/a.nii",
+            f"{folder}images/b.nii",
+            f"{folder}labels/b.nii",
+            "empty.json",
+            "ages.csv",
+        ],
+    )
     (tmp_path / name).write_text(text)
     table = read_labeled(tmp_path)
     (note,) = table.doubts if name.endswith("meta.csv") else table.notes

@@ -14,7 +14,8 @@ from monai_ext.inference import Predictor
 from monai_ext.io.volumes import read_volume
 from monai_ext.tasks import restoration, segmentation
 from monai_ext.workflow import Run
-from tests.support.data_sets import CUBE, opened, save, texture, write_cases
+from tests.support import bundles
+from tests.support.data_sets import CUBE, opened, read_plan, save, texture, write_cases
 from tests.support.formats import FIXTURES
 from tests.support.scans import rewrite
 
@@ -162,3 +163,13 @@ def test_a_namesake_in_another_folder_is_no_partner():
     names = {"a": "a/1", "b": "b/1", "c": "c/Côte_HR", "d": "2", "e": "2_mask"}
     candidates = {"B": "b/1x4", "C": "côte_lr", "E": "2_mask"}
     assert pair_by_name(names, candidates) == {"a": [], "b": ["B"], "c": ["C"], "d": [], "e": ["E"]}
+
+
+def test_ct_among_other_modalities_is_normalized_scan_by_scan(phantoms, tmp_path):
+    (phantoms / "dataset.json").unlink()
+    rewrite(phantoms / "images" / "phantom_002.nii", lambda values: np.interp(values, (-1000, 600), (0, 1)))
+    rewrite(phantoms / "images" / "phantom_003.nii", lambda values: np.interp(values, (-1000, 600), (0, 255)))
+    for bundle in ("segmentation", "restoration"):
+        bundles.run(bundle, "train", phantoms, tmp_path / bundle, max_epochs=1, epoch_length=1).ok()
+    assert read_plan(tmp_path / "segmentation")["normalization"] == [{"kind": "volume"}]
+    assert not read_plan(tmp_path / "restoration")["hounsfield"]

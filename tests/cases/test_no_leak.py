@@ -210,10 +210,10 @@ def test_names_that_give_a_patient(name, same, other):
 
 
 @every_bundle
-def test_a_list_beside_the_data_keeps_its_test_cases_from_training(bundle, tmp_path):
-    write_manifest(bundle, tmp_path, [*((name, name, "") for name in "abcdef"), ("g", "g", "test")])
-    with pytest.raises(DataError, match=r"cases\.csv lists it as a test case"):
-        opened(bundle, tmp_path, tmp_path / "out")
+def test_a_list_beside_the_data_gives_its_split(bundle, tmp_path):
+    rows = zip("abcdefg", ["train"] * 4 + ["val"] * 2 + ["test"], strict=True)
+    write_manifest(bundle, tmp_path, [(name, name, side) for name, side in rows])
+    assert sides(opened(bundle, tmp_path, tmp_path / "out")) == [set("abcd"), set("ef")]
 
 
 @every_bundle
@@ -265,3 +265,10 @@ def test_what_a_model_has_learned_is_never_held_out_from_it(bundle, tmp_path):
         write_case(bundle, renamed, f"export{name}", seed=name)
     assert sides(opened(bundle, renamed, tmp_path / "renamed run", **start))[1] == {"new", "newer"}
     assert sides(opened(bundle, renamed, first, "evaluate"))[1] == {"new", "newer"}
+
+
+def test_a_lone_video_beside_its_frames_holds_out_the_end_of_both(tmp_path):
+    videos.write_movie(tmp_path / "data" / "a.mp4", np.stack([np.dstack([texture(n)] * 3) for n in range(12)]))
+    for number in range(12):
+        save(tmp_path / "data" / "a" / f"{number}.png", np.dstack([texture(number)] * 3))
+    assert opened("video_sr", tmp_path / "data", tmp_path / "out").split.source == "held_out_frames 5 of each"

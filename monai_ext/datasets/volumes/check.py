@@ -135,7 +135,7 @@ def check_cases(
     faulty = {problem.case for problem in table.problems}
     volumes = [(case, stats) for case, stats in read if case.name not in faulty and not is_plane(case.images[0])]
     in_other_units, far_out = odd_sizes(volumes)
-    offset, dim = odd_intensities(volumes)
+    offset, dim = odd_intensities(volumes, channels)
     table.problems += in_other_units
     table.doubts += offset if check_units else []
     faulty |= {problem.case for problem in in_other_units}

@@ -57,15 +57,20 @@ def odd_sizes(cases: Sequence[tuple[Case, CaseStatistics]]) -> tuple[list[Proble
     return problems, notes
 
 
-def _is_offset(profile: units.Profile, usual: units.Profile) -> bool:
-    """Whether one of the two is a CT in Hounsfield units, and the other is not."""
-    if shows_air(usual[0]):
+def _is_offset(profile: units.Profile, usual: units.Profile, is_named_ct: bool) -> bool:
+    """Whether one of the two is a CT in Hounsfield units, and the other is a CT that is not.
+
+    A channel that is not named CT may mix modalities, and is then normalized scan by scan.
+    """
+    if shows_air(usual[0]) and units.may_be_hounsfield(usual):
         is_brighter = units.has_offset_tissue(profile) and not units.has_offset_tissue(usual)
-        return is_brighter or (units.may_be_hounsfield(usual) and not units.may_be_hounsfield(profile))
-    return shows_air(profile[0]) and usual[0] > -20
+        return is_brighter or (is_named_ct and units.is_other_modality(profile))
+    return shows_air(profile[0]) and usual[0] > -20 and (is_named_ct or units.has_offset_tissue(usual))
 
 
-def odd_intensities(cases: Sequence[tuple[Case, CaseStatistics]]) -> tuple[list[Problem], list[Problem]]:
+def odd_intensities(
+    cases: Sequence[tuple[Case, CaseStatistics]], channels: Sequence[str]
+) -> tuple[list[Problem], list[Problem]]:
     """Doubts where only some cases are in Hounsfield units, and notes for others whose range is far from the median."""
     doubts: list[Problem] = []
     notes: list[Problem] = []
@@ -78,7 +83,7 @@ def odd_intensities(cases: Sequence[tuple[Case, CaseStatistics]]) -> tuple[list[
             ranges = f"{units.describe(profile)}, and the median case from {units.describe(usual)}"
             text = f"{path} has intensities from {ranges}."
             span = usual[-1] - usual[0]
-            if _is_offset(profile, usual):
+            if _is_offset(profile, usual, channels[channel].strip().lower() in ("ct", "cta")):
                 doubts.append(Problem(case.name, f"{text} {units.ADVICE}"))
             elif _factor(profile[-1] - profile[0], span, span) > _ODD_INTENSITY:
                 notes.append(Problem(case.name, f"{text} Check its units."))

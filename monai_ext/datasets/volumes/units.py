@@ -61,6 +61,11 @@ def may_be_hounsfield(profile: Profile) -> bool:
     return spans_tissue and not _has_misplaced_air(profile) and not _is_stretched(profile)
 
 
+def is_other_modality(profile: Profile) -> bool:
+    """Whether it is neither in Hounsfield units nor a CT with the usual offset, as an MRI is."""
+    return bool(profile) and profile[0] < profile[-1] and not (may_be_hounsfield(profile) or has_offset_tissue(profile))
+
+
 def _leaves_range(profile: Profile, ranges: Mapping[str, Any], channel: int, margin: float) -> bool:
     """Whether it is shifted by over `margin` against all training cases, or stretched."""
     low = max(profile[0], AIR) if shows_air(profile[0]) else profile[0]

@@ -203,7 +203,7 @@ class CleanImages:
         if not table.is_listed:
             table.doubts += doubts.label_maps(cases, facts)
         kind = self.run.settings.get("degradation")
-        is_ct = kind == "ct" or (kind in (None, "bicubic") and doubts.mostly_show_air(list(facts.values())))
+        is_ct = kind == "ct" or (kind in (None, "bicubic") and doubts.are_ct(list(facts.values())))
         if self.saved_plan is not None:
             is_ct = self.saved_plan.hounsfield
         if is_ct and self.run.settings.get("check_units", True):

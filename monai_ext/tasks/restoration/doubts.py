@@ -48,6 +48,8 @@ def not_hounsfield(path: Path, profile: units.Profile) -> str | None:
     return f"{path} has intensities from {units.describe(profile)}, and CT needs Hounsfield units. {units.ADVICE}"
 
 
-def mostly_show_air(facts: Sequence[Facts]) -> bool:
-    """Whether a data set is one of CT."""
-    return bool(facts) and bool(np.median([fact.has_air for fact in facts]) > 0.5)
+def are_ct(facts: Sequence[Facts]) -> bool:
+    """Whether most volumes show air, and none is of another modality. A mix is seen scan by scan in its own range."""
+    if not facts or any(units.is_other_modality(fact.profile) for fact in facts):
+        return False
+    return bool(np.median([fact.has_air for fact in facts]) > 0.5)

@@ -9,7 +9,7 @@ import numpy as np
 
 from monai_ext.errors import DataError, SettingError
 from monai_ext.tasks.restoration.cases import CleanImages
-from monai_ext.tasks.restoration.doubts import mostly_show_air
+from monai_ext.tasks.restoration.doubts import are_ct
 from monai_ext.tasks.restoration.generators import BASICSR, BICUBIC, Generator, generator_of, generator_to_tune
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils import settings
@@ -83,7 +83,7 @@ def make_plan(
     chosen = Plan.fields_among(locals())
     given, axes = Plan.fill_in(images.saved_plan, chosen), images.spatial_dims
     facts = [pair.clean.facts for pair in images.train or images.validation]
-    has_air = mostly_show_air(facts)
+    has_air = are_ct(facts) if images.saved_plan is None else images.saved_plan.hounsfield
     default = "real-esrgan" if axes == 2 else "ct" if has_air else "mri"
     degrading = choose_degradation(chosen, given, images.low_folder, default)
     if images.run.mode != "train" and images.saved_plan is not None:

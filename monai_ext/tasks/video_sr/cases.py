@@ -82,7 +82,7 @@ class CleanClips:
 
         selection = Selection(run, table, self.saved_plan, self._fingerprint, self._digest)
         if not count:
-            self.held_out_frames = self._usual_held_out_frames(selection.new)
+            self.held_out_frames = self._usual_held_out_frames(selection)
         split = selection.split(split_file, fold, self._given_split(held_out, is_usual=not count))
         if not table.is_listed:
             table.doubts += selection.relations.reduced_copies()
@@ -95,15 +95,18 @@ class CleanClips:
         used = dict.fromkeys(split.train + split.validation)
         self.low_quality = [table.partners[name] for name in used] if table.partners else None
 
-    def _usual_held_out_frames(self, new: set[str]) -> float | None:
-        """The model's own on its own data, and for a single clip its last fifth."""
-        names = self._table.usable
-        if self.saved_plan is not None and (set(names) - new) & set(self.saved_plan.train_cases):
+    def _usual_held_out_frames(self, selection: Selection) -> float | None:
+        """The model's own on its own data. For a single clip, or copies of one, it is the last fifth."""
+        table = self._table
+        if self.saved_plan is not None and (set(table.names) - selection.new) & set(self.saved_plan.train_cases):
             return self.saved_plan.held_out_frames
-        if len(names) == 1 and self.run.mode == "train":
-            window = settings.integer("frames", self.run.settings.get("frames") or DEFAULT_FRAMES)
-            return max(window, round(_LONE_CLIP_SHARE * len(self._table.clips[names[0]])))
-        return None
+        lengths = {len(table.clips[name]) for name in table.usable}
+        if self.run.mode != "train" or table.validation or len(lengths) != 1:
+            return None
+        if len(set(selection.read().groups().values())) > 1:
+            return None
+        window = settings.integer("frames", self.run.settings.get("frames") or DEFAULT_FRAMES)
+        return max(window, round(_LONE_CLIP_SHARE * lengths.pop()))
 
     def _given_split(self, held_out: Any, is_usual: bool) -> Split | None:
         table = self._table
