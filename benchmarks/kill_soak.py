@@ -28,7 +28,11 @@ from tests.support.vgg import write_vgg
 STEPS = {"max_epochs": 4, "epoch_length": 6, "batch_size": 6, "accumulation_steps": 2}
 OFTEN = {"val_interval": 1, "checkpoint_interval": 2}
 SCENARIOS = {
-    "segmentation": ("segmentation", "train", {"network_args": {"channels": [4, 8], "dropout": 0.1}}),
+    "segmentation": (
+        "segmentation",
+        "train",
+        {"network_name": "UNet", "network_args": {"channels": [4, 8], "dropout": 0.1}},
+    ),
     "restoration": ("restoration", "train", {"patch_size": 32}),
     "adversarial": ("restoration", "adversarial", {"patch_size": 16, "discriminator_def#features": 2}),
     "video_sr": ("video_sr", "train", {}),

@@ -12,6 +12,7 @@ from monai.networks import nets
 from torch import nn
 
 from monai_ext.errors import SettingError
+from monai_ext.utils.arguments import check_arguments
 
 
 def build_network(
@@ -34,6 +35,7 @@ def build_network(
             f"{', such as ' + ', '.join(near) if near else ''}; got {name!r}. For a network of your own, replace "
             "network_def."
         )
+    check_arguments("network_args", known[name], arguments, "Or choose another network.")
     taken = inspect.signature(known[name]).parameters
     try:
         return known[name](**{**{key: value for key, value in derived.items() if key in taken}, **arguments})

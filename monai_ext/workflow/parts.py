@@ -1,10 +1,12 @@
-"""The parts of a config that a resumed run must keep, each described in one line."""
+"""The parts of a config that a resumed run must keep: each described in one line, and the class that it had."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from monai_ext.engines.parts import SCHEDULE_LENGTHS
+from monai_ext.utils.arguments import check_arguments
 from monai_ext.workflow.config import Config, describe
 
 _FIXED_PARTS = (
@@ -32,3 +34,15 @@ def describe_parts(config: Config) -> dict[str, str]:
     metrics = config.value("validate#key_metric") if "validate#key_metric" in config else None
     kinds = [f"{name} ({type(metric).__name__})" for name, metric in (metrics or {}).items()]
     return {**parts, "validate#key_metric": ", ".join(kinds)}
+
+
+def began_with(part: str, kind: type) -> bool:
+    """Whether the run is a resumed one whose `part`, such as "loss", was of this class."""
+    config = Config()
+    resumed = config.value("runtime").resumed if "runtime" in config else {}
+    return resumed.get(f"the config's {part}", "").startswith(f"{kind.__name__}(")
+
+
+def check_planned(part: str, kind: type, given: Iterable[str], other: str) -> None:
+    """Refuse the `given` arguments that the planned class of a `part` lacks. `other` names a class for the advice."""
+    check_arguments(part, kind, given, f"For another {part} than the planned one, name it: --{part}#_target_ {other}.")

@@ -87,6 +87,8 @@ def test_our_own_model_needs_no_plan_in_2d(tmp_path, caplog):
     torch.save(network.state_dict(), tmp_path / "model.pt")
     ours = Predictor(tmp_path / "model.pt", "cpu")(image.to(torch.uint8)).as_tensor()
     assert (ours - 255 * network(image[None] / 255)[0].clamp(0, 1)).abs().max() < 0.501 and "no plan" in caplog.text
+    with pytest.raises(DataError, match="weights alone do not tell"):
+        Predictor(tmp_path / "model.pt", "cpu")(torch.linspace(-1000, 400, 48).view(1, 6, 8))
 
 
 def test_what_the_weights_cannot_tell_is_asked_for(basicsr, tmp_path):

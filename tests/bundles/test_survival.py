@@ -23,6 +23,7 @@ SETTINGS = {
     "accumulation_steps": 2,
     "val_interval": 1,
     "checkpoint_interval": 2,
+    "network_name": "UNet",
     "network_args": {"channels": [4, 8], "dropout": 0.1},
 }
 
@@ -193,7 +194,7 @@ def test_a_version_1_checkpoint_resumes(tmp_path):
     """The fixture is a run that was stopped at step 7; see its README."""
     root = shutil.copytree(ROOT / "tests" / "fixtures" / "run_v1", tmp_path / "run")
     assert torch.load(root / "models" / "checkpoint.pt", weights_only=True)["format_version"] == 1
-    log = train(root / "data", root, max_epochs=2, network_args=None).ok().log
+    log = train(root / "data", root, max_epochs=2, network_name=None, network_args=None).ok().log
     assert "Resuming from step 7" in log and "start afresh" not in log
     expected, ours = (torch.load(root / name, weights_only=True) for name in ("expected.pt", "models/model_final.pt"))
     # A bias in front of batch normalization has only rounding noise for a gradient, which Adam magnifies.

@@ -163,7 +163,7 @@ def test_cross_validation_resumes_and_scores_each_case_once(phantoms, tmp_path, 
     ]
     write_csv(tmp_path / "list.csv", rows)
     words = ["cross-validate", "--dataset_dir", tmp_path / "list.csv", "--output_dir", output := tmp_path / "@a #1"]
-    words += ["--device", "cpu", "--max_epochs", 1, "--epoch_length", 3, "--network_args", {"channels": [2, 4]}]
+    words += ["--device", "cpu", "--max_epochs", 1, "--epoch_length", 3, "--network_args", {"features": [2, 4]}]
     assert command(*words, "--time_limit", 0.001) == 75 and len(calls) == 1
     assert command(*words, "--folds", 1) == 0 and not (output / "summary").exists()
     assert command(*words) == 0

@@ -33,7 +33,7 @@ FIDELITY, NARROW = ("psnr", "ssim", "input_psnr"), {"features": 8, "blocks": 1}
 TINY = {
     "segmentation": Tiny(
         partial(phantoms.write_phantoms, count=8, shape=(16, 16, 12)),
-        {"network_args": {"channels": [4, 8]}},
+        {"network_args": {"features": [4, 8]}},
         ("dice", "dice_liver"),
         8,
     ),

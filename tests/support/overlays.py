@@ -27,6 +27,10 @@ def run(bundle, mode, output, overlay=None, dataset_dir=None, size=1, setup=None
         (output / "overlay.json").write_text(json.dumps(overlay))
         files.append(str(output / "overlay.json"))
     usual = json.loads((data(bundle).parent / "settings.json").read_text())
+    if "network_args" in settings or "@plan.build" not in str((overlay or {}).get("network_def", "@plan.build")):
+        del usual["network_args"]
+    elif bundle == "segmentation":
+        usual["network_name"] = "UNet"
     usual = usual if mode == "train" else {} if mode == "ensemble" else {"model_dir": model_dir(bundle)}
     usual |= {"dataset_dir": str(dataset_dir or data(bundle)), "output_dir": str(output), "device": "cpu"}
     return launch(size, bundles.run_files, files, setup, {"num_workers": 0, **usual, **settings})

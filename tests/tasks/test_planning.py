@@ -68,17 +68,28 @@ def test_a_stock_network_gets_a_patch_that_fits_it(name, arguments):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "name"),
+    "arguments",
+    [{"norm": "instance"}, {"heads": 2, "norm": "batch"}, {"strides": [2]}, {"blocks": [1, 2]}, {"kernels": [3] * 5}],
+)
+def test_arguments_without_a_name_change_the_planned_network(arguments):
+    plan = plan_for([[1, 1, 1]], [[32] * 3], work=DEFAULT_WORK, network_args=arguments)
+    assert plan.network_name == "ResidualUNet" and arguments.items() <= plan.network_args.items()
+    assert step(plan, 1).shape == (1, 2, *plan.patch_size)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
     [
-        ({"norm": "instance"}, "ResidualUNet"),
-        ({"heads": 2, "norm": "batch"}, "ResidualUNet"),
-        ({"norm": ["group", {"num_groups": 2}]}, "UNet"),
-        ({"strides": [2, 2], "norm": "instance"}, "UNet"),
+        ({"dropout": 0.1}, "has dropout, which ResidualUNet does not take.* --network_name UNet"),
+        ({"channels": [4, 8]}, "has channels"),
+        ({"feature": [4, 8]}, "The nearest is features"),
+        ({"features": 8}, "features in network_args must be a list"),
+        ({"norm": ["group", {"num_groups": 2}]}, "norm must be one of"),
     ],
 )
-def test_arguments_without_a_name_find_their_network(arguments, name):
-    plan = plan_for([[1, 1, 1]], [[32] * 3], work=DEFAULT_WORK, network_args=arguments)
-    assert plan.network_name == name and step(plan, 1).shape == (1, 2, *plan.patch_size)
+def test_arguments_of_another_network_are_refused(arguments, message):
+    with pytest.raises(SettingError, match=message):
+        plan_for([[1, 1, 1]], [[32] * 3], work=DEFAULT_WORK, network_args=arguments)
 
 
 def test_thick_slices_are_pooled_last_and_very_thick_ones_are_2d():
@@ -173,6 +184,21 @@ KIDNEYS, SPINE = [(5, 12, 20, 28), (28, 36, 20, 28)], (17, 23, 25, 35)
 )
 def test_sides_are_found_from_where_the_labels_lie(boxes, pairs):
     assert positions(*boxes).left_and_right() == pairs
+
+
+def mirrored_pairs(count):
+    """Labels n and n + 1 lie opposite each other, in a row of their own. Some cases lack the first pair."""
+    boxes = [[[left, left + 4], [5 * row, 5 * row + 4], [0, 4]] for row in range(count) for left in (2, 14)]
+    values = list(range(1, 2 * count + 1))
+    sizes = {"shape": [20, 5 * count, 4], "spacing": [1, 1, 1], "counts": [64] * 2 * count}
+    return Positions([CaseStatistics(values=values[n:], boxes=boxes[n:], **sizes) for n in (0, 0, 2)], values)
+
+
+def test_many_labels_find_their_twins_and_too_many_are_not_compared(monkeypatch):
+    assert mirrored_pairs(150).left_and_right() == [[value, value + 1] for value in range(1, 300, 2)]
+    monkeypatch.delattr(Positions, "order")
+    most = mirrored_pairs(2047)
+    assert most.left_and_right() is None and most.has_order(1) and most.twins() == []
 
 
 @given(st.lists(st.integers(-1000, 2000), min_size=1, max_size=50))

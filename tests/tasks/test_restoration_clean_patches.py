@@ -58,7 +58,7 @@ def scans(tmp_path):
     ("settings", "share"),
     [
         ({}, 0.1),
-        ({"loss#epsilon": 0.01}, 0.1),
+        ({"loss#floor": 0.01}, 0.1),
         ({"clean_prob": 0}, 0),
         ({"scale": 2}, 0),
         ({"degradation_args": {"effect_prob": 0.5}}, 0),

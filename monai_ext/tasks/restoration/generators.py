@@ -165,10 +165,5 @@ def generator_of(
     if factors not in (None, found.scale):
         raise SettingError(f"{path} enlarges by {found.scale}, and not by {factors}. Use weights of that scale.")
     if found.name not in BASICSR:
-        job_logger.warning(
-            "%s has no plan.json beside it. It is taken for a model with the scale %s, and not for one of CT in "
-            "Hounsfield units.",
-            path,
-            found.scale,
-        )
+        job_logger.warning("%s has no plan.json beside it. By its shapes, its scale is %s.", path, found.scale)
     return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -12,16 +13,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from monai_ext.errors import SettingError
+from monai_ext.errors import DataError, SettingError
+from monai_ext.io.pixels import shows_air
 from monai_ext.losses import CharbonnierLoss, PSNRLoss
 from monai_ext.networks import AfterInterpolation, ResidualUpscaler, RRDBNet, SRVGGNetCompact
 from monai_ext.tasks.restoration.generators import BASICSR, BICUBIC, Bicubic, generator_of
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
-from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.config import Config
 from monai_ext.workflow.degrader import DEGRADATION_OWNERS, HU_PER_UNIT, Degrader, check_scale
 from monai_ext.workflow.networks import build_network
+from monai_ext.workflow.parts import began_with, check_planned
 from monai_ext.workflow.plan import StoredPlan, channel_names
 
 _AIR = -1000.0
@@ -72,6 +74,7 @@ class Plan(StoredPlan):
     clean_prob: float = 0.0
 
     def __post_init__(self) -> None:
+        self.knows_units = True  # weights alone do not tell whether they were trained in Hounsfield units
         self.channels = settings.choice("channels", self.channels, (1, 3))
         self.scale = [check_scale(factor) for factor in self.scale]
         sides = settings.per_axis("patch_size", self.patch_size, settings.choice("axes", len(self.scale), (2, 3)))
@@ -94,7 +97,9 @@ class Plan(StoredPlan):
         """The plan for `weights` that have none. The settings `given` are `weights_key`, `scale` and `network_args`."""
         found = generator_of(weights, **given)
         scale = found.scale or [4, 4]
-        return cls(found.channels, scale, None, 0, {}, False, [32 * s for s in scale], found.name, found.arguments)
+        plan = cls(found.channels, scale, None, 0, {}, False, [32 * s for s in scale], found.name, found.arguments)
+        plan.knows_units = found.name != "ResidualUpscaler" or found.channels != 1
+        return plan
 
     @classmethod
     def load_or_example(cls, model_dir: PathLike) -> Plan:
@@ -107,11 +112,15 @@ class Plan(StoredPlan):
 
     def under(self, given: Mapping[str, Any]) -> Plan:
         """A trained model's plan under the settings of an evaluation or inference, whose `weights` may be bicubic."""
-        scale, arguments = given.get("scale"), given.get("network_args")
+        scale, arguments = json.loads(json.dumps([given.get("scale"), given.get("network_args")]))
         if scale is not None and (scale if isinstance(scale, list) else [scale]) not in (self.scale, [max(self.scale)]):
-            job_logger.warning("scale has no effect on a trained model, and this one's is %s.", self.scale)
+            raise SettingError(
+                f"scale is {scale}, and this model enlarges by {self.scale}. Leave scale out, or use another model."
+            )
         if arguments and not (isinstance(arguments, dict) and arguments.items() <= self.network_args.items()):
-            job_logger.warning("network_args has no effect on a trained model.")
+            raise SettingError(
+                f"network_args cannot change a trained model, and this one has {self.network_args}. Leave it out."
+            )
         if given.get("weights") != BICUBIC:
             return self
         overlays = {name: recipe for name, recipe in self.overlays.items() if name != "network_def"}
@@ -143,8 +152,13 @@ class Plan(StoredPlan):
 
     def loss_class(self) -> type[nn.Module]:
         """Nearly clean patches have small errors, which teach little unless each patch's counts relative to itself."""
-        asks_for_charbonnier = Config().raw("loss#epsilon") is not None
-        return PSNRLoss if self.clean_prob and not asks_for_charbonnier else CharbonnierLoss
+        loss = Config().raw("loss")
+        given = [name for name in loss if not name.startswith("_")] if isinstance(loss, dict) else []
+        if self.clean_prob and not began_with("loss", CharbonnierLoss):
+            check_planned("loss", PSNRLoss, given, "monai_ext.losses.CharbonnierLoss")
+            return PSNRLoss
+        check_planned("loss", CharbonnierLoss, given, "monai_ext.losses.PSNRLoss")
+        return CharbonnierLoss
 
     def tile_size(self, given: int | None) -> int:
         """The setting; else a side at which a tile's features take a few hundred MB."""
@@ -161,6 +175,11 @@ class Plan(StoredPlan):
 
         The network sees an image in its `robust` window. A `Degrader` sees it in the other, which holds all values.
         """
+        if not self.knows_units and any(shows_air(low) for low, *_ in own_range):
+            raise DataError(
+                "The image is in Hounsfield units, and weights alone do not tell whether they were trained in those. "
+                "Keep them beside their run's plan.json."
+            )
         ends = [[_AIR, HU_PER_UNIT] if self.hounsfield else [low, spans[robust]] for low, *spans in own_range]
         if robust and self.input_range == "whole" and not self.hounsfield:
             ends = [_whole_range(low, span) for low, span, _ in own_range]

@@ -24,8 +24,15 @@ from monai_ext.tasks.segmentation.cases import LabeledScans
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.planner import check_parallel, check_patch, choose_normalization, make_plan
 from monai_ext.tasks.segmentation.preprocessing import with_levels
-from monai_ext.tasks.segmentation.recipes import DEFAULT_WORK, FULL_EPOCH_LENGTH, FULL_STEPS, Request, sized
-from monai_ext.tasks.segmentation.sides import Positions
+from monai_ext.tasks.segmentation.recipes import (
+    DEFAULT_WORK,
+    FULL_EPOCH_LENGTH,
+    FULL_STEPS,
+    Request,
+    given_levels,
+    sized,
+)
+from monai_ext.tasks.segmentation.sides import MOST_COMPARED_LABELS, Positions
 from monai_ext.tasks.segmentation.trials import real_step_seconds
 from monai_ext.utils import settings
 from monai_ext.utils.logs import job_logger
@@ -57,19 +64,39 @@ def _fingerprint(all_stats: Sequence[CaseStatistics], values: Sequence[int], cro
     return sizing.Fingerprint(np.array([stats.spacing for stats in all_stats]), np.array(shapes), thickness)
 
 
-def _mirroring(plan: Plan, positions: Positions, given: Any, is_picture: bool) -> dict[str, Any]:
-    """The plan's fields for it, and the reason."""
-    is_auto, pairs = given is None or str(given).lower() == "auto", positions.left_and_right()
-    pairs = None if plan.regions and pairs else pairs
-    if is_auto:
-        axes = [0] * (pairs is not None and plan.flat_axis != 0) + [1] * (is_picture and not positions.order(1).any())
-        reason = (
-            "labels keep to one side and have no partner there" if pairs is None else "no label ends on a wrong side"
+def _refuse_confused_twins(plan: Plan, positions: Positions) -> None:
+    """A flip that does not exchange two twins teaches the network that either lies on either side."""
+    names = {value: name for name, value in plan.labels.items()}
+    for one, other in positions.twins():
+        raise SettingError(
+            f"mirror_axes has 0, which would put {names[one]} where {names[other]} lies. With these labels the two "
+            "cannot be exchanged in a flip, so the model would confuse them. Leave 0 out of mirror_axes."
         )
+
+
+def _mirroring(plan: Plan, positions: Positions, given: Any, is_picture: bool, is_new: bool) -> dict[str, Any]:
+    """The plan's fields for the axes that are flipped and the labels that then change places, with the reason."""
+    pairs = positions.left_and_right()
+    if plan.regions and pairs:
+        pairs = None
+    if given is None or str(given).lower() == "auto":
+        axes = []
+        if pairs is not None and plan.flat_axis != 0:
+            axes.append(0)
+        if is_picture and not positions.has_order(1):
+            axes.append(1)
+        reason = "no label ends on a wrong side"
+        if len(positions.values) > MOST_COMPARED_LABELS:
+            reason = f"over {MOST_COMPARED_LABELS} labels are not searched for left and right"
+        elif pairs is None:
+            reason = "labels keep to one side and have no partner there"
     else:
-        axes, reason = [settings.choice("mirror_axes", axis, range(3)) for axis in np.ravel(given).tolist()], "as set"
-        if 0 in axes and pairs is None:
-            job_logger.warning("mirror_axes has 0, but some labels keep to one side. The model may confuse the sides.")
+        axes = [settings.choice("mirror_axes", axis, range(3)) for axis in np.ravel(given).tolist()]
+        reason = "as set"
+        if 0 in axes and pairs is None and plan.flat_axis != 0:
+            if is_new:
+                _refuse_confused_twins(plan, positions)
+            job_logger.warning("mirror_axes has 0, so labels that keep to one side are trained on both.")
     names = {value: name for name, value in plan.labels.items()}
     swapped = [[names[value] for value in pair] for pair in pairs or ()] if 0 in axes and plan.flat_axis != 0 else []
     plain = [axis for axis in axes if axis != plan.flat_axis and not (axis == 0 and swapped)]
@@ -137,9 +164,9 @@ def outline(scans: LabeledScans, chosen: Mapping[str, Any]) -> tuple[Plan, Reque
         check_patch(
             [1 if axis == flat else side for axis, side in enumerate(patch)], data.shapes_at(plan.spacing), plan.spacing
         )
-    plan = dataclasses.replace(
-        plan, **_mirroring(plan, Positions(all_stats, values), chosen.get("mirror_axes"), is_picture)
-    )
+    positions = Positions(all_stats, values)
+    mirroring = _mirroring(plan, positions, chosen.get("mirror_axes"), is_picture, scans.saved_plan is None)
+    plan = dataclasses.replace(plan, **mirroring)
     request = Request(data, None, None, keeps_spacing=spacing is not None, patch_size=patch)
     request.network_name, request.network_args = chosen.get("network_name"), chosen.get("network_args") or {}
     return plan, request
@@ -191,7 +218,7 @@ def _check_depth(plan: Plan, request: Request) -> None:
         return
     patch, spacing = plan.network_patch, [plan.spacing[axis] for axis in plan.axes]
     possible = sizing.levels_for(
-        patch, spacing, len(request.network_args.get("features", ())) or request.most_levels(len(patch)), False
+        patch, spacing, given_levels(request.network_args) or request.most_levels(len(patch)), False
     )
     if (possible.total >= 4 * np.prod([[1] * len(patch), *plan.network_args["strides"]], axis=0)).any():
         job_logger.warning(
@@ -264,8 +291,8 @@ def _continued(saved: Plan, scans: LabeledScans, chosen: Mapping[str, Any]) -> P
     return dataclasses.replace(saved, **changes, network_name=name, network_args=arguments)
 
 
-def _adjusts_fixed_recipe(run: Run) -> bool:
-    """Whether the config sets a part that only the fixed rules have, as overlays for release 0.1.0 do."""
+def _refuse_idle_parts(run: Run) -> None:
+    """Stop if the config sets the batch's share or the loader's augmentation, which a recipe does not use."""
     steps = run.config.raw("train#random_transforms")
     found = ["runtime#share"] if "runtime#share" in run.config else []
     for number, step in enumerate(steps if isinstance(steps, list) else ()):
@@ -275,12 +302,10 @@ def _adjusts_fixed_recipe(run: Run) -> bool:
         if ("margin" in own and sets_warps) or (own.get("_disabled_") == _IN_RECIPES and is_changed):
             found.append(f"train#random_transforms#{number}")
     if found:
-        job_logger.warning(
-            "%s is set, so this run has the fixed plan of release 0.1.0, which suits fewer data sets. For the "
-            "planner's, leave it out; train#augmentation#probabilities adjusts its augmentation.",
-            found[0],
+        raise SettingError(
+            f"{found[0]} is set, and the planned recipe has no use for it. Set batch_size for the batch and "
+            "train#augmentation#probabilities for the augmentation, or add your own to +train#random_transforms."
         )
-    return bool(found)
 
 
 @from_settings
@@ -309,14 +334,16 @@ def configure(
         mirror_axes: 0, 1 and 2 are the R, A and S axes; by default as `Positions` finds safe.
     """
     run, saved = scans.run, scans.saved_plan
-    if _adjusts_fixed_recipe(run) if saved is None else saved.recipe is None or run.mode != "train":
+    if saved is None:
+        _refuse_idle_parts(run)
+    elif saved.recipe is None or run.mode != "train":
         return make_plan(scans, spacing, normalization, patch_size, network_name, network_args, mirror_axes)
     given = {"gpu_memory": gpu_memory, "train_time": train_time, "spacing": spacing, "patch_size": patch_size}
     given |= {"network_name": network_name, "network_args": network_args, "mirror_axes": mirror_axes}
     chosen = json.loads(json.dumps({name: settings.literal(value) for name, value in given.items()}))
     chosen["normalization"] = None if str(normalization).lower() == "null" else normalization
     if not isinstance(chosen["network_args"] or {}, Mapping):
-        raise SettingError(f"network_args must be a dictionary, such as \"{{'dropout': 0.1}}\"; got {network_args!r}.")
+        raise SettingError(f"network_args must be a dictionary, as in \"{{'name': 1}}\"; got {network_args!r}.")
     if run.device.type == "cpu":
         keep_freed_memory()
     plan = _new_plan(scans, chosen) if saved is None else _continued(saved, scans, chosen)

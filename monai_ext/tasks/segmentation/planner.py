@@ -180,7 +180,7 @@ def make_plan(
     )
     normalization = None if str(normalization).lower() == "null" else normalization
     if not isinstance(network_args or {}, Mapping):
-        raise SettingError(f"network_args must be a dictionary, such as \"{{'dropout': 0.1}}\"; got {network_args!r}.")
+        raise SettingError(f"network_args must be a dictionary, as in \"{{'name': 1}}\"; got {network_args!r}.")
     if saved is not None and len(saved.channels) == len(scans.channels):
         spacing, patch_size = spacing or saved.spacing, patch_size or saved.patch_size
         normalization = normalization or saved.normalization

@@ -12,10 +12,12 @@ import numpy as np
 
 from monai_ext.errors import SettingError
 from monai_ext.io.geometry import sides_text
+from monai_ext.networks import ResidualUNet
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.planner import derive_network_args
 from monai_ext.tasks.segmentation.sizing import Fingerprint, Levels, levels_for, patch_for, rounded
 from monai_ext.tasks.segmentation.trials import step_bytes, with_fitting_patch
+from monai_ext.utils.arguments import check_arguments
 from monai_ext.utils.memory import GB
 
 FULL_STEPS, FULL_EPOCH_LENGTH = 250_000, 250
@@ -29,7 +31,6 @@ _WIDTH_EXPONENT = 1.8  # of a step's time, by the width
 _WIDER_AT = {16: 4e9, 32: 1e11}
 _COVERED_SHARE = 1 / 16  # of the median scan, below which a short run's patch sees too little
 _THINNEST_VOXELS = 6
-_OWN_ARGUMENTS = {"features", "kernels", "blocks", "add_skips", "heads"}  # which MONAI's UNet lacks
 
 
 @dataclass
@@ -83,15 +84,28 @@ def _own_arguments(request: Request, levels: Levels, axes: int, share: int) -> d
     }
 
 
+def given_levels(arguments: Mapping[str, Any]) -> int:
+    """The number of levels that some of `ResidualUNet`'s arguments imply; 0 if they leave it open."""
+    for name, more in (("features", 0), ("strides", 1), ("kernels", 0), ("blocks", 0)):
+        if arguments.get(name) is None:
+            continue
+        if not isinstance(arguments[name], list | tuple):
+            raise SettingError(f"{name} in network_args must be a list, by level; got {arguments[name]!r}.")
+        return len(arguments[name]) + more
+    return 0
+
+
 def _with_network(plan: Plan, request: Request, patch: list[int], share: int) -> Plan:
     """The plan with this patch of the network's axes, or the nearest that the network takes."""
     given, spacing = dict(request.network_args), [plan.spacing[axis] for axis in plan.axes]
-    is_for_ours = given.keys() & _OWN_ARGUMENTS or given in ({}, {"norm": "batch"}, {"norm": "instance"})
-    name = request.network_name or ("ResidualUNet" if is_for_ours else "UNet")
+    name = request.network_name or "ResidualUNet"
+    if request.network_name is None:
+        advice = "For a network of MONAI's, name it too, as in --network_name UNet."
+        check_arguments("network_args", ResidualUNet, given, advice)
     if name == "ResidualUNet":
-        most = len(given["features"]) if "features" in given else request.most_levels(len(patch))
-        levels = levels_for(patch, spacing, most)
-        spare = range(most - len(levels.kernels) if "features" in given else 0)
+        count = given_levels(given)
+        levels = levels_for(patch, spacing, count or request.most_levels(len(patch)))
+        spare = range(count - len(levels.kernels))
         levels = Levels(
             levels.strides + [[1] * len(patch) for _ in spare], levels.kernels + [levels.kernels[-1] for _ in spare]
         )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import itertools
 import logging
 import math
@@ -32,27 +31,33 @@ from monai_ext.tasks.segmentation.trials import seconds_per_call, undisturbed
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.memory import GB, host_bytes
 from monai_ext.workflow.networks import first_output, is_stock
+from monai_ext.workflow.parts import began_with, check_planned
 from monai_ext.workflow.plan import PLANNED_NETWORK
 from monai_ext.workflow.run import Run
 
 _TRIAL_SHARE, _LONGEST_TRIAL = 0.02, 30.0  # of the time, and in seconds
 _OVERHEAD = 1.02  # handlers, the average of the weights, and checkpoints
 _SECONDS_TO_REPORT = 1.5
-_OPTIMIZERS: dict[str | None, Callable[..., torch.optim.Optimizer]] = {
-    "full": functools.partial(torch.optim.SGD, momentum=0.99, nesterov=True, weight_decay=3e-5),
-    "short": ConvMuon,
-    None: functools.partial(torch.optim.AdamW, weight_decay=0.05, fused=True),
+_OPTIMIZERS: dict[str | None, tuple[type[torch.optim.Optimizer], dict[str, Any]]] = {
+    "full": (torch.optim.SGD, {"momentum": 0.99, "nesterov": True, "weight_decay": 3e-5}),
+    "short": (ConvMuon, {}),
+    None: (torch.optim.AdamW, {"weight_decay": 0.05, "fused": True}),
 }
 
 logger = logging.getLogger(__name__)
 
 
 def loss_of(plan: Plan) -> Callable[..., nn.Module]:
-    """The `plan`'s, as a `_target_`: `PooledDiceCELoss`, or for format 1 or with its `smooth` `PartialDiceCELoss`."""
+    """The `plan`'s, as a `_target_`: `PooledDiceCELoss`, or for format 1 `PartialDiceCELoss`.
+
+    A resumed run keeps the one that it began with.
+    """
 
     def make(**options: Any) -> nn.Module:
-        if plan.recipe is None or ("smooth" in options and not plan.regions):
+        if plan.recipe is None or began_with("loss", PartialDiceCELoss):
+            check_planned("loss", PartialDiceCELoss, options, "monai_ext.losses.PooledDiceCELoss")
             return PartialDiceCELoss(**options)
+        check_planned("loss", PooledDiceCELoss, options, "monai_ext.losses.PartialDiceCELoss")
         return PooledDiceCELoss(**{"sigmoid": bool(plan.regions), **options})
 
     return make
@@ -61,30 +66,40 @@ def loss_of(plan: Plan) -> Callable[..., nn.Module]:
 def optimizer_of(plan: Plan) -> Callable[..., torch.optim.Optimizer]:
     """The `plan`'s, as a `_target_`: nnU-Net's SGD in the full recipe, `ConvMuon` in the short one, and else AdamW.
 
-    An argument of AdamW's that would mean something else to the recipe's own chooses AdamW, unless `momentum` is given.
+    Arguments change that optimizer, or are refused. A resumed run that began with AdamW keeps it.
     """
 
     def make(params: Iterable[torch.Tensor], lr: float, **options: Any) -> torch.optim.Optimizer:
-        recipe, adams = plan.recipe, {"betas", "eps", "amsgrad", *["weight_decay"] * (plan.recipe == "full")}
-        if recipe and "momentum" not in options and (given := sorted(adams & options.keys())):
-            job_logger.warning("With %s, the optimizer is AdamW. To keep the plan's, give momentum too.", given[0])
-            recipe = None
-        if recipe == "short":  # these two only choose among torch's kernels, and a resume may change them
+        kind, usual = _OPTIMIZERS[None if began_with("optimizer", torch.optim.AdamW) else plan.recipe]
+        if kind is ConvMuon:  # these two only choose among torch's kernels, and a resume may change them
             options = {name: value for name, value in options.items() if name not in ("fused", "foreach")}
-        return _OPTIMIZERS[recipe](params, lr, **options)
+        other = "torch.optim.SGD" if kind is torch.optim.AdamW else "torch.optim.AdamW"
+        check_planned("optimizer", kind, options, other)
+        return kind(params, **{"lr": lr, **usual, **options})
 
     return make
 
 
-def _check_activation(plan: Plan, loss: Any) -> None:
+def _gives_probabilities(network: nn.Module, plan: Plan, device: torch.device) -> bool:
+    noise = torch.randn(1, len(plan.channels), *plan.network_patch, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad(), undisturbed(device):
+        output = first_output(copy.deepcopy(network).eval()(noise.to(device)))
+    return bool(output.min() >= 0 and output.max() <= 1)
+
+
+def _check_activation(run: Run, plan: Plan, network: nn.Module, loss: Any) -> None:
     """MONAI's overlap losses take logits as they come unless they are told otherwise, and then learn little."""
+    wanted = "sigmoid" if plan.regions else "softmax"
     for part in loss.modules() if isinstance(loss, nn.Module) and is_stock(loss) else ():
         if not all(hasattr(part, name) for name in ("sigmoid", "softmax", "other_act")) or part.other_act:
             continue
-        if not part.sigmoid and (plan.regions or not part.softmax):
-            wanted = "sigmoid" if plan.regions else "softmax"
-            job_logger.warning("The loss gets logits, which need a %s here. Set its %s to true.", wanted, wanted)
-            return
+        if part.sigmoid or getattr(part, wanted):
+            continue
+        is_planned = run.config.raw("network_def") == PLANNED_NETWORK
+        if is_planned or not _gives_probabilities(network, plan, run.device):
+            raise SettingError(
+                f"The loss {type(loss).__name__} gets logits, which need a {wanted} here. Set its {wanted} to true."
+            )
 
 
 def over_heads(run: Run, loss: Any) -> Any:
@@ -206,8 +221,8 @@ def fit_epoch_length(
         validation: the validation cases, whose time with the `inferer` is set aside.
     """
     given, epochs = run.settings.get("epoch_length"), run.settings.get("max_epochs") or plan.max_epochs
-    if run.mode == "train":
-        _check_activation(plan, loss)
+    if run.mode == "train" and not run.resumed:
+        _check_activation(run, plan, network, loss)
     if run.mode != "train" or plan.recipe is None:
         return run.epoch_length(cases.patches_per_epoch())
     _check_host_memory(run, plan)
