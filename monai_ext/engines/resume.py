@@ -141,13 +141,16 @@ class Resumer:
         also += [companion.loss_function for companion in trainer.companions]
         self._parts = {**find_parts(trainer, also, known), **{f"object.{name}": item for name, item in named.items()}}
         self._parts["loader"] = LoaderState(trainer)
-        scheduled = any("initial_lr" in group for group in trainer.optimizer.param_groups)
-        if scheduled and not any(
-            isinstance(part, SchedulerState | LRScheduler | ParamScheduler) for part in self._parts.values()
-        ):
+        if self._lacks_scheduler():
             job_logger.warning(
-                "The optimizer's scheduler was not found among the handlers. Add it to checkpoint_objects."
+                "The optimizer's scheduler was not found among the handlers, so this run cannot be resumed. Add it to "
+                "checkpoint_objects."
             )
+
+    def _lacks_scheduler(self) -> bool:
+        is_scheduled = any("initial_lr" in group for group in self.trainer.optimizer.param_groups)
+        kinds = SchedulerState | LRScheduler | ParamScheduler
+        return is_scheduled and not any(isinstance(part, kinds) for part in self._parts.values())
 
     def _best(self) -> str:
         """Changes whenever an evaluator has a new best score, and so whenever a best model may have been written."""
@@ -249,6 +252,11 @@ class Resumer:
                 *(self.files.folder, saved["epoch"], saved["iteration"]),
             )
             return False
+        if self._lacks_scheduler():
+            raise ResumeError(
+                f"The run in {self.files.folder} was saved without its optimizer's scheduler, which would start again. "
+                f"Bring that to epoch {saved['epoch']}, step {saved['iteration']}, and add it to checkpoint_objects."
+            )
         known = {*saved, *saved["ranks"][0], "loader"}  # without its state, the loader's place follows from the step
         if new := [name for name in (*self._shared(), *self._parts) if name not in known]:
             job_logger.warning("The checkpoint has no state for %s, which start afresh.", abbreviate(new))

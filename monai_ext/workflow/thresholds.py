@@ -79,6 +79,11 @@ def find_threshold(given: Any, folders: Iterable[Path], network: nn.Module, plan
     entries = [entry for folder in folders for entry in _read(folder).values()]
     digest = weights_digest(network) if entries else None
     threshold = next((threshold for other, threshold in entries if other == digest), None)
+    if threshold is None and entries and hasattr(plan, "false_positive_rate"):  # its masks follow the threshold
+        raise DataError(
+            f"{folders[0] / THRESHOLDS_FILE} has no threshold for these very weights, only for others. Evaluate them "
+            "with --choose_threshold true, or set decision_threshold: a number, or false for none."
+        )
     if threshold is None and (entries or getattr(plan, "false_positive_rate", None)):
         job_logger.warning(
             "%s has no threshold for these very weights, so none is used. Evaluate them with --choose_threshold true, "
@@ -150,16 +155,35 @@ class _ThresholdSaver:
         store_threshold(weights.parent, [weights.name], network, threshold)
 
 
+def _changed_fields(run: Run, plan: StoredPlan) -> dict[str, Any]:
+    """The model's own values of those fields of its plan that an evaluation changes."""
+    saved = (run.saved_plan(type(plan)) or plan).identity()
+    return {name: saved[name] for name, value in plan.identity().items() if value != saved[name]}
+
+
+def _check_rate(run: Run, plan: StoredPlan, rate_setting: str, threshold: Threshold | None) -> None:
+    """An evaluation that is given another rate than its threshold's would not decide at that rate."""
+    given = run.settings.get(rate_setting)
+    if run.mode != "evaluate" or not given or rate_setting not in run.config.flags:
+        return
+    chosen_for = threshold.rate if threshold else None
+    if not hasattr(plan, rate_setting):  # then it serves a score too, which is computed at the given rate
+        if chosen_for not in (None, given):
+            job_logger.warning("--%s alone sets no threshold. For that, add --choose_threshold true.", rate_setting)
+    elif given != (chosen_for or getattr(plan, rate_setting)):
+        raise SettingError(f"--{rate_setting} alone sets no threshold. Add --choose_threshold true, or leave it out.")
+
+
 def _use_stored(run: Run, plan: StoredPlan, evaluator: Any, postprocessing: Any, rate_setting: str) -> None:
     folders = [*(path.parent for path in run.weights), run.model_dir]
-    threshold = find_threshold(run.settings.get("decision_threshold"), folders, evaluator.module, plan)
+    given = run.settings.get("decision_threshold")
+    if given is None and run.mode == "evaluate" and (changed := _changed_fields(run, plan)):
+        logger.info("No threshold is used: the model's own is for another %s.", ", ".join(changed))
+        given = False
+    threshold = find_threshold(given, folders, evaluator.module, plan)
+    _check_rate(run, plan, rate_setting, threshold)
     if threshold is not None:
         logger.info("Deciding by the threshold %.6g, %s.", threshold.value, threshold.origin())
-    is_asked = run.mode == "evaluate" and rate_setting in run.config.flags
-    # A rate that the plan does not hold also serves a score, so it has a use without any threshold.
-    is_idle = hasattr(plan, rate_setting) if threshold is None else run.settings.get(rate_setting) != threshold.rate
-    if is_asked and is_idle:
-        job_logger.warning("--%s alone sets no threshold. For that, add --choose_threshold true.", rate_setting)
     hand_out(threshold, [*attached(evaluator), *steps_of(postprocessing)])
 
 
@@ -172,11 +196,10 @@ def _check_choosing(run: Run, plan: StoredPlan, rate_setting: str, rate: Any, me
         raise SettingError("choose_threshold and decision_threshold exclude each other. Give one of them.")
     if run.settings.get("save_probabilities"):
         raise SettingError("choose_threshold writes no predictions. Give save_probabilities to a second evaluation.")
-    saved = (run.saved_plan(type(plan)) or plan).identity()
-    if changed := [name for name, value in plan.identity().items() if value != saved[name]]:
+    for name, value in _changed_fields(run, plan).items():
         raise SettingError(
-            f"Inference takes the model's own {changed[0]}, {saved[changed[0]]}, so a threshold must be chosen with "
-            f"that. Leave out {changed[0]} or choose_threshold."
+            f"Inference takes the model's own {name}, {value}, so a threshold must be chosen with that. Leave out "
+            f"{name} or choose_threshold."
         )
 
 

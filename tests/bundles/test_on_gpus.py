@@ -99,6 +99,6 @@ def test_sync_batch_norm(gpus, phantoms, tmp_path):
 @on_gpus(2)
 def test_detections_stages(gpus, tmp_path):
     data = TINY["detection"].write(tmp_path / "data")
-    for stage in ("cls", "seg"):
+    for stage in ("joint", "cls", "seg"):
         run(gpus, "detection", "train", data, tmp_path / stage, stage=stage, **BRIEF).ok()
         assert json.loads((tmp_path / stage / "run.json").read_text())["settings"]["stage"] == stage

@@ -118,7 +118,9 @@ def test_a_threshold_goes_with_its_very_weights(detector, tmp_path, caplog):
     for name, entry in stored(tmp_path).items():
         assert Predictor(shutil.copy(models / name, models / "copy.pt"), "cpu").threshold.value == entry["value"]
     shutil.copy(detector / "start.pt", models / "model.pt")
-    assert Predictor(models, "cpu").threshold is None and "no threshold for these very weights" in caplog.text
+    with pytest.raises(DataError, match="no threshold for these very weights"):
+        Predictor(models, "cpu")
+    assert Predictor(models, "cpu", overrides={"decision_threshold": False}).threshold is None
     assert Predictor([detector, detector], "cpu").threshold is None and "this ensemble has none" in caplog.text
     assert Predictor([detector] * 2, "cpu", overrides={"decision_threshold": 0.25}).threshold.value == 0.25
     assert Predictor(detector, "cpu", overrides={"decision_threshold": False})(np.zeros((8, 8))).all()

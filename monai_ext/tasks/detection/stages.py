@@ -14,6 +14,7 @@ from monai_ext.networks import PatchDetector
 from monai_ext.tasks.detection.plan import Plan
 from monai_ext.utils import settings
 from monai_ext.utils.logs import job_logger
+from monai_ext.workflow.plan import PLANNED_NETWORK
 from monai_ext.workflow.run import Run, from_settings
 
 FROZEN = {
@@ -69,11 +70,16 @@ class Stage:
         elif self.adapts and not run.resumed:
             raise SettingError("Stage test needs a trained model. Give its model.pt as --init_weights.")
         elif FROZEN[name] and not run.resumed and not run.settings.get("pretrained_backbone"):
-            job_logger.warning(
-                "Stage %s freezes the backbone, and has no weights to start from. Unless it is pretrained, run "
-                "--stage joint first, or give --pretrained_backbone or --init_weights.",
-                name,
-            )
+            self._check_frozen_backbone(run)
+
+    def _check_frozen_backbone(self, run: Run) -> None:
+        """The bundle's own starts from random weights. One that the user chose may bring its own."""
+        problem = f"Stage {self.name} freezes the backbone, and has no weights to start from."
+        advice = "run --stage joint first, or give --pretrained_backbone or --init_weights."
+        is_planned = run.config.raw("network_def") in (None, PLANNED_NETWORK)
+        if is_planned and run.settings.get("network_name") in (None, "UNet"):
+            raise SettingError(f"{problem} It would stay random, so {advice}")
+        job_logger.warning("%s Unless it is pretrained, %s", problem, advice)
 
     def freeze(self, network: nn.Module) -> nn.Module:
         if isinstance(network, PatchDetector):
