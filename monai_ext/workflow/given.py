@@ -1,21 +1,25 @@
-"""The settings that a run is given, by its config and its flags, and warnings of those that have no effect."""
+"""The settings that a run is given, by its config and its flags, and the checks that each does what it says."""
 
 from __future__ import annotations
 
-import difflib
+import contextlib
+import json
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from monai_ext.engines.checkpoint import CheckpointFolder
+from monai_ext.errors import DataError
 from monai_ext.utils.files import read_json
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.settings import literal
 from monai_ext.workflow import schema
+from monai_ext.workflow.command import Command, plain_id
 from monai_ext.workflow.config import Config, as_typed
-
-_MONAIS_IDS = ("bundle_root", "imports", "initialize", "run", "finalize", "_meta_", "experiment_name", "run_name")
+from monai_ext.workflow.idle_settings import check_idle_settings, check_replaced_settings
+from monai_ext.workflow.unknown_ids import refuse_unknown_ids
 
 
 def read_settings(config: Config, task: schema.Task, mode: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -60,39 +64,73 @@ def _keep_common_defaults(config: Config, task: schema.Task, names: list[str]) -
             )
 
 
+def _record(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged, which is reported where the run needs it."""
+    with contextlib.suppress(DataError):
+        if path.is_file() and isinstance(content := read_json(path), dict):
+            return content
+    return {}
+
+
 def recalled_settings(task: schema.Task, settings: Mapping[str, Any], run_file: Path) -> dict[str, Any]:
-    """The unset settings on how to read the data, as the training in `run_file` had them for the same data set."""
+    """The settings on how to read the data that are not given, as the training in `run_file` had them for that data."""
     record = read_json(run_file) if run_file.is_file() else None
     trained = record.get("settings", {}) if isinstance(record, dict) else {}
     if len({os.path.realpath(str(given.get("dataset_dir"))) for given in (trained, settings)}) > 1:
         return {}
+    config = Config()
+    command = Command()
     recalled = {}
     for name, setting in task.declared.items():
-        if not setting.recalled or name not in settings or trained.get(name) is None:
+        if not setting.recalled or name not in settings or trained.get(name) in (None, settings[name]):
             continue
-        if settings[name] is None:
+        if settings[name] is None or (settings[name] == setting.default and not command.sets(name)):
             recalled[name] = trained[name]
-        elif setting.default is not None and settings[name] != trained[name]:
+            if name in config:
+                config.correct(name, trained[name], [])
+        elif setting.default is not None:
             job_logger.warning("%s is %s, and was %s in training.", name, settings[name], trained[name])
     return recalled
 
 
-def mention_idle_settings(config: Config, task: schema.Task, mode: str, settings: Mapping[str, Any]) -> None:
-    """Warn of each flag, and each id in a file, that does not do what it seems to."""
-    for flag in config.dropped_flags:
-        if flag in config and config.raw(flag) is not None:
-            kept = settings.get(flag, config.raw(flag))
-            job_logger.warning("MONAI drops --%s None, so it stays %r. To unset a setting, write null.", flag, kept)
-    for flag in config.flags:
-        if flag in settings or flag in _MONAIS_IDS:
-            continue
-        if flag in task.declared and mode in task.declared[flag].modes:
-            job_logger.warning("--%s has no effect: this copy of the bundle lacks it. See monai-ext new.", flag)
-        elif flag in task.declared:
-            job_logger.warning("--%s has no effect in the mode %s.", flag, mode)
-        elif not config.refers_to(flag):
-            near = difflib.get_close_matches(flag, settings, n=1, cutoff=0.75)
-            hint = f"Did you mean --{near[0]}?" if near else "The settings in force are listed above."
-            job_logger.warning("--%s is not one of this bundle's settings, and nothing refers to it. %s", flag, hint)
-    for name, meant in config.mistyped([*task.declared, *_MONAIS_IDS]).items():
-        job_logger.warning("Nothing refers to the config's %s. Did you mean %s?", name, meant)
+def _read_words(config: Config, command: Command, settings: dict[str, Any], record: Mapping[str, Any]) -> None:
+    """Give `false` and `null` in flags their meaning. Fire passes them as text, which a stock part takes for true.
+
+    The run in the `record` keeps a word that it began with.
+    """
+    stored = json.dumps(record)
+
+    def meant(key: str, value: Any) -> Any:
+        is_word = isinstance(value, str) and value in ("false", "null")
+        is_stored = is_word and (f'{key}": "{value}"' in stored or f"{key}={value}" in stored)
+        return literal(value) if is_word and not is_stored else value
+
+    for written, value in command.flags.items():
+        name = plain_id(written)
+        parent, _, key = name.rpartition("#")
+        if name.endswith("_args") and isinstance(settings.get(name), dict):
+            settings[name] = {own: meant(own, word) for own, word in settings[name].items()}
+        elif name not in settings and meant(key, value) is not value:
+            holder = config.raw(parent)
+            holder[int(key) if isinstance(holder, list) else key] = literal(value)
+            config.correct(name, literal(value), [])
+
+
+def check_given(config: Config, task: schema.Task, mode: str, settings: dict[str, Any], model_dir: Path) -> None:
+    """Stop at a flag, or an id in a file, that would not do what it says. Nothing is written before that.
+
+    Args:
+        config: the run's.
+        task: declares the settings.
+        mode: the run's.
+        settings: those in force. The words `false` and `null` among a part's arguments are replaced in place.
+        model_dir: of the model that is trained or used.
+    """
+    command = Command()
+    refuse_unknown_ids(config, command, task.declared)
+    record = _record(model_dir.parent / "run.json")
+    _read_words(config, command, settings, record)
+    plan = _record(model_dir / "plan.json")
+    check_idle_settings(config, command, task, mode, settings, record.get("settings") or {}, plan)
+    if mode == "train" and not CheckpointFolder(model_dir).exists():
+        check_replaced_settings(config, command)

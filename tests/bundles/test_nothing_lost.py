@@ -126,19 +126,11 @@ def test_paths_stay_as_typed_and_idle_flags_are_named(bundle, home, tmp_path):
     shutil.copytree(overlays.model_dir(bundle), tmp_path / "run#2" / "models")
     overlays.copy_of_data(bundle, tmp_path / "2024_01_16")
     words = ["run", "--config_file", *bundles.config_files(bundle, "inference", home), "--output_dir", "run#2"]
-    words += ["--dataset_dir=2024_01_16", "--lr", "0.0001", "--max_epochs", "3", "--evaluator#non_blocking", "True"]
+    words += ["--dataset_dir=2024_01_16", "--max_epochs", "3", "--evaluator#non_blocking", "True"]
     log = launch(1, command, tmp_path, words).ok().log
     assert any((tmp_path / "run#2" / "predictions").iterdir()) and not (tmp_path / "run").exists()
-    assert "--lr is not one of this bundle's settings" in log and "--max_epochs has no effect" in log
-    assert log.count("WARNING --") == 2
-
-
-@every_bundle
-def test_a_flag_that_monai_drops_for_being_none_is_named(bundle, tmp_path):
-    words = ["run", "--config_file", *bundles.config_files(bundle, "inference"), "--output_dir", "None"]
-    words += ["--dataset_dir", str(overlays.data(bundle)), "--model_dir", str(overlays.model_dir(bundle))]
-    log = launch(1, command, tmp_path, [*words, "--weights", "None"]).ok().log
-    assert "MONAI drops --output_dir None, so it stays '.'" in log and log.count("MONAI drops") == 1
+    assert "--max_epochs has no effect" in log
+    assert log.count("WARNING --") == 1
 
 
 @every_bundle
@@ -274,13 +266,6 @@ def test_other_robustness_scores_are_kept(tmp_path):
     for effects in ("all", "all", "noise"):
         run("segmentation", "robustness", tmp_path, effects=effects).ok()
     assert [path.read_text().count("\n") for path in sorted(tmp_path.rglob("robustness.csv"))] == [3, 7]
-
-
-@every_bundle
-def test_a_mistyped_id_in_a_file_is_named(bundle, tmp_path):
-    log = run(bundle, "evaluate", tmp_path, {"los": 1, "validate#additional_metric": {}, "my_notes": 1}).ok().log
-    assert "Did you mean loss?" in log and "mean validate#additional_metrics?" in log
-    assert log.count("Nothing refers to") == 2
 
 
 def test_a_stock_saver_that_would_overwrite_its_files_is_named(tmp_path):

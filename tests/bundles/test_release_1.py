@@ -64,8 +64,9 @@ def test_a_damaged_record_does_not_stop_a_resume(text, tmp_path):
     assert "run.json is damaged" in train("embedding", output)
 
 
-def test_a_setting_that_its_config_lacks_is_mentioned(tmp_path):
-    assert "--turned_copies has no effect: this copy of the bundle" in train("embedding", tmp_path, turned_copies=True)
+def test_a_setting_that_its_config_lacks_is_refused(tmp_path):
+    outcome = bundles.run("embedding", "train", RELEASE / "embedding/data", tmp_path, home=RELEASE, turned_copies=True)
+    assert outcome.codes == [1] and "This copy of the bundle lacks the setting turned_copies" in outcome.log
 
 
 @every_bundle

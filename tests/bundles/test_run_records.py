@@ -243,10 +243,10 @@ def test_a_resume_keeps_its_key_metric_and_its_columns(bundle, tmp_path):
     assert first["stock"] and not last["stock"] and None not in last
 
 
-def test_an_idle_network_name_and_a_dropped_postprocessing_are_mentioned(tmp_path):
+def test_a_dropped_postprocessing_is_mentioned(tmp_path):
     keep = [{"_target_": "KeepLargestConnectedComponentd", "keys": "pred"}]
     overlay = {"network_def": NETWORKS["segmentation"], "+validate#postprocessing#transforms": keep}
-    assert "WARNING The plan's own network" in run("segmentation", "train", tmp_path, overlay, network_name="UNet").log
+    run("segmentation", "train", tmp_path, overlay).ok()
     for mode in ("evaluate", "inference"):
         log = run("segmentation", mode, tmp_path, model_dir=str(tmp_path / "models")).ok().log
         assert "validated with KeepLargestConnectedComponentd" in log

@@ -35,7 +35,7 @@ def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("trained")
     data = write_phantoms(root / "data", 12, (20, 20, 16))
     settings = {"max_epochs": 2, "epoch_length": 60, "spacing": 10, "network_args": {"channels": [16, 24]}}
-    run("train", data, root / "out", **settings).ok()
+    run("train", data, root / "out", network_name="UNet", **settings).ok()
     return data, root / "out"
 
 
@@ -195,7 +195,7 @@ def test_bad_cases_stop_training_unless_they_are_skipped(phantoms, tmp_path):
         ("train", {"dataset_dir": None}, "Add --dataset_dir"),
         ("train", {"max_epochs": "ten"}, "max_epochs must be a whole number"),
         ("train", {"patch_size": 128}, "Lower it"),
-        ("train", {"patch_size": 14, "network_args": {"channels": [2, 2, 2], "strides": [2, 2]}}, "total stride"),
+        ("train", {"patch_size": 14, "network_args": {"features": [2, 2, 2], "strides": [2, 2]}}, "total stride"),
         ("train", {"network_name": "Unet3"}, "such as UNet"),
         ("train", {"degradation": "ct", "normalization": "volume"}, "needs Hounsfield units"),
         ("train", {"degradation": "xray"}, "one of mri, ct"),
@@ -210,16 +210,16 @@ def test_mistakes_end_in_a_short_message(phantoms, tmp_path, mode, settings, mes
     assert all(outcome.codes) and message in outcome.logs[0] and "Traceback" not in outcome.log
 
 
-def test_a_wrong_folder_missing_labels_and_a_mistyped_setting(phantoms, tmp_path):
+def test_a_wrong_folder_and_missing_labels(phantoms, tmp_path):
     shutil.rmtree(phantoms / "labels")
     for folder, message in (
         (tmp_path / "nowhere", "Check the path"),
         (phantoms / "images", "images/"),
         (phantoms, "label"),
     ):
-        outcome = run("train", folder, tmp_path / "out", max_epoch=3)
+        outcome = run("train", folder, tmp_path / "out")
         assert message in outcome.log.partition("Error: ")[2] and "Traceback" not in outcome.log
-    assert "  seed: 0" in outcome.log and "Did you mean --max_epochs?" in outcome.log
+    assert "  seed: 0" in outcome.log
 
 
 def test_every_ranks_warnings_are_shown_and_common_ones_once(trained, phantoms, tmp_path):
