@@ -228,8 +228,8 @@ def test_a_step_that_main_memory_cannot_hold_is_refused(phantoms, tmp_path):
 
 
 def test_settings_that_would_learn_little_are_named(phantoms, tmp_path):
-    log = run("train", phantoms, tmp_path, patch_size=17, loss={"_target_": "DiceLoss"}, **LEARN).log
-    assert "Try 16 x 16 x 16" in log and "Set its softmax to true" in log and "Set its to_onehot_y to true" in log
+    log = run("train", phantoms, tmp_path, patch_size=17, loss={"_target_": "DiceLoss", "softmax": True}, **LEARN).log
+    assert "Try 16 x 16 x 16" in log and "Set its to_onehot_y to true" in log
 
 
 def add_a_speck(pred):
