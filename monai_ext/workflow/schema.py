@@ -97,7 +97,7 @@ COMMON = (
     Setting("deterministic", flag, True, "Ask for the kernels that an exact resume needs", LABELED, FREE),
 )
 CACHE_DIR = Setting("cache_dir", path, None, "Decoded cases; by default `output_dir/cache`", LABELED, FREE)
-NETWORK_ARGS = Setting("network_args", anything, None, "The network's arguments, which replace the derived ones")
+NETWORK_ARGS = Setting("network_args", anything, None, "Arguments that change the planned network")
 CHECK_UNITS = Setting(
     "check_units", flag, True, "Refuse scans whose intensities or voxels seem to be in other units", ALWAYS, FREE
 )

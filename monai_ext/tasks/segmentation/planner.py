@@ -12,6 +12,7 @@ import numpy as np
 
 from monai_ext.datasets.volumes.outliers import ranges_of
 from monai_ext.datasets.volumes.statistics import CaseStatistics
+from monai_ext.datasets.volumes.units import is_other_modality
 from monai_ext.errors import SettingError
 from monai_ext.io.geometry import ANISOTROPY, resampled_shape
 from monai_ext.io.pixels import shows_air
@@ -43,7 +44,7 @@ def choose_spacing(all_stats: Sequence[CaseStatistics]) -> list[float]:
 def choose_normalization(
     all_stats: Sequence[CaseStatistics], names: Sequence[str], given: Any, are_guessed: bool = False
 ) -> list[dict[str, Any]]:
-    """A channel is CT if it is named so or, having no name or a guessed one, if it shows air in Hounsfield units."""
+    """A channel is CT if it is named so or, having no name or a guessed one, if it shows air and all its scans are CT."""
     rules = []
     for channel, (name, kind) in enumerate(
         zip(names, settings.per_axis("normalization", given, len(names)), strict=True)
@@ -54,7 +55,8 @@ def choose_normalization(
         if kind is None:
             is_unnamed = are_guessed or name == f"channel_{channel}"
             has_air = is_unnamed and shows_air(float(np.median([s.low[channel] for s in all_stats])))
-            kind = "ct" if has_air else _BY_CHANNEL_NAME.get(name.strip().lower(), "volume")
+            is_mixed = any(is_other_modality(own) for s in all_stats for own in s.profiles[channel : channel + 1])
+            kind = "ct" if has_air and not is_mixed else _BY_CHANNEL_NAME.get(name.strip().lower(), "volume")
         rule: dict[str, Any] = {"kind": settings.choice("normalization", kind, NORMALIZATIONS)}
         if rule["kind"] == "rgb_to_0_1" and any(s.low[channel] < 0 or s.high[channel] > 255 for s in all_stats):
             raise SettingError("The normalization rgb_to_0_1 is for values from 0 to 255. Use rescale_to_0_1.")
@@ -180,7 +182,7 @@ def make_plan(
     )
     normalization = None if str(normalization).lower() == "null" else normalization
     if not isinstance(network_args or {}, Mapping):
-        raise SettingError(f"network_args must be a dictionary, such as \"{{'dropout': 0.1}}\"; got {network_args!r}.")
+        raise SettingError(f"network_args must be a dictionary, as in \"{{'name': 1}}\"; got {network_args!r}.")
     if saved is not None and len(saved.channels) == len(scans.channels):
         spacing, patch_size = spacing or saved.spacing, patch_size or saved.patch_size
         normalization = normalization or saved.normalization
