@@ -5,13 +5,12 @@ MONAI hands a component only its arguments, so the parser and the command's own 
 
 from __future__ import annotations
 
-import difflib
 import inspect
 import itertools
 import json
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -84,14 +83,12 @@ class Config:
 
     Attributes:
         flags: the ids that the command itself sets.
-        dropped_flags: those of them that it sets to None, which MONAI passes over.
     """
 
     def __init__(self) -> None:
         self._parser: ConfigParser = _from_stack("config_parser", "self") or ConfigParser()
         overrides = _from_stack("scripts", "override") or {}
         self.flags = [flag.lstrip("+") for flag in overrides]
-        self.dropped_flags = [flag for flag, value in overrides.items() if value is None]
 
     def __reduce__(self) -> Any:
         return type(self), ()  # a loader worker needs none of it
@@ -129,17 +126,6 @@ class Config:
         if parent in ("", "train", "validate"):
             return False
         return parent.startswith("_meta_") or "_target_" in self.raw(parent) or self.refers_to(parent)
-
-    def mistyped(self, known: Sequence[str]) -> dict[str, str]:
-        """The ids in the files that are not `known` and not referred to, each with a used one that it resembles."""
-        found = {}
-        for prefix, section in (("", self.raw()), ("train#", self.raw("train")), ("validate#", self.raw("validate"))):
-            names = [str(name) for name in section] if isinstance(section, dict) else []
-            used = [name for name in names if name in known or self.refers_to(prefix + name)]
-            for name in set(names) - {*used, "train", "validate"}:
-                if prefix + name not in self.flags and (near := difflib.get_close_matches(name, used, 1, 0.85)):
-                    found[prefix + name] = prefix + near[0]
-        return found
 
     def recipe(self, name: str) -> Any:
         """An id as plain data: a component as its class and arguments, and any other object as its `$` expression."""

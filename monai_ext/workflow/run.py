@@ -28,7 +28,7 @@ from monai_ext.utils.settings import choice, literal
 from monai_ext.utils.weights import load_weights
 from monai_ext.workflow import schema
 from monai_ext.workflow.config import Config
-from monai_ext.workflow.given import mention_idle_settings, read_settings, recalled_settings
+from monai_ext.workflow.given import check_given, read_settings, recalled_settings
 from monai_ext.workflow.model_files import ModelFiles
 from monai_ext.workflow.parts import describe_parts
 from monai_ext.workflow.plan import PlanType, StoredPlan
@@ -111,6 +111,7 @@ class Run:
         self.patients: dict[str, str] = {}
         self.outputs: Any = None
         self._follow_weights()
+        check_given(self.config, self.task, self.mode, self.settings, self.model_dir)
         if self.mode == "evaluate":
             self.settings |= recalled_settings(self.task, self.settings, self.model_dir.parent / "run.json")
         self.seed: int = given.get("seed", 0)
@@ -172,7 +173,6 @@ class Run:
         lines = [f"  {name}: {value}" for name, value in shown.items() if value is not None]
         where = ", ".join(map(str, self.devices))
         logger.info("\n".join([f"monai_ext {__version__}, {self.mode}: {processes} on {where}. Settings:", *lines]))
-        mention_idle_settings(self.config, self.task, self.mode, self.settings)
 
     def saved_plan(self, kind: type[PlanType]) -> PlanType | None:
         """The plan of the model that is resumed or evaluated; None for a new run, or for `weights` alone."""

@@ -11,9 +11,7 @@ from monai_ext.errors import SettingError
 from monai_ext.tasks.embedding.cases import Identities
 from monai_ext.tasks.embedding.plan import Plan, regressor_args
 from monai_ext.utils import settings
-from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.run import from_settings
-from monai_ext.workflow.thresholds import THRESHOLDS_FILE
 
 _LONGEST_SIDE = 112
 _SAMPLED_IMAGES = 32
@@ -50,8 +48,6 @@ def make_plan(
             "one of them out."
         )
     if identities.run.mode != "train" and saved is not None:
-        if given["mirror"] != saved.mirror and (identities.run.model_dir / THRESHOLDS_FILE).is_file():
-            job_logger.warning("The model's threshold is for mirror %s, which inference takes too.", saved.mirror)
         return dataclasses.replace(saved, mirror=given["mirror"]).logged()
     run = identities.run
     if run.batch_size < 2 * run.world.size * len(run.devices):

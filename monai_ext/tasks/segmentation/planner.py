@@ -44,7 +44,7 @@ def choose_spacing(all_stats: Sequence[CaseStatistics]) -> list[float]:
 def choose_normalization(
     all_stats: Sequence[CaseStatistics], names: Sequence[str], given: Any, are_guessed: bool = False
 ) -> list[dict[str, Any]]:
-    """A channel is CT if it is named so or, having no name or a guessed one, if it shows air and all its scans are CT."""
+    """A channel is CT if it is named so or, having no name or a guessed one, if all its scans seem to be CT."""
     rules = []
     for channel, (name, kind) in enumerate(
         zip(names, settings.per_axis("normalization", given, len(names)), strict=True)
