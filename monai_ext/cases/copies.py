@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import math
 from collections import defaultdict
@@ -17,8 +18,9 @@ from monai_ext.cases.names import bare_names
 IDENTICAL, REDUCED, ALIKE = "identical", "reduced", "alike"
 MAX_COMPARED = 50_000  # each thumbnail is compared with every other; among more, only identical copies are found
 _HASHED_VALUES = 2**22
-_THUMBNAIL_SIDE = {2: 8, 3: 6}
-_NEAR = 0.2  # between thumbnails of unit length: a correlation of 0.98
+_THUMBNAIL_SIDE = {2: 16, 3: 8}
+_NEAR = 0.2  # between outlines of unit length: a correlation of 0.98
+_SAME_DETAIL = 0.8  # as a correlation
 _NEARER = 0.25  # a copy lies at most this share as far from its original as unrelated cases do
 _NEIGHBORS = 8  # of which the last is taken to be unrelated
 _TILE = 1024
@@ -30,12 +32,12 @@ class Fingerprint(NamedTuple):
     Attributes:
         digests: one for each of its images that is not blank.
         shape: the sides of its first image.
-        thumbnail: of that image, with mean 0 and length 1; empty if it is blank.
+        thumbnail: of that image, as float16 in base 64; empty if it is blank.
     """
 
     digests: Sequence[str] = ()
     shape: Sequence[int] = ()
-    thumbnail: Sequence[float] = ()
+    thumbnail: str = ""
 
 
 class Copy(NamedTuple):
@@ -54,14 +56,30 @@ def _sample(channels: Sequence[np.ndarray]) -> np.ndarray:
     return values[:1] if (values == values[:1]).all() else values
 
 
-def _thumbnail(values: np.ndarray) -> list[float]:
+def _pooled(images: torch.Tensor, side: int) -> torch.Tensor:
+    """(images, *sides) averaged down to this side."""
+    pool = F.adaptive_avg_pool2d if images.ndim == 3 else F.adaptive_avg_pool3d
+    return pool(images, side)
+
+
+def _thumbnail(values: np.ndarray) -> str:
     gray = torch.from_numpy(values.mean(axis=0).squeeze())
     if gray.ndim not in _THUMBNAIL_SIDE:
-        return []
-    pool = F.adaptive_avg_pool2d if gray.ndim == 2 else F.adaptive_avg_pool3d
-    cells = pool(gray[None].double(), _THUMBNAIL_SIDE[gray.ndim]).flatten()
+        return ""
+    cells = _pooled(gray[None].double(), _THUMBNAIL_SIDE[gray.ndim]).flatten()
     cells = F.normalize(cells - cells.mean(), dim=0)
-    return cells.numpy().round(5).tolist() if cells.any() and cells.isfinite().all() else []
+    return base64.b64encode(cells.half().numpy()).decode() if cells.any() and cells.isfinite().all() else ""
+
+
+def _outlines_and_details(prints: Sequence[Fingerprint]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rows of length 1: the thumbnails at half their size, and what that loses of them."""
+    axes = len(prints[0].shape)
+    side = _THUMBNAIL_SIDE[axes]
+    cells = np.frombuffer(b"".join(base64.b64decode(own.thumbnail) for own in prints), np.float16)
+    thumbnails = torch.from_numpy(cells.astype(np.float32)).reshape(-1, *[side] * axes)
+    outlines = _pooled(thumbnails, side // 2)
+    details = thumbnails - _pooled(outlines, side)
+    return F.normalize(outlines.flatten(1)), F.normalize(details.flatten(1))
 
 
 def fingerprint_of(channels: Sequence[np.ndarray] | np.ndarray) -> Fingerprint:
@@ -70,7 +88,7 @@ def fingerprint_of(channels: Sequence[np.ndarray] | np.ndarray) -> Fingerprint:
     values = _sample(channels)
     shape = [side for side in channels[0].shape if side > 1]
     if all(channel.min() == channel.max() for channel in values):
-        return Fingerprint([], shape, [])
+        return Fingerprint([], shape)
     digest = hashlib.blake2b(values.data, digest_size=8)
     digest.update(repr(shape).encode())
     return Fingerprint([digest.hexdigest()], shape, _thumbnail(values))
@@ -82,11 +100,11 @@ def _identical(prints: Mapping[str, Fingerprint]) -> list[Copy]:
     return [copy for copy in dict.fromkeys(found) if copy.name != copy.original]
 
 
-def _near_pairs(thumbnails: torch.Tensor) -> Iterator[tuple[int, int]]:
+def _near_pairs(outlines: torch.Tensor) -> Iterator[tuple[int, int]]:
     """The rows that lie far nearer to each other than to the rest. Scans of one organ are all alike, and give none."""
-    count = min(_NEIGHBORS, len(thumbnails) - 1)
-    for start in range(0, len(thumbnails), _TILE):
-        cosines = thumbnails[start : start + _TILE] @ thumbnails.T
+    count = min(_NEIGHBORS, len(outlines) - 1)
+    for start in range(0, len(outlines), _TILE):
+        cosines = outlines[start : start + _TILE] @ outlines.T
         cosines.diagonal(start).fill_(-1)
         cosines, others = cosines.topk(count)
         distances = (2 - 2 * cosines).clamp(min=0).sqrt()
@@ -96,7 +114,7 @@ def _near_pairs(thumbnails: torch.Tensor) -> Iterator[tuple[int, int]]:
 
 
 def _smaller_namesakes(prints: Sequence[Fingerprint], names: Sequence[str]) -> Iterator[tuple[int, int]]:
-    """Those that have the name of a larger image, a whole fraction of its sides, and its looks."""
+    """Those that have the name of a larger image, and a whole fraction of its sides."""
     namesakes = defaultdict[str, list[int]](list)
     for number, name in enumerate(names):
         namesakes[bare_names(name)[-1]].append(number)
@@ -104,11 +122,34 @@ def _smaller_namesakes(prints: Sequence[Fingerprint], names: Sequence[str]) -> I
         largest = max(numbers, key=lambda number: math.prod(prints[number].shape))
         for number in numbers:
             factor = prints[largest].shape[0] // prints[number].shape[0]
-            is_fraction = factor > 1 and [side // factor for side in prints[largest].shape] == list(
-                prints[number].shape
-            )
-            if is_fraction and math.dist(prints[number].thumbnail, prints[largest].thumbnail) < _NEAR:
+            if factor > 1 and [side // factor for side in prints[largest].shape] == list(prints[number].shape):
                 yield number, largest
+
+
+def _is_reduction(small: Sequence[int], large: Sequence[int]) -> bool:
+    """Whether all sides shrink alike, or each by a whole factor."""
+    factors = np.divide(large, small)
+    is_even = factors.max() < 1.1 * factors.min()
+    return bool(factors.max() >= 1.25 and (is_even or np.array_equal(factors, factors.round())))
+
+
+def _similar(prints: Mapping[str, Fingerprint], file_names: Mapping[str, str]) -> Iterator[Copy]:
+    """Among cases with the same number of axes, those that are alike in outline and in detail."""
+    names = list(prints)
+    alike = list(prints.values())
+    outlines, details = _outlines_and_details(alike)
+    pairs = set(_smaller_namesakes(alike, [file_names.get(name, name) for name in names]))
+    if 1 < len(names) <= MAX_COMPARED:
+        pairs.update(_near_pairs(outlines))
+    for pair in sorted(pairs):
+        small, large = sorted(pair, key=lambda number: (math.prod(alike[number].shape), number))
+        shape = alike[small].shape
+        has_details = min(shape) >= _THUMBNAIL_SIDE[len(shape)]
+        if (outlines[small] - outlines[large]).norm() >= _NEAR:
+            continue
+        if has_details and details[small] @ details[large] < _SAME_DETAIL:
+            continue
+        yield Copy(names[small], names[large], REDUCED if _is_reduction(shape, alike[large].shape) else ALIKE)
 
 
 def find_copies(prints: Mapping[str, Fingerprint], file_names: Mapping[str, str]) -> list[Copy]:
@@ -120,15 +161,8 @@ def find_copies(prints: Mapping[str, Fingerprint], file_names: Mapping[str, str]
     """
     copies = _identical(prints)
     repeated = {copy.name for copy in copies}
-    for side in {len(own.thumbnail) for own in prints.values()} - {0}:
-        names = [name for name, own in prints.items() if len(own.thumbnail) == side and name not in repeated]
-        alike = [prints[name] for name in names]
-        pairs = set(_smaller_namesakes(alike, [file_names.get(name, name) for name in names]))
-        if 1 < len(names) <= MAX_COMPARED:
-            pairs.update(_near_pairs(torch.tensor([own.thumbnail for own in alike])))
-        for pair in sorted(pairs):
-            small, large = sorted(pair, key=lambda number: (math.prod(alike[number].shape), number))
-            shrinks = np.divide(alike[large].shape, alike[small].shape)
-            is_reduced = shrinks.min() >= 1 and shrinks.max() >= 1.25
-            copies.append(Copy(names[small], names[large], REDUCED if is_reduced else ALIKE))
+    others = {name: own for name, own in prints.items() if own.thumbnail and name not in repeated}
+    for axes in _THUMBNAIL_SIDE:
+        if group := {name: own for name, own in others.items() if len(own.shape) == axes}:
+            copies += _similar(group, file_names)
     return list(dict.fromkeys(copies))

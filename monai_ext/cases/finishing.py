@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from monai_ext.cases.manifests import read_list
+from monai_ext.cases.manifests import drop_repeated_tests, read_list
 from monai_ext.cases.patients import find_patients
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.splits import SPLIT_FILES
@@ -51,6 +51,8 @@ def _heed_lists(table: Table) -> None:
 
 def finish(table: Table) -> None:
     """Enter the cases' faults as problems, give each case with a problem a row, and find the patients."""
+    if table.is_listed:
+        drop_repeated_tests(table, table.root)
     table.problems += [Problem(case.name, case.fault) for case in table.cases if case.fault]
     names = set(table.names)
     lacking = dict.fromkeys(problem.case for problem in table.problems if problem.case not in names)

@@ -25,7 +25,7 @@ _SIDE = "|".join(SIDES)
 _CONTENTS = r"data ?set|data|set|cases|images|imgs|scans|volumes|clips|videos|frames|split"
 _SIDE_FOLDER = re.compile(rf"(.* )?({_SIDE}) ?(?:{_CONTENTS}|(?:19|20)\d\d)")
 _NNUNET_SIDES = {"imagests": TEST, "imagesval": VALIDATION}
-_CONTENT_FOLDER = re.compile(rf"({_CONTENTS}|raw|anat|dicom|nifti|sequences|images(tr|ts|val))")
+_CONTENT_FOLDER = re.compile(rf"({_CONTENTS}|files|records|raw|anat|dicom|nifti|sequences|images(tr|ts|val))")
 
 logger = logging.getLogger(__name__)
 

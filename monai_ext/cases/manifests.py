@@ -258,3 +258,22 @@ def missing_files(paths: Iterable[Path | None], source: Path) -> str:
         else:
             texts.append(f"{path} is missing. Add it, or correct {source.name}, whose paths start at its own folder.")
     return " ".join(texts)
+
+
+def place_of(image: Path, name: str | None = None) -> tuple[str, str]:
+    """Its folder and its name, or another `name` there, however a list has spelled them."""
+    return os.path.abspath(image.parent), casefold(name or stem(image))
+
+
+def drop_repeated_tests(table: Table, source: Path) -> None:
+    """Lists often repeat their other cases under "test", to get predictions for them. Those are no test cases."""
+    listed = [case for case in table.cases if case.images]
+    others = {place_of(case.images[0]): case.name for case in listed if case.split != TEST}
+    kept = []
+    for case in table.cases:
+        if case.split == TEST and case.images and (name := others.get(place_of(case.images[0]))):
+            text = f"{source} lists it for training or validation too, so it does not count as a test case."
+            table.notes.append(Problem(name, text))
+        else:
+            kept.append(case)
+    table.cases = kept

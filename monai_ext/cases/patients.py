@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from monai_ext.cases.channels import numbered_channel_sets
-from monai_ext.cases.folders import is_layout_folder
+from monai_ext.cases.folders import is_layout_folder, side_of_folder
 from monai_ext.cases.groups import Mark, join
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.table import TEST, Case, Table
@@ -22,10 +22,11 @@ _PATIENT_IN_NAME = re.compile(
     r"sub-(?P<label>[a-z\d]+)"
     r"|(?P<brats>brats(?:-[a-z]+)+-\d{4,5})-\d{3}(?!\d)"
     r"|(?:patient|participant|subject|subj)[ _-]?(?:id)?[ _-]?0*(?P<number>\d+)"
+    r"|^p(?:t|at)?[_-]?0*(?P<short>\d+)[ _-][a-z\d]"
     r")"
 )
-_PATIENT_FOLDER = re.compile(r"(?:patient|participant|subject)[ _-][^\W_]+")
-_NUMBERED_FOLDER = re.compile(r"(?:p|pt|pat|s|id|case)?[ _-]?\d+")
+_PATIENT_FOLDER = re.compile(r"(?:patient|participant|subject)[ _-]([^\W_]+)")
+_NUMBERED_FOLDER = re.compile(r"(?:p|pt|pat|s|id|case)[ _-]?\d+")
 _SITE_WORDS = r"site|cent(?:er|re)|hospital|clinic|vendor|scanner|batch|part|(?:data)?set|[hl]gg"
 _SITE = re.compile(rf"(?:.*[ _-])?(?:{_SITE_WORDS})(?:[ _\d-].*|[a-z])?")
 _FIRST_NUMBER = re.compile(r"(.*?\d+)[\s._/-]")
@@ -34,16 +35,17 @@ _FEW_CASES = 10
 
 
 def patient_in_name(name: str) -> str:
-    """The patient that a name such as `sub-01_ses-2`, `BraTS-GLI-00005-001` or `patient7_ED` gives; else empty."""
+    """The patient that a name such as `sub-01_ses-2`, `BraTS-GLI-00005-001`, `patient7_ED` or `P7_pre` gives."""
     match = _PATIENT_IN_NAME.search(casefold(name))
     if match is None:
         return ""
-    return match["brats"] or match["number"] or f"sub-{match['label']}"
+    return match["brats"] or match["number"] or match["short"] or f"sub-{match['label']}"
 
 
 def is_patient_folder(name: str) -> bool:
     """Whether a folder's name says that it holds one patient."""
-    return bool(patient_in_name(name) or _PATIENT_FOLDER.fullmatch(casefold(name)))
+    match = _PATIENT_FOLDER.fullmatch(casefold(name))
+    return bool(patient_in_name(name) or (match and not is_layout_folder(match[1])))
 
 
 def _paths(cases: Sequence[Case]) -> dict[str, tuple[str, ...]]:
@@ -73,11 +75,16 @@ def _by_name(cases: Sequence[Case]) -> dict[str, str]:
 
 
 def _in_folders(paths: Mapping[str, tuple[str, ...]], depth: int) -> dict[str, str]:
-    """By case, the folder at this depth that it lies in, unless its name says that it is no patient's."""
+    """By case, the folder at this depth that it lies in, unless its name says that it is no patient's.
+
+    A folder under `train` is the same as its namesake under `val`.
+    """
     folders = {name: parts[:depth] for name, parts in paths.items() if len(parts) > depth}
     lasts = {parts[-1] for parts in folders.values()}
     others = {last for last in lasts if is_layout_folder(last) or _SITE.fullmatch(casefold(last))}
-    return {name: "/".join(parts) for name, parts in folders.items() if parts[-1] not in others}
+    sides = set(filter(side_of_folder, {part for parts in folders.values() for part in parts}))
+    kept = {name: parts for name, parts in folders.items() if parts[-1] not in others}
+    return {name: "/".join(casefold(part) for part in parts if part not in sides) for name, parts in kept.items()}
 
 
 def _by_case_folder(cases: Sequence[Case]) -> dict[str, str]:
@@ -136,7 +143,7 @@ def _may_be_patients(groups: Mapping[str, str], count: int) -> bool:
     largest = max(sizes.values(), default=0)
     if len(sizes) < 2 or largest < 2 or largest > max(count / 2, _FEW_CASES):
         return False
-    return len(sizes) >= _MANY_GROUPS or statistics.median(sizes.values()) <= _FEW_CASES
+    return len(sizes) >= _MANY_GROUPS or statistics.median(sizes.values()) <= len(sizes)
 
 
 def _by_outer_folder(cases: Sequence[Case]) -> dict[str, str]:
@@ -159,7 +166,7 @@ def _by_first_number(cases: Sequence[Case]) -> dict[str, str]:
 
 
 def probable_patients(table: Table) -> list[Mark]:
-    """What suggests that cases are of one patient. A seeded split keeps those together, which costs nothing."""
+    """What suggests that cases are of one patient. A seeded split keeps those together."""
     if table.lists_patients:
         return []
     cases = [case for case in table.cases if case.split != TEST]

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from monai_ext.cases.groups import Mark, join
 from monai_ext.cases.splits import Split
 from monai_ext.cases.table import Case, Table
 from monai_ext.errors import SettingError
@@ -46,13 +47,15 @@ def write_manifest(path: Path, table: Table, split: Split) -> int:
     """
     sides = _sides(table, split) | {case.name: {"split": "test"} for case in table.unlabeled_tests}
     faulty = {problem.case for problem in table.problems}
+    cases = table.cases + table.unlabeled_tests
+    marks: list[Mark] = [(case.name, ("patient", case.patient)) for case in cases if case.patient]
+    groups = join([case.name for case in cases], [*marks, *split.groups.items()])
     patients: dict[str, str] = {}
     rows = []
-    for case in table.cases + table.unlabeled_tests:
+    for case in cases:
         if case.name not in sides or (case.name in faulty and not case.images):
             continue
-        group = split.groups.get(case.name) or case.patient or case.name
-        patient = patients.setdefault(group, f"P{len(patients) + 1}")
+        patient = patients.setdefault(groups[case.name], f"P{len(patients) + 1}")
         facts = {"identity": case.identity, "patient": patient, "split": "", "fold": "", **sides[case.name]}
         facts["dataset_json"] = _from_folder(table.description_file, path.parent)
         # An identity's files are no channels, and get a row each.

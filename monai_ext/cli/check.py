@@ -21,11 +21,19 @@ if TYPE_CHECKING:
     from monai_ext.cases.table import Table
     from monai_ext.workflow import Run
 
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except SyntaxError as error:
+        raise argparse.ArgumentTypeError(f"{error.msg}, in {text}") from error
+
+
 _SETTINGS = {
     "split_file": (str, "check this split, not the data set's own"),
     "fold": (lambda text: int(text) if text.isdecimal() else text, "which split of several, from 0; or all"),
     "seed": (int, "of a seeded split"),
-    "labels": (ast.literal_eval, """in segmentation, name -> value, as in "{'liver': 1}" """),
+    "labels": (_literal, """in segmentation, name -> value, as in "{'liver': 1}" """),
     "check_units": (str, "false accepts scans that seem to be in other units"),
     "low_quality_dir": (str, "in restoration and video_sr, the inputs of pairs"),
     "validation_dir": (str, "in restoration, the validation images"),

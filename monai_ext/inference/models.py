@@ -25,7 +25,15 @@ from monai_ext.workflow.processing import checked_preprocessing, mention_lacking
 from monai_ext.workflow.thresholds import find_threshold
 
 _PARTS = ("imports", "network_def", "preprocessing", "inferer", "postprocessing", "amp")
-_SETTINGS = ("windows", "tile_size", "padding", "channel_order", "allow_truncated", "decision_threshold")  # of some
+_SETTINGS = (
+    "check_units",
+    "windows",
+    "tile_size",
+    "padding",
+    "channel_order",
+    "allow_truncated",
+    "decision_threshold",
+)  # of some
 _OF_WEIGHTS = ("weights_key", "scale", "network_args")
 _WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 _TASK_WITHOUT_PLAN = "restoration"  # the one that can tell a network from its weights

@@ -127,16 +127,17 @@ class Selection:
         if self.record is None or not chooses_as_stored(self.run):
             return None
         train, validation = self._sides_of(self.record, self.new)
-        if self.run.mode != "train":
-            train = []
-        if not validation or len(validation) < len(set(self.record.validation_cases)):
+        if len(validation) < len(set(self.record.validation_cases)) or not (train or validation):
             return None
-        split = Split(train, validation, "those that the run began with", is_stored=True)
-        if tests := sorted(set(self.table.test).intersection(train + validation)):
+        return self._as_stored(Split(train, validation, "those that the run began with"))
+
+    def _as_stored(self, split: Split) -> Split:
+        """Mark a split that a run already has, and note what is wrong with it."""
+        if tests := sorted(set(self.table.test).intersection(split.train + split.validation)):
             split = split.noting(f"This run began with the test cases {abbreviate(tests)}, and keeps them.")
         if self.relations.leaks(split):
             split = split.noting("This run began with one patient on two sides, so its scores are optimistic.")
-        return split
+        return split._replace(is_stored=True)
 
     def _chosen(self, split_file: PathLike | None, fold: int | None, trained: Collection[str] = ()) -> Split:
         given = given_split(self.table, split_file, fold)
@@ -188,20 +189,23 @@ class Selection:
         if "all" in (split_file, fold):
             return Split([], table.names, "all")
         record = self.record or Record()
-        validated = self._named_in(record.validation_cases, self.new)
+        trained, validated = self._sides_of(record, self.new)
+        if given is None and set(validated) <= set(trained):  # as with fold all, which holds nothing out
+            validated = []
         if split_file == "test":
             if not table.test:
                 raise SettingError("split_file test scores a data set's labeled test cases; this one has none.")
             given = Split([], table.test, "its test cases")
         elif given is None and (split_file or fold is not None):
-            given = self.stored() or self._chosen(split_file, fold)
+            stored = self.stored() if split_file in (None, "seeded") and validated else None
+            given = stored or self._chosen(split_file, fold)
         elif given is None and validated:
             self._mention_unscored(record, validated)
             given = Split([], validated, "those that the model was validated on")
         elif given is None and self.record is None and table.validation:
             given = Split([], table.validation, "the data set's own")
         if given is not None and set(given.validation) <= set(validated):
-            return given._replace(is_stored=True)
+            return self._as_stored(given._replace(train=trained, notes=[]))
         names = given.validation if given else table.usable or table.names
         if record.trained_digests:
             self.read(set(names))
@@ -209,7 +213,13 @@ class Selection:
         if given is not None:
             self.learned -= set(validated)
             return given
-        if left_out := [name for name in names if name in self.learned]:
+        left_out = [name for name in names if name in self.learned]
+        if len(left_out) == len(names):
+            raise DataError(
+                f"The model was trained on all cases of {table.root}, or on their patients. Give other data, or "
+                "--split_file test for its test cases. To score them all the same, use --split_file all."
+            )
+        if left_out:
             job_logger.warning(
                 "These are not scored, since the model was trained on them or on their patients: %s. --split_file all "
                 "scores every case.",

@@ -121,7 +121,7 @@ def test_a_data_sets_own_split(tmp_path):
     assert "20 training and 8 validation" in run("train", tmp_path / "data", tmp_path, **QUICK).ok().log
     assert "8 validation" in run("evaluate", tmp_path / "data", tmp_path).ok().log
     outcome = run("evaluate", tmp_path / "data" / "train", tmp_path)
-    assert outcome.codes == [1] and "the model was trained on them" in outcome.log
+    assert outcome.codes == [1] and "was trained on all cases" in outcome.log
 
 
 @pytest.mark.parametrize(

@@ -182,10 +182,10 @@ def test_labels_that_belong_to_no_case_are_no_scans(tmp_path):
 
 
 def test_a_case_folder_is_a_patient_and_a_site_is_not(tmp_path):
-    files = [f"p{p}/p{p}_frame{n}{end}.nii" for p in range(2) for n in range(3) for end in ("", "_gt")]
+    files = [f"{p}/{p}_frame{n}{end}.nii" for p in "ab" for n in range(3) for end in ("", "_gt")]
     assert not found(tmp_path / "sites", files).patients
     patients = found(tmp_path / "acdc", [file for file in files if "frame2" not in file]).patients
-    assert patients["p0_frame0"] == patients["p0_frame1"] != patients["p1_frame0"]
+    assert patients["a_frame0"] == patients["a_frame1"] != patients["b_frame0"]
     files = [f"{name}/{part}.nii" for name in ("G-1-000", "G-1-001", "G-2-000") for part in ("t1", "seg")]
     groups = Relations(found(tmp_path / "time points", files), {}).groups()
     assert groups["G-1-000"] == groups["G-1-001"] != groups["G-2-000"]

@@ -10,11 +10,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from monai_ext.cases.copies import find_copies, fingerprint_of
+from monai_ext.cases.copies import ALIKE, find_copies, fingerprint_of
 from monai_ext.cases.patients import patient_in_name
 from monai_ext.cli import main
 from monai_ext.datasets.synthetic.phantoms import make_phantom
 from monai_ext.errors import DataError
+from monai_ext.io.volumes import read_volume
 from tests.support import bundles, clinical, videos
 from tests.support.data_sets import (
     CUBE,
@@ -162,7 +163,8 @@ def test_a_video_stays_with_its_frames(tmp_path):
     for name in "abcde":
         frames = [np.dstack([texture((name, number))] * 3) for number in range(5)]
         videos.write_movie(tmp_path / "data" / "videos" / f"{name}.mp4", np.stack(frames))
-        write_case("video_sr", tmp_path / "data" / "frames", name)
+        for number, frame in enumerate(frames):
+            save(tmp_path / "data" / "frames" / name / f"{number}.jpg", frame)
     (name,) = sides(run := opened("video_sr", tmp_path / "data", tmp_path / "out"))[1]
     assert run.split.validation == [f"frames/{name}", f"videos/{name}"]
 
@@ -272,3 +274,69 @@ def test_a_lone_video_beside_its_frames_holds_out_the_end_of_both(tmp_path):
     for number in range(12):
         save(tmp_path / "data" / "a" / f"{number}.png", np.dstack([texture(number)] * 3))
     assert opened("video_sr", tmp_path / "data", tmp_path / "out").split.source == "held_out_frames 5 of each"
+
+
+@pytest.mark.parametrize("bundle", ["segmentation", "restoration", "video_sr"])
+def test_a_patients_folder_on_two_sides_stops_the_run(bundle, tmp_path):
+    for folder in ("train/anna", "train/bert", "train/carl", "val/dora", "test/Anna"):
+        write_case(bundle, tmp_path / "data" / folder, folder.replace("/", ""))
+    with pytest.raises(DataError, match=r"one patient on two sides: .*testAnna"):
+        opened(bundle, tmp_path / "data", tmp_path / "out")
+
+
+def test_two_folders_of_classes_both_train(tmp_path):
+    for kind in ("healthy", "tumor"):
+        write_cases("restoration", tmp_path / "data" / kind, [kind + letter for letter in "abcdefgh"])
+    assert {name[:-1] for name in sides(opened("restoration", tmp_path / "data", tmp_path / "out"))[0]} == {
+        "healthy",
+        "tumor",
+    }
+
+
+def test_the_written_table_keeps_a_leak_that_was_found(tmp_path):
+    write_cases("restoration", tmp_path / "data" / "train", [*"abcdef", "sub-1_ses-2"])
+    write_cases("restoration", tmp_path / "data" / "test", ["sub-1_ses-1"])
+    assert main(["check", str(tmp_path / "data"), "--task", "restoration", "--table", str(tmp_path / "a.csv")]) == 1
+    assert main(["check", str(tmp_path / "a.csv"), "--task", "restoration"]) == 1
+
+
+def test_an_identity_on_two_sides_is_found_in_the_second_of_two_data_sets(tmp_path):
+    write_cases("embedding", tmp_path / "a", ["ann", "bo"])
+    write_cases("embedding", tmp_path / "b" / "train", ["cy", "di"])
+    for name in ("ann", "di"):
+        write_case("embedding", tmp_path / "b" / "val", name, seed=f"another {name}")
+    with pytest.raises(DataError, match=r"two sides: 1/di \(train\) with validation/di \(validation\)\. "):
+        opened("embedding", [tmp_path / "a", tmp_path / "b"], tmp_path / "out")
+
+
+def test_real_patients_are_no_copies_of_each_other(real_data):
+    paths = sorted((real_data / "openkbp_head_neck" / "imagesTr").iterdir())
+    prints = [fingerprint_of(read_volume(path).array) for path in paths]
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        subset = {str(number): prints[number] for number in rng.choice(len(prints), 12, replace=False)}
+        assert all(copy.kind == ALIKE for copy in find_copies(subset, {}))
+
+
+def test_an_evaluation_follows_a_split_file_that_was_edited_and_refuses_a_model_of_all_cases(tmp_path):
+    data, quick = write_cases("restoration", tmp_path / "data", "abcdefgh"), {"max_epochs": 1, "epoch_length": 1}
+    (split_file := tmp_path / "split.json").write_text('{"train": ["a", "b"], "val": ["c"]}')
+    bundles.run("restoration", "train", data, tmp_path / "some", split_file=str(split_file), **quick).ok()
+    split_file.write_text('{"val": ["d", "e"]}')
+    assert sides(opened("restoration", data, tmp_path / "some", "evaluate", split_file=split_file))[1] == set("de")
+    bundles.run("restoration", "train", data, tmp_path / "all", fold="all", **quick).ok()
+    with pytest.raises(DataError, match="trained on all cases"):
+        opened("restoration", data, tmp_path / "all", "evaluate")
+
+
+def test_detection_stages_keep_their_rows_beside_a_test_folder_with_the_same_names(tmp_path):
+    data, quick = tmp_path / "data", {"max_epochs": 1, "epoch_length": 1, "batch_size": 2}
+    for side, count in (("train", 20), ("test", 4)):
+        for number in range(count):
+            write_case("detection", data / side, f"{number:03}", seed=(side, number))
+    for stage in ("joint", "cls"):
+        bundles.run("detection", "train", data, tmp_path / stage, stage=stage, **quick).ok()
+    bundles.run("detection", "evaluate", data, tmp_path / "cls", stage="cls").ok()
+    write_case("detection", data / "train", "gained")
+    resumed = bundles.run("detection", "train", data, tmp_path / "cls", stage="cls", **quick | {"max_epochs": 2})
+    assert "16 training and 1 validation" in resumed.ok().log and "Resuming" in resumed.log

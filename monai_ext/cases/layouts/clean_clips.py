@@ -14,7 +14,7 @@ from monai_ext.cases.manifests import is_list, read_list
 from monai_ext.cases.pairing import misplacement
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.table import Case, Table
-from monai_ext.utils.paths import casefold
+from monai_ext.utils.paths import casefold, locate
 
 
 @dataclass
@@ -60,5 +60,6 @@ def read_clips(root: Path, low: Path | None, without: Sequence[Path]) -> ClipTab
             if text := misplacement(case.images[0], partner.path, reorients=False):
                 table.doubts.append(Problem(case.name, text))
         table.cases[number] = case
+    table.folders_are_classes = locate(root, "sep_testlist.txt").is_file()  # Vimeo-90K's own lists part its folders
     finish(table)
     return table

@@ -12,7 +12,15 @@ from monai_ext.cases.channels import listed_channels
 from monai_ext.cases.description import channel_names, parse_labels, parse_regions
 from monai_ext.cases.finishing import finish
 from monai_ext.cases.layouts.tree import PAIRED_FOLDERS, discover, paired_folders_in
-from monai_ext.cases.manifests import MANIFEST_EXAMPLE, is_list, missing_files, read_list, with_channel_files
+from monai_ext.cases.manifests import (
+    MANIFEST_EXAMPLE,
+    drop_repeated_tests,
+    is_list,
+    missing_files,
+    place_of,
+    read_list,
+    with_channel_files,
+)
 from monai_ext.cases.names import words
 from monai_ext.cases.pairing import Listing, match_folders, unused_dicom
 from monai_ext.cases.problems import Problem, list_problems
@@ -20,7 +28,7 @@ from monai_ext.cases.table import TEST, Case, Table
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.dicom.folders import first_header
 from monai_ext.io.raster import is_raster
-from monai_ext.io.volumes import describe_formats, has_volume_ending, is_volume, stem
+from monai_ext.io.volumes import describe_formats, has_volume_ending, is_volume
 from monai_ext.labels import LabelTable
 from monai_ext.regions import Regions
 from monai_ext.utils import settings
@@ -93,27 +101,9 @@ def _from_folders(root: Path, without: Collection[Path]) -> Listing:
     return listing
 
 
-def _place(image: Path, name: str | None = None) -> tuple[str, str]:
-    """Its folder and its name, or another `name` there, however a list has spelled them."""
-    return os.path.abspath(image.parent), casefold(name or stem(image))
-
-
-def _drop_repeated_tests(listing: Table, source: Path) -> None:
-    """Lists often repeat their other cases under "test", to get predictions for them. Those are no test cases."""
-    others = {_place(entry.images[0]): entry.name for entry in listing.cases if entry.split != TEST}
-    kept = []
-    for entry in listing.cases:
-        if entry.split == TEST and (name := others.get(_place(entry.images[0]))):
-            text = f"{source} lists it for training or validation too, so it does not count as a test case."
-            listing.notes.append(Problem(name, text))
-        else:
-            kept.append(entry)
-    listing.cases = kept
-
-
 def _follow_list(listing: Table, source: Path) -> None:
     """Set the test cases without labels apart, and take the label from each case that lacks a file."""
-    _drop_repeated_tests(listing, source)
+    drop_repeated_tests(listing, source)
     listing.unlabeled_tests = [case for case in listing.cases if case.label is None and case.split == TEST]
     numbered: dict[Path, dict[str, list[Path]]] = {}
     owners: dict[str, str] = {}
@@ -143,17 +133,17 @@ def _beside_list(root: Path, listed: Table, source: Path, without: Collection[Pa
     if count := len(listed.cases) - len(tests):
         text = f"{source} lists {count} case(s) without labels. Those entries are not used; the folders decide."
         found.notes.append(Problem(None, text))
-    places = {_place(entry.images[0]) for entry in tests}
+    places = {place_of(entry.images[0]) for entry in tests}
     in_folders = set()
     for number, entry in enumerate(found.cases):
         image = entry.images[0]
-        spellings = {_place(image), _place(image, entry.name), _place(source, entry.name)}
+        spellings = {place_of(image), place_of(image, entry.name), place_of(source, entry.name)}
         in_folders |= spellings
         if spellings & places:
             found.cases[number] = entry._replace(split=TEST)
     names = {casefold(entry.name) for entry in found.cases}
     elsewhere = Table()
-    for entry in (entry for entry in tests if _place(entry.images[0]) not in in_folders):
+    for entry in (entry for entry in tests if place_of(entry.images[0]) not in in_folders):
         elsewhere.cases.append(entry._replace(name=f"{entry.name}_test") if casefold(entry.name) in names else entry)
     _follow_list(elsewhere, source)
     found.cases += elsewhere.cases

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from monai_ext.cases.finishing import finish
+from monai_ext.cases.folders import side_of_folder
 from monai_ext.cases.layouts.identities import are_named_identities, identity_depth, identity_sides
 from monai_ext.cases.manifests import is_list, read_list
 from monai_ext.cases.table import TEST, TRAIN, VALIDATION, Case, Table
@@ -78,15 +79,19 @@ def open_sides(
     return sources
 
 
-def _row(part: IdentityImages, index: int, number: int) -> Case:
-    """Of the identity that an image of the data set's `number`-th part shows. One name is one person on every side."""
+def _row(part: IdentityImages, index: int) -> Case:
+    """Of the identity that an image shows. In one data set, one name is one person on every side."""
     label = int(part.labels[index])
     if isinstance(part, ListedIdentities):
         first = part.rows[label][0]
         images = tuple(row.images[0] for row in part.rows[label])
         return first._replace(images=images, label=None, patient=first.patient or first.identity)
     if isinstance(part, ClassFolders):
-        return Case("", (part.folder_of(index),), patient=f"{number}/{casefold(part.class_name(label))}")
+        folder = part.folder_of(index)
+        name = part.class_name(label)
+        root = folder.parents[name.count("/")]
+        home = root.parent if side_of_folder(root.name) else root
+        return Case("", (folder,), patient=f"{home}/{casefold(name)}")
     return Case("", ())
 
 
@@ -107,7 +112,7 @@ def identity_table(root: Path, sources: dict[str, JoinedIdentities]) -> Identity
             first = int(members[0])
             number = int(np.searchsorted(starts, first, side="right")) - 1
             name = prefix + source.class_name(label)
-            case = _row(source.parts[number], first - int(starts[number]), number)
+            case = _row(source.parts[number], first - int(starts[number]))
             identity = f"I{len(table.cases) + 1}"
             table.cases.append(case._replace(name=name, identity=identity, split="" if side == TRAIN else side))
             table.places[name] = side, label

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -38,6 +39,13 @@ from monai_ext.workflow.selection import Selection, announce_split, pixel_digest
 _LOUPES_SHARE = 0.1
 
 logger = logging.getLogger(__name__)
+
+
+def _without_earlier_rows(stored: Split, given: Split | None) -> Split:
+    """For a plan without `own_cases`, whose `train_cases` also list what its `init_weights` were trained on."""
+    held_out = set(stored.validation)
+    own = set(given.train) if given and set(given.validation) == held_out else set(stored.train) - held_out
+    return stored._replace(train=[name for name in stored.train if name in own])
 
 
 class LabeledImages:
@@ -83,7 +91,10 @@ class LabeledImages:
         options = table_settings(run, table_options)
         self._open(split, options)
         table = self._table(is_split_anew=split_file is not None or fold is not None)
-        selection = Selection(run, table, self.saved_plan, self._fingerprint, self._digest, self._keys, short)
+        plan = self.saved_plan
+        if run.mode == "train" and plan is not None and plan.own_cases:
+            plan = dataclasses.replace(plan, train_cases=plan.own_cases)
+        selection = Selection(run, table, plan, self._fingerprint, self._digest, self._keys, short)
         if split:
             chosen = selection.split(
                 "all" if split == TRAIN else None, given=Split([], table.names, f"the split {split}")
@@ -94,7 +105,11 @@ class LabeledImages:
             chosen = selection.split(
                 split_file, fold, self._last_split(selection) if split_file is fold is None else None
             )
+            if run.mode == "train" and plan is not None and not plan.own_cases and fold != "all":
+                chosen = _without_earlier_rows(chosen, given_split(table, split_file, fold))
         chosen = selection.accept(chosen, unit="")
+        if stage.name != "joint" and not self._knows_copies():
+            run.trained_digests = None  # so later stages keep to the same two sides
         self.train = self._rows_of(chosen.train)
         self.validation = self._rows_of(chosen.validation)
         announce_split(run, self.root, len(self.train), len(self.validation), chosen.source, "rows")
@@ -125,12 +140,12 @@ class LabeledImages:
         self._with_tests = self.rows if len(sources) == len(wanted) else Rows(sources)
 
     def _table(self, is_split_anew: bool) -> Table:
-        """A case for each name in each split. Its name begins with the split's only where it occurs in several."""
+        """A case for each name in each split. Its name begins with the split's where it may occur in several."""
         rows = self._with_tests
         numbers = defaultdict[str, list[int]](list)
         for row, key in enumerate(rows.keys):
             numbers[key].append(row)
-        counts = Counter(rows.name(own[0]) for own in numbers.values())
+        counts = Counter(key.split(":", 1)[1] for key in set(self.rows.keys))
         table = read_list(self.root) if is_list(self.root) else Table(self.root)
         table.cases = []
         table.folders_are_classes = True
@@ -140,8 +155,10 @@ class LabeledImages:
             side, name = key.split(":", 1)
             source, index = rows.locate(own[0])
             case = source.case(index)
-            name = name if counts[name] == 1 else f"{side}/{name}"
-            is_pooled = self._is_mvtec or (side == VALIDATION and is_split_anew) or side not in (VALIDATION, TEST)
+            if counts[name] > 1 or side not in self.rows.splits:
+                name = f"{side}/{name}"
+            is_held_out = side == TEST or (side == VALIDATION and not is_split_anew and TRAIN in self.rows.splits)
+            is_pooled = self._is_mvtec or not is_held_out
             fault = missing_files([*case.images, case.label], self.root) if table.is_listed else ""
             table.cases.append(case._replace(name=name, split="" if is_pooled else side, fault=fault))
             self._keys[name] = key
@@ -175,13 +192,24 @@ class LabeledImages:
         last = list(self.rows.splits)[-1]
         return Split([], [name for name, key in self._keys.items() if key.startswith(f"{last}:")], f"the split {last}")
 
+    def _knows_copies(self) -> bool:
+        """Not so after a run that was stored without `trained_digests`, whose seeded split grouped no rows."""
+        before = self.saved_plan or self.stage.earlier
+        return before is None or before.trained_digests is not None
+
     def _staged(
         self, selection: Selection, split_file: PathLike | None, fold: int | None, size: float | None, seed: int
     ) -> Split:
         """Hold out a part of the validation side. Every stage starts from the same two sides."""
         stage = self.stage
-        before = self.saved_plan or stage.earlier
-        knows_copies = before is None or before.trained_digests is not None
+        if (
+            self.run.mode == "train"
+            and self.saved_plan
+            and self.saved_plan.own_cases
+            and (stored := selection.stored())
+        ):
+            return stored
+        knows_copies = self._knows_copies()
         relations = selection.read() if knows_copies else selection.relations
         base = given_split(selection.table, split_file, fold)
         base = base or seeded_split(selection.table, fold, self.run.seed, relations.groups() if knows_copies else {})

@@ -31,6 +31,7 @@ class Plan(BackbonePlan):
         patch_size: the side of the patches that get soft labels.
         network_name: a class in `monai.networks.nets` that keeps its input's size, built with `network_args`.
         train_cases: digests of `<split>:<name>` for the rows whose masks this run or an earlier stage trained on.
+        own_cases: likewise, of the rows that this run itself trains or adapts on.
         validation_cases: likewise, of those that it was validated on.
         data_digest: tells the data set that has those from another with such names.
         false_positive_rate: what validation chooses the threshold for. With None it chooses none.
@@ -55,6 +56,7 @@ class Plan(BackbonePlan):
     false_positive_rate: float | None = None
     empty_masks: str = "positive"
     white_level: int = FULL_WHITE
+    own_cases: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.white_level = settings.choice("white_level", self.white_level, WHITES)

@@ -93,6 +93,7 @@ def make_plan(
         network_name=name,
         network_args={**(UNET if name == "UNet" else {}), **(given["network_args"] or {})},
         train_cases=images.seen,
+        own_cases=[short(rows.keys[row]) for row in train],
         validation_cases=[short(rows.keys[row]) for row in images.validation],
         data_digest=rows.digest(),
         false_positive_rate=_rate(images),
