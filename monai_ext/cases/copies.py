@@ -89,8 +89,9 @@ def fingerprint_of(channels: Sequence[np.ndarray] | np.ndarray) -> Fingerprint:
     shape = [side for side in channels[0].shape if side > 1]
     if all(channel.min() == channel.max() for channel in values):
         return Fingerprint([], shape)
-    digest = hashlib.blake2b(values.data, digest_size=8)
-    digest.update(repr(shape).encode())
+    digest = hashlib.blake2b(repr(shape).encode(), digest_size=8)
+    for own in sorted(hashlib.blake2b(channel.data).digest() for channel in values):  # in any order
+        digest.update(own)
     return Fingerprint([digest.hexdigest()], shape, _thumbnail(values))
 
 

@@ -7,13 +7,14 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from monai_ext.cases.folders import sides_beside_training
 from monai_ext.cases.manifests import drop_repeated_tests, read_list
 from monai_ext.cases.patients import find_patients
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.splits import SPLIT_FILES
 from monai_ext.cases.table import TEST, VALIDATION, Case, Table
 from monai_ext.errors import DataError
-from monai_ext.utils.paths import casefold, visible
+from monai_ext.utils.paths import casefold, locate, visible
 
 
 def _lists_in(folder: Path) -> Iterator[Table]:
@@ -49,6 +50,17 @@ def _heed_lists(table: Table) -> None:
         table.notes += [Problem(None, f"{path} {text}") for path, _ in splitting]
 
 
+def _heed_names(table: Table) -> None:
+    """Set the sides that paths give only beside `train`, unless a list or a split file says which cases take which."""
+    if table.is_listed or table.splits_by_place or any(locate(table.root, name).is_file() for name in SPLIT_FILES):
+        return
+    inside = [case for case in table.cases if case.images and case.images[0].is_relative_to(table.root)]
+    sides = sides_beside_training({case.name: case.images[0].relative_to(table.root).parts for case in inside})
+    for number, case in enumerate(table.cases):
+        if case.name in sides and not case.split:
+            table.cases[number] = case._replace(split=sides[case.name])
+
+
 def finish(table: Table) -> None:
     """Enter the cases' faults as problems, give each case with a problem a row, and find the patients."""
     if table.is_listed:
@@ -58,5 +70,6 @@ def finish(table: Table) -> None:
     lacking = dict.fromkeys(problem.case for problem in table.problems if problem.case not in names)
     table.cases += [Case(name, ()) for name in lacking if name]
     if table.root.is_dir():
+        _heed_names(table)
         _heed_lists(table)
     find_patients(table)

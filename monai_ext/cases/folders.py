@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from monai_ext.cases.names import quality_of, quality_words, words
@@ -49,6 +49,33 @@ def side_of_path(folders: Sequence[str]) -> str:
     if TEST in sides:
         return TEST
     return sides[-1] if sides else ""
+
+
+def _side_words(name: str) -> set[str]:
+    """The sides that the words of a name give, as in `TestA`, `external_test`, `val2` and `holdout`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z\d])", " ", name).casefold().replace("holdout", "test")
+    return {SIDES[word] for word in words(spaced) if word in SIDES}
+
+
+def sides_beside_training(paths: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """By case, the side that a part of its path gives where a sibling of that part is named for training.
+
+    A word such as `test` may be part of any name. Beside `train` it is meant. Of a file's name, the first word counts.
+    """
+    said: dict[tuple[str, ...], set[str]] = {}
+    for parts in paths.values():
+        for depth in range(1, len(parts) + 1):
+            if (path := tuple(parts[:depth])) not in said:
+                name = re.split(r"[\s._-]", path[-1])[0] if depth == len(parts) else path[-1]
+                said[path] = _side_words(name)
+    divided = {path[:-1] for path, sides in said.items() if sides == {TRAIN}}
+    found = {}
+    for name, parts in paths.items():
+        own = [said[tuple(parts[: depth + 1])] for depth in range(len(parts)) if tuple(parts[:depth]) in divided]
+        for side in (VALIDATION, TEST):
+            if {side} in own:
+                found[name] = side
+    return found
 
 
 def side_folders(root: Path) -> dict[str, Path]:

@@ -16,7 +16,7 @@ from monai_ext.io.formats import name_of
 _SIDE_ORDER = (TRAIN, VALIDATION, TEST)
 _BY_LIST = "Correct the split, or the list's patient column."
 _BY_FILES = (
-    "That goes by DICOM ids, names and folders. Put each patient or identity on one side, or use --split_file seeded. "
+    "That goes by DICOM ids, names and folders. Put each patient or identity on one side. "
     "If they are different people, say so in the patient column of what `monai-ext check DATA --table FILE.csv` "
     "writes, and give that file."
 )
@@ -95,15 +95,27 @@ class Relations:
                 problems.append(Problem(name, f"{text} Keep copies on one side of the split."))
         return problems
 
-    def reduced_copies(self) -> list[Problem]:
-        """For a task whose cases are its targets: those that only are smaller versions of others."""
+    def similar_across(self, split: Split) -> list[Problem]:
+        """A note on the cases on two sides that look nearly alike. They may as well be two scans of a phantom."""
+        train = set(split.train)
+        held_out = {*split.validation, *self.table.test} - train
+        pairs = [copy[:2] for copy in self.copies if copy.kind == ALIKE]
+        parted = [" and ".join(pair) for pair in pairs if train.intersection(pair) and held_out.intersection(pair)]
+        text = f"These are on two sides, and look nearly alike: {abbreviate(parted)}. If they are copies, move one."
+        return [Problem(None, text)] if parted else []
+
+    def poorer_copies(self) -> list[Problem]:
+        """For a task whose cases are its targets: the reduced copies, and folders that repeat each other's images."""
         files = {case.name: case.images[0] for case in self.table.cases if case.images}
-        originals = {copy.name: copy.original for copy in self.copies if copy.kind == REDUCED}
+        found = {
+            copy.name: f"is a reduced copy of {files[copy.original]}" for copy in self.copies if copy.kind == REDUCED
+        }
+        alike = [copy for copy in self.copies if copy.kind == ALIKE]
+        namesakes = [copy for copy in alike if files[copy.name].name == files[copy.original].name]
+        if 4 * len(namesakes) >= len(files):
+            found |= {copy.name: f"is another version of {files[copy.original]}" for copy in namesakes}
         advice = (
-            "If the small ones are the inputs, give the large ones' folder as dataset_dir, and theirs as "
-            "low_quality_dir. If both are targets, list them in a manifest."
+            "If these are the inputs, give the targets' folder as dataset_dir, and theirs as low_quality_dir. If both "
+            "are targets, list them in a manifest."
         )
-        return [
-            Problem(name, f"{files[name]} is a reduced copy of {files[original]}. {advice}")
-            for name, original in originals.items()
-        ]
+        return [Problem(name, f"{files[name]} {text}. {advice}") for name, text in found.items()]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
@@ -32,7 +33,8 @@ _SYNONYMS = {
     "image": ("image", "images", "image1", "img", "imagepath", "imagefile"),
     "label": ("label", "labels", "labelpath", "labelfile", "mask", "maskpath", "seg", "segmentation"),
     "patient": ("patient", "patientid", "subject", "subjectid"),
-    "low_quality": ("lowquality", "lq", "lr"),
+    "low_quality": ("lowquality", "lq", "lr", "lowres", "noisy", "degraded"),
+    "problem": ("problem",),
     "identity": ("identity",),
     "description": ("datasetjson",),
     "case": ("case",),
@@ -85,7 +87,7 @@ def _side(value: Any, where: str) -> str:
 
 def _patient(value: Any) -> str:
     """Numbers match by value, since spreadsheets turn 007 into 7, 7.0 or 7.00E+00. A placeholder is no id."""
-    text = "" if value is None else casefold(" ".join(str(value).split()))
+    text = "" if value is None else casefold(" ".join(unicodedata.normalize("NFKC", str(value)).split()))
     if _NO_VALUE.fullmatch(text):
         return ""
     if re.fullmatch(r"\d([.,]\d+)?e\+\d\d?", text):
@@ -139,6 +141,9 @@ def _entry(item: Mapping[str, Any], roles: Mapping[str, str], folder: Path, wher
         name = stem(label)
     if values.get("case") is not None:
         name = safe_name(_QUOTED_SIGN.sub("", str(values["case"]).strip())) or name
+    fault = f"{where} has no path under {', '.join(empty)}. Add that channel's file." if empty else ""
+    if values.get("problem"):
+        fault = f"{where} has a text under problem. Correct the row if need be, and empty that cell."
     return Case(
         name,
         tuple(images),
@@ -148,7 +153,7 @@ def _entry(item: Mapping[str, Any], roles: Mapping[str, str], folder: Path, wher
         fold=_fold(fold, where),
         patient=_patient(values.get("patient")),
         identity=_patient(values.get("identity")),
-        fault=f"{where} has no path under {', '.join(empty)}. Add that channel's file." if empty else "",
+        fault=fault,
     )
 
 
@@ -165,6 +170,10 @@ def _read_manifest(source: Path) -> Table:
     roles = _roles(filter(None, header), str(source))
     empty = [key for key in roles.values() if not any(cells[header.index(key)] for _, cells in rows)]
     roles = {role: key for role, key in roles.items() if key not in empty or role == "image"}
+    for number, key in enumerate(header):  # such as `set` or `subset`
+        values = {cells[number].lower() for _, cells in rows} - {""}
+        if "split" not in roles and key not in roles.values() and values and values <= SIDES.keys():
+            roles["split"] = key
     entries = [
         _entry(dict(zip(header, cells, strict=True)), roles, source.parent, f"{source}, line {number}")
         for number, cells in rows

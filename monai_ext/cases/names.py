@@ -53,6 +53,11 @@ def quality_of(word: str) -> str:
     return next((quality for quality, pattern in _QUALITY_WORDS.items() if pattern.fullmatch(word)), "")
 
 
+def marks_labels(name: str) -> bool:
+    """Whether the name of a file or folder among clean images says that it holds labels. There `gt` does not."""
+    return is_label_name(Path(name)) and not any(map(quality_of, words(name)))
+
+
 def bare_names(name: str) -> list[str]:
     """A name without words such as `_HR` and `_LR`, and then also without an ending such as `x4`."""
     bare = "_".join(word for word in quality_words(name) if not quality_of(word))

@@ -12,9 +12,11 @@ from pathlib import Path
 from monai_ext.cases.channels import numbered_channel_sets
 from monai_ext.cases.folders import is_layout_folder, side_of_folder
 from monai_ext.cases.groups import Mark, join
+from monai_ext.cases.names import words
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.table import TEST, Case, Table
 from monai_ext.io.dicom.folders import first_header
+from monai_ext.io.volumes import stem
 from monai_ext.utils.paths import casefold
 
 _PATIENT_IN_NAME = re.compile(
@@ -165,12 +167,20 @@ def _by_first_number(cases: Sequence[Case]) -> dict[str, str]:
     return starts if _may_be_patients(starts, len(cases)) else {}
 
 
+def _by_all_but_last_word(cases: Sequence[Case]) -> dict[str, str]:
+    """The starts of names such as `anna_left` and `anna_right`, or `OAS1_0001_MR1` and `OAS1_0001_MR2`."""
+    split = {case.name: words(stem(case.name)) for case in cases}
+    starts = {name: "_".join(own[:-1]) for name, own in split.items() if own[1:] and not own[-1].isdecimal()}
+    sizes = Counter(starts.values())
+    return starts if len(sizes) >= _MANY_GROUPS and max(sizes.values()) <= len(sizes) else {}
+
+
 def probable_patients(table: Table) -> list[Mark]:
     """What suggests that cases are of one patient. A seeded split keeps those together."""
     if table.lists_patients:
         return []
     cases = [case for case in table.cases if case.split != TEST]
-    sources = [_by_first_number(cases)]
+    sources = [_by_first_number(cases), _by_all_but_last_word(cases)]
     if not table.folders_are_classes:
         sources.append(_by_outer_folder(cases))
     return [(name, ("probably", number, key)) for number, keys in enumerate(sources) for name, key in keys.items()]

@@ -18,6 +18,7 @@ from monai_ext.utils.paths import casefold, locate
 
 FOLDS = 5
 SPLIT_FILES = ("splits_final.json", "split.json")
+_UNKNOWN = "Correct or remove them. Its test cases cannot be named, unless a manifest lists them otherwise."
 _FORM = '{"train": [names], "val": [names]}, or a list of such folds'
 
 
@@ -98,7 +99,7 @@ def read_split(path: PathLike, number: int, names: Sequence[str]) -> Split:
     test = {_resolve(entry, known) for entry in tests} if isinstance(tests, list) else set()
     texts = []
     if unknown := [_written(entry) for side in listed for entry in side or () if _resolve(entry, known) is None]:
-        texts.append(f"{path} names cases that the data set lacks: {abbreviate(unknown)}. Correct or remove them.")
+        texts.append(f"{path} names cases that the data set lacks: {abbreviate(unknown)}. {_UNKNOWN}")
     if both := [name for name in names if name in train and name in validation]:
         texts.append(f"{path} has cases on both sides: {abbreviate(both)}. Keep each on one side.")
     if tested := [name for name in names if name in test and (name in train or name in validation)]:

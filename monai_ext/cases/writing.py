@@ -50,6 +50,7 @@ def write_manifest(path: Path, table: Table, split: Split) -> int:
     cases = table.cases + table.unlabeled_tests
     marks: list[Mark] = [(case.name, ("patient", case.patient)) for case in cases if case.patient]
     groups = join([case.name for case in cases], [*marks, *split.groups.items()])
+    doubts = dict(table.doubts)  # which a manifest would settle by listing the case
     patients: dict[str, str] = {}
     rows = []
     for case in cases:
@@ -58,6 +59,7 @@ def write_manifest(path: Path, table: Table, split: Split) -> int:
         patient = patients.setdefault(groups[case.name], f"P{len(patients) + 1}")
         facts = {"identity": case.identity, "patient": patient, "split": "", "fold": "", **sides[case.name]}
         facts["dataset_json"] = _from_folder(table.description_file, path.parent)
+        facts["problem"] = doubts.get(case.name, "")
         # An identity's files are no channels, and get a row each.
         parts = [case._replace(images=(image,)) for image in case.images] if case.identity else [case]
         rows += [{"case": case.name, **_files(part, path.parent), **facts} for part in parts]

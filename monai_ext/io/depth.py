@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 from monai_ext.errors import DataError
@@ -40,8 +41,17 @@ def _sample(read: Callable[[Item], torch.Tensor], items: Sequence[Item], count: 
             yield read(item)
 
 
+def _bright_level(image: torch.Tensor) -> torch.Tensor:
+    """Its highest value but for the brightest thousandth, so that a hot pixel does not darken a whole data set."""
+    if image.dtype != torch.uint16:
+        return image
+    values = image.numpy().ravel()
+    place = max(0, len(values) - 2 - len(values) // 1000)
+    return torch.from_numpy(np.partition(values, place)[place : place + 1])
+
+
 def sampled_white(read: Callable[[Item], torch.Tensor], items: Sequence[Item]) -> int:
     """`white_of` a data set, judged by some hundred of its `items`. Of one without 16 bits, few are `read`."""
     if not any(image.dtype == torch.uint16 for image in _sample(read, items, _PROBED_IMAGES)):
         return LOWEST_WHITE
-    return white_of(_sample(read, items, _SAMPLED_IMAGES))
+    return white_of(map(_bright_level, _sample(read, items, _SAMPLED_IMAGES)))

@@ -14,6 +14,7 @@ from monai_ext.cases.copies import Fingerprint, fingerprint_of
 from monai_ext.cases.finishing import finish
 from monai_ext.cases.folders import side_of_path
 from monai_ext.cases.leaks import Relations
+from monai_ext.cases.patients import patient_in_name
 from monai_ext.cases.problems import LISTED_NAMES, Problem, list_problems, warn_of
 from monai_ext.cases.splits import Split, fold_number, given_split, seeded_split
 from monai_ext.cases.table import Case, Table
@@ -181,8 +182,21 @@ class Selection:
         self.read()
         self._source = Record.of(source_plan(self.run))
         self._find_learned(self._source, other_contents(self.run, self._source, list(self._by_key), self._digest))
-        split = given or self._chosen(split_file, fold, self.learned)
+        split = given or self._chosen(split_file, fold, self._perhaps_learned())
+        self.table.notes += self.relations.similar_across(split)
         return split._replace(problems=[*split.problems, *self.relations.leaks(split)])
+
+    def _perhaps_learned(self) -> set[str]:
+        """The `learned` cases, with those whose names or patients' names the source has, if that leaves any others."""
+
+        def owner(key: str) -> str:
+            identity = key.rpartition("/")[0] if self.table.splits_by_place else ""
+            return patient_in_name(key) or identity or key
+
+        owners = set(map(owner, self._source.train_cases))
+        named = [name for name, key in self._keys.items() if owner(self._as_listed(key)) in owners]
+        perhaps = self.learned | self.relations.with_relatives(named)
+        return self.learned if perhaps.issuperset(self.table.usable) else perhaps
 
     def _for_evaluation(self, split_file: PathLike | None, fold: Any, given: Split | None) -> Split:
         table = self.table

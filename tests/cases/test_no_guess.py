@@ -5,17 +5,20 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 from monai_ext.cases.pairing import pair_by_name
+from monai_ext.cli import main
 from monai_ext.datasets.synthetic.phantoms import make_phantom, write_phantoms
 from monai_ext.datasets.volumes.statistics import is_label_like
 from monai_ext.errors import DataError
 from monai_ext.inference import Predictor
+from monai_ext.io.depth import sampled_white
 from monai_ext.io.volumes import read_volume
 from monai_ext.tasks import restoration, segmentation
 from monai_ext.workflow import Run
 from tests.support import bundles
-from tests.support.data_sets import CUBE, opened, read_plan, save, texture, write_cases
+from tests.support.data_sets import CUBE, opened, read_plan, save, texture, write_case, write_cases
 from tests.support.formats import FIXTURES
 from tests.support.scans import rewrite
 
@@ -173,3 +176,63 @@ def test_ct_among_other_modalities_is_normalized_scan_by_scan(phantoms, tmp_path
         bundles.run(bundle, "train", phantoms, tmp_path / bundle, max_epochs=1, epoch_length=1).ok()
     assert read_plan(tmp_path / "segmentation")["normalization"] == [{"kind": "volume"}]
     assert not read_plan(tmp_path / "restoration")["hounsfield"]
+
+
+def test_a_doubt_is_not_settled_by_the_table_as_it_is_written(tmp_path, capsys):
+    for name in "abc":
+        for part in ("ct", "liver", "seg"):
+            save(tmp_path / "data" / name / f"{part}.nii", texture(name, CUBE.shape) if part == "ct" else CUBE)
+    assert main(["check", str(tmp_path / "data"), "--table", str(tmp_path / "a.csv")]) == 1
+    assert main(["check", str(tmp_path / "a.csv")]) == 1 and "has a text under problem" in capsys.readouterr().out
+
+
+def test_masks_are_no_clips(tmp_path):
+    for folder in ("JPEGImages", "Annotations"):
+        for name in "abc":
+            write_case("video_sr", tmp_path / "data" / folder, name, seed=(folder, name))
+    with pytest.raises(DataError, match="Annotations/a seems to hold label maps"):
+        opened("video_sr", tmp_path / "data", tmp_path / "out")
+
+
+def test_noisy_versions_in_an_unmarked_folder_are_no_targets_and_must_be_their_own(tmp_path):
+    noise = np.random.default_rng(0).integers(-4, 5, (32, 32))
+    for name, other in zip("abcdef", "bacdef", strict=True):
+        save(tmp_path / "data" / "full" / f"{name}.png", texture(name))
+        save(tmp_path / "data" / "quarter" / f"{name}.png", (texture(other) + noise).clip(0, 255).astype(np.uint8))
+    with pytest.raises(DataError, match=r"c\.png is another version of .*low_quality_dir"):
+        opened("restoration", tmp_path / "data", tmp_path / "out")
+    with pytest.raises(DataError, match=r"2 problem.*\n.*a: Its input shows the image of b"):
+        opened(
+            "restoration", tmp_path / "data" / "full", tmp_path / "out", low_quality_dir=tmp_path / "data" / "quarter"
+        )
+
+
+@pytest.mark.parametrize(
+    ("change", "settings", "message"),
+    [
+        (lambda val: (val / "masks").rename(val / "labels"), {}, "has no masks/"),
+        (lambda val: (val / "masks" / "d.png").rename(val / "masks" / "d.gif"), {}, "not read: d.gif"),
+        (lambda val: save(val / "masks" / "d.png", CUBE[5]), {}, "Resize or turn the mask"),
+        (lambda val: None, {"label_column": "kind"}, "label_column is for Parquet"),
+    ],
+)
+def test_detection_makes_no_negative_of_a_mask_that_it_cannot_use(change, settings, message, tmp_path):
+    write_cases("detection", tmp_path / "train", "abc")
+    change(write_cases("detection", tmp_path / "val", "de"))
+    with pytest.raises(DataError, match=message):
+        opened("detection", tmp_path, tmp_path / "out", **settings)
+
+
+def test_fine_tuning_takes_the_channels_in_its_sources_order(tmp_path):
+    for name in "abc":
+        for part in ("flair", "t1", "seg"):
+            save(tmp_path / "data" / name / f"{part}.nii", CUBE if part == "seg" else texture((name, part), CUBE.shape))
+    (tmp_path / "plan.json").write_text(json.dumps({"channels": ["T1", "FLAIR"]}))
+    table = opened("segmentation", tmp_path / "data", tmp_path / "out", init_weights=tmp_path / "model.pt").table
+    assert [path.name for path in table.cases[0].images] == ["t1.nii", "flair.nii"]
+
+
+def test_a_hot_pixel_does_not_set_the_white_of_a_data_set():
+    images = [texture(number).astype(np.uint16) * 16 for number in range(3)]
+    images[1][5, 5] = 65535
+    assert sampled_white(torch.from_numpy, images) == 4095

@@ -36,6 +36,7 @@ STYLES = {
     "BraTS": lambda patient, scan: ("", f"BraTS-GLI-{patient:05}-{scan:03}"),
     "ACDC": lambda patient, scan: ("", f"patient{patient:03}_frame{scan}"),
     "numbers": lambda patient, scan: ("", f"{patient}_visit{scan}"),
+    "OASIS": lambda patient, scan: ("", f"OAS1_{patient:04}_MR{scan}"),
     "folders": lambda patient, scan: (f"mr{LETTERS[patient]}", f"{LETTERS[scan]}{LETTERS[patient]}"),
     "nested folders": lambda patient, scan: (
         f"mr{LETTERS[patient]}/{2010 + scan}",
@@ -340,3 +341,23 @@ def test_detection_stages_keep_their_rows_beside_a_test_folder_with_the_same_nam
     write_case("detection", data / "train", "gained")
     resumed = bundles.run("detection", "train", data, tmp_path / "cls", stage="cls", **quick | {"max_epochs": 2})
     assert "16 training and 1 validation" in resumed.ok().log and "Resuming" in resumed.log
+
+
+@pytest.mark.parametrize("bundle", ["segmentation", "restoration", "video_sr"])
+def test_any_folder_with_the_word_test_beside_train_is_set_aside(bundle, tmp_path):
+    for folder, names in (("train", "abcde"), ("TestA", "f"), ("external_test", "g"), ("holdout", "h")):
+        write_cases(bundle, tmp_path / "data" / folder, names)
+    assert set.union(*sides(opened(bundle, tmp_path / "data", tmp_path / "out"))) == set("abcde")
+
+
+@pytest.mark.parametrize("bundle", ["segmentation", "restoration", "video_sr", "detection"])
+def test_files_that_are_named_test_beside_those_named_train_are_set_aside(bundle, tmp_path):
+    names = [f"train_{number}" for number in range(5)]
+    write_cases(bundle, tmp_path / "data", [*names, "test_0", "testB_1"])
+    assert set.union(*sides(opened(bundle, tmp_path / "data", tmp_path / "out"))) == set(names)
+
+
+def test_a_column_of_sides_counts_whatever_it_is_called(tmp_path):
+    manifest = write_manifest("restoration", tmp_path, [("a", "A", "train"), ("b", "B", "val"), ("c", "C", "Test")])
+    manifest.write_text(manifest.read_text().replace(",split", ",subset"))
+    assert sides(opened("restoration", manifest, tmp_path / "out")) == [{"a"}, {"b"}]

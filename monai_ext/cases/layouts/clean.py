@@ -32,7 +32,8 @@ def _paired(cases: Sequence[Case], partners: Mapping[Path, Sequence[Path]], fold
             text = f"{folder} has several files named like {clean}: {abbreviate(list(map(str, found)), 3)}."
             paired.append(case._replace(fault=f"{text} Keep one, or give its folder as low_quality_dir."))
         else:
-            paired.append(case._replace(fault=f"{folder} has no file named like {clean}. Give it just one."))
+            text = f"{folder} has no file named like {clean} to be its low-quality input. Add one."
+            paired.append(case._replace(fault=text))
     return paired
 
 

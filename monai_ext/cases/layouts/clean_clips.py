@@ -11,6 +11,7 @@ from monai_ext.cases.finishing import finish
 from monai_ext.cases.folders import paired_folders, side_of_path
 from monai_ext.cases.layouts.clips import Clip, all_clips, clip_at, partners_or_faults, video_name
 from monai_ext.cases.manifests import is_list, read_list
+from monai_ext.cases.names import marks_labels
 from monai_ext.cases.pairing import misplacement
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.table import Case, Table
@@ -34,6 +35,15 @@ def _with_their_frames(cases: list[Case], clips: Mapping[str, Clip]) -> list[Cas
     return [case._replace(patient=str(keys[case.name])) if keys[case.name] in shared else case for case in cases]
 
 
+def _named_as_labels(cases: list[Case]) -> list[Problem]:
+    """The clips in a folder such as `Annotations` or `masks` that have the name of a clip elsewhere."""
+    marked = {case.name for case in cases if any(map(marks_labels, case.name.split("/")))}
+    plain = {word for case in cases if case.name not in marked for word in case.name.split("/")}
+    text = "seems to hold label maps, and would count as a clean clip. Give the folder of the clips alone."
+    masks = [case for case in cases if case.name in marked and not plain.isdisjoint(case.name.split("/"))]
+    return [Problem(case.name, f"{case.images[0]} {text}") for case in masks]
+
+
 def read_clips(root: Path, low: Path | None, without: Sequence[Path]) -> ClipTable:
     """The table of the clean clips in a folder or a manifest, with their partners in `low` or a folder such as `lq`."""
     table = ClipTable(root)
@@ -48,13 +58,16 @@ def read_clips(root: Path, low: Path | None, without: Sequence[Path]) -> ClipTab
             folders = (clip.path if clip.is_folder else clip.path.parent).parts[len(clean.parts) :]
             table.cases.append(Case(name, (clip.path,), split=side_of_path(folders)))
         table.cases = _with_their_frames(table.cases, table.clips)
+        table.doubts += _named_as_labels(table.cases)
     lows = list(table.partners.values()) if low is None else all_clips(low, (), must_open=False)
     if lows:
         matched = partners_or_faults(list(table.clips.values()), lows, low or root)
         table.partners = {clip.name: clip for clip in matched}
     for number, case in enumerate(table.cases):
         partner = table.partners.get(case.name)
-        case = case._replace(label=None, fault=table.clips[case.name].fault or (partner.fault if partner else ""))
+        case = case._replace(
+            label=None, fault=case.fault or table.clips[case.name].fault or (partner.fault if partner else "")
+        )
         if partner is not None and not case.fault:
             case = case._replace(low_quality=partner.path)
             if text := misplacement(case.images[0], partner.path, reorients=False):

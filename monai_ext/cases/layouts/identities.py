@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from monai_ext.cases.folders import side_folders
+from monai_ext.cases.names import words
 from monai_ext.cases.patients import is_patient_folder
 from monai_ext.cases.table import TRAIN
 from monai_ext.utils.paths import casefold, visible
@@ -42,3 +43,9 @@ def are_named_identities(folders: Sequence[str]) -> bool:
     """Whether the last names in these paths say that each is an identity, as in `Greek/character01`."""
     lasts = [casefold(folder).rpartition("/")[2] for folder in folders]
     return all(_IDENTITY.fullmatch(last) or is_patient_folder(last) for last in lasts)
+
+
+def person_of(folder: str) -> str:
+    """What the folders of one person share, as `visit1/Anna Smith` and `visit2/anna_smith` do."""
+    *outer, last = casefold(folder).split("/")
+    return "/".join("_".join(words(part)) for part in (*(part for part in outer if not _VISIT.fullmatch(part)), last))

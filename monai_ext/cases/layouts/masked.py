@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from monai_ext.cases.folders import side_folders
+from monai_ext.cases.names import is_label_name
 from monai_ext.cases.pairing import pair_by_name
 from monai_ext.cases.problems import mention_unread
 from monai_ext.cases.table import TEST, Case
@@ -46,6 +47,21 @@ def read_mask_folders(root: Path) -> list[Case]:
         name = path.name if casefold(path.parent.name) == "images" else f"{path.parent.name}/{path.name}"
         cases.append(Case(name, (path,), masks.get(path)))
     return cases
+
+
+def unread_masks(roots: Sequence[Path], all_splits: Sequence[Path]) -> Iterator[str]:
+    """Say where the images in these `roots` would be negatives only because their masks are not found."""
+    have_masks = any(locate(root, "masks").is_dir() for root in all_splits)
+    for root in roots:
+        folder = locate(root, "masks")
+        if folder.is_dir():
+            stems = {casefold(path.stem) for inner in image_folders(root) for path in list_rasters(inner)}
+            others = set(visible(folder)) - set(list_rasters(folder))
+            stems -= {casefold(path.stem) for path in list_rasters(folder)}
+            if names := sorted(path.name for path in others if casefold(path.stem) in stems):
+                yield f"{folder} has masks in a format that is not read: {abbreviate(names)}. Save them as PNG."
+        elif have_masks or any(entry.is_dir() and is_label_name(entry) for entry in visible(root)):
+            yield f"{root} has no masks/, so all its images would be negatives. Add that folder, empty if they are."
 
 
 def mvtec_splits(root: Path) -> dict[str, Path]:

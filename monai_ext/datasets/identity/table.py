@@ -11,7 +11,7 @@ import numpy as np
 
 from monai_ext.cases.finishing import finish
 from monai_ext.cases.folders import side_of_folder
-from monai_ext.cases.layouts.identities import are_named_identities, identity_depth, identity_sides
+from monai_ext.cases.layouts.identities import are_named_identities, identity_depth, identity_sides, person_of
 from monai_ext.cases.manifests import is_list, read_list
 from monai_ext.cases.table import TEST, TRAIN, VALIDATION, Case, Table
 from monai_ext.datasets.identity.class_folders import ClassFolders, ListedIdentities, open_identities
@@ -91,7 +91,7 @@ def _row(part: IdentityImages, index: int) -> Case:
         name = part.class_name(label)
         root = folder.parents[name.count("/")]
         home = root.parent if side_of_folder(root.name) else root
-        return Case("", (folder,), patient=f"{home}/{casefold(name)}")
+        return Case("", (folder,), patient=f"{home}/{person_of(name)}")
     return Case("", ())
 
 

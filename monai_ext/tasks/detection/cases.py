@@ -10,7 +10,7 @@ from typing import Any
 
 from monai_ext.cases.copies import Fingerprint, fingerprint_of
 from monai_ext.cases.finishing import finish
-from monai_ext.cases.layouts.masked import image_folders, mvtec_splits
+from monai_ext.cases.layouts.masked import image_folders, mvtec_splits, unread_masks
 from monai_ext.cases.manifests import is_list, missing_files, read_list
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.splits import Split, given_split, seeded_split
@@ -157,10 +157,9 @@ class LabeledImages:
             case = source.case(index)
             if counts[name] > 1 or side not in self.rows.splits:
                 name = f"{side}/{name}"
-            is_held_out = side == TEST or (side == VALIDATION and not is_split_anew and TRAIN in self.rows.splits)
-            is_pooled = self._is_mvtec or not is_held_out
-            fault = missing_files([*case.images, case.label], self.root) if table.is_listed else ""
-            table.cases.append(case._replace(name=name, split="" if is_pooled else side, fault=fault))
+            is_held_out = side == TEST or (side == VALIDATION and TRAIN in self.rows.splits)
+            fault = case.fault or (missing_files([*case.images, case.label], self.root) if table.is_listed else "")
+            table.cases.append(case._replace(name=name, split=side if is_held_out else "", fault=fault))
             self._keys[name] = key
             self._numbers[name] = own
         if self._is_mvtec and self.run.mode == "train":
@@ -170,13 +169,34 @@ class LabeledImages:
             )
             table.notes.append(Problem(None, text))
         finish(table)
+        if self._is_mvtec or is_split_anew:
+            kept = () if self._is_mvtec else (TEST,)
+            table.cases = [case if case.split in kept else case._replace(split="") for case in table.cases]
+        table.doubts += self._doubts()
         return table
+
+    def _doubts(self) -> list[Problem]:
+        """What would turn positives into negatives, or the reverse, without a word."""
+        places = split_places(self.root)
+        texts = []
+        if None not in places.values() and self.run.settings.get("label_column"):
+            texts.append(f"label_column is for Parquet tables, and {self.root} has none. Leave it out.")
+        if not self.stage.adapts:
+            folders = {side: folder for side, folder in places.items() if folder and image_folders(folder)}
+            texts += unread_masks(
+                [folders[side] for side in self.rows.splits if side in folders], list(folders.values())
+            )
+        return [Problem(None, text) for text in texts]
 
     def _rows_of(self, names: Sequence[str]) -> list[int]:
         return sorted(row for name in names for row in self._numbers[name])
 
     def _fingerprint(self, case: Case) -> Fingerprint:
-        prints = [fingerprint_of(self._with_tests.image(row).numpy()) for row in self._numbers[case.name]]
+        prints = []
+        for row in self._numbers[case.name]:
+            source, index = self._with_tests.locate(row)
+            image = self._with_tests.image(row) if self.stage.adapts else source.pair(index)[0]  # which checks the mask
+            prints.append(fingerprint_of(image.numpy()))
         return prints[0]._replace(digests=[digest for own in prints for digest in own.digests])
 
     def _digest(self, case: Case) -> str:

@@ -110,7 +110,7 @@ class CleanImages:
             given = holding_out(table.usable, table.validation, str(self._held_out))
         split = selection.split(split_file, fold, given)
         if not table.is_listed:
-            table.doubts += selection.relations.reduced_copies()
+            table.doubts += selection.relations.poorer_copies()
         pairs = self._read_pairs(table, set(table.names if run.checks_only else split.train + split.validation))
         split = selection.accept(split)
         self.train = [pairs[name] for name in split.train]
@@ -200,6 +200,8 @@ class CleanImages:
     def _enter_doubts(self, table: Table, cases: list[Case], pairs: dict[str, Pair]) -> None:
         facts = {name: pair.clean.facts for name, pair in pairs.items()}
         table.doubts += doubts.misplaced_pairs(cases)
+        if lows := {name: pair.low.facts for name, pair in pairs.items() if pair.low}:
+            table.doubts += doubts.exchanged_inputs(facts, lows)
         if not table.is_listed:
             table.doubts += doubts.label_maps(cases, facts)
         kind = self.run.settings.get("degradation")

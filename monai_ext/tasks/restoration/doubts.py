@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_ext.cases.names import is_label_name, quality_of, without_role, words
+from monai_ext.cases.copies import Fingerprint, find_copies
+from monai_ext.cases.groups import join
+from monai_ext.cases.names import marks_labels, without_role, words
 from monai_ext.cases.pairing import misplacement
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.table import Case
@@ -29,9 +31,7 @@ def label_maps(cases: Sequence[Case], facts: Mapping[str, Facts]) -> Iterator[Pr
 
 
 def _says_labels(path: Path) -> bool:
-    """Here `gt` marks a clean image, and no labels."""
-    named = (part for part in (path, path.parent) if is_label_name(part))
-    return any(not any(map(quality_of, words(part.name))) for part in named)
+    return marks_labels(path.name) or marks_labels(path.parent.name)
 
 
 def misplaced_pairs(cases: Sequence[Case]) -> Iterator[Problem]:
@@ -39,6 +39,21 @@ def misplaced_pairs(cases: Sequence[Case]) -> Iterator[Problem]:
     for case in cases:
         if case.low_quality is not None and (text := misplacement(case.images[0], case.low_quality)):
             yield Problem(case.name, text)
+
+
+def exchanged_inputs(cleans: Mapping[str, Facts], lows: Mapping[str, Facts]) -> Iterator[Problem]:
+    """The pairs whose input shows another case's clean image, and not its own. Both are by the cases' names."""
+    prints = {f"clean {name}": Fingerprint(*facts.fingerprint) for name, facts in cleans.items()}
+    prints |= {f"input {name}": Fingerprint(*facts.fingerprint) for name, facts in lows.items()}
+    marks = [(name, copy) for copy in find_copies(prints, {}) for name in copy[:2]]
+    groups = join(list(prints), marks)
+    shown = {groups[f"clean {name}"]: name for name in cleans}
+    for name in lows:
+        group = groups[f"input {name}"]
+        if group in shown and group != groups[f"clean {name}"]:
+            yield Problem(
+                name, f"Its input shows the image of {shown[group]}, and not its own. Check the files' names."
+            )
 
 
 def not_hounsfield(path: Path, profile: units.Profile) -> str | None:

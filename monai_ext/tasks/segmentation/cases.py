@@ -18,8 +18,22 @@ from monai_ext.tasks.segmentation.inputs import misread_units
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
+from monai_ext.workflow.history import source_plan
 from monai_ext.workflow.run import Run, from_settings
 from monai_ext.workflow.selection import Selection
+
+
+def _follow_channels(table: LabeledTable, learned: Any) -> None:
+    """Put the channels in the order in which the weights that training starts from have `learned` them."""
+    if not isinstance(learned, list) or order_channels(table, learned):
+        return
+    ours = [words(name) for name in table.channels or ()]
+    theirs = [words(str(name)) for name in learned]
+    if ours != theirs and sorted(ours) == sorted(theirs):
+        text = (
+            f"{table.root} has the channels {table.channels}, and init_weights take {learned}. Put them in that order."
+        )
+        table.doubts.append(Problem(None, text))
 
 
 class LabeledScans:
@@ -67,6 +81,8 @@ class LabeledScans:
         if plan is not None and not is_training:
             self._hold_to_model(table, plan)
             keeps_overlaps = bool(plan.regions) and plan.painted is None
+        if is_training:
+            _follow_channels(table, plan.channels if plan else source_plan(run).get("channels"))
         if plan is not None and table.labels is None:
             declared = plan.labels  # a resumed run knows its structures by the names that it began with
         assign_values(table, declared, run.world, keeps_overlaps)

@@ -85,7 +85,7 @@ class CleanClips:
             self.held_out_frames = self._usual_held_out_frames(selection)
         split = selection.split(split_file, fold, self._given_split(held_out, is_usual=not count))
         if not table.is_listed:
-            table.doubts += selection.relations.reduced_copies()
+            table.doubts += selection.relations.poorer_copies()
         if self.held_out_frames is not None:
             table.doubts += self._learned_frames(selection.learned)
         self._survey(set(table.names if run.checks_only else split.train + split.validation))
