@@ -68,7 +68,7 @@ def _thumbnail(values: np.ndarray) -> str:
         return ""
     cells = _pooled(gray[None].double(), _THUMBNAIL_SIDE[gray.ndim]).flatten()
     cells = F.normalize(cells - cells.mean(), dim=0)
-    return base64.b64encode(cells.half().numpy()).decode() if cells.any() and cells.isfinite().all() else ""
+    return base64.b64encode(cells.half().numpy().tobytes()).decode() if cells.any() and cells.isfinite().all() else ""
 
 
 def _outlines_and_details(prints: Sequence[Fingerprint]) -> tuple[torch.Tensor, torch.Tensor]:
