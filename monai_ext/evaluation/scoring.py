@@ -20,6 +20,7 @@ from monai_ext.evaluation.sources import Pair, Sources
 from monai_ext.metrics.base import mean_of_known
 from monai_ext.runtime import SOLO
 
+_MAX_UNMET_SHARE = 0.1
 _MAX_STRAY_VALUES = 16  # more of them in the prediction for a plain mask are no labels
 
 
@@ -133,10 +134,13 @@ def _check_stray_values(scored: Scored, cases: Mapping[str, Mapping[str, Record]
 
 
 def _check_assumed_values(scored: Scored, cases: Mapping[str, Mapping[str, Record]]) -> None:
-    """If a name is linked to the wrong value, a true and a predicted label each meet their partner in no case."""
+    """If a name is linked to the wrong value, a true and a predicted label each meet their partner in no case.
+
+    Among many labels, a few small ones may just be missed.
+    """
     predicted, true = _occurring(cases)
     met = {label for case in cases.values() for label, record in case.items() if record.common}
-    if true - met and predicted - met:
+    if len(true - met) > _MAX_UNMET_SHARE * len(true) and predicted - met:
         raise DataError(
             f"Of {scored.sources.predictions} and {scored.sources.truth}, some files have only values and others only "
             f"names. By the files' own numbers, no prediction overlaps {abbreviate(sorted(true - met))}, so those seem "

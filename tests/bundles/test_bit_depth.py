@@ -77,10 +77,11 @@ def test_a_cine_is_measured_only_if_it_claims_all_16_bits(tmp_path, bits, bright
 @pytest.mark.parametrize("stored", [*PLANS, "restoration", "segmentation_2d"])
 def test_a_run_on_12_bits_scores_as_on_8(stored, tmp_path):
     bundle = stored.removesuffix("_2d")
+    depth = {"class_depth": 2} if bundle == "embedding" else {}  # its five patients are too few to be the identities
     scores = []
     for name, white in (("8", None), ("12", 4095)):
         data = gray_copy(RELEASE / stored / "data", tmp_path / f"data{name}", white)
-        bundles.run(bundle, "train", data, tmp_path / name, **ONE_STEP).ok()
+        bundles.run(bundle, "train", data, tmp_path / name, **ONE_STEP, **depth).ok()
         scores.append(bundles.scores(tmp_path / name))
     if bundle in PLANS:
         assert json.loads((tmp_path / "12" / "models" / "plan.json").read_text())["white_level"] == 4095

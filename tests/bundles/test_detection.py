@@ -116,7 +116,7 @@ def test_rows_that_were_trained_on_are_not_scored(tmp_path):
     assert "20 validation rows" in run("evaluate", write_table(tmp_path / "b.parquet"), tmp_path).ok().log
     (tmp_path / "both").mkdir()
     for split in ("train", "valid"):
-        write_table(tmp_path / "both" / f"{split}.parquet", 6)
+        shutil.copy(min(TABLES.rglob("*.parquet")), tmp_path / "both" / f"{split}.parquet")
     assert "as identical copies" in run("train", tmp_path / "both", tmp_path / "leak", **QUICK).log
 
 

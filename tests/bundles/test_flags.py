@@ -36,6 +36,8 @@ def build(tmp_path, monkeypatch):
         own["imports"] += json.loads((bundles.ROOT / files[0]).read_text()).get("imports", [])
         (tmp_path / "mine.json").write_text(json.dumps(own | (overlay or {})))
         usual = {"dataset_dir": str(RELEASE / bundle / "data"), "output_dir": str(tmp_path / "out"), "device": "cpu"}
+        if bundle == "embedding" and mode == "train":
+            usual["class_depth"] = 2  # its five patients are too few to be the identities
         if mode != "train":
             usual["model_dir"] = str(RELEASE / bundle / "finished" / "models")
         if mode != "inference":

@@ -107,7 +107,8 @@ def test_orientation_does_not_change_a_prediction(trained, tmp_path):
 
 
 def test_every_scalar_volume_keeps_its_geometry(trained, real_data, tmp_path):
-    outcome = run("inference", real_data / "nifti_variety", tmp_path, model_dir=str(trained[1] / "models"))
+    settings = {"model_dir": str(trained[1] / "models"), "check_units": False}
+    outcome = run("inference", real_data / "nifti_variety", tmp_path, **settings)
     inputs = [path for folder in (real_data / "nifti_variety").glob("*/") for path in list_volumes(folder)]
     assert outcome.codes == [1] and len(inputs) == 19 and "Traceback" not in outcome.log
     refused = [path for path in inputs if np.prod(nib.load(path).shape[3:]) > 1]
@@ -133,7 +134,8 @@ def test_many_labels_with_gaps_and_an_lps_scan(real_data, tmp_path):
     plan = json.loads((tmp_path / "models" / "plan.json").read_text())
     values = {int(value) for path in (data / "labels").iterdir() for value in np.unique(voxels(path))}
     assert set(plan["labels"].values()) == values and len(values) > 61 and plan["normalization"][0]["kind"] == "ct"
-    run("inference", source / "mr_small.nii.gz", tmp_path).ok()
+    assert "other units" in run("inference", source / "mr_small.nii.gz", tmp_path).log
+    run("inference", source / "mr_small.nii.gz", tmp_path, check_units=False).ok()
     scan, pred = nib.load(source / "mr_small.nii.gz"), nib.load(tmp_path / "predictions" / "mr_small.nii.gz")
     assert pred.shape == scan.shape and np.array_equal(pred.affine, scan.affine)
     assert nib.aff2axcodes(pred.affine) == ("L", "P", "S") and set(np.unique(pred.dataobj)) <= values

@@ -45,8 +45,10 @@ def die_before_the_second_best_model():
 def detector(tmp_path_factory):
     """A run whose network marks every pixel, so that only the threshold can clear a mask."""
     run = tmp_path_factory.mktemp("detector")
-    for split, count in (("train", 6), ("val", 18)):
-        write_marked_slides(run / "data" / split, count, 32)
+    write_marked_slides(run / "data" / "val", 18, 32)
+    for path in write_marked_slides(run / "data" / "train", 36, 32).glob("*/*.png"):
+        if path.stem < "slide_030":  # the first ones are those of the other data sets
+            path.unlink()
     first = {"setup": die_before_the_second_best_model, **NARROW, **SHORT}
     assert bundles.run("detection", "train", run / "data", run / "killed", **first).codes == [-signal.SIGKILL]
     state = torch.load(run / "killed" / "models" / "model.pt", weights_only=True)

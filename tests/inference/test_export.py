@@ -220,7 +220,8 @@ def test_restoration_keeps_a_files_own_units(scale, hounsfield, tmp_path):
     folder = export(saved(plan, tmp_path / "run"), tmp_path / "export", device="cpu")
     if len(scale) == 3:
         path = write_scan(tmp_path / "a.nii")
-        file, ours = nibabel.load(run_stock(folder, path) / "a_pred.nii.gz"), Predictor(tmp_path / "run", "cpu")(path)
+        file = nibabel.load(run_stock(folder, path) / "a_pred.nii.gz")
+        ours = Predictor(tmp_path / "run", "cpu", overrides={"check_units": False})(path)
         assert np.allclose(file.get_fdata(), ours[0], atol=0.01) and np.allclose(file.affine, ours.affine, atol=1e-5)
     else:  # large enough for the robust span to take a sample
         Image.fromarray(np.random.RandomState(0).randint(4000, size=(401, 341), dtype=np.uint16)).save(

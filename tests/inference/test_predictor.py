@@ -174,9 +174,11 @@ def test_overrides_reach_the_bundles_parts(tmp_path):
         Predictor(run, overrides={"tile_size": 64})
 
 
-def test_a_scan_unlike_the_training_data_gets_the_bundles_warning(caplog):
-    stored("segmentation")[0](np.random.RandomState(0).rand(16, 16, 16), spacing=1)
-    assert "The array is unlike the training data" in caplog.text
+def test_an_array_in_other_units_is_refused_unless_it_is_vouched_for():
+    array = np.random.RandomState(0).rand(16, 16, 16)
+    with pytest.raises(DataError, match="The array seems to be in other units"):
+        stored("segmentation")[0](array, spacing=1)
+    assert stored("segmentation", overrides={"check_units": False})[0](array, spacing=1).shape == (1, 16, 16, 16)
 
 
 @pytest.mark.parametrize(

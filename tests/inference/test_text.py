@@ -98,7 +98,7 @@ def test_an_export_of_any_names_to_any_folder_evaluates_none(tmp_path, monkeypat
 
 def test_the_metadata_of_a_run_evaluates_no_label(phantoms, tmp_path):
     (phantoms / "dataset.json").write_text(json.dumps({"labels": dict(zip(NAMES, (1, 2, 5, 8), strict=False))}))
-    short = {"max_epochs": 1, "epoch_length": 1, "network_args": {"channels": [4, 8]}}
+    short = {"max_epochs": 1, "epoch_length": 1}
     bundles.run("segmentation", "train", phantoms, tmp_path / "run", **short).ok()
     formats = parsed(json.loads((tmp_path / "run" / "models" / "metadata.json").read_text()))["network_data_format"]
     assert formats["outputs"]["pred"]["channel_def"]["1"].strip() == NAMES[0] and "this" not in sys.modules

@@ -116,7 +116,7 @@ def test_contours_on_every_second_slice_are_not_trained_on(tmp_path, capsys):
 
 def test_a_run_holds_no_patient(tmp_path):
     data = write_cases(tmp_path / "data", "rtstruct.dcm")
-    short = {"max_epochs": 1, "epoch_length": 1, "network_args": {"channels": [4, 8]}}
+    short = {"max_epochs": 1, "epoch_length": 1}
     log = bundles.run("segmentation", "train", data, tmp_path / "run", **short).ok().log
     labels = json.loads((tmp_path / "run" / "models" / "plan.json").read_text())["labels"]
     assert labels == {"background": 0, "Zona_L": 1, "PTVpatient": 2}

@@ -8,8 +8,10 @@ MEAN, STD = [0.3, 0.4, 0.6], [0.2, 0.3, 0.4]
 _TOKENS = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
 _VIT = {**_TOKENS, "image_size": 16, "patch_size": 8}
 _STAGES = {"hidden_sizes": [4, 8], "depths": [1, 1]}
+# On AVX2, torch's gradient of a strided 1 x 1 convolution of four channels, laid out last, corrupts the heap.
+_RESNET = {**_STAGES, "hidden_sizes": [8, 16], "embedding_size": 8, "layer_type": "basic"}
 KINDS = {
-    "resnet": ("ResNetForImageClassification", {**_STAGES, "embedding_size": 4, "layer_type": "basic"}),
+    "resnet": ("ResNetForImageClassification", _RESNET),
     "convnext": ("ConvNextForImageClassification", {**_STAGES, "num_stages": 2}),
     "swin": ("SwinForImageClassification", {"embed_dim": 4, "depths": [1, 1], "num_heads": [1, 1], "window_size": 7}),
     "vit": ("ViTForImageClassification", _VIT),

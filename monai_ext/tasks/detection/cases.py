@@ -94,6 +94,11 @@ class LabeledImages:
         plan = self.saved_plan
         if run.mode == "train" and plan is not None and plan.own_cases:
             plan = dataclasses.replace(plan, train_cases=plan.own_cases)
+        is_unsplit = split is split_file is fold is held_out is None and stage.name == "joint"
+        if run.mode != "train" and plan is not None and is_unsplit and self._has_unseen_rows(plan):
+            plan = dataclasses.replace(
+                plan, train_cases=[*plan.train_cases, *plan.validation_cases], validation_cases=[]
+            )
         selection = Selection(run, table, plan, self._fingerprint, self._digest, self._keys, short)
         if split:
             chosen = selection.split(
@@ -201,6 +206,12 @@ class LabeledImages:
 
     def _digest(self, case: Case) -> str:
         return pixel_digest(self._with_tests.image(self._numbers[case.name][-1]))
+
+    def _has_unseen_rows(self, plan: Plan) -> bool:
+        """Whether this is another data set than the model's, of one split, with rows that are new to it."""
+        if len(self.rows.splits) > 1 or plan.data_digest == self.rows.digest():
+            return False
+        return not {*plan.train_cases, *plan.validation_cases}.issuperset(map(short, self.rows.keys))
 
     def _last_split(self, selection: Selection) -> Split | None:
         """What an evaluation scores of another data set than the model's, if that has several splits."""
