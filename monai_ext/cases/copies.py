@@ -20,6 +20,7 @@ MAX_COMPARED = 50_000  # each thumbnail is compared with every other; among more
 _HASHED_VALUES = 2**22
 _THUMBNAIL_SIDE = {2: 16, 3: 8}
 _NEAR = 0.2  # between outlines of unit length: a correlation of 0.98
+_NEAR_NAMESAKE = 0.5  # resampling moves the outline of an image that is mostly fine texture
 _SAME_DETAIL = 0.8  # as a correlation
 _NEARER = 0.25  # a copy lies at most this share as far from its original as unrelated cases do
 _NEIGHBORS = 8  # of which the last is taken to be unrelated
@@ -139,14 +140,16 @@ def _similar(prints: Mapping[str, Fingerprint], file_names: Mapping[str, str]) -
     names = list(prints)
     alike = list(prints.values())
     outlines, details = _outlines_and_details(alike)
-    pairs = set(_smaller_namesakes(alike, [file_names.get(name, name) for name in names]))
+    namesakes = set(_smaller_namesakes(alike, [file_names.get(name, name) for name in names]))
+    pairs = set(namesakes)
     if 1 < len(names) <= MAX_COMPARED:
         pairs.update(_near_pairs(outlines))
     for pair in sorted(pairs):
         small, large = sorted(pair, key=lambda number: (math.prod(alike[number].shape), number))
         shape = alike[small].shape
         has_details = min(shape) >= _THUMBNAIL_SIDE[len(shape)]
-        if (outlines[small] - outlines[large]).norm() >= _NEAR:
+        limit = _NEAR_NAMESAKE if has_details and pair in namesakes else _NEAR
+        if (outlines[small] - outlines[large]).norm() >= limit:
             continue
         if has_details and details[small] @ details[large] < _SAME_DETAIL:
             continue

@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from monai_ext.cases.copies import ALIKE, find_copies, fingerprint_of
+from monai_ext.cases.copies import ALIKE, REDUCED, find_copies, fingerprint_of
 from monai_ext.cases.patients import patient_in_name
 from monai_ext.cli import main
 from monai_ext.datasets.synthetic.phantoms import make_phantom
@@ -134,6 +134,15 @@ def test_reduced_copies_are_no_targets(bundle, suffix, tmp_path):
         write_case(bundle, tmp_path / "data" / "small", name + suffix, seed=name, is_reduced=True)
     with pytest.raises(DataError, match=r"small/a\S* is a reduced copy of \S*full/a.*low_quality_dir"):
         opened(bundle, tmp_path / "data", tmp_path / "out")
+
+
+@pytest.mark.parametrize("resample", [Image.Resampling.BICUBIC, Image.Resampling.BILINEAR])
+def test_a_reduced_namesake_is_found_in_pure_texture(resample):
+    large, other = np.random.default_rng(0).integers(0, 255, (2, 128, 128), np.uint8)
+    for source, expected in ((large, [("small", "large", REDUCED)]), (other, [])):
+        small = np.asarray(Image.fromarray(source).resize((32, 32), resample))
+        prints = {"large": fingerprint_of([large]), "small": fingerprint_of([small])}
+        assert find_copies(prints, dict.fromkeys(prints, "a")) == expected
 
 
 def test_scans_that_only_resemble_each_other_are_no_copies():
