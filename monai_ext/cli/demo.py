@@ -11,6 +11,8 @@ from pathlib import Path
 
 from monai_ext.cli.new import BUNDLES, bundle_names
 
+_EPOCH_LENGTH = 50
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", nargs="?", default="segmentation", choices=bundle_names())
@@ -33,7 +35,7 @@ def _generate(bundle: str, folder: Path) -> list[str]:
         print(f"{folder} has an earlier release's coarse phantoms, so its run goes on. For scans, set --output-dir.")
         write, count, settings = phantoms.write_phantoms, 30, ""
     write(folder, count)  # type: ignore[operator]
-    return ["--epoch_length", "50", "--val_interval", "2", *settings.split()]
+    return ["--epoch_length", str(_EPOCH_LENGTH), "--val_interval", "2", *settings.split()]
 
 
 def run(arguments: argparse.Namespace) -> int:

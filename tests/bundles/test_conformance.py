@@ -123,6 +123,7 @@ def missing_properties(bundle, mode, output):
 
 def test_the_demo_and_monais_properties(bundle, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr("monai_ext.cli.demo._EPOCH_LENGTH", 2)
     if bundle == bundles.RECIPE:
         train(bundle, TINY[bundle].write(tmp_path / "data"), tmp_path).ok()
         bundles.run(bundle, "evaluate", tmp_path / "data", tmp_path).ok()
