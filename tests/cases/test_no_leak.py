@@ -115,6 +115,16 @@ def test_a_copy_on_another_side_stops_the_run(bundle, other, is_reduced, tmp_pat
         opened(bundle, tmp_path / "data", tmp_path / "out")
 
 
+@every_bundle
+def test_a_leak_stops_every_rank(bundle, tmp_path):
+    write_cases(bundle, tmp_path / "data" / "train", "abc")
+    write_cases(bundle, tmp_path / "data" / "val", "de")
+    write_case(bundle, tmp_path / "data" / "val", "twin", seed="b")
+    outcome = bundles.run(bundle, "train", tmp_path / "data", tmp_path / "out", size=2)
+    assert outcome.codes == [1, 1] and "hold the same scan or image" in outcome.log
+    assert not list((tmp_path / "out").rglob("*.pt"))
+
+
 @pytest.mark.parametrize("bundle", ["segmentation", "detection", "embedding"])
 def test_reduced_copies_stay_with_their_originals(bundle, tmp_path):
     for name in "abcdefg":
