@@ -6,8 +6,6 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
-from monai_ext.aliases import released_names
-
 
 class MonaiExtError(Exception):
     """Base of the errors that bundles and the command line print without a traceback."""
@@ -70,6 +68,3 @@ def abbreviate(names: list[str], limit: int = 5) -> str:
     """Join the first few names for a message, and count the rest."""
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
-
-
-__getattr__ = released_names(__name__)

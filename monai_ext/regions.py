@@ -24,7 +24,8 @@ class Regions:
     """
 
     def __init__(self, members: Mapping[str, Sequence[int]], painted: Sequence[int] | None = None) -> None:
-        self.members, self.names = {name: list(values) for name, values in members.items()}, tuple(members)
+        self.members = {name: list(values) for name, values in members.items()}
+        self.names = tuple(members)
         self.painted = None if painted is None else list(painted)
         if len(self) > MAX_REGIONS:
             raise SettingError(

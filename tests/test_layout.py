@@ -12,6 +12,7 @@ MAY_IMPORT = {
     "handlers": {"metrics", "reports"},
     "cases": {"io"},
     "datasets": {"cases", "io"},
+    "volumes": {"degradation", "io", "metrics"},
     "engines": {"data"},
     "reports": {"metrics"},
     "workflow": PARTS - {"cli", "diagnostics", "evaluation", "inference", "tasks"},
@@ -38,7 +39,7 @@ def test_imports_run_one_way():
         assert used <= {part, "utils", *MAY_IMPORT.get(part, ())}, path
         if part == "tasks":
             others = {module[2] for module in modules if module[:2] == ["monai_ext", "tasks"]} & TASKS
-            assert others <= {path.parent.name}, path
+            assert others <= {path.relative_to(PACKAGE).parts[1]}, path
         assert not {module[0] for module in modules} & NEVER, path
         assert part != "degradation" or all(module[0] != "monai" for module in modules), path
 

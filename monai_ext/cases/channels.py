@@ -62,12 +62,14 @@ def _differences(names: Sequence[str]) -> tuple[str, ...]:
 
 def _readings(images: Sequence[Path]) -> list[tuple[str, ...]]:
     """The channels' names as in `a_t1`, as in `t1_a`, and as in `t1/a`."""
-    stems, folders = [stem(path) for path in images], [path.parent.name for path in images]
+    stems = [stem(path) for path in images]
+    folders = [path.parent.name for path in images]
     return [modalities(images), _differences(stems), _differences(folders)]
 
 
 def _is_other_order(names: Sequence[str], wanted: Sequence[str]) -> bool:
-    ours, theirs = [words(name) for name in names], [words(name) for name in wanted]
+    ours = [words(name) for name in names]
+    theirs = [words(name) for name in wanted]
     return ours != theirs and sorted(ours) == sorted(theirs)
 
 
@@ -85,9 +87,11 @@ def listed_channels(listing: Table, source: Path, declared: Sequence[str] | None
             continue
         orders = Counter(names for names in found if tuple(sorted(names)) == common)
         usual = list(orders.most_common(1)[0][0])
-        wanted, whose = usual, "its other cases have"
+        wanted = usual
+        whose = "its other cases have"
         if declared and any(_is_other_order(names, declared) for names in orders):
-            wanted, whose = list(declared), "it declares"
+            wanted = list(declared)
+            whose = "it declares"
         for entry, names in zip(entries, found, strict=True):
             if _is_other_order(names, wanted):
                 text = f"{source} gives its files as {', '.join(names)}, where {whose} {', '.join(wanted)}."

@@ -15,7 +15,9 @@ import torch.nn.functional as F
 
 from monai_ext.cases.names import bare_names
 
-IDENTICAL, REDUCED, ALIKE = "identical", "reduced", "alike"
+IDENTICAL = "identical"
+REDUCED = "reduced"
+ALIKE = "alike"
 MAX_COMPARED = 50_000  # each thumbnail is compared with every other; among more, only identical copies are found
 _HASHED_VALUES = 2**22
 _THUMBNAIL_SIDE = {2: 16, 3: 8}

@@ -114,7 +114,8 @@ def find_files(
     root: Path, list_folder: Callable[[Path], list[Path]], without: Sequence[Path | None] = (), quiet: bool = False
 ) -> list[Path]:
     """`root` if it is a file; else what `list_folder` finds under it. Unless `quiet`, it mentions other files."""
-    skipped, unread = {folder.resolve() for folder in without if folder is not None}, []
+    skipped = {folder.resolve() for folder in without if folder is not None}
+    unread = []
 
     def search(folder: Path, depth: int) -> list[Path]:
         found = list_folder(folder)

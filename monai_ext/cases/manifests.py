@@ -131,7 +131,8 @@ def _entry(item: Mapping[str, Any], roles: Mapping[str, str], folder: Path, wher
         raise DataError(f'{where}: each case needs the paths "image" and "label", and one for each further channel.')
     images = [_located(folder, path) for path in written]
     label = label and _located(folder, label)
-    fold, split = values.get("fold"), values.get("split")
+    fold = values.get("fold")
+    split = values.get("split")
     if str(fold).strip().lower() in SIDES:
         if split and _side(split, where) != _side(fold, where):
             raise DataError(f"{where}: the fold says {fold}, and the split {split}. Correct one of them.")

@@ -19,7 +19,8 @@ _LABEL_WORDS = r"seg|segs|segm|segmentations?|labels?|labelmap|masks?|gt|truth|a
 _IMAGE_WORDS = r"img|image|imaging|vol|volume|scan"
 _ROLE = re.compile(rf"(?<![^\W_])({_LABEL_WORDS}|{_IMAGE_WORDS})(?![^\W\d_])[\s._-]*", re.IGNORECASE)
 _LABEL = re.compile(rf"(?<![^\W_])({_LABEL_WORDS})(?![^\W\d_])", re.IGNORECASE)
-CLEAN, LOW = "clean", "low-quality"
+CLEAN = "clean"
+LOW = "low-quality"
 _QUALITY_WORDS = {
     CLEAN: re.compile(r"(hr|hq|gt|clean|sharp|highres)(mod\d+|x\d+)?"),
     LOW: re.compile(r"(lr|lq|noisy|degraded|blur|blurry|blurred|lowres)(bic|bicubic|blur)?(x?\d{1,2})?"),
@@ -113,7 +114,8 @@ def with_distinct_names(entries: Sequence[Case]) -> list[Case]:
 
     If all have one name, as with a folder for each case, that name is dropped.
     """
-    groups, named = defaultdict[str, list[int]](list), list(entries)
+    groups = defaultdict[str, list[int]](list)
+    named = list(entries)
     for number, entry in enumerate(entries):
         groups[casefold(entry.name)].append(number)
     for numbers in (numbers for numbers in groups.values() if len(numbers) > 1):
@@ -135,7 +137,8 @@ def with_distinct_names(entries: Sequence[Case]) -> list[Case]:
 
 def _named_by_path(cases: Sequence[Case]) -> list[Case]:
     """Where a file's name and its folder's both repeat, add the parts of the path that differ."""
-    groups, named = defaultdict[str, list[int]](list), list(cases)
+    groups = defaultdict[str, list[int]](list)
+    named = list(cases)
     for number, case in enumerate(cases):
         groups[casefold(case.name)].append(number)
     for numbers in groups.values():
@@ -160,7 +163,8 @@ def with_unique_names(cases: Sequence[Case], by_path: bool = True) -> list[Case]
         lambda case, _: "_".join(case.images[0].name.split(".")[1:]),
     ]
     while len({casefold(case.name) for case in cases}) < len(cases):
-        mark, groups = marks.pop(0) if marks else lambda _, number: number, dict[str, set[object]]()
+        mark = marks.pop(0) if marks else lambda _, number: number
+        groups: dict[str, set[object]] = {}
         for number, case in enumerate(cases):
             groups.setdefault(casefold(case.name), set()).add(mark(case, number))
         cases = [

@@ -117,7 +117,8 @@ def misplacement(clean: Path, low: Path, reorients: bool = True) -> str | None:
     if not (is_volume(clean) and is_volume(low)):
         return None
     try:
-        fine, coarse = read_grid(clean), read_grid(low)
+        fine = read_grid(clean)
+        coarse = read_grid(low)
     except MonaiExtError:  # reported when the case is read
         return None
     if not (fine.is_placed and coarse.is_placed) or np.allclose(fine.affine, coarse.affine, atol=1e-4):
@@ -156,7 +157,8 @@ def by_reference(labels: Sequence[Header], images: Sequence[Path]) -> dict[Path,
 
     Of several, it is the one that lies nearest among the folders.
     """
-    known, pairs = defaultdict[str, list[Path]](list), {}
+    known = defaultdict[str, list[Path]](list)
+    pairs = {}
     for image in images if labels else ():
         if header := dicom.first_header(image):
             for uid in {header.series, header.frame_of_reference} - {""}:
@@ -179,7 +181,8 @@ def _by_name(paths: Sequence[Path], listing: Listing) -> dict[str, Path]:
 
 def match_folders(image_dir: Path, label_dir: Path, listing: Listing) -> None:
     """Add the cases of two folders whose entries have the same names. An entry may be a folder of DICOM or of masks."""
-    files, references = list_scans(image_dir), dicom_labels(label_dir)
+    files = list_scans(image_dir)
+    references = dicom_labels(label_dir)
     series = [entry for entry in visible(image_dir) if entry.is_dir() and dicom.claims(entry)]
     images = _by_name(files + series, listing)
     folders = [entry for entry in visible(label_dir) if entry.is_dir()]
@@ -187,11 +190,13 @@ def match_folders(image_dir: Path, label_dir: Path, listing: Listing) -> None:
     own = [path for path in listed if path != label_dir] + [header.path for header in references]
     labels = _by_name(own + folders, listing)
     spare = [path for name, path in images.items() if name not in labels]
-    numbered, referred = channel_files(spare), by_reference(references, spare)
+    numbered = channel_files(spare)
+    referred = by_reference(references, spare)
     by_words = defaultdict[tuple[str, ...], list[Path]](list)
     for path in spare:
         by_words[words(_without_role(path))].append(path)
-    matched, used = list[Case](), dict[Path, Path]()
+    matched: list[Case] = []
+    used: dict[Path, Path] = {}
     for name, label in labels.items():
         if name not in images and name in numbered:
             matched.append(Case(stem(label), tuple(numbered[name]), label))
@@ -228,7 +233,8 @@ def match_folders(image_dir: Path, label_dir: Path, listing: Listing) -> None:
 
 def match_siblings(folder: Path, images: Sequence[Path], labels: Sequence[Path], is_root: bool) -> Listing:
     """The cases of one folder. An image belongs to the label whose name begins its own, or else to the only one."""
-    listing, owners = Listing(), defaultdict[tuple[str, ...], list[Path]](list)
+    listing = Listing()
+    owners = defaultdict[tuple[str, ...], list[Path]](list)
     for label in labels:
         owners[words(_without_role(label))].append(label)
     claimed = defaultdict[tuple[str, ...], list[Path]](list)

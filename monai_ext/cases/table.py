@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from monai_ext.cases.problems import Problem
 
-TRAIN, VALIDATION, TEST = "train", "validation", "test"
+TRAIN = "train"
+VALIDATION = "validation"
+TEST = "test"
 
 
 class Case(NamedTuple):

@@ -40,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"monai_ext {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _COMMANDS:
-        name, summary = module.__name__.rsplit(".", 1)[1].replace("_", "-"), str(module.__doc__).splitlines()[0]
+        name = module.__name__.rsplit(".", 1)[1].replace("_", "-")
+        summary = str(module.__doc__).splitlines()[0]
         command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

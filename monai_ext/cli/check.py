@@ -123,7 +123,8 @@ def run(arguments: argparse.Namespace) -> int:
             if trial.table is None:
                 raise
             failure = error
-    table, split = trial.table, trial.split
+    table = trial.table
+    split = trial.split
     problems = list(dict.fromkeys(table.problems if table else ()))
     if table is not None:
         is_too_small = split is not None and len(table.usable) < FOLDS

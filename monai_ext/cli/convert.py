@@ -30,7 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
     from monai_ext.utils.files import remove_partial_versions
     from monai_ext.utils.paths import existing_path
 
-    source, target = existing_path("source", arguments.source), arguments.target
+    source = existing_path("source", arguments.source)
+    target = arguments.target
     remove_partial_versions([target])
     if done := convert_volume(source, target, arguments.reference and existing_path("reference", arguments.reference)):
         print(done)

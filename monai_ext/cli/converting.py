@@ -67,7 +67,8 @@ def _convert_labels(source: Path, target: Path, reference: Path | None) -> str:
         if target.name.lower().endswith(".dcm") and not target.name.lower().endswith(".rtstruct.dcm"):
             labels = {name: number for number, name in enumerate(sorted(labels, key=labels.__getitem__), 1)}
         return "\n".join([f"Wrote {target}:", *(f"  {value}: {name}" for name, value in labels.items())])
-    lines, taken = [f"Wrote {len(structures)} mask(s) to {target}:"], set[str]()
+    lines = [f"Wrote {len(structures)} mask(s) to {target}:"]
+    taken: set[str] = set()
     with atomic_folder(target) as folder:
         for structure in structures:
             first = safe_name(structure.name)[:_MAX_NAME]

@@ -31,7 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
     from monai_ext.utils.settings import duration, integer
 
     bundle = summarize.find_bundle(arguments.bundle, "segmentation", arguments.overlay)
-    data, output = existing_path("dataset_dir", arguments.dataset_dir), arguments.output_dir.expanduser()
+    data = existing_path("dataset_dir", arguments.dataset_dir)
+    output = arguments.output_dir.expanduser()
     flags = [*arguments.settings, *([f"--device={arguments.device}"] if arguments.device else [])]
     limit = arguments.time_limit and duration("time_limit", DefaultParseValue(arguments.time_limit))
     folds = CrossValidation(

@@ -78,7 +78,8 @@ def write_copies(arguments: argparse.Namespace) -> int:
             for note in () if image.grid is None else image.grid.notes:
                 print(f"Note: {note}", file=sys.stderr)
             if kind == "real-esrgan":
-                scale, preset = 4 if arguments.scale is None else arguments.scale, arguments.preset or "x4plus"
+                scale = 4 if arguments.scale is None else arguments.scale
+                preset = arguments.preset or "x4plus"
                 transform = RandRealESRGANd("image", scale, preset=preset, **_options(image, kind))
             else:
                 options = {"effects": arguments.effect, "severity": arguments.severity, **_options(image, kind)}
@@ -111,9 +112,12 @@ def write_sheet(arguments: argparse.Namespace) -> int:
         raise SettingError("A sheet shows every severity. Leave out --severity.")
     image = read_image(_inputs(arguments)[0])
     kind = _kind(image, arguments)
-    options, aspect, values = _options(image, kind), 1.0, image.values.numpy()
+    options = _options(image, kind)
+    aspect = 1.0
+    values = image.values.numpy()
     if image.grid is not None:
-        values, options["spacing"] = to_ras(values[:1], image.grid), ras_extent(image.grid)[1]
+        values = to_ras(values[:1], image.grid)
+        options["spacing"] = ras_extent(image.grid)[1]
         aspect = options["spacing"][2] / options["spacing"][0]
     side = _SHEET_SIDE if image.grid is None else 2 * _SHEET_SIDE
     values = values[(slice(None), *(slice(max(0, (n - side) // 2), (n + side) // 2) for n in values.shape[1:]))]
@@ -121,7 +125,8 @@ def write_sheet(arguments: argparse.Namespace) -> int:
     def view(array: np.ndarray) -> np.ndarray:
         return array if image.grid is None else np.rot90(array[:, :, array.shape[2] // 2], axes=(1, 2))
 
-    chain, rows = _CHAINS[kind], {}
+    chain = _CHAINS[kind]
+    rows = {}
     for name in chain("image", effects=arguments.effect).settings:
         visible = {"axis": values.ndim - 2} if "axis" in chain.table[name].settings else {}
         rows[name] = [view(values)]

@@ -33,7 +33,9 @@ def _generate(bundle: str, folder: Path) -> list[str]:
     }[bundle]
     if bundle == "segmentation" and (folder / "images" / "phantom_000.nii").exists():
         print(f"{folder} has an earlier release's coarse phantoms, so its run goes on. For scans, set --output-dir.")
-        write, count, settings = phantoms.write_phantoms, 30, ""
+        write = phantoms.write_phantoms
+        count = 30
+        settings = ""
     write(folder, count)  # type: ignore[operator]
     return ["--epoch_length", str(_EPOCH_LENGTH), "--val_interval", "2", *settings.split()]
 
@@ -44,7 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
         output = output.absolute()
     configs = BUNDLES / arguments.bundle / "configs"
     training = [*_generate(arguments.bundle, output / "data"), "--max_epochs", str(arguments.max_epochs)]
-    train, evaluate = str(configs / "train.json"), str(configs / "evaluate.json")
+    train = str(configs / "train.json")
+    evaluate = str(configs / "evaluate.json")
     for config, extra in ((train, training), (json.dumps([train, evaluate]), [])):
         command = ["-m", "monai.bundle", "run", "--config_file", config]
         command += ["--dataset_dir", str(output / "data"), "--output_dir", str(output), *extra]

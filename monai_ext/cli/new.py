@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    source, target = BUNDLES / arguments.bundle, arguments.folder
+    source = BUNDLES / arguments.bundle
+    target = arguments.folder
     with atomic_folder(target) as folder:
         for part in ("configs", "docs"):
             shutil.copytree(source / part, folder / part)

@@ -61,7 +61,9 @@ def _label_scorer(arguments: argparse.Namespace, sources: Any) -> Any:
     from monai_ext.metrics.lesions import LESION_IOU
     from monai_ext.utils.settings import number
 
-    tolerance, iou, threshold = arguments.surface_tolerance, arguments.lesion_iou, arguments.threshold
+    tolerance = arguments.surface_tolerance
+    iou = arguments.lesion_iou
+    threshold = arguments.threshold
     if threshold is not None and arguments.labels:
         raise SettingError("--threshold scores all structures as one label. Leave out either it or --labels.")
     return LabelScorer(
@@ -95,7 +97,8 @@ def run(arguments: argparse.Namespace) -> int:
     if sources.kind == LABELS:
         scored = score_labels(sources, scorer := _label_scorer(arguments, sources), arguments.missing)
     else:
-        scored, scorer = score_images(sources, _image_scorer(arguments), arguments.missing), None
+        scored = score_images(sources, _image_scorer(arguments), arguments.missing)
+        scorer = None
     write_scores(arguments.output, scored, scorer, not arguments.no_report)
     for line in note_lines(scored):
         print(f"Note: {line}", file=sys.stderr)

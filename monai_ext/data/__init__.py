@@ -1,8 +1,6 @@
 """How samples reach a rank."""
 
-from monai_ext.aliases import released_names
 from monai_ext.data.loader import KeyedLoader
 from monai_ext.data.node_cache import share_cache
 
 __all__ = ["KeyedLoader", "share_cache"]
-__getattr__ = released_names(__name__)

@@ -64,7 +64,8 @@ class BatchFetcher(torch.utils.data.Dataset):
     """
 
     def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any], like: DataLoader | None = None) -> None:
-        self.dataset, self.collate_fn = dataset, collate_fn
+        self.dataset = dataset
+        self.collate_fn = collate_fn
         self._reseed = Reseeder([dataset, collate_fn])
         self._items_are_batches = like is not None and like.batch_sampler is None
         self._loads_together = like is not None and not self._items_are_batches and _has_getitems(dataset)
@@ -75,7 +76,8 @@ class BatchFetcher(torch.utils.data.Dataset):
         return load(key)
 
     def __getitem__(self, share: RankBatch) -> Any:
-        samples, suspects = [], share.indices
+        samples = []
+        suspects = share.indices
         with _like_a_worker():
             try:
                 if self._loads_together:

@@ -80,7 +80,8 @@ class KeyedLoader:
         self.order: Order = StreamOrder(
             len(dataset), self.batch_size, self.seed, settings.flag("shuffle", shuffle), blocks_of(dataset)
         )
-        self.step, self.waited = 0, 0.0
+        self.step = 0
+        self.waited = 0.0
         self._world: World | None = None
         self._stream: Iterator[Any] | None = None
         self._stream_step = 0
@@ -94,7 +95,9 @@ class KeyedLoader:
     def bound(self, world: World, order: Order | None = None) -> KeyedLoader:
         """A copy at step 0 that serves one rank of `world`, in another `order` if that is given."""
         loader = copy.copy(self)
-        loader.step, loader._stream, loader._world = 0, None, world
+        loader.step = 0
+        loader._stream = None
+        loader._world = world
         loader.order = self.order if order is None else order
         return loader
 
@@ -126,7 +129,8 @@ class KeyedLoader:
         return batch
 
     def _open(self, end: int) -> Iterator[Any]:
-        world, order = self._world or current_world(), self.order
+        world = self._world or current_world()
+        order = self.order
         steps = itertools.count(self.step) if self.persistent_workers else range(self.step, end)
         shares = (order.share(step, world.rank, world.size) for step in steps)
         return iter(open_batches(self._fetcher(), shares, self.num_workers, self.worker_init_fn, self.loader_kwargs))

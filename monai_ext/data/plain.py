@@ -64,7 +64,8 @@ class Position:
 
     def end_pass(self) -> None:
         if self.place:
-            self.number, self.place = self.number + 1, 0
+            self.number = self.number + 1
+            self.place = 0
 
 
 class PlainLoader(KeyedLoader):
@@ -88,10 +89,13 @@ class PlainLoader(KeyedLoader):
         source = given if isinstance(given, DataLoader) else DataLoader(given, batch_size=None, collate_fn=unchanged)
         vars(self).update(source=source, given=given, seed=seed, position=position or Position(), _world=world)
         vars(self)["batch_size"] = (source.batch_size or getattr(self.batches, "batch_size", 1)) * world.size
-        self.step, self.waited, self.ways = 0, 0.0, 1
+        self.step = 0
+        self.waited = 0.0
+        self.ways = 1
         self._handed: dict[int, RankBatch] = {}
         self._orders: dict[int, int] = {}
-        self._is_regular, self._may_mention_epoch = True, True
+        self._is_regular = True
+        self._may_mention_epoch = True
         self._workers: tuple[list[RankBatch], Iterable[Any]] | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -178,7 +182,8 @@ class PlainLoader(KeyedLoader):
         return deal(drawn, self.seed, first, self._world.rank, self.ways)
 
     def _begin_pass(self, first: int) -> list[RankBatch]:
-        position, samplers = self.position, self._epoch_samplers()
+        position = self.position
+        samplers = self._epoch_samplers()
         if position.epoch_is_pass:
             position.sampler_epoch = position.number + 1
         elif not position.place:
@@ -194,7 +199,9 @@ class PlainLoader(KeyedLoader):
             )
         if samplers and order == self._orders.get(position.number - 1):
             self._mention_same_order(samplers[0])
-        position.order, position.outline, position.is_restored = order, None, False
+        position.order = order
+        position.outline = None
+        position.is_restored = False
         self._orders[position.number] = order
         self._is_regular &= first == position.number * self.dealt
         return self._shares(drawn, first)
@@ -235,8 +242,11 @@ class PlainLoader(KeyedLoader):
 
     def _own_pass(self, shares: list[RankBatch], place: int) -> Iterator[tuple[Any, RankBatch, bool]]:
         """Like `_stock_pass`, through the loader's own `__iter__`, which can reach `place` only from its start."""
-        number, first, turns = self.position.number, self.step - place, itertools.count()
-        name, repeats = type(self.given).__name__, getattr(self.given, "repeats", 1)
+        number = self.position.number
+        first = self.step - place
+        turns = itertools.count()
+        name = type(self.given).__name__
+        repeats = getattr(self.given, "repeats", 1)
         assert self._world is not None
         rank = self._world.rank
 
@@ -267,15 +277,19 @@ class PlainLoader(KeyedLoader):
                     yield batch, share, bool(ahead) and ahead[0] is END
 
     def _pass(self) -> Iterator[Any]:
-        start, position = time.perf_counter(), self.position
-        number, place = position.number, position.place
+        start = time.perf_counter()
+        position = self.position
+        number = position.number
+        place = position.place
         shares = self._begin_pass(self.step - place)
         walk = self._own_pass if has_own_iteration(self.given) else self._stock_pass
         for batch, share, is_last in walk(shares, place):
             self._handed[self.step] = share
             self._handed.pop(self.step - _REMEMBERED_STEPS, None)
-            self.step, place = self.step + 1, place + 1
-            position.number, position.place = number, place
+            self.step = self.step + 1
+            place = place + 1
+            position.number = number
+            position.place = place
             if is_last:
                 position.end_pass()
             self.waited = time.perf_counter() - start

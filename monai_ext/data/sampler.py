@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from monai_ext.aliases import released_names
 from monai_ext.errors import SettingError
 from monai_ext.seeding import derive_seed, preserved_globals, seed_globals
 
@@ -62,7 +61,10 @@ class StreamOrder:
         blocks: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> None:
         self.blocks = blocks if blocks is not None and blocks[1].sum() > 1 else None
-        self.length, self.batch_size, self.seed, self.shuffle = length, batch_size, seed, shuffle
+        self.length = length
+        self.batch_size = batch_size
+        self.seed = seed
+        self.shuffle = shuffle
         self._passes: dict[int, np.ndarray] = {}
 
     def __len__(self) -> int:
@@ -73,7 +75,9 @@ class StreamOrder:
         if self.blocks is None:
             return order
         block_of, shares = self.blocks
-        turns, turn, filled = np.zeros(len(shares), np.int64), 0, 0.0
+        turns = np.zeros(len(shares), np.int64)
+        turn = 0
+        filled = 0.0
         for number in rng.permutation(len(shares)):
             turn, filled = (
                 (turn + 1, shares[number]) if filled + shares[number] > 1 else (turn, filled + shares[number])
@@ -116,7 +120,8 @@ def draw_batches(batches: Any, seed: int, number: Sequence[int], epoch: int | No
         number: which pass.
         epoch: given to `set_epoch`, for this pass only.
     """
-    key, limit = derive_seed(seed, "order", *number), _LONGER_THAN_STATED * (len(batches) + 1)
+    key = derive_seed(seed, "order", *number)
+    limit = _LONGER_THAN_STATED * (len(batches) + 1)
     with preserved_globals(), contextlib.ExitStack() as stack:
         for sampler in samplers_of(batches):
             if epoch is not None and hasattr(sampler, "set_epoch"):
@@ -152,7 +157,8 @@ class FixedOrder:
     """One pass over given batches, for evaluation: draws depend on the case alone."""
 
     def __init__(self, batches: Sequence[Sequence[int]], seed: int) -> None:
-        self.batches, self.seed = batches, seed
+        self.batches = batches
+        self.seed = seed
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -160,6 +166,3 @@ class FixedOrder:
     def share(self, step: int, rank: int, size: int) -> RankBatch:
         indices = list(self.batches[step % len(self)])
         return RankBatch(indices, [derive_seed(self.seed, "case", index) for index in indices])
-
-
-__getattr__ = released_names(__name__)

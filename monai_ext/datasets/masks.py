@@ -21,7 +21,8 @@ from monai_ext.io.raster import Source, opened, read_raster, upright
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import existing_path
 
-_CLASS_NUMBERS, _FEW_LEVELS = 64, 6
+_CLASS_NUMBERS = 64
+_FEW_LEVELS = 6
 
 
 def read_mask(source: Source) -> torch.Tensor:
@@ -31,7 +32,8 @@ def read_mask(source: Source) -> torch.Tensor:
     are soft, or JPEG's, and what is over half the highest value counts.
     """
     with opened(source) as file:
-        image, is_lossy = upright(file), file.format == "JPEG"
+        image = upright(file)
+        is_lossy = file.format == "JPEG"
         if image.mode == "P":
             colors = [color for _, color in image.convert("RGB").getcolors(256)]
             if all(r == g == b for r, g, b in colors) and len(colors) == len(image.getcolors(256)) and max(colors)[0]:
@@ -41,7 +43,8 @@ def read_mask(source: Source) -> torch.Tensor:
             image = image.getchannel("A") if all(is_even) and not is_opaque else image
         values = np.asarray(image if len(image.getbands()) == 1 else image.convert("RGB"))
     values = values if values.ndim == 2 else values.max(axis=2)
-    highest, marked = float(values.max()), values[values > 0]
+    highest = float(values.max())
+    marked = values[values > 0]
     may_be_soft = image.mode != "P" and (highest >= _CLASS_NUMBERS or values.dtype.kind == "f")
     is_soft = may_be_soft and (marked != highest).any() and (is_lossy or len(np.unique(marked)) >= _FEW_LEVELS)
     return torch.from_numpy((values > (highest / 2 if is_soft else 0)).view(np.uint8))[None]

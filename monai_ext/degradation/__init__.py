@@ -5,7 +5,6 @@ The tables `IMAGE_EFFECTS`, `MRI_EFFECTS` and `CT_EFFECTS` do so, by effect, for
 For types, value ranges, metadata and the fastest way through a batch, use `monai_ext.transforms`.
 """
 
-from monai_ext.aliases import released_names
 from monai_ext.degradation.compression import jpeg
 from monai_ext.degradation.effects import CT_EFFECTS, IMAGE_EFFECTS, MRI_EFFECTS
 from monai_ext.degradation.filtering import filter2d, unsharp_mask
@@ -33,4 +32,3 @@ __all__ = [
     "resize",
     "unsharp_mask",
 ]
-__getattr__ = released_names(__name__)

@@ -102,7 +102,8 @@ def extend(images: torch.Tensor, sizes: Sizes, before: int, total: Size, mode: s
             images = images[..., :height, :width]
         return F.pad(images.flatten(0, -3), pads, mode).view(*images.shape[:-2], *total) if any(pads) else images
     for axis in (-2, -1):
-        positions, shape = np.arange(total[axis]) - before, [len(images), *[1] * (images.ndim - 1)]
+        positions = np.arange(total[axis]) - before
+        shape = [len(images), *[1] * (images.ndim - 1)]
         shape[axis] = -1
         index = [border_index(positions, size[axis], mode) for size in sizes]
         images = images.take_along_dim(upload(index, images.device, np.int64).view(shape), axis)

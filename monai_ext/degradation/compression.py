@@ -105,7 +105,8 @@ def simulate_jpeg(images: torch.Tensor, qualities: Sequence[float], faithful: bo
 def _through_libjpeg(lines: np.ndarray, quality: float) -> np.ndarray:
     """Encode and decode bytes (rows, one or three planes, columns), which Pillow calls line interleaved."""
     mode, layout = ("RGB", "RGB;L") if lines.shape[1] == 3 else ("L", "L")
-    size, buffer = (lines.shape[2], lines.shape[0]), io.BytesIO()
+    size = (lines.shape[2], lines.shape[0])
+    buffer = io.BytesIO()
     Image.frombytes(mode, size, lines.tobytes(), "raw", layout).save(buffer, "JPEG", quality=round(quality))
     decoded = Image.frombytes(mode, size, buffer.getvalue(), "jpeg", mode, "").tobytes("raw", layout)
     return np.frombuffer(bytearray(decoded), np.uint8).reshape(lines.shape)
@@ -132,9 +133,11 @@ def jpeg(
         raise ValueError(f"JPEG needs a quality from 1 to 100 and a mode in {JPEG_MODES}; got {quality} and {mode!r}.")
     if not (faithful and images.is_cpu and max(images.shape[-2:]) <= _LIBJPEG_SIDE):
         return simulate_jpeg(images, qualities, faithful, sizes)
-    count, (height, width) = 3 if images.shape[-3] == 3 else 1, images.shape[-2:]
+    count = 3 if images.shape[-3] == 3 else 1
+    (height, width) = images.shape[-2:]
     if loops := loops_for(images, sizes):
-        result, lines = new_empty(images, images.shape), np.empty((height, count, width), np.uint8)
+        result = new_empty(images, images.shape)
+        lines = np.empty((height, count, width), np.uint8)
         for planes, target in zip(*(as_array(x, -1, count, height, width) for x in (images, result)), strict=True):
             loops.to_lines(planes, lines)
             loops.from_lines(_through_libjpeg(lines, qualities[0]), target)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from monai_ext.aliases import released_names
 from monai_ext.degradation.compression import JPEG_MODES
 from monai_ext.degradation.ranges import Range, Rng, as_range, draw_seed
 from monai_ext.degradation.recipes import KERNEL_SIZE, draw_blur
@@ -223,6 +222,3 @@ CT_EFFECTS = {
         {"thickness_mm": Number((2.5, 7.0), (0.01, 100), (2.5, 4, 5, 7.5, 10)), "profile": Option(("box",), _PROFILES)}
     ),
 }
-
-
-__getattr__ = released_names(__name__)

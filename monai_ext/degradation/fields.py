@@ -73,7 +73,8 @@ class Stream:
         """Mean 0 and deviation 1, as float32."""
         if self._bits is None:
             return torch.randn(tuple(shape), generator=self._generator, device=self.device, dtype=torch.float32)
-        table, count = normal_quantiles(), math.prod(shape)
+        table = normal_quantiles()
+        count = math.prod(shape)
         return torch.index_select(table, 0, self.integers([count]), out=new_empty(table, [count])).view(*shape)
 
     def complex_normal(self, shape: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -32,13 +32,16 @@ def filter2d(images: torch.Tensor, kernels: torch.Tensor, sizes: Sizes = None) -
         kernels: (batch or 1, k, k), k odd.
         sizes: each sample's own rows and columns, if they differ.
     """
-    taps, (rows, columns), device = kernels.shape[-1], images.shape[-2:], images.device
+    taps = kernels.shape[-1]
+    (rows, columns) = images.shape[-2:]
+    device = images.device
     if kernels.ndim != 3 or taps % 2 == 0 or kernels.shape[1] != taps or len(kernels) not in (1, len(images)):
         raise ValueError(f"kernels must be ({len(images)} or 1, k, k) with k odd, got {tuple(kernels.shape)}.")
     if kernels.device != device:
         kernels = upload(kernels.numpy(), device) if kernels.device.type == "cpu" else kernels.to(device)
     if rows * columns <= _DIRECT and not kernels.requires_grad and (loops := loops_for(images, sizes)):
-        total, result = (rows + taps - 1, columns + taps - 1), new_empty(images, images.shape)
+        total = (rows + taps - 1, columns + taps - 1)
+        result = new_empty(images, images.shape)
         planes = as_array(extend(images, sizes, taps // 2, total, "reflect"), -1, *total)
         loops.correlate(planes, as_array(kernels.float(), taps, taps), as_array(result, -1, rows, columns))
         return result

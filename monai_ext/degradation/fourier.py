@@ -20,7 +20,8 @@ def irfft(spectrum: torch.Tensor, sides: Sequence[int], dims: Sequence[int]) -> 
     """Undo `rfft`; `spectrum` is overwritten."""
     if not spectrum.is_cpu or spectrum.requires_grad or 2 * spectrum.numel() < _SMALL:
         return torch.fft.irfftn(spectrum, sides, dim=dims)
-    values, workers = spectrum.numpy(), torch.get_num_threads()
+    values = spectrum.numpy()
+    workers = torch.get_num_threads()
     if len(dims) > 1:  # irfftn would take a copy of the whole spectrum for this
         values = scipy.fft.ifftn(values, axes=dims[:-1], overwrite_x=True, workers=workers)
     return torch.from_numpy(scipy.fft.irfft(values, sides[-1], axis=dims[-1], workers=workers))

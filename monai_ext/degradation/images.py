@@ -24,7 +24,8 @@ class _Batch:
     """Images whose sizes drift apart as they go through the steps."""
 
     def __init__(self, images: torch.Tensor) -> None:
-        self.images, self.sizes = images, sizes_of(images, None)
+        self.images = images
+        self.sizes = sizes_of(images, None)
 
     def _step(self, chosen: Entries, function: Any, columns: Sequence[Entries], **options: Any) -> None:
         """Call `function(images, *columns, sizes=...)` for the chosen samples."""
@@ -44,14 +45,16 @@ class _Batch:
 
     def resize(self, sizes: Sequence[Size], modes: Sequence[str] | str) -> None:
         if len(sizes) > 1 or sizes != self.sizes:
-            self.images, self.sizes = resize(self.images, sizes, modes, self.sizes), list(sizes)
+            self.images = resize(self.images, sizes, modes, self.sizes)
+            self.sizes = list(sizes)
 
     def blur_and_resize(
         self, entries: Entries, kernels: torch.Tensor | None, sizes: Sequence[Size], modes: Sequence[str]
     ) -> None:
         if len(entries) == 1 and entries[0] and self.images.is_cpu:
             kernel = (make_kernels(entries) if kernels is None else kernels)[0].numpy()
-            self.images, self.sizes = blur_and_resize(self.images, kernel, sizes[0], modes[0]), list(sizes)
+            self.images = blur_and_resize(self.images, kernel, sizes[0], modes[0])
+            self.sizes = list(sizes)
         else:
             self.blur(entries, kernels)
             self.resize(sizes, modes)

@@ -35,7 +35,8 @@ def _kernel(
     if family == "sinc":
         values = scipy.special.j1(cutoff * radius) / radius
     else:
-        cos, sin = math.cos(angle), math.sin(angle)
+        cos = math.cos(angle)
+        sin = math.sin(angle)
         distance = (x * (cos / sigma_x) + y * (sin / sigma_x)) ** 2 + (y * (cos / sigma_y) - x * (sin / sigma_y)) ** 2
         shaped = distance if family == "gaussian" else distance**beta
         values = 1 / (1 + shaped) if family == "plateau" else np.exp(-0.5 * shaped)

@@ -11,7 +11,9 @@ from typing import Any
 import numba
 import numpy as np
 
-_ZERO, _ONE, _WHITE = np.float32(0), np.float32(1), np.float32(255)
+_ZERO = np.float32(0)
+_ONE = np.float32(1)
+_WHITE = np.float32(255)
 _CHUNK = 1024  # values of a line that are summed at a time, so that the sums stay in the first cache
 
 
@@ -29,17 +31,25 @@ def _combine(out: Any, at: Any, count: Any, values: Any, base: Any, offsets: Any
 
     Unsigned indices spare numba's test for negative ones, which would keep the loops from being vectorized.
     """
-    start, length, taps = np.uint64(at), np.uint64(count), len(weights)
+    start = np.uint64(at)
+    length = np.uint64(count)
+    taps = len(weights)
     for x in range(length):
         out[start + x] = 0
     for k in range(0, taps - 3, 4):
-        a, b = np.uint64(base + offsets[k]), np.uint64(base + offsets[k + 1])
-        c, d = np.uint64(base + offsets[k + 2]), np.uint64(base + offsets[k + 3])
-        p, q, r, s = weights[k], weights[k + 1], weights[k + 2], weights[k + 3]
+        a = np.uint64(base + offsets[k])
+        b = np.uint64(base + offsets[k + 1])
+        c = np.uint64(base + offsets[k + 2])
+        d = np.uint64(base + offsets[k + 3])
+        p = weights[k]
+        q = weights[k + 1]
+        r = weights[k + 2]
+        s = weights[k + 3]
         for x in range(length):
             out[start + x] += p * values[a + x] + q * values[b + x] + r * values[c + x] + s * values[d + x]
     for k in range(taps - taps % 4, taps):
-        a, p = np.uint64(base + offsets[k]), weights[k]
+        a = np.uint64(base + offsets[k])
+        p = weights[k]
         for x in range(length):
             out[start + x] += p * values[a + x]
 
@@ -58,10 +68,13 @@ def _clip(value: Any, high: Any) -> Any:
 def apply_taps(lines: Any, source: Any, weight: Any, out: Any) -> None:
     """Apply a `Taps` along the middle axis."""
     _, side, after = lines.shape
-    values, target, offsets = lines.ravel(), out.ravel(), source * after
+    values = lines.ravel()
+    target = out.ravel()
+    offsets = source * after
     for before in range(len(lines)):
         for start in range(0, after, _CHUNK):
-            count, base = min(_CHUNK, after - start), before * side * after + start
+            count = min(_CHUNK, after - start)
+            base = before * side * after + start
             for i in range(len(source)):
                 _combine(target, (before * len(source) + i) * after + start, count, values, base, offsets[i], weight[i])
 
@@ -69,9 +82,13 @@ def apply_taps(lines: Any, source: Any, weight: Any, out: Any) -> None:
 @_compile("f4*3", "f4*2", "f4*3")
 def correlate(padded: Any, kernel: Any, out: Any) -> None:
     """Cross-correlate planes that already have their borders."""
-    (_, height, width), (_, rows, columns), taps = padded.shape, out.shape, len(kernel)
+    (_, height, width) = padded.shape
+    (_, rows, columns) = out.shape
+    taps = len(kernel)
     offsets = np.array([down * width + across for down in range(taps) for across in range(taps)])
-    values, target, weights = padded.ravel(), out.ravel(), kernel.ravel()
+    values = padded.ravel()
+    target = out.ravel()
+    weights = kernel.ravel()
     for plane in range(len(out)):
         for i in range(rows):
             base = (plane * height + i) * width
@@ -90,9 +107,13 @@ def blur_and_resize(
     out: Any,
 ) -> None:
     """Blur by the outer products of `down` and `across`, and resize by two `Taps`, one row of the result at a time."""
-    (_, rows, columns), (terms, taps) = planes.shape, down.shape
-    radius, width, span = taps // 2, columns + taps - 1, taps + row_source.shape[1] - 1
-    folded, offsets = np.zeros((len(row_source), terms, span), np.float32), np.empty((len(row_source), span), np.int64)
+    (_, rows, columns) = planes.shape
+    (terms, taps) = down.shape
+    radius = taps // 2
+    width = columns + taps - 1
+    span = taps + row_source.shape[1] - 1
+    folded = np.zeros((len(row_source), terms, span), np.float32)
+    offsets = np.empty((len(row_source), span), np.int64)
     mirrored = np.array([_mirror(row - radius, rows) * columns for row in range(rows + span)])
     for i in range(len(row_source)):
         first = row_source[i, 0]  # a resize reads a run of neighbors, in rising order
@@ -105,8 +126,10 @@ def blur_and_resize(
     left = np.array([_mirror(k - radius, columns) + radius for k in range(taps)])
     right = np.array([_mirror(columns + k, columns) + radius for k in range(taps)])
     shifts = np.array([term * width + k for term in range(terms) for k in range(taps)])
-    lines, blurred = np.empty(terms * width, np.float32), np.empty(columns, np.float32)
-    values, weights = planes.ravel(), across.ravel()
+    lines = np.empty(terms * width, np.float32)
+    blurred = np.empty(columns, np.float32)
+    values = planes.ravel()
+    weights = across.ravel()
     for plane in range(len(planes)):
         for i in range(len(row_source)):
             for term in range(terms):
@@ -139,7 +162,8 @@ def gaussian_noise(images: Any, bits: Any, quantiles: Any, sigma: Any, out: Any)
 @_compile("f4*3", "f4*3", "u2*3", "i2*3", "f4", "f4*3")
 def poisson_noise(images: Any, source: Any, bits: Any, table: Any, scale: Any, out: Any) -> None:
     """Like `gaussian_noise`. The counts follow `source`, and `table` is (photon scales, levels, quantiles)."""
-    levels, noise = np.empty(source.shape[1:], np.uint8), np.empty(images.shape[2], np.float32)
+    levels = np.empty(source.shape[1:], np.uint8)
+    noise = np.empty(images.shape[2], np.float32)
     spare = np.uint16(16 - np.log2(table.shape[2]))
     for frame in range(len(images)):
         is_seen = np.zeros(256, np.uint8)
@@ -181,10 +205,14 @@ def voxelwise(
     rows: Any, low: Any, spike_left: Any, spike_right: Any, gain: Any, bits: Any, points: Any, sigma: Any
 ) -> None:
     """Add spikes, apply a gain and add Rician noise, in place. An empty `gain` or `bits` leaves that step out."""
-    columns, waves = rows.shape[1], spike_right.ravel()
-    offsets, line = np.arange(len(spike_right)) * columns, np.empty(columns, np.float32)
-    packed, shifted = np.empty(columns, np.int32), np.empty(columns, np.int32)
-    real, imaginary_squared = packed.view(np.float32), shifted.view(np.float32)
+    columns = rows.shape[1]
+    waves = spike_right.ravel()
+    offsets = np.arange(len(spike_right)) * columns
+    line = np.empty(columns, np.float32)
+    packed = np.empty(columns, np.int32)
+    shifted = np.empty(columns, np.int32)
+    real = packed.view(np.float32)
+    imaginary_squared = shifted.view(np.float32)
     for i in range(len(rows)):
         _combine(line, 0, columns, waves, 0, offsets, spike_left[i])
         for x in range(columns):

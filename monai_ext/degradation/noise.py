@@ -63,7 +63,8 @@ def gaussian_noise(
 @functools.lru_cache(maxsize=4)
 def _poisson_table(device: torch.device) -> torch.Tensor:
     """Flat (9 photon scales L, 256 levels v, quantiles): 255 Poisson(v L / 255) - v L, which is whole and small."""
-    counts, table = np.arange(400), np.zeros((9, 256, _QUANTILES), np.int16)
+    counts = np.arange(400)
+    table = np.zeros((9, 256, _QUANTILES), np.int16)
     log_factorial = np.concatenate([[0], np.log(counts[1:]).cumsum()])
     for power in range(9):
         scaled = np.arange(1, 256)[:, None] * 2**power
@@ -114,7 +115,8 @@ def poisson_noise(
     source = extend(to_gray(images) if gray else images, sizes, 0, (images.shape[-2], images.shape[-1]), "replicate")
     scales = per_sample(for_each(scale, len(images)), images)
     if loops := loops_for(images, sizes):
-        result, table = new_empty(images, images.shape), as_array(_poisson_table(images.device), -1, 256, _QUANTILES)
+        result = new_empty(images, images.shape)
+        table = as_array(_poisson_table(images.device), -1, 256, _QUANTILES)
         bits = _bits(seeds, result, source.shape[-3])
         loops.poisson_noise(_frames(images), _frames(source), bits, table, scales.item(), _frames(result))
         return result

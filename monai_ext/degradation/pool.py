@@ -91,7 +91,8 @@ class PairPool:
 
     def exchange(self, items: list[Item], rng: Rng) -> list[Item]:
         """Put in a batch's items, all of one form, and take out as many."""
-        form, taken = _form(items[0]), list(items)
+        form = _form(items[0])
+        taken = list(items)
         older = rng.permutation(len(self.items)).tolist()
         slots = sorted(older, key=lambda slot: self._forms[slot] != form)
         for number, item in enumerate(items):
@@ -102,7 +103,8 @@ class PairPool:
                 slot = slots[number]
                 if self._forms[slot] == form:
                     taken[number] = self.items[slot]
-                self.items[slot], self._forms[slot] = item, form
+                self.items[slot] = item
+                self._forms[slot] = form
         return taken
 
     def state_dict(self) -> dict[str, Any]:

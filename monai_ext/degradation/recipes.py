@@ -153,7 +153,8 @@ class RealESRGANRecipe:
     ) -> None:
         self.scale = as_range("scale", scale, 1, 64)
         stages = PRESETS[settings.choice("preset", preset, PRESETS)]
-        self.first, self.second = stages[0].changed(first), stages[1].changed(second)
+        self.first = stages[0].changed(first)
+        self.second = stages[1].changed(second)
         self.final_sinc_prob = settings.number("final_sinc_prob", final_sinc_prob, 0, 1)
         self.jpeg_mode = settings.choice("jpeg_mode", jpeg_mode, JPEG_MODES)
         flags = {"sharpen": sharpen, "resize_back": resize_back, "resize_target": resize_target}

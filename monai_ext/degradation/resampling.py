@@ -35,7 +35,8 @@ def _around(old: int, new: int, reach: float) -> tuple[np.ndarray, np.ndarray]:
 def resize_taps(old: int, new: int, mode: str) -> Taps:
     """Resampling from `old` to `new` samples; see `resize` for the modes."""
     if mode == "area":
-        first, end = np.arange(new)[:, None] * old // new, -(-np.arange(1, new + 1)[:, None] * old // new)
+        first = np.arange(new)[:, None] * old // new
+        end = -(-np.arange(1, new + 1)[:, None] * old // new)
         source = first + np.arange((end - first).max())
         weight = (source < end) / (end - first)
     elif mode == "bilinear":
@@ -92,7 +93,8 @@ def resize(
     """
     given: Any = size
     targets = [list(own) for own in (given if isinstance(given[0], Sequence) else [given] * len(images))]
-    axes, modes = len(targets[0]), for_each(mode, len(images))
+    axes = len(targets[0])
+    modes = for_each(mode, len(images))
     present = [list(own) for own in sizes or [images.shape[-axes:]] * len(images)]
     if targets == present:
         window: Any = (..., *(slice(max(sides)) for sides in zip(*targets, strict=True)))

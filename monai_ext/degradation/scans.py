@@ -51,7 +51,8 @@ def _mri_factors(entry: Mapping[str, Any], shape: Sequence[int], spacing: Sequen
 
 def _spike_terms(entry: Mapping[str, Any] | None, shape: Sequence[int], count: int) -> tuple[np.ndarray, np.ndarray]:
     """Plane waves as a product (all but the last axis, 2 count) @ (2 count, last axis), by cos(a + b)'s formula."""
-    left, right = np.zeros((math.prod(shape[:-1]), count), np.complex64), np.zeros((count, shape[-1]), np.complex64)
+    left = np.zeros((math.prod(shape[:-1]), count), np.complex64)
+    right = np.zeros((count, shape[-1]), np.complex64)
     spikes = entry or {"frequencies": (), "phases": ()}
     for number, (frequency, phase) in enumerate(zip(spikes["frequencies"], spikes["phases"], strict=True)):
         *waves, last = (np.exp(2j * np.pi * f * np.arange(side)) for f, side in zip(frequency, shape, strict=True))
@@ -84,8 +85,10 @@ def _voxelwise_compiled(
     count = len(spikes["phases"]) if spikes else 0
     spike_left, spike_right = map(np.ascontiguousarray, _spike_terms(spikes, shape, count))
     bias_left, bias_right = (upload(side, rows.device) for side in _bias_terms(bias, shape))
-    stream, points = Stream(noise["seed"] if noise else 0, rows.device), complex_normal_points().numpy()
-    step, sigma = max(1, _SLAB_VOXELS // shape[-1]), float(noise["sigma"]) if noise else 0
+    stream = Stream(noise["seed"] if noise else 0, rows.device)
+    points = complex_normal_points().numpy()
+    step = max(1, _SLAB_VOXELS // shape[-1])
+    sigma = float(noise["sigma"]) if noise else 0
     for start in range(0, rows.shape[1], step):
         part = slice(start, start + step)
         slab = rows.numpy()[:, part]
@@ -103,14 +106,16 @@ def _voxelwise(
     spikes, bias, noise = ([entry.get(name) for entry in params] for name in ("spikes", "bias_field", "noise"))
     if not any((*spikes, *bias, *noise)):
         return images
-    shape, device = images.shape[2:], images.device
+    shape = images.shape[2:]
+    device = images.device
     rows = (images if in_place else images.clone()).reshape(*images.shape[:2], -1, shape[-1])
     if len(params) == 1 and (loops := loops_for(images)):
         rows = rows.contiguous()
         ends = (as_array(end.float().reshape(-1).expand(rows.shape[1]), -1) for end in (low, span))
         _voxelwise_compiled(loops, rows[0], params[0], shape, *ends)
         return rows.view(images.shape)
-    low, span = low.view(len(rows), -1, 1, 1), span.view(len(rows), -1, 1, 1)
+    low = low.view(len(rows), -1, 1, 1)
+    span = span.view(len(rows), -1, 1, 1)
     if any(spikes):
         count = max(len(entry["phases"]) for entry in spikes if entry)
         spike_left, spike_right = _uploaded([_spike_terms(entry, shape, count) for entry in spikes], device)
@@ -183,7 +188,8 @@ def ct(
         slice_axes: for each sample the spatial axis from feet to head; None for a single axial slice.
         hu_per_unit: for images that are normalized, the Hounsfield units in one of their units.
     """
-    shape, samples = images.shape[2:], list(zip(params, spacings, slice_axes, strict=True))
+    shape = images.shape[2:]
+    samples = list(zip(params, spacings, slice_axes, strict=True))
     for axis, side in enumerate(shape):
         maps = [_blur(entry.get("blur") if axis != across else None, side, mm[axis]) for entry, mm, across in samples]
         images = apply_taps(images, axis + 2, maps)

@@ -19,20 +19,23 @@ TOLERANCE = 0.5 / 255  # the most that the taps which are left out add up to: ha
 
 def factorize(kernel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Two arrays (terms, taps) whose outer products add up to the kernel, without its negligible rim and terms."""
-    size, total = len(kernel), float(kernel.sum())
+    size = len(kernel)
+    total = float(kernel.sum())
     mass = np.abs(kernel)
     lines = mass.sum(0) + mass.sum(1)
     outside = (lines + lines[::-1])[: size // 2].cumsum()
     rim = int(np.count_nonzero(outside <= TOLERANCE / 2))
     kernel = kernel[rim : size - rim, rim : size - rim]
     allowed = TOLERANCE - (outside[rim - 1] if rim else 0)
-    down, across = kernel.sum(1)[None], kernel.sum(0)[None]
+    down = kernel.sum(1)[None]
+    across = kernel.sum(0)[None]
     if abs(total) <= 0.5 or np.abs(down.T * across / total - kernel).sum() > allowed:
         down, strengths, across = np.linalg.svd(kernel)
         down = down.T * strengths[:, None]
         left_out = np.abs((down[:, :, None] * across[:, None]).cumsum(0) - kernel).sum((1, 2))
         terms = min(len(down), 1 + int(np.count_nonzero(left_out > allowed)))
-        down, across = down[:terms], across[:terms]
+        down = down[:terms]
+        across = across[:terms]
     if abs(total) > 0.5:  # so that a flat image keeps its brightness
         down = down * (total / float(down.sum(1) @ across.sum(1)))
     return down, across
@@ -46,7 +49,8 @@ def _band(old: int, new: int, mode: str, terms: int) -> Band:
 
 def _folded(band: Band, factors: np.ndarray) -> torch.Tensor:
     """(outputs, terms, span + taps - 1): the band after each term's correlation, over the padded input."""
-    (terms, taps), span = factors.shape, band.blocks.shape[-1]
+    (terms, taps) = factors.shape
+    span = band.blocks.shape[-1]
     line = np.zeros((terms, 2 * span + taps - 2), np.float32)
     line[:, span - 1 : span - 1 + taps] = factors
     step = line.itemsize
@@ -58,7 +62,8 @@ def _folded(band: Band, factors: np.ndarray) -> torch.Tensor:
 def blur_and_resize(image: torch.Tensor, kernel: np.ndarray, size: Size, mode: str) -> torch.Tensor:
     """`filter2d` and then `resize` for (..., rows, columns), to within `TOLERANCE` for values in 0..1."""
     down, across = factorize(kernel)
-    (terms, taps), (rows, columns) = down.shape, image.shape[-2:]
+    (terms, taps) = down.shape
+    (rows, columns) = image.shape[-2:]
     if taps % 2 and (loops := loops_for(image)):
         factors = (np.ascontiguousarray(factor, np.float32) for factor in (down, across))
         maps = (*resize_taps(rows, size[0], mode).arrays, *resize_taps(columns, size[1], mode).arrays)
@@ -66,11 +71,13 @@ def blur_and_resize(image: torch.Tensor, kernel: np.ndarray, size: Size, mode: s
         loops.blur_and_resize(as_array(image, -1, rows, columns), *factors, *maps, as_array(result, -1, *size))
         return result
     padded = extend(image, None, taps // 2, (rows + taps - 1, columns + taps - 1), "reflect").flatten(0, -3)
-    planes, width = padded.shape[0], padded.shape[2]
+    planes = padded.shape[0]
+    width = padded.shape[2]
 
     band = _band(rows, size[0], mode, terms)
     blocks = _folded(band, down).flatten(0, 1).expand(planes, -1, -1)
-    middle, span = new_empty(padded, (planes, size[0] * terms, width)), blocks.shape[-1]
+    middle = new_empty(padded, (planes, size[0] * terms, width))
+    span = blocks.shape[-1]
     tiles = zip(band.starts, blocks.split(band.tile * terms, 1), middle.split(band.tile * terms, 1), strict=True)
     for start, block, target in tiles:
         torch.bmm(block, padded.narrow(1, start, span), out=target)
@@ -78,7 +85,8 @@ def blur_and_resize(image: torch.Tensor, kernel: np.ndarray, size: Size, mode: s
     band = _band(columns, size[1], mode, terms)
     blocks = _folded(band, across).permute(1, 2, 0)
     middle = middle.view(-1, terms, width).transpose(0, 1)
-    result, span = new_empty(padded, (planes * size[0], size[1])), blocks.shape[1]
+    result = new_empty(padded, (planes * size[0], size[1]))
+    span = blocks.shape[1]
     for start, block, target in zip(band.starts, blocks.split(band.tile, 2), result.split(band.tile, 1), strict=True):
         target.addbmm_(middle.narrow(2, start, span), block, beta=0)
     return result.view(*image.shape[:-2], *size)

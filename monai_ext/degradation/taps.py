@@ -120,8 +120,10 @@ def apply_taps(images: torch.Tensor, axis: int, maps: Sequence[Taps | None]) -> 
             band = source.narrow(2, start, span)
             target.copy_((band[..., 0] @ block.mT)[..., None] if after == 1 else block[:, None] @ band)
     elif after == 1:
-        rows, tiles = max(256, _CACHED_VALUES // side), blocks[0].T.split(tile, 1)
-        source, result = source.reshape(-1, side), result.view(-1, length)
+        rows = max(256, _CACHED_VALUES // side)
+        tiles = blocks[0].T.split(tile, 1)
+        source = source.reshape(-1, side)
+        result = result.view(-1, length)
         for lines, targets in zip(source.split(rows), result.split(rows), strict=True):
             for start, block, target in zip(starts, tiles, targets.split(tile, 1), strict=True):
                 torch.mm(lines.narrow(1, start, span), block, out=target)

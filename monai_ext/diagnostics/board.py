@@ -25,7 +25,8 @@ class Board:
     def __init__(self, patience: float) -> None:
         self._patience = patience
         self._store: dist.Store = dist.HashStore()
-        self.rank, self.size = 0, 1
+        self.rank = 0
+        self.size = 1
         if launched_size() > 1:
             self._store, self.rank, self.size = open_store(datetime.timedelta(seconds=patience))
 
@@ -34,7 +35,8 @@ class Board:
 
     def read(self, topic: str, rank: int, deadline: float | None = None) -> Any:
         """That rank's value, or None if it posts none in time."""
-        key, deadline = f"{topic}/{rank}", deadline or time.monotonic() + self._patience
+        key = f"{topic}/{rank}"
+        deadline = deadline or time.monotonic() + self._patience
         while not self._store.check([key]):  # the store's own wait would shut out our other thread
             if time.monotonic() > deadline:
                 return None

@@ -22,7 +22,8 @@ LOCK_FIX = "Do not start two jobs in one folder, or choose a file system with fc
 
 def check_folder(site: Site) -> Finding:
     """Every rank writes a file, and reads all the others'."""
-    board, output = site.board, site.output_dir.expanduser().absolute()
+    board = site.board
+    output = site.output_dir.expanduser().absolute()
     existing = next(folder for folder in (output, *output.parents) if os.path.lexists(folder))
     if not existing.is_dir():
         board.post("written", None)
@@ -49,7 +50,8 @@ def check_folder(site: Site) -> Finding:
 
 def check_locks(site: Site) -> Finding:
     """While rank 0 holds a lock, a second job that is started beside any rank must be refused it."""
-    path, refusal = site.scratch / "0", None
+    path = site.scratch / "0"
+    refusal = None
     with open(path, "r+b") if site.board.rank == 0 else contextlib.nullcontext() as file:
         try:
             if file is not None:

@@ -40,7 +40,8 @@ def check_versions(site: Site) -> Finding:
 
 
 def check_launcher(site: Site) -> Finding:
-    size, tasks = site.board.size, launcher.srun_tasks()
+    size = site.board.size
+    tasks = launcher.srun_tasks()
     if size == 1 and tasks > 1:
         return Finding(
             FAILED,
@@ -70,7 +71,8 @@ def check_device(site: Site) -> Finding:
     if device.type != "cuda":
         is_missed = site.wanted is None and device.type == "cpu" and shutil.which("nvidia-smi")
         return _hidden_gpus() if is_missed else Finding(OK, str(device))
-    gpu, (free, total) = torch.cuda.get_device_properties(device), torch.cuda.mem_get_info(device)
+    gpu = torch.cuda.get_device_properties(device)
+    (free, total) = torch.cuda.mem_get_info(device)
     text = f"{device}, {gpu.name}, {free / 2**30:.0f} of {total / 2**30:.0f} GiB free"
     if site.board.size == 1 and (count := torch.cuda.device_count()) > 1:
         fix = f"To use them all, start doctor and training with: torchrun --standalone --nproc_per_node {count} -m ..."
@@ -81,7 +83,8 @@ def check_device(site: Site) -> Finding:
 
 
 def check_cores(site: Site) -> Finding:
-    cores, ranks = launcher.usable_cores(), launcher.local_size()
+    cores = launcher.usable_cores()
+    ranks = launcher.local_size()
     each = 1 + _WORKERS * (site.device.type == "cuda")
     text = f"{cores} for {ranks} process{'es' * (ranks > 1)}"
     if cores >= ranks * each:

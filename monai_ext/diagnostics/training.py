@@ -22,7 +22,8 @@ from monai_ext.losses import PartialDiceCELoss
 from monai_ext.runtime import Runtime, World
 
 _AMP = {"cuda": "fp16", "cpu": "bf16"}
-_STEPS, _STOP_AT = 12, 5
+_STEPS = 12
+_STOP_AT = 5
 _VALUES = 2**23  # 32 MiB, like one of DDP's buckets
 NETWORK_FIX = (
     "Run again with NCCL_DEBUG=INFO. If the nodes have several network interfaces, name the right one in "
@@ -62,7 +63,8 @@ def _digest(network: torch.nn.Module) -> str:
 
 
 def _trainer(site: Site, name: str) -> SupervisedTrainerMGPU:
-    world, keys = _join(site), ["image", "label"]
+    world = _join(site)
+    keys = ["image", "label"]
     cases = [{"image": image, "label": (image > 0).long()} for image in torch.randn(8, 1, 16, 16, 16)]
     dataset = Dataset(cases, Compose([RandFlipd(keys, 0.5), ToTensord(keys, track_meta=False)]))
     network = UNet(3, 1, 2, channels=(8, 16), strides=(2,), norm="batch", dropout=0.1)
@@ -90,10 +92,12 @@ def check_training(site: Site) -> Finding:
         stopped.add_event_handler(Events.ITERATION_STARTED(once=_STOP_AT), lambda: signal.raise_signal(signal.SIGTERM))
     with contextlib.suppress(Preempted):
         stopped.run()
-    resumed, steps = _trainer(site, "stopped"), []
+    resumed = _trainer(site, "stopped")
+    steps = []
     resumed.add_event_handler(Events.ITERATION_COMPLETED, lambda engine: steps.append(engine.state.iteration))
     resumed.run()
-    weights, precision = _digest(whole.module), _AMP.get(site.device.type, "fp32")
+    weights = _digest(whole.module)
+    precision = _AMP.get(site.device.type, "fp32")
     if len(set(whole.world.gather(weights))) > 1:
         return Finding(FAILED, "The ranks ended with different weights.", "Give all ranks the same kind of device.")
     if weights == untrained:

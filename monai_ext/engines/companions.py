@@ -41,7 +41,10 @@ class Companion:
         max_grad_norm: float | None = None,
     ) -> None:
         refuse_closure(optimizer)
-        self.name, self.network, self.optimizer, self.loss_function = name, unwrap(network), optimizer, loss_function
+        self.name = name
+        self.network = unwrap(network)
+        self.optimizer = optimizer
+        self.loss_function = loss_function
         max_grad_norm = settings.literal(max_grad_norm)
         self.max_grad_norm = None if max_grad_norm is None else settings.positive("max_grad_norm", max_grad_norm)
 

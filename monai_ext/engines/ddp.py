@@ -100,7 +100,8 @@ class GradientWatch:
 
     def _note(self, number: int, gradients: tuple[torch.Tensor | None]) -> tuple[torch.Tensor] | None:
         self._arrived.add(number)
-        parameter, (gradient,) = self.parameters[number], gradients
+        parameter = self.parameters[number]
+        (gradient,) = gradients
         if gradient is None or gradient.is_sparse or 1 not in gradient.shape or gradient.stride() == parameter.stride():
             return None
         # Along an axis of length one any stride is right, so autograd keeps the kernel's. DDP warns of the difference.

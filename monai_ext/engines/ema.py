@@ -41,7 +41,8 @@ class WeightAverage:
     @torch.no_grad()
     def update(self) -> None:
         """Fold in the network's present weights."""
-        averaged, current = [], []
+        averaged = []
+        current = []
         ours, theirs = ([*net.parameters(), *net.buffers()] for net in (self.network, self._source))
         for mean, value in zip(ours, theirs, strict=True):
             if mean.is_floating_point():

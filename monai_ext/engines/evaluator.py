@@ -82,7 +82,8 @@ class SupervisedEvaluatorMGPU(SupervisedEvaluator):
         if val_data_loader is None or network is None:
             raise SettingError("SupervisedEvaluatorMGPU needs val_data_loader and network.")
         runtime = Runtime(device, distributed)
-        self.world, self.devices_ = runtime.world, runtime.devices
+        self.world = runtime.world
+        self.devices_ = runtime.devices
         self.precision = Precision(amp, runtime.device, amp_kwargs)
         self.channels_last = settings.flag("channels_last", channels_last)
         self.batch_transforms = batches.BatchTransforms(batch_transform)
@@ -115,7 +116,8 @@ class SupervisedEvaluatorMGPU(SupervisedEvaluator):
             compile_kwargs=compile_kwargs,
         )
         self.net = self.network
-        self._idle_ranks, self._whole_pass = 0, self.state.epoch_length
+        self._idle_ranks = 0
+        self._whole_pass = self.state.epoch_length
         self.add_event_handler(Events.ITERATION_STARTED, self._transform_batch)
         self.add_event_handler(Events.EPOCH_COMPLETED, self._prepare_metrics)
         attach_all(self, key_val_metric, additional_metrics, val_handlers)
@@ -135,7 +137,9 @@ class SupervisedEvaluatorMGPU(SupervisedEvaluator):
         if not idle or self._idle_ranks == self.world.size:
             return super().run(global_epoch)
         # Ignite cannot run on no data, but this rank's metrics and handlers must still meet the others'.
-        self.state.max_epochs, self.state.epoch, self.state.iteration = max(global_epoch, 1), global_epoch - 1, 0
+        self.state.max_epochs = max(global_epoch, 1)
+        self.state.epoch = global_epoch - 1
+        self.state.iteration = 0
         self.fire_event(Events.STARTED)
         self.state.epoch += 1
         for event in (Events.EPOCH_STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED):
@@ -146,7 +150,8 @@ class SupervisedEvaluatorMGPU(SupervisedEvaluator):
             even_out_metrics(self, self._idle_ranks)
 
     def _transform_batch(self) -> None:
-        state, loader = self.state, self.data_loader
+        state = self.state
+        loader = self.data_loader
         step = state.iteration - 1
         keys = loader.share(step).seeds if isinstance(loader, KeyedLoader) else [derive_seed("batch", step)]
         state.batch = self.batch_transforms(state.batch, keys, state.device, self.non_blocking)

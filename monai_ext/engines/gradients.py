@@ -32,7 +32,10 @@ class Gradients:
         max_norm: float | None,
         watch: GradientWatch | None = None,
     ) -> None:
-        self._optimizer, self._world, self._max_norm, self._watch = optimizer, world, max_norm, watch
+        self._optimizer = optimizer
+        self._world = world
+        self._max_norm = max_norm
+        self._watch = watch
         self._averaged = {id(parameter) for parameter in (watch.parameters if watch else ())}
         world.broadcast_tensors(self._outside())
         self._layers = [layer for layer in network.modules() if layer._buffers]

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from monai_ext.aliases import released_names
-
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -36,7 +34,8 @@ def place(network: nn.Module, device: torch.device, channels_last: bool) -> nn.M
 def _apply_in_callers_type(wrapper: nn.DataParallel, replicas: Sequence[Any], inputs: Any, kwargs: Any) -> list[Any]:
     """DataParallel's threads learn only that autocast is on, and would use fp16 in place of bf16."""
     kind = wrapper.src_device_obj.type
-    dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    dtype = torch.get_autocast_dtype(kind)
+    enabled = torch.is_autocast_enabled(kind)
     calls: Any = [torch.autocast(kind, dtype, enabled)(replica.__call__) for replica in replicas]
     return type(wrapper).parallel_apply(wrapper, calls, inputs, kwargs)
 
@@ -50,6 +49,3 @@ def data_parallel(network: nn.Module, devices: Sequence[torch.device]) -> nn.Mod
     for wrapper in wrappers:
         vars(wrapper)["parallel_apply"] = functools.partial(_apply_in_callers_type, wrapper)
     return network
-
-
-__getattr__ = released_names(__name__)

@@ -65,7 +65,8 @@ class EngineState:
         self.engine = engine
 
     def state_dict(self) -> dict[str, Any]:
-        state, metrics = self.engine.state, {}
+        state = self.engine.state
+        metrics = {}
         for name, value in state.metrics.items():
             with contextlib.suppress(ResumeError):  # a metric may be any object, and is computed again anyway
                 encode(value, name)
@@ -102,7 +103,8 @@ class LoaderState:
         self.trainer = trainer
 
     def state_dict(self) -> dict[str, Any]:
-        trainer, loader = self.trainer, self.trainer.state.dataloader
+        trainer = self.trainer
+        loader = self.trainer.state.dataloader
         if not isinstance(loader, PlainLoader):
             return {}
         is_epoch_over = trainer.steps_in_epoch == trainer.state.epoch_length  # the next one may change the loader
@@ -185,7 +187,8 @@ def find_parts(trainer: Engine, also: Iterable[Any], known: Iterable[Any]) -> di
         known: objects that are saved separately.
     """
     parts: dict[str, Any] = {}
-    seen, counts = {id(item) for item in known}, Counter[str]()
+    seen = {id(item) for item in known}
+    counts = Counter[str]()
 
     def visit(item: Any, engine: Engine) -> None:
         if isinstance(item, nn.Module):  # a loss keeps its name in a checkpoint when it is wrapped

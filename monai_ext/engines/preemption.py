@@ -45,7 +45,8 @@ class StopRequest:
         try:
             yield
         finally:
-            self._signal, self._since = 0, time.monotonic()
+            self._signal = 0
+            self._since = time.monotonic()
             for number, handler in zip(numbers, before, strict=True):
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 

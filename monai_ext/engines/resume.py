@@ -79,7 +79,8 @@ class Resumer:
         identity: Mapping[str, Any] | None,
         time_limit: float | str | None,
     ) -> None:
-        self.trainer, self.world = trainer, trainer.world
+        self.trainer = trainer
+        self.world = trainer.world
         self.files = CheckpointFolder(folder)
         self.interval = None if interval is None else settings.integer("checkpoint_interval", interval)
         self.seconds = settings.positive("checkpoint_seconds", seconds)
@@ -88,11 +89,14 @@ class Resumer:
         self.stop = StopRequest(None if time_limit is None else settings.duration("time_limit", time_limit))
         self._parts: dict[str, Any] = {}
         self._pending: dict[str, Any] | None = None
-        self._saved_step, self._saved_time, self._saved_best = -1, 0.0, ""
+        self._saved_step = -1
+        self._saved_time = 0.0
+        self._saved_best = ""
         self._exit_code = 0
 
     def _own_identity(self) -> dict[str, Any]:
-        trainer, loader = self.trainer, self.trainer.data_loader
+        trainer = self.trainer
+        loader = self.trainer.data_loader
         identity = {"accumulation_steps": trainer.accumulation_steps, **_identity_of(trainer.optimizer)}
         identity["companions"] = ", ".join(companion.name for companion in trainer.companions) or "none"
         for companion in trainer.companions:
@@ -165,7 +169,8 @@ class Resumer:
         )
 
     def _save(self, finished: bool) -> None:
-        trainer, state = self.trainer, self.trainer.state
+        trainer = self.trainer
+        state = self.trainer.state
         own = {name: encode(part.state_dict(), name) for name, part in self._parts.items()}
         ranks = self.world.gather_on_first(own)
 
@@ -191,7 +196,8 @@ class Resumer:
         self._mark_saved()
 
     def _restore(self, saved: dict[str, Any]) -> None:
-        trainer, device = self.trainer, self.trainer.state.device
+        trainer = self.trainer
+        device = self.trainer.state.device
         same_world = len(saved["ranks"]) == self.world.size
         own = saved["ranks"][self.world.rank if same_world else 0]
         work = [(name, part, saved) for name, part in self._shared().items()]
@@ -217,7 +223,8 @@ class Resumer:
         self._mark_saved()
 
     def _check_global_batch(self, saved: dict[str, Any]) -> None:
-        loader, before = self.trainer.data_loader, len(saved["ranks"])
+        loader = self.trainer.data_loader
+        before = len(saved["ranks"])
         is_other_world = isinstance(loader, PlainLoader) and before != self.world.size
         if is_other_world and saved["identity"].get("batch_size", loader.batch_size) != loader.batch_size:
             raise ResumeError(
@@ -229,7 +236,8 @@ class Resumer:
 
     def _begin(self) -> bool:
         """Load the checkpoint, if there is one. False when nothing is left to do."""
-        trainer, state = self.trainer, self.trainer.state
+        trainer = self.trainer
+        state = self.trainer.state
         self._find_parts()
         saved = self.world.on_first(self.files.load)
         if saved is None:
@@ -275,7 +283,9 @@ class Resumer:
             self._pending = None
 
     def _is_due(self) -> bool:
-        trainer, step, seconds = self.trainer, self.trainer.state.iteration, self.seconds
+        trainer = self.trainer
+        step = self.trainer.state.iteration
+        seconds = self.seconds
         if (trainer.state.epoch_length or math.inf) - trainer.steps_in_epoch <= trainer.accumulation_steps:
             seconds = min(seconds, _UNSAVED_AT_EPOCH_END)
         by_steps = (
@@ -284,7 +294,8 @@ class Resumer:
         return by_steps or time.monotonic() - self._saved_time >= seconds or self._best() != self._saved_best
 
     def _before_batch(self) -> None:
-        trainer, step = self.trainer, self.trainer.state.iteration
+        trainer = self.trainer
+        step = self.trainer.state.iteration
         if self._pending is not None:
             self._restore(self._pending)
             self._pending = None
@@ -309,7 +320,8 @@ class Resumer:
         Args:
             continued: the engine was only interrupted, and has all its state in memory.
         """
-        trainer, self._exit_code = self.trainer, 0
+        trainer = self.trainer
+        self._exit_code = 0
         with contextlib.ExitStack() as stack:
 
             def claim() -> None:

@@ -30,10 +30,12 @@ class _HostSyncBatchNorm(_BatchNorm):
         if not self.training:
             return super().forward(input)
         x = input.float()
-        axes, shape = [0, *range(2, x.ndim)], (1, -1, *[1] * (x.ndim - 2))
+        axes = [0, *range(2, x.ndim)]
+        shape = (1, -1, *[1] * (x.ndim - 2))
         count = x.new_tensor([x.numel() // x.shape[1]])
         sums = _SumOverRanks.apply(torch.cat([x.sum(axes), count]))
-        mean, total = sums[:-1] / sums[-1], sums[-1].detach()
+        mean = sums[:-1] / sums[-1]
+        total = sums[-1].detach()
         x = x - mean.view(shape)
         variance = _SumOverRanks.apply(x.square().sum(axes)) / total
         if self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None:

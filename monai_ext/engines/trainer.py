@@ -141,7 +141,8 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         check_companions(self.companions, optimizer)
         runtime = Runtime(device, distributed)
         runtime.mention_idle_gpus()
-        self.world, self.devices_ = runtime.world, runtime.devices
+        self.world = runtime.world
+        self.devices_ = runtime.devices
         self.precision = Precision(amp, runtime.device, amp_kwargs)
         self.channels_last = settings.flag("channels_last", channels_last)
         self.max_skipped_steps = settings.integer("max_skipped_steps", max_skipped_steps)
@@ -150,7 +151,9 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         self._gives_views = decollate == "views"
         self.position = Position()
         self.skipped_in_a_row = self._epoch_start = 0
-        self._stop_wanted, self._made_step, self._is_filler = [0, 0], False, False
+        self._stop_wanted = [0, 0]
+        self._made_step = False
+        self._is_filler = False
         self._suspects: list[tuple[int, bool]] = []
 
         if seed is None and isinstance(train_data_loader, KeyedLoader):
@@ -159,7 +162,8 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         self.seed = self.world.broadcast(torch.initial_seed() if seed is None else settings.integer("seed", seed, 0))
         # With nothing to share or to resume, a plain loader and the global generators are left as MONAI has them.
         self._keyed = self.seed_is_given or self.world.size > 1 or checkpoint_dir is not None
-        self._given_loader, self._shard_data = train_data_loader, settings.flag("shard_data", shard_data)
+        self._given_loader = train_data_loader
+        self._shard_data = settings.flag("shard_data", shard_data)
 
         self.module = parallel.place(unwrap(network), runtime.device, self.channels_last)
         if isinstance(loss_function, torch.nn.Module):
@@ -257,8 +261,10 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
     def seek(self, iteration: int, epoch: int, steps_in_epoch: int, seed: int) -> None:
         """Make the next `run` continue after `iteration`, the last of `steps_in_epoch` steps made in `epoch`."""
         over = steps_in_epoch == self.state.epoch_length
-        self.state.iteration, self.state.epoch = iteration, epoch if over else epoch - 1
-        self._init_iter, self.should_terminate = 0 if over else steps_in_epoch, False
+        self.state.iteration = iteration
+        self.state.epoch = epoch if over else epoch - 1
+        self._init_iter = 0 if over else steps_in_epoch
+        self.should_terminate = False
         if seed != self.seed:
             self.seed = seed
             self.data_loader = self._fit(self._given_loader)
@@ -307,7 +313,8 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
             self._agree_on_stop()
 
     def _agree_on_stop(self) -> None:
-        wanted, self._stop_wanted = self._stop_wanted, [0, 0]
+        wanted = self._stop_wanted
+        self._stop_wanted = [0, 0]
         if any(self.world.sum(wanted)):
             run, epoch = (max(column) for column in zip(*self.world.gather(wanted), strict=True))
             if run:
@@ -348,7 +355,8 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
 
     def _start_step(self) -> None:
         share = self._share(self.state.iteration)
-        self.state.batch, self._is_filler = self._transform(self.state.batch, self.state.iteration, share), share.filler
+        self.state.batch = self._transform(self.state.batch, self.state.iteration, share)
+        self._is_filler = share.filler
 
     def batch_at(self, step: int) -> Any:
         """Rebuild this rank's batch of a step, as logs number it (from 1), batch transforms included."""

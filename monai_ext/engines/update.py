@@ -69,9 +69,11 @@ class Update:
     """
 
     def __init__(self, world: World, members: Sequence[Gradients]) -> None:
-        self._world, self.members = world, list(members)
+        self._world = world
+        self.members = list(members)
         self._planned = self._seen = 0.0
-        self._samples, self._all_samples = 0, 0.0
+        self._samples = 0
+        self._all_samples = 0.0
         self._losses: dict[str, torch.Tensor] = {}
         self._names: list[str] = []
         self._loss_is_finite = True
@@ -89,11 +91,15 @@ class Update:
         """Open a window that is expected to hold this many samples over all ranks."""
         for number, member in enumerate(self.members):
             member.clear(set_to_none or number > 0)  # checkpoints say only of the first which gradients are zeros
-        self._planned, self._seen, self._loss_is_finite = planned_samples, 0.0, True
+        self._planned = planned_samples
+        self._seen = 0.0
+        self._loss_is_finite = True
 
     def count(self, samples: int, all_samples: float) -> None:
         """Start a micro-batch, of which this rank has `samples`."""
-        self._samples, self._all_samples, self._losses = samples, all_samples, {}
+        self._samples = samples
+        self._all_samples = all_samples
+        self._losses = {}
         self._seen += all_samples
 
     @contextlib.contextmanager
@@ -153,7 +159,8 @@ class Update:
         scales = [] if scaler is None or scaler._scale is None else [scaler._scale]
         values = iter(_read(*self._losses.values(), *norms, *scales))
         outcome = self._agree_on_losses([next(values) for _ in self._losses])
-        are_finite, scale = math.isfinite(sum(next(values) for _ in norms)), next(values, 1.0)
+        are_finite = math.isfinite(sum(next(values) for _ in norms))
+        scale = next(values, 1.0)
         if not self._loss_is_finite:
             if scaler is not None:
                 scaler.update(scale)  # the scale is not at fault, and stays

@@ -106,7 +106,8 @@ class CrossValidation:
         """Start or resume these folds, by default all, within `time_limit` seconds. Return the exit code."""
         if unknown := [number for number in numbers or () if number not in self.numbers]:
             raise SettingError(f"--folds has {unknown[0]}, and {self.data} has the folds {self.numbers}.")
-        end, has_worked = None if time_limit is None else time.monotonic() + time_limit, False
+        end = None if time_limit is None else time.monotonic() + time_limit
+        has_worked = False
         for number in numbers or self.numbers:
             if end is not None and time.monotonic() >= end and has_worked:  # every call makes progress
                 return _TRY_AGAIN

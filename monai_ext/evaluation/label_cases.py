@@ -101,7 +101,8 @@ class LabelScorer:
     def read(self, pair: Pair) -> LabelCase:
         grid, pred, truth = read_pair(pair, self.threshold)
         notes: list[str] = []
-        ours, theirs = self._assign(pred, pair.pred, notes), self._assign(truth, pair.truth, notes)
+        ours = self._assign(pred, pair.pred, notes)
+        theirs = self._assign(truth, pair.truth, notes)
         if not truth.is_plain and (absent := [label for label in ours if label not in theirs]):
             notes.append(f"{pair.truth} lacks {abbreviate(absent)}, which is taken as absent from the scan.")
         ignored = [item for item in truth.items if self.names.is_ignored(item, truth.is_plain)]
@@ -115,7 +116,8 @@ class LabelScorer:
         if case.ignored:
             is_scored = ~mask_in(box, case.ignored)
             masks = [mask & is_scored for mask in masks]
-        axes, spacing = long_axes(case.grid.shape)[::-1], case.grid.spacing  # reversed, as the voxels lie in memory
+        axes = long_axes(case.grid.shape)[::-1]  # reversed, as the voxels lie in memory
+        spacing = case.grid.spacing
         pred, truth = (mask.T.reshape([mask.shape[axis] for axis in axes]) for mask in masks)
         common, predicted, true = (int(np.count_nonzero(mask)) for mask in (pred & truth, pred, truth))
         scan_shape = [case.grid.shape[axis] for axis in axes]

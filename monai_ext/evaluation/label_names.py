@@ -74,7 +74,8 @@ class LabelNames:
         recognize(items, self.members)
         named = [(item, self._by_key.get(name_key(item.name))) for item in items]
         by_value = is_plain and all(name is None or item.value in self.members[name] for item, name in named)
-        groups, unknown = defaultdict[str, list[Structure]](list), []
+        groups = defaultdict[str, list[Structure]](list)
+        unknown = []
         for item in items:
             for label in (labels := self._labels_of(item, by_value)):
                 groups[label].append(item)
@@ -84,7 +85,8 @@ class LabelNames:
 
 
 def _declared(labels: Any, painted: Any = None) -> LabelNames:
-    (table, ignore), regions = parse_labels(labels), parse_regions(labels, painted)
+    (table, ignore) = parse_labels(labels)
+    regions = parse_regions(labels, painted)
     plain = {name: [value] for name, value in table.as_dict().items() if value}
     return LabelNames(regions.members if regions else plain, ignore)
 
@@ -106,7 +108,8 @@ def _from_file(path: Path) -> LabelNames | None:
 
 def _descriptions(sources: Sources) -> Iterator[tuple[Path, LabelNames]]:
     """What the truth says of its labels, and then what nnU-Net or a run has left with its predictions."""
-    truth, predictions = sources.truth.absolute(), sources.predictions.absolute()
+    truth = sources.truth.absolute()
+    predictions = sources.predictions.absolute()
     paths = [truth] if truth.suffix.lower() == ".json" else []
     paths += [locate(folder, "dataset.json") for folder in (truth, truth.parent, predictions) if folder.is_dir()]
     if predictions.name == "predictions":
@@ -127,7 +130,8 @@ def _structures(path: Path) -> tuple[list[Structure], bool]:
 
 def _from_label_files(sources: Sources) -> LabelNames:
     pairs = [pair for pair in sources.pairs if not pair.fault]
-    true, predicted = [_structures(p.truth) for p in pairs], [_structures(p.pred) for p in pairs if p.pred]
+    true = [_structures(p.truth) for p in pairs]
+    predicted = [_structures(p.pred) for p in pairs if p.pred]
     files = next((side for side in (true, predicted) if any(items for items, _ in side)), [])
     values = dict(sorted(numbered([items for items, _ in files]).items(), key=lambda entry: entry[1]))
     by_key = {name_key(name): value for name, value in values.items()}

@@ -27,7 +27,8 @@ logger = logging.getLogger(__name__)
 
 def is_finished(run: Path) -> bool:
     """Whether a run has its last weights, and has not been taken further since."""
-    weights, checkpoint = run / "models" / LAST_WEIGHTS, run / "models" / "checkpoint.pt"
+    weights = run / "models" / LAST_WEIGHTS
+    checkpoint = run / "models" / "checkpoint.pt"
     return weights.is_file() and (not checkpoint.is_file() or bool(load_file(checkpoint).get("finished", True)))
 
 
@@ -35,7 +36,8 @@ class TrainedRun:
     """A run's `folder`, with its `plan` and the `settings` of its training."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.weights = folder, folder / "models" / LAST_WEIGHTS
+        self.folder = folder
+        self.weights = folder / "models" / LAST_WEIGHTS
         self.plan = read_record(folder / "models" / "plan.json")
         self.settings = read_settings(folder)
         if not is_finished(folder):

@@ -18,7 +18,8 @@ from monai_ext.reports.wording import counted
 from monai_ext.utils import settings
 from monai_ext.utils.files import atomic_folder, csv_line, read_json
 
-MAX_COUNT, MAX_SIZE = 1000, 2**14  # of neighbors, and of numbers in an embedding
+MAX_COUNT = 1000  # of neighbors
+MAX_SIZE = 2**14  # of numbers in an embedding
 _TILE = 1024  # rows on each side
 _ROUNDING = 1e-5  # in a cosine, so that copies reach 1
 _LOG_SECONDS = 15
@@ -39,10 +40,12 @@ class Embeddings:
         if (path := next(filter(Path.is_file, places), None)) is None:
             raise DataError(f"{source} has no embeddings.npy. Run the embedding bundle's inference.json first.")
         try:
-            self.path, self._rows = path, np.lib.format.open_memmap(path, "r")
+            self.path = path
+            self._rows = np.lib.format.open_memmap(path, "r")
         except Exception as error:  # a damaged header makes NumPy raise many kinds
             raise DataError(f"{path} is not a whole .npy file of numbers ({error}). Save it with np.save.") from error
-        shape, dtype = self._rows.shape, self._rows.dtype
+        shape = self._rows.shape
+        dtype = self._rows.dtype
         if len(shape) != 2 or dtype.kind not in "fiu" or shape[0] < 2 or not 0 < shape[1] <= MAX_SIZE:
             raise DataError(f"{path} holds {shape} of {dtype}. Give two rows or more, of up to {MAX_SIZE} numbers.")
         self.names = self._read_names(path.with_suffix(".csv"))
@@ -91,8 +94,10 @@ class Search:
     """
 
     def __init__(self, embeddings: Embeddings, count: int, duplicates: float) -> None:
-        self.embeddings, self.count = embeddings, min(count, len(embeddings) - 1)
-        self.limit, self.groups = duplicates - _ROUNDING, np.arange(len(embeddings))
+        self.embeddings = embeddings
+        self.count = min(count, len(embeddings) - 1)
+        self.limit = duplicates - _ROUNDING
+        self.groups = np.arange(len(embeddings))
 
     def _link(self, cosines: torch.Tensor, first: int, other: int) -> None:
         rows, columns = np.nonzero(cosines.numpy() >= self.limit)
@@ -106,7 +111,8 @@ class Search:
         starts = range(0, len(self.embeddings), _TILE)
         for first in starts:
             own = self.embeddings.tile(first)
-            best, numbers = own[:, :0], own[:, :0].long()
+            best = own[:, :0]
+            numbers = own[:, :0].long()
             for other in starts:
                 cosines = own @ self.embeddings.tile(other).T
                 if other == first:
@@ -122,13 +128,17 @@ class Search:
 
 def _write_nearest(path: Path, search: Search) -> tuple[np.ndarray, np.ndarray]:
     """Return the cosine and the number of each row's nearest."""
-    names, threshold, logged = search.embeddings.names, search.embeddings.threshold, time.monotonic()
-    highest, nearest = np.zeros(len(names)), np.zeros(len(names), np.int64)
+    names = search.embeddings.names
+    threshold = search.embeddings.threshold
+    logged = time.monotonic()
+    highest = np.zeros(len(names))
+    nearest = np.zeros(len(names), np.int64)
     with open(path, "w", encoding="utf-8", newline="") as file:
         file.write(csv_line(["name", "rank", "neighbor", "cosine", *([] if threshold is None else ["same"])]))
         for first, cosines, numbers in search.tiles():
             done = first + len(cosines)
-            highest[first:done], nearest[first:done] = cosines[:, 0], numbers[:, 0]
+            highest[first:done] = cosines[:, 0]
+            nearest[first:done] = numbers[:, 0]
             for (row, rank), cosine in np.ndenumerate(cosines):
                 same = [] if threshold is None else [int(cosine > threshold)]
                 file.write(csv_line([names[first + row], rank + 1, names[numbers[row, rank]], round(cosine, 6), *same]))
@@ -149,7 +159,8 @@ def write_neighbors(source: Path, output: Path, count: int = 5, duplicates: floa
     """
     count = int(settings.number("--count", count, 1, MAX_COUNT))
     search = Search(Embeddings(source), count, settings.number("--duplicates", duplicates, -1, 1))
-    names, numbers = search.embeddings.names, dict[int, int]()
+    names = search.embeddings.names
+    numbers: dict[int, int] = {}
     with atomic_folder(output) as folder:
         highest, nearest = _write_nearest(folder / "neighbors.csv", search)
         members = np.flatnonzero(np.bincount(search.groups)[search.groups] > 1)

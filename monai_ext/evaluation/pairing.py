@@ -57,7 +57,8 @@ def _label_files(folder: Path) -> list[Path]:
 
 def _labels_of_case(folder: Path) -> Path | None:
     """The labels in a case's folder: its one label file, its inner folder of masks, or itself as a folder of masks."""
-    files, own = _label_files(folder), _key(folder.name)
+    files = _label_files(folder)
+    own = _key(folder.name)
     named = [path for path in files if is_label_name(path) and _key(stem(path)) in ((), own)]
     named += [path for path in visible(folder) if path.is_dir() and is_label_name(path) and _label_files(path)]
     if len(named) == 1:
@@ -107,11 +108,13 @@ def pair_names(names: Sequence[str], items: Sequence[Item]) -> Pairing:
     A case that gets none takes those whose name begins with its own and goes on with a word, as `a_x4` does for `a`.
     Only a scale needs no separator before it, as in `0001x4`.
     """
-    exact, by_key = {casefold(safe_name(name)): name for name in names}, defaultdict[Key, list[str]](list)
+    exact = {casefold(safe_name(name)): name for name in names}
+    by_key = defaultdict[Key, list[str]](list)
     for name in names:
         by_key[_key(name)].append(name)
     owners = {key: group[0] for key, group in by_key.items() if len(group) == 1}
-    pairing, longer = Pairing({name: [] for name in names}, [], []), defaultdict[str, list[Item]](list)
+    pairing = Pairing({name: [] for name in names}, [], [])
+    longer = defaultdict[str, list[Item]](list)
     for item in items:
         key = _key(item.name)
         channel_free = key[:-1] if key[-1:] == (_FIRST_CHANNEL,) and key not in by_key else key

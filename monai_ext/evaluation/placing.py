@@ -37,7 +37,8 @@ def _in_plane(grid: Grid) -> tuple[list[int], list[float]]:
 
 def _is_same_plane(own: Grid, grid: Grid) -> bool:
     """Whether both are one 2D image, stored along other axes or without its pixel size."""
-    (sides, sizes), (their_sides, their_sizes) = _in_plane(own), _in_plane(grid)
+    (sides, sizes) = _in_plane(own)
+    (their_sides, their_sizes) = _in_plane(grid)
     if len(sides) != 2 or sides != their_sides:
         return False
     return not (own.is_placed and grid.is_placed) or (own.shape != grid.shape and np.allclose(sizes, their_sizes))
@@ -56,7 +57,8 @@ def placed(volume: Volume, path: Path, grid: Grid, reference: Path) -> Volume:
 
 def _thresholded(volume: Volume, path: Path, threshold: float) -> Volume:
     """NaN and infinite values are kept, so that they are refused as in any label map."""
-    array, notes = volume.array, volume.grid.notes
+    array = volume.array
+    notes = volume.grid.notes
     if 0 < array.max() <= threshold:
         notes = (*notes, f"{path} has no value above the threshold {threshold:g}, so it counts as empty.")
     mask = np.where(np.isfinite(array), array > threshold, array)
@@ -83,7 +85,8 @@ def _holding(grid: Grid, other: Grid, path: Path) -> Grid:
     """`grid`, continued until it holds `other`. Slicer crops each file to its segments."""
     corners = np.array(list(np.ndindex(2, 2, 2))) * np.subtract(other.shape, 1)
     inside = np.rint(apply_affine(np.linalg.inv(grid.affine) @ other.affine, corners)).astype(int)
-    start, end = np.minimum(0, inside.min(0)), np.maximum(grid.shape, inside.max(0) + 1)
+    start = np.minimum(0, inside.min(0))
+    end = np.maximum(grid.shape, inside.max(0) + 1)
     x, y, z = (end - start).tolist()
     check_sides(path, (x, y, z))
     return replace(grid, shape=(x, y, z), affine=grid.affine @ from_matvec(np.eye(3), start))
@@ -91,7 +94,8 @@ def _holding(grid: Grid, other: Grid, path: Path) -> Grid:
 
 def _grids(pair: Pair) -> Iterator[tuple[Grid, Path]]:
     """The grids that a case may lie on, the likeliest first, each with its file."""
-    true, predicted = _own_grid(pair.truth), _own_grid(pair.pred)
+    true = _own_grid(pair.truth)
+    predicted = _own_grid(pair.pred)
     is_whole = true is not None and (pair.truth.is_dir() or named_structures(pair.truth) is None)
     if true and is_whole and true.is_placed:
         yield true, pair.truth

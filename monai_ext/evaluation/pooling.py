@@ -239,7 +239,8 @@ def score_tables(
 
 def _markdown(summary: Mapping[str, Any]) -> list[str]:
     """The title with the notes, and then the tables, the headline score's first."""
-    runs, unit = summary["runs"], "patients" if summary["patients"] else "cases"
+    runs = summary["runs"]
+    unit = "patients" if summary["patients"] else "cases"
     people = f" of {counted(summary['patients'], 'patient')}" if summary["patients"] else ""
     lines = [f"{counted(summary['cases'], 'case')}{people}. Intervals are of the mean, by a bootstrap of the {unit}."]
     misses = counted_misses(summary)

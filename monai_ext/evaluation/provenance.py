@@ -12,7 +12,8 @@ from typing import Any
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.utils.files import read_json, read_text
 
-BEST_WEIGHTS, LAST_WEIGHTS = "model.pt", "model_final.pt"
+BEST_WEIGHTS = "model.pt"
+LAST_WEIGHTS = "model_final.pt"
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -36,7 +37,8 @@ def locate_weights(listed: str, output_dir: Path) -> list[Path]:
 
     A relative path starts at `output_dir`, or where the command was typed, which is likely above that or here.
     """
-    starts, found = [output_dir.absolute(), *output_dir.absolute().parents, Path.cwd()], []
+    starts = [output_dir.absolute(), *output_dir.absolute().parents, Path.cwd()]
+    found = []
     for name in filter(None, listed.split("; ")):
         places = [start / name for start in starts]
         found.append(next((path for path in places if (path.parent / "plan.json").is_file()), places[0]))
@@ -45,7 +47,8 @@ def locate_weights(listed: str, output_dir: Path) -> list[Path]:
 
 def weights_of_predictions(folder: Path, files: Iterable[Path]) -> list[Path]:
     """Those that made some `files` in a run's `predictions/`; none for any other folder."""
-    table, listed = folder.absolute().parent / "predictions.csv", dict[str, None]()
+    table = folder.absolute().parent / "predictions.csv"
+    listed: dict[str, None] = {}
     if folder.absolute().name != "predictions" or not table.is_file():
         return []
     entries = {file.relative_to(folder).parts[0] for file in files}
@@ -60,7 +63,8 @@ class Model:
     """A file of `weights`, with the `plan` beside it and the `data` that it was trained on, where those are known."""
 
     def __init__(self, weights: Path) -> None:
-        self.weights, self.plan = weights, read_record(weights.parent / "plan.json")
+        self.weights = weights
+        self.plan = read_record(weights.parent / "plan.json")
         self.data: str | None = read_settings(weights.parent.parent).get("dataset_dir")
 
     def is_from_elsewhere(self, data: str | None) -> bool:

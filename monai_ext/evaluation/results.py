@@ -160,9 +160,11 @@ def _read_rows(path: Path) -> list[dict[str, Any]]:
         raise DataError(f"{path} needs a column `case`, and a row for each case. Give a cases.csv.")
     if repeated := [name for name, count in Counter(columns).items() if name and count > 1]:
         raise DataError(f"{path} has several columns {abbreviate(repeated)}. Keep one of each.")
-    lines, rows = io.StringIO(read_text(path), newline=None).readlines(), []
+    lines = io.StringIO(read_text(path), newline=None).readlines()
+    rows = []
     for number, cells in body:
-        place, line = f"{path}, line {number}", lines[number - 1]
+        place = f"{path}, line {number}"
+        line = lines[number - 1]
         # The reader fills short rows, which would hide that a file is cut off.
         if '"' not in line and len(re.split(r"[,;\t|]", line)) < len(columns):
             raise DataError(f"{place} is shorter than its header. Complete it, or score the cases again.")
@@ -204,7 +206,8 @@ def read_results(source: Path) -> Results:
     cases = CaseColumns(_read_rows(path))
     if repeated := [name for name, count in Counter(cases.names).items() if count > 1]:
         raise DataError(f"{path} has several rows for {abbreviate(repeated)}. Keep one for each case.")
-    names, patients = cases.names, cases.patients or [""] * len(cases)
+    names = cases.names
+    patients = cases.patients or [""] * len(cases)
     scores = {key: values for key, values in cases.numbers.items() if key not in (*_FACTS, "failure")}
     failures = [name for name, text in zip(names, cases.texts.get("failure", ()), strict=False) if text]
     if "psnr" in scores:
@@ -213,7 +216,8 @@ def read_results(source: Path) -> Results:
     if "psnr" in scores and not is_pooled and any("/" in name for name in names):
         by_clip = dict(zip(map(clip_of, names), patients, strict=True))
         names, means = clip_means(names, np.stack(list(scores.values()), axis=1))
-        patients, scores = list(by_clip.values()), dict(zip(scores, means.T, strict=True))
+        patients = list(by_clip.values())
+        scores = dict(zip(scores, means.T, strict=True))
         failures = list(dict.fromkeys(map(clip_of, failures)))
         if "missed" in scores:
             scores["missed"] = np.ceil(scores["missed"])  # a clip with any missed frame

@@ -50,7 +50,9 @@ def _scan(pair: Pair, case: LabelCase) -> np.ndarray | None:
 
 def _draw(pair: Pair, case: LabelCase, labels: list[str]) -> dict[str, Any]:
     """Where labels overlap, the smaller one is shown."""
-    grid, ignored, maps = case.grid, len(labels) + 1, []
+    grid = case.grid
+    ignored = len(labels) + 1
+    maps = []
     numbers = {name: number for number, name in enumerate(labels, 1)}
     for groups in (case.truth, case.pred):
         parts = [(numbers[name], items) for name, items in groups.items() if name in numbers]

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from monai_ext.cases.problems import Problem
-from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.evaluation.image_cases import ImageScorer
 from monai_ext.evaluation.label_cases import COUNTS, THRESHOLD_HINT, LabelScorer, Record, flattened, scores_by_label
@@ -19,6 +18,7 @@ from monai_ext.evaluation.results import clip_means
 from monai_ext.evaluation.sources import Pair, Sources
 from monai_ext.metrics.base import mean_of_known
 from monai_ext.runtime import SOLO
+from monai_ext.utils.work import map_shared
 
 _MAX_UNMET_SHARE = 0.1
 _MAX_STRAY_VALUES = 16  # more of them in the prediction for a plain mask are no labels
@@ -82,7 +82,8 @@ def _measure(scored: Scored, scorer: Callable[[Pair], tuple[Any, list[str]]], mi
         except DataError as error:
             return str(error)
 
-    pairs, results = [pair for pair in scored.sources.pairs if pair.pred or missing != "skip"], {}
+    pairs = [pair for pair in scored.sources.pairs if pair.pred or missing != "skip"]
+    results = {}
     for pair, outcome in zip(pairs, map_shared(attempt, pairs, SOLO, "Scoring"), strict=True):
         if isinstance(outcome, str):
             scored.failures[pair.name] = outcome
@@ -120,7 +121,8 @@ def _check_stray_values(scored: Scored, cases: Mapping[str, Mapping[str, Record]
     if not (pairs := [pair for pair in scored.sources.pairs if strays.get(pair.name)]):
         return
     worst = max(pairs, key=lambda pair: len(strays[pair.name]))
-    names, fix = abbreviate([pair.name for pair in pairs]), f"{THRESHOLD_HINT} If they are labels, give --labels."
+    names = abbreviate([pair.name for pair in pairs])
+    fix = f"{THRESHOLD_HINT} If they are labels, give --labels."
     if len(true) == 1 and (count := len(strays[worst.name])) > _MAX_STRAY_VALUES:
         raise DataError(
             f"{worst.pred} has {count} values that no truth has, and {scored.sources.truth} holds one label. So the "
@@ -149,7 +151,8 @@ def _check_assumed_values(scored: Scored, cases: Mapping[str, Mapping[str, Recor
 
 
 def _scored_labels(scored: Scored, scorer: LabelScorer, cases: Mapping[str, Mapping[str, Record]]) -> list[str]:
-    (predicted, true), listed = _occurring(cases), list(scorer.names.members)
+    (predicted, true) = _occurring(cases)
+    listed = list(scorer.names.members)
     if never := [name for name in (*listed, *sorted(true - set(listed))) if name in true - predicted]:
         scored.note(f"No prediction has {abbreviate(never)}. Check that both sides use the same values or names.")
     if scorer.names.is_declared:

@@ -25,7 +25,8 @@ from monai_ext.io.planes import read_any, read_label_map
 from monai_ext.io.volumes import stem
 from monai_ext.utils.paths import casefold
 
-LABELS, IMAGES = "labels", "images"
+LABELS = "labels"
+IMAGES = "images"
 _FEWEST_LEVELS = 16
 _PROBED_FILES = 3
 
@@ -123,7 +124,8 @@ def _pairs_of_items(items: list[Item]) -> list[Pair]:
 
 def _add_images(sources: Sources, folder: Path | None) -> None:
     """From the given folder, or the one that lies beside the labels, as `imagesTs` does beside `labelsTs`."""
-    truth, pairs = sources.truth.absolute(), sources.pairs
+    truth = sources.truth.absolute()
+    pairs = sources.pairs
     folder = folder or truth.parent / re.sub("^(labels|masks)", "images", truth.name)
     if folder == truth or not folder.exists():
         return
@@ -184,7 +186,8 @@ def find_sources(predictions: Path, truth: Path, kind: str | None = None, images
     list_items = label_items if sources.kind == LABELS else image_items
     is_one_case = not layout and truth.is_file()
     if layout:
-        sources.pairs, sources.notes = _pairs_of_layout(layout), layout.notes
+        sources.pairs = _pairs_of_layout(layout)
+        sources.notes = layout.notes
     else:
         sources.pairs = _pairs_of_items([Item(stem(truth), truth)] if is_one_case else list_items(truth, sources.notes))
     if not sources.pairs:

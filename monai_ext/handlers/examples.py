@@ -42,7 +42,9 @@ class ExampleSaver:
     """
 
     def __init__(self, folder: PathLike, metric: Any, only_best: bool = False) -> None:
-        self.folder, self.metric, self.only_best = Path(folder), metric, only_best
+        self.folder = Path(folder)
+        self.metric = metric
+        self.only_best = only_best
         self._kept: list[dict[str, Any]] = []
 
     def judge(self, scores: dict[str, float]) -> tuple[float, str]:

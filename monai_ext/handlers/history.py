@@ -21,7 +21,8 @@ class _Table:
     """A CSV file that grows by rows and can be cut back to an earlier length."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.size = path, 0
+        self.path = path
+        self.size = 0
         self._pending: list[str] = []
         self._columns: list[str] = []
         self._left_out: set[str] = set()
@@ -50,7 +51,8 @@ class _Table:
                 file.write("".join(self._pending).encode())
                 file.flush()
                 os.fsync(file.fileno())
-            self.size, self._pending = self.path.stat().st_size, []
+            self.size = self.path.stat().st_size
+            self._pending = []
         except OSError as error:
             raise write_error(self.path, error) from error
 
@@ -67,7 +69,8 @@ class HistoryHandler:
     """
 
     def __init__(self, log_dir: PathLike, evaluator: Engine | None = None, tensorboard: bool = True) -> None:
-        self.log_dir, self.evaluator = Path(log_dir), evaluator
+        self.log_dir = Path(log_dir)
+        self.evaluator = evaluator
         self.tensorboard = tensorboard and importlib.util.find_spec("tensorboard") is not None
         self._tables = {name: _Table(self.log_dir / f"{name}.csv") for name in ("train", "validation")}
         self._writer: Any = None

@@ -17,14 +17,16 @@ from monai_ext.handlers.reading import latest_loss, scalar_metrics
 from monai_ext.metrics.overlap import MISS_COUNTS
 from monai_ext.reports.wording import misses_in_words
 
-_SHOWN_SCORES, _FEW_SCORES = 6, 8
+_SHOWN_SCORES = 6
+_FEW_SCORES = 8
 
 logger = logging.getLogger(__name__)
 
 
 def describe_scores(evaluator: Any) -> str:
     """The key metric and the first few other scores; of many, only those that belong to it. Then their misses."""
-    scores, key = scalar_metrics(evaluator), evaluator.state.key_metric_name or ""
+    scores = scalar_metrics(evaluator)
+    key = evaluator.state.key_metric_name or ""
     misses = misses_in_words(scores)
     unshown = {name for name in scores if "threshold" in name or name.partition("_")[0] in MISS_COUNTS} - {key}
     scores = {name: value for name, value in scores.items() if name not in unshown}
@@ -43,11 +45,14 @@ class ProgressHandler:
     """
 
     def __init__(self, evaluator: Engine | None = None, seconds: float = 60.0) -> None:
-        self.evaluator, self.seconds = evaluator, seconds
+        self.evaluator = evaluator
+        self.seconds = seconds
         self._bar: Any = None
         self._stack = contextlib.ExitStack()
         self._losses: list[float] = []
-        self._first_step, self._start, self._last_line = 0, 0.0, 0.0
+        self._first_step = 0
+        self._start = 0.0
+        self._last_line = 0.0
 
     def attach(self, engine: Any) -> None:
         if engine.state.rank > 0:
@@ -64,7 +69,8 @@ class ProgressHandler:
 
     def _open(self, engine: Any) -> None:
         self._close()
-        self._first_step, self._losses = engine.state.iteration, []
+        self._first_step = engine.state.iteration
+        self._losses = []
         self._start = self._last_line = time.monotonic()
         if sys.stderr.isatty():
             bar = tqdm(
@@ -78,7 +84,8 @@ class ProgressHandler:
         self._bar = None
 
     def _step(self, engine: Any) -> None:
-        state, now = engine.state, time.monotonic()
+        state = engine.state
+        now = time.monotonic()
         if math.isfinite(loss := latest_loss(engine)):
             self._losses.append(loss)
         if self._bar is not None:
@@ -92,7 +99,8 @@ class ProgressHandler:
                 pace = (now - self._start) / max(1, state.iteration - self._first_step)
                 line += f", {tqdm.format_interval(pace * (total - state.iteration))} left"
             logger.info(line)
-            self._losses, self._last_line = [], now
+            self._losses = []
+            self._last_line = now
 
     def _mean_loss(self) -> float:
         return sum(self._losses) / len(self._losses) if self._losses else math.nan

@@ -35,7 +35,9 @@ class ModelSaver:
     """
 
     def __init__(self, path: PathLike, network: Any, only_best: bool = False) -> None:
-        self.path, self.network, self.only_best = Path(path), network, only_best
+        self.path = Path(path)
+        self.network = network
+        self.only_best = only_best
 
     def attach(self, engine: Any) -> None:
         if engine.state.rank == 0:
@@ -92,8 +94,12 @@ class ScoreSaver:
         patients: Mapping[str, str] | None = None,
         earlier: Callable[[], Path | None] | None = None,
     ) -> None:
-        self.folder, self.metric, self.only_best, self.origin = Path(folder), metric, only_best, origin or {}
-        self.patients, self._earlier = patients or {}, earlier
+        self.folder = Path(folder)
+        self.metric = metric
+        self.only_best = only_best
+        self.origin = origin or {}
+        self.patients = patients or {}
+        self._earlier = earlier
 
     def attach(self, engine: Any) -> None:
         if engine.state.rank == 0:

@@ -24,7 +24,8 @@ class TimingHandler:
     """
 
     def __init__(self, log_dir: PathLike, evaluator: Engine) -> None:
-        self.path, self.evaluator = Path(log_dir) / "timing.json", evaluator
+        self.path = Path(log_dir) / "timing.json"
+        self.evaluator = evaluator
         self.seconds = dict.fromkeys(KINDS, 0.0)
         self._since = 0.0
 

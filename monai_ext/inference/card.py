@@ -44,7 +44,8 @@ def _scores_of(weights: Path) -> tuple[dict[str, Any], list[dict[str, str]]]:
     """The run's latest scores of these weights, and their cases."""
     run = weights.parent.parent
     for folder in _score_folders(run, weights):
-        metrics, cases = folder / "metrics.json", folder / "cases.csv"
+        metrics = folder / "metrics.json"
+        cases = folder / "cases.csv"
         scores = read_json(metrics) if metrics.is_file() else {}
         if scores and (run / scores.get("weights", "models/model.pt")).resolve() == weights.resolve():
             return scores, list(csv.DictReader(io.StringIO(read_text(cases)))) if cases.is_file() else []
@@ -68,7 +69,8 @@ def _scores(task: TaskExport, weights: Path) -> Iterator[str]:
         job_logger.warning("The model card has no scores: the weights %s. Evaluate them, and export anew.", lack)
         yield f"These weights {lack}."
         return
-    cases, labels = CaseColumns(rows), task.scored_labels()
+    cases = CaseColumns(rows)
+    labels = task.scored_labels()
     scores = recounted(scores, cases.numbers, labels)
     units = importlib.import_module(f"monai_ext.tasks.{task.plan.task}").TASK.units(task.plan)
     titles = {key: title_of(key, units) for key in task.scores}

@@ -41,7 +41,8 @@ def check_graph(
     for number, shape in enumerate(shapes):
         images = torch.stack([torch.from_numpy(blotches(shape, seed)) for seed in range(1 if number else 2)])
         try:
-            expected, found = graph(images), converted(images)
+            expected = graph(images)
+            found = converted(images)
         except Exception as error:  # ONNX Runtime's errors have no common base
             raise ExportError(f"The {kind} model fails on the shape {shape}: {_last_line(error)}") from error
         tolerance = _GRAPH_TOLERANCE * float(expected.abs().max())
@@ -54,7 +55,8 @@ def _keep_raw(sample: Mapping[str, Any]) -> dict[str, Any]:
 
 def _run_export(folder: Path, source: Path, output: Path, device: torch.device) -> list[dict[str, Any]]:
     """Run the config as `monai.bundle run` would, and keep each result."""
-    parser, results = ConfigParser(), list[dict[str, Any]]()
+    parser = ConfigParser()
+    results: list[dict[str, Any]] = []
     parser.read_config(folder / "configs" / "inference.json")
     parser.read_meta(folder / "configs" / "metadata.json")
     parser.update({"bundle_root": folder, "dataset_dir": source, "output_dir": output, "device": device})

@@ -55,7 +55,8 @@ def _version(package: str) -> str:
 
 
 def _metadata(task: TaskExport) -> dict[str, Any]:
-    metadata, (image, pred) = read_json(BUNDLES / task.plan.task / "configs" / "metadata.json"), task.formats()
+    metadata = read_json(BUNDLES / task.plan.task / "configs" / "metadata.json")
+    (image, pred) = task.formats()
     return metadata | {
         "version": "1.0.0",
         "changelog": {"1.0.0": f"Exported by monai_ext {__version__}."},
@@ -92,12 +93,15 @@ def _write_bundle(folder: Path, task: TaskExport, onnx: bool) -> tuple[dict[str,
     """Write the configs and models. Return the former by name, and the limits that the conversion has shown."""
     names, sides = task.plan.network_io()["inputs"]
     network, script = graphs.compiled(task.network, torch.zeros(1, len(names), *sides))
-    graph, whole = task.graph(network).eval(), torch.jit.script(task.graph(script).eval())
-    config, limits = stock.inference_config(task.suffixes, task.config()), []
+    graph = task.graph(network).eval()
+    whole = torch.jit.script(task.graph(script).eval())
+    config = stock.inference_config(task.suffixes, task.config())
+    limits = []
     if graphs.is_tied_to_cpu(script):
         config["device"] = "cpu"
         limits.append("The network had to be traced, and makes tensors on the CPU. So the TorchScript runs only there.")
-    files, models = {"inference.json": config, "metadata.json": as_text(_metadata(task))}, folder / "models"
+    files = {"inference.json": config, "metadata.json": as_text(_metadata(task))}
+    models = folder / "models"
     for name, content in files.items():
         write_json(folder / "configs" / name, content)
     save_weights(whole, models / "model.pt")
@@ -144,7 +148,9 @@ def export(
         warnings.simplefilter("ignore")  # the converters warn of much; the checks decide
         predictor = Predictor(path, device, overrides={**_network_ids(overlay), "amp": False})
         network = predictor.models[0].new_network().requires_grad_(False)
-        task = importlib.import_module(f"monai_ext.tasks.{predictor.task}.exporting").Export(predictor.plan, network)
+        task = importlib.import_module(
+            f"monai_ext.tasks.{predictor.task}." + ("export.graph" if predictor.task == "segmentation" else "exporting")
+        ).Export(predictor.plan, network)
         task.threshold = predictor.threshold
         if predictor.device.type == "cpu" and math.prod(task.window or ()) > _LARGE_WINDOW:
             job_logger.warning("The network is planned for a GPU. On a CPU its check can take half an hour.")

@@ -51,7 +51,8 @@ def compiled(network: nn.Module, example: torch.Tensor) -> tuple[nn.Module, Any]
 
 def archive(script: Any, files: Mapping[str, str]) -> bytes:
     """A TorchScript file with these extra `files`, and without source locations, which name the user's folders."""
-    whole, lean = io.BytesIO(), io.BytesIO()
+    whole = io.BytesIO()
+    lean = io.BytesIO()
     torch.jit.save(script, whole, files)
     with zipfile.ZipFile(whole) as source, zipfile.ZipFile(lean, "w") as target:
         for name in source.namelist():

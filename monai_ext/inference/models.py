@@ -87,7 +87,9 @@ class Model:
     """
 
     def __init__(self, weights: Path, device: torch.device, overrides: Mapping[str, Any] | None = None) -> None:
-        self.weights, self.device, self.task = weights, device, _task_of(weights.parent)
+        self.weights = weights
+        self.device = device
+        self.task = _task_of(weights.parent)
         self.overrides = dict(overrides or {})
         kind = importlib.import_module(f"monai_ext.tasks.{self.task}").Plan
         has_plan = (weights.parent / "plan.json").is_file()
@@ -96,7 +98,8 @@ class Model:
         self.plan = kind.load(weights.parent) if has_plan else kind.of_weights(weights, **given)
         self._parser = self._new_parser()
         self.network = self.new_network()
-        self.inferer, self.postprocessing = self.value("inferer"), self.value("postprocessing")
+        self.inferer = self.value("inferer")
+        self.postprocessing = self.value("postprocessing")
         self.preprocessing = checked_preprocessing(self.plan, self.value("preprocessing"), self.postprocessing)
         mention_lacking_postprocessing(self.plan, self.postprocessing)
         self.channels_last = self.value("evaluator#channels_last", True)
@@ -137,6 +140,7 @@ class Model:
 
     def infer(self, item: Mapping[str, Any], inferer: Any = None) -> dict[str, Any]:
         """The preprocessed item, with the result of the `inferer`, by default the config's, as `pred`."""
-        item, inferer = self.preprocessing(item), inferer or self.inferer
+        item = self.preprocessing(item)
+        inferer = inferer or self.inferer
         with self.precision.autocast():
             return {**item, "pred": widen(inferer(self.batch_of(item), self.network))[0]}

@@ -22,7 +22,8 @@ class TaskPrediction:
     shared: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, models: Sequence[Model]) -> None:
-        self.models, self.plan = models, models[0].plan
+        self.models = models
+        self.plan = models[0].plan
         for model in models[1:]:
             if differing := [name for name in self.shared if getattr(model.plan, name) != getattr(self.plan, name)]:
                 raise DataError(

@@ -51,8 +51,11 @@ class Predictor:
         if len(tasks := sorted({model.task for model in self.models})) > 1:
             raise DataError(f"The runs are of different bundles: {', '.join(tasks)}. Make a Predictor for each.")
         self.task = tasks[0]
-        self._prediction = importlib.import_module(f"monai_ext.tasks.{self.task}.prediction").Prediction(self.models)
-        self.plan, self.threshold = self._prediction.plan, self._prediction.threshold
+        self._prediction = importlib.import_module(
+            f"monai_ext.tasks.{self.task}.prediction" + ".predictor" * (self.task == "segmentation")
+        ).Prediction(self.models)
+        self.plan = self._prediction.plan
+        self.threshold = self._prediction.threshold
 
     def __call__(self, source: Any, spacing: Any = None, *, affine: Any = None, probabilities: bool = False) -> Any:
         """The result for one scan, image or clip, as a MetaTensor on the CPU with the channels first.

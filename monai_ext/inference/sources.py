@@ -93,7 +93,8 @@ class Source:
     def __init__(self, value: Any, spacing: Any = None, affine: Any = None) -> None:
         listed = value if isinstance(value, list | tuple) else [value]
         self.paths = [_existing(path) for path in listed] if all(map(_is_path, listed)) else []
-        self.name, self._meta = self.paths[0] if self.paths else IN_MEMORY, getattr(value, "meta", {})
+        self.name = self.paths[0] if self.paths else IN_MEMORY
+        self._meta = getattr(value, "meta", {})
         self._array = np.empty(0) if self.paths else _channels_first(_array_of(value), self._meta)
         self._affine = self._geometry(value, spacing, affine)
         self._is_placed_by_hand = spacing is not None or affine is not None
@@ -120,7 +121,8 @@ class Source:
 
     def volume(self) -> Volume:
         """Values (X, Y, Z) or (channels, X, Y, Z)."""
-        array, affine = self._array, self._affine
+        array = self._array
+        affine = self._affine
         if array.ndim not in (3, 4):
             raise DataError(f"The model takes (X, Y, Z) or (channels, X, Y, Z), and got the shape {array.shape}.")
         if array.ndim == 4 and array.shape[0] > _MOST_CHANNELS >= array.shape[3]:

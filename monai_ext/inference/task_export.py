@@ -69,7 +69,8 @@ class TaskExport:
     threshold: Threshold | None = None
 
     def __init__(self, plan: Any, network: nn.Module) -> None:
-        self.plan, self.network = plan, network
+        self.plan = plan
+        self.network = network
 
     def graph(self, network: nn.Module) -> nn.Module:
         """The network, as its only child `module`, with the steps that stock transforms cannot express."""

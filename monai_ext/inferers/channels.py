@@ -21,7 +21,9 @@ class AnyChannelsInferer(Inferer):
     """
 
     def __init__(self, inferer: Callable[..., torch.Tensor], channels: int, spatial_dims: int) -> None:
-        self.inferer, self.channels, self.axis = inferer, channels, -1 - spatial_dims
+        self.inferer = inferer
+        self.channels = channels
+        self.axis = -1 - spatial_dims
 
     def __call__(self, inputs: torch.Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
         if inputs.shape[self.axis] == self.channels:

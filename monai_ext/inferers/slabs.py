@@ -55,7 +55,11 @@ class Windows:
         mode: str = "gaussian",
         sigma_scale: Sequence[float] | float = 0.125,
     ) -> None:
-        self.image, self.predict, self.outputs, self.size, self.batch = image, predict, outputs, list(size), batch
+        self.image = image
+        self.predict = predict
+        self.outputs = outputs
+        self.size = list(size)
+        self.batch = batch
         self.shape = list(image.shape[1:])
         self.starts = [_starts(*parts) for parts in zip(self.shape, size, overlap, strict=True)]
         self.weights = compute_importance_map(tuple(size), mode, sigma_scale).to(image.device, non_blocking=True)
@@ -81,7 +85,10 @@ class Column:
     """
 
     def __init__(self, windows: Windows, box: Box, axis: int, thickness: int) -> None:
-        self.windows, self.box, self.axis, self._cleared = windows, list(box), axis, box[axis].start
+        self.windows = windows
+        self.box = list(box)
+        self.axis = axis
+        self._cleared = box[axis].start
         near = [
             [first for first in starts if first < part.stop and first + side > part.start]
             for starts, part, side in zip(windows.starts, box, windows.size, strict=True)
@@ -94,7 +101,9 @@ class Column:
 
     def _pieces(self, box: Box) -> Iterator[tuple[list[range], tuple[slice, ...]]]:
         """The parts of a box, with their places in the sums, which wrap around along the axis."""
-        origin, first, end = [part.start for part in self.box], box[self.axis].start, box[self.axis].stop
+        origin = [part.start for part in self.box]
+        first = box[self.axis].start
+        end = box[self.axis].stop
         while first < end:
             origin[self.axis] = first - (first - self.box[self.axis].start) % self._depth
             piece = list(box)
@@ -106,7 +115,8 @@ class Column:
         return [range(first, end) if number == self.axis else part for number, part in enumerate(self.box)]
 
     def _add(self, starts: Sequence[Sequence[int]]) -> None:
-        windows, kept = self.windows, self._span(self._cleared, self.box[self.axis].stop)
+        windows = self.windows
+        kept = self._span(self._cleared, self.box[self.axis].stop)
         for version in windows.predict(torch.stack([windows.cut(start) for start in starts])):
             for logits, start in zip(version.movedim(1, -1), starts, strict=True):
                 for piece, place in self._pieces(_common(windows.box(start), kept)):
@@ -121,7 +131,8 @@ class Column:
         for _, place in self._pieces(self._span(self._cleared, min(first, self._cleared + self._depth))):
             self._sums[place].zero_()
             self._weights[place].zero_()
-        self._cleared, due = first, []
+        self._cleared = first
+        due = []
         while self._waiting and self._waiting[0][self.axis] < end:
             start = self._waiting.popleft()
             due += [start] * (start[self.axis] + self.windows.size[self.axis] > first)

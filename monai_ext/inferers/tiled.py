@@ -60,7 +60,8 @@ class TiledInferer(Inferer):
         self._logged = 0.0
 
     def __call__(self, inputs: torch.Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
-        result, axes = None, len(self.scale)
+        result = None
+        axes = len(self.scale)
         for corner, output in self._tiles(inputs, network, args, kwargs):
             if result is None:
                 result = torch.empty(*output.shape[:-axes], *self._enlarged(inputs.shape[-axes:]))
@@ -70,7 +71,8 @@ class TiledInferer(Inferer):
 
     def strips(self, inputs: torch.Tensor, network: Callable[..., Any]) -> Iterator[torch.Tensor]:
         """The same result in pieces, one for each of the input's rows. Only one row of tiles is held at a time."""
-        band, axes = None, len(self.scale)
+        band = None
+        axes = len(self.scale)
         for _, row in itertools.groupby(self._tiles(inputs, network, (), {}), lambda tile: tile[0][0]):
             for corner, output in row:
                 if band is None:
@@ -104,7 +106,8 @@ class TiledInferer(Inferer):
         step = _round_up(self.tile_size, multiple)
         axes = range(-len(self.scale), 0)
         sides = inputs.shape[axes[0] :]
-        starts, began = [range(0, side, step) for side in sides], time.monotonic()
+        starts = [range(0, side, step) for side in sides]
+        began = time.monotonic()
         for number, corner in enumerate(itertools.product(*starts), 1):
             tile = inputs
             for axis in axes:
@@ -118,7 +121,8 @@ class TiledInferer(Inferer):
                     f"{self.scale}. Use the network that the model was trained with."
                 )
             for axis in axes:
-                start, length = corner[axis], min(step, sides[axis] - corner[axis])
+                start = corner[axis]
+                length = min(step, sides[axis] - corner[axis])
                 output = output.narrow(axis, min(start, margin) * self.scale[axis], length * self.scale[axis])
             self._log_progress(number, math.prod(map(len, starts)), began)
             yield corner, output

@@ -61,7 +61,8 @@ def _from_cmyk(path: Path) -> WholeImage:
             colors = ImageCms.profileToProfile(inks, profile, ImageCms.createProfile("sRGB"), outputMode="RGB")
             how = "sRGB by its color profile"
         except ImageCms.PyCMSError:
-            colors, how = inks.convert("RGB"), "RGB by a rough formula, since it has no usable color profile"
+            colors = inks.convert("RGB")
+            how = "RGB by a rough formula, since it has no usable color profile"
         assert colors is not None
         return WholeImage(_channels_first(colors), notes=(f"{path} is CMYK, and is converted to {how}.",))
 
@@ -95,7 +96,8 @@ def read_whole(path: Path) -> WholeImage:
     with opened(path) as image:
         if image.mode == "CMYK":
             return _from_cmyk(path)
-        whole, notes = split_alpha(_planes(path)), []
+        whole = split_alpha(_planes(path))
+        notes = []
         if image.info.get("icc_profile") and not _fitting_profile(image, len(whole.colors)):
             notes.append(f"{path} has a color profile for other channels than its own, which is left out.")
         if image.format in ("PNG", "WEBP", "GIF") and getattr(image, "is_animated", False):

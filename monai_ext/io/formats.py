@@ -105,8 +105,10 @@ def write_image(
     values = values.as_subclass(torch.Tensor).cpu()
     if like.grid is None:
         return write_raster(path_stem, values, dtype)
-    ratios, voxel_map = np.divide(like.grid.shape, values.shape[1:]), np.eye(4)
-    voxel_map[:3, :3], voxel_map[:3, 3] = np.diag(ratios), (ratios - 1) / 2
+    ratios = np.divide(like.grid.shape, values.shape[1:])
+    voxel_map = np.eye(4)
+    voxel_map[:3, :3] = np.diag(ratios)
+    voxel_map[:3, 3] = (ratios - 1) / 2
     path = Path(f"{path_stem}{volume_ending(like.path, output_format)}")
     array = to_type(values.numpy(), torch.empty(0, dtype=dtype).numpy().dtype)
     write_volume(path, array, like.grid, None if (ratios == 1).all() else voxel_map)

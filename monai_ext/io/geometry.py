@@ -142,5 +142,6 @@ def resize_labels(label_map: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 def crop_start(rng: np.random.RandomState, sides: Sequence[int], size: Sequence[int] | np.ndarray) -> np.ndarray:
     """Where a random crop begins. One that would overhang is pushed inside, or the edges would seldom be seen."""
-    room, overhang = np.maximum(0, np.subtract(sides, size)), np.minimum(size, np.subtract(sides, size)).clip(0) // 2
+    room = np.maximum(0, np.subtract(sides, size))
+    overhang = np.minimum(size, np.subtract(sides, size)).clip(0) // 2
     return rng.randint(-overhang, room + overhang + 1).clip(0, room)

@@ -26,7 +26,8 @@ from monai_ext.utils.files import atomic_write, read_at
 NAME = "NRRD or MetaImage"
 SUFFIXES = (".nrrd", ".seg.nrrd", ".nhdr", ".mha", ".mhd")
 
-_MAX_HEADER_LINES, _MAX_LINE_BYTES = 100_000, 2**16
+_MAX_HEADER_LINES = 100_000
+_MAX_LINE_BYTES = 2**16
 _FIELD = re.compile(rb"([\w ]+)(?::(?!=)|=)(.*)", re.DOTALL)
 _ITK_PREFIX = re.compile(r".*\(0x\w+\): ")
 _TEXT_ENCODINGS = ("ascii", "text", "txt")
@@ -85,7 +86,8 @@ def volume_files(path: Path) -> list[Path]:
 
 
 def _check_voxels(path: Path, count: int, itemsize: int) -> None:
-    (fields, data, offset), needed = _storage(path), count * itemsize
+    (fields, data, offset) = _storage(path)
+    needed = count * itemsize
     if data is None:  # ITK leaves noise where such a list is too short
         raise DataError(f"{path} keeps its voxels in a list of files. Save it as one {own_ending(path)} file.")
     if not data.is_file():
@@ -135,15 +137,19 @@ def _reader(path: Path) -> Iterator[Any]:
 
 
 def _grid(reader: Any, path: Path) -> Grid:
-    sides, components, fields = reader.GetSize(), reader.GetNumberOfComponents(), _storage(path).fields
+    sides = reader.GetSize()
+    components = reader.GetNumberOfComponents()
+    fields = _storage(path).fields
     check_sides(path, [*sides, components] if components > 1 else sides)
     if sum(side > 1 for side in (*sides[3:], components)) > 1:
         raise DataError(f"{path} has the shape {(*sides, components)}. Save a 3D volume, with or without channels.")
     if "complex" in library().GetPixelIDValueAsString(reader.GetPixelID()):
         raise DataError(f"{path} holds complex voxels. Save one real number per voxel.")
-    axes, affine = min(3, len(sides)), np.eye(4)
+    axes = min(3, len(sides))
+    affine = np.eye(4)
     scaled = np.reshape(reader.GetDirection(), (len(sides), -1)) * reader.GetSpacing()
-    affine[:axes, :axes], affine[:axes, 3] = scaled[:axes, :axes], reader.GetOrigin()[:axes]
+    affine[:axes, :axes] = scaled[:axes, :axes]
+    affine[:axes, 3] = reader.GetOrigin()[:axes]
     unit = fields.get("spaceunits", fields.get("units", "")).replace('"', " ").split()
     affine[:3] *= _MM_PER_UNIT.get(unit[0].lower(), 1.0) if unit else 1.0
     check_affine(path, affine)
@@ -165,7 +171,8 @@ def read_volume(path: Path) -> Volume:
     """A fourth axis, or the components of a voxel, become the channels."""
     itk = library()
     with _reader(path) as reader:
-        grid, sample = _grid(reader, path), itk.Image([1, 1], reader.GetPixelID())
+        grid = _grid(reader, path)
+        sample = itk.Image([1, 1], reader.GetPixelID())
         _check_voxels(path, grid.channels * math.prod(grid.shape), sample.GetSizeOfPixelComponent())
         array = itk.GetArrayFromImage(reader.Execute())
         if reader.GetNumberOfComponents() > 1:
@@ -181,7 +188,8 @@ def write_volume(
         raise SettingError(
             f"{path} would be one of a pair of files, which is not written. End it in {own_ending(path)}."
         )
-    array, itk = array.reshape(-1, *array.shape[-3:]), library()
+    array = array.reshape(-1, *array.shape[-3:])
+    itk = library()
     image = itk.GetImageFromArray(array[0].T if len(array) == 1 else array.T, isVector=len(array) > 1)
     affine = LPS @ (like.affine if voxel_map is None else like.affine @ voxel_map)
     spacing = np.linalg.norm(affine[:3, :3], axis=0)

@@ -100,7 +100,8 @@ def _other_space(header: headers.Header, grid: Grid) -> Iterator[str]:
 
 def _read_mask(path: Path, grid: Grid, image: object) -> Structures:
     volume = on_grid(read_volume(path), path, grid, image)
-    array, structure = as_whole_numbers(volume, path).array[0], Structure(_mask_name(path))
+    array = as_whole_numbers(volume, path).array[0]
+    structure = Structure(_mask_name(path))
     structure.add(array > 0)
     if any(array[box][mask].min() != array[box][mask].max() for box, mask in structure.pieces):
         raise DataError(
@@ -163,7 +164,8 @@ def write_labels(path: PathLike, label_map: np.ndarray, like: Grid, labels: Mapp
         labels: name -> value. Other values that occur are called `label_<value>`.
     """
     path = Path(path)
-    label_map, name = label_map.reshape(label_map.shape[-3:]), path.name.lower()
+    label_map = label_map.reshape(label_map.shape[-3:])
+    name = path.name.lower()
     writers = {".rtstruct.dcm": rtstruct, ".dcm": seg, ".nrrd": slicer}
     writer = next((module for ending, module in writers.items() if name.endswith(ending)), None)
     if name.endswith((".png", ".tif")) and like.shape[2] == 1 and not like.is_placed:

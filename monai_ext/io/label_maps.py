@@ -59,7 +59,8 @@ def as_whole_numbers(volume: Volume, path: Path) -> Volume:
                 "nearest neighbor."
             )
         array = whole
-    low, high = array.min(), array.max()
+    low = array.min()
+    high = array.max()
     if low < 0 or int(high) > MAX_LABEL_VALUE:
         raise DataError(
             f"{path} has values from {low:g} to {high:g}; labels go from 0 to {MAX_LABEL_VALUE}. Check that image and "

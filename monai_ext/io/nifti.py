@@ -68,7 +68,8 @@ def _opened(path: Path) -> Iterator[Any]:
 
 def _contradictions(grid: Grid, pixdim: np.ndarray) -> Iterator[str]:
     """Where the header's three accounts of the geometry differ, other programs may take another than this one."""
-    header, read_as = grid.header, f"It is read with voxels of {sides_text(grid.spacing)} mm."
+    header = grid.header
+    read_as = f"It is read with voxels of {sides_text(grid.spacing)} mm."
     if (pixdim <= 0).any():
         yield f"has the pixdim {sides_text(pixdim)}, which is no voxel size. {read_as}"
     elif header["sform_code"]:
@@ -91,7 +92,8 @@ def _parse(block: bytes, path: Path) -> Grid:
             header: Any = kind(block[: kind.sizeof_hdr], check=False)
             stated = header["pixdim"][1:4].copy()
             header["pixdim"][:4] = [-1 if header["pixdim"][0] < 0 else 1, *np.where(stated == 0, 1, np.abs(stated))]
-            sides, dtype = [int(side) for side in header.get_data_shape()], header.get_data_dtype()
+            sides = [int(side) for side in header.get_data_shape()]
+            dtype = header.get_data_dtype()
             affine = header.get_best_affine()
             affine[:3] *= MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)
             header.get_slope_inter()
@@ -120,11 +122,14 @@ def read_grid(path: PathLike) -> Grid:
 
 def read_volume(path: PathLike) -> Volume:
     """Trailing axes of length 1 are dropped, and a fourth axis becomes the channels."""
-    grid, files = read_grid(path), volume_files(Path(path))
-    dtype, offset = grid.header.get_data_dtype(), int(grid.header["vox_offset"])
+    grid = read_grid(path)
+    files = volume_files(Path(path))
+    dtype = grid.header.get_data_dtype()
+    offset = int(grid.header["vox_offset"])
     if len(files) == 1:
         offset = max(offset, grid.header.single_vox_offset)
-    needed, raw = grid.channels * math.prod(grid.shape) * dtype.itemsize, bytearray()
+    needed = grid.channels * math.prod(grid.shape) * dtype.itemsize
+    raw = bytearray()
     with _opened(files[-1]) as file:
         file.seek(offset)
         while chunk := file.read(min(_CHUNK, needed - len(raw))):  # memory follows the data, not the header's claim

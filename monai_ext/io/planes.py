@@ -67,7 +67,8 @@ def read_label_map(path: Path) -> Volume:
 
 def write_plane(path: Path, label_map: np.ndarray) -> None:
     """Write the label map (..., X, Y, 1) of a 2D image as a PNG of 8 or 16 bits, or as a TIFF."""
-    pixels, is_png = label_map.reshape(label_map.shape[-3:-1]).T, path.suffix.lower() == ".png"
+    pixels = label_map.reshape(label_map.shape[-3:-1]).T
+    is_png = path.suffix.lower() == ".png"
     if is_png and pixels.max() >= 2**16:
         raise DataError(f"{path} cannot hold the value {pixels.max()}. Set output_format to tif.")
     kind = np.uint8 if pixels.max() < 2**8 else np.uint16 if pixels.max() < 2**16 else np.int32

@@ -24,7 +24,8 @@ RASTER_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF")
 _ORIENTATION_KEYS = {"exif", "xmp", "Raw profile type exif", "XML:com.adobe.xmp"}
 _MAX_FILE_BYTES = 2**31
-_NEW_SUBFILE_TYPE, _SUBFILE_TYPE = 254, 255  # the TIFF tags that mark a page as a reduced copy
+_NEW_SUBFILE_TYPE = 254
+_SUBFILE_TYPE = 255  # the TIFF tags that mark a page as a reduced copy
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 

@@ -41,7 +41,9 @@ def segments(path: Path) -> list[Segment]:
 
 def read_structures(path: Path, grid: Grid) -> Structures:
     """Slicer may have cropped the file to its segments."""
-    volume, named, found = itk.read_volume(path), segments(path), Structures([], [])
+    volume = itk.read_volume(path)
+    named = segments(path)
+    found = Structures([], [])
     for name, layer, value in named:
         if not 0 <= layer < len(volume.array):
             raise DataError(f"{path} puts {name} in layer {layer}, and has {len(volume.array)} layer(s). {COPY_AGAIN}")

@@ -51,7 +51,8 @@ def read_table(
         raise DataError(
             f"{path}, line {start + reader.line_num}: {error}. Check its quotes, or save it again."
         ) from error
-    header, body = rows[0][1], []
+    header = rows[0][1]
+    body = []
     for number, cells in rows[1:]:
         if any(cells[len(header) :]):
             raise DataError(

@@ -16,12 +16,14 @@ def inflated_size(file: Any, limit: int, is_raw: bool = False) -> int:
         EOFError: when a stream ends early.
         zlib.error: when it is damaged, or fails its checksum.
     """
-    size, data = 0, file.read(_CHUNK)
+    size = 0
+    data = file.read(_CHUNK)
     while data and size < limit:
         stream = zlib.decompressobj(-zlib.MAX_WBITS if is_raw else zlib.MAX_WBITS | 32)
         while not stream.eof and size <= limit:
             part = stream.decompress(data, _CHUNK)
-            size, data = size + len(part), stream.unconsumed_tail or file.read(_CHUNK * (not stream.eof))
+            size = size + len(part)
+            data = stream.unconsumed_tail or file.read(_CHUNK * (not stream.eof))
             if not (part or data or stream.eof):
                 raise EOFError("its compressed stream ends early")
         data = b"" if is_raw else stream.unused_data or file.read(_CHUNK)

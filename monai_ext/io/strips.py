@@ -27,7 +27,9 @@ def _filtered(strips: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     for strip in strips:
         rows = np.stack(list(strip), -1, dtype=strip.dtype.newbyteorder(">")).view(np.uint8).reshape(strip.shape[1], -1)
         lines = np.full((len(rows), 1 + rows.shape[1]), _UP_FILTER, np.uint8)
-        lines[0, 1:], lines[1:, 1:], above = rows[0] - above, rows[1:] - rows[:-1], rows[-1]
+        lines[0, 1:] = rows[0] - above
+        lines[1:, 1:] = rows[1:] - rows[:-1]
+        above = rows[-1]
         yield lines
 
 
@@ -55,7 +57,8 @@ def write_strips(stem: PathLike, strips: Iterable[np.ndarray], rows: int, space:
     """
     strips = iter(strips)
     first = next(strips)
-    (channels, _, columns), strips = first.shape, itertools.chain([first], strips)
+    (channels, _, columns) = first.shape
+    strips = itertools.chain([first], strips)
     path = Path(f"{stem}.{'tif' if first.dtype.kind == 'f' else 'png'}")
     with atomic_write(path) as file:
         if path.suffix == ".png":

@@ -86,7 +86,8 @@ def turned(array: np.ndarray, affine: np.ndarray, grid: Grid) -> tuple[np.ndarra
 
     None if its voxels, placed by `affine`, are not voxels of that grid or of its continuation.
     """
-    exact, sides = np.linalg.inv(grid.affine) @ affine, np.array(array.shape[:3])
+    exact = np.linalg.inv(grid.affine) @ affine
+    sides = np.array(array.shape[:3])
     whole = np.rint(exact)
     whole[:3, :3] *= sides > 1  # a single slice has no thickness to compare
     for axis, free in zip(np.flatnonzero(sides == 1), np.flatnonzero(~whole[:3, :3].any(1)), strict=False):
@@ -108,7 +109,8 @@ def add_placed(structure: Structure, mask: np.ndarray, affine: np.ndarray, grid:
             f"{sides_text(grid.spacing)} mm. Give the image that it was drawn on, or export it on this one's grid."
         )
     mask, start = found
-    first, end = np.clip(-start, 0, mask.shape), np.clip(grid.shape - start, 0, mask.shape)
+    first = np.clip(-start, 0, mask.shape)
+    end = np.clip(grid.shape - start, 0, mask.shape)
     inside = mask[tuple(map(slice, first, end))]
     if inside.shape != mask.shape and (lost := np.count_nonzero(mask) - np.count_nonzero(inside)):
         raise DataError(
@@ -165,7 +167,8 @@ def paint(structures: Sequence[Structure], values: Mapping[str, int], shape: Seq
     """
     chosen = sorted((item for item in structures if name_key(item.name) in values), key=lambda item: -item.size)
     label_map = np.zeros(shape, np.min_scalar_type(max(values.values(), default=0)), order="F")
-    names, covered = {values[name_key(item.name)]: item.name for item in chosen}, dict[str, int]()
+    names = {values[name_key(item.name)]: item.name for item in chosen}
+    covered: dict[str, int] = {}
     for item in chosen:
         value = values[name_key(item.name)]
         for box, mask in item.pieces if value else ():

@@ -47,10 +47,12 @@ def _check_whole(tiff: Any, path: Path) -> None:
 
 def _check_planes(tiff: Any, path: Path) -> None:
     """tifffile fills in the planes that OME's metadata claims, and passes over those that ImageJ's does."""
-    first, count = tiff.pages.first, len(tiff.pages)
+    first = tiff.pages.first
+    count = len(tiff.pages)
     if tiff.is_ome:
         sides = re.findall(r"""\sSize[ZCT]=["'](\d+)""", tiff.ome_metadata)[:3]
-        stated, count = math.prod(map(int, sides)), count * first.samplesperpixel
+        stated = math.prod(map(int, sides))
+        count = count * first.samplesperpixel
     else:
         stated = int((tiff.imagej_metadata or {}).get("images", 1))
         if count == 1 and first.is_contiguous:  # ImageJ describes only the first page of a large stack
@@ -184,7 +186,8 @@ def _decode(series: Any, path: Path) -> np.ndarray:
 def read_volume(path: Path) -> Volume:
     """Colors, or a hyperstack's fourth axis, become the channels."""
     with _opened(path) as tiff:
-        (order, grid), parts = _order(tiff, path), [_decode(series, path) for series in _series(tiff)]
+        (order, grid) = _order(tiff, path)
+        parts = [_decode(series, path) for series in _series(tiff)]
         array = (parts[0] if len(parts) == 1 else np.stack(parts)).reshape(_axes(tiff, path)[1])
     array = array.transpose(order).reshape(grid.channels, *grid.shape)
     return Volume.of(array.astype(np.uint8) if array.dtype == bool else array, grid)

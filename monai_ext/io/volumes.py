@@ -59,7 +59,8 @@ def _suffix(path: PathLike) -> str:
 
 
 def _format_of(path: PathLike) -> VolumeFormat:
-    formats, suffix = _formats(), _suffix(path)
+    formats = _formats()
+    suffix = _suffix(path)
     named = (kind for kind in formats if suffix in kind.SUFFIXES)
     claiming = (kind for kind in formats if hasattr(kind, "claims") and kind.claims(Path(path)))
     return next(named, None) or next(claiming, formats[0])

@@ -47,16 +47,19 @@ class DetectionLoss(nn.Module):
         adapt: bool = False,
     ) -> None:
         super().__init__()
-        self.patch_size, self.adapt = settings.integer("patch_size", patch_size), settings.flag("adapt", adapt)
+        self.patch_size = settings.integer("patch_size", patch_size)
+        self.adapt = settings.flag("adapt", adapt)
         self.weights = [settings.number("A loss weight", w, 0) for w in (mask_weight, patch_weight, image_weight)]
 
     def forward(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        output, side = output.float(), self.patch_size
+        output = output.float()
+        side = self.patch_size
         patches = output[:, 1, ::side, ::side]
         if self.adapt:
             shares = F.avg_pool2d(output[:, 0].sigmoid(), side).clamp(1e-6, 1 - 1e-6)
             return F.binary_cross_entropy_with_logits(shares.logit(), patches.detach().sigmoid())
-        known, target = target.amin((2, 3)) >= 0, target.clamp(min=0)
+        known = target.amin((2, 3)) >= 0
+        target = target.clamp(min=0)
         # Each part is read from its whole plane, since a transform may have moved it and padded its edges with 0.
         shares = F.avg_pool2d(torch.where(known[:, :1, None], target[:, 0], target[:, 1]), side)
         terms = (

@@ -15,7 +15,8 @@ from monai_ext.utils.files import PathLike
 from monai_ext.utils.hub import weights_file
 from monai_ext.utils.weights import read_weights
 
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
 def _read_blocks(name: PathLike) -> list[list[tuple[torch.Tensor, torch.Tensor]]]:
@@ -23,16 +24,19 @@ def _read_blocks(name: PathLike) -> list[list[tuple[torch.Tensor, torch.Tensor]]
     state = next(iter(read_weights(weights_file(name)).values()))
     numbers = sorted(int(found[1]) for key in state if (found := re.fullmatch(r"features\.(\d+)\.weight", key)))
     blocks: list[list[tuple[torch.Tensor, torch.Tensor]]] = []
-    previous, channels = -3, 3
+    previous = -3
+    channels = 3
     for number in numbers:
-        kernel, bias = state[f"features.{number}.weight"], state.get(f"features.{number}.bias")
+        kernel = state[f"features.{number}.weight"]
+        bias = state.get(f"features.{number}.bias")
         if bias is None or kernel.shape[1:] != (channels, 3, 3) or number - previous not in (2, 3):
             blocks = []
             break
         if number - previous == 3:
             blocks.append([])
         blocks[-1].append((kernel.float(), bias.float()))
-        previous, channels = number, len(kernel)
+        previous = number
+        channels = len(kernel)
     if not blocks:
         raise DataError(f"{name} is no VGG without batch normalization. Give torchvision's or timm's vgg19 or vgg16.")
     return blocks

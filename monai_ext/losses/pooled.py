@@ -58,12 +58,14 @@ class PooledDiceCELoss(nn.Module):
 
     def forward(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         """The loss of logits (batch, channels, ...) against a target (batch, 1 or channels, ...)."""
-        logits, target = logits.as_subclass(torch.Tensor), target.as_subclass(torch.Tensor)  # not MetaTensors
+        logits = logits.as_subclass(torch.Tensor)
+        target = target.as_subclass(torch.Tensor)  # not MetaTensors
         if logits.requires_grad and logits.is_cpu and not logits.is_contiguous():
             # A gradient in another layout than the network's makes the CPU's last layers several times slower.
             strides = logits.stride()
             logits.register_hook(lambda grad: grad.new_empty_strided(grad.shape, strides).copy_(grad))
-        logits, target = logits.contiguous().flatten(2), target.flatten(2)
+        logits = logits.contiguous().flatten(2)
+        target = target.flatten(2)
         return (
             self._of_regions(logits.float(), target) if self.sigmoid else self._of_classes(logits, target[:, 0].long())
         )
@@ -72,7 +74,8 @@ class PooledDiceCELoss(nn.Module):
     def _of_classes(logits: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
         count = logits.shape[1]
         annotated = (classes >= 0) & (classes < count)
-        classes, log_p = classes.masked_fill(~annotated, count), logits.log_softmax(1, dtype=torch.float32)
+        classes = classes.masked_fill(~annotated, count)
+        log_p = logits.log_softmax(1, dtype=torch.float32)
         errors = F.nll_loss(log_p, classes, ignore_index=count, reduction="none").flatten()
         common: Any = _SumByClass.apply(torch.exp(-errors), classes.flatten(), count)
         true: Any = _SumByClass.apply(torch.ones_like(errors), classes.flatten(), count)
@@ -82,7 +85,8 @@ class PooledDiceCELoss(nn.Module):
 
     @staticmethod
     def _of_regions(logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        annotated, truth = (target >= 0).float(), target.clamp(min=0).float()
+        annotated = (target >= 0).float()
+        truth = target.clamp(min=0).float()
         errors = F.binary_cross_entropy_with_logits(logits, truth, annotated, reduction="sum")
         p = logits.sigmoid() * annotated
         dice = _dice_loss((p * truth).sum((0, 2)), p.sum((0, 2)), truth.sum((0, 2)))

@@ -78,7 +78,8 @@ class CaseMetric(Metric):
 
     @torch.no_grad()
     def iteration_completed(self, engine: Engine) -> None:
-        self._batch, self._output = engine.state.batch, engine.state.output
+        self._batch = engine.state.batch
+        self._output = engine.state.output
         try:
             self.update(self._output_transform(engine.state.output))
         finally:

@@ -22,7 +22,8 @@ def roc_auc(scores: Any, labels: Any) -> float:
         scores: (cases,), on any scale; higher means more likely positive.
         labels: (cases,); above 0 is positive.
     """
-    scores, positive = np.array(scores, np.float64), np.asarray(labels) > 0
+    scores = np.array(scores, np.float64)
+    positive = np.asarray(labels) > 0
     if positive.all() or not positive.any() or np.isnan(scores).any():
         return math.nan
     return float(np.asarray(compute_roc_auc(torch.tensor(scores), torch.tensor(positive, dtype=torch.int64))))
@@ -30,7 +31,8 @@ def roc_auc(scores: Any, labels: Any) -> float:
 
 def roc_curve(scores: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
     """The false and true positive rates at every threshold."""
-    scores, positive = np.asarray(scores), np.asarray(labels) > 0
+    scores = np.asarray(scores)
+    positive = np.asarray(labels) > 0
     thresholds = np.append(np.inf, np.unique(scores)[::-1])
     false, true = (
         1 - np.sort(side).searchsorted(thresholds) / max(1, len(side)) for side in (scores[~positive], scores[positive])
@@ -70,9 +72,12 @@ class DetectionScores(ThresholdMetric):
     headline = "overall"
 
     def measure(self, pred: Any, label: Any, batch: Any) -> torch.Tensor:
-        rows, stated, scores = [], column(batch, "positive"), column(self._output, "score")
+        rows = []
+        stated = column(batch, "positive")
+        scores = column(self._output, "score")
         for number, (ours, theirs) in enumerate(zip(pred, label, strict=True)):
-            ours, truth = plain_tensor(ours).cpu(), plain_tensor(theirs)[0].cpu() > 0
+            ours = plain_tensor(ours).cpu()
+            truth = plain_tensor(theirs)[0].cpu() > 0
             if ours.shape != (2 if scores is None else 1, *truth.shape):
                 raise DataError(
                     f"pred must be (2, ...) of the mask's size {tuple(truth.shape)}, got {tuple(ours.shape)}."
@@ -102,8 +107,10 @@ class DetectionScores(ThresholdMetric):
 
     def summarize(self, names: list[str], records: np.ndarray) -> dict[str, Any]:
         self._choose(records[:, 1], records[:, 0])
-        records, limit = self._decided(records), 0.5 if self.threshold is None else self.threshold.value
-        masked, negatives = records[records[:, 2] + records[:, 4] > 0], records[records[:, 0] == 0]
+        records = self._decided(records)
+        limit = 0.5 if self.threshold is None else self.threshold.value
+        masked = records[records[:, 2] + records[:, 4] > 0]
+        negatives = records[records[:, 0] == 0]
         scores = {"auc": roc_auc(records[:, 1], records[:, 0]), **_overlap(*masked[:, 2:].sum(axis=0))}
         scores |= {
             "overall": math.nan if np.isnan(records[:, 1]).any() else mean_of_known(np.array(list(scores.values()))),

@@ -15,7 +15,8 @@ from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.utils import settings
 
 _LUMA = (65.481, 128.553, 24.966)  # ITU-R BT.601, for 16..235
-_WINDOW, _SIGMA = 11, 1.5
+_WINDOW = 11
+_SIGMA = 1.5
 _COLUMNS = ("psnr", "ssim", "input_psnr", "input_ssim")
 _SLAB_VALUES = 2**21
 MAX_PSNR = 100.0
@@ -23,7 +24,8 @@ MAX_PSNR = 100.0
 
 def _slabs(pred: Any, target: Any, y_channel: bool, crop_border: int, overlap: int) -> Iterator[list[torch.Tensor]]:
     """Both images in float64, some rows at a time, since scoring a whole scan would take 80 bytes for each voxel."""
-    images, border = [plain_tensor(x) for x in (pred, target)], settings.integer("crop_border", crop_border, 0)
+    images = [plain_tensor(x) for x in (pred, target)]
+    border = settings.integer("crop_border", crop_border, 0)
     if images[0].ndim == 4 and images[0].shape == images[1].shape and images[0].shape[1:].count(1) == 1:
         images = [x.squeeze((1, 2, 3)) for x in images]  # one slice is a 2D image, with no border across it
     shape = images[0].shape
@@ -71,8 +73,10 @@ def _local_mean(image: torch.Tensor) -> torch.Tensor:
 
 
 def _similarity(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    mean_x, mean_y = _local_mean(x), _local_mean(y)
-    product, squares = mean_x * mean_y, mean_x.square() + mean_y.square()
+    mean_x = _local_mean(x)
+    mean_y = _local_mean(y)
+    product = mean_x * mean_y
+    squares = mean_x.square() + mean_y.square()
     structure = (2 * (_local_mean(x * y) - product) + 0.03**2) / (_local_mean(x * x + y * y) - squares + 0.03**2)
     return (2 * product + 0.01**2) / (squares + 0.01**2) * structure
 

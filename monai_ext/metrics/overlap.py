@@ -29,7 +29,8 @@ def confusions(
     pred: torch.Tensor, label: torch.Tensor, table: LabelTable, ignore: int | None, ranked: bool = False
 ) -> torch.Tensor:
     """`label_confusion` for each row of two tensors (cases, voxels). `ranked` says that `pred` holds ranks."""
-    cases, side = len(label), len(table) + 1
+    cases = len(label)
+    side = len(table) + 1
     counts = torch.zeros(cases * side**2, dtype=torch.int64, device=label.device)
     offsets = torch.arange(0, len(counts), side**2, dtype=torch.int32, device=label.device)[:, None]
     step = -(-max(_CHUNK if label.is_cpu else 2**26, 4 * len(counts)) // cases)
@@ -57,7 +58,8 @@ def label_confusion(pred: Any, label: Any, label_names: Labels, ignore_label: in
         (K + 1, K + 1) counts. The last row and column hold values that have no name; the cell where they meet is 0.
     """
     table = LabelTable.of(label_names)
-    pred, label = plain_tensor(pred), plain_tensor(label)
+    pred = plain_tensor(pred)
+    label = plain_tensor(label)
     if pred.squeeze().shape != label.squeeze().shape:
         raise DataError(f"pred {tuple(pred.shape)} and label {tuple(label.shape)} must be label maps of one shape.")
     return confusions(pred.to(label.device).reshape(1, -1), label.reshape(1, -1), table, ignore_label)[0]

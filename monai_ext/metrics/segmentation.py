@@ -69,7 +69,9 @@ class LabelScores(CaseMetric):
         output_transform: Callable[[Any], Any] = pred_and_label,
         regions: Regions | None = None,
     ) -> None:
-        self.table, self.ignore_label, self.regions = LabelTable.of(label_names), ignore_label, regions
+        self.table = LabelTable.of(label_names)
+        self.ignore_label = ignore_label
+        self.regions = regions
         if regions is not None:
             self.table = LabelTable(["background", *regions.names])
             self._binary = LabelScores({"inside": 1}, 2, surface_tolerance)
@@ -81,7 +83,8 @@ class LabelScores(CaseMetric):
         """(cases, channels, ...) to (cases, ...) label values."""
         if data.shape[1] == 1:
             return data[:, 0]
-        channels, strongest = self.table.channels(data.shape[1]), _strongest_channel(data)
+        channels = self.table.channels(data.shape[1])
+        strongest = _strongest_channel(data)
         if channels == self.table.values:
             return strongest
         return torch.tensor(self.table.values, dtype=torch.int32, device=data.device)[strongest.int()]
@@ -111,7 +114,8 @@ class LabelScores(CaseMetric):
         ranked = maps[0].shape[1] == len(self.table) and self.surface_tolerance is None  # then a channel is a rank
         predicted = _strongest_channel(maps[0]) if ranked else self._values(maps[0])
         confusion = confusions(predicted.flatten(1), true.flatten(1), self.table, self.ignore_label, ranked)
-        counts, spacing = totals(confusion).cpu().double(), self._spacing(label, batch, len(true), true.ndim - 1)
+        counts = totals(confusion).cpu().double()
+        spacing = self._spacing(label, batch, len(true), true.ndim - 1)
         record = [counts, (spacing.prod(1) / 1000).view(-1, 1, 1).expand_as(counts[:, :1])]
         if self.surface_tolerance is not None:
             surfaces = [
@@ -123,7 +127,8 @@ class LabelScores(CaseMetric):
         return torch.cat(record, dim=1)
 
     def _measure_regions(self, regions: Regions, pred: np.ndarray, label: np.ndarray, batch: Any) -> torch.Tensor:
-        records, is_ignored = [], label == (-1 if self.ignore_label is None else self.ignore_label)
+        records = []
+        is_ignored = label == (-1 if self.ignore_label is None else self.ignore_label)
         for number in range(len(regions)):
             ours, theirs = (regions.holds(number, x).astype(np.uint8) for x in (pred, label))
             theirs[is_ignored] = 2

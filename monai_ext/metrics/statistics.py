@@ -56,10 +56,12 @@ def _draws(size: int, seed: int) -> np.ndarray:
 def _resampled_t(residuals: np.ndarray, sizes: np.ndarray, seed: int) -> np.ndarray:
     """The t statistic of each resample of patients, given the sum of each one's centered values and their number."""
     order = np.lexsort((sizes, residuals))  # so that the order of the cases does not matter
-    residuals, sizes = residuals[order], sizes[order]
+    residuals = residuals[order]
+    sizes = sizes[order]
     if len(sizes) > _MOST_GROUPS:  # random groups of them have the same t distribution, at a fixed cost
         groups = np.random.default_rng(seed).permutation(len(sizes)) % _MOST_GROUPS
-        residuals, sizes = np.bincount(groups, residuals), np.bincount(groups, sizes)
+        residuals = np.bincount(groups, residuals)
+        sizes = np.bincount(groups, sizes)
     terms = np.stack([residuals, sizes, residuals**2, residuals * sizes, sizes**2])
     total, cases, squares, products, size_squares = terms @ _draws(len(sizes), seed)
     shift = total / cases
@@ -68,7 +70,8 @@ def _resampled_t(residuals: np.ndarray, sizes: np.ndarray, seed: int) -> np.ndar
 
 
 def _interval(values: np.ndarray, patients: np.ndarray, seed: int) -> tuple[float, float]:
-    mean, sizes = float(values.mean()), np.bincount(patients).astype(np.float64)
+    mean = float(values.mean())
+    sizes = np.bincount(patients).astype(np.float64)
     if len(sizes) < 2:
         return math.nan, math.nan
     residuals = np.bincount(patients, values - mean)

@@ -42,7 +42,9 @@ def _shells(spacing: tuple[float, ...]) -> list[tuple[float, np.ndarray]]:
 
 def _distances(ours: np.ndarray, theirs: np.ndarray, spacing: tuple[float, ...]) -> np.ndarray:
     """From each voxel of one boundary to the nearest of the other, in mm and in no order."""
-    left, targets, found = np.flatnonzero(ours), theirs.ravel(), []
+    left = np.flatnonzero(ours)
+    targets = theirs.ravel()
+    found = []
     for length, steps in _shells(spacing):
         is_near = targets.take((steps @ ours.strides)[:, None] + left).any(0)
         found.append(np.full(np.count_nonzero(is_near), length))
@@ -63,7 +65,9 @@ def boundary_scores(
         return math.nan, math.nan
     if not pred.any() or not truth.any():
         return float(np.linalg.norm(np.multiply(scan_shape, spacing))), 0.0
-    ours, theirs, sides = _boundary(pred), _boundary(truth), tuple(map(float, spacing))
+    ours = _boundary(pred)
+    theirs = _boundary(truth)
+    sides = tuple(map(float, spacing))
     distances = _distances(ours, theirs, sides), _distances(theirs, ours, sides)
     is_matched = np.concatenate(distances) <= tolerance * (1 + 1e-6)
     return float(max(np.percentile(side, 95) for side in distances)), float(is_matched.mean())
@@ -96,10 +100,12 @@ def surface_scores(
         tolerance: the distance in mm up to which a boundary voxel counts as matched.
         ignore_label: voxels with this true value count as background in both maps.
     """
-    table, spacing = LabelTable.of(label_names), [float(side) for side in spacing]
+    table = LabelTable.of(label_names)
+    spacing = [float(side) for side in spacing]
     maps = [plain_tensor(x).cpu().reshape(x.shape[-len(spacing) :]) for x in (pred, label)]
     axes = long_axes(maps[0].shape)
-    spacing, maps = [spacing[axis] for axis in axes], [x.reshape([x.shape[axis] for axis in axes]) for x in maps]
+    spacing = [spacing[axis] for axis in axes]
+    maps = [x.reshape([x.shape[axis] for axis in axes]) for x in maps]
     ranks = [table.ranks(x) if ignore_label is None else table.ranks(x) * (maps[1].int() != ignore_label) for x in maps]
     arrays = [x.numpy() for x in ranks]
     boxes = zip(*(ndimage.find_objects(x, len(table) - 1) for x in arrays), strict=True)

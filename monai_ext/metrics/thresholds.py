@@ -83,7 +83,8 @@ class ThresholdMetric(CaseMetric):
     rate: float | None = None
 
     def use_threshold(self, threshold: Threshold | None) -> None:
-        self.threshold, self.rate = threshold, None
+        self.threshold = threshold
+        self.rate = None
 
     def reset(self) -> None:
         super().reset()

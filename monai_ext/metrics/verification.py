@@ -29,7 +29,8 @@ def pair_distances(embeddings: Any) -> np.ndarray:
 
 def _folds(embeddings: Any, same: Any) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
     """For each fold, the sorted distances of same and of different pairs: in the other folds, and in it."""
-    distances, flags = pair_distances(embeddings), np.asarray(same, bool)
+    distances = pair_distances(embeddings)
+    flags = np.asarray(same, bool)
     if flags.shape != distances.shape or len(flags) < FOLDS:
         raise DataError(f"{len(distances)} pairs have {flags.size} flags. Give one each, for at least {FOLDS} pairs.")
     distances = np.where(np.isnan(distances), np.where(flags, np.inf, -np.inf), distances)  # wrong at any threshold
@@ -69,7 +70,8 @@ def tar_at_far(embeddings: Any, same: Any, far: float = 1e-3) -> float:
         same: P flags.
         far: the false accept rate, from 0 to 1.
     """
-    far, rates = settings.number("far", far, 0, 1), []
+    far = settings.number("far", far, 0, 1)
+    rates = []
     for _, different, accepted, _ in _folds(embeddings, same):
         threshold = np.append(different, np.inf)[int(far * len(different) + 1e-9)]
         rates.append(accepted.searchsorted(threshold) / len(accepted) if len(accepted) and len(different) else np.nan)
@@ -108,7 +110,8 @@ class VerificationScores(ThresholdMetric):
     def __init__(
         self, sets: Mapping[str, PairSet], far: float = 1e-3, output_transform: Callable[[Any], Any] = pred_and_label
     ) -> None:
-        self.sets, self.far = dict(sets), settings.number("far", far, 0, 1)
+        self.sets = dict(sets)
+        self.far = settings.number("far", far, 0, 1)
         super().__init__(output_transform)
 
     def measure(self, pred: Any, label: Any, batch: Any) -> torch.Tensor:
@@ -117,7 +120,8 @@ class VerificationScores(ThresholdMetric):
     def summarize(self, names: list[str], records: np.ndarray) -> dict[str, Any]:
         table = {}
         for name, (items, same) in self.sets.items():
-            far, embeddings = max(self.far, 1 / max(1, int((~same).sum()))), records[items.ravel()]
+            far = max(self.far, 1 / max(1, int((~same).sum())))
+            embeddings = records[items.ravel()]
             table[name] = [*verification_accuracy(embeddings, same), tar_at_far(embeddings, same, far), far]
         kinds = ["accuracy", "accuracy_std", "tar", "far"]
         cosines = {name: 1 - pair_distances(records[items.ravel()]) / 2 for name, (items, _) in self.sets.items()}

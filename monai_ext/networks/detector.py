@@ -37,7 +37,8 @@ class PatchDetector(nn.Module):
         super().__init__()
         self.backbone = backbone
         self.patch_size = settings.integer("patch_size", patch_size)
-        self.mask_head, self.classifier = _head(features, features, 1), _head(2 * features, 32, 2)
+        self.mask_head = _head(features, features, 1)
+        self.classifier = _head(2 * features, 32, 2)
         self.frozen: tuple[str, ...] = ()
 
     def freeze(self, parts: tuple[str, ...]) -> PatchDetector:
@@ -54,7 +55,8 @@ class PatchDetector(nn.Module):
         return self
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        features, side = self.backbone(images), self.patch_size
+        features = self.backbone(images)
+        side = self.patch_size
         patches = self.classifier(torch.cat([F.avg_pool2d(features, side), F.max_pool2d(features, side)], 1))
         return self._joined(self.mask_head(features), patches)
 
@@ -94,7 +96,8 @@ class PyramidDetector(PatchDetector):
 
     def __init__(self, backbone: nn.Module, widths: Sequence[int], patch_size: int = 16) -> None:
         super().__init__(backbone, 1, patch_size)
-        self.mask_head, self.classifier = _Pyramid(widths, 1), _Pyramid(widths, 2)
+        self.mask_head = _Pyramid(widths, 1)
+        self.classifier = _Pyramid(widths, 2)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         maps = self.backbone(images)

@@ -11,7 +11,8 @@ from monai_ext.errors import SettingError
 from monai_ext.utils import settings
 from monai_ext.utils.interpolation import interpolate_linear
 
-_LEVELS, _SLOPE = 3, 0.2
+_LEVELS = 3
+_SLOPE = 0.2
 
 
 class UNetDiscriminator(nn.Module):
@@ -31,7 +32,8 @@ class UNetDiscriminator(nn.Module):
         inner = [nn.Conv2d(narrow, 2 * narrow, 4, 2, 1, bias=False) for narrow in widths]
         inner += [nn.Conv2d(2 * narrow, narrow, 3, padding=1, bias=False) for narrow in reversed(widths)]
         inner += [nn.Conv2d(width, width, 3, padding=1, bias=False) for _ in range(2)]
-        first, last = nn.Conv2d(in_channels, width, 3, padding=1), nn.Conv2d(width, 1, 3, padding=1)
+        first = nn.Conv2d(in_channels, width, 3, padding=1)
+        last = nn.Conv2d(width, 1, 3, padding=1)
         for number, layer in enumerate([first, *map(spectral_norm, inner), last]):
             self.add_module(f"conv{number}", layer)
 
@@ -39,7 +41,8 @@ class UNetDiscriminator(nn.Module):
         if images.ndim != 4 or min(images.shape[2:]) < 2**_LEVELS:
             raise SettingError(f"The discriminator takes 2D images of at least 8 x 8, got {tuple(images.shape[2:])}.")
         first, *inner, last = self.children()
-        features, skips = F.leaky_relu(first(images), _SLOPE), []
+        features = F.leaky_relu(first(images), _SLOPE)
+        skips = []
         for layer in inner[:_LEVELS]:
             skips.append(features)
             features = F.leaky_relu(layer(features), _SLOPE)

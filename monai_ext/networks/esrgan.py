@@ -86,7 +86,8 @@ class RRDBNet(nn.Module):
     ) -> None:
         super().__init__()
         takes, gives = _channels(num_in_ch, num_out_ch)
-        features, blocks = settings.integer("num_feat", num_feat), settings.integer("num_block", num_block)
+        features = settings.integer("num_feat", num_feat)
+        blocks = settings.integer("num_block", num_block)
         growth = settings.integer("num_grow_ch", num_grow_ch)
         self.multiple = 4 // settings.choice("scale", scale, (1, 2, 4))
         self.reach = self.multiple * min(15 * blocks + 4, _TILE_MARGIN)
@@ -138,10 +139,13 @@ class SRVGGNetCompact(nn.Module):
         takes, gives = _channels(num_in_ch, num_out_ch)
         if takes not in (1, gives):
             raise SettingError(f"The input is added to the output, so num_out_ch must be {takes}; got {gives}.")
-        features, inner = settings.integer("num_feat", num_feat), settings.integer("num_conv", num_conv, 0)
+        features = settings.integer("num_feat", num_feat)
+        inner = settings.integer("num_conv", num_conv, 0)
         activations = {"prelu": nn.PReLU(features), "relu": nn.ReLU(), "leakyrelu": nn.LeakyReLU(0.1)}
         activation = activations[settings.choice("act_type", act_type, activations)]
-        self.upscale, self.reach, self.multiple = settings.integer("upscale", upscale), inner + 2, 1
+        self.upscale = settings.integer("upscale", upscale)
+        self.reach = inner + 2
+        self.multiple = 1
         self.body = nn.Sequential()
         for width in [takes] + [features] * inner:
             self.body.extend([_conv(width, features), copy.deepcopy(activation)])

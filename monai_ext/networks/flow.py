@@ -17,7 +17,8 @@ def warp(frames: torch.Tensor, flow: torch.Tensor, mode: str = "bilinear") -> to
         flow: (batch, 2, rows, columns), in pixels: the column's offset, then the row's.
         mode: "bilinear", "bicubic" or "nearest".
     """
-    rows, columns = frames.shape[2], frames.shape[3]
+    rows = frames.shape[2]
+    columns = frames.shape[3]
     x = (2 * (torch.arange(columns, device=flow.device) + flow[:, 0]) + 1) / columns - 1
     y = (2 * (torch.arange(rows, device=flow.device)[:, None] + flow[:, 1]) + 1) / rows - 1
     return F.grid_sample(frames, torch.stack([x, y], -1), mode, "border", align_corners=False)
@@ -30,9 +31,14 @@ def _refine(
     moved = warp(other, flow)
     mean = F.pad((target + moved) / 2, [1, 1, 1, 1], "replicate")
     change = target - moved
-    dx, dy = (mean[:, :, 1:-1, 2:] - mean[:, :, 1:-1, :-2]) / 2, (mean[:, :, 2:, 1:-1] - mean[:, :, :-2, 1:-1]) / 2
+    dx = (mean[:, :, 1:-1, 2:] - mean[:, :, 1:-1, :-2]) / 2
+    dy = (mean[:, :, 2:, 1:-1] - mean[:, :, :-2, 1:-1]) / 2
     sums = local_mean(torch.cat([dx * dx, dx * dy, dy * dy, dx * change, dy * change], 1), window)
-    xx, xy, yy, xt, yt = sums[:, 0] + damping, sums[:, 1], sums[:, 2] + damping, sums[:, 3], sums[:, 4]
+    xx = sums[:, 0] + damping
+    xy = sums[:, 1]
+    yy = sums[:, 2] + damping
+    xt = sums[:, 3]
+    yt = sums[:, 4]
     step = torch.stack([yy * xt - xy * yt, xx * yt - xy * xt], 1) / (xx * yy - xy * xy)[:, None]
     return local_mean(flow + step.clamp(-2, 2), 5)
 

@@ -69,10 +69,12 @@ class FrameFusion(nn.Module):
         return exact + (rounded - rounded.detach())
 
     def forward(self, frames: torch.Tensor) -> torch.Tensor:
-        batch, count = frames.shape[0], frames.shape[1]
+        batch = frames.shape[0]
+        count = frames.shape[1]
         frames = self.gain * (frames - 0.5)
         target = frames[:, 0 if self.first_is_target else count // 2]
-        others, targets = frames.flatten(0, 1), target[:, None].expand_as(frames).flatten(0, 1)
+        others = frames.flatten(0, 1)
+        targets = target[:, None].expand_as(frames).flatten(0, 1)
         flow = others.new_zeros([batch * count, 2, frames.shape[3], frames.shape[4]])
         if self.flow_levels > 0 and count > 1:
             flow = estimate_flow(targets / self.gain, others / self.gain, self.flow_levels)

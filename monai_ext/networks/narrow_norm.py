@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-_FEW_CHANNELS, _VOXELS_IN_A_ROW = 16, 32
+_FEW_CHANNELS = 16
+_VOXELS_IN_A_ROW = 32
 
 
 def _rows(x: torch.Tensor) -> torch.Tensor:
@@ -23,7 +24,8 @@ def _as_image(rows: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 def _sums(one: torch.Tensor, other: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """By channel, of `one` and of its product with `other`. Torch's own kernel makes both in one pass."""
-    zeros, ones = one.new_zeros(one.shape[1]), one.new_ones(one.shape[1])
+    zeros = one.new_zeros(one.shape[1])
+    ones = one.new_ones(one.shape[1])
     arguments = ones, None, None, zeros, ones, True, 0.0, [False, True, True]
     _, products, plain = torch.ops.aten.native_batch_norm_backward(one, other, *arguments)
     return plain.view(_VOXELS_IN_A_ROW, -1).sum(0), products.view(_VOXELS_IN_A_ROW, -1).sum(0)
@@ -36,7 +38,8 @@ def _tiled(values: torch.Tensor) -> torch.Tensor:
 class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float) -> Any:
-        rows, count = _rows(x), x.numel() // x.shape[1]
+        rows = _rows(x)
+        count = x.numel() // x.shape[1]
         mean = rows.sum(0).view(_VOXELS_IN_A_ROW, -1).sum(0) / count
         centered = rows - _tiled(mean)
         variance = _sums(centered, centered)[1] / count
@@ -49,8 +52,10 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor, *_: Any) -> Any:
-        (centered, weight, inverse), rows = ctx.saved_tensors, _rows(gradient)
-        (total, products), count = _sums(rows, centered), gradient.numel() // len(weight)
+        (centered, weight, inverse) = ctx.saved_tensors
+        rows = _rows(gradient)
+        (total, products) = _sums(rows, centered)
+        count = gradient.numel() // len(weight)
         scale = weight * inverse
         result = torch.addcmul(_tiled(-scale * total / count), rows, _tiled(scale))
         result.addcmul_(centered, _tiled(-scale * inverse**2 * products / count))

@@ -33,7 +33,8 @@ def _reason(error: Exception) -> str:
 def _fetch(name: str) -> tuple[Any, set[str], dict[str, Any]]:
     """A model's image part, the keys that its file lacks, and its image processor's settings."""
     library = _transformers()
-    verbosity, disabled = library.logging.get_verbosity(), logging.root.manager.disable
+    verbosity = library.logging.get_verbosity()
+    disabled = logging.root.manager.disable
     logging.disable(max(disabled, logging.INFO))  # or each HTTP request gets a line
     library.logging.set_verbosity_error()  # or it lists the classifier and the text part as unexpected
     try:

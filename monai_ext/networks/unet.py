@@ -45,7 +45,8 @@ class _Up(nn.Module):
         self, given: int, made: int, kernel: Sequence[int], stride: Sequence[int], norm: str, add: bool
     ) -> None:
         super().__init__()
-        self.add, self.enlarge = add, Conv[Conv.CONVTRANS, len(kernel)](given, made, *[tuple(stride)] * 2)
+        self.add = add
+        self.enlarge = Conv[Conv.CONVTRANS, len(kernel)](given, made, *[tuple(stride)] * 2)
         self.mix = _activated(_convolution(made if add else 2 * made, made, kernel, 1, norm))
 
     def forward(self, x: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
@@ -90,9 +91,11 @@ class ResidualUNet(nn.Module):
         heads: int = 1,
     ) -> None:
         super().__init__()
-        levels, norm = len(features), settings.choice("norm", norm, _NORMS)
+        levels = len(features)
+        norm = settings.choice("norm", norm, _NORMS)
         add_skips = settings.flag("add_skips", add_skips)
-        kernels, blocks = kernels or [3] * levels, blocks or [1] * levels
+        kernels = kernels or [3] * levels
+        blocks = blocks or [1] * levels
         if not levels == len(strides) + 1 == len(kernels) == len(blocks):
             raise SettingError(f"With {levels} features, give {levels - 1} strides, and {levels} kernels and blocks.")
         steps = [settings.per_axis("strides", stride, spatial_dims) for stride in (1, *strides)]

@@ -31,7 +31,8 @@ def with_edges(images: torch.Tensor, axis: int, count: int) -> torch.Tensor:
 def local_mean(images: torch.Tensor, side: int) -> torch.Tensor:
     """The mean over a box of an odd `side` around each pixel of a batch, with the edges repeated."""
     for axis in range(2, images.dim()):
-        length, padded = images.shape[axis], with_edges(images, axis, side // 2)
+        length = images.shape[axis]
+        padded = with_edges(images, axis, side // 2)
         images = padded.narrow(axis, 0, length).clone()
         for offset in range(1, side):
             images += padded.narrow(axis, offset, length)
@@ -57,7 +58,8 @@ class DetailDecoder(nn.Module):
 
     def __init__(self, features: int, blocks: int, out_channels: int, factors: list[int]) -> None:
         super().__init__()
-        self.factors, self.out_channels = factors, out_channels
+        self.factors = factors
+        self.out_channels = out_channels
         count = settings.integer("blocks", blocks, 0)
         self.blocks = nn.Sequential(*(_Block(len(factors), features) for _ in range(count)))
         self.last = Conv["conv", len(factors)](features, out_channels * math.prod(factors), 3, padding=1)
@@ -67,7 +69,9 @@ class DetailDecoder(nn.Module):
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         parts = self.last(self.blocks(features))
         axes = len(self.factors)
-        sides, order, shape = list(parts.shape[2:]), [0, 1], [parts.shape[0], self.out_channels]
+        sides = list(parts.shape[2:])
+        order = [0, 1]
+        shape = [parts.shape[0], self.out_channels]
         parts = parts.reshape(shape + self.factors + sides)
         for axis in range(axes):
             order += [2 + axes + axis, 2 + axis]
@@ -107,7 +111,8 @@ class ResidualUpscaler(nn.Module):
         stride: int | Sequence[int] = 1,
     ) -> None:
         super().__init__()
-        self.scale, strides = _factors("scale", scale, spatial_dims), _factors("stride", stride, spatial_dims)
+        self.scale = _factors("scale", scale, spatial_dims)
+        strides = _factors("stride", stride, spatial_dims)
         kernel = [2 * step + 1 for step in strides]
         features = settings.integer("features", features)
         self.first = Conv["conv", spatial_dims](2 * in_channels, features, kernel, strides, padding=strides)
@@ -137,7 +142,8 @@ class AfterInterpolation(nn.Module):
 
     def __init__(self, network: nn.Module, spatial_dims: int, scale: int | Sequence[int] = 1) -> None:
         super().__init__()
-        self.network, self.scale = network, _factors("scale", scale, spatial_dims)
+        self.network = network
+        self.scale = _factors("scale", scale, spatial_dims)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         enlarged = enlarge(images, self.scale)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.optim.adamw import adamw
 
-_POLYNOMIAL, _ITERATIONS = (3.4445, -4.775, 2.0315), 5  # from Jordan et al., 2024
+_POLYNOMIAL = (3.4445, -4.775, 2.0315)
+_ITERATIONS = 5  # from Jordan et al., 2024
 _ADAM_RMS = 0.2  # the usual size of an entry of Adam's update
 _FEWEST_CHANNELS = 8
 
@@ -72,7 +73,8 @@ class ConvMuon(torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     def _move_kernel(self, weight: Any, group: dict[str, Any]) -> None:
-        gradient, state = weight.grad.flatten(1), self.state[weight]
+        gradient = weight.grad.flatten(1)
+        state = self.state[weight]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(gradient)
         mean = state["momentum_buffer"].lerp_(gradient, 1 - group["momentum"])

@@ -36,7 +36,8 @@ def _cells(key: str, values: np.ndarray) -> list[Any]:
 def _hardest_first(cases: CaseColumns, headline: str | None) -> tuple[np.ndarray, str]:
     """The order of the rows, and its name. A case without a score comes first: its prediction may be missing."""
     if classes := class_of(cases):
-        values, (_, is_high) = cases.numbers[classes[0]], classes[1].values()
+        values = cases.numbers[classes[0]]
+        (_, is_high) = classes[1].values()
         middle = np.mean([np.median(values[side]) for side in classes[1].values() if side.any()])
         return np.argsort(np.where(is_high, values - middle, middle - values), kind="stable"), "the hardest first"
     if headline is None:

@@ -13,8 +13,13 @@ import numpy as np
 Points = Sequence[float] | np.ndarray
 
 _COLORS = ("#1f6fb2", "#e07b00", "#2a9d5c", "#c2403d", "#8460b8", "#8c6d4f", "#d467b0", "#6b7681")
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _BOTTOM = 320, 210, 54, 306, 174
-_LEGEND_LINE, _LETTER = 15, 6.4  # in pixels
+_WIDTH = 320
+_HEIGHT = 210
+_LEFT = 54
+_RIGHT = 306
+_BOTTOM = 174
+_LEGEND_LINE = 15
+_LETTER = 6.4  # in pixels
 _FEW_POINTS = 30
 _NOT_IN_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -42,7 +47,8 @@ def _ticks(values: np.ndarray, count: int = 5) -> np.ndarray:
     is_whole = (high > 1 or low == 1) and not (values % 1).any()
     if high - low <= 1e-6 * abs(high):
         margin = max(abs(high) / 50, float(is_whole)) or 1
-        low, high = low - margin * (low != 0), high + margin * (high != 1)
+        low = low - margin * (low != 0)
+        high = high + margin * (high != 1)
     power = 10.0 ** math.floor(math.log10((high - low) / count))
     step = max(next(k * power for k in (1, 2, 5, 10, 20) if k * power * count >= (high - low) * 0.999), is_whole)
     return np.arange(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1) * step
@@ -57,7 +63,9 @@ class _Axes:
 
     def __init__(self, x_ticks: np.ndarray, y_ticks: np.ndarray, labels: tuple[str, str], names: Sequence[str]) -> None:
         self.shapes: list[str] = []
-        self._x_ends, self._y_ends, self._top = x_ticks[[0, -1]], y_ticks[[0, -1]], 8
+        self._x_ends = x_ticks[[0, -1]]
+        self._y_ends = y_ticks[[0, -1]]
+        self._top = 8
         if len(names) > 1:
             self._add_legend(names)
         lines = [f"M{x:.1f} {self._top}V{_BOTTOM}" for x in self.x(x_ticks)]
@@ -69,11 +77,13 @@ class _Axes:
         self.shapes.append(_label(-(self._top + _BOTTOM) / 2, 10, labels[1], attributes=' transform="rotate(-90)"'))
 
     def _add_legend(self, names: Sequence[str]) -> None:
-        x, y = float(_LEFT), 11
+        x = float(_LEFT)
+        y = 11
         for number, name in enumerate(names):
             width = 22 + _LETTER * len(name)
             if x > _LEFT and x + width > _WIDTH:
-                x, y = _LEFT, y + _LEGEND_LINE
+                x = _LEFT
+                y = y + _LEGEND_LINE
             self.shapes += [_box(x, y - 8, 9, 9, _COLORS[number % len(_COLORS)]), _label(x + 13, y, name, "start")]
             x += width
         self._top = min(y + 10, _BOTTOM // 2)
@@ -91,7 +101,8 @@ def plot(curves: Mapping[str, tuple[Points, Points]], x_label: str, y_label: str
     xs, ys = np.concatenate([np.empty((2, 0)), *lines], axis=1)
     axes = _Axes(_ticks(xs), _ticks(ys), (x_label, y_label), list(curves))
     for number, line in enumerate(lines):
-        (x, y), color = line[:, np.isfinite(line).all(axis=0)], _COLORS[number % len(_COLORS)]
+        (x, y) = line[:, np.isfinite(line).all(axis=0)]
+        color = _COLORS[number % len(_COLORS)]
         pixels = np.rint(np.stack([axes.x(x), axes.y(y)], axis=1) * 2) / 2
         pixels = pixels[np.diff(pixels, axis=0, prepend=-1).any(axis=1)]  # a ROC curve may have a million points
         points = " ".join(f"{x:g},{y:g}" for x, y in pixels.tolist())

@@ -12,7 +12,6 @@ from scipy import ndimage
 
 from monai_ext.labels import color_of
 from monai_ext.reports.charts import Points
-from monai_ext.reports.charts import plot as plot  # where it was released
 
 
 def as_text(png: bytes) -> str:

@@ -29,8 +29,10 @@ class _Sample(NamedTuple):
 def _mean_of_label_means(values: np.ndarray, patients: Sequence[str] | None) -> _Sample:
     """Of (cases, labels), where a label counts alike however few cases have it."""
     is_known = ~np.isnan(values)
-    values, is_known = values[:, is_known.any(axis=0)], is_known[:, is_known.any(axis=0)]
-    means, counts = mean_of_known(values), is_known.any(axis=1)
+    values = values[:, is_known.any(axis=0)]
+    is_known = is_known[:, is_known.any(axis=0)]
+    means = mean_of_known(values)
+    counts = is_known.any(axis=1)
     influence = np.where(is_known, (values - means) / is_known.sum(axis=0), 0).mean(axis=1) * counts.sum()
     ends = float(np.nanmin(values)), float(np.nanmax(values))
     return _Sample(np.where(counts, means.mean() + influence, np.nan), patients, ends)
@@ -69,12 +71,14 @@ def _auc(scores: np.ndarray, is_positive: np.ndarray, patients: Sequence[str] | 
         others = np.sort(sign * scores[~own])
         placements[own] = sum(others.searchsorted(sign * scores[own], side) for side in ("left", "right")) / 2
         placements[own] /= len(others)
-    auc, share = placements[is_positive].mean(), is_positive.mean()
+    auc = placements[is_positive].mean()
+    share = is_positive.mean()
     return _Sample(auc + (placements - auc) / np.where(is_positive, share, 1 - share), patients, (0, 1))
 
 
 def _detection_samples(key: str, cases: CaseColumns) -> Iterator[_Sample]:
-    columns, is_positive = cases.numbers, cases.numbers["label"] > 0
+    columns = cases.numbers
+    is_positive = cases.numbers["label"] > 0
     passed = columns.get("decision", columns["score"]) > 0.5
     alarms = {"false_positive_rate": passed, "false_positive_masks": columns["marked_pixels"] > 0}
     if key in alarms:
@@ -113,5 +117,6 @@ def interval_of(key: str, score: float, cases: CaseColumns, names: Sequence[str]
     if sample is None or math.isinf(score):
         return None
     summary = summarize_values(sample.values, sample.patients)
-    low, high = max(summary.low, sample.ends[0]), min(summary.high, sample.ends[1])
+    low = max(summary.low, sample.ends[0])
+    high = min(summary.high, sample.ends[1])
     return (low, high) if high - low > 1e-12 else None

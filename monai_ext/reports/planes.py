@@ -17,14 +17,17 @@ from monai_ext.reports.worst_error import densest_voxel
 ERRORS = {"missed": (40, 130, 255), "false": (255, 45, 45), "other label": (255, 225, 0)}
 ERROR_COLORS = np.array([(0, 0, 0), *ERRORS.values()], np.uint8)
 _NAMED_COLORS = 16
-_AIR, _SOFT_TISSUE = -800, (-160, 260)  # in Hounsfield units
+_AIR = -800
+_SOFT_TISSUE = (-160, 260)  # in Hounsfield units
 
 
 class _Meaning:
     """What the values of the label maps stand for."""
 
     def __init__(self, labels: Any, ignore_label: int | None, regions: Regions | None) -> None:
-        self.table, self.ignore_label, self.regions = LabelTable.of(labels), ignore_label, regions
+        self.table = LabelTable.of(labels)
+        self.ignore_label = ignore_label
+        self.regions = regions
         self.names = self.table.names if regions is None else ("background", *regions.names)
 
     def numbers(self, values: np.ndarray) -> np.ndarray:
@@ -45,10 +48,13 @@ class _Meaning:
     def errors(self, truth: np.ndarray, pred: np.ndarray) -> np.ndarray:
         """0 where the prediction is right, and else the kind's number in `ERRORS`, from 1."""
         if self.regions is None:
-            only_lacks, only_adds = pred == 0, truth == 0
+            only_lacks = pred == 0
+            only_adds = truth == 0
         else:
-            true, predicted = self.regions.codes(truth), self.regions.codes(pred)
-            only_lacks, only_adds = predicted & ~true == 0, true & ~predicted == 0
+            true = self.regions.codes(truth)
+            predicted = self.regions.codes(pred)
+            only_lacks = predicted & ~true == 0
+            only_adds = true & ~predicted == 0
         return self.is_wrong(truth, pred) * np.select([only_lacks, only_adds], [1, 2], 3)
 
 
@@ -91,7 +97,8 @@ class ErrorPlanes:
     ) -> None:
         truth, pred = np.atleast_3d(truth, pred)
         self.meaning = _Meaning(labels, ignore_label, regions)
-        self.shape, spacing = truth.shape, [*spacing, 1][:3]
+        self.shape = truth.shape
+        spacing = [*spacing, 1][:3]
         self.worst = densest_voxel(self.meaning.is_wrong, truth, pred, spacing)
         middle = self.worst or densest_voxel(lambda true, _: true != 0, truth, pred, spacing)
         point = middle or tuple(side // 2 for side in self.shape)
@@ -110,7 +117,8 @@ class ErrorPlanes:
         return [(255 * np.clip((plane - low) / (high - low or 1), 0, 1)).astype(np.uint8) for plane in planes]
 
     def _images(self, image: np.ndarray | None, marks: Mapping[str, list[np.ndarray]]) -> dict[str, str]:
-        views, notes = self.planes.views, self.planes.annotations()
+        views = self.planes.views
+        notes = self.planes.annotations()
         scans = [Image.new("RGB", view.size) for view in views]
         if image is not None:
             scans = [view.smooth(scan) for view, scan in zip(views, self._scans(image, marks), strict=True)]

@@ -114,7 +114,8 @@ def _by_name(
     values = cases.by_name(named[0], names)
     yield page.heading(f"By {kind}", 3)
     if values is not None and np.isfinite(values).any():
-        low, high = values[np.isfinite(values)].min(), values[np.isfinite(values)].max()
+        low = values[np.isfinite(values)].min()
+        high = values[np.isfinite(values)].max()
         ends = min(math.floor(10 * low), math.ceil(10 * high) - 1) / 10, math.ceil(10 * high) / 10
         scale = f"{ends[0]:g} to {ends[1]:g}".replace(" ", "\N{NO-BREAK SPACE}")
         header[2:2] = ["95% CI", "SD", "Median", f"Each case, {scale}", "Cases"]
@@ -128,7 +129,8 @@ def _by_name(
 
 
 def _distributions(cases: CaseColumns, own: Sequence[str], units: Mapping[str, str]) -> dict[str, str]:
-    plots, columns = {}, cases.numbers
+    plots = {}
+    columns = cases.numbers
     if classes := class_of(cases):
         groups = {name: columns[classes[0]][members] for name, members in classes[1].items()}
         plots[f"{title_of(classes[0])} by class"] = histogram(groups, title_of(classes[0]))

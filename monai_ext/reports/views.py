@@ -34,22 +34,28 @@ class View:
     """
 
     def __init__(self, across: int, window: np.ndarray, pixels: np.ndarray, size: tuple[int, int]) -> None:
-        self.axes, self.window, self.pixels, self.size = [n for n in range(3) if n != across], window, pixels, size
+        self.axes = [n for n in range(3) if n != across]
+        self.window = window
+        self.pixels = pixels
+        self.size = size
 
     def _positions(self, side: int) -> np.ndarray:
         """Along the canvas's width (0) or height (1), where each pixel's middle lies, in voxels."""
-        axis, count = self.axes[side], self.size[side]
+        axis = self.axes[side]
+        count = self.size[side]
         return self.window[axis].mean() - (np.arange(count) + 0.5 - count / 2) / self.pixels[axis]
 
     def _indices(self, side: int) -> tuple[np.ndarray, np.ndarray]:
-        positions, (first, end) = self._positions(side), self.window[self.axes[side]]
+        positions = self._positions(side)
+        (first, end) = self.window[self.axes[side]]
         return np.floor(positions - first).clip(0, end - first - 1).astype(int), (first <= positions) & (
             positions < end
         )
 
     def nearest(self, plane: np.ndarray) -> np.ndarray:
         """(rows, columns) from the window's part of a plane, with 0 around it."""
-        (columns, has_column), (rows, has_row) = self._indices(0), self._indices(1)
+        (columns, has_column) = self._indices(0)
+        (rows, has_row) = self._indices(1)
         return plane.T.take(rows, axis=0).take(columns, axis=1) * np.outer(has_row, has_column)
 
     def smooth(self, plane: np.ndarray) -> Image.Image:
@@ -62,7 +68,8 @@ class View:
 
     def annotation(self, point: Sequence[int], has_letters: bool, bar: tuple[float, str] | None) -> Image.Image:
         """A mask of open cross hairs on a voxel, the sides' letters, and a scale `bar` of some pixels with its text."""
-        mask, (width, height) = Image.new("L", self.size), self.size
+        mask = Image.new("L", self.size)
+        (width, height) = self.size
         draw = ImageDraw.Draw(mask)
         x, y = (int(np.abs(self._positions(side) - point[axis] - 0.5).argmin()) for side, axis in enumerate(self.axes))
         for near, far in ((14, 26), (-14, -26)):
@@ -107,7 +114,10 @@ class Planes:
     def __init__(
         self, shape: Sequence[int], spacing: Any, point: Sequence[int], affine: np.ndarray | None, is_placed: bool
     ) -> None:
-        self.shape, self.point, self.affine, self.is_placed = shape, point, affine, is_placed
+        self.shape = shape
+        self.point = point
+        self.affine = affine
+        self.is_placed = is_placed
         self.axes = dict([(name, axis) for name, axis in PLANES.items() if shape[axis] == 1][:1]) or PLANES
         self.window = _window(shape, spacing := np.array(spacing, np.float64), point)
         lengths = np.diff(self.window)[:, 0] * spacing

@@ -32,7 +32,8 @@ _NAMES = {
     "tar_at_threshold": "true accepts at the threshold",
     "volume": "predicted volume",
 }
-_LENGTHS, _VOLUMES = ("hd95", "surface_tolerance"), ("volume", "true_volume")
+_LENGTHS = ("hd95", "surface_tolerance")
+_VOLUMES = ("volume", "true_volume")
 UNITS = {"psnr": "dB", "input_psnr": "dB", **dict.fromkeys(_LENGTHS, "mm"), **dict.fromkeys(_VOLUMES, "mL")}
 PIXEL_UNITS = {**UNITS, **dict.fromkeys(_LENGTHS, "px"), **dict.fromkeys(_VOLUMES, "1,000 px")}
 """For images without a pixel size, which are scored as if it were 1 mm."""

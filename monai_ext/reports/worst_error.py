@@ -25,7 +25,9 @@ def densest_voxel(
         spacing: the size of a voxel.
     """
     order = np.argsort(-np.abs(truth.strides), kind="stable")  # slabs are then contiguous, in any orientation
-    truth, pred, sizes = truth.transpose(order), pred.transpose(order), np.take(spacing, order)
+    truth = truth.transpose(order)
+    pred = pred.transpose(order)
+    sizes = np.take(spacing, order)
     block = max(sizes * truth.shape) / _BLOCKS
     steps = np.rint(block / sizes).clip(1, truth.shape).astype(int)
     starts = [np.arange(0, side, step) for side, step in zip(truth.shape, steps, strict=True)]

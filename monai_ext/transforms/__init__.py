@@ -1,6 +1,5 @@
 """MapTransforms for labels and names, and for degradation."""
 
-from monai_ext.aliases import released_names
 from monai_ext.transforms.degradation import RandDegradationd
 from monai_ext.transforms.diffbir import (
     BatchTransform,
@@ -72,4 +71,3 @@ __all__ = [
     "RealESRGANBatchTransform",
     "SplitPredsLabeld",
 ]
-__getattr__ = released_names(__name__)

@@ -71,7 +71,8 @@ def _wrap_as(result: torch.Tensor, original: Any) -> Any:
     if result.shape != original.shape:
         change = torch.eye(original.affine.shape[-1], dtype=torch.float64)
         for axis, (old, new) in enumerate(zip(original.shape[-2:], result.shape[-2:], strict=True)):
-            change[axis, axis], change[axis, -1] = old / new, (old / new - 1) / 2
+            change[axis, axis] = old / new
+            change[axis, -1] = (old / new - 1) / 2
         wrapped.meta["affine"] = original.affine @ change
         wrapped.applied_operations = []  # inverting them at another size would silently give nonsense
     return wrapped

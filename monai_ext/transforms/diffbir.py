@@ -51,7 +51,8 @@ class RandRealESRGANKernelsd(GloballyRandomizable, Transform):
         self.unseed()
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        recipe, rng = self.recipe, self.generator()
+        recipe = self.recipe
+        rng = self.generator()
         params = [recipe.first.draw_kernel(rng), recipe.second.draw_kernel(rng), recipe.draw_final_sinc(rng)]
         return {**data, **dict(zip(KERNEL_KEYS, make_kernels(params, KERNEL_SIZE), strict=True))}
 
@@ -139,7 +140,8 @@ class RealESRGANBatchTransform(GloballyRandomizable, BatchTransform):
         if getattr(data.get("hq"), "ndim", None) != 4:
             shape = getattr(data.get("hq"), "shape", None)
             raise DataError(f"The batch needs 'hq' as (batch, channels, rows, columns), got {shape}.")
-        images, rng = as_tensor(data["hq"]), self.generator()
+        images = as_tensor(data["hq"])
+        rng = self.generator()
         refuse_channels_last("hq", images.shape[1:])
         kernels = [as_tensor(data[key]).float() if key in data else None for key in KERNEL_KEYS]
         if wrong := [key for key in KERNEL_KEYS if key in data and data[key].shape[:-2] != images.shape[:1]]:

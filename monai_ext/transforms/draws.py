@@ -32,7 +32,8 @@ class GloballyRandomizable(Randomizable):
 
     def unseed(self) -> None:
         """Take a generator that is not the class's, which all transforms share, and leave it unused."""
-        self.R, self._following = np.random.RandomState(), np.random.RandomState(0)
+        self.R = np.random.RandomState()
+        self._following = np.random.RandomState(0)
         self._unseeded_at = _position(self.R)
 
     def set_random_state(self, seed: int | None = None, state: np.random.RandomState | None = None) -> Any:
@@ -56,5 +57,6 @@ class GloballyRandomizable(Randomizable):
         """`R`, from which all further draws come, so that its state is all that there is to save."""
         if self._is_unseeded():
             with torch.random.fork_rng(devices=[]):
-                self.R, self._composed = np.random.RandomState(self.generator().randint(2**32, size=2)), None
+                self.R = np.random.RandomState(self.generator().randint(2**32, size=2))
+                self._composed = None
         return self.R

@@ -63,7 +63,8 @@ class UnitScale:
     """Takes each sample of a float32 batch to 0..1, and results back to its units; see `find_range`."""
 
     def __init__(self, images: torch.Tensor, dtype: torch.dtype, stated: ValueRange, name: object) -> None:
-        self.images, self._ends = images, None
+        self.images = images
+        self._ends = None
         if images.is_cpu and (stated or _BY_TYPE.get(dtype, (0, 1))) == (0, 1):
             least, most = images.aminmax()
             if least.item() >= 0 and most.item() <= 1:
@@ -71,7 +72,8 @@ class UnitScale:
         low, span = (
             end.view(-1, *[1] * (images.ndim - 1)) for end in find_range(images.flatten(1), dtype, stated, name)
         )
-        self.images, self._ends = (images - low).div_(torch.where(span > 0, span, 1)), (low, span)
+        self.images = (images - low).div_(torch.where(span > 0, span, 1))
+        self._ends = (low, span)
 
     def back(self, images: torch.Tensor) -> torch.Tensor:
         return images if self._ends is None else torch.addcmul(self._ends[0], images, self._ends[1])

@@ -12,7 +12,8 @@ class BoundedCache:
     """Holds values up to `megabytes`; the one unused for longest goes first. A spawned worker's copy starts empty."""
 
     def __init__(self, megabytes: float) -> None:
-        self.megabytes, self.bytes = megabytes, 0
+        self.megabytes = megabytes
+        self.bytes = 0
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._lock = threading.Lock()
 

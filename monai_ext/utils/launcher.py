@@ -33,7 +33,8 @@ def usable_cores() -> int:
 
 def local_rank() -> int | None:
     """This process's number on its node, if a launcher gave it one."""
-    stated, task = _number("LOCAL_RANK"), _number("SLURM_LOCALID")
+    stated = _number("LOCAL_RANK")
+    task = _number("SLURM_LOCALID")
     if stated is None:
         return task if srun_tasks() > 1 else None
     nodes_are_alike = _number("WORLD_SIZE") == local_size() * (_number("GROUP_WORLD_SIZE") or 0)

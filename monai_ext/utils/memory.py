@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 GB = 2**30
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for these options
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3  # glibc's numbers for these options
 
 
 def _storages(value: Any) -> set[Any]:
@@ -28,7 +29,8 @@ class PeakBytes(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak, self._alive = 0, weakref.WeakKeyDictionary[Any, int]()
+        self.peak = 0
+        self._alive = weakref.WeakKeyDictionary[Any, int]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -12,7 +12,8 @@ from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 
 MAX_DEPTH = 8  # of the folders that are searched under a data set's own; links could otherwise lead on for ever
-_LARGE_FOLDER, _REMEMBERED_FOLDERS = 200, 16
+_LARGE_FOLDER = 200
+_REMEMBERED_FOLDERS = 16
 _listings: dict[object, dict[str, list[Path]]] = {}
 
 

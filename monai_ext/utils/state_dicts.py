@@ -81,7 +81,8 @@ def _fits(saved: Any, wanted: Any) -> bool:
 
 def _matches(entries: Mapping[str, State], wanted: State, in_submodules: bool) -> list[Match]:
     """Every pair of a prefix in the file and one in the network after which some keys agree."""
-    places, found = defaultdict(list), defaultdict[tuple[Part, str], State](dict)
+    places = defaultdict(list)
+    found = defaultdict[tuple[Part, str], State](dict)
     for name in wanted:
         for submodule, rest in _splits(bare(name)):
             if bool(submodule) == in_submodules:

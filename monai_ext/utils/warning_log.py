@@ -29,7 +29,9 @@ class _Recorder(logging.Handler):
 
     def __init__(self, mode: str) -> None:
         super().__init__(logging.WARNING)
-        self.mode, self.start, self.rank = mode, time.time(), 0
+        self.mode = mode
+        self.start = time.time()
+        self.rank = 0
         self.path: Path | None = None
         self._seen: set[str] = set()
         self._pending: list[dict[str, Any]] = []
@@ -71,7 +73,8 @@ def start_recording(mode: str) -> None:
 def save_recording(log_dir: Path, rank: int) -> None:
     """Append what was collected, and from now on each new warning, to this rank's file. Forked workers do so too."""
     for recorder in _recorders():
-        recorder.path, recorder.rank = log_dir / f"warnings_{rank}.jsonl", rank
+        recorder.path = log_dir / f"warnings_{rank}.jsonl"
+        recorder.rank = rank
         recorder.flush()
 
 

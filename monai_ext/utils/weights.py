@@ -183,10 +183,12 @@ def load_weights(network: nn.Module, path: PathLike, strict: bool = True, key: s
     Raises:
         DataError: when the file is missing or damaged, when nothing in it fits, or when several things fit equally.
     """
-    entries, wanted = read_weights(path), network.state_dict()
+    entries = read_weights(path)
+    wanted = network.state_dict()
     nothing = Match(Part(max(entries, key=lambda name: len(entries[name])), ""), "", {}, 0)
     taken, *others = best_matches(path, entries, wanted, key, in_submodules=not strict) or [nothing]
-    saved, fitting = tensors_of(entries, taken.part), taken.fitting
+    saved = tensors_of(entries, taken.part)
+    fitting = taken.fitting
     unfilled = [name for name in wanted if name not in fitting]
     known = {bare(name) for name in [*wanted, *dict(network.named_buffers())]}  # TorchScript saves constants too
     unused = [name for name in saved if taken.submodule + name not in known]

@@ -129,12 +129,14 @@ class Config:
 
     def recipe(self, name: str) -> Any:
         """An id as plain data: a component as its class and arguments, and any other object as its `$` expression."""
-        raw, value = self.raw(name), self.value(name)
+        raw = self.raw(name)
+        value = self.value(name)
         if isinstance(raw, Mapping):
             parts = {key: self.recipe(f"{name}#{key}") for key in raw if not str(key).startswith("_")}
             if "_target_" not in raw:
                 return parts
-            kind, target = type(value), str(raw["_target_"])
+            kind = type(value)
+            target = str(raw["_target_"])
             is_a_function = target.rpartition(".")[2] != kind.__name__ and not target.startswith("@")
             return {"_target_": target if is_a_function else f"{kind.__module__}.{kind.__name__}", **parts}
         if isinstance(raw, list):

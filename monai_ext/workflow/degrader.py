@@ -97,7 +97,8 @@ class Degrader:
         arguments: Mapping[str, Any] | None = None,
         clean_prob: float = 0,
     ) -> None:
-        self.kind, self.scale = check_kind(kind), list(scale)
+        self.kind = check_kind(kind)
+        self.scale = list(scale)
         if noise and (self.kind != "bicubic" or len(scale) != 2):
             raise SettingError(f"noise goes with degradation bicubic, in 2D. For {self.kind}, use degradation_args.")
         if self.kind == "real-esrgan" and self.scale != [scale[0]] * 2:
@@ -124,7 +125,8 @@ class Degrader:
 
     def _prepare(self, clean: torch.Tensor, spacing: torch.Tensor | None) -> torch.Tensor:
         """Reduce a batch, and give it the axes and the voxel size that the chain expects."""
-        axes, images = len(self.scale), clean
+        axes = len(self.scale)
+        images = clean
         if self.kind != "real-esrgan":
             images = resize(clean, np.floor_divide(clean.shape[-axes:], self.scale).tolist(), "antialiased")
             images = images.clamp(0, 1) if self.kind == "mri" or (axes == 2 and self.kind != "ct") else images
@@ -154,7 +156,8 @@ class Degrader:
         """Degrade one image, always alike for the same `name`, and by at least one effect. Noise differs by `frame`."""
         images = self._prepare(clean[None], None if spacing is None else torch.tensor(spacing))
         if self.chain is not None:
-            rng, sides = np.random.RandomState(divmod(derive_seed(0, name), 2**32)), images.shape[-len(self.scale) :]
+            rng = np.random.RandomState(divmod(derive_seed(0, name), 2**32))
+            sides = images.shape[-len(self.scale) :]
             draws = (self.chain.draw_params(rng, sides) for _ in range(_REDRAWS))
             params = offset_seeds(next(filter(None, draws), None), frame)
             images = self.chain.apply_batch({"image": images}, [params])["image"]

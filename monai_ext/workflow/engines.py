@@ -83,7 +83,8 @@ def make_trainer(
         train_handlers: further ones. With a `RunRecorder` among them, they are taken to be all.
         options: for the trainer, such as `network` and `optimizer`. They replace what follows from the settings.
     """
-    logs, handlers = run.output_dir / "logs", list(train_handlers)
+    logs = run.output_dir / "logs"
+    handlers = list(train_handlers)
     if not any(isinstance(handler, RunRecorder) for handler in handlers):
         recorder = RunRecorder(run, plan, run.config.raw("_meta_") or {})
         records = [ProgressHandler(evaluator), HistoryHandler(logs, evaluator), TimingHandler(logs, evaluator)]
@@ -130,9 +131,12 @@ def _move_labels(evaluator: Any) -> None:
 
 
 def _score_savers(run: Run, evaluator: Any) -> list[Any]:
-    folder, metric, only_best = run.output_dir / "eval", _own_metric(evaluator), run.mode == "train"
+    folder = run.output_dir / "eval"
+    metric = _own_metric(evaluator)
+    only_best = run.mode == "train"
     weights = [run.model_dir / "model.pt"] if only_best else run.weights
-    home, weights = run.output_dir.absolute(), [path.absolute() for path in weights]
+    home = run.output_dir.absolute()
+    weights = [path.absolute() for path in weights]
     shown = [os.path.relpath(path, home) if path.is_relative_to(home) else path for path in weights]
     origin = {"dataset_dir": str(run.settings["dataset_dir"]), "weights": "; ".join(map(str, shown))}
     savers: list[Any] = [
@@ -144,10 +148,12 @@ def _score_savers(run: Run, evaluator: Any) -> list[Any]:
 
 
 def _attach_prediction_saver(run: Run, evaluator: Any) -> None:
-    saver, cases = run.task.saver(run, run.output_dir / "predictions"), _cases_of(evaluator.data_loader)
+    saver = run.task.saver(run, run.output_dir / "predictions")
+    cases = _cases_of(evaluator.data_loader)
     if run.mode == "evaluate":
         Outputs(run, cases.inputs() if hasattr(cases, "inputs") else {})
-    saver.outputs, saver.is_resumable = run.outputs, run.mode == "inference"
+    saver.outputs = run.outputs
+    saver.is_resumable = run.mode == "inference"
     saver.attach(evaluator)
     if run.outputs is not None:
         evaluator.add_event_handler(Events.STARTED, run.outputs.claim)
@@ -181,7 +187,8 @@ def make_evaluator(run: Run, plan: StoredPlan, val_handlers: Sequence[Any] = (),
             expect(options.get("postprocessing"))
     evaluator.add_event_handler(IterationEvents.MODEL_COMPLETED, _move_labels)
     evaluator.add_event_handler(Events.STARTED, lambda: evaluator.state.metrics.clear())  # a resume restores old ones
-    best, writers = run.model_dir / "model.pt", []
+    best = run.model_dir / "model.pt"
+    writers = []
     if run.mode == "inference":
         _attach_prediction_saver(run, evaluator)
     elif run.mode == "evaluate" and not any(isinstance(handler, ReportWriter) for handler in val_handlers):

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.utils.files import read_json
 from monai_ext.utils.logs import job_logger
+from monai_ext.utils.work import map_shared
 from monai_ext.workflow.run import Run
 
 _SAMPLED_CASES = 32

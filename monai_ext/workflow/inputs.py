@@ -14,11 +14,11 @@ from monai_ext.cases.manifests import is_list, read_list
 from monai_ext.cases.names import with_unique_names
 from monai_ext.cases.problems import Problem, list_problems, warn_of
 from monai_ext.cases.table import TEST, TRAIN, Case
-from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError
 from monai_ext.io.raster import RASTER_SUFFIXES, Source, is_raster, list_rasters, read_raster
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import safe_name
+from monai_ext.utils.work import map_shared
 from monai_ext.workflow.faults import NO_MEMORY, fault_of
 from monai_ext.workflow.journal import Origin, SavedOutputs
 from monai_ext.workflow.outputs import Outputs
@@ -64,7 +64,8 @@ class CheckedInputs(Sequence[dict[str, Any]]):
     """
 
     def __init__(self, run: Run, cases: Sequence[Case], problems: Sequence[Problem] = ()) -> None:
-        self.run, self.folder = run, run.output_dir / "predictions"
+        self.run = run
+        self.folder = run.output_dir / "predictions"
         run.protect_inputs([case.images[0] for case in cases])
         cases = with_unique_names(cases)
         examined = self._examine_all(self._unsaved(cases))
@@ -166,7 +167,9 @@ class ImageInputs(CheckedInputs):
 
     def __init__(self, run: Run, names: Sequence[str], source: Callable[[int], Source]) -> None:
         stems = self.stems(names)
-        self._names, self._source, self._numbers = names, source, {stem: n for n, stem in enumerate(stems)}
+        self._names = names
+        self._source = source
+        self._numbers = {stem: n for n, stem in enumerate(stems)}
         self._are_files = bool(names) and isinstance(source(0), Path)
         super().__init__(run, [Case(stem, (Path(stem),)) for stem in stems])
 

@@ -63,9 +63,12 @@ class SavedOutputs:
     """
 
     def __init__(self, run: Run, inputs: Mapping[str, Origin]) -> None:
-        self.folder, self._table = run.output_dir / "predictions", run.output_dir / "predictions.csv"
-        self._progress, self.stems = run.output_dir / _PROGRESS, list(inputs)
-        self._suffixes, self.tables = run.task.suffixes, run.task.tables
+        self.folder = run.output_dir / "predictions"
+        self._table = run.output_dir / "predictions.csv"
+        self._progress = run.output_dir / _PROGRESS
+        self.stems = list(inputs)
+        self._suffixes = run.task.suffixes
+        self.tables = run.task.tables
         self._rows, self._journal = run.world.on_first(lambda: self._describe(run, inputs))
         self.done = run.world.on_first(self._read_journal)
 
@@ -75,7 +78,8 @@ class SavedOutputs:
         return run.world.on_first(lambda: any((run.output_dir / _PROGRESS).glob("*/*.jsonl")))
 
     def _describe(self, run: Run, inputs: Mapping[str, Origin]) -> tuple[dict[str, Row], Path]:
-        source, weights = Path(str(run.settings.get("dataset_dir"))).expanduser().absolute(), run.weights
+        source = Path(str(run.settings.get("dataset_dir"))).expanduser().absolute()
+        weights = run.weights
         general = {"skip_bad_cases", *(setting.name for setting in COMMON)}
         if run.settings.get("weights_key"):
             general.remove("weights_key")
@@ -112,7 +116,8 @@ class SavedOutputs:
         return name if name in self._rows else name.rpartition("/")[0]
 
     def _read_journal(self) -> dict[str, Row | None]:
-        done, current = {}, self._rows.keys() - set(self._stale(self._listed(), self._rows))
+        done = {}
+        current = self._rows.keys() - set(self._stale(self._listed(), self._rows))
         for name, key, row, has_file in (entry for path in self._journal.glob("*.jsonl") for entry in _entries(path)):
             stem = self._stem_of(name)
             is_there = not has_file or self._files(name) or any(map(Path.is_file, self._files(stem)))

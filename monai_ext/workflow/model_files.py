@@ -54,12 +54,14 @@ class ModelFiles:
 
     def load_into(self, network: Any) -> list[Path]:
         """Give the network its weights, and return the files that were read."""
-        has_plan, path = self.has_plan(), self.weights or self.folder / "model.pt"
+        has_plan = self.has_plan()
+        path = self.weights or self.folder / "model.pt"
         if getattr(network, "needs_no_weights", False):
             return []
         if not path.exists() and (meant := self.folder / path.name).is_file():
             raise DataError(f"There are no weights at {path}. Did you mean --weights {meant}?")
-        own, used = path.parent / "plan.json", self.folder / "plan.json"
+        own = path.parent / "plan.json"
+        used = self.folder / "plan.json"
         try:
             load_weights(network, path, key=self.key if self.weights else None)
         except WeightsMismatchError as error:

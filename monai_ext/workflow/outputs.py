@@ -175,7 +175,8 @@ class PredictionSaver:
     """
 
     def __init__(self, folder: PathLike) -> None:
-        self.folder, self._rows = Path(folder), list[tuple[str, Row | None]]()
+        self.folder = Path(folder)
+        self._rows: list[tuple[str, Row | None]] = []
         self.outputs: Outputs | None = None
         self.is_resumable = False
 
@@ -192,7 +193,8 @@ class PredictionSaver:
         engine.add_event_handler(Events.COMPLETED, self._finish)
 
     def _add(self, engine: Any) -> None:
-        batch, output = engine.state.batch, engine.state.output
+        batch = engine.state.batch
+        output = engine.state.output
         if isinstance(output, list):
             samples = [{**item, **own} for item, own in zip(batch, output, strict=True)]
         else:

@@ -19,12 +19,15 @@ class PerSample:
     """
 
     def __init__(self, transform: Callable[[Any], Any], has_frames: bool = False) -> None:
-        self.transform, self.has_frames, self._reseed = transform, has_frames, Reseeder(transform)
+        self.transform = transform
+        self.has_frames = has_frames
+        self._reseed = Reseeder(transform)
 
     def batch(self, data: Mapping[str, Any], seeds: Sequence[int]) -> Mapping[str, Any]:
         if not getattr(self.transform, "transforms", True):
             return data
-        images, samples = data["image"].flatten(1, 2) if self.has_frames else data["image"], []
+        images = data["image"].flatten(1, 2) if self.has_frames else data["image"]
+        samples = []
         with preserved_globals():
             for image, label, seed in zip(images, data["label"], seeds, strict=True):
                 seed_globals(seed)

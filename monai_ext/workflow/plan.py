@@ -144,8 +144,6 @@ class StoredPlan:
             job_logger.log(level, "The plan's own network is not used. The network_def is %s.", describe(own))
         return self
 
-    announced = logged  # its released name
-
     def check_network(self, network: nn.Module) -> nn.Module:
         """Return the network if it has the shapes of `network_io`, and say what is wrong otherwise."""
         takes, gives = ([len(names), *shape] for names, shape in self.network_io().values())

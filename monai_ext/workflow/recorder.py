@@ -42,14 +42,17 @@ class RunRecorder:
     """
 
     def __init__(self, run: Run, plan: StoredPlan, metadata: dict[str, Any]) -> None:
-        self.run, self.plan, self.metadata = run, plan, copy.deepcopy(metadata)
+        self.run = run
+        self.plan = plan
+        self.metadata = copy.deepcopy(metadata)
 
     def attach(self, trainer: Any) -> None:
         if trainer.state.rank == 0:
             trainer.add_event_handler(Events.STARTED, self._write)
 
     def _overlays(self) -> dict[str, Any]:
-        config, overlays = self.run.config, dict(self.plan.overlays)
+        config = self.run.config
+        overlays = dict(self.plan.overlays)
         if config.raw("network_def") not in (None, PLANNED_NETWORK):
             overlays["network_def"] = config.recipe("network_def")
         if "validate#preprocessing" in config and getattr(config.value("validate#preprocessing"), "transforms", True):
@@ -82,7 +85,8 @@ class RunRecorder:
 
     def _write(self) -> None:
         run = self.run
-        self.plan.overlays, self.plan.sample_digests = self._overlays(), run.sample_digests
+        self.plan.overlays = self._overlays()
+        self.plan.sample_digests = run.sample_digests
         self.plan.trained_digests = run.trained_digests
         self.plan.save(run.model_dir)
         start = None if run.resumed else run.settings.get("init_weights")

@@ -92,7 +92,9 @@ def _smoothed(train: Mapping[str, np.ndarray], name: str) -> tuple[list[float], 
 
 
 def _curves(logs: Path, groups: Sequence[Sequence[str]], units: Mapping[str, str]) -> dict[str, str]:
-    train, validation, plots = _columns(logs / "train.csv"), _columns(logs / "validation.csv"), {}
+    train = _columns(logs / "train.csv")
+    validation = _columns(logs / "validation.csv")
+    plots = {}
     if "loss" in train:
         plots["Training loss"] = plot({"loss": _smoothed(train, "loss")}, "Step", "Loss")
     for name in (name for name in train if name.startswith("loss_")):
@@ -116,7 +118,8 @@ def _cases(side: str, cases: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _time(seconds: dict[str, float]) -> Iterator[str]:
-    total, tiles = sum(seconds.values()) or 1, {}
+    total = sum(seconds.values()) or 1
+    tiles = {}
     for kind, value in seconds.items():
         unit, size = ("h", 3600) if value >= 7200 else ("min", 60) if value >= 120 else ("s", 1)
         tiles[kind] = page.Noted(f"{value / size:,.1f}", f"{value / total:.0%}", unit)
@@ -139,14 +142,19 @@ class ReportWriter:
     def __init__(
         self, run: Run, plan: StoredPlan, evaluator: Engine | None = None, names: Any = (), kind: str = "label"
     ) -> None:
-        self.run, self.plan, self.evaluator, self.names, self.kind = run, plan, evaluator, list(names), kind
+        self.run = run
+        self.plan = plan
+        self.evaluator = evaluator
+        self.names = list(names)
+        self.kind = kind
         self._score_files: list[tuple[int, int, int]] = []
         self._score_parts: list[str] = []
         self._shown_warnings: list[LoggedWarning] | None = None
 
     def attach(self, engine: Any) -> None:
         evaluator: Any = self.evaluator or engine
-        self._groups, key = [*self.run.task.curves], evaluator.state.key_metric_name
+        self._groups = [*self.run.task.curves]
+        key = evaluator.state.key_metric_name
         if not any(key in group for group in self._groups):
             self._groups.append([key])
         engine.add_event_handler(Events.STARTED, lambda: save_recording(self._logs, engine.state.rank))
@@ -192,7 +200,8 @@ class ReportWriter:
         return self._score_parts
 
     def _parts(self, folder: Path) -> Iterator[str]:
-        examples, units = _saved(folder / "eval" / "examples.json"), self.run.task.units(self.plan)
+        examples = _saved(folder / "eval" / "examples.json")
+        units = self.run.task.units(self.plan)
         self._shown_warnings = warnings = read_warnings(self._logs)
         summary = counted(len(warnings), "warning") if warnings else "no warnings"
         yield page.note(f"The run in {folder}, as of {_when(time.time())}, with {summary} from monai_ext.")

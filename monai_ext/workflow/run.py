@@ -89,12 +89,15 @@ class Run:
         settings: Mapping[str, Any] | None = None,
         share: int | None = None,
     ) -> None:
-        self._start, self._before = time.monotonic(), min(time.process_time(), _IMPORT_SECONDS)
+        self._start = time.monotonic()
+        self._before = min(time.process_time(), _IMPORT_SECONDS)
         failures.report_errors()
         found = pydoc.locate(task) if isinstance(task, str) else task
         if not isinstance(found, schema.Task):
             raise SettingError(f"task must name a monai_ext.workflow.Task that can be imported, got {task!r}.")
-        self.task, self.config, self.mode = found, Config(), choice("mode", mode, schema.ALWAYS)
+        self.task = found
+        self.config = Config()
+        self.mode = choice("mode", mode, schema.ALWAYS)
         warning_log.start_recording(self.mode)
         self.settings = given = read_settings(self.config, self.task, self.mode, settings)
         if given.get("output_dir") in (None, "") or given["output_dir"] is True:
@@ -122,7 +125,9 @@ class Run:
             given.get("timeout") or DEFAULT_TIMEOUT,
             given.get("deterministic", False),
         )
-        self.devices, self.device, self.world = runtime.devices, runtime.device, runtime.world
+        self.devices = runtime.devices
+        self.device = runtime.device
+        self.world = runtime.world
         Precision(given.get("amp", False), self.device, None)
         self._stack = contextlib.ExitStack()
         self.resumed: dict[str, Any] = self.world.on_first(self._claim)
@@ -142,12 +147,14 @@ class Run:
         return Path(str(given)).expanduser() if given else None
 
     def _model_files(self) -> ModelFiles:
-        is_default, key = self.model_dir == self.output_dir / "models", self.settings.get("weights_key")
+        is_default = self.model_dir == self.output_dir / "models"
+        key = self.settings.get("weights_key")
         return ModelFiles(self.model_dir, is_default, self.given_weights(), key, self.task.needs_plan)
 
     def _follow_weights(self) -> None:
         if folder := self._model_files().folder_of_weights():
-            self.model_dir, self.settings["model_dir"] = folder, str(folder)
+            self.model_dir = folder
+            self.settings["model_dir"] = str(folder)
             if "model_dir" in self.config:
                 self.config.correct("model_dir", str(folder), [])
 

@@ -14,9 +14,15 @@ from monai_ext.reports.wording import UNITS
 from monai_ext.runtime import DEFAULT_TIMEOUT
 from monai_ext.utils.settings import duration, flag, integer, literal, number, positive
 
-TRAIN, EVALUATE, INFERENCE = ("train",), ("evaluate",), ("inference",)
-LABELED, TRAINED, ALWAYS = TRAIN + EVALUATE, EVALUATE + INFERENCE, TRAIN + EVALUATE + INFERENCE
-FREE, FIXED, PLANNED = "free", "fixed", "planned"
+TRAIN = ("train",)
+EVALUATE = ("evaluate",)
+INFERENCE = ("inference",)
+LABELED = TRAIN + EVALUATE
+TRAINED = EVALUATE + INFERENCE
+ALWAYS = TRAIN + EVALUATE + INFERENCE
+FREE = "free"
+FIXED = "fixed"
+PLANNED = "planned"
 
 count = functools.partial(integer, minimum=0)
 

@@ -18,7 +18,6 @@ from monai_ext.cases.patients import patient_in_name
 from monai_ext.cases.problems import LISTED_NAMES, Problem, list_problems, warn_of
 from monai_ext.cases.splits import Split, fold_number, given_split, seeded_split
 from monai_ext.cases.table import Case, Table
-from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.formats import read_image
 from monai_ext.io.raster import is_raster
@@ -26,6 +25,7 @@ from monai_ext.io.volumes import is_volume
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
+from monai_ext.utils.work import map_shared
 from monai_ext.workflow.history import Record, chooses_as_stored, namesakes, other_contents, source_plan
 from monai_ext.workflow.run import Run
 
@@ -265,7 +265,8 @@ class Selection:
 
     def accept(self, split: Split, unit: str = "cases") -> Split:
         """Stop with all the problems of the split's cases at once, or return it without those that are skipped."""
-        run, table = self.run, self.table
+        run = self.run
+        table = self.table
         run.split = split
         table.problems += [
             *split.problems,

@@ -39,12 +39,14 @@ def weights_digest(network: nn.Module) -> str:
 
 def _read(folder: Path) -> dict[str, tuple[str, Threshold]]:
     """By the name of a weights file, its digest and its threshold."""
-    path, entries = folder / THRESHOLDS_FILE, {}
+    path = folder / THRESHOLDS_FILE
+    entries = {}
     content = read_json(path) if path.is_file() else {}
     try:
         for name, entry in content.items():
             rate = None if entry["rate"] is None else settings.positive("rate", entry["rate"])
-            value, count = settings.number("value", entry["value"]), int(entry["negatives"])
+            value = settings.number("value", entry["value"])
+            count = int(entry["negatives"])
             entries[name] = entry["weights_digest"], Threshold(value, rate, count)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DataError(f"{path} is not as it was written ({error}). Restore it, or remove it.") from error
@@ -53,7 +55,8 @@ def _read(folder: Path) -> dict[str, tuple[str, Threshold]]:
 
 def store_threshold(folder: Path, names: Sequence[str], network: nn.Module, threshold: Threshold | None) -> None:
     """Enter the threshold of the `network`, whose weights have these file `names`. None removes it."""
-    entries, digest = _read(folder), weights_digest(network)
+    entries = _read(folder)
+    digest = weights_digest(network)
     for name in {*names, *(name for name, (other, _) in entries.items() if other == digest)}:
         if threshold is None:
             entries.pop(name, None)
@@ -110,7 +113,9 @@ class _ThresholdSaver:
     """
 
     def __init__(self, run: Run, metric: ThresholdMetric) -> None:
-        self.run, self.metric, self._said = run, metric, ""
+        self.run = run
+        self.metric = metric
+        self._said = ""
 
     def attach(self, evaluator: Any) -> None:
         """Call this after the saver of the weights is attached."""
@@ -141,14 +146,16 @@ class _ThresholdSaver:
             self._replace(self.run.model_dir / "model.pt", evaluator.module)
 
     def _store_chosen(self, evaluator: Any) -> None:
-        weights, threshold = self.run.weights[0], self.metric.threshold
+        weights = self.run.weights[0]
+        threshold = self.metric.threshold
         assert threshold is not None
         self._replace(weights, evaluator.module)
         path = weights.with_name(THRESHOLDS_FILE)
         logger.info("Stored the threshold %.6g in %s, %s.", threshold.value, path, threshold.origin())
 
     def _replace(self, weights: Path, network: nn.Module) -> None:
-        threshold, (_, earlier) = self.metric.threshold, _read(weights.parent).get(weights.name, ("", None))
+        threshold = self.metric.threshold
+        (_, earlier) = _read(weights.parent).get(weights.name, ("", None))
         is_routine = self.run.mode == "train" and earlier and threshold and earlier.origin() == threshold.origin()
         if earlier is not None and not is_routine:
             job_logger.warning("This replaces the threshold %r of %s, %s.", earlier.value, weights, earlier.origin())

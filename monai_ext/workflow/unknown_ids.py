@@ -9,7 +9,6 @@ from typing import Any
 
 from monai.bundle import ComponentLocator, ConfigComponent, ConfigExpression, ConfigParser
 
-from monai_ext.aliases import RENAMED_ARGUMENTS
 from monai_ext.errors import SettingError
 from monai_ext.utils.arguments import named_arguments, nearest, takes_any_argument
 from monai_ext.workflow.command import Command, plain_id
@@ -147,7 +146,7 @@ class _Check:
                 continue
             known += sorted(ConfigComponent.non_arg_keys)
             for key in keys:
-                if key not in known and RENAMED_ARGUMENTS.get(key) not in known:
+                if key not in known:
                     raise SettingError(
                         f"{name}#{key} is set, and {name} takes no {key}. Did you mean {name}#{nearest(key, known)}?"
                     )

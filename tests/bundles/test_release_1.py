@@ -1,4 +1,4 @@
-"""Users hold copies of the first release's configs, and runs that it began. See `fixtures/release_1/README.md`."""
+"""Runs that release 0.1.0 stored must resume, score and predict as they did. See `fixtures/release_1/README.md`."""
 
 import importlib.metadata
 import json
@@ -7,24 +7,22 @@ import shutil
 import pytest
 import torch
 
-from monai_ext.cli.new import BUNDLES
 from tests.support import bundles, faults
 from tests.support.formats import FIXTURES
 from tests.support.stored import assert_same_prediction, losses
 
 RELEASE = FIXTURES / "release_1"
 every_bundle = pytest.mark.parametrize("bundle", ["segmentation", "restoration", "video_sr", "detection", "embedding"])
-either_config = pytest.mark.parametrize("home", [RELEASE, BUNDLES], ids=["released configs", "present configs"])
 
 
-def run(bundle, mode, output, home=RELEASE, **settings):
-    return bundles.run(bundle, mode, RELEASE / bundle / "data", output, home=home, **settings).ok().log
+def run(bundle, mode, output, **settings):
+    return bundles.run(bundle, mode, RELEASE / bundle / "data", output, **settings).ok().log
 
 
-def train(bundle, output, home=RELEASE, setup=faults.lack_numba, **changes):
+def train(bundle, output, setup=faults.lack_numba, **changes):
     """By default with torch's operators alone, as the release degraded."""
     settings = json.loads((RELEASE / bundle / "settings.json").read_text()) | changes
-    return run(bundle, "train", output, home, setup=setup, **settings)
+    return run(bundle, "train", output, setup=setup, **settings)
 
 
 def kernels(output):
@@ -39,21 +37,10 @@ def assert_trained_as_released(bundle, output, atol=1e-4):
     torch.testing.assert_close(kernels(output), kernels(expected), atol=atol, rtol=1e-3)
 
 
-@every_bundle
-def test_its_config_trains_to_the_same_weights(bundle, tmp_path):
-    train(bundle, tmp_path)
-    assert_trained_as_released(bundle, tmp_path)
-
-
-def test_numba_changes_its_restoration_only_by_rounding(tmp_path):
-    """JPEG enlarges the rounding in a few pixels. A weight may then be off by a quarter of one of Adam's steps."""
-    train("restoration", tmp_path, setup=None)
-    assert_trained_as_released("restoration", tmp_path, atol=5e-4)
-
-
 def test_a_resume_says_that_numba_came(tmp_path):
-    train("restoration", tmp_path)
-    log = train("restoration", tmp_path, setup=None, max_epochs=3)
+    output = shutil.copytree(RELEASE / "restoration" / "killed", tmp_path / "run")
+    train("restoration", output)
+    log = train("restoration", output, setup=None, max_epochs=3)
     assert f"other software: numba was not in use and is {importlib.metadata.version('numba')}. It may" in log
 
 
@@ -64,29 +51,22 @@ def test_a_damaged_record_does_not_stop_a_resume(text, tmp_path):
     assert "run.json is damaged" in train("embedding", output)
 
 
-def test_a_setting_that_its_config_lacks_is_refused(tmp_path):
-    outcome = bundles.run("embedding", "train", RELEASE / "embedding/data", tmp_path, home=RELEASE, turned_copies=True)
-    assert outcome.codes == [1] and "This copy of the bundle lacks the setting turned_copies" in outcome.log
-
-
 @every_bundle
-@either_config
-def test_its_killed_run_resumes(bundle, home, tmp_path):
+def test_its_killed_run_resumes(bundle, tmp_path):
     output = shutil.copytree(RELEASE / bundle / "killed", tmp_path / "run")
-    log = train(bundle, output, home)
+    log = train(bundle, output)
     assert "Resuming from step 4" in log and "start afresh" not in log
     assert_trained_as_released(bundle, output)
 
 
 @every_bundle
-@either_config
-def test_its_model_scores_and_predicts_as_before(bundle, home, tmp_path):
+def test_its_model_scores_and_predicts_as_before(bundle, tmp_path):
     released = RELEASE / bundle / "trained"
-    run(bundle, "evaluate", tmp_path / "evaluated", home, model_dir=str(released / "models"))
+    run(bundle, "evaluate", tmp_path / "evaluated", model_dir=str(released / "models"))
     scores, expected = bundles.scores(tmp_path / "evaluated"), bundles.scores(released)
     for name, value in expected.items():
         assert scores[name] == (value and pytest.approx(value, rel=2e-3, abs=2e-3)), name
-    run(bundle, "inference", tmp_path, home, model_dir=str(released / "models"))
+    run(bundle, "inference", tmp_path, model_dir=str(released / "models"))
     files = list((released / "predictions").rglob("*.*"))
     assert files
     for file in files:

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from monai_ext.cases.pairing import pair_by_name
+from monai_ext.cases.scans.statistics import is_label_like
 from monai_ext.cli import main
 from monai_ext.datasets.synthetic.phantoms import make_phantom, write_phantoms
-from monai_ext.datasets.volumes.statistics import is_label_like
 from monai_ext.errors import DataError
 from monai_ext.inference import Predictor
 from monai_ext.io.depth import sampled_white

@@ -5,9 +5,9 @@ import nibabel as nib
 import numpy as np
 
 from monai_ext.cases.layouts.labeled import read_labeled
+from monai_ext.cases.scans.reading import read_label
 from monai_ext.cli import main
 from monai_ext.datasets.synthetic.phantoms import write_phantoms
-from monai_ext.datasets.volumes.reading import read_label
 from monai_ext.io.volumes import read_grid
 from tests.support import clinical
 from tests.support.scans import rewrite

@@ -14,7 +14,8 @@ from monai.bundle import ConfigParser
 from monai_ext.errors import ResumeError
 from monai_ext.evaluation import folds, launching
 from monai_ext.evaluation.data_stamp import data_stamp
-from monai_ext.tasks.segmentation import TASK, LabeledScans, configure, configuring
+from monai_ext.tasks.segmentation import TASK, LabeledScans, configure
+from monai_ext.tasks.segmentation.planning import planner as configuring
 from monai_ext.utils.bundles import BUNDLES, bundle_names
 from monai_ext.utils.files import write_csv, write_json, write_text
 from monai_ext.workflow import Run

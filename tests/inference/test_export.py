@@ -23,7 +23,7 @@ from monai_ext.inference import Predictor, export, graphs, stock
 from monai_ext.inference.layers import resized_levels
 from monai_ext.io.pixels import resized
 from monai_ext.tasks import restoration, video_sr
-from monai_ext.tasks.segmentation import stock_config
+from monai_ext.tasks.segmentation.export import config as stock_config
 from monai_ext.tasks.video_sr.exporting import Export as VideoExport
 from monai_ext.utils.files import write_json
 from tests.support.models import STORED, pixels, saved, segmenter, write_scan

@@ -9,7 +9,7 @@ from monai_ext.engines import batches
 from monai_ext.metrics.base import column
 from monai_ext.tasks import detection, embedding, restoration, segmentation, video_sr  # noqa: F401 - for their savers
 from monai_ext.tasks.restoration.datasets import LowQualityImages
-from monai_ext.tasks.segmentation.inputs import UnlabeledScans
+from monai_ext.tasks.segmentation.prediction.inputs import UnlabeledScans
 from monai_ext.workflow.inputs import ImageInputs
 from monai_ext.workflow.outputs import PredictionSaver
 

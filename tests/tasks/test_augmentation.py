@@ -4,7 +4,7 @@ import torch
 from scipy import ndimage
 
 from monai_ext.tasks.segmentation import RandAugmentd
-from monai_ext.tasks.segmentation.augmentation import PROBABILITIES
+from monai_ext.volumes.augmentation import PROBABILITIES
 
 SIZE, MIDDLE = (12, 10, 8), np.s_[..., 2:14, 2:12, 1:9]
 

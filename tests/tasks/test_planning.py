@@ -7,16 +7,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from monai_ext.datasets.volumes.extents import label_extents
-from monai_ext.datasets.volumes.statistics import CaseStatistics
+from monai_ext.cases.scans.extents import label_extents
+from monai_ext.cases.scans.statistics import CaseStatistics
 from monai_ext.errors import SettingError
 from monai_ext.losses import AllHeadsLoss, PooledDiceCELoss
 from monai_ext.tasks.segmentation import Plan, optimizer_of
-from monai_ext.tasks.segmentation.preprocessing import normalized, with_levels
-from monai_ext.tasks.segmentation.recipes import DEFAULT_WORK, Request, sized
-from monai_ext.tasks.segmentation.sides import Positions
-from monai_ext.tasks.segmentation.sizing import Fingerprint, flat_axis, native_spacing
+from monai_ext.tasks.segmentation.planning.laterality import Positions
+from monai_ext.tasks.segmentation.planning.recipes import DEFAULT_WORK, Request, sized
+from monai_ext.tasks.segmentation.planning.sizing import Fingerprint, flat_axis, native_spacing
 from monai_ext.utils.memory import GB, PeakBytes
+from monai_ext.volumes.preprocessing import normalized, with_levels
 
 
 def triples(values):

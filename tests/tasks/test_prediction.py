@@ -14,9 +14,10 @@ from monai.transforms import AsDiscrete
 
 from monai_ext.errors import SettingError
 from monai_ext.io.geometry import Grid
-from monai_ext.tasks.segmentation import LabelMapInferer, Plan, RestoreLabelMapd, decoding
-from monai_ext.tasks.segmentation.components import keep_largest
-from monai_ext.tasks.segmentation.inferer import predict_labels, windows_over
+from monai_ext.tasks.segmentation import LabelMapInferer, Plan, RestoreLabelMapd
+from monai_ext.tasks.segmentation.prediction import decoding
+from monai_ext.tasks.segmentation.prediction.components import keep_largest
+from monai_ext.tasks.segmentation.prediction.inferer import predict_labels, windows_over
 
 LABELS = {"background": 0, "a": 1, "left": 4, "right": 300}
 PLAN = Plan(LABELS, ["c"], [1] * 3, [{"kind": "none"}], [6, 4, 8], "", {}, recipe="short")

@@ -5,10 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from monai_ext.datasets.volumes.statistics import CaseStatistics
+from monai_ext.cases.scans.statistics import CaseStatistics
 from monai_ext.tasks.segmentation import RandPatchd
-from monai_ext.tasks.segmentation.patches import cut
-from monai_ext.tasks.segmentation.planner import (
+from monai_ext.tasks.segmentation.planning.rules import (
     PATCH_VOXELS,
     choose_mirror_axes,
     choose_normalization,
@@ -16,6 +15,7 @@ from monai_ext.tasks.segmentation.planner import (
     choose_spacing,
     choose_strides,
 )
+from monai_ext.volumes.patches import cut
 
 
 def triples(values):

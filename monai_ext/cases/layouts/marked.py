@@ -61,8 +61,10 @@ class _File(NamedTuple):
 
     @classmethod
     def of(cls, path: Path, root: Path) -> _File:
-        folders, name = path.relative_to(root).parts[:-1], casefold(name_of(path))
-        folder_role, own_role = _folder_role(folders), _last(map(quality_of, quality_words(name)))
+        folders = path.relative_to(root).parts[:-1]
+        name = casefold(name_of(path))
+        folder_role = _folder_role(folders)
+        own_role = _last(map(quality_of, quality_words(name)))
         is_named = any(map(quality_of, map(casefold, folders)))  # HR/motion_blur.png is clean
         scales = _SCALE.findall(casefold("/".join(folders))) or _SCALE.findall(name if own_role else "")
         return cls(
@@ -100,7 +102,8 @@ def _shortened(context: Sequence[tuple[str, ...]]) -> Iterator[tuple[tuple[str, 
 
 def _candidates(cleans: Sequence[_File], lows: Sequence[_File]) -> dict[Path, list[_File]]:
     """For each clean image, the low-quality ones of its name and side, if any. Among namesakes, folders decide."""
-    index, found = dict[tuple[str, str], dict[object, list[Path]]](), collections.defaultdict[Path, list[_File]](list)
+    index: dict[tuple[str, str], dict[object, list[Path]]] = {}
+    found = collections.defaultdict[Path, list[_File]](list)
     for clean in cleans:
         index.setdefault((clean.side, clean.names[0]), {}).setdefault(clean.context, []).append(clean.path)
     for low in lows:
@@ -169,7 +172,8 @@ class MarkedImages:
     """
 
     def __init__(self, root: Path, paths: Sequence[Path]) -> None:
-        self.root, self.paths = root, paths
+        self.root = root
+        self.paths = paths
         self._files = _without_patches(_described(paths, root))
         self._lows = [file for file in self._files if file.role == LOW]
         for role in (CLEAN, ""):
@@ -197,14 +201,16 @@ class MarkedImages:
         """The partners at one scale. Of several kinds, those that are like `low_folder`'s, or else bicubic."""
         pairs = [(clean, low) for clean, lows in self._partners.items() for low in lows]
         if low_folder is not None:
-            start, parents = _without_sides(low_folder), {low.path.parent for _, low in pairs}
+            start = _without_sides(low_folder)
+            parents = {low.path.parent for _, low in pairs}
             alike = {parent for parent in parents if _without_sides(parent).startswith(start)}
             pairs = [(clean, low) for clean, low in pairs if low.path.parent in alike]
         scales = {low.scale for _, low in pairs if low.scale}
         if scale := _chosen_scale(self.root, scales, scale):
             pairs = [(clean, low) for clean, low in pairs if low.scale in (None, scale)]
         bicubic = {low.path for _, low in pairs if "bic" in casefold(str(low.path.parent.relative_to(self.root)))}
-        have_bicubic, chosen = {clean.parent for clean, low in pairs if low.path in bicubic}, dict[Path, list[Path]]()
+        have_bicubic = {clean.parent for clean, low in pairs if low.path in bicubic}
+        chosen: dict[Path, list[Path]] = {}
         for clean, low in pairs:
             if low.path in bicubic or clean.parent not in have_bicubic:
                 chosen.setdefault(clean, []).append(low.path)

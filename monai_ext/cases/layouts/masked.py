@@ -14,7 +14,8 @@ from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.raster import list_rasters
 from monai_ext.utils.paths import casefold, locate, visible
 
-_POSITIVES, _NEGATIVES = "fake", "real"  # Loupe's raw folders
+_POSITIVES = "fake"
+_NEGATIVES = "real"  # Loupe's raw folders
 _GOOD = ("good", "ok")
 
 

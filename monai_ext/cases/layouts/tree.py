@@ -34,8 +34,11 @@ class _Tree:
     """The volumes under a folder, by the folder that they lie in. A folder of masks counts as one file."""
 
     def __init__(self, root: Path, without: Collection[Path]) -> None:
-        self.root, self.listing, self._without = root, Listing(), {folder.resolve() for folder in without}
-        self.images, self.labels = defaultdict[Path, list[Path]](list), defaultdict[Path, list[Path]](list)
+        self.root = root
+        self.listing = Listing()
+        self._without = {folder.resolve() for folder in without}
+        self.images = defaultdict[Path, list[Path]](list)
+        self.labels = defaultdict[Path, list[Path]](list)
         self.inner_lists: list[Path] = []
         folders = list(self._walk(root, MAX_DEPTH))
         self.references = [header for folder in folders for header in dicom_labels(folder)]

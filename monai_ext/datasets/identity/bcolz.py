@@ -29,7 +29,9 @@ class BcolzArray:
         self.path = path
         sizes, storage = (read_json(path / "meta" / name) for name in ("sizes", "storage"))
         try:
-            self.shape, self.chunk_rows, dtype = tuple(sizes["shape"]), storage["chunklen"], storage["dtype"]
+            self.shape = tuple(sizes["shape"])
+            self.chunk_rows = storage["chunklen"]
+            dtype = storage["dtype"]
         except (KeyError, TypeError) as error:
             raise DataError(f"{path / 'meta'} lacks the shape, dtype or chunklen. {_AGAIN}") from error
         whole = all(type(number) is int and 0 < number < 2**31 for number in (*self.shape, self.chunk_rows))
@@ -45,7 +47,8 @@ class BcolzArray:
         return self.shape[0]
 
     def _chunk(self, number: int) -> np.ndarray:
-        path, rows = self.path / "data" / f"__{number}.blp", min(self.chunk_rows, len(self) - number * self.chunk_rows)
+        path = self.path / "data" / f"__{number}.blp"
+        rows = min(self.chunk_rows, len(self) - number * self.chunk_rows)
         header = read_at(path, 0, 2 * _PREFIX).ljust(2 * _PREFIX, b"\0")
         decoded, size = struct.unpack_from("<I4xI", header, _PREFIX + 4)
         if header[:4] != b"blpk" or decoded != rows * self._row_bytes or size != path.stat().st_size - _PREFIX:

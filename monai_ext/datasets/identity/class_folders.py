@@ -85,7 +85,10 @@ class ClassFolders(IdentityImages):
         self.classes: list[str] = []
         self._folders: list[tuple[Path, str]] = []
         # One buffer for all names: a list of millions would be copied into every worker, bit by bit.
-        self._names, self._ends, counts, labels = bytearray(), array.array("q", [0]), [], []
+        self._names = bytearray()
+        self._ends = array.array("q", [0])
+        counts = []
+        labels = []
         for root in as_paths("root", roots):
             first = len(self.classes)
             if root.is_file():
@@ -107,7 +110,8 @@ class ClassFolders(IdentityImages):
             if len(self.classes) == first:
                 raise DataError(f"{root} has no folders with images. Give each identity a folder of its own there.")
         self._folder_of = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-        self.labels, self.num_classes = np.array(labels, np.int32)[self._folder_of], len(self.classes)
+        self.labels = np.array(labels, np.int32)[self._folder_of]
+        self.num_classes = len(self.classes)
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -39,7 +39,8 @@ def _write_list(path: Path, rows: Iterable[tuple[object, object, int]]) -> None:
 
 def recordio_to_folders(records: RecordIOImages, target: Path) -> str:
     """`<class>/<key>.jpg`. The numbers are padded with zeros, so that their order as text is the file's."""
-    class_digits, key_digits = len(str(records.num_classes - 1)), len(str(records.keys[-1]))
+    class_digits = len(str(records.num_classes - 1))
+    key_digits = len(str(records.keys[-1]))
     with atomic_folder(target) as folder:
         for index in tqdm(range(len(records)), unit="image", disable=None):
             image, label = records.entry(index)
@@ -52,7 +53,8 @@ def pairs_to_images(pairs: VerificationPairs, target: Path) -> str:
     names = []
     with atomic_folder(target) as folder:
         for index in tqdm(range(len(pairs)), unit="image", disable=None):
-            stem, source = folder / "images" / str(index).zfill(len(str(len(pairs) - 1))), pairs.source(index)
+            stem = folder / "images" / str(index).zfill(len(str(len(pairs) - 1)))
+            source = pairs.source(index)
             path = write_raster(stem, pairs[index]["image"], torch.uint8) if source is None else _copy(source, stem)
             names.append(f"images/{path.name}")
         _write_list(folder / "pairs.txt", zip(names[::2], names[1::2], map(int, pairs.same), strict=True))

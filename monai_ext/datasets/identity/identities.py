@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from monai.transforms import Randomizable
 
-from monai_ext.aliases import released_arguments
 from monai_ext.errors import DataError
 from monai_ext.io.depth import LOWEST_WHITE, sampled_white
 from monai_ext.io.pixels import to_rgb8
@@ -26,7 +25,6 @@ Images = TypeVar("Images", bound="NormalizedImages")
 logger = logging.getLogger(__name__)
 
 
-@released_arguments
 def to_signed(image: torch.Tensor) -> torch.Tensor:
     """Scale `image`, of any shape and on any device, from 0..255 to float32 in -1..1."""
     if not image.is_cpu or image.dtype != torch.uint8:
@@ -37,7 +35,6 @@ def to_signed(image: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(values)
 
 
-@released_arguments
 def from_signed(image: torch.Tensor) -> torch.Tensor:
     """Scale `image`, of any shape, from -1..1 back to uint8, with rounding and clipping."""
     return (image * 127.5 + 127.5).round().clamp(0, 255).to(torch.uint8)
@@ -58,7 +55,8 @@ class NormalizedImages(Randomizable):
     def __init__(
         self, *, flip: bool = False, normalize: bool = True, channel_order: str = "rgb", allow_truncated: bool = False
     ) -> None:
-        self.flip, self.normalize = settings.flag("flip", flip), settings.flag("normalize", normalize)
+        self.flip = settings.flag("flip", flip)
+        self.normalize = settings.flag("normalize", normalize)
         self.channel_order = settings.choice("channel_order", channel_order, ("rgb", "bgr"))
         self.allow_truncated = settings.flag("allow_truncated", allow_truncated)
         self.R = np.random.RandomState()

@@ -81,13 +81,15 @@ def draw_pairs(labels: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, n
     several = np.flatnonzero(sizes > 1)
     if len(sizes) < 2 or not len(several):
         raise DataError("Pairs need at least two identities, and one that has two images. Add more.")
-    rng, draws = np.random.RandomState(divmod(derive_seed(seed, "pairs"), 2**32)), _TRIES * count
+    rng = np.random.RandomState(divmod(derive_seed(seed, "pairs"), 2**32))
+    draws = _TRIES * count
 
     def two_of(choices: np.ndarray) -> np.ndarray:
         first = rng.randint(choices)
         return np.stack([first, (first + 1 + rng.randint(choices - 1)) % choices], axis=1)
 
-    one, two = rng.choice(several, draws), two_of(np.full(draws, len(sizes)))
+    one = rng.choice(several, draws)
+    two = two_of(np.full(draws, len(sizes)))
     kinds = []
     for places in (starts[one, None] + two_of(sizes[one]), starts[two] + rng.randint(sizes[two])):
         new = np.sort(np.unique(places.min(axis=1) * len(labels) + places.max(axis=1), return_index=True)[1])

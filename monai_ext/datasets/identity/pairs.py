@@ -64,7 +64,8 @@ class VerificationPairs(NormalizedImages, Sequence[dict[str, Any]]):
         if path.is_dir():
             if not is_bcolz(path):
                 raise DataError(f"{path} is a folder, but no bcolz array. Give a .bin, such an array or a pair list.")
-            self._images, self.same = BcolzArray(path), _read_flags(locate(path.parent, f"{path.name}_list.npy"))
+            self._images = BcolzArray(path)
+            self.same = _read_flags(locate(path.parent, f"{path.name}_list.npy"))
             if blank := self._images.blank_rows():
                 job_logger.warning(
                     "The last %d image(s) of %s are blank: its writer did not flush. Prefer the .bin.", blank, path

@@ -30,7 +30,9 @@ _AGAIN = "The file is cut short or damaged: fetch it again."
 
 def read_record(path: Path, offset: int, name: object, size_hint: int = 0) -> tuple[bytes, int]:
     """The payload of the record at `offset`, and where the next begins. A right `size_hint` makes it one read."""
-    block, pieces, total = read_at(path, offset, max(8, size_hint)), list[bytes](), 0
+    block = read_at(path, offset, max(8, size_hint))
+    pieces: list[bytes] = []
+    total = 0
     while True:
         kind, length = divmod(int.from_bytes(block[4:8], "little"), 2**29)
         if len(block) < 8 or block[:4] != _MAGIC or kind not in ((_MIDDLE, _LAST) if pieces else (_WHOLE, _FIRST)):
@@ -49,7 +51,8 @@ def read_record(path: Path, offset: int, name: object, size_hint: int = 0) -> tu
 
 def walk_records(path: PathLike) -> Iterator[tuple[int, bytes]]:
     """The offset and payload of each record, in file order. This needs no index."""
-    path, offset = Path(path), 0
+    path = Path(path)
+    offset = 0
     size = path.stat().st_size
     while offset < size:
         payload, end = read_record(path, offset, path)
@@ -123,19 +126,24 @@ class RecordIOImages(IdentityImages):
         self.path = find_recordio(given) or given
         if not self.path.is_file():
             raise DataError(f"{given} holds no .rec file. Give the path of one.")
-        size, index = self.path.stat().st_size, locate(self.path.parent, f"{self.path.stem}.idx")
+        size = self.path.stat().st_size
+        index = locate(self.path.parent, f"{self.path.stem}.idx")
         if index.is_file():
             keys, offsets = _read_index(index).T
         else:
             offsets = np.fromiter((offset for offset, _ in walk_records(self.path)), np.uint64)
             keys = np.arange(len(offsets), dtype=np.uint64)
         if len(beyond := np.flatnonzero(offsets >= size)):
-            key, offset = keys[beyond[0]], offsets[beyond[0]]
+            key = keys[beyond[0]]
+            offset = offsets[beyond[0]]
             raise DataError(f"{index} puts record {key} at byte {offset:,}, but {self.path} has {size:,}. {_AGAIN}")
-        by_offset, by_key = np.argsort(offsets, kind="stable"), np.argsort(keys, kind="stable")
+        by_offset = np.argsort(offsets, kind="stable")
+        by_key = np.argsort(keys, kind="stable")
         sizes = np.empty(len(keys), np.uint32)
         sizes[by_offset] = np.diff(offsets[by_offset], append=np.uint64(size)).clip(max=2**20)
-        self.keys, self._offsets, self._sizes = keys[by_key], offsets[by_key], sizes[by_key]
+        self.keys = keys[by_key]
+        self._offsets = offsets[by_key]
+        self._sizes = sizes[by_key]
         if len(twice := np.flatnonzero(self.keys[1:] == self.keys[:-1])):
             raise DataError(f"{index} lists record {self.keys[twice[0]]} twice. Restore it, or remove it.")
         suspects = self._sizes <= _SMALL
@@ -183,8 +191,6 @@ class RecordIOImages(IdentityImages):
     def image(self, index: int) -> Encoded:
         """Whatever its label, which in an unlabeled file is no class."""
         return self._read(index)[1]
-
-    picture = image  # its released name
 
     def name(self, index: int) -> str:
         return str(self.keys[index])

@@ -58,8 +58,11 @@ class ImageColumn:
     """
 
     def __init__(self, path: Path, table: Any, name: str, cache: BoundedCache) -> None:
-        self.path, self.name, self._cache = path, name, cache
-        types, kind = require("pyarrow", "Reading parquet").types, table.schema_arrow.field(name).type
+        self.path = path
+        self.name = name
+        self._cache = cache
+        types = require("pyarrow", "Reading parquet").types
+        kind = table.schema_arrow.field(name).type
         self._is_struct = types.is_struct(kind) and {"bytes", "path"} <= {field.name for field in kind}
         if not (self._is_struct or types.is_null(kind) or any(word in str(kind)[:12] for word in ("binary", "string"))):
             raise DataError(f"{path}: the column {name!r} holds {kind}, and not images. Name another column.")
@@ -75,15 +78,19 @@ class ImageColumn:
 
     def _plan(self, table: Any) -> Iterator[Block]:
         leaf = [column.path for column in table.schema].index(f"{self.name}.bytes" if self._is_struct else self.name)
-        schema, first, size = table.schema.column(leaf), 0, self.path.stat().st_size
+        schema = table.schema.column(leaf)
+        first = 0
+        size = self.path.stat().st_size
         for number in range(table.num_row_groups):
             group = table.metadata.row_group(number)
-            chunk, rows = group.column(leaf), group.num_rows
+            chunk = group.column(leaf)
+            rows = group.num_rows
             if not 0 <= rows <= len(self.present) - first:
                 break
             plain = chunk.compression == "UNCOMPRESSED" and not chunk.has_dictionary_page
             plain = plain and schema.max_definition_level > 0 and schema.logical_type.type == "NONE"
-            direct, cost = (chunk.data_page_offset, chunk.total_compressed_size), max(0, chunk.total_uncompressed_size)
+            direct = (chunk.data_page_offset, chunk.total_compressed_size)
+            cost = max(0, chunk.total_uncompressed_size)
             if plain and min(direct) >= 0 and sum(direct) <= size:
                 yield Block(number, first, 0, rows, direct, cost)
             else:
@@ -102,7 +109,8 @@ class ImageColumn:
         return places
 
     def _decompress(self, block: Block) -> tuple[list[Any], int]:
-        cells, seen = list[Any](), 0
+        cells: list[Any] = []
+        seen = 0
         with opened_table(self.path) as table:
             for batch in table.iter_batches(_BATCH_ROWS, [block.group], [self.name], use_threads=False):
                 if seen + len(batch) > block.skip:

@@ -10,7 +10,9 @@ import numpy as np
 from monai_ext.utils.files import read_at
 
 _HEADER_BYTES = 2**16
-_DATA_PAGE, _DATA_PAGE_V2, _PLAIN = 0, 3, 0
+_DATA_PAGE = 0
+_DATA_PAGE_V2 = 3
+_PLAIN = 0
 _MAX_NESTING = 4
 
 
@@ -18,7 +20,8 @@ class _Header:
     """A page header, in Thrift's compact protocol: nested fields by number. It holds no lists or floats."""
 
     def __init__(self, block: bytes) -> None:
-        self.block, self.size = block, 0
+        self.block = block
+        self.size = 0
         self.fields = self._struct(0)
 
     def _byte(self) -> int:
@@ -41,7 +44,8 @@ class _Header:
         fields: dict[int, Any] = {}
         number = 0
         while byte := self._byte():
-            number, kind = number + (byte >> 4) if byte >> 4 else self._signed(), byte & 15
+            number = number + (byte >> 4) if byte >> 4 else self._signed()
+            kind = byte & 15
             if kind in (4, 5, 6):
                 fields[number] = self._signed()
             elif kind == 8:  # bytes, which only the statistics have
@@ -62,11 +66,13 @@ def locate_values(path: Path, start: int, size: int, count: int) -> np.ndarray |
 
     None if the chunk is anything else or holds another number of values; pyarrow then reads it, or names its fault.
     """
-    found, end = list[tuple[int, int]](), start + size
+    found: list[tuple[int, int]] = []
+    end = start + size
     try:
         while start < end:
             header = _Header(read_at(path, start, _HEADER_BYTES))
-            kind, position = header.fields[1], start + header.size
+            kind = header.fields[1]
+            position = start + header.size
             start = position + header.fields[3]
             if kind == _DATA_PAGE and header.fields[5][2] == _PLAIN:
                 position += 4 + _length_at(path, position)  # which rows are null

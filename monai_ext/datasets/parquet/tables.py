@@ -23,7 +23,8 @@ from monai_ext.utils.paths import existing_path, locate
 
 _NAME_COLUMNS = ("path", "name", "file_name", "filename", "image_id", "id")
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
-_CACHE_MB, _MIXED_MB = 640, 400  # the cache has room for the blocks that are mixed, and for one more
+_CACHE_MB = 640
+_MIXED_MB = 400  # the cache has room for the blocks that are mixed, and for one more
 
 
 def _names_rows(table: Any, column: str) -> bool:
@@ -45,7 +46,8 @@ class _Shard:
             self.columns: dict[str, ImageColumn] = {
                 r: ImageColumn(path, table, str(found[r]), cache) for r in ("image", "mask") if r in found
             }
-            count, image = len(self.columns["image"].present), str(found["image"])
+            count = len(self.columns["image"].present)
+            image = str(found["image"])
             self.has_mask = self.columns["mask"].present if "mask" in found else np.zeros(count, bool)
             self.labels = self.has_mask.astype(np.int64)
             if "label" in found:
@@ -96,7 +98,8 @@ class ParquetImages(MaskedImages):
         name_column: str | None = None,
         picture_root: PathLike | None = None,
     ) -> None:
-        root, self.split = existing_path("folder", folder), split_name(split)
+        root = existing_path("folder", folder)
+        self.split = split_name(split)
         splits = {self.split: [root]} if root.is_file() else find_splits(root)
         if self.split not in splits:
             has = f"the splits {', '.join(splits)}" if splits else "no parquet files"
@@ -143,14 +146,16 @@ class ParquetImages(MaskedImages):
 
     def source(self, index: int, kind: str) -> Source:
         shard, row = self._locate(index)
-        where, cell = f"{shard.path}, row {row}, {shard.columns[kind].name}", shard.columns[kind].cell(row)
+        where = f"{shard.path}, row {row}, {shard.columns[kind].name}"
+        cell = shard.columns[kind].cell(row)
         if not cell:
             raise DataError(f"{where} holds neither an image nor a path. Remove the row.")
         return self._outside(cell, where) if isinstance(cell, str) else Encoded(cell, where)
 
     def blocks(self) -> tuple[np.ndarray, np.ndarray]:
         """For `KeyedLoader`: each row's block, and the share of the cache that each block takes."""
-        counts, costs = [], []
+        counts = []
+        costs = []
         for shard in self._shards:
             row_costs = np.zeros(len(shard.labels))
             for block in (block for column in shard.columns.values() for block in column.blocks if not block.direct):

@@ -14,20 +14,24 @@ from monai_ext.utils.files import PathLike, atomic_write, write_json
 ABDOMEN_LABELS = {"background": 0, "liver": 1, "spleen": 2, "kidneys": 3, "aorta": 4, "vertebrae": 5}
 _FIELD = (348, 264, 208)  # mm along R, A and S
 _LEVEL = 32  # mm from one vertebra to the next
-_FAT, _MUSCLE, _BONE = -100, 55, 620  # Hounsfield units, as are the numbers that are painted below
+_FAT = -100
+_MUSCLE = 55
+_BONE = 620  # Hounsfield units, as are the numbers that are painted below
 
 
 class _Body:
     """Paints shapes, later over earlier, in millimeters from the middle of a body that each seed bends differently."""
 
     def __init__(self, rng: np.random.RandomState, spacing: Sequence[float]) -> None:
-        self.rng, shape = rng, [round(side / size) for side, size in zip(_FIELD, spacing, strict=True)]
+        self.rng = rng
+        shape = [round(side / size) for side, size in zip(_FIELD, spacing, strict=True)]
         sides = zip(shape, spacing, rng.uniform(0.96, 1.08, 3), strict=True)
         straight = np.ix_(*(((np.arange(n) - (n - 1) / 2) * size * zoom).astype(np.float32) for n, size, zoom in sides))
         self.x, self.y, self.z = (
             straight[axis] + self._wave(straight[axis - 1]) + self._wave(straight[axis - 2]) for axis in range(3)
         )
-        self.image, self.label = np.full(shape, -1000, np.float32), np.zeros(shape, np.uint8)
+        self.image = np.full(shape, -1000, np.float32)
+        self.label = np.zeros(shape, np.uint8)
 
     def _wave(self, along: np.ndarray) -> np.ndarray:
         return (2.5 * np.sin(along / self.rng.uniform(22, 45) + self.rng.uniform(0, 7))).astype(np.float32)
@@ -46,7 +50,8 @@ class _Body:
         return (values - values.mean()) / values.std()
 
     def paint(self, where: np.ndarray, units: float, name: str = "background") -> None:
-        self.image[where], self.label[where] = units + self.rng.uniform(-6, 6), ABDOMEN_LABELS[name]
+        self.image[where] = units + self.rng.uniform(-6, 6)
+        self.label[where] = ABDOMEN_LABELS[name]
 
 
 def _paint_wall(body: _Body) -> np.ndarray:
@@ -91,7 +96,8 @@ def _paint_spine(body: _Body) -> None:
         body.paint(body.distance((side * 31, -45, -110), (14, 16, 130)) < 1, _MUSCLE)
     body.paint(body.distance((24, -8), (13, 9), 2) < 1, 140)
     body.paint(body.distance((-12, -9), (13, 13), 2) < 1, 350, "aorta")
-    height, column = (body.z + body.rng.uniform(0, _LEVEL)) % _LEVEL, body.distance((0, -44), (21, 17))
+    height = (body.z + body.rng.uniform(0, _LEVEL)) % _LEVEL
+    column = body.distance((0, -44), (21, 17))
     canal = body.distance((0, -68), (10, 9))
     arch = (canal < 2.4) | (body.distance((0, -87), (4, 14)) < 1) | (body.distance((0, -72), (34, 3.5)) < 1)
     body.paint(column < 1, 85)

@@ -25,7 +25,8 @@ def _slide(rng: np.random.RandomState, side: int) -> Image.Image:
     image = Image.fromarray(shade.astype(np.uint8))
     draw = ImageDraw.Draw(image)
     for _ in range(side * side // 250):
-        center, radii = rng.uniform(0, side * _FINE, 2), rng.uniform(4, 9, 2) * _FINE
+        center = rng.uniform(0, side * _FINE, 2)
+        radii = rng.uniform(4, 9, 2) * _FINE
         for share, low, high in ((1, (190, 110, 150), (235, 170, 200)), (0.4, (60, 30, 110), (110, 70, 160))):
             color = tuple(rng.randint(low, high).tolist())
             draw.ellipse([*(center - share * radii), *(center + share * radii)], color, (120, 60, 120), _FINE)
@@ -44,7 +45,8 @@ def write_clips(folder: PathLike, count: int, frames: int = 8, side: int = 64) -
     """Folders of frames in which a slide drifts by fractions of a pixel."""
     for number in range(count):
         rng = np.random.RandomState(number)
-        slide, speed = _slide(rng, side + 4 * frames), rng.choice([-5, -4, -2, -1, 1, 2, 4, 5], 2)
+        slide = _slide(rng, side + 4 * frames)
+        speed = rng.choice([-5, -4, -2, -1, 1, 2, 4, 5], 2)
         for frame in range(frames):
             left, top = (2 * frames * _FINE + speed * frame).tolist()
             image = _as_tensor(slide.crop((left, top, left + side * _FINE, top + side * _FINE)).reduce(_FINE))
@@ -55,7 +57,8 @@ def write_clips(folder: PathLike, count: int, frames: int = 8, side: int = 64) -
 def write_marked_slides(folder: PathLike, count: int, side: int = 64) -> Path:
     """`images/`, of which every other one has a brown stain, and `masks/` for those."""
     for number in range(count):
-        rng, name = np.random.RandomState(number), f"slide_{number:03d}"
+        rng = np.random.RandomState(number)
+        name = f"slide_{number:03d}"
         image = _as_tensor(_slide(rng, side).reduce(_FINE)).float()
         if number % 2:
             offsets = np.indices((side, side)).T - rng.uniform(0.15, 0.85, 2) * side

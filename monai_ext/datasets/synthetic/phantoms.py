@@ -31,12 +31,14 @@ def make_phantom(seed: int, shape: Sequence[int] = (36, 32, 24), noise: float = 
         return np.square(moved).sum(axis=-1) < 1
 
     body = ellipsoid((0, 0, 0), (0.95, 0.85, 6.0))
-    image, label = np.where(body, -60.0, -1000.0), np.zeros(shape, np.uint8)
+    image = np.where(body, -60.0, -1000.0)
+    label = np.zeros(shape, np.uint8)
     texture = ndimage.gaussian_filter(rng.standard_normal(shape), max(shape) / 40)
     for value, units, parts in _ORGANS.values():
         for center, radii in parts:
             inside = ellipsoid(center, radii) & body
-            image[inside], label[inside] = units + rng.uniform(-15, 15), value
+            image[inside] = units + rng.uniform(-15, 15)
+            label[inside] = value
     image = ndimage.gaussian_filter(image + 15 * body * texture / texture.std(), 0.5)
     return np.rint(image + noise * rng.standard_normal(shape)).astype(np.int16), label
 

@@ -54,7 +54,8 @@ class FrameCache(BoundedCache):
 
     def __init__(self, megabytes: float, most_frames: int | None = None) -> None:
         super().__init__(megabytes)
-        self.most_frames, self._readers = most_frames, dict[tuple[int, int, Path], FrameReader]()
+        self.most_frames = most_frames
+        self._readers: dict[tuple[int, int, Path], FrameReader] = {}
 
     def __reduce__(self) -> Any:
         return type(self), (self.megabytes, self.most_frames)

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from monai.transforms import Randomizable
 
-from monai_ext.aliases import released_arguments
 from monai_ext.cases.layouts.clips import Clip, find_clips, held_out_names, partners
 from monai_ext.datasets.video.clips import FrameCache, states_white, white_level_of
 from monai_ext.errors import DataError, SettingError, abbreviate
@@ -39,7 +38,6 @@ def _odd(size: Any) -> int:
     return int(size)
 
 
-@released_arguments
 def frame_window(center: int, size: int, length: int, padding: str) -> list[int]:
     """The numbers, from 0, of the frames in a window around one frame of a clip.
 
@@ -50,7 +48,9 @@ def frame_window(center: int, size: int, length: int, padding: str) -> list[int]
         padding: what stands in beyond the clip's ends. At the first frame, five frames are 0 0 0 1 2 with "replicate",
             2 1 0 1 2 with "reflection", 4 3 0 1 2 with "new_info" and 3 4 0 1 2 with "circle".
     """
-    half, last, padding = _odd(size) // 2, length - 1, settings.choice("padding", padding, PADDINGS)
+    half = _odd(size) // 2
+    last = length - 1
+    padding = settings.choice("padding", padding, PADDINGS)
     if not 0 <= center <= last or length < shortest_clip(size, padding):
         raise SettingError(f"No window of {size} frames with {padding} padding fits frame {center} of {length}.")
 
@@ -129,16 +129,21 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
         cache_mb: float = 1024,
         white_level: int | None = None,
     ) -> None:
-        self.size, self.scale = _odd(size), settings.integer("scale", scale)
-        self.training, self.centre_only = settings.flag("training", training), settings.flag("centre_only", centre_only)
-        self.reverse, self.border_mode = settings.flag("reverse", reverse), settings.flag("border_mode", border_mode)
-        self.flip, self.rotate = settings.flag("flip", flip), settings.flag("rotate", rotate)
+        self.size = _odd(size)
+        self.scale = settings.integer("scale", scale)
+        self.training = settings.flag("training", training)
+        self.centre_only = settings.flag("centre_only", centre_only)
+        self.reverse = settings.flag("reverse", reverse)
+        self.border_mode = settings.flag("border_mode", border_mode)
+        self.flip = settings.flag("flip", flip)
+        self.rotate = settings.flag("rotate", rotate)
         self.padding = settings.choice("padding", padding, PADDINGS)
         self.crop_size = None if crop_size is None else settings.integer("crop_size", crop_size)
         self.frame_steps = [settings.integer("frame_steps", step) for step in np.ravel(frame_steps).tolist() or [0]]
         if (self.crop_size or 0) % self.scale:
             raise SettingError(f"crop_size must be a multiple of scale {self.scale}, got {crop_size}.")
-        self.cache, self.R = FrameCache(settings.number("cache_mb", cache_mb, 0)), np.random.RandomState()
+        self.cache = FrameCache(settings.number("cache_mb", cache_mb, 0))
+        self.R = np.random.RandomState()
         self.white_level = None if white_level is None else settings.choice("white_level", white_level, WHITES)
         self._clip_whites: dict[int, int] = {}
         self.clips = _clips_of("root", root)
@@ -191,7 +196,8 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
 
     def _draw_window(self, center: int, length: int) -> tuple[int, list[int]]:
         steps = [step for step in self.frame_steps if (self.size - 1) * step < length]
-        step, backwards = steps[self.R.randint(len(steps))], self.reverse and self.R.random_sample() < 0.5
+        step = steps[self.R.randint(len(steps))]
+        backwards = self.reverse and self.R.random_sample() < 0.5
         reach = (self.size - 1) * step
         if self.border_mode:
             if center + reach >= length and center < reach:  # neither way fits
@@ -211,7 +217,8 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
             raise DataError(
                 f"{clip.path} has frames of {tuple(target.shape[1:])}. Lower crop_size from {self.crop_size}."
             )
-        side, ratio = self.crop_size // self._ratio, self._ratio
+        side = self.crop_size // self._ratio
+        ratio = self._ratio
         top, left = crop_start(self.R, frames[0].shape[1:], [side, side]).tolist()
         cropped = [frame[:, top : top + side, left : left + side] for frame in frames]
         return cropped, target[:, top * ratio : (top + side) * ratio, left * ratio : (left + side) * ratio]
@@ -240,7 +247,8 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
 
     def __getitem__(self, index: Any) -> Any:
         which, center = self._locate(index)
-        clip, source = self.clips[which], self.inputs[which]
+        clip = self.clips[which]
+        source = self.inputs[which]
         if self.training:
             center, numbers = self._draw_window(center, len(clip))
         elif self.border_mode:
@@ -248,7 +256,8 @@ class FrameWindows(Randomizable, Sequence[dict[str, Any]]):
             numbers = [min(max(center + step * place, 0), len(clip) - 1) for place in range(self.size)]
         else:
             numbers = frame_window(center, self.size, len(clip), self.padding)
-        frames, target = self.cache.frames(source, numbers), self.cache.frame(clip, center)
+        frames = self.cache.frames(source, numbers)
+        target = self.cache.frame(clip, center)
         for number, frame in zip(numbers, frames, strict=True):
             enlarged = (len(frame), *(side * self._ratio for side in frame.shape[1:]))
             if source is clip and (frame.shape, frame.dtype) != (target.shape, target.dtype):

@@ -18,7 +18,8 @@ from monai_ext.io.dicom.headers import Header, frame_count, library, read_file
 _MAX_FRAME_PIXELS = 8192**2
 _FRAME_MARKERS = {0xFFC0, 0xFFC1, 0xFFC2, 0xFFC3, 0xFFF7}  # JPEG's and JPEG-LS's "start of frame"
 _HEADER_MARKERS = {*_FRAME_MARKERS, 0xFFC4, 0xFFDB, 0xFFDD, *range(0xFFE0, 0xFFF0), 0xFFF8, 0xFFFE, 0xFFFF}
-_SCAN_MARKER, _END_MARKER = 0xFFDA, b"\xff\xd9"
+_SCAN_MARKER = 0xFFDA
+_END_MARKER = b"\xff\xd9"
 
 
 def _plugin(syntax: Any, bits: int) -> str:
@@ -36,7 +37,8 @@ def _plugin(syntax: Any, bits: int) -> str:
 
 def _jpeg_frame(stream: bytes) -> tuple[int, ...]:
     """Bits, rows, columns and samples. Pillow reads them only for 8 bits, and pydicom has no public way."""
-    place, frames = 2, []
+    place = 2
+    frames = []
     while (marker := int.from_bytes(stream[place : place + 2], "big")) in _HEADER_MARKERS:
         if marker in _FRAME_MARKERS:
             frames.append(struct.unpack_from(">BHHB", stream, place + 4))
@@ -50,7 +52,8 @@ def _jpeg_frame(stream: bytes) -> tuple[int, ...]:
 
 def _check_streams(dataset: Any, syntax: Any) -> None:
     """Decoders take the memory that a stream asks for, fill in or stall on a short one, and GDCM aborts."""
-    uid, shape = library().uid, (dataset.Rows, dataset.Columns)
+    uid = library().uid
+    shape = (dataset.Rows, dataset.Columns)
     if shape[0] * shape[1] > _MAX_FRAME_PIXELS:
         raise ValueError(f"it claims compressed frames of {shape[1]} x {shape[0]} pixels")
     is_2000 = syntax in uid.JPEG2000TransferSyntaxes
@@ -70,7 +73,8 @@ def _check_streams(dataset: Any, syntax: Any) -> None:
 
 def _bit_frames(dataset: Any) -> Iterator[np.ndarray]:
     """pydicom fails on some frames that begin within a byte, as they do if the sides are odd."""
-    packed, size = np.frombuffer(dataset.PixelData, np.uint8), dataset.Rows * dataset.Columns
+    packed = np.frombuffer(dataset.PixelData, np.uint8)
+    size = dataset.Rows * dataset.Columns
     if 8 * len(packed) < (needed := size * frame_count(dataset)):
         raise EOFError("its pixels end early")
     for start in range(0, needed, size):
@@ -91,7 +95,8 @@ class PixelReader:
     def __call__(self, header: Header) -> Any:
         """A data set with this file's pixels, valid until the next call. Its other elements may be another file's."""
         if header.plain is None or header.plain.encoding != self._encoding:
-            self._dataset, self._encoding = read_file(header.path), header.plain and header.plain.encoding
+            self._dataset = read_file(header.path)
+            self._encoding = header.plain and header.plain.encoding
         else:
             with open(header.path, "rb") as file:
                 file.seek(header.plain.start)
@@ -101,8 +106,10 @@ class PixelReader:
 
 def decoded_frames(dataset: Any, path: Path, as_rgb: bool = False) -> Iterator[np.ndarray]:
     """Each frame as it is stored, (rows, columns) or (rows, columns, 3). `as_rgb` converts YBR."""
-    syntax, pixels = dataset.file_meta.TransferSyntaxUID, library().pixels
-    plugin, is_readable = _plugin(syntax, dataset.get("BitsStored")), False
+    syntax = dataset.file_meta.TransferSyntaxUID
+    pixels = library().pixels
+    plugin = _plugin(syntax, dataset.get("BitsStored"))
+    is_readable = False
     with contextlib.suppress(NotImplementedError):
         decoder = pixels.get_decoder(syntax)
         is_readable = plugin in decoder.available_plugins if plugin else decoder.is_available

@@ -83,11 +83,17 @@ def series_number(source: Any) -> int:
 
 def as_new(dataset: Any, source: Any, sop_class: str, description: str) -> None:
     """Make it the first instance of a new series."""
-    pydicom, now = library(), datetime.datetime.now()
-    dataset.SOPClassUID, dataset.SOPInstanceUID = sop_class, pydicom.uid.generate_uid()
-    dataset.SeriesInstanceUID, dataset.SeriesNumber = pydicom.uid.generate_uid(), series_number(source)
-    dataset.SeriesDescription, dataset.InstanceNumber, dataset.SoftwareVersions = description, 1, __version__
-    dataset.InstanceCreationDate, dataset.InstanceCreationTime = f"{now:%Y%m%d}", f"{now:%H%M%S}"
+    pydicom = library()
+    now = datetime.datetime.now()
+    dataset.SOPClassUID = sop_class
+    dataset.SOPInstanceUID = pydicom.uid.generate_uid()
+    dataset.SeriesInstanceUID = pydicom.uid.generate_uid()
+    dataset.SeriesNumber = series_number(source)
+    dataset.SeriesDescription = description
+    dataset.InstanceNumber = 1
+    dataset.SoftwareVersions = __version__
+    dataset.InstanceCreationDate = f"{now:%Y%m%d}"
+    dataset.InstanceCreationTime = f"{now:%H%M%S}"
     dataset.file_meta = pydicom.dataset.FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian  # which has room for long contours
 
@@ -95,7 +101,8 @@ def as_new(dataset: Any, source: Any, sop_class: str, description: str) -> None:
 def reference_to(frame: Frame, source: Any) -> Any:
     """An item that names a slice."""
     item = library().Dataset()
-    item.ReferencedSOPClassUID, item.ReferencedSOPInstanceUID = text(source, "SOPClassUID"), frame.file.instance
+    item.ReferencedSOPClassUID = text(source, "SOPClassUID")
+    item.ReferencedSOPInstanceUID = frame.file.instance
     if len(frame.file.planes) > 1:
         item.ReferencedFrameNumber = frame.number + 1
     return item
@@ -113,7 +120,8 @@ def read_source(frame: Frame) -> Any:
 
 def _template(source: Any, frame: Frame) -> Any:
     """What all slices share: the source's public elements, as those of a classic single-frame image."""
-    pydicom, dataset = library(), in_study(source)
+    pydicom = library()
+    dataset = in_study(source)
     source.decode()
     for element in source:
         if element.keyword and element.tag not in dataset and not _OWN_TO_A_SLICE.search(element.keyword):
@@ -122,20 +130,24 @@ def _template(source: Any, frame: Frame) -> Any:
     as_new(dataset, source, kind, _PROCESSED)
     dataset.ImageType = ["DERIVED", "SECONDARY", *text(source, "ImageType").split("\\")[2:3]]
     dataset.SourceImageSequence = [reference_to(frame, source)]
-    dataset.BitsAllocated, dataset.BitsStored, dataset.HighBit = 16, 16, 15
+    dataset.BitsAllocated = 16
+    dataset.BitsStored = 16
+    dataset.HighBit = 15
     return dataset
 
 
 def _in_16_bits(array: np.ndarray) -> tuple[type, float]:
     """The type to store, and the slope: 1 for whole numbers that fit."""
-    low, high = float(array.min()), float(array.max())
+    low = float(array.min())
+    high = float(array.max())
     kind, peak = (np.int16, 32767) if low < 0 else (np.uint16, 65535)
     fits = array.dtype.kind != "f" and high <= peak and low >= -32768
     return kind, 1.0 if fits else float(decimals([max(-low, high) / (peak - 1) or 1])[0])
 
 
 def _write_slices(folder: Path, array: np.ndarray, affine: np.ndarray, frame: Frame) -> None:
-    dataset, spacing = _template(read_source(frame), frame), np.linalg.norm(affine[:3, :3], axis=0)
+    dataset = _template(read_source(frame), frame)
+    spacing = np.linalg.norm(affine[:3, :3], axis=0)
     kind, slope = _in_16_bits(array)
     dataset.Columns, dataset.Rows = array.shape[1:3]
     dataset.PixelRepresentation = int(kind is np.int16)
@@ -145,7 +157,8 @@ def _write_slices(folder: Path, array: np.ndarray, affine: np.ndarray, frame: Fr
     apart = abs(np.linalg.det(affine[:3, :3])) / spacing[0] / spacing[1]
     dataset.SliceThickness, dataset.SpacingBetweenSlices = decimals([apart, apart])
     for number, (channel, level) in enumerate(np.ndindex(len(array), array.shape[3]), 1):
-        dataset.SOPInstanceUID, dataset.InstanceNumber = library().uid.generate_uid(), number
+        dataset.SOPInstanceUID = library().uid.generate_uid()
+        dataset.InstanceNumber = number
         dataset.ImagePositionPatient = decimals((affine @ [0, 0, level, 1])[:3])
         dataset.PixelData = np.rint(array[channel, :, :, level].T / slope).astype(kind).tobytes()
         save(dataset, folder / f"{number:05d}.dcm", durable=False)
@@ -163,7 +176,8 @@ def _is_earlier_result(path: Path) -> bool:
 @unvalidated()
 def write_volume(path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarray | None) -> None:
     """Write a folder of 16-bit slices, as a new series in the study of `like`. It replaces only such a folder."""
-    frame, array = source_frames(like, path)[0], array.reshape(-1, *array.shape[-3:])
+    frame = source_frames(like, path)[0]
+    array = array.reshape(-1, *array.shape[-3:])
     if path.suffix.lower() != ".dicom":
         raise SettingError(
             f"{path} would be a folder of slices. End it in .dicom or, to convert labels, add --reference IMAGE."
@@ -173,7 +187,8 @@ def write_volume(path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarra
         with atomic_folder(path) as folder:
             _write_slices(folder, array, affine, frame)
         return
-    fresh, old = partial_path(path), partial_path(path)
+    fresh = partial_path(path)
+    old = partial_path(path)
     try:
         fresh.mkdir()
         _write_slices(fresh, array, affine, frame)

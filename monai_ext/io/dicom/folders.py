@@ -45,13 +45,15 @@ class Scan(NamedTuple):
 
 
 def _is_alike(one: Header, other: Header) -> bool:
-    ours, theirs = one.planes[0].steps, other.planes[0].steps
+    ours = one.planes[0].steps
+    theirs = other.planes[0].steps
     limit = _SAME_STEP * max(map(abs, ours))
     return one.shape == other.shape and all(abs(a - b) <= limit for a, b in zip(ours, theirs, strict=True))
 
 
 def _grouped(headers: Sequence[Header]) -> list[Series]:
-    by_uid, others = defaultdict[tuple[str, str], list[list[Header]]](list), defaultdict[str, list[Header]](list)
+    by_uid = defaultdict[tuple[str, str], list[list[Header]]](list)
+    others = defaultdict[str, list[Header]](list)
     for header in headers:
         if header.kind == IMAGE:
             stacks = by_uid[header.series, header.patient]
@@ -60,7 +62,8 @@ def _grouped(headers: Sequence[Header]) -> list[Series]:
             stack.append(header)
         elif header.kind in (OTHER, DAMAGED):
             others[header.series].append(header)
-    unknown, found = [header for header in others.pop("", []) if header.kind == DAMAGED], []
+    unknown = [header for header in others.pop("", []) if header.kind == DAMAGED]
+    found = []
     for (uid, _), stacks in by_uid.items():
         large = [stack for stack in stacks if len(stack) > 1 or len(stack[0].planes) > 1] or stacks
         reason = "has another size or orientation than the rest of its series"

@@ -22,7 +22,11 @@ from monai_ext.io.raster import RASTER_SUFFIXES
 from monai_ext.io.streams import inflated_size
 
 SUFFIXES = (".dcm", ".seg.dcm", ".rtstruct.dcm", ".dicom", ".ima")
-IMAGE, SEG, RTSTRUCT, OTHER, DAMAGED = "image", "SEG", "RTSTRUCT", "other", "damaged"
+IMAGE = "image"
+SEG = "SEG"
+RTSTRUCT = "RTSTRUCT"
+OTHER = "other"
+DAMAGED = "damaged"
 
 _NEVER = (*RASTER_SUFFIXES, ".nii", ".gz", ".nrrd", ".mha", ".raw", ".json", ".csv", ".txt", ".npy", ".parquet")
 _LABEL_CLASSES = {
@@ -59,7 +63,8 @@ class Plane(NamedTuple):
     def affine(self) -> np.ndarray:
         """From (column, row, slice) to DICOM's axes."""
         across, down = np.reshape(self.steps, (2, 3))
-        normal, affine = np.cross(across, down), np.eye(4)
+        normal = np.cross(across, down)
+        affine = np.eye(4)
         affine[:3] = np.column_stack([across, down, normal / np.linalg.norm(normal), self.position])
         affine[:3, 2] *= self.thickness or 1
         return affine
@@ -261,7 +266,9 @@ def read_file(path: Path, pixels: bool = True) -> Any:
 
 def _pixel_bytes(dataset: Any, path: Path) -> int:
     """What the header says that they take, unpacked."""
-    columns, rows, count = int(dataset.Columns), int(dataset.Rows), frame_count(dataset)
+    columns = int(dataset.Columns)
+    rows = int(dataset.Rows)
+    count = frame_count(dataset)
     check_sides(path, [columns, rows] if "SegmentSequence" in dataset else [columns, rows, count])
     return columns * rows * count * dataset.BitsAllocated // 8
 
@@ -306,7 +313,8 @@ def read_start(path: Path) -> FileStart:
         if is_deflated := _DEFLATED in file.peek(1024)[:1024]:
             _check_deflated(path)
         dataset = library().filereader.read_partial(file, is_bulk, force=True)
-        place, size = file.tell(), os.fstat(file.fileno()).st_size
+        place = file.tell()
+        size = os.fstat(file.fileno()).st_size
     if pixels:
         tag, vr, length, offset = pixels[0]
         if is_deflated or length == _UNDEFINED_LENGTH:
@@ -339,7 +347,8 @@ def _as_image(header: Header, dataset: Any, length: int | None) -> Header:
         return header._replace(kind=OTHER, reason="is a Siemens mosaic, which dcm2niix can convert")
     if "LOCALIZER" in kinds:
         return header._replace(kind=OTHER, reason="is a localizer")
-    shape, count = (int(dataset.Columns), int(dataset.Rows)), frame_count(dataset)
+    shape = (int(dataset.Columns), int(dataset.Rows))
+    count = frame_count(dataset)
     if length < (needed := _pixel_bytes(dataset, header.path)) and length != _UNDEFINED_LENGTH:
         raise EOFError(f"it has {length:,} of {needed:,} bytes of pixels")
     try:

@@ -63,11 +63,13 @@ def names(path: Path) -> list[Structure]:
 
 def fill(polygons: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:
     """The pixels whose centers lie inside an odd number of polygons, each (points, 2) in pixel indices."""
-    start, end = np.concatenate(polygons), np.concatenate([np.roll(points, -1, 0) for points in polygons])
+    start = np.concatenate(polygons)
+    end = np.concatenate([np.roll(points, -1, 0) for points in polygons])
     low, high = np.ceil(np.sort([start[:, 0], end[:, 0]], 0)).clip(0, shape[0]).astype(int)
     edge = np.repeat(np.arange(len(start)), high - low)
     line = low[edge] + np.arange(len(edge)) - (np.cumsum(high - low) - (high - low))[edge]
-    origin, step = start[edge], (end - start)[edge]
+    origin = start[edge]
+    step = (end - start)[edge]
     crossing = origin[:, 1] + (line - origin[:, 0]) / step[:, 0] * step[:, 1]
     flips = np.zeros((shape[0], shape[1] + 1), np.uint8)
     np.bitwise_xor.at(flips, (line, np.ceil(crossing).clip(0, shape[1]).astype(int)), 1)
@@ -116,7 +118,9 @@ def _rasterize(structure: Structure, contours: Sequence[np.ndarray], grid: Grid,
 
 def read_structures(path: Path, grid: Grid) -> Structures:
     """A voxel is inside if its center is. A contour within another is a hole."""
-    found, to_index, has_contours = Structures([], []), np.linalg.inv(grid.affine) @ LPS, False
+    found = Structures([], [])
+    to_index = np.linalg.inv(grid.affine) @ LPS
+    has_contours = False
     with blaming(path):
         dataset, structures = _read(path)
         for structure, items in _areas(dataset, structures):
@@ -166,15 +170,19 @@ def write_labels(path: Path, label_map: np.ndarray, like: Grid, labels: Mapping[
     """Write (X, Y, Z) as contours on the slices of `like`. A hole is a contour within another."""
     frames = source_frames(like, path)
     source = read_source(frames[0])
-    dataset, references = in_study(source), [reference_to(frame, source) for frame in frames]
+    dataset = in_study(source)
+    references = [reference_to(frame, source) for frame in frames]
     as_new(dataset, source, library().uid.RTStructureSetStorage, f"Segmented by {MAKER}, not for diagnosis")
     dataset.update({"Modality": "RTSTRUCT", "Manufacturer": MAKER, "OperatorsName": "", "StructureSetLabel": MAKER})
-    dataset.StructureSetDate, dataset.StructureSetTime = dataset.InstanceCreationDate, dataset.InstanceCreationTime
+    dataset.StructureSetDate = dataset.InstanceCreationDate
+    dataset.StructureSetTime = dataset.InstanceCreationTime
     study = _item(ReferencedSOPClassUID=_STUDY_CLASS, ReferencedSOPInstanceUID=dataset.StudyInstanceUID)
     study.RTReferencedSeriesSequence = [_item(SeriesInstanceUID=frames[0].file.series, ContourImageSequence=references)]
     space = dataset.FrameOfReferenceUID
     dataset.ReferencedFrameOfReferenceSequence = [_item(FrameOfReferenceUID=space, RTReferencedStudySequence=[study])]
-    dataset.StructureSetROISequence, dataset.ROIContourSequence, dataset.RTROIObservationsSequence = [], [], []
+    dataset.StructureSetROISequence = []
+    dataset.ROIContourSequence = []
+    dataset.RTROIObservationsSequence = []
     present = {structure.value: structure for structure in split_label_map(label_map, {})}
     for rank, (name, value) in enumerate(labels.items(), 1):
         roi = _item(ROINumber=value, ROIName=long_string(name), ROIGenerationAlgorithm="AUTOMATIC")

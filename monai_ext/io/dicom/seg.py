@@ -57,7 +57,8 @@ def read_structures(path: Path, grid: Grid) -> Structures:
     with blaming(path):
         dataset = read_file(path)
         check_sides(path, [dataset.Columns, dataset.Rows])
-        segments, kind = _segments(dataset), text(dataset, "SegmentationType")
+        segments = _segments(dataset)
+        kind = text(dataset, "SegmentationType")
         try:
             planes = planes_of(dataset)
         except LookupError as error:
@@ -67,7 +68,8 @@ def read_structures(path: Path, grid: Grid) -> Structures:
         if kind == "FRACTIONAL":
             notes.append(f"{path} holds fractions. Voxels of one half or more count as inside.")
         for plane, owner, frame in zip(planes, owners, decoded_frames(dataset, path), strict=True):
-            values, affine = frame.T[..., None], LPS @ plane.affine()
+            values = frame.T[..., None]
+            affine = LPS @ plane.affine()
             if kind != "LABELMAP":
                 add_placed(segments[int(owner.ReferencedSegmentNumber)], values >= least, affine, grid, path)
                 continue
@@ -98,7 +100,9 @@ def _stand_ins(frames: Sequence[Frame], study: Any, grid: Grid) -> list[Any]:
     pydicom = library()
     shared = pydicom.Dataset()
     shared.update({element.keyword: element.value if element.VR in ("UI", "CS") else None for element in study})
-    shared.SOPClassUID, shared.Modality, shared.PatientSex = pydicom.uid.CTImageStorage, "CT", None
+    shared.SOPClassUID = pydicom.uid.CTImageStorage
+    shared.Modality = "CT"
+    shared.PatientSex = None
     shared.Columns, shared.Rows = frames[0].file.shape
     shared.SeriesInstanceUID = frames[0].file.series or pydicom.uid.generate_uid()
     images = [copy.deepcopy(shared) for _ in frames]
@@ -123,7 +127,8 @@ def _point_at(segmentation: Any, frames: Sequence[Frame], source: Any) -> None:
 
 def _describe(highdicom: Any, number: int, name: str) -> Any:
     code = library().sr.coding.Code
-    tissue, method = code("85756007", "SCT", "Tissue"), code("123110", "DCM", "Artificial Intelligence")
+    tissue = code("85756007", "SCT", "Tissue")
+    method = code("123110", "DCM", "Artificial Intelligence")
     return highdicom.seg.SegmentDescription(
         segment_number=number,
         segment_label=long_string(name),
@@ -138,9 +143,11 @@ def _describe(highdicom: Any, number: int, name: str) -> Any:
 @unvalidated()
 def write_labels(path: Path, label_map: np.ndarray, like: Grid, labels: Mapping[str, int]) -> None:
     """Write (X, Y, Z) as a binary SEG that refers to the slices of `like`. Segments are numbered from 1."""
-    highdicom, frames = require("highdicom", "Writing a DICOM SEG", "dicom"), source_frames(like, path)
+    highdicom = require("highdicom", "Writing a DICOM SEG", "dicom")
+    frames = source_frames(like, path)
     logging.getLogger("highdicom").setLevel(logging.ERROR)  # it reports every empty frame
-    source, numbers = read_source(frames[0]), np.zeros(max(labels.values()) + 1, np.min_scalar_type(len(labels)))
+    source = read_source(frames[0])
+    numbers = np.zeros(max(labels.values()) + 1, np.min_scalar_type(len(labels)))
     numbers[list(labels.values())] = range(1, len(labels) + 1)
     study = in_study(source)
     segmentation = highdicom.seg.Segmentation(

@@ -64,7 +64,8 @@ def _slice_step(stack: list[list[Frame]], normal: np.ndarray, path: Path) -> np.
     offsets = positions - positions[0, 0] - np.arange(len(stack))[:, None, None] * step
     if len(stack) > 1 and np.abs(offsets @ normal).max() > _UNEVEN * (step @ normal):
         gaps = np.diff(positions[:, 0] @ normal)
-        usual, worst = np.quantile(gaps, 0.5, method="lower"), int(gaps.argmax())
+        usual = np.quantile(gaps, 0.5, method="lower")
+        worst = int(gaps.argmax())
         ratios = gaps / usual
         is_missing = np.abs(ratios - ratios.round()).max() < _UNEVEN and ratios.round().min() == 1
         cause = f"{int(ratios.round().sum()) - len(gaps)} slice(s) seem to be missing" if is_missing else "It is uneven"
@@ -125,7 +126,9 @@ def _stored(array: np.ndarray | None, shape: tuple[int, ...], values: np.ndarray
 
 def read_volume(path: Path) -> Volume:
     """The values are rescaled, slice by slice. Several volumes at the same positions become the channels."""
-    grid, array, read_pixels = read_grid(path), None, PixelReader()
+    grid = read_grid(path)
+    array = None
+    read_pixels = PixelReader()
     places = defaultdict[Path, dict[int, tuple[Frame, tuple[int, int]]]](dict)
     for channel, frames in enumerate(grid.header):
         for level, frame in enumerate(frames):

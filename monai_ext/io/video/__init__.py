@@ -11,7 +11,8 @@ from monai_ext.io.video.cines import Cine, is_cine
 from monai_ext.io.video.movies import Movie, is_movie
 from monai_ext.utils.caching import BoundedCache
 
-_BYTES_PER_FRAME, _BYTES_PER_FILE = 24, 2000
+_BYTES_PER_FRAME = 24
+_BYTES_PER_FILE = 2000
 _indexes = BoundedCache(256)
 
 

@@ -13,8 +13,11 @@ import torch
 from monai_ext.errors import DataError
 
 MAX_FRAME_PIXELS = 8192**2
-BT709, UNSPECIFIED, BT601 = 1, 2, 6  # the codes of ITU-T H.273
-LIMITED_RANGE, FULL_RANGE = 1, 2  # FFmpeg's
+BT709 = 1  # the codes of ITU-T H.273
+UNSPECIFIED = 2
+BT601 = 6
+LIMITED_RANGE = 1
+FULL_RANGE = 2  # FFmpeg's
 
 FrameReader = Callable[[int], torch.Tensor]
 
@@ -46,7 +49,10 @@ class Video:
     bits: int
 
     def __init__(self, path: Path) -> None:
-        self.path, self.colors, self.pixel_aspect, self.notes = path, Colors(), Fraction(1), list[str]()
+        self.path = path
+        self.colors = Colors()
+        self.pixel_aspect = Fraction(1)
+        self.notes: list[str] = []
 
     def __len__(self) -> int:
         return len(self.times) - 1

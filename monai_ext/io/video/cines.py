@@ -38,8 +38,10 @@ _PIXEL_ELEMENTS = (
 _PALETTE_ELEMENTS = range(0x00281101, 0x00281225)
 _RATES = ("CineRate", "RecommendedDisplayFrameRate")
 _MOVING = ("US", "IVUS", "XA", "RF", "ES")
-_TICKS, _USUAL_RATE = 90_000, 25
-_SHORTEST_MS, _LONGEST_MS = 1, 3_600_000
+_TICKS = 90_000
+_USUAL_RATE = 25
+_SHORTEST_MS = 1
+_LONGEST_MS = 3_600_000
 _ITEM_BYTES = 8
 
 
@@ -127,7 +129,8 @@ class Cine(Video):
         ticks = np.array(shown) * _TICKS / 1000
         if math.isclose(min(shown), max(shown)):  # rounding each time on its own would make the rate vary
             ticks = ticks.round()
-        self.times, self.time_base = np.append(0, ticks.cumsum()).round().astype(np.int64), Fraction(1, _TICKS)
+        self.times = np.append(0, ticks.cumsum()).round().astype(np.int64)
+        self.time_base = Fraction(1, _TICKS)
         self.rate = Fraction(_TICKS, round(float(np.median(ticks))))
 
     def _stored(self, number: int) -> bytes:
@@ -146,12 +149,14 @@ class Cine(Video):
         with blaming(self.path):
             one = library().Dataset()
             one.update(self._like)
-            one.file_meta, one.PixelData = self._like.file_meta, self._stored(number)
+            one.file_meta = self._like.file_meta
+            one.PixelData = self._stored(number)
             values = next(decoded_frames(one, self.path, as_rgb=True))
             if one.PhotometricInterpretation == "PALETTE COLOR":
                 colors = library().pixels.apply_color_lut(values, one)[..., :3]
                 return channels_first((colors >> 8 * (colors.itemsize - 1)).astype(np.uint8))
-            top, dtype = 2**one.BitsStored - 1, np.uint8 if one.BitsStored <= 8 else np.uint16
+            top = 2**one.BitsStored - 1
+            dtype = np.uint8 if one.BitsStored <= 8 else np.uint16
             values = values.astype(np.float32) + (top + 1) // 2 * (values.dtype.kind == "i")
             values = top - values if one.PhotometricInterpretation == "MONOCHROME1" else values
             return channels_first(np.rint(values.clip(0, top) * (np.iinfo(dtype).max / top)).astype(dtype))

@@ -12,7 +12,8 @@ from monai_ext.errors import DataError, MonaiExtError, require
 from monai_ext.io.geometry import COPY_AGAIN
 from monai_ext.utils.files import read_at
 
-_EBML, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+_EBML = b"\x1a\x45\xdf\xa3"
+_SEGMENT = b"\x18\x53\x80\x67"
 _NEEDED_PARTS = (b"RIFF", b"mdat", b"moov", b"moof", _SEGMENT)  # cameras append data of their own after these
 
 
@@ -61,7 +62,8 @@ def _part_size(start: bytes) -> tuple[bytes, int]:
 
 def check_whole(path: Path) -> None:
     """FFmpeg reads a file that is cut off as a shorter video, without a word."""
-    place, length = 0, path.stat().st_size
+    place = 0
+    length = path.stat().st_size
     while len(start := read_at(path, place, 16)) == 16:
         kind, size = _part_size(start)
         if place + size > length and kind in _NEEDED_PARTS:

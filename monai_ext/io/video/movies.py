@@ -20,7 +20,8 @@ SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm")
 DEEP_WHITE = 255 << 8  # what FFmpeg takes for white in 16-bit RGB
 
 _COMPARED_FRAMES = 8
-_TALLEST_SD, _WIDEST_SD = 576, 1279
+_TALLEST_SD = 576
+_WIDEST_SD = 1279
 _ENCODE_AGAIN = "Copy the file again, or encode it anew with ffmpeg."
 
 
@@ -72,7 +73,8 @@ class Movie(Video):
             check_whole(path)
             with open_container(path) as container:
                 stream = self._main_stream(container)
-                self.stream, self.time_base = stream.index, Fraction(stream.time_base)
+                self.stream = stream.index
+                self.time_base = Fraction(stream.time_base)
                 self.rate = Fraction(stream.guessed_rate or stream.average_rate or 1 / self.time_base)
                 self.pixel_aspect = Fraction(stream.sample_aspect_ratio or 1)
                 packets = (p for p in container.demux(stream) if p.size and not p.is_discard)
@@ -106,7 +108,8 @@ class Movie(Video):
             is_avi = not _has_packet_times(container)
         if None in stamps or len(set(stamps)) < len(stamps):
             raise DataError(f"{self.path} has frames with no time, or with the same one. {_ENCODE_AGAIN}")
-        self._stamps, self._keys = np.array(stamps), np.flatnonzero([True, *are_keys[1:]])
+        self._stamps = np.array(stamps)
+        self._keys = np.flatnonzero([True, *are_keys[1:]])
         self._by_stamp = np.argsort(self._stamps)
         shown = self._stamps[self._by_stamp]
         last = durations[-1] or max(1, round(1 / (self.rate * self.time_base)))
@@ -116,8 +119,10 @@ class Movie(Video):
 
     def _describe(self, frame: Any) -> None:
         form = frame.format
-        is_gray, bits = _is_gray(form), max(part.bits for part in form.components)
-        is_deep, self._gain = bits > 8, 1.0
+        is_gray = _is_gray(form)
+        bits = max(part.bits for part in form.components)
+        is_deep = bits > 8
+        self._gain = 1.0
         self.bits = bits
         self._stored = frame.width, frame.height, form.name
         self._wanted = ("gray16le" if is_deep else "gray") if is_gray else ("rgb48le" if is_deep else "rgb24")
@@ -186,7 +191,8 @@ class _Cursor:
     """A decoder that stays where it is, and seeks only to go back or to pass a key frame."""
 
     def __init__(self, movie: Movie) -> None:
-        self.movie, self._reformatter = movie, library().video.reformatter.VideoReformatter()
+        self.movie = movie
+        self._reformatter = library().video.reformatter.VideoReformatter()
         self._frames: Iterator[tuple[int, Any]] = iter(())
         self._next = -1
 
@@ -200,7 +206,8 @@ class _Cursor:
         return None
 
     def __call__(self, number: int) -> torch.Tensor:
-        movie, key = self.movie, self.movie.key_before(number)
+        movie = self.movie
+        key = self.movie.key_before(number)
         with blaming(movie.path):
             frame = self._advance_to(number) if key <= self._next <= number else None
             for start in dict.fromkeys([key, movie.key_before(max(0, key - 1)), 0]):  # a seek may land too late

@@ -43,12 +43,15 @@ def _written(path: Path, muxer: str) -> Iterator[Any]:
 def _add_encoder(container: Any, first: np.ndarray, like: Video, crf: float) -> Any:
     # Without B-frames, packets are in the order of their frames, as AVI needs, and parts can follow each other.
     stream = container.add_stream("libx264", like.rate, {"crf": f"{crf:g}", "bf": "0", **_CHROMA_SITE})
-    context, colors = stream.codec_context, like.colors
+    context = stream.codec_context
+    colors = like.colors
     stream.height, stream.width = first.shape[1:]
     is_odd = stream.height % 2 or stream.width % 2
     planes = "yuv444p" if is_odd else "yuv420p"
     stream.pix_fmt = f"{planes}10le" if first.dtype == np.uint16 else planes
-    context.colorspace, context.color_primaries, context.color_trc = colors.matrix, colors.primaries, colors.transfer
+    context.colorspace = colors.matrix
+    context.color_primaries = colors.primaries
+    context.color_trc = colors.transfer
     context.color_range = FULL_RANGE if colors.is_full_range else LIMITED_RANGE
     context.sample_aspect_ratio = like.pixel_aspect
     return stream
@@ -63,8 +66,10 @@ def write_part(path: Path, frames: Iterable[np.ndarray], like: Video, crf: float
         like: gives the colors' matrix and range, the pixels' aspect and the rate.
         crf: x264's constant rate factor; lower is closer.
     """
-    av, frames = library(), iter(frames)
-    first, reformatter = next(frames), av.video.reformatter.VideoReformatter()
+    av = library()
+    frames = iter(frames)
+    first = next(frames)
+    reformatter = av.video.reformatter.VideoReformatter()
     with _written(path, "h264") as container:
         stream = _add_encoder(container, first, like, crf)
         wanted = {"format": stream.pix_fmt, "dst_color_range": stream.color_range, **careful_conversion()}
@@ -73,7 +78,8 @@ def write_part(path: Path, frames: Iterable[np.ndarray], like: Video, crf: float
                 pixels = to_type(pixels * np.float32(DEEP_WHITE / 65535), np.uint16)
             colored = np.ascontiguousarray(np.broadcast_to(pixels, (3, *pixels.shape[1:])).transpose(1, 2, 0))
             frame = av.VideoFrame.from_ndarray(colored, "rgb48le" if pixels.dtype == np.uint16 else "rgb24")
-            frame.colorspace, frame.pts = like.colors.matrix, number  # the converted frame takes both over
+            frame.colorspace = like.colors.matrix
+            frame.pts = number  # the converted frame takes both over
             container.mux(stream.encode(reformatter.reformat(frame, **wanted)))
         container.mux(stream.encode())
 
@@ -142,8 +148,11 @@ def _timed(parts: Sequence[Path], like: Video, stream: Any) -> Iterator[Any]:
     for count, packet in enumerate(_part_packets(parts), start=1):
         if count <= len(like):
             start, end = like.times[count - 1 : count + 1].tolist()
-            packet.stream, packet.time_base = stream, like.time_base
-            packet.pts, packet.dts, packet.duration = start, start, end - start
+            packet.stream = stream
+            packet.time_base = like.time_base
+            packet.pts = start
+            packet.dts = start
+            packet.duration = end - start
             yield packet
     if count != len(like):
         raise DataError(f"{parts[0].parent} holds {count} of {len(like)} frames. Delete it, and run this again.")

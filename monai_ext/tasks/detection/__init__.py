@@ -1,6 +1,5 @@
 """The parts of the detection bundle. `TASK` declares its settings and outputs."""
 
-from monai_ext.aliases import released_names
 from monai_ext.tasks.detection.cases import LabeledImages
 from monai_ext.tasks.detection.datasets import TrainingCrops, UnlabeledImages, ValidationImages
 from monai_ext.tasks.detection.examples import MaskExamples
@@ -23,4 +22,3 @@ __all__ = [
     "ValidationImages",
     "make_plan",
 ]
-__getattr__ = released_names(__name__)

@@ -16,7 +16,6 @@ from monai_ext.cases.problems import Problem
 from monai_ext.cases.splits import Split, given_split, seeded_split
 from monai_ext.cases.table import TEST, TRAIN, VALIDATION, Case, Table
 from monai_ext.datasets.parquet.split_files import split_indices, split_name
-from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.tasks.detection.plan import Plan
 from monai_ext.tasks.detection.rows import (
@@ -33,6 +32,7 @@ from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import existing_path
+from monai_ext.utils.work import map_shared
 from monai_ext.workflow.run import Run, from_settings
 from monai_ext.workflow.selection import Selection, announce_split, pixel_digest
 
@@ -86,7 +86,8 @@ class LabeledImages:
         self.root = existing_path("dataset_dir", dataset_dir)
         split_file, fold, held_out, split = map(settings.literal, (split_file, fold, held_out, split))
         if split_file == "test" and run.mode != "train":
-            split, split_file = TEST, None
+            split = TEST
+            split_file = None
         split = split and split_name(str(split))
         options = table_settings(run, table_options)
         self._open(split, options)
@@ -277,7 +278,8 @@ class LabeledImages:
 
     def _judge_empty_masks(self) -> None:
         """Make their images negatives, or say that the model's own rule keeps them positives."""
-        rows, is_negative = self.rows, self.empty_masks == "negative"
+        rows = self.rows
+        is_negative = self.empty_masks == "negative"
         if not is_negative and self.run.settings.get("empty_masks", "positive") == "positive":
             return  # the config asks for Loupe's rule, or knows no other
         masked = [row for row in sorted({*self._supervised(), *self.validation}) if rows.has_mask[row]]
@@ -297,7 +299,8 @@ class LabeledImages:
             )
 
     def _check(self) -> None:
-        rows, supervised = self.rows, self._supervised()
+        rows = self.rows
+        supervised = self._supervised()
         if unlabeled := [rows.name(row) for row in (*supervised, *self.validation) if rows.labels[row] < 0]:
             raise DataError(f"{self.root} has no label for {abbreviate(unlabeled)}. Use inference for such rows.")
         if supervised and not rows.labels[supervised].any():

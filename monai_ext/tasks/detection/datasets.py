@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from monai.transforms import Randomizable
 
-from monai_ext.aliases import released_arguments
 from monai_ext.cases.layouts.masked import image_folders
 from monai_ext.datasets.parquet.split_files import split_name
 from monai_ext.datasets.parquet.tables import ParquetImages
@@ -40,7 +39,9 @@ def as_input(plan: Plan, image: torch.Tensor) -> dict[str, Any]:
 
 class _Selection(Sequence[dict[str, Any]]):
     def __init__(self, plan: Plan, images: LabeledImages, numbers: list[int]) -> None:
-        self.plan, self.rows, self.numbers = plan, images.rows, numbers
+        self.plan = plan
+        self.rows = images.rows
+        self.numbers = numbers
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -66,14 +67,15 @@ class TrainingCrops(Randomizable, _Selection):
         cache_mb: the bound on resized images, in each process.
     """
 
-    @released_arguments
     @from_settings
     def __init__(
         self, plan: Plan, images: LabeledImages, flip: bool = True, jitter: float = 1.0, cache_mb: float = 1024
     ) -> None:
         super().__init__(plan, images, images.train)
-        self.flip, self.jitter = settings.flag("flip", flip), settings.number("jitter", jitter, 0, 3)
-        self.adapts, self.cache = images.stage.adapts, BoundedCache(settings.number("cache_mb", cache_mb, 0))
+        self.flip = settings.flag("flip", flip)
+        self.jitter = settings.number("jitter", jitter, 0, 3)
+        self.adapts = images.stage.adapts
+        self.cache = BoundedCache(settings.number("cache_mb", cache_mb, 0))
 
     def blocks(self) -> tuple[np.ndarray, np.ndarray] | None:
         return self.rows.blocks(self.numbers)
@@ -84,20 +86,24 @@ class TrainingCrops(Randomizable, _Selection):
             image = self.plan.fit(read_raster(source.source(index, "image")))
             return (image, None), image.nbytes
         image, mask = source.pair(index)
-        image, mask = self.plan.fit(image), resized(mask * 255, self.plan.image_size)
+        image = self.plan.fit(image)
+        mask = resized(mask * 255, self.plan.image_size)
         return (image, mask), image.nbytes + mask.nbytes
 
     def _center(self, mask: torch.Tensor | None) -> np.ndarray:
-        sides, half = np.array(self.plan.image_size), np.array(self.plan.crop_size) / 2
+        sides = np.array(self.plan.image_size)
+        half = np.array(self.plan.crop_size) / 2
         center = self.R.uniform(0, sides)  # then clipped, or pixels near the edges would seldom be seen
         if mask is not None and self.R.rand() < _ON_THE_MASK and len(marked := np.flatnonzero(mask.numpy())):
             center = np.array(divmod(self.R.choice(marked), sides[1])) + self.R.uniform(-0.75, 0.75, 2) * half
         return np.clip(center, half, sides - half).round()
 
     def __getitem__(self, index: Any) -> Any:
-        plan, row = self.plan, self.numbers[index]
+        plan = self.plan
+        row = self.numbers[index]
         image, mask = self.cache.get(row, lambda: self._load(row))
-        center, warp = self._center(mask), draw_warp(self.R, self.jitter)
+        center = self._center(mask)
+        warp = draw_warp(self.R, self.jitter)
         warp = warp * self.R.choice([-1, 1] if self.flip else [1], 2)
         reach = np.abs(warp) @ plan.crop_size / 2 + 2
         first = np.maximum(0, center - reach).astype(int)
@@ -108,20 +114,21 @@ class TrainingCrops(Randomizable, _Selection):
         contrast, brightness = self.R.uniform(-_LIGHT, _LIGHT, 2) * self.jitter
         label = torch.zeros(3, *plan.crop_size)
         if mask is not None:
-            label[0], shares = crop[3], F.avg_pool2d(crop[None, 3:], plan.patch_size)
+            label[0] = crop[3]
+            shares = F.avg_pool2d(crop[None, 3:], plan.patch_size)
             label[1] = F.interpolate(shares, scale_factor=float(plan.patch_size))[0, 0]
             label[2] = float(crop[3].max() > 0.25 or (plan.crop_size == plan.image_size and self.rows.labels[row] > 0))
         elif self.adapts:
             label[:] = -1
         elif self.rows.labels[row] > 0:
-            label[:2], label[2] = -1, 1
+            label[:2] = -1
+            label[2] = 1
         return {"image": crop[:3] * float(np.exp(contrast)) + float(brightness), "label": label}
 
 
 class ValidationImages(_Selection):
     """The validation rows of `images`, resized by the `plan`, with their masks at the original `size` as `label`."""
 
-    @released_arguments
     def __init__(self, plan: Plan, images: LabeledImages) -> None:
         super().__init__(plan, images, images.validation)
         self.stems = ImageInputs.stems([self.rows.name(row) for row in self.numbers])
@@ -159,7 +166,8 @@ class UnlabeledImages(ImageInputs):
         split: str | None = None,
         table_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.plan, root = plan, existing_path("dataset_dir", dataset_dir)
+        self.plan = plan
+        root = existing_path("dataset_dir", dataset_dir)
         places = split_places(root)
         usual = next((name for name in ("test", "validation") if name in places), next(iter(places), "train"))
         split = settings.choice("split", split_name(settings.literal(split) or usual), places or ["train"])

@@ -29,7 +29,8 @@ class MaskExamples(ExampleSaver):
     """Positives rank by their F1 and their score. A negative shows only if it is a false alarm."""
 
     def judge(self, scores: dict[str, float]) -> tuple[float, str]:
-        score, f1 = scores["score"], scores["f1"]
+        score = scores["score"]
+        f1 = scores["f1"]
         if not scores["label"]:
             is_alarm = scores.get("decision", score > 0.5)
             return (1 - score if is_alarm else math.nan), f"a negative with the score {score:.3f}"

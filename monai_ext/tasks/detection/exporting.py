@@ -25,7 +25,8 @@ class MaskAndScore(nn.Module):
 
     def __init__(self, network: nn.Module, size: list[int]) -> None:
         super().__init__()
-        self.module, self.size = network, size
+        self.module = network
+        self.size = size
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
         check_input(image, [1, 3], True)
@@ -46,7 +47,8 @@ class Export(TaskExport):
         return {} if self.threshold is None else {"decision_threshold": min(self.threshold.value, _HIGHEST_SCORE)}
 
     def config(self) -> stock.Config:
-        row, marked = "x[1, 0, :1]", "(x[:1] > @threshold)"
+        row = "x[1, 0, :1]"
+        marked = "(x[:1] > @threshold)"
         if self.threshold is not None:
             row = f"torch.cat([{row}, {row} > @decision_threshold])"
             marked = f"{marked} * (x[1:] > @decision_threshold)"
@@ -85,7 +87,8 @@ class Export(TaskExport):
 
     def compared(self, predictor: Predictor, path: Path, results: Sequence[dict[str, Any]]) -> dict[str, Any]:
         mask, probabilities = predictor(path, probabilities=True)
-        score, row = mask.meta["score"], results[0]["score"]
+        score = mask.meta["score"]
+        row = results[0]["score"]
         pairs = {
             "probability map": (probabilities, results[0]["raw"][:1].mT),
             "score": (torch.tensor([score]), row[:1]),

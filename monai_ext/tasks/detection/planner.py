@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from monai_ext.aliases import released_arguments
 from monai_ext.io.depth import sampled_white
 from monai_ext.tasks.detection.cases import LabeledImages
 from monai_ext.tasks.detection.plan import UNET, Plan
@@ -25,7 +24,8 @@ logger = logging.getLogger(__name__)
 
 def _rate(images: LabeledImages) -> float | None:
     """A stored run keeps its own. Configs of the first release lack the setting, and choose no threshold."""
-    run, stage = images.run, images.stage
+    run = images.run
+    stage = images.stage
     given = run.settings.get("false_positive_rate", False)
     if given is False:
         return None
@@ -50,7 +50,6 @@ def _white_level(images: LabeledImages) -> int:
     return found if earlier is None else max(found, earlier.white_level)
 
 
-@released_arguments
 @from_settings
 def make_plan(
     images: LabeledImages,
@@ -69,14 +68,17 @@ def make_plan(
         image_size, crop_size, patch_size, network_name, network_args, pretrained_backbone: the bundle's settings.
     """
     chosen = Plan.fields_among(locals())
-    saved, rows, train = images.saved_plan, images.rows, images.train
+    saved = images.saved_plan
+    rows = images.rows
+    train = images.train
     if images.run.mode != "train" and saved is not None:
         return saved.logged()
     before = saved or images.stage.earlier
     given = Plan.fill_in(before, chosen)
     inherited = before.overlays if before and network_name is None and network_args is None else {}
     patch = settings.integer("patch_size", 16 if given["patch_size"] is None else given["patch_size"])
-    unit, size = np.lcm(patch, 16), given["image_size"]
+    unit = np.lcm(patch, 16)
+    size = given["image_size"]
     if size is None:
         sampled = sorted(train)[:: len(train) // _SAMPLED_ROWS + 1]
         median = np.median([rows.image(row).shape[1:] for row in sampled], axis=0)

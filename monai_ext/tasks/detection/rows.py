@@ -81,7 +81,8 @@ class Rows:
     """All rows of some splits, under one numbering."""
 
     def __init__(self, splits: Mapping[str, MaskedImages]) -> None:
-        self.splits, self._sources = dict(splits), list(splits.values())
+        self.splits = dict(splits)
+        self._sources = list(splits.values())
         self._offsets = Offsets(map(len, self._sources))
         self.keys = [f"{split}:{source.name(i)}" for split, source in splits.items() for i in range(len(source))]
         self.labels = np.concatenate([source.labels for source in self._sources])

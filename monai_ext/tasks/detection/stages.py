@@ -48,7 +48,9 @@ class Stage:
     @from_settings
     def __init__(self, run: Run, name: str = "joint", train_on_trainset: bool = False, tta: bool = False) -> None:
         self.name = name = settings.choice("stage", settings.literal(name) or "joint", FROZEN)
-        self.adapts, self.earlier, training = settings.flag("tta", tta), None, run.mode == "train"
+        self.adapts = settings.flag("tta", tta)
+        self.earlier = None
+        training = run.mode == "train"
         self.trains_on_validation = name in ("cls_seg", "test") and not settings.flag(
             "train_on_trainset", train_on_trainset
         )
@@ -64,7 +66,8 @@ class Stage:
         beside = [run.output_dir.absolute().parent / stage / "models" / "model.pt" for stage in reversed(before)]
         weights = run.settings.get("init_weights") or next(filter(Path.is_file, beside), None)
         if weights is not None:
-            run.settings["init_weights"], folder = str(weights), Path(str(weights)).expanduser().parent
+            run.settings["init_weights"] = str(weights)
+            folder = Path(str(weights)).expanduser().parent
             self.earlier = Plan.load(folder) if (folder / "plan.json").exists() else None
             logger.info("Stage %s starts from %s.", name, weights)
         elif self.adapts and not run.resumed:

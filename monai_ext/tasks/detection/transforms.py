@@ -32,14 +32,16 @@ class RestoreMaskd(Transform):
     """
 
     def __init__(self, folder: PathLike | None = None, discrete: bool = False) -> None:
-        self.folder, self.discrete = None if folder is None else Path(folder), discrete
+        self.folder = None if folder is None else Path(folder)
+        self.discrete = discrete
         self.threshold: Threshold | None = None
 
     def use_threshold(self, threshold: Threshold | None) -> None:
         self.threshold = threshold
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        logits, name = data["pred"].as_subclass(torch.Tensor).float().cpu(), f"{data['stem']}.png"
+        logits = data["pred"].as_subclass(torch.Tensor).float().cpu()
+        name = f"{data['stem']}.png"
         mask = chances = interpolate_linear(logits[None, :1], data["size"].tolist())[0].double().sigmoid()
         score = logits[2, 0, 0].double().sigmoid()  # in float32 the surest images would all tie at 1
         if self.threshold is not None:

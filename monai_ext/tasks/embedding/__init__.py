@@ -1,6 +1,5 @@
 """The parts of the embedding bundle. `TASK` declares its settings and outputs."""
 
-from monai_ext.aliases import released_names
 from monai_ext.tasks.embedding.cases import Identities
 from monai_ext.tasks.embedding.datasets import Jitter, PairedImages, TrainingImages, UnlabeledImages
 from monai_ext.tasks.embedding.examples import PairExamples
@@ -22,4 +21,3 @@ __all__ = [
     "UnlabeledImages",
     "make_plan",
 ]
-__getattr__ = released_names(__name__)

@@ -64,10 +64,14 @@ class Jitter:
     """
 
     def __init__(self, strength: float = 1.0, flip: bool = False) -> None:
-        self.strength, self.flip = settings.number("jitter", strength, 0, 3), settings.flag("flip", flip)
+        self.strength = settings.number("jitter", strength, 0, 3)
+        self.flip = settings.flag("flip", flip)
 
     def batch(self, data: Mapping[str, Any], seeds: Sequence[int]) -> dict[str, Any]:
-        images, rng, warps, centers = to_signed(data["image"]), np.random.RandomState(0), [], []
+        images = to_signed(data["image"])
+        rng = np.random.RandomState(0)
+        warps = []
+        centers = []
         for seed in seeds:
             rng.seed(divmod(seed, 2**32))
             warps.append(draw_warp(rng, self.strength) * (1, -1 if self.flip and rng.rand() < 0.5 else 1))
@@ -123,7 +127,8 @@ class UnlabeledImages(ImageInputs):
         channel_order: str = "rgb",
         allow_truncated: bool = False,
     ) -> None:
-        self.plan, root = plan, existing_path("dataset_dir", dataset_dir)
+        self.plan = plan
+        root = existing_path("dataset_dir", dataset_dir)
         reader = NormalizedImages(normalize=False, channel_order=channel_order, allow_truncated=allow_truncated)
         self.reader = reader.with_white_level(plan.white_level)
         if (path := find_recordio(root)) is None:

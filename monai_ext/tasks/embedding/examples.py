@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from monai_ext.aliases import released_arguments
 from monai_ext.handlers.examples import SHOWN, ExampleSaver
 from monai_ext.metrics.detection import roc_curve
 from monai_ext.reports.charts import plot
@@ -15,7 +14,6 @@ from monai_ext.utils.files import PathLike
 class PairExamples(ExampleSaver):
     """Of same and of different pairs, those that the model finds least and most so. `images` are the evaluator's."""
 
-    @released_arguments
     def __init__(self, folder: PathLike, metric: Any, images: Any = None, only_best: bool = False) -> None:
         super().__init__(folder, metric, only_best)
         self.images = images
@@ -36,13 +34,15 @@ class PairExamples(ExampleSaver):
         }
 
     def extremes(self, cases: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
-        near_first, count = sorted(self.metric.rows(), key=lambda row: row["distance"]), (SHOWN + 1) // 2
+        near_first = sorted(self.metric.rows(), key=lambda row: row["distance"])
+        count = (SHOWN + 1) // 2
         same, different = ([row for row in near_first if row["same"] == kind] for kind in (1, 0))
         sides = {"worst": same[::-1][:count] + different[:count], "best": same[:count] + different[::-1][:count]}
         return {side: [self._case(row) for row in rows] for side, rows in sides.items()}
 
     def plots(self) -> dict[str, str]:
-        rows, curves = self.metric.rows(), {}
+        rows = self.metric.rows()
+        curves = {}
         for name, (_, same) in self.metric.sets.items():
             curves[name] = roc_curve([-row["distance"] for row in rows[: len(same)]], same)
             rows = rows[len(same) :]

@@ -24,7 +24,9 @@ class UnitEmbedding(nn.Module):
 
     def __init__(self, network: nn.Module, plan: Plan) -> None:
         super().__init__()
-        self.module, self.size, self.mirror = network, plan.image_size, plan.mirror
+        self.module = network
+        self.size = plan.image_size
+        self.mirror = plan.mirror
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
         check_input(image, [1, 3], True)

@@ -63,10 +63,8 @@ class Plan(BackbonePlan):
             settings.integer("image_size", s) for s in settings.per_axis("image_size", self.image_size, 2)
         ]
         self.embedding_size = settings.integer("embedding_size", self.embedding_size, 2)
-        self.num_classes, self.mirror = (
-            settings.integer("num_classes", self.num_classes),
-            settings.flag("mirror", self.mirror),
-        )
+        self.num_classes = settings.integer("num_classes", self.num_classes)
+        self.mirror = settings.flag("mirror", self.mirror)
         self.turned_copies = settings.flag("turned_copies", self.turned_copies)
 
     @property
@@ -82,7 +80,8 @@ class Plan(BackbonePlan):
         return {"inputs": (channel_names(3), self.image_size), "outputs": (["embedding"] * self.embedding_size, [])}
 
     def planned_network(self) -> nn.Module:
-        size, classes = self.embedding_size, self.num_classes * self.orientations
+        size = self.embedding_size
+        classes = self.num_classes * self.orientations
         if self.network_name == PRETRAINED:
             encoder = self.encoder()
             return CosineEmbedder(MapProjection(encoder, encoder.shapes[-1], size), size, classes)

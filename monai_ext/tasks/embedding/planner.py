@@ -40,7 +40,8 @@ def make_plan(
             bundle's settings.
     """
     chosen = Plan.fields_among(locals())
-    saved, train = identities.saved_plan, identities.train
+    saved = identities.saved_plan
+    train = identities.train
     given = Plan.fill_in(saved, chosen)
     if given["turned_copies"] is True and (flip or given["mirror"]):
         raise SettingError(

@@ -22,7 +22,10 @@ def spread_colors(colors: np.ndarray, alpha: np.ndarray) -> np.ndarray:
     is_known = alpha[0] > 0
     if is_known.all():
         return colors
-    colors, head, tail, whole = colors.copy(), slice(None, -1), slice(1, None), slice(None)
+    colors = colors.copy()
+    head = slice(None, -1)
+    tail = slice(1, None)
+    whole = slice(None)
     for _ in range(_SPREAD):
         for one, other in ((head, tail), (tail, head)):
             for source, target in (((one, whole), (other, whole)), ((whole, one), (whole, other))):
@@ -35,7 +38,8 @@ def spread_colors(colors: np.ndarray, alpha: np.ndarray) -> np.ndarray:
 def enlarged_alpha(alpha: torch.Tensor, scale: Sequence[int], rows: slice = slice(None)) -> torch.Tensor:
     """Some `rows` of (1, rows, columns), enlarged bicubically and in their own type. What is opaque stays so."""
     start, stop, _ = rows.indices(alpha.shape[1])
-    above, plain = min(start, _CONTEXT), alpha.as_subclass(torch.Tensor)
+    above = min(start, _CONTEXT)
+    plain = alpha.as_subclass(torch.Tensor)
     part = plain[:, start - above : stop + _CONTEXT].cpu()
     enlarged = enlarge(part[None].float(), list(scale))[0].narrow(1, above * scale[0], (stop - start) * scale[0])
     enlarged = enlarged.clamp(0, 1) if alpha.is_floating_point() else enlarged

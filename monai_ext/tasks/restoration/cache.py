@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from monai_ext.cases.copies import fingerprint_of
-from monai_ext.datasets.volumes.statistics import is_label_like
-from monai_ext.datasets.volumes.units import profile_of
+from monai_ext.cases.scans.statistics import is_label_like
+from monai_ext.cases.scans.units import profile_of
 from monai_ext.errors import DataError
 from monai_ext.io.appearance import has_transparency
 from monai_ext.io.arrays import mapped, save_note
@@ -25,7 +25,8 @@ SAMPLED_VALUES = 2**16
 
 
 def _range(values: np.ndarray) -> list[float]:
-    low, high = min(0.0, float(values.min())), float(values.max())
+    low = min(0.0, float(values.min()))
+    high = float(values.max())
     sample = values.ravel()[:: values.size // SAMPLED_VALUES | 1].astype(np.float64) - low
     level = float(sample @ sample / sample.sum()) if sample.any() else high - low
     return [low, high - low or 1.0, 2 * level or 1.0]
@@ -89,7 +90,8 @@ class CachedImage:
     """
 
     def __init__(self, path: Path, folder: Path, is_used: bool = True) -> None:
-        self.path, self.folder = path, folder
+        self.path = path
+        self.folder = folder
         note = folder / f"{file_stamp([path], 'image', _VERSION)}.json"
         try:
             self.facts = Facts(**read_json(note))

@@ -16,7 +16,6 @@ from monai_ext.cases.names import with_unique_names
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.splits import holding_out
 from monai_ext.cases.table import TEST, Case, Table
-from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, MonaiExtError, SettingError
 from monai_ext.io.formats import read_image
 from monai_ext.tasks.restoration import doubts
@@ -25,6 +24,7 @@ from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import existing_path
 from monai_ext.utils.settings import literal
+from monai_ext.utils.work import map_shared
 from monai_ext.workflow.degrader import check_scale
 from monai_ext.workflow.run import Run, from_settings
 from monai_ext.workflow.selection import Selection, pixel_digest
@@ -233,7 +233,8 @@ class CleanImages:
     def _misfit(self, pair: Pair) -> str | None:
         sides = pair.clean.facts.shape[1:]
         if len(sides) != self.spatial_dims:
-            ours, theirs = _KINDS[len(sides)], _KINDS[self.spatial_dims]
+            ours = _KINDS[len(sides)]
+            theirs = _KINDS[self.spatial_dims]
             return f"{pair.clean.path} is a {ours}, and the model is for {theirs}s. Keep the two kinds apart."
         if pair.low is None or self.scale is None:
             return None

@@ -16,8 +16,8 @@ from monai.transforms import Randomizable
 from monai_ext.cases.folders import LOW_FOLDERS, first_folder
 from monai_ext.cases.layouts.marked import MarkedImages
 from monai_ext.cases.layouts.scans import find_inputs, single_images
+from monai_ext.cases.scans.units import profile_of
 from monai_ext.cases.table import Case
-from monai_ext.datasets.volumes.units import profile_of
 from monai_ext.errors import DataError
 from monai_ext.io.appearance import WholeImage, read_whole
 from monai_ext.io.formats import Image, describe_images, finite, list_images, read_image, volume_ending
@@ -61,7 +61,9 @@ def read_input(path: Path) -> tuple[Image, WholeImage]:
 
 def check_image(plan: Plan, image: Image, in_strips: bool = False, check_units: bool = True) -> Sequence[str]:
     """Raise `DataError` if the model cannot restore it, as a whole or `in_strips`. Return what to warn of."""
-    path, shape, scale = image.path, image.values.shape, plan.scale
+    path = image.path
+    shape = image.values.shape
+    scale = plan.scale
     if len(shape) - 1 > len(scale) and is_raster(path):
         raise DataError(f"{path} has {shape[-1]} pages, and the model is for 2D images. Save each page as a file.")
     if len(shape) - 1 != len(scale):
@@ -87,7 +89,8 @@ def as_input(plan: Plan, values: np.ndarray, alpha: np.ndarray | None = None) ->
 
 class _Pairs(Sequence[dict[str, Any]]):
     def __init__(self, plan: Plan, pairs: Sequence[Pair]) -> None:
-        self.plan, self.pairs = plan, pairs
+        self.plan = plan
+        self.pairs = pairs
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -112,7 +115,8 @@ class TrainingPatches(Randomizable, _Pairs):
         return max(_EPOCH_PATCHES[len(self.plan.scale)], len(self))
 
     def __getitem__(self, index: Any) -> Any:
-        plan, (name, clean, low) = self.plan, self.pairs[index]
+        plan = self.plan
+        (name, clean, low) = self.pairs[index]
         source, ratio = (clean, 1) if low is None else (low, np.array(plan.scale))
         count, *sides = source.facts.shape
         size = np.floor_divide(plan.patch_size, ratio)
@@ -122,7 +126,8 @@ class TrainingPatches(Randomizable, _Pairs):
         flips = [1 + axis for axis in range(len(sides)) if self.R.rand() < 0.5]
         transpose = len(sides) == 2 and len({*plan.patch_size}) == len({*plan.scale}) == 1 and self.R.rand() < 0.5
         whole, robust = (plan.window(source.facts.range, robust)[:, channels] for robust in (False, True))
-        window, item = whole if low is None else robust, {"name": name, "gain": whole[1] / robust[1]}
+        window = whole if low is None else robust
+        item = {"name": name, "gain": whole[1] / robust[1]}
         for key, image, factor in (("image", source, 1), ("label", clean, ratio))[: 1 + (low is not None)]:
             block = image.values()[(slice(None), *map(slice, start * factor, end * factor))][channels]
             patch = _scaled(_filled(block, size * factor), window).flip(flips)
@@ -147,13 +152,15 @@ class ValidationPairs(_Pairs):
     def _degraded(self, pair: Pair, clean: np.ndarray) -> np.ndarray:
         """As a file of the same type would hold it."""
         assert self.degrader is not None
-        window, scale = self.plan.window(pair.clean.facts.range, robust=False), self.plan.scale
+        window = self.plan.window(pair.clean.facts.range, robust=False)
+        scale = self.plan.scale
         whole = _scaled(_filled(clean, -(np.negative(clean.shape[1:]) // scale) * scale), window)
         degraded = self.degrader.fixed(whole, pair.name, spacing=pair.clean.facts.spacing)
         return to_type((degraded * window[1] + window[0]).numpy(), clean.dtype)
 
     def __getitem__(self, index: Any) -> Any:
-        pair, scale = self.pairs[index], self.plan.scale
+        pair = self.pairs[index]
+        scale = self.plan.scale
         clean = pair.clean.values()
         low = self._degraded(pair, clean) if pair.low is None else np.array(pair.low.values())
         shared = (slice(None), *map(slice, np.minimum(clean.shape[1:], np.multiply(low.shape[1:], scale))))
@@ -176,7 +183,8 @@ class LowQualityImages(CheckedInputs):
     """
 
     def __init__(self, run: Run, plan: Plan, dataset_dir: PathLike | None, in_strips: bool = False) -> None:
-        self.plan, self.in_strips = plan, in_strips
+        self.plan = plan
+        self.in_strips = in_strips
         root = existing_path("dataset_dir", dataset_dir)
         folder = first_folder(root, (*LOW_FOLDERS, "imagesTs", "images", "imagesTr")) or root
         found = find_inputs(root, folder, list_images, run.written_folders())

@@ -12,8 +12,8 @@ from monai_ext.cases.groups import join
 from monai_ext.cases.names import marks_labels, without_role, words
 from monai_ext.cases.pairing import misplacement
 from monai_ext.cases.problems import Problem
+from monai_ext.cases.scans import units
 from monai_ext.cases.table import Case
-from monai_ext.datasets.volumes import units
 from monai_ext.io.formats import name_of
 from monai_ext.tasks.restoration.cache import Facts
 

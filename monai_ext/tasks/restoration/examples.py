@@ -22,7 +22,8 @@ _LARGE_ERRORS = 0.01  # their share
 
 def _drawing(planes: Planes, rows: Mapping[str, list[np.ndarray]]) -> dict[str, Any]:
     white = float(np.quantile(np.concatenate([plane.ravel() for plane in rows["target"]]), 0.999)) or 1
-    images, notes = {}, planes.annotations()
+    images = {}
+    notes = planes.annotations()
     for row, own in rows.items():
         for caption, view, plane, note in zip(planes.captions(row), planes.views, own, notes, strict=True):
             levels = np.rint(np.nan_to_num(plane / white).clip(0, 1) * 255).astype(np.uint8)
@@ -38,7 +39,8 @@ class RestorationExamples(FidelityExamples):
             return super().draw(item)
         keys = {"before": "baseline", "after": "pred", "target": "label"}
         volumes = {row: plain_tensor(item[key])[0].cpu().numpy() for row, key in keys.items()}
-        target, after = volumes["target"], volumes["after"]
+        target = volumes["target"]
+        after = volumes["after"]
         sample = (slice(None, None, max(1, round((target.size / _SAMPLED) ** (1 / 3)))),) * 3
         limit = np.quantile(np.abs(target[sample] - after[sample]), 1 - _LARGE_ERRORS)
         affine = item["pred"].affine.numpy() if hasattr(item["pred"], "affine") else None

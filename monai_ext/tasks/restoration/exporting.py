@@ -28,13 +28,19 @@ class InOwnUnits(nn.Module):
 
     def __init__(self, network: nn.Module, plan: Plan, multiple: int) -> None:
         super().__init__()
-        self.module, self.channels, self.scale, self.multiple = network, plan.channels, plan.scale, multiple
-        self.is_fixed, self.fixed = plan.hounsfield, plan.window([[0, 1, 1]], robust=True).flatten().tolist()
-        self.sampled, self.is_basicsr = SAMPLED_VALUES, plan.input_range == "whole"
+        self.module = network
+        self.channels = plan.channels
+        self.scale = plan.scale
+        self.multiple = multiple
+        self.is_fixed = plan.hounsfield
+        self.fixed = plan.window([[0, 1, 1]], robust=True).flatten().tolist()
+        self.sampled = SAMPLED_VALUES
+        self.is_basicsr = plan.input_range == "whole"
 
     def _own_range(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The low end and the robust span of `value_range`, for each row."""
-        count, low = values.shape[1], values.amin(1, keepdim=True).clamp(max=0.0)
+        count = values.shape[1]
+        low = values.amin(1, keepdim=True).clamp(max=0.0)
         index = torch.arange(2 * self.sampled, device=values.device) * (count // (2 * self.sampled) * 2 + 1)
         sample = (values.index_select(1, index.clamp(max=count - 1)) - low) * (index < count)
         total = sample.sum(1, keepdim=True)
@@ -109,7 +115,9 @@ class Export(TaskExport):
         }
 
     def formats(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        plan, names, free = self.plan, channel_names(self.plan.channels), ["*"] * len(self.plan.scale)
+        plan = self.plan
+        names = channel_names(self.plan.channels)
+        free = ["*"] * len(self.plan.scale)
         if plan.hounsfield:
             takes = "Hounsfield units"
         elif self.is_2d:
@@ -135,12 +143,14 @@ class Export(TaskExport):
     def write_example(self, folder: Path) -> Path:
         if self.is_2d:
             return super().write_example(folder)
-        values, path = 2000 * blotches(self.shapes()[0]) - 1000, folder / "example.nii"
+        values = 2000 * blotches(self.shapes()[0]) - 1000
+        path = folder / "example.nii"
         write_volume(path, values, Grid(values.shape[1:], len(values), np.diag([-1.0, 2, -3, 1])[[1, 0, 2, 3]]))
         return path
 
     def compared(self, predictor: Predictor, path: Path, results: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        ours, theirs = predictor(read_raster(path) if self.is_2d else path), results[0]["pred"]  # without alpha
+        ours = predictor(read_raster(path) if self.is_2d else path)  # without alpha
+        theirs = results[0]["pred"]
         values = ours.as_tensor().float(), (theirs.mT if self.is_2d else theirs).as_tensor().float()
         span = max(float(values[0].max() - values[0].min()), 1e-30 if ours.is_floating_point() else 255)
         return {

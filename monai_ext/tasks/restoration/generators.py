@@ -31,7 +31,9 @@ BICUBIC = "bicubic"
 class Bicubic(nn.Module):
     """The baseline of the scores, Pillow's bicubic enlargement by `scale`, as a network."""
 
-    needs_no_weights, reach, multiple = True, 2, 1
+    needs_no_weights = True
+    reach = 2
+    multiple = 1
 
     def __init__(self, scale: Sequence[int]) -> None:
         super().__init__()
@@ -56,15 +58,18 @@ def _count(shapes: Shapes, pattern: str, step: int = 1) -> int:
 
 
 def _rrdb(shapes: Shapes) -> tuple[Generator, nn.Module]:
-    (features, folded, _, _), channels = shapes["conv_first.weight"], shapes["conv_last.weight"][0]
-    scale, growth = {1: 4, 4: 2, 16: 1}[folded // channels], shapes["body.0.rdb1.conv1.weight"][0]
+    (features, folded, _, _) = shapes["conv_first.weight"]
+    channels = shapes["conv_last.weight"][0]
+    scale = {1: 4, 4: 2, 16: 1}[folded // channels]
+    growth = shapes["body.0.rdb1.conv1.weight"][0]
     blocks = _count(shapes, "body.{}.rdb1.conv1.weight")
     arguments = {"num_in_ch": channels, "num_feat": features, "num_block": blocks, "num_grow_ch": growth}
     return Generator("RRDBNet", arguments, channels, [scale] * 2), networks.RRDBNet(scale=scale, **arguments)
 
 
 def _srvgg(shapes: Shapes) -> tuple[Generator, nn.Module]:
-    (features, channels, _, _), count = shapes["body.0.weight"], _count(shapes, "body.{}.weight", 2)
+    (features, channels, _, _) = shapes["body.0.weight"]
+    count = _count(shapes, "body.{}.weight", 2)
     scale = math.isqrt(shapes[f"body.{2 * count - 2}.weight"][0] // channels)
     arguments: dict[str, Any] = {"num_in_ch": channels, "num_feat": features, "num_conv": count - 2}
     kind = "prelu" if "body.1.weight" in shapes else None  # the other two leave no trace
@@ -75,7 +80,8 @@ def _srvgg(shapes: Shapes) -> tuple[Generator, nn.Module]:
 def _upscaler(shapes: Shapes) -> tuple[Generator, nn.Module]:
     """In 2D only: nothing in the weights of a volume's model says whether it takes Hounsfield units."""
     features, doubled, side, _ = shapes["first.weight"]
-    channels, stride = doubled // 2, side // 2
+    channels = doubled // 2
+    stride = side // 2
     scale = math.isqrt(shapes["decoder.last.weight"][0] // channels) // stride
     arguments = {"features": features, "blocks": _count(shapes, "decoder.blocks.{}.first.weight"), "stride": stride}
     network = networks.ResidualUpscaler(2, channels, scale, **arguments)
@@ -99,7 +105,8 @@ def _generators_in(entries: Mapping[str, dict[str, Any]]) -> Iterator[tuple[Part
         for key, (first, derive) in itertools.product(state, _BY_FIRST_KEY.items()):
             if f".{key}".endswith(f".{first}"):
                 part = Part(entry, key.removesuffix(first))
-                shapes, found = _shapes(tensors_of(entries, part)), None
+                shapes = _shapes(tensors_of(entries, part))
+                found = None
                 with contextlib.suppress(LookupError, ValueError, ZeroDivisionError), torch.device("meta"):
                     found, network = derive(shapes)
                 if found is not None and _shapes(network.state_dict()) == shapes:

@@ -63,7 +63,8 @@ class StripwiseIteration:
     def __init__(
         self, plan: Plan, inferer: Any, postprocessing: Any, handlers: Sequence[Any] = (), above: int = LARGE_VALUES
     ) -> None:
-        self.plan, self.above = plan, above
+        self.plan = plan
+        self.above = above
         self.is_possible = not handlers and allows_strips(plan, inferer, postprocessing)
 
     def __call__(self, engine: Any, batch: Mapping[str, Any]) -> dict[Any, Any]:

@@ -136,7 +136,8 @@ class Plan(StoredPlan):
     def planned_network(self) -> nn.Module:
         if self.network_name == BICUBIC:
             return Bicubic(self.scale)
-        axes, channels = len(self.scale), self.channels
+        axes = len(self.scale)
+        channels = self.channels
         derived = {"spatial_dims": axes, "in_channels": channels, "out_channels": channels, "scale": self.scale}
         if self.network_name in BASICSR:
             derived = {"num_in_ch": channels, "scale": self.scale[0], "upscale": self.scale[0]}

@@ -32,7 +32,9 @@ def _for_evaluation(images: CleanImages, plan: Plan, degrading: dict[str, Any]) 
 
 def _generator(images: CleanImages, given: dict[str, Any]) -> Generator | None:
     """The network that is set by weights: those that are evaluated without a plan, or that training starts from."""
-    run, saved, key = images.run, images.saved_plan, images.run.settings.get("weights_key")
+    run = images.run
+    saved = images.saved_plan
+    key = images.run.settings.get("weights_key")
     if saved is not None:  # its `init_weights` may be gone
         is_kept = saved.network_name in BASICSR and given["network_name"] == saved.network_name
         channels = saved.network_args.get("num_in_ch")
@@ -81,7 +83,8 @@ def make_plan(
             settings.
     """
     chosen = Plan.fields_among(locals())
-    given, axes = Plan.fill_in(images.saved_plan, chosen), images.spatial_dims
+    given = Plan.fill_in(images.saved_plan, chosen)
+    axes = images.spatial_dims
     facts = [pair.clean.facts for pair in images.train or images.validation]
     has_air = are_ct(facts) if images.saved_plan is None else images.saved_plan.hounsfield
     default = "real-esrgan" if axes == 2 else "ct" if has_air else "mri"

@@ -43,7 +43,8 @@ class Prediction(TaskPrediction):
         """What `run` gives, without ever holding all of it as floats."""
         batches = [(model, model.batch_of(model.preprocessing(item))) for model in self.models]
         each = zip(*(model.inferer.strips(batch, model.network) for model, batch in batches), strict=True)
-        (channels, *sides), step = item["image"].shape, self.plan.scale[0]
+        (channels, *sides) = item["image"].shape
+        step = self.plan.scale[0]
         result = np.empty((channels + ("alpha" in item), *np.multiply(sides, self.plan.scale)), item["dtype"])
         with self.models[0].precision.autocast():
             for row, strip in enumerate(large.finished_strips(self.plan, item, map(self.combine, each))):

@@ -56,7 +56,8 @@ class ImageSaver(PredictionSaver):
         self.output_format = output_format
 
     def save(self, sample: Mapping[Any, Any]) -> None:
-        path, target = Path(sample["path"]), self.folder / safe_name(sample["name"])
+        path = Path(sample["path"])
+        target = self.folder / safe_name(sample["name"])
         if isinstance(sample["pred"], Strips):
             with contextlib.closing(sample["pred"].parts) as parts:
                 write_strips(target, parts, sample["pred"].rows, read_color_space(path, len(sample["image"])))
@@ -65,7 +66,8 @@ class ImageSaver(PredictionSaver):
         if "range" in sample:
             low, span = sample["range"].cpu()
             pred = pred * span + low
-        grid, values = read_grid(path) if is_volume(path) else None, to_type(pred.numpy(), sample["dtype"])
+        grid = read_grid(path) if is_volume(path) else None
+        values = to_type(pred.numpy(), sample["dtype"])
         if grid is None:
             write_strips(target, [values], values.shape[1], read_color_space(path, len(values)))
         else:
@@ -86,7 +88,8 @@ class RestoreUnitsd(Transform):
         self.folder = None if folder is None else Path(folder)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        pred, path = data["pred"].cpu(), data["path"]
+        pred = data["pred"].cpu()
+        path = data["path"]
         if data.get("label") is not None:  # a clean image was padded to a multiple of the scale
             pred = pred[tuple(map(slice, data["label"].shape))]
         pred = in_own_units(pred, data)

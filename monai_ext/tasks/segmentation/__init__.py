@@ -1,21 +1,18 @@
 """The parts of the segmentation bundle. `TASK` declares its settings and outputs."""
 
-from monai_ext.aliases import released_names
-from monai_ext.tasks.segmentation.augmentation import RandAugmentd
 from monai_ext.tasks.segmentation.cases import LabeledScans
-from monai_ext.tasks.segmentation.components import ComponentChooser
-from monai_ext.tasks.segmentation.configuring import configure
 from monai_ext.tasks.segmentation.datasets import PreprocessedCases
-from monai_ext.tasks.segmentation.ensemble import Ensemble, EnsembleCases, EnsembleScans
 from monai_ext.tasks.segmentation.examples import LabelExamples
-from monai_ext.tasks.segmentation.inferer import LabelMapInferer
-from monai_ext.tasks.segmentation.inputs import UnlabeledScans
-from monai_ext.tasks.segmentation.patches import RandPatchd
 from monai_ext.tasks.segmentation.plan import Plan
-from monai_ext.tasks.segmentation.planner import make_plan
-from monai_ext.tasks.segmentation.robustness import DegradedCases, RobustnessSaver, training_degradation
+from monai_ext.tasks.segmentation.planning.planner import configure
+from monai_ext.tasks.segmentation.planning.rules import make_plan
+from monai_ext.tasks.segmentation.prediction.components import ComponentChooser
+from monai_ext.tasks.segmentation.prediction.ensemble import Ensemble, EnsembleCases, EnsembleScans
+from monai_ext.tasks.segmentation.prediction.inferer import LabelMapInferer
+from monai_ext.tasks.segmentation.prediction.inputs import UnlabeledScans
+from monai_ext.tasks.segmentation.prediction.label_maps import RestoreLabelMapd, SaveLabelMapd
 from monai_ext.tasks.segmentation.task import TASK
-from monai_ext.tasks.segmentation.training import (
+from monai_ext.tasks.segmentation.training.parts import (
     device_transforms,
     fit_epoch_length,
     loss_of,
@@ -23,7 +20,9 @@ from monai_ext.tasks.segmentation.training import (
     optimizer_of,
     over_heads,
 )
-from monai_ext.tasks.segmentation.transforms import RestoreLabelMapd, SaveLabelMapd
+from monai_ext.tasks.segmentation.training.robustness import DegradedCases, RobustnessSaver, training_degradation
+from monai_ext.volumes.augmentation import RandAugmentd
+from monai_ext.volumes.patches import RandPatchd
 
 __all__ = [
     "TASK",
@@ -53,4 +52,3 @@ __all__ = [
     "over_heads",
     "training_degradation",
 ]
-__getattr__ = released_names(__name__)

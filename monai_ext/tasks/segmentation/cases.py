@@ -8,14 +8,14 @@ from monai_ext.cases.copies import Fingerprint
 from monai_ext.cases.layouts.labeled import LabeledTable, order_channels, read_labeled
 from monai_ext.cases.names import words
 from monai_ext.cases.problems import Problem
+from monai_ext.cases.scans.check import check_cases
+from monai_ext.cases.scans.naming import assign_values
+from monai_ext.cases.scans.statistics import CaseStatistics, cached_statistics
 from monai_ext.cases.table import Case
-from monai_ext.datasets.volumes.check import check_cases
-from monai_ext.datasets.volumes.naming import assign_values
-from monai_ext.datasets.volumes.statistics import CaseStatistics, cached_statistics
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.label_files import label_ending
-from monai_ext.tasks.segmentation.inputs import misread_units
 from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.tasks.segmentation.prediction.inputs import misread_units
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 from monai_ext.workflow.history import source_plan
@@ -142,5 +142,6 @@ class LabeledScans:
                 table.doubts.append(Problem(None, f"{difference} {advice}"))
         elif theirs != ours and not is_unnamed:
             table.notes.append(Problem(None, difference))
-        table.labels, table.channels = plan.table, plan.channels
+        table.labels = plan.table
+        table.channels = plan.channels
         table.ignore_label = plan.ignore_label = table.ignore_label or plan.ignore_label

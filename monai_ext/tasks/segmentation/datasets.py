@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from monai_ext.cases.scans.reading import read_label, read_scan
+from monai_ext.cases.scans.statistics import CaseStatistics, digest_of
 from monai_ext.cases.table import Case
-from monai_ext.datasets.volumes.reading import read_label, read_scan
-from monai_ext.datasets.volumes.statistics import CaseStatistics, digest_of
-from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError
 from monai_ext.io.arrays import mapped
 from monai_ext.io.geometry import resampled_shape, resize_labels, to_ras
 from monai_ext.io.planes import grid_of
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.paths import safe_name
+from monai_ext.utils.work import map_shared
 from monai_ext.workflow.run import Run
 
 _VERSION = 1
@@ -66,7 +66,9 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
     """
 
     def __init__(self, run: Run, plan: Plan, cases: Sequence[tuple[Case, CaseStatistics]], training: bool) -> None:
-        self.plan, self.training, self.folder = plan, training, run.cache_dir
+        self.plan = plan
+        self.training = training
+        self.folder = run.cache_dir
         self.cases = [case for case, _ in cases]
         self._digests = [stats.digest for _, stats in cases]
         shapes = [(stats.content if plan.crop else stats.shape, stats.spacing) for _, stats in cases]
@@ -100,7 +102,8 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
         return {part: self.folder / f"{key}.{part}.npy" for part in parts}
 
     def _build(self, index: int) -> dict[str, np.ndarray]:
-        case, table = self.cases[index], self.plan.table
+        case = self.cases[index]
+        table = self.plan.table
         images = read_scan(case.images)
         label = read_label(case, images[0].grid)
         if digest_of([*images, label]) != self._digests[index]:
@@ -129,7 +132,8 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
         self._open(index, verify=True)
 
     def __getitem__(self, index: Any) -> Any:
-        case, item = self.cases[index], self._open(index)
+        case = self.cases[index]
+        item = self._open(index)
         if self.training:
             return {**item, "name": case.name}
         image = torch.from_numpy(np.array(item["image"]))

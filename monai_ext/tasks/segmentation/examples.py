@@ -13,7 +13,7 @@ from monai_ext.handlers.examples import ExampleSaver, LateDrawing
 from monai_ext.io.geometry import ras_extent, to_ras
 from monai_ext.io.planes import grid_of, is_plane, read_any
 from monai_ext.reports.planes import ErrorPlanes
-from monai_ext.tasks.segmentation.transforms import label_map_of
+from monai_ext.tasks.segmentation.prediction.label_maps import label_map_of
 
 
 def _scan(path: Path) -> np.ndarray:

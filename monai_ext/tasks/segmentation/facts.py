@@ -43,7 +43,8 @@ def plan_facts(plan: Plan) -> dict[str, Noted]:
     exchanged = _listed([" with ".join(pair) for pair in plan.swapped_labels])
     mirrored = ", ".join(directions[axis] for axis in plan.flip_axes if axis < len(directions)) or "no"
     slices = "".join(f", in {name} slices" for name, axis in PLANES.items() if axis == plan.flat_axis)
-    spacing, rules = [plan.spacing[axis] for axis in plan.axes], list(map(_normalization, plan.normalization))
+    spacing = [plan.spacing[axis] for axis in plan.axes]
+    rules = list(map(_normalization, plan.normalization))
     by_channel = "\n".join(f"{channel}: {rule}" for channel, rule in zip(plan.channels, rules, strict=True))
     texts: dict[str, str | None] = {
         "labels": _listed(labels),

@@ -13,16 +13,16 @@ import torch
 from monai.data import MetaTensor
 from torch import nn
 
-from monai_ext.datasets.volumes.extents import content_box, content_mask
+from monai_ext.cases.scans.extents import content_box, content_mask
 from monai_ext.errors import DataError, SettingError
 from monai_ext.io.geometry import ANISOTROPY, ras_extent, resampled_shape, sides_text, to_ras
 from monai_ext.io.volumes import MAX_VOXELS, Grid, Volume
 from monai_ext.labels import LabelTable
 from monai_ext.networks import ResidualUNet
 from monai_ext.regions import Regions
-from monai_ext.tasks.segmentation.decoding import Decoder
-from monai_ext.tasks.segmentation.preprocessing import NORMALIZATIONS, normalized, resampled, with_shared_figures
+from monai_ext.tasks.segmentation.prediction.decoding import Decoder
 from monai_ext.utils import settings
+from monai_ext.volumes.preprocessing import NORMALIZATIONS, normalized, resampled, with_shared_figures
 from monai_ext.workflow.networks import build_network
 from monai_ext.workflow.plan import StoredPlan
 
@@ -94,7 +94,8 @@ class Plan(StoredPlan):
     takes_pictures: bool = False
 
     def __post_init__(self) -> None:
-        self.table, self.is_choosing_components = LabelTable(self.labels), False
+        self.table = LabelTable(self.labels)
+        self.is_choosing_components = False
         self.labels = self.table.as_dict()
         self.region_table = Regions(self.regions, self.painted) if self.regions else None
         self.recipe = settings.choice("recipe", self.recipe, RECIPES)
@@ -231,9 +232,11 @@ class Plan(StoredPlan):
     def preprocess(self, volumes: Sequence[Volume], name: object, box: Any = None) -> torch.Tensor:
         """Reorient, crop, normalize and resample the files of one scan into (channels, R, A, S), float32."""
         part = tuple(itertools.starmap(slice, self.box_of(volumes) if box is None else box))
-        channels, grid = self._channels(volumes), volumes[0].grid
+        channels = self._channels(volumes)
+        grid = volumes[0].grid
         mask = content_mask(channels)[part] if self.crop else None
-        shape, thick = self.shape_for(grid, name, channels[0][part].shape), self.thick_axis(grid)
+        shape = self.shape_for(grid, name, channels[0][part].shape)
+        thick = self.thick_axis(grid)
         rules = zip(channels, with_shared_figures(channels, self.normalization), strict=True)
         # In an ensemble the box may be another member's, which must not change this one's mean and deviation.
         seen, kept = (part, ...) if self.crop else (..., part)

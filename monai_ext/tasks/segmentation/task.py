@@ -5,7 +5,7 @@ from monai_ext.reports.wording import PIXEL_UNITS, UNITS
 from monai_ext.tasks.segmentation.cases import LabeledScans
 from monai_ext.tasks.segmentation.examples import LabelExamples
 from monai_ext.tasks.segmentation.facts import plan_facts
-from monai_ext.tasks.segmentation.transforms import LabelMapSaver
+from monai_ext.tasks.segmentation.prediction.label_maps import LabelMapSaver
 from monai_ext.utils.settings import duration, flag, integer, positive
 from monai_ext.workflow.schema import (
     ALWAYS,

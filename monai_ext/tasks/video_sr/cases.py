@@ -12,12 +12,12 @@ from monai_ext.cases.problems import Problem
 from monai_ext.cases.splits import Split, holding_out
 from monai_ext.cases.table import Case
 from monai_ext.datasets.video.clips import FrameCache
-from monai_ext.datasets.work import map_shared
 from monai_ext.errors import DataError, SettingError
 from monai_ext.tasks.video_sr.plan import DEFAULT_FRAMES, Plan
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import existing_path, locate
+from monai_ext.utils.work import map_shared
 from monai_ext.workflow.history import source_plan
 from monai_ext.workflow.run import Run, from_settings
 from monai_ext.workflow.selection import Selection, pixel_digest

@@ -104,8 +104,12 @@ class InputWindows(Sequence[dict[str, Any]]):
     def __init__(
         self, run: Run, windows: FrameWindows, endings: Mapping[str, str] | None = None, faults: Sequence[Problem] = ()
     ) -> None:
-        self.windows, self.clips, self.endings, self.faults = windows, windows.clips, endings or {}, faults
-        self.crf, self._folder = run.settings.get("crf", DEFAULT_CRF), run.output_dir / "predictions"
+        self.windows = windows
+        self.clips = windows.clips
+        self.endings = endings or {}
+        self.faults = faults
+        self.crf = run.settings.get("crf", DEFAULT_CRF)
+        self._folder = run.output_dir / "predictions"
         self.outputs = Outputs(run, {clip.name: clip.files() for clip in self.clips})
         for name in run.world.on_first(self._gone):
             self.outputs.done.pop(name, None)
@@ -201,9 +205,11 @@ class ValidationWindows(Sequence[dict[str, Any]]):
 
     @from_settings
     def __init__(self, plan: Plan, clips: CleanClips, cache_mb: float = 1024) -> None:
-        self.plan, self.degrader = plan, plan.degrader()
+        self.plan = plan
+        self.degrader = plan.degrader()
         self.windows = _windows(plan, clips.validation, clips, cache_mb=cache_mb)
-        self.record, self.fingerprint = self.windows.record, self.windows.fingerprint
+        self.record = self.windows.record
+        self.fingerprint = self.windows.fingerprint
         self._scored_white = _scored_white(plan, clips)
         self._stating = {clip.name for clip in clips.validation if states_white(clip)}
         uneven = {f.name for f in clips.first_frames if f.shape[1] % plan.scale or f.shape[2] % plan.scale}
@@ -228,7 +234,8 @@ class ValidationWindows(Sequence[dict[str, Any]]):
         return white_of([stored], self._scored_white) / item["white"]
 
     def __getitem__(self, index: Any) -> Any:
-        item, scale = self.windows[index], self.plan.scale
+        item = self.windows[index]
+        scale = self.plan.scale
         item["data_range"] = self._data_range(item)
         if self.degrader is not None:
             rows, columns = (side // scale * scale for side in item["label"].shape[1:])

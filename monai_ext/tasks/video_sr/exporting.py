@@ -57,7 +57,9 @@ class FromStackedFrames(nn.Module):
 
     def __init__(self, network: nn.Module, plan: Plan) -> None:
         super().__init__()
-        self.module, self.window, self.scale = network, [plan.frames, plan.channels], [plan.scale] * 2
+        self.module = network
+        self.window = [plan.frames, plan.channels]
+        self.scale = [plan.scale] * 2
         self.multiple = _MULTIPLE
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
@@ -77,7 +79,8 @@ class Export(TaskExport):
         return FromStackedFrames(network, self.plan)
 
     def config(self) -> stock.Config:
-        plan, loading = self.plan, [*stock.load_image(_KEYS), stock.rows_first(_KEYS), stock.to_unit(_KEYS)]
+        plan = self.plan
+        loading = [*stock.load_image(_KEYS), stock.rows_first(_KEYS), stock.to_unit(_KEYS)]
         rounding = [step("Lambdad", "pred", func=func) for func in ("$lambda x: x * @peak(x)", stock.AS_STORED)]
         return {
             "output_ext": ".png",
@@ -96,7 +99,8 @@ class Export(TaskExport):
         }
 
     def formats(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        plan, colors = self.plan, channel_names(self.plan.channels)
+        plan = self.plan
+        colors = channel_names(self.plan.channels)
         names = [f"frame_{number}_{color}" for number in range(plan.frames) for color in colors]
         takes = f"A window of {plan.frames} frames in 0..1, stacked on the channel axis. Rows first, of any size."
         target = "first" if plan.border_mode else "middle"

@@ -60,7 +60,8 @@ class Plan(StoredPlan):
 
     def __post_init__(self) -> None:
         self.white_level = settings.choice("white_level", self.white_level, WHITES)
-        self.channels, self.scale = settings.choice("channels", self.channels, (1, 3)), check_scale(self.scale)
+        self.channels = settings.choice("channels", self.channels, (1, 3))
+        self.scale = check_scale(self.scale)
         self.padding = settings.choice("padding", self.padding, PADDINGS)
         self.border_mode = settings.flag("border_mode", self.border_mode)
         self.centre_only = settings.flag("centre_only", self.centre_only)
@@ -76,7 +77,8 @@ class Plan(StoredPlan):
         return cls(3, 4, 5, "new_info", False, False, "bicubic", 0, {}, 128, {})
 
     def network_io(self) -> dict[str, tuple[list[str], list[int]]]:
-        frames, side = [f"frame_{number}" for number in range(self.frames)], self.patch_size // self.scale
+        frames = [f"frame_{number}" for number in range(self.frames)]
+        side = self.patch_size // self.scale
         return {
             "inputs": (frames, [self.channels, side, side]),
             "outputs": (channel_names(self.channels), [self.patch_size] * 2),

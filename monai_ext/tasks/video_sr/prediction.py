@@ -38,7 +38,8 @@ def _only_clip(source: Source) -> Clip:
 def _in_own_units(frames: torch.Tensor, clip: Clip) -> torch.Tensor:
     """A volume was scaled to 0..1 by its own range."""
     values = read_image(clip.path).values.numpy()
-    low, high = float(values.min()), float(values.max())
+    low = float(values.min())
+    high = float(values.max())
     return torch.from_numpy(to_type((frames * (high - low) + low).numpy(), values.dtype))
 
 
@@ -68,7 +69,8 @@ class Prediction(TaskPrediction):
             clip = Clip("array", source.name, tuple(map(str, range(len(held.values)))), is_folder=True)
             windows = every_window(self.plan, [clip], padding)
             windows.cache = held
-        clip, restored = windows.clips[0], torch.empty(0)
+        clip = windows.clips[0]
+        restored = torch.empty(0)
         for number in range(len(windows)):
             sample = self.run([windows[number]] * len(self.models))
             peak = peak_of(getattr(torch, sample["dtype"]), sample["white"])

@@ -29,7 +29,9 @@ class StagedVideo:
     """
 
     def __init__(self, folder: Path, source: Path, crf: float) -> None:
-        self.folder, self.like, self.crf = folder, open_video(source), crf
+        self.folder = folder
+        self.like = open_video(source)
+        self.crf = crf
 
     def _frame(self, number: int) -> Path:
         return self.folder / f"{number:06d}.npy"

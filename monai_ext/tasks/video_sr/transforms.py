@@ -40,7 +40,8 @@ class FrameSaver(PredictionSaver):
     """
 
     def save(self, sample: Mapping[Any, Any]) -> None:
-        dtype, pred = getattr(torch, sample["dtype"]), sample["pred"].as_subclass(torch.Tensor)
+        dtype = getattr(torch, sample["dtype"])
+        pred = sample["pred"].as_subclass(torch.Tensor)
         folder = self.folder / sample["clip"]
         if sample.get("video"):
             staged = StagedVideo(folder, Path(sample["video"]), float(sample["crf"]))

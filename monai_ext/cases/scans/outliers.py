@@ -1,0 +1,135 @@
+"""Scans that are far from the rest of their data set, or from the data that a model was trained on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from monai_ext.cases.problems import Problem
+from monai_ext.cases.scans import units
+from monai_ext.cases.scans.statistics import CaseStatistics
+from monai_ext.cases.table import Case
+from monai_ext.io.geometry import sides_text
+from monai_ext.io.pixels import shows_air
+
+_FEWEST_CASES = 3
+_OTHER_UNIT = 100  # as a factor between voxel sizes
+_ODD_SPACING = 4
+_ODD_SIZE = 3
+_ODD_INTENSITY = 10
+
+
+def _size(spacing: Sequence[float], shape: Sequence[int] = (1, 1, 1)) -> float:
+    """The side of a cube as large as a voxel, or as a scan of this shape, in mm."""
+    return (math.prod(spacing) * math.prod(shape)) ** (1 / 3)
+
+
+def _factor(value: float, low: float, high: float) -> float:
+    """How many times it is beyond a range."""
+    return max(value / high, low / value) if value and high else 1 if value == high else math.inf
+
+
+def _median(values: Sequence[Any]) -> Any:
+    return np.quantile(values, 0.5, axis=0, method="higher")
+
+
+def odd_sizes(cases: Sequence[tuple[Case, CaseStatistics]]) -> tuple[list[Problem], list[Problem]]:
+    """Problems for voxel sizes that can only be in another unit, and notes for other cases far from the median."""
+    problems: list[Problem] = []
+    notes: list[Problem] = []
+    if len(cases) < _FEWEST_CASES:
+        return problems, notes
+    spacing = _median([stats.spacing for _, stats in cases])
+    extent = _median([np.multiply(stats.shape, stats.spacing) for _, stats in cases])
+    for case, stats in cases:
+        image = case.images[0]
+        factor = _factor(_size(stats.spacing), _size(spacing), _size(spacing))
+        voxels = f"{image} has voxels of {sides_text(stats.spacing)} mm, and the median is {sides_text(spacing)}."
+        if factor >= _OTHER_UNIT:
+            advice = "Correct the unit in its header; it may be meters or microns."
+            problems.append(Problem(case.name, f"{voxels} {advice}"))
+        elif factor > _ODD_SPACING:
+            notes.append(Problem(case.name, f"{voxels} Check its header."))
+        elif _factor(_size(stats.spacing, stats.shape), _size(extent), _size(extent)) > _ODD_SIZE:
+            own = sides_text(np.multiply(stats.shape, stats.spacing))
+            notes.append(Problem(case.name, f"{image} covers {own} mm, and the median is {sides_text(extent)}."))
+    return problems, notes
+
+
+def _is_offset(profile: units.Profile, usual: units.Profile, is_named_ct: bool) -> bool:
+    """Whether one of the two is a CT in Hounsfield units, and the other is a CT that is not.
+
+    A channel that is not named CT may mix modalities, and is then normalized scan by scan.
+    """
+    if shows_air(usual[0]) and units.may_be_hounsfield(usual):
+        is_brighter = units.has_offset_tissue(profile) and not units.has_offset_tissue(usual)
+        return is_brighter or (is_named_ct and units.is_other_modality(profile))
+    return shows_air(profile[0]) and usual[0] > -20 and (is_named_ct or units.has_offset_tissue(usual))
+
+
+def odd_intensities(
+    cases: Sequence[tuple[Case, CaseStatistics]], channels: Sequence[str]
+) -> tuple[list[Problem], list[Problem]]:
+    """Doubts where only some cases are in Hounsfield units, and notes for others whose range is far from the median."""
+    doubts: list[Problem] = []
+    notes: list[Problem] = []
+    if len(cases) < _FEWEST_CASES:
+        return doubts, notes
+    medians = _median([stats.profiles for _, stats in cases])
+    for case, stats in cases:
+        for channel, (profile, usual) in enumerate(zip(stats.profiles, medians, strict=True)):
+            path = case.images[channel] if len(case.images) == len(medians) else case.images[0]
+            ranges = f"{units.describe(profile)}, and the median case from {units.describe(usual)}"
+            text = f"{path} has intensities from {ranges}."
+            span = usual[-1] - usual[0]
+            if _is_offset(profile, usual, channels[channel].strip().lower() in ("ct", "cta")):
+                doubts.append(Problem(case.name, f"{text} {units.ADVICE}"))
+            elif _factor(profile[-1] - profile[0], span, span) > _ODD_INTENSITY:
+                notes.append(Problem(case.name, f"{text} Check its units."))
+    return doubts, notes
+
+
+def ranges_of(all_stats: Sequence[CaseStatistics]) -> dict[str, Any]:
+    """The least and greatest voxel size, scan size and, for each channel, low end, high end and span of intensities."""
+
+    def ends(values: Any) -> Any:
+        rounded = np.vectorize(lambda value: float(f"{value:.5g}"))
+        return rounded(np.quantile(values, (0, 1), axis=0).T).tolist()
+
+    lows = np.array([stats.low for stats in all_stats])
+    highs = np.array([stats.high for stats in all_stats])
+    lows = np.where(np.vectorize(shows_air)(lows), np.maximum(lows, units.AIR), lows)
+    return {
+        "voxel": ends([_size(stats.spacing) for stats in all_stats]),
+        "size": ends([_size(stats.spacing, stats.shape) for stats in all_stats]),
+        **{"low": ends(lows), "high": ends(highs), "span": ends(highs - lows)},
+        "without_offset_tissue": [
+            channel
+            for channel in range(lows.shape[1])
+            if not any(
+                units.has_offset_tissue(own) for stats in all_stats for own in stats.profiles[channel : channel + 1]
+            )
+        ],
+    }
+
+
+def other_units(spacing: Sequence[float], profiles: Sequence[units.Profile], plan: Any) -> Iterator[str]:
+    """How the voxels or intensities of a scan seem to be in other units than those that a `plan` was made from."""
+    ranges = plan.training_ranges
+    if _factor(_size(spacing), *ranges.get("voxel", [_size(plan.spacing)] * 2)) > _ODD_SPACING:
+        yield f"its voxels measure {sides_text(spacing)} mm, and the model works at {sides_text(plan.spacing)}"
+    for number, (profile, rule) in enumerate(zip(profiles, plan.normalization, strict=True)):
+        if profile and units.has_other_units(profile, rule, ranges, number):
+            theirs = (ranges["low"][number][0], ranges["high"][number][1]) if ranges else (rule["low"], rule["high"])
+            ours = units.describe(profile)
+            yield f"its intensities run from {ours}, and those in training from {units.describe(theirs)}"
+
+
+def other_size(shape: Sequence[int], spacing: Sequence[float], ranges: Mapping[str, Any]) -> str | None:
+    """Say so if a scan covers far more or less than the cases whose `ranges_of` a plan holds."""
+    if ranges and _factor(_size(spacing, shape), *ranges["size"]) > _ODD_SIZE:
+        return f"it covers {sides_text(np.multiply(shape, spacing))} mm, and no training scan was near that size"
+    return None

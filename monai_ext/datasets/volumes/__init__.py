@@ -1,1 +1,0 @@
-"""Labeled volumes in the layouts of the Decathlon and nnU-Net."""

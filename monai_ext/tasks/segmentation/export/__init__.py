@@ -1,0 +1,1 @@
+"""A segmentation model in stock MONAI."""

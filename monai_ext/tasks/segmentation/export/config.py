@@ -1,0 +1,173 @@
+"""The steps of a segmentation plan in stock transforms, for an export."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from monai_ext.cases.scans.extents import MARGIN
+from monai_ext.inference import stock
+from monai_ext.inference.stock import Config, step
+from monai_ext.io.geometry import ANISOTROPY
+from monai_ext.io.nifti import MM_PER_UNIT
+from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.volumes.preprocessing import equalized_levels
+
+_CONTENT = "$lambda x: (x != x[:, :1, :1, :1]).any(0, keepdim=True)"
+_EQUALIZE = (
+    "$lambda x: x.copy_(torch.as_tensor(np.stack([np.interp(c, *t) if t else c for c, t in zip(x.numpy(), @levels)])))"
+)
+_PIXDIM = f"$lambda x: x.pixdim * {MM_PER_UNIT}.get(int(x.meta.get('xyzt_units', 0)) % 8, 1)"
+_SIDES = (
+    "$lambda x: [max(1, round(n * float(old) / new)) if new else n"
+    " for n, old, new in zip(x.shape[1:], @pixdim_in_mm(x), @spacing)]"
+)
+_THIN_SIDES = "$lambda x: [x.shape[1 + axis] if axis == @thick_axis(x) else n for axis, n in enumerate(@sides(x))]"
+_RESIZE = "$lambda x, sides, mode: monai.transforms.Resize(sides, mode=mode)(x)"
+# Invertd would undo NormalizeIntensityd on the logits. So only the moves stay on record, without their owners' ids.
+_MOVES = "$lambda x: [op for op in x.applied_operations if re.match('Orientation|Flip|Crop|Resize', op['class'])]"
+_KEEP_MOVES = "$lambda x: monai.transforms.reset_ops_id(monai.data.MetaTensor(x, None, x.meta, @moves(x)))"
+_CASE_OF = r"$lambda path: re.sub(r'_\d{4}(?=\.[a-zA-Z.]+$)', '', path)"
+_GROUPS = "$[[path for path in @files if @case_of(path) == case] for case in sorted(set(map(@case_of, @files)))]"
+_IS_COMPLETE = "$lambda paths: not paths[1:] or all(f'_{n:04d}.' in Path(path).name for n, path in enumerate(paths))"
+_CASES = "$[{'image': paths} if @is_complete(paths) else sys.exit(f'{paths} lack a channel.') for paths in @groups]"
+_VOXELS_IN_A_BATCH = 2**21
+
+
+def _scaling(rule: Mapping[str, Any], key: str, is_masked: bool) -> list[Config]:
+    """`preprocessing.normalized`, after any equalization."""
+    if rule["kind"] == "ct":
+        low, high = ((rule[end] - rule["mean"]) / (rule["std"] or 1) for end in ("low", "high"))
+        return [
+            step("ScaleIntensityRanged", key, a_min=rule["low"], a_max=rule["high"], b_min=low, b_max=high, clip=True)
+        ]
+    if rule["kind"] == "volume" and is_masked:
+        return [
+            step("ScaleIntensityd", key, minv=1.0, maxv=2.0, channel_wise=True),  # so that only the outside is 0
+            step("MaskIntensityd", key, mask_key="content"),
+            step("NormalizeIntensityd", key, nonzero=True, channel_wise=True),
+        ]
+    return {
+        "volume": [step("NormalizeIntensityd", key, channel_wise=True)],
+        "color": [step("NormalizeIntensityd", key)],
+        "rescale_to_0_1": [step("ScaleIntensityd", key, channel_wise=True)],
+        "rgb_to_0_1": [step("ScaleIntensityRanged", key, a_min=0, a_max=255, b_min=0, b_max=1)],
+        "none": [],
+    }[rule["kind"]]
+
+
+def _normalization(plan: Plan) -> list[Config]:
+    rules = plan.normalization
+    steps: list[Config] = []
+    spare: list[str] = []
+    if plan.crop and any(rule["kind"] == "volume" for rule in rules):
+        spare.append("content")
+        steps += [step("CopyItemsd", names="content"), step("Lambdad", "content", func=_CONTENT)]
+    if any("levels" in rule for rule in rules):
+        steps.append(step("Lambdad", func=_EQUALIZE))
+    if all(rule == rules[0] for rule in rules):
+        steps += _scaling(rules[0], "image", plan.crop)
+    else:
+        keys = [f"image_{number}" for number in range(len(rules))]
+        scalings = [one for rule, key in zip(rules, keys, strict=True) for one in _scaling(rule, key, plan.crop)]
+        steps += [step("SplitDimd"), *scalings, step("ConcatItemsd", keys, name="image")]
+        spare += keys
+    return steps + [step("DeleteItemsd", spare)] * bool(spare)
+
+
+def _thick_axis(plan: Plan) -> str | None:
+    """`Plan.thick_axis`, as an expression."""
+    if plan.recipe is None or plan.takes_pictures:
+        return None
+    if max(plan.spacing) > ANISOTROPY * sorted(plan.spacing)[1]:
+        return f"$lambda x: {plan.spacing.index(max(plan.spacing))}"
+    return f"$lambda x: int(x.pixdim.argmax()) if x.pixdim.max() > {ANISOTROPY} * x.pixdim.median() else -1"
+
+
+def _resampling(plan: Plan) -> tuple[Config, str]:
+    """Ids, and the function of them that resamples a scan.
+
+    Spacingd samples up to half a voxel beside the places that the network was trained on. So this is Resize, with sides
+    for each scan.
+    """
+    spacing = [None if axis == plan.flat_axis else side for axis, side in enumerate(plan.spacing)]
+    ids: Config = {
+        "spacing": spacing[:2] if plan.takes_pictures else spacing,
+        "pixdim_in_mm": _PIXDIM,
+        "sides": _SIDES,
+        "resize": _RESIZE,
+    }
+    if (thick := _thick_axis(plan)) is None:
+        return ids, f"$lambda x: @resize(x, @sides(x), '{'bilinear' if plan.takes_pictures else 'trilinear'}')"
+    ids |= {"thick_axis": thick, "thin_sides": _THIN_SIDES}
+    return ids, "$lambda x: @resize(@resize(x, @thin_sides(x), 'trilinear'), @sides(x), 'nearest-exact')"
+
+
+def _decoding(plan: Plan) -> list[Config]:
+    """From logits to label values. What was cropped away comes back as logits of 0, and must be background."""
+    values = list(plan.table.values)
+    if not plan.regions:
+        steps = [step("AsDiscreted", "pred", argmax=True)]
+    elif plan.painted is None:
+        return [step("AsDiscreted", "pred", threshold=1e-30)]
+    else:
+        values = [0, *plan.painted]
+        last = "$lambda x: ((x > 0).movedim(0, -1) * torch.arange(1, len(x) + 1)).amax(-1)[None]"
+        steps = [step("Lambdad", "pred", func=last)]
+    if values != list(range(len(values))):
+        steps.append(step("MapLabelValued", "pred", orig_labels=list(range(len(values))), target_labels=values))
+    if kept := [plan.labels[name] for name in plan.largest_component]:
+        steps.append(step("KeepLargestConnectedComponentd", "pred", applied_labels=kept, is_onehot=False))
+    return steps
+
+
+def _cropping(plan: Plan) -> list[Config]:
+    unnoted = {"start_coord_key": None, "end_coord_key": None}
+    crop = step("CropForegroundd", source_key="image", select_fn=_CONTENT, margin=MARGIN, allow_smaller=True, **unnoted)
+    return [crop] * plan.crop
+
+
+def _loading(plan: Plan) -> list[Config]:
+    """Its last step turns the axes. `io.planes` takes a 2D image as a volume in L, P order."""
+    if plan.takes_pictures:
+        as_color = [step("Lambdad", func="$lambda x: x.repeat(3 // len(x), 1, 1)")] * (len(plan.channels) == 3)
+        return [*stock.load_image(), *as_color, step("Flipd", spatial_axis=[0, 1])]
+    return stock.load_volume()
+
+
+def stock_config(plan: Plan, recorded: Sequence[Config]) -> Config:
+    """The task's ids. The `recorded` transforms follow the plan's own."""
+    ids, function = _resampling(plan)
+    loading = _loading(plan)
+    resampling = step("Lambdad", func=function)
+    resizes = [step("Resized", spatial_size=1)] * function.count("@resize(")
+    if any("levels" in rule for rule in plan.normalization):
+        all_levels = [rule.get("levels") for rule in plan.normalization]
+        ids["levels"] = [levels and [levels, equalized_levels(levels).tolist()] for levels in all_levels]
+    if len(plan.channels) > 1 and not plan.takes_pictures:
+        ids |= {"case_of": _CASE_OF, "groups": _GROUPS, "is_complete": _IS_COMPLETE, "datalist": _CASES}
+    largest = max(plan.painted or plan.table.values)
+    dtype = "uint8" if largest < 2**8 else "uint16" if largest < 2**16 else "int32"
+    return {
+        **ids,
+        "moves": _MOVES,
+        "keep_moves": step("Lambdad", func=_KEEP_MOVES),
+        "preprocessing": stock.chain(
+            *loading, *_cropping(plan), *_normalization(plan), resampling, *recorded, "@keep_moves"
+        ),
+        "to_invert": stock.chain(loading[-1], *_cropping(plan), *resizes, "@keep_moves"),
+        "inferer": {
+            "_target_": "SlidingWindowInferer",
+            "roi_size": plan.network_patch if plan.takes_pictures else plan.patch_size,
+            "sw_batch_size": min(4, max(1, _VOXELS_IN_A_BATCH // math.prod(plan.patch_size))),
+            "overlap": 0.5,
+            "mode": "gaussian",
+            "device": "cpu",
+        },
+        "postprocessing": stock.chain(
+            *stock.invert(transform="@to_invert"),
+            *_decoding(plan),
+            stock.save(".png" if plan.takes_pictures else ".nii.gz", dtype),
+        ),
+    }

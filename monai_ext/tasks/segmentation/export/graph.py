@@ -1,0 +1,226 @@
+"""The export of a segmentation model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from monai_ext.errors import ExportError
+from monai_ext.inference import Predictor, stock
+from monai_ext.inference.layers import check_input
+from monai_ext.inference.task_export import TaskExport, blotches, entry, write_blotches
+from monai_ext.io.geometry import Grid, sides_text
+from monai_ext.io.volumes import write_volume
+from monai_ext.tasks.segmentation.export.config import stock_config
+from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.utils.logs import job_logger
+from monai_ext.workflow.config import describe
+
+_MANY_OUTPUTS = 24
+_USUAL_STRIDE = 32
+_TWO_WINDOWS_BELOW = 2**20  # voxels
+_LEAST_LOG = -10.0  # of the probabilities that are compared
+_TURNED = np.array([[0, 0, -1, 0], [1, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1]])  # the file's axes run to A, I and L
+
+
+class MirroredLogits(nn.Module):
+    """The logits of a batch of windows, averaged over the `plan`'s flips."""
+
+    def __init__(self, network: nn.Module, plan: Plan) -> None:
+        super().__init__()
+        self.module = network
+        self.channels = len(plan.channels)
+        self.flat_axis = 0 if plan.flat_axis is None or plan.takes_pictures else 2 + plan.flat_axis
+        self.mirrored = sum(2**axis for axis in plan.flip_axes if axis in plan.axes)  # a bit for each axis
+        self.exchanges = bool(plan.swapped_labels)
+        self.order = list(range(len(plan.outputs)))
+        for one, other in plan.swapped_ranks:
+            self.order[one] = other
+            self.order[other] = one
+
+    def _logits(self, image: torch.Tensor) -> torch.Tensor:
+        if self.flat_axis > 0:
+            return self.module(image.squeeze(self.flat_axis)).unsqueeze(self.flat_axis)
+        return self.module(image)
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        check_input(image, [self.channels], False)
+        total = self._logits(image)
+        count = 1
+        for bits in range(1, 8):
+            if bits & self.mirrored == bits:
+                dims: list[int] = []
+                for axis in range(3):
+                    if bits >> axis & 1 == 1:
+                        dims.append(2 + axis)
+                logits = self._logits(image.flip(dims)).flip(dims)
+                total = total + (logits[:, self.order] if self.exchanges and bits & 1 == 1 else logits)
+                count += 1
+        return total / count
+
+
+def _stock_steps(recipe: Any) -> Iterator[stock.Config]:
+    if isinstance(recipe, list) or recipe["_target_"].endswith(".Compose"):
+        for part in recipe if isinstance(recipe, list) else recipe["transforms"]:
+            yield from _stock_steps(part)
+    elif recipe["_target_"].startswith("monai.") and "keys" in recipe:
+        yield {**recipe, "allow_missing_keys": True}
+    else:
+        raise ExportError(f"The model was validated with {describe(recipe)}, which MONAI lacks. Use Predictor.")
+
+
+class Export(TaskExport):
+    """The graph gives the logits of windows. Stock transforms do all else."""
+
+    plan: Plan
+    scores = ("dice", "precision", "recall", "hd95", "surface_dice")
+    tolerance = 0.05
+
+    def __init__(self, plan: Plan, network: nn.Module) -> None:
+        super().__init__(plan, network)
+        self.suffixes = stock.IMAGE_SUFFIXES if plan.takes_pictures else stock.VOLUME_SUFFIXES
+        self.patch = plan.network_patch if plan.takes_pictures else plan.patch_size
+        self.window = [len(plan.channels), *self.patch]
+        if len(plan.outputs) > _MANY_OUTPUTS and not plan.takes_pictures:
+            job_logger.warning(self._memory())
+
+    def _memory(self) -> str:
+        gigabytes = 3 * 4 * len(self.plan.outputs) * 512 * 512 * 300 / 2**30
+        return (
+            f"Stock transforms hold all {len(self.plan.outputs)} logits of a scan, about three times over: "
+            f"{gigabytes:.0f} GB for 512 x 512 x 300 voxels. monai_ext's own inference does not."
+        )
+
+    def graph(self, network: nn.Module) -> nn.Module:
+        return MirroredLogits(network, self.plan)
+
+    def config(self) -> stock.Config:
+        return stock_config(self.plan, list(_stock_steps(self.plan.overlays.get("preprocessing", []))))
+
+    def _input_format(self) -> dict[str, Any]:
+        plan = self.plan
+        rules = self.plan.normalization
+        is_ct = all(rule["kind"] == "ct" for rule in rules)
+        ends = [(rule[end] - rule["mean"]) / (rule["std"] or 1) for rule in rules for end in ("low", "high") if is_ct]
+        axes = "columns from right to left, then rows from bottom to top" if plan.takes_pictures else "R, A, S"
+        spacing = sides_text([plan.spacing[axis] for axis in plan.axes])
+        unit = "of the image's pixels" if plan.takes_pictures else "mm"
+        kinds = ", ".join(dict.fromkeys(rule["kind"] for rule in rules))
+        return entry(
+            plan.channels,
+            self.patch,
+            [min(ends), max(ends)] if ends else [],
+            is_patch_data=True,
+            **({"modality": "CT", "format": "hounsfield"} if is_ct else {}),
+            spacing=[None if axis == plan.flat_axis else plan.spacing[axis] for axis in range(len(self.patch))],
+            orientation=axes,
+            normalization=rules,
+            description=(
+                f"Windows of {sides_text(self.patch)}, with the axes {axes}, at {spacing} {unit}, "
+                f"normalized as the preprocessing does ({kinds})."
+            ),
+        )
+
+    def formats(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        plan = self.plan
+        pred = entry(plan.outputs, self.patch, [], format="segmentation", is_patch_data=True, labels=plan.labels)
+        if plan.regions:
+            pred |= {"threshold": 0.5, "description": "Logits. A region is where its sigmoid is above 0.5."}
+        else:
+            pred["description"] = "Logits, in the order of the labels' values. The largest wins."
+        if not plan.regions or plan.painted is not None:  # MONAI Label names the values of a result by this
+            pred["channel_def"] = {str(value): name for name, value in plan.labels.items()}
+        else:
+            del pred["labels"]
+        pred["channel_names"] = plan.outputs
+        return self._input_format(), pred
+
+    def shapes(self) -> list[list[int]]:
+        """Small, since a patch may take a GPU. The unit is a multiple of a usual U-Net's stride."""
+        units = [math.gcd(side, _USUAL_STRIDE) for side in self.patch]
+        if len(strides := self.plan.network_args.get("strides", ())):
+            axes = len(self.plan.axes)
+            totals = iter(np.prod([np.broadcast_to(stride, axes) for stride in strides], axis=0).tolist())
+            units = [next(totals) if axis in self.plan.axes else 1 for axis in range(len(self.patch))]
+        return [
+            [
+                len(self.plan.channels),
+                *(1 if side == 1 else unit * n for side, unit, n in zip(self.patch, units, counts, strict=False)),
+            ]
+            for counts in ((2, 1, 1), (1, 2, 2))
+        ]
+
+    def _intensities(self, channel: int) -> tuple[float, float]:
+        rule = self.plan.normalization[channel]
+        ranges = self.plan.training_ranges
+        if ranges:
+            return float(np.mean(ranges["low"][channel])), float(np.mean(ranges["high"][channel]))
+        return rule.get("low", 0), rule.get("high", 1)
+
+    def write_example(self, folder: Path) -> Path:
+        """Padded, on other axes and at another spacing than the plan's, and of about one window."""
+        plan = self.plan
+        count = len(self.plan.channels)
+        wanted = (np.array(plan.patch_size) - 2).clip(3) | 1  # odd, so that no two slices are equally near
+        wanted[plan.axes[0]] += 6 * (math.prod(plan.patch_size) < _TWO_WINDOWS_BELOW)
+        if plan.takes_pictures:
+            return write_blotches(folder / "example", [count, *wanted[1::-1]])
+        sides = (wanted * [0.8, 1.2, 0.9]).astype(int) | 1
+        affine = np.diag([*(wanted * plan.spacing / sides), 1]) @ _TURNED
+        low, high = np.array([self._intensities(channel) for channel in range(count)]).T[..., None, None, None]
+        values = np.pad(blotches([count, *sides[[1, 2, 0]]]), [(0, 0), *[(4 * plan.crop, 0)] * 3]) * (high - low) + low
+        path = folder / "example.nii"
+        write_volume(path, values.astype(np.float32), Grid(values.shape[1:], count, affine))
+        return path
+
+    def compared(self, predictor: Predictor, path: Path, results: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """Logarithms of probabilities, which show a fault even where all is background."""
+        plan = self.plan
+        (labels, probabilities) = predictor(path, probabilities=True)
+        logits, pred = (results[0][key].as_tensor() for key in ("raw", "pred"))
+        logits, pred = (logits.mT, pred.mT) if plan.takes_pictures else (logits, pred)
+        if plan.regions and plan.painted is None:
+            pred = sum(channel * 2**number for number, channel in enumerate(pred.split(1)))
+        theirs = nn.functional.logsigmoid(logits) if plan.regions else logits.log_softmax(0)
+        ours = probabilities.log()
+        if ours.shape == theirs.shape:
+            theirs = theirs.where(logits.any(0), ours)  # outside of the crop
+        return {
+            "probability map": (ours.clamp(min=_LEAST_LOG), theirs.clamp(min=_LEAST_LOG)),
+            "label map": (labels, pred),
+        }
+
+    def limits(self) -> list[str]:
+        plan = self.plan
+        limits = []
+        if plan.largest_component:
+            names = ", ".join(plan.largest_component)
+            limits.append(f"Only the largest part is kept of {names}. Scores from training are without that step.")
+        if plan.takes_pictures:
+            return limits
+        if len(plan.channels) > 1:
+            limits.append("A scan is one 4D file, or the files CASE_0000, CASE_0001 and so on, in the channels' order.")
+        formats = "NRRD and MetaImage need the package itk. Results are NIfTI. Convert DICOM, or use MONAI Deploy."
+        return [*limits, formats, self._memory()]
+
+    def scored_labels(self) -> list[str]:
+        return list(self.plan.regions or self.plan.table.names[1:])
+
+    def packages(self) -> list[str]:
+        return super().packages() + ["scikit-image"] * bool(self.plan.largest_component)
+
+    def counts(self) -> dict[str, Any]:
+        found = super().counts()
+        ranges = self.plan.training_ranges
+        if ranges and not self.plan.takes_pictures:
+            found["Voxel size (side of an equal cube)"] = "{:g} to {:g} mm".format(*ranges["voxel"])
+            found["Scan size (likewise)"] = "{:.0f} to {:.0f} mm".format(*ranges["size"])
+        for name, low, high in zip(self.plan.channels, ranges.get("low", ()), ranges.get("high", ()), strict=False):
+            found[f"Intensities of {name}"] = f"{low[0]:g} to {high[1]:g}"
+        return found

@@ -1,0 +1,1 @@
+"""From the checked cases to a plan."""

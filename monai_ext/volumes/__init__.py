@@ -1,0 +1,1 @@
+"""Normalizing, resampling, patches and augmentation of scans."""
