@@ -13,8 +13,8 @@ import png
 import torch
 from PIL import Image
 
-from monai_ext.cli.new import BUNDLES
 from monai_ext.tasks.restoration import Plan
+from monai_ext.utils.bundles import BUNDLES
 
 SCALE = 4
 

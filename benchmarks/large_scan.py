@@ -12,8 +12,8 @@ import nibabel as nib
 import numpy as np
 import torch
 
-from monai_ext.cli.new import BUNDLES
 from monai_ext.tasks.segmentation import Plan
+from monai_ext.utils.bundles import BUNDLES
 
 SPACING = [0.8, 0.8, 1.0]
 

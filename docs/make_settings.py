@@ -3,7 +3,6 @@
 import json
 import re
 from pathlib import Path
-from pydoc import locate
 
 from monai_ext.workflow import schema
 
@@ -23,7 +22,7 @@ def pages():
     """Each manual's path, and its text with the table as it should be."""
     declared = {BUNDLES / "common.md": schema.COMMON}
     for config in sorted(BUNDLES.glob("*/configs/train.json")):
-        task = locate(json.loads(config.read_text())["runtime"]["task"])
+        task = schema.find_task(json.loads(config.read_text())["runtime"]["task"])
         declared[config.parents[1] / "docs" / "README.md"] = task.settings
     for path, settings in declared.items():
         table = HEADER + "".join(map(row, settings))

@@ -13,6 +13,7 @@ MAY_IMPORT = {
     "cases": {"io"},
     "datasets": {"cases", "io"},
     "volumes": {"degradation", "io", "metrics"},
+    "models": {"engines", "io"},
     "engines": {"data"},
     "reports": {"metrics"},
     "workflow": PARTS - {"cli", "diagnostics", "evaluation", "inference", "tasks"},

@@ -25,6 +25,7 @@ class Plan(StoredPlan):
     """What inference needs beside the weights."""
 
     task = "classification"
+    inherited = ("image_size",)
 
     classes: list
     image_size: int
@@ -42,6 +43,9 @@ class Plan(StoredPlan):
         shapes = {"in_shape": [3, self.image_size, self.image_size], "classes": len(self.classes)}
         return build_network("Classifier", {"channels": [8, 16], "strides": [2, 2]}, shapes)
 
+    def with_another_class(self):
+        return Plan([*self.classes, ""], self.image_size)
+
     def prepare(self, source):
         return to_unit(resized(read_raster(source), [self.image_size] * 2).expand(3, -1, -1))
 
@@ -50,7 +54,7 @@ class Cases:
     """Finds the images, splits them, and makes the plan."""
 
     @from_settings
-    def __init__(self, run, dataset_dir, split_file, fold, image_size=None):
+    def __init__(self, run, dataset_dir, split_file, fold):
         root, self.plan = existing_path("dataset_dir", dataset_dir), run.saved_plan(Plan)
         names, source = image_files(run, root)
         self.files = {name: source(number) for number, name in enumerate(names)}
@@ -59,6 +63,7 @@ class Cases:
         announce_split(run, root, len(self.split.train), len(self.split.validation), self.split.source)
         if run.mode == "train":
             classes = sorted({path.parent.name for path in self.files.values()})
+            image_size = Plan.chosen_fields(run.settings, self.plan, run.source_plan)["image_size"] or 32
             self.plan = Plan(classes, image_size, self.split.train, self.split.validation)
 
 
@@ -121,8 +126,8 @@ class ClassSaver(PredictionSaver):
 
 
 SETTINGS = (
-    Setting("image_size", integer, 32, "Every image is resized to this side"),
+    Setting("image_size", integer, None, "Every image is resized to this side; by default 32"),
     schema.learning_rate(0.003),
     schema.skip_bad_cases(schema.INFERENCE),
 )
-TASK = Task(SETTINGS, batch_share=8, saver=ClassSaver, tables=["classes.csv"], examples=Examples)
+TASK = Task(SETTINGS, batch_share=8, saver=ClassSaver, tables=["classes.csv"], examples=Examples, plan=Plan)

@@ -17,17 +17,20 @@ from monai_ext.cli import (
     degrade,
     demo,
     doctor,
+    evaluate,
     export,
     neighbors,
     new,
     plan,
+    predict,
     score,
     summarize,
+    train,
 )
 from monai_ext.errors import find_ours
 
 _COMMANDS = (
-    *(demo, new, doctor, check, plan, degrade, convert),
+    *(demo, train, evaluate, predict, new, doctor, check, plan, degrade, convert),
     *(cross_validate, score, summarize, compare, neighbors, export),
 )
 
@@ -35,7 +38,7 @@ _COMMANDS = (
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand and return its exit code."""
     parser = argparse.ArgumentParser(
-        prog="monai-ext", description="Tools around the monai_ext bundles. To train, use `python -m monai.bundle run`."
+        prog="monai-ext", description="Train, score and use the models of the monai_ext bundles."
     )
     parser.add_argument("--version", action="version", version=f"monai_ext {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

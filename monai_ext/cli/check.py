@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import argparse
 import ast
-import contextlib
-import importlib
-import logging
 import sys
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from monai_ext.errors import DataError, MonaiExtError
+from monai_ext.errors import DataError, MonaiExtError, SettingError
 from monai_ext.utils.bundles import bundle_names
 
 if TYPE_CHECKING:
     from monai_ext.cases.splits import Split
     from monai_ext.cases.table import Table
-    from monai_ext.workflow import Run
+    from monai_ext.workflow import Task
 
 
 def _literal(text: str) -> Any:
@@ -58,31 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(*spellings, type=kind, help=text)
 
 
-@contextlib.contextmanager
-def _trial(arguments: argparse.Namespace) -> Iterator[Run]:
-    """The start of a training run with these settings, which logs nothing and leaves nothing behind."""
-    from monai_ext.errors import SettingError
-    from monai_ext.workflow import Run
-
-    task = importlib.import_module(f"monai_ext.tasks.{arguments.task}").TASK
-    settings: dict[str, Any] = {name: own.default for name, own in task.declared.items() if "train" in own.modes}
-    for name in _SETTINGS:
-        if (value := getattr(arguments, name)) is None:
-            continue
-        if name not in settings:
-            raise SettingError(f"--{name} is no setting of {arguments.task}. Leave it out, or give another --task.")
-        settings[name] = value
-    logging.disable(logging.INFO)
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            trial = Run(
-                task, "train", settings | {"dataset_dir": arguments.dataset, "output_dir": folder, "device": "cpu"}
-            )
-            trial.checks_only = True
-            with contextlib.closing(trial):
-                yield trial
-        finally:
-            logging.disable(logging.NOTSET)
+def _given_settings(arguments: argparse.Namespace, task: Task) -> dict[str, Any]:
+    given = {name: getattr(arguments, name) for name in _SETTINGS if getattr(arguments, name) is not None}
+    if others := sorted(given.keys() - task.declared):
+        raise SettingError(f"--{others[0]} is no setting of {arguments.task}. Leave it out, or give another --task.")
+    return given
 
 
 def _counts(table: Table, split: Split) -> str:
@@ -113,12 +88,17 @@ def _write_table(path: Path, table: Table | None, split: Split | None) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from monai_ext.cases.problems import LISTED_NAMES, Problem, grouped
     from monai_ext.cases.splits import FOLDS
+    from monai_ext.workflow.run import trial_run
+    from monai_ext.workflow.schema import find_task
 
     failure = None
-    with _trial(arguments) as trial:
+    task = find_task(arguments.task)
+    with trial_run(
+        task, {"dataset_dir": arguments.dataset, "device": "cpu", **_given_settings(arguments, task)}
+    ) as trial:
+        trial.checks_only = True
         try:
-            assert trial.task.open_cases is not None
-            trial.task.open_cases(trial)
+            task.open_cases(trial)
         except MonaiExtError as error:
             if trial.table is None:
                 raise

@@ -27,10 +27,11 @@ def run(arguments: argparse.Namespace) -> int:
     from fire.parser import DefaultParseValue
 
     from monai_ext.evaluation.folds import CrossValidation
+    from monai_ext.evaluation.launching import Bundle
     from monai_ext.utils.paths import existing_path
     from monai_ext.utils.settings import duration, integer
 
-    bundle = summarize.find_bundle(arguments.bundle, "segmentation", arguments.overlay)
+    bundle = Bundle.find(arguments.bundle, "segmentation", arguments.overlay)
     data = existing_path("dataset_dir", arguments.dataset_dir)
     output = arguments.output_dir.expanduser()
     flags = [*arguments.settings, *([f"--device={arguments.device}"] if arguments.device else [])]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import json
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
-from monai_ext.cli.new import BUNDLES, bundle_names
+from monai_ext.utils.bundles import bundle_names
 
 _EPOCH_LENGTH = 50
 
@@ -22,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _generate(bundle: str, folder: Path) -> list[str]:
     """Write the demo's data, and return the settings that go with it."""
-    from monai_ext.datasets.synthetic import abdomens, drawings, phantoms
+    from monai_ext.datasets.synthetic import abdomens, drawings
 
     write, count, settings = {
         "segmentation": (abdomens.write_abdomens, 20, "--spacing 4 --patch_size [32,32,24] --batch_size 4"),
@@ -31,28 +30,17 @@ def _generate(bundle: str, folder: Path) -> list[str]:
         "detection": (drawings.write_marked_slides, 80, ""),
         "embedding": (drawings.write_signs, 60, "--batch_size 32"),
     }[bundle]
-    if bundle == "segmentation" and (folder / "images" / "phantom_000.nii").exists():
-        print(f"{folder} has an earlier release's coarse phantoms, so its run goes on. For scans, set --output-dir.")
-        write = phantoms.write_phantoms
-        count = 30
-        settings = ""
     write(folder, count)  # type: ignore[operator]
     return ["--epoch_length", str(_EPOCH_LENGTH), "--val_interval", "2", *settings.split()]
 
 
 def run(arguments: argparse.Namespace) -> int:
     output = arguments.output_dir or Path("runs", "demo", arguments.bundle)
-    if str(output).startswith(("$", "@", "%")):  # MONAI would evaluate it
-        output = output.absolute()
-    configs = BUNDLES / arguments.bundle / "configs"
-    training = [*_generate(arguments.bundle, output / "data"), "--max_epochs", str(arguments.max_epochs)]
-    train = str(configs / "train.json")
-    evaluate = str(configs / "evaluate.json")
-    for config, extra in ((train, training), (json.dumps([train, evaluate]), [])):
-        command = ["-m", "monai.bundle", "run", "--config_file", config]
-        command += ["--dataset_dir", str(output / "data"), "--output_dir", str(output), *extra]
-        print(f"$ python {shlex.join(command)}", flush=True)
-        if code := subprocess.call([sys.executable, "-W", "ignore:parsing config_file", *command]):
+    data = output / "data"
+    training = [*_generate(arguments.bundle, data), "--max_epochs", str(arguments.max_epochs)]
+    for command in (["train", arguments.bundle, str(data), str(output), *training], ["evaluate", str(output)]):
+        print(f"$ monai-ext {shlex.join(command)}", flush=True)
+        if code := subprocess.call([sys.executable, "-m", "monai_ext", *command]):
             return code
     print(f"Done: open {output / 'report.html'}. Beside it are models/, eval/ and predictions/.")
     return 0

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--overlay", type=Path, help="the config with the network_def or its imports, if the plan cannot build it"
     )
     parser.add_argument("--check", type=Path, metavar="INPUT", help="compare with the run on this input too")
+    parser.add_argument("--bundle", help="the folder of your own bundle; by default the installed one")
     parser.add_argument("--device", help="for the comparison; by default CUDA, MPS or the CPU")
 
 
@@ -24,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     from monai_ext.evaluation.launching import verbatim
     from monai_ext.inference import export
 
-    options = {name: getattr(arguments, name) for name in ("onnx", "weights", "overlay", "check", "device")}
+    options = {name: getattr(arguments, name) for name in ("onnx", "weights", "overlay", "check", "device", "bundle")}
     print("Converting the model, and comparing it with the run.", flush=True)
     logging.disable(logging.INFO)
     try:

@@ -5,9 +5,6 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-from monai_ext.utils.bundles import BUNDLES, bundle_names
 
 
 def add_evaluation_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,26 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_evaluation_arguments(parser)
 
 
-def find_bundle(given: str | None, task: str, overlays: Sequence[Path]) -> Any:
-    """The bundle that the user has `given`, by its name or folder; else the installed one for the `task`.
-
-    The task may come from somebody else's run, so it never stands for a folder.
-    """
-    from monai_ext.errors import SettingError
-    from monai_ext.evaluation.launching import Bundle
-
-    if given is None and task not in bundle_names():
-        raise SettingError(f"No installed bundle has the task {task!r}. Give a bundle that you trust with --bundle.")
-    if given is None or (given in bundle_names() and not Path(given, "configs").is_dir()):
-        folder = BUNDLES / (given or task)
-    else:
-        folder = Path(given)
-    own = [folder / "configs" / path for path in overlays]
-    return Bundle(folder, [b if b.is_file() and not a.exists() else a for a, b in zip(overlays, own, strict=True)])
-
-
 def report(runs: Sequence[Path], output: Path, arguments: argparse.Namespace) -> int:
     """Summarize, and print the headline score's table."""
+    from monai_ext.evaluation.launching import Bundle
     from monai_ext.evaluation.pooling import summarize_runs
     from monai_ext.utils.locking import locked
 
@@ -54,7 +34,7 @@ def report(runs: Sequence[Path], output: Path, arguments: argparse.Namespace) ->
     settings = {name: value for name, value in given.items() if value is not None}
     with locked(output):
         text = summarize_runs(
-            runs, output, lambda task: find_bundle(arguments.bundle, task, arguments.overlay), settings
+            runs, output, lambda task: Bundle.find(arguments.bundle, task, arguments.overlay), settings
         )
     print(text)
     print(f"All scores are in {output}.")

@@ -16,10 +16,10 @@ import torch
 
 from monai_ext import __version__
 from monai_ext.errors import DataError, ResumeError
+from monai_ext.migrations import CHECKPOINT_FORMAT, migrate_checkpoint
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.weights import load_file, save_file
 
-FORMAT_VERSION = 1
 _TAG = "__monai_ext__"
 
 logger = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ class CheckpointFolder:
     def save(self, content: dict[str, Any]) -> None:
         """Write the newest checkpoint. At every moment a whole one is on the disk, and a damaged one never ousts it."""
         keep_as = self.newest.with_suffix(".damaged") if self._newest_is_damaged else self.previous
-        save_file({"format_version": FORMAT_VERSION, "written_by": __version__, **content}, self.newest, keep_as)
+        save_file({"format_version": CHECKPOINT_FORMAT, "written_by": __version__, **content}, self.newest, keep_as)
         self._newest_is_damaged = False
 
     def load(self, quiet: bool = False) -> dict[str, Any] | None:
@@ -109,14 +109,14 @@ class CheckpointFolder:
                 continue
             if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
                 raise ResumeError(f"{path} is not a monai_ext checkpoint. Move it away, or use another folder.")
-            if content["format_version"] > FORMAT_VERSION:
+            if content["format_version"] > CHECKPOINT_FORMAT:
                 raise ResumeError(
                     f"{path} has format version {content['format_version']}, and this release reads up to "
-                    f"{FORMAT_VERSION}. Install monai_ext {content.get('written_by', '')} or later."
+                    f"{CHECKPOINT_FORMAT}. Install monai_ext {content.get('written_by', '')} or later."
                 )
             if damage and not quiet:
                 logger.warning("%s Using the previous checkpoint, from step %d.", damage[0], content["iteration"])
-            return content if content["iteration"] > 0 else None
+            return migrate_checkpoint(content) if content["iteration"] > 0 else None
         if damage:
             raise ResumeError(f"{' '.join(damage)} Restore a copy, or start afresh in another folder.")
         return None

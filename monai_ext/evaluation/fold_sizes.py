@@ -22,6 +22,6 @@ def settings_like(fold: Path) -> dict[str, Any]:
     settings = read_settings(fold)
     plan = read_record(fold / "models" / "plan.json")
     shared = {name: settings[name] for name in _LENGTH if settings.get(name) is not None}
-    if plan.get("task") == "segmentation" and plan.get("recipe"):  # whose sizes may follow from a timing
+    if plan.get("task") == "segmentation":  # whose sizes may follow from a timing
         shared["plan_sizes"] = {name: plan.get(name) for name in _SIZES}
     return shared

@@ -15,7 +15,7 @@ from typing import Any
 from monai.bundle import ConfigParser
 
 from monai_ext.errors import SettingError
-from monai_ext.utils.bundles import BUNDLES
+from monai_ext.utils.bundles import BUNDLES, find_bundle
 from monai_ext.utils.files import read_text
 
 _TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
@@ -76,15 +76,23 @@ class Bundle:
     folder: Path
     overlays: Sequence[Path] = ()
 
-    def __post_init__(self) -> None:
-        for path in self.files("evaluate"):
-            if not path.is_file():
-                raise SettingError(f"{path} is missing. Check --bundle and --overlay.")
+    @classmethod
+    def find(cls, given: str | None, task: str, overlays: Sequence[Path]) -> Bundle:
+        """The bundle that `find_bundle` gives. An overlay may be the name of one of its own configs."""
+        folder = find_bundle(given, task)
+        found = [path if path.exists() else folder / "configs" / path for path in overlays]
+        for path, file in zip(overlays, found, strict=True):
+            if not file.is_file():
+                raise SettingError(f"{path} is missing. Check --overlay.")
+        return cls(folder, found)
 
     def files(self, mode: str) -> list[Path]:
-        """The configs for "train" or "evaluate"."""
-        train, evaluate = (self.folder / "configs" / f"{name}.json" for name in ("train", "evaluate"))
-        return [train, *self.overlays, *[evaluate] * (mode == "evaluate")]
+        """The configs for "train", "evaluate" or "inference". The overlays follow the first."""
+        names = ["train", mode] if mode == "evaluate" else [mode]
+        files = [self.folder / "configs" / f"{name}.json" for name in names]
+        if missing := [path for path in files if not path.is_file()]:
+            raise SettingError(f"{missing[0]} is missing. Check the bundle's folder.")
+        return [files[0], *self.overlays, *files[1:]]
 
     def contents(self) -> list[str]:
         return [read_text(path) for path in self.files("evaluate")]
@@ -100,7 +108,7 @@ class Bundle:
     def run(self, mode: str, overlays: Sequence[Path] = (), flags: Sequence[str] = (), processes: int = 1) -> int:
         """Run it with further `overlays` and command-line `flags`, under torchrun for several `processes`."""
         files = json.dumps([str(path) for path in (*self.files(mode), *overlays)], ensure_ascii=False)
-        launcher = [*_TORCHRUN, f"--nproc_per_node={processes}"] * (processes > 1)
+        launcher = [*_TORCHRUN, f"--nproc_per_node={processes}"] if processes > 1 else []
         if mode == "evaluate" and self.folder.parent == BUNDLES and not self.overlays and _is_working_in_a_run():
             launcher = [_WITHOUT_WORKING_FOLDER, *launcher]  # or a numpy.py that came with the run would be imported
         return call([*launcher, "-m", "monai.bundle", "run", "--config_file", files, *flags])

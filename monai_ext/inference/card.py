@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import csv
-import importlib
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from monai_ext.cases.history import Record
 from monai_ext.evaluation import markdown
 from monai_ext.inference.task_export import TaskExport
 from monai_ext.reports.cases import CaseColumns
@@ -55,9 +55,9 @@ def _scores_of(weights: Path) -> tuple[dict[str, Any], list[dict[str, str]]]:
 def _standing(plan: Any, scores: Mapping[str, Any], cases: CaseColumns) -> str:
     """What the scores are worth."""
     data = counted(len(cases), "case") if len(cases) else "the validation data"
-    if set(cases.names) & set(getattr(plan, "train_cases", ())):
+    if set(cases.names) & set(Record.of(plan).train_cases):
         return f"On {data}, with the names of training cases among them. So the scores say little of new data."
-    if scores.get("stage") == "evaluation" and not set(cases.names) & set(plan.validation_cases):
+    if scores.get("stage") == "evaluation" and not set(cases.names) & set(Record.of(plan).validation_cases):
         return f"From an evaluation on {data}. They are optimistic if those are the model's validation data."
     return f"On {data} that also served to choose the model, so the scores are somewhat optimistic."
 
@@ -72,9 +72,10 @@ def _scores(task: TaskExport, weights: Path) -> Iterator[str]:
     cases = CaseColumns(rows)
     labels = task.scored_labels()
     scores = recounted(scores, cases.numbers, labels)
-    units = importlib.import_module(f"monai_ext.tasks.{task.plan.task}").TASK.units(task.plan)
-    titles = {key: title_of(key, units) for key in task.scores}
-    titles |= {f"{task.scores[0]}_{name}": f"{title_of(task.scores[0])} of {name}" for name in labels}
+    units = task.roles.units(task.plan)
+    keys = task.scores or [key for key, value in scores.items() if isinstance(value, float)]
+    titles = {key: title_of(key, units) for key in keys}
+    titles |= {f"{keys[0]}_{name}": f"{title_of(keys[0])} of {name}" for name in labels}
     known = {key: float(scores[key]) for key in titles if scores.get(key) is not None}
     ends = {key: interval_of(key, value, cases, labels) for key, value in known.items()}
     lines = [[titles[key], value, markdown.interval(*ends[key]) if ends[key] else None] for key, value in known.items()]  # type: ignore[misc]
@@ -102,8 +103,6 @@ def _values(side: Mapping[str, Any]) -> str:
 def _limits(task: TaskExport) -> Iterator[str]:
     yield from _LIMITS
     yield _DEEP_COLOR if ".png" in task.suffixes else _STALE_HEADER
-    if steps := task.plan.overlays.get("postprocessing"):
-        yield f"The scores are with {', '.join(steps)}, which the exported postprocessing lacks. Add them there."
     yield from task.limits()
     if backbone := public_backbone(task.plan):
         yield f"It was trained from the pretrained model {backbone}, whose license applies to these weights too."
@@ -114,7 +113,7 @@ def model_card(task: TaskExport, metadata: Mapping[str, Any], weights: Path, lim
     image, pred = (next(iter(side.values())) for side in metadata["network_data_format"].values())
     packages = " ".join([f"monai=={metadata['monai_version']}", _TORCH, *metadata["required_packages_version"]])
     command = "python -m monai.bundle run --config_file configs/inference.json --dataset_dir DATA --output_dir OUT"
-    graphs = "`models/model.ts`" + " and `models/model.onnx`" * onnx
+    graphs = "`models/model.ts` and `models/model.onnx` take" if onnx else "`models/model.ts` takes"
     return markdown.document(
         [
             markdown.heading(metadata["task"], 1),
@@ -124,7 +123,7 @@ def model_card(task: TaskExport, metadata: Mapping[str, Any], weights: Path, lim
             "Each is taken for an input, so keep labels and masks out of it.",
             _TELEMETRY if onnx else "",
             markdown.heading("Input"),
-            f"{graphs} take{'s' * (not onnx)} a batch of floats. {markdown.text(image['description'])}",
+            f"{graphs} a batch of floats. {markdown.text(image['description'])}",
             _channels(image),
             markdown.heading("Output"),
             markdown.text(pred["description"]),

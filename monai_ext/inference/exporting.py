@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.metadata
 import json
 import math
@@ -21,17 +20,16 @@ from monai_ext.errors import ExportError, SettingError
 from monai_ext.inference import graphs, stock
 from monai_ext.inference.card import model_card
 from monai_ext.inference.checking import check_bundle, check_graph
-from monai_ext.inference.models import find_weights
 from monai_ext.inference.predictor import Predictor
 from monai_ext.inference.task_export import TaskExport, blotches
+from monai_ext.models.files import BEST_WEIGHTS, find_weights
+from monai_ext.models.recipes import as_text
 from monai_ext.seeding import preserved_globals
-from monai_ext.utils.bundles import BUNDLES
 from monai_ext.utils.devices import CPU, DeviceSpec
 from monai_ext.utils.files import PathLike, atomic_folder, read_json, write_json, write_text
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import existing_path
 from monai_ext.utils.weights import save_weights
-from monai_ext.workflow.config import as_text
 from monai_ext.workflow.thresholds import store_threshold
 
 _LARGE_WINDOW = 2**20
@@ -55,7 +53,7 @@ def _version(package: str) -> str:
 
 
 def _metadata(task: TaskExport) -> dict[str, Any]:
-    metadata = read_json(BUNDLES / task.plan.task / "configs" / "metadata.json")
+    metadata = read_json(task.bundle / "configs" / "metadata.json")
     (image, pred) = task.formats()
     return metadata | {
         "version": "1.0.0",
@@ -110,7 +108,9 @@ def _write_bundle(folder: Path, task: TaskExport, onnx: bool) -> tuple[dict[str,
     (models / "model.ts").write_bytes(graphs.archive(whole, {name: json.dumps(one) for name, one in files.items()}))
     if task.window is None:  # else the check of the whole bundle meets the only size that it gets
         check_graph("TorchScript", torch.jit.load(models / "model.ts"), graph, task.shapes())
-    return files, limits + (_write_onnx(models / "model.onnx", graph, task) if onnx else [])
+    if onnx:
+        limits += _write_onnx(models / "model.onnx", graph, task)
+    return files, limits
 
 
 def export(
@@ -118,10 +118,11 @@ def export(
     folder: PathLike,
     *,
     onnx: bool = False,
-    weights: str = "model.pt",
+    weights: str = BEST_WEIGHTS,
     overlay: PathLike | None = None,
     check: PathLike | None = None,
     device: DeviceSpec = None,
+    bundle: PathLike | None = None,
 ) -> Path:
     """Write a bundle that runs where only MONAI is installed, once it has given the run's own results.
 
@@ -133,6 +134,7 @@ def export(
         overlay: a config with the `network_def` or its `imports`, for a network that the plan cannot build.
         check: an input on which the export is compared with the run, beside a generated one.
         device: for that comparison; by default CUDA, MPS or the CPU.
+        bundle: the folder of a bundle of your own, as for `Predictor`.
 
     Raises:
         ExportError: when the model cannot be expressed, or the export's results differ from the run's.
@@ -146,12 +148,9 @@ def export(
     target = Path(folder).expanduser()
     with atomic_folder(target) as partial, preserved_globals(), torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the converters warn of much; the checks decide
-        predictor = Predictor(path, device, overrides={**_network_ids(overlay), "amp": False})
-        network = predictor.models[0].new_network().requires_grad_(False)
-        task = importlib.import_module(
-            f"monai_ext.tasks.{predictor.task}." + ("export.graph" if predictor.task == "segmentation" else "exporting")
-        ).Export(predictor.plan, network)
-        task.threshold = predictor.threshold
+        predictor = Predictor(path, device, overrides={**_network_ids(overlay), "amp": False}, bundle=bundle)
+        task = (predictor.roles.export or TaskExport)(predictor)
+        task.check_own_transforms()
         if predictor.device.type == "cpu" and math.prod(task.window or ()) > _LARGE_WINDOW:
             job_logger.warning("The network is planned for a GPU. On a CPU its check can take half an hour.")
         files, limits = _write_bundle(partial, task, onnx)
@@ -162,5 +161,6 @@ def export(
             check_bundle(partial, task, predictor, source, where)
         write_text(partial / "docs" / "README.md", model_card(task, _metadata(task), path, limits, onnx))
         for name in ("LICENSE", "configs/logging.conf"):
-            shutil.copyfile(BUNDLES / predictor.task / name, partial / name)
+            if (task.bundle / name).is_file():
+                shutil.copyfile(task.bundle / name, partial / name)
     return target

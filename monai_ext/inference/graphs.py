@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from monai_ext.errors import ExportError, require
-from monai_ext.workflow.networks import first_output
+from monai_ext.models.network_io import first_output
 
 _OPSET = 17
 

@@ -1,58 +1,63 @@
-"""What a task adds to `Predictor`. Its module `prediction` holds a subclass named `Prediction`."""
+"""A task's share of `Predictor`: reading one input, and shaping its result."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from monai.data import MetaTensor
 
-from monai_ext.errors import DataError
-from monai_ext.inference.models import Model
+from monai_ext.engines.batches import widen
+from monai_ext.engines.parallel import to_channels_last
+from monai_ext.engines.precision import Precision
+from monai_ext.errors import SettingError
 from monai_ext.inference.sources import Source
-from monai_ext.utils.logs import job_logger
-from monai_ext.workflow.plan import steps_of
-from monai_ext.workflow.thresholds import hand_out
+from monai_ext.models.model import Model
+from monai_ext.models.predicting import ModelInferer, build_member
 
 
 class TaskPrediction:
-    """From one input to the result of one or more `models`, which must agree in the plan's fields `shared`."""
+    """From one input to the result of a `model` on a `device`, with the parts and `settings` of its inference config.
 
-    shared: ClassVar[tuple[str, ...]] = ()
+    As it stands, it gives the network's postprocessed output for what the plan's `prepare` makes of a file.
+    """
 
-    def __init__(self, models: Sequence[Model]) -> None:
-        self.models = models
-        self.plan = models[0].plan
-        for model in models[1:]:
-            if differing := [name for name in self.shared if getattr(model.plan, name) != getattr(self.plan, name)]:
-                raise DataError(
-                    f"{model.weights.parent} differs from {models[0].weights.parent} in its {' and '.join(differing)}. "
-                    "Leave one of them out."
-                )
-        self.threshold = models[0].threshold()
-        if len(models) > 1 and self.threshold is not None and self.threshold.rate is not None:
-            self.threshold = None
-            job_logger.warning(
-                "A threshold holds for one model's scores, so this ensemble has none. Choose one with "
-                "monai_ext.metrics.choose_threshold, and give it in the overrides as decision_threshold."
-            )
-        hand_out(self.threshold, steps_of(models[0].postprocessing))
+    def __init__(self, model: Model, device: torch.device, settings: Mapping[str, Any]) -> None:
+        self.plan = model.plan
+        self.device = device
+        self.settings = settings
+        self.precision = Precision(settings.get("amp", False), device, None)
+        config = model.config_of(0)
+        self._channels_last = config.value("evaluator#channels_last", True)
+        members = [build_member(model, number, device) for number in range(len(model.plans))]
+        self.inferer = ModelInferer(members, config.value("postprocessing"))
+
+    def batch_of(self, image: torch.Tensor) -> torch.Tensor:
+        """An item's image as the network takes it."""
+        batch = image[None].to(self.device)
+        return to_channels_last(batch) if self._channels_last else batch
+
+    def infer(self, item: dict[str, Any], inferer: ModelInferer | None = None) -> dict[str, Any]:
+        """The preprocessed item with its `pred`, as an evaluator has it before the postprocessing."""
+        inferer = inferer or self.inferer
+        item = inferer.preprocessing(item) if inferer.preprocessing else item
+        others = [image[None].to(self.device) for image in item.get("others", {}).values()]
+        with self.precision.autocast():
+            pred = inferer(self.batch_of(item["image"]), inferer.members[0].network, *others)
+        return {**item, "pred": widen(pred)[0]}
+
+    def postprocess(self, sample: dict[str, Any]) -> dict[str, Any]:
+        return self.inferer.postprocessing(sample) if self.inferer.postprocessing else sample
+
+    def item(self, source: Source) -> dict[str, Any]:
+        """What the bundle's inference would load for this input."""
+        if not source.paths:
+            raise SettingError(f"A {self.plan.task} model takes the path of a file, and no array.")
+        return {"image": self.plan.prepare(source.only_path())}
 
     def result(self, source: Source) -> MetaTensor:
-        raise NotImplementedError
+        return source.result(self.postprocess(self.infer(self.item(source)))["pred"])
 
-    def with_probabilities(self, source: Source) -> tuple[MetaTensor, MetaTensor] | None:
-        """None if the task has none."""
-        return None
-
-    def combine(self, outputs: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Of several models."""
-        return torch.stack(list(outputs)).mean(0)
-
-    def run(self, items: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        """Infer each model's item, and postprocess what they give together."""
-        first, *others = (model.infer(item) for model, item in zip(self.models, items, strict=True))
-        if others:
-            first["pred"] = self.combine([sample["pred"] for sample in (first, *others)])
-        return self.models[0].postprocessing(first)
+    def with_probabilities(self, source: Source) -> tuple[MetaTensor, MetaTensor]:
+        raise SettingError(f"A {self.plan.task} model gives no probabilities. Leave that argument out.")

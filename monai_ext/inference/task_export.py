@@ -1,4 +1,4 @@
-"""What a task adds to an export. Its module `exporting` holds a subclass named `Export`."""
+"""A task's share of an export: its graph, its stock transforms, and how its results are compared."""
 
 from __future__ import annotations
 
@@ -12,13 +12,16 @@ import torch
 from scipy import ndimage
 from torch import nn
 
+from monai_ext.cases.history import Record
 from monai_ext.errors import ExportError
 from monai_ext.inference import stock
+from monai_ext.inference.layers import check_input, resized_levels
 from monai_ext.inference.predictor import Predictor
+from monai_ext.io.depth import FULL_WHITE
 from monai_ext.io.raster import write_raster
-from monai_ext.metrics.thresholds import Threshold
+from monai_ext.models.processing import own_steps
+from monai_ext.models.recipes import describe
 from monai_ext.workflow.backbones import public_backbone
-from monai_ext.workflow.config import describe
 
 _PRIVATE = ("_cases", "_digest", "_digests", "reasons")  # the ends of the names of a plan's fields
 
@@ -50,43 +53,75 @@ def entry(names: Sequence[str], shape: Sequence[Any], value_range: Sequence[floa
     }
 
 
+class ResizedInput(nn.Module):
+    """Gives a `network` images in 0..1 of any size, resized to its own `size` and with its number of `channels`."""
+
+    def __init__(self, network: nn.Module, channels: int, size: list[int]) -> None:
+        super().__init__()
+        self.module = network
+        self.channels = channels
+        self.size = size
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        check_input(image, [1, self.channels], True)
+        return self.module(resized_levels(255 * image, self.size).expand(-1, self.channels, -1, -1) / 255)
+
+
 class TaskExport:
-    """The task's share of the export of the model with this `plan`, whose trained network is `network`.
+    """The task's share of the export of a `predictor`'s model.
+
+    As it stands, it serves a network that turns a resized 2D image in 0..1 into a vector. The export's check tells if
+    the task's own preprocessing is another.
 
     Attributes:
+        network: a copy of the trained one, on the CPU.
         suffixes: of the files that the export reads.
-        scores: those that the model card shows.
+        scores: those that the model card shows; by default all.
         window: the shape of the graph's input without the batch, if the config gives it only one.
         tolerance: how far the two sides of `compared` may differ.
         threshold: the model's, if it has one.
     """
 
     suffixes: Sequence[str] = stock.IMAGE_SUFFIXES
-    scores: Sequence[str] = ("psnr", "input_psnr", "ssim", "input_ssim")
+    scores: Sequence[str] = ()
     tolerance = 0.01
-    case_kind = "cases"
     window: list[int] | None = None
-    threshold: Threshold | None = None
+    table = "outputs.csv"
 
-    def __init__(self, plan: Any, network: nn.Module) -> None:
-        self.plan = plan
-        self.network = network
+    def __init__(self, predictor: Predictor) -> None:
+        self.plan = predictor.plan
+        self.bundle = predictor.bundle
+        self.roles = predictor.roles
+        self.threshold = predictor.threshold
+        self.network = predictor.model.new_network().requires_grad_(False)
 
     def graph(self, network: nn.Module) -> nn.Module:
         """The network, as its only child `module`, with the steps that stock transforms cannot express."""
-        raise NotImplementedError
+        (channels, size), (_, axes) = self.plan.network_io().values()
+        if len(size) != 2 or axes:
+            raise ExportError(f"The {self.plan.task} task needs a subclass of TaskExport, as its Task's export.")
+        return ResizedInput(network, len(channels), size)
 
     def config(self) -> stock.Config:
         """The task's own ids."""
-        raise NotImplementedError
+        return {
+            "peak": stock.image_peak(getattr(self.plan, "white_level", FULL_WHITE)),
+            "preprocessing": stock.chain(*stock.load_image(), stock.rows_first(), stock.to_unit()),
+            "postprocessing": stock.chain(stock.step("EnsureTyped", "pred", device="cpu")),
+            "handlers": [stock.table_saver(self.table, "pred")],
+        }
 
     def formats(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The `entry` of the graph's input and of its output. Each has a `description`."""
-        raise NotImplementedError
+        (channels, size), (outputs, _) = self.plan.network_io().values()
+        takes = f"Gray or RGB images in 0..1, rows first, of any size. The graph resizes them to {size}."
+        gives = entry(outputs, [], [], type="tuples", description="The network's outputs.")
+        return entry(channels, ["*", "*"], [0, 1], description=takes), gives
 
     def shapes(self) -> list[list[int]]:
-        """Of two inputs of the graph, without the batch. The axes on which they differ are free."""
-        raise NotImplementedError
+        """The shapes of two inputs of the graph, without the batch. The axes on which they differ are free."""
+        channels, (rows, columns) = self.plan.network_io()["inputs"]
+        return [[len(channels), rows, columns], [len(channels), rows * 3 // 2 + 1, columns * 5 // 4 + 3]]
 
     def write_example(self, folder: Path) -> Path:
         """An input for the check."""
@@ -97,7 +132,16 @@ class TaskExport:
 
         Each of the export's `results` has the `raw` prediction as Invertd gives it, and the final `pred`.
         """
-        raise NotImplementedError
+        return {"output": (predictor(path), results[0]["pred"])}
+
+    def check_own_transforms(self) -> None:
+        """Refuse a model that was validated with transforms of the user's own, which the export would lack."""
+        for name in ("preprocessing", "postprocessing"):
+            if steps := own_steps(self.plan.overlays.get(name)):
+                raise ExportError(
+                    f"The model was validated with the {name} {describe(steps)}, which this export cannot repeat. Use "
+                    "Predictor, or train without it."
+                )
 
     def limits(self) -> list[str]:
         """Sentences for the model card."""
@@ -109,20 +153,12 @@ class TaskExport:
 
     def counts(self) -> dict[str, Any]:
         """What the model card says of the data."""
-        counts = {"Training": len(self.plan.train_cases), "Validation": len(self.plan.validation_cases)}
-        return {f"{side} {self.case_kind}": count or "not known" for side, count in counts.items()}
+        record = Record.of(self.plan)
+        counts = {"Training": len(record.train_cases), "Validation": len(record.validation_cases)}
+        return {f"{side} {self.roles.split_by}": count or "not known" for side, count in counts.items()}
 
     def scored_labels(self) -> list[str]:
         """Those that have the first of the `scores` for themselves."""
-        return []
-
-    def recorded_steps(self) -> list[stock.Config]:
-        """The user's own preprocessing, for a task whose config can take it."""
-        if recipe := self.plan.overlays.get("preprocessing"):
-            raise ExportError(
-                f"The model was validated with {describe(recipe)}, which would have to run inside the exported graph. "
-                "Use Predictor, or train without it."
-            )
         return []
 
     def public_plan(self) -> Any:

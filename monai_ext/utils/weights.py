@@ -7,7 +7,7 @@ import logging
 import pickle
 import zipfile
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,6 @@ from monai_ext.utils.logs import announce, job_logger
 from monai_ext.utils.state_dicts import Match, Part, State, bare, best_matches, entries_of, tensors_of
 
 logger = logging.getLogger(__name__)
-
-
-class WeightsMismatchError(DataError):
-    """A sound weights file is of another network."""
 
 
 def unwrap(network: nn.Module) -> nn.Module:
@@ -166,7 +162,14 @@ def _mention(path: PathLike, taken: Match, others: Sequence[Match], beside: list
     say("%s.", message)
 
 
-def load_weights(network: nn.Module, path: PathLike, strict: bool = True, key: str | None = None) -> nn.Module:
+def load_weights(
+    network: nn.Module,
+    path: PathLike,
+    strict: bool = True,
+    key: str | None = None,
+    *,
+    adapt: Callable[[State], State] | None = None,
+) -> nn.Module:
     """Load a weights file or a checkpoint's weights into `network`, and return it.
 
     The file may be safetensors, a state dict, or a checkpoint that has one in some entry, as those of MONAI, Lightning
@@ -179,11 +182,14 @@ def load_weights(network: nn.Module, path: PathLike, strict: bool = True, key: s
         strict: require a perfect match. Otherwise, for fine-tuning, load what fits and log the rest; the file may
             then be of a part of the network, such as its backbone.
         key: the entry or the prefix to take, or both: `params`, `net_g_ema`, `state_dict.net_g_ema`.
+        adapt: changes each state dict in the file before it is matched.
 
     Raises:
         DataError: when the file is missing or damaged, when nothing in it fits, or when several things fit equally.
     """
     entries = read_weights(path)
+    if adapt is not None:
+        entries = {place: adapt(state) for place, state in entries.items()}
     wanted = network.state_dict()
     nothing = Match(Part(max(entries, key=lambda name: len(entries[name])), ""), "", {}, 0)
     taken, *others = best_matches(path, entries, wanted, key, in_submodules=not strict) or [nothing]
@@ -193,7 +199,7 @@ def load_weights(network: nn.Module, path: PathLike, strict: bool = True, key: s
     known = {bare(name) for name in [*wanted, *dict(network.named_buffers())]}  # TorchScript saves constants too
     unused = [name for name in saved if taken.submodule + name not in known]
     if not any(getattr(value, "ndim", 0) for value in fitting.values()) or (strict and (unfilled or unused)):
-        raise WeightsMismatchError(
+        raise DataError(
             f"The weights in {path} do not fit this network: {len(fitting)} of its {len(wanted)} tensors match by name "
             f"and shape ({_misfit(saved, wanted, unfilled, unused)}). Use the network that they were trained with."
         )

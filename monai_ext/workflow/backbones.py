@@ -9,11 +9,10 @@ from typing import Any, TypeVar
 from torch import nn
 
 from monai_ext.errors import SettingError
+from monai_ext.models.plan import StoredPlan
 from monai_ext.networks import PretrainedEncoder
 from monai_ext.utils import settings
-from monai_ext.utils.files import read_json
 from monai_ext.utils.logs import job_logger
-from monai_ext.workflow.plan import StoredPlan
 from monai_ext.workflow.run import Run
 from monai_ext.workflow.schema import FIXED, Setting, path
 
@@ -27,50 +26,41 @@ BACKBONE_SETTINGS = (
 PlanType = TypeVar("PlanType", bound="BackbonePlan")
 
 
-def _arguments_beside(weights: Any) -> dict[str, Any]:
-    """Of the pretrained backbone in the plan beside some weights, if there is one."""
-    file = Path(str(weights)).expanduser().with_name("plan.json") if weights else None
-    content = read_json(file) if file and file.is_file() else None
-    return content["network_args"] if isinstance(content, dict) and content.get("network_name") == PRETRAINED else {}
-
-
-def _other_networks(run: Run, plan: StoredPlan) -> list[str]:
+def _other_networks(run: Run) -> list[str]:
     """The settings that describe a network without the backbone."""
     given = [key for key in ("network_name", "network_args") if run.settings.get(key) is not None]
-    is_replaced = "@plan" not in str(run.config.raw("network_def") or "@plan") or "network_def" in plan.overlays
-    return given + ["network_def"] * is_replaced
+    is_replaced = "@plan" not in str(run.config.raw("network_def") or "@plan")
+    return [*given, "network_def"] if is_replaced else given
 
 
 @dataclasses.dataclass
 class BackbonePlan(StoredPlan):
     """A plan whose `network_name` may be `PretrainedEncoder`, with all that rebuilds it offline as `network_args`."""
 
-    def with_backbone(self: PlanType, run: Run, given: Any, min_side: int = 1) -> PlanType:
-        """This plan with the backbone that is `given`; else with its own, or with that of the run's `init_weights`.
+    def with_backbone(self: PlanType, run: Run, min_side: int = 1) -> PlanType:
+        """This plan with the `run`'s `pretrained_backbone`, if it has one.
 
         The published weights are fetched unless a checkpoint or `init_weights` of that backbone will replace them.
         `min_side` is `PretrainedEncoder`'s.
         """
         fields: Any = self
-        if _SETTING not in run.settings and _SETTING in run.config.flags:
-            raise SettingError(f"This copy of the bundle predates {_SETTING}. Make a new one with monai-ext new.")
+        given = run.settings[_SETTING]
         own = fields.network_args if fields.network_name == PRETRAINED else {}
-        known = own if run.resumed else _arguments_beside(run.settings.get("init_weights"))
-        others = _other_networks(run, self)
-        if given is None and (others or not (own or known)):
-            if "backbone_lr_factor" in run.config.flags and not own:
+        others = _other_networks(run)
+        if given is None:
+            if "backbone_lr_factor" in run.command.flags and not own:
                 job_logger.warning("backbone_lr_factor has no effect without %s.", _SETTING)
             return self
-        name = str(Path(given)) if given is not None else (known or own)["name"]
+        name = str(Path(given))
         if others:
             raise SettingError(f"The network is the backbone {name}, so {others[0]} has no use. Leave one of them out.")
-        if known and known["name"] != name:
+        if own and own["name"] != name:
             raise SettingError(
-                f"The weights that this run starts from are of the backbone {known['name']}, not {name}. Leave "
+                f"The weights that this run starts from are of the backbone {own['name']}, not {name}. Leave "
                 f"{_SETTING} out to go on with them, or start anew in a folder apart from theirs."
             )
-        if known:
-            return dataclasses.replace(fields, network_name=PRETRAINED, network_args=known | {"min_side": min_side})
+        if own:
+            return self
         encoder = PretrainedEncoder.load(name, fields.image_size, min_side)
         plan = dataclasses.replace(fields, network_name=PRETRAINED, network_args=encoder.arguments)
         vars(plan)["_fetched"] = encoder

@@ -9,11 +9,11 @@ from typing import Any
 
 from monai_ext.errors import DataError
 from monai_ext.io.geometry import sides_text
+from monai_ext.models.plan import StoredPlan
+from monai_ext.models.recipes import describe
 from monai_ext.reports.page import Noted
 from monai_ext.reports.wording import in_words, title_of
 from monai_ext.utils.files import read_json
-from monai_ext.workflow.config import describe
-from monai_ext.workflow.plan import StoredPlan
 from monai_ext.workflow.run import Run
 
 _NAMELESS = {"", "data", "dataset", "datalist", "manifest", "images", "train", "val", "test"}

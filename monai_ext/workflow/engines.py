@@ -19,33 +19,20 @@ from monai_ext.errors import SettingError
 from monai_ext.handlers import HistoryHandler, ModelSaver, ProgressHandler, ScoreSaver, TimingHandler
 from monai_ext.losses.heads import AllHeadsLoss, heads_of
 from monai_ext.metrics import CaseMetric
+from monai_ext.models.network_io import keep_first_output
+from monai_ext.models.plan import StoredPlan
+from monai_ext.models.predicting import Member, ModelInferer, build_member
+from monai_ext.models.processing import steps_of
+from monai_ext.workflow.identity import identity_of
 from monai_ext.workflow.inference_evaluator import InferenceEvaluator
-from monai_ext.workflow.networks import is_stock, keep_first_output
+from monai_ext.workflow.networks import is_stock
 from monai_ext.workflow.outputs import Outputs
-from monai_ext.workflow.plan import StoredPlan, steps_of
-from monai_ext.workflow.processing import checked_preprocessing, mention_lacking_postprocessing
 from monai_ext.workflow.recorder import RunRecorder
 from monai_ext.workflow.report import ReportWriter
 from monai_ext.workflow.run import Run
 from monai_ext.workflow.thresholds import attach_thresholds
 
 _TRAINERS_SETTINGS = ("compile", "sync_batch_norm", "accumulation_steps", "checkpoint_interval")
-
-
-def make_loader(run: Run, dataset: Any, training: bool = False, **options: Any) -> KeyedLoader:
-    """A `KeyedLoader` by the run's settings.
-
-    Args:
-        run: the bundle's run.
-        dataset: what it loads.
-        training: it serves the trainer. Otherwise it has one case in a batch and, for validation, one worker at most.
-        options: for `KeyedLoader`, in place of those.
-    """
-    workers = run.settings["num_workers"]
-    usual: dict[str, Any] = {"num_workers": workers if training or run.mode == "inference" else min(workers, 1)}
-    if training:
-        usual |= {"batch_size": run.batch_size, "seed": run.seed, "pin_memory": run.device.type == "cuda"}
-    return KeyedLoader(dataset, **{**usual, **options})
 
 
 def _placement(run: Run) -> dict[str, Any]:
@@ -80,16 +67,19 @@ def make_trainer(
         run: the bundle's run.
         plan: its plan.
         evaluator: the one that validates it.
-        train_handlers: further ones. With a `RunRecorder` among them, they are taken to be all.
+        train_handlers: further ones.
         options: for the trainer, such as `network` and `optimizer`. They replace what follows from the settings.
     """
     logs = run.output_dir / "logs"
-    handlers = list(train_handlers)
-    if not any(isinstance(handler, RunRecorder) for handler in handlers):
-        recorder = RunRecorder(run, plan, run.config.raw("_meta_") or {})
-        records = [ProgressHandler(evaluator), HistoryHandler(logs, evaluator), TimingHandler(logs, evaluator)]
-        last = ModelSaver(run.model_dir / "model_final.pt", evaluator.module)
-        handlers = [recorder, *records, _report(run, plan, evaluator), *handlers, last]
+    handlers = [
+        RunRecorder(run, plan),
+        ProgressHandler(evaluator),
+        HistoryHandler(logs, evaluator),
+        TimingHandler(logs, evaluator),
+        _report(run, plan, evaluator),
+        *train_handlers,
+        ModelSaver(run.model_dir / "model_final.pt", evaluator.module),
+    ]
     usual = {
         **_placement(run),
         **{name: run.settings[name] for name in _TRAINERS_SETTINGS if name in run.settings},
@@ -97,7 +87,7 @@ def make_trainer(
         "decollate": "views",
         "optim_set_to_none": True,
         "checkpoint_dir": run.model_dir,
-        "identity": run.identity(plan, _cases_of(evaluator.data_loader)),
+        "identity": identity_of(run, plan, _cases_of(evaluator.data_loader)),
         "time_limit": run.time_left(),
     }
     trainer = SupervisedTrainerMGPU(train_handlers=handlers, **{**usual, **options})
@@ -112,11 +102,26 @@ def _cases_of(loader: Any) -> Any:
     return getattr(loader.dataset, "data", loader.dataset)
 
 
-def _check_transforms(run: Run, plan: StoredPlan, dataset: Any, postprocessing: Any) -> None:
+def _with_model(run: Run, plan: StoredPlan, options: dict[str, Any]) -> dict[str, Any]:
+    """An evaluator's options, changed so that it predicts through a `ModelInferer`. So is its data set's transform."""
+    dataset = options["val_data_loader"].dataset
     given = getattr(dataset, "transform", None)
-    if (preprocessing := checked_preprocessing(plan, given, postprocessing)) is not given:
-        dataset.transform = preprocessing
-    mention_lacking_postprocessing(plan, postprocessing)
+    members = [Member(plan, options["network"], options.get("inferer"), given)]
+    changes = {}
+    if plan.other_plans:
+        if len(run.devices) > 1:
+            raise SettingError("An ensemble takes one device in each process. Use torchrun for several.")
+        section = "validate#" if run.mode == "evaluate" else ""
+        members += [build_member(run.model, n, run.device, section) for n in range(1, len(run.model.plans))]
+        changes["prepare_batch"] = ModelInferer.prepare_batch
+    inferer = ModelInferer(members, options.get("postprocessing"))
+    if inferer.preprocessing is not given:
+        dataset.transform = inferer.preprocessing
+    _check_stock_savers(run, inferer.postprocessing)
+    return options | changes | {"inferer": inferer, "postprocessing": inferer.postprocessing}
+
+
+def _check_stock_savers(run: Run, postprocessing: Any) -> None:
     savers = [step.saver for step in steps_of(postprocessing) if isinstance(step, SaveImaged)]
     is_flat = any(not getattr(saver.folder_layout, "data_root_dir", True) for saver in savers)
     if is_flat and run.outputs is not None and run.outputs.has_namesakes():
@@ -134,7 +139,7 @@ def _score_savers(run: Run, evaluator: Any) -> list[Any]:
     folder = run.output_dir / "eval"
     metric = _own_metric(evaluator)
     only_best = run.mode == "train"
-    weights = [run.model_dir / "model.pt"] if only_best else run.weights
+    weights = [run.model_dir / "model.pt"] if only_best else run.model.files
     home = run.output_dir.absolute()
     weights = [path.absolute() for path in weights]
     shown = [os.path.relpath(path, home) if path.is_relative_to(home) else path for path in weights]
@@ -170,34 +175,36 @@ def _new_evaluator(run: Run, options: dict[str, Any]) -> SupervisedEvaluatorMGPU
     return SupervisedEvaluatorMGPU(**options)
 
 
-def make_evaluator(run: Run, plan: StoredPlan, val_handlers: Sequence[Any] = (), **options: Any) -> Any:
+def make_evaluator(
+    run: Run, plan: StoredPlan, val_handlers: Sequence[Any] = (), writes_results: bool = True, **options: Any
+) -> Any:
     """A `SupervisedEvaluatorMGPU` by the run's settings, which writes the best weights, scores or predictions.
 
     Args:
         run: the bundle's run.
         plan: its plan.
-        val_handlers: further ones. With a saver of `model.pt` or a `ReportWriter` among them, they are taken to be all.
+        val_handlers: further ones.
+        writes_results: with false, an evaluation leaves scores and predictions to those, and only refreshes the report.
         options: for the evaluator, such as `network` and `inferer`. They replace what follows from the settings.
     """
-    _check_transforms(run, plan, options["val_data_loader"].dataset, options.get("postprocessing"))
-    evaluator = _new_evaluator(run, {"val_handlers": val_handlers, **_placement(run), **options})
+    options = _with_model(run, plan, {"val_handlers": val_handlers, **_placement(run), **options})
+    evaluator = _new_evaluator(run, options)
     keep_first_output(evaluator.module, in_training=False)
-    for part in (evaluator.inferer, evaluator.module):
-        if expect := getattr(part, "expect_postprocessing", None):
-            expect(options.get("postprocessing"))
     evaluator.add_event_handler(IterationEvents.MODEL_COMPLETED, _move_labels)
     evaluator.add_event_handler(Events.STARTED, lambda: evaluator.state.metrics.clear())  # a resume restores old ones
-    best = run.model_dir / "model.pt"
     writers = []
-    if run.mode == "inference":
+    if run.mode == "train":
+        best = ModelSaver(run.model_dir / "model.pt", evaluator.module, only_best=True)
+        writers = [best, *_score_savers(run, evaluator)]
+    elif run.mode == "inference":
         _attach_prediction_saver(run, evaluator)
-    elif run.mode == "evaluate" and not any(isinstance(handler, ReportWriter) for handler in val_handlers):
+    elif not writes_results:
+        writers = [_report(run, plan, evaluator)]
+    else:
         if not run.settings.get("choose_threshold"):  # predictions would be made before there is one
             _attach_prediction_saver(run, evaluator)
         writers = [*_score_savers(run, evaluator), _report(run, plan, evaluator)]
-    elif run.mode == "train" and not any(getattr(handler, "path", None) == best for handler in val_handlers):
-        writers = [ModelSaver(best, evaluator.module, only_best=True), *_score_savers(run, evaluator)]
     for writer in writers:
         writer.attach(evaluator)
-    attach_thresholds(run, plan, evaluator, options.get("postprocessing"))
+    attach_thresholds(run, plan, evaluator, options["postprocessing"])
     return evaluator

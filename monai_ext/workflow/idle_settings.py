@@ -12,12 +12,11 @@ from monai_ext.utils.logs import job_logger
 from monai_ext.utils.settings import literal
 from monai_ext.workflow import schema
 from monai_ext.workflow.command import Command
-from monai_ext.workflow.config import Config
 
 _OF_STEPS = ("seed", "epoch_length", "batch_size", "accumulation_steps", "learning_rate")
 _NOT_IN_TRAINING = {
     "weights": "To start from these weights, give them as --init_weights.",
-    "model_dir": "The model goes into output_dir. To start from another, give its model.pt as --init_weights.",
+    **dict.fromkeys(("model_dir", "model_dirs"), "The model goes into output_dir. Give another as --init_weights."),
     "split": "Choose the cases with split_file or held_out.",
     "decision_threshold": "Give it to evaluate.json or inference.json.",
 }
@@ -72,7 +71,6 @@ def _check_after_training(
 
 
 def check_idle_settings(
-    config: Config,
     command: Command,
     task: schema.Task,
     mode: str,
@@ -83,14 +81,14 @@ def check_idle_settings(
     """Stop if the user would not get what a setting asks for. Warn of the other flags that have no effect.
 
     Args:
-        config: as MONAI has merged it.
-        command: what it was merged from.
+        command: the run's.
         task: declares the settings.
         mode: the run's.
         settings: those that are in force.
         trained: the settings of the model's training, as far as they are known.
         plan: the fields of its plan, likewise.
     """
+    config = command.config
     for name, setting in task.declared.items():
         is_flag = command.flags.get(name) is not None
         lacks_weights = name == "weights_key" and mode != "train" and not settings.get("weights")
@@ -100,8 +98,6 @@ def check_idle_settings(
         is_of_training = mode != "train" and "train" in setting.modes
         if value is None or (config.refers_to(name) and not is_of_training):
             continue
-        if mode in setting.modes and not lacks_weights:
-            raise SettingError(f"This copy of the bundle lacks the setting {name}. Make a new one with monai-ext new.")
         if mode == "train":
             _check_in_training(setting)
         elif value != setting.default or name in trained:
@@ -109,8 +105,9 @@ def check_idle_settings(
         job_logger.warning("%s has no effect in the mode %s.", f"--{name}" if is_flag else name, mode)
 
 
-def check_replaced_settings(config: Config, command: Command) -> None:
+def check_replaced_settings(command: Command) -> None:
     """Stop a new training whose flags describe a network or an optimizer that a later file replaces."""
+    config = command.config
     given = [name for name, value in command.flags.items() if literal(value) is not None]
     network = json.dumps(config.raw("network_def"), default=str)
     uses_plan = "network_def" not in config or any(word in network for word in _USES_PLANNED_NETWORK)

@@ -79,7 +79,7 @@ class SavedOutputs:
 
     def _describe(self, run: Run, inputs: Mapping[str, Origin]) -> tuple[dict[str, Row], Path]:
         source = Path(str(run.settings.get("dataset_dir"))).expanduser().absolute()
-        weights = run.weights
+        weights = run.model.files
         general = {"skip_bad_cases", *(setting.name for setting in COMMON)}
         if run.settings.get("weights_key"):
             general.remove("weights_key")

@@ -1,4 +1,4 @@
-"""Building a network from the name and arguments that a plan records, and checking that it fits."""
+"""Building a network from the name and arguments that a plan records."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from monai.networks import nets
 from torch import nn
 
@@ -46,32 +45,3 @@ def build_network(
 def is_stock(part: Any) -> bool:
     """Whether its class is torch's, MONAI's or ours, and not the user's own."""
     return type(part).__module__.startswith(("torch.", "monai.", "monai_ext."))
-
-
-def first_output(output: Any) -> Any:
-    """Of a network's several outputs, the first is its prediction."""
-    if isinstance(output, Mapping | list | tuple):
-        return first_output(next(iter(output.values() if isinstance(output, Mapping) else output)))
-    return output
-
-
-def keep_first_output(network: nn.Module, in_training: bool = True) -> None:
-    """Make the network give only its `first_output`: in evaluation, and `in_training` too."""
-    network.register_forward_hook(
-        lambda own, _, output: first_output(output) if in_training or not own.training else None
-    )
-
-
-def check_network(network: nn.Module, takes: Sequence[int], gives: Sequence[int], advice: str) -> nn.Module:
-    """Return the network if it turns a sample of the shape `takes` into `gives`, and say what is wrong otherwise."""
-    training = network.training
-    try:
-        with torch.no_grad():
-            sample = torch.zeros(1, *takes, device=next(network.parameters(), torch.empty(0)).device)
-            shape: Any = tuple(first_output(network.eval()(sample)).shape)
-    except (RuntimeError, ValueError, AttributeError) as error:
-        shape = f"the error: {str(error).splitlines()[0]}"
-    network.train(training)
-    if shape != (1, *gives):
-        raise SettingError(f"The network must turn {(1, *takes)} into {(1, *gives)}, but gives {shape}\n{advice}")
-    return network

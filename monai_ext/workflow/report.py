@@ -13,6 +13,7 @@ import numpy as np
 from ignite.engine import Engine, Events
 
 from monai_ext.errors import DataError, abbreviate
+from monai_ext.models.plan import StoredPlan
 from monai_ext.reports import page
 from monai_ext.reports.charts import plot
 from monai_ext.reports.figures import as_text
@@ -21,7 +22,6 @@ from monai_ext.reports.wording import counted, in_words, name_of, title_of
 from monai_ext.utils.files import read_at, read_json
 from monai_ext.utils.warning_log import LoggedWarning, read_warnings, save_recording
 from monai_ext.workflow.description import plan_facts, setting_facts, title_for
-from monai_ext.workflow.plan import StoredPlan
 from monai_ext.workflow.run import Run
 
 _LOSS_POINTS = 400

@@ -6,32 +6,35 @@ import contextlib
 import functools
 import inspect
 import logging
-import pydoc
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from monai_ext import __version__
 from monai_ext.cases.splits import Split
 from monai_ext.cases.table import Table
-from monai_ext.data.fingerprints import fingerprint
 from monai_ext.engines.checkpoint import CheckpointFolder
 from monai_ext.engines.precision import Precision
-from monai_ext.errors import ResumeError, SettingError
+from monai_ext.errors import DataError, ResumeError, SettingError
+from monai_ext.models.files import PLAN_FILE, has_plan, model_folders
+from monai_ext.models.fine_tuning import start_from
+from monai_ext.models.model import Model
+from monai_ext.models.plan import PlanType
 from monai_ext.runtime import DEFAULT_TIMEOUT, Runtime
 from monai_ext.utils import failures, warning_log
-from monai_ext.utils.files import remove_partial_files
+from monai_ext.utils.files import read_json, remove_partial_files
 from monai_ext.utils.locking import locked
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.settings import choice, literal
 from monai_ext.utils.weights import load_weights
 from monai_ext.workflow import schema
-from monai_ext.workflow.config import Config
-from monai_ext.workflow.given import check_given, read_settings, recalled_settings
-from monai_ext.workflow.model_files import ModelFiles
-from monai_ext.workflow.parts import describe_parts
-from monai_ext.workflow.plan import PlanType, StoredPlan
+from monai_ext.workflow.command import Command
+from monai_ext.workflow.idle_settings import check_idle_settings, check_replaced_settings
+from monai_ext.workflow.opening import initial_weights, open_model, open_source
+from monai_ext.workflow.settings import read_settings, recall_settings
+from monai_ext.workflow.unknown_ids import refuse_unknown_ids
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -41,7 +44,7 @@ logger = logging.getLogger(__name__)
 
 
 def from_settings(function: Function) -> Function:
-    """Give the arguments that a config leaves out the values of the run's settings of the same names.
+    """For a task of one's own: give the arguments that a config leaves out the run's settings of the same names.
 
     One of the function's arguments must be the `Run`, or have it as `run`.
     """
@@ -58,14 +61,22 @@ def from_settings(function: Function) -> Function:
     return call  # type: ignore[return-value]
 
 
+def _record(path: Path) -> dict[str, Any]:
+    """A JSON file's dictionary; empty if the file is missing or damaged, which is reported where the run needs it."""
+    with contextlib.suppress(DataError):
+        if isinstance(content := read_json(path), dict):
+            return content
+    return {}
+
+
 class Run:
-    """One call of a bundle.
+    """One call of a bundle. The other parts take the settings, the device and the model from it.
 
     Args:
-        task: the bundle's, or its dotted name.
+        task: the name of one of our bundles, or a `Task` or its dotted name.
         mode: "train", "evaluate" or "inference". The first two keep other jobs out of `output_dir`.
-        settings: by name. By default they are the config's ids that the task declares.
-        share: in place of the task's `batch_share`.
+        settings: by name. The others are the config's ids that the task declares, or their defaults.
+        share: the batch size for each device, in place of the task's or the plan's.
 
     Attributes:
         settings: the values in force.
@@ -73,7 +84,8 @@ class Run:
         world: the ranks.
         resumed: the identity in the checkpoint that training will continue from; empty for a new run.
         batch_size: global.
-        weights: the files that the network was loaded from, outside of training.
+        model_dir: where training saves the model, or else the folder of the plan that is used.
+        trained_settings: those in the `run.json` of that model.
         sample_digests: of the contents of some cases, for the plan.
         trained_digests: of all cases that the weights have learned, for the plan.
         checks_only: nothing will train, so all cases are checked, and none is cached.
@@ -92,46 +104,39 @@ class Run:
         self._start = time.monotonic()
         self._before = min(time.process_time(), _IMPORT_SECONDS)
         failures.report_errors()
-        found = pydoc.locate(task) if isinstance(task, str) else task
-        if not isinstance(found, schema.Task):
-            raise SettingError(f"task must name a monai_ext.workflow.Task that can be imported, got {task!r}.")
-        self.task = found
-        self.config = Config()
+        self.task = schema.find_task(task)
         self.mode = choice("mode", mode, schema.ALWAYS)
+        self.command = Command()
+        self.config = self.command.config
+        self.config.shared["runtime"] = self
         warning_log.start_recording(self.mode)
-        self.settings = given = read_settings(self.config, self.task, self.mode, settings)
-        if given.get("output_dir") in (None, "") or given["output_dir"] is True:
+        self.settings = given = read_settings(self.command, self.task, self.mode, settings or {})
+        if self.command.exported_weights:
+            given["weights"] = self.command.exported_weights
+        if given["output_dir"] in (None, "") or given["output_dir"] is True:
             raise SettingError("output_dir needs a path.")
         self.output_dir = Path(str(given["output_dir"])).expanduser()
-        self.model_dir = Path(str(given.get("model_dir") or self.output_dir / "models")).expanduser()
         self.cache_dir = Path(str(given.get("cache_dir") or self.output_dir / "cache")).expanduser()
-        self.weights: list[Path] = []
+        self.model_dir = self.output_dir / "models"
         self.sample_digests: dict[str, str] = {}
-        self.trained_digests: list[str] | None = None
+        self.trained_digests: list[str] = []
         self.checks_only = False
         self.table: Table | None = None
         self.split: Split | None = None
         self.patients: dict[str, str] = {}
         self.outputs: Any = None
-        self._follow_weights()
-        check_given(self.config, self.task, self.mode, self.settings, self.model_dir)
-        if self.mode == "evaluate":
-            self.settings |= recalled_settings(self.task, self.settings, self.model_dir.parent / "run.json")
+        self._check_command()
         self.seed: int = given.get("seed", 0)
-        runtime = Runtime(
-            given.get("device"),
-            given.get("distributed"),
-            self.seed,
-            given.get("timeout") or DEFAULT_TIMEOUT,
-            given.get("deterministic", False),
-        )
+        timeout = given["timeout"] or DEFAULT_TIMEOUT
+        runtime = Runtime(given["device"], given["distributed"], self.seed, timeout, given.get("deterministic", False))
         self.devices = runtime.devices
         self.device = runtime.device
         self.world = runtime.world
-        Precision(given.get("amp", False), self.device, None)
+        Precision(given["amp"], self.device, None)
         self._stack = contextlib.ExitStack()
         self.resumed: dict[str, Any] = self.world.on_first(self._claim)
         self.given_batch_size: int | None = given.get("batch_size")
+        self.given_share = share
         self.device_count = len(self.devices) * self.world.size
         self.share_batch(share or self.task.batch_share)
         self._announce()
@@ -139,24 +144,45 @@ class Run:
 
     def __getstate__(self) -> dict[str, Any]:
         """For loader workers that are not forked, which need neither the lock, the task nor the table."""
-        return {**vars(self), "_stack": None, "task": None, "table": None, "split": None}
+        return vars(self) | dict.fromkeys(("_stack", "task", "command", "table", "split", "cases"))
 
-    def given_weights(self) -> Path | None:
-        """The setting `weights`, where it has an effect."""
-        given = None if self.mode == "train" else self.settings.get("weights")
-        return Path(str(given)).expanduser() if given else None
+    def _check_command(self) -> None:
+        """Stop at a flag, or an id in a file, that would not do what it says. Nothing is written before that."""
+        refuse_unknown_ids(self.command, self.task.declared)
+        if self.mode != "train" and self.has_model():
+            self.model_dir = self.model.folder
+        self.trained_settings = _record(self.model_dir.parent / "run.json").get("settings") or {}
+        plan = _record(self.model_dir / PLAN_FILE)
+        check_idle_settings(self.command, self.task, self.mode, self.settings, self.trained_settings, plan)
+        if self.mode == "evaluate":
+            recall_settings(self.command, self.task, self.settings, self.trained_settings)
+        elif self.mode == "train" and not CheckpointFolder(self.model_dir).exists():
+            check_replaced_settings(self.command)
 
-    def _model_files(self) -> ModelFiles:
-        is_default = self.model_dir == self.output_dir / "models"
-        key = self.settings.get("weights_key")
-        return ModelFiles(self.model_dir, is_default, self.given_weights(), key, self.task.needs_plan)
+    def has_model(self) -> bool:
+        """Whether a setting names a model, or `output_dir` has one."""
+        is_named = any(self.settings.get(name) for name in ("model_dir", "model_dirs", "weights"))
+        return is_named or bool(model_folders(self.output_dir))
 
-    def _follow_weights(self) -> None:
-        if folder := self._model_files().folder_of_weights():
-            self.model_dir = folder
-            self.settings["model_dir"] = str(folder)
-            if "model_dir" in self.config:
-                self.config.correct("model_dir", str(folder), [])
+    @functools.cached_property
+    def model(self) -> Model:
+        """The trained model that an evaluation or an inference uses."""
+        return open_model(self.task.plan, self.config, self.settings, self.output_dir)
+
+    @functools.cached_property
+    def source(self) -> Model | None:
+        """The model that a new run fine-tunes, if its `init_weights` have a plan of this task."""
+        return None if self.resumed else open_source(self.task.plan, self.settings)
+
+    @property
+    def source_plan(self) -> Any:
+        """The plan of the `source`, or None."""
+        return self.source and self.source.plan
+
+    @functools.cached_property
+    def cases(self) -> Any:
+        """The data set, found, checked and split by the task."""
+        return self.task.open_cases(self)
 
     def _claim(self) -> dict[str, Any]:
         if self.mode == "inference":
@@ -182,10 +208,19 @@ class Run:
         logger.info("\n".join([f"monai_ext {__version__}, {self.mode}: {processes} on {where}. Settings:", *lines]))
 
     def saved_plan(self, kind: type[PlanType]) -> PlanType | None:
-        """The plan of the model that is resumed or evaluated; None for a new run, or for `weights` alone."""
-        is_resumed = self.resumed and (self.model_dir / "plan.json").exists()
-        has_plan = is_resumed if self.mode == "train" else self._model_files().has_plan()
-        return kind.load(self.model_dir) if has_plan else None
+        """The plan of the model that is resumed or used; None for a new run, and for weights that have none."""
+        if self.mode != "train":
+            return self.model.plan if has_plan(self.model.folder) else None
+        if not self.resumed or not has_plan(self.model_dir):
+            return None
+        plan = kind.load(self.model_dir)
+        plan.is_network_given = self.config.gives_network
+        return plan
+
+    def chooses_as_stored(self) -> bool:
+        """Whether the settings that choose cases are those of the training that is resumed or evaluated."""
+        names = [name for name in self.settings.keys() & self.task.declared if self.task.declared[name].chooses_cases]
+        return all(str(self.settings[name] or "") == str(self.trained_settings.get(name) or "") for name in names)
 
     def written_folders(self) -> list[Path]:
         """Where the bundles write. They hold no inputs, even if `output_dir` lies among the data."""
@@ -205,7 +240,7 @@ class Run:
             if name in self.settings and self.settings[name] is None:
                 self.settings[name] = value
             if name in self.config and literal(self.config.value(name)) is None:
-                self.config.correct(name, value, [])
+                self.config.correct(name, value)
 
     def share_batch(self, share: int) -> None:
         """Set the batch size for each device, which counts where `batch_size` is unset."""
@@ -241,33 +276,34 @@ class Run:
         return None if limit is None else max(1e-3, limit - (time.monotonic() - self._start))
 
     def prepare(self, network: Any) -> Any:
-        """Give the network its weights: `init_weights` for a new run, else `weights`, by default the best model's."""
-        source = "init_weights" if self.mode == "train" else "weights"
-        if self.settings.get("weights_key") and not self.settings.get(source):
-            job_logger.warning("weights_key has no effect without %s.", source)
+        """Give the network its weights and its device: `init_weights` in a new run, or else the model's."""
         if self.mode != "train":
-            self.weights = self._model_files().load_into(network) or self.weights
-        elif self.settings.get("init_weights") and not self.resumed:
-            path = Path(str(self.settings["init_weights"])).expanduser()
-            load_weights(network, path, strict=False, key=self.settings.get("weights_key"))
+            return self.model.load_into(network).to(self.device)
+        path = None if self.resumed else initial_weights(self.settings)
+        if self.source is not None:
+            start_from(network, self.config.value("plan"), self.source)
+        elif path is not None:
+            load_weights(network, path, strict=False, key=self.settings["weights_key"])
+        elif self.settings["weights_key"] and not self.resumed:
+            job_logger.warning("weights_key has no effect without init_weights.")
         return network.to(self.device)
-
-    def parts(self) -> dict[str, str]:
-        """The network, loss, optimizer, schedule, transforms and key metric of the config, each in one line."""
-        return describe_parts(self.config)
-
-    def identity(self, plan: StoredPlan, validation: Any) -> dict[str, Any]:
-        """What a resumed run must not change, beyond what the trainer itself watches."""
-        fixed = {setting.name for setting in self.task.declared.values() if setting.resume == schema.FIXED}
-        return {
-            **{name: value for name, value in self.settings.items() if name in fixed},
-            **{f"the config's {name}": text for name, text in self.parts().items()},
-            **plan.identity(),
-            "validation set": fingerprint(validation),
-        }
 
     def close(self) -> None:
         """Free `output_dir`, once every rank is done."""
         self.world.sum([0])
         warning_log.stop_recording()
         self._stack.close()
+
+
+@contextlib.contextmanager
+def trial_run(task: schema.Task | str, settings: Mapping[str, Any]) -> Iterator[Run]:
+    """The start of a training run with these `settings`, which logs nothing and leaves nothing behind."""
+    logging.disable(logging.INFO)
+    try:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.closing(Run(task, "train", {**settings, "output_dir": folder})) as run,
+        ):
+            yield run
+    finally:
+        logging.disable(logging.NOTSET)

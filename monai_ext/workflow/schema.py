@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import functools
+import pydoc
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from monai_ext.cases.splits import fold_number
+from monai_ext.errors import SettingError
+from monai_ext.models.plan import StoredPlan
 from monai_ext.reports.page import Noted
 from monai_ext.reports.wording import UNITS
 from monai_ext.runtime import DEFAULT_TIMEOUT
+from monai_ext.utils.bundles import bundle_names
 from monai_ext.utils.settings import duration, flag, integer, literal, number, positive
 
 TRAIN = ("train",)
@@ -76,7 +80,8 @@ class Setting:
 COMMON = (
     Setting("dataset_dir", path, None, "The data; subfolders are searched 8 deep", ALWAYS, FREE),
     Setting("output_dir", path, ".", "Where all outputs go; `bundle_root` stands in for it", ALWAYS, FREE),
-    Setting("model_dir", path, None, "The trained model; by default `output_dir/models`", TRAINED),
+    Setting("model_dir", path, None, "A run, a cross-validation or an export; by default `output_dir`", TRAINED),
+    Setting("model_dirs", path, None, "The members of an ensemble: a list or a pattern of runs", TRAINED),
     Setting("weights", path, None, "By default `model.pt` in `model_dir`; see [Weights](#weights)", TRAINED),
     Setting("weights_key", anything, None, "Which of several sets in `weights` or `init_weights`", ALWAYS, FREE),
     Setting("split_file", path, None, "See [Which cases](#which-cases)", LABELED, chooses_cases=True),
@@ -90,7 +95,7 @@ COMMON = (
     Setting("accumulation_steps", integer, 1, "Steps for each update"),
     Setting("ema_decay", functools.partial(number, minimum=0, maximum=1), 0.99, "Of the saved weights", resume=FIXED),
     Setting("val_interval", integer, 5, "In epochs; the last is always validated", resume=FREE),
-    Setting("init_weights", path, None, "Weights or a checkpoint to fine-tune from", resume=FREE),
+    Setting("init_weights", path, None, "A run or a weights file to [fine-tune](#fine-tuning)", resume=FREE),
     Setting("checkpoint_interval", integer, None, "Steps; else each epoch and 10 minutes", resume=FREE),
     Setting("time_limit", duration, None, "Seconds or `HH:MM:SS`, after which it saves", resume=FREE),
     Setting("num_workers", count, 0, "For each process; with CUDA 4, or 1 in inference", ALWAYS, FREE),
@@ -139,10 +144,14 @@ class Task:
         split_by: what the plan's `train_cases` and `validation_cases` list.
         units: gives, from the plan, the unit of each score that has one.
         plan_facts: gives, from the plan, the report's wording for some of its fields. A value of None hides one.
-        needs_plan: false if it can tell its network from the `weights` alone.
         rate_setting: in a task that decides by a threshold, the setting with its false-positive rate. In training, a
             field of that name in the plan comes first.
-        open_cases: finds, checks and splits the data set of a run, for `monai-ext check`.
+        plan: the class of its plans.
+        open_cases: finds, checks and splits the data set of a run.
+        make_plan: gives the plan for what `open_cases` gives.
+        items: by "train", "validation" and "inputs", what makes those items from a run and its plan.
+        prediction: its subclass of `TaskPrediction`; by default that class, which serves a task on 2D images.
+        export: its subclass of `TaskExport`, likewise.
     """
 
     settings: Sequence[Setting]
@@ -158,11 +167,25 @@ class Task:
     split_by: str = "cases"
     units: Callable[[Any], Mapping[str, str]] = lambda plan: UNITS
     plan_facts: Callable[[Any], Mapping[str, Noted]] = lambda plan: {}
-    needs_plan: bool = True
     rate_setting: str | None = None
-    open_cases: Callable[..., Any] | None = None
+    plan: type[StoredPlan] = StoredPlan
+    open_cases: Any = None
+    make_plan: Any = None
+    items: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    prediction: Any = None
+    export: Any = None
 
     @functools.cached_property
     def declared(self) -> dict[str, Setting]:
         """All settings by name."""
         return {setting.name: setting for setting in (*COMMON, *self.settings)}
+
+
+def find_task(name: Task | str) -> Task:
+    """The task of one of our bundles by that one's name, or any task by its dotted name."""
+    task = name
+    if isinstance(name, str):
+        task = pydoc.locate(f"monai_ext.tasks.{name}.TASK" if name in bundle_names() else name)  # type: ignore[assignment]
+    if not isinstance(task, Task):
+        raise SettingError(f"task must name a bundle, or a monai_ext.workflow.Task that can be imported; got {name!r}.")
+    return task

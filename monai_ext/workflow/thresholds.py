@@ -16,10 +16,12 @@ from monai_ext.engines.parts import attached
 from monai_ext.errors import DataError, SettingError
 from monai_ext.handlers.reading import has_new_best
 from monai_ext.metrics.thresholds import Threshold, ThresholdMetric
+from monai_ext.models.model import Model
+from monai_ext.models.plan import StoredPlan
+from monai_ext.models.processing import steps_of
 from monai_ext.utils import settings
 from monai_ext.utils.files import read_json, write_json
 from monai_ext.utils.logs import job_logger
-from monai_ext.workflow.plan import StoredPlan, steps_of
 from monai_ext.workflow.run import Run
 
 THRESHOLDS_FILE = "thresholds.json"
@@ -67,18 +69,24 @@ def store_threshold(folder: Path, names: Sequence[str], network: nn.Module, thre
         write_json(folder / THRESHOLDS_FILE, content)
 
 
-def find_threshold(given: Any, folders: Iterable[Path], network: nn.Module, plan: StoredPlan) -> Threshold | None:
+def find_threshold(given: Any, model: Model, network: nn.Module) -> Threshold | None:
     """The threshold to decide by.
 
     Args:
         given: the setting `decision_threshold`: a number, false for none, or None for the stored one.
-        folders: where that may be stored, that of the weights first.
+        model: beside whose weights or plan that may be stored.
         network: with its weights.
-        plan: its plan.
     """
     if (given := settings.literal(given)) is not None:
         return None if given is False else Threshold(settings.number("decision_threshold", given, -1, 1))
-    folders = list(dict.fromkeys(folders))
+    if model.is_ensemble:
+        job_logger.warning(
+            "A threshold holds for one model's scores, so this ensemble has none. Choose one with "
+            "monai_ext.metrics.choose_threshold, and give it as decision_threshold."
+        )
+        return None
+    plan = model.plan
+    folders = list(dict.fromkeys([model.weights[0].parent, model.folder]))
     entries = [entry for folder in folders for entry in _read(folder).values()]
     digest = weights_digest(network) if entries else None
     threshold = next((threshold for other, threshold in entries if other == digest), None)
@@ -146,7 +154,7 @@ class _ThresholdSaver:
             self._replace(self.run.model_dir / "model.pt", evaluator.module)
 
     def _store_chosen(self, evaluator: Any) -> None:
-        weights = self.run.weights[0]
+        weights = self.run.model.weights[0]
         threshold = self.metric.threshold
         assert threshold is not None
         self._replace(weights, evaluator.module)
@@ -164,14 +172,14 @@ class _ThresholdSaver:
 
 def _changed_fields(run: Run, plan: StoredPlan) -> dict[str, Any]:
     """The model's own values of those fields of its plan that an evaluation changes."""
-    saved = (run.saved_plan(type(plan)) or plan).identity()
+    saved = plan.load(run.model_dir).identity()
     return {name: saved[name] for name, value in plan.identity().items() if value != saved[name]}
 
 
 def _check_rate(run: Run, plan: StoredPlan, rate_setting: str, threshold: Threshold | None) -> None:
     """An evaluation that is given another rate than its threshold's would not decide at that rate."""
     given = run.settings.get(rate_setting)
-    if run.mode != "evaluate" or not given or rate_setting not in run.config.flags:
+    if run.mode != "evaluate" or not given or rate_setting not in run.command.flags:
         return
     chosen_for = threshold.rate if threshold else None
     if not hasattr(plan, rate_setting):  # then it serves a score too, which is computed at the given rate
@@ -182,12 +190,11 @@ def _check_rate(run: Run, plan: StoredPlan, rate_setting: str, threshold: Thresh
 
 
 def _use_stored(run: Run, plan: StoredPlan, evaluator: Any, postprocessing: Any, rate_setting: str) -> None:
-    folders = [*(path.parent for path in run.weights), run.model_dir]
     given = run.settings.get("decision_threshold")
     if given is None and run.mode == "evaluate" and (changed := _changed_fields(run, plan)):
         logger.info("No threshold is used: the model's own is for another %s.", ", ".join(changed))
         given = False
-    threshold = find_threshold(given, folders, evaluator.module, plan)
+    threshold = find_threshold(given, run.model, evaluator.module)
     _check_rate(run, plan, rate_setting, threshold)
     if threshold is not None:
         logger.info("Deciding by the threshold %.6g, %s.", threshold.value, threshold.origin())
@@ -197,6 +204,8 @@ def _use_stored(run: Run, plan: StoredPlan, evaluator: Any, postprocessing: Any,
 def _check_choosing(run: Run, plan: StoredPlan, rate_setting: str, rate: Any, metric: ThresholdMetric | None) -> None:
     if not rate:
         raise SettingError(f"choose_threshold needs a {rate_setting} above 0, such as --{rate_setting} 0.01.")
+    if run.model.is_ensemble:
+        raise SettingError("choose_threshold stores a threshold with one model's weights. Give one fold as model_dir.")
     if metric is None:
         raise SettingError("choose_threshold needs the bundle's own metric. Keep it among the validation's metrics.")
     if run.settings.get("decision_threshold") is not None:

@@ -7,12 +7,11 @@ import pydoc
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from monai.bundle import ComponentLocator, ConfigComponent, ConfigExpression, ConfigParser
+from monai.bundle import ComponentLocator, ConfigComponent, ConfigExpression
 
 from monai_ext.errors import SettingError
 from monai_ext.utils.arguments import named_arguments, nearest, takes_any_argument
 from monai_ext.workflow.command import Command, plain_id
-from monai_ext.workflow.config import Config
 
 _SECTIONS = ("train", "validate")
 _MONAIS_IDS = (
@@ -24,10 +23,6 @@ _PASSED_ON = {  # the targets with `**options`, and the classes that may get tho
     "monai_ext.workflow.make_trainer": ["monai_ext.engines.SupervisedTrainerMGPU"],
     "monai_ext.workflow.make_evaluator": ["monai_ext.engines.SupervisedEvaluatorMGPU"],
     "monai_ext.workflow.make_loader": ["monai_ext.data.KeyedLoader", "torch.utils.data.DataLoader"],
-    "@planned_optimizer": ["monai_ext.optimizers.ConvMuon", "torch.optim.SGD", "torch.optim.AdamW"],
-    "@planned_loss": [
-        f"monai_ext.losses.{kind}Loss" for kind in ("PooledDiceCE", "PartialDiceCE", "PSNR", "Charbonnier")
-    ],
 }
 
 
@@ -49,8 +44,8 @@ def _runs_by_itself(value: Any) -> bool:
 class _Check:
     """The config that a command has merged, and the names of the settings that its task declares."""
 
-    def __init__(self, config: Config, command: Command, declared: Collection[str]) -> None:
-        self.config = config
+    def __init__(self, command: Command, declared: Collection[str]) -> None:
+        self.config = command.config
         self.command = command
         self.declared = declared
         self.locator = ComponentLocator()
@@ -88,11 +83,8 @@ class _Check:
 
     def overlays(self) -> None:
         """The ids that later files bring in must be read by something, in this mode or in training."""
-        bundle = ConfigParser(self.command.bundle)
         for name, path in self.command.overlays.items():
-            if name in bundle or name not in self.config or self._has_use(name):
-                continue
-            if name not in self.command.training_ids():
+            if name in self.config and not self._has_use(name) and not self.command.is_of_bundle(name):
                 raise SettingError(
                     f"{path} sets {name}, which is not one of this bundle's ids, and nothing refers to it. Did you "
                     f"mean {self._nearest(name)}? If it is a note, begin its name with _."
@@ -110,7 +102,7 @@ class _Check:
             known = [name for name in (*names, *(() if prefix else self.declared)) if name not in unused]
             for name in unused:
                 near = difflib.get_close_matches(name, known, 1, _LIKENESS_OF_A_TYPO)
-                if near and name not in self.command.training_ids():
+                if near and not (self.command.sets(name) and self.command.is_of_bundle(name)):
                     raise SettingError(
                         f"Nothing refers to the config's {prefix}{name}. Did you mean {prefix}{near[0]}? If not, "
                         "remove it."
@@ -118,9 +110,9 @@ class _Check:
 
     def _arguments_of(self, target: Any) -> list[str] | None:
         """None where they cannot be told before the part is built."""
-        if not isinstance(target, str) or self.command.sets(target.removeprefix("@")):
+        if not isinstance(target, str) or target.startswith(("@", "$")):
             return None
-        own = None if target.startswith(("@", "$")) else self._locate(target)
+        own = self._locate(target)
         if target in _PASSED_ON:
             takers = [own, *map(self._locate, _PASSED_ON[target])]
             return [name for taker in takers if taker is not None for name in named_arguments(taker)]
@@ -152,15 +144,9 @@ class _Check:
                     )
 
 
-def refuse_unknown_ids(config: Config, command: Command, declared: Collection[str]) -> None:
-    """Stop at the first flag or id that nothing would read, and name the nearest one.
-
-    Args:
-        config: as MONAI has merged it.
-        command: what it was merged from.
-        declared: the names of the task's settings.
-    """
-    check = _Check(config, command, declared)
+def refuse_unknown_ids(command: Command, declared: Collection[str]) -> None:
+    """Stop at the first flag or id that nothing would read, and name the nearest. `declared` names the settings."""
+    check = _Check(command, declared)
     for written, value in command.flags.items():
         check.flag(written, value)
     check.overlays()

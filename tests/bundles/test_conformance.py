@@ -13,7 +13,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from monai_ext.cli import main
-from monai_ext.cli.new import bundle_names
+from monai_ext.utils.bundles import bundle_names
 from tests.support import bundles, faults
 from tests.support.bundles import TINY
 from tests.support.processes import launch

@@ -18,7 +18,7 @@ import torch
 from ignite.engine import Events
 from PIL import Image
 
-from monai_ext.cli.new import BUNDLES as PRESENT
+from monai_ext.utils.bundles import BUNDLES as PRESENT
 from monai_ext.utils.files import partial_path
 from tests.support import bundles, faults, overlays
 from tests.support.formats import FIXTURES, write_table

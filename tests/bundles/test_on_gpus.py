@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from monai_ext.cli.new import bundle_names
+from monai_ext.utils.bundles import bundle_names
 from tests.bundles.test_stock_parts import METRICS
 from tests.support import bundles, faults, overlays
 from tests.support.bundles import TINY

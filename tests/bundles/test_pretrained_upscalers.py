@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from monai_ext.tasks.restoration.exporting import InOwnUnits
 from PIL import Image
 
 from monai_ext.datasets.synthetic.drawings import write_slides
@@ -19,7 +20,6 @@ from monai_ext.metrics import psnr
 from monai_ext.networks import ResidualUpscaler, RRDBNet, SRVGGNetCompact
 from monai_ext.tasks.restoration import Plan
 from monai_ext.tasks.restoration.datasets import as_input
-from monai_ext.tasks.restoration.exporting import InOwnUnits
 from monai_ext.tasks.restoration.generators import generator_to_tune
 from tests.support import bundles, faults
 from tests.support.formats import FIXTURES

@@ -15,8 +15,8 @@ from monai.transforms import Transform
 from PIL import Image
 
 from monai_ext.errors import SettingError, find_ours
+from monai_ext.models.recipes import rebuild
 from monai_ext.tasks.segmentation import Plan
-from monai_ext.workflow.config import rebuild
 from tests.bundles.test_stock_parts import METRICS
 from tests.support import bundles, overlays
 from tests.support.formats import FIXTURES

@@ -6,8 +6,8 @@ from pydoc import locate
 import pytest
 
 from docs import make_settings
-from monai_ext.cli.new import BUNDLES, bundle_names
 from monai_ext.errors import SettingError
+from monai_ext.utils.bundles import BUNDLES, bundle_names
 from monai_ext.workflow import Run
 
 

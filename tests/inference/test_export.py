@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from monai.bundle import ConfigParser
+from monai_ext.tasks.video_sr.exporting import Export as VideoExport
 from PIL import Image
 
 from monai_ext import cli
@@ -24,7 +25,6 @@ from monai_ext.inference.layers import resized_levels
 from monai_ext.io.pixels import resized
 from monai_ext.tasks import restoration, video_sr
 from monai_ext.tasks.segmentation.export import config as stock_config
-from monai_ext.tasks.video_sr.exporting import Export as VideoExport
 from monai_ext.utils.files import write_json
 from tests.support.models import STORED, pixels, saved, segmenter, write_scan
 from tests.support.processes import ROOT

@@ -3,7 +3,7 @@
 import json
 import shutil
 
-from monai_ext.cli.new import bundle_names
+from monai_ext.utils.bundles import bundle_names
 from tests.support import bundles
 from tests.support.formats import FIXTURES
 from tests.support.processes import launch

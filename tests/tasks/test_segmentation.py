@@ -3,10 +3,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import ndimage
-
-from monai_ext.cases.scans.statistics import CaseStatistics
-from monai_ext.tasks.segmentation import RandPatchd
 from monai_ext.tasks.segmentation.planning.rules import (
     PATCH_VOXELS,
     choose_mirror_axes,
@@ -15,6 +11,10 @@ from monai_ext.tasks.segmentation.planning.rules import (
     choose_spacing,
     choose_strides,
 )
+from scipy import ndimage
+
+from monai_ext.cases.scans.statistics import CaseStatistics
+from monai_ext.tasks.segmentation import RandPatchd
 from monai_ext.volumes.patches import cut
 
 

@@ -10,9 +10,11 @@ from typing import Any
 
 from monai_ext.cases.copies import Fingerprint, fingerprint_of
 from monai_ext.cases.finishing import finish
+from monai_ext.cases.history import pixel_digest
 from monai_ext.cases.layouts.masked import image_folders, mvtec_splits, unread_masks
 from monai_ext.cases.manifests import is_list, missing_files, read_list
 from monai_ext.cases.problems import Problem
+from monai_ext.cases.selection import Selection, announce_split
 from monai_ext.cases.splits import Split, given_split, seeded_split
 from monai_ext.cases.table import TEST, TRAIN, VALIDATION, Case, Table
 from monai_ext.datasets.parquet.split_files import split_indices, split_name
@@ -33,8 +35,7 @@ from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import existing_path
 from monai_ext.utils.work import map_shared
-from monai_ext.workflow.run import Run, from_settings
-from monai_ext.workflow.selection import Selection, announce_split, pixel_digest
+from monai_ext.workflow.run import Run
 
 _LOUPES_SHARE = 0.1
 
@@ -42,54 +43,35 @@ logger = logging.getLogger(__name__)
 
 
 def _without_earlier_rows(stored: Split, given: Split | None) -> Split:
-    """For a plan without `own_cases`, whose `train_cases` also list what its `init_weights` were trained on."""
+    """A run's own split, from a plan whose `train_cases` also list what its `init_weights` were trained on."""
     held_out = set(stored.validation)
     own = set(given.train) if given and set(given.validation) == held_out else set(stored.train) - held_out
     return stored._replace(train=[name for name in stored.train if name in own])
 
 
 class LabeledImages:
-    """Opens a data set, and picks the rows of the run's stage.
-
-    Args:
-        run: the bundle's run.
-        stage: its stage.
-        dataset_dir: parquet files; `images/` and `masks/`, alone or in a folder for each split; or a category of MVTec.
-        table_options: for `ParquetImages`.
-        held_out: a count or share of the validation split, picked with `held_out_seed`, to validate on.
-        split_file: names under `train` and `val`, in place of the data set's own splits.
-        fold: which split of several.
-        split: in evaluation, the one to score whole.
+    """Opens the data set of a `run`, and picks the rows of its stage.
 
     Attributes:
         train: numbers among `rows`; `validation` likewise.
         seen: the `short` keys of all rows whose masks the model has been trained on.
-        empty_masks: the setting, or else the model's own. Configs of the first release lack it, and have Loupe's rule.
+        empty_masks: the setting, or else the model's own.
+        groups_copies: whether a seeded split keeps copies together, which later stages must do alike.
     """
 
-    @from_settings
-    def __init__(
-        self,
-        run: Run,
-        stage: Stage,
-        dataset_dir: PathLike | None,
-        table_options: Mapping[str, Any] | None = None,
-        held_out: float | None = None,
-        held_out_seed: int = 42,
-        split_file: PathLike | None = None,
-        fold: int | None = None,
-        split: str | None = None,
-    ) -> None:
+    def __init__(self, run: Run) -> None:
         self.run = run
-        self.stage = stage
+        self.stage = stage = Stage(run)
         self.saved_plan = run.saved_plan(Plan)
-        self.root = existing_path("dataset_dir", dataset_dir)
-        split_file, fold, held_out, split = map(settings.literal, (split_file, fold, held_out, split))
+        self.earlier: Plan | None = self.saved_plan or run.source_plan
+        self.groups_copies = self.earlier is None or self.earlier.groups_copies
+        self.root = existing_path("dataset_dir", run.settings["dataset_dir"])
+        split_file, fold, held_out, split = map(run.settings.get, ("split_file", "fold", "held_out", "split"))
         if split_file == "test" and run.mode != "train":
             split = TEST
             split_file = None
         split = split and split_name(str(split))
-        options = table_settings(run, table_options)
+        options = table_settings(run)
         self._open(split, options)
         table = self._table(is_split_anew=split_file is not None or fold is not None)
         plan = self.saved_plan
@@ -106,7 +88,7 @@ class LabeledImages:
                 "all" if split == TRAIN else None, given=Split([], table.names, f"the split {split}")
             )
         elif (stage.name != "joint" or held_out is not None) and "all" not in (split_file, fold):
-            chosen = self._staged(selection, split_file, fold, held_out, held_out_seed)
+            chosen = self._staged(selection, split_file, fold, held_out, run.settings["held_out_seed"])
         else:
             chosen = selection.split(
                 split_file, fold, self._last_split(selection) if split_file is fold is None else None
@@ -114,8 +96,6 @@ class LabeledImages:
             if run.mode == "train" and plan is not None and not plan.own_cases and fold != "all":
                 chosen = _without_earlier_rows(chosen, given_split(table, split_file, fold))
         chosen = selection.accept(chosen, unit="")
-        if stage.name != "joint" and not self._knows_copies():
-            run.trained_digests = None  # so later stages keep to the same two sides
         self.train = self._rows_of(chosen.train)
         self.validation = self._rows_of(chosen.validation)
         announce_split(run, self.root, len(self.train), len(self.validation), chosen.source, "rows")
@@ -137,7 +117,7 @@ class LabeledImages:
         if self._is_mvtec and not split:
             wanted = list(places)
         is_new = self.run.mode == "train" and not self.run.resumed
-        if is_new and None in places.values() and not self.run.settings.get("merge_configurations", True):
+        if is_new and None in places.values() and not self.run.settings["merge_configurations"]:
             refuse_configurations(root, wanted)
         self.rows = Rows({name: open_split(root, name, places[name], options) for name in wanted})
         sources = dict(self.rows.splits)
@@ -224,11 +204,6 @@ class LabeledImages:
         last = list(self.rows.splits)[-1]
         return Split([], [name for name, key in self._keys.items() if key.startswith(f"{last}:")], f"the split {last}")
 
-    def _knows_copies(self) -> bool:
-        """Not so after a run that was stored without `trained_digests`, whose seeded split grouped no rows."""
-        before = self.saved_plan or self.stage.earlier
-        return before is None or before.trained_digests is not None
-
     def _staged(
         self, selection: Selection, split_file: PathLike | None, fold: int | None, size: float | None, seed: int
     ) -> Split:
@@ -241,16 +216,17 @@ class LabeledImages:
             and (stored := selection.stored())
         ):
             return stored
-        knows_copies = self._knows_copies()
-        relations = selection.read() if knows_copies else selection.relations
+        relations = selection.read() if self.groups_copies else selection.relations
         base = given_split(selection.table, split_file, fold)
-        base = base or seeded_split(selection.table, fold, self.run.seed, relations.groups() if knows_copies else {})
+        base = base or seeded_split(
+            selection.table, fold, self.run.seed, relations.groups() if self.groups_copies else {}
+        )
         whole = base.validation
         if not whole:
             return base
         places = split_indices(len(whole), _LOUPES_SHARE if size is None else size, seed)
         kept, held = ([whole[place] for place in sorted(side)] for side in places)
-        related = relations.with_relatives(held) if knows_copies else set()
+        related = relations.with_relatives(held) if self.groups_copies else set()
         staged = base._replace(
             train=[name for name in kept if name not in related] if stage.trains_on_validation else base.train,
             validation=whole if stage.name == "test" else held,
@@ -272,16 +248,15 @@ class LabeledImages:
     def _rule_for_empty_masks(self) -> str:
         if (given := self.run.settings.get("empty_masks")) is not None:
             return settings.choice("empty_masks", given, ("negative", "positive"))
-        if (before := self.saved_plan or (None if self.stage.name == "joint" else self.stage.earlier)) is not None:
-            return before.empty_masks
-        return "negative" if "empty_masks" in self.run.settings else "positive"
+        before = self.saved_plan if self.stage.name == "joint" else self.earlier
+        return "negative" if before is None else before.empty_masks
 
     def _judge_empty_masks(self) -> None:
         """Make their images negatives, or say that the model's own rule keeps them positives."""
         rows = self.rows
         is_negative = self.empty_masks == "negative"
-        if not is_negative and self.run.settings.get("empty_masks", "positive") == "positive":
-            return  # the config asks for Loupe's rule, or knows no other
+        if self.run.settings["empty_masks"] and not is_negative:
+            return  # the setting asks for Loupe's rule
         masked = [row for row in sorted({*self._supervised(), *self.validation}) if rows.has_mask[row]]
         found = map_shared(rows.has_empty_mask, masked, self.run.world, "Reading masks")
         empty = [row for row, is_empty in zip(masked, found, strict=True) if is_empty]
@@ -307,7 +282,5 @@ class LabeledImages:
             raise DataError(f"No training row of {self.root} has a marked mask or a positive label. Check the masks.")
         if len(set((rows.labels[self.validation] > 0).tolist())) < 2:
             job_logger.warning("The validation rows are all of one kind, so they have no AUC.")
-        earlier = self.saved_plan or self.stage.earlier
-        self.seen = list(
-            dict.fromkeys([*(earlier.train_cases if earlier else ()), *(short(rows.keys[r]) for r in supervised)])
-        )
+        before = self.earlier.train_cases if self.earlier else []
+        self.seen = list(dict.fromkeys(before + [short(rows.keys[row]) for row in supervised]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,16 +17,14 @@ from monai_ext.datasets.parquet.split_files import split_name
 from monai_ext.datasets.parquet.tables import ParquetImages
 from monai_ext.io.pixels import resized
 from monai_ext.io.raster import read_raster
-from monai_ext.tasks.detection.cases import LabeledImages
 from monai_ext.tasks.detection.plan import Plan
 from monai_ext.tasks.detection.rows import split_places, table_settings
 from monai_ext.transforms.warps import draw_warp, warped
 from monai_ext.utils import settings
 from monai_ext.utils.caching import BoundedCache
-from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import existing_path
 from monai_ext.workflow.inputs import ImageInputs, image_files
-from monai_ext.workflow.run import Run, from_settings
+from monai_ext.workflow.run import Run
 
 _ON_THE_MASK = 0.7  # the share of a positive's crops that are placed there
 _LIGHT = 0.25  # the largest change of contrast, and of brightness in -1..1
@@ -34,13 +32,14 @@ _LIGHT = 0.25  # the largest change of contrast, and of brightness in -1..1
 
 def as_input(plan: Plan, image: torch.Tensor) -> dict[str, Any]:
     """The `image` as the network takes it, and its own `size`."""
-    return {"image": plan.normalize(plan.fit(image)), "size": torch.tensor(image.shape[1:])}
+    item = {"image": plan.normalize(plan.fit(image)), "size": torch.tensor(image.shape[1:])}
+    return item | plan.other_images(lambda other: other.normalize(other.fit(image)))
 
 
 class _Selection(Sequence[dict[str, Any]]):
-    def __init__(self, plan: Plan, images: LabeledImages, numbers: list[int]) -> None:
+    def __init__(self, run: Run, plan: Plan, numbers: list[int]) -> None:
         self.plan = plan
-        self.rows = images.rows
+        self.rows = run.cases.rows
         self.numbers = numbers
 
     def __len__(self) -> int:
@@ -58,24 +57,14 @@ class TrainingCrops(Randomizable, _Selection):
     """A random crop of each training row at each access. Its `label` is what `DetectionLoss` takes.
 
     When the stage adapts, no mask or label is read, and all of `label` is unknown.
-
-    Args:
-        plan: the run's.
-        images: the data set.
-        flip: mirror along each axis with a chance of one half.
-        jitter: the strength of turns, zooms and changes of light; 0 for none.
-        cache_mb: the bound on resized images, in each process.
     """
 
-    @from_settings
-    def __init__(
-        self, plan: Plan, images: LabeledImages, flip: bool = True, jitter: float = 1.0, cache_mb: float = 1024
-    ) -> None:
-        super().__init__(plan, images, images.train)
-        self.flip = settings.flag("flip", flip)
-        self.jitter = settings.number("jitter", jitter, 0, 3)
-        self.adapts = images.stage.adapts
-        self.cache = BoundedCache(settings.number("cache_mb", cache_mb, 0))
+    def __init__(self, run: Run, plan: Plan) -> None:
+        super().__init__(run, plan, run.cases.train)
+        self.flip = run.settings["flip"]
+        self.jitter = settings.number("jitter", run.settings["jitter"], 0, 3)
+        self.adapts = run.cases.stage.adapts
+        self.cache = BoundedCache(settings.number("cache_mb", run.settings["cache_mb"], 0))
 
     def blocks(self) -> tuple[np.ndarray, np.ndarray] | None:
         return self.rows.blocks(self.numbers)
@@ -127,10 +116,10 @@ class TrainingCrops(Randomizable, _Selection):
 
 
 class ValidationImages(_Selection):
-    """The validation rows of `images`, resized by the `plan`, with their masks at the original `size` as `label`."""
+    """The validation rows of a `run`, resized by the `plan`, with their masks at the original `size` as `label`."""
 
-    def __init__(self, plan: Plan, images: LabeledImages) -> None:
-        super().__init__(plan, images, images.validation)
+    def __init__(self, run: Run, plan: Plan) -> None:
+        super().__init__(run, plan, run.cases.validation)
         self.stems = ImageInputs.stems([self.rows.name(row) for row in self.numbers])
 
     def inputs(self) -> dict[str, str]:
@@ -142,7 +131,7 @@ class ValidationImages(_Selection):
         source, number = self.rows.locate(row)
         image, mask = source.pair(number)
         return {
-            "image": self.plan.normalize(self.plan.fit(image)),
+            **as_input(self.plan, image),
             "label": mask,
             "positive": bool(self.rows.labels[row] > 0),
             "size": torch.tensor(mask.shape[1:]),
@@ -154,25 +143,17 @@ class ValidationImages(_Selection):
 class UnlabeledImages(ImageInputs):
     """The images under `dataset_dir`, or those of one `split` of a data set: by default its last.
 
-    They are resized by the `plan`. `table_options` are for `ParquetImages`.
+    They are resized by the `plan`.
     """
 
-    @from_settings
-    def __init__(
-        self,
-        run: Run,
-        plan: Plan,
-        dataset_dir: PathLike | None,
-        split: str | None = None,
-        table_options: Mapping[str, Any] | None = None,
-    ) -> None:
+    def __init__(self, run: Run, plan: Plan) -> None:
         self.plan = plan
-        root = existing_path("dataset_dir", dataset_dir)
+        root = existing_path("dataset_dir", run.settings["dataset_dir"])
         places = split_places(root)
         usual = next((name for name in ("test", "validation") if name in places), next(iter(places), "train"))
-        split = settings.choice("split", split_name(settings.literal(split) or usual), places or ["train"])
+        split = settings.choice("split", split_name(run.settings["split"] or usual), places or ["train"])
         if places and places[split] is None:
-            options: dict[str, Any] = {**table_settings(run, table_options), "mask_column": None, "label_column": None}
+            options: dict[str, Any] = {**table_settings(run), "mask_column": None, "label_column": None}
             table = ParquetImages(root, split, **options)
             super().__init__(
                 run, [table.name(i) for i in range(len(table))], functools.partial(table.source, kind="image")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,11 +12,12 @@ from torch import nn
 from monai_ext.errors import SettingError
 from monai_ext.io.depth import FULL_WHITE, WHITES
 from monai_ext.io.pixels import any_to_unit, resized, to_unit
+from monai_ext.models.plan import channel_names
 from monai_ext.networks import PatchDetector, PyramidDetector
 from monai_ext.utils import settings
+from monai_ext.utils.interpolation import interpolate_linear
 from monai_ext.workflow.backbones import PRETRAINED, BackbonePlan
 from monai_ext.workflow.networks import build_network
-from monai_ext.workflow.plan import channel_names
 
 FEATURES = 8
 UNET = {"channels": [16, 32, 64, 96], "strides": [2, 2, 2], "num_res_units": 2, "norm": "batch", "act": "leakyrelu"}
@@ -37,10 +39,14 @@ class Plan(BackbonePlan):
         false_positive_rate: what validation chooses the threshold for. With None it chooses none.
         empty_masks: whether an image whose mask marks nothing is a "negative" or a "positive".
         white_level: the value of white in 16-bit images, as the training data shows it. A brighter image gets its own.
+        groups_copies: its seeded split kept copies together.
     """
 
-    task: ClassVar[str] = "detection"
-    network_advice: ClassVar[str] = (
+    task = "detection"
+    inherited = ("image_size", "crop_size", "patch_size", "network_name", "network_args")
+    shared = ("task",)
+    owners = BackbonePlan.owners | {"crop_size": "image_size"}
+    network_advice = (
         "Its three channels are mask, patch and image logits, which a PatchDetector makes of any backbone's features. "
         "Make image_size and crop_size multiples of the backbone's total stride."
     )
@@ -54,9 +60,10 @@ class Plan(BackbonePlan):
     validation_cases: list[str] = field(default_factory=list)
     data_digest: str = ""
     false_positive_rate: float | None = None
-    empty_masks: str = "positive"
+    empty_masks: str = "negative"
     white_level: int = FULL_WHITE
     own_cases: list[str] = field(default_factory=list)
+    groups_copies: bool = True
 
     def __post_init__(self) -> None:
         self.white_level = settings.choice("white_level", self.white_level, WHITES)
@@ -90,6 +97,11 @@ class Plan(BackbonePlan):
         features = self.network_args.get("out_channels", FEATURES)
         derived = {"spatial_dims": 2, "in_channels": 3, "out_channels": features}
         return PatchDetector(build_network(self.network_name, self.network_args, derived), features, self.patch_size)
+
+    def combine(self, outputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The logits of the mean probabilities, at the first member's size."""
+        logits = [interpolate_linear(one.float(), list(outputs[0].shape[2:])) for one in outputs]
+        return super().combine([one.cpu().double().sigmoid() for one in logits]).logit(1e-15)
 
     def fit(self, image: torch.Tensor) -> torch.Tensor:
         """Resize an image as it was read. It keeps its channels, and its type if that is uint8."""

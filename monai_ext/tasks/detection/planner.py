@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from monai_ext.tasks.detection.cases import LabeledImages
 from monai_ext.tasks.detection.plan import UNET, Plan
 from monai_ext.tasks.detection.rows import short
 from monai_ext.utils import settings
-from monai_ext.workflow.run import from_settings
 
 _PIXELS = 384**2
 _CROP_SIDE = 128
@@ -23,17 +21,17 @@ logger = logging.getLogger(__name__)
 
 
 def _rate(images: LabeledImages) -> float | None:
-    """A stored run keeps its own. Configs of the first release lack the setting, and choose no threshold."""
+    """The false-positive rate for which validation chooses a threshold, or None. A stored run keeps its own."""
     run = images.run
     stage = images.stage
-    given = run.settings.get("false_positive_rate", False)
+    given = run.settings["false_positive_rate"]
     if given is False:
         return None
     if given is not None:
         return given
     if images.saved_plan is not None:
         return images.saved_plan.false_positive_rate
-    earlier = stage.earlier.false_positive_rate if stage.earlier else None
+    earlier = images.earlier.false_positive_rate if images.earlier else None
     if stage.adapts or (stage.name == "seg" and earlier is None):  # whose classifier may never have been trained
         reason = "takes nothing from labels" if stage.adapts else "follows no run that chose one for its classifier"
         logger.info("Stage %s chooses no threshold: it %s.", stage.name, reason)
@@ -42,40 +40,23 @@ def _rate(images: LabeledImages) -> float | None:
 
 
 def _white_level(images: LabeledImages) -> int:
-    """A stored run keeps its own, and a later stage sees the earlier one's images as that did."""
+    """The white of 16-bit images. A stored run keeps its own, and a later stage that of the earlier one."""
     if images.saved_plan is not None:
         return images.saved_plan.white_level
     found = sampled_white(images.rows.image, sorted(images.train))
-    earlier = images.stage.earlier
+    earlier = images.earlier
     return found if earlier is None else max(found, earlier.white_level)
 
 
-@from_settings
-def make_plan(
-    images: LabeledImages,
-    *,
-    image_size: Any = None,
-    crop_size: Any = None,
-    patch_size: Any = None,
-    network_name: Any = None,
-    network_args: Any = None,
-    pretrained_backbone: Any = None,
-) -> Plan:
-    """Derive what is not given from the training rows; a later stage or a resumed run has it in a saved plan.
-
-    Args:
-        images: the data set.
-        image_size, crop_size, patch_size, network_name, network_args, pretrained_backbone: the bundle's settings.
-    """
-    chosen = Plan.fields_among(locals())
+def make_plan(images: LabeledImages) -> Plan:
+    """Derive what is neither set, stored nor inherited from the training rows."""
+    run = images.run
     saved = images.saved_plan
     rows = images.rows
     train = images.train
     if images.run.mode != "train" and saved is not None:
-        return saved.logged()
-    before = saved or images.stage.earlier
-    given = Plan.fill_in(before, chosen)
-    inherited = before.overlays if before and network_name is None and network_args is None else {}
+        return saved
+    given = Plan.chosen_fields(run.settings, saved, run.source_plan)
     patch = settings.integer("patch_size", 16 if given["patch_size"] is None else given["patch_size"])
     unit = np.lcm(patch, 16)
     size = given["image_size"]
@@ -101,6 +82,6 @@ def make_plan(
         false_positive_rate=_rate(images),
         empty_masks=images.empty_masks,
         white_level=_white_level(images),
-        overlays={key: recipe for key, recipe in inherited.items() if key == "network_def"},
+        groups_copies=images.groups_copies or (saved is None and images.stage.name == "joint"),
     )
-    return plan.with_backbone(images.run, pretrained_backbone).logged()
+    return plan.with_backbone(run)

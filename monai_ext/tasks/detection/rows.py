@@ -71,10 +71,10 @@ def open_split(root: Path, split: str, folder: Path | None, options: Mapping[str
     return MaskFolders(folder) if image_folders(folder) else MVTecImages(root, split)
 
 
-def table_settings(run: Run, given: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The options of `ParquetImages`: those `given`, or else the run's settings."""
+def table_settings(run: Run) -> dict[str, Any]:
+    """The run's settings that are options of `ParquetImages`."""
     names = ("image_column", "mask_column", "label_column", "name_column", "picture_root")
-    return {**{name: run.settings[name] for name in names if name in run.settings}, **(given or {})}
+    return {name: run.settings[name] for name in names if name in run.settings}
 
 
 class Rows:

@@ -1,8 +1,12 @@
 """The detection task and its settings."""
 
 from monai_ext.tasks.detection.cases import LabeledImages
+from monai_ext.tasks.detection.datasets import TrainingCrops, UnlabeledImages, ValidationImages
 from monai_ext.tasks.detection.examples import MaskExamples
-from monai_ext.tasks.detection.stages import Stage
+from monai_ext.tasks.detection.export import Export
+from monai_ext.tasks.detection.plan import Plan
+from monai_ext.tasks.detection.planner import make_plan
+from monai_ext.tasks.detection.prediction import Prediction
 from monai_ext.tasks.detection.transforms import MaskSaver
 from monai_ext.utils.settings import flag
 from monai_ext.workflow.backbones import BACKBONE_SETTINGS
@@ -61,5 +65,10 @@ TASK = Task(
     examples=MaskExamples,
     curves=[["overall", "auc", "f1", "iou"]],
     rate_setting="false_positive_rate",
-    open_cases=lambda run: LabeledImages(run, Stage(run), run.settings["dataset_dir"]),
+    plan=Plan,
+    open_cases=LabeledImages,
+    make_plan=make_plan,
+    items={"train": TrainingCrops, "validation": ValidationImages, "inputs": UnlabeledImages},
+    prediction=Prediction,
+    export=Export,
 )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,24 +15,13 @@ from monai_ext.utils.interpolation import interpolate_linear
 from monai_ext.workflow.outputs import PredictionSaver, Row, placed
 
 
-def _write_mask(folder: Path, stem: str, marked: torch.Tensor) -> None:
-    write_raster(folder / stem, marked.as_subclass(torch.Tensor).to(torch.uint8) * 255, torch.uint8)
-
-
 class RestoreMaskd(Transform):
-    """Turn the logits in `pred` into what `DetectionScores` takes, at the image's `size`.
+    """Turn the logits in `pred` into a mask of 0 and 1 at the image's `size`, with its `probability` and `score`.
 
     Once it has a threshold, it adds the image's `decision`, and clears the mask of one whose score is not above that.
-
-    Args:
-        folder: if given, the mask is saved there as `<stem>.png`, in 0 and 255.
-        discrete: `pred` becomes the mask in 0 and 1, beside its `probability` and the image's `score`. Otherwise those
-            two are its channels.
     """
 
-    def __init__(self, folder: PathLike | None = None, discrete: bool = False) -> None:
-        self.folder = None if folder is None else Path(folder)
-        self.discrete = discrete
+    def __init__(self) -> None:
         self.threshold: Threshold | None = None
 
     def use_threshold(self, threshold: Threshold | None) -> None:
@@ -47,41 +35,32 @@ class RestoreMaskd(Transform):
         if self.threshold is not None:
             data = {**data, "decision": bool(score > self.threshold.value)}
             mask = chances * data["decision"]
-        if self.folder is not None:
-            _write_mask(self.folder, data["stem"], mask > 0.5)
-        if not self.discrete:
-            return {**data, "pred": torch.cat([mask, score.expand_as(mask)])}
         marked = placed((mask > 0.5).float(), name)
         return {**data, "pred": marked, "probability": placed(chances, name), "score": score}
 
 
-class ScoreTableSaver(PredictionSaver):
-    """Writes `scores.csv` in `folder`: each input's name, its mask's file, its score and the share of marked pixels.
+class MaskSaver(PredictionSaver):
+    """Writes each mask as `<stem>.png` in 0 and 255, and with `probabilities` those as `<stem>.probability.tif`.
 
-    With a threshold, `decision` is 1 for the images above it.
+    `scores.csv` has each input's name, its mask's file, its score and the share of marked pixels. With a threshold,
+    `decision` is 1 for the images above it.
     """
-
-    def save(self, sample: Mapping[Any, Any]) -> Row | None:
-        pred = sample["pred"]
-        score = sample["score"] if "score" in sample else pred[1, 0, 0]
-        row = {"name": sample["name"], "mask": f"{sample['stem']}.png", "score": float(score)}
-        row |= {"decision": int(sample["decision"])} if "decision" in sample else {}
-        return {**row, "marked_share": float((pred[0] > 0.5).double().mean())}
-
-    def write_tables(self, rows: list[Row]) -> None:
-        write_csv(self.folder / "scores.csv", rows)
-
-
-class MaskSaver(ScoreTableSaver):
-    """Also writes each mask, as `<stem>.png` in 0 and 255, and its `probabilities` as `<stem>.probability.tif`."""
 
     def __init__(self, folder: PathLike, probabilities: bool = False) -> None:
         super().__init__(folder)
         self.probabilities = probabilities
 
-    def save(self, sample: Mapping[Any, Any]) -> Row | None:
-        _write_mask(self.folder, sample["stem"], sample["pred"][:1] > 0.5)
+    def save(self, sample: Mapping[Any, Any]) -> Row:
+        stem = sample["stem"]
+        marked = sample["pred"][:1].as_subclass(torch.Tensor) > 0.5
+        write_raster(self.folder / stem, marked.to(torch.uint8) * 255, torch.uint8)
         if self.probabilities:
-            chances = sample.get("probability", sample["pred"][:1]).as_subclass(torch.Tensor)
-            write_raster(self.folder / f"{sample['stem']}.probability", chances.float(), torch.float32)
-        return super().save(sample)
+            chances = sample["probability"].as_subclass(torch.Tensor)
+            write_raster(self.folder / f"{stem}.probability", chances.float(), torch.float32)
+        row = {"name": sample["name"], "mask": f"{stem}.png", "score": float(sample["score"])}
+        if "decision" in sample:
+            row["decision"] = int(sample["decision"])
+        return row | {"marked_share": float(marked.double().mean())}
+
+    def write_tables(self, rows: list[Row]) -> None:
+        write_csv(self.folder / "scores.csv", rows)

@@ -1,23 +1,8 @@
-"""The parts of the embedding bundle. `TASK` declares its settings and outputs."""
+"""The parts that the embedding bundle names. `TASK` declares its settings and roles."""
 
-from monai_ext.tasks.embedding.cases import Identities
-from monai_ext.tasks.embedding.datasets import Jitter, PairedImages, TrainingImages, UnlabeledImages
-from monai_ext.tasks.embedding.examples import PairExamples
-from monai_ext.tasks.embedding.outputs import EmbeddingInferer, EmbeddingSaver
+from monai_ext.tasks.embedding.datasets import Jitter
+from monai_ext.tasks.embedding.outputs import EmbeddingInferer
 from monai_ext.tasks.embedding.plan import Plan
-from monai_ext.tasks.embedding.planner import make_plan
 from monai_ext.tasks.embedding.task import TASK
 
-__all__ = [
-    "TASK",
-    "EmbeddingInferer",
-    "EmbeddingSaver",
-    "Identities",
-    "Jitter",
-    "PairExamples",
-    "PairedImages",
-    "Plan",
-    "TrainingImages",
-    "UnlabeledImages",
-    "make_plan",
-]
+__all__ = ["TASK", "EmbeddingInferer", "Jitter", "Plan"]

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from monai_ext.cases.copies import Fingerprint, fingerprint_of
+from monai_ext.cases.history import pixel_digest
+from monai_ext.cases.selection import Selection, announce_split
 from monai_ext.cases.splits import Split, holding_out
 from monai_ext.cases.table import TRAIN, VALIDATION, Case
 from monai_ext.datasets.identity.class_folders import as_paths
@@ -20,27 +22,20 @@ from monai_ext.errors import DataError, SettingError
 from monai_ext.io.depth import FULL_WHITE, LOWEST_WHITE
 from monai_ext.tasks.embedding.pair_sets import KNOWN_SETS, ScoredPairs, find_pair_sets
 from monai_ext.tasks.embedding.plan import Plan
-from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import locate
-from monai_ext.workflow.run import Run, from_settings
-from monai_ext.workflow.selection import Selection, announce_split, pixel_digest
+from monai_ext.workflow.run import Run
 
 _READ_IMAGES = 100_000  # in the search for copies; of a larger data set, the first few of each identity
 
 
-class Identities:
-    """Opens the training images and the sets of pairs. Without any set, it holds out identities and pairs those.
+def reader_options(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments with which a reader of identities gives uint8 images, by a run's settings."""
+    return {"normalize": False, **{name: settings[name] for name in ("channel_order", "allow_truncated")}}
 
-    Args:
-        run: the bundle's run.
-        dataset_dir: class folders, a pack or a folder with one; or a list of any of these.
-        pairs: a path, a name in `dataset_dir`, a list of these, or name -> path.
-        picture_root: for pair lists.
-        class_depth: the `depth` of `ClassFolders`.
-        split_file: names of identities under `train` and `val`: those of their folders, or a pack's class numbers.
-        fold: which split of several.
-        channel_order, allow_truncated: as in `ClassFolders`. The first is for `dataset_dir` alone.
+
+class Identities:
+    """Opens a `run`'s training images and sets of pairs. Without any set, it holds out identities and pairs those.
 
     Attributes:
         images: the data set, as uint8; missing where only sets of pairs are scored.
@@ -50,25 +45,13 @@ class Identities:
         scored: the pairs; `sets` are theirs.
     """
 
-    @from_settings
-    def __init__(
-        self,
-        run: Run,
-        dataset_dir: Any,
-        pairs: Any = None,
-        picture_root: PathLike | None = None,
-        class_depth: int | None = None,
-        split_file: PathLike | None = None,
-        fold: int | None = None,
-        *,
-        channel_order: str = "rgb",
-        allow_truncated: bool = False,
-    ) -> None:
+    def __init__(self, run: Run) -> None:
         self.run = run
         self.saved_plan = run.saved_plan(Plan)
         is_training = run.mode == "train"
-        pairs, split_file, fold = map(settings.literal, (pairs, split_file, fold))
-        needs_data = is_training or pairs is None or settings.literal(dataset_dir)
+        given = run.settings
+        dataset_dir, pairs, split_file, fold = map(given.get, ("dataset_dir", "pairs", "split_file", "fold"))
+        needs_data = is_training or pairs is None or dataset_dir
         roots = as_paths("dataset_dir", dataset_dir) if needs_data else [Path()]
         is_split = split_file is not None or fold is not None
         if pairs and is_split:
@@ -79,12 +62,14 @@ class Identities:
         self.trained: list[str] = []
         self.held_out: list[str] = []
         for name, path in ({} if is_split else find_pair_sets(roots if needs_data else [], pairs)).items():
-            self.scored.add_listed(name, VerificationPairs(path, picture_root, allow_truncated=allow_truncated))
+            self.scored.add_listed(
+                name, VerificationPairs(path, given["picture_root"], allow_truncated=given["allow_truncated"])
+            )
         where = ", ".join(self.sets)
         if is_training or not self.sets:
             apart = [*self.scored.folders, *run.written_folders(), *(locate(r, n) for r in roots for n in KNOWN_SETS)]
-            options = {"normalize": False, "channel_order": channel_order, "allow_truncated": allow_truncated}
-            sources = open_sides(roots, settings.literal(class_depth), apart, self._reads_names(roots), **options)
+            options = reader_options(given)
+            sources = open_sides(roots, given["class_depth"], apart, self._reads_names(roots), **options)
             if is_split:
                 sources.pop(VALIDATION, None)
             self.images = sources.get(TRAIN) or next(iter(sources.values()))
@@ -100,9 +85,9 @@ class Identities:
             raise DataError(f"{roots[0]} leaves one identity to train on. Add more, or check class_depth.")
 
     def _reads_names(self, roots: Sequence[Path]) -> bool:
-        """Not so on the data of a run that was stored before folders' names gave sides and identities."""
+        """Whether folders' names give sides and identities. A model's own data is read as its plan says."""
         plan = self.saved_plan
-        if plan is None or plan.trained_digests is not None:
+        if plan is None or plan.reads_folder_names:
             return True
         folders = [folder for root in roots for folder in (root, locate(root, "train"))]
         is_own = any((folder / mark).exists() for folder in folders for mark in plan.validation_cases[:1])
@@ -148,6 +133,5 @@ class Identities:
         members = np.concatenate([table.members[name] + starts[table.places[name][0]] for name in split.validation])
         images = sources[sides[0]]
         if len(sides) > 1:
-            options = {name: getattr(images, name) for name in ("normalize", "channel_order", "allow_truncated")}
-            images = JoinedIdentities([sources[side] for side in sides], **options)
+            images = JoinedIdentities([sources[side] for side in sides], **reader_options(self.run.settings))
         return f"{self.scored.add_drawn(images, np.sort(members), root)}, {split.source}"

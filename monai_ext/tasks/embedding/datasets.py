@@ -12,25 +12,25 @@ import torch
 from monai_ext.datasets.identity.identities import NormalizedImages, to_signed
 from monai_ext.datasets.identity.recordio import RecordIOImages, find_recordio
 from monai_ext.io.raster import Source
-from monai_ext.tasks.embedding.cases import Identities
+from monai_ext.tasks.embedding.cases import reader_options
 from monai_ext.tasks.embedding.plan import Plan
 from monai_ext.transforms.warps import draw_warp, warped
 from monai_ext.utils import settings
-from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import existing_path
 from monai_ext.workflow.inputs import ImageInputs, image_files
-from monai_ext.workflow.run import Run, from_settings
+from monai_ext.workflow.run import Run
 
 _SHIFT = 0.08  # of a side, at most
 
 
 class TrainingImages(Sequence[dict[str, Any]]):
-    """The training images of the `identities`, resized by the `plan` and still uint8, with their class as `label`.
+    """The training images of a `run`, resized by the `plan` and still uint8, with their class as `label`.
 
     With the plan's `turned_copies`, each comes in eight orientations, which are classes of their own.
     """
 
-    def __init__(self, plan: Plan, identities: Identities) -> None:
+    def __init__(self, run: Run, plan: Plan) -> None:
+        identities = run.cases
         self.plan = plan
         self.images = identities.images.with_white_level(plan.white_level)
         self.numbers = identities.train
@@ -79,15 +79,20 @@ class Jitter:
         return {**data, "image": warped(images, np.array(warps), np.array(centers), list(images.shape[2:]), "border")}
 
 
-def as_input(plan: Plan, image: torch.Tensor) -> torch.Tensor:
-    """Resized, and in -1..1."""
-    return plan.fit(image) if image.is_floating_point() else to_signed(plan.fit(image))
+def as_input(plan: Plan, image: torch.Tensor) -> dict[str, Any]:
+    """The item whose `image` is resized, and in -1..1."""
+
+    def prepare(own: Plan) -> torch.Tensor:
+        return own.fit(image) if image.is_floating_point() else to_signed(own.fit(image))
+
+    return {"image": prepare(plan), **plan.other_images(prepare)}
 
 
 class PairedImages(Sequence[dict[str, Any]]):
-    """Each image of the `identities`' sets of pairs, once, resized by the `plan`."""
+    """Each image of a `run`'s sets of pairs, once, resized by the `plan`."""
 
-    def __init__(self, plan: Plan, identities: Identities) -> None:
+    def __init__(self, run: Run, plan: Plan) -> None:
+        identities = run.cases
         self.plan = plan
         self.sets = identities.sets
         sources = dict.fromkeys(source for source, _ in identities.scored.images)
@@ -108,28 +113,16 @@ class PairedImages(Sequence[dict[str, Any]]):
     def __getitem__(self, index: Any) -> Any:
         source, number = self.scored[index]
         item = source[number]
-        return {"image": as_input(self.plan, item["image"]), "name": item["name"]}
+        return {**as_input(self.plan, item["image"]), "name": item["name"]}
 
 
 class UnlabeledImages(ImageInputs):
-    """The images under `dataset_dir`, or those of a RecordIO file, resized by the `plan`.
+    """The images under `dataset_dir`, or those of a RecordIO file, resized by the `plan`."""
 
-    `channel_order` and `allow_truncated` are as in `ClassFolders`.
-    """
-
-    @from_settings
-    def __init__(
-        self,
-        run: Run,
-        plan: Plan,
-        dataset_dir: PathLike | None,
-        *,
-        channel_order: str = "rgb",
-        allow_truncated: bool = False,
-    ) -> None:
+    def __init__(self, run: Run, plan: Plan) -> None:
         self.plan = plan
-        root = existing_path("dataset_dir", dataset_dir)
-        reader = NormalizedImages(normalize=False, channel_order=channel_order, allow_truncated=allow_truncated)
+        root = existing_path("dataset_dir", run.settings["dataset_dir"])
+        reader = NormalizedImages(**reader_options(run.settings))
         self.reader = reader.with_white_level(plan.white_level)
         if (path := find_recordio(root)) is None:
             super().__init__(run, *image_files(run, root))
@@ -145,4 +138,4 @@ class UnlabeledImages(ImageInputs):
 
     def __getitem__(self, index: Any) -> Any:
         source, names = self.named(index)
-        return {"image": as_input(self.plan, self.decode(source)), **names}
+        return {**as_input(self.plan, self.decode(source)), **names}

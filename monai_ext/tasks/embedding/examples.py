@@ -8,19 +8,14 @@ from monai_ext.handlers.examples import SHOWN, ExampleSaver
 from monai_ext.metrics.detection import roc_curve
 from monai_ext.reports.charts import plot
 from monai_ext.reports.figures import render
-from monai_ext.utils.files import PathLike
 
 
 class PairExamples(ExampleSaver):
-    """Of same and of different pairs, those that the model finds least and most so. `images` are the evaluator's."""
-
-    def __init__(self, folder: PathLike, metric: Any, images: Any = None, only_best: bool = False) -> None:
-        super().__init__(folder, metric, only_best)
-        self.images = images
+    """Of same and of different pairs, those that the model finds least and most so."""
 
     def attach(self, engine: Any) -> None:
         super().attach(engine)
-        self.images = engine.data_loader.dataset if self.images is None else self.images
+        self.images = engine.data_loader.dataset
 
     def _case(self, row: dict[str, Any]) -> dict[str, Any]:
         name, _, number = row["case"].rpartition("/")

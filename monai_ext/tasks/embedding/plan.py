@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import nn
 
 from monai_ext.io.depth import FULL_WHITE, WHITES
 from monai_ext.io.pixels import resized
+from monai_ext.models.plan import channel_names
 from monai_ext.networks import CosineEmbedder, MapProjection
 from monai_ext.utils import settings
 from monai_ext.workflow.backbones import PRETRAINED, BackbonePlan
 from monai_ext.workflow.networks import build_network
-from monai_ext.workflow.plan import channel_names
 
 _WIDTHS = (32, 64, 128, 256, 512)
 _LAST_SIDE = 7  # of the feature map that is flattened into the embedding
@@ -41,9 +42,12 @@ class Plan(BackbonePlan):
         data_digest: of each source that was trained on.
         turned_copies: whether each of an identity's eight orientations was a class of its own.
         white_level: the value of white in 16-bit images, as the training data shows it. A brighter image gets its own.
+        reads_folder_names: the names of all folders gave sides and identities, and not only that of `train`.
     """
 
-    task: ClassVar[str] = "embedding"
+    task = "embedding"
+    inherited = ("image_size", "embedding_size", "network_name", "network_args")
+    shared = ("white_level",)
 
     image_size: list[int]
     embedding_size: int
@@ -56,6 +60,7 @@ class Plan(BackbonePlan):
     turned_copies: bool = False
     train_cases: list[str] = field(default_factory=list)
     white_level: int = FULL_WHITE
+    reads_folder_names: bool = True
 
     def __post_init__(self) -> None:
         self.white_level = settings.choice("white_level", self.white_level, WHITES)
@@ -91,6 +96,22 @@ class Plan(BackbonePlan):
             **{"spatial_dims": 2, "in_shape": [3, *self.image_size], "out_shape": [size], "img_size": self.image_size},
         }
         return CosineEmbedder(build_network(self.network_name, self.network_args, derived), size, classes)
+
+    def under(self, settings: Mapping[str, Any]) -> Plan:
+        """An evaluation may choose another `mirror`."""
+        return self if settings.get("mirror") is None else replace(self, mirror=settings["mirror"])
+
+    def class_names(self) -> list[str]:
+        """An identity goes by its folder, or in a pack by its first record. A plan without cases has only numbers."""
+        identities = [mark.rpartition("/")[0] or mark for mark in self.train_cases] or range(self.num_classes)
+        return [f"{identity} {turn}" for identity in identities for turn in range(self.orientations)]
+
+    def with_another_class(self) -> Plan:
+        return replace(self, num_classes=self.num_classes * self.orientations + 1, turned_copies=False, train_cases=[])
+
+    def combine(self, outputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Models share no axes, so their embeddings are joined. A cosine is then the mean of the models' cosines."""
+        return torch.cat(list(outputs), 1) / len(outputs) ** 0.5
 
     def logit_scale(self, given: float | None) -> float:
         """The setting; else one that grows with the number of classes, and reaches the published 64 at 100,000."""

@@ -2,55 +2,33 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any
-
 import numpy as np
 
 from monai_ext.errors import SettingError
+from monai_ext.models.fine_tuning import inherited_white
 from monai_ext.tasks.embedding.cases import Identities
 from monai_ext.tasks.embedding.plan import Plan, regressor_args
 from monai_ext.utils import settings
-from monai_ext.workflow.run import from_settings
 
 _LONGEST_SIDE = 112
 _SAMPLED_IMAGES = 32
 _MIN_MAP_SIDE = 4  # of a backbone's features; a coarser map has lost the layout that tells identities apart
 
 
-@from_settings
-def make_plan(
-    identities: Identities,
-    flip: bool = False,
-    *,
-    image_size: Any = None,
-    embedding_size: Any = None,
-    mirror: Any = None,
-    network_name: Any = None,
-    network_args: Any = None,
-    pretrained_backbone: Any = None,
-    turned_copies: Any = None,
-) -> Plan:
-    """Derive what is not given from the training images; a resumed or evaluated run has it in its saved plan.
-
-    Args:
-        identities: the data set.
-        flip: whether training mirrors images, and so whether `mirror` is on by default.
-        image_size, embedding_size, mirror, network_name, network_args, pretrained_backbone, turned_copies: the
-            bundle's settings.
-    """
-    chosen = Plan.fields_among(locals())
+def make_plan(identities: Identities) -> Plan:
+    """Derive what is neither set, stored nor inherited from the training images."""
+    run = identities.run
     saved = identities.saved_plan
     train = identities.train
-    given = Plan.fill_in(saved, chosen)
+    flip = run.settings.get("flip", False)
+    given = Plan.chosen_fields({"turned_copies": None} | run.settings, saved, run.source_plan)
     if given["turned_copies"] is True and (flip or given["mirror"]):
         raise SettingError(
             "With turned_copies a mirror image is another identity, and with flip or mirror it is the same. Leave "
             "one of them out."
         )
-    if identities.run.mode != "train" and saved is not None:
-        return dataclasses.replace(saved, mirror=given["mirror"]).logged()
-    run = identities.run
+    if run.mode != "train" and saved is not None:
+        return saved
     if run.batch_size < 2 * run.world.size * len(run.devices):
         raise SettingError(f"batch_size is {run.batch_size}, and each device needs two images or more. Raise it.")
     if (size := given["image_size"]) is None:
@@ -70,6 +48,9 @@ def make_plan(
         validation_cases=identities.held_out,
         data_digest=[part.fingerprint() for part in identities.images.parts],
         turned_copies=given["turned_copies"] or False,
-        white_level=identities.images.white_level_of(train) if saved is None else saved.white_level,
+        white_level=inherited_white(identities.images.white_level_of(train), run.source_plan)
+        if saved is None
+        else saved.white_level,
+        reads_folder_names=saved is None or saved.reads_folder_names,
     )
-    return plan.with_backbone(run, pretrained_backbone, _MIN_MAP_SIDE).logged()
+    return plan.with_backbone(run, _MIN_MAP_SIDE)

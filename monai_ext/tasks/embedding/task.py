@@ -1,8 +1,13 @@
 """The embedding task and its settings."""
 
 from monai_ext.tasks.embedding.cases import Identities
+from monai_ext.tasks.embedding.datasets import PairedImages, TrainingImages, UnlabeledImages
 from monai_ext.tasks.embedding.examples import PairExamples
+from monai_ext.tasks.embedding.export import Export
 from monai_ext.tasks.embedding.outputs import EmbeddingSaver
+from monai_ext.tasks.embedding.plan import Plan
+from monai_ext.tasks.embedding.planner import make_plan
+from monai_ext.tasks.embedding.prediction import Prediction
 from monai_ext.utils.settings import flag
 from monai_ext.workflow.backbones import BACKBONE_SETTINGS
 from monai_ext.workflow.schema import (
@@ -67,5 +72,10 @@ TASK = Task(
     group_kind="set",
     split_by="identities",
     rate_setting="far",
+    plan=Plan,
     open_cases=Identities,
+    make_plan=make_plan,
+    items={"train": TrainingImages, "validation": PairedImages, "inputs": UnlabeledImages},
+    prediction=Prediction,
+    export=Export,
 )

@@ -11,9 +11,11 @@ import numpy as np
 
 from monai_ext.cases.copies import Fingerprint
 from monai_ext.cases.finishing import finish
+from monai_ext.cases.history import pixel_digest
 from monai_ext.cases.layouts.clean import read_clean, read_every_file, read_plain, replace_validation
 from monai_ext.cases.names import with_unique_names
 from monai_ext.cases.problems import Problem
+from monai_ext.cases.selection import Selection
 from monai_ext.cases.splits import holding_out
 from monai_ext.cases.table import TEST, Case, Table
 from monai_ext.errors import DataError, MonaiExtError, SettingError
@@ -21,13 +23,10 @@ from monai_ext.io.formats import read_image
 from monai_ext.tasks.restoration import doubts
 from monai_ext.tasks.restoration.cache import CachedImage
 from monai_ext.tasks.restoration.plan import Plan
-from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import existing_path
-from monai_ext.utils.settings import literal
 from monai_ext.utils.work import map_shared
 from monai_ext.workflow.degrader import check_scale
-from monai_ext.workflow.run import Run, from_settings
-from monai_ext.workflow.selection import Selection, pixel_digest
+from monai_ext.workflow.run import Run
 
 _KINDS = {2: "2D image", 3: "volume"}
 
@@ -40,12 +39,12 @@ class Pair(NamedTuple):
     low: CachedImage | None
 
 
-def _optional_path(name: str, value: PathLike | None) -> Path | None:
-    return None if literal(value) is None else existing_path(name, value)
+def _optional_path(run: Run, name: str) -> Path | None:
+    return None if run.settings[name] is None else existing_path(name, run.settings[name])
 
 
 def _wanted_scale(run: Run, plan: Plan | None) -> int | None:
-    scale = literal(run.settings.get("scale")) or (plan.scale if plan else None)
+    scale = run.settings["scale"] or (plan.scale if plan else None)
     if scale is None:
         return None
     return max(map(check_scale, scale if isinstance(scale, list | tuple) else [scale]))
@@ -61,21 +60,12 @@ def _is_paired(table: Table) -> bool:
 
 
 def _named(table: Table, plan: Plan | None) -> Table:
-    table.cases = with_unique_names(table.cases, plan is None or plan.names_by_path)
+    table.cases = with_unique_names(table.cases, plan is None or plan.layout != "every_file")
     return table
 
 
 class CleanImages:
-    """Finds, reads and splits a restoration data set, and stops with all its problems at once.
-
-    Args:
-        run: the bundle's run.
-        dataset_dir: images or volumes in it or its subfolders; of a segmentation data set or a list, its images.
-        low_quality_dir: their partners, by name. A `dataset_dir` with names such as `hr` and `lr` needs none.
-        split_file: case names under `train` and `val`.
-        fold: which split of several.
-        validation_dir: the validation images, laid out as a `dataset_dir` is.
-        validation_low_quality_dir: their partners.
+    """Finds, reads and splits the data set of a `run`, and stops with all its problems at once.
 
     Attributes:
         train: the pairs, in order of name; `validation` likewise.
@@ -83,30 +73,22 @@ class CleanImages:
         low_folder: where the training pairs' inputs come from; None if there are no pairs.
     """
 
-    @from_settings
-    def __init__(
-        self,
-        run: Run,
-        dataset_dir: PathLike | None,
-        low_quality_dir: PathLike | None = None,
-        split_file: PathLike | None = None,
-        fold: int | str | None = None,
-        validation_dir: PathLike | None = None,
-        validation_low_quality_dir: PathLike | None = None,
-    ) -> None:
+    def __init__(self, run: Run) -> None:
         self.run = run
         self.saved_plan = run.saved_plan(Plan)
-        self._root = existing_path("dataset_dir", dataset_dir)
-        self._low = _optional_path("low_quality_dir", low_quality_dir)
-        self._held_out = _optional_path("validation_dir", validation_dir)
-        self._held_out_low = _optional_path("validation_low_quality_dir", validation_low_quality_dir)
-        self._check_settings(bool(literal(split_file)) or literal(fold) is not None)
+        self._root = existing_path("dataset_dir", run.settings["dataset_dir"])
+        self._low = _optional_path(run, "low_quality_dir")
+        self._held_out = _optional_path(run, "validation_dir")
+        self._held_out_low = _optional_path(run, "validation_low_quality_dir")
+        split_file = run.settings["split_file"]
+        fold = run.settings["fold"]
+        self._check_settings(bool(split_file) or fold is not None)
         table = self._table(takes_all=split_file in ("all", "test"))
         finish(table)
 
         selection = Selection(run, table, self.saved_plan, self._fingerprint, self._digest)
         given = None
-        if self._held_out is not None and not literal(split_file):
+        if self._held_out is not None and not split_file:
             given = holding_out(table.usable, table.validation, str(self._held_out))
         split = selection.split(split_file, fold, given)
         if not table.is_listed:
@@ -143,9 +125,9 @@ class CleanImages:
     def _read_table(self, degrades: bool, plan: Plan | None) -> Table:
         skipped = [*self.run.written_folders(), self._held_out, self._held_out_low]
         scale = _wanted_scale(self.run, self.saved_plan)
-        if plan is not None and not plan.names_by_path:
+        if plan is not None and plan.layout == "every_file":
             table = read_every_file(self._root, self._low, skipped)
-        elif plan is not None and not plan.roles_by_path:
+        elif plan is not None and plan.layout == "plain":
             table = read_plain(self._root, self._low, skipped)
         else:
             table = read_clean(self._root, self._low, scale, degrades, skipped)

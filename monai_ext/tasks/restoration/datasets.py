@@ -30,7 +30,6 @@ from monai_ext.tasks.restoration.cache import oriented, value_range
 from monai_ext.tasks.restoration.cases import Pair
 from monai_ext.tasks.restoration.doubts import not_hounsfield
 from monai_ext.tasks.restoration.plan import Plan
-from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import existing_path, safe_name
 from monai_ext.workflow.degrader import interpolated
 from monai_ext.workflow.inputs import CheckedInputs
@@ -105,11 +104,14 @@ class _Pairs(Sequence[dict[str, Any]]):
 
 
 class TrainingPatches(Randomizable, _Pairs):
-    """A random, flipped patch of each of the `pairs` at each access, sized by the `plan`.
+    """A random, flipped patch of each of a `run`'s training pairs at each access, by the `plan`.
 
     Of paired data an item has the input as `image` and the target as `label`. Otherwise `image` is clean, with its
     `spacing` and `gain`, for a `Degrader`.
     """
+
+    def __init__(self, run: Run, plan: Plan) -> None:
+        super().__init__(plan, run.cases.train)
 
     def patches_per_epoch(self) -> int:
         return max(_EPOCH_PATCHES[len(self.plan.scale)], len(self))
@@ -136,13 +138,14 @@ class TrainingPatches(Randomizable, _Pairs):
 
 
 class ValidationPairs(_Pairs):
-    """Whole `pairs`, prepared by the `plan` as in inference. A clean one is degraded by its name alone.
+    """A `run`'s whole validation pairs, prepared by the `plan` as in inference.
 
+    A clean one is degraded by its name alone.
     `label` and `baseline`, the interpolated input, are in 0..1 of the clean image's `range`.
     """
 
-    def __init__(self, plan: Plan, pairs: Sequence[Pair]) -> None:
-        super().__init__(plan, pairs)
+    def __init__(self, run: Run, plan: Plan) -> None:
+        super().__init__(plan, run.cases.validation)
         self.degrader = plan.degrader(training=False)
 
     def inputs(self) -> dict[str, list[Path]]:
@@ -182,10 +185,10 @@ class LowQualityImages(CheckedInputs):
     With `in_strips`, which says that the `run` writes large results piece by piece, those may have any size.
     """
 
-    def __init__(self, run: Run, plan: Plan, dataset_dir: PathLike | None, in_strips: bool = False) -> None:
+    def __init__(self, run: Run, plan: Plan, in_strips: bool = False) -> None:
         self.plan = plan
         self.in_strips = in_strips
-        root = existing_path("dataset_dir", dataset_dir)
+        root = existing_path("dataset_dir", run.settings["dataset_dir"])
         folder = first_folder(root, (*LOW_FOLDERS, "imagesTs", "images", "imagesTr")) or root
         found = find_inputs(root, folder, list_images, run.written_folders())
         cases = [Case(case.name, (case.low_quality or case.images[0],)) for case in single_images(found.cases)]

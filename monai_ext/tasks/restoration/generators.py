@@ -18,9 +18,7 @@ from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.state_dicts import Part, ambiguous, preference, tensors_of
 from monai_ext.utils.weights import read_weights
-from monai_ext.workflow.config import Config
 from monai_ext.workflow.degrader import check_scale, interpolated
-from monai_ext.workflow.plan import PLANNED_NETWORK
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -133,13 +131,9 @@ def _told(path: Path, key: str | None, network_args: Any) -> Generator | None:
     return found
 
 
-def _has_own_network() -> bool:
-    return Config().raw("network_def") not in (None, PLANNED_NETWORK)
-
-
 def generator_to_tune(weights: PathLike, key: str | None, name: str | None, network_args: Any) -> Generator | None:
-    """BasicSR's network in `weights`, unless the config or the setting `name` asks for another."""
-    if _has_own_network() or name not in (None, *BASICSR):
+    """BasicSR's network in `weights`, unless the setting `name` asks for another."""
+    if name not in (None, *BASICSR):
         return None
     try:
         found = _told(Path(str(weights)).expanduser(), key, network_args)
@@ -152,16 +146,15 @@ def generator_to_tune(weights: PathLike, key: str | None, name: str | None, netw
     return found
 
 
-def generator_of(
-    weights: PathLike, weights_key: str | None = None, scale: Any = None, network_args: Any = None
-) -> Generator:
-    """The network for `weights` that have no plan, under these settings of the bundle."""
+def generator_of(weights: Path, settings: Mapping[str, Any], gives_network: bool) -> Generator:
+    """The network for `weights` that have no plan, under the bundle's `settings`. A config may give its own."""
+    scale = settings.get("scale")
     factors = None if scale is None else [check_scale(s) for s in (scale if isinstance(scale, list) else [scale] * 2)]
-    if weights == BICUBIC:
+    if str(weights) == BICUBIC:
         return Generator(BICUBIC, {}, 1, factors)
     path = Path(str(weights)).expanduser()
-    if (found := _told(path, weights_key, network_args)) is None:
-        if _has_own_network() and factors is not None:
+    if (found := _told(path, settings.get("weights_key"), settings.get("network_args"))) is None:
+        if gives_network and factors is not None:
             return Generator("the config's network_def", {}, 3, factors)
         keys = max(read_weights(path).values(), key=len)
         raise DataError(

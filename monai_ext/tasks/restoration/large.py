@@ -11,21 +11,21 @@ import numpy as np
 import torch
 
 from monai_ext.inferers import AnyChannelsInferer, TiledInferer
+from monai_ext.models.processing import steps_of
 from monai_ext.tasks.restoration.alpha import enlarged_alpha
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.tasks.restoration.transforms import RestoreUnitsd, Strips, in_own_units
-from monai_ext.workflow.plan import steps_of
 
 LARGE_VALUES = 2**26  # of a result: 256 MB as floats
 _ALPHA_ROWS = 32
 
 
 def allows_strips(plan: Plan, inferer: Any, postprocessing: Any) -> bool:
-    """Whether these are the bundle's own parts. Any other may need the whole result at once."""
+    """Whether these are the bundle's own parts, of a single model. Any other may need the whole result at once."""
     inner = inferer.inferer if type(inferer) is AnyChannelsInferer else None
     steps = steps_of(postprocessing)
-    is_plain = [type(step) for step in steps] == [RestoreUnitsd] and steps[0].folder is None
-    return len(plan.scale) == 2 and type(inner) is TiledInferer and is_plain
+    is_plain = [type(step) for step in steps] == [RestoreUnitsd] and "postprocessing" not in plan.overlays
+    return len(plan.scale) == 2 and type(inner) is TiledInferer and is_plain and not plan.other_plans
 
 
 def result_values(plan: Plan, shape: Sequence[int]) -> int:
@@ -64,6 +64,7 @@ class StripwiseIteration:
         self, plan: Plan, inferer: Any, postprocessing: Any, handlers: Sequence[Any] = (), above: int = LARGE_VALUES
     ) -> None:
         self.plan = plan
+        self.inferer = inferer
         self.above = above
         self.is_possible = not handlers and allows_strips(plan, inferer, postprocessing)
 
@@ -76,5 +77,5 @@ class StripwiseIteration:
 
     def _restore(self, engine: Any, item: Mapping[str, Any]) -> Generator[np.ndarray, None, None]:
         with engine.mode(engine.network), engine.precision.autocast():
-            strips = engine.inferer.strips(item["image"][None].to(engine.state.device), engine.network)
+            strips = self.inferer.strips(item["image"][None].to(engine.state.device), engine.network)
             yield from finished_strips(self.plan, item, strips)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,19 +16,17 @@ from torch import nn
 from monai_ext.errors import DataError, SettingError
 from monai_ext.io.pixels import shows_air
 from monai_ext.losses import CharbonnierLoss, PSNRLoss
+from monai_ext.models.plan import StoredPlan, channel_names
 from monai_ext.networks import AfterInterpolation, ResidualUpscaler, RRDBNet, SRVGGNetCompact
 from monai_ext.tasks.restoration.generators import BASICSR, BICUBIC, Bicubic, generator_of
 from monai_ext.utils import settings
-from monai_ext.utils.files import PathLike
-from monai_ext.workflow.config import Config
+from monai_ext.utils.arguments import check_arguments
 from monai_ext.workflow.degrader import DEGRADATION_OWNERS, HU_PER_UNIT, Degrader, check_scale
 from monai_ext.workflow.networks import build_network
-from monai_ext.workflow.parts import began_with, check_planned
-from monai_ext.workflow.plan import StoredPlan, channel_names
 
 _AIR = -1000.0
 _UPSCALERS = (ResidualUpscaler, RRDBNet, SRVGGNetCompact)
-_WEIGHTS_SETTINGS = ("weights", "weights_key", "scale", "network_args")
+_LOSSES = {"charbonnier": CharbonnierLoss, "psnr": PSNRLoss}
 
 
 def _whole_range(low: float, span: float) -> list[float]:
@@ -49,14 +47,18 @@ class Plan(StoredPlan):
         patch_size: of the training targets.
         network_name: one of our upscalers or a class in `monai.networks.nets`, built with `network_args`.
         train_cases: the names of the cases that were trained on; `validation_cases` likewise.
-        names_by_path: repeated names were told apart by their whole paths, which format 1 did not do.
-        roles_by_path: words such as `HR` and `LR` anywhere in a path told clean images from low-quality ones.
+        layout: how its folder was read. In "marked", words such as `HR` and `LR` anywhere in a path tell clean images
+            from low-quality ones; in "plain" only folders do; "every_file" takes all images as clean ones.
+        loss: "charbonnier" or "psnr".
         clean_prob: the share of the training patches that stay nearly clean.
     """
 
-    task: ClassVar[str] = "restoration"
-    owners: ClassVar[Mapping[str, str]] = {**StoredPlan.owners, **DEGRADATION_OWNERS, "clean_prob": "degradation"}
-    network_advice: ClassVar[str] = "Make each side of patch_size a multiple of its total stride, and check its scale."
+    task = "restoration"
+    inherited = ("scale", "patch_size", "network_name", "network_args")
+    shared = ("scale", "hounsfield", "input_range")
+    records = ("layout",)
+    owners = StoredPlan.owners | DEGRADATION_OWNERS | {"clean_prob": "degradation", "patch_size": "scale"}
+    network_advice = "Make each side of patch_size a multiple of its total stride, and check its scale."
 
     channels: int
     scale: list[int]
@@ -69,12 +71,13 @@ class Plan(StoredPlan):
     network_args: dict[str, Any]
     train_cases: list[str] = field(default_factory=list)
     validation_cases: list[str] = field(default_factory=list)
-    names_by_path: bool = False
-    roles_by_path: bool = False
     clean_prob: float = 0.0
+    layout: str = "marked"
+    loss: str = "charbonnier"
 
     def __post_init__(self) -> None:
         self.knows_units = True  # weights alone do not tell whether they were trained in Hounsfield units
+        self.loss = settings.choice("loss", self.loss, _LOSSES)
         self.channels = settings.choice("channels", self.channels, (1, 3))
         self.scale = [check_scale(factor) for factor in self.scale]
         sides = settings.per_axis("patch_size", self.patch_size, settings.choice("axes", len(self.scale), (2, 3)))
@@ -93,26 +96,17 @@ class Plan(StoredPlan):
         return cls(3, [4, 4], "real-esrgan", 0, {}, False, [128, 128], "ResidualUpscaler", {})
 
     @classmethod
-    def of_weights(cls, weights: PathLike, **given: Any) -> Plan:
-        """The plan for `weights` that have none. The settings `given` are `weights_key`, `scale` and `network_args`."""
-        found = generator_of(weights, **given)
+    def of_weights(cls, weights: Path, settings: Mapping[str, Any], gives_network: bool) -> Plan:
+        """The keys and shapes of the weights tell the network."""
+        found = generator_of(weights, settings, gives_network)
         scale = found.scale or [4, 4]
         plan = cls(found.channels, scale, None, 0, {}, False, [32 * s for s in scale], found.name, found.arguments)
         plan.knows_units = found.name != "ResidualUpscaler" or found.channels != 1
         return plan
 
-    @classmethod
-    def load_or_example(cls, model_dir: PathLike) -> Plan:
-        """Where there is no plan, the config's `weights` alone tell the network."""
-        config = Config()
-        given = {name: settings.literal(config.value(name)) for name in _WEIGHTS_SETTINGS if name in config}
-        if given.get("weights") and not (Path(model_dir).expanduser() / "plan.json").exists():
-            return cls.of_weights(**given).logged()
-        return super().load_or_example(model_dir).under(given)
-
-    def under(self, given: Mapping[str, Any]) -> Plan:
-        """A trained model's plan under the settings of an evaluation or inference, whose `weights` may be bicubic."""
-        scale, arguments = json.loads(json.dumps([given.get("scale"), given.get("network_args")]))
+    def under(self, settings: Mapping[str, Any]) -> Plan:
+        """The settings may repeat the scale and the network's arguments, and their `weights` may be bicubic."""
+        scale, arguments = json.loads(json.dumps([settings.get("scale"), settings.get("network_args")]))
         if scale is not None and (scale if isinstance(scale, list) else [scale]) not in (self.scale, [max(self.scale)]):
             raise SettingError(
                 f"scale is {scale}, and this model enlarges by {self.scale}. Leave scale out, or use another model."
@@ -121,7 +115,7 @@ class Plan(StoredPlan):
             raise SettingError(
                 f"network_args cannot change a trained model, and this one has {self.network_args}. Leave it out."
             )
-        if given.get("weights") != BICUBIC:
+        if settings.get("weights") != BICUBIC:
             return self
         overlays = {name: recipe for name, recipe in self.overlays.items() if name != "network_def"}
         return replace(self, network_name=BICUBIC, network_args={}, overlays=overlays)
@@ -151,15 +145,10 @@ class Plan(StoredPlan):
         clean_prob = self.clean_prob if training else 0
         return Degrader(self.degradation, self.scale, self.noise, self.degradation_args, clean_prob)
 
-    def loss_class(self) -> type[nn.Module]:
-        """Nearly clean patches have small errors, which teach little unless each patch's counts relative to itself."""
-        loss = Config().raw("loss")
-        given = [name for name in loss if not name.startswith("_")] if isinstance(loss, dict) else []
-        if self.clean_prob and not began_with("loss", CharbonnierLoss):
-            check_planned("loss", PSNRLoss, given, "monai_ext.losses.CharbonnierLoss")
-            return PSNRLoss
-        check_planned("loss", CharbonnierLoss, given, "monai_ext.losses.PSNRLoss")
-        return CharbonnierLoss
+    def make_loss(self, **options: Any) -> nn.Module:
+        """The planned loss, with these arguments."""
+        check_arguments("loss", _LOSSES[self.loss], options, "For another class, name it in loss#_target_.")
+        return _LOSSES[self.loss](**options)
 
     def tile_size(self, given: int | None) -> int:
         """The setting; else a side at which a tile's features take a few hundred MB."""

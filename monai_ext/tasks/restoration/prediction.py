@@ -17,7 +17,6 @@ from monai_ext.io.geometry import from_ras
 from monai_ext.tasks.restoration import large
 from monai_ext.tasks.restoration.cache import oriented
 from monai_ext.tasks.restoration.datasets import as_input, check_image, read_input
-from monai_ext.utils import settings
 from monai_ext.utils.logs import job_logger
 
 
@@ -26,8 +25,6 @@ class Prediction(TaskPrediction):
 
     Any alpha is the last channel, and a file's color profile is in `meta["icc_profile"]`.
     """
-
-    shared = ("scale", "hounsfield", "input_range")
 
     def _read(self, source: Source) -> tuple[Image, WholeImage]:
         if source.paths:
@@ -40,27 +37,27 @@ class Prediction(TaskPrediction):
         return image, WholeImage(oriented(image))
 
     def _from_strips(self, item: dict[str, Any]) -> torch.Tensor:
-        """What `run` gives, without ever holding all of it as floats."""
-        batches = [(model, model.batch_of(model.preprocessing(item))) for model in self.models]
-        each = zip(*(model.inferer.strips(batch, model.network) for model, batch in batches), strict=True)
+        """The postprocessed prediction, without ever holding all of it as floats."""
+        member = self.inferer.members[0]
+        strips = member.inferer.strips(self.batch_of(self.inferer.preprocessing(item)["image"]), member.network)
         (channels, *sides) = item["image"].shape
         step = self.plan.scale[0]
         result = np.empty((channels + ("alpha" in item), *np.multiply(sides, self.plan.scale)), item["dtype"])
-        with self.models[0].precision.autocast():
-            for row, strip in enumerate(large.finished_strips(self.plan, item, map(self.combine, each))):
+        with self.precision.autocast():
+            for row, strip in enumerate(large.finished_strips(self.plan, item, strips)):
                 result[:, row * step : (row + 1) * step] = strip
         return torch.from_numpy(result)
 
     def result(self, source: Source) -> MetaTensor:
         image, whole = self._read(source)
-        in_strips = large.result_values(self.plan, image.values.shape) > large.LARGE_VALUES and all(
-            large.allows_strips(model.plan, model.inferer, model.postprocessing) for model in self.models
+        is_large = large.result_values(self.plan, image.values.shape) > large.LARGE_VALUES
+        in_strips = is_large and large.allows_strips(
+            self.plan, self.inferer.members[0].inferer, self.inferer.postprocessing
         )
-        check_units = settings.literal(self.models[0].value("check_units")) is not False
-        for note in (*check_image(self.plan, image, in_strips, check_units), *whole.notes):
+        for note in (*check_image(self.plan, image, in_strips, self.settings["check_units"]), *whole.notes):
             job_logger.warning("%s", note)
         item = {**as_input(self.plan, whole.colors, whole.alpha), "path": str(source.name), "grid": image.grid}
-        restored = self._from_strips(item) if in_strips else self.run([item] * len(self.models))["pred"]
+        restored = self._from_strips(item) if in_strips else self.postprocess(self.infer(item))["pred"]
         if image.grid is None:
             result = source.result(restored)
             if source.paths and (profile := read_color_space(source.name, len(result)).profile):

@@ -5,7 +5,12 @@ import functools
 
 from monai_ext.io.formats import VOLUME_ENDINGS, volume_format
 from monai_ext.tasks.restoration.cases import CleanImages
+from monai_ext.tasks.restoration.datasets import LowQualityImages, TrainingPatches, ValidationPairs
 from monai_ext.tasks.restoration.examples import RestorationExamples
+from monai_ext.tasks.restoration.export import Export
+from monai_ext.tasks.restoration.plan import Plan
+from monai_ext.tasks.restoration.planner import make_plan
+from monai_ext.tasks.restoration.prediction import Prediction
 from monai_ext.tasks.restoration.transforms import ImageSaver
 from monai_ext.utils.settings import integer, number
 from monai_ext.workflow.degrader import FIDELITY_CURVES, FIDELITY_SETTINGS
@@ -64,6 +69,10 @@ TASK = Task(
     suffixes=[".png", *VOLUME_ENDINGS],
     examples=RestorationExamples,
     curves=(("feature_distance",), *FIDELITY_CURVES),
-    needs_plan=False,
+    plan=Plan,
     open_cases=CleanImages,
+    make_plan=make_plan,
+    items={"train": TrainingPatches, "validation": ValidationPairs, "inputs": LowQualityImages},
+    prediction=Prediction,
+    export=Export,
 )

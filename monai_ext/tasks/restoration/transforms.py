@@ -79,13 +79,7 @@ class RestoreUnitsd(Transform):
     """Give `pred` the input's units and type, or beside a `label` that one's scale. A volume stays in R, A, S order.
 
     The input's `alpha`, if it has one, is enlarged bicubically and becomes the last channel.
-
-    Args:
-        folder: if given, it is also saved there.
     """
-
-    def __init__(self, folder: PathLike | None = None) -> None:
-        self.folder = None if folder is None else Path(folder)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         pred = data["pred"].cpu()
@@ -95,8 +89,6 @@ class RestoreUnitsd(Transform):
         pred = in_own_units(pred, data)
         if (alpha := data.get("alpha")) is not None:
             pred = torch.cat([pred, enlarged_alpha(alpha, np.floor_divide(pred.shape[1:], alpha.shape[1:]).tolist())])
-        if self.folder is not None:
-            ImageSaver(self.folder).save({"pred": pred, **{key: data[key] for key in ("path", "name", "dtype")}})
         if "range" in data:
             low, span = data["range"].cpu()
             pred = (pred.float() - low) / span

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from monai_ext.cases.copies import Fingerprint
@@ -11,21 +12,18 @@ from monai_ext.cases.problems import Problem
 from monai_ext.cases.scans.check import check_cases
 from monai_ext.cases.scans.naming import assign_values
 from monai_ext.cases.scans.statistics import CaseStatistics, cached_statistics
+from monai_ext.cases.selection import Selection
 from monai_ext.cases.table import Case
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.label_files import label_ending
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.prediction.inputs import misread_units
-from monai_ext.utils import settings
-from monai_ext.utils.files import PathLike
-from monai_ext.workflow.history import source_plan
-from monai_ext.workflow.run import Run, from_settings
-from monai_ext.workflow.selection import Selection
+from monai_ext.workflow.run import Run
 
 
-def _follow_channels(table: LabeledTable, learned: Any) -> None:
+def _follow_channels(table: LabeledTable, learned: list[str]) -> None:
     """Put the channels in the order in which the weights that training starts from have `learned` them."""
-    if not isinstance(learned, list) or order_channels(table, learned):
+    if order_channels(table, learned):
         return
     ours = [words(name) for name in table.channels or ()]
     theirs = [words(str(name)) for name in learned]
@@ -37,17 +35,7 @@ def _follow_channels(table: LabeledTable, learned: Any) -> None:
 
 
 class LabeledScans:
-    """Reads, splits and checks a data set, and stops with all its problems at once.
-
-    Args:
-        run: the bundle's run.
-        dataset_dir: a folder in one of the layouts, a datalist or a manifest.
-        split_file: case names under `train` and `val`. Without it, evaluation takes the cases that the model was
-            validated on, or all cases of a data set that it has never seen. "test" takes its test cases.
-        fold: which split of several, or "all".
-        labels: name -> value, in place of the data set's.
-        skip_bad_cases: leave out, and log, the cases that have problems.
-        plan: of the model to evaluate, in place of the one in the run's `model_dir`.
+    """Reads, splits and checks the data set of a `run`, and stops with all its problems at once.
 
     Attributes:
         train: the cases with their statistics, in order of name; `validation` likewise.
@@ -56,22 +44,12 @@ class LabeledScans:
         has_guessed_channels: a list declares no channels, and they are named after its files.
     """
 
-    @from_settings
-    def __init__(
-        self,
-        run: Run,
-        dataset_dir: PathLike | None,
-        split_file: PathLike | None = None,
-        fold: int | str | None = None,
-        labels: Any = None,
-        skip_bad_cases: bool = False,
-        plan: Plan | None = None,
-    ) -> None:
+    def __init__(self, run: Run) -> None:
         self.run = run
-        run.settings["skip_bad_cases"] = settings.flag("skip_bad_cases", skip_bad_cases)
-        self.saved_plan = plan = plan or run.saved_plan(Plan)
+        self.saved_plan = plan = run.saved_plan(Plan)
+        given = run.settings
         is_training = run.mode == "train"
-        table = read_labeled(dataset_dir, labels, run.written_folders())
+        table = read_labeled(given["dataset_dir"], given["labels"], run.written_folders())
         declared = table.labels.as_dict() if table.labels is not None else {}
         self.has_guessed_channels = table.is_listed and table.has_named_files
         if self.has_guessed_channels and plan is not None and plan.channels[0] == "channel_0":
@@ -81,8 +59,8 @@ class LabeledScans:
         if plan is not None and not is_training:
             self._hold_to_model(table, plan)
             keeps_overlaps = bool(plan.regions) and plan.painted is None
-        if is_training:
-            _follow_channels(table, plan.channels if plan else source_plan(run).get("channels"))
+        if is_training and (learned := plan or run.source_plan):
+            _follow_channels(table, learned.channels)
         if plan is not None and table.labels is None:
             declared = plan.labels  # a resumed run knows its structures by the names that it began with
         assign_values(table, declared, run.world, keeps_overlaps)
@@ -90,15 +68,13 @@ class LabeledScans:
         self.ignore_label = table.ignore_label
 
         selection = Selection(run, table, plan, self._fingerprint, lambda case: self._statistics(case).image_digest)
-        split = selection.split(split_file, fold)
+        split = selection.split(given["split_file"], given["fold"])
         names = set(table.names if run.checks_only else split.train + split.validation)
-        check_units = run.settings.get("check_units", True)
+        check_units = given["check_units"]
         findings = check_cases(table, names, run.cache_dir, run.world, check_units and is_training)
         table.summary = findings.summary()
-        if plan is not None and check_units and not is_training:
-            for name, (case, stats) in findings.sound.items():
-                if text := misread_units(plan, case.images[0], stats.spacing, stats.profiles):
-                    table.doubts.append(Problem(name, text))
+        if check_units:
+            self._check_units(table, findings.sound, run.source_plan if is_training else plan)
         split = selection.accept(split)
         self.train = [findings.sound[name] for name in split.train]
         self.validation = [findings.sound[name] for name in split.validation]
@@ -111,6 +87,19 @@ class LabeledScans:
                 label_ending(case.images[0], run.settings.get("output_format"))
         self.labels = findings.labels
         self.channels = findings.channels
+
+    def _check_units(self, table: LabeledTable, cases: Mapping[str, Any], model: Plan | None) -> None:
+        """Doubt the `cases` that a `model` would misread: one that is scored, or whose preprocessing is inherited."""
+        is_training = self.run.mode == "train"
+        if model is None or (is_training and self.run.settings["normalization"]):
+            return
+        for name, (case, stats) in cases.items():
+            if len(stats.profiles) != len(model.channels):
+                continue
+            spacing = model.spacing if is_training and self.run.settings["spacing"] else stats.spacing
+            if text := misread_units(model, case.images[0], spacing, stats.profiles):
+                advice = " To fine-tune on other units, set normalization and spacing." if is_training else ""
+                table.doubts.append(Problem(name, text + advice))
 
     def _statistics(self, case: Case) -> CaseStatistics:
         return cached_statistics(case, self.ignore_label, self.run.cache_dir)

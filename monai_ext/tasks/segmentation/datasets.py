@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from monai_ext.cases.scans.reading import read_label, read_scan
-from monai_ext.cases.scans.statistics import CaseStatistics, digest_of
+from monai_ext.cases.scans.statistics import digest_of
 from monai_ext.cases.table import Case
 from monai_ext.errors import DataError
 from monai_ext.io.arrays import mapped
@@ -26,7 +26,6 @@ from monai_ext.workflow.run import Run
 
 _VERSION = 1
 _POINTS_PER_LABEL = 256
-_EPOCH_PATCHES = (256, 1024)
 
 
 def _foreground_points(ranks: np.ndarray, count: int) -> np.ndarray:
@@ -56,7 +55,7 @@ def truth_of(case: Case, label_map: np.ndarray | None = None) -> dict[str, Any]:
 
 
 class PreprocessedCases(Sequence[dict[str, Any]]):
-    """The `cases` as the `plan` prepares them, made once and kept in the `run`'s `cache_dir`.
+    """One side of the run's cases as the `plan` prepares them, made once and kept in the `run`'s `cache_dir`.
 
     An entry is named by a digest of the case's voxels and the plan's settings, so a change to either makes a new one.
 
@@ -65,7 +64,8 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
     Otherwise it has the whole `image` with its `box`, and what `truth_of` gives.
     """
 
-    def __init__(self, run: Run, plan: Plan, cases: Sequence[tuple[Case, CaseStatistics]], training: bool) -> None:
+    def __init__(self, run: Run, plan: Plan, training: bool = False) -> None:
+        cases = run.cases.train if training else run.cases.validation
         self.plan = plan
         self.training = training
         self.folder = run.cache_dir
@@ -73,7 +73,7 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
         self._digests = [stats.digest for _, stats in cases]
         shapes = [(stats.content if plan.crop else stats.shape, stats.spacing) for _, stats in cases]
         self.sizes = [math.prod(resampled_shape(*extent, plan.spacing)) for extent in shapes]
-        more = () if plan.recipe is None else (plan.flat_axis, plan.crop, plan.regions, plan.ignore_label)
+        more = (plan.flat_axis, plan.crop, plan.regions, plan.ignore_label, plan.keeps_thick_slices)
         self._settings = repr((_VERSION, plan.spacing, plan.normalization, plan.table.values, *more))
         map_shared(self._ensure, range(len(self)), run.world, "Preprocessing")
 
@@ -91,14 +91,11 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
         """The files, by the stems of their predictions."""
         return {safe_name(case.name): case.images for case in self.cases}
 
-    def patches_per_epoch(self) -> int:
-        """As many as hold the cases' voxels, within bounds that keep an epoch neither trivial nor endless."""
-        return int(np.clip(sum(self.sizes) / math.prod(self.plan.patch_size), *_EPOCH_PATCHES))
-
     def _paths(self, index: int) -> dict[str, Path]:
         key = hashlib.sha256((self._digests[index] + self._settings).encode()).hexdigest()[:24]
-        is_slow = bool(self.cases[index].structures)  # such as a hundred masks, which each validation would read
-        parts = ["image", *(["label", "foreground"] if self.training else ["box", *["truth"] * is_slow])]
+        parts = ["image", "label", "foreground"] if self.training else ["image", "box"]
+        if self.cases[index].structures and not self.training:  # such as a hundred masks, which are slow to read
+            parts.append("truth")
         return {part: self.folder / f"{key}.{part}.npy" for part in parts}
 
     def _build(self, index: int) -> dict[str, np.ndarray]:
@@ -137,4 +134,7 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
         if self.training:
             return {**item, "name": case.name}
         image = torch.from_numpy(np.array(item["image"]))
-        return {**self.plan.as_item(image, grid_of(case.images[0]), item["box"]), **truth_of(case, item.get("truth"))}
+        prepared = self.plan.as_item(image, grid_of(case.images[0]), item["box"])
+        if self.plan.other_plans:  # whose preprocessing is not cached
+            prepared = self.plan.prepare(read_scan(case.images), case.images[0])
+        return prepared | truth_of(case, item.get("truth"))

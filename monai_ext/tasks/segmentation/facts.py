@@ -1,4 +1,4 @@
-"""The segmentation plan in the report's words, with its reasons."""
+"""The segmentation plan in words, for the log and the report, with its reasons."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from monai_ext.errors import abbreviate
 from monai_ext.io.geometry import sides_text
 from monai_ext.reports.page import Noted
 from monai_ext.reports.views import PLANES
-from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.reports.wording import in_words
 
 _LISTED = 16
 _DIRECTIONS = ("left to right", "back to front", "foot to head")
@@ -20,45 +20,53 @@ _NORMALIZATIONS = {
     "rgb_to_0_1": "divided by 255",
 }
 _REASONS = {"network_name": "network", "memory_gb": "memory", "batch_share": "batch"}
-_COVERED = ("swapped_labels", "painted", "takes_pictures", "flat_axis")  # by the lines of other fields
+# By the lines of other fields.
+_COVERED = ("swapped_labels", "painted", "takes_pictures", "flat_axis", "keeps_thick_slices", "chooses_components")
 
 
 def _listed(names: list[str]) -> str:
-    return abbreviate(names, _LISTED) + " in plan.json" * (len(names) > _LISTED)
+    text = abbreviate(names, _LISTED)
+    return f"{text} in plan.json" if len(names) > _LISTED else text
 
 
 def _normalization(rule: Mapping[str, Any]) -> str:
     if rule["kind"] != "ct":
         return _NORMALIZATIONS.get(rule["kind"], rule["kind"])
-    equalized = "equalized, " * ("levels" in rule)
-    return "clipped to {low:g} to {high:g}, {}then by the mean {mean:.4g} and deviation {std:.4g}".format(
-        equalized, **rule
-    )
+    then = "equalized, then" if "levels" in rule else "then"
+    return "clipped to {low:g} to {high:g}, {} by the mean {mean:.4g} and deviation {std:.4g}".format(then, **rule)
 
 
-def plan_facts(plan: Plan) -> dict[str, Noted]:
-    """By field."""
-    labels = [f"{name} ({value})" for name, value in plan.labels.items() if value]
+def _mirroring(plan: Any) -> str:
     directions = ("left to right", "top to bottom") if plan.takes_pictures else _DIRECTIONS
-    exchanged = _listed([" with ".join(pair) for pair in plan.swapped_labels])
-    mirrored = ", ".join(directions[axis] for axis in plan.flip_axes if axis < len(directions)) or "no"
+    text = ", ".join(directions[axis] for axis in plan.flip_axes if axis < len(directions)) or "no"
+    if plan.swapped_labels:
+        text += f"; exchanging {_listed([' with '.join(pair) for pair in plan.swapped_labels])}"
+    return text
+
+
+def plan_facts(plan: Any) -> dict[str, Noted]:
+    """Each choice of a segmentation `plan` with its reason, by the name of its field."""
     slices = "".join(f", in {name} slices" for name, axis in PLANES.items() if axis == plan.flat_axis)
-    spacing = [plan.spacing[axis] for axis in plan.axes]
+    spacing = sides_text([plan.spacing[axis] for axis in plan.axes])
+    patch = sides_text(plan.network_patch)
     rules = list(map(_normalization, plan.normalization))
     by_channel = "\n".join(f"{channel}: {rule}" for channel, rule in zip(plan.channels, rules, strict=True))
     texts: dict[str, str | None] = {
-        "labels": _listed(labels),
-        "spacing": f"{sides_text(spacing)} {'pixels' if plan.takes_pictures else 'mm'}",
-        "normalization": rules[0] if len(set(rules)) == 1 else by_channel,
-        "patch_size": sides_text(plan.network_patch) + (" pixels" if plan.takes_pictures else f" voxels{slices}"),
-        "network_name": plan.network_name,
-        "mirror_axes": mirrored + f"; exchanging {exchanged}" * bool(exchanged),
+        "recipe": plan.recipe,
+        "labels": _listed([f"{name} ({value})" for name, value in (plan.regions or plan.labels).items() if value]),
+        "channels": ", ".join(plan.channels),
         "crop": "to the contents" if plan.crop else "no",
+        "spacing": f"{spacing} pixels" if plan.takes_pictures else f"{spacing} mm",
+        "normalization": rules[0] if len(set(rules)) == 1 else by_channel,
+        "patch_size": f"{patch} pixels" if plan.takes_pictures else f"{patch} voxels{slices}",
+        "mirror_axes": _mirroring(plan),
+        "network_name": plan.network_name,
+        "network_args": in_words(plan.network_args),
+        "largest_component": _listed(plan.largest_component) or None,
         **dict.fromkeys(_COVERED),
     }
-    if plan.recipe is not None:
+    if plan.steps:
         texts["batch_share"] = f"{plan.batch_share} patches for each device"
+        texts["steps"] = f"{plan.steps:,}"
         texts["memory_gb"] = f"about {plan.memory_gb:.3g} GB for each device"
-    if plan.largest_component:
-        texts["largest_component"] = _listed(plan.largest_component)
     return {name: Noted(text, plan.reasons.get(_REASONS.get(name, name), "")) for name, text in texts.items()}

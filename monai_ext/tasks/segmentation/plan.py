@@ -4,31 +4,41 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
 from torch import nn
 
+from monai_ext.cases.names import words
 from monai_ext.cases.scans.extents import content_box, content_mask
 from monai_ext.errors import DataError, SettingError
-from monai_ext.io.geometry import ANISOTROPY, ras_extent, resampled_shape, sides_text, to_ras
+from monai_ext.io.geometry import ANISOTROPY, ras_extent, resampled_shape, to_ras
 from monai_ext.io.volumes import MAX_VOXELS, Grid, Volume
 from monai_ext.labels import LabelTable
+from monai_ext.losses import PartialDiceCELoss, PooledDiceCELoss
+from monai_ext.models.plan import StoredPlan
 from monai_ext.networks import ResidualUNet
+from monai_ext.optimizers import ConvMuon
 from monai_ext.regions import Regions
+from monai_ext.tasks.segmentation.facts import plan_facts
 from monai_ext.tasks.segmentation.prediction.decoding import Decoder
 from monai_ext.utils import settings
+from monai_ext.utils.arguments import check_arguments
 from monai_ext.volumes.preprocessing import NORMALIZATIONS, normalized, resampled, with_shared_figures
 from monai_ext.workflow.networks import build_network
-from monai_ext.workflow.plan import StoredPlan
 
-RECIPES = (None, "short", "full")
+RECIPES = ("short", "full")
+_LOSSES = {"pooled": PooledDiceCELoss, "partial": PartialDiceCELoss}
+_OPTIMIZERS: dict[str, tuple[type[torch.optim.Optimizer], dict[str, Any]]] = {
+    "muon": (ConvMuon, {}),
+    "sgd": (torch.optim.SGD, {"momentum": 0.99, "nesterov": True, "weight_decay": 3e-5}),
+    "adamw": (torch.optim.AdamW, {"weight_decay": 0.05, "fused": True}),
+}
 _SIZE_ARGUMENTS = ("img_size", "input_image_size")
-_RECORDS = ("steps", "max_epochs", "memory_gb", "reasons", "largest_component", "batch_share")
 
 
 @dataclass
@@ -49,7 +59,13 @@ class Plan(StoredPlan):
         train_cases: the names of the cases that were trained on; `validation_cases` likewise.
         mirror_axes: training flips patches along these, and inference averages over the flips.
         training_ranges: of the training cases' sizes and intensities, for warnings at inference.
-        recipe: "short" or "full"; None for the fixed rules of format 1, which `make_plan` keeps.
+        recipe: "short" or "full", which has chosen the sizes and the next three.
+        loss: "pooled" for `PooledDiceCELoss`, or "partial" for `PartialDiceCELoss`.
+        optimizer: "muon", "sgd" or "adamw".
+        foreground_prob: the share of the patches that are placed on a label.
+        augmentation: "device" for `RandAugmentd`; or "loader", where patches are warped and mirrored as they are cut.
+        keeps_thick_slices: those of a scan are not interpolated.
+        chooses_components: validation fills in `largest_component`.
         flat_axis: the network is 2D, and takes the slices across this axis one by one.
         crop: scans are cut to the box around what is not padding.
         swapped_labels: pairs of names. If there are any, the first axis is mirrored too, and they change places.
@@ -62,10 +78,10 @@ class Plan(StoredPlan):
         takes_pictures: each case is one 2D image, so numbered files are cases and not channels.
     """
 
-    task: ClassVar[str] = "segmentation"
-    network_advice: ClassVar[str] = (
-        "Make each side of patch_size a multiple of its total stride, and check its channels."
-    )
+    task = "segmentation"
+    shared = ("labels", "channels", "regions")
+    records = ("recipe", "steps", "max_epochs", "memory_gb", "reasons", "largest_component", "batch_share", "_ranges")
+    network_advice = "Make each side of patch_size a multiple of its total stride, and check its channels."
 
     labels: dict[str, int]
     channels: list[str]
@@ -79,7 +95,7 @@ class Plan(StoredPlan):
     validation_cases: list[str] = field(default_factory=list)
     mirror_axes: list[int] = field(default_factory=list)
     training_ranges: dict[str, Any] = field(default_factory=dict)
-    recipe: str | None = None
+    recipe: str = "short"
     flat_axis: int | None = None
     crop: bool = False
     swapped_labels: list[list[str]] = field(default_factory=list)
@@ -92,6 +108,12 @@ class Plan(StoredPlan):
     reasons: dict[str, str] = field(default_factory=dict)
     largest_component: list[str] = field(default_factory=list)
     takes_pictures: bool = False
+    loss: str = "pooled"
+    optimizer: str = "muon"
+    foreground_prob: float = 0.66
+    augmentation: str = "device"
+    keeps_thick_slices: bool = True
+    chooses_components: bool = True
 
     def __post_init__(self) -> None:
         self.table = LabelTable(self.labels)
@@ -99,6 +121,9 @@ class Plan(StoredPlan):
         self.labels = self.table.as_dict()
         self.region_table = Regions(self.regions, self.painted) if self.regions else None
         self.recipe = settings.choice("recipe", self.recipe, RECIPES)
+        self.loss = settings.choice("loss", self.loss, _LOSSES)
+        self.optimizer = settings.choice("optimizer", self.optimizer, _OPTIMIZERS)
+        self.augmentation = settings.choice("augmentation", self.augmentation, ("device", "loader"))
         self.flat_axis = settings.choice("flat_axis", self.flat_axis, (None, 0, 1, 2))
         self.spacing = [settings.positive("spacing", v) for v in settings.per_axis("spacing", self.spacing, 3)]
         self.patch_size = [
@@ -115,15 +140,9 @@ class Plan(StoredPlan):
 
     @classmethod
     def example(cls) -> Plan:
-        arguments = {
-            "channels": [16, 32, 64],
-            "strides": [2, 2],
-            "num_res_units": 2,
-            "norm": "batch",
-            "act": "leakyrelu",
-        }
+        arguments = {"features": [8, 16, 32], "strides": [2, 2]}
         labels = {"background": 0, "label_1": 1, "label_2": 2}
-        return cls(labels, ["image"], [1.0] * 3, [{"kind": "volume"}], [32] * 3, "UNet", arguments)
+        return cls(labels, ["image"], [1.0] * 3, [{"kind": "volume"}], [32] * 3, "ResidualUNet", arguments)
 
     @property
     def outputs(self) -> list[str]:
@@ -132,7 +151,7 @@ class Plan(StoredPlan):
 
     @property
     def axes(self) -> list[int]:
-        """Those that the network sees."""
+        """The axes that the network sees."""
         return [axis for axis in range(3) if axis != self.flat_axis]
 
     @property
@@ -142,12 +161,12 @@ class Plan(StoredPlan):
     @property
     def channels_last(self) -> bool:
         """Whether that memory layout pays. Instance normalization copies its input out of it."""
-        return self.recipe is None or self.network_args.get("norm") != "instance"
+        return self.network_args.get("norm") != "instance"
 
     @property
     def flip_axes(self) -> list[int]:
-        """All that are mirrored."""
-        return sorted({*self.mirror_axes, *[0] * bool(self.swapped_labels)})
+        """The axes that are mirrored, with or without an exchange of labels."""
+        return sorted({*self.mirror_axes, 0}) if self.swapped_labels else self.mirror_axes
 
     @property
     def swapped_ranks(self) -> list[list[int]]:
@@ -168,37 +187,59 @@ class Plan(StoredPlan):
         derived |= {"out_channels": len(self.outputs), **dict.fromkeys(_SIZE_ARGUMENTS, self.network_patch)}
         return build_network(self.network_name, self.network_args, derived, [ResidualUNet])
 
-    def identity(self) -> dict[str, Any]:
-        return {name: value for name, value in super().identity().items() if name not in _RECORDS}
+    def make_loss(self, **options: Any) -> nn.Module:
+        """The planned loss, with these further arguments."""
+        kind = _LOSSES[self.loss]
+        check_arguments("loss", kind, options, "For another class, name it in loss#_target_.")
+        return kind(**{"sigmoid": True, **options}) if self.regions else kind(**options)
+
+    def make_optimizer(self, params: Iterable[torch.Tensor], lr: float, **options: Any) -> torch.optim.Optimizer:
+        """The planned optimizer of `params`, with the learning rate `lr` and these further arguments."""
+        kind, usual = _OPTIMIZERS[self.optimizer]
+        if kind is ConvMuon:  # these two only choose among torch's kernels, and a resume may change them
+            options = {name: value for name, value in options.items() if name not in ("fused", "foreach")}
+        check_arguments("optimizer", kind, options, "For another class, name it in optimizer#_target_.")
+        return kind(params, **{"lr": lr, **usual, **options})
+
+    def rows_in(self, source: Plan) -> list[int | None]:
+        """Names match whatever their case and separators. A label without a name goes by its value."""
+        by_name = {words(name): row for row, name in enumerate(source.outputs)}
+        by_value = {source.labels.get(name): row for row, name in enumerate(source.outputs)}
+        rows = []
+        for name in self.outputs:
+            row = by_name.get(words(name))
+            value = self.labels.get(name, -1)
+            if row is None and value in by_value and not (self.regions or source.regions):
+                is_unnamed = value == 0 or f"label_{value}" in (name, source.outputs[by_value[value]])
+                row = by_value[value] if is_unnamed else None
+            rows.append(row)
+        return rows
+
+    def with_another_class(self) -> Plan:
+        labels = {f"label_{value}": value for value in range(len(self.outputs) + 1)}
+        return replace(self, labels=labels, regions={}, painted=None, swapped_labels=[], overlays={})
+
+    @property
+    def has_exclusive_outputs(self) -> bool:  # type: ignore[override]
+        return not self.regions
+
+    def join(self, others: Sequence[Plan]) -> None:
+        """An ensemble keeps the largest part only of those labels for which all its members do."""
+        super().join(others)
+        for other in others:
+            self.largest_component = [name for name in self.largest_component if name in other.largest_component]
+
+    def combine(self, outputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        raise SettingError("An ensemble needs the bundle's own inferer. Change its windows instead.")
 
     def describe(self) -> str:
-        rules = [
-            "ct, clipped to {low:g}..{high:g}, {0}mean {mean:g}, deviation {std:g}".format(
-                "equalized, " * ("levels" in rule), **rule
-            )
-            if rule["kind"] == "ct"
-            else rule["kind"]
-            for rule in self.normalization
-        ]
-        swapped = ", ".join(" with ".join(pair) for pair in self.swapped_labels)
-        lines = {
-            "labels": ", ".join(f"{name} = {value}" for name, value in (self.regions or self.labels).items()),
-            "channels": ", ".join(self.channels),
-            "crop": "to the contents" if self.crop else "no",
-            "spacing": f"{sides_text([self.spacing[axis] for axis in self.axes])} mm",
-            "normalization": "; ".join(rules),
-            "patch_size": sides_text(self.patch_size),
-            "mirror_axes": f"{self.flip_axes}" + f", exchanging {swapped}" * bool(swapped),
-            "network": f"{self.network_name} {self.network_args}",
-        }
-        if self.recipe is not None:
-            lines = {"recipe": self.recipe, **lines, "batch": f"{self.batch_share} for each device"}
-            lines |= {"steps": f"{self.steps:,}", "memory": f"about {self.memory_gb:.3g} GB"}
-        shown = (
-            f"  {name}: {text}" + f"\n      {self.reasons.get(name)}" * (name in self.reasons)
-            for name, text in lines.items()
-        )
-        return "\n".join(["Plan:", *shown])
+        lines = ["Plan:"]
+        for name, fact in plan_facts(self).items():
+            if fact.value is not None:
+                lines.append(f"  {name}: {fact.value}")
+            if fact.note:
+                lines.append(f"      {fact.note}")
+        return "\n".join(lines)
 
     def shape_for(self, grid: Grid, name: object, sides: Sequence[int] | None = None) -> list[int]:
         """The sides of a scan after preprocessing, or those of a part of it with these `sides`."""
@@ -214,8 +255,8 @@ class Plan(StoredPlan):
 
     def thick_axis(self, grid: Grid) -> int:
         """The axis along which a scan's slices are not interpolated; -1 if there is none."""
-        for spacing in (self.spacing, ras_extent(grid)[1]) if self.recipe is not None else ():
-            if max(spacing) > ANISOTROPY * sorted(spacing)[1]:
+        for spacing in (self.spacing, ras_extent(grid)[1]):
+            if self.keeps_thick_slices and max(spacing) > ANISOTROPY * sorted(spacing)[1]:
                 return int(np.argmax(spacing))
         return -1
 
@@ -249,6 +290,7 @@ class Plan(StoredPlan):
         return {"image": MetaTensor(image, meta={"resampled": note}), "box": torch.tensor(np.array(box))}
 
     def prepare(self, volumes: Sequence[Volume], name: object) -> dict[str, Any]:
-        """`as_item` of `preprocess`."""
+        """The item for the files of one scan, which messages call by `name`."""
         box = self.box_of(volumes)
-        return self.as_item(self.preprocess(volumes, name, box), volumes[0].grid, box)
+        item = self.as_item(self.preprocess(volumes, name, box), volumes[0].grid, box)
+        return item | self.other_images(lambda plan: plan.preprocess(volumes, name, box))

@@ -1,12 +1,20 @@
 """The segmentation task and its settings."""
 
+from functools import partial
+
 from monai_ext.io.label_files import LABEL_FORMATS, format_name
 from monai_ext.reports.wording import PIXEL_UNITS, UNITS
 from monai_ext.tasks.segmentation.cases import LabeledScans
+from monai_ext.tasks.segmentation.datasets import PreprocessedCases
 from monai_ext.tasks.segmentation.examples import LabelExamples
+from monai_ext.tasks.segmentation.export.graph import Export
 from monai_ext.tasks.segmentation.facts import plan_facts
+from monai_ext.tasks.segmentation.plan import RECIPES, Plan
+from monai_ext.tasks.segmentation.planning.planner import make_plan
+from monai_ext.tasks.segmentation.prediction.inputs import UnlabeledScans
 from monai_ext.tasks.segmentation.prediction.label_maps import LabelMapSaver
-from monai_ext.utils.settings import duration, flag, integer, positive
+from monai_ext.tasks.segmentation.prediction.predictor import Prediction
+from monai_ext.utils.settings import choice, duration, flag, integer, positive
 from monai_ext.workflow.schema import (
     ALWAYS,
     CACHE_DIR,
@@ -21,7 +29,6 @@ from monai_ext.workflow.schema import (
     Task,
     anything,
     learning_rate,
-    path,
     skip_bad_cases,
     word,
 )
@@ -29,6 +36,9 @@ from monai_ext.workflow.schema import (
 SETTINGS = (
     Setting("train_time", duration, None, "Seconds or `HH:MM:SS` that the whole run is planned to take", resume=FIXED),
     Setting("gpu_memory", positive, None, "GB to plan for; by default the device's", resume=FIXED),
+    Setting(
+        "recipe", partial(choice, options=RECIPES), None, "`short` or `full`; by default by the device", resume=FIXED
+    ),
     Setting("max_epochs", integer, None, "By default 20, or 1,000 in the full recipe", resume=FREE),
     Setting("val_interval", integer, None, "By default 10; 20 within 15 minutes; 50 in the full recipe", resume=FREE),
     Setting("keep_overlaps", flag, False, "Train named structures as regions, each with an output of its own"),
@@ -44,7 +54,6 @@ SETTINGS = (
     Setting("degradation", anything, None, "`mri` or `ct`; see [Robustness](#robustness)", LABELED, FIXED),
     Setting("effects", anything, None, "Those that `robustness.json` tries; by default all", ()),
     Setting("surface_tolerance", anything, 1.0, "Of the surface Dice, in mm", EVALUATE),
-    Setting("model_dirs", path, None, "The models of `ensemble.json`; by default `output_dir/fold_*/models`", ()),
     Setting(
         "output_format", format_name, None, "`nifti`, `nrrd`, `seg.nrrd`, `mha`, `tif`, `seg` or `rtstruct`", TRAINED
     ),
@@ -62,5 +71,14 @@ TASK = Task(
     groups=lambda metric: metric.table.names[1:],
     units=lambda plan: PIXEL_UNITS if plan.takes_pictures else UNITS,
     plan_facts=plan_facts,
+    plan=Plan,
     open_cases=LabeledScans,
+    make_plan=make_plan,
+    items={
+        "train": partial(PreprocessedCases, training=True),
+        "validation": PreprocessedCases,
+        "inputs": UnlabeledScans,
+    },
+    prediction=Prediction,
+    export=Export,
 )

@@ -6,21 +6,20 @@ import statistics
 from typing import Any, NamedTuple
 
 from monai_ext.cases.copies import Fingerprint, fingerprint_of
+from monai_ext.cases.history import pixel_digest
 from monai_ext.cases.layouts.clean_clips import ClipTable, read_clips
 from monai_ext.cases.layouts.clips import held_out_names
 from monai_ext.cases.problems import Problem
+from monai_ext.cases.selection import Selection
 from monai_ext.cases.splits import Split, holding_out
 from monai_ext.cases.table import Case
 from monai_ext.datasets.video.clips import FrameCache
 from monai_ext.errors import DataError, SettingError
 from monai_ext.tasks.video_sr.plan import DEFAULT_FRAMES, Plan
 from monai_ext.utils import settings
-from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import existing_path, locate
 from monai_ext.utils.work import map_shared
-from monai_ext.workflow.history import source_plan
-from monai_ext.workflow.run import Run, from_settings
-from monai_ext.workflow.selection import Selection, pixel_digest
+from monai_ext.workflow.run import Run
 
 _CHECKED_CLIPS = 2000  # Vimeo-90K has 70,000; a fault in one of the others is named when training meets it
 _LONE_CLIP_SHARE = 0.2
@@ -35,16 +34,7 @@ class FirstFrame(NamedTuple):
 
 
 class CleanClips:
-    """Finds and splits the clips of a data set, and looks at the first frame of each.
-
-    Args:
-        run: the bundle's run.
-        dataset_dir: the clean clips, or a folder with them and their partners, such as `gt` and `lq`.
-        low_quality_dir: the partners, by name.
-        held_out: the validation clips: names, a file of them, or "REDS4".
-        held_out_frames: validate on the last frames of every clip instead: a count, or a share below 1.
-        split_file: clip names under `train` and `val`.
-        fold: which split of several.
+    """Finds and splits the clips of a `run`, and looks at the first frame of each.
 
     Attributes:
         train: the clips; `validation` likewise.
@@ -52,26 +42,16 @@ class CleanClips:
         scale: as paired data shows it; else None.
     """
 
-    @from_settings
-    def __init__(
-        self,
-        run: Run,
-        dataset_dir: PathLike | None,
-        low_quality_dir: PathLike | None = None,
-        held_out: Any = None,
-        held_out_frames: float | None = None,
-        split_file: PathLike | None = None,
-        fold: int | None = None,
-    ) -> None:
+    def __init__(self, run: Run) -> None:
         self.run = run
         self.saved_plan = run.saved_plan(Plan)
-        root = existing_path("dataset_dir", dataset_dir)
-        low = None if settings.literal(low_quality_dir) is None else existing_path("low_quality_dir", low_quality_dir)
-        held_out = settings.literal(held_out)
-        self.held_out_frames = settings.literal(held_out_frames)
+        root = existing_path("dataset_dir", run.settings["dataset_dir"])
+        low, held_out, split_file, fold = map(run.settings.get, ("low_quality_dir", "held_out", "split_file", "fold"))
+        low = None if low is None else existing_path("low_quality_dir", low)
+        self.held_out_frames = run.settings["held_out_frames"]
         if self.held_out_frames is not None:
             settings.positive("held_out_frames", self.held_out_frames)
-        ways = (held_out, self.held_out_frames, settings.literal(split_file) or settings.literal(fold))
+        ways = (held_out, self.held_out_frames, split_file or fold)
         count = sum(way is not None for way in ways)
         if count > 1:
             raise SettingError("Give only one of held_out, held_out_frames, and split_file or fold.")
@@ -105,7 +85,9 @@ class CleanClips:
             return None
         if len(set(selection.read().groups().values())) > 1:
             return None
-        window = settings.integer("frames", self.run.settings.get("frames") or DEFAULT_FRAMES)
+        window = settings.integer(
+            "frames", self.run.settings["frames"] or getattr(self.run.source_plan, "frames", DEFAULT_FRAMES)
+        )
         return max(window, round(_LONE_CLIP_SHARE * lengths.pop()))
 
     def _given_split(self, held_out: Any, is_usual: bool) -> Split | None:
@@ -128,11 +110,11 @@ class CleanClips:
     def _learned_frames(self, learned: set[str]) -> list[Problem]:
         """The clips whose last frames would be scored, though the model or the `init_weights` have learned them."""
         is_training = self.run.mode == "train"
-        source = source_plan(self.run) if is_training or self.saved_plan is None else vars(self.saved_plan)
-        before = source.get("held_out_frames")
+        source: Any = self.run.source_plan if is_training else self.saved_plan
+        before = source and source.held_out_frames
         if before is not None and (before < 1) == (self.held_out_frames < 1) and self.held_out_frames <= before:
             return []
-        seen = learned if is_training else set(source.get("train_cases", ())) & set(self._table.names)
+        seen = learned if is_training else set(source.train_cases) & set(self._table.names)
         text = f"The weights were trained on some of its last frames. Their run had held_out_frames {before}."
         return [Problem(name, f"{text} Hold out no more than that.") for name in self._table.names if name in seen]
 

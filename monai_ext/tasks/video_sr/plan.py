@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import nn
 
 from monai_ext.datasets.video.windows import PADDINGS
 from monai_ext.errors import SettingError
 from monai_ext.io.depth import FULL_WHITE, WHITES
+from monai_ext.models.plan import StoredPlan, channel_names
 from monai_ext.networks import FrameFusion
 from monai_ext.utils import settings
 from monai_ext.workflow.degrader import DEGRADATION_OWNERS, Degrader, check_scale
 from monai_ext.workflow.networks import build_network
-from monai_ext.workflow.plan import StoredPlan, channel_names
 
 DEFAULT_FRAMES = 5
 
@@ -33,13 +32,14 @@ class Plan(StoredPlan):
         network_args: for `FrameFusion`.
         held_out_frames: this many at the end of each clip were kept for validation, in place of whole clips.
         train_cases: the names of the clips that were trained on; `validation_cases` likewise.
-        video_cases: those of either that are videos or cines. None if the run began before those were read.
         white_level: the value of white in 16-bit frames, as the training data shows it. A brighter clip gets its own.
     """
 
-    task: ClassVar[str] = "video_sr"
-    owners: ClassVar[Mapping[str, str]] = {**StoredPlan.owners, **DEGRADATION_OWNERS}
-    network_advice: ClassVar[str] = "It takes (batch, frames, channels, rows, columns). Check its scale."
+    task = "video_sr"
+    inherited = ("scale", "frames", "padding", "border_mode", "patch_size", "network_args")
+    shared = ("scale", "frames", "padding", "border_mode", "white_level")
+    owners = StoredPlan.owners | DEGRADATION_OWNERS | {"patch_size": "scale"}
+    network_advice = "It takes (batch, frames, channels, rows, columns). Check its scale."
 
     channels: int
     scale: int
@@ -55,7 +55,6 @@ class Plan(StoredPlan):
     held_out_frames: float | None = None
     train_cases: list[str] = field(default_factory=list)
     validation_cases: list[str] = field(default_factory=list)
-    video_cases: list[str] | None = None
     white_level: int = FULL_WHITE
 
     def __post_init__(self) -> None:

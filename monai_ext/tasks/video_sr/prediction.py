@@ -13,7 +13,7 @@ from monai_ext.inference.sources import Source
 from monai_ext.io.formats import read_image
 from monai_ext.io.pixels import is_scaled, peak_of, to_type
 from monai_ext.io.video import open_video
-from monai_ext.tasks.video_sr.datasets import every_window
+from monai_ext.tasks.video_sr.inputs import every_window
 
 _MAX_VIDEO_BYTES = 8 * 2**30
 
@@ -58,10 +58,8 @@ class Prediction(TaskPrediction):
     That of a video or a cine has the `frame_rate` and the `frame_times`, in seconds, in its `meta`.
     """
 
-    shared = ("scale", "frames", "padding", "border_mode")
-
     def result(self, source: Source) -> MetaTensor:
-        padding = self.models[0].value("padding")
+        padding = self.settings["padding"]
         if source.paths:
             windows = every_window(self.plan, [_only_clip(source)], padding)
         else:
@@ -72,7 +70,7 @@ class Prediction(TaskPrediction):
         clip = windows.clips[0]
         restored = torch.empty(0)
         for number in range(len(windows)):
-            sample = self.run([windows[number]] * len(self.models))
+            sample = self.postprocess(self.infer(windows[number]))
             peak = peak_of(getattr(torch, sample["dtype"]), sample["white"])
             scaled = sample["pred"].as_subclass(torch.Tensor).cpu() * peak
             frame = torch.from_numpy(to_type(scaled.numpy(), sample["dtype"]))

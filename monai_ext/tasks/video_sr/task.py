@@ -6,6 +6,12 @@ from monai_ext.handlers import FidelityExamples
 from monai_ext.io.formats import VOLUME_ENDINGS
 from monai_ext.io.video.writing import MUXERS
 from monai_ext.tasks.video_sr.cases import CleanClips
+from monai_ext.tasks.video_sr.datasets import ValidationWindows, training_windows
+from monai_ext.tasks.video_sr.export import Export
+from monai_ext.tasks.video_sr.inputs import input_windows
+from monai_ext.tasks.video_sr.plan import Plan
+from monai_ext.tasks.video_sr.planner import make_plan
+from monai_ext.tasks.video_sr.prediction import Prediction
 from monai_ext.tasks.video_sr.staging import DEFAULT_CRF
 from monai_ext.tasks.video_sr.transforms import FrameSaver
 from monai_ext.utils.settings import choice, flag, number
@@ -67,5 +73,10 @@ TASK = Task(
     curves=FIDELITY_CURVES,
     title="Video super-resolution",
     split_by="clips",
+    plan=Plan,
     open_cases=CleanClips,
+    make_plan=make_plan,
+    items={"train": training_windows, "validation": ValidationWindows, "inputs": input_windows},
+    prediction=Prediction,
+    export=Export,
 )

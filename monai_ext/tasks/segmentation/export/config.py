@@ -78,7 +78,7 @@ def _normalization(plan: Plan) -> list[Config]:
 
 def _thick_axis(plan: Plan) -> str | None:
     """`Plan.thick_axis`, as an expression."""
-    if plan.recipe is None or plan.takes_pictures:
+    if not plan.keeps_thick_slices or plan.takes_pictures:
         return None
     if max(plan.spacing) > ANISOTROPY * sorted(plan.spacing)[1]:
         return f"$lambda x: {plan.spacing.index(max(plan.spacing))}"
@@ -136,8 +136,8 @@ def _loading(plan: Plan) -> list[Config]:
     return stock.load_volume()
 
 
-def stock_config(plan: Plan, recorded: Sequence[Config]) -> Config:
-    """The task's ids. The `recorded` transforms follow the plan's own."""
+def stock_config(plan: Plan, recorded: Sequence[Config], closing: Sequence[Config]) -> Config:
+    """The task's ids. The user's `recorded` preprocessing and `closing` postprocessing follow the plan's own."""
     ids, function = _resampling(plan)
     loading = _loading(plan)
     resampling = step("Lambdad", func=function)
@@ -168,6 +168,7 @@ def stock_config(plan: Plan, recorded: Sequence[Config]) -> Config:
         "postprocessing": stock.chain(
             *stock.invert(transform="@to_invert"),
             *_decoding(plan),
+            *closing,
             stock.save(".png" if plan.takes_pictures else ".nii.gz", dtype),
         ),
     }

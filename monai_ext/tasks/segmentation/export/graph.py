@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,11 @@ from monai_ext.inference.layers import check_input
 from monai_ext.inference.task_export import TaskExport, blotches, entry, write_blotches
 from monai_ext.io.geometry import Grid, sides_text
 from monai_ext.io.volumes import write_volume
+from monai_ext.models.processing import own_steps
+from monai_ext.models.recipes import describe
 from monai_ext.tasks.segmentation.export.config import stock_config
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.logs import job_logger
-from monai_ext.workflow.config import describe
 
 _MANY_OUTPUTS = 24
 _USUAL_STRIDE = 32
@@ -65,14 +66,13 @@ class MirroredLogits(nn.Module):
         return total / count
 
 
-def _stock_steps(recipe: Any) -> Iterator[stock.Config]:
-    if isinstance(recipe, list) or recipe["_target_"].endswith(".Compose"):
-        for part in recipe if isinstance(recipe, list) else recipe["transforms"]:
-            yield from _stock_steps(part)
-    elif recipe["_target_"].startswith("monai.") and "keys" in recipe:
-        yield {**recipe, "allow_missing_keys": True}
-    else:
-        raise ExportError(f"The model was validated with {describe(recipe)}, which MONAI lacks. Use Predictor.")
+def _stock_steps(recipe: Any) -> list[stock.Config]:
+    """The user's own transforms in a recorded chain, for the exported config."""
+    steps = own_steps(recipe)
+    for step in steps:
+        if not (isinstance(step, dict) and step["_target_"].startswith("monai.") and "keys" in step):
+            raise ExportError(f"The model was validated with {describe(step)}, which MONAI lacks. Use Predictor.")
+    return [step | {"allow_missing_keys": True} for step in steps]
 
 
 class Export(TaskExport):
@@ -82,8 +82,9 @@ class Export(TaskExport):
     scores = ("dice", "precision", "recall", "hd95", "surface_dice")
     tolerance = 0.05
 
-    def __init__(self, plan: Plan, network: nn.Module) -> None:
-        super().__init__(plan, network)
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__(predictor)
+        plan = self.plan
         self.suffixes = stock.IMAGE_SUFFIXES if plan.takes_pictures else stock.VOLUME_SUFFIXES
         self.patch = plan.network_patch if plan.takes_pictures else plan.patch_size
         self.window = [len(plan.channels), *self.patch]
@@ -101,7 +102,19 @@ class Export(TaskExport):
         return MirroredLogits(network, self.plan)
 
     def config(self) -> stock.Config:
-        return stock_config(self.plan, list(_stock_steps(self.plan.overlays.get("preprocessing", []))))
+        overlays = self.plan.overlays
+        return stock_config(
+            self.plan, *(_stock_steps(overlays.get(name)) for name in ("preprocessing", "postprocessing"))
+        )
+
+    def check_own_transforms(self) -> None:
+        """Stock transforms are repeated, unless they come before the bundle's own postprocessing."""
+        steps = self.plan.overlays.get("postprocessing", [])
+        if own_steps(steps[:1]) or (steps and self.plan.regions and self.plan.painted is None):
+            raise ExportError(
+                f"The model was validated with the postprocessing {describe(steps)}. An export repeats only steps that "
+                "follow the bundle's own, on a map of labels. Use Predictor."
+            )
 
     def _input_format(self) -> dict[str, Any]:
         plan = self.plan
@@ -213,7 +226,9 @@ class Export(TaskExport):
         return list(self.plan.regions or self.plan.table.names[1:])
 
     def packages(self) -> list[str]:
-        return super().packages() + ["scikit-image"] * bool(self.plan.largest_component)
+        if self.plan.largest_component or "postprocessing" in self.plan.overlays:
+            return [*super().packages(), "scikit-image"]
+        return super().packages()
 
     def counts(self) -> dict[str, Any]:
         found = super().counts()

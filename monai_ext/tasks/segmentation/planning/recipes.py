@@ -14,8 +14,8 @@ from monai_ext.errors import SettingError
 from monai_ext.io.geometry import sides_text
 from monai_ext.networks import ResidualUNet
 from monai_ext.tasks.segmentation.plan import Plan
-from monai_ext.tasks.segmentation.planning.rules import derive_network_args
 from monai_ext.tasks.segmentation.planning.sizing import Fingerprint, Levels, levels_for, patch_for, rounded
+from monai_ext.tasks.segmentation.planning.stock_networks import derive_network_args
 from monai_ext.tasks.segmentation.planning.trials import step_bytes, with_fitting_patch
 from monai_ext.utils.arguments import check_arguments
 from monai_ext.utils.memory import GB
@@ -23,6 +23,8 @@ from monai_ext.utils.memory import GB
 FULL_STEPS = 250_000
 FULL_EPOCH_LENGTH = 250
 DEFAULT_WORK = 5e8  # about five minutes on two cores
+_FULL: dict[str, Any] = {"recipe": "full", "optimizer": "sgd", "foreground_prob": 0.33}
+_SHORT: dict[str, Any] = {"recipe": "short", "optimizer": "muon", "foreground_prob": 0.66}
 _FULL_BLOCKS = (1, 3, 4, 6, 6, 6, 6, 6)
 _MOST_FEATURES = {2: 512, 3: 320}
 _MOST_VOXELS = {2: 1024**2, 3: 256**3}
@@ -43,6 +45,7 @@ class Request:
         work: the voxels that the narrowest network could train on in the time; None for the full recipe.
         batch_share: the patches for each device.
         spread: how many times that the whole batch is, if it was set. A short run is planned for the whole one.
+        patch_voxels: the most in a patch that is not set.
         has_own_network: the planned one is not what will run, so its size is no reason to refuse.
     """
 
@@ -54,6 +57,7 @@ class Request:
     patch_size: list[int] | None = None
     batch_share: int | None = None
     spread: float = 1.0
+    patch_voxels: float = math.inf
     has_own_network: bool = False
     network_name: str | None = None
     network_args: Mapping[str, Any] = field(default_factory=dict)
@@ -140,7 +144,7 @@ def _within(plan: Plan, request: Request, voxels: float) -> Plan:
     if request.patch_size is not None:
         patch = [request.patch_size[axis] for axis in plan.axes]
     else:
-        each = min(voxels / fewest, _MOST_VOXELS[len(shape)])
+        each = min(voxels / fewest, _MOST_VOXELS[len(shape)], request.patch_voxels)
         patch = patch_for(each, shape, spacing, request.most_levels(len(shape)), may_pad=request.work is None)
     if request.work is None and request.memory is not None:
         voxels = min(
@@ -179,7 +183,12 @@ def _fitted_to_memory(plan: Plan, request: Request, most: float) -> Plan:
         if room >= used and (attempt or room <= voxels or voxels >= most):
             return sized
         # A network may round its patch up, so that a little less gives the same plan again.
-        voxels = min(most, room) if room >= used else min(max(room, used / 8), 0.85 ** bool(attempt) * voxels)
+        if room >= used:
+            voxels = min(most, room)
+        elif attempt:
+            voxels = min(max(room, used / 8), 0.85 * voxels)
+        else:
+            voxels = min(max(room, used / 8), voxels)
     if request.has_own_network:
         return sized
     raise SettingError(
@@ -222,5 +231,5 @@ def sized(plan: Plan, request: Request) -> Plan:
         else "an estimate; with train_time, timed steps correct it",
         "memory": "counted from a step on the meta device, with weights, optimizer and workspace",
     }
-    recipe = "full" if request.work is None else "short"
-    return dataclasses.replace(plan, recipe=recipe, steps=steps, max_epochs=epochs, reasons=plan.reasons | reasons)
+    recipe = _FULL if request.work is None else _SHORT
+    return dataclasses.replace(plan, **recipe, steps=steps, max_epochs=epochs, reasons=plan.reasons | reasons)

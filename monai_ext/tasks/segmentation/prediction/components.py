@@ -54,7 +54,7 @@ class ComponentChooser:
         self._is_one_part: dict[int, bool] = {}
 
     def attach(self, evaluator: Any) -> None:
-        if self.run.mode == "train" and self.plan.recipe is not None and not self.plan.regions:
+        if self.run.mode == "train" and self.plan.chooses_components and not self.plan.regions:
             self.plan.is_choosing_components = True
             evaluator.add_event_handler(Events.STARTED, self._gains.clear)
             evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._add)

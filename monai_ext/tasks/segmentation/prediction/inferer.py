@@ -17,12 +17,12 @@ from monai.inferers import Inferer, SlidingWindowInferer, SlidingWindowInfererAd
 from monai_ext.degradation.batches import upload
 from monai_ext.inferers.slabs import Column, Windows
 from monai_ext.metrics.overlap import plain_tensor
+from monai_ext.models.processing import steps_of
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.prediction.decoding import Reader, Taps, decode, interpolated
 from monai_ext.tasks.segmentation.prediction.label_maps import RestoreLabelMapd
 from monai_ext.utils import settings
 from monai_ext.utils.memory import GB, total_bytes
-from monai_ext.workflow.plan import steps_of
 
 _HOST_BYTES = 1.25 * GB
 _DEVICE_SHARE = 0.3
@@ -214,3 +214,13 @@ class LabelMapInferer(Inferer):
             with torch.no_grad():
                 results.append(predict_labels([windows], self.plan, target_of(image), budget))
         return results[0] if len(results) == 1 else torch.cat(results)
+
+    def predict_together(self, members: Sequence[Any], images: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The result of an ensemble's mean probabilities, from a scan as each of its `members` has prepared it."""
+        budget = budget_for(images[0].device, self.memory)
+        windows = []
+        for member, image in zip(members, images, strict=True):
+            windows.append(windows_over(image, member.inferer.plan, member.network, member.inferer.inferer, budget))
+        if self.gives_logits:
+            return traced_like(predict_whole(windows, self.plan), images[0])
+        return predict_labels(windows, self.plan, target_of(images[0]), budget)

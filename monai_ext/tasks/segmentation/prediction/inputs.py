@@ -24,7 +24,6 @@ from monai_ext.io.pixels import count_non_finite
 from monai_ext.io.planes import grid_of, is_plane, list_scans
 from monai_ext.io.volumes import describe_formats, is_volume, list_volumes, stem
 from monai_ext.tasks.segmentation.plan import Plan
-from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import casefold, existing_path, locate, visible
 from monai_ext.workflow.inputs import CheckedInputs
 from monai_ext.workflow.run import Run
@@ -115,10 +114,10 @@ class UnlabeledScans(CheckedInputs):
     whose names end in those of the channels.
     """
 
-    def __init__(self, run: Run, plan: Plan, dataset_dir: PathLike | None) -> None:
+    def __init__(self, run: Run, plan: Plan) -> None:
         self.plan = plan
         self._format = run.settings.get("output_format")
-        root = existing_path("dataset_dir", dataset_dir)
+        root = existing_path("dataset_dir", run.settings["dataset_dir"])
         lister = list_volumes if plan.flat_axis is None else list_scans
         folder = _image_folder(root)
         found = find_inputs(root, folder, lister, run.written_folders())

@@ -14,8 +14,6 @@ from ignite.engine import Events
 from monai.data import MetaTensor
 
 from monai_ext.cases.scans.reading import read_scan
-from monai_ext.cases.scans.statistics import CaseStatistics
-from monai_ext.cases.table import Case
 from monai_ext.errors import SettingError
 from monai_ext.handlers.savers import set_aside
 from monai_ext.metrics import LabelScores
@@ -27,6 +25,7 @@ from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.transforms import RandCTDegradationd, RandMRIDegradationd
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike, csv_text, write_csv
+from monai_ext.workflow.run import Run
 
 CHAINS: dict[str, Any] = {"mri": RandMRIDegradationd, "ct": RandCTDegradationd}
 SEVERITIES = range(1, 6)
@@ -64,20 +63,16 @@ class DegradedCases(Sequence[dict[str, Any]]):
     seed, the case's name and the effect, so along a curve only the strength changes.
 
     Args:
+        run: has the cases and the seed. Its `degradation` is by default "ct" if the plan normalizes as CT.
         plan: the model's.
-        cases: the cases to score.
-        kind: "mri" or "ct"; by default "ct" if the plan normalizes as CT.
         effects: names of the effects to try, or "all" for the whole chain; by default each of these.
-        seed: of the draws.
     """
 
-    def __init__(
-        self, plan: Plan, cases: Sequence[tuple[Case, CaseStatistics]], kind: str | None, effects: Any, seed: int
-    ) -> None:
+    def __init__(self, run: Run, plan: Plan, effects: Any = None) -> None:
         self.plan = plan
-        self.cases = [case for case, _ in cases]
-        self.seed = seed
-        kind = settings.literal(kind) or ("ct" if plan.normalization[0]["kind"] == "ct" else "mri")
+        self.cases = [case for case, _ in run.cases.validation]
+        self.seed = run.seed
+        kind = run.settings["degradation"] or ("ct" if plan.normalization[0]["kind"] == "ct" else "mri")
         self.chain = CHAINS[settings.choice("degradation", kind, CHAINS)]
         known = [*self.chain.table, "all"]
         self.conditions = [Condition("clean", 0)]

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from monai_ext.inference import Predictor, stock
+from monai_ext.inference import Predictor
 from monai_ext.inference.layers import check_input, resized_levels
 from monai_ext.inference.task_export import TaskExport, entry
 from monai_ext.networks import CosineEmbedder
 from monai_ext.tasks.embedding.plan import Plan
-from monai_ext.workflow.plan import channel_names
 
 
 class UnitEmbedding(nn.Module):
@@ -40,9 +37,12 @@ class Export(TaskExport):
     """The training identities' directions are left out: each is a template of somebody, and inference needs none."""
 
     scores = ("accuracy", "tar", "far", "tar_at_threshold", "far_at_threshold")
+    table = "embeddings.csv"
 
-    def __init__(self, plan: Plan, network: nn.Module) -> None:
-        super().__init__(plan, network)
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__(predictor)
+        plan = self.plan
+        network = self.network
         self._is_planned = isinstance(network, CosineEmbedder) and "network_def" not in plan.overlays
         for part in (part for part in network.modules() if isinstance(part, CosineEmbedder)):
             part.directions = nn.Parameter(torch.zeros_like(part.directions[: 1 if self._is_planned else None]), False)
@@ -54,37 +54,14 @@ class Export(TaskExport):
     def graph(self, network: nn.Module) -> nn.Module:
         return UnitEmbedding(network, self.plan)
 
-    def config(self) -> stock.Config:
-        return {
-            "peak": stock.image_peak(self.plan.white_level),
-            "preprocessing": stock.chain(
-                *stock.load_image(), stock.rows_first(), stock.to_unit(), *self.recorded_steps()
-            ),
-            "postprocessing": stock.chain(stock.step("EnsureTyped", "pred", device="cpu")),
-            "handlers": [stock.table_saver("embeddings.csv", "pred")],
-        }
-
     def formats(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        takes = (
-            f"Gray or RGB images in 0..1, rows first, of any size. The graph resizes them to {self.plan.image_size}."
-        )
         gives = "Embeddings of unit length. The product of two is their cosine."
         stated = {}
         if self.threshold is not None:
             stated["threshold"] = self.threshold.value
             gives += f" Above {self.threshold.value:.6g}, they show one identity."
         pred = entry(["embedding"], [], [-1, 1], type="tuples", format="embedding", description=gives)
-        return (
-            entry(channel_names(3), ["*", "*"], [0, 1], description=takes),
-            pred | {"num_channels": self.plan.embedding_size, **stated},
-        )
-
-    def shapes(self) -> list[list[int]]:
-        rows, columns = self.plan.image_size
-        return [[3, rows, columns], [3, rows * 3 // 2 + 1, columns * 5 // 4 + 3]]
-
-    def compared(self, predictor: Predictor, path: Path, results: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        return {"embedding": (predictor(path), results[0]["pred"])}
+        return (super().formats()[0], pred | {"num_channels": self.plan.embedding_size, **stated})
 
     def counts(self) -> dict[str, Any]:
         return {"Training identities": self.plan.num_classes}

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from monai_ext.errors import DataError, abbreviate
-from monai_ext.utils.files import read_json
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.work import map_shared
-from monai_ext.workflow.run import Run
 
 _SAMPLED_CASES = 32
 
@@ -24,23 +21,41 @@ class Record:
     train_cases: Sequence[str] = ()
     validation_cases: Sequence[str] = ()
     sample_digests: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    trained_digests: Sequence[str] | None = None
+    trained_digests: Sequence[str] = ()
 
     @classmethod
-    def of(cls, fields: Mapping[str, Any]) -> Record:
-        """From a plan's fields, of which it may lack any."""
-        return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls) if fields.get(field.name)})
+    def of(cls, plan: Any) -> Record:
+        """From a plan, which may lack any of the fields, or be None."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        return cls(**{name: getattr(plan, name) for name in names if hasattr(plan, name)})
 
 
-def source_plan(run: Run) -> dict[str, Any]:
-    """The fields of the plan beside the run's `init_weights`; none if there is no such plan."""
-    weights = run.settings.get("init_weights")
-    path = Path(str(weights)).expanduser().with_name("plan.json") if weights else None
-    content = read_json(path) if path and path.is_file() else None
-    return content if isinstance(content, dict) else {}
+class Selecting(Protocol):
+    """What choosing cases reads from a bundle's `Run`, and notes in it."""
+
+    mode: str
+    seed: int
+    world: Any
+    settings: dict[str, Any]
+    checks_only: bool
+    table: Any
+    split: Any
+    patients: dict[str, str]
+    sample_digests: dict[str, str]
+    trained_digests: list[str]
+
+    @property
+    def source_plan(self) -> Any: ...
+
+    def chooses_as_stored(self) -> bool: ...
 
 
-def _digests(run: Run, names: Sequence[str], digest: Callable[[str], str]) -> dict[str, str]:
+def pixel_digest(image: Any) -> str:
+    """The same for the same pixels, whatever file they came from."""
+    return hashlib.blake2b(image.numpy().tobytes(), digest_size=8).hexdigest()
+
+
+def _digests(run: Selecting, names: Sequence[str], digest: Callable[[str], str]) -> dict[str, str]:
     def try_digest(name: str) -> str:
         try:
             return digest(name)
@@ -51,7 +66,7 @@ def _digests(run: Run, names: Sequence[str], digest: Callable[[str], str]) -> di
     return {name: value for name, value in zip(names, found, strict=True) if value}
 
 
-def other_contents(run: Run, record: Record, names: Sequence[str], digest: Callable[[str], str]) -> set[str]:
+def other_contents(run: Selecting, record: Record, names: Sequence[str], digest: Callable[[str], str]) -> set[str]:
     """Those of `names` that are not the `record`'s cases of those names. Outside its sample, the majority decides."""
     digests = _digests(run, sorted(record.sample_digests.keys() & names), digest)
     others = {name for name, found in digests.items() if found != record.sample_digests[name]}
@@ -65,7 +80,7 @@ def other_contents(run: Run, record: Record, names: Sequence[str], digest: Calla
     return others
 
 
-def namesakes(run: Run, plan: Any, names: Sequence[str], digest: Callable[[str], str]) -> set[str]:
+def namesakes(run: Selecting, plan: Any, names: Sequence[str], digest: Callable[[str], str]) -> set[str]:
     """Those of `names` that the model knows, but with other contents. In training, a sample is noted for that.
 
     Args:
@@ -77,13 +92,4 @@ def namesakes(run: Run, plan: Any, names: Sequence[str], digest: Callable[[str],
     if run.mode == "train":
         run.sample_digests = _digests(run, names[:: len(names) // _SAMPLED_CASES + 1], digest)
         return set()
-    return set() if plan is None else other_contents(run, Record.of(vars(plan)), names, digest)
-
-
-def chooses_as_stored(run: Run) -> bool:
-    """Whether the settings that choose cases are those in the `run.json` of the model that is resumed or scored."""
-    stored: Mapping[str, Any] = {}
-    with contextlib.suppress(DataError, KeyError, TypeError, ValueError):  # then only unset ones are known to agree
-        stored = dict(read_json(run.model_dir.parent / "run.json")["settings"])
-    names = [name for name, setting in run.task.declared.items() if setting.chooses_cases and name in run.settings]
-    return all(str(run.settings[name] or "") == str(stored.get(name) or "") for name in names)
+    return set() if plan is None else other_contents(run, Record.of(plan), names, digest)

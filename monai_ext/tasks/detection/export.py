@@ -14,7 +14,6 @@ from monai_ext.inference import Predictor, stock
 from monai_ext.inference.layers import check_input, resized_levels
 from monai_ext.inference.stock import step
 from monai_ext.inference.task_export import TaskExport, entry
-from monai_ext.workflow.plan import channel_names
 
 _THRESHOLD = 0.5
 _HIGHEST_SCORE = 1 - 1e-6  # that float32 tells from 1 with room to spare
@@ -52,13 +51,9 @@ class Export(TaskExport):
         if self.threshold is not None:
             row = f"torch.cat([{row}, {row} > @decision_threshold])"
             marked = f"{marked} * (x[1:] > @decision_threshold)"
-        return {
+        return super().config() | {
             "threshold": _THRESHOLD,
             **self._stated(),
-            "peak": stock.image_peak(self.plan.white_level),
-            "preprocessing": stock.chain(
-                *stock.load_image(), stock.rows_first(), stock.to_unit(), *self.recorded_steps()
-            ),
             "postprocessing": stock.chain(
                 *stock.invert(),
                 step("CopyItemsd", "pred", names="score"),
@@ -70,20 +65,13 @@ class Export(TaskExport):
         }
 
     def formats(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        takes = (
-            f"Gray or RGB images in 0..1, rows first, of any size. The graph resizes them to {self.plan.image_size}."
-        )
         gives = f"At the input's size: each pixel's probability, marked above {_THRESHOLD}, and the image's, repeated."
         if self.threshold is not None:
             gives += f" Only an image above {self.threshold.value:.6g} is a positive, and keeps its marks."
         return (
-            entry(channel_names(3), ["*", "*"], [0, 1], description=takes),
+            super().formats()[0],
             entry(["mask", "score"], ["*", "*"], [0, 1], threshold=_THRESHOLD, description=gives, **self._stated()),
         )
-
-    def shapes(self) -> list[list[int]]:
-        rows, columns = self.plan.image_size
-        return [[3, rows - 3, columns], [3, rows * 3 // 2 + 1, columns * 5 // 4 + 3]]
 
     def compared(self, predictor: Predictor, path: Path, results: Sequence[dict[str, Any]]) -> dict[str, Any]:
         mask, probabilities = predictor(path, probabilities=True)

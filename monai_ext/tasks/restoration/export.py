@@ -18,9 +18,9 @@ from monai_ext.inferers.tiled import multiple_of
 from monai_ext.io.geometry import Grid
 from monai_ext.io.raster import read_raster
 from monai_ext.io.volumes import write_volume
+from monai_ext.models.plan import channel_names
 from monai_ext.tasks.restoration.cache import SAMPLED_VALUES
 from monai_ext.tasks.restoration.plan import Plan
-from monai_ext.workflow.plan import channel_names
 
 
 class InOwnUnits(nn.Module):
@@ -82,9 +82,11 @@ class Export(TaskExport):
     """The graph takes and gives the file's own units, in one pass over the whole image."""
 
     plan: Plan
+    scores = ("psnr", "input_psnr", "ssim", "input_ssim")
 
-    def __init__(self, plan: Plan, network: nn.Module) -> None:
-        super().__init__(plan, network)
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__(predictor)
+        plan = self.plan
         self.is_2d = len(plan.scale) == 2
         self.suffixes = stock.IMAGE_SUFFIXES if self.is_2d else stock.VOLUME_SUFFIXES
 
@@ -96,7 +98,7 @@ class Export(TaskExport):
             return {
                 "output_ext": ".png",
                 "peak": stock.PEAK,
-                "preprocessing": stock.chain(*stock.load_image(), stock.rows_first(), *self.recorded_steps()),
+                "preprocessing": stock.chain(*stock.load_image(), stock.rows_first()),
                 "postprocessing": stock.chain(
                     *stock.invert(), step("Lambdad", "pred", func=stock.AS_STORED), stock.save("@output_ext")
                 ),
@@ -104,7 +106,7 @@ class Export(TaskExport):
         return {
             "voxel_map": "$lambda x: monai.transforms.utils.scale_affine(x.meta['spatial_shape'], x.shape[1:])",
             "affine": "$lambda x: torch.as_tensor(np.matmul(np.asarray(x.meta['original_affine']), @voxel_map(x)))",
-            "preprocessing": stock.chain(*stock.load_volume(), *self.recorded_steps()),
+            "preprocessing": stock.chain(*stock.load_volume()),
             "postprocessing": stock.chain(
                 *stock.invert(),
                 step(

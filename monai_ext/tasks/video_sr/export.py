@@ -15,8 +15,8 @@ from monai_ext.inference.layers import check_input, cropped, padded
 from monai_ext.inference.stock import step
 from monai_ext.inference.task_export import TaskExport, entry, write_blotches
 from monai_ext.io.pixels import to_unit
+from monai_ext.models.plan import channel_names
 from monai_ext.tasks.video_sr.plan import Plan
-from monai_ext.workflow.plan import channel_names
 
 _MULTIPLE = 4  # as in inference.json
 _KEYS = ["image", "target"]  # the target's file names the result
@@ -73,7 +73,7 @@ class Export(TaskExport):
     """The config lists each frame's window, and the graph restores one."""
 
     plan: Plan
-    case_kind = "clips"
+    scores = ("psnr", "input_psnr", "ssim", "input_ssim")
 
     def graph(self, network: nn.Module) -> nn.Module:
         return FromStackedFrames(network, self.plan)
@@ -94,7 +94,7 @@ class Export(TaskExport):
             "gain": _GAIN.format(stock.least_white(plan.white_level, _HIGHEST)),
             "datalist": _WINDOWS,
             "peak": stock.PEAK,
-            "preprocessing": stock.chain(*loading, _BRIGHTEN, *self.recorded_steps()),
+            "preprocessing": stock.chain(*loading, _BRIGHTEN),
             "postprocessing": stock.chain(*stock.invert("target"), _DARKEN, *rounding, stock.save("@output_ext")),
         }
 

@@ -1,0 +1,38 @@
+"""Score a model, by default on its own held-out cases."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from monai_ext.cli import summarize
+from monai_ext.cli.launch import add_bundle_arguments, model_settings, run_bundle
+from monai_ext.errors import SettingError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_bundle_arguments(parser, has_model=True)
+    parser.add_argument("data", metavar="DATA", type=Path, nargs="?", help="by default the data that it was trained on")
+    parser.add_argument("--output_dir", "--output-dir", type=Path, help="by default the folder of the run")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from monai_ext.evaluation.provenance import read_settings
+    from monai_ext.models.files import find_weights
+
+    task, paths = model_settings(arguments)
+    runs = [weights.absolute().parent.parent for weights in find_weights(arguments.model)]
+    if runs[1:] and arguments.data is None and not arguments.settings:
+        print("Each fold is scored on its own held-out cases. To score the ensemble, give DATA or --split_file test.")
+        defaults = argparse.Namespace(**vars(arguments), dataset_dir=None, device=None, surface_tolerance=None)
+        return summarize.report(runs, (arguments.output_dir or arguments.model) / "summary", defaults)
+    data = arguments.data or read_settings(runs[0]).get("dataset_dir")
+    if data is None:
+        raise SettingError(f"{arguments.model} does not say which data it was trained on. Give the DATA to score.")
+    output = arguments.output_dir
+    if output is None and not (runs[0] / "run.json").is_file():
+        raise SettingError(f"{arguments.model} is no run that could take the scores. Give a folder as --output_dir.")
+    if output is None:
+        output = runs[0].parent if runs[1:] else runs[0]
+    paths |= {"dataset_dir": data, "output_dir": output}
+    return run_bundle(arguments.bundle, task, "evaluate", paths, arguments)

@@ -1,0 +1,79 @@
+"""Where the weights and the plan of a trained model lie."""
+
+from __future__ import annotations
+
+import glob
+from pathlib import Path
+from typing import Any
+
+from monai_ext.errors import DataError, SettingError
+from monai_ext.migrations import PLAN_FORMAT, migrate_plan
+from monai_ext.utils.files import PathLike, read_json
+
+BEST_WEIGHTS = "model.pt"
+PLAN_FILE = "plan.json"
+
+
+def has_plan(folder: Path) -> bool:
+    return (folder / PLAN_FILE).is_file()
+
+
+def read_plan(folder: PathLike) -> dict[str, Any]:
+    """The content of a folder's `plan.json`, in today's format."""
+    path = Path(folder, PLAN_FILE)
+    content = read_json(path)
+    if not isinstance(content, dict) or not isinstance(content.get("task"), str):
+        raise DataError(f"{path} is not a plan of monai_ext. Use the tool that wrote it.")
+    if content.get("format_version") not in range(1, PLAN_FORMAT + 1):
+        raise DataError(f"{path} has a format that this release does not know. Upgrade monai_ext.")
+    try:
+        return migrate_plan(content, path.parent)
+    except (TypeError, AttributeError) as error:
+        raise DataError(f"{path} is not a valid plan: {error} Restore the file.") from error
+
+
+def model_folders(path: Path) -> list[Path]:
+    """The folders with a plan that `path` stands for: that of a run or an export, or those of a cross-validation."""
+    for folder in (path / "models", path):
+        if has_plan(folder):
+            return [folder]
+    return sorted(plan.parent for plan in path.glob(f"fold_*/models/{PLAN_FILE}"))
+
+
+def _expanded(entry: Any) -> list[Path]:
+    """The paths that match a pattern, or else the entry itself."""
+    if entry in (None, ""):
+        raise SettingError(f"A model must be the folder of a training run, or a list of them; got {entry!r}.")
+    path = Path(str(entry)).expanduser()
+    if path.exists():
+        return [path]
+    matches = path.parent.glob(path.name) if path.parent.is_dir() else map(Path, glob.glob(str(path)))
+    return sorted(matches) or [path]
+
+
+def find_weights(models: Any, name: PathLike = BEST_WEIGHTS) -> list[Path]:
+    """The weights files of some models.
+
+    Args:
+        models: a run, its `models` folder, an export, a cross-validation, a weights file, or a pattern or
+            a list of these.
+        name: the file to take from a folder.
+    """
+    found = []
+    for entry in models if isinstance(models, list | tuple) and models else [models or None]:
+        for path in _expanded(entry):
+            if path.is_file():
+                found.append(path)
+            elif folders := model_folders(path):
+                found += [folder / name for folder in folders]
+            else:
+                raise DataError(
+                    f"There is no trained model in {path}: it has no {PLAN_FILE}. Train first, or give the "
+                    "output_dir of a training run, the folder of several folds, or an export."
+                )
+    return found
+
+
+def task_of(weights: Path) -> str:
+    """The task in the plan beside some weights. Without a plan it is restoration, which can do without one."""
+    return read_plan(weights.parent)["task"] if has_plan(weights.parent) else "restoration"

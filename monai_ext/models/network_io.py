@@ -1,0 +1,39 @@
+"""What a network takes and gives: its prediction among several outputs, and the check of its shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from monai_ext.errors import SettingError
+
+
+def first_output(output: Any) -> Any:
+    """Of a network's several outputs, the first is its prediction."""
+    if isinstance(output, Mapping):
+        output = list(output.values())
+    return first_output(output[0]) if isinstance(output, list | tuple) else output
+
+
+def keep_first_output(network: nn.Module, in_training: bool = True) -> None:
+    """Make the network give only its `first_output`: in evaluation, and `in_training` too."""
+    network.register_forward_hook(
+        lambda own, _, output: first_output(output) if in_training or not own.training else None
+    )
+
+
+def check_shapes(network: nn.Module, takes: Sequence[int], gives: Sequence[int], advice: str) -> None:
+    """Say what is wrong, with some `advice`, unless the network turns a sample of the shape `takes` into `gives`."""
+    training = network.training
+    try:
+        with torch.no_grad():
+            sample = torch.zeros(1, *takes, device=next(network.parameters(), torch.empty(0)).device)
+            shape: Any = tuple(first_output(network.eval()(sample)).shape)
+    except (RuntimeError, ValueError, AttributeError) as error:
+        shape = f"the error: {str(error).splitlines()[0]}"
+    network.train(training)
+    if shape != (1, *gives):
+        raise SettingError(f"The network must turn {(1, *takes)} into {(1, *gives)}, but gives {shape}\n{advice}")

@@ -1,0 +1,53 @@
+"""Which model the settings of a run name: the one that it uses, and the one that it fine-tunes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from monai_ext.errors import DataError
+from monai_ext.models.config import Config
+from monai_ext.models.files import BEST_WEIGHTS, find_weights, has_plan, model_folders, read_plan
+from monai_ext.models.model import Model
+from monai_ext.models.plan import StoredPlan
+
+
+def open_model(kind: type[StoredPlan], config: Config, settings: Mapping[str, Any], output_dir: Path) -> Model:
+    """The model that an evaluation or an inference uses.
+
+    A `weights` file goes with the plan beside it. Without one it takes that of a given `model_dir`, or that of the run
+    in whose folder it lies. Any other `weights` is the name of a file in the model's folder, or in each member's.
+    """
+    given = settings.get("model_dirs") or settings.get("model_dir")
+    weights = Path(str(settings.get("weights") or BEST_WEIGHTS)).expanduser()
+    is_a_name = len(weights.parts) == 1 and not weights.exists() and (given or model_folders(output_dir))
+    if is_a_name or not settings.get("weights"):
+        return Model(find_weights(given or output_dir, weights), kind, config, settings)
+    if weights.is_dir():
+        return Model(find_weights(weights), kind, config, settings)
+    plan_dir = None
+    if has_plan(weights.parent) and weights.exists():
+        plan_dir = weights.parent
+    elif given or (weights.resolve().is_relative_to(output_dir.resolve()) and model_folders(output_dir)):
+        plan_dir = find_weights(given or output_dir)[0].parent
+    return Model([weights], kind, config, settings, plan_dir)
+
+
+def initial_weights(settings: Mapping[str, Any]) -> Path | None:
+    """The file that `init_weights` names. Of a cross-validation it is that of the run's fold, or else the first."""
+    if not settings.get("init_weights"):
+        return None
+    path = Path(str(settings["init_weights"])).expanduser()
+    if not path.exists():
+        raise DataError(f"There are no weights at {path}. Give a run's folder or a weights file as init_weights.")
+    own_fold = path / f"fold_{settings.get('fold')}"
+    return find_weights(own_fold if own_fold.is_dir() else path)[0]
+
+
+def open_source(kind: type[StoredPlan], settings: Mapping[str, Any]) -> Model | None:
+    """The model that a new run fine-tunes; None unless its `init_weights` have a plan of this `kind` beside them."""
+    path = initial_weights(settings)
+    if path is None or not has_plan(path.parent) or not kind.has_task(read_plan(path.parent)["task"]):
+        return None
+    return Model([path], kind, Config(), {"weights_key": settings.get("weights_key")})
