@@ -18,7 +18,16 @@ from timing import describe_machine
 HERE = Path(__file__).resolve().parent
 OURS = HERE.parent / "bundles" / "segmentation" / "configs" / "train.json"
 STEPS = {"max_epochs": 5, "epoch_length": 52}
-FIXED_PLAN = {"plan#_target_": "monai_ext.tasks.segmentation.make_plan"}  # whose network the stock bundle has too
+LIKE_STOCK = {  # the network, batch, optimizer and augmentation of the stock bundle
+    "network_name": "UNet",
+    "patch_size": [32, 48, 32],
+    "batch_size": 4,
+    "normalization": "volume",
+    "mirror_axes": [],
+    "val_interval": 5,
+    "optimizer#_target_": "torch.optim.AdamW",
+    "plan#augmentation": "loader",
+}
 
 
 def run(title, config, data, output, **settings):
@@ -63,7 +72,7 @@ def copies(source, target, count):
 
 def speed(source, root):
     data = copies(source, root / "data", 1)
-    ours = run("ours", OURS, data, root / "ours", **STEPS, **FIXED_PLAN)
+    ours = run("ours", OURS, data, root / "ours", **STEPS, **LIKE_STOCK)
     for number, options in enumerate(({}, {"num_workers": 2}, {"train_metric": False})):
         stock = run(
             f"stock {options or ''}",
@@ -81,7 +90,7 @@ def scaling(source, root):
     """Five steps and one validation, so nearly all of the time is start-up."""
     for count in (1, 10):
         data, steps = copies(source, root / f"data{count}", count), {"max_epochs": 5, "epoch_length": 1}
-        run(f"ours, {208 * count} cases", OURS, data, root / f"ours{count}", **steps, **FIXED_PLAN)
+        run(f"ours, {208 * count} cases", OURS, data, root / f"ours{count}", **steps, **LIKE_STOCK)
         run(
             f"stock, {208 * count} cases",
             HERE / "stock_bundle.json",

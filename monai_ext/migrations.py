@@ -50,8 +50,8 @@ def _segmentation(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
     if recipe is None:
         return {
             "recipe": "short",
-            "loss": "partial",
-            "optimizer": "adamw",
+            "loss_kind": "partial",
+            "optimizer_kind": "adamw",
             "foreground_prob": 0.33,
             "augmentation": "loader",
             "keeps_thick_slices": False,
@@ -59,8 +59,8 @@ def _segmentation(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
         }
     optimizer = "sgd" if recipe == "full" else "muon"
     return {
-        "loss": "partial" if _class_of("loss", folder) == "PartialDiceCELoss" else "pooled",
-        "optimizer": "adamw" if _class_of("optimizer", folder) == "AdamW" else optimizer,
+        "loss_kind": "partial" if _class_of("loss", folder) == "PartialDiceCELoss" else "pooled",
+        "optimizer_kind": "adamw" if _class_of("optimizer", folder) == "AdamW" else optimizer,
         "foreground_prob": 0.33 if recipe == "full" else 0.66,
     }
 
@@ -70,7 +70,7 @@ def _restoration(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
     if not plan.pop("names_by_path", False):
         layout = "every_file"
     is_relative = plan.get("clean_prob") and _class_of("loss", folder) != "CharbonnierLoss"
-    return {"layout": layout, "loss": "psnr" if is_relative else "charbonnier"}
+    return {"layout": layout, "loss_kind": "psnr" if is_relative else "charbonnier"}
 
 
 def _video(plan: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -35,7 +35,9 @@ def _settings_of(task: Task, config: Config) -> list[str]:
 
 def _open_bundle(folder: Path, overrides: Mapping[str, Any]) -> tuple[Task, Config]:
     """A bundle's task, and its inference config with the `overrides`."""
-    config = Config(ConfigParser({"imports": [], **ConfigParser.load_config_file(folder / "configs/inference.json")}))
+    config = Config(
+        ConfigParser({"imports": [], "amp": "auto", **ConfigParser.load_config_file(folder / "configs/inference.json")})
+    )
     name = config.raw("runtime#task")
     if "." in name and str(folder) not in sys.path:  # as MONAI does for a bundle with a module of its own
         sys.path.insert(1, str(folder))

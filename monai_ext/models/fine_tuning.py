@@ -18,7 +18,7 @@ from monai_ext.seeding import preserved_globals
 from monai_ext.utils.state_dicts import State, bare
 from monai_ext.utils.weights import load_weights
 
-_ABSENT_LOGIT = -5.0  # of a new region, which at first is nowhere
+_HANDICAP = 5.0  # taken off the logit of a new class, which at first is nowhere
 
 logger = logging.getLogger(__name__)
 
@@ -28,26 +28,40 @@ def inherited_white(found: int, source: Any) -> int:
     return found if source is None or source.white_level == FULL_WHITE else max(found, source.white_level)
 
 
-def _by_class(
-    tensor: torch.Tensor, axes: Sequence[int], rows: Sequence[int | None], fill: float | None
-) -> torch.Tensor:
-    """A tensor with the classes on these `axes` in the order of `rows`.
+def _new_row(name: str, saved: torch.Tensor, axis: int, activation: str) -> torch.Tensor:
+    """A tensor's values for a new class, which leave the old classes' predictions as they were.
 
-    A new class gets `fill`, or else the mean of the old ones, which never wins a softmax. A further axis takes the
-    classes as inputs, and there a new one has no weight. So the old classes' outputs stay as they were.
+    Under a softmax the mean of the old classes never wins. Under a sigmoid, a logit without weights is its bias.
     """
+    row = saved.mean(axis, keepdim=True)
+    if activation == "cosine":
+        return torch.randn_like(row) * saved.std()
+    if name.endswith("bias"):
+        return row - _HANDICAP if activation == "softmax" else torch.full_like(row, -_HANDICAP)
+    return torch.zeros_like(row) if activation == "sigmoid" and saved.ndim > 1 else row
+
+
+def _by_class(
+    name: str, saved: torch.Tensor, axes: Sequence[int], rows: Sequence[int | None], activation: str
+) -> torch.Tensor:
+    """A tensor with the classes on its `axes` in the order of `rows`. Any further axis takes them as inputs."""
     for axis in axes:
-        new = torch.zeros_like(tensor.narrow(axis, 0, 1))
-        if axis == axes[0]:
-            new += tensor.mean(axis, keepdim=True) if fill is None else fill
-        tensor = torch.cat([new if row is None else tensor.narrow(axis, row, 1) for row in rows], axis)
-    return tensor
+        parts = []
+        for row in rows:
+            if row is not None:
+                parts.append(saved.narrow(axis, row, 1))
+            elif axis == axes[0]:
+                parts.append(_new_row(name, saved, axis, activation))
+            else:
+                parts.append(torch.zeros_like(saved.narrow(axis, 0, 1)))
+        saved = torch.cat(parts, axis)
+    return saved
 
 
 def _class_axes(state: State, other: State, counts: tuple[int, int]) -> dict[str, list[int]]:
     """By tensor, the axes on which two networks have these two numbers of classes."""
     found = {}
-    for name in state.keys() & other.keys():
+    for name in sorted(state.keys() & other.keys()):
         sides = zip(getattr(state[name], "shape", ()), getattr(other[name], "shape", ()), strict=False)
         if axes := [axis for axis, pair in enumerate(sides) if pair == counts]:
             found[name] = axes
@@ -83,15 +97,7 @@ def start_from(network: nn.Module, plan: StoredPlan, source: Model) -> None:
                 f"{path} has the outputs {source.plan.class_names()}, and this run has {plan.class_names()}. It cannot "
                 "be told which weights of this network give which. Number the labels as the source has them."
             )
-        changed = {}
-        for name, own in axes.items():
-            fill = None
-            if not plan.has_exclusive_outputs and name.endswith("bias"):
-                fill = _ABSENT_LOGIT
-            elif not plan.has_exclusive_outputs and saved[name].ndim > 1:
-                fill = 0
-            changed[name] = _by_class(saved[name], own, rows, fill)
-        return saved | changed
+        return saved | {name: _by_class(name, saved[name], axes[name], rows, plan.activation()) for name in axes}
 
     load_weights(network, path, strict=False, key=source.key, adapt=rearranged)
     new = [name for name, row in zip(plan.class_names(), rows, strict=True) if row is None]

@@ -47,7 +47,6 @@ class StoredPlan:
     records: ClassVar[tuple[str, ...]] = ()
     owners: ClassVar[dict[str, str]] = {"network_args": "network_name"}  # a field is void once its owner changes
     network_advice: ClassVar[str] = "Check network_name and network_args."
-    has_exclusive_outputs: ClassVar[bool] = True  # the largest output wins, as under a softmax
 
     # These two belong to a model in use, and are not stored.
     is_network_given = False  # by the config, so that `build_network` is only asked for a part of it
@@ -172,6 +171,10 @@ class StoredPlan:
     def class_names(self) -> list[str]:
         """What the rows of the network's last layer stand for. Fine-tuning matches them by these names."""
         return self.network_io()["outputs"][0]
+
+    def activation(self) -> str:
+        """How the classes' outputs decide: by a "softmax", each by its "sigmoid", or by the largest "cosine"."""
+        return "softmax"
 
     def rows_in(self, source: Any) -> list[int | None]:
         """For each of `class_names`, its place among those of the `source` plan; None for a new one."""

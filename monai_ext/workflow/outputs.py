@@ -198,7 +198,8 @@ class PredictionSaver:
         if isinstance(output, list):
             samples = [{**item, **own} for item, own in zip(batch, output, strict=True)]
         else:
-            samples = [{**{key: batch[key][n] for key in batch}, "pred": pred} for n, pred in enumerate(output["pred"])]
+            keys = batch.keys() - {"others"}  # the images of an ensemble's later members
+            samples = [{**{key: batch[key][n] for key in keys}, "pred": pred} for n, pred in enumerate(output["pred"])]
         # A finished item comes again if nothing else is left, in a smaller batch, which may round differently.
         done = {} if self.outputs is None else self.outputs.done
         named = [(sample.get("stem") or sample["name"], sample) for sample in samples]

@@ -352,7 +352,7 @@ def test_a_released_restoration_model_is_scored_on_the_cases_that_it_held_out(sc
         as_nifti(tmp_path / "data" / "site", f"c{number}", image, label)
     run("train", tmp_path / "data", tmp_path, "restoration", **RESTORATION).ok()
     trained = ["c0_images", "c0_labels", "c1_labels", "c2_images", "c2_labels"]
-    began = {"names_by_path": False, "train_cases": trained, "validation_cases": ["c1_images"], "sample_digests": {}}
+    began = {"layout": "every_file", "train_cases": trained, "validation_cases": ["c1_images"], "sample_digests": {}}
     (tmp_path / "models" / "plan.json").write_text(json.dumps({**plan_of(tmp_path), **began}))
     assert ": 1 validation cases (those that" in run("evaluate", tmp_path / "data", tmp_path, "restoration").ok().log
 

@@ -14,7 +14,8 @@ from monai_ext.datasets import ClassFolders
 from monai_ext.datasets.synthetic.drawings import write_signs
 from monai_ext.inference import Predictor
 from monai_ext.metrics import verification_accuracy
-from monai_ext.tasks.embedding import Plan, TrainingImages
+from monai_ext.tasks.embedding import Plan
+from monai_ext.tasks.embedding.datasets import TrainingImages
 from tests.support import bundles, faults
 from tests.support.formats import FIXTURES, write_pack
 
@@ -49,7 +50,9 @@ def test_it_learns_and_the_score_is_that_of_the_saved_embeddings(tmp_path, head)
 def test_turned_copies_are_pillows_eight_orientations_each_with_its_own_class(tmp_path):
     folders = ClassFolders(write_signs(tmp_path / "signs", 3, 2, 16), normalize=False)
     identities = SimpleNamespace(images=folders, train=[2, 3, 5], classes=np.array([-1, 0, 1]))
-    images = TrainingImages(Plan([16, 16], 8, 2, False, "Regressor", {}, turned_copies=True), identities)
+    images = TrainingImages(
+        SimpleNamespace(cases=identities), Plan([16, 16], 8, 2, False, "Regressor", {}, turned_copies=True)
+    )
     assert [item["label"] for item in images] == [*range(8), *range(8), *range(8, 16)]
     assert images.record(15) == folders.record(3)
     upright = Image.open(folders.entry(3)[0]).convert("RGB")

@@ -79,7 +79,6 @@ def test_an_unknown_flag_or_argument_names_the_nearest(bundle, mode, refused):
         ({}, {"splits_file": None}, "mean --split_file"),
         ({}, {"train#trainer#max_epoch": 1}, "mean train#trainer#max_epochs"),
         ({}, {"train#dataloader#num_worker": 1}, "mean train#dataloader#num_workers"),
-        ({}, {"optimizer#weight_decy": 0.1}, "mean optimizer#weight_decay"),
         ({}, {"validate#windows#overlpa": 0.1}, "mean validate#windows#overlap"),
         ({}, {"train#trainer#max_grad_norm": None}, "MONAI drops .* write null"),
         ({}, {"ema_decay": None}, "MONAI drops --ema_decay"),
@@ -87,7 +86,7 @@ def test_an_unknown_flag_or_argument_names_the_nearest(bundle, mode, refused):
         ({"epochs": 3}, {}, "mean max_epochs"),
         ({"validate#additional_metric": {}}, {}, "mean validate#additional_metrics"),
         ({"+train#random_transform": []}, {}, "mean train#random_transforms"),
-        ({"+train#random_transforms": [{"_target_": "RandFlipd", "key": "image"}]}, {}, "#4#keys"),
+        ({"+train#random_transforms": [{"_target_": "RandFlipd", "key": "image"}]}, {}, "#2#keys"),
         ({}, {"weights": "model.pt"}, "as --init_weights"),
         ({"model_dir": "elsewhere"}, {}, "model_dir has no effect in training"),
         ({}, {"effects": "noise"}, "no part of these configs reads it"),
@@ -142,13 +141,12 @@ def test_training_flags_may_be_repeated_and_cannot_change_a_trained_model(bundle
         ("restoration", "inference", {"network_args": {"blocks": 9}, "part": "plan"}, "cannot change a trained"),
         ("restoration", "inference", {"low_quality_dir": "small"}, "images to restore as --dataset_dir"),
         ("restoration", "train", {"adversarial_weight": 0.5}, "no part of these configs"),
-        ("segmentation", "inference", {"model_dirs": ["a", "b"]}, "no part of these configs"),
         ("segmentation", "inference", {"weights_key": "ema"}, "Give it with --weights"),
         ("detection", "train", {"stage": "cls", "part": "schedule"}, "would stay random"),
         ("detection", "evaluate", {"false_positive_rate": 0.3, "part": "validate#evaluator"}, "sets no threshold"),
+        ("segmentation", "train", {"optimizer#weight_decy": 0.1, "part": "optimizer"}, "nearest is weight_decay"),
         ("segmentation", "train", {"loss#smooth": 0.1, "part": "loss"}, "smooth, which PooledDiceCELoss"),
         ("segmentation", "train", {"optimizer#amsgrad": True, "part": "optimizer"}, "amsgrad, which ConvMuon"),
-        ("segmentation", "train", {"train#random_transforms#0#warp_prob": 1, "part": "plan"}, "has no use for it"),
         ("segmentation", "train", {"loss#_target_": "DiceLoss", "part": "steps_per_epoch"}, "softmax to true"),
         ("restoration", "train", {"loss#floor": 0.1, "part": "loss"}, "floor, which CharbonnierLoss"),
     ],
@@ -168,17 +166,6 @@ def test_arguments_change_the_planned_parts_or_are_refused(bundle, build, refuse
 def test_the_full_recipe_keeps_its_optimizer(build):
     optimizer = build("segmentation", "train", part="optimizer", gpu_memory=8, **{"optimizer#weight_decay": 0.1})
     assert type(optimizer) is torch.optim.SGD and optimizer.defaults["weight_decay"] == 0.1
-
-
-def test_a_run_that_began_with_other_parts_than_the_planned_ones_resumes(tmp_path):
-    """Release 0.2.0 chose these classes by the arguments alone."""
-    arguments = {"network_args": {"channels": [2, 4]}, "optimizer#betas": [0.8, 0.9], "loss#smooth": 0.1}
-    named = {"network_name": "UNet", "optimizer#_target_": "torch.optim.AdamW", "optimizer#weight_decay": 0.05}
-    named["loss#_target_"] = "monai_ext.losses.PartialDiceCELoss"
-    run = ("segmentation", "train", RELEASE / "segmentation/data", tmp_path)
-    bundles.run(*run, max_epochs=1, epoch_length=1, **arguments, **named).ok()
-    del named["network_name"], named["loss#_target_"], named["optimizer#_target_"]
-    assert "Resuming from step 1" in bundles.run(*run, max_epochs=2, epoch_length=1, **arguments, **named).ok().log
 
 
 def test_a_flip_that_would_confuse_twins_is_refused(refused, tmp_path):

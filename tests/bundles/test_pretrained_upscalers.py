@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from monai_ext.tasks.restoration.exporting import InOwnUnits
 from PIL import Image
 
 from monai_ext.datasets.synthetic.drawings import write_slides
@@ -20,6 +19,7 @@ from monai_ext.metrics import psnr
 from monai_ext.networks import ResidualUpscaler, RRDBNet, SRVGGNetCompact
 from monai_ext.tasks.restoration import Plan
 from monai_ext.tasks.restoration.datasets import as_input
+from monai_ext.tasks.restoration.export import InOwnUnits
 from monai_ext.tasks.restoration.generators import generator_to_tune
 from tests.support import bundles, faults
 from tests.support.formats import FIXTURES
@@ -62,7 +62,7 @@ def test_the_sizes_are_those_of_basicsrs_networks(network, tensors, parameters):
 
 @pytest.mark.parametrize(("name", "scale"), [("rrdb_x2", 2), ("srvgg_x2", 2)])
 def test_tiles_give_the_result_of_one_pass(basicsr, name, scale):
-    network, image = Predictor(basicsr / f"{name}.pth", "cpu").models[0].network, torch.rand(1, 3, 100, 6)
+    network, image = Predictor(basicsr / f"{name}.pth", "cpu").model.new_network(), torch.rand(1, 3, 100, 6)
     with torch.no_grad():
         torch.testing.assert_close(TiledInferer([scale] * 2, 10)(image, network), network(image))
 

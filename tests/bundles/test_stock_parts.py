@@ -178,15 +178,13 @@ class TwoOutputs(torch.nn.Module):
 @every_bundle
 def test_of_several_outputs_the_first_is_the_prediction(bundle, tmp_path):
     overlay = {"network_def": {"_target_": f"{__name__}.TwoOutputs", "network": "$@plan.build_network()"}}
-    if bundle == "segmentation":
-        overlay["plan#_target_"] = "monai_ext.tasks.segmentation.make_plan"
     run(bundle, "train", tmp_path, overlay).ok()
-    overlay.pop("plan#_target_", None)
-    ours, released = (
+    run(bundle, "train", tmp_path / "plain").ok()
+    ours, plain = (
         [float(row["loss"]) for row in csv.DictReader((folder / "logs" / "train.csv").open())]
-        for folder in (tmp_path, overlays.data(bundle).parent / "finished")
+        for folder in (tmp_path, tmp_path / "plain")
     )
-    assert ours == pytest.approx(released, rel=1e-4)
+    assert ours == pytest.approx(plain, rel=1e-4)
     model = {"model_dir": str(tmp_path / "models")}
     assert "Give this command that network_def too" in run(bundle, "inference", tmp_path, **model).log
     run(bundle, "inference", tmp_path, overlay, **model).ok()

@@ -23,8 +23,7 @@ SETTINGS = {
     "accumulation_steps": 2,
     "val_interval": 1,
     "checkpoint_interval": 2,
-    "network_name": "UNet",
-    "network_args": {"channels": [4, 8], "dropout": 0.1},
+    "network_args": {"features": [4, 8]},
 }
 
 

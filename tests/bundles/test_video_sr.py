@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageSequence
 
 from monai_ext.datasets.synthetic.drawings import write_clips
-from monai_ext.tasks import Run, video_sr
+from monai_ext.workflow import Run, make_items, make_plan
 from tests.support import bundles
 from tests.support.processes import launch
 
@@ -26,12 +26,11 @@ def cases(output):
 
 
 def held_out_windows(folder):
-    clips = video_sr.CleanClips(Run("train", {"output_dir": folder / "out"}), folder / "clip_000", held_out_frames=5)
-    plan = video_sr.make_plan(clips, scale=2, noise=20, padding="replicate", degradation=None, degradation_args=None)
-    training = video_sr.training_windows(plan, clips, frame_steps=[1, 2], reverse=True)
-    return {n for _ in range(20) for item in training for n in item["numbers"].tolist()}, list(
-        video_sr.ValidationWindows(plan, clips)
-    )
+    settings = {"held_out_frames": 5, "scale": 2, "noise": 20, "padding": "replicate", "frame_steps": [1, 2]}
+    run = Run("video_sr", "train", {"dataset_dir": folder / "clip_000", "output_dir": folder / "out", **settings})
+    plan = make_plan(run)
+    trained = {n for _ in range(20) for item in make_items(run, plan, "train") for n in item["numbers"].tolist()}
+    return trained, list(make_items(run, plan, "validation"))
 
 
 def test_held_out_frames_are_never_trained_on_and_keep_their_noise(tmp_path):

@@ -16,7 +16,7 @@ from monai_ext.inference import Predictor
 from monai_ext.io.depth import sampled_white
 from monai_ext.io.volumes import read_volume
 from monai_ext.tasks import restoration, segmentation
-from monai_ext.workflow import Run
+from monai_ext.workflow import Run, make_items
 from tests.support import bundles
 from tests.support.data_sets import CUBE, opened, read_plan, save, texture, write_case, write_cases
 from tests.support.formats import FIXTURES
@@ -38,11 +38,12 @@ OTHER_UNITS = {
 ORDINARY = {"whole": CT, "inside the body": CT[4:12, 4:12], "padded": np.pad(CT, 1, constant_values=-3024)}
 
 
-def inputs(task, kind, plan, folder, **settings):
+def inputs(task, plan, folder, **settings):
     """By name, the files of the inputs that inference would take, and the reasons for those that it refuses."""
     given = {"output_dir": folder.parent / "out", "dataset_dir": folder, "device": "cpu", **settings}
+    plan.save(folder.parent / "out" / "models")
     with contextlib.closing(Run(task, "inference", given)) as run:
-        found = kind(run, plan, folder)
+        found = make_items(run, plan, "inputs")
     return {case.name: [path.name for path in case.images] for case in found.cases}, dict(found.problems)
 
 
@@ -51,7 +52,7 @@ def scans_for(channels, folder, names):
     plan.channels, plan.normalization = channels, [{"kind": "volume"}] * len(channels)
     for name in names:
         save(folder / name, CUBE if "seg" in name else texture(name, CUBE.shape))
-    return inputs(segmentation.TASK, segmentation.UnlabeledScans, plan, folder)
+    return inputs(segmentation.TASK, plan, folder)
 
 
 @pytest.mark.parametrize(
@@ -113,12 +114,7 @@ def write_cts(folder):
 
 
 def test_a_ct_in_other_units_is_refused_by_segmentation(tmp_path):
-    found = (
-        segmentation.TASK,
-        segmentation.UnlabeledScans,
-        segmentation.Plan.load(CT_RUN / "models"),
-        write_cts(tmp_path / "in"),
-    )
+    found = (segmentation.TASK, segmentation.Plan.load(CT_RUN / "models"), write_cts(tmp_path / "in"))
     taken, refused = inputs(*found)
     assert set(taken) == set(ORDINARY) and all("other units" in refused[name] for name in OTHER_UNITS)
     assert not inputs(*found, check_units=False)[1]
@@ -129,7 +125,7 @@ def test_a_ct_in_other_units_is_refused_by_segmentation(tmp_path):
 
 def test_a_ct_in_other_units_is_refused_by_restoration(tmp_path):
     plan = restoration.Plan(1, [1] * 3, "ct", 0, {}, True, [8] * 3, "ResidualUpscaler", {})
-    taken, refused = inputs(restoration.TASK, restoration.LowQualityImages, plan, write_cts(tmp_path / "in"))
+    taken, refused = inputs(restoration.TASK, plan, write_cts(tmp_path / "in"))
     assert set(taken) == set(ORDINARY) and all("Hounsfield units" in refused[name] for name in OTHER_UNITS)
 
 

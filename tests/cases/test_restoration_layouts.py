@@ -14,9 +14,10 @@ from PIL import Image
 
 from monai_ext.cases.layouts.marked import MarkedImages
 from monai_ext.errors import DataError, SettingError
-from monai_ext.tasks.restoration import TASK, CleanImages, LowQualityImages, Plan, make_plan
-from monai_ext.workflow import Run
+from monai_ext.tasks.restoration import TASK, Plan
+from monai_ext.workflow import Run, make_items, make_plan
 from tests.support import bundles
+from tests.support.models import saved
 
 SIDE = 24
 QUICK = {"max_epochs": 1, "epoch_length": 1, "network_args": {"features": 4, "blocks": 0}}
@@ -61,8 +62,7 @@ def found(tmp_path, caplog):
     def find(root, **settings):
         run = Run(TASK, "train", {"dataset_dir": root, "output_dir": tmp_path / "out", "device": "cpu", **settings})
         try:
-            images = CleanImages(run)
-            return images, make_plan(images)
+            return run.cases, make_plan(run)
         finally:
             run.close()
 
@@ -186,8 +186,10 @@ def test_a_validation_folder(found, tmp_path, caplog):
 
 
 def test_inference_takes_the_inputs_at_the_models_scale(tmp_path):
-    run = Run(TASK, "inference", {"output_dir": tmp_path, "device": "cpu"})
-    inputs = LowQualityImages(run, Plan.example(), write(tmp_path / "data", SET5 | {"own{}.png": (1, [1])}))
+    root = write(tmp_path / "data", SET5 | {"own{}.png": (1, [1])})
+    saved(Plan.example(), tmp_path)
+    run = Run(TASK, "inference", {"dataset_dir": root, "output_dir": tmp_path, "device": "cpu"})
+    inputs = make_items(run, make_plan(run), "inputs")
     run.close()
     assert sorted(case.images[0].parent.name for case in inputs.cases) == [*["LRbicx4"] * 3, "data"]
 
@@ -216,7 +218,7 @@ def test_a_run_that_pooled_the_images_resumes_with_them(tmp_path):
     root, path = write(tmp_path / "data", SET5), tmp_path / "models" / "plan.json"
     bundles.run("restoration", "train", root, tmp_path, setup=pool_everything, **QUICK).ok()
     plan = json.loads(path.read_text())
-    path.write_text(json.dumps({key: plan[key] for key in plan.keys() - {"roles_by_path", "clean_prob"}}))
+    path.write_text(json.dumps(plan | {"layout": "plain"}))
     log = bundles.run("restoration", "train", root, tmp_path, max_epochs=2).ok().log
     assert "12 training and 3 validation" in log and "Resuming" in log
 

@@ -14,11 +14,11 @@ from monai.bundle import ConfigParser
 from monai_ext.errors import ResumeError
 from monai_ext.evaluation import folds, launching
 from monai_ext.evaluation.data_stamp import data_stamp
-from monai_ext.tasks.segmentation import TASK, LabeledScans, configure
-from monai_ext.tasks.segmentation.planning import planner as configuring
+from monai_ext.tasks.segmentation import TASK
+from monai_ext.tasks.segmentation.planning import device
 from monai_ext.utils.bundles import BUNDLES, bundle_names
 from monai_ext.utils.files import write_csv, write_json, write_text
-from monai_ext.workflow import Run
+from monai_ext.workflow import Run, make_plan
 from tests.support.results import command, record
 
 every_bundle = pytest.mark.parametrize("bundle", bundle_names())
@@ -190,12 +190,12 @@ def test_a_job_waits_for_the_one_that_is_planning(tmp_path, trainings, monkeypat
 
 @pytest.mark.parametrize("recipe", ["short", "full"])
 def test_a_fold_that_is_given_sizes_times_nothing(phantoms, tmp_path, monkeypatch, recipe):
-    monkeypatch.delattr(configuring, "real_step_seconds")
+    monkeypatch.delattr(device, "real_step_seconds")
     given = {name: setting.default for name, setting in TASK.declared.items() if "train" in setting.modes}
     given |= {"dataset_dir": phantoms, "output_dir": tmp_path / "out", "device": "cpu", "gpu_memory": 8}
     given |= {"train_time": 60, "epoch_length": 5, "batch_size": 3, "network_args": {"norm": "batch"}}
     run = Run(TASK, "train", given | {"plan_sizes": SIZES | {"recipe": recipe}})
-    plan = configure(LabeledScans(run))
+    plan = make_plan(run)
     run.close()
     assert (plan.recipe, plan.spacing, plan.patch_size, plan.steps) == (recipe, [9] * 3, [8] * 3, 35)
     assert (plan.network_args["features"], plan.network_args["norm"], plan.batch_share) == ([4, 8], "batch", 3)

@@ -82,7 +82,7 @@ def test_every_bundle_is_summarized(tmp_path, calls, bundle, score):
 
 def test_a_threshold_that_was_chosen_on_the_cases_is_left_out(tmp_path, calls, capsys):
     run = stored_run(tmp_path / "run", "detection", false_positive_rate=0.5)
-    network = Predictor(run / "models" / "model_final.pt", "cpu").models[0].network
+    network = Predictor(run / "models" / "model_final.pt", "cpu").model.new_network()
     store_threshold(run / "models", ["model_final.pt"], network, Threshold(1.0, 0.5, 9))
     assert command("summarize", run, "--output", tmp_path, "--device", "cpu") == 0
     summary = record(tmp_path / "summary.json")

@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 import torch
 from monai.bundle import ConfigParser
-from monai_ext.tasks.video_sr.exporting import Export as VideoExport
 from PIL import Image
 
 from monai_ext import cli
@@ -26,7 +25,7 @@ from monai_ext.io.pixels import resized
 from monai_ext.tasks import restoration, video_sr
 from monai_ext.tasks.segmentation.export import config as stock_config
 from monai_ext.utils.files import write_json
-from tests.support.models import STORED, pixels, saved, segmenter, write_scan
+from tests.support.models import STORED, pixels, saved, segmenter, untrained_export, write_scan
 from tests.support.processes import ROOT
 
 DATA = {"segmentation": "images", "restoration": "", "video_sr": "", "detection": "images", "embedding": ""}
@@ -66,7 +65,7 @@ PLANS = {
     "painted regions": {**BITS, "regions": {"a": [1, 2], "b": [2]}, "painted": [1, 2], "crop": True},
     "overlapping structures": BITS,
     "the long preset": {
-        "recipe": None,
+        "keeps_thick_slices": False,
         "network_name": "DynUNet",
         "network_args": {**DYNUNET, "deep_supervision": True, "res_block": True},
         "mirror_axes": [1],
@@ -236,7 +235,7 @@ def test_the_windows_of_an_export_are_ours(padding, border_mode):
     clips = STORED / "video_sr" / "data"
     plan = video_sr.Plan(3, 2, 5, padding, border_mode, False, None, 0, {}, 16, {})
     parser = ConfigParser(
-        stock.inference_config([".png"], VideoExport(plan, None).config()) | {"dataset_dir": str(clips)}
+        stock.inference_config([".png"], untrained_export(plan).config()) | {"dataset_dir": str(clips)}
     )
     numbers = [[int(path[-7:-4]) for path in item["image"]] for item in parser.get_parsed_content("datalist")]
     assert numbers == [

@@ -168,8 +168,7 @@ def test_overrides_reach_the_bundles_parts(tmp_path):
     mirrored = Predictor(run, "cpu", overrides={"inferer#axes": [1]})
     assert np.array_equal(mirrored(path), mirrored(path, probabilities=True)[0])
     assert not np.array_equal(mirrored(path), Predictor(run, "cpu")(path))
-    with pytest.raises(SettingError, match="inferer of its own"):
-        Predictor([run, run], overrides={"inferer#axes": [1]})
+    assert (Predictor([run, run], "cpu", overrides={"inferer#axes": [1]})(path) == mirrored(path)).float().mean() > 0.97
     with pytest.raises(SettingError, match=r"tile_size has no effect on a segmentation model.*windows"):
         Predictor(run, overrides={"tile_size": 64})
 
@@ -209,7 +208,7 @@ def test_a_bad_input_is_refused_with_its_cause(bundle, value, options, message):
 
 
 def test_runs_that_are_none_or_do_not_fit_are_refused(tmp_path):
-    with pytest.raises(DataError, match="holds no trained model"):
+    with pytest.raises(DataError, match="no trained model"):
         Predictor(tmp_path)
     with pytest.raises(DataError, match="different bundles"):
         Predictor([STORED / name / "trained" for name in ("detection", "embedding")])

@@ -20,7 +20,7 @@ from monai_ext.errors import SettingError
 from monai_ext.inference import Predictor, export, graphs
 from monai_ext.models.recipes import as_text, rebuild
 from tests.support import bundles, overlays
-from tests.support.models import STORED, segmenter, write_scan
+from tests.support.models import STORED, segmenter, untrained_export, write_scan
 
 NAMES = ["$import this", "$import (", "@nothing", "%other.json#x", "5%" + "#" * 9, "a@" + "::" * 9, "_target_"]
 OWN = """
@@ -107,7 +107,6 @@ def test_the_metadata_of_a_run_evaluates_no_label(phantoms, tmp_path):
 @every_bundle
 def test_no_value_of_a_plan_reaches_an_exported_config(bundle, tmp_path):
     task = importlib.import_module(f"monai_ext.tasks.{bundle}")
-    exporting = importlib.import_module(f"monai_ext.tasks.{bundle}.exporting")
     task.Plan.load(overlays.model_dir(bundle)).save(tmp_path)
     stored = json.loads((tmp_path / "plan.json").read_text())
     if bundle == "segmentation":
@@ -120,7 +119,7 @@ def test_no_value_of_a_plan_reaches_an_exported_config(bundle, tmp_path):
         parent[key] = NAMES[0]
         (tmp_path / "plan.json").write_text(json.dumps(content))
         try:
-            config = exporting.Export(task.Plan.load(tmp_path), torch.nn.Identity()).config()
+            config = untrained_export(task.Plan.load(tmp_path)).config()
         except (ValueError, TypeError, LookupError, AttributeError):  # the export stops
             continue
         assert "import this" not in json.dumps(config), (*above, key)
@@ -182,7 +181,7 @@ def test_a_class_of_ones_own_is_found(way, own_module, tmp_path, monkeypatch):
     if way == "overlay":
         Path("own.json").write_text(json.dumps({"+imports": ["$import own_net"]}))
         export(run, tmp_path / "export", overlay="own.json", device="cpu")
-    assert type(Predictor(run, "cpu").models[0].network).__name__ == "Net"
+    assert type(Predictor(run, "cpu").model.new_network()).__name__ == "Net"
 
 
 def test_onnx_runtime_is_loaded_with_its_telemetry_off(monkeypatch):

@@ -9,9 +9,9 @@ from monai_ext.metrics import LabelScores
 from monai_ext.regions import Regions
 from monai_ext.reports.planes import ERRORS, error_planes
 from monai_ext.reports.worst_error import densest_voxel
-from monai_ext.tasks.detection import MaskExamples
+from monai_ext.tasks.detection.examples import MaskExamples
 from monai_ext.tasks.restoration.examples import RestorationExamples
-from monai_ext.tasks.segmentation import LabelExamples
+from monai_ext.tasks.segmentation.examples import LabelExamples
 from tests.support.bundles import decoded
 
 LABELS = {"background": 0, "liver": 3, "tumor": 7}

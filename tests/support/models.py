@@ -1,5 +1,7 @@
 """Trained models without training: the stored runs of the first release, and plans with random weights."""
 
+from types import SimpleNamespace
+
 import nibabel
 import numpy as np
 import torch
@@ -8,6 +10,7 @@ from scipy import ndimage
 
 from monai_ext.tasks import segmentation
 from monai_ext.utils.weights import save_weights
+from monai_ext.workflow.schema import find_task
 from tests.support.formats import FIXTURES
 
 STORED = FIXTURES / "release_1"
@@ -55,3 +58,10 @@ def write_scan(path, shape=(13, 19, 11), spacing=(1.1, 0.9, 2.3), axes="PIL", pa
 def pixels(path):
     """(channels, rows, columns), by Pillow alone."""
     return np.atleast_3d(np.array(Image.open(path))).transpose(2, 0, 1)
+
+
+def untrained_export(plan):
+    """The task's share of an export for a plan, without a network."""
+    model = SimpleNamespace(new_network=torch.nn.Identity)
+    roles = find_task(plan.task)
+    return roles.export(SimpleNamespace(plan=plan, bundle=None, roles=roles, threshold=None, model=model))

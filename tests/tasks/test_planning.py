@@ -11,7 +11,7 @@ from monai_ext.cases.scans.extents import label_extents
 from monai_ext.cases.scans.statistics import CaseStatistics
 from monai_ext.errors import SettingError
 from monai_ext.losses import AllHeadsLoss, PooledDiceCELoss
-from monai_ext.tasks.segmentation import Plan, optimizer_of
+from monai_ext.tasks.segmentation import Plan
 from monai_ext.tasks.segmentation.planning.laterality import Positions
 from monai_ext.tasks.segmentation.planning.recipes import DEFAULT_WORK, Request, sized
 from monai_ext.tasks.segmentation.planning.sizing import Fingerprint, flat_axis, native_spacing
@@ -33,7 +33,7 @@ def plan_for(spacings, shapes, memory=None, work=None, channels=1, labels=2, thi
 
 def step(plan, count):
     network = plan.planned_network().to("meta").half()
-    optimizer = optimizer_of(plan)(network.parameters(), 0.01)
+    optimizer = plan.make_optimizer(network.parameters(), 0.01)
     image = torch.empty(count, len(plan.channels), *plan.network_patch, device="meta", dtype=torch.half)
     output = network(image)
     AllHeadsLoss(PooledDiceCELoss())(output, torch.empty_like(image[:, :1], dtype=torch.uint8)).backward()

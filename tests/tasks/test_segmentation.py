@@ -3,18 +3,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from monai_ext.tasks.segmentation.planning.rules import (
-    PATCH_VOXELS,
-    choose_mirror_axes,
-    choose_normalization,
-    choose_patch,
-    choose_spacing,
-    choose_strides,
-)
 from scipy import ndimage
 
 from monai_ext.cases.scans.statistics import CaseStatistics
 from monai_ext.tasks.segmentation import RandPatchd
+from monai_ext.tasks.segmentation.planning.normalization import choose_normalization
+from monai_ext.tasks.segmentation.planning.stock_networks import choose_strides
 from monai_ext.volumes.patches import cut
 
 
@@ -23,16 +17,12 @@ def triples(values):
 
 
 @given(triples(st.integers(1, 700)), triples(st.sampled_from([0.4, 0.7, 1.0, 3.0, 6.0])))
-def test_a_patch_fits_its_scan_its_budget_and_its_network(shape, spacing):
-    patch = choose_patch(shape, spacing)
-    total = np.prod(choose_strides(patch, spacing, must_divide=True), axis=0)
-    assert np.prod(patch) <= PATCH_VOXELS and (np.array(patch) <= shape).all() and not (patch % total).any()
+def test_the_strides_of_a_stock_network_divide_its_patch(patch, spacing):
+    assert not (patch % np.prod(choose_strides(patch, spacing), axis=0)).any()
 
 
 def test_thick_slices_are_not_pooled_at_first():
-    spacing = choose_spacing([CaseStatistics(spacing=[0.6, 0.6, z]) for z in (3, 3, 4, 4, 4, 4, 5)])
-    assert spacing == [0.6, 0.6, 3.0]
-    assert choose_strides(choose_patch((320, 320, 24), spacing), spacing, True)[:3] == [[2, 2, 1], [2, 2, 1], [2, 2, 2]]
+    assert choose_strides((192, 192, 24), (0.6, 0.6, 3.0))[:3] == [[2, 2, 1], [2, 2, 1], [2, 2, 2]]
 
 
 @pytest.mark.parametrize(
@@ -84,18 +74,3 @@ def test_patches_find_a_tiny_label_and_read_only_their_block():
         patch = transform({"image": Huge(), "label": Huge(), "foreground": np.array([[[3000, 10, 777]]])})
         assert patch["image"].shape == (1, 16, 16, 16) and torch.count_nonzero(patch["image"])
     assert Huge.largest_read < 32**3
-
-
-@pytest.mark.parametrize(
-    ("names", "axes"),
-    [
-        ("liver Anterior", [0]),
-        ("kidney_left", []),
-        ("leftLung", []),
-        ("LV myo", []),
-        ("label_1 label_2", []),
-        ("bright", [0]),
-    ],
-)
-def test_sides_are_never_mirrored_into_each_other(names, axes):
-    assert choose_mirror_axes("auto", ["background", *names.split()]) == axes

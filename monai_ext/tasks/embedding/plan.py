@@ -106,6 +106,9 @@ class Plan(BackbonePlan):
         identities = [mark.rpartition("/")[0] or mark for mark in self.train_cases] or range(self.num_classes)
         return [f"{identity} {turn}" for identity in identities for turn in range(self.orientations)]
 
+    def activation(self) -> str:
+        return "cosine"
+
     def with_another_class(self) -> Plan:
         return replace(self, num_classes=self.num_classes * self.orientations + 1, turned_copies=False, train_cases=[])
 

@@ -49,7 +49,7 @@ class Plan(StoredPlan):
         train_cases: the names of the cases that were trained on; `validation_cases` likewise.
         layout: how its folder was read. In "marked", words such as `HR` and `LR` anywhere in a path tell clean images
             from low-quality ones; in "plain" only folders do; "every_file" takes all images as clean ones.
-        loss: "charbonnier" or "psnr".
+        loss_kind: "charbonnier" or "psnr".
         clean_prob: the share of the training patches that stay nearly clean.
     """
 
@@ -73,11 +73,11 @@ class Plan(StoredPlan):
     validation_cases: list[str] = field(default_factory=list)
     clean_prob: float = 0.0
     layout: str = "marked"
-    loss: str = "charbonnier"
+    loss_kind: str = "charbonnier"
 
     def __post_init__(self) -> None:
         self.knows_units = True  # weights alone do not tell whether they were trained in Hounsfield units
-        self.loss = settings.choice("loss", self.loss, _LOSSES)
+        self.loss_kind = settings.choice("loss_kind", self.loss_kind, _LOSSES)
         self.channels = settings.choice("channels", self.channels, (1, 3))
         self.scale = [check_scale(factor) for factor in self.scale]
         sides = settings.per_axis("patch_size", self.patch_size, settings.choice("axes", len(self.scale), (2, 3)))
@@ -147,8 +147,8 @@ class Plan(StoredPlan):
 
     def make_loss(self, **options: Any) -> nn.Module:
         """The planned loss, with these arguments."""
-        check_arguments("loss", _LOSSES[self.loss], options, "For another class, name it in loss#_target_.")
-        return _LOSSES[self.loss](**options)
+        check_arguments("loss", _LOSSES[self.loss_kind], options, "For another class, name it in loss#_target_.")
+        return _LOSSES[self.loss_kind](**options)
 
     def tile_size(self, given: int | None) -> int:
         """The setting; else a side at which a tile's features take a few hundred MB."""

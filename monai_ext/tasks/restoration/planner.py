@@ -142,10 +142,10 @@ def make_plan(images: CleanImages) -> Plan:
         validation_cases=[pair.name for pair in images.validation],
         clean_prob=clean_prob,
         # Nearly clean patches have small errors, which teach little unless each patch's counts relative to itself.
-        loss="psnr" if clean_prob else "charbonnier",
+        loss_kind="psnr" if clean_prob else "charbonnier",
     )
     if saved is not None:
-        plan = dataclasses.replace(plan, layout=saved.layout, loss=saved.loss)
+        plan = dataclasses.replace(plan, layout=saved.layout, loss_kind=saved.loss_kind)
     if (plan.patch_size > largest).any():
         raise SettingError(
             f"patch_size {plan.patch_size} is over twice the largest image, {shapes.max(axis=0).tolist()}, so patches "

@@ -60,8 +60,8 @@ class Plan(StoredPlan):
         mirror_axes: training flips patches along these, and inference averages over the flips.
         training_ranges: of the training cases' sizes and intensities, for warnings at inference.
         recipe: "short" or "full", which has chosen the sizes and the next three.
-        loss: "pooled" for `PooledDiceCELoss`, or "partial" for `PartialDiceCELoss`.
-        optimizer: "muon", "sgd" or "adamw".
+        loss_kind: "pooled" for `PooledDiceCELoss`, or "partial" for `PartialDiceCELoss`.
+        optimizer_kind: "muon", "sgd" or "adamw".
         foreground_prob: the share of the patches that are placed on a label.
         augmentation: "device" for `RandAugmentd`; or "loader", where patches are warped and mirrored as they are cut.
         keeps_thick_slices: those of a scan are not interpolated.
@@ -108,8 +108,8 @@ class Plan(StoredPlan):
     reasons: dict[str, str] = field(default_factory=dict)
     largest_component: list[str] = field(default_factory=list)
     takes_pictures: bool = False
-    loss: str = "pooled"
-    optimizer: str = "muon"
+    loss_kind: str = "pooled"
+    optimizer_kind: str = "muon"
     foreground_prob: float = 0.66
     augmentation: str = "device"
     keeps_thick_slices: bool = True
@@ -121,8 +121,8 @@ class Plan(StoredPlan):
         self.labels = self.table.as_dict()
         self.region_table = Regions(self.regions, self.painted) if self.regions else None
         self.recipe = settings.choice("recipe", self.recipe, RECIPES)
-        self.loss = settings.choice("loss", self.loss, _LOSSES)
-        self.optimizer = settings.choice("optimizer", self.optimizer, _OPTIMIZERS)
+        self.loss_kind = settings.choice("loss_kind", self.loss_kind, _LOSSES)
+        self.optimizer_kind = settings.choice("optimizer_kind", self.optimizer_kind, _OPTIMIZERS)
         self.augmentation = settings.choice("augmentation", self.augmentation, ("device", "loader"))
         self.flat_axis = settings.choice("flat_axis", self.flat_axis, (None, 0, 1, 2))
         self.spacing = [settings.positive("spacing", v) for v in settings.per_axis("spacing", self.spacing, 3)]
@@ -189,13 +189,13 @@ class Plan(StoredPlan):
 
     def make_loss(self, **options: Any) -> nn.Module:
         """The planned loss, with these further arguments."""
-        kind = _LOSSES[self.loss]
+        kind = _LOSSES[self.loss_kind]
         check_arguments("loss", kind, options, "For another class, name it in loss#_target_.")
         return kind(**{"sigmoid": True, **options}) if self.regions else kind(**options)
 
     def make_optimizer(self, params: Iterable[torch.Tensor], lr: float, **options: Any) -> torch.optim.Optimizer:
         """The planned optimizer of `params`, with the learning rate `lr` and these further arguments."""
-        kind, usual = _OPTIMIZERS[self.optimizer]
+        kind, usual = _OPTIMIZERS[self.optimizer_kind]
         if kind is ConvMuon:  # these two only choose among torch's kernels, and a resume may change them
             options = {name: value for name, value in options.items() if name not in ("fused", "foreach")}
         check_arguments("optimizer", kind, options, "For another class, name it in optimizer#_target_.")
@@ -219,9 +219,8 @@ class Plan(StoredPlan):
         labels = {f"label_{value}": value for value in range(len(self.outputs) + 1)}
         return replace(self, labels=labels, regions={}, painted=None, swapped_labels=[], overlays={})
 
-    @property
-    def has_exclusive_outputs(self) -> bool:  # type: ignore[override]
-        return not self.regions
+    def activation(self) -> str:
+        return "sigmoid" if self.regions else "softmax"
 
     def join(self, others: Sequence[Plan]) -> None:
         """An ensemble keeps the largest part only of those labels for which all its members do."""
