@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import logging
 import os
@@ -18,6 +19,7 @@ from monai_ext.evaluation.provenance import LAST_WEIGHTS, Model, read_record, re
 from monai_ext.evaluation.results import Results, read_results
 from monai_ext.utils.files import atomic_write, write_json
 from monai_ext.utils.weights import load_file
+from monai_ext.workflow.opening import initial_weights
 
 _OF_THE_MACHINE = ("device", "distributed", "num_workers", "timeout", "amp", "time_limit", "compile")
 _OF_THE_RUN = ("output_dir", "model_dir", "weights", "init_weights", "weights_key", "cache_dir")
@@ -53,9 +55,10 @@ class TrainedRun:
 
     def _start(self) -> Model | None:
         """The model that it began with, if their cases can be compared by name."""
-        if not (start := self.settings.get("init_weights")) or self.plan.get("data_digest"):
-            return None
-        return Model(Path(str(start)).expanduser())
+        with contextlib.suppress(DataError):  # which says that it is gone
+            if (weights := initial_weights(self.settings)) and not self.plan.get("data_digest"):
+                return Model(weights)
+        return None
 
     def head_start(self) -> str:
         """How the weights that it began with know its validation cases; empty if they do not."""

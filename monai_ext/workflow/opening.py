@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from monai_ext.errors import DataError
 from monai_ext.models.config import Config
 from monai_ext.models.files import BEST_WEIGHTS, find_weights, has_plan, model_folders, read_plan
 from monai_ext.models.model import Model
@@ -39,8 +38,8 @@ def initial_weights(settings: Mapping[str, Any]) -> Path | None:
     if not settings.get("init_weights"):
         return None
     path = Path(str(settings["init_weights"])).expanduser()
-    if not path.exists():
-        raise DataError(f"There are no weights at {path}. Give a run's folder or a weights file as init_weights.")
+    if not path.is_dir():
+        return path
     own_fold = path / f"fold_{settings.get('fold')}"
     return find_weights(own_fold if own_fold.is_dir() else path)[0]
 
@@ -48,6 +47,6 @@ def initial_weights(settings: Mapping[str, Any]) -> Path | None:
 def open_source(kind: type[StoredPlan], settings: Mapping[str, Any]) -> Model | None:
     """The model that a new run fine-tunes; None unless its `init_weights` have a plan of this `kind` beside them."""
     path = initial_weights(settings)
-    if path is None or not has_plan(path.parent) or not kind.has_task(read_plan(path.parent)["task"]):
+    if path is None or not path.is_file() or not has_plan(path.parent) or not kind.has_task(read_plan(path.parent)["task"]):
         return None
     return Model([path], kind, Config(), {"weights_key": settings.get("weights_key")})
