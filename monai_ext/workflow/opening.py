@@ -47,6 +47,11 @@ def initial_weights(settings: Mapping[str, Any]) -> Path | None:
 def open_source(kind: type[StoredPlan], settings: Mapping[str, Any]) -> Model | None:
     """The model that a new run fine-tunes; None unless its `init_weights` have a plan of this `kind` beside them."""
     path = initial_weights(settings)
-    if path is None or not path.is_file() or not has_plan(path.parent) or not kind.has_task(read_plan(path.parent)["task"]):
+    if (
+        path is None
+        or not path.is_file()
+        or not has_plan(path.parent)
+        or not kind.has_task(read_plan(path.parent)["task"])
+    ):
         return None
     return Model([path], kind, Config(), {"weights_key": settings.get("weights_key")})
