@@ -1,3 +1,4 @@
+import codecs
 import csv
 import json
 import math
@@ -11,18 +12,38 @@ from monai_ext.utils import files
 from monai_ext.utils.paths import locate
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_json_in_any_encoding(tmp_path, encoding):
     (tmp_path / "a.json").write_bytes('{\r\n"côte": 1\r\n}'.encode(encoding))
     assert files.read_json(tmp_path / "a.json") == {"côte": 1}
 
 
 @pytest.mark.parametrize("text", ["", "José\r\n", "5°/0.png\t€/1.png\t1\n", '<?xml encoding="koi8-r"?>é'])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "cp1252"])
-def test_short_texts_with_and_without_a_byte_order_mark(tmp_path, text, encoding):
-    for mark in (b"", "\ufeff".encode(encoding if encoding != "cp1252" else "utf-8")):
-        (tmp_path / "a.txt").write_bytes(mark + text.encode(encoding))
-        assert files.read_text(tmp_path / "a.txt") == text
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [
+        (b"", "utf-8"),
+        (b"", "cp1252"),
+        (codecs.BOM_UTF8, "utf-8"),
+        (codecs.BOM_UTF8, "cp1252"),
+        (codecs.BOM_UTF16_LE, "utf-16-le"),
+        (codecs.BOM_UTF16_BE, "utf-16-be"),
+        (codecs.BOM_UTF32_LE, "utf-32-le"),
+        (codecs.BOM_UTF32_BE, "utf-32-be"),
+    ],
+)
+def test_short_texts_as_excel_and_notepad_save_them(tmp_path, text, mark, encoding):
+    (tmp_path / "a.txt").write_bytes(mark + text.encode(encoding))
+    assert files.read_text(tmp_path / "a.txt") == text
+
+
+@pytest.mark.parametrize(
+    "raw", [b"a\x81", *("José,1".encode(name) for name in ("utf-16-le", "utf-16-be", "utf-32-le"))]
+)
+def test_text_in_another_encoding_is_refused_with_the_fix(tmp_path, raw):
+    (tmp_path / "a.txt").write_bytes(raw)
+    with pytest.raises(DataError, match=r"a\.txt is not text in .* byte-order mark\. Save it as UTF-8"):
+        files.read_text(tmp_path / "a.txt")
 
 
 @pytest.mark.parametrize(("text", "message"), [('{"a": 1,}', "line 1"), ('{"a": 1, "a": 2}', "'a'"), ("", "not valid")])

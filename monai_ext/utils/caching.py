@@ -9,7 +9,10 @@ from typing import Any
 
 
 class BoundedCache:
-    """Holds values up to `megabytes`; the one unused for longest goes first. A spawned worker's copy starts empty."""
+    """Holds values up to `megabytes`; the one unused for longest goes first. A spawned worker's copy starts empty.
+
+    The setting `cache_mb` promises a bound in bytes, and `functools.lru_cache` can only count entries.
+    """
 
     def __init__(self, megabytes: float) -> None:
         self.megabytes = megabytes
@@ -20,13 +23,13 @@ class BoundedCache:
     def __reduce__(self) -> Any:
         return type(self), (self.megabytes,)
 
-    def get(self, key: Hashable, make: Callable[[], tuple[Any, int]]) -> Any:
-        """The value under `key`. If there is none, `make` gives it with its size in bytes."""
+    def get(self, key: Hashable, load: Callable[[], tuple[Any, int]]) -> Any:
+        """The value under `key`. If there is none, `load` gives it with its size in bytes."""
         with self._lock:
             if key in self._entries:
                 self._entries.move_to_end(key)
                 return self._entries[key][0]
-        entry = make()
+        entry = load()
         with self._lock:
             if self._entries.setdefault(key, entry) is entry:
                 self.bytes += entry[1]

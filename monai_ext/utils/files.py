@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import csv
 import errno
@@ -56,7 +57,7 @@ def atomic_write(path: PathLike, *, keep_as: PathLike | None = None, durable: bo
     partial = partial_path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, "wb") as file:
+        with open(partial, "w+b") as file:  # writers of TIFF read back what they have written
             yield file
             file.flush()
             if durable:
@@ -113,8 +114,7 @@ def _stamp(entry: Path) -> int:
 def _move_entries(partial: Path) -> None:
     """Move the contents up into the folder that holds `partial`, with a record by which `_discard` can undo that."""
     entries = list((partial / _CONTENTS).iterdir())
-    with atomic_write(partial / _MOVES) as file:
-        file.write(json.dumps({entry.name: _stamp(entry) for entry in entries}).encode())
+    write_text(partial / _MOVES, json.dumps({entry.name: _stamp(entry) for entry in entries}))
     for entry in entries:
         entry.rename(partial.parent / entry.name)
     (partial / _MOVES).unlink()
@@ -134,28 +134,31 @@ def _discard(partial: Path) -> None:
 
 
 @contextlib.contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
     """A folder to fill, which becomes `path` only once it is complete.
 
-    `path` must be new or empty, but for what a killed writer of it has left, which is removed.
+    `path` must be new or empty, but for what a killed writer of it has left, which is removed. With `replace` it
+    must exist instead, and is deleted once the new folder takes its place.
     """
-    beside = Path(os.path.abspath(path))
-    within = beside / _CONTENTS
-    remove_partial_versions([beside, within])
-    if any(map(_is_in_use, _partial_versions([beside, within]))):
+    absolute = Path(os.path.abspath(path))
+    targets = [absolute, absolute / _CONTENTS]
+    remove_partial_versions(targets)
+    if any(map(_is_in_use, _partial_versions(targets))):
         raise SettingError(f"Another process is writing {path}. Wait for it, or choose another folder.")
-    exists = path.exists()
-    if exists and (not path.is_dir() or any(path.iterdir())):
-        raise SettingError(f"{path} exists and is not an empty folder. Choose another.")
     # An empty folder is filled and not replaced, since it may be a mount or somebody's working directory.
-    partial = partial_path(path / _CONTENTS if exists else path)
+    is_filled = path.exists() and not replace
+    if is_filled and (not path.is_dir() or any(path.iterdir())):
+        raise SettingError(f"{path} exists and is not an empty folder. Choose another.")
+    partial = partial_path(path / _CONTENTS if is_filled else path)
     try:
         (partial / _CONTENTS).mkdir(parents=True)
         with open(partial / _LOCK, "wb") as lock:
             with contextlib.suppress(OSError):  # not every file system has locks
                 try_lock(lock.fileno())
             yield partial / _CONTENTS
-            if exists:
+            if replace:
+                path.rename(partial / "replaced")
+            if is_filled:
                 _move_entries(partial)
             else:
                 (partial / _CONTENTS).rename(path)
@@ -211,7 +214,7 @@ def _strict(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {str(key): _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return list(map(_strict, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -245,19 +248,21 @@ def write_csv(path: PathLike, rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def read_text(path: PathLike) -> str:
-    """Read UTF-8, UTF-16 or UTF-32 text, with or without a byte-order mark; anything else as Windows-1252."""
-    try:
-        with open(path, "rb") as file:
-            raw = file.read(MAX_TEXT_BYTES + 1)
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    """Read text as Excel and Notepad save it: UTF-8, Windows-1252, or UTF-16 or UTF-32 with a byte-order mark."""
+    raw = read_at(path, 0, MAX_TEXT_BYTES + 1)
     if len(raw) > MAX_TEXT_BYTES:
         raise DataError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MB for a text file. Check the path.")
-    # This takes the first encoding that fits. Statistical detectors take some short UTF-8 and Windows files for UTF-16.
-    decoded = UnicodeDammit(raw, user_encodings=[json.detect_encoding(raw), "cp1252"])
-    if decoded.unicode_markup is None or (decoded.unicode_markup and decoded.contains_replacement_characters):
-        raise DataError(f"{path} is not text in a known encoding. Save it as UTF-8.")
-    return decoded.unicode_markup
+    if raw in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # Notepad's empty file, which UnicodeDammit takes for text
+        return ""
+    # Unless it is told the encodings, it asks any statistical detector that is installed, which misreads short files.
+    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"])
+    text = decoded.unicode_markup
+    if text is None or "\0" in text or (text and decoded.contains_replacement_characters):
+        raise DataError(
+            f"{path} is not text in UTF-8, in Windows-1252, or in UTF-16 or UTF-32 with a byte-order mark. Save it as "
+            'UTF-8; Excel calls that "CSV UTF-8".'
+        )
+    return text
 
 
 def read_json(path: PathLike) -> Any:
@@ -284,7 +289,8 @@ def read_at(path: PathLike, offset: int, size: int) -> bytes:
     """Up to `size` bytes from `offset`. No file stays open, so this is safe in threads and forked workers."""
     try:
         with open(path, "rb", buffering=0) as file:
-            file.seek(offset)
+            if offset:  # a pipe cannot seek
+                file.seek(offset)
             parts = []
             while size > 0 and (part := file.read(min(_READ_BYTES, size))):
                 parts.append(part)

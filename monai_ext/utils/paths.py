@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import unicodedata
@@ -12,9 +13,6 @@ from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 
 MAX_DEPTH = 8  # of the folders that are searched under a data set's own; links could otherwise lead on for ever
-_LARGE_FOLDER = 200
-_REMEMBERED_FOLDERS = 16
-_listings: dict[object, dict[str, list[Path]]] = {}
 
 
 def casefold(name: str) -> str:
@@ -51,17 +49,12 @@ def visible(folder: Path) -> list[Path]:
     return sorted(entries, key=lambda entry: (casefold(entry.name), entry.name))
 
 
-def _by_casefolded_name(folder: Path) -> dict[str, list[Path]]:
-    """Large folders are remembered until they change, since a list may name thousands of files in another case."""
-    key = folder, os.path.abspath(folder), folder.stat().st_mtime_ns
-    if (listing := _listings.get(key)) is None:
-        listing = {}
-        for entry in visible(folder):
-            listing.setdefault(casefold(entry.name), []).append(entry)
-        if len(listing) > _LARGE_FOLDER:
-            if len(_listings) >= _REMEMBERED_FOLDERS:
-                _listings.clear()
-            _listings[key] = listing
+@functools.lru_cache(16)
+def _names_by_casefold(folder: Path, modified: int) -> dict[str, list[str]]:
+    """A folder's listing, kept until it is `modified`, since a list may name thousands of files in another case."""
+    listing: dict[str, list[str]] = {}
+    for entry in visible(folder):
+        listing.setdefault(casefold(entry.name), []).append(entry.name)
     return listing
 
 
@@ -71,5 +64,7 @@ def locate(root: Path, relative: str) -> Path:
     if os.path.exists(written) or written.parent == written:
         return written
     parent = locate(written.parent, "")
-    matches = _by_casefolded_name(parent).get(casefold(written.name), []) if os.path.isdir(parent) else []
-    return matches[0] if len(matches) == 1 else written
+    if not os.path.isdir(parent):
+        return written
+    matches = _names_by_casefold(parent.absolute(), parent.stat().st_mtime_ns).get(casefold(written.name), [])
+    return parent / matches[0] if len(matches) == 1 else written
