@@ -9,20 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import png
-from PIL import Image, ImageCms
+from PIL import ImageCms
 
 from monai_ext.io.raster import opened, read_raster, upright
+from monai_ext.io.strips import ColorSpace
 
 _COLOR_CHUNKS = (b"gAMA", b"cHRM", b"sRGB", b"cICP")
 _PROFILE_SPACE = slice(16, 20)  # in an ICC profile's header
 _LOW_DEPTH_STEPS = {"L;2": 85, "L;4": 17}  # Pillow stretches such pixels to 8 bits, but not their transparent value
-
-
-class ColorSpace(NamedTuple):
-    """An ICC profile, and the chunks by which a PNG states its gamma and primaries."""
-
-    profile: bytes | None = None
-    chunks: tuple[tuple[bytes, bytes], ...] = ()
 
 
 class WholeImage(NamedTuple):
@@ -49,22 +43,18 @@ def read_color_space(path: Path, channels: int) -> ColorSpace:
         return ColorSpace(_fitting_profile(image, channels), chunks)
 
 
-def _channels_first(image: Image.Image) -> np.ndarray:
-    return np.ascontiguousarray(np.asarray(image).transpose(2, 0, 1))
-
-
-def _from_cmyk(path: Path) -> WholeImage:
-    with opened(path) as image:
-        inks = upright(image)
-        try:
-            profile = io.BytesIO(image.info.get("icc_profile") or b"")
-            colors = ImageCms.profileToProfile(inks, profile, ImageCms.createProfile("sRGB"), outputMode="RGB")
-            how = "sRGB by its color profile"
-        except ImageCms.PyCMSError:
-            colors = inks.convert("RGB")
-            how = "RGB by a rough formula, since it has no usable color profile"
-        assert colors is not None
-        return WholeImage(_channels_first(colors), notes=(f"{path} is CMYK, and is converted to {how}.",))
+def _from_cmyk(image: Any, path: Path) -> WholeImage:
+    inks = upright(image)
+    try:
+        profile = io.BytesIO(image.info.get("icc_profile") or b"")
+        colors = ImageCms.profileToProfile(inks, profile, ImageCms.createProfile("sRGB"), outputMode="RGB")
+        how = "sRGB by its color profile"
+    except ImageCms.PyCMSError:
+        colors = inks.convert("RGB")
+        how = "RGB by a rough formula, since it has no usable color profile"
+    return WholeImage(
+        np.asarray(colors).transpose(2, 0, 1).copy(), notes=(f"{path} is CMYK, and is converted to {how}.",)
+    )
 
 
 def _with_color_key(colors: np.ndarray, key: Any) -> np.ndarray:
@@ -95,7 +85,7 @@ def read_whole(path: Path) -> WholeImage:
     """Read as `read_raster` does, but keep transparency of any kind as alpha, and convert CMYK by its profile."""
     with opened(path) as image:
         if image.mode == "CMYK":
-            return _from_cmyk(path)
+            return _from_cmyk(image, path)
         whole = split_alpha(_planes(path))
         notes = []
         if image.info.get("icc_profile") and not _fitting_profile(image, len(whole.colors)):

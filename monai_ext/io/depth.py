@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -24,14 +25,11 @@ _SAMPLED_IMAGES = 512
 def white_of(images: Iterable[torch.Tensor], least: int = LOWEST_WHITE) -> int:
     """The lowest of `WHITES`, from `least` up, that holds all values of those `images` that are uint16."""
     white = least
-    if white == FULL_WHITE:
-        return white
     for image in images:
-        if image.dtype == torch.uint16:
-            highest = max(white, int(image.numpy().max()))
-            white = next(level for level in WHITES if level >= highest)
         if white == FULL_WHITE:
             break
+        if image.dtype == torch.uint16:
+            white = WHITES[bisect.bisect_left(WHITES, max(white, image.numpy().max()))]
     return white
 
 

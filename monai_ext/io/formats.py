@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 from collections.abc import Sequence
@@ -12,10 +11,12 @@ from pathlib import Path
 import numpy as np
 import torch
 from monai.data import MetaTensor
+from nibabel.affines import from_matvec
 
 from monai_ext.errors import DataError
-from monai_ext.io.label_files import OUTPUT_FORMATS, format_name
-from monai_ext.io.pixels import count_non_finite, to_type
+from monai_ext.io.dicom.headers import stamp_of
+from monai_ext.io.label_files import VOLUME_FORMATS, format_name
+from monai_ext.io.pixels import count_non_finite, to_array
 from monai_ext.io.raster import is_raster, list_rasters, read_raster, write_raster
 from monai_ext.io.volumes import (
     Grid,
@@ -80,17 +81,15 @@ def read_image(path: Path) -> Image:
 
 def volume_format(name: str, value: object) -> str:
     """Check the setting `output_format` for images."""
-    return format_name(
-        name, value, {word: ending for word, ending in OUTPUT_FORMATS.items() if ending in VOLUME_ENDINGS}
-    )
+    return format_name(name, value, VOLUME_FORMATS)
 
 
 def volume_ending(source: Path, output_format: str | None) -> str:
     """Of what is made from the volume at `source`: that of the `output_format`, and by default of its own."""
-    ending = (
-        own_ending(source) if output_format is None else OUTPUT_FORMATS[volume_format("output_format", output_format)]
-    )
-    if ending == ".dicom" != own_ending(source):
+    if output_format is None:
+        return own_ending(source)
+    ending = VOLUME_FORMATS[volume_format("output_format", output_format)]
+    if ending == ".dicom" and own_ending(source) != ".dicom":
         raise DataError(f"{source} is no DICOM series, which output_format dicom refers to. Choose another.")
     return ending
 
@@ -102,16 +101,12 @@ def write_image(
 
     A volume of another size covers the same space, and may get another `output_format`.
     """
-    values = values.as_subclass(torch.Tensor).cpu()
+    values = values.as_subclass(torch.Tensor)
     if like.grid is None:
         return write_raster(path_stem, values, dtype)
     ratios = np.divide(like.grid.shape, values.shape[1:])
-    voxel_map = np.eye(4)
-    voxel_map[:3, :3] = np.diag(ratios)
-    voxel_map[:3, 3] = (ratios - 1) / 2
     path = Path(f"{path_stem}{volume_ending(like.path, output_format)}")
-    array = to_type(values.numpy(), torch.empty(0, dtype=dtype).numpy().dtype)
-    write_volume(path, array, like.grid, None if (ratios == 1).all() else voxel_map)
+    write_volume(path, to_array(values, dtype), like.grid, from_matvec(np.diag(ratios), (ratios - 1) / 2))
     return path
 
 
@@ -126,7 +121,6 @@ def file_stamp(paths: Sequence[Path], *more: object) -> str:
     """Changes when any of the files does. The change time also catches a copy that keeps the modification time."""
     facts = list(more)
     for path in (file for listed in paths for file in files_of(listed)):
-        with contextlib.suppress(OSError):
-            status = path.stat()
-            facts += [os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        if stamp := stamp_of(path):
+            facts += [os.path.abspath(path), *stamp]
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]

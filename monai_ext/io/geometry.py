@@ -6,11 +6,12 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from nibabel import orientations
+from nibabel import affines, orientations
 
 from monai_ext.errors import DataError
 from monai_ext.utils.interpolation import interpolate_linear
@@ -18,7 +19,7 @@ from monai_ext.utils.interpolation import interpolate_linear
 MAX_VOXELS = 2**31
 ANISOTROPY = 3  # from this ratio of spacings on, slices count as thick
 LPS = np.diag([-1.0, -1.0, 1.0, 1.0])  # between the axes of DICOM and ITK, and RAS+; it is its own inverse
-COPY_AGAIN = "Copy or export the file again."
+CORNERS = np.array(list(np.ndindex(2, 2, 2)))  # of the unit cube
 _RAS = orientations.axcodes2ornt("RAS")
 
 
@@ -42,6 +43,18 @@ class Grid:
     notes: tuple[str, ...] = ()
     is_placed: bool = True
 
+    @classmethod
+    def of(cls, path: Path, sides: Sequence[int], affine: np.ndarray, header: Any = None) -> Grid:
+        """The grid that a file's header claims, checked. Of its `sides`, those after the third are the channels."""
+        check_sides(path, sides)
+        if sum(side > 1 for side in sides[3:]) > 1:
+            raise DataError(
+                f"{path} has the shape {tuple(sides)}. Save a 3D volume, or a 4D one with the channels last."
+            )
+        check_affine(path, affine)
+        x, y, z = [*sides, 1, 1][:3]
+        return cls((x, y, z), math.prod(sides[3:]), affine, header)
+
     @property
     def spacing(self) -> tuple[float, ...]:
         """Millimeters per voxel along each of the file's axes."""
@@ -57,8 +70,7 @@ class Grid:
         """How `other` differs, if any of its voxels lies more than a tenth of a voxel from this grid's."""
         if self.shape != other.shape:
             return f"shape {other.shape} against {self.shape}"
-        corners = np.array([[*corner, 1] for corner in np.ndindex(2, 2, 2)]) * [*self.shape, 1]
-        distance = np.linalg.norm(corners @ (self.affine - other.affine).T, axis=1).max()
+        distance = np.linalg.norm(affines.apply_affine(self.affine - other.affine, CORNERS * self.shape), axis=1).max()
         return f"the affines put voxels up to {distance:.3g} mm apart" if distance > 0.1 * min(self.spacing) else None
 
 

@@ -1,25 +1,28 @@
 """NRRD and MetaImage volumes, through SimpleITK.
 
-ITK takes whatever memory a header asks for, and returns noise for a damaged compressed stream. So the stored bytes are
-counted and their checksum is tested before it gets the file.
+SimpleITK reads the geometry and the voxels. The header's lines are read here too, for promises of docs/formats.md that
+it cannot keep: it ignores `space units`, does not say which file holds the voxels, takes whatever memory a cut-off file
+claims, and returns noise for a MetaImage that fails its checksum or a list of files that is too short.
 """
 
 from __future__ import annotations
 
 import contextlib
 import math
+import os
 import re
-import shutil
 import tempfile
-import zlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from nibabel.affines import voxel_sizes
 
 from monai_ext.errors import DataError, SettingError, require
-from monai_ext.io.geometry import COPY_AGAIN, LPS, Grid, Volume, check_affine, check_sides
+from monai_ext.io.damage import COPY_AGAIN, blaming
+from monai_ext.io.geometry import LPS, Grid, Volume
 from monai_ext.io.streams import MAX_DEFLATE_RATIO, inflated_size
 from monai_ext.utils.files import atomic_write, read_at
 
@@ -29,6 +32,7 @@ SUFFIXES = (".nrrd", ".seg.nrrd", ".nhdr", ".mha", ".mhd")
 _MAX_HEADER_LINES = 100_000
 _MAX_LINE_BYTES = 2**16
 _FIELD = re.compile(rb"([\w ]+)(?::(?!=)|=)(.*)", re.DOTALL)
+_FILE_LIST = re.compile(r"^LIST|%.* | .*%|\0")  # also as a pattern with a range of numbers
 _ITK_PREFIX = re.compile(r".*\(0x\w+\): ")
 _TEXT_ENCODINGS = ("ascii", "text", "txt")
 _MM_PER_UNIT = {"m": 1000.0, "cm": 10.0, "um": 0.001, "µm": 0.001, "micron": 0.001, "microns": 0.001, "nm": 1e-6}
@@ -58,64 +62,53 @@ def own_ending(path: Path) -> str:
 
 def _storage(path: Path) -> _Storage:
     fields: dict[str, str] = {}
-    try:
-        with open(path, "rb") as file:
-            for _ in range(_MAX_HEADER_LINES):
-                line = file.readline(_MAX_LINE_BYTES)
-                if match := _FIELD.fullmatch(line):
-                    name = match[1].decode().lower().replace(" ", "")
-                    fields[name] = match[2].strip().decode(errors="surrogateescape")
-                if not line or "elementdatafile" in fields or (_is_nrrd(path) and not line.strip()):
-                    break
-            offset = file.tell()
-    except OSError as error:
-        raise DataError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from error
-    name = fields.get("elementdatafile", fields.get("datafile", "LOCAL"))
-    if name.upper() == "LOCAL":
-        return _Storage(fields, path, offset)
-    is_list = name.startswith("LIST") or ("%" in name and " " in name) or "\0" in name
-    return _Storage(fields, None if is_list else path.parent / name, 0)
+    with blaming(path), open(path, "rb") as file:
+        for _ in range(_MAX_HEADER_LINES):
+            line = file.readline(_MAX_LINE_BYTES)
+            if match := _FIELD.fullmatch(line):
+                fields[match[1].decode().lower().replace(" ", "")] = os.fsdecode(match[2].strip())
+            if not line or "elementdatafile" in fields or (_is_nrrd(path) and not line.strip()):
+                break
+        name = fields.get("elementdatafile", fields.get("datafile", "LOCAL"))
+        if name.upper() == "LOCAL":
+            return _Storage(fields, path, file.tell())
+    return _Storage(fields, None if _FILE_LIST.search(name) else path.parent / name, 0)
 
 
 def volume_files(path: Path) -> list[Path]:
     """The file, and the one with the voxels if that is another."""
     with contextlib.suppress(DataError):
-        if path.suffix.lower() in (".nhdr", ".mhd") and (data := _storage(path).file) not in (None, path):
-            return [path, Path(str(data))]
+        if path.suffix.lower() in (".nhdr", ".mhd") and (data := _storage(path).file) and data != path:
+            return [path, data]
     return [path]
 
 
 def _check_voxels(path: Path, count: int, itemsize: int) -> None:
-    (fields, data, offset) = _storage(path)
-    needed = count * itemsize
-    if data is None:  # ITK leaves noise where such a list is too short
+    """Refuse a file that does not store `count` voxels of `itemsize` bytes, or fails its checksum."""
+    fields, data, offset = _storage(path)
+    if data is None:
         raise DataError(f"{path} keeps its voxels in a list of files. Save it as one {own_ending(path)} file.")
     if not data.is_file():
         raise DataError(f"{path} keeps its voxels in {data}, which is missing. Copy both files, and keep their names.")
     encoding = fields.get("encoding", "gzip" if fields.get("compresseddata", "").lower() == "true" else "raw").lower()
-    is_skipping = any(fields.get(name, "0") != "0" for name in ("lineskip", "byteskip", "headersize"))
+    is_exact = all(fields.get(name, "0") == "0" for name in ("lineskip", "byteskip", "headersize"))
+    needed = count * itemsize
     size = data.stat().st_size - offset
-    if encoding in ("gz", "gzip") and not is_skipping:
-        try:
-            with open(data, "rb") as file:
-                file.seek(offset)
-                size = inflated_size(file, needed)
-        except EOFError as error:
-            raise DataError(f"{data} is truncated: its compressed stream ends early. {COPY_AGAIN}") from error
-        except zlib.error as error:
-            raise DataError(f"{data} is damaged: its data or checksum is wrong ({error}). {COPY_AGAIN}") from error
-    elif encoding in _TEXT_ENCODINGS or fields.get("binarydata", "true").lower() != "true":
-        if size < 2 * count or not read_at(data, offset + size - 1, 1).isspace():
-            raise DataError(f"{data} is truncated: its text is too short, or ends within a line. {COPY_AGAIN}")
-        return
-    elif encoding != "raw":
-        if size * MAX_DEFLATE_RATIO < needed:
-            raise DataError(f"{data} is truncated: it is too short for {count:,} voxels. {COPY_AGAIN}")
-        return
-    if size < needed:
-        raise DataError(f"{data} is truncated: it has {size:,} of {needed:,} bytes of voxels. {COPY_AGAIN}")
-    if size > needed + 2 and not is_skipping:  # some writers end the file with a line break
-        raise DataError(f"{data} holds more than the {needed:,} bytes that its header describes. {COPY_AGAIN}")
+    with blaming(data), open(data, "rb") as file:
+        if encoding in ("gz", "gzip") and is_exact:
+            file.seek(offset)
+            size = inflated_size(file, needed)
+        elif encoding in _TEXT_ENCODINGS or fields.get("binarydata", "true").lower() != "true":
+            if size < 2 * count or not read_at(data, offset + size - 1, 1).isspace():
+                raise EOFError("its text is too short, or ends within a line")
+            return
+        elif encoding != "raw":
+            size *= MAX_DEFLATE_RATIO
+            is_exact = False
+        if size < needed:
+            raise EOFError(f"it is too short for {count:,} voxels")
+        if is_exact and size > needed + 2:  # some writers end the file with a line break
+            raise ValueError(f"it holds more than the {needed:,} bytes that its header describes")
 
 
 @contextlib.contextmanager
@@ -138,11 +131,7 @@ def _reader(path: Path) -> Iterator[Any]:
 
 def _grid(reader: Any, path: Path) -> Grid:
     sides = reader.GetSize()
-    components = reader.GetNumberOfComponents()
     fields = _storage(path).fields
-    check_sides(path, [*sides, components] if components > 1 else sides)
-    if sum(side > 1 for side in (*sides[3:], components)) > 1:
-        raise DataError(f"{path} has the shape {(*sides, components)}. Save a 3D volume, with or without channels.")
     if "complex" in library().GetPixelIDValueAsString(reader.GetPixelID()):
         raise DataError(f"{path} holds complex voxels. Save one real number per voxel.")
     axes = min(3, len(sides))
@@ -151,14 +140,14 @@ def _grid(reader: Any, path: Path) -> Grid:
     affine[:axes, :axes] = scaled[:axes, :axes]
     affine[:axes, 3] = reader.GetOrigin()[:axes]
     unit = fields.get("spaceunits", fields.get("units", "")).replace('"', " ").split()
-    affine[:3] *= _MM_PER_UNIT.get(unit[0].lower(), 1.0) if unit else 1.0
-    check_affine(path, affine)
-    x, y, z = [*sides, 1, 1][:3]
+    if unit:
+        affine[:3] *= _MM_PER_UNIT.get(unit[0].lower(), 1.0)
     keys = (key for key in reader.GetMetaDataKeys() if key.startswith("Segment") and key.isascii())
     header = {key: reader.GetMetaData(key) for key in keys}
+    shape = (*sides, 1, 1)[:3]
+    grid = Grid.of(path, [*shape, *sides[3:], reader.GetNumberOfComponents()], LPS @ affine, header)
     notes = () if fields.keys() & _SPACING_FIELDS else (f"{path} gives no voxel size, and is read with 1 mm.",)
-    is_placed = bool(fields.keys() & _PLACE_FIELDS)
-    return Grid((x, y, z), math.prod(sides[3:]) * components, LPS @ affine, header, notes, is_placed)
+    return replace(grid, notes=notes, is_placed=bool(fields.keys() & _PLACE_FIELDS))
 
 
 def read_grid(path: Path) -> Grid:
@@ -181,18 +170,17 @@ def read_volume(path: Path) -> Volume:
 
 
 def write_volume(
-    path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarray | None, fields: Mapping[str, str] | None = None
+    path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarray, fields: Mapping[str, str] | None = None
 ) -> None:
     """Write one compressed file, with further `fields` in its header."""
     if path.suffix.lower() in (".nhdr", ".mhd"):
         raise SettingError(
             f"{path} would be one of a pair of files, which is not written. End it in {own_ending(path)}."
         )
-    array = array.reshape(-1, *array.shape[-3:])
     itk = library()
     image = itk.GetImageFromArray(array[0].T if len(array) == 1 else array.T, isVector=len(array) > 1)
-    affine = LPS @ (like.affine if voxel_map is None else like.affine @ voxel_map)
-    spacing = np.linalg.norm(affine[:3, :3], axis=0)
+    affine = LPS @ like.affine @ voxel_map
+    spacing = voxel_sizes(affine)
     image.SetSpacing(spacing.tolist())
     image.SetDirection((affine[:3, :3] / spacing).ravel().tolist())
     image.SetOrigin(affine[:3, 3].tolist())
@@ -205,5 +193,4 @@ def write_volume(
             _check_voxels(scratch, array.size, array.itemsize)
         except (RuntimeError, DataError) as error:
             raise OSError(f"there is no room for a copy in {tempfile.gettempdir()}") from error
-        with open(scratch, "rb") as written:
-            shutil.copyfileobj(written, file)
+        file.write(scratch.read_bytes())

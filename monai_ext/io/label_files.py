@@ -19,11 +19,24 @@ from monai_ext.io.volumes import list_volumes, own_ending, read_volume, stem, wr
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 
-OUTPUT_FORMATS = {
-    **{"nifti": ".nii.gz", "nii.gz": ".nii.gz", "nii": ".nii", "nrrd": ".nrrd", "seg.nrrd": ".seg.nrrd"},
-    **{"metaimage": ".mha", "mha": ".mha", "tiff": ".tif", "tif": ".tif", "dicom": ".dicom"},
+VOLUME_FORMATS = {
+    "nifti": ".nii.gz",
+    "nii.gz": ".nii.gz",
+    "nii": ".nii",
+    "nrrd": ".nrrd",
+    "metaimage": ".mha",
+    "mha": ".mha",
+    "tiff": ".tif",
+    "tif": ".tif",
+    "dicom": ".dicom",
 }
-LABEL_FORMATS = {**OUTPUT_FORMATS, "dicom": ".seg.dcm", "seg": ".seg.dcm", "rtstruct": ".rtstruct.dcm"}
+LABEL_FORMATS = {
+    **VOLUME_FORMATS,
+    "seg.nrrd": ".seg.nrrd",
+    "dicom": ".seg.dcm",
+    "seg": ".seg.dcm",
+    "rtstruct": ".rtstruct.dcm",
+}
 _DICOM = {headers.SEG: seg, headers.RTSTRUCT: rtstruct}
 
 
@@ -34,12 +47,8 @@ def format_name(name: str, value: object, formats: Mapping[str, str] = LABEL_FOR
 
 def label_ending(image: Path, output_format: str | None) -> str:
     """Of the labels for an image: that of the `output_format`, and by default of the image's own."""
-    if is_plane(image):
-        ending = ".png" if output_format is None else LABEL_FORMATS[format_name("output_format", output_format)]
-        if not ending.endswith(".dcm"):
-            return ending
     if output_format is None:
-        return ending if (ending := own_ending(image)) != ".dicom" else ".seg.dcm"
+        return ".png" if is_plane(image) else own_ending(image).replace(".dicom", ".seg.dcm")
     ending = LABEL_FORMATS[format_name("output_format", output_format)]
     if ending.endswith(".dcm") and own_ending(image) != ".dicom":
         raise DataError(f"{image} is no DICOM series, which output_format {output_format} refers to. Choose another.")
@@ -81,8 +90,8 @@ def named_structures(path: Path) -> list[Structure] | None:
         return [item for file in files for item in named_structures(file) or [Structure(_mask_name(file))]]
     if header := _dicom_labels(path):
         return _DICOM[header.kind].names(path)
-    if path.suffix.lower() in (".nrrd", ".nhdr") and (segments := slicer.segments(path)):
-        return [Structure(segment.name, segment.value) for segment in segments]
+    if path.suffix.lower() in (".nrrd", ".nhdr"):
+        return slicer.names(path) or None
     return None
 
 

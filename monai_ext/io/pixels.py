@@ -19,6 +19,11 @@ def to_type(values: np.ndarray, dtype: Any) -> np.ndarray:
     return np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
 
 
+def to_array(values: torch.Tensor, dtype: torch.dtype) -> np.ndarray:
+    """`to_type` for a tensor on any device, and a type of torch's."""
+    return to_type(values.cpu().numpy(), torch.empty(0, dtype=dtype).numpy().dtype)
+
+
 def peak_of(dtype: torch.dtype, white: int = FULL_WHITE) -> int:
     """The value that counts as 1 in this type. For uint16 it is `white`."""
     return {torch.uint8: 255, torch.uint16: white}.get(dtype, 1)

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import io
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from monai_ext.errors import DataError
 from monai_ext.io.geometry import LPS, Grid, Volume
-from monai_ext.io.raster import is_raster, opened, read_raster, upright
+from monai_ext.io.raster import is_raster, opened, read_raster, upright, write_pixels
 from monai_ext.io.volumes import is_volume, list_volumes, read_grid, read_volume
-from monai_ext.utils.files import atomic_write
 from monai_ext.utils.paths import visible
 
 _TURNED = (5, 6, 7, 8)  # the EXIF orientations that exchange rows and columns
@@ -41,7 +38,7 @@ def grid_of(path: Path | str) -> Grid:
         return read_grid(path)
     with opened(path) as image:
         is_turned = image.format != "TIFF" and image.getexif().get(_ORIENTATION) in _TURNED
-        columns, rows = image.size[:: -1 if is_turned else 1]
+        columns, rows = image.size[::-1] if is_turned else image.size
         is_gray = image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
     return Grid((columns, rows, 1), 1 if is_gray else 3, LPS, is_placed=False)
 
@@ -66,13 +63,8 @@ def read_label_map(path: Path) -> Volume:
 
 
 def write_plane(path: Path, label_map: np.ndarray) -> None:
-    """Write the label map (..., X, Y, 1) of a 2D image as a PNG of 8 or 16 bits, or as a TIFF."""
-    pixels = label_map.reshape(label_map.shape[-3:-1]).T
-    is_png = path.suffix.lower() == ".png"
-    if is_png and pixels.max() >= 2**16:
-        raise DataError(f"{path} cannot hold the value {pixels.max()}. Set output_format to tif.")
-    kind = np.uint8 if pixels.max() < 2**8 else np.uint16 if pixels.max() < 2**16 else np.int32
-    buffer = io.BytesIO()  # Pillow goes back to what it has written
-    Image.fromarray(pixels.astype(kind, order="C")).save(buffer, "PNG" if is_png else "TIFF")
-    with atomic_write(path) as file:
-        file.write(buffer.getbuffer())
+    """Write the label map (X, Y, 1) of a 2D image as a PNG of 8 or 16 bits, or as a TIFF."""
+    highest = int(label_map.max())
+    if path.suffix.lower() == ".png" and highest >= 2**16:
+        raise DataError(f"{path} cannot hold the value {highest}. Set output_format to tif.")
+    write_pixels(path, label_map.T.astype(np.min_scalar_type(highest) if highest < 2**16 else np.int32))

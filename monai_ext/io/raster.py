@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import png
 import torch
 from PIL import Image, ImageOps, ImageSequence
 
 from monai_ext.errors import DataError
-from monai_ext.io.pixels import to_type
+from monai_ext.io.damage import blaming
+from monai_ext.io.pixels import to_array
+from monai_ext.io.strips import ColorSpace, write_strips
 from monai_ext.utils.files import PathLike, atomic_write, read_at
 from monai_ext.utils.paths import visible
 
@@ -59,32 +60,24 @@ def _pages(image: Any) -> list[int]:
     return [number for number, reduced in enumerate(is_reduced) if not reduced] or [0]
 
 
-def _only_page(image: Any, path: Source) -> int:
-    if len(pages := _pages(image)) > 1:
-        raise DataError(f"{path} has {len(pages)} pages. Save each as an image of its own, or all as a NIfTI volume.")
-    return pages[0]
-
-
 @contextlib.contextmanager
 def opened(path: Source, frame: int | None = None) -> Iterator[Any]:
     """The image in Pillow, as `read_raster` chooses it. Whatever goes wrong while it is open is blamed on it."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Pillow still refuses twice that size
+    with blaming(path, "cannot be read"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Pillow still refuses twice that size
+        try:
             with Image.open(io.BytesIO(path.data) if isinstance(path, Encoded) else path, formats=_FORMATS) as image:
-                image.seek(_only_page(image, path) if frame is None else frame)
+                pages = _pages(image) if frame is None else [frame]
+                if len(pages) > 1:
+                    raise DataError(
+                        f"{path} has {len(pages)} pages. Save each as an image of its own, or all as a NIfTI volume."
+                    )
+                image.seek(pages[0])
                 yield image
-    except Image.DecompressionBombError as error:
-        raise DataError(f"{path} is too large: {str(error).split(',')[0]}. Cut it into tiles.") from error
-    except DataError:
-        raise
-    except MemoryError as error:
-        raise DataError(f"{path} does not fit in memory. Cut it into tiles.") from error
-    except Exception as error:  # Pillow's decoders raise many kinds
-        reason = getattr(error, "strerror", None) or (
-            "it is no PNG, JPEG, TIFF, BMP or WebP" if isinstance(error, Image.UnidentifiedImageError) else error
-        )
-        raise DataError(f"{path} cannot be read: {reason}. Copy or export it again.") from error
+        except Image.DecompressionBombError as error:
+            raise DataError(f"{path} is too large: {str(error).split(',')[0]}. Cut it into tiles.") from error
+        except Image.UnidentifiedImageError as error:
+            raise ValueError("it is no PNG, JPEG, TIFF, BMP or WebP") from error
 
 
 def count_frames(path: PathLike) -> int:
@@ -165,27 +158,27 @@ def raster_path(stem: PathLike, dtype: torch.dtype) -> Path:
 
 
 def _as_pillow(pixels: np.ndarray) -> Image.Image:
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
 
 
 def write_pages(path: PathLike, images: Sequence[torch.Tensor]) -> None:
     """Write a multi-page TIFF atomically."""
-    first, *others = (_as_pillow(image.numpy().transpose(1, 2, 0)) for image in images)
-    buffer = io.BytesIO()  # Pillow reads back what it has written
-    first.save(buffer, "TIFF", save_all=True, append_images=others)
+    first, *others = (_as_pillow(image.numpy()) for image in images)
     with atomic_write(path) as file:
-        file.write(buffer.getbuffer())
+        first.save(file, "TIFF", save_all=True, append_images=others)
+
+
+def write_pixels(path: Path, pixels: np.ndarray) -> None:
+    """Write (1 or 3, rows, columns) atomically, as a PNG if `path` ends so and else as a TIFF."""
+    with atomic_write(path) as file:
+        _as_pillow(pixels).save(file, "PNG" if path.suffix.lower() == ".png" else "TIFF")
 
 
 def write_raster(stem: PathLike, image: torch.Tensor, dtype: torch.dtype) -> Path:
     """Write (1 or 3, rows, columns) losslessly and atomically in `dtype`: `<stem>.png`, or `<stem>.tif` for floats."""
-    pixels = to_type(image.cpu().numpy(), torch.empty(0, dtype=dtype).numpy().dtype).transpose(1, 2, 0)
+    pixels = to_array(image, dtype)
+    if len(pixels) == 3 and dtype == torch.uint16:  # which Pillow cannot write
+        return write_strips(stem, [pixels], pixels.shape[1], ColorSpace())
     path = raster_path(stem, dtype)
-    rows, columns, channels = pixels.shape
-    with atomic_write(path) as file:
-        if channels == 3 and dtype == torch.uint16:  # which Pillow cannot write
-            lines = (row.astype(">u2").tobytes() for row in pixels)
-            png.Writer(columns, rows, greyscale=False, bitdepth=16).write_packed(file, lines)
-        else:
-            _as_pillow(pixels).save(file, "TIFF" if dtype.is_floating_point else "PNG")
+    write_pixels(path, pixels)
     return path

@@ -10,7 +10,7 @@ _CHUNK = 2**22
 
 
 def inflated_size(file: Any, limit: int, is_raw: bool = False) -> int:
-    """Of gzip or zlib streams, or of one raw stream, from the file's position on and up to just over `limit`.
+    """The unpacked size of gzip or zlib streams, or of one raw stream, from the file's position to just over `limit`.
 
     Raises:
         EOFError: when a stream ends early.
@@ -22,9 +22,10 @@ def inflated_size(file: Any, limit: int, is_raw: bool = False) -> int:
         stream = zlib.decompressobj(-zlib.MAX_WBITS if is_raw else zlib.MAX_WBITS | 32)
         while not stream.eof and size <= limit:
             part = stream.decompress(data, _CHUNK)
-            size = size + len(part)
-            data = stream.unconsumed_tail or file.read(_CHUNK * (not stream.eof))
+            size += len(part)
+            data = stream.unused_data or stream.unconsumed_tail or file.read(_CHUNK)
             if not (part or data or stream.eof):
                 raise EOFError("its compressed stream ends early")
-        data = b"" if is_raw else stream.unused_data or file.read(_CHUNK)
+        if is_raw:
+            break
     return size

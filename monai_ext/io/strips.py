@@ -3,47 +3,42 @@
 from __future__ import annotations
 
 import itertools
-import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import png
 import tifffile
 
-from monai_ext.io.appearance import ColorSpace
 from monai_ext.utils.files import PathLike, atomic_write
 
-_COLOR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # PNG's, by the number of channels
-_UP_FILTER = 2
 _CLASSIC_TIFF_BYTES = 2**32 - 2**25
 
 
-def _filtered(strips: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """PNG's scanlines: the number of the filter, then each byte's difference from the one above."""
-    above: np.ndarray | int = 0
-    for strip in strips:
-        rows = np.stack(list(strip), -1, dtype=strip.dtype.newbyteorder(">")).view(np.uint8).reshape(strip.shape[1], -1)
-        lines = np.full((len(rows), 1 + rows.shape[1]), _UP_FILTER, np.uint8)
-        lines[0, 1:] = rows[0] - above
-        lines[1:, 1:] = rows[1:] - rows[:-1]
-        above = rows[-1]
-        yield lines
+class ColorSpace(NamedTuple):
+    """An ICC profile, and the chunks by which a PNG states its gamma and primaries."""
+
+    profile: bytes | None = None
+    chunks: tuple[tuple[bytes, bytes], ...] = ()
 
 
-def _write_png(file: IO[bytes], strips: Iterable[np.ndarray], header: bytes, space: ColorSpace) -> None:
-    chunks = [(b"IHDR", header), *(chunk for chunk in space.chunks if chunk[0] != b"sRGB" or not space.profile)]
-    if space.profile:
-        chunks.append((b"iCCP", b"ICC profile\0\0" + zlib.compress(space.profile)))
-    png.write_chunks(file, chunks)
-    compressor = zlib.compressobj(strategy=zlib.Z_RLE)  # on photographs as small as the default, and far quicker
-    for lines in _filtered(strips):
-        if data := compressor.compress(lines.data):
-            png.write_chunk(file, b"IDAT", data)
-    png.write_chunk(file, b"IDAT", compressor.flush())
-    png.write_chunk(file, b"IEND")
+class _PngWriter(png.Writer):
+    """pypng's writer, which also states a color space."""
+
+    def __init__(self, space: ColorSpace, **options: Any) -> None:
+        super().__init__(**options)
+        self.space = space
+
+    def write_preamble(self, file: IO[bytes]) -> None:
+        super().write_preamble(file)
+        chunks = dict(self.space.chunks)
+        if self.space.profile:
+            chunks.pop(b"sRGB", None)
+            chunks[b"iCCP"] = b"ICC profile\0\0" + zlib.compress(self.space.profile)
+        for kind, data in chunks.items():
+            png.write_chunk(file, kind, data)
 
 
 def write_strips(stem: PathLike, strips: Iterable[np.ndarray], rows: int, space: ColorSpace) -> Path:
@@ -57,18 +52,25 @@ def write_strips(stem: PathLike, strips: Iterable[np.ndarray], rows: int, space:
     """
     strips = iter(strips)
     first = next(strips)
-    (channels, _, columns) = first.shape
-    strips = itertools.chain([first], strips)
+    channels, _, columns = first.shape
+    interleaved = (strip.transpose(1, 2, 0) for strip in itertools.chain([first], strips))
     path = Path(f"{stem}.{'tif' if first.dtype.kind == 'f' else 'png'}")
     with atomic_write(path) as file:
         if path.suffix == ".png":
-            header = struct.pack(">2I5B", columns, rows, 8 * first.itemsize, _COLOR_TYPES[channels], 0, 0, 0)
-            _write_png(file, strips, header, space)
+            writer = _PngWriter(
+                space,
+                size=(columns, rows),
+                bitdepth=8 * first.itemsize,
+                greyscale=channels < 3,
+                alpha=channels % 2 == 0,
+            )
+            stored = first.dtype.newbyteorder(">")
+            writer.write_packed(file, (row.astype(stored).tobytes() for strip in interleaved for row in strip))
         else:
             tifffile.imwrite(
                 file,
-                (np.ascontiguousarray(strip.transpose(1, 2, 0), np.float32) for strip in strips),
-                shape=(rows, columns, channels)[: 2 + (channels > 1)],
+                (np.ascontiguousarray(strip, np.float32) for strip in interleaved),
+                shape=(rows, columns, channels) if channels > 1 else (rows, columns),
                 dtype=np.float32,
                 bigtiff=4 * channels * rows * columns > _CLASSIC_TIFF_BYTES,
                 photometric="rgb" if channels > 2 else "minisblack",

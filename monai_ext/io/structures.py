@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from nibabel import orientations
+from nibabel import affines, orientations
 from scipy import ndimage
 
 from monai_ext.errors import DataError, abbreviate
-from monai_ext.io.geometry import Grid, sides_text
+from monai_ext.io.geometry import CORNERS, Grid, sides_text
 from monai_ext.utils.paths import casefold
 
 Box = tuple[slice, ...]
@@ -53,7 +54,7 @@ class Structure:
 
     def add(self, mask: np.ndarray, start: Sequence[int] = (0, 0, 0)) -> None:
         """Add the true voxels of (X, Y, Z), whose first voxel lies at `start`."""
-        used = [np.flatnonzero(mask.any(tuple({0, 1, 2} - {axis}))) for axis in range(3)]
+        used = [np.flatnonzero(mask.any(others)) for others in ((1, 2), (0, 2), (0, 1))]
         if len(used[0]):
             inner = tuple(slice(places[0], places[-1] + 1) for places in used)
             box = tuple(slice(part.start + at, part.stop + at) for part, at in zip(inner, start, strict=True))
@@ -92,18 +93,18 @@ def turned(array: np.ndarray, affine: np.ndarray, grid: Grid) -> tuple[np.ndarra
     whole[:3, :3] *= sides > 1  # a single slice has no thickness to compare
     for axis, free in zip(np.flatnonzero(sides == 1), np.flatnonzero(~whole[:3, :3].any(1)), strict=False):
         whole[free, axis] = 1
-    corners = np.array([[*(corner * (sides - 1)), 1] for corner in np.ndindex(2, 2, 2)]).T
+    corners = CORNERS * (sides - 1)
     is_permutation = np.array_equal(whole[:3, :3] @ whole[:3, :3].T, np.eye(3))
-    if not is_permutation or not np.abs((exact - whole) @ corners).max() <= _TOLERANCE:
+    if not is_permutation or not np.abs(affines.apply_affine(exact - whole, corners)).max() <= _TOLERANCE:
         return None
-    start = (whole @ corners)[:3].min(1).astype(int)
+    start = affines.apply_affine(whole, corners).min(0).astype(int)
     return orientations.apply_orientation(array, orientations.io_orientation(whole)), start
 
 
 def add_placed(structure: Structure, mask: np.ndarray, affine: np.ndarray, grid: Grid, source: object) -> None:
     """Add a mask (X, Y, Z) that may cover only a part of the grid, and have another axis order."""
     if (found := turned(mask, affine, grid)) is None:
-        theirs = np.linalg.norm(affine[:3, :3], axis=0)[np.array(mask.shape) > 1]
+        theirs = affines.voxel_sizes(affine)[np.array(mask.shape) > 1]
         raise DataError(
             f"{source} has voxels of {sides_text(theirs)} mm that do not fall on the image's, of "
             f"{sides_text(grid.spacing)} mm. Give the image that it was drawn on, or export it on this one's grid."
@@ -168,15 +169,13 @@ def paint(structures: Sequence[Structure], values: Mapping[str, int], shape: Seq
     chosen = sorted((item for item in structures if name_key(item.name) in values), key=lambda item: -item.size)
     label_map = np.zeros(shape, np.min_scalar_type(max(values.values(), default=0)), order="F")
     names = {values[name_key(item.name)]: item.name for item in chosen}
-    covered: dict[str, int] = {}
+    covered = Counter[str]()
     for item in chosen:
         value = values[name_key(item.name)]
         for box, mask in item.pieces if value else ():
             under = label_map[box][mask]
-            for other, count in zip(
-                *np.unique(under[(under != 0) & (under != value)], return_counts=True), strict=True
-            ):
-                pair = f"{item.name} over {names[other]}"
-                covered[pair] = covered.get(pair, 0) + int(count)
+            others, counts = np.unique(under[(under != 0) & (under != value)], return_counts=True)
+            for other, count in zip(others, counts, strict=True):
+                covered[f"{item.name} over {names[other]}"] += count
             label_map[box][mask] = value
     return label_map, abbreviate([f"{pair} in {count:,} voxels" for pair, count in covered.items()], 3)

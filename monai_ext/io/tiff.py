@@ -7,16 +7,18 @@ import io
 import math
 import os
 import re
-import struct
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tifffile
+from nibabel.affines import voxel_sizes
 
 from monai_ext.errors import DataError
-from monai_ext.io.geometry import COPY_AGAIN, LPS, Grid, Volume, check_affine, check_sides
+from monai_ext.io.damage import blaming
+from monai_ext.io.geometry import LPS, Grid, Volume
 from monai_ext.io.raster import opened
 from monai_ext.io.streams import MAX_DEFLATE_RATIO, inflated_size
 from monai_ext.utils.files import atomic_write, read_at, read_json
@@ -41,8 +43,8 @@ def _check_whole(tiff: Any, path: Path) -> None:
     link = read_at(path, tiff.pages.next_page_offset, tiff.tiff.offsetsize)
     last = tiff.pages[-1]
     end = max(offset + count for offset, count in zip(last.dataoffsets, last.databytecounts, strict=True))
-    if len(link) < tiff.tiff.offsetsize or struct.unpack(tiff.tiff.offsetformat, link)[0] or end > tiff.filehandle.size:
-        raise DataError(f"{path} is truncated after {len(tiff.pages)} page(s). {COPY_AGAIN}")
+    if link != bytes(tiff.tiff.offsetsize) or end > tiff.filehandle.size:
+        raise EOFError(f"it ends after {len(tiff.pages)} page(s)")
 
 
 def _check_planes(tiff: Any, path: Path) -> None:
@@ -52,7 +54,7 @@ def _check_planes(tiff: Any, path: Path) -> None:
     if tiff.is_ome:
         sides = re.findall(r"""\sSize[ZCT]=["'](\d+)""", tiff.ome_metadata)[:3]
         stated = math.prod(map(int, sides))
-        count = count * first.samplesperpixel
+        count *= first.samplesperpixel
     else:
         stated = int((tiff.imagej_metadata or {}).get("images", 1))
         if count == 1 and first.is_contiguous:  # ImageJ describes only the first page of a large stack
@@ -65,15 +67,10 @@ def _check_planes(tiff: Any, path: Path) -> None:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with tifffile.TiffFile(path) as tiff:
-            _check_whole(tiff, path)
-            _check_planes(tiff, path)
-            yield tiff
-    except DataError:
-        raise
-    except Exception as error:  # tifffile raises many kinds
-        raise DataError(f"{path} cannot be read: {getattr(error, 'strerror', error)}. {COPY_AGAIN}") from error
+    with blaming(path), tifffile.TiffFile(path) as tiff:
+        _check_whole(tiff, path)
+        _check_planes(tiff, path)
+        yield tiff
 
 
 def _series(tiff: Any) -> list[Any]:
@@ -86,7 +83,9 @@ def _axes(tiff: Any, path: Path) -> tuple[str, list[int]]:
     first, *others = _series(tiff)
     if any(other.shape != first.shape for other in others):
         raise DataError(f"{path} has {len(others) + 1} images of different sizes. Save each as a file of its own.")
-    return "I" * bool(others) + first.axes, [len(others) + 1] * bool(others) + list(first.shape)
+    if others:
+        return f"I{first.axes}", [len(others) + 1, *first.shape]
+    return first.axes, list(first.shape)
 
 
 def claims(path: Path) -> bool:
@@ -107,7 +106,10 @@ def own_ending(path: Path) -> str:
 def volume_files(path: Path) -> list[Path]:
     """The stack, and nnU-Net's `<case>.json` with its spacing if there is one."""
     names = (path.stem, re.sub(r"_\d{4}$", "", path.stem))
-    return [path, *[note for name in names if (note := path.with_name(f"{name}.json")).is_file()][:1]]
+    for name in names:
+        if (note := path.with_name(f"{name}.json")).is_file():
+            return [path, note]
+    return [path]
 
 
 def _spacing(tiff: Any, path: Path) -> list[float] | None:
@@ -133,21 +135,19 @@ def _spacing(tiff: Any, path: Path) -> list[float] | None:
 def _order(tiff: Any, path: Path) -> tuple[list[int], Grid]:
     """The stored axes in the order channels, X, Y, Z, and the grid."""
     axes, sides = _axes(tiff, path)
-    check_sides(path, sides)
     others = [number for number, axis in enumerate(axes) if axis not in "XY"]
     depth = [number for number in others if axes[number] == "Z"] or [n for n in others if axes[n] not in "CS"][:1]
     channels = [number for number in others if number not in depth]
     if sum(sides[number] > 1 for number in channels) > 1 or _series(tiff)[0].dtype.kind not in "biuf":
         raise DataError(f"{path} has the axes {axes} of {sides}. Save one stack of real numbers, with any channels.")
     spacing = _spacing(tiff, path)
-    affine = LPS @ np.diag([*(spacing or [1.0] * 3), 1.0])
-    check_affine(path, affine)
     shape = sides[axes.index("X")], sides[axes.index("Y")], math.prod(sides[number] for number in depth)
+    grid = Grid.of(path, [*shape, *(sides[number] for number in channels)], LPS @ np.diag([*(spacing or [1] * 3), 1]))
     note = f'{path} gives no voxel size, and is read with 1 mm. To set it, put {{"spacing": [z, y, x]}} in a .json'
     notes = [] if spacing else [f"{note} file of the same name."]
     if not depth and "C" in axes:
         notes.append(f"{path} calls its pages channels, and is read as one slice. If they are slices, save it as ZYX.")
-    grid = Grid(shape, math.prod(sides[number] for number in channels), affine, None, tuple(notes), is_placed=False)
+    grid = replace(grid, notes=tuple(notes), is_placed=False)
     return [*channels, axes.index("X"), axes.index("Y"), *depth], grid
 
 
@@ -162,12 +162,12 @@ def _check_strips(series: Any, path: Path) -> None:
     page = series.keyframe
     room = path.stat().st_size * _MAX_RATIOS.get(page.compression, math.inf)
     if series.size * page.bitspersample / 8 > room or len(page.dataoffsets) < math.prod(page.chunked):
-        raise DataError(f"{path} is truncated: it is too short for the shape {series.shape}. {COPY_AGAIN}")
+        raise EOFError(f"it is too short for the shape {series.shape}")
     limit = 2 * math.prod(page.chunks) * series.dtype.itemsize
     for stored in series if page.compression in _DEFLATE else ():
         for offset, count in zip(stored.dataoffsets, stored.databytecounts, strict=True):
             if count > _LARGE_STRIP and inflated_size(io.BytesIO(read_at(path, offset, count)), limit) > limit:
-                raise DataError(f"{path} unpacks to far more than its header describes. {COPY_AGAIN}")
+                raise ValueError("it unpacks to far more than its header describes")
 
 
 def _decode(series: Any, path: Path) -> np.ndarray:
@@ -186,22 +186,25 @@ def _decode(series: Any, path: Path) -> np.ndarray:
 def read_volume(path: Path) -> Volume:
     """Colors, or a hyperstack's fourth axis, become the channels."""
     with _opened(path) as tiff:
-        (order, grid) = _order(tiff, path)
+        order, grid = _order(tiff, path)
         parts = [_decode(series, path) for series in _series(tiff)]
         array = (parts[0] if len(parts) == 1 else np.stack(parts)).reshape(_axes(tiff, path)[1])
     array = array.transpose(order).reshape(grid.channels, *grid.shape)
     return Volume.of(array.astype(np.uint8) if array.dtype == bool else array, grid)
 
 
-def write_volume(path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarray | None) -> None:
+def write_volume(path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarray) -> None:
     """Write an OME-TIFF, which keeps the voxel size but no place or direction."""
-    array = array.reshape(-1, *array.shape[-3:]).transpose(0, 3, 2, 1)
-    spacing = np.linalg.norm((like.affine if voxel_map is None else like.affine @ voxel_map)[:3, :3], axis=0).tolist()
     metadata: dict[str, Any] = {"axes": "CZYX"}
-    for axis, side in zip("XYZ", spacing, strict=True):
+    for axis, side in zip("XYZ", voxel_sizes(like.affine @ voxel_map).tolist(), strict=True):
         metadata |= {f"PhysicalSize{axis}": side, f"PhysicalSize{axis}Unit": "mm"}
-    options: dict[str, Any] = {"ome": True, "compression": "zlib", "photometric": "minisblack"}
-    buffer = io.BytesIO()  # tifffile goes back to what it has written
-    tifffile.imwrite(buffer, array, bigtiff=array.nbytes > 2**31, metadata=metadata, **options)
     with atomic_write(path) as file:
-        file.write(buffer.getbuffer())
+        tifffile.imwrite(
+            file,
+            array.transpose(0, 3, 2, 1),
+            bigtiff=array.nbytes > 2**31,
+            metadata=metadata,
+            ome=True,
+            compression="zlib",
+            photometric="minisblack",
+        )

@@ -5,7 +5,6 @@ To add a format, write a module with the contents of `VolumeFormat`, and list it
 
 from __future__ import annotations
 
-import functools
 import importlib
 import os
 import re
@@ -27,6 +26,7 @@ FORMATS = ["monai_ext.io.nifti", "monai_ext.io.itk", "monai_ext.io.tiff", "monai
 class VolumeFormat(Protocol):
     """What a format's module holds. Its functions keep the promises of their namesakes below.
 
+    Its `write_volume` gets an array with channels, and always a `voxel_map`.
     It may also hold `own_ending`; `claims(path)`, if the ending does not decide; `list_volumes`, if a volume is not
     a file; and `library()`, which imports an extra.
     """
@@ -40,16 +40,11 @@ class VolumeFormat(Protocol):
 
     def read_volume(self, path: Path) -> Volume: ...
 
-    def write_volume(self, path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarray | None) -> None: ...
-
-
-@functools.cache
-def _imported(names: tuple[str, ...]) -> list[VolumeFormat]:
-    return [cast(VolumeFormat, importlib.import_module(name)) for name in names]
+    def write_volume(self, path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarray) -> None: ...
 
 
 def _formats() -> list[VolumeFormat]:
-    return _imported(tuple(FORMATS))
+    return [cast(VolumeFormat, importlib.import_module(name)) for name in FORMATS]
 
 
 def _suffix(path: PathLike) -> str:
@@ -99,7 +94,9 @@ def stem(path: PathLike) -> str:
     name = re.split(r"[\\/]", str(path))[-1]
     if name in ("", ".", ".."):
         name = os.path.basename(os.path.abspath(path))
-    return name[: len(name) - len(_suffix(name) or os.path.splitext(name)[1] * is_raster(name))]
+    if suffix := _suffix(name):
+        return name[: -len(suffix)]
+    return os.path.splitext(name)[0] if is_raster(name) else name
 
 
 def volume_files(path: Path) -> list[Path]:
@@ -153,4 +150,6 @@ def write_volume(path: PathLike, array: np.ndarray, like: Grid, voxel_map: np.nd
     Raises:
         WriteError: when the disk is full or the folder is not writable.
     """
-    _format_of(path).write_volume(Path(path), array, like, voxel_map)
+    if voxel_map is None:
+        voxel_map = np.eye(4)
+    _format_of(path).write_volume(Path(path), array.reshape(-1, *array.shape[-3:]), like, voxel_map)

@@ -274,7 +274,7 @@ def test_files_that_change_after_a_scan(folder):
     content = paths[4].read_bytes()
     for path in (folder, paths[0], paths[4]):
         paths[4].write_bytes(content[:-9])
-        with pytest.raises(DataError, match=r"0004\.dcm is damaged or cut off"):
+        with pytest.raises(DataError, match=r"0004\.dcm is truncated or damaged"):
             read_volume(path)
         paths[4].write_bytes(content)
         assert_reads(path, ARRAY + 1, SAGITTAL)

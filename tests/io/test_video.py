@@ -158,7 +158,7 @@ def test_a_cut_file_is_never_taken_for_a_shorter_one(tmp_path, ending, share):
     else:
         write_movie(path, frames)
     path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
-    with pytest.raises(DataError, match=rf"cut\.{ending} is .*cut off"):
+    with pytest.raises(DataError, match=rf"cut\.{ending} is (cut off|truncated)"):
         open_video(path)
 
 

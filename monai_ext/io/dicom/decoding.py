@@ -13,7 +13,8 @@ import numpy as np
 from PIL import Jpeg2KImagePlugin
 
 from monai_ext.errors import DataError, require
-from monai_ext.io.dicom.headers import Header, frame_count, library, read_file
+from monai_ext.io.dicom.headers import DEFLATED, Pixels, library, read_file
+from monai_ext.utils.files import read_at
 
 _MAX_FRAME_PIXELS = 8192**2
 _FRAME_MARKERS = {0xFFC0, 0xFFC1, 0xFFC2, 0xFFC3, 0xFFF7}  # JPEG's and JPEG-LS's "start of frame"
@@ -22,7 +23,7 @@ _SCAN_MARKER = 0xFFDA
 _END_MARKER = b"\xff\xd9"
 
 
-def _plugin(syntax: Any, bits: int) -> str:
+def _plugin(syntax: Any, bits: int | None) -> str:
     """Named, so that the values do not depend on which other decoders are installed."""
     uid = library().uid
     if syntax in (uid.JPEGLossless, uid.JPEGLosslessSV1):
@@ -30,13 +31,19 @@ def _plugin(syntax: Any, bits: int) -> str:
         return "gdcm"
     if syntax == uid.JPEGExtended12Bit:
         return "pillow" if bits == 8 else "pylibjpeg"
-    plugins = {"pyjpegls": uid.JPEGLSTransferSyntaxes, "pydicom": uid.RLETransferSyntaxes}
-    plugins["pillow"] = (uid.JPEGBaseline8Bit, uid.JPEG2000Lossless, uid.JPEG2000)
-    return next((name for name, syntaxes in plugins.items() if syntax in syntaxes), "")
+    if syntax in (uid.JPEGBaseline8Bit, uid.JPEG2000Lossless, uid.JPEG2000):
+        return "pillow"
+    if syntax in uid.JPEGLSTransferSyntaxes:
+        return "pyjpegls"
+    return "pydicom" if syntax == uid.RLELossless else ""
 
 
 def _jpeg_frame(stream: bytes) -> tuple[int, ...]:
-    """Bits, rows, columns and samples. Pillow reads them only for 8 bits, and pydicom has no public way."""
+    """The bits, rows, columns and samples that a JPEG or JPEG-LS stream states.
+
+    docs/formats.md promises lossless JPEG, JPEG-LS and 12 bits, and that a damaged file is refused. Pillow parses
+    neither JPEG-LS nor more than 8 bits, and pydicom has no public parser.
+    """
     place = 2
     frames = []
     while (marker := int.from_bytes(stream[place : place + 2], "big")) in _HEADER_MARKERS:
@@ -50,75 +57,59 @@ def _jpeg_frame(stream: bytes) -> tuple[int, ...]:
     return frames[0]
 
 
-def _check_streams(dataset: Any, syntax: Any) -> None:
+def _check_streams(data: bytes, syntax: Any, options: dict[str, Any]) -> None:
     """Decoders take the memory that a stream asks for, fill in or stall on a short one, and GDCM aborts."""
     uid = library().uid
-    shape = (dataset.Rows, dataset.Columns)
+    shape = (options["rows"], options["columns"])
     if shape[0] * shape[1] > _MAX_FRAME_PIXELS:
         raise ValueError(f"it claims compressed frames of {shape[1]} x {shape[0]} pixels")
     is_2000 = syntax in uid.JPEG2000TransferSyntaxes
     if not (is_2000 or syntax in uid.JPEGTransferSyntaxes or syntax in uid.JPEGLSTransferSyntaxes):
         return
-    for stream in library().encaps.generate_frames(dataset.PixelData, number_of_frames=frame_count(dataset)):
+    for stream in library().encaps.generate_frames(data, number_of_frames=options["number_of_frames"]):
         if _END_MARKER not in stream.rstrip(b"\0")[-16:]:
             raise EOFError("its JPEG stream ends early")
         if is_2000:
             is_right = Jpeg2KImagePlugin.Jpeg2KImageFile(io.BytesIO(stream)).size == shape[::-1]
         else:
             bits, *sides = _jpeg_frame(stream)
-            is_right = sides == [*shape, dataset.get("SamplesPerPixel", 1)] and 2 <= bits <= dataset.BitsAllocated <= 16
+            is_right = sides == [*shape, options["samples_per_pixel"]] and 2 <= bits <= options["bits_allocated"] <= 16
         if not is_right:
             raise ValueError("its JPEG stream has another size than its header says")
 
 
-def _bit_frames(dataset: Any) -> Iterator[np.ndarray]:
+def _bit_frames(data: bytes, rows: int, columns: int, count: int) -> Iterator[np.ndarray]:
     """pydicom fails on some frames that begin within a byte, as they do if the sides are odd."""
-    packed = np.frombuffer(dataset.PixelData, np.uint8)
-    size = dataset.Rows * dataset.Columns
-    if 8 * len(packed) < (needed := size * frame_count(dataset)):
+    packed = np.frombuffer(data, np.uint8)
+    size = rows * columns
+    if 8 * len(packed) < size * count:
         raise EOFError("its pixels end early")
-    for start in range(0, needed, size):
+    for start in range(0, size * count, size):
         bits = np.unpackbits(packed[start // 8 : (start + size + 7) // 8], bitorder="little")
-        yield bits[start % 8 :][:size].reshape(dataset.Rows, dataset.Columns)
+        yield bits[start % 8 :][:size].reshape(rows, columns)
 
 
-class PixelReader:
-    """Reads a series' files for their pixels.
-
-    Parsing a header takes longer than reading a plain slice, so one data set serves all files that are encoded alike.
-    """
-
-    def __init__(self) -> None:
-        self._encoding: str | None = None
-        self._dataset: Any = None
-
-    def __call__(self, header: Header) -> Any:
-        """A data set with this file's pixels, valid until the next call. Its other elements may be another file's."""
-        if header.plain is None or header.plain.encoding != self._encoding:
-            self._dataset = read_file(header.path)
-            self._encoding = header.plain and header.plain.encoding
-        else:
-            with open(header.path, "rb") as file:
-                file.seek(header.plain.start)
-                self._dataset.PixelData = file.read(header.plain.length)
-        return self._dataset
-
-
-def decoded_frames(dataset: Any, path: Path, as_rgb: bool = False) -> Iterator[np.ndarray]:
-    """Each frame as it is stored, (rows, columns) or (rows, columns, 3). `as_rgb` converts YBR."""
-    syntax = dataset.file_meta.TransferSyntaxUID
-    pixels = library().pixels
-    plugin = _plugin(syntax, dataset.get("BitsStored"))
+def decoded_frames(data: bytes, pixels: Pixels, path: Path, as_rgb: bool = False) -> Iterator[np.ndarray]:
+    """Each frame in `data` as it is stored, (rows, columns) or (rows, columns, 3). `as_rgb` converts YBR."""
+    _, _, syntax, options = pixels
+    plugin = _plugin(syntax, options.get("bits_stored"))
     is_readable = False
     with contextlib.suppress(NotImplementedError):
-        decoder = pixels.get_decoder(syntax)
+        decoder = library().pixels.get_decoder(syntax)
         is_readable = plugin in decoder.available_plugins if plugin else decoder.is_available
     if not is_readable:
         raise DataError(f"{path} is compressed as {syntax.name}, which no installed package reads. Export it plain.")
-    if not any(keyword in dataset for keyword in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
-        raise EOFError("its pixels end early")
     if syntax.is_encapsulated:
-        _check_streams(dataset, syntax)
-    elif dataset.BitsAllocated == 1 and syntax.is_little_endian:
-        return _bit_frames(dataset)
-    return pixels.iter_pixels(dataset, raw=not as_rgb, decoding_plugin=plugin)
+        _check_streams(data, syntax, options)
+    elif options["bits_allocated"] == 1 and syntax.is_little_endian:
+        return _bit_frames(data, options["rows"], options["columns"], options["number_of_frames"])
+    return (frame for frame, _ in decoder.iter_array(data, raw=not as_rgb, decoding_plugin=plugin, **options))
+
+
+def read_frames(path: Path, pixels: Pixels) -> Iterator[np.ndarray]:
+    """The `decoded_frames` of a whole file."""
+    if pixels.syntax == DEFLATED:
+        data = read_file(path).get(pixels.options["pixel_keyword"])
+    else:
+        data = read_at(path, pixels.offset, pixels.length)
+    return decoded_frames(data, pixels, path)

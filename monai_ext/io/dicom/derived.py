@@ -6,20 +6,21 @@ import contextlib
 import copy
 import datetime
 import re
-import shutil
 from collections.abc import Iterator, MutableSequence, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from nibabel.affines import voxel_sizes
 
 from monai_ext import __version__
 from monai_ext.errors import DataError, SettingError
-from monai_ext.io.dicom.headers import blaming, library, read_file, text
+from monai_ext.io.damage import blaming
+from monai_ext.io.dicom.headers import library, read_start, text
 from monai_ext.io.dicom.series import Frame
 from monai_ext.io.geometry import LPS, Grid
 from monai_ext.io.structures import one_line
-from monai_ext.utils.files import atomic_folder, atomic_write, partial_path, write_error
+from monai_ext.utils.files import atomic_folder, atomic_write
 
 MAKER = "monai_ext"
 _PROCESSED = f"Processed by {MAKER}, not for diagnosis"
@@ -63,10 +64,16 @@ def unvalidated() -> Iterator[None]:
         yield
 
 
+def item_of(**elements: Any) -> Any:
+    """A data set with these elements, such as an item of a sequence."""
+    dataset = library().Dataset()
+    dataset.update(elements)
+    return dataset
+
+
 def in_study(source: Any) -> Any:
     """A data set with the patient, study and frame of reference of `source`, left empty where that has none."""
-    dataset = library().Dataset()
-    dataset.SpecificCharacterSet = "ISO_IR 192"
+    dataset = item_of(SpecificCharacterSet="ISO_IR 192")
     for keyword in _STUDY:
         value = source.get(keyword) or ""
         setattr(dataset, keyword, list(map(str, value)) if isinstance(value, MutableSequence) else str(value))
@@ -85,24 +92,26 @@ def as_new(dataset: Any, source: Any, sop_class: str, description: str) -> None:
     """Make it the first instance of a new series."""
     pydicom = library()
     now = datetime.datetime.now()
-    dataset.SOPClassUID = sop_class
-    dataset.SOPInstanceUID = pydicom.uid.generate_uid()
-    dataset.SeriesInstanceUID = pydicom.uid.generate_uid()
-    dataset.SeriesNumber = series_number(source)
-    dataset.SeriesDescription = description
-    dataset.InstanceNumber = 1
-    dataset.SoftwareVersions = __version__
-    dataset.InstanceCreationDate = f"{now:%Y%m%d}"
-    dataset.InstanceCreationTime = f"{now:%H%M%S}"
+    dataset.update(
+        item_of(
+            SOPClassUID=sop_class,
+            SOPInstanceUID=pydicom.uid.generate_uid(),
+            SeriesInstanceUID=pydicom.uid.generate_uid(),
+            SeriesNumber=series_number(source),
+            SeriesDescription=description,
+            InstanceNumber=1,
+            SoftwareVersions=__version__,
+            InstanceCreationDate=f"{now:%Y%m%d}",
+            InstanceCreationTime=f"{now:%H%M%S}",
+        )
+    )
     dataset.file_meta = pydicom.dataset.FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian  # which has room for long contours
 
 
 def reference_to(frame: Frame, source: Any) -> Any:
     """An item that names a slice."""
-    item = library().Dataset()
-    item.ReferencedSOPClassUID = text(source, "SOPClassUID")
-    item.ReferencedSOPInstanceUID = frame.file.instance
+    item = item_of(ReferencedSOPClassUID=text(source, "SOPClassUID"), ReferencedSOPInstanceUID=frame.file.instance)
     if len(frame.file.planes) > 1:
         item.ReferencedFrameNumber = frame.number + 1
     return item
@@ -113,9 +122,10 @@ def save(dataset: Any, path: Path, durable: bool = True) -> None:
         dataset.save_as(file, enforce_file_format=True)
 
 
-def read_source(frame: Frame) -> Any:
-    with blaming(frame.file.path):
-        return read_file(frame.file.path, pixels=False)
+def read_source(path: Path) -> Any:
+    """The data set of an image, without its pixels."""
+    with blaming(path):
+        return read_start(path).dataset
 
 
 def _template(source: Any, frame: Frame) -> Any:
@@ -130,9 +140,7 @@ def _template(source: Any, frame: Frame) -> Any:
     as_new(dataset, source, kind, _PROCESSED)
     dataset.ImageType = ["DERIVED", "SECONDARY", *text(source, "ImageType").split("\\")[2:3]]
     dataset.SourceImageSequence = [reference_to(frame, source)]
-    dataset.BitsAllocated = 16
-    dataset.BitsStored = 16
-    dataset.HighBit = 15
+    dataset.update({"BitsAllocated": 16, "BitsStored": 16, "HighBit": 15})
     return dataset
 
 
@@ -146,8 +154,8 @@ def _in_16_bits(array: np.ndarray) -> tuple[type, float]:
 
 
 def _write_slices(folder: Path, array: np.ndarray, affine: np.ndarray, frame: Frame) -> None:
-    dataset = _template(read_source(frame), frame)
-    spacing = np.linalg.norm(affine[:3, :3], axis=0)
+    dataset = _template(read_source(frame.file.path), frame)
+    spacing = voxel_sizes(affine)
     kind, slope = _in_16_bits(array)
     dataset.Columns, dataset.Rows = array.shape[1:3]
     dataset.PixelRepresentation = int(kind is np.int16)
@@ -169,33 +177,16 @@ def _is_earlier_result(path: Path) -> bool:
     entries = list(path.iterdir()) if path.is_dir() else []
     if not entries or not all(re.fullmatch(r"\d{5,}\.dcm", entry.name) for entry in entries):
         return False
-    with blaming(entries[0]):
-        return text(read_file(entries[0], pixels=False), "SeriesDescription") == _PROCESSED
+    return text(read_source(entries[0]), "SeriesDescription") == _PROCESSED
 
 
 @unvalidated()
-def write_volume(path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarray | None) -> None:
+def write_volume(path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarray) -> None:
     """Write a folder of 16-bit slices, as a new series in the study of `like`. It replaces only such a folder."""
     frame = source_frames(like, path)[0]
-    array = array.reshape(-1, *array.shape[-3:])
     if path.suffix.lower() != ".dicom":
         raise SettingError(
             f"{path} would be a folder of slices. End it in .dicom or, to convert labels, add --reference IMAGE."
         )
-    affine = LPS @ (like.affine if voxel_map is None else like.affine @ voxel_map)
-    if not _is_earlier_result(path):
-        with atomic_folder(path) as folder:
-            _write_slices(folder, array, affine, frame)
-        return
-    fresh = partial_path(path)
-    old = partial_path(path)
-    try:
-        fresh.mkdir()
-        _write_slices(fresh, array, affine, frame)
-        path.rename(old)
-        fresh.rename(path)
-    except OSError as error:
-        raise write_error(path, error) from error
-    finally:
-        shutil.rmtree(fresh, ignore_errors=True)
-    shutil.rmtree(old, ignore_errors=True)
+    with atomic_folder(path, replace=_is_earlier_result(path)) as folder:
+        _write_slices(folder, array, LPS @ like.affine @ voxel_map, frame)

@@ -15,7 +15,7 @@ from monai_ext.utils.caching import BoundedCache
 from monai_ext.utils.paths import MAX_DEPTH, visible
 
 _SAME_STEP = 1e-3  # of a pixel's size
-_BYTES_PER_FRAME = 1500
+_BYTES_PER_FRAME = 2000
 _CACHE_MB = 256
 _scans = BoundedCache(_CACHE_MB)
 
@@ -109,10 +109,14 @@ def claims(path: Path) -> bool:
     return any(map(_holds_dicom, _folders_under(path))) if os.path.isdir(path) else is_dicom(path)
 
 
+def _is_current(header: Header) -> bool:
+    return header.stamp == stamp_of(header.path)
+
+
 def header_of(path: Path) -> Header:
     """Of a file, which may be hidden or have changed since its folder was scanned."""
     header = scan(path.parent).by_name.get(path.name, (None,))[0]
-    return header if header is not None and header.stamp == stamp_of(path) else read_header(path)
+    return header if header and _is_current(header) else read_header(path)
 
 
 def why_left_out(path: Path) -> str:
@@ -131,7 +135,9 @@ def why_left_out(path: Path) -> str:
 def _refusal(header: Header) -> DataError:
     if header.kind in (SEG, RTSTRUCT):
         return DataError(f"{header.path} holds labels ({header.kind}), which need the image that they were drawn on.")
-    return DataError(f"{header.path} {header.reason}" + ". Give a series of slices." * (header.kind == OTHER))
+    if header.kind == OTHER:
+        return DataError(f"{header.path} {header.reason}. Give a series of slices.")
+    return DataError(f"{header.path} {header.reason}")
 
 
 def _find(path: Path) -> Series:
@@ -158,13 +164,13 @@ def series_at(path: Path) -> Series:
     """The series that a file belongs to, or the only one in a folder or, failing that, in its subfolders."""
     try:
         series = _find(path)
-        if all(header.stamp == stamp_of(header.path) for header in series.files + series.others):
+        if all(map(_is_current, series.files + series.others)):
             return series
     except DataError:
         if path.is_file() and header_of(path).kind != IMAGE:  # whatever became of the other files
             raise _refusal(header_of(path)) from None
     for folder in _folders_under(path) if path.is_dir() else [path.parent]:
-        if any(entry[0].stamp != stamp_of(entry[0].path) for entry in scan(folder).by_name.values()):
+        if not all(_is_current(header) for header, _ in scan(folder).by_name.values()):
             _scans.discard(_key(folder))
     return _find(path)
 

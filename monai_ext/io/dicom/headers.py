@@ -8,16 +8,16 @@ import hashlib
 import io
 import math
 import os
-import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from monai_ext.errors import DataError, MonaiExtError, require
-from monai_ext.io.geometry import COPY_AGAIN, check_sides
+from monai_ext.errors import DataError, require
+from monai_ext.io.damage import blaming
+from monai_ext.io.geometry import check_sides
 from monai_ext.io.raster import RASTER_SUFFIXES
 from monai_ext.io.streams import inflated_size
 
@@ -27,6 +27,7 @@ SEG = "SEG"
 RTSTRUCT = "RTSTRUCT"
 OTHER = "other"
 DAMAGED = "damaged"
+DEFLATED = "1.2.840.10008.1.2.1.99"  # the transfer syntax
 
 _NEVER = (*RASTER_SUFFIXES, ".nii", ".gz", ".nrrd", ".mha", ".raw", ".json", ".csv", ".txt", ".npy", ".parquet")
 _LABEL_CLASSES = {
@@ -34,17 +35,11 @@ _LABEL_CLASSES = {
     "1.2.840.10008.5.1.4.1.1.66.7": SEG,
     "1.2.840.10008.5.1.4.1.1.481.3": RTSTRUCT,
 }
-_PIXEL_TAGS = (0x7FE00010, 0x7FE00008, 0x7FE00009)
+_PIXEL_KEYWORDS = {0x7FE00010: "PixelData", 0x7FE00008: "FloatPixelData", 0x7FE00009: "DoubleFloatPixelData"}
 _ORDER = ("TemporalPositionIdentifier", "EchoNumbers", "TriggerTime", "AcquisitionNumber", "InstanceNumber")
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 _CONTOURS_TAG = 0x30060039
-_DEFLATED = b"1.2.840.10008.1.2.1.99"
 _MAX_HEADER_BYTES = 2**26
-_PLAIN_SYNTAXES = ("1.2.840.10008.1.2", "1.2.840.10008.1.2.1")
-_ENCODING = (
-    *("PhotometricInterpretation", "NumberOfFrames", "Rows", "Columns", "BitsAllocated", "BitsStored", "HighBit"),
-    "PixelRepresentation",
-)
 
 
 class Plane(NamedTuple):
@@ -70,21 +65,39 @@ class Plane(NamedTuple):
         return affine
 
 
-class PlainPixels(NamedTuple):
-    """Where uncompressed pixels lie in their file. Those with equal `encoding` are decoded alike."""
+class Pixels(NamedTuple):
+    """Where a file's pixels lie and how they are encoded, so that they can be decoded without its header.
 
-    start: int
+    Parsing a header again would take longer than reading a plain slice.
+
+    Attributes:
+        length: in bytes from `offset`. That of compressed pixels is undefined, and reaches beyond the file's end.
+        syntax: the UID of the transfer syntax.
+        options: for pydicom's decoders, such as `rows` and `bits_stored`.
+    """
+
+    offset: int
     length: int
-    encoding: str
+    syntax: Any
+    options: dict[str, Any]
 
 
 class FileStart(NamedTuple):
-    """A data set up to its pixels or contours. If it has pixels, they take `length` bytes from `offset` in the file."""
+    """A data set up to its pixels or contours, and the tag, type, offset and length of any `pixel_element`."""
 
     dataset: Any
-    length: int | None = None
-    offset: int = 0
-    plain: PlainPixels | None = None
+    pixel_element: tuple[int, str | None, int, int] | None
+
+    def pixels(self) -> Pixels:
+        """A file that names no transfer syntax is taken to be in the default one, unless it shows another."""
+        if self.pixel_element is None:
+            raise EOFError("it ends before its pixels")
+        pydicom = library()
+        tag, vr, offset, length = self.pixel_element
+        is_implicit = self.dataset.original_encoding[0]
+        usual = pydicom.uid.ImplicitVRLittleEndian if is_implicit else pydicom.uid.ExplicitVRLittleEndian
+        options = pydicom.pixels.as_pixel_options(self.dataset, pixel_keyword=_PIXEL_KEYWORDS[tag], pixel_vr=vr)
+        return Pixels(offset, length, self.dataset.file_meta.get("TransferSyntaxUID", usual), options)
 
 
 class Header(NamedTuple):
@@ -98,7 +111,7 @@ class Header(NamedTuple):
         shape: columns and rows.
         planes: for each frame; `rescales` has their slopes and intercepts.
         order: sorts the files that lie at one position.
-        plain: if the pixels can be read without the header.
+        has_value_table: it maps its values by a ModalityLUTSequence, and not by a slope.
     """
 
     path: Path
@@ -115,7 +128,8 @@ class Header(NamedTuple):
     planes: tuple[Plane, ...] = ()
     rescales: tuple[tuple[float, float], ...] = ()
     order: tuple[float, ...] = ()
-    plain: PlainPixels | None = None
+    has_value_table: bool = False
+    pixels: Pixels | None = None
 
 
 @functools.cache
@@ -153,7 +167,9 @@ def text(dataset: Any, keyword: str) -> str:
     value = getattr(dataset.get_item(_tag(keyword)), "value", None)
     if isinstance(value, library().multival.MultiValue):
         return "\\".join(map(str, value))
-    return value.decode("latin-1").strip("\0 ") if isinstance(value, bytes) else "" if value is None else str(value)
+    if isinstance(value, bytes):
+        return value.decode("latin-1").strip("\0 ")
+    return "" if value is None else str(value)
 
 
 def numbers(dataset: Any, keyword: str) -> list[float]:
@@ -183,15 +199,16 @@ def first(dataset: Any, *keywords: str) -> Any:
 
 def frame_groups(dataset: Any, keyword: str, count: int) -> list[Any]:
     """For each frame, the data set that holds a functional group's elements: its own, the shared one or the file."""
-    shared = first(dataset, "SharedFunctionalGroupsSequence", keyword) if _has_groups(dataset) else None
-    frames = dataset.get("PerFrameFunctionalGroupsSequence") if shared is not None else None
+    if (
+        _tag("SharedFunctionalGroupsSequence") not in dataset
+        and _tag("PerFrameFunctionalGroupsSequence") not in dataset
+    ):
+        return [dataset] * count  # a classic file, in which looking for sequences would slow the scan of a folder
+    shared = first(dataset, "SharedFunctionalGroupsSequence", keyword) or dataset
+    frames = dataset.get("PerFrameFunctionalGroupsSequence")
     if frames and len(frames) != count:
         raise ValueError(f"it describes {len(frames)} of {count} frames")
-    return [first(frame, keyword) or shared or dataset for frame in frames] if frames else [shared or dataset] * count
-
-
-def _has_groups(dataset: Any) -> bool:
-    return _tag("SharedFunctionalGroupsSequence") in dataset or _tag("PerFrameFunctionalGroupsSequence") in dataset
+    return [first(frame, keyword) or shared for frame in frames] if frames else [shared] * count
 
 
 def frame_count(dataset: Any) -> int:
@@ -208,13 +225,15 @@ def planes_of(dataset: Any) -> list[Plane]:
     for place, direction, measures in zip(*(frame_groups(dataset, name, count) for name in keywords), strict=True):
         position = _required(place, "ImagePositionPatient", 3)
         cosines = _required(direction, "ImageOrientationPatient", 6)
+        row = cosines[:3]
+        column = cosines[3:]
         down, across = _required(measures, "PixelSpacing", 2)
-        if min(down, across) <= 0 or abs(sum(a * b for a, b in zip(cosines[:3], cosines[3:], strict=True))) > 0.1:
-            raise LookupError("valid PixelSpacing and ImageOrientationPatient")
-        if not all(0.9 < sum(part * part for part in axis) < 1.1 for axis in (cosines[:3], cosines[3:])):
+        if min(down, across) <= 0:
+            raise LookupError("valid PixelSpacing")
+        if abs(np.dot(row, column)) > 0.1 or not all(0.9 < np.dot(axis, axis) < 1.1 for axis in (row, column)):
             raise LookupError("valid ImageOrientationPatient")
         stated = optional_numbers(measures, "SpacingBetweenSlices") + optional_numbers(measures, "SliceThickness")
-        steps = (*(across * part for part in cosines[:3]), *(down * part for part in cosines[3:]))
+        steps = (*(across * part for part in row), *(down * part for part in column))
         planes.append(Plane(tuple(position), steps, next((abs(side) for side in stated if side), 0.0)))
     return planes
 
@@ -233,44 +252,22 @@ def _rescale(group: Any) -> tuple[float, float]:
     return slope or 1.0, intercept
 
 
-@contextlib.contextmanager
-def blaming(path: Path) -> Iterator[None]:
-    """Whatever goes wrong in here is the fault of this file."""
-    try:
-        yield
-    except MonaiExtError:
-        raise
-    except MemoryError as error:
-        raise DataError(f"{path} does not fit in memory. It is damaged, or must be cropped.") from error
-    except Exception as error:  # pydicom raises many kinds
-        reason = getattr(error, "strerror", None) or " ".join(str(error).split())[:300] or type(error).__name__
-        raise DataError(f"{path} is damaged or cut off ({reason}). {COPY_AGAIN}") from error
-
-
 def _stop_at(end: int) -> Callable[..., bool]:
     """For pydicom: read up to a tag, or to zeros, which fill a file that was not written to its end."""
     return lambda tag, vr, length: not 0 < int(tag) < end
 
 
-def read_file(path: Path, pixels: bool = True) -> Any:
-    """The whole data set. One without a preamble is in the default transfer syntax, unless it shows another."""
+def read_file(path: Path) -> Any:
+    """The whole data set, with its pixels or contours."""
     with open(path, "rb") as file:
-        end = max(_PIXEL_TAGS) + 1 if pixels else min(_PIXEL_TAGS)
-        dataset = library().filereader.read_partial(file, _stop_at(end), force=True)
-    if "TransferSyntaxUID" not in dataset.file_meta:
-        uid = library().uid
-        is_implicit = dataset.original_encoding[0]
-        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if is_implicit else uid.ExplicitVRLittleEndian
-    return dataset
+        return library().filereader.read_partial(file, _stop_at(max(_PIXEL_KEYWORDS) + 1), force=True)
 
 
 def _pixel_bytes(dataset: Any, path: Path) -> int:
     """What the header says that they take, unpacked."""
-    columns = int(dataset.Columns)
-    rows = int(dataset.Rows)
-    count = frame_count(dataset)
-    check_sides(path, [columns, rows] if "SegmentSequence" in dataset else [columns, rows, count])
-    return columns * rows * count * dataset.BitsAllocated // 8
+    sides = [int(dataset.Columns), int(dataset.Rows), frame_count(dataset)]
+    check_sides(path, sides[:2] if "SegmentSequence" in dataset else sides)
+    return math.prod(sides) * dataset.BitsAllocated // 8
 
 
 def _check_deflated(path: Path) -> None:
@@ -283,49 +280,32 @@ def _check_deflated(path: Path) -> None:
             return
         file.seek(start)
         head = io.BytesIO(zlib.decompressobj(-zlib.MAX_WBITS).decompress(file.read(limit), limit))
-        dataset = reader.read_dataset(head, False, True, stop_when=_stop_at(min(_PIXEL_TAGS)))
+        dataset = reader.read_dataset(head, False, True, stop_when=_stop_at(min(_PIXEL_KEYWORDS)))
         limit += _pixel_bytes(dataset, path) if "Rows" in dataset else 0
         file.seek(start)
         if inflated_size(file, limit, is_raw=True) > limit:
             raise ValueError("it unpacks to far more than its header describes")
 
 
-def _plain_pixels(dataset: Any, place: int, tag: int, vr: str | None, length: int) -> PlainPixels | None:
-    """Of the element that begins at `place`."""
-    is_usual = tag == _PIXEL_TAGS[0] and vr in (None, "OB", "OW")
-    if not is_usual or text(dataset.file_meta, "TransferSyntaxUID") not in _PLAIN_SYNTAXES:
-        return None
-    if _tag("ModalityLUTSequence") in dataset:
-        return None
-    encoding = repr([getattr(dataset.get_item(_tag(keyword)), "value", None) for keyword in _ENCODING])
-    return PlainPixels(place + (8 if vr is None else 12), length, sys.intern(encoding))
-
-
 def read_start(path: Path) -> FileStart:
-    pixels = []
+    """Read a file up to its pixels or contours."""
+    element = None
 
     def is_bulk(tag: int, vr: str | None, length: int) -> bool:
-        if (number := int(tag)) in _PIXEL_TAGS:
-            pixels.append((number, vr, length, file.tell()))
-        return bool(pixels) or number in (0, _CONTOURS_TAG)
+        nonlocal element
+        if (number := int(tag)) in _PIXEL_KEYWORDS:
+            element = number, vr, file.tell(), length
+        return element is not None or number in (0, _CONTOURS_TAG)
 
     with open(path, "rb") as file:
-        if is_deflated := _DEFLATED in file.peek(1024)[:1024]:
+        if DEFLATED.encode() in file.peek(1024)[:1024]:
             _check_deflated(path)
         dataset = library().filereader.read_partial(file, is_bulk, force=True)
-        place = file.tell()
-        size = os.fstat(file.fileno()).st_size
-    if pixels:
-        tag, vr, length, offset = pixels[0]
-        if is_deflated or length == _UNDEFINED_LENGTH:
-            return FileStart(dataset, length, offset)
-        length = min(length, size - place)
-        return FileStart(dataset, length, offset, _plain_pixels(dataset, place, tag, vr, length))
-    if len(dataset) and is_cut(dataset, last := max(dataset.keys())):
+    if element is None and len(dataset) and is_cut(dataset, last := max(dataset.keys())):
         del dataset[last]  # half a UID would pass for that of another series
     if not len(dataset):
         raise EOFError("it ends in its header")
-    return FileStart(dataset)
+    return FileStart(dataset, element)
 
 
 def _as_labels(header: Header, dataset: Any) -> Header:
@@ -337,9 +317,7 @@ def _as_labels(header: Header, dataset: Any) -> Header:
     return header._replace(series=text(series, "SeriesInstanceUID"), frame_of_reference=frame)
 
 
-def _as_image(header: Header, dataset: Any, length: int | None) -> Header:
-    if length is None:
-        raise EOFError("it ends before its pixels")
+def _as_image(header: Header, dataset: Any, pixels: Pixels) -> Header:
     kinds = text(dataset, "ImageType").upper()
     if dataset.get("SamplesPerPixel", 1) != 1:
         return header._replace(kind=OTHER, reason="is a color image")
@@ -347,17 +325,23 @@ def _as_image(header: Header, dataset: Any, length: int | None) -> Header:
         return header._replace(kind=OTHER, reason="is a Siemens mosaic, which dcm2niix can convert")
     if "LOCALIZER" in kinds:
         return header._replace(kind=OTHER, reason="is a localizer")
-    shape = (int(dataset.Columns), int(dataset.Rows))
-    count = frame_count(dataset)
-    if length < (needed := _pixel_bytes(dataset, header.path)) and length != _UNDEFINED_LENGTH:
-        raise EOFError(f"it has {length:,} of {needed:,} bytes of pixels")
+    needed = _pixel_bytes(dataset, header.path)
+    if pixels.length != _UNDEFINED_LENGTH:
+        length = pixels.length if pixels.syntax == DEFLATED else min(pixels.length, header.stamp[0] - pixels.offset)
+        if length < needed:
+            raise EOFError(f"it has {length:,} of {needed:,} bytes of pixels")
     try:
         planes = tuple(planes_of(dataset))
     except LookupError as error:
         return header._replace(kind=OTHER, reason=f"has no {error.args[0]}, and so no place in a volume")
-    rescales = tuple(map(_rescale, frame_groups(dataset, "PixelValueTransformationSequence", count)))
-    order = tuple(max(optional_numbers(dataset, keyword), default=0) for keyword in _ORDER)
-    return header._replace(shape=shape, planes=planes, rescales=rescales, order=order)
+    return header._replace(
+        shape=(int(dataset.Columns), int(dataset.Rows)),
+        planes=planes,
+        rescales=tuple(map(_rescale, frame_groups(dataset, "PixelValueTransformationSequence", len(planes)))),
+        order=tuple(max(optional_numbers(dataset, keyword), default=0) for keyword in _ORDER),
+        has_value_table=_tag("ModalityLUTSequence") in dataset,
+        pixels=pixels,
+    )
 
 
 def read_header(path: Path) -> Header:
@@ -365,7 +349,8 @@ def read_header(path: Path) -> Header:
     header = Header(path, stamp_of(path), IMAGE)
     try:
         with blaming(path):
-            dataset, length, _, plain = read_start(path)
+            start = read_start(path)
+            dataset = start.dataset
             kind = text(dataset, "SOPClassUID") or text(dataset.file_meta, "MediaStorageSOPClassUID")
             patient = text(dataset, "PatientID") or text(dataset, "PatientName")
             header = header._replace(
@@ -381,6 +366,6 @@ def read_header(path: Path) -> Header:
             name, role = library().uid.UID_dictionary.get(kind, ("", ""))[:2]
             if role == "SOP Class" and "Image" not in name and "Parametric Map" not in name:
                 return header._replace(kind=OTHER, reason=f"holds no image but a {name.removesuffix(' Storage')}")
-            return _as_image(header._replace(plain=plain), dataset, length)
+            return _as_image(header, dataset, start.pixels())
     except DataError as error:
         return header._replace(kind=DAMAGED, reason=str(error).removeprefix(f"{path} "))

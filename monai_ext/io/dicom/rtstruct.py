@@ -10,13 +10,16 @@ from typing import Any
 
 import contourpy
 import numpy as np
+from nibabel.affines import apply_affine
 
 from monai_ext.errors import DataError, abbreviate
+from monai_ext.io.damage import blaming
 from monai_ext.io.dicom.derived import (
     MAKER,
     as_new,
     decimals,
     in_study,
+    item_of,
     long_string,
     read_source,
     reference_to,
@@ -24,7 +27,7 @@ from monai_ext.io.dicom.derived import (
     source_frames,
     unvalidated,
 )
-from monai_ext.io.dicom.headers import blaming, is_cut, library, numbers, read_file, text
+from monai_ext.io.dicom.headers import is_cut, library, numbers, read_file, text
 from monai_ext.io.dicom.privacy import hide_patient
 from monai_ext.io.geometry import LPS, Grid
 from monai_ext.io.structures import Box, Structure, Structures, split_label_map
@@ -44,14 +47,12 @@ def _read(path: Path) -> tuple[Any, dict[int, Structure]]:
     return dataset, structures
 
 
-def _closed(roi: Any) -> list[Any]:
-    return [item for item in roi.get("ContourSequence") or () if "CLOSED" in text(item, "ContourGeometricType")]
-
-
 def _areas(dataset: Any, structures: dict[int, Structure]) -> Iterator[tuple[Structure, list[Any]]]:
     """Each structure with its closed contours, without those that are only points or lines."""
     for roi in dataset.ROIContourSequence:
-        if (closed := _closed(roi)) or not roi.get("ContourSequence"):
+        contours = roi.get("ContourSequence") or []
+        closed = [item for item in contours if "CLOSED" in text(item, "ContourGeometricType")]
+        if closed or not contours:
             yield structures[int(roi.ReferencedROINumber)], closed
 
 
@@ -65,9 +66,8 @@ def fill(polygons: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:
     """The pixels whose centers lie inside an odd number of polygons, each (points, 2) in pixel indices."""
     start = np.concatenate(polygons)
     end = np.concatenate([np.roll(points, -1, 0) for points in polygons])
-    low, high = np.ceil(np.sort([start[:, 0], end[:, 0]], 0)).clip(0, shape[0]).astype(int)
-    edge = np.repeat(np.arange(len(start)), high - low)
-    line = low[edge] + np.arange(len(edge)) - (np.cumsum(high - low) - (high - low))[edge]
+    lines = np.arange(shape[0])[:, None]
+    line, edge = np.nonzero((lines >= start[:, 0]) != (lines >= end[:, 0]))  # each crossing of a line by an edge
     origin = start[edge]
     step = (end - start)[edge]
     crossing = origin[:, 1] + (line - origin[:, 0]) / step[:, 0] * step[:, 1]
@@ -106,7 +106,7 @@ def _rasterize(structure: Structure, contours: Sequence[np.ndarray], grid: Grid,
     inside = sorted(level for level in slices if 0 <= level < grid.shape[axis])
     for level in inside:
         mask = np.expand_dims(fill(slices[level], np.delete(grid.shape, axis).tolist()), axis)
-        structure.add(mask, [level * (other == axis) for other in range(3)])
+        structure.add(mask, np.insert([0, 0], axis, level).tolist())
     if beyond := len(slices) - len(inside):
         yield f"{path} has {structure.name} on {beyond} slice(s) beyond the image, which are left out."
     elif not structure.pieces:
@@ -125,7 +125,7 @@ def read_structures(path: Path, grid: Grid) -> Structures:
         dataset, structures = _read(path)
         for structure, items in _areas(dataset, structures):
             points = [np.reshape(numbers(item, "ContourData"), (-1, 3)) for item in items]
-            contours = [part @ to_index[:3, :3].T + to_index[:3, 3] for part in points if len(part) > 2]
+            contours = [apply_affine(to_index, part) for part in points if len(part) > 2]
             found.items.append(structure)
             found.notes.extend(_rasterize(structure, contours, grid, path) if contours else ())
             has_contours |= bool(contours)
@@ -139,15 +139,10 @@ def read_structures(path: Path, grid: Grid) -> Structures:
     return found
 
 
-def _item(**elements: Any) -> Any:
-    dataset = library().Dataset()
-    dataset.update(elements)
-    return dataset
-
-
 def _contour(points: np.ndarray, reference: Any) -> Any:
-    item = _item(ContourImageSequence=[reference], ContourGeometricType="CLOSED_PLANAR")
-    item.NumberOfContourPoints = len(points)
+    item = item_of(
+        ContourImageSequence=[reference], ContourGeometricType="CLOSED_PLANAR", NumberOfContourPoints=len(points)
+    )
     data = "\\".join(decimals(points.ravel().tolist())).encode()
     # As bytes, since pydicom makes a large object of each number. The implicit syntax stores no type.
     item.add_new("ContourData", "OB", data + b" " * (len(data) % 2))
@@ -161,38 +156,43 @@ def _contours(structure: Structure, affine: np.ndarray, references: Sequence[Any
             tracer: Any = contourpy.contour_generator(z=np.pad(mask[..., level].T, 1), line_type="Separate")
             for line in tracer.lines(0.5):
                 indices = np.column_stack([line[:-1] - 1, np.full(len(line) - 1, level)]) + [part.start for part in box]
-                points = indices @ affine[:3, :3].T + affine[:3, 3]
-                yield _contour(points, references[box[2].start + level])
+                yield _contour(apply_affine(affine, indices), references[box[2].start + level])
 
 
 @unvalidated()
 def write_labels(path: Path, label_map: np.ndarray, like: Grid, labels: Mapping[str, int]) -> None:
     """Write (X, Y, Z) as contours on the slices of `like`. A hole is a contour within another."""
     frames = source_frames(like, path)
-    source = read_source(frames[0])
+    source = read_source(frames[0].file.path)
     dataset = in_study(source)
     references = [reference_to(frame, source) for frame in frames]
     as_new(dataset, source, library().uid.RTStructureSetStorage, f"Segmented by {MAKER}, not for diagnosis")
     dataset.update({"Modality": "RTSTRUCT", "Manufacturer": MAKER, "OperatorsName": "", "StructureSetLabel": MAKER})
     dataset.StructureSetDate = dataset.InstanceCreationDate
     dataset.StructureSetTime = dataset.InstanceCreationTime
-    study = _item(ReferencedSOPClassUID=_STUDY_CLASS, ReferencedSOPInstanceUID=dataset.StudyInstanceUID)
-    study.RTReferencedSeriesSequence = [_item(SeriesInstanceUID=frames[0].file.series, ContourImageSequence=references)]
+    study = item_of(ReferencedSOPClassUID=_STUDY_CLASS, ReferencedSOPInstanceUID=dataset.StudyInstanceUID)
+    study.RTReferencedSeriesSequence = [
+        item_of(SeriesInstanceUID=frames[0].file.series, ContourImageSequence=references)
+    ]
     space = dataset.FrameOfReferenceUID
-    dataset.ReferencedFrameOfReferenceSequence = [_item(FrameOfReferenceUID=space, RTReferencedStudySequence=[study])]
+    dataset.ReferencedFrameOfReferenceSequence = [item_of(FrameOfReferenceUID=space, RTReferencedStudySequence=[study])]
     dataset.StructureSetROISequence = []
     dataset.ROIContourSequence = []
     dataset.RTROIObservationsSequence = []
     present = {structure.value: structure for structure in split_label_map(label_map, {})}
     for rank, (name, value) in enumerate(labels.items(), 1):
-        roi = _item(ROINumber=value, ROIName=long_string(name), ROIGenerationAlgorithm="AUTOMATIC")
-        roi.ReferencedFrameOfReferenceUID = space
-        drawn = _item(ReferencedROINumber=value, ROIDisplayColor=list(color_of(rank)))
+        roi = item_of(
+            ROINumber=value,
+            ROIName=long_string(name),
+            ROIGenerationAlgorithm="AUTOMATIC",
+            ReferencedFrameOfReferenceUID=space,
+        )
+        drawn = item_of(ReferencedROINumber=value, ROIDisplayColor=list(color_of(rank)))
         if value in present:
             drawn.ContourSequence = list(_contours(present[value], LPS @ like.affine, references))
         dataset.StructureSetROISequence.append(roi)
         dataset.ROIContourSequence.append(drawn)
         dataset.RTROIObservationsSequence.append(
-            _item(ObservationNumber=value, ReferencedROINumber=value, RTROIInterpretedType="", ROIInterpreter="")
+            item_of(ObservationNumber=value, ReferencedROINumber=value, RTROIInterpretedType="", ROIInterpreter="")
         )
     save(dataset, path)

@@ -12,11 +12,13 @@ import numpy as np
 
 from monai_ext import __version__
 from monai_ext.errors import DataError, require
-from monai_ext.io.dicom.decoding import decoded_frames
+from monai_ext.io.damage import blaming
+from monai_ext.io.dicom.decoding import read_frames
 from monai_ext.io.dicom.derived import (
     MAKER,
     decimals,
     in_study,
+    item_of,
     long_string,
     read_source,
     reference_to,
@@ -25,7 +27,7 @@ from monai_ext.io.dicom.derived import (
     source_frames,
     unvalidated,
 )
-from monai_ext.io.dicom.headers import Plane, blaming, first, frame_groups, library, planes_of, read_file, text
+from monai_ext.io.dicom.headers import Plane, first, frame_groups, library, planes_of, read_start, text
 from monai_ext.io.dicom.privacy import hide_patient
 from monai_ext.io.dicom.series import Frame
 from monai_ext.io.geometry import LPS, Grid, check_sides
@@ -48,14 +50,15 @@ def _segments(dataset: Any) -> dict[int, Structure]:
 def names(path: Path) -> list[Structure]:
     """The segments, without their voxels."""
     with blaming(path):
-        return list(_segments(read_file(path, pixels=False)).values())
+        return list(_segments(read_start(path).dataset).values())
 
 
 def read_structures(path: Path, grid: Grid) -> Structures:
     """Binary, fractional or label map. Frames may be left out, and lie in any order."""
     notes = []
     with blaming(path):
-        dataset = read_file(path)
+        start = read_start(path)
+        dataset = start.dataset
         check_sides(path, [dataset.Columns, dataset.Rows])
         segments = _segments(dataset)
         kind = text(dataset, "SegmentationType")
@@ -64,10 +67,11 @@ def read_structures(path: Path, grid: Grid) -> Structures:
         except LookupError as error:
             raise DataError(f"{path} has no {error.args[0]}, or is cut off. Export it again.") from error
         owners = frame_groups(dataset, "SegmentIdentificationSequence", len(planes))
-        least = int(dataset.get("MaximumFractionalValue") or 255) / 2 if kind == "FRACTIONAL" else 1
+        least = 1.0
         if kind == "FRACTIONAL":
+            least = int(dataset.get("MaximumFractionalValue") or 255) / 2
             notes.append(f"{path} holds fractions. Voxels of one half or more count as inside.")
-        for plane, owner, frame in zip(planes, owners, decoded_frames(dataset, path), strict=True):
+        for plane, owner, frame in zip(planes, owners, read_frames(path, start.pixels()), strict=True):
             values = frame.T[..., None]
             affine = LPS @ plane.affine()
             if kind != "LABELMAP":
@@ -97,18 +101,20 @@ def _stand_ins(frames: Sequence[Frame], study: Any, grid: Grid) -> list[Any]:
 
     Real headers lack required elements, or have names and dates that it would refuse, and quote in doing so.
     """
-    pydicom = library()
-    shared = pydicom.Dataset()
-    shared.update({element.keyword: element.value if element.VR in ("UI", "CS") else None for element in study})
-    shared.SOPClassUID = pydicom.uid.CTImageStorage
-    shared.Modality = "CT"
-    shared.PatientSex = None
-    shared.Columns, shared.Rows = frames[0].file.shape
-    shared.SeriesInstanceUID = frames[0].file.series or pydicom.uid.generate_uid()
-    images = [copy.deepcopy(shared) for _ in frames]
-    for number, (image, frame) in enumerate(zip(images, frames, strict=True)):
-        image.update({**_geometry(frame.plane, grid), "SOPInstanceUID": f"2.25.{number}"})
-    return images
+    uid = library().uid
+    shared = {element.keyword: element.value if element.VR in ("UI", "CS") else None for element in study}
+    shared |= {
+        "SOPClassUID": uid.CTImageStorage,
+        "Modality": "CT",
+        "PatientSex": None,
+        "Columns": grid.shape[0],
+        "Rows": grid.shape[1],
+        "SeriesInstanceUID": frames[0].file.series or uid.generate_uid(),
+    }
+    return [
+        item_of(SOPInstanceUID=f"2.25.{number}", **shared, **_geometry(frame.plane, grid))
+        for number, frame in enumerate(frames)
+    ]
 
 
 def _point_at(segmentation: Any, frames: Sequence[Frame], source: Any) -> None:
@@ -146,7 +152,7 @@ def write_labels(path: Path, label_map: np.ndarray, like: Grid, labels: Mapping[
     highdicom = require("highdicom", "Writing a DICOM SEG", "dicom")
     frames = source_frames(like, path)
     logging.getLogger("highdicom").setLevel(logging.ERROR)  # it reports every empty frame
-    source = read_source(frames[0])
+    source = read_source(frames[0].file.path)
     numbers = np.zeros(max(labels.values()) + 1, np.min_scalar_type(len(labels)))
     numbers[list(labels.values())] = range(1, len(labels) + 1)
     study = in_study(source)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from monai_ext.errors import DataError, abbreviate
-from monai_ext.io.dicom.decoding import PixelReader, decoded_frames
+from monai_ext.io.damage import blaming
+from monai_ext.io.dicom.decoding import read_frames
 from monai_ext.io.dicom.folders import Series, series_at
-from monai_ext.io.dicom.headers import DAMAGED, Header, Plane, blaming
-from monai_ext.io.geometry import LPS, Grid, Volume, check_affine, check_sides
+from monai_ext.io.dicom.headers import DAMAGED, Header, Plane
+from monai_ext.io.geometry import LPS, Grid, Volume, check_sides
 
 _SAME_PLACE_MM = 0.01
 _UNEVEN = 0.1  # of the step; positions are often stored with few digits
@@ -106,14 +108,14 @@ def read_grid(path: Path) -> Grid:
         notes.append(f"{path} is one slice with no thickness, and is read with 1 mm.")
     if (channels := len(stack[0])) > 1:
         notes.append(f"{path} has {channels} volumes of {len(stack)} slice(s), such as times or echoes, as channels.")
-    check_affine(path, affine)
     frames = [list(volume) for volume in zip(*stack, strict=True)]
-    return Grid((*files[0].shape, len(stack)), channels, LPS @ affine, frames, tuple(notes))
+    return replace(Grid.of(path, [*files[0].shape, len(stack), channels], LPS @ affine, frames), notes=tuple(notes))
 
 
-def _stored(array: np.ndarray | None, shape: tuple[int, ...], values: np.ndarray, frame: Frame) -> np.ndarray:
+def _stored(
+    array: np.ndarray | None, shape: tuple[int, ...], values: np.ndarray, slope: float, intercept: float
+) -> np.ndarray:
     """The array in a type that holds this frame too: the stored one, int16 for whole numbers that fit, or float32."""
-    slope, intercept = frame.file.rescales[frame.number]
     wanted = values.dtype.newbyteorder("=")
     if (slope, intercept) != (1, 0) or (array is not None and array.dtype != wanted):
         is_whole = values.dtype.kind != "f" and slope.is_integer() and intercept.is_integer()
@@ -128,20 +130,21 @@ def read_volume(path: Path) -> Volume:
     """The values are rescaled, slice by slice. Several volumes at the same positions become the channels."""
     grid = read_grid(path)
     array = None
-    read_pixels = PixelReader()
-    places = defaultdict[Path, dict[int, tuple[Frame, tuple[int, int]]]](dict)
+    places: dict[tuple[Path, int], tuple[int, int]] = {}  # the channel and slice of each file's frames
+    files: dict[Path, Header] = {}
     for channel, frames in enumerate(grid.header):
-        for level, frame in enumerate(frames):
-            places[frame.file.path][frame.number] = frame, (channel, level)
-    for file, wanted in places.items():
-        with blaming(file):
-            dataset = read_pixels(wanted[0][0].file)
-            if "ModalityLUTSequence" in dataset:
-                raise DataError(f"{file} maps its values by a table (ModalityLUTSequence). Export it with a slope.")
-            for number, values in zip(range(len(wanted)), decoded_frames(dataset, file), strict=True):
-                frame, place = wanted[number]
-                array = _stored(array, (grid.channels, *grid.shape[::-1]), values, frame)
-                slope, intercept = frame.file.rescales[number]
+        for level, (file, number) in enumerate(frames):
+            places[file.path, number] = channel, level
+            files[file.path] = file
+    for file in files.values():
+        if file.has_value_table:
+            raise DataError(f"{file.path} maps its values by a table (ModalityLUTSequence). Export it with a slope.")
+        assert file.pixels is not None
+        with blaming(file.path):
+            rescaled = zip(read_frames(file.path, file.pixels), file.rescales, strict=True)
+            for number, (values, (slope, intercept)) in enumerate(rescaled):
+                place = places[file.path, number]
+                array = _stored(array, (grid.channels, *grid.shape[::-1]), values, slope, intercept)
                 if slope == 1 and array.dtype == np.int16 and abs(intercept) <= _INT16.max:
                     np.add(values, np.int16(intercept), out=array[place], dtype=np.int16, casting="unsafe")
                 else:

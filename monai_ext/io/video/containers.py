@@ -2,35 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from monai_ext.errors import DataError, MonaiExtError, require
-from monai_ext.io.geometry import COPY_AGAIN
+from monai_ext.errors import DataError, require
+from monai_ext.io import damage
+from monai_ext.io.damage import COPY_AGAIN
 from monai_ext.utils.files import read_at
 
 _EBML = b"\x1a\x45\xdf\xa3"
 _SEGMENT = b"\x18\x53\x80\x67"
 _NEEDED_PARTS = (b"RIFF", b"mdat", b"moov", b"moof", _SEGMENT)  # cameras append data of their own after these
 
+blaming = functools.partial(damage.blaming, complaint="is damaged, cut off, or no MP4, AVI or MKV file")
+
 
 def library() -> Any:
     return require("av", "Reading and writing video files", "video")
-
-
-@contextlib.contextmanager
-def blaming(path: Path) -> Iterator[None]:
-    """Whatever FFmpeg fails at in here is the fault of this file."""
-    try:
-        yield
-    except MonaiExtError:
-        raise
-    except (library().FFmpegError, OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise DataError(f"{path} is damaged, cut off, or no MP4, AVI or MKV file ({reason}). {COPY_AGAIN}") from error
 
 
 def open_container(path: Path, formats: Sequence[str] = ("mov", "matroska", "avi")) -> Any:
