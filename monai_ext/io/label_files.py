@@ -72,8 +72,10 @@ def list_labels(folder: Path) -> list[Path]:
 
 def _mask_files(path: Path) -> list[Path]:
     """The files in a folder of masks; none if `path` is no such folder."""
-    files = list_labels(path) if path.is_dir() else []
-    if path.is_dir() and not files and not folders.claims(path):
+    if not path.is_dir():
+        return []
+    files = list_labels(path)
+    if not files and not folders.claims(path):
         raise DataError(f"{path} holds no masks. Put one file for each structure there, named after it.")
     return [] if files == [path] else files
 

@@ -8,8 +8,10 @@ import numpy as np
 
 from monai_ext.errors import DataError
 from monai_ext.io.geometry import LPS, Grid, Volume
-from monai_ext.io.raster import is_raster, opened, read_raster, upright, write_pixels
+from monai_ext.io.raster import is_raster, opened, read_raster, upright
+from monai_ext.io.strips import as_pillow
 from monai_ext.io.volumes import is_volume, list_volumes, read_grid, read_volume
+from monai_ext.utils.files import atomic_write
 from monai_ext.utils.paths import visible
 
 _TURNED = (5, 6, 7, 8)  # the EXIF orientations that exchange rows and columns
@@ -65,6 +67,9 @@ def read_label_map(path: Path) -> Volume:
 def write_plane(path: Path, label_map: np.ndarray) -> None:
     """Write the label map (X, Y, 1) of a 2D image as a PNG of 8 or 16 bits, or as a TIFF."""
     highest = int(label_map.max())
-    if path.suffix.lower() == ".png" and highest >= 2**16:
+    is_png = path.suffix.lower() == ".png"
+    if is_png and highest >= 2**16:
         raise DataError(f"{path} cannot hold the value {highest}. Set output_format to tif.")
-    write_pixels(path, label_map.T.astype(np.min_scalar_type(highest) if highest < 2**16 else np.int32))
+    dtype = np.min_scalar_type(highest) if highest < 2**16 else np.int32
+    with atomic_write(path) as file:
+        as_pillow(label_map.T.astype(dtype)).save(file, "PNG" if is_png else "TIFF")

@@ -17,7 +17,7 @@ from PIL import Image, ImageOps, ImageSequence
 from monai_ext.errors import DataError
 from monai_ext.io.damage import blaming
 from monai_ext.io.pixels import to_array
-from monai_ext.io.strips import ColorSpace, write_strips
+from monai_ext.io.strips import ColorSpace, as_pillow, write_strips
 from monai_ext.utils.files import PathLike, atomic_write, read_at
 from monai_ext.utils.paths import visible
 
@@ -157,28 +157,13 @@ def raster_path(stem: PathLike, dtype: torch.dtype) -> Path:
     return Path(f"{stem}.{'tif' if dtype.is_floating_point else 'png'}")
 
 
-def _as_pillow(pixels: np.ndarray) -> Image.Image:
-    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
-
-
 def write_pages(path: PathLike, images: Sequence[torch.Tensor]) -> None:
     """Write a multi-page TIFF atomically."""
-    first, *others = (_as_pillow(image.numpy()) for image in images)
+    first, *others = (as_pillow(image.numpy()) for image in images)
     with atomic_write(path) as file:
         first.save(file, "TIFF", save_all=True, append_images=others)
 
 
-def write_pixels(path: Path, pixels: np.ndarray) -> None:
-    """Write (1 or 3, rows, columns) atomically, as a PNG if `path` ends so and else as a TIFF."""
-    with atomic_write(path) as file:
-        _as_pillow(pixels).save(file, "PNG" if path.suffix.lower() == ".png" else "TIFF")
-
-
 def write_raster(stem: PathLike, image: torch.Tensor, dtype: torch.dtype) -> Path:
     """Write (1 or 3, rows, columns) losslessly and atomically in `dtype`: `<stem>.png`, or `<stem>.tif` for floats."""
-    pixels = to_array(image, dtype)
-    if len(pixels) == 3 and dtype == torch.uint16:  # which Pillow cannot write
-        return write_strips(stem, [pixels], pixels.shape[1], ColorSpace())
-    path = raster_path(stem, dtype)
-    write_pixels(path, pixels)
-    return path
+    return write_strips(stem, [to_array(image, dtype)], image.shape[1], ColorSpace())

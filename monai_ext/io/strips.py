@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import png
 import tifffile
+from PIL import Image, PngImagePlugin
 
 from monai_ext.utils.files import PathLike, atomic_write
 
@@ -41,8 +42,16 @@ class _PngWriter(png.Writer):
             png.write_chunk(file, kind, data)
 
 
+def as_pillow(pixels: np.ndarray) -> Image.Image:
+    """A Pillow image of (channels, rows, columns)."""
+    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
+
+
 def write_strips(stem: PathLike, strips: Iterable[np.ndarray], rows: int, space: ColorSpace) -> Path:
-    """Write losslessly and atomically: `<stem>.png`, or `<stem>.tif` for floats. Pillow needs the whole image for that.
+    """Write losslessly and atomically: `<stem>.png`, or `<stem>.tif` for floats.
+
+    Pillow writes a PNG that comes in one strip. pypng, whose files are up to twice as large, writes those that come in
+    several, and 16 bits in several channels.
 
     Args:
         stem: the path without its ending.
@@ -56,7 +65,12 @@ def write_strips(stem: PathLike, strips: Iterable[np.ndarray], rows: int, space:
     interleaved = (strip.transpose(1, 2, 0) for strip in itertools.chain([first], strips))
     path = Path(f"{stem}.{'tif' if first.dtype.kind == 'f' else 'png'}")
     with atomic_write(path) as file:
-        if path.suffix == ".png":
+        if path.suffix == ".png" and first.shape[1] == rows and (first.dtype == np.uint8 or channels == 1):
+            info = PngImagePlugin.PngInfo()
+            for kind, data in space.chunks:
+                info.add(kind, data)
+            as_pillow(first).save(file, "PNG", pnginfo=info, icc_profile=space.profile)
+        elif path.suffix == ".png":
             writer = _PngWriter(
                 space,
                 size=(columns, rows),

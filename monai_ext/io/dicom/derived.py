@@ -148,7 +148,8 @@ def _in_16_bits(array: np.ndarray) -> tuple[type, float]:
     """The type to store, and the slope: 1 for whole numbers that fit."""
     low = float(array.min())
     high = float(array.max())
-    kind, peak = (np.int16, 32767) if low < 0 else (np.uint16, 65535)
+    kind = np.int16 if low < 0 else np.uint16
+    peak = np.iinfo(kind).max
     fits = array.dtype.kind != "f" and high <= peak and low >= -32768
     return kind, 1.0 if fits else float(decimals([max(-low, high) / (peak - 1) or 1])[0])
 

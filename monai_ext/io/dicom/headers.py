@@ -276,12 +276,11 @@ def _check_deflated(path: Path) -> None:
     meta = reader.read_file_meta_info(path)
     with open(path, "rb") as file:
         start = file.seek(144 + meta.FileMetaInformationGroupLength)
-        if inflated_size(file, limit := _MAX_HEADER_BYTES, is_raw=True) <= limit:
-            return
-        file.seek(start)
+        limit = _MAX_HEADER_BYTES
         head = io.BytesIO(zlib.decompressobj(-zlib.MAX_WBITS).decompress(file.read(limit), limit))
         dataset = reader.read_dataset(head, False, True, stop_when=_stop_at(min(_PIXEL_KEYWORDS)))
-        limit += _pixel_bytes(dataset, path) if "Rows" in dataset else 0
+        if "Rows" in dataset:
+            limit += _pixel_bytes(dataset, path)
         file.seek(start)
         if inflated_size(file, limit, is_raw=True) > limit:
             raise ValueError("it unpacks to far more than its header describes")

@@ -76,8 +76,8 @@ class Cine(Video):
             self._pixels.options.update(number_of_frames=1, extended_offsets=None)  # frames are decoded one by one
             self._description = dataset.group_dataset(_IMAGE_GROUP)
             self._count = frame_count(dataset)
-            self._check_encoding()
             self.bits = dataset.BitsStored
+            self._check_encoding()
             self.frame(self._count - 1)  # which a file that is cut off lacks
             self._keep_times(dataset)
             sides = optional_numbers(dataset, "PixelAspectRatio") or optional_numbers(dataset, "PixelSpacing")
@@ -92,8 +92,8 @@ class Cine(Video):
         image = self._description
         if syntax.is_deflated or syntax in library().uid.MPEGTransferSyntaxes or not syntax.is_little_endian:
             raise DataError(f"{self.path} is stored as {syntax.name}. Export it plain little endian, or as an MP4.")
-        if image.BitsAllocated not in (8, 16) or not 1 <= image.BitsStored <= image.BitsAllocated:
-            raise DataError(f"{self.path} stores {image.BitsStored} of {image.BitsAllocated} bits. Export 8 or 16.")
+        if image.BitsAllocated not in (8, 16) or not 1 <= self.bits <= image.BitsAllocated:
+            raise DataError(f"{self.path} stores {self.bits} of {image.BitsAllocated} bits. Export 8 or 16.")
         self._check_size(image.Rows, image.Columns)
 
     def _keep_times(self, dataset: Any) -> None:
