@@ -105,7 +105,7 @@ class Source:
         is_placed = bool(self.paths) or (own is not None and not np.array_equal(own, np.eye(len(own))))
         if not is_placed and "original_affine" not in self._meta:  # any transform gives an array the identity
             own = None
-        if is_placed + (spacing is not None) + (affine is not None) > 1:
+        if [is_placed, spacing is not None, affine is not None].count(True) > 1:
             raise SettingError("Give one of spacing and affine, and only for values that have no geometry themselves.")
         if spacing is not None:
             sides = settings.per_axis("spacing", np.asarray(spacing).tolist(), 3)

@@ -108,8 +108,10 @@ def inference_config(suffixes: Sequence[str], own: Config) -> Config:
         "$from pathlib import Path",
         "$from monai.handlers import from_engine",
     ]
+    if ".png" in suffixes:
+        imports.append("$import PIL.ImageOps as ImageOps")
     return {
-        "imports": imports + ["$import PIL.ImageOps as ImageOps"] * (".png" in suffixes),
+        "imports": imports,
         "bundle_root": ".",
         "dataset_dir": None,
         "output_dir": "$str(@bundle_root) + '/predictions'",

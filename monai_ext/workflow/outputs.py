@@ -67,7 +67,9 @@ class Outputs(SavedOutputs):
             listed = self._listed()
             stale = self._stale(listed, stems)
             files = [path for stem in stale for path in self._files(stem)]
-            if files := files + [self._table] * (not listed and self._table.exists()):
+            if not listed and self._table.exists():  # somebody else's
+                files.append(self._table)
+            if files:
                 self.earlier = kept = set_aside(self.folder.parent, files)
                 if rows := [listed[stem] for stem in stale if stem in listed]:
                     write_csv(kept / self._table.name, rows)

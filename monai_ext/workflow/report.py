@@ -25,6 +25,7 @@ from monai_ext.workflow.description import plan_facts, setting_facts, title_for
 from monai_ext.workflow.run import Run
 
 _LOSS_POINTS = 400
+_TIME_UNITS = {"h": 3600, "min": 60}
 _SLOW_LOADING = 0.2
 _END_WARNINGS = 50  # shown from each end
 _STAGES = {
@@ -65,9 +66,11 @@ def _when(seconds: float) -> str:
 
 def _origin(warning: LoggedWarning) -> str:
     call = {"train": "training", "evaluate": "evaluation"}.get(warning.mode, warning.mode)
-    ranks = f", rank{'s' * (len(warning.ranks) > 1)} {abbreviate(list(map(str, warning.ranks)))}"
     start = "this" if warning.is_current else "an earlier"
-    return f"In {start} {call}, {_when(warning.time)}" + ranks * (warning.ranks != [0])
+    text = f"In {start} {call}, {_when(warning.time)}"
+    if warning.ranks == [0]:
+        return text
+    return f"{text}, {'ranks' if warning.ranks[1:] else 'rank'} {abbreviate(list(map(str, warning.ranks)))}"
 
 
 def _warnings(warnings: Sequence[LoggedWarning]) -> Iterator[str]:
@@ -121,7 +124,7 @@ def _time(seconds: dict[str, float]) -> Iterator[str]:
     total = sum(seconds.values()) or 1
     tiles = {}
     for kind, value in seconds.items():
-        unit, size = ("h", 3600) if value >= 7200 else ("min", 60) if value >= 120 else ("s", 1)
+        unit, size = next(((unit, size) for unit, size in _TIME_UNITS.items() if value >= 2 * size), ("s", 1))
         tiles[kind] = page.Noted(f"{value / size:,.1f}", f"{value / total:.0%}", unit)
     yield page.heading("Time") + page.tiles(tiles)
     if seconds["waiting for data"] > _SLOW_LOADING * total:
@@ -221,5 +224,5 @@ class ReportWriter:
         yield page.columns(page.heading(title) + page.facts(facts) for title, facts in tables.items())
         if record:
             versions = ", ".join(f"{name} {version}" for name, version in record["versions"].items())
-            processes = f"{record['processes']} process{'es' * (record['processes'] > 1)}"
+            processes = "1 process" if record["processes"] == 1 else f"{record['processes']} processes"
             yield page.note(f"Trained by {processes} on {in_words(record['devices'])}, with {versions}.")

@@ -201,7 +201,7 @@ class Run:
         return (checkpoints.load(quiet=True) or {}).get("identity", {})
 
     def _announce(self) -> None:
-        processes = f"{self.world.size} process{'es' * (self.world.size > 1)}"
+        processes = "1 process" if self.world.size == 1 else f"{self.world.size} processes"
         shown = self.settings | {"batch_size": self.given_batch_size}  # a plan may yet choose it
         lines = [f"  {name}: {value}" for name, value in shown.items() if value is not None]
         where = ", ".join(map(str, self.devices))

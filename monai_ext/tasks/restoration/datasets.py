@@ -130,7 +130,8 @@ class TrainingPatches(Randomizable, _Pairs):
         whole, robust = (plan.window(source.facts.range, robust)[:, channels] for robust in (False, True))
         window = whole if low is None else robust
         item = {"name": name, "gain": whole[1] / robust[1]}
-        for key, image, factor in (("image", source, 1), ("label", clean, ratio))[: 1 + (low is not None)]:
+        parts = [("image", clean, 1)] if low is None else [("image", low, 1), ("label", clean, ratio)]
+        for key, image, factor in parts:
             block = image.values()[(slice(None), *map(slice, start * factor, end * factor))][channels]
             patch = _scaled(_filled(block, size * factor), window).flip(flips)
             item[key] = patch.mT.contiguous() if transpose else patch

@@ -152,8 +152,9 @@ class Plan(StoredPlan):
 
     def tile_size(self, given: int | None) -> int:
         """The setting; else a side at which a tile's features take a few hundred MB."""
-        usual = 256 if self.network_name == "RRDBNet" else 384 if len(self.scale) == 2 else 96
-        return settings.literal(given) or usual
+        if self.network_name == "RRDBNet":
+            return settings.literal(given) or 256
+        return settings.literal(given) or {2: 384, 3: 96}[len(self.scale)]
 
     @property
     def input_range(self) -> str:

@@ -77,6 +77,27 @@ def _clean_prob(images: CleanImages, given: float | None, degrading: dict[str, A
     return _CLEAN_PROB if is_usual else 0.0
 
 
+def _scale(images: CleanImages, given: Any, degradation: str | None, median: np.ndarray) -> list[int]:
+    """The enlargement by axis: the one `given`, that of the pairs, or the degradation's usual one."""
+    axes = images.spatial_dims
+    usual = {"real-esrgan": 4, "bicubic": 4 if axes == 2 else 2}.get(str(degradation), 1)
+    scale = images.scale or usual if given is None else given
+    if not isinstance(scale, list):
+        scale = np.where(median > 1, check_scale(scale), 1)
+    scale = [check_scale(factor) for factor in settings.per_axis("scale", scale, axes)]
+    if images.scale not in (None, scale):
+        raise SettingError(f"scale is {scale}, but the pairs differ in size by {images.scale}. Leave scale unset.")
+    return scale
+
+
+def _usual_arguments(network_name: str, scale: list[int]) -> dict[str, Any]:
+    if network_name != "ResidualUpscaler":
+        return {}
+    if len(scale) == 3:
+        return {"features": 16, "blocks": 3}
+    return {"features": 48, "stride": 2 if max(scale) == 1 else 1}
+
+
 def make_plan(images: CleanImages) -> Plan:
     """Derive what is neither set, stored nor inherited from the training cases."""
     run = images.run
@@ -99,29 +120,16 @@ def make_plan(images: CleanImages) -> Plan:
     shapes = np.array([fact.shape[1:] for fact in facts])
     median = np.median(shapes, axis=0).astype(int)
     found = _generator(images, given)
-    usual = (
-        images.scale
-        or (found and found.scale)
-        or {"real-esrgan": 4, "bicubic": 4 if axes == 2 else 2}.get(str(kind), 1)
-    )
-    scale = usual if given["scale"] is None else given["scale"]
-    if not isinstance(scale, list):
-        scale = np.where(median > 1, check_scale(scale), 1)
-    scale = [check_scale(factor) for factor in settings.per_axis("scale", scale, axes)]
-    if images.scale not in (None, scale):
-        raise SettingError(f"scale is {scale}, but the pairs differ in size by {images.scale}. Leave scale unset.")
+    if given["scale"] is None and images.scale is None and found is not None:
+        given["scale"] = found.scale
+    scale = _scale(images, given["scale"], kind, median)
     wanted = np.maximum(np.multiply(scale, _INPUT_SIDE[axes]), _LEAST_TARGET_SIDE[axes])
     name = found.name if found else given["network_name"] or "ResidualUpscaler"
     if name == BICUBIC and run.mode == "train":
         raise SettingError("bicubic has nothing to train. To score it, evaluate with --weights bicubic.")
     step = 4 if name == "RRDBNet" else scale  # whose trunk has a quarter of the target's sides
     patch = np.maximum(1, np.minimum(wanted, median) // step) * step
-    arguments: dict[str, Any] = {}
-    if name == "ResidualUpscaler" and axes == 3:
-        arguments = {"features": 16, "blocks": 3}
-    elif name == "ResidualUpscaler":
-        arguments = {"features": 48, "stride": 2 if max(scale) == 1 else 1}
-    arguments = {**(found.arguments if found else arguments), **(given["network_args"] or {})}
+    arguments = (found.arguments if found else _usual_arguments(name, scale)) | (given["network_args"] or {})
     channels = 3 if axes == 2 and any(fact.shape[0] == 3 for fact in facts) else 1
     clean_prob = _clean_prob(images, given["clean_prob"], degrading, scale)
     is_hounsfield = kind == "ct" or (axes == 3 and has_air and kind in (None, "bicubic"))

@@ -42,7 +42,9 @@ class Prediction(TaskPrediction):
         strips = member.inferer.strips(self.batch_of(self.inferer.preprocessing(item)["image"]), member.network)
         (channels, *sides) = item["image"].shape
         step = self.plan.scale[0]
-        result = np.empty((channels + ("alpha" in item), *np.multiply(sides, self.plan.scale)), item["dtype"])
+        if "alpha" in item:
+            channels += 1
+        result = np.empty((channels, *np.multiply(sides, self.plan.scale)), item["dtype"])
         with self.precision.autocast():
             for row, strip in enumerate(large.finished_strips(self.plan, item, strips)):
                 result[:, row * step : (row + 1) * step] = strip

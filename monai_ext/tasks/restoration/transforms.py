@@ -92,6 +92,8 @@ class RestoreUnitsd(Transform):
         if "range" in data:
             low, span = data["range"].cpu()
             pred = (pred.float() - low) / span
-        grid = data["grid"] if "grid" in data else read_grid(path) if is_volume(path) else None
+        grid = data.get("grid")
+        if "grid" not in data and is_volume(path):
+            grid = read_grid(path)
         affine = None if grid is None else _ras_affine(grid, pred.shape[1:])
         return {**data, "pred": placed(pred, path, affine)}

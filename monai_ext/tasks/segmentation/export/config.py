@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from monai_ext.cases.scans.extents import MARGIN
 from monai_ext.inference import stock
 from monai_ext.inference.stock import Config, step
@@ -73,7 +75,7 @@ def _normalization(plan: Plan) -> list[Config]:
         scalings = [one for rule, key in zip(rules, keys, strict=True) for one in _scaling(rule, key, plan.crop)]
         steps += [step("SplitDimd"), *scalings, step("ConcatItemsd", keys, name="image")]
         spare += keys
-    return steps + [step("DeleteItemsd", spare)] * bool(spare)
+    return [*steps, step("DeleteItemsd", spare)] if spare else steps
 
 
 def _thick_axis(plan: Plan) -> str | None:
@@ -125,13 +127,13 @@ def _decoding(plan: Plan) -> list[Config]:
 def _cropping(plan: Plan) -> list[Config]:
     unnoted = {"start_coord_key": None, "end_coord_key": None}
     crop = step("CropForegroundd", source_key="image", select_fn=_CONTENT, margin=MARGIN, allow_smaller=True, **unnoted)
-    return [crop] * plan.crop
+    return [crop] if plan.crop else []
 
 
 def _loading(plan: Plan) -> list[Config]:
     """Its last step turns the axes. `io.planes` takes a 2D image as a volume in L, P order."""
     if plan.takes_pictures:
-        as_color = [step("Lambdad", func="$lambda x: x.repeat(3 // len(x), 1, 1)")] * (len(plan.channels) == 3)
+        as_color = [step("Lambdad", func="$lambda x: x.repeat(3 // len(x), 1, 1)")] if len(plan.channels) == 3 else []
         return [*stock.load_image(), *as_color, step("Flipd", spatial_axis=[0, 1])]
     return stock.load_volume()
 
@@ -148,7 +150,7 @@ def stock_config(plan: Plan, recorded: Sequence[Config], closing: Sequence[Confi
     if len(plan.channels) > 1 and not plan.takes_pictures:
         ids |= {"case_of": _CASE_OF, "groups": _GROUPS, "is_complete": _IS_COMPLETE, "datalist": _CASES}
     largest = max(plan.painted or plan.table.values)
-    dtype = "uint8" if largest < 2**8 else "uint16" if largest < 2**16 else "int32"
+    dtype = np.min_scalar_type(largest).name if largest < 2**16 else "int32"
     return {
         **ids,
         "moves": _MOVES,

@@ -181,13 +181,15 @@ class Export(TaskExport):
         plan = self.plan
         count = len(self.plan.channels)
         wanted = (np.array(plan.patch_size) - 2).clip(3) | 1  # odd, so that no two slices are equally near
-        wanted[plan.axes[0]] += 6 * (math.prod(plan.patch_size) < _TWO_WINDOWS_BELOW)
+        if math.prod(plan.patch_size) < _TWO_WINDOWS_BELOW:
+            wanted[plan.axes[0]] += 6
         if plan.takes_pictures:
             return write_blotches(folder / "example", [count, *wanted[1::-1]])
         sides = (wanted * [0.8, 1.2, 0.9]).astype(int) | 1
         affine = np.diag([*(wanted * plan.spacing / sides), 1]) @ _TURNED
         low, high = np.array([self._intensities(channel) for channel in range(count)]).T[..., None, None, None]
-        values = np.pad(blotches([count, *sides[[1, 2, 0]]]), [(0, 0), *[(4 * plan.crop, 0)] * 3]) * (high - low) + low
+        padding = 4 if plan.crop else 0
+        values = np.pad(blotches([count, *sides[[1, 2, 0]]]), [(0, 0), *[(padding, 0)] * 3]) * (high - low) + low
         path = folder / "example.nii"
         write_volume(path, values.astype(np.float32), Grid(values.shape[1:], count, affine))
         return path

@@ -73,7 +73,8 @@ class Request:
         return (self.work or math.inf) / (self.width / 8) ** _WIDTH_EXPONENT
 
     def most_levels(self, axes: int) -> int:
-        return (9 - axes) if self.work is None else {8: 4, 16: 5, 32: 6}[self.width] + (axes == 2)
+        in_3d = 6 if self.work is None else {8: 4, 16: 5, 32: 6}[self.width]
+        return in_3d + 1 if axes == 2 else in_3d
 
 
 def _own_arguments(request: Request, levels: Levels, axes: int, share: int) -> dict[str, Any]:

@@ -90,7 +90,8 @@ def step_bytes(plan: Plan, count: int, is_half: bool) -> tuple[float, float]:
     except (RuntimeError, ValueError, AssertionError):  # the network cannot run on meta, and a real step will tell
         counter.peak = 0
     with_margins = 3 * (4 * image.numel() + target.numel())
-    return _BYTES_PER_WEIGHT * weights + _CONTEXT_BYTES * is_half, _WORKSPACE * counter.peak + with_margins
+    context = _CONTEXT_BYTES if is_half else 0
+    return _BYTES_PER_WEIGHT * weights + context, _WORKSPACE * counter.peak + with_margins
 
 
 def wait_for(device: torch.device) -> None:

@@ -86,7 +86,7 @@ class Decoder:
         logits, device, on_device = logits.float().contiguous(), logits.device, []
         least = most = self._codes(logits)
         for axis, (low, high, share) in enumerate(taps):
-            count = 1 + bool(share.any())
+            count = 2 if share.any() else 1
             ends = upload(np.stack([low, high][:count], 1), device, np.int64)
             on_device.append((ends, upload(np.stack([1 - share, share][:count], 1), device)))
             least = torch.minimum(*(least.index_select(axis, ends[:, end]) for end in (0, -1)))
