@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,17 +39,16 @@ class Block(NamedTuple):
     """Rows that are decompressed together: a row group, or a part of a very large one.
 
     Attributes:
-        first: the file's row number of its first row; `skip` counts its group's rows before that.
+        skip: how many rows of its `group` come before it.
         direct: the offset and size of its bytes if they are stored plainly, so that each can be read by itself.
-        cost: the bytes that reading it whole takes.
+        row_cost: the bytes that each of its rows takes in the cache.
     """
 
     group: int
-    first: int
     skip: int
     rows: int
-    direct: tuple[int, int] | None
-    cost: int
+    direct: tuple[int, int] | None = None
+    row_cost: float = 0
 
 
 class ImageColumn:
@@ -55,69 +56,64 @@ class ImageColumn:
 
     Attributes:
         present: for each row, whether its cell is not null.
+        is_struct: whether the cells have a path beside their bytes.
     """
 
     def __init__(self, path: Path, table: Any, name: str, cache: BoundedCache) -> None:
         self.path = path
         self.name = name
         self._cache = cache
-        types = require("pyarrow", "Reading parquet").types
         kind = table.schema_arrow.field(name).type
-        self._is_struct = types.is_struct(kind) and {"bytes", "path"} <= {field.name for field in kind}
-        if not (self._is_struct or types.is_null(kind) or any(word in str(kind)[:12] for word in ("binary", "string"))):
+        leaves = [column.path for column in table.schema]
+        self.is_struct = {f"{name}.bytes", f"{name}.path"} <= set(leaves)
+        if self.is_struct:  # the small leaf shows which structs are null without reading any image
+            leaf = f"{name}.bytes"
+            batches = table.iter_batches(columns=[f"{name}.path"])
+        elif re.match(r"null|(large_)?(binary|string)", str(kind)):
+            leaf = name
+            batches = table.iter_batches(_BATCH_ROWS, columns=[name])
+        else:
             raise DataError(f"{path}: the column {name!r} holds {kind}, and not images. Name another column.")
-        # The small leaf shows which structs are null without reading any image.
-        leaf, batch_rows = (f"{name}.path", 2**16) if self._is_struct else (name, _BATCH_ROWS)
-        leaves = table.iter_batches(batch_rows, columns=[leaf])
-        self.present = np.concatenate([np.zeros(0, bool), *(np.array(b.column(0).is_valid()) for b in leaves)])
-        self.blocks = list(self._plan(table))
+        self.present = np.concatenate([np.zeros(0, bool), *(batch[0].is_valid() for batch in batches)])
+        self.blocks = list(self._plan(table, leaves.index(leaf)))
         self._rows = Offsets(block.rows for block in self.blocks)
         if self._rows.total != len(self.present):
             raise DataError(f"{path} has other row counts in its footer than in {name!r}. Fetch it again.")
         self._places: dict[int, np.ndarray | None] = {}
 
-    def _plan(self, table: Any) -> Iterator[Block]:
-        leaf = [column.path for column in table.schema].index(f"{self.name}.bytes" if self._is_struct else self.name)
+    def _plan(self, table: Any, leaf: int) -> Iterator[Block]:
         schema = table.schema.column(leaf)
-        first = 0
-        size = self.path.stat().st_size
+        is_optional_bytes = schema.max_definition_level and schema.logical_type.type == "NONE"
         for number in range(table.num_row_groups):
             group = table.metadata.row_group(number)
             chunk = group.column(leaf)
             rows = group.num_rows
-            if not 0 <= rows <= len(self.present) - first:
+            if not 0 <= rows <= len(self.present):
                 break
-            plain = chunk.compression == "UNCOMPRESSED" and not chunk.has_dictionary_page
-            plain = plain and schema.max_definition_level > 0 and schema.logical_type.type == "NONE"
-            direct = (chunk.data_page_offset, chunk.total_compressed_size)
-            cost = max(0, chunk.total_uncompressed_size)
-            if plain and min(direct) >= 0 and sum(direct) <= size:
-                yield Block(number, first, 0, rows, direct, cost)
+            if is_optional_bytes and chunk.compression == "UNCOMPRESSED" and not chunk.has_dictionary_page:
+                yield Block(number, 0, rows, direct=(chunk.data_page_offset, chunk.total_compressed_size))
             else:
+                cost = max(0, chunk.total_uncompressed_size)
                 step = max(1, rows if cost <= 1.5 * BLOCK_BYTES else rows * BLOCK_BYTES // cost)
                 for skip in range(0, rows, step):
                     count = min(step, rows - skip)
-                    yield Block(number, first + skip, skip, count, None, cost * count // rows)
-            first += rows
+                    yield Block(number, skip, count, row_cost=cost * count // rows / count)
 
-    def _locate(self, block: Block) -> np.ndarray | None:
-        present = self.present[block.first : block.first + block.rows]
-        if block.direct is None or (values := locate_values(self.path, *block.direct, int(present.sum()))) is None:
+    def _locate(self, block: Block, first: int) -> np.ndarray | None:
+        """The offset and length of each cell in a block that starts at row `first`, if it is stored plainly."""
+        present = self.present[first : first + block.rows]
+        values = block.direct and locate_values(self.path, *block.direct, present.sum())
+        if not values:
             return None
         places = np.zeros((block.rows, 2), np.int64)
         places[present] = values
         return places
 
     def _decompress(self, block: Block) -> tuple[list[Any], int]:
-        cells: list[Any] = []
-        seen = 0
         with opened_table(self.path) as table:
-            for batch in table.iter_batches(_BATCH_ROWS, [block.group], [self.name], use_threads=False):
-                if seen + len(batch) > block.skip:
-                    cells += batch.column(0).slice(max(0, block.skip - seen), block.rows - len(cells)).to_pylist()
-                seen += len(batch)
-                if len(cells) == block.rows:
-                    break
+            batches = table.iter_batches(_BATCH_ROWS, [block.group], [self.name], use_threads=False)
+            group = (cell for batch in batches for cell in batch[0])
+            cells = [cell.as_py() for cell in itertools.islice(group, block.skip, block.skip + block.rows)]
         if len(cells) != block.rows:
             raise DataError(
                 f"{self.path}, row group {block.group} has fewer rows than it claims. Fetch the file again."
@@ -130,7 +126,7 @@ class ImageColumn:
         number, place = self._rows.locate(row)
         block = self.blocks[number]
         if number not in self._places:
-            self._places[number] = self._locate(block)
+            self._places[number] = self._locate(block, row - place)
         if (places := self._places[number]) is not None:
             return read_at(self.path, *places[place].tolist())
         return self._cache.get((self.path, self.name, number), lambda: self._decompress(block))[place]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ _MAX_DEPTH = 4
 
 
 def split_name(word: str) -> str:
-    """`validation` for `val`, and so on."""
+    """The split that a word stands for, such as `validation` for `val`."""
     return next((name for name, words in SPLIT_WORDS.items() if str(word).lower() in words), str(word))
 
 
@@ -33,10 +34,22 @@ def _bounded(word: str) -> re.Pattern[str]:
     return re.compile(rf"(^|[-._ 0-9/])({word})($|[-._ 0-9/])", re.IGNORECASE)
 
 
-def _tables(folder: Path, depth: int) -> list[Path]:
-    entries = visible(folder)
-    inner = [table for entry in entries if depth and entry.is_dir() for table in _tables(entry, depth - 1)]
-    return inner + [entry for entry in entries if entry.suffix.lower() == ".parquet" and not entry.is_dir()]
+def _tables(folder: Path, depth: int) -> Iterator[Path]:
+    for entry in visible(folder):
+        if not entry.is_dir():
+            if entry.suffix.lower() == ".parquet":
+                yield entry
+        elif depth:
+            yield from _tables(entry, depth - 1)
+
+
+def _by_words(names: list[str], part: Callable[[str], str]) -> dict[str, list[str]]:
+    """The `names` of each split that has one of its words in their `part`, the folders or the file."""
+    splits = {}
+    for split, words in SPLIT_WORDS.items():
+        if found := [name for word in words for name in names if _bounded(word).search(part(name))]:
+            splits[split] = list(dict.fromkeys(found))
+    return splits
 
 
 def find_splits(root: Path) -> dict[str, list[Path]]:
@@ -45,29 +58,25 @@ def find_splits(root: Path) -> dict[str, list[Path]]:
     The rules: `data/<split>-00000-of-00002.parquet`; a word such as `valid` in a folder's name; in a file's name; else
     all is `train`.
     """
-    tables = (
-        {root.name: root} if root.is_file() else {p.relative_to(root).as_posix(): p for p in _tables(root, _MAX_DEPTH)}
-    )
+    if root.is_file():
+        tables = {root.name: root}
+    else:
+        tables = {path.relative_to(root).as_posix(): path for path in _tables(root, _MAX_DEPTH)}
+    names = sorted(tables)
+    if not names:
+        return {}
     splits: dict[str, list[str]] = {}
-    for name in sorted(tables):
-        if match := _SHARD.fullmatch(name):
-            splits.setdefault(split_name(match[1]), []).append(name)
-    for part in (0, 2):  # of rpartition: the folders, and the file
-        for split, words in SPLIT_WORDS.items() if not splits else ():
-            bounded = map(_bounded, words)
-            if names := [
-                name for word in bounded for name in sorted(tables) if word.search(name.rpartition("/")[part])
-            ]:
-                splits[split] = list(dict.fromkeys(names))
-    splits = splits or ({"train": sorted(tables)} if tables else {})
-    used = [name for names in splits.values() for name in names]
-    if unused := sorted(set(tables) - set(used)):
+    for match in filter(None, map(_SHARD.fullmatch, names)):
+        splits.setdefault(split_name(match[1]), []).append(match[0])
+    splits = splits or _by_words(names, os.path.dirname) or _by_words(names, os.path.basename) or {"train": names}
+    used = list(itertools.chain(*splits.values()))
+    if unused := sorted(tables.keys() - used):
         job_logger.warning(
             "%s: no split has %s. Name files or folders train, validation or test.", root, abbreviate(unused)
         )
     if len(used) > len(set(used)):
         job_logger.warning("%s: %s is in two splits, by its name.", root, max(used, key=used.count))
-    return {split: [tables[name] for name in names] for split, names in splits.items()}
+    return {split: [tables[name] for name in own] for split, own in splits.items()}
 
 
 def configurations(root: Path, files: Sequence[Path]) -> list[str]:
@@ -75,7 +84,7 @@ def configurations(root: Path, files: Sequence[Path]) -> list[str]:
 
     A split's own folder and those in it are not counted, so `en/train/part_0` belongs to `en`.
     """
-    any_split = _bounded("|".join(word for words in SPLIT_WORDS.values() for word in words))
+    any_split = _bounded("|".join(itertools.chain(*SPLIT_WORDS.values())))
     folders = (file.parent.relative_to(root).parts for file in files if file != root)
     outer = (itertools.takewhile(lambda part: not any_split.search(part), parts) for parts in folders)
     return sorted({"/".join(parts) or "." for parts in outer})

@@ -12,7 +12,7 @@ import numpy as np
 from monai_ext.datasets.masks import MaskedImages
 from monai_ext.datasets.parquet.cells import ImageColumn, opened_table
 from monai_ext.datasets.parquet.split_files import configurations, find_splits, split_name
-from monai_ext.errors import DataError, abbreviate, require
+from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.raster import Encoded, Source
 from monai_ext.utils import settings
 from monai_ext.utils.caching import BoundedCache
@@ -27,43 +27,51 @@ _CACHE_MB = 640
 _MIXED_MB = 400  # the cache has room for the blocks that are mixed, and for one more
 
 
-def _names_rows(table: Any, column: str) -> bool:
-    """Whether a column has text or numbers that tell most rows apart, and not, say, the names of classes."""
-    is_plain = re.fullmatch(r"(large_)?string|u?int\d+", str(table.schema_arrow.field(column).type))
-    return bool(is_plain) and 2 * len(table.read([column]).column(0).unique()) > table.metadata.num_rows
+def _name_column(table: Any, image: ImageColumn) -> str | None:
+    """A usual column whose values tell most rows apart, which those of classes do not; else the image's path."""
+    fields = {field.name.lower(): field for field in table.schema_arrow if field.name != image.name}
+    for field in filter(None, map(fields.get, _NAME_COLUMNS)):
+        is_plain = re.fullmatch(r"(large_)?string|u?int\d+", str(field.type))
+        if is_plain and 2 * len(table.read([field.name])[0].unique()) > len(image.present):
+            return field.name
+    return f"{image.name}.path" if image.is_struct else None
+
+
+def _find_column(path: Path, table: Any, role: str, wanted: str) -> str:
+    """The table's own spelling of the column that is `wanted` for a `role`, such as the mask."""
+    names = table.schema_arrow.names
+    if wanted in names:
+        return wanted
+    if name := {name.lower(): name for name in names}.get(wanted.lower()):
+        return name
+    fix = "mask_column, to null if there are no masks" if role == "mask" else f"{role}_column"
+    raise DataError(f"{path} has no column {wanted!r}; it has {', '.join(names)}. Set {fix}.")
 
 
 class _Shard:
-    def __init__(self, path: Path, columns: dict[str, str | None], cache: BoundedCache) -> None:
+    """One file: its `columns` of images by role, and each row's `has_mask`, `labels` and, if it has any, `names`."""
+
+    def __init__(self, path: Path, wanted: dict[str, str], cache: BoundedCache) -> None:
         self.path = path
         with opened_table(path) as table:
-            known = {name.lower(): name for name in table.schema_arrow.names} | {n: n for n in table.schema_arrow.names}
-            found = {role: known.get(name) or known.get(name.lower()) for role, name in columns.items() if name}
-            for role in (role for role, name in found.items() if name is None):
-                fix = "mask_column, to null if there are no masks" if role == "mask" else f"{role}_column"
-                present = ", ".join(table.schema_arrow.names)
-                raise DataError(f"{path} has no column {columns[role]!r}; it has {present}. Set {fix}.")
-            self.columns: dict[str, ImageColumn] = {
-                r: ImageColumn(path, table, str(found[r]), cache) for r in ("image", "mask") if r in found
-            }
-            count = len(self.columns["image"].present)
-            image = str(found["image"])
-            self.has_mask = self.columns["mask"].present if "mask" in found else np.zeros(count, bool)
+            found = {role: _find_column(path, table, role, name) for role, name in wanted.items()}
+            image = ImageColumn(path, table, found["image"], cache)
+            self.columns = {"image": image}
+            self.has_mask = np.zeros_like(image.present)
+            if "mask" in found:
+                self.columns["mask"] = ImageColumn(path, table, found["mask"], cache)
+                self.has_mask = self.columns["mask"].present
             self.labels = self.has_mask.astype(np.int64)
             if "label" in found:
-                labels = table.read([found["label"]]).column(0)
+                labels = table.read([found["label"]])[0]
                 if not re.match("u?int|bool", str(labels.type)):
                     raise DataError(f"{path}: the column {found['label']!r} holds {labels.type}, not class numbers.")
                 self.labels = np.array(labels.cast("int64").fill_null(-1))
-            usual = (known[n] for n in _NAME_COLUMNS if known.get(n, image) != image)
-            name = found.get("name") or next((column for column in usual if _names_rows(table, column)), None)
-            is_struct = require("pyarrow", "Reading parquet").types.is_struct(table.schema_arrow.field(image).type)
-            leaf = name or (f"{image}.path" if is_struct else None)
             self.names: Any = None
-            if leaf:
-                self.names = table.read([leaf]).flatten().column(0).cast("large_string").combine_chunks()
+            if leaf := found.get("name") or _name_column(table, image):
+                self.names = table.read([leaf]).flatten()[0].cast("large_string").combine_chunks()
                 self.names.validate(full=True)
-        if {len(self.has_mask), len(self.labels), len(self.names) if leaf else count} != {count}:
+        if any(len(own) != len(image.present) for own in (self.has_mask, self.labels, self.names) if own is not None):
             raise DataError(f"{path} has columns of different lengths. Fetch it again.")
 
 
@@ -114,7 +122,7 @@ class ParquetImages(MaskedImages):
         self._roots = [existing_path("picture_root", picture_root)] if self._has_root else [base, base.parent]
         self._folders: dict[str, list[Path]] = {}
         given = {"image": image_column or "image", "mask": mask_column, "label": label_column, "name": name_column}
-        columns = {role: settings.literal(name) and str(name) for role, name in given.items()}
+        columns = {role: str(name) for role, name in given.items() if settings.literal(name)}
         cache = BoundedCache(_CACHE_MB)
         self._shards = [_Shard(path, columns, cache) for path in splits[self.split]]
         self._rows = Offsets(len(shard.labels) for shard in self._shards)
@@ -146,21 +154,21 @@ class ParquetImages(MaskedImages):
 
     def source(self, index: int, kind: str) -> Source:
         shard, row = self._locate(index)
-        where = f"{shard.path}, row {row}, {shard.columns[kind].name}"
-        cell = shard.columns[kind].cell(row)
+        column = shard.columns[kind]
+        where = f"{shard.path}, row {row}, {column.name}"
+        cell = column.cell(row)
         if not cell:
             raise DataError(f"{where} holds neither an image nor a path. Remove the row.")
         return self._outside(cell, where) if isinstance(cell, str) else Encoded(cell, where)
 
     def blocks(self) -> tuple[np.ndarray, np.ndarray]:
         """For `KeyedLoader`: each row's block, and the share of the cache that each block takes."""
-        counts = []
-        costs = []
-        for shard in self._shards:
-            row_costs = np.zeros(len(shard.labels))
-            for block in (block for column in shard.columns.values() for block in column.blocks if not block.direct):
-                row_costs[block.first : block.first + block.rows] += block.cost / block.rows
-            for block in shard.columns["image"].blocks:
-                counts.append(block.rows)
-                costs.append(row_costs[block.first : block.first + block.rows].sum())
-        return np.repeat(np.arange(len(counts)), counts), np.array(costs) / (_MIXED_MB * 2**20)
+        counts = [block.rows for shard in self._shards for block in shard.columns["image"].blocks]
+        block_of = np.repeat(np.arange(len(counts)), counts)
+        costs = np.zeros(len(counts))
+        for role in self._shards[0].columns:
+            blocks = [block for shard in self._shards for block in shard.columns[role].blocks]
+            np.add.at(
+                costs, block_of, np.repeat([block.row_cost for block in blocks], [block.rows for block in blocks])
+            )
+        return block_of, costs / (_MIXED_MB * 2**20)
