@@ -7,6 +7,7 @@ import struct
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from monai_ext.errors import DataError, require
 from monai_ext.utils.files import read_at, read_json
@@ -25,7 +26,6 @@ class BcolzArray:
     """The rows of an array (images, 3, rows, columns). One chunk at a time is held in memory."""
 
     def __init__(self, path: Path) -> None:
-        require("blosc", "Reading bcolz arrays")
         self.path = path
         sizes, storage = (read_json(path / "meta" / name) for name in ("sizes", "storage"))
         try:
@@ -53,19 +53,23 @@ class BcolzArray:
         decoded, size = struct.unpack_from("<I4xI", header, _PREFIX + 4)
         if header[:4] != b"blpk" or decoded != rows * self._row_bytes or size != path.stat().st_size - _PREFIX:
             raise DataError(f"{path} is cut short, or does not hold the {rows} rows that it should. {_AGAIN}")
+        blosc = require("blosc", "Reading bcolz arrays")
         try:
-            raw = require("blosc", "Reading bcolz arrays").decompress(read_at(path, _PREFIX, size))
+            raw = blosc.decompress(read_at(path, _PREFIX, size))
         except Exception as error:  # Blosc has an exception class of its own, in its extension
             raise DataError(f"{path} is damaged: {error}. {_AGAIN}") from error
         return np.frombuffer(raw, self.dtype).reshape(rows, *self.shape[1:])
 
-    def __getitem__(self, index: int) -> np.ndarray:
+    def __getitem__(self, index: int) -> torch.Tensor:
+        """An image in RGB, as uint8 or float32."""
         number, row = divmod(index, self.chunk_rows)
-        held = self._held if self._held[0] == number else (number, self._chunk(number))
-        self._held = held
-        return held[1][row]
+        held = self._held
+        if held[0] != number:
+            held = number, self._chunk(number)
+            self._held = held
+        return torch.from_numpy(held[1][row, ::-1].astype(np.uint8 if self.dtype == np.uint8 else np.float32))
 
     def blank_rows(self) -> int:
         """How many rows at the end of the last chunk are all 0, as a writer that never flushed leaves them."""
         last = self._chunk((len(self) - 1) // self.chunk_rows)
-        return len(last) - max((number + 1 for number, row in enumerate(last) if row.any()), default=0)
+        return len(last) - len(np.trim_zeros(last.any(axis=(1, 2, 3)), "b"))

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from monai_ext.cases.folders import side_of_folder
+from monai_ext.cases.layouts.identities import person_of
 from monai_ext.cases.table import Case
 from monai_ext.datasets.identity.identities import IdentityImages, JoinedIdentities
 from monai_ext.datasets.identity.recordio import RecordIOImages, find_recordio
@@ -33,8 +35,8 @@ def _walk(folder: str, parts: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
     except OSError as error:
         raise DataError(f"Cannot list {folder}: {error.strerror}. Check the path.") from error
     yield parts, [name for _, name, is_dir in entries if not is_dir and name.lower().endswith(RASTER_SUFFIXES)]
-    for _, name, is_dir in entries if len(parts) < MAX_DEPTH else ():
-        if is_dir:
+    for _, name, is_dir in entries:
+        if is_dir and len(parts) < MAX_DEPTH:
             yield from _walk(os.path.join(folder, name), (*parts, name))
 
 
@@ -49,7 +51,19 @@ def as_paths(name: str, roots: Any) -> list[Path]:
     return [existing_path(name, root) for root in listed or [None]]
 
 
-class ClassFolders(IdentityImages):
+class _NamedClasses(IdentityImages):
+    """Image files, whose `classes` have names and whose `labels` are known from the start."""
+
+    classes: list[str]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def class_name(self, label: int) -> str:
+        return self.classes[label]
+
+
+class ClassFolders(_NamedClasses):
     """`root/<class>/<image>`. Classes are numbered in order as text, as torchvision does: 0, 1, 10, 2.
 
     Items have `image` (3, rows, columns), its class number as `label`, and `name`.
@@ -82,7 +96,7 @@ class ClassFolders(IdentityImages):
     ) -> None:
         super().__init__(flip=flip, normalize=normalize, channel_order=channel_order, allow_truncated=allow_truncated)
         depth = None if settings.literal(depth) is None else settings.integer("depth", depth)
-        self.classes: list[str] = []
+        self.classes = []
         self._folders: list[tuple[Path, str]] = []
         # One buffer for all names: a list of millions would be copied into every worker, bit by bit.
         self._names = bytearray()
@@ -97,24 +111,22 @@ class ClassFolders(IdentityImages):
             for parts, images in _walk(str(root), ()):
                 if not images or not parts or any(parts[:n] in apart for n in range(1, len(parts) + 1)):
                     continue
-                if len(self.classes) == first or self.classes[-1] != "/".join(parts[:depth]):
-                    self.classes.append("/".join(parts[:depth]))
+                identity = "/".join(parts[:depth])
+                if len(self.classes) == first or self.classes[-1] != identity:
+                    self.classes.append(identity)
                 self._folders.append((root, "/".join(parts)))
                 counts.append(len(images))
                 labels.append(len(self.classes) - 1)
                 for name in images:
                     self._names += os.fsencode(name)
                     self._ends.append(len(self._names))
-            if len(self.classes) == first and any(root.joinpath(*parts).exists() for parts in apart - {()}):
-                raise DataError(f"The pairs name every identity in {root}. Pair only some, or leave pairs unset.")
             if len(self.classes) == first:
+                if any(root.joinpath(*parts).exists() for parts in apart - {()}):
+                    raise DataError(f"The pairs name every identity in {root}. Pair only some, or leave pairs unset.")
                 raise DataError(f"{root} has no folders with images. Give each identity a folder of its own there.")
         self._folder_of = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
         self.labels = np.array(labels, np.int32)[self._folder_of]
         self.num_classes = len(self.classes)
-
-    def __len__(self) -> int:
-        return len(self.labels)
 
     def name(self, index: int) -> str:
         file = os.fsdecode(bytes(self._names[self._ends[index] : self._ends[index + 1]]))
@@ -123,40 +135,32 @@ class ClassFolders(IdentityImages):
     def entry(self, index: int) -> tuple[Path, int]:
         return self._folders[self._folder_of[index]][0] / self.name(index), int(self.labels[index])
 
-    def class_name(self, label: int) -> str:
-        return self.classes[label]
-
-    def folder_of(self, index: int) -> Path:
-        """That of the class which an image belongs to."""
-        return self._folders[self._folder_of[index]][0] / self.classes[self.labels[index]]
+    def case(self, index: int) -> Case:
+        """In one data set, one name is one person on every side."""
+        root = self._folders[self._folder_of[index]][0]
+        name = self.classes[self.labels[index]]
+        home = root.parent if side_of_folder(root.name) else root
+        return Case("", (root / name,), patient=f"{home}/{person_of(name)}")
 
     def contents(self) -> list[Any]:
         return [self._names, self.labels]
 
 
-class ListedIdentities(IdentityImages):
-    """A manifest's images and folders of images. Rows with one `identity`, or else one patient, are a class.
-
-    Attributes:
-        classes: their names.
-        rows: for each class, its rows.
-    """
+class ListedIdentities(_NamedClasses):
+    """A manifest's images and folders of images. Rows with one `identity`, or else one patient, are a class."""
 
     def __init__(self, cases: Sequence[Case]) -> None:
         super().__init__()
         groups: dict[object, list[Case]] = {}
         for case in cases:
             groups.setdefault(case.identity or case.patient or (case.name,), []).append(case)
-        self.rows = list(groups.values())
-        self.classes = [own[0].name for own in self.rows]
+        self._rows = list(groups.values())
+        self.classes = [own[0].name for own in self._rows]
         listed = {case.images[0] for case in cases}
-        images = [[path for case in own for path in _images_at(case.images[0], listed)] for own in self.rows]
+        images = [[path for case in own for path in _images_at(case.images[0], listed)] for own in self._rows]
         self._paths = [path for own in images for path in own]
         self.labels = np.repeat(np.arange(len(images), dtype=np.int32), list(map(len, images)))
         self.num_classes = len(images)
-
-    def __len__(self) -> int:
-        return len(self._paths)
 
     def name(self, index: int) -> str:
         return f"{self.classes[self.labels[index]]}/{self._paths[index].name}"
@@ -164,8 +168,10 @@ class ListedIdentities(IdentityImages):
     def entry(self, index: int) -> tuple[Path, int]:
         return self._paths[index], int(self.labels[index])
 
-    def class_name(self, label: int) -> str:
-        return self.classes[label]
+    def case(self, index: int) -> Case:
+        rows = self._rows[self.labels[index]]
+        images = tuple(row.images[0] for row in rows)
+        return rows[0]._replace(images=images, label=None, patient=rows[0].patient or rows[0].identity)
 
     def contents(self) -> list[Any]:
         return [os.fsencode("\0".join(map(self.name, range(len(self))))), self.labels]
@@ -205,8 +211,10 @@ def open_identities(
         channel_order: "bgr" exchanges red and blue.
         allow_truncated: read a cut-off JPEG as far as it goes, and log it.
     """
-    found = [(path, find_recordio(path)) for path in as_paths("dataset_dir", paths)]
-    parts = [ClassFolders(path, depth, without) if file is None else RecordIOImages(file) for path, file in found]
+    parts = [
+        RecordIOImages(path) if find_recordio(path) else ClassFolders(path, depth, without)
+        for path in as_paths("dataset_dir", paths)
+    ]
     return JoinedIdentities(
         parts, flip=flip, normalize=normalize, channel_order=channel_order, allow_truncated=allow_truncated
     )

@@ -31,7 +31,9 @@ def _copy(source: Source, stem: Path) -> Path:
     return path
 
 
-def _write_list(path: Path, rows: Iterable[tuple[object, object, int]]) -> None:
+def _write_list(path: Path, images: list[str], same: Iterable[bool]) -> None:
+    """A line for each two `images`."""
+    rows = zip(images[::2], images[1::2], map(int, same), strict=True)
     text = io.StringIO()
     csv.writer(text, delimiter="\t", lineterminator="\n").writerows(rows)
     write_text(path, text.getvalue())
@@ -57,7 +59,7 @@ def pairs_to_images(pairs: VerificationPairs, target: Path) -> str:
             source = pairs.source(index)
             path = write_raster(stem, pairs[index]["image"], torch.uint8) if source is None else _copy(source, stem)
             names.append(f"images/{path.name}")
-        _write_list(folder / "pairs.txt", zip(names[::2], names[1::2], map(int, pairs.same), strict=True))
+        _write_list(folder / "pairs.txt", names, pairs.same)
     return f"Wrote {len(pairs.same)} pairs to {target / 'pairs.txt'}."
 
 
@@ -69,6 +71,6 @@ def folders_to_pairs(folders: ClassFolders, target: Path, count: int, seed: int)
     start = target.parent.resolve()
     files = [folders.entry(index)[0] for index in pairs.ravel().tolist()]
     paths = [os.path.relpath(file.parent.resolve() / file.name, start) for file in files]
-    _write_list(target, zip(paths[::2], paths[1::2], map(int, same), strict=True))
+    _write_list(target, paths, same)
     fewer = ", which is all that these images give" if len(same) < count - 1 else ""
     return f"Wrote {len(same)} pairs of {folders.num_classes} identities to {target}{fewer}."

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from monai.transforms import Randomizable
 
+from monai_ext.cases.table import Case
 from monai_ext.errors import DataError
 from monai_ext.io.depth import LOWEST_WHITE, sampled_white
 from monai_ext.io.pixels import to_rgb8
@@ -61,7 +62,6 @@ class NormalizedImages(Randomizable):
         self.allow_truncated = settings.flag("allow_truncated", allow_truncated)
         self.R = np.random.RandomState()
         self._logged: set[str] = set()
-        self._white_level: int | None = None
 
     def with_white_level(self: Images, white_level: int) -> Images:
         """A copy whose 16-bit images have this white, such as a model's, unless one needs more bits."""
@@ -69,15 +69,12 @@ class NormalizedImages(Randomizable):
         other._white_level = white_level
         return other
 
-    def _find_white_level(self) -> int:
+    @functools.cached_property
+    def _white_level(self) -> int:
         return LOWEST_WHITE
 
     def _in_8_bits(self, image: torch.Tensor) -> torch.Tensor:
-        if image.dtype != torch.uint16:
-            return to_rgb8(image)
-        if self._white_level is None:
-            self._white_level = self._find_white_level()
-        return to_rgb8(image, self._white_level)
+        return to_rgb8(image, self._white_level) if image.dtype == torch.uint16 else to_rgb8(image)
 
     def decode(self, source: Source) -> torch.Tensor:
         """The image as uint8 RGB."""
@@ -125,11 +122,16 @@ class IdentityImages(NormalizedImages, Sequence[dict[str, Any]]):
     def class_name(self, label: int) -> str:
         return str(label)
 
+    def case(self, index: int) -> Case:
+        """The row of the identity that an image shows, in a table of cases. The table gives it its name."""
+        return Case("", ())
+
     def white_level_of(self, numbers: Sequence[int]) -> int:
         """The value of white in the 16-bit images among those with these numbers."""
         return sampled_white(lambda number: read_raster(self.entry(int(number))[0]), numbers)
 
-    def _find_white_level(self) -> int:
+    @functools.cached_property
+    def _white_level(self) -> int:
         return self.white_level_of(range(len(self)))
 
     def contents(self) -> list[Any]:
@@ -158,22 +160,11 @@ class JoinedIdentities(IdentityImages):
 
     Args:
         parts: such as `ClassFolders` and `RecordIOImages`. Their own options do not count.
-        flip: mirror left to right with a chance of one half.
-        normalize: true gives float32 in -1..1, and false uint8.
-        channel_order: "bgr" exchanges red and blue.
-        allow_truncated: read a cut-off JPEG as far as it goes, and log it.
+        options: `flip`, `normalize`, `channel_order` and `allow_truncated`, as in `ClassFolders`.
     """
 
-    def __init__(
-        self,
-        parts: Sequence[IdentityImages],
-        *,
-        flip: bool = False,
-        normalize: bool = True,
-        channel_order: str = "rgb",
-        allow_truncated: bool = False,
-    ) -> None:
-        super().__init__(flip=flip, normalize=normalize, channel_order=channel_order, allow_truncated=allow_truncated)
+    def __init__(self, parts: Sequence[IdentityImages], **options: Any) -> None:
+        super().__init__(**options)
         self.parts = list(parts)
         self._images = Offsets(map(len, self.parts))
         self._classes = Offsets(part.num_classes for part in self.parts)
@@ -197,6 +188,10 @@ class JoinedIdentities(IdentityImages):
     def class_name(self, label: int) -> str:
         part, number = self._classes.locate(label)
         return self._prefix(part) + self.parts[part].class_name(number)
+
+    def case(self, index: int) -> Case:
+        part, number = self._images.locate(index)
+        return self.parts[part].case(number)
 
     @functools.cached_property
     def labels(self) -> np.ndarray:  # type: ignore[override]

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
-import functools
 import os
-import re
 from pathlib import Path
 
 import numpy as np
@@ -16,39 +15,38 @@ from monai_ext.seeding import derive_seed
 from monai_ext.utils.files import read_text
 from monai_ext.utils.paths import locate
 
-_FLAGS = dict.fromkeys(("1", "1.0", "true", "same"), True) | dict.fromkeys(
-    ("0", "0.0", "-1", "false", "different"), False
-)
+_SAME = ("1", "1.0", "true", "same")
+_DIFFERENT = ("0", "0.0", "-1", "false", "different")
 _FORMS = "`path, path, 1 or 0`, or LFW's `name i j` and `name i name j`, with tabs, commas or spaces between"
 _SEPARATORS = "\t;, "  # the later ones are the likelier to be part of a name
-_WORD = re.compile(f'[^{_SEPARATORS}"]+')
 _TRIES = 20  # draws for each pair that is wanted, before a small set counts as used up
 
 
-def _pair(fields: list[str]) -> tuple[str, str, bool] | None:
-    if len(fields) == 3 and is_raster(fields[0]) and is_raster(fields[1]) and fields[2].lower() in _FLAGS:
-        return fields[0], fields[1], _FLAGS[fields[2].lower()]
-    sides = [fields[:2], [fields[0] if len(fields) == 3 else fields[-2], fields[-1]]] if len(fields) in (3, 4) else []
-    if not sides or not all(number.isdecimal() and len(number) < 9 for _, number in sides):
-        return None
-    first, second = (f"{name}/{name}_{int(number):04d}.jpg" for name, number in sides)
-    return first, second, len(fields) == 3
+def _lfw_image(name: str, number: str) -> str:
+    if not number.isdecimal() or len(number) > 8:
+        raise ValueError(number)
+    return f"{name}/{name}_{int(number):04d}.jpg"
 
 
-@functools.lru_cache
-def _separator(outline: str) -> str:
-    sniffer = csv.Sniffer()
-    sniffer.preferred = list(_SEPARATORS)
-    return sniffer.sniff(outline, _SEPARATORS).delimiter
+def _pair(fields: list[str]) -> tuple[str, str, bool]:
+    """Two images, and whether they show one identity. Raises `ValueError` if the fields are no pair."""
+    if len(fields) == 4:
+        return _lfw_image(*fields[:2]), _lfw_image(*fields[2:]), False
+    first, second, last = fields
+    if is_raster(first) and is_raster(second) and last.lower() in _SAME + _DIFFERENT:
+        return first, second, last.lower() in _SAME
+    return _lfw_image(first, second), _lfw_image(first, last), True
 
 
 def _parse(line: str) -> tuple[str, str, bool] | None:
-    """The sniffer sees only the line's outline: it is slow, and would take an apostrophe in a name for a quote."""
-    try:
-        fields = next(csv.reader([line], delimiter=_separator(_WORD.sub("x", line)), skipinitialspace=True))
-    except csv.Error:
-        return None
-    return _pair([field.strip() for field in fields if field.strip()]) or _pair(line.split())
+    """The pair in a line, by the first separator that gives one."""
+    for separator in _SEPARATORS:
+        with contextlib.suppress(csv.Error, ValueError):
+            fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            return _pair([field.strip() for field in fields if field.strip()])
+    with contextlib.suppress(ValueError):
+        return _pair(line.split())  # tabs and spaces mixed
+    return None
 
 
 def read_pair_list(path: Path, picture_root: Path | None) -> tuple[list[Path], np.ndarray]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from monai_ext.datasets.identity.bcolz import BcolzArray, is_bcolz
 from monai_ext.datasets.identity.identities import NormalizedImages
@@ -15,7 +15,7 @@ from monai_ext.datasets.identity.pair_lists import read_pair_list
 from monai_ext.datasets.identity.pickled_pairs import read_pickled_pairs
 from monai_ext.errors import DataError
 from monai_ext.io.depth import sampled_white
-from monai_ext.io.raster import Encoded, Source, read_raster
+from monai_ext.io.raster import Encoded, read_raster
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike, read_at
 from monai_ext.utils.logs import job_logger
@@ -59,7 +59,8 @@ class VerificationPairs(NormalizedImages, Sequence[dict[str, Any]]):
         allow_truncated: bool = False,
     ) -> None:
         super().__init__(flip=flip, normalize=normalize, channel_order=channel_order, allow_truncated=allow_truncated)
-        self.path = path = existing_path("path", path)
+        path = existing_path("path", path)
+        self.path = path
         self._images: Any
         if path.is_dir():
             if not is_bcolz(path):
@@ -81,19 +82,19 @@ class VerificationPairs(NormalizedImages, Sequence[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self._images)
 
-    def _encoded(self, index: int) -> Source:
+    def source(self, index: int) -> Any:
+        """An image's `Path` or `Encoded` bytes; None in a bcolz array, which has only pixels."""
+        if isinstance(self._images, BcolzArray):
+            return None
         image = self._images[index]
         return image if isinstance(image, Path) else Encoded(bytes(image), f"{self.path}, image {index}")
 
-    def source(self, index: int) -> Source | None:
-        """An image's file or bytes; None in a bcolz array, which has only pixels."""
-        return None if isinstance(self._images, BcolzArray) else self._encoded(index)
-
-    def _find_white_level(self) -> int:
-        return sampled_white(lambda index: read_raster(self._encoded(index)), range(len(self)))
+    @functools.cached_property
+    def _white_level(self) -> int:
+        return sampled_white(lambda index: read_raster(self.source(index)), range(len(self)))
 
     def name(self, index: int) -> str:
-        image = None if isinstance(self._images, BcolzArray) else self._images[index]
+        image = self.source(index)
         return f"{image.parent.name}/{image.name}" if isinstance(image, Path) else str(index)
 
     def record(self, index: int) -> dict[str, Any]:
@@ -101,8 +102,6 @@ class VerificationPairs(NormalizedImages, Sequence[dict[str, Any]]):
 
     def __getitem__(self, index: Any) -> Any:
         index = range(len(self))[index]
-        if (source := self.source(index)) is not None:
-            return {"image": self.finish(self.decode(source)), "name": self.name(index)}
-        row = self._images[index][::-1]
-        image = torch.from_numpy(row.astype(np.uint8 if row.dtype == np.uint8 else np.float32))
+        source = self.source(index)
+        image = self._images[index] if source is None else self.decode(source)
         return {"image": self.finish(image), "name": self.name(index)}

@@ -88,15 +88,13 @@ def read_pickled_pairs(path: Path) -> tuple[list[Any], np.ndarray]:
         raise DataError(f"{path} is over the limit of {MAX_BYTES >> 30} GB for a file of pairs. Use a pair list.")
     content = read_at(path, 0, size)
     try:
-        images, flags = _load(content)
+        stored_images, stored_flags = _load(content)
+        images = list(map(_raw, stored_images))
+        flags = list(_raw(stored_flags) or stored_flags)
     except Exception as error:  # a damaged pickle raises nearly anything
         raise DataError(f"{path} is no file of pairs, or is damaged: {str(error)[:200]}. Fetch it again.") from error
-    flags = flags if (raw := _raw(flags)) is None else list(raw)
-    if not isinstance(images, list | tuple) or not isinstance(flags, list | tuple):
-        raise DataError(f"{path} must hold a list of images and a list of flags. Fetch it again.")
-    images = [_raw(image) for image in images]
     if None in images:
         raise DataError(f"{path}, image {images.index(None)} is not an encoded file. Fetch the pairs again.")
-    if wrong := [number for number, flag in enumerate(flags) if not isinstance(flag, int) or flag not in (0, 1)]:
+    if wrong := [number for number, flag in enumerate(flags) if flag not in (0, 1)]:
         raise DataError(f"{path}, pair {wrong[0]} has a flag that is neither true nor false. Fetch the pairs again.")
     return images, np.array(flags, bool)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import io
 import re
 import struct
 import warnings
@@ -22,18 +21,19 @@ from monai_ext.utils.paths import existing_path, locate, visible
 MAX_RECORD_BYTES = 2**28
 MAX_CLASSES = 2**24  # float32 labels are exact no further
 _MAGIC = b"\x0a\x23\xd7\xce"
-_HEADER = struct.Struct("<IfQQ")
+_HEADER = struct.Struct("<If16xf")  # with the 4 bytes that follow it
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
+_FIRST_READ = 2**14  # bytes, which hold a whole record of a face
 _SMALL = 128  # bytes; a record that is larger has a body, and is not opened to find out
 _AGAIN = "The file is cut short or damaged: fetch it again."
 
 
-def read_record(path: Path, offset: int, name: object, size_hint: int = 0) -> tuple[bytes, int]:
-    """The payload of the record at `offset`, and where the next begins. A right `size_hint` makes it one read."""
-    block = read_at(path, offset, max(8, size_hint))
+def read_record(path: Path, offset: int, name: object) -> tuple[bytes, int]:
+    """The payload of the record at `offset`, and where the next begins."""
     pieces: list[bytes] = []
     total = 0
     while True:
+        block = read_at(path, offset, _FIRST_READ)
         kind, length = divmod(int.from_bytes(block[4:8], "little"), 2**29)
         if len(block) < 8 or block[:4] != _MAGIC or kind not in ((_MIDDLE, _LAST) if pieces else (_WHOLE, _FIRST)):
             raise DataError(f"{name}: no record starts at byte {offset:,}. {_AGAIN} Or the .idx is another file's.")
@@ -46,12 +46,10 @@ def read_record(path: Path, offset: int, name: object, size_hint: int = 0) -> tu
         offset += 8 + length + -length % 4
         if kind in (_WHOLE, _LAST):
             return _MAGIC.join(pieces), offset  # the writer cuts a payload wherever it holds the magic
-        block = read_at(path, offset, 8)
 
 
-def walk_records(path: PathLike) -> Iterator[tuple[int, bytes]]:
+def walk_records(path: Path) -> Iterator[tuple[int, bytes]]:
     """The offset and payload of each record, in file order. This needs no index."""
-    path = Path(path)
     offset = 0
     size = path.stat().st_size
     while offset < size:
@@ -60,12 +58,10 @@ def walk_records(path: PathLike) -> Iterator[tuple[int, bytes]]:
         offset = end
 
 
-def _split(payload: bytes, name: object) -> tuple[tuple[float, ...], int]:
-    """A record's labels, and where its body starts."""
-    count, label = _HEADER.unpack_from(payload)[:2] if len(payload) >= _HEADER.size else (1, 0)
-    if (start := _HEADER.size + 4 * count) > len(payload):
-        raise DataError(f"{name} is too short for the header of an image record. Is this a RecordIO file of images?")
-    return struct.unpack_from(f"<{min(count, 2)}f", payload, _HEADER.size) or (label,), start
+def _read_header(payload: bytes) -> tuple[float, int]:
+    """A record's first label, and where its body starts. Several labels follow the header, and one stands in it."""
+    count, only, first = _HEADER.unpack_from(payload.ljust(_HEADER.size))
+    return first if count else only, _HEADER.size + 4 * (count - 1)
 
 
 def _read_index(path: Path) -> np.ndarray:
@@ -74,12 +70,10 @@ def _read_index(path: Path) -> np.ndarray:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # about an empty file
-            table = np.loadtxt(
-                path if is_plain else io.StringIO(read_text(path), None), np.uint64, comments=None, ndmin=2
-            )
+            table = np.loadtxt(path if is_plain else read_text(path).splitlines(), np.uint64, comments=None, ndmin=2)
     except (ValueError, OverflowError) as error:
         raise DataError(f"{path} is no index: {error} Restore it; or remove it, and the .rec is scanned.") from error
-    if table.shape[1] != 2 or not len(table):
+    if table.shape[1] != 2:
         raise DataError(f"{path} must have a key and an offset on each line. Restore it, or remove it.")
     return table
 
@@ -137,22 +131,20 @@ class RecordIOImages(IdentityImages):
             key = keys[beyond[0]]
             offset = offsets[beyond[0]]
             raise DataError(f"{index} puts record {key} at byte {offset:,}, but {self.path} has {size:,}. {_AGAIN}")
-        by_offset = np.argsort(offsets, kind="stable")
         by_key = np.argsort(keys, kind="stable")
-        sizes = np.empty(len(keys), np.uint32)
-        sizes[by_offset] = np.diff(offsets[by_offset], append=np.uint64(size)).clip(max=2**20)
         self.keys = keys[by_key]
         self._offsets = offsets[by_key]
-        self._sizes = sizes[by_key]
-        if len(twice := np.flatnonzero(self.keys[1:] == self.keys[:-1])):
-            raise DataError(f"{index} lists record {self.keys[twice[0]]} twice. Restore it, or remove it.")
-        suspects = self._sizes <= _SMALL
-        suspects[:1] = suspects[-1:] = True
-        suspects[np.isin(by_key, by_offset[-1:])] = True  # reading the file's last record shows a cut
-        is_image = np.ones(len(keys), bool)
-        for number in np.flatnonzero(suspects).tolist():
-            is_image[number] = len(self._read(number)[1].data) > 0
-        self.keys, self._offsets, self._sizes = (a[is_image] for a in (self.keys, self._offsets, self._sizes))
+        if len(twice := self.keys[1:][np.diff(self.keys) == 0]):
+            raise DataError(f"{index} lists record {twice[0]} twice. Restore it, or remove it.")
+        by_offset = np.argsort(self._offsets, kind="stable")
+        is_image = np.zeros(len(keys), bool)  # the file's last record is always read, which shows a cut
+        is_image[by_offset[:-1]] = np.diff(self._offsets[by_offset]) > _SMALL
+        is_image[:1] = False
+        is_image[-1:] = False
+        for number in np.flatnonzero(~is_image):
+            is_image[number] = bool(self.image(number).data)
+        self.keys = self.keys[is_image]
+        self._offsets = self._offsets[is_image]
         if not len(self):
             raise DataError(f"{self.path} holds no images. Check the path.")
         self._stated = self._stated_classes()
@@ -168,9 +160,11 @@ class RecordIOImages(IdentityImages):
 
     def _read(self, number: int) -> tuple[float, Encoded]:
         name = f"{self.path}, record {self.keys[number]}"
-        payload = read_record(self.path, int(self._offsets[number]), name, int(self._sizes[number]))[0]
-        labels, start = _split(payload, name)
-        return labels[0], Encoded(payload[start:], name)
+        payload, _ = read_record(self.path, int(self._offsets[number]), name)
+        label, start = _read_header(payload)
+        if start > len(payload):
+            raise DataError(f"{name} is too short for an image record's header. Is this a RecordIO file of images?")
+        return label, Encoded(payload[start:], name)
 
     def _class_of(self, label: float, number: int) -> int:
         if not (0 <= label < (self._stated or MAX_CLASSES) and label.is_integer()):
@@ -199,8 +193,7 @@ class RecordIOImages(IdentityImages):
         block = read_at(self.path, int(self._offsets[number]), 36)
         if len(block) < 36 or block[:4] != _MAGIC or block[7] >> 5 != _WHOLE:
             return self.entry(number)[1]
-        count, label, first = struct.unpack_from("<If16xf", block, 8)
-        return self._class_of(first if count else label, number)
+        return self._class_of(_read_header(block[8:])[0], number)
 
     @functools.cached_property
     def labels(self) -> np.ndarray:  # type: ignore[override]

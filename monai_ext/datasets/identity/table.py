@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from monai_ext.cases.finishing import finish
-from monai_ext.cases.folders import side_of_folder
-from monai_ext.cases.layouts.identities import are_named_identities, identity_depth, identity_sides, person_of
+from monai_ext.cases.layouts.identities import are_named_identities, identity_depth, identity_sides
 from monai_ext.cases.manifests import is_list, read_list
-from monai_ext.cases.table import TEST, TRAIN, VALIDATION, Case, Table
+from monai_ext.cases.table import TEST, TRAIN, VALIDATION, Table
 from monai_ext.datasets.identity.class_folders import ClassFolders, ListedIdentities, open_identities
-from monai_ext.datasets.identity.identities import IdentityImages, JoinedIdentities
+from monai_ext.datasets.identity.identities import JoinedIdentities
 from monai_ext.errors import DataError
 from monai_ext.utils.paths import casefold
 
@@ -59,13 +58,11 @@ def open_sides(
             raise DataError(f"{roots[0]} is a manifest, which cannot be joined with other data. List all cases in it.")
         cases = read_list(roots[0]).cases
         sides = {side: [case for case in cases if (case.split or TRAIN) == side] for side in (TRAIN, VALIDATION, TEST)}
-        return {side: JoinedIdentities([ListedIdentities(own)], **options) for side, own in sides.items() if own}
-    divided = [identity_sides(root) for root in roots]
-    if not reads_names:
-        divided = [
-            own if casefold(own[TRAIN].name) == "train" else {TRAIN: root}
-            for root, own in zip(roots, divided, strict=True)
-        ]
+        return {side: JoinedIdentities([ListedIdentities(rows)], **options) for side, rows in sides.items() if rows}
+    divided = []
+    for root in roots:
+        own = identity_sides(root)
+        divided.append(own if reads_names or casefold(own[TRAIN].name) == "train" else {TRAIN: root})
     held_out = [folder for own in divided for side, folder in own.items() if side != TRAIN]
     sources = {}
     for side in (TRAIN, VALIDATION, TEST):
@@ -79,40 +76,18 @@ def open_sides(
     return sources
 
 
-def _row(part: IdentityImages, index: int) -> Case:
-    """Of the identity that an image shows. In one data set, one name is one person on every side."""
-    label = int(part.labels[index])
-    if isinstance(part, ListedIdentities):
-        first = part.rows[label][0]
-        images = tuple(row.images[0] for row in part.rows[label])
-        return first._replace(images=images, label=None, patient=first.patient or first.identity)
-    if isinstance(part, ClassFolders):
-        folder = part.folder_of(index)
-        name = part.class_name(label)
-        root = folder.parents[name.count("/")]
-        home = root.parent if side_of_folder(root.name) else root
-        return Case("", (folder,), patient=f"{home}/{person_of(name)}")
-    return Case("", ())
-
-
-def _members(source: JoinedIdentities) -> Iterator[tuple[int, np.ndarray]]:
-    order = np.argsort(source.labels, kind="stable")
-    labels, starts = np.unique(source.labels[order], return_index=True)
-    return zip(labels.tolist(), np.split(order, starts[1:]), strict=True)
-
-
 def identity_table(root: Path, sources: dict[str, JoinedIdentities]) -> IdentityTable:
     """The table of what `open_sides` gives. Of a RecordIO file, this reads the header of every record."""
     table = IdentityTable(root, sources=sources, splits_by_place=True, is_listed=is_list(root))
     table.lists_patients = table.is_listed and read_list(root).lists_patients
     for side, source in sources.items():
         prefix = "" if side == TRAIN else f"{side}/"
-        starts = np.cumsum([0, *map(len, source.parts)])
-        for label, members in _members(source):
+        order = np.argsort(source.labels, kind="stable")
+        for members in np.split(order, np.flatnonzero(np.diff(source.labels[order])) + 1):
             first = int(members[0])
-            number = int(np.searchsorted(starts, first, side="right")) - 1
+            label = int(source.labels[first])
             name = prefix + source.class_name(label)
-            case = _row(source.parts[number], first - int(starts[number]))
+            case = source.case(first)
             identity = f"I{len(table.cases) + 1}"
             table.cases.append(case._replace(name=name, identity=identity, split="" if side == TRAIN else side))
             table.places[name] = side, label
