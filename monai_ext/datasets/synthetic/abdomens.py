@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-import nibabel as nib
 import numpy as np
 from scipy import ndimage
 
-from monai_ext.utils.files import PathLike, atomic_write, write_json
+from monai_ext.datasets.synthetic.phantoms import write_scan
+from monai_ext.utils.files import PathLike, write_json
 
 ABDOMEN_LABELS = {"background": 0, "liver": 1, "spleen": 2, "kidneys": 3, "aorta": 4, "vertebrae": 5}
 _FIELD = (348, 264, 208)  # mm along R, A and S
@@ -120,9 +120,7 @@ def write_abdomens(folder: PathLike, count: int, spacing: Sequence[float] = (3, 
     """Write scans as `images/`, `labels/` and a dataset.json, and return the folder."""
     folder = Path(folder)
     for number in range(count):
-        for kind, array in zip(("images", "labels"), make_abdomen(number, spacing), strict=True):
-            with atomic_write(folder / kind / f"abdomen_{number:03d}.nii", durable=False) as file:
-                file.write(nib.Nifti1Image(array, np.diag([*spacing, 1.0])).to_bytes())
+        write_scan(folder, f"abdomen_{number:03d}", *make_abdomen(number, spacing), spacing)
     description = {"name": "generated abdominal CT", "channel_names": {"0": "CT"}, "labels": ABDOMEN_LABELS}
     write_json(folder / "dataset.json", description)
     return folder

@@ -5,18 +5,17 @@ from __future__ import annotations
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image, ImageDraw
 from scipy import ndimage
 
-from monai_ext.io.raster import write_raster
-from monai_ext.utils.files import PathLike
+from monai_ext.utils.files import PathLike, atomic_write
 
 _FINE = 3  # shapes are drawn this much larger and then reduced, which smooths their edges
 
 
-def _as_tensor(image: Image.Image) -> torch.Tensor:
-    return torch.from_numpy(np.atleast_3d(np.array(image)).transpose(2, 0, 1).copy())
+def _save(image: Image.Image, folder: PathLike, name: str) -> None:
+    with atomic_write(Path(folder, f"{name}.png")) as file:
+        image.save(file, "PNG")
 
 
 def _slide(rng: np.random.RandomState, side: int) -> Image.Image:
@@ -36,8 +35,7 @@ def _slide(rng: np.random.RandomState, side: int) -> Image.Image:
 def write_slides(folder: PathLike, count: int, side: int = 96) -> Path:
     """Clean RGB images."""
     for number in range(count):
-        image = _as_tensor(_slide(np.random.RandomState(number), side).reduce(_FINE))
-        write_raster(Path(folder) / f"slide_{number:03d}", image, torch.uint8)
+        _save(_slide(np.random.RandomState(number), side).reduce(_FINE), folder, f"slide_{number:03d}")
     return Path(folder)
 
 
@@ -49,8 +47,8 @@ def write_clips(folder: PathLike, count: int, frames: int = 8, side: int = 64) -
         speed = rng.choice([-5, -4, -2, -1, 1, 2, 4, 5], 2)
         for frame in range(frames):
             left, top = (2 * frames * _FINE + speed * frame).tolist()
-            image = _as_tensor(slide.crop((left, top, left + side * _FINE, top + side * _FINE)).reduce(_FINE))
-            write_raster(Path(folder) / f"clip_{number:03d}" / f"{frame:03d}", image, torch.uint8)
+            image = slide.crop((left, top, left + side * _FINE, top + side * _FINE))
+            _save(image.reduce(_FINE), folder, f"clip_{number:03d}/{frame:03d}")
     return Path(folder)
 
 
@@ -58,14 +56,13 @@ def write_marked_slides(folder: PathLike, count: int, side: int = 64) -> Path:
     """`images/`, of which every other one has a brown stain, and `masks/` for those."""
     for number in range(count):
         rng = np.random.RandomState(number)
-        name = f"slide_{number:03d}"
-        image = _as_tensor(_slide(rng, side).reduce(_FINE)).float()
+        image = np.array(_slide(rng, side).reduce(_FINE))
         if number % 2:
             offsets = np.indices((side, side)).T - rng.uniform(0.15, 0.85, 2) * side
-            mask = torch.from_numpy(np.square(offsets / rng.uniform(0.06, 0.16, 2) / side).sum(-1) < 1)[None]
-            image = torch.where(mask, 0.4 * image + torch.tensor([90, 60, 20]).view(3, 1, 1), image)
-            write_raster(Path(folder) / "masks" / name, mask * 255, torch.uint8)
-        write_raster(Path(folder) / "images" / name, image, torch.uint8)
+            mask = np.square(offsets / rng.uniform(0.06, 0.16, 2) / side).sum(-1) < 1
+            image[mask] = np.rint(0.4 * image[mask] + (90, 60, 20))
+            _save(Image.fromarray(mask).convert("L"), folder, f"masks/slide_{number:03d}")
+        _save(Image.fromarray(image), folder, f"images/slide_{number:03d}")
     return Path(folder)
 
 
@@ -78,7 +75,5 @@ def write_signs(folder: PathLike, classes: int, each: int = 8, side: int = 32) -
             image = Image.new("L", (side * _FINE,) * 2, 255)
             points = (stroke + rng.normal(0, 0.025, stroke.shape) + rng.normal(0, 0.04, 2)) * side * _FINE
             ImageDraw.Draw(image).line(points.ravel().tolist(), 0, max(1, side * _FINE // 16), "curve")
-            write_raster(
-                Path(folder) / f"sign_{number:03d}" / f"{copy:02d}", _as_tensor(image.reduce(_FINE)), torch.uint8
-            )
+            _save(image.reduce(_FINE), folder, f"sign_{number:03d}/{copy:02d}")
     return Path(folder)

@@ -43,6 +43,13 @@ def make_phantom(seed: int, shape: Sequence[int] = (36, 32, 24), noise: float = 
     return np.rint(image + noise * rng.standard_normal(shape)).astype(np.int16), label
 
 
+def write_scan(folder: Path, name: str, image: np.ndarray, label: np.ndarray, spacing: Sequence[float]) -> None:
+    """Write `images/<name>.nii` and `labels/<name>.nii`."""
+    for kind, array in (("images", image), ("labels", label)):
+        with atomic_write(folder / kind / f"{name}.nii", durable=False) as file:
+            file.write(nib.Nifti1Image(array, np.diag([*spacing, 1.0])).to_bytes())
+
+
 def write_phantoms(
     folder: PathLike, count: int, shape: Sequence[int] = (36, 32, 24), spacing: float = 8.0, modality: str = "CT"
 ) -> Path:
@@ -55,8 +62,6 @@ def write_phantoms(
         image, label = make_phantom(number, shape, noise=12.0 if modality == "CT" else 2.0)
         if modality != "CT":
             image = np.interp(image, (-950, -100, 250, 600), (0, 250, 1000, 450)).astype(np.int16)
-        for kind, array in (("images", image), ("labels", label)):
-            with atomic_write(folder / kind / f"phantom_{number:03d}.nii", durable=False) as file:
-                file.write(nib.Nifti1Image(array, np.diag([spacing] * 3 + [1.0])).to_bytes())
+        write_scan(folder, f"phantom_{number:03d}", image, label, [spacing] * 3)
     write_json(folder / "dataset.json", {"channel_names": {"0": modality}, "labels": PHANTOM_LABELS})
     return folder

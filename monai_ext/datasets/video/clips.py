@@ -25,23 +25,20 @@ _OPEN_VIDEOS = 4  # each decoder holds some frames of its own
 _SAMPLED_FRAMES = 8  # of each clip
 
 
-def _read_cine(clip: Clip) -> torch.Tensor:
-    """(frames, 1, X, Y), scaled to 0..1 by the whole clip's range."""
+def _read_cine(clip: Clip) -> tuple[torch.Tensor, int]:
+    """(frames, 1, X, Y), scaled to 0..1 by the whole clip's range, and their size in bytes."""
     array = read_image(clip.path).values.numpy()
     ends = array if clip.range_from is None else read_image(clip.range_from).values.numpy()
+    low = float(ends.min())
     frames = np.moveaxis(array, 3, 1).reshape(-1, 1, *array.shape[1:3]).astype(np.float32, order="C")
-    return torch.from_numpy((frames - float(ends.min())) / (float(ends.max()) - float(ends.min()) or 1))
+    return torch.from_numpy((frames - low) / (float(ends.max()) - low or 1)), frames.nbytes
 
 
-def _read_frame(path: Path, page: int | None = None) -> torch.Tensor:
+def _read_frame(path: Path, page: int | None = None) -> tuple[torch.Tensor, int]:
     frame = read_raster(path, page)
     if not is_scaled(frame):
         raise DataError(f"{path} holds floats or signed numbers that are not in 0..1. Scale them, or save 16 bits.")
-    return frame
-
-
-def _sized(frames: Any) -> tuple[Any, int]:
-    return frames, frames.nbytes
+    return frame, frame.nbytes
 
 
 class FrameCache(BoundedCache):
@@ -64,7 +61,8 @@ class FrameCache(BoundedCache):
         key = os.getpid(), threading.get_ident(), path  # a forked worker shares its parent's place in an open file
         with self._lock:
             reader = self._readers.pop(key, None)
-        frame = (reader := reader or open_video(path).reader())(number)
+        reader = reader or open_video(path).reader()
+        frame = reader(number)
         with self._lock:
             self._readers = dict([*self._readers.items(), (key, reader)][-_OPEN_VIDEOS:])
         return frame, max(frame.nbytes, int(self.megabytes * 2**20 // self.most_frames) if self.most_frames else 0)
@@ -77,15 +75,14 @@ class FrameCache(BoundedCache):
     def frame(self, clip: Clip, number: int) -> torch.Tensor:
         """(channels, rows, columns). Do not change it."""
         if clip.is_folder:
-            return self.get(
-                (clip.path, clip.frames[number]), lambda: _sized(_read_frame(clip.path / clip.frames[number]))
-            )
+            file = clip.path / clip.frames[number]
+            return self.get(file, lambda: _read_frame(file))
         number += clip.start
         if clip.is_video:
             return self.get((clip.path, number), lambda: self._decode(clip.path, number))
         if clip.is_volume:
-            return self.get((clip.path, clip.range_from), lambda: _sized(_read_cine(clip)))[number]
-        return self.get((clip.path, number), lambda: _sized(_read_frame(clip.path, number)))
+            return self.get((clip.path, clip.range_from), lambda: _read_cine(clip))[number]
+        return self.get((clip.path, number), lambda: _read_frame(clip.path, number))
 
 
 def states_white(clip: Clip) -> bool:
