@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime
 import json
 import time
@@ -11,8 +10,6 @@ from typing import Any
 import torch.distributed as dist
 
 from monai_ext.runtime import launched_size, open_store
-
-_PARTING_SECONDS = 5
 
 
 class Board:
@@ -30,29 +27,11 @@ class Board:
         if launched_size() > 1:
             self._store, self.rank, self.size = open_store(datetime.timedelta(seconds=patience))
 
-    def post(self, topic: str, value: Any) -> None:
-        self._store.set(f"{topic}/{self.rank}", json.dumps(value))
-
-    def read(self, topic: str, rank: int, deadline: float | None = None) -> Any:
-        """That rank's value, or None if it posts none in time."""
-        key = f"{topic}/{rank}"
-        deadline = deadline or time.monotonic() + self._patience
-        while not self._store.check([key]):  # the store's own wait would shut out our other thread
-            if time.monotonic() > deadline:
-                return None
-            time.sleep(0.02)
-        return json.loads(self._store.get(key))
-
-    def exchange(self, topic: str, value: Any) -> list[Any]:
-        """Every rank's value, in rank order."""
-        self.post(topic, value)
-        deadline = time.monotonic() + self._patience
-        return [self.read(topic, rank, deadline) for rank in range(self.size)]
-
-    def part(self) -> None:
-        """Wait briefly for all ranks: once one has exited, torchrun may kill the rest, and the store may be gone."""
-        with contextlib.suppress(RuntimeError):
-            self.post("parting", True)
-            deadline = time.monotonic() + _PARTING_SECONDS
-            for rank in range(self.size):
-                self.read("parting", rank, deadline)
+    def exchange(self, topic: str, value: Any, patience: float | None = None) -> list[Any]:
+        """Every rank's value, in rank order. That of a rank which posts none in time is None."""
+        keys = [f"{topic}/{rank}" for rank in range(self.size)]
+        self._store.set(keys[self.rank], json.dumps(value))
+        deadline = time.monotonic() + (patience or self._patience)
+        while not self._store.check(keys) and time.monotonic() < deadline:
+            time.sleep(0.02)  # the store's own wait would shut out our other thread
+        return [json.loads(self._store.get(key)) if self._store.check([key]) else None for key in keys]

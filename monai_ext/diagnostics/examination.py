@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import shutil
@@ -29,6 +30,7 @@ class Check(NamedTuple):
     needs: tuple[str, ...] = ()
 
 
+_PARTING_SECONDS = 5
 _DEVICE_FIX = (
     "Check --device. Use no more ranks than there are GPUs, and a torch that is built for them and the driver."
 )
@@ -70,34 +72,33 @@ class Examination:
         self._site = Site(Board(timeout + 10), output_dir, device, timeout)
         self._findings: dict[str, list[Finding]] = {}
         self._turn = threading.Lock()  # a check is recorded by the main thread or by its timer, and never by both
-        self._is_hung = False
 
     def _record(self, check: Check, own: Finding, is_hung: bool = False) -> None:
+        """Note all ranks' findings, and end the process if the check hangs on any."""
         silent: Any = [Finding(FAILED, "This rank does not answer.", "See its node's log."), True]
-        answers = [answer or silent for answer in self._site.board.exchange(check.name, [own, is_hung])]
-        self._findings[check.name] = [Finding(*finding) for finding, _ in answers]
-        self._is_hung = any(hung for _, hung in answers)
-
-    def _give_up(self, check: Check) -> None:
         with self._turn:
             if check.name in self._findings:
                 return
-            fix = f"On a slow machine, raise --timeout. {check.fix}"
-            self._record(check, Finding(FAILED, f"Not done after {self._site.timeout:g} seconds.", fix), True)
-            os._exit(self._finish())  # the main thread is stuck where nothing can interrupt it
+            answers = [answer or silent for answer in self._site.board.exchange(check.name, [own, is_hung])]
+            self._findings[check.name] = [Finding(*finding) for finding, _ in answers]
+            if any(hung for _, hung in answers):
+                os._exit(self._finish())  # nothing interrupts a stuck thread, and leaving the group would wait for it
 
     def _run(self, check: Check) -> None:
         if unmet := [name for name in check.needs if worst(self._findings[name]) == FAILED]:
             self._findings[check.name] = [Finding(SKIPPED, f"needs {unmet[0]}")]
             return
-        timer = threading.Timer(self._site.timeout, self._give_up, [check])
+        seconds = self._site.timeout
+        late = Finding(
+            FAILED, f"Not done after {seconds:g} seconds.", f"On a slow machine, raise --timeout. {check.fix}"
+        )
+        timer = threading.Timer(seconds, self._record, [check, late, True])
         timer.start()
         try:
             finding = _attempt(check, self._site)
         finally:
             timer.cancel()
-        with self._turn:
-            self._record(check, finding)
+        self._record(check, finding)
 
     def _clean_up(self) -> None:
         if self._site.scratch.name:
@@ -109,7 +110,8 @@ class Examination:
         if board.rank == 0:
             skipped = [Finding(SKIPPED, "an earlier check hangs")]
             print(table({check.name: self._findings.get(check.name, skipped) for check in CHECKS}), flush=True)
-        board.part()
+        with contextlib.suppress(RuntimeError):  # once a rank has exited, torchrun may kill the rest and the store
+            board.exchange("parting", True, _PARTING_SECONDS)
         sys.stderr.flush()
         return int(any(worst(findings) == FAILED for findings in self._findings.values()))
 
@@ -119,8 +121,6 @@ class Examination:
         try:
             for check in CHECKS:
                 self._run(check)
-                if self._is_hung:
-                    os._exit(self._finish())  # leaving the process group would wait for the stuck rank
             return self._finish()
         finally:
             self._clean_up()  # also after Ctrl-C

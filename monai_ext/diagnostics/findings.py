@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 OK, SKIPPED, WARNING, FAILED = _RESULTS = ("ok", "skipped", "warning", "FAILED")
-_WIDTH = 120
+_INDENT = 24  # of the last column
+_WRAPPER = textwrap.TextWrapper(120 - _INDENT, break_long_words=False, break_on_hyphens=False)
 _SHOWN = 8  # different findings of one check
 
 
@@ -47,15 +48,9 @@ def _statements(findings: Sequence[Finding]) -> list[str]:
 
 def table(checks: Mapping[str, Sequence[Finding]]) -> str:
     """A row for each check, from every rank's finding, and a verdict."""
-    rows = [("Check", "Result", ["Found"]), *((name, worst(own), _statements(own)) for name, own in checks.items())]
-    lines = []
-    for name, result, statements in rows:
-        head = f"{name:<15}{result:<9}"
-        wrapped = [
-            line
-            for text in statements
-            for line in textwrap.wrap(text, _WIDTH - len(head), break_long_words=False, break_on_hyphens=False)
-        ]
-        lines.append(head + f"\n{'':{len(head)}}".join(wrapped))
+    lines = ["Check          Result   Found"]
+    for name, findings in checks.items():
+        wrapped = [line for text in _statements(findings) for line in _WRAPPER.wrap(text)]
+        lines.append(f"{name:<15}{worst(findings):<9}" + ("\n" + " " * _INDENT).join(wrapped))
     failed = [name for name, own in checks.items() if worst(own) == FAILED]
     return "\n".join([*lines, "", f"Not ready: fix {', '.join(failed)}." if failed else "Ready to train."])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shutil
 import subprocess
@@ -12,11 +11,10 @@ import uuid
 
 from monai_ext.diagnostics.findings import FAILED, OK, WARNING, Finding
 from monai_ext.diagnostics.site import Site
-from monai_ext.utils.files import atomic_write
-from monai_ext.utils.locking import try_lock
+from monai_ext.utils.files import atomic_write, try_lock
 
 _LITTLE_ROOM = 5 * 2**30
-_RIVAL = "import os, sys; from monai_ext.locking import try_lock; print(try_lock(os.open(sys.argv[1], os.O_RDWR)))"
+_RIVAL = "import os, sys; from monai_ext.utils.files import try_lock; print(try_lock(os.open(sys.argv[1], os.O_RDWR)))"
 LOCK_FIX = "Do not start two jobs in one folder, or choose a file system with fcntl locks (Lustre: mount with flock)."
 
 
@@ -25,12 +23,12 @@ def check_folder(site: Site) -> Finding:
     board = site.board
     output = site.output_dir.expanduser().absolute()
     existing = next(folder for folder in (output, *output.parents) if os.path.lexists(folder))
-    if not existing.is_dir():
-        board.post("written", None)
-        kind = "a file" if existing.exists() else "a link to nothing"
-        return Finding(FAILED, f"{existing} is {kind}.", "Choose another --output-dir.")
-    site.scratch = existing / board.exchange("scratch", f".doctor-{uuid.uuid4().hex[:12]}")[0]
+    scratch = board.exchange("scratch", f".doctor-{uuid.uuid4().hex[:12]}")[0]
     try:
+        if not existing.is_dir():
+            kind = "a file" if existing.exists() else "a link to nothing"
+            return Finding(FAILED, f"{existing} is {kind}.", "Choose another --output-dir.")
+        site.scratch = existing / scratch
         with atomic_write(site.scratch / str(board.rank)) as file:
             file.write(bytes(2**20))
     finally:
@@ -42,7 +40,7 @@ def check_folder(site: Site) -> Finding:
             return Finding(FAILED, f"What rank {unseen[0]} writes in {existing} is not seen here.", fix)
         time.sleep(0.2)
     free = shutil.disk_usage(existing).free
-    text = f"{output} can be written{' and is shared' * (board.size > 1)}; {free / 2**30:.0f} GiB free"
+    text = f"{output} can be written and read by every rank; {free / 2**30:.0f} GiB free"
     if free < _LITTLE_ROOM:
         return Finding(WARNING, text, "Make room for the checkpoints and the cache, or choose another --output-dir.")
     return Finding(OK, text)
@@ -52,9 +50,9 @@ def check_locks(site: Site) -> Finding:
     """While rank 0 holds a lock, a second job that is started beside any rank must be refused it."""
     path = site.scratch / "0"
     refusal = None
-    with open(path, "r+b") if site.board.rank == 0 else contextlib.nullcontext() as file:
+    with open(path, "r+b") as file:
         try:
-            if file is not None:
+            if site.board.rank == 0:
                 try_lock(file.fileno())
         except OSError as error:
             refusal = str(error)

@@ -27,13 +27,14 @@ SHARED_MEMORY_FIX = "Start the container with --shm-size 8g or --ipc host, or tr
 
 
 def check_versions(site: Site) -> Finding:
-    versions = {"monai_ext": __version__, "MONAI": monai.__version__, "Ignite": ignite.__version__}
-    versions |= {"torch": torch.__version__, "Python": platform.python_version()}
+    text = (
+        f"monai_ext {__version__}, MONAI {monai.__version__}, Ignite {ignite.__version__}, "
+        f"torch {torch.__version__}, Python {platform.python_version()}"
+    )
     if torch.version.cuda:
-        versions |= {"CUDA": torch.version.cuda, "cuDNN": str(torch.backends.cudnn.version())}
+        text += f", CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
         if torch.distributed.is_nccl_available():
-            versions["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
-    text = ", ".join(f"{name} {version}" for name, version in versions.items())
+            text += ", NCCL " + ".".join(map(str, torch.cuda.nccl.version()))
     if len(set(site.board.exchange("own versions", text))) > 1:
         return Finding(FAILED, text, "Give every node the same environment.")
     return Finding(OK, text)
@@ -50,7 +51,7 @@ def check_launcher(site: Site) -> Finding:
         )
     nodes = len(set(site.board.exchange("host", socket.gethostname())))
     job = f", SLURM job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
-    return Finding(OK, f"{size} process{'es' * (size > 1)} on {nodes} node{'s' * (nodes > 1)}{job}")
+    return Finding(OK, f"processes: {size}, nodes: {nodes}{job}")
 
 
 def _hidden_gpus() -> Finding:
@@ -62,7 +63,8 @@ def _hidden_gpus() -> Finding:
 
 
 def check_device(site: Site) -> Finding:
-    site.device = device = choose_devices(site.wanted, site.board.size > 1)[0]
+    device = choose_devices(site.wanted, site.board.size > 1)[0]
+    site.device = device
     if device.type == "cuda":
         torch.cuda.set_device(device)
     square = torch.ones(64, 64, device=device)
@@ -72,7 +74,7 @@ def check_device(site: Site) -> Finding:
         is_missed = site.wanted is None and device.type == "cpu" and shutil.which("nvidia-smi")
         return _hidden_gpus() if is_missed else Finding(OK, str(device))
     gpu = torch.cuda.get_device_properties(device)
-    (free, total) = torch.cuda.mem_get_info(device)
+    free, total = torch.cuda.mem_get_info(device)
     text = f"{device}, {gpu.name}, {free / 2**30:.0f} of {total / 2**30:.0f} GiB free"
     if site.board.size == 1 and (count := torch.cuda.device_count()) > 1:
         fix = f"To use them all, start doctor and training with: torchrun --standalone --nproc_per_node {count} -m ..."
@@ -85,12 +87,16 @@ def check_device(site: Site) -> Finding:
 def check_cores(site: Site) -> Finding:
     cores = launcher.usable_cores()
     ranks = launcher.local_size()
-    each = 1 + _WORKERS * (site.device.type == "cuda")
-    text = f"{cores} for {ranks} process{'es' * (ranks > 1)}"
-    if cores >= ranks * each:
+    workers = _WORKERS if site.device.type == "cuda" else 0
+    needed = ranks * (1 + workers)
+    text = f"{cores}, and this node's ranks and their loader workers need {needed}"
+    if cores >= needed:
         return Finding(OK, text)
-    wanted = f"Ask for {ranks * each}. Under SLURM, give --cpus-per-task to both sbatch and srun."
-    return Finding(WARNING, f"{text}{f' with {_WORKERS} loader workers each' * (each > 1)}, which is slow", wanted)
+    return Finding(
+        WARNING,
+        text,
+        f"Ask for {needed}, or training is slow. Under SLURM, give --cpus-per-task to both sbatch and srun.",
+    )
 
 
 def check_shared_memory(site: Site) -> Finding:

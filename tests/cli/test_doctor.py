@@ -14,7 +14,9 @@ import torch
 import torch.distributed as dist
 
 from monai_ext.cli import main
+from monai_ext.diagnostics.examination import Examination
 from monai_ext.engines import resume
+from monai_ext.runtime import Runtime
 from tests.support.gpus import Gpus, on_gpus
 from tests.support.processes import launch, torchrun_two
 
@@ -44,6 +46,20 @@ def forget_the_optimizer(load=resume.Resumer._restore):
     resume.Resumer._restore = lambda self, saved: (load(self, saved), self.trainer.optimizer.state.clear())
 
 
+def break_all_reduce(replacement, run=Examination._run):
+    """On the second rank. The ranks join their group first, so that only the broken call has a short deadline."""
+
+    def hurry(self, check):
+        if check.name == "collectives":
+            Runtime("cpu")
+            self._site.timeout = 3
+            if is_second():
+                dist.all_reduce = replacement
+        run(self, check)
+
+    Examination._run = hurry
+
+
 FAULTS = {
     None: lambda: None,
     "other version": lambda: is_second() and setattr(torch, "__version__", "2.0.0"),
@@ -56,8 +72,8 @@ FAULTS = {
     "own disks": own_disk_on_each_node,
     "no locks": lambda: setattr(fcntl, "lockf", refuse_locks),
     "locks that hold nothing": lambda: setattr(fcntl, "lockf", lambda *_: None),
-    "hang": lambda: is_second() and setattr(dist, "all_reduce", lambda *_, **__: time.sleep(600)),
-    "one rank fails": lambda: is_second() and setattr(dist, "all_reduce", fail),
+    "hang": lambda: break_all_reduce(lambda *_, **__: time.sleep(600)),
+    "one rank fails": lambda: break_all_reduce(fail),
     "inexact": forget_the_optimizer,
 }
 
@@ -103,13 +119,13 @@ def test_on_gpus(tmp_path, gpus):
         ("own disks", 2, "output folder", "FAILED", "is not seen here. Fix: .* all nodes share"),
         ("no locks", 1, "locks", "warning", "Function not implemented.* Fix: "),
         ("locks that hold nothing", 2, "locks", "warning", "it got the lock. Fix: "),
-        ("hang", 2, "collectives", "FAILED", "Not done after 10 seconds. Fix: .*NCCL_SOCKET_IFNAME"),
+        ("hang", 2, "collectives", "FAILED", "Not done after 3 seconds. Fix: .*NCCL_SOCKET_IFNAME"),
         ("one rank fails", 2, "collectives", "FAILED", "rank 1: RuntimeError: the link is down Fix: "),
         ("inexact", 1, "training", "FAILED", "a resumed run differs.* Fix: "),
     ],
 )
 def test_each_fault_gets_its_row_and_a_fix(tmp_path, fault, size, check, result, text):
-    outcome = launch(size, doctor, tmp_path, fault, 10 if check == "collectives" or fault == "own disks" else 60)
+    outcome = launch(size, doctor, tmp_path, fault, 10 if fault == "own disks" else 60)
     found = rows(outcome.log)
     assert found[check][0] == result and re.search(text, found[check][1]), outcome.log
     assert outcome.codes == [int(result == "FAILED")] * size and "Traceback" not in outcome.log
