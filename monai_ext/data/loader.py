@@ -112,7 +112,7 @@ class KeyedLoader:
 
     def batch_at(self, step: int) -> Any:
         """Rebuild this rank's batch of any step, augmentations included, without moving the loader."""
-        return self._checked(self._fetcher()[self.share(step)])
+        return next(self.batches_from(step))
 
     def batches_from(self, step: int) -> Iterator[Any]:
         """`batch_at` for this step and all later ones, at the cost that they have in training without workers."""

@@ -9,8 +9,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from monai_ext.data.workers import JOB_SIGNALS
+
 TIME_LIMIT_EXIT_CODE = 75  # EX_TEMPFAIL: try again later
-_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
 
 
 class Preempted(SystemExit):
@@ -40,7 +41,7 @@ class StopRequest:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         """Catch the signals for a while. A second Ctrl-C interrupts at once."""
-        numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else []
+        numbers = JOB_SIGNALS if threading.current_thread() is threading.main_thread() else []
         before = [signal.signal(number, self._note) for number in numbers]
         try:
             yield

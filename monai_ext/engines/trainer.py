@@ -168,11 +168,12 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         self.module = parallel.place(unwrap(network), runtime.device, self.channels_last)
         if isinstance(loss_function, torch.nn.Module):
             loss_function.to(runtime.device)
+        sync_batch_norm = settings.flag("sync_batch_norm", sync_batch_norm)
         for companion in self.companions:
-            if runtime.distributed and settings.flag("sync_batch_norm", sync_batch_norm):
+            if runtime.distributed and sync_batch_norm:
                 companion.network = synchronize_batch_norm(companion.network, runtime.device)
             companion.place(runtime.device, self.channels_last, self.world)
-        self.net = self._wrap(network, runtime, settings.flag("sync_batch_norm", sync_batch_norm), ddp_kwargs)
+        self.net = self._wrap(network, runtime, sync_batch_norm, ddp_kwargs)
         self._ddp = next((m for m in self.net.modules() if isinstance(m, DistributedDataParallel)), None)
         self._watch = None if self._ddp is None else ddp.GradientWatch(self._ddp)
         self._own_update = iteration_update
@@ -418,10 +419,8 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
     def _put_losses(self, output: dict[str, Any], outcome: Outcome) -> None:
         """They go on the host, so that reading them costs no wait."""
         for name, mean in outcome.losses.items():
-            if name != LOSS:
+            if name != LOSS or self.world.size > 1 or self.state.device.type != "cpu":
                 output[name] = torch.tensor(mean, dtype=torch.float32)
-            elif self.world.size > 1 or self.state.device.type != "cpu":
-                output[Keys.LOSS] = torch.tensor(mean, dtype=torch.float32)
 
     def _count_skip(self, culprit: str | None) -> None:
         self.skipped_in_a_row = 0 if culprit is None else self.skipped_in_a_row + 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import ItemsView, KeysView, ValuesView
+from collections.abc import ItemsView, KeysView, Mapping, MutableMapping, ValuesView
 from typing import Any
 
 import torch
@@ -57,20 +57,13 @@ class SampleViews(list[dict[str, Any]]):
         del self[key]
         return value
 
-    def update(self, *args: Any, **entries: Any) -> None:
-        for key, value in dict(*args, **entries).items():
-            self[key] = value
-
-    def setdefault(self, key: str, default: Any = None) -> Any:
-        if key not in self:
-            self[key] = default
-        return self[key]
+    # These need only indexing, and so go by name.
+    get: Any = Mapping.get
+    setdefault: Any = MutableMapping.setdefault
+    update: Any = MutableMapping.update
 
     def __contains__(self, key: object) -> bool:
         return key in self.whole if isinstance(key, str) else super().__contains__(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self.whole.get(key, default)
 
     def keys(self) -> KeysView[str]:
         return self.whole.keys()

@@ -342,7 +342,9 @@ def test_evaluators_see_the_same_batches(name, epoch_length):
         others = set(multiprocessing.active_children())
         engine.run()
         engine.run()
-        return seen, set(multiprocessing.active_children()) - others
+        left = set(multiprocessing.active_children()) - others
+        loader._iterator = None  # ends torch's own worker; the garbage collector would wait five seconds for it
+        return seen, left
 
     assert batches(SupervisedEvaluatorMGPU) == (batches(SupervisedEvaluator)[0], set())
 
