@@ -1,5 +1,4 @@
 import math
-import subprocess
 import sys
 from functools import partial
 
@@ -20,7 +19,7 @@ from monai_ext.errors import SettingError
 from monai_ext.metrics import LabelScores
 from monai_ext.runtime import Runtime
 from tests.support import toy
-from tests.support.processes import environment, free_port, launch
+from tests.support.processes import launch, torchrun_two
 
 
 class ScaledLoss(nn.Module):
@@ -296,12 +295,6 @@ STARVED_AT_EXIT = """
 import os, sys, threading, torch
 from monai_ext.runtime import Runtime
 
-for rank in "01":  # forks spare the imports, and unlike those of multiprocessing they shut Python down
-    if not os.fork():
-        break
-else:
-    sys.exit(any([os.wait()[1], os.wait()[1]]))
-os.environ["RANK"] = rank
 world = Runtime("cpu").world
 kept = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
 for thread in map(int, os.listdir("/proc/self/task")):
@@ -314,6 +307,7 @@ world.sum([0])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it lists threads in /proc")
-def test_a_rank_exits_cleanly_while_gloos_threads_lag():
-    group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    subprocess.run([sys.executable, "-c", STARVED_AT_EXIT], env=environment() | group, check=True, timeout=600)
+def test_a_rank_exits_cleanly_while_gloos_threads_lag(tmp_path):
+    (tmp_path / "job.py").write_text(STARVED_AT_EXIT)
+    code, log = torchrun_two(tmp_path / "job.py")
+    assert code == 0, log
