@@ -72,4 +72,4 @@ class BcolzArray:
     def blank_rows(self) -> int:
         """How many rows at the end of the last chunk are all 0, as a writer that never flushed leaves them."""
         last = self._chunk((len(self) - 1) // self.chunk_rows)
-        return len(last) - len(np.trim_zeros(last.any(axis=(1, 2, 3)), "b"))
+        return len(last) - len(np.trim_zeros([row.any() for row in last], "b"))

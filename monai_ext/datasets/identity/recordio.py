@@ -141,7 +141,7 @@ class RecordIOImages(IdentityImages):
         is_image[by_offset[:-1]] = np.diff(self._offsets[by_offset]) > _SMALL
         is_image[:1] = False
         is_image[-1:] = False
-        for number in np.flatnonzero(~is_image):
+        for number in np.flatnonzero(~is_image).tolist():
             is_image[number] = bool(self.image(number).data)
         self.keys = self.keys[is_image]
         self._offsets = self._offsets[is_image]
