@@ -1,4 +1,7 @@
-"""Whether the compiled loops stand in for torch's operators. They need numba, and agree with those to rounding."""
+"""Whether the compiled loops stand in for torch's operators. They need numba, and agree with those to rounding.
+
+The headline ratios of docs/benchmarks.md rest on the loops, and its ratios without numba on the operators.
+"""
 
 from __future__ import annotations
 
@@ -32,17 +35,10 @@ def load() -> Any:
         return None
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its values are all that counts: it has no metadata, and torch neither records nor recasts operators."""
-    if type(tensor) is not torch.Tensor or torch.jit.is_tracing() or torch.compiler.is_compiling():
-        return False
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return not (is_wrapped or tensor.requires_grad or tensor.is_neg() or torch.is_autocast_enabled("cpu"))
-
-
 def loops_for(images: torch.Tensor, sizes: Sizes = None) -> Any:
     """The loops if they take this batch, which is then one whole float32 sample with channels on a CPU; or None."""
-    if not (images.is_cpu and images.dtype == torch.float32 and _is_plain(images)):
+    is_plain = type(images) is torch.Tensor and not images.requires_grad and not torch.jit.is_tracing()
+    if not (is_plain and images.is_cpu and images.dtype == torch.float32):
         return None
     is_one = images.ndim >= 4 and len(images) == 1 and images.numel() > 0
     is_whole = sizes is None or [tuple(size) for size in sizes] == [images.shape[-2:]]

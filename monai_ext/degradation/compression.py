@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from PIL import Image
 
 from monai_ext.degradation.batches import Size, Sizes, extend, for_each, new_empty, sizes_of, upload
-from monai_ext.degradation.compiled import as_array, loops_for
 from monai_ext.utils.interpolation import interpolate_linear
 
 JPEG_MODES = ("libjpeg", "diffjpeg")
@@ -102,14 +101,15 @@ def simulate_jpeg(images: torch.Tensor, qualities: Sequence[float], faithful: bo
     return pixels.add_(128).clamp_(0, 255).div_(255).view(*images.shape[:-2], *total)[..., :rows, :columns]
 
 
-def _through_libjpeg(lines: np.ndarray, quality: float) -> np.ndarray:
-    """Encode and decode bytes (rows, one or three planes, columns), which Pillow calls line interleaved."""
-    mode, layout = ("RGB", "RGB;L") if lines.shape[1] == 3 else ("L", "L")
-    size = (lines.shape[2], lines.shape[0])
+def _through_libjpeg(planes: np.ndarray, quality: float) -> np.ndarray:
+    """Encode and decode (one or three planes, rows, columns) of whole numbers from 0 to 255, and return bytes."""
+    count, rows, columns = planes.shape
+    mode, layout = ("RGB", "RGB;L") if count == 3 else ("L", "L")  # Pillow takes the planes line by line
+    lines = planes.swapaxes(0, 1).astype(np.uint8, order="C")
     buffer = io.BytesIO()
-    Image.frombytes(mode, size, lines.tobytes(), "raw", layout).save(buffer, "JPEG", quality=round(quality))
-    decoded = Image.frombytes(mode, size, buffer.getvalue(), "jpeg", mode, "").tobytes("raw", layout)
-    return np.frombuffer(bytearray(decoded), np.uint8).reshape(lines.shape)
+    Image.frombytes(mode, (columns, rows), lines.data, "raw", layout).save(buffer, "JPEG", quality=round(quality))
+    decoded = Image.frombytes(mode, (columns, rows), buffer.getvalue(), "jpeg", mode, "").tobytes("raw", layout)
+    return np.frombuffer(decoded, np.uint8).reshape(lines.shape).swapaxes(0, 1)
 
 
 def jpeg(
@@ -133,18 +133,9 @@ def jpeg(
         raise ValueError(f"JPEG needs a quality from 1 to 100 and a mode in {JPEG_MODES}; got {quality} and {mode!r}.")
     if not (faithful and images.is_cpu and max(images.shape[-2:]) <= _LIBJPEG_SIDE):
         return simulate_jpeg(images, qualities, faithful, sizes)
-    count = 3 if images.shape[-3] == 3 else 1
-    (height, width) = images.shape[-2:]
-    if loops := loops_for(images, sizes):
-        result = new_empty(images, images.shape)
-        lines = np.empty((height, count, width), np.uint8)
-        for planes, target in zip(*(as_array(x, -1, count, height, width) for x in (images, result)), strict=True):
-            loops.to_lines(planes, lines)
-            loops.from_lines(_through_libjpeg(lines, qualities[0]), target)
-        return result
-    pixels = images.mul(255).round_().clamp_(0, 255).numpy().astype(np.uint8)
-    grouped = pixels.reshape(len(images), -1, count, height, width)
+    pixels = torch.mul(images, 255, out=new_empty(images, images.shape)).round_().clamp_(0, 255)
+    grouped = pixels.numpy().reshape(len(images), -1, 3 if images.shape[-3] == 3 else 1, *images.shape[-2:])
     for group, value, (rows, columns) in zip(grouped, qualities, sizes, strict=True):
         for planes in group[..., :rows, :columns]:
-            planes[:] = _through_libjpeg(planes.swapaxes(0, 1), value).swapaxes(0, 1)
-    return torch.from_numpy(grouped.astype(np.float32)).div_(255).view(images.shape)
+            planes[:] = _through_libjpeg(planes, value)
+    return pixels.div_(255)

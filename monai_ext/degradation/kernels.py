@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,12 +11,6 @@ import scipy.special
 import torch
 
 KERNEL_FAMILIES = ("gaussian", "generalized", "plateau", "sinc")
-
-
-@functools.lru_cache(maxsize=32)
-def _offsets(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    x = np.arange(size) - float(size // 2)
-    return x, x[:, None], np.maximum(np.hypot(x, x[:, None]), 1e-9)  # J1(r) / r has a limit at 0
 
 
 def _kernel(
@@ -31,8 +24,10 @@ def _kernel(
 ) -> np.ndarray:
     if family not in KERNEL_FAMILIES or size % 2 == 0:
         raise ValueError(f"A kernel needs an odd size and a family in {KERNEL_FAMILIES}; got {size} and {family!r}.")
-    x, y, radius = _offsets(size)
+    x = np.arange(size) - size // 2
+    y = x[:, None]
     if family == "sinc":
+        radius = np.maximum(np.hypot(x, y), 1e-9)  # J1(r) / r has a limit at 0
         values = scipy.special.j1(cutoff * radius) / radius
     else:
         cos = math.cos(angle)

@@ -5,7 +5,7 @@ They check no index. Every array is contiguous, and the callers see to the shape
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import numba
@@ -16,13 +16,7 @@ _ONE = np.float32(1)
 _WHITE = np.float32(255)
 _CHUNK = 1024  # values of a line that are summed at a time, so that the sums stay in the first cache
 
-
-def _compile(*arguments: str, returns: str = "void") -> Callable[[Callable[..., Any]], Any]:
-    """An argument is a type such as "f4", or an array of it with its number of axes, such as "f4*3"."""
-    kinds = [argument.partition("*") for argument in arguments]
-    types = [f"{kind}[{':,' * (int(axes) - 1)}::1]" if axes else kind for kind, _, axes in kinds]
-    signature = f"{returns}({', '.join(types)})"
-    return numba.njit(signature, cache=True, nogil=True, fastmath={"contract"}, error_model="numpy")
+_compile = functools.partial(numba.njit, cache=True, nogil=True, fastmath={"contract"}, error_model="numpy")
 
 
 @numba.njit(inline="always")
@@ -64,7 +58,7 @@ def _clip(value: Any, high: Any) -> Any:
     return _ZERO if value < _ZERO else (high if value > high else value)
 
 
-@_compile("f4*3", "i8*2", "f4*2", "f4*3")
+@_compile("void(f4[:, :, ::1], i8[:, ::1], f4[:, ::1], f4[:, :, ::1])")
 def apply_taps(lines: Any, source: Any, weight: Any, out: Any) -> None:
     """Apply a `Taps` along the middle axis."""
     _, side, after = lines.shape
@@ -79,23 +73,7 @@ def apply_taps(lines: Any, source: Any, weight: Any, out: Any) -> None:
                 _combine(target, (before * len(source) + i) * after + start, count, values, base, offsets[i], weight[i])
 
 
-@_compile("f4*3", "f4*2", "f4*3")
-def correlate(padded: Any, kernel: Any, out: Any) -> None:
-    """Cross-correlate planes that already have their borders."""
-    (_, height, width) = padded.shape
-    (_, rows, columns) = out.shape
-    taps = len(kernel)
-    offsets = np.array([down * width + across for down in range(taps) for across in range(taps)])
-    values = padded.ravel()
-    target = out.ravel()
-    weights = kernel.ravel()
-    for plane in range(len(out)):
-        for i in range(rows):
-            base = (plane * height + i) * width
-            _combine(target, (plane * rows + i) * columns, columns, values, base, offsets, weights)
-
-
-@_compile("f4*3", "f4*2", "f4*2", "i8*2", "f4*2", "i8*2", "f4*2", "f4*3")
+@_compile("void(f4[:, :, ::1], f4[:, ::1], f4[:, ::1], i8[:, ::1], f4[:, ::1], i8[:, ::1], f4[:, ::1], f4[:, :, ::1])")
 def blur_and_resize(
     planes: Any,
     down: Any,
@@ -107,8 +85,8 @@ def blur_and_resize(
     out: Any,
 ) -> None:
     """Blur by the outer products of `down` and `across`, and resize by two `Taps`, one row of the result at a time."""
-    (_, rows, columns) = planes.shape
-    (terms, taps) = down.shape
+    _, rows, columns = planes.shape
+    terms, taps = down.shape
     radius = taps // 2
     width = columns + taps - 1
     span = taps + row_source.shape[1] - 1
@@ -146,22 +124,12 @@ def blur_and_resize(
                 out[plane, i, j] = total
 
 
-@_compile("f4*3", "u2*3", "f4*1", "f4", "f4*3")
-def gaussian_noise(images: Any, bits: Any, quantiles: Any, sigma: Any, out: Any) -> None:
-    """Images are (frames, channels, pixels). `bits` has as many channels, or one for all."""
-    noise = np.empty(images.shape[2], np.float32)
-    for frame in range(len(images)):
-        for channel in range(images.shape[1]):
-            if channel < bits.shape[1]:
-                for x in range(len(noise)):
-                    noise[x] = quantiles[bits[frame, channel, x]]
-            for x in range(len(noise)):
-                out[frame, channel, x] = _clip(images[frame, channel, x] + noise[x] * sigma, _ONE)
-
-
-@_compile("f4*3", "f4*3", "u2*3", "i2*3", "f4", "f4*3")
+@_compile("void(f4[:, :, ::1], f4[:, :, ::1], u2[:, :, ::1], i2[:, :, ::1], f4, f4[:, :, ::1])")
 def poisson_noise(images: Any, source: Any, bits: Any, table: Any, scale: Any, out: Any) -> None:
-    """Like `gaussian_noise`. The counts follow `source`, and `table` is (photon scales, levels, quantiles)."""
+    """Add shot noise to (frames, channels, pixels), from a `table` (photon scales, levels, quantiles).
+
+    The counts follow `source`. It and `bits` have as many channels as the images, or one for all.
+    """
     levels = np.empty(source.shape[1:], np.uint8)
     noise = np.empty(images.shape[2], np.float32)
     spare = np.uint16(16 - np.log2(table.shape[2]))
@@ -182,51 +150,20 @@ def poisson_noise(images: Any, source: Any, bits: Any, table: Any, scale: Any, o
                 out[frame, channel, x] = _clip(images[frame, channel, x] + noise[x] * strength, _ONE)
 
 
-@_compile("f4*3", "u1*3")
-def to_lines(planes: Any, lines: Any) -> None:
-    """Turn (planes, rows, columns) in 0..1 into bytes (rows, planes, columns)."""
-    for plane in range(len(planes)):
-        for row in range(len(lines)):
-            for x in range(planes.shape[2]):
-                lines[row, plane, x] = np.int32(np.rint(_clip(planes[plane, row, x] * _WHITE, _WHITE)))
-
-
-@_compile("u1*3", "f4*3")
-def from_lines(lines: Any, planes: Any) -> None:
-    """Undo `to_lines`."""
-    for plane in range(len(planes)):
-        for row in range(len(lines)):
-            for x in range(planes.shape[2]):
-                planes[plane, row, x] = np.float32(lines[row, plane, x]) / _WHITE
-
-
-@_compile("f4*2", "f4", "f4*2", "f4*2", "f4*2", "u2*2", "i4*1", "f4")
-def voxelwise(
-    rows: Any, low: Any, spike_left: Any, spike_right: Any, gain: Any, bits: Any, points: Any, sigma: Any
-) -> None:
-    """Add spikes, apply a gain and add Rician noise, in place. An empty `gain` or `bits` leaves that step out."""
-    columns = rows.shape[1]
-    waves = spike_right.ravel()
-    offsets = np.arange(len(spike_right)) * columns
-    line = np.empty(columns, np.float32)
-    packed = np.empty(columns, np.int32)
-    shifted = np.empty(columns, np.int32)
+@_compile("void(f4[::1], u2[::1], i4[::1], f4)")
+def rician_noise(values: Any, bits: Any, points: Any, sigma: Any) -> None:
+    """In place, add the complex normal `points` that `bits` choose, times `sigma`, and take the magnitude."""
+    packed = np.empty(_CHUNK, np.int32)
+    shifted = np.empty(_CHUNK, np.int32)
     real = packed.view(np.float32)
     imaginary_squared = shifted.view(np.float32)
-    for i in range(len(rows)):
-        _combine(line, 0, columns, waves, 0, offsets, spike_left[i])
-        for x in range(columns):
-            line[x] += rows[i, x] - low
-        if len(gain):
-            for x in range(columns):
-                line[x] *= gain[i, x]
-        if len(bits):
-            for x in range(columns):
-                packed[x] = points[bits[i, x]]
-            for x in range(columns):
-                shifted[x] = packed[x] << 16
-            for x in range(columns):
-                signal = line[x] + real[x] * sigma
-                line[x] = np.sqrt(signal * signal + imaginary_squared[x] * (sigma * sigma))
-        for x in range(columns):
-            rows[i, x] = line[x] + low
+    for start in range(0, len(values), _CHUNK):
+        line = values[start : start + _CHUNK]
+        chosen = bits[start:]
+        for x in range(len(line)):
+            packed[x] = points[chosen[x]]
+        for x in range(len(line)):
+            shifted[x] = packed[x] << 16
+        for x in range(len(line)):
+            signal = line[x] + real[x] * sigma
+            line[x] = np.sqrt(signal * signal + imaginary_squared[x] * (sigma * sigma))

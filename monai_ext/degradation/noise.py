@@ -10,7 +10,7 @@ import torch
 
 from monai_ext.degradation.batches import Sizes, extend, for_each, new_empty, per_sample, sizes_of, upload
 from monai_ext.degradation.compiled import as_array, loops_for
-from monai_ext.degradation.fields import LEVELS, Stream, normal_quantiles, stack_fields
+from monai_ext.degradation.fields import LEVELS, Stream, stack_fields
 
 _SPARE_BITS = 4
 _QUANTILES = LEVELS >> _SPARE_BITS
@@ -28,16 +28,6 @@ def _fields(
     return stack_fields([draw(Stream(seed, like.device), (*shape[:-2], *size)) for seed, size in pairs], shape)
 
 
-def _frames(images: torch.Tensor) -> np.ndarray:
-    """(frames, channels, pixels) for the compiled loops."""
-    return as_array(images, -1, images.shape[-3], images.shape[-2] * images.shape[-1])
-
-
-def _bits(seeds: Sequence[int], like: torch.Tensor, channels: int) -> np.ndarray:
-    frames, _, pixels = _frames(like).shape
-    return Stream(for_each(seeds, 1)[0], like.device).bits((frames, channels, pixels))
-
-
 def gaussian_noise(
     images: torch.Tensor, sigma: float | Sequence[float], seeds: Sequence[int], gray: bool = False, sizes: Sizes = None
 ) -> torch.Tensor:
@@ -52,11 +42,6 @@ def gaussian_noise(
     """
     shape = (*images.shape[1:-3], 1 if gray else images.shape[-3], *images.shape[-2:])
     strength = per_sample(np.divide(for_each(sigma, len(images)), 255), images)
-    if loops := loops_for(images, sizes):
-        result = new_empty(images, images.shape)
-        bits = _bits(seeds, result, shape[-3])
-        loops.gaussian_noise(_frames(images), bits, normal_quantiles().numpy(), strength.item(), _frames(result))
-        return result
     return torch.addcmul(images, _fields(Stream.normal, shape, images, seeds, sizes), strength).clamp_(0, 1)
 
 
@@ -72,13 +57,6 @@ def _poisson_table(device: torch.device) -> torch.Tensor:
         repeats = np.diff(np.rint(below * _QUANTILES).astype(int), prepend=0)
         table[power, 1:] = np.repeat((255 * counts - scaled).ravel(), repeats.ravel()).reshape(255, -1)
     return upload(table.ravel(), device, np.int16)
-
-
-@functools.lru_cache(maxsize=4)
-def _photon_scales(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each number of different levels: the table's first row for its L, and 1 / (255 L)."""
-    powers = np.array([max(count - 1, 0).bit_length() for count in range(257)])
-    return upload(256 * powers, device, np.int32), upload(1 / (255 * 2.0**powers), device)
 
 
 def count_levels(levels: torch.Tensor) -> torch.Tensor:
@@ -117,13 +95,14 @@ def poisson_noise(
     if loops := loops_for(images, sizes):
         result = new_empty(images, images.shape)
         table = as_array(_poisson_table(images.device), -1, 256, _QUANTILES)
-        bits = _bits(seeds, result, source.shape[-3])
-        loops.poisson_noise(_frames(images), _frames(source), bits, table, scales.item(), _frames(result))
+        frames, counted, out = (as_array(x, -1, x.shape[-3], x.shape[-2:].numel()) for x in (images, source, result))
+        bits = Stream(for_each(seeds, 1)[0], images.device).bits(counted.shape)
+        loops.poisson_noise(frames, counted, bits, table, scales.item(), out)
         return result
     levels = source.mul(255).round_().int().clamp_(0, 255).contiguous()
     distinct = count_levels(levels.flatten(-3).flatten(0, -2)).view(*levels.shape[:-3], 1, 1, 1)
-    first_rows, unit = _photon_scales(images.device)
+    powers = (distinct.float() - 0.25).log2_().ceil_().int()  # log2(L), safe from the rounding of log2
     index = _fields(Stream.integers, levels.shape[1:], images, seeds, sizes).bitwise_right_shift_(_SPARE_BITS)
-    index.add_(levels.add_(first_rows[distinct]), alpha=_QUANTILES)
+    index.add_(levels.add_(powers, alpha=256), alpha=_QUANTILES)
     noise = _poisson_table(images.device).index_select(0, index.view(-1)).view(index.shape).float()
-    return torch.addcmul(images, noise, scales * unit[distinct]).clamp_(0, 1)
+    return torch.addcmul(images, noise, scales * (255 << powers).float().reciprocal_()).clamp_(0, 1)

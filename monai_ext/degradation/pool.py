@@ -47,23 +47,20 @@ def _item_of(value: Any, number: int) -> Any:
 
 def split_items(batch: Mapping[str, Any], count: int) -> tuple[list[Item], Item]:
     """Take a collated batch apart into its items, as plain tensors, and the entries that belong to all of them."""
-    items: list[Item] = [{} for _ in range(count)]
+    columns = {}
     shared = {}
     for key, value in batch.items():
         if _is_collated(value, count):
-            parts = [_item_of(value, number) for number in range(count)]
+            columns[key] = [_item_of(value, number) for number in range(count)]
         elif isinstance(value, list | tuple) and len(value) == count:
-            parts = list(value)
+            columns[key] = list(value)
         elif isinstance(value, Mapping) and any(_is_collated(part, count) for part in value.values()):
             raise DataError(
                 f"Only some entries of {key!r} have one value per image. Give the others keys of their own."
             )
         else:
             shared[key] = value
-            continue
-        for item, part in zip(items, parts, strict=True):
-            item[key] = part
-    return items, shared
+    return [{key: column[number] for key, column in columns.items()} for number in range(count)], shared
 
 
 def join_items(items: list[Any]) -> Any:

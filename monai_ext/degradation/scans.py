@@ -11,7 +11,7 @@ import torch
 
 from monai_ext.degradation import kspace
 from monai_ext.degradation.batches import per_sample, upload
-from monai_ext.degradation.compiled import as_array, loops_for
+from monai_ext.degradation.compiled import loops_for
 from monai_ext.degradation.fields import Stream, complex_normal_points, stack_fields
 from monai_ext.degradation.resampling import FWHM_PER_SIGMA, thick_slice_taps
 from monai_ext.degradation.taps import Taps, apply_taps, gaussian_taps
@@ -77,26 +77,15 @@ def _uploaded(terms: Sequence[tuple[np.ndarray, np.ndarray]], device: torch.devi
     return [upload(side, device)[:, None] for side in zip(*terms, strict=True)]
 
 
-def _voxelwise_compiled(
-    loops: Any, rows: torch.Tensor, entry: Mapping[str, Any], shape: Sequence[int], low: np.ndarray, span: np.ndarray
-) -> None:
-    """`_voxelwise` in place, for one sample (channels, rows, last axis). `low` and `span` are for each channel."""
-    spikes, bias, noise = (entry.get(name) for name in ("spikes", "bias_field", "noise"))
-    count = len(spikes["phases"]) if spikes else 0
-    spike_left, spike_right = map(np.ascontiguousarray, _spike_terms(spikes, shape, count))
-    bias_left, bias_right = (upload(side, rows.device) for side in _bias_terms(bias, shape))
-    stream = Stream(noise["seed"] if noise else 0, rows.device)
-    points = complex_normal_points().numpy()
-    step = max(1, _SLAB_VOXELS // shape[-1])
-    sigma = float(noise["sigma"]) if noise else 0
-    for start in range(0, rows.shape[1], step):
-        part = slice(start, start + step)
-        slab = rows.numpy()[:, part]
-        gain = (bias_left[part if bias else slice(0)] @ bias_right).exp2_().numpy()
-        bits = stream.bits((len(slab), slab.shape[1] if noise else 0, shape[-1]))
-        for lines, own_bits, own_low, own_span in zip(slab, bits, low, span, strict=True):
-            waves = spike_left[part], spike_right * own_span
-            loops.voxelwise(lines, own_low, *waves, gain, own_bits, points, sigma * own_span)
+def _add_rician_noise(slab: torch.Tensor, streams: Sequence[Stream], sigma: torch.Tensor) -> None:
+    """In place, on (batch, channels, rows, last axis), with a stream for each sample and a `sigma` for each channel."""
+    if len(streams) == 1 and (loops := loops_for(slab)):
+        for plane, bits, deviation in zip(slab[0], streams[0].bits(slab.shape[1:]), sigma[0], strict=True):
+            loops.rician_noise(plane.view(-1).numpy(), bits.ravel(), complex_normal_points().numpy(), deviation.item())
+        return
+    drawn = zip(*(stream.complex_normal(slab.shape[1:]) for stream in streams), strict=True)
+    real, imaginary_squared = (stack_fields(fields, slab.shape[1:]) for fields in drawn)
+    slab.addcmul_(real, sigma).square_().addcmul_(imaginary_squared, sigma.square()).sqrt_()
 
 
 def _voxelwise(
@@ -108,23 +97,18 @@ def _voxelwise(
         return images
     shape = images.shape[2:]
     device = images.device
-    rows = (images if in_place else images.clone()).reshape(*images.shape[:2], -1, shape[-1])
-    if len(params) == 1 and (loops := loops_for(images)):
-        rows = rows.contiguous()
-        ends = (as_array(end.float().reshape(-1).expand(rows.shape[1]), -1) for end in (low, span))
-        _voxelwise_compiled(loops, rows[0], params[0], shape, *ends)
-        return rows.view(images.shape)
+    rows = (images if in_place else images.clone()).contiguous().view(*images.shape[:2], -1, shape[-1])
     low = low.view(len(rows), -1, 1, 1)
-    span = span.view(len(rows), -1, 1, 1)
+    span = span.view(len(rows), -1, 1, 1).expand(*rows.shape[:2], 1, 1)
     if any(spikes):
         count = max(len(entry["phases"]) for entry in spikes if entry)
         spike_left, spike_right = _uploaded([_spike_terms(entry, shape, count) for entry in spikes], device)
-        spike_right = spike_right * span
+        spike_left = spike_left.expand(*rows.shape[:2], -1, -1).flatten(0, 1)
+        spike_right = (spike_right * span).flatten(0, 1)
     if any(bias):
         bias_left, bias_right = _uploaded([_bias_terms(entry, shape) for entry in bias], device)
     streams = [Stream(entry["seed"] if entry else 0, device) for entry in noise] if any(noise) else []
     sigma = per_sample([entry["sigma"] if entry else 0 for entry in noise], rows) * span
-    variance = sigma.square()
     has_offset = not images.is_cpu or bool(low.any())
     step = max(1, _SLAB_VOXELS // shape[-1]) if images.is_cpu else rows.shape[2]
     for number, slab in enumerate(rows.split(step, 2)):
@@ -132,14 +116,12 @@ def _voxelwise(
         if has_offset:
             slab.sub_(low)
         if any(spikes):
-            slab.add_(spike_left[:, :, part] @ spike_right)
+            slab.flatten(0, 1).baddbmm_(spike_left[:, part], spike_right)
         if any(bias):
             slab.mul_((bias_left[:, :, part] @ bias_right).exp2_())
         if streams:
-            drawn = zip(*(stream.complex_normal(slab.shape[1:]) for stream in streams), strict=True)
-            real, imaginary_squared = (stack_fields(fields, slab.shape[1:]) for fields in drawn)
             magnitude = slab if all(noise) else slab.clone()
-            magnitude.addcmul_(real, sigma).mul_(magnitude).addcmul_(imaginary_squared, variance).sqrt_()
+            _add_rician_noise(magnitude, streams, sigma)
             if not all(noise):
                 slab.copy_(torch.where(sigma > 0, magnitude, slab))
         if has_offset:

@@ -2,12 +2,14 @@
 
 A kernel is a sum of a few outer products: one for most Gaussians, three on average for Real-ESRGAN's. Each factor folds
 into the resize's banded matrices, so the blurred image is only ever computed at the pixels that the resize keeps.
+The figures for Real-ESRGAN in docs/benchmarks.md rest on this, with numba and without.
 """
 
 from __future__ import annotations
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from monai_ext.degradation.batches import Size, extend, new_empty
 from monai_ext.degradation.compiled import as_array, loops_for
@@ -49,44 +51,36 @@ def _band(old: int, new: int, mode: str, terms: int) -> Band:
 
 def _folded(band: Band, factors: np.ndarray) -> torch.Tensor:
     """(outputs, terms, span + taps - 1): the band after each term's correlation, over the padded input."""
-    (terms, taps) = factors.shape
     span = band.blocks.shape[-1]
-    line = np.zeros((terms, 2 * span + taps - 2), np.float32)
-    line[:, span - 1 : span - 1 + taps] = factors
-    step = line.itemsize
-    shape = (span, terms, span + taps - 1)
-    shifted = np.ndarray(shape, line.dtype, line, (span - 1) * step, (-step, line.strides[0], step))
-    return torch.mm(band.blocks[0], torch.from_numpy(shifted.copy().reshape(span, -1))).view(-1, *shape[1:])
+    line = F.pad(torch.from_numpy(factors), (span - 1, span - 1))
+    shifted = line.unfold(1, span + factors.shape[1] - 1, 1).flip(1)
+    return torch.tensordot(band.blocks[0], shifted, ([1], [1]))
 
 
 def blur_and_resize(image: torch.Tensor, kernel: np.ndarray, size: Size, mode: str) -> torch.Tensor:
     """`filter2d` and then `resize` for (..., rows, columns), to within `TOLERANCE` for values in 0..1."""
-    down, across = factorize(kernel)
-    (terms, taps) = down.shape
-    (rows, columns) = image.shape[-2:]
+    down, across = (np.ascontiguousarray(factor, np.float32) for factor in factorize(kernel))
+    terms, taps = down.shape
+    rows, columns = image.shape[-2:]
+    result = new_empty(image, (*image.shape[:-2], *size))
     if taps % 2 and (loops := loops_for(image)):
-        factors = (np.ascontiguousarray(factor, np.float32) for factor in (down, across))
         maps = (*resize_taps(rows, size[0], mode).arrays, *resize_taps(columns, size[1], mode).arrays)
-        result = new_empty(image, (*image.shape[:-2], *size))
-        loops.blur_and_resize(as_array(image, -1, rows, columns), *factors, *maps, as_array(result, -1, *size))
+        loops.blur_and_resize(as_array(image, -1, rows, columns), down, across, *maps, as_array(result, -1, *size))
         return result
     padded = extend(image, None, taps // 2, (rows + taps - 1, columns + taps - 1), "reflect").flatten(0, -3)
-    planes = padded.shape[0]
-    width = padded.shape[2]
+    planes, _, width = padded.shape
 
     band = _band(rows, size[0], mode, terms)
     blocks = _folded(band, down).flatten(0, 1).expand(planes, -1, -1)
     middle = new_empty(padded, (planes, size[0] * terms, width))
-    span = blocks.shape[-1]
     tiles = zip(band.starts, blocks.split(band.tile * terms, 1), middle.split(band.tile * terms, 1), strict=True)
     for start, block, target in tiles:
-        torch.bmm(block, padded.narrow(1, start, span), out=target)
+        torch.bmm(block, padded.narrow(1, start, blocks.shape[2]), out=target)
 
     band = _band(columns, size[1], mode, terms)
     blocks = _folded(band, across).permute(1, 2, 0)
     middle = middle.view(-1, terms, width).transpose(0, 1)
-    result = new_empty(padded, (planes * size[0], size[1]))
-    span = blocks.shape[1]
-    for start, block, target in zip(band.starts, blocks.split(band.tile, 2), result.split(band.tile, 1), strict=True):
-        target.addbmm_(middle.narrow(2, start, span), block, beta=0)
-    return result.view(*image.shape[:-2], *size)
+    targets = result.view(-1, size[1]).split(band.tile, 1)
+    for start, block, target in zip(band.starts, blocks.split(band.tile, 2), targets, strict=True):
+        target.addbmm_(middle.narrow(2, start, blocks.shape[1]), block, beta=0)
+    return result

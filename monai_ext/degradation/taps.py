@@ -73,20 +73,14 @@ def gaussian_taps(side: int, sigma: float, radius: int, border: str = "replicate
     return Taps(source, np.broadcast_to(weight / weight.sum(), source.shape))
 
 
-def _reach(maps: Sequence[Taps], bounds: np.ndarray, extreme: np.ufunc) -> np.ndarray:
-    """The first or last input that any map reads, in each tile of outputs."""
-    longest, *others = sorted(maps, key=lambda taps: -len(taps.source))
-    reach = extreme.reduceat(longest.source.ravel(), bounds * longest.source.shape[1])
-    for taps in others:
-        own = extreme.reduceat(taps.source.ravel(), bounds[bounds < len(taps.source)] * taps.source.shape[1])
-        reach[: len(own)] = extreme(reach[: len(own)], own)
-    return reach
-
-
 def _band(maps: Sequence[Taps], tile: int, device: torch.device) -> Band:
     length = max(len(taps.source) for taps in maps)
-    bounds = np.arange(0, length, tile)
-    first, last = (_reach(maps, bounds, extreme) for extreme in (np.minimum, np.maximum))
+    last = np.zeros(math.ceil(length / tile), int)  # the last and the first input that any map reads, in each tile
+    first = np.full_like(last, np.iinfo(int).max)
+    for taps in maps:
+        tiles = np.arange(len(taps.source)) // tile
+        np.minimum.at(first, tiles, taps.source.min(1))
+        np.maximum.at(last, tiles, taps.source.max(1))
     span = int((last - first).max()) + 1
     first = np.minimum(first, last.max() + 1 - span)
     offsets = (np.arange(length) * span - first.repeat(tile)[:length])[:, None]
@@ -101,34 +95,27 @@ def apply_taps(images: torch.Tensor, axis: int, maps: Sequence[Taps | None]) -> 
     """
     if not any(maps):
         return images
-    axis, side = axis % images.ndim, images.shape[axis]
+    axis %= images.ndim
+    side = images.shape[axis]
     known = [taps or identity_taps(side) for taps in maps]
+    length = max(len(taps.source) for taps in known)
     after = math.prod(images.shape[axis + 1 :])
-    loops = loops_for(images) if after >= _LONG_LINE and len(known) == 1 else None
-    if loops and known[0].source.max() < side:
-        length = len(known[0].source)
-        result = new_empty(images, (*images.shape[:axis], length, *images.shape[axis + 1 :]))
+    result = new_empty(images, (*images.shape[:axis], length, *images.shape[axis + 1 :]))
+    is_single = len(known) == 1 and images.is_cpu
+    if is_single and after >= _LONG_LINE and known[0].source.max() < side and (loops := loops_for(images)):
         loops.apply_taps(as_array(images, -1, side, after), *known[0].arrays, as_array(result, -1, length, after))
         return result
-    single_on_cpu = len(known) == 1 and images.is_cpu
-    blocks, starts, tile = known[0].band if single_on_cpu else _band(known, _BATCH_TILE, images.device)
-    length, span = blocks.shape[1:]
+    blocks, starts, tile = known[0].band if is_single else _band(known, _BATCH_TILE, images.device)
+    span = blocks.shape[2]
     source = images.reshape(len(known), -1, side, after)
-    whole = result = new_empty(source, (*source.shape[:2], length, after))
-    if not single_on_cpu:
-        for start, block, target in zip(starts, blocks.split(tile, 1), result.split(tile, 2), strict=True):
-            band = source.narrow(2, start, span)
-            target.copy_((band[..., 0] @ block.mT)[..., None] if after == 1 else block[:, None] @ band)
-    elif after == 1:
-        rows = max(256, _CACHED_VALUES // side)
-        tiles = blocks[0].T.split(tile, 1)
-        source = source.reshape(-1, side)
-        result = result.view(-1, length)
-        for lines, targets in zip(source.split(rows), result.split(rows), strict=True):
-            for start, block, target in zip(starts, tiles, targets.split(tile, 1), strict=True):
-                torch.mm(lines.narrow(1, start, span), block, out=target)
-    else:
-        source, blocks = source[0], blocks.expand(source.shape[1], -1, -1)
-        for start, block, target in zip(starts, blocks.split(tile, 1), result[0].split(tile, 1), strict=True):
-            torch.bmm(block, source.narrow(1, start, span), out=target)
-    return whole.view(*images.shape[:axis], length, *images.shape[axis + 1 :])
+    target = result.view(len(known), -1, length, after)
+    if after > 1:
+        for start, block, out in zip(starts, blocks.split(tile, 1), target.split(tile, 2), strict=True):
+            torch.matmul(block[:, None], source.narrow(2, start, span), out=out)
+        return result
+    count = max(256, _CACHED_VALUES // side) if images.is_cpu else source.shape[1]
+    tiles = blocks.mT.split(tile, 2)
+    for lines, outputs in zip(source[..., 0].split(count, 1), target[..., 0].split(count, 1), strict=True):
+        for start, block, out in zip(starts, tiles, outputs.split(tile, 2), strict=True):
+            torch.bmm(lines.narrow(2, start, span), block, out=out)
+    return result

@@ -36,27 +36,25 @@ def both_ways(function, *arguments, **options):
 
 
 @given(seeds, leading, sides, sides, st.sampled_from(RESIZE_MODES))
-def test_filters_and_resizing_at_any_size(seed, axes, old, new, mode):
+def test_blurring_and_resizing_at_any_size(seed, axes, old, new, mode):
     image = random_image(seed, *axes, *old[::-1]).mT
     kernels = make_kernels([Stage(sinc_prob=0.3).draw_kernel(np.random.RandomState(seed))])
     lopsided = random_image(seed, 5, 5) / 12
     for function, *arguments in [
         (blur_and_resize, kernels[0].numpy(), new, mode),
         (blur_and_resize, lopsided[0].numpy(), new, mode),
-        (filter2d, kernels),
-        (filter2d, lopsided),
         (resize, new, mode),
     ]:
         torch.testing.assert_close(*both_ways(function, image, *arguments), atol=3e-6, rtol=0)
 
 
 @given(seeds, leading, sides, st.booleans(), st.sampled_from([0, 0.01, 1.4]))
-def test_noise_and_jpeg_draw_the_same(seed, axes, size, gray, contrast):
+def test_shot_noise_draws_the_same(seed, axes, size, gray, contrast):
     image = (random_image(seed, *axes, *size) - 0.5) * contrast + 0.5
     before = image.clone()
-    for noise, strength in ((gaussian_noise, 20), (poisson_noise, 2)):
-        torch.testing.assert_close(*both_ways(noise, image, strength, [seed], gray), atol=1e-6, rtol=0)
-    assert torch.equal(*both_ways(jpeg, image, 1 + seed % 100))
+    torch.testing.assert_close(*both_ways(poisson_noise, image, 2, [seed], gray), atol=1e-6, rtol=0)
+    gaussian_noise(image, 20, [seed], gray)
+    jpeg(image, 1 + seed % 100)
     assert torch.equal(image, before)
 
 
