@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--kind",
         choices=("real-esrgan", "image", "mri", "ct"),
-        type=lambda kind: kind.lower().replace("picture", "image"),  # its earlier name
+        type=str.lower,
         help="by default real-esrgan for 2D images (image, with --effect, --severity or --sheet), and for scans ct or "
         "mri, by whether they show air in Hounsfield units",
     )

@@ -86,14 +86,11 @@ def write_copies(arguments: argparse.Namespace) -> int:
                 transform = _CHAINS[kind]("image", effect_prob=1, **options)
             transform.set_random_state(derive_seed(arguments.seed, case.name))
             degraded = transform({"image": image.with_affine()})
-        except (DataError, SettingError) as error:  # an option may suit only some of a folder's files
-            print(f"Error: {case.images[0].name} is left out: {error}", file=sys.stderr)
-            failed += 1
-            continue
         except Exception as error:
-            if not is_out_of_memory(error):
+            is_refusal = isinstance(error, DataError | SettingError)  # an option may suit only some of a folder's files
+            if not (is_refusal or is_out_of_memory(error)):
                 raise
-            print(f"Error: {case.images[0].name} is left out: {NO_MEMORY}", file=sys.stderr)
+            print(f"Error: {case.images[0].name} is left out: {error if is_refusal else NO_MEMORY}", file=sys.stderr)
             failed += 1
             continue
         dtype = image.values.dtype if image.grid is None else torch.float32
@@ -133,8 +130,11 @@ def write_sheet(arguments: argparse.Namespace) -> int:
         for severity in range(1, 6):
             transform = chain("image", 1, effects={name: visible}, severity=severity, **options)
             rows[name].append(view(transform.set_random_state(arguments.seed)({"image": values})["image"]))
-    low, high = np.quantile(view(values), (0, 0.998)).tolist()
-    window = _SOFT_TISSUE if kind == "ct" and shows_air(low) else (0, 255) if values.dtype == np.uint8 else (low, high)
+    window = np.quantile(view(values), (0, 0.998)).tolist()
+    if kind == "ct" and shows_air(window[0]):
+        window = _SOFT_TISSUE
+    elif values.dtype == np.uint8:
+        window = (0, 255)
     save_sheet(arguments.output, rows, ["clean", *(f"severity {n}" for n in range(1, 6))], window, aspect)
     print(f"{image.path} -> {arguments.output} ({kind})")
     return 0

@@ -9,7 +9,7 @@ import re
 import textwrap
 from collections import ChainMap
 from collections.abc import Callable
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 from typing_extensions import dataclass_transform
 
@@ -36,12 +36,13 @@ def inherit_args(*sources: type) -> Callable[[Class], Class]:
 
 
 def _document_settings(kind: Any) -> None:
-    """Turn a single effect's `Annotated` fields into `Args`, with the legal values from its table."""
-    kind.__doc__ = f"{inspect.getdoc(kind)}\n\nArgs:"
-    for name, annotated in inspect.get_annotations(kind, eval_str=True).items():
-        kind.__annotations__[name], meaning = get_args(annotated)
-        entry = f"{name}: {meaning}. {kind.table[kind.effect].settings[name].describe()}"
-        kind.__doc__ += "\n    " + "\n        ".join(textwrap.wrap(entry, 108))
+    """Add the legal values from its table to each entry in a single effect's `Args`."""
+
+    def completed(entry: re.Match[str]) -> str:
+        text = f"{entry[0].strip()} {kind.table[kind.effect].settings[entry[1]].describe()}"
+        return "\n    " + "\n        ".join(textwrap.wrap(text, 108))
+
+    kind.__doc__ = _ARGS_ENTRY.sub(completed, inspect.cleandoc(kind.__doc__))
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
@@ -62,10 +63,10 @@ def effect_transform(effect: str | None = None) -> Callable[[Class], Class]:
 
         @functools.wraps(initialize)
         def check_names(self: Any, *args: Any, **kwargs: Any) -> None:
-            if unknown := [name for name in kwargs if name.lower() not in accepted]:
+            if unknown := [name for name in kwargs if name not in names]:
                 hint = "" if effect else " An effect's settings go under its name, as in effects={'blur': {...}}."
                 raise SettingError(f"{kind.__name__} has no argument {unknown[0]}. It takes {', '.join(names)}.{hint}")
-            initialize(self, *args, **{name.lower(): value for name, value in kwargs.items()})
+            initialize(self, *args, **kwargs)
 
         instance = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         kind.__init__ = check_names

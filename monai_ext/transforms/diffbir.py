@@ -83,8 +83,6 @@ class RealESRGANBatchTransform(GloballyRandomizable, BatchTransform):
         value_range: of `hq`: (low, high); "image" for each image's own; by default 0..1, or all of uint8 or uint16.
     """
 
-    batch_on_cpu = False
-
     def __init__(
         self,
         use_sharpener: bool = False,
@@ -147,7 +145,7 @@ class RealESRGANBatchTransform(GloballyRandomizable, BatchTransform):
         if wrong := [key for key in KERNEL_KEYS if key in data and data[key].shape[:-2] != images.shape[:1]]:
             raise DataError(f"{', '.join(wrong)} must be ({len(images)}, k, k): one kernel for each image.")
         items, shared = split_items({k: v for k, v in data.items() if k not in ("hq", *KERNEL_KEYS)}, len(images))
-        count = 1 if images.device.type == "cpu" and not self.batch_on_cpu else len(images)
+        count = 1 if images.is_cpu else len(images)
         with full_precision(images.device):
             for start in range(0, len(images), count):
                 span = slice(start, start + count)

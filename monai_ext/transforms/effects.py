@@ -60,8 +60,6 @@ class RandEffectsd(RandDegradationd):
         return given
 
     def _single_settings(self, effect: str) -> dict[str, Mapping[str, Any]]:
-        if self.effects is not None:
-            raise SettingError(f"{type(self).__name__} is one effect. Give its settings as keyword arguments.")
         passed = [own.name for own in fields(self) if getattr(self, own.name) is not own.default]
         return {effect: {name: getattr(self, name) for name in passed if name in self.table[effect].settings}}
 

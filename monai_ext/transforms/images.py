@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -126,54 +126,88 @@ class RandClipEffectsd(RandImageEffectsd):
 
 @effect_transform("unsharp_mask")
 class RandUnsharpMaskd(RandImageEffectsd):
-    """Real-ESRGAN's unsharp mask."""
+    """Real-ESRGAN's unsharp mask.
 
-    weight: Annotated[Drawn, "how many times the image's difference from its blur is added"] = (0.3, 1.0)
+    Args:
+        weight: how many times the image's difference from its blur is added.
+    """
+
+    weight: Drawn = (0.3, 1.0)
 
 
 @effect_transform("blur")
 class RandImageBlurd(RandImageEffectsd):
-    """An elliptical blur at a random angle."""
+    """An elliptical blur at a random angle.
 
-    sigma: Annotated[Drawn, "the kernel's width along that angle, in pixels"] = (0.2, 3.0)
-    aspect: Annotated[Drawn, "its width across, as a fraction of `sigma`"] = (0.5, 1.0)
-    family: Annotated[str | Sequence[str], "the kernel's shape; see `make_kernels`"] = ("gaussian",)
+    Args:
+        sigma: the kernel's width along that angle, in pixels.
+        aspect: its width across, as a fraction of `sigma`.
+        family: the kernel's shape; see `make_kernels`.
+    """
+
+    sigma: Drawn = (0.2, 3.0)
+    aspect: Drawn = (0.5, 1.0)
+    family: str | Sequence[str] = ("gaussian",)
 
 
 @effect_transform("low_resolution")
 class RandLowResolutiond(RandImageEffectsd):
-    """Downsampling, and bicubic upsampling back to the size."""
+    """Downsampling, and bicubic upsampling back to the size.
 
-    factor: Annotated[Drawn, "the sides are divided by this"] = (1.5, 4.0)
-    mode: Annotated[str | Sequence[str], "the downsampling"] = ("area", "bilinear", "bicubic")
+    Args:
+        factor: the sides are divided by this.
+        mode: the downsampling.
+    """
+
+    factor: Drawn = (1.5, 4.0)
+    mode: str | Sequence[str] = ("area", "bilinear", "bicubic")
 
 
 @effect_transform("ringing")
 class RandRingingd(RandImageEffectsd):
-    """Ringing at edges, from a circular sinc filter."""
+    """Ringing at edges, from a circular sinc filter.
 
-    cutoff: Annotated[Drawn, "the highest frequency that passes, in radians per pixel"] = (math.pi / 3, math.pi)
+    Args:
+        cutoff: the highest frequency that passes, in radians per pixel.
+    """
+
+    cutoff: Drawn = (math.pi / 3, math.pi)
 
 
 @effect_transform("gaussian_noise")
 class RandPixelNoised(RandImageEffectsd):
-    """Additive Gaussian noise."""
+    """Additive Gaussian noise.
 
-    sigma: Annotated[Drawn, "the standard deviation, in 255ths of the value range"] = (1, 30)
-    gray: Annotated[bool | Sequence[bool], "whether the noise is the same in all channels"] = (False, True)
+    Args:
+        sigma: the standard deviation, in 255ths of the value range.
+        gray: whether the noise is the same in all channels.
+    """
+
+    sigma: Drawn = (1, 30)
+    gray: bool | Sequence[bool] = (False, True)
 
 
 @effect_transform("poisson_noise")
 class RandPoissonNoised(RandImageEffectsd):
-    """Shot noise, as Real-ESRGAN defines it; `poisson_noise` gives the formula."""
+    """Shot noise, as Real-ESRGAN defines it; `poisson_noise` gives the formula.
 
-    scale: Annotated[Drawn, "the noise is multiplied by this"] = (0.05, 3)
-    gray: Annotated[bool | Sequence[bool], "whether the noise is the same in all channels"] = (False, True)
+    Args:
+        scale: the noise is multiplied by this.
+        gray: whether the noise is the same in all channels.
+    """
+
+    scale: Drawn = (0.05, 3)
+    gray: bool | Sequence[bool] = (False, True)
 
 
 @effect_transform("jpeg")
 class RandJPEGd(RandImageEffectsd):
-    """JPEG compression."""
+    """JPEG compression.
 
-    quality: Annotated[Drawn, "libjpeg's quality factor"] = (30, 95)
-    mode: Annotated[str | Sequence[str], "the codec; see `jpeg`"] = ("libjpeg",)
+    Args:
+        quality: libjpeg's quality factor.
+        mode: the codec; see `jpeg`.
+    """
+
+    quality: Drawn = (30, 95)
+    mode: str | Sequence[str] = ("libjpeg",)

@@ -90,7 +90,6 @@ class SplitPredsLabeld(MapTransform):
         keys: channel-first entries of one sample.
         allow_missing_keys: do not raise for a missing key.
         label_names: name -> value; by default the sample's, as `AddLabelNamesd` writes them.
-        label_key: the ground truth that is split along with the keys; None for none.
 
     Raises:
         SettingError: for any other number of channels, or when there are no label names.
@@ -103,16 +102,10 @@ class SplitPredsLabeld(MapTransform):
     """
 
     def __init__(
-        self,
-        keys: KeysCollection,
-        allow_missing_keys: bool = False,
-        *,
-        label_names: Mapping[Any, Any] | None = None,
-        label_key: str | None = "label",
+        self, keys: KeysCollection, allow_missing_keys: bool = False, *, label_names: Mapping[Any, Any] | None = None
     ) -> None:
         super().__init__(keys, allow_missing_keys)
         self.table = None if label_names is None else LabelTable.of(label_names)
-        self.label_key = label_key
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         sample = dict(data)
@@ -124,8 +117,8 @@ class SplitPredsLabeld(MapTransform):
         table = self.table or LabelTable.of(sample["label_names"])
         if "names" in table.names:
             raise SettingError("A label called 'names' would overwrite `label_names`. Rename it.")
-        if self.label_key not in keys and sample.get(self.label_key) is not None:
-            keys.append(self.label_key)
+        if "label" not in keys and sample.get("label") is not None:
+            keys.append("label")
         for key in keys:
             parts = _parts(key, sample[key], table)
             sample.update((f"{key}_{name}", part) for name, part in zip(table.names[1:], parts, strict=True))

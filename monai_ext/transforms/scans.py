@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -79,65 +79,104 @@ class RandMRIDegradationd(_RandScanEffectsd):
 
 @effect_transform("blur")
 class RandMRIBlurd(RandMRIDegradationd):
-    """A Gaussian point spread function."""
+    """A Gaussian point spread function.
 
-    fwhm_mm: Annotated[Drawn, "its full width at half maximum, in mm"] = (1.0, 2.5)
+    Args:
+        fwhm_mm: its full width at half maximum, in mm.
+    """
+
+    fwhm_mm: Drawn = (1.0, 2.5)
 
 
 @effect_transform("thick_slices")
 class RandThickSlicesd(RandMRIDegradationd):
-    """Thick MRI slices, interpolated linearly back onto the grid."""
+    """Thick MRI slices, interpolated linearly back onto the grid.
 
-    thickness_mm: Annotated[Drawn, "in mm; slices no thicker than the voxels change nothing"] = (2.0, 5.0)
-    axis: Annotated[int | Sequence[int], "the spatial axis across the slices"] = (0, 1, 2)
-    profile: Annotated[str | Sequence[str], "a slice's sensitivity across its thickness"] = ("gaussian",)
+    Args:
+        thickness_mm: in mm; slices no thicker than the voxels change nothing.
+        axis: the spatial axis across the slices.
+        profile: a slice's sensitivity across its thickness.
+    """
+
+    thickness_mm: Drawn = (2.0, 5.0)
+    axis: int | Sequence[int] = (0, 1, 2)
+    profile: str | Sequence[str] = ("gaussian",)
 
 
 @effect_transform("gibbs")
 class RandGibbsRingingd(RandMRIDegradationd):
-    """Gibbs ringing, from a truncated k-space."""
+    """Gibbs ringing, from a truncated k-space.
 
-    keep: Annotated[Drawn, "the fraction of k-space lines that is kept along each axis"] = (0.45, 0.9)
+    Args:
+        keep: the fraction of k-space lines that is kept along each axis.
+    """
+
+    keep: Drawn = (0.45, 0.9)
 
 
 @effect_transform("ghosting")
 class RandGhostingd(RandMRIDegradationd):
-    """Ghosts of the image, from weakening every `count`-th k-space line but the central one."""
+    """Ghosts of the image, from weakening every `count`-th k-space line but the central one.
 
-    intensity: Annotated[Drawn, "the fraction that those lines lose"] = (0.1, 0.5)
-    count: Annotated[int | Sequence[int], "the number of ghosts"] = (2, 6)
-    axis: Annotated[int | Sequence[int], "the spatial axis of phase encoding"] = (0, 1, 2)
+    Args:
+        intensity: the fraction that those lines lose.
+        count: the number of ghosts.
+        axis: the spatial axis of phase encoding.
+    """
+
+    intensity: Drawn = (0.1, 0.5)
+    count: int | Sequence[int] = (2, 6)
+    axis: int | Sequence[int] = (0, 1, 2)
 
 
 @effect_transform("motion")
 class RandMotiond(RandMRIDegradationd):
-    """Brief translations while k-space is read. Its center is read at rest, so labels stay aligned."""
+    """Brief translations while k-space is read. Its center is read at rest, so labels stay aligned.
 
-    shift_mm: Annotated[Drawn, "the length of each translation, in mm"] = (0.5, 3.0)
-    count: Annotated[int | Sequence[int], "the number of translations"] = (1, 3)
-    axis: Annotated[int | Sequence[int], "the spatial axis of phase encoding"] = (0, 1, 2)
+    Args:
+        shift_mm: the length of each translation, in mm.
+        count: the number of translations.
+        axis: the spatial axis of phase encoding.
+    """
+
+    shift_mm: Drawn = (0.5, 3.0)
+    count: int | Sequence[int] = (1, 3)
+    axis: int | Sequence[int] = (0, 1, 2)
 
 
 @effect_transform("spikes")
 class RandSpikesd(RandMRIDegradationd):
-    """Spikes in k-space, which are plane waves in the image."""
+    """Spikes in k-space, which are plane waves in the image.
 
-    amplitude: Annotated[Drawn, "of each wave, as a fraction of the value range"] = (0.01, 0.05)
-    count: Annotated[int | Sequence[int], "the number of spikes"] = (1, 2)
+    Args:
+        amplitude: of each wave, as a fraction of the value range.
+        count: the number of spikes.
+    """
+
+    amplitude: Drawn = (0.01, 0.05)
+    count: int | Sequence[int] = (1, 2)
 
 
 @effect_transform("bias_field")
 class RandMRIBiasFieldd(RandMRIDegradationd):
-    """A smooth gain, the exponential of a cubic polynomial."""
+    """A smooth gain, the exponential of a cubic polynomial.
 
-    strength: Annotated[Drawn, "the standard deviation of the gain's logarithm over the image"] = (0.05, 0.2)
+    Args:
+        strength: the standard deviation of the gain's logarithm over the image.
+    """
+
+    strength: Drawn = (0.05, 0.2)
 
 
 @effect_transform("noise")
 class RandMRINoised(RandMRIDegradationd):
-    """Rician noise: the magnitude after adding Gaussian noise to the real and the imaginary part."""
+    """Rician noise: the magnitude after adding Gaussian noise to the real and the imaginary part.
 
-    sigma: Annotated[Drawn, "the standard deviation, as a fraction of the value range"] = (0.01, 0.05)
+    Args:
+        sigma: the standard deviation, as a fraction of the value range.
+    """
+
+    sigma: Drawn = (0.01, 0.05)
 
 
 @effect_transform()
@@ -175,23 +214,38 @@ class RandCTDegradationd(_RandScanEffectsd):
 
 @effect_transform("blur")
 class RandCTBlurd(RandCTDegradationd):
-    """A softer reconstruction kernel: an in-plane Gaussian."""
+    """A softer reconstruction kernel: an in-plane Gaussian.
 
-    fwhm_mm: Annotated[Drawn, "its full width at half maximum, in mm"] = (0.8, 3.0)
+    Args:
+        fwhm_mm: its full width at half maximum, in mm.
+    """
+
+    fwhm_mm: Drawn = (0.8, 3.0)
 
 
 @effect_transform("noise")
 class RandCTNoised(RandCTDegradationd):
-    """Noise of standard deviation `full_dose_hu` / sqrt(`dose`), with the ramp spectrum of back-projection."""
+    """Noise of standard deviation `full_dose_hu` / sqrt(`dose`), with the ramp spectrum of back-projection.
 
-    dose: Annotated[Drawn, "as a fraction of the full dose"] = (0.1, 1.0)
-    full_dose_hu: Annotated[Drawn, "the standard deviation at full dose, in Hounsfield units"] = (12, 12)
-    grain_mm: Annotated[Drawn, "the wavelength at which the noise's power peaks, in mm"] = (2.0, 5.0)
+    Args:
+        dose: as a fraction of the full dose.
+        full_dose_hu: the standard deviation at full dose, in Hounsfield units.
+        grain_mm: the wavelength at which the noise's power peaks, in mm.
+    """
+
+    dose: Drawn = (0.1, 1.0)
+    full_dose_hu: Drawn = (12, 12)
+    grain_mm: Drawn = (2.0, 5.0)
 
 
 @effect_transform("thick_slices")
 class RandCTThickSlicesd(RandCTDegradationd):
-    """Thick axial slices, interpolated linearly back onto the grid."""
+    """Thick axial slices, interpolated linearly back onto the grid.
 
-    thickness_mm: Annotated[Drawn, "in mm; slices no thicker than the voxels change nothing"] = (2.5, 7.0)
-    profile: Annotated[str | Sequence[str], "a slice's sensitivity across its thickness"] = ("box",)
+    Args:
+        thickness_mm: in mm; slices no thicker than the voxels change nothing.
+        profile: a slice's sensitivity across its thickness.
+    """
+
+    thickness_mm: Drawn = (2.5, 7.0)
+    profile: str | Sequence[str] = ("box",)

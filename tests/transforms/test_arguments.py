@@ -44,8 +44,8 @@ def test_a_single_effect_is_its_chain_with_the_same_settings(kind):
     assert (single.settings, single.effect_prob) == (chain.settings, chain.effect_prob)
 
 
-def test_a_config_may_spell_a_setting_in_any_case_and_leave_effects_unset():
-    config = {"_target_": "monai_ext.transforms.RandMRIBlurd", "keys": "image", "FWHM_mm": [1, 2], "effects": None}
+def test_a_config_gives_a_single_effect_its_settings():
+    config = {"_target_": "monai_ext.transforms.RandMRIBlurd", "keys": "image", "fwhm_mm": [1, 2]}
     assert ConfigParser({"blur": config}).get_parsed_content("blur").settings == {"blur": {"fwhm_mm": (1, 2)}}
 
 

@@ -69,7 +69,7 @@ def test_several_keys_and_transforms():
         (lambda: T.RandJPEGd("image", quality=50, severity=2), "not both"),
         (lambda: T.RandJPEGd("image", qualty=50), "qualty.*quality, mode"),
         (lambda: T.RandJPEGd("image", quality=(30, 95), severity=2), "not both"),
-        (lambda: T.RandJPEGd("image", effects=["blur"]), "one effect"),
+        (lambda: T.RandJPEGd("image", effects=["blur"]), "no argument effects.*quality, mode"),
         (lambda: T.RandJPEGd("image", value_range="auto"), "'image'"),
         (lambda: T.RandMRIDegradationd("image", effects=["ghost"]), "ghosting"),
         (lambda: T.RandMRIDegradationd("image", sigma=1), "effects="),
