@@ -1,7 +1,6 @@
 """Inferers that MONAI lacks."""
 
 from monai_ext.inferers.channels import AnyChannelsInferer
-from monai_ext.inferers.mirrored import MirroredInferer
 from monai_ext.inferers.tiled import TiledInferer
 
-__all__ = ["AnyChannelsInferer", "MirroredInferer", "TiledInferer"]
+__all__ = ["AnyChannelsInferer", "TiledInferer"]

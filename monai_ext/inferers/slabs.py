@@ -52,8 +52,8 @@ class Windows:
         size: Sequence[int],
         overlap: Sequence[float],
         batch: int,
-        mode: str = "gaussian",
-        sigma_scale: Sequence[float] | float = 0.125,
+        mode: str,
+        sigma_scale: Sequence[float] | float,
     ) -> None:
         self.image = image
         self.predict = predict
@@ -69,13 +69,10 @@ class Windows:
 
     def cut(self, start: Sequence[int]) -> torch.Tensor:
         """One window of the image; what lies outside is 0."""
-        box = self.box(start)
-        inside = _common(box, list(map(range, self.shape)))
-        pads = [
-            pad for a, b in zip(box[::-1], inside[::-1], strict=True) for pad in (b.start - a.start, a.stop - b.stop)
-        ]
-        window = self.image[(slice(None), *_within(inside, [0] * 3))]
-        return F.pad(window, pads) if any(pads) else window
+        pads: list[int] = []
+        for part, side in zip(self.box(start), self.shape, strict=True):
+            pads = [-part.start, part.stop - side, *pads]  # a negative pad crops
+        return F.pad(self.image, pads)
 
 
 class Column:
@@ -135,7 +132,8 @@ class Column:
         due = []
         while self._waiting and self._waiting[0][self.axis] < end:
             start = self._waiting.popleft()
-            due += [start] * (start[self.axis] + self.windows.size[self.axis] > first)
+            if start[self.axis] + self.windows.size[self.axis] > first:
+                due.append(start)
         for number in range(0, len(due), self.windows.batch):
             self._add(due[number : number + self.windows.batch])
         parts = [self._sums[place] / self._weights[place] for _, place in self._pieces(self._span(first, end))]

@@ -6,7 +6,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from monai_ext.utils.weights import unwrap
 
 _UNKNOWN = 32  # the margin and the multiple for a network that does not state its own
 _LOG_SECONDS = 15
+
+Tile = tuple[Sequence[int], torch.Tensor]  # a corner in the input, and the output for the middle that begins there
 
 logger = logging.getLogger(__name__)
 
@@ -60,35 +62,30 @@ class TiledInferer(Inferer):
         self._logged = 0.0
 
     def __call__(self, inputs: torch.Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
-        result = None
-        axes = len(self.scale)
-        for corner, output in self._tiles(inputs, network, args, kwargs):
-            if result is None:
-                result = torch.empty(*output.shape[:-axes], *self._enlarged(inputs.shape[-axes:]))
-            self._place(result, corner, output)
-        assert result is not None
-        return result
+        return self._joined(self._tiles(inputs, network, args, kwargs), inputs.shape[-len(self.scale) :])
 
     def strips(self, inputs: torch.Tensor, network: Callable[..., Any]) -> Iterator[torch.Tensor]:
         """The same result in pieces, one for each of the input's rows. Only one row of tiles is held at a time."""
-        band = None
         axes = len(self.scale)
         for _, row in itertools.groupby(self._tiles(inputs, network, (), {}), lambda tile: tile[0][0]):
-            for corner, output in row:
-                if band is None:
-                    band = torch.empty(*output.shape[: 1 - axes], *self._enlarged(inputs.shape[-axes:])[1:])
-                band = band.narrow(-axes, 0, output.shape[-axes])  # the last is lower
-                self._place(band, [0, *corner[1:]], output)
-            assert band is not None
-            yield from (strip.clone() for strip in band.split(self.scale[0], -axes))
+            yield from map(torch.clone, self._joined(row, inputs.shape[-axes:][1:]).split(self.scale[0], -axes))
 
-    def _enlarged(self, sides: Sequence[int]) -> list[int]:
-        return [side * factor for side, factor in zip(sides, self.scale, strict=True)]
-
-    def _place(self, result: torch.Tensor, corner: Sequence[int], output: torch.Tensor) -> None:
-        for axis, start in enumerate(self._enlarged(corner), -len(self.scale)):
-            result = result.narrow(axis, start, output.shape[axis])
-        result.copy_(output)
+    def _joined(self, tiles: Iterable[Tile], sides: Sequence[int]) -> torch.Tensor:
+        """Put tiles together along the last axes, in which the input has these `sides`."""
+        axes = range(-len(sides), 0)
+        result = None
+        for corner, output in tiles:
+            if result is None:
+                shape = list(output.shape)
+                for axis in axes:
+                    shape[axis] = sides[axis] * self.scale[axis]
+                result = torch.empty(shape)
+            place = result
+            for axis in axes:
+                place = place.narrow(axis, corner[axis] * self.scale[axis], output.shape[axis])
+            place.copy_(output)
+        assert result is not None
+        return result
 
     def _log_progress(self, done: int, count: int, start: float) -> None:
         now = time.monotonic()
@@ -98,8 +95,7 @@ class TiledInferer(Inferer):
 
     def _tiles(
         self, inputs: torch.Tensor, network: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Iterator[tuple[Sequence[int], torch.Tensor]]:
-        """Each tile's corner in the input, and the output for its middle."""
+    ) -> Iterator[Tile]:
         bare = unwrap(network) if isinstance(network, torch.nn.Module) else network
         multiple = self.multiple or multiple_of(bare)
         margin = _round_up(getattr(bare, "reach", _UNKNOWN) if self.margin is None else self.margin, multiple)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -19,26 +20,19 @@ _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
-def _read_blocks(name: PathLike) -> list[list[tuple[torch.Tensor, torch.Tensor]]]:
-    """Kernels and biases. Layers are numbered in turn, so a convolution after a pooling is three past the last."""
-    state = next(iter(read_weights(weights_file(name)).values()))
+def _layer_numbers(state: Mapping[str, torch.Tensor]) -> list[list[int]]:
+    """Of each block's convolutions; none if this is no plain VGG. One after a pooling is three past the last."""
     numbers = sorted(int(found[1]) for key in state if (found := re.fullmatch(r"features\.(\d+)\.weight", key)))
-    blocks: list[list[tuple[torch.Tensor, torch.Tensor]]] = []
-    previous = -3
+    blocks: list[list[int]] = []
     channels = 3
-    for number in numbers:
-        kernel = state[f"features.{number}.weight"]
-        bias = state.get(f"features.{number}.bias")
-        if bias is None or kernel.shape[1:] != (channels, 3, 3) or number - previous not in (2, 3):
-            blocks = []
-            break
+    for previous, number in itertools.pairwise([-3, *numbers]):
+        shape = state[f"features.{number}.weight"].shape
+        if f"features.{number}.bias" not in state or shape[1:] != (channels, 3, 3) or number - previous not in (2, 3):
+            return []
         if number - previous == 3:
             blocks.append([])
-        blocks[-1].append((kernel.float(), bias.float()))
-        previous = number
-        channels = len(kernel)
-    if not blocks:
-        raise DataError(f"{name} is no VGG without batch normalization. Give torchvision's or timm's vgg19 or vgg16.")
+        blocks[-1].append(number)
+        channels = shape[0]
     return blocks
 
 
@@ -63,26 +57,32 @@ class VGGPerceptualLoss(nn.Module):
     ) -> None:
         super().__init__()
         self.block_weights = [settings.number("block_weights", weight, 0) for weight in block_weights]
-        blocks = _read_blocks(weights)
+        state = next(iter(read_weights(weights_file(weights)).values()))
+        blocks = _layer_numbers(state)
+        if not blocks:
+            raise DataError(
+                f"{weights} is no VGG without batch normalization. Give torchvision's or timm's vgg19 or vgg16."
+            )
         if not 0 < len(self.block_weights) <= len(blocks):
             raise SettingError(f"{weights} has {len(blocks)} blocks. Give 1 to that many block_weights.")
-        self._depths = [len(block) for block in blocks[: len(self.block_weights)]]
-        self.least_side = 2 ** (len(self._depths) - 1)
+        self._blocks = blocks[: len(self.block_weights)]
+        self.least_side = 2 ** (len(self._blocks) - 1)
         for name, values in (("mean", _IMAGENET_MEAN), ("std", _IMAGENET_STD)):
             self.register_buffer(name, torch.tensor(values).view(3, 1, 1), persistent=False)
-        for level, block in enumerate(blocks[: len(self._depths)]):
-            for number, (kernel, bias) in enumerate(block):
-                self.register_buffer(f"kernel{level}_{number}", kernel, persistent=False)
-                self.register_buffer(f"bias{level}_{number}", bias, persistent=False)
+        for number, kind in itertools.product(itertools.chain(*self._blocks), ("weight", "bias")):
+            self.register_buffer(f"{kind}{number}", state[f"features.{number}.{kind}"].float(), persistent=False)
 
     def _features(self, images: torch.Tensor) -> Iterator[torch.Tensor]:
         features = (images.as_subclass(torch.Tensor) - self.mean) / self.std
-        for level, depth in enumerate(self._depths):
-            features = F.max_pool2d(features.relu(), 2) if level else features
-            for number in range(depth):
-                kernel, bias = (self.get_buffer(f"{kind}{level}_{number}") for kind in ("kernel", "bias"))
-                features = F.conv2d(features.relu() if number else features, kernel, bias, padding=1)
-            yield features
+        for block in self._blocks:
+            if block[0] > 0:
+                features = F.max_pool2d(features, 2)
+            for number in block:
+                raw = F.conv2d(
+                    features, self.get_buffer(f"weight{number}"), self.get_buffer(f"bias{number}"), padding=1
+                )
+                features = raw.relu()
+            yield raw
 
     def forward(self, pred: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         is_fit = pred.ndim == 4 and pred.shape[1] in (1, 3) and min(pred.shape[2:]) >= self.least_side

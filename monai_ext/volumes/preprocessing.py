@@ -16,6 +16,11 @@ _EQUALIZED_SHARE = 0.75
 _VALUES_AT_ONCE = 2**20
 
 
+def _parts(values: np.ndarray) -> list[np.ndarray]:
+    """The values in flat parts that are cheap to copy; views, if the array is contiguous."""
+    return np.array_split(values.reshape(-1), 1 + values.size // _VALUES_AT_ONCE)
+
+
 def equalized_levels(levels: Sequence[float]) -> np.ndarray:
     """The rising `levels`, moved most of the way to even spacing."""
     even = np.linspace(levels[0], levels[-1], len(levels))
@@ -25,8 +30,7 @@ def equalized_levels(levels: Sequence[float]) -> np.ndarray:
 def _equalize(values: np.ndarray, levels: Sequence[float]) -> None:
     """In place, move the `levels` to their `equalized_levels`, and all between them along."""
     moved = equalized_levels(levels)
-    flat = values.reshape(-1)
-    for part in np.array_split(flat, 1 + flat.size // _VALUES_AT_ONCE):
+    for part in _parts(values):
         part[:] = np.interp(part, levels, moved)
 
 
@@ -43,9 +47,7 @@ def with_levels(rule: Mapping[str, Any], foreground: np.ndarray) -> dict[str, An
 def _mean_and_deviation(values: np.ndarray) -> tuple[float, float]:
     """NumPy's own deviation would copy a large scan in double precision."""
     mean = float(values.mean(dtype=np.float64))
-    if values.size <= 2**24:
-        return mean, float(values.std(dtype=np.float64))
-    squares = sum(float(np.square(part - np.float64(mean)).sum()) for part in np.array_split(values.ravel(), 64))
+    squares = sum(float(np.square(part - np.float64(mean)).sum()) for part in _parts(values))
     return mean, (squares / values.size) ** 0.5
 
 
@@ -73,14 +75,12 @@ def normalized(channel: np.ndarray, rule: Mapping[str, Any], mask: np.ndarray | 
         np.clip(channel, rule["low"], rule["high"], out=channel)
         if "levels" in rule:
             _equalize(channel, rule["levels"])
-        mean = rule["mean"]
-        deviation = rule["std"]
-    elif kind == "color":
+    if kind in ("ct", "color"):
         mean = rule["mean"]
         deviation = rule["std"]
     elif kind == "rescale_to_0_1":
         mean = float(channel.min())
-        deviation = float(channel.max()) - float(channel.min())
+        deviation = float(channel.max()) - mean
     elif kind == "rgb_to_0_1":
         mean = 0
         deviation = 255

@@ -1,9 +1,8 @@
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from monai.inferers import SimpleInferer
 
-from monai_ext.inferers import MirroredInferer, TiledInferer
+from monai_ext.inferers import TiledInferer
 from monai_ext.networks import ResidualUpscaler
 
 
@@ -20,11 +19,3 @@ def test_tiles_give_the_whole_images_result_and_stay_small(data, axes, stride, t
         network.register_forward_pre_hook(lambda _, inputs: seen.append(max(inputs[0].shape[2:])))
         torch.testing.assert_close(TiledInferer(scale, tile)(image, network), whole, atol=1e-4, rtol=1e-4)
     assert max(seen) <= tile + 2 * network.reach + 3 * network.multiple
-
-
-def test_mirroring_makes_any_network_symmetric():
-    network, image = torch.nn.Conv3d(1, 2, 3, padding=1), torch.rand(1, 1, 4, 5, 6)
-    inferer = MirroredInferer(SimpleInferer(), [0, 2])
-    for axis in (2, 4):
-        torch.testing.assert_close(inferer(image.flip(axis), network), inferer(image, network).flip(axis))
-    torch.testing.assert_close(inferer(image, lambda x: x), image)
