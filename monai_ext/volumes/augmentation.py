@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -20,24 +21,12 @@ from monai_ext.utils import settings
 from monai_ext.utils.interpolation import interpolate_linear
 
 PROBABILITIES = {
-    "rotation": 0.2,
-    "zoom": 0.2,
-    "noise": 0.1,
-    "blur": 0.2,
-    "brightness": 0.15,
-    "contrast": 0.15,
-    "low_resolution": 0.25,
-    "inverted_gamma": 0.1,
-    "gamma": 0.3,
+    **{"rotation": 0.2, "zoom": 0.2, "noise": 0.1, "blur": 0.2, "brightness": 0.15, "contrast": 0.15},
+    **{"low_resolution": 0.25, "inverted_gamma": 0.1, "gamma": 0.3},
 }
 _RANGES = {
-    "noise": (0, 0.1),
-    "blur": (0.5, 1),
-    "brightness": (0.75, 1.25),
-    "contrast": (0.75, 1.25),
-    "low_resolution": (0.5, 1),
-    "inverted_gamma": (0.7, 1.5),
-    "gamma": (0.7, 1.5),
+    **{"noise": (0, 0.1), "blur": (0.5, 1), "brightness": (0.75, 1.25), "contrast": (0.75, 1.25)},
+    **{"low_resolution": (0.5, 1), "inverted_gamma": (0.7, 1.5), "gamma": (0.7, 1.5)},
 }
 _HALF_THE_CHANNELS = ("blur", "low_resolution")
 _ZOOM = (0.7, 1.4)
@@ -53,14 +42,15 @@ def _around_one(rng: np.random.Generator, low: float, high: float) -> float:
 
 
 def _blur(rows: torch.Tensor, sigmas: Sequence[float], axes: Sequence[int]) -> torch.Tensor:
-    taps = np.exp(-0.5 * (np.arange(-_BLUR_RADIUS, _BLUR_RADIUS + 1)[:, None] / sigmas) ** 2)
-    weights = [per_sample(tap, rows) for tap in taps / taps.sum(0)]
+    taps = np.exp(-0.5 * (np.arange(_BLUR_RADIUS + 1)[:, None] / sigmas) ** 2)
+    weights = [per_sample(tap, rows) for tap in taps / (2 * taps.sum(0) - taps[0])]
     for axis in (1 + axis for axis in axes):
+        side = rows.shape[axis]
         ends = (rows.narrow(axis, 0, 1), rows.narrow(axis, -1, 1))
         padded = torch.cat([*[ends[0]] * _BLUR_RADIUS, rows, *[ends[1]] * _BLUR_RADIUS], axis)
-        rows.zero_()
-        for shift, weight in enumerate(weights):
-            rows.addcmul_(padded.narrow(axis, shift, rows.shape[axis]), weight)
+        rows = rows * weights[0]
+        for shift, sign in itertools.product(range(1, _BLUR_RADIUS + 1), (-1, 1)):
+            rows.addcmul_(padded.narrow(axis, _BLUR_RADIUS + sign * shift, side), weights[shift])
     return rows
 
 
@@ -148,21 +138,18 @@ class RandAugmentd(Randomizable, Transform):
         if not (rotates or zooms):
             return None
         has_no_upright = len(self._axes) == 2 and set(self._axes) <= set(self.mirror_axes) and not self.partners
-        count = len(self._axes)
-        angles = rng.uniform(-1, 1, 3) * (180 if has_no_upright else _DEGREES)
-        if not rotates:
-            angles[:] = 0
-        elif count == 2:
-            angles[:2] = 0
-        turn = Rotation.from_euler("xyz", angles, degrees=True).as_matrix()
+        angles = rng.uniform(-1, 1, 3) * (180 if has_no_upright else _DEGREES) * rotates
+        turn = Rotation.from_euler("xyz", angles * [*[len(self._axes) == 3] * 2, 1], degrees=True).as_matrix()
         warp = np.eye(len(self.size))
+        count = len(self._axes)
         warp[np.ix_(self._axes, self._axes)] = turn[:count, :count] * (rng.uniform(*_ZOOM) if zooms else 1)
         return warp * self.spacing / self.spacing[:, None]
 
     def draw(self, seed: int, channels: int) -> dict[str, Any]:
         """One sample's parameters: its `warp` and `flips`, and by effect a value for each channel that gets it."""
         rng = np.random.default_rng(seed)
-        params: dict[str, Any] = {"warp": self._draw_warp(rng)}
+        params: dict[str, Any] = {}
+        params["warp"] = self._draw_warp(rng)
         params["flips"] = [axis for axis in self.mirror_axes if rng.random() < 0.5]
         for name, (low, high) in _RANGES.items():
             offered = range(channels if rng.random() < self.probabilities[name] else 0)
@@ -171,35 +158,40 @@ class RandAugmentd(Randomizable, Transform):
         params["noise"] = {channel: (value, int(rng.integers(2**31))) for channel, value in params["noise"].items()}
         return params
 
-    def _grid(self, warp: np.ndarray, sides: np.ndarray, device: torch.device) -> torch.Tensor:
-        """For `grid_sample`: positions from -1 to 1, last axis first. `affine_grid` would slow a batch by a sixth."""
-        columns = upload((2 * warp / sides[:, None])[::-1].T, device)
-        grid = upload(((2 * ((sides - self.size) // 2) + self.size) / sides - 1)[::-1], device)[None]
-        for column, side in zip(columns, self.size.tolist(), strict=True):
+    def _grid(self, warps: np.ndarray, sides: np.ndarray, device: torch.device) -> torch.Tensor:
+        """For `grid_sample`, which wants positions from -1 to 1, last axis first."""
+        columns = upload((2 * warps / sides[:, None])[:, ::-1].transpose(0, 2, 1), device)
+        grid = upload(((2 * ((sides - self.size) // 2) + self.size) / sides - 1)[::-1], device)
+        for axis, side in enumerate(self.size.tolist()):
             offsets = torch.arange(side, device=device) - (side - 1) / 2
-            grid = grid[..., None, :] + offsets[:, None] * column
+            shape = [len(warps), *(side if other == axis else 1 for other in range(len(sides))), len(sides)]
+            grid = grid + (offsets[:, None] * columns[:, None, axis]).view(shape)
         return grid
 
-    def _place(self, image: torch.Tensor, label: torch.Tensor, params: Mapping[str, Any]) -> list[torch.Tensor]:
-        """One sample's image and label, warped, cut to the patch and mirrored."""
-        sides = np.array(image.shape[1:])
-        if params["warp"] is None:
-            middle = (slice(None), *map(slice, (sides - self.size) // 2, (sides + self.size) // 2))
-            image = image[middle]
-            label = label[middle]
-        else:
-            grid = self._grid(params["warp"], sides, image.device)
-            image = F.grid_sample(image[None], grid, "bilinear", align_corners=False)[0]
-            label = F.grid_sample(label[None].float(), grid, "nearest", align_corners=False)[0].to(label.dtype)
-        if self.partners and 0 in params["flips"]:
-            label = self._swap_sides(label)
-        flips = [1 + axis for axis in params["flips"]]
-        return [image.flip(flips), label.flip(flips)] if flips else [image, label]
+    def _place(self, images: torch.Tensor, labels: torch.Tensor, params: Sequence[Any]) -> list[torch.Tensor]:
+        sides = np.array(images.shape[2:])
+        if len(sides) != len(self.size) or (sides < self.size).any():
+            raise SettingError(f"Patches of {sides.tolist()} cannot be cut to {self.size.tolist()}. Check patch_size.")
+        middle = (slice(None), *map(slice, (sides - self.size) // 2, (sides + self.size) // 2))
+        warped = [number for number, own in enumerate(params) if own["warp"] is not None]
+        grid = self._grid(np.array([params[n]["warp"] for n in warped]), sides, images.device) if warped else None
+        placed = []
+        for batch, mode in ((images, "bilinear"), (labels, "nearest")):
+            samples = [sample[middle] for sample in batch]
+            for place, number in enumerate(warped):  # sample by sample, since stacking the margins would cost more
+                assert grid is not None
+                moved = F.grid_sample(batch[number, None].float(), grid[place, None], mode, align_corners=False)
+                samples[number] = moved[0].to(batch.dtype)
+            flips = ([1 + axis for axis in own["flips"]] for own in params)
+            placed.append(torch.stack([s.flip(axes) if axes else s for s, axes in zip(samples, flips, strict=True)]))
+        return placed
 
-    def _swap_sides(self, label: torch.Tensor) -> torch.Tensor:
+    def _swap_sides(self, labels: torch.Tensor, params: Sequence[Any]) -> None:
         last = max(self.partners)
-        table = upload([self.partners.get(value, value) for value in range(last + 1)], label.device, np.int32)
-        return torch.where(label <= last, table[label.int().clamp(0, last)].to(label.dtype), label)
+        table = upload([self.partners.get(value, value) for value in range(last + 1)], labels.device, np.int32)
+        for label in (label for label, own in zip(labels, params, strict=True) if 0 in own["flips"]):
+            partner = table[label.int().clamp(0, last)].to(label.dtype)
+            label.copy_(torch.where(label <= last, partner, label))
 
     def _recolor(self, images: torch.Tensor, params: Sequence[Any]) -> None:
         effects: dict[str, Callable[[torch.Tensor, Any], torch.Tensor]] = {
@@ -222,13 +214,11 @@ class RandAugmentd(Randomizable, Transform):
         """Augment a batch. A sample's result depends on its own seed alone."""
         images = plain_tensor(data["image"])
         labels = plain_tensor(data["label"])
-        sides = list(images.shape[2:])
-        if len(sides) != len(self.size) or (sides < self.size).any():
-            raise SettingError(f"Patches of {sides} cannot be cut to {self.size.tolist()}. Check patch_size.")
         params = [self.draw(seed, images.shape[1]) for seed in seeds]
         with full_precision(images.device):
-            placed = [self._place(*sample) for sample in zip(images.float(), labels, params, strict=True)]
-            images, labels = map(torch.stack, zip(*placed, strict=True))
+            images, labels = self._place(images.float(), labels, params)
+            if self.partners:
+                self._swap_sides(labels, params)
             self._recolor(images, params)
         return {**data, "image": images, "label": labels}
 
