@@ -91,9 +91,10 @@ def run(arguments: argparse.Namespace) -> int:
     from monai_ext.reports.wording import counted, figure, misses_in_words
     from monai_ext.utils.paths import existing_path
 
-    paths = [existing_path(name, getattr(arguments, name)) for name in ("predictions", "truth")]
+    predictions = existing_path("predictions", arguments.predictions)
+    truth = existing_path("truth", arguments.truth)
     images = arguments.images and existing_path("--images", arguments.images)
-    sources = find_sources(paths[0], paths[1], _kind(arguments), images)
+    sources = find_sources(predictions, truth, _kind(arguments), images)
     if sources.kind == LABELS:
         scored = score_labels(sources, scorer := _label_scorer(arguments, sources), arguments.missing)
     else:
@@ -106,7 +107,7 @@ def run(arguments: argparse.Namespace) -> int:
         count = f"{len(scored.failures)} of {len(scored.failures) + len(scored.cases)} cases"
         lines = failure_lines(scored)
         print(f"Error: {count} cannot be scored, so there are no means:", *lines, sep="\n  - ", file=sys.stderr)
-        hint = " For cases without a prediction, see --missing." * bool(scored.failures.keys() & scored.missing)
+        hint = " For cases without a prediction, see --missing." if scored.failures.keys() & scored.missing else ""
         print(f"Fix them.{hint} The other cases' scores are in {arguments.output}.", file=sys.stderr)
         return 1
     shown = [key for key in ("dice", "hd95", "surface_dice", "lesion_f1", "psnr", "ssim") if key in scored.means]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,18 +15,17 @@ from monai_ext.evaluation.placing import Side, read_pair
 from monai_ext.evaluation.sources import Pair
 from monai_ext.io.geometry import Grid
 from monai_ext.io.structures import Box, Structure, name_key
-from monai_ext.metrics.base import mean_of_known
 from monai_ext.metrics.lesions import lesion_counts
-from monai_ext.metrics.overlap import MISS_COUNTS, misses_from_totals, scores_from_totals
-from monai_ext.metrics.surface import around, boundary_scores, long_axes
+from monai_ext.metrics.surface import around, boundary_scores
 
-LESION_COUNTS = ("lesion_tp", "lesion_fp", "lesion_fn")
-COUNTS = (*LESION_COUNTS, *MISS_COUNTS)  # which are summed, where scores are averaged
 THRESHOLD_HINT = "Give --threshold 0 for masks or instance numbers, or --threshold 127 for 8-bit probabilities."
 
 
 class Record(NamedTuple):
-    """What is measured of one label in one case. The defaults are those of a label that is in neither map."""
+    """What is measured of one label in one case, as `label_records` takes it, and whether the scan has a pixel size.
+
+    The defaults are those of a label that is in neither map.
+    """
 
     common: int = 0
     predicted: int = 0
@@ -51,20 +49,18 @@ class LabelCase(NamedTuple):
     notes: list[str]
 
 
-def mask_in(box: Box, structures: Sequence[Structure]) -> np.ndarray:
-    """The union of some structures, within a box."""
+def _within(box: Box, other: Box) -> Box:
+    """The part of an array over the `other` box that lies in `box`."""
+    return tuple(slice(max(0, a.start - b.start), max(0, a.stop - b.start)) for a, b in zip(box, other, strict=True))
+
+
+def _mask_in(box: Box, structures: Sequence[Structure]) -> np.ndarray:
+    """The union of some structures within a box, with the axes reversed, as the voxels lie in memory."""
     whole = np.zeros([part.stop - part.start for part in box], bool, order="F")
-    for own, mask in (piece for item in structures for piece in item.pieces):
-        shared = [(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(own, box, strict=True)]
-        if all(start < stop for start, stop in shared):
-            there, here = (
-                tuple(
-                    slice(start - part.start, stop - part.start) for (start, stop), part in zip(shared, x, strict=True)
-                )
-                for x in (box, own)
-            )
-            whole[there] |= mask[here]
-    return whole
+    for item in structures:
+        for own, mask in item.pieces:
+            whole[_within(own, box)] |= mask[_within(box, own)]
+    return whole.T
 
 
 @dataclass
@@ -112,43 +108,15 @@ class LabelScorer:
         sides = case.pred.get(label, ()), case.truth.get(label, ())
         if not (box := around(own for side in sides for item in side for own, _ in item.pieces)):
             return Record()
-        masks = [mask_in(box, side) for side in sides]
-        if case.ignored:
-            is_scored = ~mask_in(box, case.ignored)
-            masks = [mask & is_scored for mask in masks]
-        axes = long_axes(case.grid.shape)[::-1]  # reversed, as the voxels lie in memory
-        spacing = case.grid.spacing
-        pred, truth = (mask.T.reshape([mask.shape[axis] for axis in axes]) for mask in masks)
-        common, predicted, true = (int(np.count_nonzero(mask)) for mask in (pred & truth, pred, truth))
-        scan_shape = [case.grid.shape[axis] for axis in axes]
-        surface = boundary_scores(pred, truth, [spacing[axis] for axis in axes], self.tolerance, scan_shape)
+        is_scored = ~_mask_in(box, case.ignored)
+        pred, truth = (_mask_in(box, side) & is_scored for side in sides)
+        counts = map(np.count_nonzero, (pred & truth, pred, truth))
+        grid = case.grid
+        surface = boundary_scores(pred, truth, grid.spacing[::-1], self.tolerance, grid.shape[::-1])
         lesions = lesion_counts(pred, truth, self.lesion_iou)
-        return Record(common, predicted, true, math.prod(spacing) / 1000, *surface, *lesions, case.grid.is_placed)
+        return Record._make([*counts, math.prod(grid.spacing) / 1000, *surface, *lesions, grid.is_placed])
 
     def __call__(self, pair: Pair) -> tuple[dict[str, Record], list[str]]:
         """The records of the labels that the case has, and the notes on its files."""
         case = self.read(pair)
         return {label: self._record(case, label) for label in {**case.truth, **case.pred}}, case.notes
-
-
-def scores_by_label(cases: Sequence[Mapping[str, Record]], labels: Sequence[str]) -> dict[str, np.ndarray]:
-    """Each kind of score as (cases, labels)."""
-    records = np.array([[case.get(label, Record()) for label in labels] for case in cases], np.float64)
-    records = records.reshape(len(cases), len(labels), len(Record._fields)).transpose(0, 2, 1)
-    scores = scores_from_totals(records[:, :3], records[:, 3])
-    scores |= {"hd95": records[:, 4], "surface_dice": records[:, 5]}
-    found, invented, missed = records[:, 6:9].transpose(1, 0, 2)
-    with np.errstate(invalid="ignore"):
-        scores["lesion_f1"] = 2 * found / (2 * found + invented + missed)
-    scores |= dict(zip(LESION_COUNTS, (x.astype(int) for x in (found, invented, missed)), strict=True))
-    return scores | misses_from_totals(records[:, :3])
-
-
-def flattened(scores: Mapping[str, np.ndarray], labels: Sequence[str]) -> dict[str, float]:
-    """Turn each (labels,) into one entry per label, after its mean over the labels or, for counts, its sum."""
-    flat = {}
-    for kind, values in scores.items():
-        if not kind.endswith("volume"):
-            flat[kind] = (values.sum() if kind in COUNTS else mean_of_known(values)).item()
-        flat |= {sys.intern(f"{kind}_{label}"): value for label, value in zip(labels, values.tolist(), strict=True)}
-    return flat

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from monai_ext.cases.description import parse_labels, parse_regions
-from monai_ext.cases.problems import Problem
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.evaluation.sources import Sources
 from monai_ext.io import nifti
@@ -44,7 +43,7 @@ class LabelNames:
 
     def __post_init__(self) -> None:
         self._by_key = {name_key(name): name for name in self.members}
-        self._by_value = defaultdict[int, list[str]](list)
+        self._by_value = defaultdict(list)
         for name, values in self.members.items():
             for value in values:
                 self._by_value[value].append(name)
@@ -55,7 +54,7 @@ class LabelNames:
         if item.value is None or not (by_value or item.name == f"label_{item.value}"):
             return []
         value = self.aliases.get(item.value, item.value)
-        return self._by_value.get(value) or [f"label_{value}"] * (not self.is_declared)
+        return self._by_value.get(value) or ([] if self.is_declared else [f"label_{value}"])
 
     def label_of_white(self, items: Sequence[Structure]) -> str | None:
         """The only label, if a label map has only `WHITE`, and that value means nothing else."""
@@ -74,7 +73,7 @@ class LabelNames:
         recognize(items, self.members)
         named = [(item, self._by_key.get(name_key(item.name))) for item in items]
         by_value = is_plain and all(name is None or item.value in self.members[name] for item, name in named)
-        groups = defaultdict[str, list[Structure]](list)
+        groups = defaultdict(list)
         unknown = []
         for item in items:
             for label in (labels := self._labels_of(item, by_value)):
@@ -85,7 +84,7 @@ class LabelNames:
 
 
 def _declared(labels: Any, painted: Any = None) -> LabelNames:
-    (table, ignore) = parse_labels(labels)
+    table, ignore = parse_labels(labels)
     regions = parse_regions(labels, painted)
     plain = {name: [value] for name, value in table.as_dict().items() if value}
     return LabelNames(regions.members if regions else plain, ignore)
@@ -148,8 +147,7 @@ def _from_label_files(sources: Sources) -> LabelNames:
                 f'{{{next(iter(values))!r}: 1}}".'
             )
         listed = abbreviate([f"{' or '.join(map(str, numbers))} is {name}" for name, numbers in members.items()])
-        text = f"In the label maps that have no names, {listed}. If that is wrong, give --labels."
-        sources.notes.append(Problem(None, text))
+        sources.note(f"In the label maps that have no names, {listed}. If that is wrong, give --labels.")
     return LabelNames(members, is_declared=False, is_assumed=has_unnamed and len(values) > 1)
 
 

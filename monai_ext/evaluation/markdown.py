@@ -6,15 +6,14 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from monai_ext.reports.wording import figure
+from monai_ext.reports.wording import as_shown, figure
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 
 
 def text(value: Any) -> str:
     """On one line. An underscore within a word means nothing, and is left readable."""
-    shown = "" if value is None else figure(value) if isinstance(value, float) else str(value)
-    return _MARKUP.sub(r"\\\g<0>", " ".join(shown.split()))
+    return _MARKUP.sub(r"\\\g<0>", " ".join(as_shown(value).split()))
 
 
 def heading(title: str, level: int = 2) -> str:

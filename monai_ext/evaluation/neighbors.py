@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, TextIO
 
 import numpy as np
 import torch
@@ -27,11 +27,31 @@ _LOG_SECONDS = 15
 logger = logging.getLogger(__name__)
 
 
+def _read_names(path: Path, count: int) -> list[str]:
+    """The names of the `count` rows of a `.npy` file: from the `.csv` of the same stem, or else their numbers."""
+    numbers = list(map(str, range(count)))
+    if not (table := path.with_suffix(".csv")).is_file():
+        return numbers
+    header, body = read_table(table, ["name"], ["row"]) or ([], [])
+    keys = list(map(column_key, header))
+    if keys.count("name") != 1 or len(body) != count:
+        raise DataError(f"{table} must have one column `name`, and the {count} rows of {path.name}.")
+    names = []
+    for number, (line, cells) in zip(numbers, body, strict=True):
+        row = dict(zip(keys, cells, strict=True))
+        if row.get("row", number) != number:
+            raise DataError(f"{table}, line {line} must have {number} as its `row`. Keep the rows in their order.")
+        if not row["name"]:
+            raise DataError(f"{table}, line {line} has no `name`. Give each row one.")
+        names.append(row["name"])
+    return names
+
+
 class Embeddings:
     """The rows of a `.npy` file, which stay on the disk.
 
     Attributes:
-        names: from the `.csv` of the same stem, if there is one; else the rows' numbers.
+        names: one for each row.
         threshold: the model's, if inference has left it beside them.
     """
 
@@ -39,8 +59,8 @@ class Embeddings:
         places = (source, source / "embeddings.npy", source / "predictions" / "embeddings.npy")
         if (path := next(filter(Path.is_file, places), None)) is None:
             raise DataError(f"{source} has no embeddings.npy. Run the embedding bundle's inference.json first.")
+        self.path = path
         try:
-            self.path = path
             self._rows = np.lib.format.open_memmap(path, "r")
         except Exception as error:  # a damaged header makes NumPy raise many kinds
             raise DataError(f"{path} is not a whole .npy file of numbers ({error}). Save it with np.save.") from error
@@ -48,33 +68,12 @@ class Embeddings:
         dtype = self._rows.dtype
         if len(shape) != 2 or dtype.kind not in "fiu" or shape[0] < 2 or not 0 < shape[1] <= MAX_SIZE:
             raise DataError(f"{path} holds {shape} of {dtype}. Give two rows or more, of up to {MAX_SIZE} numbers.")
-        self.names = self._read_names(path.with_suffix(".csv"))
-        self.threshold = self._read_threshold(path.with_name("threshold.json")) if path.stem == "embeddings" else None
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def _read_names(self, table: Path) -> list[str]:
-        if not table.is_file():
-            return [str(number) for number in range(len(self))]
-        header, body = read_table(table, ["name"], ["row"]) or ([], [])
-        keys = list(map(column_key, header))
-        if keys.count("name") != 1 or len(body) != len(self):
-            raise DataError(f"{table} must have one column `name`, and the {len(self)} rows of {self.path.name}.")
-        name = keys.index("name")
-        for number, (line, cells) in enumerate(body):
-            if "row" in keys and cells[keys.index("row")] != str(number):
-                raise DataError(f"{table}, line {line} must have {number} as its `row`. Keep the rows in their order.")
-            if not cells[name]:
-                raise DataError(f"{table}, line {line} has no `name`. Give each row one.")
-        return [cells[name] for _, cells in body]
-
-    @staticmethod
-    def _read_threshold(path: Path) -> float | None:
-        if not path.is_file():
-            return None
-        content = read_json(path)
-        return settings.number(f"The value in {path}", content.get("value") if isinstance(content, dict) else content)
+        self.names = _read_names(path, shape[0])
+        self.threshold = None
+        if path.stem == "embeddings" and (record := path.with_name("threshold.json")).is_file():
+            content = read_json(record)
+            value = content.get("value") if isinstance(content, dict) else content
+            self.threshold = settings.number(f"The value in {record}", value)
 
     def tile(self, first: int) -> torch.Tensor:
         """The rows from `first` on, at unit length."""
@@ -86,69 +85,60 @@ class Embeddings:
         return rows.float()
 
 
-class Search:
-    """Compares every row with every other. Memory holds a few tiles, and some numbers for each row.
+def _linked(groups: np.ndarray, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Each row's group, once the groups of the `rows` are joined with those of the `others`, pair by pair."""
+    ends = groups[np.stack([rows, others])]
+    if not (ends := ends[:, ends[0] != ends[1]]).size:
+        return groups
+    links = coo_array((np.ones(ends.shape[1], bool), ends), shape=(len(groups), len(groups)))
+    return connected_components(links, directed=False)[1][groups]
 
-    Attributes:
-        groups: for each row, a number that it shares with those that a chain of duplicates links it to.
+
+def _search(embeddings: Embeddings, first: int, count: int, groups: np.ndarray, limit: float) -> tuple[Any, Any]:
+    """The cosines and the numbers of the `count` nearest, for the tile of rows from `first` on.
+
+    Rows with a cosine of `limit` or more get one number in `groups`, which is changed in place.
     """
-
-    def __init__(self, embeddings: Embeddings, count: int, duplicates: float) -> None:
-        self.embeddings = embeddings
-        self.count = min(count, len(embeddings) - 1)
-        self.limit = duplicates - _ROUNDING
-        self.groups = np.arange(len(embeddings))
-
-    def _link(self, cosines: torch.Tensor, first: int, other: int) -> None:
-        rows, columns = np.nonzero(cosines.numpy() >= self.limit)
-        ends = np.stack([self.groups[first + rows], self.groups[other + columns]])
-        if (ends := ends[:, ends[0] != ends[1]]).size:
-            links = coo_array((np.ones(ends.shape[1], bool), ends), shape=(len(self.groups),) * 2)
-            self.groups = connected_components(links, directed=False)[1][self.groups]
-
-    def tiles(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """For each tile of rows: the first one's number, and their neighbors' cosines and numbers, nearest first."""
-        starts = range(0, len(self.embeddings), _TILE)
-        for first in starts:
-            own = self.embeddings.tile(first)
-            best = own[:, :0]
-            numbers = own[:, :0].long()
-            for other in starts:
-                cosines = own @ self.embeddings.tile(other).T
-                if other == first:
-                    cosines.fill_diagonal_(-torch.inf)
-                near, places = cosines.topk(min(self.count, cosines.shape[1]))
-                if other >= first and near.max() >= self.limit:
-                    self._link(cosines, first, other)
-                best, order = torch.cat([best, near], 1).sort(dim=1, descending=True, stable=True)
-                best = best[:, : self.count]
-                numbers = torch.cat([numbers, places + other], 1).gather(1, order[:, : self.count])
-            yield first, best.clamp(-1, 1).double().numpy(), numbers.numpy()
+    own = embeddings.tile(first)
+    best = own[:, :0]
+    numbers = best.long()
+    for other in range(0, len(groups), _TILE):
+        cosines = own @ embeddings.tile(other).T
+        if other == first:
+            cosines.fill_diagonal_(-torch.inf)
+        near, places = cosines.topk(min(count, cosines.shape[1]))
+        if other >= first and near.max() >= limit:
+            rows, columns = np.nonzero(cosines.numpy() >= limit)
+            groups[:] = _linked(groups, first + rows, other + columns)
+        best, order = torch.cat([best, near], 1).sort(dim=1, descending=True, stable=True)
+        best = best[:, :count]
+        numbers = torch.cat([numbers, places + other], 1).gather(1, order[:, :count])
+    return best.clamp(-1, 1).double().numpy(), numbers.numpy()
 
 
-def _write_nearest(path: Path, search: Search) -> tuple[np.ndarray, np.ndarray]:
-    """Return the cosine and the number of each row's nearest."""
-    names = search.embeddings.names
-    threshold = search.embeddings.threshold
+def _write_nearest(file: TextIO, embeddings: Embeddings, count: int, limit: float) -> tuple[np.ndarray, list[Any]]:
+    """Write `neighbors.csv`. Return each row's group of duplicates, and the name and the cosine of its nearest."""
+    names = embeddings.names
+    threshold = embeddings.threshold
+    groups = np.arange(len(names))
+    nearest = []
     logged = time.monotonic()
-    highest = np.zeros(len(names))
-    nearest = np.zeros(len(names), np.int64)
-    with open(path, "w", encoding="utf-8", newline="") as file:
-        file.write(csv_line(["name", "rank", "neighbor", "cosine", *([] if threshold is None else ["same"])]))
-        for first, cosines, numbers in search.tiles():
-            done = first + len(cosines)
-            highest[first:done] = cosines[:, 0]
-            nearest[first:done] = numbers[:, 0]
-            for (row, rank), cosine in np.ndenumerate(cosines):
-                same = [] if threshold is None else [int(cosine > threshold)]
-                file.write(csv_line([names[first + row], rank + 1, names[numbers[row, rank]], round(cosine, 6), *same]))
-            if time.monotonic() - logged > _LOG_SECONDS:
-                logged = time.monotonic()
-                logger.info("Searching: %d of %d", done, len(names))
-    return highest, nearest
+    file.write(csv_line(["name", "rank", "neighbor", "cosine", *([] if threshold is None else ["same"])]))
+    for first in range(0, len(names), _TILE):
+        cosines, numbers = _search(embeddings, first, min(count, len(names) - 1), groups, limit)
+        for (row, rank), cosine in np.ndenumerate(cosines):
+            neighbor = names[numbers[row, rank]], round(cosine, 6)
+            same = [] if threshold is None else [int(cosine > threshold)]
+            file.write(csv_line([names[first + row], rank + 1, *neighbor, *same]))
+            if rank == 0:
+                nearest.append(neighbor)
+        if time.monotonic() - logged > _LOG_SECONDS:
+            logged = time.monotonic()
+            logger.info("Searching: %d of %d", len(nearest), len(names))
+    return groups, nearest
 
 
-def write_neighbors(source: Path, output: Path, count: int = 5, duplicates: float = 0.99) -> str:
+def write_neighbors(source: Path, output: Path, count: int, duplicates: float) -> str:
     """Write `neighbors.csv` and `duplicates.csv`, and return a summary.
 
     Args:
@@ -158,19 +148,19 @@ def write_neighbors(source: Path, output: Path, count: int = 5, duplicates: floa
         duplicates: the cosine from which two rows are duplicates.
     """
     count = int(settings.number("--count", count, 1, MAX_COUNT))
-    search = Search(Embeddings(source), count, settings.number("--duplicates", duplicates, -1, 1))
-    names = search.embeddings.names
-    numbers: dict[int, int] = {}
+    limit = settings.number("--duplicates", duplicates, -1, 1) - _ROUNDING
+    embeddings = Embeddings(source)
+    names = embeddings.names
     with atomic_folder(output) as folder:
-        highest, nearest = _write_nearest(folder / "neighbors.csv", search)
-        members = np.flatnonzero(np.bincount(search.groups)[search.groups] > 1)
-        groups = np.array([numbers.setdefault(group, len(numbers) + 1) for group in search.groups[members]], int)
+        with open(folder / "neighbors.csv", "w", encoding="utf-8", newline="") as file:
+            groups, nearest = _write_nearest(file, embeddings, count, limit)
+        members = np.flatnonzero(np.bincount(groups)[groups] > 1)
+        distinct, numbers = np.unique(groups[members], return_inverse=True)
         with open(folder / "duplicates.csv", "w", encoding="utf-8", newline="") as file:
             file.write(csv_line(["group", "name", "nearest", "cosine"]))
-            for place in np.argsort(groups, kind="stable"):
-                row = members[place]
-                file.write(csv_line([groups[place], names[row], names[nearest[row]], round(highest[row], 6)]))
+            for number, row in sorted(zip(numbers + 1, members, strict=True)):
+                file.write(csv_line([number, names[row], *nearest[row]]))
     return (
         f"Of {len(names):,} embeddings, {len(members):,} have a duplicate at a cosine of {duplicates:g} or more, in "
-        f"{counted(len(numbers), 'group')}. neighbors.csv and duplicates.csv are in {output}."
+        f"{counted(len(distinct), 'group')}. neighbors.csv and duplicates.csv are in {output}."
     )

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from monai_ext.cases.names import is_label_name, words
 from monai_ext.cases.pairing import dicom_labels
-from monai_ext.cases.problems import Problem
-from monai_ext.errors import abbreviate
 from monai_ext.io.dicom import folders as dicom
 from monai_ext.io.formats import files_of, list_images
 from monai_ext.io.planes import is_plane, list_scans
@@ -36,17 +34,14 @@ class Item(NamedTuple):
     path: Path
 
 
-class Pairing(NamedTuple):
-    """By the name of a case, the items that fit it. `loose` are the cases whose item only begins with their name."""
-
-    found: dict[str, list[Item]]
-    loose: list[str]
-    spare: list[Item]
-
-
 def _key(name: str) -> Key:
     """The words of a name, without those that say what the file is."""
     return words(_ROLES.sub(" ", casefold(safe_name(name))))
+
+
+def _is_named_as(path: Path, folder: Path) -> bool:
+    """Whether a file's name says no more than its folder's, apart from what the file is."""
+    return _key(stem(path)) in ((), _key(folder.name))
 
 
 def _label_files(folder: Path) -> list[Path]:
@@ -58,84 +53,68 @@ def _label_files(folder: Path) -> list[Path]:
 def _labels_of_case(folder: Path) -> Path | None:
     """The labels in a case's folder: its one label file, its inner folder of masks, or itself as a folder of masks."""
     files = _label_files(folder)
-    own = _key(folder.name)
-    named = [path for path in files if is_label_name(path) and _key(stem(path)) in ((), own)]
+    named = [path for path in files if is_label_name(path) and _is_named_as(path, folder)]
     named += [path for path in visible(folder) if path.is_dir() and is_label_name(path) and _label_files(path)]
     if len(named) == 1:
         return named[0]
-    if len(files) == 1 and (is_plane(files[0]) or _key(stem(files[0])) in ((), own)):
+    if len(files) == 1 and (is_plane(files[0]) or _is_named_as(files[0], folder)):
         return files[0]
     return folder if files else None
 
 
-def _unread(folder: Path, items: Sequence[Item]) -> Iterator[Problem]:
+def unread(folder: Path, items: Sequence[Item]) -> list[str]:
+    """The names of a folder's entries that may be data, and belong to none of the `items`."""
     used = {file for item in items for file in (*item.path.parents, item.path, *files_of(item.path))}
-    if names := [path.name for path in visible(folder) if path not in used and not _NOT_DATA.search(path.name)]:
-        yield Problem(None, f"{folder} has entries that are not read: {abbreviate(names)}.")
+    return [path.name for path in visible(folder) if path not in used and not _NOT_DATA.search(path.name)]
 
 
-def label_items(folder: Path, notes: list[Problem]) -> list[Item]:
+def label_items(folder: Path) -> list[Item]:
     """A folder's label files, and the labels in each of its folders under that folder's name."""
-    items = [Item(stem(path), path) for path in _label_files(folder)]
-    items += [
-        Item(inner.name, path) for inner in visible(folder) if inner.is_dir() and (path := _labels_of_case(inner))
-    ]
-    notes += _unread(folder, items)
-    return items
+    files = [Item(stem(path), path) for path in _label_files(folder)]
+    return files + [Item(own.name, path) for own in visible(folder) if own.is_dir() and (path := _labels_of_case(own))]
 
 
-def _images_under(folder: Path, prefix: str, depth: int) -> Iterator[Item]:
+def image_items(folder: Path, parts: tuple[str, ...] = ()) -> list[Item]:
+    """All images and volumes under a folder, whose own name has these `parts`. Frames are named `<clip>/<frame>`."""
     files = list_images(folder)
-    if prefix and len(files) == 1 and (files[0] == folder or _key(stem(files[0])) in ((), _key(folder.name))):
-        yield Item(prefix.removesuffix("/"), files[0])
-        return
-    yield from (Item(prefix + stem(path), path) for path in files)
-    for inner in visible(folder) if depth else ():
-        if inner.is_dir() and not (files == [folder] and dicom.claims(inner)):
-            yield from _images_under(inner, f"{prefix}{inner.name}/", depth - 1)
-
-
-def image_items(folder: Path, notes: list[Problem]) -> list[Item]:
-    """All images and volumes under a folder. Those in its folders are named `<clip>/<frame>`."""
-    items = list(_images_under(folder, "", MAX_DEPTH))
-    notes += _unread(folder, items)
+    if parts and len(files) == 1 and (files[0] == folder or _is_named_as(files[0], folder)):
+        return [Item("/".join(parts), files[0])]
+    items = [Item("/".join([*parts, stem(path)]), path) for path in files]
+    for inner in visible(folder):
+        if len(parts) < MAX_DEPTH and inner.is_dir() and not (files == [folder] and dicom.claims(inner)):
+            items += image_items(inner, (*parts, inner.name))
     return items
 
 
-def pair_names(names: Sequence[str], items: Sequence[Item]) -> Pairing:
+def _beginning(name: str, keys: Container[Key]) -> Key:
+    """The longest of the `keys` that a name begins with. Empty if a number follows, as that of a time point does."""
+    splits = _key(name), _key(_SCALE.sub(" ", name))
+    cuts = [(own[:end], own[end]) for own in splits for end in range(1, len(own)) if own[:end] in keys]
+    start, word = max(cuts, key=lambda cut: len("".join(cut[0])), default=((), ""))
+    return () if word.isdecimal() and word != _FIRST_CHANNEL else start
+
+
+def pair_names(names: Sequence[str], items: Sequence[Item]) -> tuple[dict[str, list[Item]], list[str]]:
     """Give each item to the case of its name. Words such as `seg` and `pred` do not count, nor does `_0000`.
 
     A case that gets none takes those whose name begins with its own and goes on with a word, as `a_x4` does for `a`.
     Only a scale needs no separator before it, as in `0001x4`.
+
+    Returns:
+        The items of each case that has any, and the cases whose items only begin with their name.
     """
     exact = {casefold(safe_name(name)): name for name in names}
-    by_key = defaultdict[Key, list[str]](list)
+    owners: dict[Key, str | None] = {}  # None for a key that several cases have
     for name in names:
-        by_key[_key(name)].append(name)
-    owners = {key: group[0] for key, group in by_key.items() if len(group) == 1}
-    pairing = Pairing({name: [] for name in names}, [], [])
-    longer = defaultdict[str, list[Item]](list)
+        key = _key(name)
+        owners[key] = None if key in owners else name
+    found = defaultdict(list)
+    longer = defaultdict(list)
     for item in items:
         key = _key(item.name)
-        channel_free = key[:-1] if key[-1:] == (_FIRST_CHANNEL,) and key not in by_key else key
-        splits = key, _key(_SCALE.sub(" ", item.name))
-        cuts = [(own[:end], own[end]) for own in splits for end in range(1, len(own)) if own[:end] in by_key]
-        start, word = max(cuts, key=lambda cut: len("".join(cut[0])), default=((), ""))
+        channel_free = key[:-1] if key[-1:] == (_FIRST_CHANNEL,) and key not in owners else key
         if owner := exact.get(casefold(safe_name(item.name))) or owners.get(channel_free):
-            pairing.found[owner].append(item)
-        elif start and start in owners and key not in by_key and not _is_a_number(word):
-            longer[owners[start]].append(item)
-        else:
-            pairing.spare.append(item)
-    for name, group in longer.items():
-        if pairing.found[name]:
-            pairing.spare.extend(group)
-        else:
-            pairing.found[name] = group
-            pairing.loose.append(name)
-    return pairing
-
-
-def _is_a_number(word: str) -> bool:
-    """Such as a time point's, which makes it another case."""
-    return word.isdecimal() and word != _FIRST_CHANNEL
+            found[owner].append(item)
+        elif key not in owners and (start := _beginning(item.name, owners)) and (owner := owners[start]):
+            longer[owner].append(item)
+    return longer | found, [name for name in longer if name not in found]

@@ -37,8 +37,8 @@ def _in_plane(grid: Grid) -> tuple[list[int], list[float]]:
 
 def _is_same_plane(own: Grid, grid: Grid) -> bool:
     """Whether both are one 2D image, stored along other axes or without its pixel size."""
-    (sides, sizes) = _in_plane(own)
-    (their_sides, their_sizes) = _in_plane(grid)
+    sides, sizes = _in_plane(own)
+    their_sides, their_sizes = _in_plane(grid)
     if len(sides) != 2 or sides != their_sides:
         return False
     return not (own.is_placed and grid.is_placed) or (own.shape != grid.shape and np.allclose(sizes, their_sizes))
@@ -75,9 +75,9 @@ def _read(path: Path | None, grid: Grid, reference: Path, threshold: float | Non
     return Side(split_label_map(volume.array[0], nifti.label_names(path)), list(volume.grid.notes), True)
 
 
-def _own_grid(path: Path | None) -> Grid | None:
-    """None for contours and DICOM segments, which lie on their image's."""
-    files = [] if path is None else [path] if path.is_file() else list_labels(path)
+def _own_grid(path: Path) -> Grid | None:
+    """The grid of some labels; None for contours and DICOM segments, which lie on their image's."""
+    files = [path] if path.is_file() else list_labels(path)
     return next((grid_of(file) for file in files if not (is_dicom(file) and named_structures(file) is not None)), None)
 
 
@@ -95,18 +95,19 @@ def _holding(grid: Grid, other: Grid, path: Path) -> Grid:
 def _grids(pair: Pair) -> Iterator[tuple[Grid, Path]]:
     """The grids that a case may lie on, the likeliest first, each with its file."""
     true = _own_grid(pair.truth)
-    predicted = _own_grid(pair.pred)
-    is_whole = true is not None and (pair.truth.is_dir() or named_structures(pair.truth) is None)
-    if true and is_whole and true.is_placed:
-        yield true, pair.truth
+    predicted = _own_grid(pair.pred) if pair.pred else None
+    may_be_cropped = pair.truth.is_file() and named_structures(pair.truth) is not None
+    settled = true if true and true.is_placed and not may_be_cropped else None
+    if settled:
+        yield settled, pair.truth
     if pair.image:
         yield grid_of(pair.image), pair.image
-    if predicted and pair.pred and predicted.is_placed and not (true and is_whole and true.is_placed):
+    if pair.pred and predicted and predicted.is_placed and not settled:
         yield predicted, pair.pred
-    if true and predicted and not is_whole:
+    if true and predicted and may_be_cropped:
         yield _holding(true, predicted, pair.truth), pair.truth
-    elif true or predicted:
-        yield true or predicted, pair.truth  # type: ignore[misc]
+    elif grid := true or predicted:
+        yield grid, pair.truth
 
 
 def read_pair(pair: Pair, threshold: float | None = None) -> tuple[Grid, Side, Side]:
@@ -123,10 +124,8 @@ def read_pair(pair: Pair, threshold: float | None = None) -> tuple[Grid, Side, S
             return grid, _read(pair.pred, grid, reference, threshold), _read(pair.truth, grid, reference)
         except DataError as error:
             errors.append(error)
-    raise (
-        errors[0]
-        if errors
-        else DataError(
-            f"{pair.truth} has no grid of its own. Give --images with the folder of the images that it was drawn on."
-        )
+    if errors:
+        raise errors[0]
+    raise DataError(
+        f"{pair.truth} has no grid of its own. Give --images with the folder of the images that it was drawn on."
     )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,37 +14,21 @@ from monai_ext.errors import DataError, abbreviate
 from monai_ext.evaluation import markdown
 from monai_ext.evaluation.last_weights import TrainedRun
 from monai_ext.evaluation.launching import Bundle
-from monai_ext.evaluation.results import (
-    OPTIONS,
-    Results,
-    common_options,
-    length_unit,
-    miss_columns,
-    read_results,
-    split_columns,
-    write_results,
-)
+from monai_ext.evaluation.results import OPTIONS, Results, miss_counts, read_results, split_columns, write_results
+from monai_ext.evaluation.tables import Content, cases_in_words, caveats, conditions, score_tables
 from monai_ext.metrics.overlap import MISS_COUNTS
 from monai_ext.metrics.statistics import summarize_values
 from monai_ext.reports.misses import recounted
-from monai_ext.reports.wording import FEW_CASES, MISSES, PIXEL_UNITS, UNITS, UNKNOWN_DIAGONAL, counted, title_of
+from monai_ext.reports.wording import UNITS_BY_LENGTH, UNKNOWN_DIAGONAL, counted, title_of
 from monai_ext.utils.files import csv_text, json_text
 from monai_ext.utils.paths import safe_name
 
-WHOLE_CASE = "whole case"
+_TITLES = {"count": "Cases", "mean": "Mean", "std": "SD", "median": "Median", "interval": "95% interval"}
 _MOST_UNEQUAL = 1.25  # the steps of the longest run over those of the shortest, where a clock chose them
 _MAY_DIFFER = (
     *("output_dir", "dataset_dir", "cache_dir", "fold", "device", "distributed", "num_workers", "timeout"),
     *("time_limit", "checkpoint_interval", "epoch_length", "init_weights", "compile", "plan_sizes"),
 )
-
-
-class Fold(NamedTuple):
-    """One of the things that are pooled. `run` is None for scores that were given as they are."""
-
-    name: str
-    results: Results
-    run: TrainedRun | None
 
 
 def _names(sources: Sequence[Path]) -> list[str]:
@@ -78,22 +63,18 @@ def _as_given(source: Path) -> Results:
     return results
 
 
-def _lengths(runs: Sequence[TrainedRun]) -> dict[Path, int]:
-    """By folder, the steps of those runs that record them."""
-    return {run.folder: steps for run in runs if (steps := run.steps())}
-
-
-def _listed(lengths: Mapping[Path, int]) -> str:
+def _unequal_steps(runs: Collection[TrainedRun], ratio: float) -> str:
+    """The steps of each run that records them, if one made over `ratio` times those of another; otherwise empty."""
+    lengths = {run.folder: steps for run in runs if (steps := run.steps())}
+    if not lengths or max(lengths.values()) <= ratio * min(lengths.values()):
+        return ""
     return abbreviate([f"{steps:,} in {folder.name}" for folder, steps in lengths.items()], 10)
 
 
-def _check_patients(folds: Sequence[Fold]) -> None:
+def _check_patients(folds: Iterable[Results]) -> None:
     """A patient with cases in two folds has trained the model that scores either."""
-    homes = defaultdict[str, set[str]](set)
-    for fold in (fold for fold in folds if fold.run):
-        for patient in filter(None, fold.results.patients):
-            homes[patient].add(fold.name)
-    if spread := [patient for patient, names in homes.items() if len(names) > 1]:
+    counts = Counter(patient for results in folds for patient in dict.fromkeys(results.patients))
+    if spread := [patient for patient, count in counts.items() if patient and count > 1]:
         raise DataError(
             f"The patients of {abbreviate(spread)} have cases in several folds, so the scores would be optimistic. "
             "Train again on folds that keep each patient together, as `--split_file seeded` does."
@@ -102,15 +83,16 @@ def _check_patients(folds: Sequence[Fold]) -> None:
 
 def _check_alike(runs: Mapping[str, TrainedRun]) -> None:
     """What can be told before any evaluation."""
-    for field in ("task", "labels", "regions"):
-        values = [(run.folder, run.plan.get(field) or None) for run in runs.values()]
-        if other := next((folder for folder, value in values if value != values[0][1]), None):
-            raise DataError(f"{values[0][0]} and {other} differ in their {field}. Give the folds of one model.")
-    lengths = _lengths(list(runs.values()))
+    for before, run in itertools.pairwise(runs.values()):
+        for field in ("task", "labels", "regions"):
+            if (before.plan.get(field) or None) != (run.plan.get(field) or None):
+                raise DataError(
+                    f"{before.folder} and {run.folder} differ in their {field}. Give the folds of one model."
+                )
     is_timed = any(run.settings.get("train_time") for run in runs.values())
-    if is_timed and lengths and max(lengths.values()) > _MOST_UNEQUAL * min(lengths.values()):
+    if is_timed and (steps := _unequal_steps(runs.values(), _MOST_UNEQUAL)):
         raise DataError(
-            f"train_time gave the runs unequal numbers of steps ({_listed(lengths)}), so they are not folds of one "
+            f"train_time gave the runs unequal numbers of steps ({steps}), so they are not folds of one "
             "model. Train them with `monai-ext cross-validate` into a new output_dir, or summarize each by itself."
         )
     for run in runs.values():
@@ -132,8 +114,8 @@ def _remarks_on_runs(runs: Sequence[TrainedRun]) -> Iterator[str]:
     names = [name for name in dict.fromkeys(name for own in recorded for name in own) if name not in _MAY_DIFFER]
     if differing := [name for name in names if any(own.get(name) != recorded[0].get(name) for own in recorded)]:
         yield f"The runs were trained with different settings: {abbreviate(differing, 10)}."
-    if len(set((lengths := _lengths(runs)).values())) > 1:
-        yield f"The runs trained for unequal numbers of steps: {_listed(lengths)}."
+    if steps := _unequal_steps(runs, 1):
+        yield f"The runs trained for unequal numbers of steps: {steps}."
     for run in runs:
         if how := run.head_start():
             yield f"{run.folder} began with init_weights that know cases named as its own, which is optimistic: {how}."
@@ -143,120 +125,71 @@ def _remarks_on_runs(runs: Sequence[TrainedRun]) -> Iterator[str]:
         yield "The thresholds were chosen on these cases, so the scores are without them: no mask is cleared."
 
 
-def _remarks(folds: Sequence[Fold]) -> Iterator[str]:
-    yield from _remarks_on_runs([fold.run for fold in folds if fold.run])
-    yield from filter(None, (fold.results.gaps() for fold in folds))
-    for results in (fold.results for fold in folds if not fold.run):
-        if words := results.optimism():
-            yield f"The scores in {results.path} {words}."
-        yield from results.record.get("notes", ())
-    columns = [set(fold.results.scores) for fold in folds]
+def _remarks_on_scores(results: Collection[Results], given: Iterable[Results]) -> Iterator[str]:
+    """The notes on all `results`, and on those among them that were `given` as they are."""
+    yield from filter(None, map(Results.gaps, results))
+    for item in given:
+        if words := item.optimism():
+            yield f"The scores in {item.path} {words}."
+        yield from item.record.get("notes", ())
+    columns = [set(item.scores) for item in results]
     if partly := sorted(set.union(*columns) - set.intersection(*columns)):
         yield f"Only some of the runs have {abbreviate(partly)}, which are therefore of fewer cases."
-    if any(fold.results.has_unknown_distances() for fold in folds):
+    if any(map(Results.has_unknown_distances, results)):
         yield UNKNOWN_DIAGONAL
     if not any(columns):
         yield "These runs have no score for each case, so there are only those of each run."
 
 
-def _own_scores(results: Results) -> dict[str, Any]:
+def _own_scores(results: Results) -> Content:
     """A run's overall scores, some of which, such as an AUC, no case has by itself."""
-    settings = (*OPTIONS, "threshold")
-    record = recounted(results.record, results.scores, results.labels()) if results.record else {}
-    parts = split_columns(list(record))
-    numbers = {key: v for key, v in record.items() if isinstance(v, float) or v is None or key in MISS_COUNTS}
-    return {key: value for key, value in numbers.items() if parts[key][1] is None and key not in settings}
+    record = recounted(results.record, results.scores, results.labels())
+    keys = [
+        key for key, (_, label) in split_columns(record).items() if not label and key not in (*OPTIONS, "threshold")
+    ]
+    return {key: record[key] for key in keys if isinstance(record[key], float | None) or key in MISS_COUNTS}
 
 
-def _pooled(folds: Sequence[Fold]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """The content of `summary.json`, and the rows of `cases.csv`."""
-    results = [fold.results for fold in folds]
+def _rows(folds: Mapping[str, Results]) -> list[Content]:
+    """The rows of the pooled `cases.csv`; none if the runs have no score for each case."""
+    has_patients = any(any(results.patients) for results in folds.values())
+    rows = []
+    for run, results in folds.items():
+        for name, patient, *values in zip(results.names, results.patients, *results.scores.values(), strict=True):
+            row = {"case": name, "patient": patient} if has_patients else {"case": name}
+            rows.append({**row, "run": run, **dict(zip(results.scores, values, strict=True))})
+    return rows if any(results.scores for results in folds.values()) else []
+
+
+def _pooled_scores(results: Collection[Results], patients: Sequence[str]) -> Content:
+    """By column, the statistics of all cases together."""
     columns = {
         key: np.concatenate([item.scores.get(key, np.full(len(item.names), np.nan)) for item in results])
         for key in dict.fromkeys(key for item in results for key in item.scores)
     }
-    cases = [(fold.name, name) for fold in folds for name in fold.results.names] if columns else []
-    patients = [patient for item in results for patient in item.patients] if columns else []
-    rows = [
-        {"case": name, **({"patient": patient} if any(patients) else {}), "run": run}
-        | dict(zip(columns, values, strict=True))
-        for (run, name), patient, values in zip(
-            cases, patients, np.transpose(list(columns.values())).tolist(), strict=True
-        )
-    ]
-    scores = {
+    return {
         key: {"score": score, "label": label, **summarize_values(columns[key], patients)._asdict()}
-        | {kind: int(np.nansum(columns[name])) for kind, name in miss_columns(label).items() if name in columns}
-        for key, (score, label) in split_columns(list(columns)).items()
+        | {kind: int(np.nansum(counts)) for kind, counts in miss_counts(columns, label).items()}
+        for key, (score, label) in split_columns(columns).items()
         if score not in MISS_COUNTS
     }
-    runs = [
-        {"run": name, "source": str(item.path), "cases": len(item.names), "scores": _own_scores(item)}
-        for name, item, _ in folds
-    ]
-    people = len(set(patients) - {""}) + patients.count("") if any(patients) else None
-    about = {"cases": len(rows), "patients": people, **common_options(results), "length_unit": length_unit(results)}
-    return {**about, "notes": list(_remarks(folds)), "runs": runs, "scores": scores}, rows
 
 
-def _units(content: Mapping[str, Any]) -> Mapping[str, str]:
-    return PIXEL_UNITS if content["length_unit"] == "px" else UNITS
-
-
-def conditions(content: Mapping[str, Any]) -> list[str]:
-    """What the reader of a summary or a comparison must know of its scores and intervals."""
-    units = _units(content)
-    options = [f"{key} {content[key]} {units.get(key, '')}".strip() for key in OPTIONS if content.get(key) is not None]
-    count = content["patients"] or content["cases"]
-    rough = f"An interval from fewer than {FEW_CASES} independent cases holds the true mean less often than 95%."
-    lines = []
-    if options:
-        lines.append(f"Scored with {', '.join(options)}.")
-    if any(key.startswith("invented") for entry in content["scores"].values() for key in entry):
-        lines.append(MISSES)
-    if count < FEW_CASES:
-        lines.append(rough)
-    return lines
-
-
-def counted_misses(content: Mapping[str, Any]) -> list[str]:
-    """The keys under which the scores of a summary or a comparison count their misses."""
-    keys = (key for entry in content["scores"].values() for key in entry)
-    return list(dict.fromkeys(key for key in keys if key.startswith(MISS_COUNTS)))
-
-
-def score_tables(
-    content: Mapping[str, Any], header: Sequence[str], cells: Callable[[Any], Sequence[Any]]
-) -> Iterator[str]:
-    """For each kind of score in a summary or a comparison, a heading and a table with the `cells` of each label."""
-    kinds = defaultdict[str, list[Mapping[str, Any]]](list)
-    for entry in content["scores"].values():
-        kinds[entry["score"]].append(entry)
-    for kind, entries in kinds.items():
-        rows = ([entry["label"] or WHOLE_CASE, *cells(entry)] for entry in entries)
-        yield f"{markdown.heading(title_of(kind, _units(content)))}\n\n{markdown.table(['Label', *header], rows)}"
-
-
-def _markdown(summary: Mapping[str, Any]) -> list[str]:
+def _markdown(summary: Content) -> list[str]:
     """The title with the notes, and then the tables, the headline score's first."""
+    notes = summary["notes"]
+    if summary["cases"]:
+        unit = "patients" if summary["patients"] else "cases"
+        method = f"{cases_in_words(summary)}. Intervals are of the mean, by a bootstrap of the {unit}."
+        notes = [method, *caveats(summary), *notes]
     runs = summary["runs"]
-    unit = "patients" if summary["patients"] else "cases"
-    people = f" of {counted(summary['patients'], 'patient')}" if summary["patients"] else ""
-    lines = [f"{counted(summary['cases'], 'case')}{people}. Intervals are of the mean, by a bootstrap of the {unit}."]
-    misses = counted_misses(summary)
-
-    def cells(entry: Mapping[str, Any]) -> list[Any]:
-        figures = [entry[key] for key in ("count", "mean", "std", "median")]
-        return [*figures, markdown.interval(entry["low"], entry["high"]), *map(entry.get, misses)]
-
-    tables = score_tables(summary, ["Cases", "Mean", "SD", "Median", "95% interval", *map(title_of, misses)], cells)
-    keys = list(dict.fromkeys(key for run in runs for key in run["scores"]))
+    keys = dict.fromkeys(key for run in runs for key in run["scores"])
     by_run = markdown.table(
-        ["Run", "Cases", *(title_of(key, _units(summary)) for key in keys)],
+        ["Run", "Cases", *(title_of(key, UNITS_BY_LENGTH[summary["length_unit"]]) for key in keys)],
         ([run["run"], run["cases"], *map(run["scores"].get, keys)] for run in runs),
     )
-    notes = markdown.bullets((lines + conditions(summary)) * bool(summary["cases"]) + summary["notes"])
-    return [markdown.heading(f"Summary of {counted(len(runs), 'run')}", 1), notes, *tables, f"## Each run\n\n{by_run}"]
+    title = f"# Summary of {counted(len(runs), 'run')}"
+    return [title, markdown.bullets(notes), *score_tables(summary, _TITLES), f"## Each run\n\n{by_run}"]
 
 
 def summarize_runs(
@@ -273,15 +206,25 @@ def summarize_runs(
     named = dict(zip(_names(sources), sources, strict=True))
     runs = {name: TrainedRun(path) for name, path in named.items() if (path / "models" / "plan.json").is_file()}
     _check_alike(runs)
-    found = {name: _as_given(path) for name, path in named.items() if name not in runs}
-    for name, run in runs.items():
-        found[name] = run.last_results(
-            output / "runs" / safe_name(name), bundle_for(str(run.plan.get("task"))), settings
-        )
-    folds = [Fold(name, found[name], runs.get(name)) for name in named]
-    _refuse_overlaps({fold.name: fold.results.names for fold in folds if fold.results.scores})
-    _check_patients(folds)
-    summary, rows = _pooled(folds)
+    given = {name: _as_given(path) for name, path in named.items() if name not in runs}
+    evaluated = {
+        name: run.last_results(output / "runs" / safe_name(name), bundle_for(str(run.plan.get("task"))), settings)
+        for name, run in runs.items()
+    }
+    folds = {name: given.get(name) or evaluated[name] for name in named}
+    _refuse_overlaps({name: results.names for name, results in folds.items() if results.scores})
+    _check_patients(evaluated.values())
+    rows = _rows(folds)
+    patients = [row.get("patient", "") for row in rows]
+    summary = {
+        **conditions(folds.values(), patients),
+        "notes": [*_remarks_on_runs(list(runs.values())), *_remarks_on_scores(folds.values(), given.values())],
+        "runs": [
+            {"run": name, "source": str(results.path), "cases": len(results.names), "scores": _own_scores(results)}
+            for name, results in folds.items()
+        ],
+        "scores": _pooled_scores(folds.values(), patients),
+    }
     parts = _markdown(summary)
     tables = {"summary.csv": csv_text(list(summary["scores"].values())), "cases.csv": csv_text(rows)} if rows else {}
     texts = {**tables, "summary.md": markdown.document(parts), "summary.json": json_text(summary)}

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import io
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,33 +32,37 @@ _FRACTIONS = re.compile(r"(dice|iou|precision|recall|surface_dice|lesion_f1|f1|s
 _MAX_FRACTION = 1.001  # with room for rounding
 
 
-def clip_of(name: str) -> str:
-    """Of a frame, which is called `<clip>/<frame>`. Any other case is a clip by itself."""
-    return name.rpartition("/")[0] or name
-
-
-def clip_means(names: Sequence[str], values: np.ndarray) -> tuple[list[str], np.ndarray]:
-    """The clips, and the means of their frames' `values`, which are (frames, ...)."""
-    frames: dict[str, list[int]] = {}
+def frames_by_clip(names: Iterable[str]) -> dict[str, list[int]]:
+    """The numbers of each clip's cases. Frames are called `<clip>/<frame>`, and any other case is a clip by itself."""
+    frames = defaultdict(list)
     for number, name in enumerate(names):
-        frames.setdefault(clip_of(name), []).append(number)
-    return list(frames), np.array([mean_of_known(values[numbers]) for numbers in frames.values()])
+        frames[name.rpartition("/")[0] or name].append(number)
+    return frames
 
 
-def split_columns(columns: Sequence[str]) -> dict[str, tuple[str, str | None]]:
+def _repeated(names: Iterable[str]) -> str:
+    """Those that occur several times, for a message; empty if none does."""
+    return abbreviate([name for name, count in Counter(names).items() if name and count > 1])
+
+
+def split_columns(columns: Collection[str]) -> dict[str, tuple[str, str | None]]:
     """Each column's score and label, as in `dice_liver`. The label is None for a column of the whole case."""
-    labels = {column.removeprefix("dice_") for column in columns if column.startswith("dice_")}
     parts: dict[str, tuple[str, str | None]] = {}
     for column in columns:
-        cuts = [at for at, letter in enumerate(column) if letter == "_" and column[at + 1 :] in labels]
-        cuts = [at for at in cuts if column[:at] in columns or column[:at].endswith("volume")]
-        parts[column] = (column[: cuts[0]], column[cuts[0] + 1 :]) if cuts else (column, None)
+        cuts = ((column[:at], column[at + 1 :]) for at, letter in enumerate(column) if letter == "_")
+        fitting = (
+            (score, label)
+            for score, label in cuts
+            if f"dice_{label}" in columns and (score in columns or score.endswith("volume"))
+        )
+        parts[column] = next(fitting, (column, None))
     return parts
 
 
-def miss_columns(label: str | None) -> dict[str, str]:
-    """By their kind, the columns that count the misses of a `label`, or with None of the whole case."""
-    return {kind: kind if label is None else f"{kind}_{label}" for kind in MISS_COUNTS}
+def miss_counts(columns: Mapping[str, np.ndarray], label: str | None) -> dict[str, np.ndarray]:
+    """By their kind, those of the `columns` that count the misses of a `label`, or with None of the whole case."""
+    ending = "" if label is None else f"_{label}"
+    return {kind: columns[kind + ending] for kind in MISS_COUNTS if kind + ending in columns}
 
 
 @dataclass
@@ -139,7 +143,11 @@ def _column_name(title: str) -> str:
     return "_".join(score.casefold().split()) + separator + label
 
 
-def _check_score(place: str, column: str, cell: str) -> None:
+def _check_cell(place: str, column: str, cell: str) -> None:
+    if column == "case" and not cell:
+        raise DataError(f"{place} has nothing in the column `case`. Name the case, or remove the row.")
+    if not cell or column in _TEXTS + _FACTS:
+        return
     try:
         value = float(cell)
     except ValueError as error:
@@ -158,8 +166,8 @@ def _read_rows(path: Path) -> list[dict[str, Any]]:
     columns = ["case" if column_key(title) == "case" else _column_name(title) for title in header]
     if not body or "case" not in columns:
         raise DataError(f"{path} needs a column `case`, and a row for each case. Give a cases.csv.")
-    if repeated := [name for name, count in Counter(columns).items() if name and count > 1]:
-        raise DataError(f"{path} has several columns {abbreviate(repeated)}. Keep one of each.")
+    if repeated := _repeated(columns):
+        raise DataError(f"{path} has several columns {repeated}. Keep one of each.")
     lines = io.StringIO(read_text(path), newline=None).readlines()
     rows = []
     for number, cells in body:
@@ -168,14 +176,13 @@ def _read_rows(path: Path) -> list[dict[str, Any]]:
         # The reader fills short rows, which would hide that a file is cut off.
         if '"' not in line and len(re.split(r"[,;\t|]", line)) < len(columns):
             raise DataError(f"{place} is shorter than its header. Complete it, or score the cases again.")
-        if any(cell and not column for column, cell in zip(columns, cells, strict=True)):
-            raise DataError(f"{place} has a value in a column without a name. Name that column, or remove it.")
-        row = {column: cell for column, cell in zip(columns, cells, strict=True) if column}
-        if not row["case"]:
-            raise DataError(f"{place} has nothing in the column `case`. Name the case, or remove the row.")
-        for column, cell in row.items():
-            if cell and column not in (*_TEXTS, *_FACTS):
-                _check_score(place, column, cell)
+        row = {}
+        for column, cell in zip(columns, cells, strict=True):
+            if column:
+                row[column] = cell
+                _check_cell(place, column, cell)
+            elif cell:
+                raise DataError(f"{place} has a value in a column without a name. Name that column, or remove it.")
         rows.append(row)
     return rows
 
@@ -203,52 +210,33 @@ def _find_table(source: Path) -> Path:
 def read_results(source: Path) -> Results:
     """Read a `cases.csv`, that of a folder, or that in a run's `eval/`."""
     path = _find_table(source)
-    cases = CaseColumns(_read_rows(path))
-    if repeated := [name for name, count in Counter(cases.names).items() if count > 1]:
-        raise DataError(f"{path} has several rows for {abbreviate(repeated)}. Keep one for each case.")
-    names = cases.names
-    patients = cases.patients or [""] * len(cases)
+    rows = _read_rows(path)
+    cases = CaseColumns(rows)
+    if repeated := _repeated(cases.names):
+        raise DataError(f"{path} has several rows for {repeated}. Keep one for each case.")
     scores = {key: values for key, values in cases.numbers.items() if key not in (*_FACTS, "failure")}
-    failures = [name for name, text in zip(names, cases.texts.get("failure", ()), strict=False) if text]
+    is_pooled = "run" in rows[0]  # so its rows are clips already
+    members = {name: [number] for number, name in enumerate(cases.names)}
     if "psnr" in scores:
         scores["psnr"] = scores["psnr"].clip(max=MAX_PSNR)  # other tools give equal images an infinite one
-    is_pooled = "run" in {*cases.texts, *cases.numbers}  # so its rows are clips already
-    if "psnr" in scores and not is_pooled and any("/" in name for name in names):
-        by_clip = dict(zip(map(clip_of, names), patients, strict=True))
-        names, means = clip_means(names, np.stack(list(scores.values()), axis=1))
-        patients = list(by_clip.values())
-        scores = dict(zip(scores, means.T, strict=True))
-        failures = list(dict.fromkeys(map(clip_of, failures)))
+        if not is_pooled:
+            members = frames_by_clip(cases.names)
+            scores = {key: np.array([mean_of_known(x[own]) for own in members.values()]) for key, x in scores.items()}
         if "missed" in scores:
             scores["missed"] = np.ceil(scores["missed"])  # a clip with any missed frame
+    patients = [cases.patients[own[-1]] for own in members.values()]
+    failures = [name for name, own in members.items() if any(rows[number].get("failure") for number in own)]
     summary = read_record(path.with_name("summary.json")) if is_pooled else {}
-    return Results(path, names, patients, scores, failures, summary or read_record(path.with_name("metrics.json")))
-
-
-def common_options(results: Sequence[Results]) -> dict[str, Any]:
-    """The `OPTIONS` that the scores were computed with, which must be the same."""
-    found: dict[str, tuple[Any, Path]] = {}
-    for item in results:
-        for name in (name for name in OPTIONS if name in item.record):
-            value, path = found.setdefault(name, (item.record[name], item.path))
-            if value != item.record[name]:
-                raise DataError(
-                    f"{path} was scored with the {name} {value}, and {item.path} with {item.record[name]}. Score both "
-                    "with the same."
-                )
-    return {name: value for name, (value, _) in found.items()}
-
-
-def length_unit(results: Sequence[Results]) -> str:
-    """That of all, "mm" or "px"."""
-    return "px" if all(item.is_in_pixels() for item in results) else "mm"
+    record = summary or read_record(path.with_name("metrics.json"))
+    return Results(path, list(members), patients, scores, failures, record)
 
 
 def write_results(folder: Path, texts: Mapping[str, str], following: Sequence[str] = ()) -> None:
     """Write files by name. If any had other contents, all go to `earlier/` first, with those `following` them."""
     with locked(folder):
-        present = [folder / name for name in texts if (folder / name).exists()]
-        others = [folder / name for name in following if (folder / name).exists()]
+        present, others = (
+            [folder / name for name in names if (folder / name).exists()] for names in (texts, following)
+        )
         same = (p.is_file() and p.read_bytes() == texts[p.name].encode(errors="backslashreplace") for p in present)
         if not all(same) or (others and not present):
             set_aside(folder, present + others)

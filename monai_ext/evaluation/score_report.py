@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +13,19 @@ from nibabel import orientations
 
 from monai_ext.cases.problems import LISTED_NAMES, Problem, grouped
 from monai_ext.errors import DataError
-from monai_ext.evaluation.label_cases import LESION_COUNTS, LabelCase, LabelScorer
+from monai_ext.evaluation.label_cases import LabelCase, LabelScorer
 from monai_ext.evaluation.results import write_results
 from monai_ext.evaluation.scoring import Scored
 from monai_ext.evaluation.sources import Pair
-from monai_ext.io.geometry import ras_extent, to_ras
+from monai_ext.io.geometry import Grid, ras_extent, to_ras
 from monai_ext.io.label_maps import on_grid
 from monai_ext.io.planes import read_any
-from monai_ext.io.structures import Structure, name_key, paint
+from monai_ext.io.structures import Structure, paint
+from monai_ext.metrics.label_records import LESION_COUNTS
 from monai_ext.reports import page
-from monai_ext.reports.planes import error_planes
+from monai_ext.reports.planes import ErrorPlanes
 from monai_ext.reports.scores import score_sections
-from monai_ext.reports.wording import PIXEL_UNITS, UNITS, figure
+from monai_ext.reports.wording import UNITS_BY_LENGTH, figure, options_in_words
 from monai_ext.utils.files import csv_text, json_text
 
 _SHOWN = 3
@@ -48,71 +49,69 @@ def _scan(pair: Pair, case: LabelCase) -> np.ndarray | None:
     return None
 
 
-def _draw(pair: Pair, case: LabelCase, labels: list[str]) -> dict[str, Any]:
-    """Where labels overlap, the smaller one is shown."""
-    grid = case.grid
-    ignored = len(labels) + 1
-    maps = []
-    numbers = {name: number for number, name in enumerate(labels, 1)}
-    for groups in (case.truth, case.pred):
-        parts = [(numbers[name], items) for name, items in groups.items() if name in numbers]
-        parts += [(ignored, case.ignored)] * (groups is case.truth)
-        merged = [Structure(str(n), n, [piece for item in items for piece in item.pieces]) for n, items in parts]
-        painted = paint(merged, {name_key(str(n)): n for n in range(1, ignored + 1)}, grid.shape)[0]
-        maps.append(to_ras(painted[None], grid)[0])
-    affine = grid.affine @ orientations.inv_ornt_aff(orientations.io_orientation(grid.affine), grid.shape)
-    options: Any = {"ignore_label": ignored, "affine": affine, "is_placed": grid.is_placed}
-    return error_planes(_scan(pair, case), maps[0], maps[1], ras_extent(grid)[1], ["no label", *labels], **options)
-
-
-def _worst_cases(scored: Scored, scorer: LabelScorer) -> list[tuple[Pair, LabelCase]]:
-    known = [
-        pair for pair in scored.sources.pairs if not math.isnan(scored.cases.get(pair.name, {}).get("dice", math.nan))
+def _label_map(groups: Iterable[Sequence[Structure]], grid: Grid) -> np.ndarray:
+    """The groups numbered from 1, in R, A, S order. Where they overlap, the smaller one is shown."""
+    merged = [
+        Structure(str(number), pieces=[piece for item in items for piece in item.pieces])
+        for number, items in enumerate(groups, 1)
     ]
-    worst = sorted(known, key=lambda pair: scored.cases[pair.name]["dice"])[:_SHOWN]
-    return [(pair, scorer.read(pair)) for pair in worst]
+    painted, _ = paint(merged, {item.name: int(item.name) for item in merged}, grid.shape)
+    return to_ras(painted[None], grid)[0]
 
 
-def _lesions(scored: Scored) -> Iterator[str]:
-    rows = [[name, *(scored.means[f"{kind}_{name}"] for kind in LESION_COUNTS)] for name in scored.labels]
-    yield page.heading("Lesions")
-    yield page.note(
-        "Summed over the cases. A lesion is a connected part. True and predicted ones are paired one to one, where "
-        f"their IoU is at least {scored.options['lesion_iou']:g}."
+def _draw(pair: Pair, case: LabelCase, labels: list[str]) -> dict[str, Any]:
+    grid = case.grid
+    planes = ErrorPlanes(
+        _label_map([*(case.truth.get(label, ()) for label in labels), case.ignored], grid),
+        _label_map((case.pred.get(label, ()) for label in labels), grid),
+        ras_extent(grid)[1],
+        ["no label", *labels],
+        ignore_label=len(labels) + 1,
+        affine=grid.affine @ orientations.inv_ornt_aff(orientations.io_orientation(grid.affine), grid.shape),
+        is_placed=grid.is_placed,
     )
-    yield page.table(["Label", "Found", "False", "Missed"], rows)
+    return planes.draw(_scan(pair, case))
 
 
-def _parts(scored: Scored, scorer: LabelScorer | None) -> Iterator[str]:
-    worst = _worst_cases(scored, scorer) if scorer else []
-    units = PIXEL_UNITS if scored.length_unit == "px" else UNITS
-    yield page.facts({"Predictions": str(scored.sources.predictions), "Truth": str(scored.sources.truth)})
-    if scored.failures:
-        yield page.heading("Failures")
-        yield page.paragraph(f"{len(scored.failures)} case(s) could not be scored, so there are no means.")
-        yield page.warnings(map(page.Noted, failure_lines(scored)))
-    if notes := note_lines(scored):
-        yield page.heading("Warnings") + page.warnings(map(page.Noted, notes))
-    rows = [{key: v for key, v in row.items() if not key.startswith(LESION_COUNTS)} for row in scored.rows()]
-    means = {key: v for key, v in scored.means.items() if not key.startswith(LESION_COUNTS) and not scored.failures}
-    options = ", ".join(
-        f"{name} {value} {units.get(name, '')}".strip() for name, value in scored.options.items() if value is not None
-    )
-    yield page.heading("Scores") + page.note(f"With {options}.")
-    yield from score_sections(means, rows, scored.labels, units=units)
-    if scored.labels and not scored.failures:
-        yield from _lesions(scored)
-    if worst:
-        yield page.heading("The worst cases")
-        yield page.columns(
-            page.case(
-                pair.name, f"Dice {figure(scored.cases[pair.name]['dice'], 3)}", **_draw(pair, case, scored.labels)
-            )
-            for pair, case in worst
+def _worst_cases(scored: Scored, scorer: LabelScorer) -> Iterator[str]:
+    dice = {name: scores["dice"] for name, scores in scored.cases.items() if not math.isnan(scores["dice"])}
+    pairs = sorted((pair for pair in scored.sources.pairs if pair.name in dice), key=lambda pair: dice[pair.name])
+    for pair in pairs[:_SHOWN]:
+        yield page.case(
+            pair.name, f"Dice {figure(dice[pair.name], 3)}", **_draw(pair, scorer.read(pair), scored.labels)
         )
 
 
-def write_scores(folder: Path, scored: Scored, scorer: LabelScorer | None = None, report: bool = True) -> None:
+def _without_lesion_counts(scores: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in scores.items() if not key.startswith(LESION_COUNTS)}
+
+
+def _parts(scored: Scored, scorer: LabelScorer | None) -> Iterator[str]:
+    yield page.facts({"Predictions": scored.sources.predictions, "Truth": scored.sources.truth})
+    if scored.failures:
+        yield page.heading("Failures")
+        yield page.paragraph(f"{len(scored.failures)} case(s) could not be scored, so there are no means.")
+        yield page.warnings(failure_lines(scored))
+    if notes := note_lines(scored):
+        yield page.heading("Warnings") + page.warnings(notes)
+    units = UNITS_BY_LENGTH[scored.length_unit or "mm"]
+    means = {} if scored.failures else _without_lesion_counts(scored.means)
+    yield page.heading("Scores") + page.note(f"With {options_in_words(scored.options, units)}.")
+    yield from score_sections(means, list(map(_without_lesion_counts, scored.rows())), scored.labels, units=units)
+    if scorer and not scored.failures:
+        yield page.heading("Lesions")
+        yield page.note(
+            "Summed over the cases. A lesion is a connected part. True and predicted ones are paired one to one, where "
+            f"their IoU is at least {scorer.lesion_iou:g}."
+        )
+        counts = ([scored.means[f"{kind}_{name}"] for name in scored.labels] for kind in LESION_COUNTS)
+        yield page.table(zip(["Label", "Found", "False", "Missed"], [scored.labels, *counts], strict=True))
+    if scorer and (worst := list(_worst_cases(scored, scorer))):
+        yield page.heading("The worst cases")
+        yield page.columns(worst)
+
+
+def write_scores(folder: Path, scored: Scored, scorer: LabelScorer | None, report: bool) -> None:
     """Write `cases.csv`, `metrics.json` and the `report`, for which the `scorer` reads the worst cases again."""
     texts = {"cases.csv": csv_text(scored.rows()), "metrics.json": json_text(scored.record())}
     write_results(folder, texts, following=["report.html"])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,17 +11,20 @@ import numpy as np
 from monai_ext.cases.problems import Problem
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.evaluation.image_cases import ImageScorer
-from monai_ext.evaluation.label_cases import COUNTS, THRESHOLD_HINT, LabelScorer, Record, flattened, scores_by_label
-from monai_ext.evaluation.label_names import WHITE
+from monai_ext.evaluation.label_cases import THRESHOLD_HINT, LabelScorer, Record
+from monai_ext.evaluation.label_names import WHITE, LabelNames
 from monai_ext.evaluation.provenance import weights_of_predictions
-from monai_ext.evaluation.results import clip_means
+from monai_ext.evaluation.results import frames_by_clip
 from monai_ext.evaluation.sources import Pair, Sources
 from monai_ext.metrics.base import mean_of_known
+from monai_ext.metrics.label_records import case_columns, overall_scores
 from monai_ext.runtime import SOLO
 from monai_ext.utils.work import map_shared
 
 _MAX_UNMET_SHARE = 0.1
 _MAX_STRAY_VALUES = 16  # more of them in the prediction for a plain mask are no labels
+
+Cases = Mapping[str, Mapping[str, Record]]  # by case and label
 
 
 @dataclass
@@ -30,7 +33,6 @@ class Scored:
 
     Attributes:
         options: what the scores were computed with.
-        missing: the names of the cases without a prediction.
         failures: by name, why a case has no scores. With any, there are no `means`.
         cases: by name, the scores of the others.
         length_unit: of label maps, "mm", or "px" if none has a pixel size.
@@ -38,27 +40,30 @@ class Scored:
 
     sources: Sources
     options: dict[str, Any]
-    missing: list[str]
     failures: dict[str, str] = field(default_factory=dict)
     labels: list[str] = field(default_factory=list)
     cases: dict[str, dict[str, float]] = field(default_factory=dict)
     means: dict[str, float] = field(default_factory=dict)
     length_unit: str | None = None
 
-    def note(self, text: str) -> None:
-        self.sources.notes.append(Problem(None, text))
+    @property
+    def missing(self) -> list[str]:
+        """The names of the cases without a prediction."""
+        return [pair.name for pair in self.sources.pairs if pair.pred is None]
 
     def rows(self) -> list[dict[str, Any]]:
-        """Those of `cases.csv`."""
+        """The rows of `cases.csv`."""
         pairs = [pair for pair in self.sources.pairs if pair.name in self.cases or pair.name in self.failures]
         has_patients = any(pair.patient for pair in pairs)
-        return [
-            {"case": pair.name}
-            | ({"patient": pair.patient} if has_patients else {})
-            | ({"failure": self.failures.get(pair.name, "")} if self.failures else {})
-            | self.cases.get(pair.name, {})
-            for pair in pairs
-        ]
+        rows = []
+        for pair in pairs:
+            row = {"case": pair.name}
+            if has_patients:
+                row["patient"] = pair.patient
+            if self.failures:
+                row["failure"] = self.failures.get(pair.name, "")
+            rows.append(row | self.cases.get(pair.name, {}))
+        return rows
 
     def record(self) -> dict[str, Any]:
         """The content of `metrics.json`."""
@@ -94,107 +99,111 @@ def _measure(scored: Scored, scorer: Callable[[Pair], tuple[Any, list[str]]], mi
 
 
 def _begin(sources: Sources, options: dict[str, Any], missing: str) -> Scored:
-    scored = Scored(sources, options, [pair.name for pair in sources.pairs if pair.pred is None])
+    scored = Scored(sources, options)
     if scored.missing and missing != "fail":
         how = "left out" if missing == "skip" else "scored as empty"
         count = f"{len(scored.missing)} of {len(sources.pairs)} cases"
-        scored.note(f"{count} have no prediction, and are {how}, as --missing asks: {abbreviate(scored.missing)}.")
+        sources.note(f"{count} have no prediction, and are {how}, as --missing asks: {abbreviate(scored.missing)}.")
     return scored
 
 
-def _occurring(cases: Mapping[str, Mapping[str, Record]]) -> tuple[set[str], set[str]]:
-    """The labels that are predicted anywhere, and those that are true anywhere."""
-    records = [item for case in cases.values() for item in case.items()]
-    return {name for name, record in records if record.predicted}, {name for name, record in records if record.true}
+def _having(cases: Cases, voxels: str) -> set[str]:
+    """The labels that have any "predicted", "true" or "common" `voxels` in some case."""
+    return {label for case in cases.values() for label, record in case.items() if getattr(record, voxels)}
 
 
-def _check_stray_values(scored: Scored, cases: Mapping[str, Mapping[str, Record]], named: Sequence[str]) -> None:
+def _values(unnamed: set[str]) -> list[int]:
+    """The values of some labels that are called `label_<value>`, in order."""
+    return sorted(int(label.removeprefix("label_")) for label in unnamed)
+
+
+def _check_stray_values(sources: Sources, cases: Cases, named: Iterable[str]) -> None:
     """Predicted values that no truth has and nobody has named would each count as a label with a Dice of 0."""
-    true = _occurring(cases)[1]
+    true = _having(cases, "true")
     known = true.union(named)
-    strays = {
-        name: [
-            label.removeprefix("label_") for label, record in case.items() if record.predicted and label not in known
-        ]
-        for name, case in cases.items()
-    }
-    if not (pairs := [pair for pair in scored.sources.pairs if strays.get(pair.name)]):
+    strays = {name: own for name, case in cases.items() if (own := _having({name: case}, "predicted") - known)}
+    if not strays:
         return
-    worst = max(pairs, key=lambda pair: len(strays[pair.name]))
-    names = abbreviate([pair.name for pair in pairs])
+    worst = max(sources.pairs, key=lambda pair: len(strays.get(pair.name, ())))
+    names = abbreviate(list(strays))
     fix = f"{THRESHOLD_HINT} If they are labels, give --labels."
     if len(true) == 1 and (count := len(strays[worst.name])) > _MAX_STRAY_VALUES:
         raise DataError(
-            f"{worst.pred} has {count} values that no truth has, and {scored.sources.truth} holds one label. So the "
+            f"{worst.pred} has {count} values that no truth has, and {sources.truth} holds one label. So the "
             f"predictions for {names} seem to be probabilities, instance numbers or scans. {fix}"
         )
-    values = abbreviate(sorted({value for own in strays.values() for value in own}, key=int))
-    scored.note(
+    values = abbreviate(list(map(str, _values(_having(cases, "predicted") - known))))
+    sources.note(
         f"The means may mislead: the predictions for {names} have values that no truth has ({values}), and each "
         f"counts as a label with a Dice of 0. {fix}"
     )
 
 
-def _check_assumed_values(scored: Scored, cases: Mapping[str, Mapping[str, Record]]) -> None:
+def _check_assumed_values(sources: Sources, cases: Cases) -> None:
     """If a name is linked to the wrong value, a true and a predicted label each meet their partner in no case.
 
     Among many labels, a few small ones may just be missed.
     """
-    predicted, true = _occurring(cases)
-    met = {label for case in cases.values() for label, record in case.items() if record.common}
-    if len(true - met) > _MAX_UNMET_SHARE * len(true) and predicted - met:
+    true = _having(cases, "true")
+    met = _having(cases, "common")
+    if len(true - met) > _MAX_UNMET_SHARE * len(true) and _having(cases, "predicted") - met:
         raise DataError(
-            f"Of {scored.sources.predictions} and {scored.sources.truth}, some files have only values and others only "
+            f"Of {sources.predictions} and {sources.truth}, some files have only values and others only "
             f"names. By the files' own numbers, no prediction overlaps {abbreviate(sorted(true - met))}, so those seem "
             f'to be wrong. Give each name its value, as in --labels "{{{min(true - met)!r}: 1}}".'
         )
 
 
-def _scored_labels(scored: Scored, scorer: LabelScorer, cases: Mapping[str, Mapping[str, Record]]) -> list[str]:
-    (predicted, true) = _occurring(cases)
-    listed = list(scorer.names.members)
-    if never := [name for name in (*listed, *sorted(true - set(listed))) if name in true - predicted]:
-        scored.note(f"No prediction has {abbreviate(never)}. Check that both sides use the same values or names.")
-    if scorer.names.is_declared:
-        return listed
-    _check_stray_values(scored, cases, listed)
-    unnamed = sorted((predicted | true) - set(listed), key=lambda name: int(name.removeprefix("label_")))
-    return [name for name in listed if name in predicted | true] + unnamed
+def _scored_labels(sources: Sources, names: LabelNames, cases: Cases) -> list[str]:
+    """The labels that get scores: all that are declared, or else those that occur."""
+    if names.is_assumed:
+        _check_assumed_values(sources, cases)
+    predicted = _having(cases, "predicted")
+    true = _having(cases, "true")
+    labels = list(names.members)
+    if not names.is_declared:
+        unnamed = [f"label_{value}" for value in _values((predicted | true) - set(labels))]
+        labels = [name for name in labels if name in predicted | true] + unnamed
+    if never := [name for name in labels if name in true - predicted]:
+        sources.note(f"No prediction has {abbreviate(never)}. Check that both sides use the same values or names.")
+    if not names.is_declared:
+        _check_stray_values(sources, cases, names.members)
+    return labels
 
 
-def score_labels(sources: Sources, scorer: LabelScorer, missing: str = "fail") -> Scored:
+def score_labels(sources: Sources, scorer: LabelScorer, missing: str) -> Scored:
     """Score label maps. A case without a prediction is to "fail", to count as "empty", or one to "skip"."""
     options = {"surface_tolerance": scorer.tolerance, "lesion_iou": scorer.lesion_iou}
     if scorer.threshold is not None:
         options["threshold"] = scorer.threshold
     scored = _begin(sources, options, missing)
     cases = _measure(scored, scorer, missing)
-    if not scorer.names.is_declared and sorted(map(sorted, _occurring(cases))) == [["label_1"], [f"label_{WHITE}"]]:
-        scored.note(f"One side's masks have only 1 and the other's only {WHITE}, so both count as label_1.")
+    occurring = _having(cases, "predicted"), _having(cases, "true")
+    if not scorer.names.is_declared and {"label_1"} in occurring and {f"label_{WHITE}"} in occurring:
+        sources.note(f"One side's masks have only 1 and the other's only {WHITE}, so both count as label_1.")
         scorer.names.aliases[WHITE] = 1
         cases = _measure(scored, scorer, missing)
-    if scorer.names.is_assumed:
-        _check_assumed_values(scored, cases)
-    scored.labels = labels = _scored_labels(scored, scorer, cases)
-    if not labels and not scored.failures:
+    scored.labels = _scored_labels(sources, scorer.names, cases)
+    if not scored.labels and not scored.failures:
         raise DataError(f"{sources.predictions} and {sources.truth} hold nothing but background. Check the paths.")
     has_sizes = {record.has_pixel_size for case in cases.values() for record in case.values()}
     scored.length_unit = "px" if has_sizes == {False} else "mm"
-    scores = scores_by_label(list(cases.values()), labels)
+    records = np.array([[case.get(label, Record()) for label in scored.labels] for case in cases.values()])
+    records = records.reshape(len(cases), len(scored.labels), len(Record._fields))[..., :-1].swapaxes(1, 2)
+    columns = case_columns(records, scored.labels)
     for number, name in enumerate(cases):
-        scored.cases[name] = flattened({kind: values[number] for kind, values in scores.items()}, labels)
-    overall = {kind: x.sum(0) if kind in COUNTS else mean_of_known(x) for kind, x in scores.items()}
-    scored.means = flattened(overall, labels)
+        scored.cases[name] = {key: values.item(number) for key, values in columns.items()}
+    scored.means = overall_scores(records, scored.labels)
     return scored
 
 
-def score_images(sources: Sources, scorer: ImageScorer, missing: str = "fail") -> Scored:
+def score_images(sources: Sources, scorer: ImageScorer, missing: str) -> Scored:
     """Score images. The frames in a folder are averaged first, as those of a clip."""
     if missing == "empty":
         raise SettingError("--missing empty is for label maps. For images, add the predictions or use --missing skip.")
     scored = _begin(sources, vars(scorer).copy(), missing)
     scored.cases = _measure(scored, scorer, missing)
-    values = np.array([list(case.values()) for case in scored.cases.values()]).reshape(-1, 2)
-    means = mean_of_known(clip_means(list(scored.cases), values)[1].reshape(-1, 2))
-    scored.means = dict(zip(("psnr", "ssim"), means.tolist(), strict=True))
+    for key in ("psnr", "ssim"):
+        values = np.array([case[key] for case in scored.cases.values()])
+        scored.means[key] = float(mean_of_known([values[own].mean() for own in frames_by_clip(scored.cases).values()]))
     return scored

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
-from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from monai_ext.cases.pairing import by_reference, dicom_labels
 from monai_ext.cases.patients import patient_pseudonyms
 from monai_ext.cases.problems import Problem, list_problems
 from monai_ext.errors import DataError, abbreviate
-from monai_ext.evaluation.pairing import Item, image_items, label_items, pair_names
+from monai_ext.evaluation.pairing import Item, image_items, label_items, pair_names, unread
 from monai_ext.io.dicom import folders as dicom
 from monai_ext.io.label_files import named_structures
 from monai_ext.io.label_maps import as_whole_numbers
@@ -45,14 +46,17 @@ class Pair:
 
 @dataclass
 class Sources:
-    """The `pairs`, which hold LABELS or IMAGES, from two folders; and the data set that the truth is, if it is one."""
+    """The `pairs` from two folders, which hold LABELS or IMAGES, and `notes` on what is odd about them."""
 
     predictions: Path
     truth: Path
     kind: str
     pairs: list[Pair] = field(default_factory=list)
-    layout: LabeledTable | None = None
     notes: list[Problem] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        """Add a note that is of no single case."""
+        self.notes.append(Problem(None, text))
 
 
 def _is_an_image(path: Path) -> bool:
@@ -68,28 +72,35 @@ def _is_an_image(path: Path) -> bool:
     return bool(2 * changes > np.count_nonzero(values)) and len(np.unique(values)) > _FEWEST_LEVELS
 
 
-def _kind_of(truth: Path) -> str:
-    for item in ([Item("", truth)] if truth.is_file() else image_items(truth, []))[:_PROBED_FILES]:
+def _are_images(paths: Iterable[Path]) -> bool:
+    """Whether any of the first few files is an image, and no label map."""
+    for path in itertools.islice(paths, _PROBED_FILES):
         with contextlib.suppress(DataError):  # reported when the case is scored
-            if _is_an_image(item.path):
-                return IMAGES
-    return LABELS
+            if _is_an_image(path):
+                return True
+    return False
 
 
 def _check_kinds(sources: Sources) -> None:
     """Note if only one side holds images. Those may be predicted for labels, as probabilities are."""
-    looks = []
-    for pair in [pair for pair in sources.pairs if pair.pred][:_PROBED_FILES]:
-        with contextlib.suppress(DataError):  # reported when the case is scored
-            looks.append([_is_an_image(path) for path in (pair.pred, pair.truth) if path])
-    are_predicted, are_true = (any(look[side] for look in looks) for side in range(2))
+    are_predicted = _are_images(pair.pred for pair in sources.pairs if pair.pred)
+    are_true = _are_images(pair.truth for pair in sources.pairs if pair.pred)
     if are_predicted != are_true and (are_true or sources.kind == IMAGES):
         maps, images = (sources.predictions, sources.truth) if are_true else (sources.truth, sources.predictions)
-        text = (
+        sources.note(
             f"The scores may mean nothing: {maps} seems to hold label maps, and {images} does not. Check the two "
             "paths. The scans that label maps belong to go in --images."
         )
-        sources.notes.append(Problem(None, text))
+
+
+def _items(sources: Sources, path: Path) -> list[Item]:
+    """The cases in a folder, or the one that a file is."""
+    if path.is_file():
+        return [Item(stem(path), path)]
+    items = label_items(path) if sources.kind == LABELS else image_items(path)
+    if names := unread(path, items):
+        sources.note(f"{path} has entries that are not read: {abbreviate(names)}.")
+    return items
 
 
 def _data_set(truth: Path, without: Path) -> LabeledTable | None:
@@ -108,18 +119,16 @@ def _pairs_of_layout(layout: LabeledTable) -> list[Pair]:
     pairs = {case.name: Pair(case.name, Path(str(case.label)), image=case.images[0]) for case in layout.labeled}
     for name, text in layout.problems:
         pairs.setdefault(str(name), Pair(str(name), layout.root)).fault = text
-    patients = patient_pseudonyms(layout.patients)
-    return [replace(pair, patient=patients.get(name, "")) for name, pair in pairs.items()]
+    return list(pairs.values())
 
 
 def _pairs_of_items(items: list[Item]) -> list[Pair]:
-    groups = defaultdict[str, list[Item]](list)
-    for item in items:
-        groups[casefold(item.name)].append(item)
-    return [
-        Pair(*first, fault=f"{first.path} and {others[0].path} have the same name. Remove one." if others else "")
-        for first, *others in groups.values()
-    ]
+    pairs: dict[str, Pair] = {}
+    for name, path in items:
+        pair = pairs.setdefault(casefold(name), Pair(name, path))
+        if pair.truth != path:
+            pair.fault = f"{pair.truth} and {path} have the same name. Remove one."
+    return list(pairs.values())
 
 
 def _add_images(sources: Sources, folder: Path | None) -> None:
@@ -130,31 +139,30 @@ def _add_images(sources: Sources, folder: Path | None) -> None:
     if folder == truth or not folder.exists():
         return
     if folder.is_file() or (len(pairs) == 1 and dicom.first_header(folder)):
-        items = [Item(pair.name, folder) for pair in pairs[:1]]
+        items = [Item(pairs[0].name, folder)]
     else:
-        items = image_items(folder, [])
-    found = pair_names([pair.name for pair in pairs], items).found
+        items = image_items(folder)
+    found, _ = pair_names([pair.name for pair in pairs], items)
     headers = [header for home in {pair.truth.parent for pair in pairs} for header in dicom_labels(home)]
     referred = by_reference(headers, [item.path for item in items])
     for pair in pairs:
-        pair.image = referred.get(pair.truth) or next((item.path for item in found[pair.name]), pair.image)
+        pair.image = referred.get(pair.truth) or next((item.path for item in found.get(pair.name, ())), pair.image)
 
 
-def _add_dicom_patients(pairs: list[Pair]) -> None:
+def _dicom_patients(pairs: list[Pair]) -> dict[str, str]:
+    """By case, the patient whom its image or its truth names."""
     patients = {}
     for pair in pairs:
-        labels = [header for header in dicom_labels(pair.truth.parent) if header.path == pair.truth]
-        header = dicom.first_header(pair.image or pair.truth) or next(iter(labels), None)
+        labels = (header for header in dicom_labels(pair.truth.parent) if header.path == pair.truth)
+        header = dicom.first_header(pair.image or pair.truth) or next(labels, None)
         if header and header.patient:
             patients[pair.name] = header.patient
-    pseudonyms = patient_pseudonyms(patients)
-    for pair in pairs:
-        pair.patient = pseudonyms.get(pair.name, "")
+    return patients
 
 
 def _add_predictions(sources: Sources, items: list[Item]) -> None:
-    found, loose, spare = pair_names([pair.name for pair in sources.pairs], items)
-    if not any(found.values()):
+    found, loose = pair_names([pair.name for pair in sources.pairs], items)
+    if not found:
         theirs, ours = (abbreviate([x.name for x in side], 3) or "nothing" for side in (items, sources.pairs))
         raise DataError(
             f"No prediction has the name of a true case: {sources.predictions} holds {theirs}, and {sources.truth} "
@@ -162,15 +170,15 @@ def _add_predictions(sources: Sources, items: list[Item]) -> None:
             "separator such as _ before the rest."
         )
     for pair in sources.pairs:
-        paths = [item.path for item in found[pair.name]]
-        pair.pred = next(iter(paths), None)
-        if len(paths) > 1:
-            pair.fault = f"{paths[0]} and {paths[1]} both fit it. Remove one."
+        if own := found.get(pair.name):
+            pair.pred = own[0].path
+            if len(own) > 1:
+                pair.fault = f"{pair.pred} and {own[1].path} both fit it. Remove one."
     if guessed := [f"{found[name][0].path.name} for {name}" for name in loose if len(found[name]) == 1]:
-        sources.notes.append(Problem(None, f"These are paired by how their names begin: {abbreviate(guessed)}."))
-    if spare:
-        names = abbreviate([item.name for item in spare])
-        sources.notes.append(Problem(None, f"{len(spare)} prediction(s) have no truth, and are not scored: {names}."))
+        sources.note(f"These are paired by how their names begin: {abbreviate(guessed)}.")
+    taken = set().union(*found.values())
+    if spare := [item.name for item in items if item not in taken]:
+        sources.note(f"{len(spare)} prediction(s) have no truth, and are not scored: {abbreviate(spare)}.")
 
 
 def find_sources(predictions: Path, truth: Path, kind: str | None = None, images: Path | None = None) -> Sources:
@@ -182,24 +190,23 @@ def find_sources(predictions: Path, truth: Path, kind: str | None = None, images
     if (predictions / "predictions.csv").is_file() and (predictions / "predictions").is_dir():
         predictions = predictions / "predictions"
     layout = None if kind == IMAGES else _data_set(truth, predictions)
-    sources = Sources(predictions, truth, kind or (LABELS if layout else _kind_of(truth)), layout=layout)
-    list_items = label_items if sources.kind == LABELS else image_items
-    is_one_case = not layout and truth.is_file()
+    sources = Sources(predictions, truth, kind or LABELS)
     if layout:
         sources.pairs = _pairs_of_layout(layout)
         sources.notes = layout.notes
     else:
-        sources.pairs = _pairs_of_items([Item(stem(truth), truth)] if is_one_case else list_items(truth, sources.notes))
+        if not kind and _are_images([truth] if truth.is_file() else (item.path for item in image_items(truth))):
+            sources.kind = IMAGES
+        sources.pairs = _pairs_of_items(_items(sources, truth))
     if not sources.pairs:
         raise DataError(f"{truth} holds no label maps or images. Give the folder with a file or folder for each case.")
-    if predictions.is_file():
-        _add_predictions(sources, [Item(stem(truth if is_one_case else predictions), predictions)])
-    else:
-        _add_predictions(sources, list_items(predictions, sources.notes))
+    is_one_case = not layout and truth.is_file() and predictions.is_file()
+    _add_predictions(sources, [Item(stem(truth), predictions)] if is_one_case else _items(sources, predictions))
     if sources.kind == IMAGES or (kind and not layout):
         _check_kinds(sources)
     if sources.kind == LABELS and (images or not layout):
         _add_images(sources, images)
-    if not layout:
-        _add_dicom_patients(sources.pairs)
+    pseudonyms = patient_pseudonyms(layout.patients if layout else _dicom_patients(sources.pairs))
+    for pair in sources.pairs:
+        pair.patient = pseudonyms.get(pair.name, "")
     return sources

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import re
 import sys
 import time
 from typing import Any
@@ -14,11 +15,13 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from monai_ext.handlers.reading import latest_loss, scalar_metrics
-from monai_ext.metrics.overlap import MISS_COUNTS
+from monai_ext.metrics.base import mean_of_known
 from monai_ext.reports.wording import misses_in_words
 
 _SHOWN_SCORES = 6
 _FEW_SCORES = 8
+_UNSHOWN = re.compile("threshold|^(missed|invented)(_|$)")
+_LONGEST_SILENCE = 60  # in seconds, when there is no bar
 
 logger = logging.getLogger(__name__)
 
@@ -28,25 +31,22 @@ def describe_scores(evaluator: Any) -> str:
     scores = scalar_metrics(evaluator)
     key = evaluator.state.key_metric_name or ""
     misses = misses_in_words(scores)
-    unshown = {name for name in scores if "threshold" in name or name.partition("_")[0] in MISS_COUNTS} - {key}
-    scores = {name: value for name, value in scores.items() if name not in unshown}
-    names = [name for name in scores if (key in name or len(scores) <= _FEW_SCORES) and name != "crop_border"]
+    usual = [name for name in scores if name == key or not _UNSHOWN.search(name)]
+    names = [name for name in usual if (key in name or len(usual) <= _FEW_SCORES) and name != "crop_border"]
     shown = sorted(names, key=lambda name: name != key)[:_SHOWN_SCORES]
     text = ", ".join(f"{name} {scores[name]:.4f}" for name in shown)
     return f"{text}; {misses}" if misses else text
 
 
 class ProgressHandler:
-    """Shows one bar with the loss and the time left; off a terminal, logs a line per epoch and every `seconds`.
+    """Shows one bar with the loss and the time left; off a terminal, logs a line per epoch and every minute.
 
     Args:
         evaluator: its scores are logged after each validation.
-        seconds: the longest silence when there is no bar.
     """
 
-    def __init__(self, evaluator: Engine | None = None, seconds: float = 60.0) -> None:
+    def __init__(self, evaluator: Engine | None = None) -> None:
         self.evaluator = evaluator
-        self.seconds = seconds
         self._bar: Any = None
         self._stack = contextlib.ExitStack()
         self._losses: list[float] = []
@@ -71,7 +71,8 @@ class ProgressHandler:
         self._close()
         self._first_step = engine.state.iteration
         self._losses = []
-        self._start = self._last_line = time.monotonic()
+        self._start = time.monotonic()
+        self._last_line = self._start
         if sys.stderr.isatty():
             bar = tqdm(
                 total=self._total(engine), initial=self._first_step, unit="step", smoothing=0, dynamic_ncols=True
@@ -91,19 +92,17 @@ class ProgressHandler:
         if self._bar is not None:
             del self._losses[:-20]
             self._bar.set_description(f"epoch {state.epoch}/{state.max_epochs}", refresh=False)
-            self._bar.set_postfix_str(f"loss {self._mean_loss():.4g}", refresh=False)
+            self._bar.set_postfix_str(f"loss {mean_of_known(self._losses):.4g}", refresh=False)
             self._bar.update()
-        elif now - self._last_line >= self.seconds or state.iteration % (state.epoch_length or math.inf) == 0:
-            line = f"Epoch {state.epoch}/{state.max_epochs}, step {state.iteration}: loss {self._mean_loss():.4g}"
+        elif now - self._last_line >= _LONGEST_SILENCE or state.iteration % (state.epoch_length or math.inf) == 0:
+            mean = mean_of_known(self._losses)
+            line = f"Epoch {state.epoch}/{state.max_epochs}, step {state.iteration}: loss {mean:.4g}"
             if total := self._total(engine):
                 pace = (now - self._start) / max(1, state.iteration - self._first_step)
                 line += f", {tqdm.format_interval(pace * (total - state.iteration))} left"
             logger.info(line)
             self._losses = []
             self._last_line = now
-
-    def _mean_loss(self) -> float:
-        return sum(self._losses) / len(self._losses) if self._losses else math.nan
 
     def _validated(self, evaluator: Any) -> None:
         state = evaluator.state

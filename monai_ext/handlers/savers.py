@@ -19,7 +19,6 @@ from monai_ext.metrics import CaseMetric, LabelScores
 from monai_ext.utils.files import PathLike, read_json, write_csv, write_error, write_json
 from monai_ext.utils.weights import save_weights
 
-ORIGIN = ("dataset_dir", "weights", "stage", "surface_tolerance")  # what metrics.json says beside its scores
 _FILES = ("metrics.json", "cases.csv", "examples.json")
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from monai_ext.metrics.base import CaseMetric
 from monai_ext.metrics.detection import DetectionScores, roc_auc
 from monai_ext.metrics.fidelity import FidelityScores, psnr, ssim
 from monai_ext.metrics.lesions import LesionCounts, lesion_counts
-from monai_ext.metrics.overlap import label_confusion, label_dice, label_scores
+from monai_ext.metrics.overlap import label_dice, label_scores
 from monai_ext.metrics.perceptual import PerceptualScores
 from monai_ext.metrics.segmentation import LabelScores
 from monai_ext.metrics.statistics import Summary, holm_adjusted, paired_p_value, summarize_values
@@ -25,7 +25,6 @@ __all__ = [
     "VerificationScores",
     "choose_threshold",
     "holm_adjusted",
-    "label_confusion",
     "label_dice",
     "label_scores",
     "lesion_counts",

@@ -29,7 +29,7 @@ def pred_and_label(output: Any) -> tuple[Any, Any]:
     return output if pred is None else (pred, column(output, "label"))
 
 
-def mean_of_known(values: np.ndarray) -> np.ndarray:
+def mean_of_known(values: Any) -> np.ndarray:
     """The mean over the first axis without NaNs; NaN, and no warning, where nothing else is left."""
     with np.errstate(invalid="ignore"):
         return np.nansum(values, axis=0) / np.count_nonzero(~np.isnan(values), axis=0)

@@ -46,7 +46,7 @@ def _ratio(numerator: Any, denominator: Any) -> Any:
 
 
 def _overlap(hit: Any, extra: Any, missed: Any, clear: Any) -> dict[str, Any]:
-    ious = np.array([_ratio(right, right + extra + missed) for right in (hit, clear)])
+    ious = [_ratio(right, right + extra + missed) for right in (hit, clear)]
     return {"f1": _ratio(2 * hit, 2 * hit + extra + missed), "iou": mean_of_known(ious)}
 
 
@@ -106,20 +106,22 @@ class DetectionScores(ThresholdMetric):
         return {"label": label, "score": score, **decision, **overlap, **pixels, "missed": is_missed}
 
     def summarize(self, names: list[str], records: np.ndarray) -> dict[str, Any]:
-        self._choose(records[:, 1], records[:, 0])
-        records = self._decided(records)
+        label, score = records.T[:2]
+        self._choose(score, label)
         limit = 0.5 if self.threshold is None else self.threshold.value
-        masked = records[records[:, 2] + records[:, 4] > 0]
-        negatives = records[records[:, 0] == 0]
-        scores = {"auc": roc_auc(records[:, 1], records[:, 0]), **_overlap(*masked[:, 2:].sum(axis=0))}
+        pixels = self._decided(records)[:, 2:]
+        hit, extra, missed, _ = pixels.T
+        has_mask = hit + missed > 0
+        is_negative = label == 0
+        scores = {"auc": roc_auc(score, label), **_overlap(*pixels[has_mask].sum(axis=0))}
         scores |= {
-            "overall": math.nan if np.isnan(records[:, 1]).any() else mean_of_known(np.array(list(scores.values()))),
-            "false_positive_rate": _ratio((~(negatives[:, 1] <= limit)).sum(), len(negatives)),
-            "false_positive_masks": _ratio((negatives[:, 3] > 0).sum(), len(negatives)),
-            "false_positive_pixels": _ratio(negatives[:, 3].sum(), negatives[:, 2:].sum()),
+            "overall": math.nan if np.isnan(score).any() else mean_of_known(list(scores.values())),
+            "false_positive_rate": mean_of_known(~(score[is_negative] <= limit)),
+            "false_positive_masks": mean_of_known(extra[is_negative] > 0),
+            "false_positive_pixels": _ratio(extra[is_negative].sum(), pixels[is_negative].sum()),
         }
         if self.threshold is not None:
-            found = records[records[:, 0] > 0, 1] > limit
-            scores |= {"true_positive_rate": _ratio(found.sum(), len(found)), "threshold": limit}
-        missed = int(np.count_nonzero(masked[:, 2] + masked[:, 3] == 0))
-        return {**{name: float(value) for name, value in scores.items()}, "missed": missed}
+            scores |= {"true_positive_rate": mean_of_known(score[~is_negative] > limit), "threshold": limit}
+        return {name: float(value) for name, value in scores.items()} | {
+            "missed": int(sum(has_mask & (hit + extra == 0)))
+        }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -97,6 +97,12 @@ def ssim(pred: Any, target: Any, y_channel: bool = False, crop_border: int = 0) 
     return _mean(_similarity(x, y) for slab in slabs for x, y in zip(*slab, strict=True))
 
 
+def clip_numbers(names: Sequence[str]) -> np.ndarray:
+    """The number of each case's clip. Frames are called `<clip>/<frame>`, and any other case is a clip by itself."""
+    clips = [name.rpartition("/")[0] or f"/{number}" for number, name in enumerate(names)]
+    return np.unique(clips, return_inverse=True)[1]
+
+
 class FidelityScores(CaseMetric):
     """`psnr` and `ssim` of each case, with the `y_channel` and `crop_border` that they were computed with.
 
@@ -150,8 +156,7 @@ class FidelityScores(CaseMetric):
         return dict(zip(_COLUMNS, records.T, strict=False))
 
     def summarize(self, names: list[str], records: np.ndarray) -> dict[str, Any]:
-        clips = [name.rpartition("/")[0] or f"/{number}" for number, name in enumerate(names)]
-        _, groups, counts = np.unique(clips, return_inverse=True, return_counts=True)
-        means = np.average(records, axis=0, weights=1 / counts[groups])
+        clips = clip_numbers(names)
+        means = np.average(records, axis=0, weights=1 / np.bincount(clips)[clips])
         scores = {name: mean.item() for name, mean in self.case_scores(means[None]).items()}
         return {**scores, "y_channel": self.y_channel, "crop_border": self.crop_border}

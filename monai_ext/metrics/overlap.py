@@ -25,10 +25,20 @@ def plain_tensor(array: Any) -> torch.Tensor:
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
-def confusions(
+def label_totals(
     pred: torch.Tensor, label: torch.Tensor, table: LabelTable, ignore: int | None, ranked: bool = False
 ) -> torch.Tensor:
-    """`label_confusion` for each row of two tensors (cases, voxels). `ranked` says that `pred` holds ranks."""
+    """(cases, 3, labels): the voxels in common, predicted and true, of each label but the background.
+
+    They come from one confusion matrix, since one-hot maps take 285 times as long (docs/benchmarks.md).
+
+    Args:
+        pred: (cases, voxels) of label values.
+        label: likewise, the true ones.
+        table: the labels.
+        ignore: voxels with this true value are not counted.
+        ranked: `pred` holds the labels' ranks in place of their values.
+    """
     cases = len(label)
     side = len(table) + 1
     counts = torch.zeros(cases * side**2, dtype=torch.int64, device=label.device)
@@ -41,33 +51,7 @@ def confusions(
             cells.masked_fill_(true.int() == ignore, side**2 - 1)
         counts += torch.bincount(cells.add_(offsets).ravel(), minlength=len(counts))
     counts = counts.view(cases, side, side)
-    counts[:, -1, -1] = 0
-    return counts
-
-
-def label_confusion(pred: Any, label: Any, label_names: Labels, ignore_label: int | None = None) -> torch.Tensor:
-    """Count the voxels of one case by true label (rows) and predicted label (columns), in order of value.
-
-    Args:
-        pred: a label map, with or without a channel axis of one.
-        label: the true label map.
-        label_names: name -> value, for K labels with the background.
-        ignore_label: voxels with this true value are not counted.
-
-    Returns:
-        (K + 1, K + 1) counts. The last row and column hold values that have no name; the cell where they meet is 0.
-    """
-    table = LabelTable.of(label_names)
-    pred = plain_tensor(pred)
-    label = plain_tensor(label)
-    if pred.squeeze().shape != label.squeeze().shape:
-        raise DataError(f"pred {tuple(pred.shape)} and label {tuple(label.shape)} must be label maps of one shape.")
-    return confusions(pred.to(label.device).reshape(1, -1), label.reshape(1, -1), table, ignore_label)[0]
-
-
-def totals(confusion: torch.Tensor) -> torch.Tensor:
-    """Reduce (..., K + 1, K + 1) to (..., 3, K - 1): voxels in common, predicted and true, per foreground label."""
-    return torch.stack([confusion.diagonal(dim1=-2, dim2=-1), confusion.sum(-2), confusion.sum(-1)], -2)[..., 1:-1]
+    return torch.stack([counts.diagonal(dim1=1, dim2=2), counts.sum(1), counts.sum(2)], 1)[..., 1:-1].cpu()
 
 
 def scores_from_totals(counts: np.ndarray, voxel_ml: Any) -> dict[str, np.ndarray]:
@@ -82,12 +66,6 @@ def scores_from_totals(counts: np.ndarray, voxel_ml: Any) -> dict[str, np.ndarra
             "volume": predicted * voxel_ml,
             "true_volume": true * voxel_ml,
         }
-
-
-def misses_from_totals(counts: np.ndarray) -> dict[str, np.ndarray]:
-    """As (..., labels): 1 where a label is only in the truth (`missed`), or only in the prediction (`invented`)."""
-    _, is_predicted, is_true = np.moveaxis(counts > 0, -2, 0)
-    return {"missed": (is_true & ~is_predicted).astype(int), "invented": (is_predicted & ~is_true).astype(int)}
 
 
 def label_scores(
@@ -106,8 +84,12 @@ def label_scores(
         ignore_label: voxels with this true value are not counted.
     """
     table = LabelTable.of(label_names)
-    counts = totals(label_confusion(pred, label, table, ignore_label)).cpu().numpy()
-    scores = scores_from_totals(counts, math.prod(() if spacing is None else spacing) / 1000)
+    pred = plain_tensor(pred)
+    label = plain_tensor(label)
+    if pred.squeeze().shape != label.squeeze().shape:
+        raise DataError(f"pred {tuple(pred.shape)} and label {tuple(label.shape)} must be label maps of one shape.")
+    counts = label_totals(pred.to(label.device).reshape(1, -1), label.reshape(1, -1), table, ignore_label)
+    scores = scores_from_totals(counts[0].numpy(), math.prod(() if spacing is None else spacing) / 1000)
     return {kind: dict(zip(table.names[1:], values.tolist(), strict=True)) for kind, values in scores.items()}
 
 

@@ -10,17 +10,10 @@ import torch
 
 from monai_ext.errors import DataError
 from monai_ext.labels import LabelTable
-from monai_ext.metrics.base import CaseMetric, column, mean_of_known, pred_and_label
-from monai_ext.metrics.overlap import (
-    MISS_COUNTS,
-    Labels,
-    confusions,
-    misses_from_totals,
-    plain_tensor,
-    scores_from_totals,
-    totals,
-)
-from monai_ext.metrics.surface import surface_scores
+from monai_ext.metrics.base import CaseMetric, column, pred_and_label
+from monai_ext.metrics.label_records import case_columns, overall_scores
+from monai_ext.metrics.overlap import Labels, label_totals, plain_tensor
+from monai_ext.metrics.surface import surface_table
 from monai_ext.regions import Regions
 from monai_ext.utils import settings
 
@@ -28,7 +21,7 @@ _FEW_CHANNELS = 8
 
 
 def _strongest_channel(logits: torch.Tensor) -> torch.Tensor:
-    """`argmax(1)`, which on a CPU is ten times slower than this for a few channels."""
+    """`argmax(1)`. On a CPU, torch's would double the scores' time in a training step (docs/benchmarks.md)."""
     if logits.shape[1] > _FEW_CHANNELS or logits.device.type != "cpu":
         return logits.max(1).indices.int()
     best, *others = logits.contiguous().unbind(1)
@@ -87,7 +80,7 @@ class LabelScores(CaseMetric):
         strongest = _strongest_channel(data)
         if channels == self.table.values:
             return strongest
-        return torch.tensor(self.table.values, dtype=torch.int32, device=data.device)[strongest.int()]
+        return torch.tensor(self.table.values, dtype=torch.int32, device=data.device)[strongest]
 
     def _spacing(self, label: Any, batch: Any, cases: int, axes: int) -> torch.Tensor:
         spacing = column(batch, "spacing")
@@ -113,17 +106,15 @@ class LabelScores(CaseMetric):
         true = self._values(maps[1].to(maps[0].device))
         ranked = maps[0].shape[1] == len(self.table) and self.surface_tolerance is None  # then a channel is a rank
         predicted = _strongest_channel(maps[0]) if ranked else self._values(maps[0])
-        confusion = confusions(predicted.flatten(1), true.flatten(1), self.table, self.ignore_label, ranked)
-        counts = totals(confusion).cpu().double()
+        counts = label_totals(predicted.flatten(1), true.flatten(1), self.table, self.ignore_label, ranked).double()
         spacing = self._spacing(label, batch, len(true), true.ndim - 1)
         record = [counts, (spacing.prod(1) / 1000).view(-1, 1, 1).expand_as(counts[:, :1])]
         if self.surface_tolerance is not None:
             surfaces = [
-                surface_scores(ours, theirs, self.table, sides, self.surface_tolerance, self.ignore_label)
+                surface_table(ours, theirs, self.table, sides, self.surface_tolerance, self.ignore_label)
                 for ours, theirs, sides in zip(predicted, true, spacing, strict=True)
             ]
-            rows = [[list(by_name.values()) for by_name in case.values()] for case in surfaces]
-            record.append(torch.tensor(rows, dtype=torch.float64))
+            record.append(torch.tensor(np.array(surfaces)))
         return torch.cat(record, dim=1)
 
     def _measure_regions(self, regions: Regions, pred: np.ndarray, label: np.ndarray, batch: Any) -> torch.Tensor:
@@ -135,27 +126,8 @@ class LabelScores(CaseMetric):
             records.append(self._binary._measure(ours, theirs, batch, single=False))
         return torch.cat(records, dim=2)
 
-    def _by_label(self, records: np.ndarray) -> dict[str, np.ndarray]:
-        scores = scores_from_totals(records[:, :3], records[:, 3])
-        if self.surface_tolerance is not None:
-            scores |= {"hd95": records[:, 4], "surface_dice": records[:, 5]}
-        return scores | misses_from_totals(records[:, :3])
-
-    def _flatten(self, by_label: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Turn each (..., labels) into its mean or, for counts, its sum over the labels, and one entry per label."""
-        flat = {}
-        for kind, values in by_label.items():
-            if kind in MISS_COUNTS:
-                flat[kind] = values.sum(axis=-1)
-            elif not kind.endswith("volume"):
-                flat[kind] = mean_of_known(values.T)
-            flat |= {f"{kind}_{name}": column for name, column in zip(self.table.names[1:], values.T, strict=True)}
-        return flat
-
     def case_scores(self, records: np.ndarray) -> dict[str, np.ndarray]:
-        return self._flatten(self._by_label(records))
+        return case_columns(records, self.table.names[1:])
 
     def summarize(self, names: list[str], records: np.ndarray) -> dict[str, Any]:
-        by_label = self._by_label(records)
-        overall = {kind: x.sum(axis=0) if kind in MISS_COUNTS else mean_of_known(x) for kind, x in by_label.items()}
-        return {key: value.item() for key, value in self._flatten(overall).items()}
+        return overall_scores(records, self.table.names[1:])

@@ -32,6 +32,11 @@ class Summary(NamedTuple):
     high: float
 
 
+def count_patients(patients: Sequence[str]) -> int | None:
+    """How many patients some cases have, where "" is one of its own; None if no patient is known."""
+    return len(set(patients) - {""}) + patients.count("") if any(patients) else None
+
+
 def _known(values: Any, patients: Sequence[Any] | None) -> tuple[np.ndarray, np.ndarray]:
     """The values but NaN, and for each the number of its patient. A case without a patient is one of its own."""
     values = np.asarray(values, np.float64).ravel()

@@ -1,4 +1,7 @@
-"""Per-label boundary scores in millimeters."""
+"""Per-label boundary scores in millimeters.
+
+SciPy's erosion and a k-d tree alone would double the time of `score` in docs/benchmarks.md.
+"""
 
 from __future__ import annotations
 
@@ -63,11 +66,11 @@ def boundary_scores(
     """
     if not pred.any() and not truth.any():
         return math.nan, math.nan
+    axes = long_axes(scan_shape)
+    sides = tuple(float(spacing[axis]) for axis in axes)
     if not pred.any() or not truth.any():
-        return float(np.linalg.norm(np.multiply(scan_shape, spacing))), 0.0
-    ours = _boundary(pred)
-    theirs = _boundary(truth)
-    sides = tuple(map(float, spacing))
+        return float(np.linalg.norm(np.take(scan_shape, axes) * sides)), 0.0
+    ours, theirs = (_boundary(mask.reshape(np.take(mask.shape, axes))) for mask in (pred, truth))
     distances = _distances(ours, theirs, sides), _distances(theirs, ours, sides)
     is_matched = np.concatenate(distances) <= tolerance * (1 + 1e-6)
     return float(max(np.percentile(side, 95) for side in distances)), float(is_matched.mean())
@@ -82,6 +85,21 @@ def long_axes(shape: Sequence[int]) -> list[int]:
 def around(boxes: Iterable[Sequence[slice]]) -> tuple[slice, ...]:
     """The smallest box that holds all of some."""
     return tuple(slice(min(p.start for p in parts), max(p.stop for p in parts)) for parts in zip(*boxes, strict=True))
+
+
+def surface_table(
+    pred: Any, label: Any, table: LabelTable, spacing: Any, tolerance: float, ignore_label: int | None
+) -> np.ndarray:
+    """The `surface_scores` as (2, labels)."""
+    maps = [plain_tensor(x).cpu().reshape(x.shape[-len(spacing) :]) for x in (pred, label)]
+    is_scored = ignore_label is None or maps[1].int() != ignore_label
+    ours, theirs = ((table.ranks(x) * is_scored).numpy() for x in maps)
+    boxes = zip(*(ndimage.find_objects(x, len(table) - 1) for x in (ours, theirs)), strict=True)
+    scores = []
+    for rank, pair in enumerate(boxes, 1):
+        box = around(filter(None, pair)) or (slice(0),)
+        scores.append(boundary_scores(ours[box] == rank, theirs[box] == rank, spacing, tolerance, ours.shape))
+    return np.transpose(scores)
 
 
 def surface_scores(
@@ -101,19 +119,6 @@ def surface_scores(
         ignore_label: voxels with this true value count as background in both maps.
     """
     table = LabelTable.of(label_names)
-    spacing = [float(side) for side in spacing]
-    maps = [plain_tensor(x).cpu().reshape(x.shape[-len(spacing) :]) for x in (pred, label)]
-    axes = long_axes(maps[0].shape)
-    spacing = [spacing[axis] for axis in axes]
-    maps = [x.reshape([x.shape[axis] for axis in axes]) for x in maps]
-    ranks = [table.ranks(x) if ignore_label is None else table.ranks(x) * (maps[1].int() != ignore_label) for x in maps]
-    arrays = [x.numpy() for x in ranks]
-    boxes = zip(*(ndimage.find_objects(x, len(table) - 1) for x in arrays), strict=True)
-    scores: dict[str, dict[str, float]] = {"hd95": {}, "surface_dice": {}}
-    for rank, (name, pair) in enumerate(zip(table.names[1:], boxes, strict=True), start=1):
-        box = around(filter(None, pair)) or (slice(0),)
-        ours, theirs = (x[box] == rank for x in arrays)
-        hd95, surface_dice = boundary_scores(ours, theirs, spacing, tolerance, arrays[0].shape)
-        scores["hd95"][name] = hd95
-        scores["surface_dice"][name] = surface_dice
-    return scores
+    rows = surface_table(pred, label, table, spacing, tolerance, ignore_label).tolist()
+    hd95, surface_dice = (dict(zip(table.names[1:], row, strict=True)) for row in rows)
+    return {"hd95": hd95, "surface_dice": surface_dice}

@@ -27,21 +27,22 @@ def pair_distances(embeddings: Any) -> np.ndarray:
     return np.square(rows[::2] - rows[1::2]).sum(axis=1)
 
 
-def _folds(embeddings: Any, same: Any) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
+def _folds(embeddings: Any, same: Any) -> Iterator[list[np.ndarray]]:
     """For each fold, the sorted distances of same and of different pairs: in the other folds, and in it."""
     distances = pair_distances(embeddings)
     flags = np.asarray(same, bool)
     if flags.shape != distances.shape or len(flags) < FOLDS:
         raise DataError(f"{len(distances)} pairs have {flags.size} flags. Give one each, for at least {FOLDS} pairs.")
     distances = np.where(np.isnan(distances), np.where(flags, np.inf, -np.inf), distances)  # wrong at any threshold
-    for fold in np.array_split(np.arange(len(flags)), FOLDS):
-        inside = np.isin(np.arange(len(flags)), fold)
-        a, b, c, d = (np.sort(distances[part & kind]) for part in (~inside, inside) for kind in (flags, ~flags))
-        yield a, b, c, d
+    numbers = np.arange(len(flags))
+    for fold in np.array_split(numbers, FOLDS):
+        inside = np.isin(numbers, fold)
+        yield [np.sort(distances[part & kind]) for part in (~inside, inside) for kind in (flags, ~flags)]
 
 
-def _accuracy(same: np.ndarray, different: np.ndarray, thresholds: Any) -> Any:
-    right = same.searchsorted(thresholds) + len(different) - different.searchsorted(thresholds)
+def _accuracies(same: np.ndarray, different: np.ndarray) -> np.ndarray:
+    """The share of right decisions at each threshold, from the sorted distances."""
+    right = same.searchsorted(_THRESHOLDS) + len(different) - different.searchsorted(_THRESHOLDS)
     return right / (len(same) + len(different))
 
 
@@ -52,10 +53,7 @@ def verification_accuracy(embeddings: Any, same: Any) -> tuple[float, float]:
         embeddings: (2P, size), of any length; pair i is the rows 2i and 2i + 1.
         same: P flags.
     """
-    scores = [
-        _accuracy(*fold[2:], _THRESHOLDS[_accuracy(*fold[:2], _THRESHOLDS).argmax()])
-        for fold in _folds(embeddings, same)
-    ]
+    scores = [_accuracies(*fold[2:])[_accuracies(*fold[:2]).argmax()] for fold in _folds(embeddings, same)]
     return float(np.mean(scores)), float(np.std(scores))
 
 
@@ -74,8 +72,8 @@ def tar_at_far(embeddings: Any, same: Any, far: float = 1e-3) -> float:
     rates = []
     for _, different, accepted, _ in _folds(embeddings, same):
         threshold = np.append(different, np.inf)[int(far * len(different) + 1e-9)]
-        rates.append(accepted.searchsorted(threshold) / len(accepted) if len(accepted) and len(different) else np.nan)
-    return float(mean_of_known(np.array(rates)))
+        rates.append(mean_of_known(accepted < threshold) if len(different) else np.nan)
+    return float(mean_of_known(rates))
 
 
 class PairSet(NamedTuple):
@@ -131,8 +129,9 @@ class VerificationScores(ThresholdMetric):
             for name, (_, same) in self.sets.items():
                 accepted = np.where(np.isnan(cosines[name]), ~same, cosines[name] > self.threshold.value)
                 table[name] += [float(mean_of_known(accepted[side])) for side in (same, ~same)]
-        means = dict(zip(kinds, mean_of_known(np.array(list(table.values()))).tolist(), strict=True))
-        means |= {} if self.threshold is None else {"threshold": self.threshold.value}
+        means = dict(zip(kinds, mean_of_known(list(table.values())).tolist(), strict=True))
+        if self.threshold is not None:
+            means["threshold"] = self.threshold.value
         return means | {f"{k}_{name}": v for name, row in table.items() for k, v in zip(kinds, row, strict=True)}
 
     def rows(self) -> list[dict[str, Any]]:

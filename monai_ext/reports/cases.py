@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,13 +13,6 @@ from monai_ext.reports.misses import with_misses
 
 _FORMULA_STARTS = tuple(f"'{sign}" for sign in "=+-@\t\r")
 _PAIR = ("first", "second")  # names of images, even if they look like numbers
-
-
-def _as_numbers(cells: Sequence[Any]) -> np.ndarray | None:
-    try:
-        return np.array([None if cell == "" else cell for cell in cells], np.float64)
-    except (TypeError, ValueError):
-        return None
 
 
 def _as_given(cell: Any) -> str:
@@ -33,23 +28,20 @@ class CaseColumns:
         names: of the cases.
         numbers: the columns that hold only numbers, with NaN for an empty cell, unless a miss left it empty.
         texts: the others, without the patients.
-        patients: one for each case, or None. They serve the intervals, and are never shown.
+        patients: one for each case, or "" where it is not known. They serve the intervals, and are never shown.
     """
 
     def __init__(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        keys: dict[str, Any] = {}
-        for row in rows:
-            keys.update(row)
         self.names = [_as_given(row.get("case", number)) for number, row in enumerate(rows)]
-        self.patients = [_as_given(row.get("patient")) for row in rows] if "patient" in keys else None
+        self.patients = [_as_given(row.get("patient")) for row in rows]
         self.numbers: dict[str, np.ndarray] = {}
         self.texts: dict[str, list[str]] = {}
-        shown = [key for key in keys if isinstance(key, str) and key not in ("case", "patient")]
-        by_row = (map(row.get, shown) for row in rows)
-        for key, cells in zip(shown, zip(*by_row, strict=True), strict=True):
-            if key not in _PAIR and (numbers := _as_numbers(cells)) is not None:
-                self.numbers[key] = numbers
-            else:
+        keys = [key for key in dict.fromkeys(itertools.chain(*rows)) if key not in ("case", "patient", None)]
+        for key, *cells in zip(keys, *(map(row.get, keys) for row in rows), strict=True):
+            if key not in _PAIR:
+                with contextlib.suppress(TypeError, ValueError):
+                    self.numbers[key] = np.array([None if cell == "" else cell for cell in cells], np.float64)
+            if key not in self.numbers:
                 self.texts[key] = list(map(_as_given, cells))
         if not any(self.texts.get("failure", ())):  # then cells are empty for another reason, and there are no means
             self.numbers = with_misses(self.numbers)

@@ -8,98 +8,78 @@ gives back the score that is shown, so a metric of the user's own never gets the
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+from scipy import stats
 
 from monai_ext.metrics.base import mean_of_known
-from monai_ext.metrics.statistics import summarize_values
+from monai_ext.metrics.fidelity import clip_numbers
+from monai_ext.metrics.statistics import count_patients, summarize_values
 from monai_ext.reports.cases import CaseColumns
-
-
-class _Sample(NamedTuple):
-    """Values whose mean may be a score, and the range that the score can have."""
-
-    values: np.ndarray
-    patients: Sequence[str] | None
-    ends: tuple[float, float] = (-math.inf, math.inf)
-
-
-def _mean_of_label_means(values: np.ndarray, patients: Sequence[str] | None) -> _Sample:
-    """Of (cases, labels), where a label counts alike however few cases have it."""
-    is_known = ~np.isnan(values)
-    values = values[:, is_known.any(axis=0)]
-    is_known = is_known[:, is_known.any(axis=0)]
-    means = mean_of_known(values)
-    counts = is_known.any(axis=1)
-    influence = np.where(is_known, (values - means) / is_known.sum(axis=0), 0).mean(axis=1) * counts.sum()
-    ends = float(np.nanmin(values)), float(np.nanmax(values))
-    return _Sample(np.where(counts, means.mean() + influence, np.nan), patients, ends)
-
-
-def _clips(cases: CaseColumns) -> list[str]:
-    """Of cases called `<clip>/<frame>`, as `FidelityScores` has them. Any other is a clip by itself."""
-    return [name.rpartition("/")[0] or f"/{number}" for number, name in enumerate(cases.names)]
 
 
 def resampled_units(cases: CaseColumns) -> tuple[int, str]:
     """How many independent observations the intervals rest on, and what one is called."""
-    if cases.patients is not None and any(cases.patients):
-        return len(set(cases.patients) - {""}) + cases.patients.count(""), "patient"
-    if "psnr" in cases.numbers and (count := len(set(_clips(cases)))) < len(cases):
+    if count := count_patients(cases.patients):
+        return count, "patient"
+    if "psnr" in cases.numbers and (count := len(set(clip_numbers(cases.names)))) < len(cases):
         return count, "clip"
     return len(cases), "case"
 
 
-def _mean_of_clip_means(values: np.ndarray, cases: CaseColumns) -> _Sample:
-    _, numbers, counts = np.unique(_clips(cases), return_inverse=True, return_counts=True)
-    return _Sample(np.bincount(numbers, values) / counts, None)
+def _influences(values: np.ndarray) -> np.ndarray:
+    """Each case's influence on the mean of the known `values`, along the first axis."""
+    return np.nan_to_num(values - mean_of_known(values)) / np.mean(~np.isnan(values), axis=0)
 
 
-def _pooled(values: np.ndarray, weights: np.ndarray, patients: Sequence[str] | None) -> _Sample:
-    weights = np.where(np.isnan(values), np.nan, weights)
-    weights = weights / mean_of_known(weights)
-    mean = mean_of_known(values * weights)
-    return _Sample(mean + (values - mean) * weights, patients, (0, 1))
+def _linearized_label_means(values: np.ndarray) -> np.ndarray:
+    """For the mean of the labels' means in (cases, labels), where a label counts alike however few cases have it."""
+    counts = ~np.isnan(values).all(axis=1)
+    influences = mean_of_known(_influences(values).T) * counts.mean()
+    return np.where(counts, mean_of_known(mean_of_known(values)) + influences, np.nan)
 
 
-def _auc(scores: np.ndarray, is_positive: np.ndarray, patients: Sequence[str] | None) -> _Sample:
-    """From DeLong's placements: the share of the other class that a case is rightly ordered with."""
-    placements = np.empty(len(scores))
-    for own, sign in ((is_positive, 1), (~is_positive, -1)):
-        others = np.sort(sign * scores[~own])
-        placements[own] = sum(others.searchsorted(sign * scores[own], side) for side in ("left", "right")) / 2
-        placements[own] /= len(others)
-    auc = placements[is_positive].mean()
-    share = is_positive.mean()
-    return _Sample(auc + (placements - auc) / np.where(is_positive, share, 1 - share), patients, (0, 1))
+def _linearized_auc(scores: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
+    """For the AUC, from DeLong's placements: the share of the other class that a case is rightly ordered with."""
+    by_class = np.where(np.stack([is_positive, ~is_positive]), scores, np.nan)
+    passed = stats.rankdata(scores) - stats.rankdata(by_class, axis=1, nan_policy="omit")
+    positives = passed[0] / np.sum(~is_positive)
+    negatives = 1 - passed[1] / np.sum(is_positive)
+    return mean_of_known(positives) + _influences(positives) + _influences(negatives)
 
 
-def _detection_samples(key: str, cases: CaseColumns) -> Iterator[_Sample]:
-    columns = cases.numbers
-    is_positive = cases.numbers["label"] > 0
+def _detection_sample(key: str, columns: Mapping[str, np.ndarray]) -> Iterator[np.ndarray]:
+    """The values whose mean is this score of `DetectionScores`, if the cases determine it."""
+    is_positive = columns["label"] > 0
     passed = columns.get("decision", columns["score"]) > 0.5
-    alarms = {"false_positive_rate": passed, "false_positive_masks": columns["marked_pixels"] > 0}
-    if key in alarms:
-        yield _Sample(np.where(is_positive, np.nan, alarms[key]), cases.patients)
+    if key == "false_positive_rate":
+        yield np.where(is_positive, np.nan, passed)
+    elif key == "false_positive_masks":
+        yield np.where(is_positive, np.nan, columns["marked_pixels"] > 0)
     elif key == "true_positive_rate":
-        yield _Sample(np.where(is_positive, passed, np.nan), cases.patients)
-    elif key == "auc" and is_positive.any() and not is_positive.all():
-        yield _auc(columns["score"], is_positive, cases.patients)
+        yield np.where(is_positive, passed, np.nan)
+    elif key == "auc":
+        yield _linearized_auc(columns["score"], is_positive)
     elif key == "f1":
-        yield _pooled(columns["f1"], columns["true_pixels"] + columns["marked_pixels"], cases.patients)
+        f1 = columns["f1"]
+        weights = np.where(np.isnan(f1), np.nan, columns["true_pixels"] + columns["marked_pixels"])
+        weights /= mean_of_known(weights)
+        pooled = mean_of_known(f1 * weights)
+        yield pooled + (f1 - pooled) * weights
 
 
-def _samples(key: str, cases: CaseColumns, names: Sequence[str]) -> Iterator[_Sample]:
+def _samples(key: str, cases: CaseColumns, names: Sequence[str]) -> Iterator[tuple[np.ndarray, float, float]]:
+    """Values whose mean may be the score `key`, each with the least and the most that this score can be."""
     if (column := cases.numbers.get(key)) is not None:
-        if key.endswith(("psnr", "ssim")) and cases.patients is None:  # first: a clip's frames are not independent
-            yield _mean_of_clip_means(column, cases)
-        yield _Sample(column, cases.patients)
+        if key.endswith(("psnr", "ssim")) and not any(cases.patients):  # first: a clip's frames are not independent
+            clips = clip_numbers(cases.names)
+            yield np.bincount(clips, column) / np.bincount(clips), -math.inf, math.inf
+        yield column, -math.inf, math.inf
     if (by_name := cases.by_name(key, names)) is not None and not np.isnan(by_name).all():
-        yield _mean_of_label_means(by_name, cases.patients)
+        yield _linearized_label_means(by_name), np.nanmin(by_name), np.nanmax(by_name)
     if {"label", "score", "f1", "true_pixels", "marked_pixels"} <= cases.numbers.keys():
-        yield from _detection_samples(key, cases)
+        yield from ((values, 0, 1) for values in _detection_sample(key, cases.numbers))
 
 
 def interval_of(key: str, score: float, cases: CaseColumns, names: Sequence[str] = ()) -> tuple[float, float] | None:
@@ -111,12 +91,10 @@ def interval_of(key: str, score: float, cases: CaseColumns, names: Sequence[str]
         cases: the rows.
         names: of the labels, if it may be a mean over them.
     """
-    with np.errstate(invalid="ignore", divide="ignore"):
-        samples = (s for s in _samples(key, cases, names) if math.isclose(mean_of_known(s.values), score, rel_tol=1e-6))
-        sample = next(samples, None)
-    if sample is None or math.isinf(score):
-        return None
-    summary = summarize_values(sample.values, sample.patients)
-    low = max(summary.low, sample.ends[0])
-    high = min(summary.high, sample.ends[1])
-    return (low, high) if high - low > 1e-12 else None
+    with np.errstate(all="ignore"):
+        for values, least, most in _samples(key, cases, names):
+            if math.isclose(mean_of_known(values), score, rel_tol=1e-6):
+                summary = summarize_values(values, cases.patients if any(cases.patients) else None)
+                low, high = np.clip([summary.low, summary.high], least, most).tolist()
+                return (low, high) if high - low > 1e-12 else None
+    return None

@@ -14,42 +14,50 @@ from monai_ext.metrics.overlap import MISS_COUNTS
 Columns = dict[str, np.ndarray]
 
 _WORST_OF_IMAGES = {"psnr": 0.0, "ssim": -1.0}  # for values in 0..1
-_OVER_LABELS = ("precision", "hd95")
+_WORST_OF_LABELS = {"precision": 0.0, "hd95": math.inf}
+
+
+def _fill_scores(columns: Columns, ending: str) -> np.ndarray:
+    """Complete the scores `<score><ending>` in place, and return which cases had one filled in."""
+    is_apart = columns.get(f"dice{ending}", math.nan) == 0
+    is_filled = np.False_
+    for score, worst in _WORST_OF_LABELS.items():
+        if (key := score + ending) in columns:
+            is_undefined = is_apart & ~np.isfinite(columns[key])
+            columns[key] = np.where(is_undefined, worst, columns[key])
+            is_filled |= is_undefined
+    return is_filled
 
 
 def _fill_label(columns: Columns, ending: str) -> np.ndarray:
-    """Complete the columns `<score><ending>` in place, and return which cases had a score filled in."""
-    dice = columns[f"dice{ending}"]
-    undefined = {}
-    for score in ("precision", "recall", "hd95"):
-        undefined[score] = np.zeros(len(dice), bool)
-        if score + ending in columns:
-            undefined[score] = (dice == 0) & ~np.isfinite(columns[score + ending])
-    invented = undefined["recall"] | ((dice == 0) & (columns.get(f"true_volume{ending}", math.nan) == 0))
-    missed = ~invented & (undefined["precision"] | undefined["hd95"])
-    missed |= ~invented & (dice == 0) & (columns.get(f"volume{ending}", math.nan) == 0)
-    for score, worst in (("precision", 0.0), ("hd95", math.inf)):
-        if score + ending in columns:
-            columns[score + ending] = np.where(undefined[score], worst, columns[score + ending])
-    if any(score + ending in columns for score in (*undefined, "volume")):
+    """`_fill_scores`, which also adds the counts `missed<ending>` and `invented<ending>` if the scores tell them."""
+    is_filled = _fill_scores(columns, ending)
+    if any(score + ending in columns for score in (*_WORST_OF_LABELS, "recall", "volume")):
+        dice, recall, volume, true_volume = (
+            columns.get(score + ending, 1.0) for score in ("dice", "recall", "volume", "true_volume")
+        )
+        invented = (dice == 0) & (np.isnan(recall) | (true_volume == 0))
+        missed = (dice == 0) & ~invented & (is_filled | (volume == 0))
         columns.setdefault(f"missed{ending}", missed.astype(float))
         columns.setdefault(f"invented{ending}", invented.astype(float))
-    return undefined["precision"] | undefined["hd95"]
+    return is_filled
+
+
+def _of_labels(columns: Columns, score: str, labels: Sequence[str]) -> Columns:
+    """Those of the columns `<score>_<label>` that exist."""
+    return {key: columns[key] for label in labels if (key := f"{score}_{label}") in columns}
 
 
 def _fill_labels(columns: Columns, labels: Sequence[str]) -> None:
     """Complete each label's columns in place, and those of the whole case that follow from them."""
-    is_changed = np.any([_fill_label(columns, f"_{label}") for label in labels], axis=0)
-    for score in (*_OVER_LABELS, *MISS_COUNTS):
-        by_label = np.array([columns[key] for label in labels if (key := f"{score}_{label}") in columns])
-        if not len(by_label):
-            if score in _OVER_LABELS and score in columns:  # the table has it for the whole case alone
-                is_undefined = (columns.get("dice", math.nan) == 0) & np.isnan(columns[score])
-                columns[score] = np.where(is_undefined, math.inf if score == "hd95" else 0, columns[score])
-        elif score in MISS_COUNTS:
-            columns.setdefault(score, by_label.sum(axis=0))
-        elif score in columns:
+    is_changed = sum(_fill_label(columns, f"_{label}") for label in labels)
+    _fill_scores(columns, "")  # a table may have a score for the whole case alone
+    for score in _WORST_OF_LABELS.keys() & columns:
+        if by_label := list(_of_labels(columns, score, labels).values()):
             columns[score] = np.where(is_changed, mean_of_known(by_label), columns[score])
+    for kind in MISS_COUNTS:
+        if by_label := list(_of_labels(columns, kind, labels).values()):
+            columns.setdefault(kind, np.sum(by_label, axis=0))
 
 
 def with_misses(columns: Mapping[str, np.ndarray]) -> Columns:
@@ -75,11 +83,11 @@ def with_misses(columns: Mapping[str, np.ndarray]) -> Columns:
 def recounted(scores: Mapping[str, Any], columns: Columns, labels: Sequence[str]) -> dict[str, Any]:
     """The `scores` of a `metrics.json`. If it does not count its misses, those in its cases' `columns` are put in."""
     result = dict(scores)
-    if "missed" in scores or "missed" not in columns:
+    if not scores or "missed" in scores or "missed" not in columns:
         return result
-    for score in _OVER_LABELS:
-        means = {key: float(mean_of_known(columns[key])) for name in labels if (key := f"{score}_{name}") in columns}
+    for score in _WORST_OF_LABELS:
+        means = {key: float(mean_of_known(values)) for key, values in _of_labels(columns, score, labels).items()}
         if score in scores and means:
-            result |= {**means, score: float(mean_of_known(np.array(list(means.values()))))}
+            result |= {**means, score: float(mean_of_known(list(means.values())))}
     keys = [kind + ending for kind in MISS_COUNTS for ending in ("", *(f"_{name}" for name in labels))]
     return result | {key: int(np.nansum(columns[key])) for key in keys if key in columns}

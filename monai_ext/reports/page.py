@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import html
+import itertools
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,8 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from monai_ext.reports.assets import POLICY, SCRIPT, STYLE
-from monai_ext.reports.charts import strip
-from monai_ext.reports.wording import decimals_for, figure
+from monai_ext.reports.wording import as_shown, decimals_for
 from monai_ext.utils.files import PathLike, write_text
 
 _FORMATS = {"/9j/": "jpeg", "PHN2": "svg+xml"}  # by the start of a file's base64 text
@@ -27,29 +27,27 @@ class Noted(NamedTuple):
     unit: str = ""
 
 
-class Strip(NamedTuple):
-    """The spread of some `values` between two `ends`, for a table's cell."""
-
-    values: np.ndarray
-    ends: tuple[float, float]
+class Markup(str):
+    """A table's cell that this module has drawn, and that is not escaped."""
 
 
 def _text(value: Any) -> str:
-    return html.escape("" if value is None else figure(value) if isinstance(value, float) else str(value))
+    return value if isinstance(value, Markup) else html.escape(as_shown(value))
 
 
 def _small(text: str) -> str:
     return f"<small>{_text(text)}</small>" if text else ""
 
 
-def _noted(value: Any) -> Noted:
-    return value if isinstance(value, Noted) else Noted(value)
+def _with_note(value: Any) -> str:
+    return _text(value.value) + _small(value.note) if isinstance(value, Noted) else _text(value)
 
 
 def _image(text: str, description: str) -> str:
     kind = _FORMATS.get(text[:4], "png")
     is_small = kind == "png" and int.from_bytes(base64.b64decode(text[:32])[16:20], "big") <= _SMALL_WIDTH
-    return f'<img{" class=small" * is_small} alt="{_text(description)}" src="data:image/{kind};base64,{_text(text)}">'
+    start = "<img class=small" if is_small else "<img"
+    return f'{start} alt="{_text(description)}" src="data:image/{kind};base64,{_text(text)}">'
 
 
 def heading(text: str, level: int = 2) -> str:
@@ -65,27 +63,39 @@ def note(text: str) -> str:
     return f'<p class="note">{_text(text)}</p>'
 
 
-def tiles(values: Mapping[str, Any]) -> str:
-    """A few numbers, large. Each may be `Noted`."""
+def tiles(values: Mapping[str, Noted]) -> str:
+    """A few numbers, large."""
     cells = (
         f"<div>{_small(name)}<b>{_text('n/a' if value is None else value)}{_small(unit)}</b>{_small(remark)}</div>"
-        for name, (value, remark, unit) in zip(values, map(_noted, values.values()), strict=True)
+        for name, (value, remark, unit) in values.items()
     )
     return f'<div class="tiles">{"".join(cells)}</div>'
 
 
 def facts(values: Mapping[str, Any]) -> str:
     """Names beside their values, which may be `Noted` and have several lines."""
-    rows = (
-        f"<tr><th>{_text(name)}</th><td>{_text(value)}{_small(remark)}</td></tr>"
-        for name, (value, remark, _) in zip(values, map(_noted, values.values()), strict=True)
-    )
+    rows = (f"<tr><th>{_text(name)}</th><td>{_with_note(value)}</td></tr>" for name, value in values.items())
     return f'<table class="facts">{"".join(rows)}</table>'
 
 
-def warnings(messages: Iterable[Noted]) -> str:
-    items = (f"<li>{_text(message.value)}{_small(message.note)}</li>" for message in messages)
+def warnings(messages: Iterable[Noted | str]) -> str:
+    items = (f"<li>{_with_note(message)}</li>" for message in messages)
     return f'<ul class="warnings">{"".join(items)}</ul>'
+
+
+def strip(values: np.ndarray, ends: tuple[float, float]) -> Markup:
+    """A cell with a tick for each value between the `ends`, a box over the middle half, and a bar at the median.
+
+    A table has one for each label. As files by matplotlib, 117 would break the time and size in docs/report.md.
+    """
+    places = np.interp(values[np.isfinite(values)], ends, (2, 138)).round()
+    first, median, third = np.quantile(places, (0.25, 0.5, 0.75))
+    ticks = "".join(f"M{x} 7v6" for x in np.unique(places.astype(int)))
+    return Markup(
+        '<svg width="140" height="20" aria-hidden="true"><path d="M2 10H138M2 4v12M138 4v12" stroke="#d5dbe1"/>'
+        f'<path d="M{first} 2H{third}v16H{first}" fill="#b5d3ee"/><path d="{ticks}" stroke="#1f6fb2"/>'
+        f'<path d="M{median} 1v18" stroke="#1c2530" stroke-width="2"/></svg>'
+    )
 
 
 def _number_cells(values: Sequence[Any]) -> list[str]:
@@ -96,32 +106,21 @@ def _number_cells(values: Sequence[Any]) -> list[str]:
     return ["\N{EN DASH}" if value is None or value != value else f"{value:,.{decimals}f}" for value in values]
 
 
-def _column(title: str, values: Sequence[Any], is_sorted: bool) -> tuple[str, list[str], bool]:
-    """Its heading, its cells, and whether they are numbers."""
-    if any(isinstance(value, Strip) for value in values):
-        cells = ["" if value is None else strip(*value) for value in values]
-        return f"<th>{_text(title)}</th>", cells, False
-    is_numeric = all(value is None or isinstance(value, float | numbers.Real) for value in values)
-    attributes = " data-numeric" * is_numeric + ' aria-sort="ascending"' * is_sorted
-    cells = _number_cells(values) if is_numeric else list(map(_text, values))
-    return f"<th{attributes}><button>{_text(title)}</button></th>", cells, is_numeric
+def _column(title: str, values: Sequence[Any]) -> list[str]:
+    """The heading and the cells of a table's column. Their end tags are optional, and would add a fifth to a table."""
+    if all(value is None or isinstance(value, float | numbers.Real) for value in values):
+        cells = (f"<td class=n>{text}" for text in _number_cells(values))
+        return [f"<th data-numeric><button>{_text(title)}</button></th>", *cells]
+    is_drawn = Markup in map(type, values)
+    label = _text(title) if is_drawn else f"<button>{_text(title)}</button>"
+    return [f"<th>{label}</th>", *(f"<td>{_text(value)}" for value in values)]
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]], sorted_by: int | None = None) -> str:
-    """A table that a click on a heading sorts. Cells are text, numbers, None or a `Strip`.
-
-    Args:
-        header: the headings.
-        rows: as many cells each.
-        sorted_by: the number of the column in whose rising order the rows are given, if any.
-    """
-    values = list(zip(*rows, strict=True)) or [()] * len(header)
-    built = [_column(*column, n == sorted_by) for n, column in enumerate(zip(header, values, strict=True))]
-    headings, cells, are_numeric = zip(*built, strict=True)
-    starts = ["<td class=n>" if is_numeric else "<td>" for is_numeric in are_numeric]
-    # End tags of cells and rows are optional, and would add a fifth to a large table.
-    body = "".join("\n<tr>" + "".join(map(str.__add__, starts, row)) for row in zip(*cells, strict=True))
-    return f'<div class="scroll"><table><thead><tr>{"".join(headings)}</thead><tbody>{body}</tbody></table></div>'
+def table(columns: Iterable[tuple[str, Sequence[Any]]]) -> str:
+    """A table that a click on a heading sorts. Each column is a title and its cells: text, numbers or strips."""
+    head, *rows = map("".join, zip(*itertools.starmap(_column, columns), strict=True))
+    body = "".join(f"\n<tr>{row}" for row in rows)
+    return f'<div class="scroll"><table><thead><tr>{head}</thead><tbody>{body}</tbody></table></div>'
 
 
 def _figures(images: Mapping[str, str], style: str) -> str:

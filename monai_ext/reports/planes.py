@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from PIL import Image
 
 from monai_ext.labels import LabelTable, color_of
 from monai_ext.regions import Regions
-from monai_ext.reports.views import Planes, finished, tinted
+from monai_ext.reports.views import Planes, View, finished, tinted
 from monai_ext.reports.wording import counted
 from monai_ext.reports.worst_error import densest_voxel
 
@@ -21,41 +21,9 @@ _AIR = -800
 _SOFT_TISSUE = (-160, 260)  # in Hounsfield units
 
 
-class _Meaning:
-    """What the values of the label maps stand for."""
-
-    def __init__(self, labels: Any, ignore_label: int | None, regions: Regions | None) -> None:
-        self.table = LabelTable.of(labels)
-        self.ignore_label = ignore_label
-        self.regions = regions
-        self.names = self.table.names if regions is None else ("background", *regions.names)
-
-    def numbers(self, values: np.ndarray) -> np.ndarray:
-        """Each voxel's place in `names`: that of its label, or of the last region that holds it."""
-        if self.regions is not None:
-            return np.frexp(self.regions.codes(values).astype(np.float32))[1]
-        places = np.searchsorted(self.table.values, values).clip(0, len(self.table) - 1)
-        return places * (np.take(self.table.values, places) == values)
-
-    def is_wrong(self, truth: np.ndarray, pred: np.ndarray) -> np.ndarray:
-        wrong = truth != pred
-        if self.ignore_label is not None:
-            wrong &= truth != self.ignore_label
-        if self.regions is not None:
-            wrong[wrong] = self.regions.codes(truth[wrong]) != self.regions.codes(pred[wrong])
-        return wrong
-
-    def errors(self, truth: np.ndarray, pred: np.ndarray) -> np.ndarray:
-        """0 where the prediction is right, and else the kind's number in `ERRORS`, from 1."""
-        if self.regions is None:
-            only_lacks = pred == 0
-            only_adds = truth == 0
-        else:
-            true = self.regions.codes(truth)
-            predicted = self.regions.codes(pred)
-            only_lacks = predicted & ~true == 0
-            only_adds = true & ~predicted == 0
-        return self.is_wrong(truth, pred) * np.select([only_lacks, only_adds], [1, 2], 3)
+def _joined(planes: Iterable[np.ndarray]) -> np.ndarray:
+    """The values of all planes in one row."""
+    return np.concatenate(list(planes), axis=None)
 
 
 def _gray_range(values: np.ndarray, subject: np.ndarray) -> tuple[float, float]:
@@ -96,48 +64,51 @@ class ErrorPlanes:
         is_placed: bool = True,
     ) -> None:
         truth, pred = np.atleast_3d(truth, pred)
-        self.meaning = _Meaning(labels, ignore_label, regions)
-        self.shape = truth.shape
+        self.table = LabelTable.of(labels)
+        self.ignore_label = ignore_label
+        self.regions = regions
+        self.names = self.table.names if regions is None else ("background", *regions.names)
         spacing = [*spacing, 1][:3]
-        self.worst = densest_voxel(self.meaning.is_wrong, truth, pred, spacing)
+        self.worst = densest_voxel(self._is_wrong, truth, pred, spacing)
         middle = self.worst or densest_voxel(lambda true, _: true != 0, truth, pred, spacing)
-        point = middle or tuple(side // 2 for side in self.shape)
-        self.planes = Planes(self.shape, spacing, point, affine, is_placed)
-        self._true, self._predicted = (self.meaning.numbers(np.array([x[point]]))[0] for x in (truth, pred))
-        self._maps = list(zip(self.planes.cut(truth), self.planes.cut(pred), strict=True))
+        point = middle or tuple(side // 2 for side in truth.shape)
+        self.planes = Planes(truth.shape, spacing, point, affine, is_placed)
+        self._at_cross = self._numbers(np.array([truth[point], pred[point]])).tolist()
+        self._truth = self.planes.cut(truth)
+        self._pred = self.planes.cut(pred)
 
-    def _scans(self, image: np.ndarray, marks: Mapping[str, list[np.ndarray]]) -> list[np.ndarray]:
-        """The image's (channels, ...) planes as bytes, in one range of values."""
-        image = image[..., None] if image.shape[-3:] != self.shape else image
-        planes = [np.nan_to_num(plane.astype(np.float32), posinf=0, neginf=0) for plane in self.planes.cut(image)]
-        planes = [plane.reshape(-1, *plane.shape[-2:]) for plane in planes]
-        number, maps = (self._true, marks["truth"]) if self._true else (self._predicted, marks["prediction"])
-        subject = [plane[0][(own == number) & (own > 0)] for plane, own in zip(planes, maps, strict=True)]
-        low, high = _gray_range(np.concatenate([plane.ravel() for plane in planes]), np.concatenate(subject))
-        return [(255 * np.clip((plane - low) / (high - low or 1), 0, 1)).astype(np.uint8) for plane in planes]
+    def _numbers(self, values: np.ndarray) -> np.ndarray:
+        """Each voxel's place in `names`: that of its label, or of the last region that holds it."""
+        if self.regions is not None:
+            return np.frexp(self.regions.codes(values).astype(np.float32))[1]
+        return np.searchsorted(self.table.values, values) * np.isin(values, self.table.values)
 
-    def _images(self, image: np.ndarray | None, marks: Mapping[str, list[np.ndarray]]) -> dict[str, str]:
-        views = self.planes.views
-        notes = self.planes.annotations()
-        scans = [Image.new("RGB", view.size) for view in views]
-        if image is not None:
-            scans = [view.smooth(scan) for view, scan in zip(views, self._scans(image, marks), strict=True)]
-        colors = np.array([color_of(number) for number in range(len(self.meaning.names))], np.uint8)
-        images = {}
-        for row, maps in marks.items():
-            look = (ERROR_COLORS, 0.8) if row == "errors" else (colors, 0.2)
-            for caption, view, scan, own, note in zip(
-                self.planes.captions(row), views, scans, maps, notes, strict=True
-            ):
-                images[caption] = finished(tinted(scan, view.nearest(own), *look), note)
-        return images
+    def _is_wrong(self, truth: np.ndarray, pred: np.ndarray) -> np.ndarray:
+        wrong = truth != pred
+        if self.ignore_label is not None:
+            wrong &= truth != self.ignore_label
+        if self.regions is not None:
+            wrong[wrong] = self.regions.codes(truth[wrong]) != self.regions.codes(pred[wrong])
+        return wrong
 
-    def _remark(self) -> str:
-        if not self.worst:
-            return "No voxel is wrong." + self.planes.cropping()
-        true, predicted = (self.meaning.names[number] for number in (self._true, self._predicted))
-        what = f"{true} in the truth, {predicted} in the prediction"
-        return f"The cross marks the worst error{self.planes.position()}: {what}.{self.planes.cropping()}"
+    def _errors(self, truth: np.ndarray, pred: np.ndarray) -> np.ndarray:
+        """0 where the prediction is right, and else the kind's number in `ERRORS`, from 1."""
+        kinds = [pred == 0, truth == 0]
+        if self.regions is not None:
+            true = self.regions.codes(truth)
+            predicted = self.regions.codes(pred)
+            kinds = [predicted & ~true == 0, true & ~predicted == 0]
+        return self._is_wrong(truth, pred) * np.select(kinds, [1, 2], 3)
+
+    def _backdrops(self, image: np.ndarray | None, subject: np.ndarray) -> list[Image.Image]:
+        """Each view's plane of the image, in one range of values. `subject` says which of their voxels must show."""
+        if image is None:
+            return [Image.new("RGB", self.planes.size)] * len(self.planes.views)
+        cuts = self.planes.cut(image.reshape(-1, *self.planes.shape))
+        planes = [np.nan_to_num(plane.astype(np.float32), posinf=0, neginf=0) for plane in cuts]
+        low, high = _gray_range(_joined(planes), _joined(plane[0] for plane in planes)[subject])
+        scaled = [(plane - low) / (high - low or 1) for plane in planes]
+        return list(map(View.smooth, self.planes.views, scaled))
 
     def draw(self, image: np.ndarray | None) -> dict[str, Any]:
         """The `images`, `legend` and `remark` for `page.case`, over an `image` on the label maps' grid, or over black.
@@ -145,25 +116,35 @@ class ErrorPlanes:
         An image in color has its three channels first.
         """
         marks = {
-            "truth": [self.meaning.numbers(true) for true, _ in self._maps],
-            "prediction": [self.meaning.numbers(predicted) for _, predicted in self._maps],
-            "errors": [self.meaning.errors(*maps) for maps in self._maps],
+            "truth": list(map(self._numbers, self._truth)),
+            "prediction": list(map(self._numbers, self._pred)),
+            "errors": list(map(self._errors, self._truth, self._pred)),
         }
-        true, predicted, wrong = (np.concatenate([plane.ravel() for plane in maps]) for maps in marks.values())
+        true, predicted, wrong = map(_joined, marks.values())
+        in_truth, in_prediction = self._at_cross
+        subject = true == in_truth if in_truth else (predicted == in_prediction) & (predicted > 0)
+        views = list(zip(self.planes.views, self._backdrops(image, subject), self.planes.annotations(), strict=True))
+        colors = np.array(list(map(color_of, range(len(self.names)))), np.uint8)
+        images = {}
+        for row, maps in marks.items():
+            look = (ERROR_COLORS, 0.8) if row == "errors" else (colors, 0.2)
+            for caption, plane, (view, backdrop, annotation) in zip(
+                self.planes.captions(row), maps, views, strict=True
+            ):
+                images[caption] = finished(tinted(backdrop, view.nearest(plane.astype(np.int32)), *look), annotation)
+
         areas = np.bincount(np.append(true, predicted))
-        present = sorted(
-            np.flatnonzero(areas[1:]) + 1, key=lambda n: (n not in (self._true, self._predicted), -areas[n])
-        )
-        legend = {self.meaning.names[number]: color_of(int(number)) for number in sorted(present[:_NAMED_COLORS])}
+        present = sorted(np.flatnonzero(areas[1:]) + 1, key=lambda n: (n not in self._at_cross, -areas[n]))
+        legend = {self.names[number]: color_of(int(number)) for number in sorted(present[:_NAMED_COLORS])}
         legend |= {f"error: {kind}": color for n, (kind, color) in enumerate(ERRORS.items(), 1) if n in wrong}
-        remark = self._remark()
+
+        remark = "No voxel is wrong."
+        if self.worst:
+            remark = (
+                f"The cross marks the worst error{self.planes.position()}: {self.names[in_truth]} in the truth, "
+                f"{self.names[in_prediction]} in the prediction."
+            )
+        remark += self.planes.cropping()
         if len(present) > _NAMED_COLORS:
             remark += f" The legend leaves out {counted(len(present) - _NAMED_COLORS, 'smaller label')}."
-        return {"images": self._images(image, marks), "legend": legend, "remark": remark}
-
-
-def error_planes(
-    image: np.ndarray | None, truth: np.ndarray, pred: np.ndarray, spacing: Sequence[float], labels: Any, **options: Any
-) -> dict[str, Any]:
-    """`ErrorPlanes.draw` at once."""
-    return ErrorPlanes(truth, pred, spacing, labels, **options).draw(image)
+        return {"images": images, "legend": legend, "remark": remark}

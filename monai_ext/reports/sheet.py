@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from matplotlib.figure import Figure
 
+from monai_ext.reports.charts import saved_figure
+from monai_ext.reports.figures import as_image
 from monai_ext.utils.files import PathLike, atomic_write
 
 _CELL_INCHES = 1.5
@@ -30,17 +31,13 @@ def save_sheet(
     """
     shape = next(iter(rows.values()))[0].shape
     height = _CELL_INCHES * float(np.clip(shape[1] * aspect / shape[2], 0.6, 1.6))
-    figure = Figure((_CELL_INCHES * len(columns) + 0.3, height * len(rows) + 0.3), dpi=110, layout="compressed")
-    grid = figure.subplots(len(rows), len(columns), squeeze=False)
-    for cells, (title, images) in zip(grid, rows.items(), strict=True):
-        cells[0].set_ylabel(title, fontsize=9, parse_math=False)
-        for cell, image in zip(cells, images, strict=True):
-            shown = np.clip((image - window[0]) / (window[1] - window[0] or 1), 0, 1)
-            cell.imshow(
-                shown.transpose(1, 2, 0) if len(shown) == 3 else shown[0], "gray", vmin=0, vmax=1, aspect=aspect
-            )
-            cell.set(xticks=[], yticks=[])
-    for cell, title in zip(grid[0], columns, strict=True):
-        cell.set_title(title, fontsize=9, parse_math=False)
-    with atomic_write(path) as file:
-        figure.savefig(file, format="png")
+    inches = _CELL_INCHES * len(columns) + 0.3, height * len(rows) + 0.3
+    black, white = window
+    with atomic_write(path) as file, saved_figure(file, "png", inches, "compressed") as figure:
+        grid = figure.subplots(len(rows), len(columns), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+        for cells, (title, images) in zip(grid, rows.items(), strict=True):
+            cells[0].set_ylabel(title)
+            for cell, image in zip(cells, images, strict=True):
+                cell.imshow(as_image((image - black) / (white - black or 1)), aspect=aspect)
+        for cell, title in zip(grid[0], columns, strict=True):
+            cell.set_title(title)

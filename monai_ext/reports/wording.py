@@ -8,6 +8,8 @@ from typing import Any
 
 from monai_ext.metrics.overlap import MISS_COUNTS
 
+Units = Mapping[str, str]  # by score
+
 _NAMES = {
     "accuracy_std": "SD over folds",
     "auc": "AUC",
@@ -37,6 +39,7 @@ _VOLUMES = ("volume", "true_volume")
 UNITS = {"psnr": "dB", "input_psnr": "dB", **dict.fromkeys(_LENGTHS, "mm"), **dict.fromkeys(_VOLUMES, "mL")}
 PIXEL_UNITS = {**UNITS, **dict.fromkeys(_LENGTHS, "px"), **dict.fromkeys(_VOLUMES, "1,000 px")}
 """For images without a pixel size, which are scored as if it were 1 mm."""
+UNITS_BY_LENGTH = {"mm": UNITS, "px": PIXEL_UNITS}
 MISSES = (
     "A structure is missed if only the truth has it, and invented if only the prediction does. Each counts as the "
     "worst value, which for HD95 is the scan's diagonal."
@@ -53,7 +56,7 @@ def name_of(key: str) -> str:
     return _NAMES.get(key, key)
 
 
-def title_of(key: str, units: Mapping[str, str] | None = None) -> str:
+def title_of(key: str, units: Units | None = None) -> str:
     """A score's or a field's name, with its unit if `units` has it.
 
     Example:
@@ -71,6 +74,13 @@ def figure(value: float, digits: int = 4) -> str:
     return f"{value:,.0f}" if abs(value) >= 10**digits - 0.5 else f"{value:.{digits}g}"
 
 
+def as_shown(value: Any) -> str:
+    """A value as text: a float as its `figure`, and None as nothing."""
+    if isinstance(value, float):
+        return figure(value)
+    return "" if value is None else str(value)
+
+
 def decimals_for(values: Iterable[float]) -> int:
     """Enough to show the largest value to about four digits and, as far as three allow, the smallest to two.
 
@@ -84,7 +94,7 @@ def decimals_for(values: Iterable[float]) -> int:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def misses_in_words(scores: Mapping[str, Any]) -> str:
@@ -95,6 +105,13 @@ def misses_in_words(scores: Mapping[str, Any]) -> str:
         '5 missed, 0 invented'
     """
     return ", ".join(f"{scores[kind]:,.0f} {kind}" for kind in MISS_COUNTS if scores.get(kind) is not None)
+
+
+def options_in_words(options: Mapping[str, Any], units: Units) -> str:
+    """What some scores were computed with, as in "surface_tolerance 1.0 mm". Options that are None are left out."""
+    return ", ".join(
+        f"{key} {value} {units.get(key, '')}".strip() for key, value in options.items() if value is not None
+    )
 
 
 def in_words(value: Any, nested: bool = False) -> str:
@@ -114,7 +131,9 @@ def in_words(value: Any, nested: bool = False) -> str:
         return f"({items})" if nested else items or "none"
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return "none" if value is None else f"{value:.10g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    return "none" if value is None else str(value)
 
 
 def threshold_caveat(scores: Mapping[str, Any]) -> str:

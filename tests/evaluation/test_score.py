@@ -166,8 +166,8 @@ def test_nnunet_and_monai_folders_against_a_data_set(tmp_path, score, capsys):
     ],
 )
 def test_names_are_paired_as_people_write_them(names, files, expected):
-    found = pair_names(names, [Item(name, ROOT) for name in files]).found
-    assert [" ".join(item.name for item in found[name]) for name in names] == expected
+    found, _ = pair_names(names, [Item(name, ROOT) for name in files])
+    assert [" ".join(item.name for item in found.get(name, ())) for name in names] == expected
 
 
 def test_failures_are_named_and_leave_no_mean(tmp_path, score, capsys):

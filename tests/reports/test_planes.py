@@ -7,7 +7,7 @@ from monai.data import MetaTensor
 from monai_ext.labels import color_of
 from monai_ext.metrics import LabelScores
 from monai_ext.regions import Regions
-from monai_ext.reports.planes import ERRORS, error_planes
+from monai_ext.reports.planes import ERRORS, ErrorPlanes
 from monai_ext.reports.worst_error import densest_voxel
 from monai_ext.tasks.detection import MaskExamples
 from monai_ext.tasks.restoration.examples import RestorationExamples
@@ -15,6 +15,10 @@ from monai_ext.tasks.segmentation import LabelExamples
 from tests.support.bundles import decoded
 
 LABELS = {"background": 0, "liver": 3, "tumor": 7}
+
+
+def error_planes(image, *maps, **options):
+    return ErrorPlanes(*maps, **options).draw(image)
 
 
 def where(text, color, opacity=0.8):

@@ -1,8 +1,10 @@
 import base64
 import csv
 import io
+import re
 from xml.etree import ElementTree
 
+import matplotlib
 import numpy as np
 import pytest
 from scipy import stats
@@ -115,22 +117,32 @@ def test_of_too_many_pairs_the_hardest_are_shown_and_the_page_says_so(tmp_path):
     assert "5,000 of 5,002 cases" in "".join(report.texts) and "different" in report.images["Distance by class"]
 
 
-def shapes(text, tag):
-    return [shape.attrib for shape in ElementTree.fromstring(base64.b64decode(text)).findall(f".//{{*}}{tag}")]
+def drawn(text):
+    """The (x, y) corners of each line or outline in the first series' color."""
+    paths = ElementTree.fromstring(base64.b64decode(text)).findall(".//{*}path[@clip-path]")
+    shapes = [path.get("d", "") for path in paths if "#1f77b4" in path.get("style")]
+    return [np.array(re.findall(r"-?[\d.]+", shape), float).reshape(-1, 2) for shape in shapes]
 
 
-def test_points_lie_at_their_ticks_and_bars_are_in_proportion():
-    text = plot({"a<b\x00": ([0, 10, 20], [0.2, np.nan, 0.8]), "empty": ([], [])}, "Step", "Loss")
-    labels = dict(zip(decoded(text), shapes(text, "text"), strict=True))
-    assert [(float(dot["cx"]), float(dot["cy"]) + 4) for dot in shapes(text, "circle")] == [
-        pytest.approx((float(labels[x]["x"]), float(labels[y]["y"])), abs=0.5) for x, y in (("0", "0.2"), ("20", "0.8"))
-    ]
-    assert "a<b?" in labels
-    heights = [float(bar["height"]) for bar in shapes(histogram({"": np.array([0.1, 1, 1, 1, np.inf])}, "x"), "rect")]
-    assert heights[1] == pytest.approx(3 * heights[0], abs=0.3)
+def test_points_are_joined_and_bars_are_in_proportion():
+    (line,) = drawn(plot({"": ([0, 10, 20, 40], [0.2, np.nan, 0.8, 0.5])}, "Step", "Loss"))
+    assert ((line - line[0]) / (line[1] - line[0])).ravel() == pytest.approx([0, 0, 1, 1, 2, 0.5])
+    (outline,) = drawn(histogram({"": np.array([0.1, 1, 1, 1, np.inf])}, "x"))
+    _, lower, higher = np.unique(outline[:, 1].max() - outline[:, 1])
+    assert higher == pytest.approx(3 * lower)
+
+
+def test_a_charts_text_stays_text_and_its_bytes_depend_on_nothing_else(recwarn):
+    curves = {"a<b\x00": ([0, 1], [2, 3]), "$x^$ \N{CJK UNIFIED IDEOGRAPH-809D}": ([], [])}
+    text = plot(curves, "$1 to $2", "Loss")
+    assert {"a<b?", list(curves)[1], "$1 to $2"} <= set(decoded(text))
+    assert not [warning for warning in recwarn if warning.category is UserWarning]
+    with matplotlib.rc_context({"text.usetex": True, "lines.linewidth": 9}):
+        assert plot(curves, "$1 to $2", "Loss") == text
 
 
 @pytest.mark.parametrize("values", [[], [np.nan], [0], [1], [5], [-3e-9, -3e-9], [1e30, -1e30], [0.5, 0.5 + 1e-12]])
 def test_any_values_can_be_charted(values):
     assert 5 < len(decoded(plot({"": (range(len(values)), values)}, "x", "y"))) < 20
-    assert len(shapes(histogram({"": np.array(values, float)}, "x"), "rect")) >= np.isfinite(values).any()
+    (outline,) = drawn(histogram({"": np.array(values, float)}, "x"))
+    assert (np.ptp(outline[:, 1]) > 0) == np.isfinite(values).any()

@@ -157,4 +157,6 @@ class Report(HTMLParser):
 def decoded(text):
     """An image from its base64 text; of an SVG file, its texts."""
     file = base64.b64decode(text, validate=True)
-    return list(ElementTree.fromstring(file).itertext()) if file.startswith(b"<svg") else Image.open(io.BytesIO(file))
+    if file.startswith(b"<svg"):
+        return [element.text for element in ElementTree.fromstring(file).findall(".//{*}text")]
+    return Image.open(io.BytesIO(file))
