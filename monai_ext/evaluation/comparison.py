@@ -115,7 +115,7 @@ def _check_truths(a: Columns, b: Columns, names: Sequence[str]) -> None:
     """Cases of one name must be the same case."""
     keys = [key for key in a if key in b and key.startswith("true_volume_")]
     differs = sum(np.abs(a[key] - b[key]) > 0.01 * np.maximum(a[key], b[key]) for key in keys)
-    if others := [names[number] for number in np.flatnonzero(differs)]:
+    if others := np.take(names, np.flatnonzero(differs)).tolist():
         raise DataError(
             f"The true volumes of {abbreviate(others)} differ between A and B, so they were scored on other truths. "
             "Score both methods' predictions on one truth, with `monai-ext score`."

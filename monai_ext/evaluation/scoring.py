@@ -29,7 +29,7 @@ Cases = Mapping[str, Mapping[str, Record]]  # by case and label
 
 @dataclass
 class Scored:
-    """The outcome.
+    """The outcome of scoring some `sources`.
 
     Attributes:
         options: what the scores were computed with.
@@ -76,25 +76,26 @@ class Scored:
         return {**means, **self.options, **unit, **origin, "missing": self.missing, "failures": self.failures}
 
 
-def _measure(scored: Scored, scorer: Callable[[Pair], tuple[Any, list[str]]], missing: str) -> dict[str, Any]:
-    """What the scorer gives for each case. The others go into the `failures`."""
+def _measure(scored: Scored, scorer: Callable[[Pair], Any], missing: str) -> dict[str, Any]:
+    """By case, the scores that the `scorer` gives beside its notes. The other cases go into the `failures`."""
+    sources = scored.sources
 
-    def attempt(pair: Pair) -> tuple[Any, list[str]] | str:
-        if pair.pred is None and missing == "fail" and not pair.fault:
-            return f"{scored.sources.predictions} has no prediction for it."
+    def attempt(pair: Pair) -> Any:
+        if pair.pred is None and missing == "fail":
+            return pair.fault or f"{sources.predictions} has no prediction for it."
         try:
             return pair.fault or scorer(pair)
         except DataError as error:
             return str(error)
 
-    pairs = [pair for pair in scored.sources.pairs if pair.pred or missing != "skip"]
+    pairs = [pair for pair in sources.pairs if pair.pred or missing != "skip"]
     results = {}
     for pair, outcome in zip(pairs, map_shared(attempt, pairs, SOLO, "Scoring"), strict=True):
         if isinstance(outcome, str):
             scored.failures[pair.name] = outcome
         else:
-            results[pair.name] = outcome[0]
-            scored.sources.notes += [Problem(pair.name, text) for text in outcome[1]]
+            results[pair.name], notes = outcome
+            sources.notes += [Problem(pair.name, text) for text in notes]
     return results
 
 

@@ -83,7 +83,8 @@ class CaseMetric(Metric):
         try:
             self.update(self._output_transform(engine.state.output))
         finally:
-            self._batch = self._output = None
+            self._batch = None
+            self._output = None
 
     def update(self, output: Any) -> None:
         records = self.measure(output[0], output[1], self._batch)

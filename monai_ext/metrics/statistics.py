@@ -1,4 +1,7 @@
-"""Intervals and tests for per-case scores, in which the cases of one patient count as one observation."""
+"""Intervals and tests for per-case scores, in which the cases of one patient count as one observation.
+
+SciPy has no studentized bootstrap, and its other intervals cover less than they say (docs/benchmarks.md).
+"""
 
 from __future__ import annotations
 
@@ -77,7 +80,7 @@ def _resampled_t(residuals: np.ndarray, sizes: np.ndarray, seed: int) -> np.ndar
 def _interval(values: np.ndarray, patients: np.ndarray, seed: int) -> tuple[float, float]:
     mean = float(values.mean())
     sizes = np.bincount(patients).astype(np.float64)
-    if len(sizes) < 2:
+    if len(sizes) < 2 or not math.isfinite(mean):
         return math.nan, math.nan
     residuals = np.bincount(patients, values - mean)
     if not (error := math.sqrt((residuals**2).sum()) / len(values)):
@@ -101,11 +104,9 @@ def summarize_values(values: Any, patients: Sequence[Any] | None = None, seed: i
     known, numbers = _known(values, patients)
     if not len(known):
         return Summary(0, *[math.nan] * 5)
-    if np.isinf(known).any():
-        with np.errstate(invalid="ignore"):
-            return Summary(len(known), float(known.mean()), math.nan, float(np.median(known)), math.nan, math.nan)
-    std = float(known.std(ddof=1)) if len(known) > 1 else math.nan
-    return Summary(len(known), float(known.mean()), std, float(np.median(known)), *_interval(known, numbers, seed))
+    with np.errstate(invalid="ignore"):  # of infinite values
+        std = float(known.std(ddof=1)) if len(known) > 1 else math.nan
+        return Summary(len(known), float(known.mean()), std, float(np.median(known)), *_interval(known, numbers, seed))
 
 
 def paired_p_value(differences: Any, patients: Sequence[Any] | None = None) -> float:

@@ -28,7 +28,7 @@ _NOT_IN_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 @contextlib.contextmanager
-def saved_figure(file: IO[bytes], kind: str, inches: Sequence[float], layout: str | None = None) -> Iterator[Any]:
+def saved_figure(file: IO[bytes], kind: str, inches: tuple[float, float], layout: Any = None) -> Iterator[Any]:
     """A figure to draw on, which is then saved as "svg" or "png". Neither the time nor a matplotlibrc changes it."""
     from matplotlib import figure, style
 

@@ -21,8 +21,8 @@ from monai_ext.reports.cases import CaseColumns
 
 def resampled_units(cases: CaseColumns) -> tuple[int, str]:
     """How many independent observations the intervals rest on, and what one is called."""
-    if count := count_patients(cases.patients):
-        return count, "patient"
+    if patients := count_patients(cases.patients):
+        return patients, "patient"
     if "psnr" in cases.numbers and (count := len(set(clip_numbers(cases.names)))) < len(cases):
         return count, "clip"
     return len(cases), "case"

@@ -20,7 +20,7 @@ _WORST_OF_LABELS = {"precision": 0.0, "hd95": math.inf}
 def _fill_scores(columns: Columns, ending: str) -> np.ndarray:
     """Complete the scores `<score><ending>` in place, and return which cases had one filled in."""
     is_apart = columns.get(f"dice{ending}", math.nan) == 0
-    is_filled = np.False_
+    is_filled: Any = False
     for score, worst in _WORST_OF_LABELS.items():
         if (key := score + ending) in columns:
             is_undefined = is_apart & ~np.isfinite(columns[key])
@@ -71,7 +71,7 @@ def with_misses(columns: Mapping[str, np.ndarray]) -> Columns:
     elif "dice" in columns:
         _fill_label(filled, "")
     elif {"true_pixels", "marked_pixels"} <= columns.keys():
-        filled.setdefault("missed", 1.0 * ((columns["true_pixels"] > 0) & (columns["marked_pixels"] == 0)))
+        filled.setdefault("missed", ((columns["true_pixels"] > 0) & (columns["marked_pixels"] == 0)).astype(float))
     elif "psnr" in columns and np.isnan(columns["psnr"]).any():  # a prediction that is not a number
         is_missed = np.isnan(columns["psnr"])
         filled["missed"] = is_missed.astype(float)

@@ -55,7 +55,7 @@ def _range(low: float, high: float) -> str:
 def _among(cases: CaseColumns, names: Sequence[str]) -> str:
     """Of how many structures or masks the misses are."""
     if (dice := cases.by_name("dice", names)) is not None:
-        return f"of {counted(np.sum(~np.isnan(dice)), 'scored structure')}"
+        return f"of {counted(int(np.sum(~np.isnan(dice))), 'scored structure')}"
     if "true_pixels" in cases.numbers:
         return f"of {counted(np.sum(cases.numbers['true_pixels'] > 0), 'true mask')}"
     return ""
