@@ -20,7 +20,8 @@ _STYLE = {
     "svg.hashsalt": "monai_ext",  # or the ids are random
     "font.size": 8,
     "axes.axisbelow": True,
-    "axes.formatter.limits": (-3, 5),
+    "axes.formatter.limits": (-4, 7),
+    "axes.formatter.useoffset": False,
     "grid.alpha": 0.3,
 }
 _FEW_POINTS = 30
@@ -43,11 +44,11 @@ def _chart(draw: Any, series: Mapping[str, Any], x_label: str, y_label: str) -> 
     """The chart that `draw(axes, values)` makes of each of the `series`. It returns what the legend shows of them."""
     file = io.BytesIO()
     with saved_figure(file, "svg", (3.4, 2.25)) as figure:
-        axes = figure.add_axes((0.2, 0.19, 0.76, 0.73))  # a layout engine would double the time
+        axes = figure.add_axes((0.23, 0.19, 0.73, 0.74))  # a layout engine would double the time
+        axes.locator_params(nbins=5)
         handles = [draw(axes, values) for values in series.values()]
         x_label, y_label, *names = (_NOT_IN_XML.sub("?", text) for text in (x_label, y_label, *series))
         axes.set(xlabel=x_label, ylabel=y_label)
-        axes.locator_params(nbins=5, integer=True, min_n_ticks=2)
         axes.grid()
         if len(names) > 1:
             axes.legend(handles, names, loc="best")
@@ -60,6 +61,7 @@ def plot(curves: Mapping[str, tuple[Points, Points]], x_label: str, y_label: str
 
     def draw(axes: Any, curve: Any) -> Any:
         x, y = np.compress(np.isfinite(curve).all(axis=0), curve, axis=1)
+        axes.locator_params("x", integer=not np.any(x % 1), min_n_ticks=1)
         return axes.plot(x, y, marker="." if len(x) < _FEW_POINTS else "")[0]
 
     return _chart(draw, curves, x_label, y_label)
@@ -76,6 +78,8 @@ def histogram(groups: Mapping[str, np.ndarray], x_label: str) -> str:
 
     def draw(axes: Any, values: np.ndarray) -> Any:
         counts, _ = np.histogram(values.clip(edges[0], edges[-1]), edges)
-        return axes.stairs(counts, edges, fill=True, alpha=0.7, linewidth=1)  # the outline shows a single outlier
+        heights = np.maximum(counts, np.sign(counts) * counts.max() / 50)  # one outlier among thousands must show
+        axes.locator_params("y", integer=True)
+        return axes.stairs(heights, edges, fill=True, alpha=0.7)
 
     return _chart(draw, finite, x_label, "Cases")

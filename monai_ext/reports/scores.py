@@ -57,7 +57,7 @@ def _among(cases: CaseColumns, names: Sequence[str]) -> str:
     if (dice := cases.by_name("dice", names)) is not None:
         return f"of {counted(int(np.sum(~np.isnan(dice))), 'scored structure')}"
     if "true_pixels" in cases.numbers:
-        return f"of {counted(np.sum(cases.numbers['true_pixels'] > 0), 'true mask')}"
+        return f"of {counted(int(np.count_nonzero(cases.numbers['true_pixels'])), 'true mask')}"
     return ""
 
 
