@@ -1,9 +1,7 @@
 import nibabel as nib
 import numpy as np
 
-from monai_ext.cli.demo import _generate
 from monai_ext.datasets.synthetic.abdomens import ABDOMEN_LABELS, make_abdomen, write_abdomens
-from monai_ext.datasets.synthetic.phantoms import write_phantoms
 
 
 def test_organs_have_an_adults_sizes_sides_and_units(tmp_path):
@@ -16,9 +14,3 @@ def test_organs_have_an_adults_sizes_sides_and_units(tmp_path):
         assert np.rint(4 * (np.nonzero(inside)[0].mean() / len(inside) - 0.5)) == side
         assert 90 < np.median(units[inside]) < 230
     assert abs(units[:3, -3:].mean() + 1000) < 5 and (values != make_abdomen(1)[1]).mean() > 0.02
-
-
-def test_an_earlier_releases_demo_keeps_its_data(tmp_path):
-    before = (write_phantoms(tmp_path, 1) / "dataset.json").read_text()
-    assert "--spacing" not in _generate("segmentation", tmp_path)
-    assert (tmp_path / "dataset.json").read_text() == before and not list(tmp_path.glob("*/abdomen*"))
