@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import hashlib
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,7 +12,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from monai_ext.cases.names import bare_names
+from monai_ext.cases.groups import group_by
+from monai_ext.cases.names import without_scale
 
 IDENTICAL = "identical"
 REDUCED = "reduced"
@@ -59,17 +59,11 @@ def _sample(channels: Sequence[np.ndarray]) -> np.ndarray:
     return values[:1] if (values == values[:1]).all() else values
 
 
-def _pooled(images: torch.Tensor, side: int) -> torch.Tensor:
-    """(images, *sides) averaged down to this side."""
-    pool = F.adaptive_avg_pool2d if images.ndim == 3 else F.adaptive_avg_pool3d
-    return pool(images, side)
-
-
 def _thumbnail(values: np.ndarray) -> str:
     gray = torch.from_numpy(values.mean(axis=0).squeeze())
     if gray.ndim not in _THUMBNAIL_SIDE:
         return ""
-    cells = _pooled(gray[None].double(), _THUMBNAIL_SIDE[gray.ndim]).flatten()
+    cells = F.interpolate(gray[None, None].double(), _THUMBNAIL_SIDE[gray.ndim], mode="area").flatten()
     cells = F.normalize(cells - cells.mean(), dim=0)
     return base64.b64encode(cells.half().numpy().tobytes()).decode() if cells.any() and cells.isfinite().all() else ""
 
@@ -79,9 +73,9 @@ def _outlines_and_details(prints: Sequence[Fingerprint]) -> tuple[torch.Tensor, 
     axes = len(prints[0].shape)
     side = _THUMBNAIL_SIDE[axes]
     cells = np.frombuffer(b"".join(base64.b64decode(own.thumbnail) for own in prints), np.float16)
-    thumbnails = torch.from_numpy(cells.astype(np.float32)).reshape(-1, *[side] * axes)
-    outlines = _pooled(thumbnails, side // 2)
-    details = thumbnails - _pooled(outlines, side)
+    thumbnails = torch.from_numpy(cells.astype(np.float32)).reshape(-1, 1, *[side] * axes)
+    outlines = F.interpolate(thumbnails, side // 2, mode="area")
+    details = thumbnails - F.interpolate(outlines, side)
     return F.normalize(outlines.flatten(1)), F.normalize(details.flatten(1))
 
 
@@ -98,10 +92,12 @@ def fingerprint_of(channels: Sequence[np.ndarray] | np.ndarray) -> Fingerprint:
     return Fingerprint([digest.hexdigest()], shape, _thumbnail(values))
 
 
-def _identical(prints: Mapping[str, Fingerprint]) -> list[Copy]:
+def _identical(prints: Mapping[str, Fingerprint]) -> Iterator[Copy]:
     firsts: dict[str, str] = {}
-    found = [Copy(name, firsts.setdefault(d, name), IDENTICAL) for name, own in prints.items() for d in own.digests]
-    return [copy for copy in dict.fromkeys(found) if copy.name != copy.original]
+    for name, own in prints.items():
+        for digest in own.digests:
+            if firsts.setdefault(digest, name) != name:
+                yield Copy(name, firsts[digest], IDENTICAL)
 
 
 def _near_pairs(outlines: torch.Tensor) -> Iterator[tuple[int, int]]:
@@ -117,16 +113,13 @@ def _near_pairs(outlines: torch.Tensor) -> Iterator[tuple[int, int]]:
             yield start + row, int(others[row, place])
 
 
-def _smaller_namesakes(prints: Sequence[Fingerprint], names: Sequence[str]) -> Iterator[tuple[int, int]]:
-    """Those that have the name of a larger image, and a whole fraction of its sides."""
-    namesakes = defaultdict[str, list[int]](list)
-    for number, name in enumerate(names):
-        namesakes[bare_names(name)[-1]].append(number)
-    for numbers in namesakes.values():
-        largest = max(numbers, key=lambda number: math.prod(prints[number].shape))
+def _smaller_namesakes(shapes: Sequence[Sequence[int]], names: Sequence[str]) -> Iterator[tuple[int, int]]:
+    """The images that have the name of a larger one and a whole fraction of its sides, each with that one."""
+    for numbers in group_by(range(len(names)), lambda number: without_scale(names[number])).values():
+        largest = max(numbers, key=lambda number: math.prod(shapes[number]))
         for number in numbers:
-            factor = prints[largest].shape[0] // prints[number].shape[0]
-            if factor > 1 and [side // factor for side in prints[largest].shape] == list(prints[number].shape):
+            factor = shapes[largest][0] // shapes[number][0]
+            if factor > 1 and [side // factor for side in shapes[largest]] == list(shapes[number]):
                 yield number, largest
 
 
@@ -137,25 +130,24 @@ def _is_reduction(small: Sequence[int], large: Sequence[int]) -> bool:
     return bool(factors.max() >= 1.25 and (is_even or np.array_equal(factors, factors.round())))
 
 
-def _similar(prints: Mapping[str, Fingerprint], file_names: Mapping[str, str]) -> Iterator[Copy]:
+def _similar(names: Sequence[str], prints: Mapping[str, Fingerprint], file_names: Mapping[str, str]) -> Iterator[Copy]:
     """Among cases with the same number of axes, those that are alike in outline and in detail."""
-    names = list(prints)
-    alike = list(prints.values())
-    outlines, details = _outlines_and_details(alike)
-    namesakes = set(_smaller_namesakes(alike, [file_names.get(name, name) for name in names]))
+    shapes = [prints[name].shape for name in names]
+    outlines, details = _outlines_and_details([prints[name] for name in names])
+    namesakes = set(_smaller_namesakes(shapes, [file_names.get(name, name) for name in names]))
     pairs = set(namesakes)
     if 1 < len(names) <= MAX_COMPARED:
         pairs.update(_near_pairs(outlines))
     for pair in sorted(pairs):
-        small, large = sorted(pair, key=lambda number: (math.prod(alike[number].shape), number))
-        shape = alike[small].shape
+        small, large = sorted(pair, key=lambda number: (math.prod(shapes[number]), number))
+        shape = shapes[small]
         has_details = min(shape) >= _THUMBNAIL_SIDE[len(shape)]
         limit = _NEAR_NAMESAKE if has_details and pair in namesakes else _NEAR
         if (outlines[small] - outlines[large]).norm() >= limit:
             continue
         if has_details and details[small] @ details[large] < _SAME_DETAIL:
             continue
-        yield Copy(names[small], names[large], REDUCED if _is_reduction(shape, alike[large].shape) else ALIKE)
+        yield Copy(names[small], names[large], REDUCED if _is_reduction(shape, shapes[large]) else ALIKE)
 
 
 def find_copies(prints: Mapping[str, Fingerprint], file_names: Mapping[str, str]) -> list[Copy]:
@@ -165,10 +157,9 @@ def find_copies(prints: Mapping[str, Fingerprint], file_names: Mapping[str, str]
         prints: by the cases' names.
         file_names: by the cases' names, those of their files, without folders and endings.
     """
-    copies = _identical(prints)
+    copies = list(_identical(prints))
     repeated = {copy.name for copy in copies}
-    others = {name: own for name, own in prints.items() if own.thumbnail and name not in repeated}
-    for axes in _THUMBNAIL_SIDE:
-        if group := {name: own for name, own in others.items() if len(own.shape) == axes}:
-            copies += _similar(group, file_names)
+    others = [name for name in prints if prints[name].thumbnail and name not in repeated]
+    for names in group_by(others, lambda name: len(prints[name].shape)).values():
+        copies += _similar(names, prints, file_names)
     return list(dict.fromkeys(copies))

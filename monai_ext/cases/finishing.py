@@ -12,7 +12,7 @@ from monai_ext.cases.manifests import drop_repeated_tests, read_list
 from monai_ext.cases.patients import find_patients
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.splits import SPLIT_FILES
-from monai_ext.cases.table import TEST, VALIDATION, Case, Table
+from monai_ext.cases.table import TEST, Case, Table
 from monai_ext.errors import DataError
 from monai_ext.utils.paths import casefold, locate, visible
 
@@ -25,29 +25,24 @@ def _lists_in(folder: Path) -> Iterator[Table]:
                 yield read_list(path)
 
 
-def _rows_of(table: Table, listed: Table) -> dict[str, Case]:
-    """By the name of each case that a list has too, its row there."""
-    rows = {os.path.abspath(row.images[0]): row for row in reversed(listed.cases)}
-    paths = {case.name: os.path.abspath(case.images[0]) for case in table.cases if case.images}
-    return {name: rows[path] for name, path in paths.items() if path in rows}
-
-
 def _heed_lists(table: Table) -> None:
     """A list that only lies in the folder chooses no cases. But what it says of their patients and sides counts."""
     splitting = []
     for listed in _lists_in(table.root):
-        rows = _rows_of(table, listed)
+        rows = {os.path.abspath(row.images[0]): row for row in reversed(listed.cases)}
+        listed.cases = []
         for number, case in enumerate(table.cases):
-            if (row := rows.get(case.name)) is not None:
+            if case.images and (row := rows.get(os.path.abspath(case.images[0]))):
                 side = TEST if row.split == TEST else case.split
                 table.cases[number] = case._replace(patient=case.patient or row.patient, split=side)
-        if any(row.fold is not None or row.split == VALIDATION for row in rows.values()):
-            splitting.append((listed.root, rows))
-    if len(splitting) == 1 and splitting[0][1].keys() >= set(table.usable):
-        table.list_beside, table.rows_beside = splitting[0]
+                listed.cases.append(row._replace(name=case.name))
+        if listed.folds or listed.validation:
+            splitting.append(listed)
+    if len(splitting) == 1 and set(splitting[0].names).issuperset(table.usable):
+        table.list_beside = splitting[0]
     else:
-        text = "lists cases with a split. That counts only if you give the file."
-        table.notes += [Problem(None, f"{path} {text}") for path, _ in splitting]
+        for listed in splitting:
+            table.add_note(f"{listed.root} lists cases with a split. That counts only if you give the file.")
 
 
 def _heed_names(table: Table) -> None:
@@ -55,10 +50,11 @@ def _heed_names(table: Table) -> None:
     if table.is_listed or table.splits_by_place or any(locate(table.root, name).is_file() for name in SPLIT_FILES):
         return
     inside = [case for case in table.cases if case.images and case.images[0].is_relative_to(table.root)]
-    sides = sides_beside_training({case.name: case.images[0].relative_to(table.root).parts for case in inside})
+    paths = {case.name: case.images[0].relative_to(table.root) for case in inside}
+    sides = sides_beside_training(paths.values())
     for number, case in enumerate(table.cases):
-        if case.name in sides and not case.split:
-            table.cases[number] = case._replace(split=sides[case.name])
+        if not case.split and (path := paths.get(case.name)) in sides:
+            table.cases[number] = case._replace(split=sides[path])
 
 
 def finish(table: Table) -> None:

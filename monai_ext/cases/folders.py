@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from monai_ext.cases.names import quality_of, quality_words, words
@@ -27,6 +27,8 @@ _SIDE_FOLDER = re.compile(rf"(.* )?({_SIDE}) ?(?:{_CONTENTS}|(?:19|20)\d\d)")
 _NNUNET_SIDES = {"imagests": TEST, "imagesval": VALIDATION}
 _CONTENT_FOLDER = re.compile(rf"({_CONTENTS}|files|records|raw|anat|dicom|nifti|sequences|images(tr|ts|val))")
 
+Skipped = Collection[Path | None]  # folders that a search passes over
+
 logger = logging.getLogger(__name__)
 
 
@@ -45,10 +47,8 @@ def side_of_folder(name: str) -> str:
 
 def side_of_path(folders: Sequence[str]) -> str:
     """The side that some nested folders give. A test folder anywhere counts; else the innermost, as in `train/val`."""
-    sides = [side for side in map(side_of_folder, folders) if side]
-    if TEST in sides:
-        return TEST
-    return sides[-1] if sides else ""
+    sides = ["", *filter(None, map(side_of_folder, folders))]
+    return TEST if TEST in sides else sides[-1]
 
 
 def _side_words(name: str) -> set[str]:
@@ -57,33 +57,30 @@ def _side_words(name: str) -> set[str]:
     return {SIDES[word] for word in words(spaced) if word in SIDES}
 
 
-def sides_beside_training(paths: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """By case, the side that a part of its path gives where a sibling of that part is named for training.
+def sides_beside_training(paths: Collection[Path]) -> dict[Path, str]:
+    """By relative path, the side that a part of it gives where a sibling of that part is named for training.
 
     A word such as `test` may be part of any name. Beside `train` it is meant. Of a file's name, the first word counts.
     """
-    said: dict[tuple[str, ...], set[str]] = {}
-    for parts in paths.values():
-        for depth in range(1, len(parts) + 1):
-            if (path := tuple(parts[:depth])) not in said:
-                name = re.split(r"[\s._-]", path[-1])[0] if depth == len(parts) else path[-1]
-                said[path] = _side_words(name)
-    divided = {path[:-1] for path, sides in said.items() if sides == {TRAIN}}
-    found = {}
-    for name, parts in paths.items():
-        own = [said[tuple(parts[: depth + 1])] for depth in range(len(parts)) if tuple(parts[:depth]) in divided]
-        for side in (VALIDATION, TEST):
-            if {side} in own:
-                found[name] = side
+    said = {path: _side_words(re.split(r"[\s._-]", path.name)[0]) for path in paths}
+    for home in {path.parent for path in paths}:
+        said |= {folder: _side_words(folder.name) for folder in (home, *home.parents)}
+    divided = {path.parent for path, sides in said.items() if sides == {TRAIN}}
+    found: dict[Path, str] = {}
+    for side in (VALIDATION, TEST):
+        if named := {path for path, sides in said.items() if sides == {side} and path.parent in divided}:
+            found |= {path: side for path in paths if named.intersection((path, *path.parents))}
     return found
+
+
+def subfolders(root: Path) -> list[Path]:
+    """The visible folders in `root`; none if it is no folder."""
+    return [entry for entry in visible(root) if entry.is_dir()] if root.is_dir() else []
 
 
 def side_folders(root: Path) -> dict[str, Path]:
     """By side, in the order train, validation, test, the first folder in `root` that is named after it."""
-    found: dict[str, Path] = {}
-    for entry in visible(root) if root.is_dir() else ():
-        if entry.is_dir():
-            found.setdefault(side_of_folder(entry.name), entry)
+    found = {side_of_folder(folder.name): folder for folder in reversed(subfolders(root))}
     return {side: found[side] for side in (TRAIN, VALIDATION, TEST) if side in found}
 
 
@@ -98,7 +95,7 @@ def paired_folders(root: Path, low: Path | None) -> tuple[Path, Path | None]:
     clean = first_folder(root, CLEAN_FOLDERS)
     if low is not None:
         return clean or root, low
-    for inner in visible(root) if clean is None and root.is_dir() else ():
+    for inner in subfolders(root) if clean is None else ():
         if first_folder(inner, CLEAN_FOLDERS) and first_folder(inner, LOW_FOLDERS):
             raise DataError(
                 f"{root} has pairs in its subfolders, such as {inner}. Give one of them as dataset_dir: the training "
@@ -110,27 +107,32 @@ def paired_folders(root: Path, low: Path | None) -> tuple[Path, Path | None]:
     return clean or root, low
 
 
+def walk(root: Path, without: Skipped) -> Iterator[tuple[Path, list[Path]]]:
+    """Each folder under `root`, before those in it, and its subfolders. What is taken off that list is not entered."""
+    skipped = {folder.resolve() for folder in without if folder}
+    pending = [root]
+    while pending:
+        folder = pending.pop()
+        inner = [entry for entry in subfolders(folder) if entry.resolve() not in skipped]
+        if len(folder.parts) - len(root.parts) == MAX_DEPTH:
+            mention_unread(inner)
+            inner = []
+        yield folder, inner
+        pending += reversed(inner)
+
+
 def find_files(
-    root: Path, list_folder: Callable[[Path], list[Path]], without: Sequence[Path | None] = (), quiet: bool = False
+    root: Path, list_folder: Callable[[Path], list[Path]], without: Skipped = (), quiet: bool = False
 ) -> list[Path]:
     """`root` if it is a file; else what `list_folder` finds under it. Unless `quiet`, it mentions other files."""
-    skipped = {folder.resolve() for folder in without if folder is not None}
-    unread = []
-
-    def search(folder: Path, depth: int) -> list[Path]:
-        found = list_folder(folder)
-        taken = {file for path in found for file in (path, *volume_files(path))}
-        for entry in visible(folder):
-            if entry in taken or (entry.is_dir() and entry.resolve() in skipped):
-                continue
-            if entry.is_dir() and depth:
-                found += search(entry, depth - 1)
-            else:
-                unread.append(entry)
-        return found
-
-    files = [root] if root.is_file() else search(root, MAX_DEPTH)
-    mention_unread(() if quiet else unread)
+    if root.is_file():
+        return [root]
+    folders = dict(walk(root, without))
+    files = [path for folder in folders for path in list_folder(folder)]
+    if not quiet:
+        read = {file for path in files for file in (path, *volume_files(path))}
+        entries = (entry for folder in folders for entry in visible(folder))
+        mention_unread(entry for entry in entries if entry not in read and not entry.is_dir())
     return files
 
 

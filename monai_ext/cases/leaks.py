@@ -14,6 +14,7 @@ from monai_ext.errors import abbreviate
 from monai_ext.io.formats import name_of
 
 _SIDE_ORDER = (TRAIN, VALIDATION, TEST)
+_CERTAIN = (IDENTICAL, REDUCED)
 _BY_LIST = "Correct the split, or the list's patient column."
 _BY_FILES = (
     "That goes by DICOM ids, names and folders. Put each patient or identity on one side. "
@@ -36,33 +37,26 @@ class Relations:
         self.copies = find_copies(prints, file_names)
 
     def _marks(self, kinds: Collection[str]) -> list[Mark]:
-        marks: list[Mark] = list(self.table.patients.items())
-        for copy in self.copies:
-            if copy.kind in kinds:
-                marks += [(copy.name, copy), (copy.original, copy)]
-        return marks
-
-    def certain_groups(self) -> dict[str, str]:
-        """By case, the first case of those that are known to be of its patient, or to be copies."""
-        return join(self.table.names, self._marks((IDENTICAL, REDUCED)))
+        """What the two cases of each copy of these kinds share."""
+        return [(name, copy) for copy in self.copies if copy.kind in kinds for name in (copy.name, copy.original)]
 
     def groups(self) -> dict[str, str]:
         """The groups of a seeded split. They take in probable patients too, unless that leaves a single group."""
-        marks = self._marks((IDENTICAL, REDUCED, ALIKE))
+        marks = [*self.table.patients.items(), *self._marks((*_CERTAIN, ALIKE))]
         groups = join(self.table.usable, marks + probable_patients(self.table))
         return groups if len(set(groups.values())) > 1 else join(self.table.usable, marks)
 
     def with_relatives(self, names: Collection[str]) -> set[str]:
-        """These cases, and all that are certainly related to them."""
-        groups = self.certain_groups()
+        """These cases, and all that are known to be of their patients, or to be their copies."""
+        groups = join(self.table.names, [*self.table.patients.items(), *self._marks(_CERTAIN)])
         taken = {groups[name] for name in names}
         return {name for name, group in groups.items() if group in taken}
 
     def leaks(self, split: Split) -> list[Problem]:
         """The problems of patients and copies that lie on two sides of a split, the test side included."""
         tests = [*split.test, *self.table.test, *(case.name for case in self.table.unlabeled_tests)]
-        sides = dict.fromkeys(split.validation, VALIDATION) | dict.fromkeys(split.train, TRAIN)
-        sides |= {name: TEST for name in tests if name not in sides}
+        sides = dict.fromkeys(tests, TEST) | dict.fromkeys(split.validation, VALIDATION)
+        sides |= dict.fromkeys(split.train, TRAIN)
         return self._parted_patients(sides, split.source) + self._parted_copies(sides)
 
     def _parted_patients(self, sides: Mapping[str, str], source: str) -> list[Problem]:
@@ -81,16 +75,16 @@ class Relations:
 
     def _parted_copies(self, sides: Mapping[str, str]) -> list[Problem]:
         """Each is a problem of the case that would train, so that skipping it keeps the scored cases whole."""
-        kinds = {name: copy.kind for copy in self.copies if copy.kind != ALIKE for name in copy[:2]}
-        marks = [(name, copy) for copy in self.copies if copy.kind != ALIKE for name in copy[:2]]
-        groups = join(list(kinds), marks)
-        in_split = sorted((name for name in kinds if name in sides), key=lambda name: _SIDE_ORDER.index(sides[name]))
+        marks = self._marks(_CERTAIN)
+        groups = join(list(dict(marks)), marks)
+        reduced = dict(self._marks([REDUCED]))
+        in_split = sorted((name for name in groups if name in sides), key=lambda name: _SIDE_ORDER.index(sides[name]))
         kept = {groups[name]: name for name in in_split}
         problems = []
         for name in in_split:
             other = kept[groups[name]]
             if sides[other] != sides[name]:
-                how = "at two sizes" if kinds[name] == REDUCED else "as identical copies"
+                how = "at two sizes" if name in reduced else "as identical copies"
                 text = f"It ({sides[name]}) and {other} ({sides[other]}) hold the same scan or image, {how}."
                 problems.append(Problem(name, f"{text} Keep copies on one side of the split."))
         return problems
@@ -110,8 +104,9 @@ class Relations:
         found = {
             copy.name: f"is a reduced copy of {files[copy.original]}" for copy in self.copies if copy.kind == REDUCED
         }
-        alike = [copy for copy in self.copies if copy.kind == ALIKE]
-        namesakes = [copy for copy in alike if files[copy.name].name == files[copy.original].name]
+        namesakes = [
+            copy for copy in self.copies if copy.kind == ALIKE and files[copy.name].name == files[copy.original].name
+        ]
         if 4 * len(namesakes) >= len(files):
             found |= {copy.name: f"is another version of {files[copy.original]}" for copy in namesakes}
         advice = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import unicodedata
@@ -12,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from monai_ext.cases.folders import SIDES
-from monai_ext.cases.names import channel_files, missing_channel, with_distinct_names
-from monai_ext.cases.problems import Problem
+from monai_ext.cases.groups import group_by
+from monai_ext.cases.names import channel_files, folded_stem, missing_channel, with_distinct_names
 from monai_ext.cases.table import TEST, Case, Table
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.formats import name_of
@@ -44,9 +45,9 @@ _SYNONYMS = {
 _QUOTED_SIGN = re.compile(r"^'(?=[-=+@])")  # which keeps a spreadsheet from running a name as a formula
 _FURTHER_CHANNEL = re.compile(r"(?:image|img)(\d{1,4})")
 _NO_VALUE = re.compile(r"nan|n/?a|none|null|<na>|unknown|[-?]+|#n/a|#[\w/]+[!?]")  # of R, pandas, people and Excel
-_READ = {"labels", "modality", "channel_names", "file_ending", "regions_class_order", "dataset", "dataroot"}
-_FOR_PEOPLE = re.compile(
-    r"name|description|reference|licen[cs]e|rel(e)?ase|citation|num.*|tensorimagesize|converted_by"
+_KNOWN_KEY = re.compile(
+    r"labels|modality|channel_names|file_ending|regions_class_order|dataset|dataroot"  # these are read
+    r"|name|description|reference|licen[cs]e|rel(e)?ase|citation|num.*|tensorimagesize|converted_by"  # for people
 )
 
 
@@ -57,9 +58,7 @@ def is_list(path: Path) -> bool:
 
 def _roles(keys: Iterable[str], where: str) -> dict[str, str]:
     """The column or key for each role. Further channels have the roles "image2" and so on."""
-    given: dict[str, list[str]] = {}
-    for key in keys:
-        given.setdefault(column_key(key), []).append(key)
+    given = group_by(keys, column_key)
     roles = {role: next((word for word in words if word in given), "") for role, words in _SYNONYMS.items()}
     for word in given:
         if (match := _FURTHER_CHANNEL.fullmatch(word)) and word != roles["image"]:
@@ -79,7 +78,8 @@ def _fold(value: Any, where: str) -> int | None:
     raise DataError(f"{where}: the fold must be a whole number, such as 0. Correct it, or leave it empty.")
 
 
-def _side(value: Any, where: str) -> str:
+def stated_side(value: Any, where: str) -> str:
+    """The side that a cell such as `val` gives; empty if the cell is. `where` names its row in a message."""
     if value and (word := str(value).strip().lower()) not in SIDES:
         raise DataError(f"{where}: the split must be train, val or test. Correct it, or leave it empty.")
     return SIDES[word] if value else ""
@@ -108,37 +108,31 @@ def _case_name(images: list[Path]) -> str:
     return next(shared, "") or first
 
 
-def _located(folder: Path, written: str) -> Path:
+def _located(folder: Path, written: Any, where: str) -> Path:
+    if not isinstance(written, str) or not written.strip() or "\0" in written:
+        raise DataError(f'{where}: each case needs the paths "image" and "label", and one for each further channel.')
     return locate(folder, os.path.expanduser(os.path.expandvars(written.strip())))
 
 
 def _entry(item: Mapping[str, Any], roles: Mapping[str, str], folder: Path, where: str, side: str = "") -> Case:
     values = {role: item[key] for role, key in roles.items()}
-    channels = sorted((role for role in roles if role.startswith("image")), key=lambda role: int(role[5:] or -1))
-    cells = [values[role] for role in channels]
-    empty = [roles[role] for role in channels[1:] if values[role] in ("", None)]
-    filled = [values[role] for role in channels if roles[role] not in empty]
-    written = [path for cell in filled for path in (cell if isinstance(cell, list) else [cell])]
-    label = values.get("label") or None
-    label = label[0] if isinstance(label, list) and len(label) == 1 else label
-    low_quality = values.get("low_quality") or None
-    paths = [*written, *(path for path in (label, low_quality) if path is not None)]
-    if (
-        "image" not in roles
-        or not written
-        or not all(isinstance(p, str) and p.strip() and "\0" not in p for p in paths)
-    ):
-        raise DataError(f'{where}: each case needs the paths "image" and "label", and one for each further channel.')
-    images = [_located(folder, path) for path in written]
-    label = label and _located(folder, label)
+    located = functools.partial(_located, folder, where=where)
+    further = sorted((role for role in roles if _FURTHER_CHANNEL.fullmatch(role)), key=lambda role: int(role[5:]))
+    empty = [roles[role] for role in further if values[role] in ("", None)]
+    cells = [values.get("image") or None, *(values[role] for role in further if roles[role] not in empty)]
+    images = [located(path) for cell in cells for path in (cell if isinstance(cell, list) else [cell])]
+    label = values.get("label")
+    if isinstance(label, list) and len(label) == 1:
+        label = label[0]
+    label = located(label) if label else None
     fold = values.get("fold")
-    split = values.get("split")
-    if str(fold).strip().lower() in SIDES:
-        if split and _side(split, where) != _side(fold, where):
-            raise DataError(f"{where}: the fold says {fold}, and the split {split}. Correct one of them.")
-        fold, split = None, split or fold
+    split = stated_side(values.get("split"), where)
+    if fold_side := SIDES.get(str(fold).strip().lower()):
+        if split not in ("", fold_side):
+            raise DataError(f"{where}: the fold says {fold}, and the split {values['split']}. Correct one of them.")
+        fold = None
     name = _case_name(images)
-    if len(cells) == 1 < len(images) and label is not None and has_volume_ending(label):  # as nnU-Net names cases
+    if len(images) > 1 and not further and label and has_volume_ending(label):  # as nnU-Net names cases
         name = stem(label)
     if values.get("case") is not None:
         name = safe_name(_QUOTED_SIGN.sub("", str(values["case"]).strip())) or name
@@ -149,8 +143,8 @@ def _entry(item: Mapping[str, Any], roles: Mapping[str, str], folder: Path, wher
         name,
         tuple(images),
         label,
-        low_quality=low_quality and _located(folder, low_quality),
-        split=_side(split, where) or side,
+        low_quality=located(values["low_quality"]) if values.get("low_quality") else None,
+        split=split or fold_side or side,
         fold=_fold(fold, where),
         patient=_patient(values.get("patient")),
         identity=_patient(values.get("identity")),
@@ -158,9 +152,9 @@ def _entry(item: Mapping[str, Any], roles: Mapping[str, str], folder: Path, wher
     )
 
 
-def _passed_over(source: Path, kind: str, keys: Iterable[str]) -> list[Problem]:
-    names = [repr(key) for key in dict.fromkeys(keys)]
-    return [Problem(None, f"{source} has {kind} that are not used: {abbreviate(names, 20)}.")] if names else []
+def _note_unused(table: Table, kind: str, keys: Iterable[str]) -> None:
+    if names := abbreviate(list(map(repr, dict.fromkeys(keys))), 20):
+        table.add_note(f"{table.root} has {kind} that are not used: {names}.")
 
 
 def _read_manifest(source: Path) -> Table:
@@ -168,57 +162,59 @@ def _read_manifest(source: Path) -> Table:
     if (found := read_table(source, _SYNONYMS["image"], known)) is None:
         raise DataError(f'{source} has no header with a column "image". Write it like this:\n{MANIFEST_EXAMPLE}')
     header, rows = found
-    roles = _roles(filter(None, header), str(source))
-    empty = [key for key in roles.values() if not any(cells[header.index(key)] for _, cells in rows)]
-    roles = {role: key for role, key in roles.items() if key not in empty or role == "image"}
-    for number, key in enumerate(header):  # such as `set` or `subset`
-        values = {cells[number].lower() for _, cells in rows} - {""}
-        if "split" not in roles and key not in roles.values() and values and values <= SIDES.keys():
-            roles["split"] = key
-    entries = [
+    header = [key or f"column {number}" for number, key in enumerate(header, 1)]
+    filled = {key: own for place, key in enumerate(header) if (own := {cells[place] for _, cells in rows} - {""})}
+    roles = {role: key for role, key in _roles(header, str(source)).items() if key in filled}
+    for key, values in filled.items():  # such as `set` or `subset`
+        if key not in roles.values() and all(value.lower() in SIDES for value in values):
+            roles.setdefault("split", key)
+    cases = [
         _entry(dict(zip(header, cells, strict=True)), roles, source.parent, f"{source}, line {number}")
         for number, cells in rows
     ]
-    filled = [name or f"column {n + 1}" for n, name in enumerate(header) if any(cells[n] for _, cells in rows)]
-    table = Table(source, entries, is_listed=True)
-    table.notes = _passed_over(source, "columns", (name for name in filled if name not in roles.values()))
-    if "description" in roles:
-        named = {cells[header.index(roles["description"])] for _, cells in rows} - {""}
-        if len(named) > 1:
-            raise DataError(f"{source} names several files under {roles['description']}. Give all rows the same one.")
-        described = _read_datalist(_located(source.parent, named.pop()))
-        table.description = described.description
-        table.description_file = described.description_file
+    table = Table(source, cases, is_listed=True)
+    _note_unused(table, "columns", (key for key in filled if key not in roles.values()))
+    if column := roles.get("description"):
+        written, *others = filled[column]
+        if others:
+            raise DataError(f"{source} names several files under {column}. Give all rows the same one.")
+        table.description_file = _located(source.parent, written, str(source))
+        table.description = _read_datalist(table.description_file).description
     return table
 
 
 def _read_datalist(source: Path) -> Table:
     content = read_json(source)
-    if not isinstance(content, Mapping | list):
+    if isinstance(content, list):
+        content = {"training": content}
+    if not isinstance(content, Mapping):
         raise DataError(f'{source} must hold a JSON object, with entries such as "labels" and "training".')
-    content = {"training": content} if isinstance(content, list) else content
     description = {key.strip().lower(): value for key, value in content.items()}
     if len(description) < len(content):
         raise DataError(f"{source} has a key twice, in upper and lower case. Remove one.")
     root = description.get("dataroot")
     folder = locate(source.parent, os.path.expanduser(root)) if isinstance(root, str) else source.parent
-    items: list[tuple[str, Any, str, str | None]] = []
-    if isinstance(description.get("dataset"), Mapping):
-        items += [(f'"dataset", {name}', item, "", name) for name, item in description["dataset"].items()]
-    for key in (key for key in SIDES if isinstance(description.get(key), list)):
-        items += [(f'"{key}", case {n}', item, SIDES[key], None) for n, item in enumerate(description[key], 1)]
-    listing = Table(source, is_listed=True, description=description, description_file=source)
-    unused = []
-    for place, item, side, name in items:
+    table = Table(source, is_listed=True, description=description, description_file=source)
+    unused: list[str] = []
+
+    def add(item: Any, place: str, side: str = "", name: str = "") -> None:
+        where = f"{source}, {place}"
         item = item if isinstance(item, Mapping) else {"image": item}
-        roles = _roles(item, f"{source}, {place}")
-        entry = _entry(item, roles, folder, f"{source}, {place}", side)
-        listing.cases.append(entry._replace(name=name or entry.name))
-        unused += [key for key in item if key not in roles.values()]
-    read = _READ | {key for key in SIDES if isinstance(description.get(key), list)}
-    others = (key for key in description if key not in read and not _FOR_PEOPLE.fullmatch(key))
-    listing.notes = _passed_over(source, "keys", others) + _passed_over(source, "keys in its cases", unused)
-    return listing
+        roles = _roles(item, where)
+        case = _entry(item, roles, folder, where, side)
+        table.cases.append(case._replace(name=name or case.name))
+        unused.extend(key for key in item if key not in roles.values())
+
+    if isinstance(description.get("dataset"), Mapping):
+        for name, item in description["dataset"].items():
+            add(item, f'"dataset", {name}', name=name)
+    lists = [key for key in SIDES if isinstance(description.get(key), list)]
+    for key in lists:
+        for number, item in enumerate(description[key], 1):
+            add(item, f'"{key}", case {number}', SIDES[key])
+    _note_unused(table, "keys", (key for key in description if key not in lists and not _KNOWN_KEY.fullmatch(key)))
+    _note_unused(table, "keys in its cases", unused)
+    return table
 
 
 def read_list(source: Path) -> Table:
@@ -230,31 +226,23 @@ def read_list(source: Path) -> Table:
         raise DataError(f"{source} is a workbook. Save its sheet as CSV, and give that file.")
     listing = _read_manifest(source) if source.suffix.lower() in _TABLES else _read_datalist(source)
     # Test cases are named apart, so that the names of those that train do not depend on them.
-    is_test = [entry.split == TEST for entry in listing.cases]
-    others = with_distinct_names([entry for entry, test in zip(listing.cases, is_test, strict=True) if not test])
-    tests = [entry for entry, test in zip(with_distinct_names(listing.cases), is_test, strict=True) if test]
-    listing.cases = others + tests
+    tests = [case for case in with_distinct_names(listing.cases) if case.split == TEST]
+    listing.cases = with_distinct_names([case for case in listing.cases if case.split != TEST]) + tests
     listing.lists_patients = len(set(listing.patients.values())) > 1
     return listing
 
 
-def with_channel_files(case: Case, source: Path, numbered: dict[Path, dict[str, list[Path]]]) -> Case:
-    """A listed case with its channel files, which nnU-Net v1 lists without their numbers, and its images' `fault`.
+def with_channel_files(cases: Iterable[Case], source: Path) -> list[Case]:
+    """The cases of the list `source` with their images' faults, and the channel files that nnU-Net v1 does not list."""
+    numbered = functools.cache(lambda folder: channel_files(list_scans(folder)) if os.path.isdir(folder) else {})
 
-    Args:
-        case: as the list has it.
-        source: the list.
-        numbered: the channel files of the folders that have been listed so far.
-    """
-    if case.fault:
-        return case
-    first = case.images[0]
-    if not os.path.exists(first) and os.path.isdir(first.parent):
-        if first.parent not in numbered:
-            numbered[first.parent] = channel_files(list_scans(first.parent))
-        if files := numbered[first.parent].get(casefold(stem(first))):
+    def completed(case: Case) -> Case:
+        first = case.images[0]
+        if not os.path.exists(first) and (files := numbered(first.parent).get(folded_stem(first))):
             return case._replace(images=tuple(files), fault=missing_channel(files) or "")
-    return case._replace(fault=missing_files(case.images, source))
+        return case._replace(fault=missing_files(case.images, source))
+
+    return [case if case.fault else completed(case) for case in cases]
 
 
 def missing_files(paths: Iterable[Path | None], source: Path) -> str:
@@ -277,13 +265,11 @@ def place_of(image: Path, name: str | None = None) -> tuple[str, str]:
 
 def drop_repeated_tests(table: Table, source: Path) -> None:
     """Lists often repeat their other cases under "test", to get predictions for them. Those are no test cases."""
-    listed = [case for case in table.cases if case.images]
-    others = {place_of(case.images[0]): case.name for case in listed if case.split != TEST}
+    others = {place_of(case.images[0]): case.name for case in table.cases if case.images and case.split != TEST}
     kept = []
     for case in table.cases:
         if case.split == TEST and case.images and (name := others.get(place_of(case.images[0]))):
-            text = f"{source} lists it for training or validation too, so it does not count as a test case."
-            table.notes.append(Problem(name, text))
+            table.add_note(f"{source} lists it for training or validation too, so it is no test case.", name)
         else:
             kept.append(case)
     table.cases = kept

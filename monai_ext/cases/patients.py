@@ -12,7 +12,7 @@ from pathlib import Path
 from monai_ext.cases.channels import numbered_channel_sets
 from monai_ext.cases.folders import is_layout_folder, side_of_folder
 from monai_ext.cases.groups import Mark, join
-from monai_ext.cases.names import words
+from monai_ext.cases.names import shared_start, words
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.table import TEST, Case, Table
 from monai_ext.io.dicom.folders import first_header
@@ -21,7 +21,7 @@ from monai_ext.utils.paths import casefold
 
 _PATIENT_IN_NAME = re.compile(
     r"(?<![a-z\d])(?:"
-    r"sub-(?P<label>[a-z\d]+)"
+    r"(?P<bids>sub-[a-z\d]+)"
     r"|(?P<brats>brats(?:-[a-z]+)+-\d{4,5})-\d{3}(?!\d)"
     r"|(?:patient|participant|subject|subj)[ _-]?(?:id)?[ _-]?0*(?P<number>\d+)"
     r"|^p(?:t|at)?[_-]?0*(?P<short>\d+)[ _-][a-z\d]"
@@ -39,9 +39,7 @@ _FEW_CASES = 10
 def patient_in_name(name: str) -> str:
     """The patient that a name such as `sub-01_ses-2`, `BraTS-GLI-00005-001`, `patient7_ED` or `P7_pre` gives."""
     match = _PATIENT_IN_NAME.search(casefold(name))
-    if match is None:
-        return ""
-    return match["brats"] or match["number"] or match["short"] or f"sub-{match['label']}"
+    return "".join(match.groups("")) if match else ""
 
 
 def is_patient_folder(name: str) -> bool:
@@ -52,11 +50,9 @@ def is_patient_folder(name: str) -> bool:
 
 def _paths(cases: Sequence[Case]) -> dict[str, tuple[str, ...]]:
     """By case, the parts of its first file's path below the folder that holds all cases."""
-    paths = {case.name: Path(os.path.abspath(case.images[0])) for case in cases if case.images}
-    if not paths:
-        return {}
-    depth = len(Path(os.path.commonpath([path.parent for path in paths.values()])).parts)
-    return {name: path.parts[depth:] for name, path in paths.items()}
+    paths = {case.name: Path(os.path.abspath(case.images[0])).parts for case in cases if case.images}
+    depth = shared_start([parts[:-1] for parts in paths.values()])
+    return {name: parts[depth:] for name, parts in paths.items()}
 
 
 def _by_header(cases: Sequence[Case]) -> dict[str, str]:
@@ -69,41 +65,37 @@ def _by_name(cases: Sequence[Case]) -> dict[str, str]:
     found = {}
     for case in cases:
         parts = paths.get(case.name, ())
-        named = [patient_in_name(part) for part in (*parts, case.name)]
-        named += [casefold(folder) for folder in parts[:-1] if is_patient_folder(folder)]
-        if any(named):
-            found[case.name] = next(filter(None, named))
+        named = [*map(patient_in_name, (*parts, case.name)), *map(casefold, filter(is_patient_folder, parts[:-1]))]
+        if patient := next(filter(None, named), ""):
+            found[case.name] = patient
     return found
 
 
-def _in_folders(paths: Mapping[str, tuple[str, ...]], depth: int) -> dict[str, str]:
-    """By case, the folder at this depth that it lies in, unless its name says that it is no patient's.
+def _in_folders(paths: Mapping[str, tuple[str, ...]]) -> dict[str, str]:
+    """By case, the folder with these parts, unless its name says that it is no patient's.
 
     A folder under `train` is the same as its namesake under `val`.
     """
-    folders = {name: parts[:depth] for name, parts in paths.items() if len(parts) > depth}
-    lasts = {parts[-1] for parts in folders.values()}
-    others = {last for last in lasts if is_layout_folder(last) or _SITE.fullmatch(casefold(last))}
-    sides = set(filter(side_of_folder, {part for parts in folders.values() for part in parts}))
-    kept = {name: parts for name, parts in folders.items() if parts[-1] not in others}
-    return {name: "/".join(casefold(part) for part in parts if part not in sides) for name, parts in kept.items()}
+    folders = {
+        parts: "/".join(casefold(part) for part in parts if not side_of_folder(part))
+        for parts in set(paths.values())
+        if parts and not is_layout_folder(parts[-1]) and not _SITE.fullmatch(casefold(parts[-1]))
+    }
+    return {name: folders[parts] for name, parts in paths.items() if parts in folders}
 
 
 def _by_case_folder(cases: Sequence[Case]) -> dict[str, str]:
     """The folders that the cases lie in, if they are many and hold few cases each, as ACDC's do."""
-    paths = _paths(cases)
-    homes: dict[str, str] = {}
-    for depth in {len(parts) - 1 for parts in paths.values()} - {0}:
-        homes |= _in_folders({name: parts for name, parts in paths.items() if len(parts) == depth + 1}, depth)
+    homes = _in_folders({name: parts[:-1] for name, parts in _paths(cases).items()})
     sizes = Counter(homes.values())
     return homes if 1 < max(sizes.values(), default=0) <= len(sizes) else {}
 
 
 def _by_shared_files(cases: Sequence[Case]) -> Iterator[Mark]:
     """Cases that have one label file, or that are the numbered channels of one scan."""
-    labels = Counter(case.label for case in cases if case.label is not None)
+    labels = Counter(case.label for case in cases)
     for case in cases:
-        if case.label is not None and 1 < labels[case.label] < len(cases):
+        if case.label and 1 < labels[case.label] < len(cases):
             yield case.name, case.label
     names = {case.images[0]: case.name for case in cases if len(case.images) == 1 and case.label is None}
     for files in numbered_channel_sets(list(names)):
@@ -152,7 +144,7 @@ def _by_outer_folder(cases: Sequence[Case]) -> dict[str, str]:
     """The outermost level of folders that may be patients', as in `anna/2019/ct.nii`."""
     paths = _paths(cases)
     for depth in range(1, max(map(len, paths.values()), default=0)):
-        folders = _in_folders(paths, depth)
+        folders = _in_folders({name: parts[:depth] for name, parts in paths.items() if len(parts) > depth})
         names = {casefold(folder.rpartition("/")[2]) for folder in folders.values()}
         are_numbered = 1 < len(names) < len(folders) and all(map(_NUMBERED_FOLDER.fullmatch, names))
         if are_numbered or _may_be_patients(folders, len(cases)):

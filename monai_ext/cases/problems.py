@@ -1,4 +1,4 @@
-"""A case of any data set, and what can be wrong with one."""
+"""What can be wrong with a case, and how it is reported."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from monai_ext.cases.groups import group_by
 from monai_ext.errors import abbreviate
 from monai_ext.io.dicom.folders import why_left_out
 from monai_ext.utils.logs import job_logger
@@ -34,11 +35,8 @@ def _kind(problem: Problem) -> str:
 
 def grouped(problems: Sequence[Problem], names: int | None = None, fewest: int = _FEWEST_GROUPED) -> list[str]:
     """One text for each problem. Of `fewest` or more of a kind, the first stands for all, with their `names`."""
-    kinds: dict[str, list[Problem]] = {}
-    for problem in dict.fromkeys(problems):
-        kinds.setdefault(_kind(problem), []).append(problem)
     texts = []
-    for group in kinds.values():
+    for group in group_by(dict.fromkeys(problems), _kind).values():
         lines = [f"{problem.case}: {problem.text}" if problem.case else problem.text for problem in group]
         if len(group) >= fewest:
             others = list(dict.fromkeys(problem.case for problem in group[1:] if problem.case))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from monai_ext.cases.folders import SIDES
 from monai_ext.cases.problems import Problem
-from monai_ext.cases.table import VALIDATION, Table
+from monai_ext.cases.table import TEST, TRAIN, VALIDATION, Table
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.raster import is_raster
 from monai_ext.seeding import derive_seed
@@ -61,9 +63,9 @@ def _written(entry: Any) -> str:
     return str(entry.get("image", entry.get("name")) if isinstance(entry, Mapping) else entry)
 
 
-def _resolve(entry: Any, known: Mapping[str, str]) -> str | None:
+def _resolve(written: str, known: Mapping[str, str]) -> str | None:
     """Match a name, file name or path to a case: with or without folders, endings and a channel number."""
-    text = casefold(_written(entry).strip().replace("\\", "/"))
+    text = casefold(written.strip().replace("\\", "/"))
     for name in (text, text.rsplit("/", 1)[-1]):
         for _ in range(3):
             if found := known.get(name) or known.get(name.removesuffix("_0000")):
@@ -87,30 +89,31 @@ def read_split(path: PathLike, number: int, names: Sequence[str]) -> Split:
         raise SettingError(
             f"fold is {number}, but {path} holds {len(folds)}, counted from 0. For five folds, use --split_file seeded."
         )
-    sides = (
-        {key.strip().lower(): value for key, value in folds[number].items()} if isinstance(folds[number], dict) else {}
-    )
-    listed = sides.get("train", sides.get("training", [])), sides.get("val", sides.get("validation"))
-    if not all(isinstance(side, list) for side in listed):
-        raise DataError(f"{path} must hold {_FORM}.")
+    fold = folds[number] if isinstance(folds[number], dict) else {}
+    keys = {key.strip().lower(): entries for key, entries in fold.items()}
+    listed = {side: keys[word] for word, side in reversed(SIDES.items()) if word in keys}  # the shortest word wins
+    listed.setdefault(TRAIN, [])
+    if not isinstance(listed.get(TEST), list):
+        listed[TEST] = []
     known = _spellings(names)
-    train, validation = ({_resolve(entry, known) for entry in side or ()} for side in listed)
-    tests = sides.get("test", sides.get("testing"))
-    test = {_resolve(entry, known) for entry in tests} if isinstance(tests, list) else set()
-    texts = []
-    if unknown := [_written(entry) for side in listed for entry in side or () if _resolve(entry, known) is None]:
-        texts.append(f"{path} names cases that the data set lacks: {abbreviate(unknown)}. {_UNKNOWN}")
-    if both := [name for name in names if name in train and name in validation]:
-        texts.append(f"{path} has cases on both sides: {abbreviate(both)}. Keep each on one side.")
-    if tested := [name for name in names if name in test and (name in train or name in validation)]:
-        texts.append(f"{path} has test cases that also train or validate: {abbreviate(tested)}. Keep each on one side.")
-    return Split(
-        train=[name for name in names if name in train],
-        validation=[name for name in names if name in validation],
-        source=f"{path}, fold {number}" if isinstance(content, list) else str(path),
-        problems=[Problem(None, text) for text in texts],
-        test=[name for name in names if name in test],
-    )
+    sides = {}
+    unknown = []
+    for side in (TRAIN, VALIDATION, TEST):
+        if not isinstance(listed.get(side), list):
+            raise DataError(f"{path} must hold {_FORM}.")
+        found = {written: _resolve(written, known) for written in map(_written, listed[side])}
+        unknown += [written for written, name in found.items() if name is None and side != TEST]
+        chosen = set(found.values())
+        sides[side] = [name for name in names if name in chosen]
+    problems = []
+    if unknown:
+        problems.append(Problem(None, f"{path} names cases that the data set lacks: {abbreviate(unknown)}. {_UNKNOWN}"))
+    counts = Counter(itertools.chain(*sides.values()))
+    if both := [name for name in names if counts[name] > 1]:
+        text = f"{path} has cases on both sides: {abbreviate(both)}. Keep each in only one of train, val and test."
+        problems.append(Problem(None, text))
+    source = f"{path}, fold {number}" if isinstance(content, list) else str(path)
+    return Split(sides[TRAIN], sides[VALIDATION], source, problems, test=sides[TEST])
 
 
 def holding_out(names: Sequence[str], held_out: Collection[str], source: str) -> Split:
@@ -119,9 +122,14 @@ def holding_out(names: Sequence[str], held_out: Collection[str], source: str) ->
     return Split([n for n in names if n not in held_out], [n for n in names if n in held_out], source)
 
 
+def _fold_numbers(table: Table) -> list[int]:
+    """The folds in which any of a table's cases validate, the lowest first."""
+    return sorted({fold for fold in table.folds.values() if fold >= 0})
+
+
 def _listed_fold(table: Table, names: Sequence[str], number: int | None) -> Split:
     folds = table.folds
-    numbers = sorted({fold for fold in folds.values() if fold >= 0})
+    numbers = _fold_numbers(table)
     if number is None:
         number = numbers[0]
     if number not in numbers:
@@ -133,17 +141,13 @@ def _listed_fold(table: Table, names: Sequence[str], number: int | None) -> Spli
     return split
 
 
-def _split_beside(table: Table, fold: int | None) -> Split | None:
-    """That of a list in the data's folder, if it has this fold."""
-    rows = table.rows_beside
-    if fold is None:
-        held_out = [name for name, row in rows.items() if row.split == VALIDATION]
-        fold = min((row.fold for row in rows.values() if row.fold is not None and row.fold >= 0), default=None)
-    else:
-        held_out = []
-    if not held_out and fold is not None:
-        held_out = [name for name, row in rows.items() if row.fold == fold]
-    return holding_out(table.usable, held_out, str(table.list_beside)) if held_out else None
+def _split_beside(names: Sequence[str], listed: Table, fold: int | None) -> Split | None:
+    """The split of a list in the data's folder, if it has this fold."""
+    if fold is None and listed.validation:
+        return holding_out(names, listed.validation, str(listed.root))
+    wanted = _fold_numbers(listed)[:1] if fold is None else [fold]
+    held_out = [name for name, number in listed.folds.items() if number in wanted]
+    return holding_out(names, held_out, str(listed.root)) if held_out else None
 
 
 def given_split(table: Table, split_file: PathLike | None, fold: int | None) -> Split | None:
@@ -171,7 +175,7 @@ def given_split(table: Table, split_file: PathLike | None, fold: int | None) -> 
         split = _listed_fold(table, in_folds, fold)
         return split.noting("With a fold, the data set's validation list is not used.") if own else split
     else:
-        return _split_beside(table, fold)
+        return _split_beside(names, table.list_beside, fold) if table.list_beside else None
     return split.noting(f"The folds in {table.root} are not used. The split is: {split.source}.") if folds else split
 
 

@@ -59,7 +59,7 @@ class Table:
         description_file: that file.
         channels: their names, if it gives them.
         unlabeled_tests: the test cases of its list that are only for inference.
-        list_beside: the one list in its folder that splits all its cases; `rows_beside` are theirs, by their names.
+        list_beside: the one list in its folder that splits all its cases, with its rows under those cases' names.
         summary: a few lines on what was read, for `monai-ext check`.
     """
 
@@ -76,9 +76,16 @@ class Table:
     description_file: Path | None = None
     channels: list[str] | None = None
     unlabeled_tests: list[Case] = field(default_factory=list)
-    list_beside: Path | None = None
-    rows_beside: dict[str, Case] = field(default_factory=dict)
+    list_beside: Table | None = None
     summary: str = ""
+
+    def add_problem(self, text: str, case: str | None = None) -> None:
+        """Enter a problem of the named case, or of the whole data set."""
+        self.problems.append(Problem(case, text))
+
+    def add_note(self, text: str, case: str | None = None) -> None:
+        """Enter a note on the named case, or on the whole data set."""
+        self.notes.append(Problem(case, text))
 
     @property
     def names(self) -> list[str]:

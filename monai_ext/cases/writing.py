@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from monai_ext.cases.groups import Mark, join
+from monai_ext.cases.groups import join
 from monai_ext.cases.splits import Split
-from monai_ext.cases.table import Case, Table
+from monai_ext.cases.table import TEST, Case, Table
 from monai_ext.errors import SettingError
 from monai_ext.utils.files import csv_text, read_text, write_text
 
@@ -21,16 +21,15 @@ def _from_folder(path: Path | None, folder: Path) -> str:
     return relative if relative[0].isalnum() or relative[0] == "." else f"./{relative}"
 
 
-def _sides(table: Table, split: Split) -> dict[str, dict[str, Any]]:
-    """By case, its `split` and `fold`. A case that the split leaves out has no entry."""
-    sides: dict[str, dict[str, Any]] = {name: {"split": "test"} for name in (*table.test, *split.test)}
+def _sides(table: Table, split: Split) -> Mapping[str, str | int]:
+    """By case that trains or validates, its fold or else its side."""
     if split.folds:
-        return sides | {name: {"fold": fold} for name, fold in split.folds.items()}
-    if not split.validation or set(split.validation) <= set(split.train):  # no case is held out whole
-        return sides | {name: {} for name in table.usable}
+        return split.folds
+    if set(split.validation) <= set(split.train):  # no case is held out whole
+        return dict.fromkeys(table.usable, "")
     if split.source.startswith("the data set's fold"):
-        return sides | {name: {"fold": table.folds.get(name, -1)} for name in (*split.train, *split.validation)}
-    return sides | {name: {"split": "train"} for name in split.train} | {n: {"split": "val"} for n in split.validation}
+        return dict.fromkeys(split.train, -1) | table.folds
+    return dict.fromkeys(split.train, "train") | dict.fromkeys(split.validation, "val")
 
 
 def _files(case: Case, folder: Path) -> dict[str, str]:
@@ -45,10 +44,11 @@ def write_manifest(path: Path, table: Table, split: Split) -> int:
 
     Patients are numbered, so that the file holds no id. A file with other contents is not replaced.
     """
-    sides = _sides(table, split) | {case.name: {"split": "test"} for case in table.unlabeled_tests}
-    faulty = {problem.case for problem in table.problems}
+    sides = {**dict.fromkeys([*table.test, *split.test], TEST), **_sides(table, split)}
+    sides |= {case.name: TEST for case in table.unlabeled_tests}
+    faulty = dict(table.problems)
     cases = table.cases + table.unlabeled_tests
-    marks: list[Mark] = [(case.name, ("patient", case.patient)) for case in cases if case.patient]
+    marks = [(case.name, ("patient", case.patient)) for case in cases if case.patient]
     groups = join([case.name for case in cases], [*marks, *split.groups.items()])
     doubts = dict(table.doubts)  # which a manifest would settle by listing the case
     patients: dict[str, str] = {}
@@ -57,14 +57,15 @@ def write_manifest(path: Path, table: Table, split: Split) -> int:
         if case.name not in sides or (case.name in faulty and not case.images):
             continue
         patient = patients.setdefault(groups[case.name], f"P{len(patients) + 1}")
-        facts = {"identity": case.identity, "patient": patient, "split": "", "fold": "", **sides[case.name]}
+        facts = {"identity": case.identity, "patient": patient, "split": "", "fold": ""}
+        facts["fold" if isinstance(sides[case.name], int) else "split"] = str(sides[case.name])
         facts["dataset_json"] = _from_folder(table.description_file, path.parent)
         facts["problem"] = doubts.get(case.name, "")
         # An identity's files are no channels, and get a row each.
         parts = [case._replace(images=(image,)) for image in case.images] if case.identity else [case]
         rows += [{"case": case.name, **_files(part, path.parent), **facts} for part in parts]
     keys = dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row)
-    used = [key for key in keys if key in ("image", "split") or any(row.get(key, "") != "" for row in rows)]
+    used = [key for key in keys if key in ("image", "split") or any(row.get(key) for row in rows)]
     text = csv_text([{key: row.get(key, "") for key in used} for row in rows])
     if path.exists() and read_text(path) != text:
         raise SettingError(f"{path} exists, and may hold your corrections. Remove it, or give --table another file.")

@@ -168,6 +168,10 @@ def test_a_namesake_in_another_folder_is_no_partner():
     assert pair_by_name(names, candidates) == {"a": [], "b": ["B"], "c": ["C"], "d": [], "e": ["E"]}
 
 
+def test_a_mask_that_fits_two_images_alike_goes_to_neither():
+    assert pair_by_name({"a": "x-1", "b": "x_1"}, {"M": "x_1_mask"}) == {"a": [], "b": []}
+
+
 def test_ct_among_other_modalities_is_normalized_scan_by_scan(phantoms, tmp_path):
     (phantoms / "dataset.json").unlink()
     rewrite(phantoms / "images" / "phantom_002.nii", lambda values: np.interp(values, (-1000, 600), (0, 1)))

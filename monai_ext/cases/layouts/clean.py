@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from monai_ext.cases.folders import CLEAN_FOLDERS, LOW_FOLDERS, find_files, first_folder, paired_folders, side_of_path
+from monai_ext.cases.folders import (
+    CLEAN_FOLDERS,
+    LOW_FOLDERS,
+    Skipped,
+    find_files,
+    first_folder,
+    paired_folders,
+    side_of_path,
+)
 from monai_ext.cases.layouts.marked import MarkedImages
 from monai_ext.cases.layouts.scans import find_scans, single_images
 from monai_ext.cases.manifests import is_list, missing_files
@@ -17,30 +25,27 @@ from monai_ext.io.raster import is_raster
 from monai_ext.io.volumes import own_ending
 
 IMAGE_FOLDERS = ("imagesTr", "images")
-Skipped = Sequence[Path | None]
 
 
-def _paired(cases: Sequence[Case], partners: Mapping[Path, Sequence[Path]], folder: Path) -> list[Case]:
-    """Each case with its one partner in the `folder`, or with a fault."""
-    paired = []
-    for case in cases:
-        clean = case.images[0]
-        found = partners[clean]
-        if len(found) == 1:
-            paired.append(case._replace(low_quality=found[0]))
-        elif found:
-            text = f"{folder} has several files named like {clean}: {abbreviate(list(map(str, found)), 3)}."
-            paired.append(case._replace(fault=f"{text} Keep one, or give its folder as low_quality_dir."))
-        else:
-            text = f"{folder} has no file named like {clean} to be its low-quality input. Add one."
-            paired.append(case._replace(fault=text))
-    return paired
+def _paired(case: Case, partners: Mapping[Path, Sequence[Path]], folder: Path) -> Case:
+    """The case with its one partner in the `folder`, or with a fault."""
+    clean = case.images[0]
+    found = partners[clean]
+    if len(found) == 1:
+        return case._replace(low_quality=found[0])
+    if found:
+        text = f"{folder} has several files named like {clean}: {abbreviate(list(map(str, found)), 3)}."
+        return case._replace(fault=f"{text} Keep one, or give its folder as low_quality_dir.")
+    return case._replace(fault=f"{folder} has no file named like {clean} to be its low-quality input. Add one.")
 
 
-def with_partners(cases: Sequence[Case], home: Path, low: Path) -> list[Case]:
-    """The cases that lie under `home`, each with the file of its name under `low`."""
+def _with_partners(cases: list[Case], home: Path, low: Path | None) -> list[Case]:
+    """The cases that lie under `home`, each with the file of its name under `low` if that is given."""
+    if low is None:
+        return cases
     own = relative_names((case.images[0] for case in cases), home)
-    return _paired(cases, pair_by_name(own, relative_names(find_files(low, list_images), low)), low)
+    partners = pair_by_name(own, relative_names(find_files(low, list_images), low))
+    return [_paired(case, partners, low) for case in cases]
 
 
 def read_plain(root: Path, low: Path | None, without: Skipped) -> Table:
@@ -59,33 +64,28 @@ def read_plain(root: Path, low: Path | None, without: Skipped) -> Table:
         if is_paired and case.low_quality is None:
             case = case._replace(fault=f"{clean} has no path under low_quality for it. Add one.")
         table.cases[number] = case._replace(fault=case.fault or missing_files([case.low_quality], clean))
-    if low is not None:
-        table.cases = with_partners(table.cases, clean, low)
+    table.cases = _with_partners(table.cases, clean, low)
     return table
 
 
 def read_every_file(root: Path, low: Path | None, without: Skipped) -> Table:
-    """The cases of a plan of format 1, which took every raster image and NIfTI file, label maps included."""
+    """Every raster image and NIfTI file is a clean case, label maps included."""
     clean, low = paired_folders(root, low)
     clean = first_folder(clean, IMAGE_FOLDERS) or clean
     paths = find_files(clean, list_images, [*without, low])
     cases = [Case(name_of(path), (path,)) for path in paths if is_raster(path) or own_ending(path) == ".nii.gz"]
-    return Table(root, cases if low is None else with_partners(cases, clean, low))
+    return Table(root, _with_partners(cases, clean, low))
 
 
-def _read_marked(root: Path, marked: MarkedImages, low: Path | None, scale: int | None, is_paired: bool) -> Table:
+def _marked_cases(marked: MarkedImages, low: Path | None, scale: int | None, is_paired: bool) -> list[Case]:
     is_elsewhere = low is not None and not marked.holds_inputs_in(low)
     partners = marked.pairs(scale, low) if is_paired and not is_elsewhere else {}
     sides = marked.sides()
     cases = [Case(name_of(path), (path,), split=sides[path]) for path in partners or marked.clean_images()]
     if partners:
-        cases = _paired(cases, partners, low or marked.root)
+        cases = [_paired(case, partners, low or marked.root) for case in cases]
     marked.announce(cases)
-    notes = marked.unused(path for case in cases for path in (*case.images, case.low_quality))
-    notes += marked.named_like_inputs(case.images[0] for case in cases)
-    if low is not None and is_elsewhere:
-        cases = with_partners(cases, marked.root, low)
-    return Table(root, cases, notes=notes)
+    return _with_partners(cases, marked.root, low) if is_elsewhere else cases
 
 
 def read_clean(root: Path, low: Path | None, scale: int | None, degrades: bool, without: Skipped = ()) -> Table:
@@ -109,13 +109,14 @@ def read_clean(root: Path, low: Path | None, scale: int | None, degrades: bool, 
     is_2d = all(map(is_raster, marked.paths))
     # Volumes may have label maps beside them, which only the plain search leaves out.
     has_marked_pairs = marked.has_pairs and (is_2d or not is_plain_pair)
-    if has_marked_pairs or (is_2d and marked.decides and named is None):
+    is_marked = has_marked_pairs or (is_2d and marked.decides and named is None)
+    left_out = () if named else marked.input_folders()
+    if is_marked:
         find_files(top, list_images, without)  # which mentions the files of other kinds
-        is_paired = marked.has_pairs and (low is not None or is_plain_pair or not degrades)
-        return _read_marked(root, marked, low, scale, is_paired)
-    left_out = [] if named else marked.input_folders()
-    table = read_plain(root, low, [*without, *left_out])
-    if named or left_out:
+        table = Table(root, _marked_cases(marked, low, scale, low is not None or is_plain_pair or not degrades))
+    else:
+        table = read_plain(root, low, [*without, *left_out])
+    if is_marked or named or left_out:
         table.notes += marked.unused(path for case in table.cases for path in (*case.images, case.low_quality))
     table.notes += marked.named_like_inputs(case.images[0] for case in table.cases)
     return table

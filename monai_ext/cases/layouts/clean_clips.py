@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from monai_ext.cases.finishing import finish
-from monai_ext.cases.folders import paired_folders, side_of_path
+from monai_ext.cases.folders import Skipped, paired_folders, side_of_path
+from monai_ext.cases.groups import group_by
 from monai_ext.cases.layouts.clips import Clip, all_clips, clip_at, partners_or_faults, video_name
 from monai_ext.cases.manifests import is_list, read_list
 from monai_ext.cases.names import marks_labels
@@ -26,13 +26,11 @@ class ClipTable(Table):
     partners: dict[str, Clip] = field(default_factory=dict)
 
 
-def _with_their_frames(cases: list[Case], clips: Mapping[str, Clip]) -> list[Case]:
-    """Give one patient to a video and a folder of as many frames that has its name."""
-    keys = {name: (casefold(video_name(clip.path)), len(clip)) for name, clip in clips.items()}
-    videos = Counter(key for name, key in keys.items() if clips[name].is_video)
-    others = Counter(key for name, key in keys.items() if not clips[name].is_video)
-    shared = {key for key in videos if videos[key] == others[key] == 1}
-    return [case._replace(patient=str(keys[case.name])) if keys[case.name] in shared else case for case in cases]
+def _videos_with_frames(clips: Iterable[Clip]) -> dict[str, str]:
+    """By name, one patient for a video and a folder of as many frames that has its name."""
+    groups = group_by(clips, lambda clip: (casefold(video_name(clip.path)), len(clip))).values()
+    pairs = [group for group in groups if sorted(clip.is_video for clip in group) == [False, True]]
+    return {clip.name: pair[0].name for pair in pairs for clip in pair}
 
 
 def _named_as_labels(cases: list[Case]) -> list[Problem]:
@@ -44,20 +42,20 @@ def _named_as_labels(cases: list[Case]) -> list[Problem]:
     return [Problem(case.name, f"{case.images[0]} {text}") for case in masks]
 
 
-def read_clips(root: Path, low: Path | None, without: Sequence[Path]) -> ClipTable:
+def read_clips(root: Path, low: Path | None, without: Skipped) -> ClipTable:
     """The table of the clean clips in a folder or a manifest, with their partners in `low` or a folder such as `lq`."""
-    table = ClipTable(root)
     if is_list(root):
-        vars(table).update(vars(read_list(root)))
+        table = ClipTable(**vars(read_list(root)))
         table.clips = {case.name: clip_at(case.name, case.images[0]) for case in table.cases}
         table.partners = {case.name: clip_at(case.name, case.low_quality) for case in table.cases if case.low_quality}
     else:
+        table = ClipTable(root)
         clean, low = paired_folders(root, low)
         table.clips = {clip.name: clip for clip in all_clips(clean, [*without, low], must_open=False)}
+        patients = _videos_with_frames(table.clips.values())
         for name, clip in table.clips.items():
             folders = (clip.path if clip.is_folder else clip.path.parent).parts[len(clean.parts) :]
-            table.cases.append(Case(name, (clip.path,), split=side_of_path(folders)))
-        table.cases = _with_their_frames(table.cases, table.clips)
+            table.cases.append(Case(name, (clip.path,), split=side_of_path(folders), patient=patients.get(name, "")))
         table.doubts += _named_as_labels(table.cases)
     lows = list(table.partners.values()) if low is None else all_clips(low, (), must_open=False)
     if lows:

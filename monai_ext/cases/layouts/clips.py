@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from monai_ext.cases.folders import Skipped, walk
 from monai_ext.cases.manifests import is_list, read_list
 from monai_ext.cases.pairing import pair_by_name
 from monai_ext.cases.problems import Problem, mention_unread
@@ -20,7 +21,7 @@ from monai_ext.io.video.movies import is_movie
 from monai_ext.io.volumes import is_volume, list_volumes, own_ending, read_grid, stem, volume_files
 from monai_ext.utils.files import read_text
 from monai_ext.utils.logs import job_logger
-from monai_ext.utils.paths import MAX_DEPTH, casefold, existing_path, visible
+from monai_ext.utils.paths import casefold, existing_path, visible
 
 CLIP_PRESETS = {"REDS4": ("000", "011", "015", "020")}
 _LAST_NUMBER = re.compile(r"(\d+)\D*$")
@@ -38,8 +39,8 @@ class Clip:
 
     name: str
     path: Path
-    frames: tuple[str, ...]
-    is_folder: bool
+    frames: tuple[str, ...] = ()
+    is_folder: bool = False
     start: int = 0
     range_from: Path | None = None
     is_video: bool = False
@@ -61,20 +62,18 @@ class Clip:
         return replace(self, frames=self.frames[first:end], start=self.start + first)
 
 
-def _folder_clip(name: str, folder: Path, images: list[Path]) -> Clip:
+def _frames_in_order(folder: Path, images: Sequence[Path]) -> list[str]:
+    """The names of a folder's images by their last numbers, which must have no gap."""
     numbered: dict[int, str] = {}
     for path in images:
         if not (match := _LAST_NUMBER.search(path.stem)):
-            fault = f"{path} has no frame number in its name. Rename it, or move it out of the clip's folder."
-            return Clip(name, folder, (), is_folder=True, fault=fault)
+            raise DataError(f"{path} has no frame number in its name. Rename it, or move it out of the clip's folder.")
         if (other := numbered.setdefault(int(match[1]), path.name)) != path.name:
-            fault = f"{path} and {other} have the same frame number. Keep one clip in each folder."
-            return Clip(name, folder, (), is_folder=True, fault=fault)
+            raise DataError(f"{path} and {other} have the same frame number. Keep one clip in each folder.")
     numbers = sorted(numbered)
     if gaps := [str(number + 1) for number in numbers[:-1] if number + 1 not in numbered]:
-        fault = f"{folder} lacks frame {abbreviate(gaps)}. Restore it, or split the clip there."
-        return Clip(name, folder, (), is_folder=True, fault=fault)
-    return Clip(name, folder, tuple(numbered[number] for number in numbers), is_folder=True)
+        raise DataError(f"{folder} lacks frame {abbreviate(gaps)}. Restore it, or split the clip there.")
+    return [numbered[number] for number in numbers]
 
 
 def _count_frames(path: Path) -> int:
@@ -86,11 +85,13 @@ def _count_frames(path: Path) -> int:
     return grid.shape[2] * grid.channels
 
 
-def _file_clip(name: str, path: Path) -> Clip:
+def _clip(name: str, path: Path, images: Sequence[Path] = ()) -> Clip:
+    """The clip in a TIFF or a volume, or in a folder of these `images`. It has a fault if it cannot be listed."""
     try:
-        return Clip(name, path, tuple(f"{number:04d}" for number in range(_count_frames(path))), is_folder=False)
+        frames = _frames_in_order(path, images) if images else [f"{n:04d}" for n in range(_count_frames(path))]
     except DataError as error:
-        return Clip(name, path, (), is_folder=False, fault=str(error))
+        return Clip(name, path, is_folder=bool(images), fault=str(error))
+    return Clip(name, path, tuple(frames), is_folder=bool(images))
 
 
 def _is_stack(path: Path) -> bool:
@@ -106,13 +107,15 @@ def video_name(path: Path) -> str:
     return path.stem if is_movie(path) else stem(path)
 
 
-def _video_clips(paths: list[Path], prefix: str, others: list[str]) -> list[Clip]:
+def _video_clips(paths: list[Path], prefix: str, others: list[str]) -> Iterator[Clip]:
     """Not yet opened, and so without frames. One that shares its name, as with `others`, gets its ending added."""
-    taken = Counter(casefold(video_name(path)) for path in paths)
-    taken.update(casefold(name.removeprefix(prefix).partition("/")[0]) for name in others)
-    namesakes = [path for path in paths if taken[casefold(video_name(path))] > 1]
-    names = {path: f"{path.stem}_{path.suffix[1:].lower() or 'dcm'}" for path in namesakes}
-    return [Clip(prefix + names.get(path, video_name(path)), path, (), False, is_video=True) for path in paths]
+    taken = Counter(casefold(name.removeprefix(prefix).partition("/")[0]) for name in others)
+    taken.update(casefold(video_name(path)) for path in paths)
+    for path in paths:
+        name = video_name(path)
+        if taken[casefold(name)] > 1:
+            name = f"{path.stem}_{path.suffix[1:].lower() or 'dcm'}"
+        yield Clip(prefix + name, path, is_video=True)
 
 
 def _opened(clip: Clip, must_open: bool) -> Clip:
@@ -136,46 +139,42 @@ def _without_posters(images: list[Path], videos: list[Path]) -> list[Path]:
     return images if any(_LAST_NUMBER.search(path.stem) or _is_stack(path) for path in images) else []
 
 
-def _clips_under(folder: Path, prefix: str, depth: int, without: set[Path], unread: list[Path]) -> list[Clip]:
-    videos = [path for path in visible(folder) if is_video(path)]
+def _clips_under(folder: Path, prefix: str, tree: Mapping[Path, list[Path]], unread: list[Path]) -> list[Clip]:
+    """The clips in a folder and under it in the `tree`, named with the `prefix`. Other files go to `unread`."""
+    inner = [clip for entry in tree[folder] for clip in _clips_under(entry, f"{prefix}{entry.name}/", tree, unread)]
+    videos = list(filter(is_video, visible(folder)))
     images = _without_posters(list_rasters(folder), videos)
-    stacks = [path for path in images if _is_stack(path)]
-    clips = [_file_clip(prefix + path.stem, path) for path in stacks]
-    volumes = [path for path in list_volumes(folder) if not is_raster(path) and path not in videos]
-    if images or any(own_ending(path) == ".nii.gz" for path in volumes):  # the rest is what those were made from
-        volumes = [path for path in volumes if own_ending(path) == ".nii.gz"]
-    clips += [_file_clip(prefix.rstrip("/") or stem(p) if p == folder else prefix + stem(p), p) for p in volumes]
+    stacks = list(filter(_is_stack, images))
     frames = [path for path in images if path not in stacks]
-    folders = [entry for entry in visible(folder) if entry.is_dir() and entry.resolve() not in without] if depth else []
-    inner = [
-        clip for entry in folders for clip in _clips_under(entry, f"{prefix}{entry.name}/", depth - 1, without, unread)
-    ]
-    own_name = prefix.rstrip("/") or folder.resolve().name
-    clips += _video_clips(videos, prefix, [clip.name for clip in clips + inner] + ([own_name] if frames else []))
-    read = {*images, *videos, *(file for path in volumes for file in volume_files(path))}
+    volumes = [path for path in list_volumes(folder) if not is_raster(path) and path not in videos]
+    niftis = [path for path in volumes if own_ending(path) == ".nii.gz"]
+    if images or niftis:  # the rest is what those were made from
+        volumes = niftis
+    read = set(images).union(videos, *map(volume_files, volumes))
     unread += [entry for entry in visible(folder) if entry not in read and not entry.is_dir()]
+    own_name = prefix.rstrip("/") or folder.resolve().name
+    series_name = prefix.rstrip("/") or stem(folder)
+    clips = [_clip(series_name if path == folder else prefix + name_of(path), path) for path in stacks + volumes]
+    clips += _video_clips(videos, prefix, [clip.name for clip in clips + inner] + ([own_name] if frames else []))
     deeper = [clip for clip in inner if clip.is_video]
     is_stray = len(frames) == 1 and bool(videos or deeper)
     if frames and len(frames) >= max(map(len, inner), default=0) and not is_stray:
         if names := abbreviate([clip.name for clip in inner if not clip.is_video]):
             job_logger.warning("%s is a clip itself, so the shorter ones inside it are left out: %s.", folder, names)
-        return [*clips, *deeper, _folder_clip(own_name, folder, frames)]
-    if frames:
-        job_logger.warning(
-            "%s holds clips, so its loose images are left out: %s.", folder, abbreviate([p.name for p in frames])
-        )
+        return [*clips, *deeper, _clip(own_name, folder, frames)]
+    if names := abbreviate([path.name for path in frames]):
+        job_logger.warning("%s holds clips, so its loose images are left out: %s.", folder, names)
     return clips + inner
 
 
-def all_clips(root: Path, without: Sequence[Path | None], must_open: bool) -> list[Clip]:
+def all_clips(root: Path, without: Skipped, must_open: bool) -> list[Clip]:
     """The clips under `root`, with those that have a `fault`. If a video `must_open`, its error is raised."""
-    unread: list[Path] = []
     if root.is_file():
-        clips = _video_clips([root], "", []) if is_video(root) else [_file_clip(name_of(root), root)]
+        clips = [Clip(video_name(root), root, is_video=True) if is_video(root) else _clip(name_of(root), root)]
     else:
-        skipped = {folder.resolve() for folder in without if folder is not None}
-        clips = _clips_under(root, "", MAX_DEPTH, skipped, unread)
-    mention_unread(unread)
+        unread: list[Path] = []
+        clips = _clips_under(root, "", dict(walk(root, without)), unread)
+        mention_unread(unread)
     if not clips:
         raise DataError(
             f"{root} holds no clips: videos, DICOM cines, folders of numbered images, multi-page TIFFs or 2D+time "
@@ -197,11 +196,21 @@ def clip_at(name: str, path: Path) -> Clip:
         if len(own) > 1:
             raise DataError(f"{path} holds several clips. Give each a row of its own.")
     except DataError as error:
-        return Clip(name, path, (), is_folder=False, fault=str(error))
+        return Clip(name, path, fault=str(error))
     return replace(own[0], name=name)
 
 
-def find_clips(root: Path, without: Sequence[Path | None] = (), faults: list[Problem] | None = None) -> list[Clip]:
+def _sound(clips: Sequence[Clip], faults: list[Problem] | None = None) -> list[Clip]:
+    """The clips without a fault. The others are entered in `faults`, and are an error if that is not given."""
+    for clip in clips:
+        if clip.fault:
+            if faults is None:
+                raise DataError(clip.fault)
+            faults.append(Problem(clip.name, clip.fault))
+    return [clip for clip in clips if not clip.fault]
+
+
+def find_clips(root: Path, without: Skipped = (), faults: list[Problem] | None = None) -> list[Clip]:
     """The clips under `root`, named by their paths from there.
 
     Args:
@@ -213,24 +222,20 @@ def find_clips(root: Path, without: Sequence[Path | None] = (), faults: list[Pro
         clips = [clip_at(case.name, case.low_quality or case.images[0]) for case in read_list(root).cases]
     else:
         clips = all_clips(root, without, must_open=faults is None)
-    for clip in clips:
-        if clip.fault and faults is None:
-            raise DataError(clip.fault)
-        if clip.fault and faults is not None:
-            faults.append(Problem(clip.name, clip.fault))
-    return [clip for clip in clips if not clip.fault]
+    return _sound(clips, faults)
 
 
 def held_out_names(held_out: Any, clips: Sequence[Clip], root: object) -> set[str]:
     """The clips that a list of names, one name, a file of them or a preset such as "REDS4" means."""
     known = {casefold(clip.name): clip.name for clip in clips}
     known = {**{str(int(key)): name for key, name in known.items() if key.isdecimal()}, **known}  # 011 typed as 11
+    text = str(held_out)
     if isinstance(held_out, list | tuple):
-        listed = list(held_out)
-    elif str(held_out).upper() in CLIP_PRESETS or casefold(str(held_out)) in known:
-        listed = list(CLIP_PRESETS.get(str(held_out).upper(), [held_out]))
-    elif re.fullmatch(r"\[.*\]|.*,.*", str(held_out)) and not Path(held_out).exists():  # [001,002] stays text
-        listed = [name.strip(" '\"") for name in str(held_out).strip("[]").split(",")]
+        listed = held_out
+    elif text.upper() in CLIP_PRESETS or casefold(text) in known:
+        listed = CLIP_PRESETS.get(text.upper(), [text])
+    elif re.fullmatch(r"\[.*\]|.*,.*", text) and not Path(text).exists():  # [001,002] stays text
+        listed = [name.strip(" '\"") for name in text.strip("[]").split(",")]
     else:
         lines = read_text(existing_path("held_out", held_out)).splitlines()
         listed = [_LIST_DETAILS.sub("", line.strip()) for line in lines if line.strip()]
@@ -259,8 +264,4 @@ def partners_or_faults(clips: Sequence[Clip], found: Sequence[Clip], folder: obj
 
 def partners(clips: Sequence[Clip], found: Sequence[Clip], folder: object) -> list[Clip]:
     """For each clip, the one of its name and length among those `found` in `folder`."""
-    matched = partners_or_faults(clips, found, folder)
-    for clip in matched:
-        if clip.fault:
-            raise DataError(clip.fault)
-    return matched
+    return _sound(partners_or_faults(clips, found, folder))

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from monai_ext.cases.channels import listed_channels
+from monai_ext.cases.channels import found_channels, listed_channels
 from monai_ext.cases.description import channel_names, parse_labels, parse_regions
 from monai_ext.cases.finishing import finish
-from monai_ext.cases.layouts.tree import PAIRED_FOLDERS, discover, paired_folders_in
+from monai_ext.cases.folders import Skipped
+from monai_ext.cases.groups import group_by
+from monai_ext.cases.layouts.matching import match_folders
+from monai_ext.cases.layouts.tree import PAIRED_FOLDERS, Tree, paired_folders_in
 from monai_ext.cases.manifests import (
     MANIFEST_EXAMPLE,
     drop_repeated_tests,
@@ -22,7 +24,7 @@ from monai_ext.cases.manifests import (
     with_channel_files,
 )
 from monai_ext.cases.names import words
-from monai_ext.cases.pairing import Listing, match_folders, unused_dicom
+from monai_ext.cases.pairing import note_unused_dicom
 from monai_ext.cases.problems import Problem, list_problems
 from monai_ext.cases.table import TEST, Case, Table
 from monai_ext.errors import DataError, SettingError, abbreviate
@@ -60,7 +62,7 @@ def _unknown_format(finding: str) -> DataError:
     return DataError(f"{finding}. Only {describe_formats()} and 2D images can be read: convert the files.")
 
 
-def _no_layout(root: Path, found: Listing) -> DataError:
+def _no_layout(root: Path, found: Table) -> DataError:
     held = abbreviate([entry.name for entry in visible(root)]) or "nothing"
     volumes = [str(entry.images[0].relative_to(root)) for entry in found.cases]
     text = f"{root} is no data set: it holds {held}."
@@ -75,102 +77,99 @@ def _no_layout(root: Path, found: Listing) -> DataError:
     )
 
 
-def _from_folders(root: Path, without: Collection[Path]) -> Listing:
+def _from_folders(root: Path, without: Skipped) -> Table:
+    """The labeled cases in a data set's folders, and the `channels` that their files' names give."""
+    found = Tree(root)
     if pair := paired_folders_in(root):
-        match_folders(*pair, listing := Listing())
-        if not listing.cases and not any(is_volume(path) or is_raster(path) for path in visible(pair[0])):
-            raise _unknown_format(f"{pair[0]} holds {abbreviate([p.name for p in visible(pair[0])], 3) or 'nothing'}")
-        return listing
-    listing = discover(root, without)
-    if not (labeled := [entry for entry in listing.cases if entry.label is not None]):
+        match_folders(*pair, found)
+        held = visible(pair[0])
+        if not found.cases and not any(is_volume(path) or is_raster(path) for path in held):
+            raise _unknown_format(f"{pair[0]} holds {abbreviate([path.name for path in held], 3) or 'nothing'}")
+        return found
+    found.search(without)
+    if not (labeled := [case for case in found.cases if case.label]):
         for labels in (labels for images, labels in PAIRED_FOLDERS if locate(root, images).is_dir()):
             raise DataError(
                 f"{root / labels} is missing. Training needs a label map there for each image, by its name."
             )
-        raise _no_layout(root, listing)
-    homes = {path.parent for entry in labeled for path in (*entry.images, entry.label) if path is not None}
-    homes = {folder for folder in homes if folder != root}
-    for entry in (entry for entry in listing.cases if entry.label is None and entry.split != TEST):
-        image = entry.images[0]
-        if first_header(image) or homes.intersection(image.parents[1:]):  # other series, or a case's further files
-            listing.notes.append(Problem(None, f"{image} has no labels, and is left out."))
-        else:
-            name = entry.name if image.parent == root or image.parent in homes else image.parent.name
-            listing.problems.append(Problem(name, f"{image} has no labels beside it. Add them, or move it away."))
-    listing.cases = labeled
-    return listing
-
-
-def _follow_list(listing: Table, source: Path) -> None:
-    """Set the test cases without labels apart, and take the label from each case that lacks a file."""
-    drop_repeated_tests(listing, source)
-    listing.unlabeled_tests = [case for case in listing.cases if case.label is None and case.split == TEST]
-    numbered: dict[Path, dict[str, list[Path]]] = {}
-    owners: dict[str, str] = {}
-    kept = []
-    for case in listing.cases:
-        if case.label is None and case.split == TEST:
+        raise _no_layout(root, found)
+    homes = {path.parent for case in labeled for path in (*case.images, case.label) if path} - {root}
+    for case in found.cases:
+        if case.label or case.split == TEST:
             continue
-        case = with_channel_files(case, source, numbered)
+        image = case.images[0]
+        if first_header(image) or homes.intersection(image.parents[1:]):  # other series, or a case's further files
+            found.add_note(f"{image} has no labels, and is left out.")
+        else:
+            name = case.name if image.parent == root or image.parent in homes else image.parent.name
+            found.add_problem(f"{image} has no labels beside it. Add them, or move it away.", name)
+    found.cases = labeled
+    found.channels = found_channels(found)
+    return found
+
+
+def _follow_list(table: Table, source: Path) -> None:
+    """Set the test cases without labels apart, and take the label from each case that lacks a file."""
+    drop_repeated_tests(table, source)
+    table.unlabeled_tests = [case for case in table.cases if not case.label and case.split == TEST]
+    table.cases = with_channel_files((case for case in table.cases if case.label or case.split != TEST), source)
+    owners: dict[str, str] = {}
+    for number, case in enumerate(table.cases):
         if case.label is None:
             lack = f'{source} must give it the paths "image" and "label". Add its label, or list it as a test case.'
         else:
             lack = missing_files([case.label], source)
             if (owner := owners.setdefault(os.path.abspath(case.label), case.name)) != case.name:
-                listing.notes.append(Problem(case.name, f"{case.label} is also the label of {owner}. Check the list."))
-        fault = f"{case.fault} {lack}".strip()
-        listing.notes += [note for image in case.images for note in unused_dicom(image)]
-        kept.append(case._replace(label=None, fault=fault) if fault else case)
-    listing.cases = kept
+                table.add_note(f"{case.label} is also the label of {owner}. Check the list.", case.name)
+        note_unused_dicom(case.images, table)
+        if fault := f"{case.fault} {lack}".strip():
+            table.cases[number] = case._replace(label=None, fault=fault)
 
 
-def _beside_list(root: Path, listed: Table, source: Path, without: Collection[Path]) -> Listing:
-    """The cases in the folders, where dataset.json has none to train on. Its test list still holds."""
-    found = _from_folders(root, without)
-    found.problems += found.faults_as_problems()
-    found.notes = listed.notes + found.notes
-    tests = [entry for entry in listed.cases if entry.split == TEST]
-    if count := len(listed.cases) - len(tests):
-        text = f"{source} lists {count} case(s) without labels. Those entries are not used; the folders decide."
-        found.notes.append(Problem(None, text))
-    places = {place_of(entry.images[0]) for entry in tests}
+def _follow_folders(table: LabeledTable, source: Path, without: Skipped) -> None:
+    """Take the cases in the folders, where the dataset.json at `source` has none to train on. Its test list holds."""
+    tests = [case for case in table.cases if case.split == TEST]
+    if count := len(table.usable):
+        table.add_note(f"{source} lists {count} case(s) without labels. Those are not used; the folders decide.")
+    found = _from_folders(table.root, without)
+    table.problems = found.problems
+    table.doubts = found.doubts
+    table.notes += found.notes
+    table.lists_patients = False
+    places = {place_of(case.images[0]) for case in tests}
     in_folders = set()
-    for number, entry in enumerate(found.cases):
-        image = entry.images[0]
-        spellings = {place_of(image), place_of(image, entry.name), place_of(source, entry.name)}
+    table.cases = []
+    for case in found.cases:
+        image = case.images[0]
+        spellings = {place_of(image), place_of(image, case.name), place_of(source, case.name)}
         in_folders |= spellings
-        if spellings & places:
-            found.cases[number] = entry._replace(split=TEST)
-    names = {casefold(entry.name) for entry in found.cases}
+        table.cases.append(case._replace(split=TEST) if spellings & places else case)
+    names = set(map(casefold, table.names))
     elsewhere = Table()
-    for entry in (entry for entry in tests if place_of(entry.images[0]) not in in_folders):
-        elsewhere.cases.append(entry._replace(name=f"{entry.name}_test") if casefold(entry.name) in names else entry)
+    for case in tests:
+        if place_of(case.images[0]) not in in_folders:
+            elsewhere.cases.append(case._replace(name=f"{case.name}_test") if casefold(case.name) in names else case)
     _follow_list(elsewhere, source)
-    found.cases += elsewhere.cases
-    return found
+    table.cases += elsewhere.cases
+    if found.channels:
+        _take_file_names(table, found.channels)
 
 
-def _add(table: LabeledTable, cases: list[Case], source: Path) -> None:
-    names: set[str] = set()
-    for case in cases:
-        if casefold(case.name) in names:
-            table.problems.append(Problem(None, f"{source} lists the case {case.name} twice. Remove or rename one."))
-        else:
-            names.add(casefold(case.name))
-            table.cases.append(case)
-
-
-def _declare(table: LabeledTable, description: dict[str, Any], source: Path, labels: Any) -> None:
-    if settings.literal(labels) not in (None, {}):
-        table.labels, table.ignore_label = parse_labels(labels)
-        table.regions = parse_regions(
-            labels, description.get("regions_class_order") if labels == description.get("labels") else None
-        )
-    elif description.get("labels") not in (None, {}, []):
+def _declare(table: LabeledTable, given: Any) -> None:
+    """Set the labels, which are the `given` ones or else those of the table's description, and the channels."""
+    description = table.description
+    source = table.description_file or table.root
+    declared = description.get("labels")
+    is_given = settings.literal(given) not in (None, {})
+    if is_given or declared not in (None, {}, []):
+        labels = given if is_given else declared
+        painted = description.get("regions_class_order") if labels == declared else None
         try:
-            table.labels, table.ignore_label = parse_labels(description["labels"])
-            table.regions = parse_regions(description["labels"], description.get("regions_class_order"))
+            table.labels, table.ignore_label = parse_labels(labels)
+            table.regions = parse_regions(labels, painted)
         except SettingError as error:
+            if is_given:
+                raise
             raise DataError(f"{source}: {error}") from error
     table.channels = channel_names(description.get("channel_names", description.get("modality")), source)
     ending = str(description.get("file_ending", ".nii"))
@@ -178,7 +177,7 @@ def _declare(table: LabeledTable, description: dict[str, Any], source: Path, lab
         raise _unknown_format(f"{source} gives the file_ending {ending}")
 
 
-def read_labeled(folder: PathLike | None, labels: Any = None, without: Collection[Path] = ()) -> LabeledTable:
+def read_labeled(folder: PathLike | None, labels: Any = None, without: Skipped = ()) -> LabeledTable:
     """The table of a segmentation data set, in order of name.
 
     Args:
@@ -193,31 +192,28 @@ def read_labeled(folder: PathLike | None, labels: Any = None, without: Collectio
     if root.is_file() and not is_list(root):
         raise DataError(f"{root} is no data set. Give a folder, a datalist (.json) or a manifest (.csv).")
     source = root if root.is_file() else locate(root, "dataset.json")
-    listing = read_list(source) if source.is_file() else Table()
-    table = LabeledTable(root, description=listing.description, description_file=listing.description_file)
-    _declare(table, listing.description, listing.description_file or source, labels)
-    labeled = [case for case in listing.cases if case.label is not None]
+    table = LabeledTable(**vars(read_list(source))) if source.is_file() else LabeledTable()
+    table.root = root
+    _declare(table, labels)
     if root.is_file():
-        table.is_listed = any(case.split != TEST or case.label for case in listing.cases)
+        table.is_listed = bool(table.usable or table.labeled)
     else:
-        table.is_listed = any(case.split != TEST for case in labeled) or bool(labeled and not paired_folders_in(root))
+        has_training = any(case.split != TEST for case in table.labeled)
+        table.is_listed = has_training or bool(table.labeled and not paired_folders_in(root))
     if table.is_listed:
-        _follow_list(listing, source)
-        names = listed_channels(listing, source, table.channels)
-        listing.channels = None if table.channels else names
+        _follow_list(table, source)
+        if (names := listed_channels(table, source)) and not table.channels:
+            _take_file_names(table, names)
     elif root.is_file():
         raise DataError(f'{root} lists no cases with the paths "image" and "label". Give a list that has them.')
     else:
-        listing = _beside_list(root, listing, source, without)
+        _follow_folders(table, source, without)
         source = root
-    table.lists_patients = listing.lists_patients
-    table.problems = listing.problems
-    table.doubts = listing.doubts
-    table.notes = listing.notes
-    table.unlabeled_tests = listing.unlabeled_tests
-    _add(table, listing.cases, source)
-    if listing.channels is not None:
-        _take_file_names(table, listing.channels)
+    namesakes = group_by(table.cases, lambda case: casefold(case.name)).values()
+    table.cases = [cases[0] for cases in namesakes]
+    for _, *others in namesakes:
+        for case in others:
+            table.add_problem(f"{source} lists the case {case.name} twice. Remove or rename one.")
     finish(table)
     table.cases.sort(key=lambda case: (casefold(case.name), case.name))
     return table
@@ -242,7 +238,7 @@ def _take_file_names(table: LabeledTable, names: list[str]) -> None:
 
 def order_channels(table: LabeledTable, wanted: list[str]) -> bool:
     """Put the cases' files in the order of the `wanted` channels, if they are named after those."""
-    own = [words(name) for name in table.channels or ()]
+    own = list(map(words, table.channels or ()))
     if not table.has_named_files or sorted(own) != sorted(map(words, wanted)):
         return False
     order = [own.index(words(name)) for name in wanted]

@@ -6,12 +6,12 @@ import collections
 import itertools
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from monai_ext.cases.folders import CLEAN_FOLDERS, LOW_FOLDERS, SIDES, side_of_path
-from monai_ext.cases.names import CLEAN, LOW, SCALE_ENDING, bare_names, quality_of, quality_words
+from monai_ext.cases.groups import group_by
+from monai_ext.cases.names import CLEAN, LOW, SCALE_ENDING, quality_of, quality_words, without_quality, without_scale
 from monai_ext.cases.problems import Problem, warn_of
 from monai_ext.cases.table import Case
 from monai_ext.errors import SettingError, abbreviate
@@ -27,108 +27,97 @@ logger = logging.getLogger(__name__)
 
 
 def _last(values: Iterable[str]) -> str:
+    """The last that is not empty, if any."""
     return ["", *filter(None, values)][-1]
-
-
-def _folder_role(folders: Sequence[str]) -> str:
-    """`hr` outweighs the folders in it, and a name as common as `input` counts last."""
-    names = [casefold(folder) for folder in folders]
-    by_word = _last(quality_of(word) for name in names for word in quality_words(name))
-    return _last(map(quality_of, reversed(names))) or by_word or _last(_ROLE_FOLDERS.get(name, "") for name in names)
-
-
-def _folder_side(name: str) -> str:
-    """That of `val`, `val_set` or `DIV2K_valid_HR`."""
-    return _last(SIDES.get(word, "") for word in quality_words(name))
 
 
 def _own_words(folder: str) -> tuple[str, ...]:
     """What a folder's name has in common with its partner's: `DIV2K` of `DIV2K_train_LR_bicubic`."""
-    words = () if casefold(folder) in _ROLE_FOLDERS else quality_words(folder)
+    words = () if folder in _ROLE_FOLDERS else quality_words(folder)
     return tuple(word for word in itertools.takewhile(lambda word: not quality_of(word), words) if word not in SIDES)
 
 
-class _File(NamedTuple):
-    """What the path of an image under the data set's root says of it. `context` tells equal `names` apart."""
+class _File:
+    """What the `path` of an image under a data set's `root` says of it.
 
-    path: Path
-    role: str
-    folder_role: str
-    side: str
-    scale: int | None
-    names: list[str]
-    context: tuple[tuple[str, ...], ...]
+    Attributes:
+        role: CLEAN, LOW or empty. `folder_role` is what its folders alone give.
+        name: without the words that mark its role. `short_name` also lacks an ending such as `x4`.
+        context: the words of its folders that tell it from its namesakes.
+    """
 
-    @classmethod
-    def of(cls, path: Path, root: Path) -> _File:
-        folders = path.relative_to(root).parts[:-1]
+    def __init__(self, path: Path, root: Path) -> None:
+        self.path = path
+        self.folder = path.parent
+        parts = self.folder.relative_to(root).parts
+        folders = list(map(casefold, parts))
+        words = [word for folder in folders for word in quality_words(folder)]
         name = casefold(name_of(path))
-        folder_role = _folder_role(folders)
+        # `hr` outweighs the folders in it and `motion_blur.png`, and a name as common as `input` counts last.
+        stated = _last(map(quality_of, reversed(folders)))
+        common = _last(_ROLE_FOLDERS.get(folder, "") for folder in folders)
+        self.folder_role = stated or _last(map(quality_of, words)) or common
         own_role = _last(map(quality_of, quality_words(name)))
-        is_named = any(map(quality_of, map(casefold, folders)))  # HR/motion_blur.png is clean
-        scales = _SCALE.findall(casefold("/".join(folders))) or _SCALE.findall(name if own_role else "")
-        return cls(
-            path,
-            folder_role if is_named else own_role or folder_role,
-            folder_role,
-            side_of_path(folders) or _last(map(_folder_side, folders)),
-            int(scales[-1]) if scales else None,
-            bare_names(name),
-            tuple(filter(None, map(_own_words, folders))),
-        )
+        self.role = stated or own_role or self.folder_role
+        self.side = side_of_path(parts) or _last(SIDES.get(word, "") for word in words)
+        scales = _SCALE.findall("/".join(folders)) or _SCALE.findall(name if own_role else "")
+        self.scale = int(scales[-1]) if scales else None
+        self.name = without_quality(name)
+        self.short_name = without_scale(name)
+        self.context = tuple(filter(None, map(_own_words, folders)))
+        self.is_bicubic = "bic" in "/".join(folders)
 
 
-def _with_ending_as_scale(file: _File) -> _File:
-    ending = SCALE_ENDING.search(file.names[0])
-    return file._replace(scale=int(ending[1])) if ending else file
+_Pair = tuple[_File, _File]  # a clean image and a low-quality one
 
 
 def _described(paths: Sequence[Path], root: Path) -> list[_File]:
-    """`0001x4` counts as low-quality where there is a `0001`. The ending is no scale where a clean image has it too."""
-    files = [_File.of(path, root) for path in paths]
-    if any(file.role == CLEAN and file.scale == 1 for file in files):  # hr/x1 and hr/x2 only number folders
-        files = [file._replace(scale=None) for file in files]
-    plain = {file.names[0] for file in files if file.role != LOW}
-    files = [file._replace(role=LOW) if not file.role and plain & {*file.names[1:]} else file for file in files]
-    clean_names = {file.names[0] for file in files if file.role != LOW}
-    return [file if file.scale or file.names[0] in clean_names else _with_ending_as_scale(file) for file in files]
+    """`0001x4` counts as low-quality where there is a `0001`. The ending is no scale where a clean image has it too.
+
+    BasicSR cuts the images of a folder into patches in `<folder>_sub`. Those would count each image again, and go.
+    """
+    files = [_File(path, root) for path in paths]
+    are_numbered = any(file.role == CLEAN and file.scale == 1 for file in files)  # hr/x1 and hr/x2 are no scales
+    names = {file.name for file in files if file.role != LOW}
+    for file in files:
+        if are_numbered:
+            file.scale = None
+        if not file.role and file.short_name != file.name and file.short_name in names:
+            file.role = LOW
+    names = {file.name for file in files if file.role != LOW}
+    for file in files:
+        if not file.scale and file.name not in names and (ending := SCALE_ENDING.search(file.name)):
+            file.scale = int(ending[1])
+    patches = {f"{file.folder}_sub" for file in files}
+    return [file for file in files if str(file.folder) not in patches]
 
 
-def _shortened(context: Sequence[tuple[str, ...]]) -> Iterator[tuple[tuple[str, ...], ...]]:
-    """The context without any of its folders, the longest first."""
-    for count in range(len(context), -1, -1):
-        yield from itertools.combinations(context, count)
+def _pairs(cleans: Sequence[_File], lows: Sequence[_File]) -> list[_Pair]:
+    """Each low-quality image with the clean one of its name and side, if any. Among namesakes, folders decide.
 
-
-def _candidates(cleans: Sequence[_File], lows: Sequence[_File]) -> dict[Path, list[_File]]:
-    """For each clean image, the low-quality ones of its name and side, if any. Among namesakes, folders decide."""
-    index: dict[tuple[str, str], dict[object, list[Path]]] = {}
-    found = collections.defaultdict[Path, list[_File]](list)
-    for clean in cleans:
-        index.setdefault((clean.side, clean.names[0]), {}).setdefault(clean.context, []).append(clean.path)
+    Only the low-quality images may be divided into sides, as with `lr/val` beside a flat `hr`.
+    """
+    by_name = group_by(cleans, lambda clean: (clean.side, clean.name))
+    index = {key: group_by(files, lambda clean: clean.context) for key, files in by_name.items()}
+    pairs = []
     for low in lows:
-        sides = [low.side] if low.side else ["", *dict.fromkeys(SIDES.values())]
-        namesakes = next((index[key] for key in itertools.product(sides, low.names) if key in index), {})
-        contexts = namesakes if len(namesakes) == 1 else _shortened(low.context)
-        paths = next((namesakes[context] for context in contexts if context in namesakes), [])
-        for path in [path for path in paths if name_of(path) == name_of(low.path)] or paths:
-            found[path].append(low)
-    return dict(found)
+        sides = [low.side, ""] if low.side else ["", *SIDES.values()]
+        keys = itertools.product(sides, (low.name, low.short_name))
+        namesakes = next(filter(None, map(index.get, keys)), {})
+        counts = range(len(low.context), -1, -1)
+        contexts = (context for count in counts for context in itertools.combinations(low.context, count))
+        found = next(filter(None, map(namesakes.get, namesakes if len(namesakes) == 1 else contexts)), [])
+        exact = [clean for clean in found if name_of(clean.path) == name_of(low.path)]
+        pairs += [(clean, low) for clean in exact or found]
+    served = {clean for clean, low in pairs if not low.side}
+    return [(clean, low) for clean, low in pairs if clean.side or not low.side or clean not in served]
 
 
-def _partners_of(cleans: Sequence[_File], lows: Sequence[_File]) -> dict[Path, list[_File]]:
-    """Only the low-quality images may be divided into sides, as with `lr/val` beside a flat `hr`."""
-    found = _candidates(cleans, lows)
-    taken = {low.path for own in found.values() for low in own}
-    others = [low._replace(side="") for low in lows if low.path not in taken]
-    return _candidates([clean for clean in cleans if not clean.side], others) | found
-
-
-def _are_accidental(partners: dict[Path, list[_File]], cleans: int, count: int) -> bool:
-    """Whether a few of `count` images only happen to be named like pairs, as `beach` and `beach_blur` are."""
-    lows = [low for own in partners.values() for low in own]
-    are_few = 2 * len(partners) <= cleans or len(partners) + len(lows) < _LEAST_PAIRED_SHARE * count
-    return are_few and all(low.folder_role != LOW for low in lows)
+def _are_accidental(pairs: Sequence[_Pair], cleans: int, count: int) -> bool:
+    """Whether few or none of `count` images are named like pairs, as `beach` and `beach_blur` happen to be."""
+    paired = len(dict(pairs))
+    are_few = 2 * paired <= cleans or paired + len(pairs) < _LEAST_PAIRED_SHARE * count
+    return are_few and all(low.folder_role != LOW for _, low in pairs)
 
 
 def _without_sides(path: Path) -> str:
@@ -136,28 +125,22 @@ def _without_sides(path: Path) -> str:
     return "/".join(filter(None, parts)) + "/"
 
 
-def _chosen_scale(root: Path, scales: set[int], wanted: int | None) -> int | None:
-    """None if the paths leave no choice."""
+def _at_one_scale(root: Path, pairs: list[_Pair], wanted: int | None) -> list[_Pair]:
+    """Of pairs at several scales, those at the `wanted` or else the usual one."""
+    scales = sorted({low.scale for _, low in pairs if low.scale})
     if len(scales) < 2:
-        return None
-    if (wanted or _USUAL_SCALE) not in scales:
-        instead = f", and none at the scale {wanted}" if wanted else ""
-        raise SettingError(f"{root} has pairs at the scales {sorted(scales)}{instead}. Choose one with --scale.")
-    logger.info("%s has the scales %s. Taking %d; --scale chooses.", root, sorted(scales), wanted or _USUAL_SCALE)
-    return wanted or _USUAL_SCALE
+        return pairs
+    scale = wanted or _USUAL_SCALE
+    if scale not in scales:
+        raise SettingError(f"{root} has pairs at the scales {scales}, and none at the scale {scale}. Set --scale.")
+    logger.info("%s has the scales %s. Taking %d; --scale chooses.", root, scales, scale)
+    return [(clean, low) for clean, low in pairs if low.scale in (None, scale)]
 
 
 def _folder_counts(paths: Iterable[Path], root: Path) -> str:
     """For messages: `HR (800), LR/X4 (800)`."""
     counts = collections.Counter(path.parent.relative_to(root).as_posix() for path in paths)
     return abbreviate([f"{root.name if name == '.' else name} ({count:,})" for name, count in counts.items()], 12)
-
-
-def _without_patches(files: list[_File]) -> list[_File]:
-    """BasicSR cuts the images of a folder into patches in `<folder>_sub`, which would count each image again."""
-    folders = {str(file.path.parent) for file in files}
-    copies = {f"{folder}_sub" for folder in folders}
-    return [file for file in files if str(file.path.parent) not in copies]
 
 
 class MarkedImages:
@@ -174,75 +157,65 @@ class MarkedImages:
     def __init__(self, root: Path, paths: Sequence[Path]) -> None:
         self.root = root
         self.paths = paths
-        self._files = _without_patches(_described(paths, root))
-        self._lows = [file for file in self._files if file.role == LOW]
+        self._files = _described(paths, root)
+        by_role = group_by(self._files, lambda file: file.role)
+        self._lows = by_role[LOW]
         for role in (CLEAN, ""):
-            self._cleans = [file for file in self._files if file.role == role]
-            self._partners = _partners_of(self._cleans, self._lows)
-            if self._partners and not _are_accidental(self._partners, len(self._cleans), len(self._files)):
+            self._cleans = by_role[role]
+            self._pairs = _pairs(self._cleans, self._lows)
+            if not _are_accidental(self._pairs, len(self._cleans), len(self._files)):
                 break
         else:
-            self._partners = {}
+            self._pairs = []
             self._cleans = [file for file in self._files if file.folder_role != LOW]
-        self.has_pairs = bool(self._partners)
+        self.has_pairs = bool(self._pairs)
         self.decides = self.has_pairs or {file.folder_role for file in self._cleans} == {CLEAN}
 
-    def input_folders(self) -> list[Path]:
-        """Those that are marked as low-quality, unless all are."""
-        return list({file.path.parent for file in self._lows if file.folder_role == LOW and self._cleans})
+    def input_folders(self) -> set[Path]:
+        """The folders that are marked as low-quality, unless all are."""
+        return {file.folder for file in self._lows if file.folder_role == LOW and self._cleans}
 
     def holds_inputs_in(self, folder: Path) -> bool:
-        """Whether paired low-quality images lie in it."""
-        inside = folder.resolve()
-        parents = {low.path.parent for lows in self._partners.values() for low in lows}
-        return any(parent.resolve().is_relative_to(inside) for parent in parents)
-
-    def _chosen(self, scale: int | None, low_folder: Path | None) -> dict[Path, list[Path]]:
-        """The partners at one scale. Of several kinds, those that are like `low_folder`'s, or else bicubic."""
-        pairs = [(clean, low) for clean, lows in self._partners.items() for low in lows]
-        if low_folder is not None:
-            start = _without_sides(low_folder)
-            parents = {low.path.parent for _, low in pairs}
-            alike = {parent for parent in parents if _without_sides(parent).startswith(start)}
-            pairs = [(clean, low) for clean, low in pairs if low.path.parent in alike]
-        scales = {low.scale for _, low in pairs if low.scale}
-        if scale := _chosen_scale(self.root, scales, scale):
-            pairs = [(clean, low) for clean, low in pairs if low.scale in (None, scale)]
-        bicubic = {low.path for _, low in pairs if "bic" in casefold(str(low.path.parent.relative_to(self.root)))}
-        have_bicubic = {clean.parent for clean, low in pairs if low.path in bicubic}
-        chosen: dict[Path, list[Path]] = {}
-        for clean, low in pairs:
-            if low.path in bicubic or clean.parent not in have_bicubic:
-                chosen.setdefault(clean, []).append(low.path)
-        return chosen
+        """Whether paired low-quality images lie in a folder."""
+        return any(own.resolve().is_relative_to(folder.resolve()) for own in {low.folder for _, low in self._pairs})
 
     def pairs(self, scale: int | None = None, low_folder: Path | None = None) -> dict[Path, list[Path]]:
-        """For each clean image in a folder that has pairs, the files that may be its partner."""
-        partners = self._chosen(scale, low_folder)
-        folders = {path.parent for path in partners}
-        return {file.path: partners.get(file.path, []) for file in self._cleans if file.path.parent in folders}
+        """For each clean image in a folder that has pairs, the files at one scale that may be its partner.
+
+        Of several kinds, they are those that are like `low_folder`'s, or else bicubic.
+        """
+        pairs = self._pairs
+        if low_folder is not None:
+            start = _without_sides(low_folder)
+            alike = {folder for folder in {low.folder for _, low in pairs} if _without_sides(folder).startswith(start)}
+            pairs = [(clean, low) for clean, low in pairs if low.folder in alike]
+        pairs = _at_one_scale(self.root, pairs, scale)
+        folders = {clean.folder for clean, _ in pairs}
+        have_bicubic = {clean.folder for clean, low in pairs if low.is_bicubic}
+        partners: dict[Path, list[Path]] = {file.path: [] for file in self._cleans if file.folder in folders}
+        for clean, low in pairs:
+            if low.is_bicubic or clean.folder not in have_bicubic:
+                partners[clean.path].append(low.path)
+        return partners
 
     def clean_images(self) -> list[Path]:
-        """Each once, though sets such as SelfExSR repeat them for each scale."""
-        return [file.path for file in (self._at_one_scale(self._cleans) if self.has_pairs else self._cleans)]
+        """The clean images, each once, though sets of pairs such as SelfExSR repeat them for each scale."""
+        scales = {file.scale for file in self._cleans if file.scale}
+        kept = _USUAL_SCALE if _USUAL_SCALE in scales else max(scales, default=None)
+        return [file.path for file in self._cleans if file.scale in (None, kept) or not self.has_pairs]
 
     def sides(self) -> dict[Path, str]:
         """The side that each image's folders give."""
         return {file.path: file.side for file in self._files}
 
-    def _at_one_scale(self, cleans: list[_File]) -> list[_File]:
-        scales = {file.scale for file in cleans if file.scale}
-        kept = _USUAL_SCALE if _USUAL_SCALE in scales else max(scales, default=None)
-        return [file for file in cleans if file.scale in (None, kept)]
-
     def inputs(self, scale: int) -> list[Path]:
         """For inference: all but the clean images of marked pairs and, if there are inputs at this `scale`, others'."""
-        names = {file.names[0] for file in self._cleans if file.role == CLEAN and file.path in self._partners}
+        names = {clean.name for clean, _ in self._pairs if clean.role == CLEAN}
         if not names:
             return list(self.paths)
         has_scale = any(low.scale == scale for low in self._lows)
         kept = [low.path for low in self._lows if not has_scale or low.scale in (None, scale)]
-        kept += [file.path for file in self._files if file.role != LOW and file.names[0] not in names]
+        kept += [file.path for file in self._files if file.role != LOW and file.name not in names]
         warn_of(self.unused(kept))
         return kept
 

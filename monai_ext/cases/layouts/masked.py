@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from monai_ext.cases.folders import side_folders
+from monai_ext.cases.folders import side_folders, subfolders
 from monai_ext.cases.names import is_label_name
 from monai_ext.cases.pairing import pair_by_name
 from monai_ext.cases.problems import mention_unread
@@ -21,8 +21,8 @@ _GOOD = ("good", "ok")
 
 def image_folders(root: Path) -> list[Path]:
     """Those of `images/`, `fake/` and `real/` that exist."""
-    folders = [locate(root, name) for name in ("images", _POSITIVES, _NEGATIVES)] if root.is_dir() else []
-    return [folder for folder in folders if folder.is_dir()]
+    folders = [locate(root, name) for name in ("images", _POSITIVES, _NEGATIVES)]
+    return list(filter(Path.is_dir, folders))
 
 
 def _masks_of(images: Sequence[Path], folder: Path) -> dict[Path, Path]:
@@ -57,19 +57,16 @@ def unread_masks(roots: Sequence[Path], all_splits: Sequence[Path]) -> Iterator[
         folder = locate(root, "masks")
         if folder.is_dir():
             stems = {casefold(path.stem) for inner in image_folders(root) for path in list_rasters(inner)}
-            others = set(visible(folder)) - set(list_rasters(folder))
             stems -= {casefold(path.stem) for path in list_rasters(folder)}
-            if names := sorted(path.name for path in others if casefold(path.stem) in stems):
+            if names := sorted(path.name for path in visible(folder) if casefold(path.stem) in stems):
                 yield f"{folder} has masks in a format that is not read: {abbreviate(names)}. Save them as PNG."
-        elif have_masks or any(entry.is_dir() and is_label_name(entry) for entry in visible(root)):
+        elif have_masks or any(map(is_label_name, subfolders(root))):
             yield f"{root} has no masks/, so all its images would be negatives. Add that folder, empty if they are."
 
 
 def mvtec_splits(root: Path) -> dict[str, Path]:
     """The folders of the splits of a category of MVTec AD; none if `root` is not laid out so."""
-    if not root.is_dir() or not all(locate(root, name).is_dir() for name in ("ground_truth", "test")):
-        return {}
-    return side_folders(root)
+    return side_folders(root) if all(locate(root, name).is_dir() for name in ("ground_truth", "test")) else {}
 
 
 def read_mvtec(root: Path, split: str) -> list[Case]:
@@ -78,10 +75,10 @@ def read_mvtec(root: Path, split: str) -> list[Case]:
     if folder is None:
         raise DataError(f"{root} must hold ground_truth/, test/ and {split}/. Give the folder of one category.")
     cases: list[Case] = []
-    unread: list[Path] = []
-    for kind in visible(folder):
-        images = list_rasters(kind) if kind.is_dir() else []
-        unread += sorted(set(visible(kind)) - set(images)) if kind.is_dir() else [kind]
+    unread = [entry for entry in visible(folder) if not entry.is_dir()]
+    for kind in subfolders(folder):
+        images = list_rasters(kind)
+        unread += sorted(set(visible(kind)) - set(images))
         masks = {}
         if images and casefold(kind.name) not in _GOOD:
             if split != TEST:  # each folder numbers its images from 000, so stems would mislead

@@ -7,11 +7,10 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from monai_ext.cases.folders import find_files
-from monai_ext.cases.layouts.tree import discover
+from monai_ext.cases.folders import Skipped, find_files
+from monai_ext.cases.layouts.tree import Tree
 from monai_ext.cases.manifests import is_list, read_list, with_channel_files
 from monai_ext.cases.names import without_twins
-from monai_ext.cases.pairing import Listing
 from monai_ext.cases.problems import Problem, warn_of
 from monai_ext.cases.table import TEST, Case, Table
 from monai_ext.errors import DataError, MissingExtraError, MonaiExtError, abbreviate
@@ -48,58 +47,59 @@ def _listed(source: Path, only_test: bool) -> Table:
         raise DataError(f'{source} lists no cases. Give a list with the path "image" for each.')
     if len(cases) < len(table.cases):
         logger.info("%s: taking its %d test case(s).", source, len(cases))
-    numbered: dict[Path, dict[str, list[Path]]] = {}
-    table.cases = [with_channel_files(case, source, numbered) for case in cases]
+    table.cases = with_channel_files(cases, source)
     return table
 
 
 def _test_list(root: Path) -> Table | None:
     """The test cases in a folder's dataset.json, if any of them is there."""
-    source = locate(root, "dataset.json")
-    try:
-        listing = _listed(source, only_test=True) if source.is_file() else None
-    except DataError:  # the folder's images are taken, and they need no list
-        return None
-    return listing if listing and any(entry.split == TEST and not entry.fault for entry in listing.cases) else None
+    with contextlib.suppress(DataError):  # the folder's images are taken, and they need no list
+        table = _listed(locate(root, "dataset.json"), only_test=True)
+        if any(case.split == TEST and not case.fault for case in table.cases):
+            return table
+    return None
 
 
-def _is_other_size(entry: Case) -> bool:
+def _is_other_size(label: Path, image: Path) -> bool:
     """Whether a file that is named like a label map cannot be this image's, and so is a scan of its own."""
-    assert entry.label is not None
     with contextlib.suppress(MonaiExtError):
-        if entry.label.is_file() and named_structures(entry.label) is None:
-            return sorted(read_grid(entry.label).shape) != sorted(read_grid(entry.images[0]).shape)
+        if label.is_file() and named_structures(label) is None:
+            return sorted(read_grid(label).shape) != sorted(read_grid(image).shape)
     return False
 
 
-def _in_folder(root: Path, paths: list[Path], without: Sequence[Path], only_test: bool) -> Table:
+def _in_folder(root: Path, paths: list[Path], without: Skipped, only_test: bool) -> Table:
     """A labeled case is one entry, without its labels. Every other file is an entry of its own.
 
     A scan in one file has that file's name, whether or not labels lie beside it.
     """
-    found = discover(root, without) if root.is_dir() and any(map(is_volume, paths)) else Listing()
+    found = Tree(root)
+    if root.is_dir() and any(map(is_volume, paths)):
+        found.search(without)
+    table = Table(root)
     known = set(paths)
-    cases = [entry for entry in found.cases if entry.label is not None and known.issuperset(entry.images)]
-    cases = [entry for entry in cases if not _is_other_size(entry)]
-    cases = [entry if entry.images[1:] else entry._replace(name=name_of(entry.images[0])) for entry in cases]
-    labels = {entry.label for entry in cases} | set(found.spare_labels)
-    in_cases = {path for entry in cases for path in entry.images}
-    sides = {entry.images[0]: entry.split for entry in found.cases}
-    listing = Table(root, cases)
+    labels = set(found.spare_labels)
+    in_cases = set[Path]()
+    for case in found.cases:
+        if case.label and known.issuperset(case.images) and not _is_other_size(case.label, case.images[0]):
+            name = case.name if case.images[1:] else name_of(case.images[0])
+            table.cases.append(Case(name, case.images, case.label, split=case.split))
+            labels.add(case.label)
+            in_cases.update(case.images)
     others = [path for path in paths if path not in in_cases and not labels & {path, path.parent}]
-    others = without_twins(others, listing.notes)
-    if count := len(paths) - len(in_cases) - len(others) - len(listing.notes):
+    if count := len(paths) - len(in_cases) - len(others):
         logger.info("%s: %d file(s) are the labels of other files, and are left out.", root, count)
-    listing.notes += found.spare_labels.values()
-    listing.cases += [Case(name_of(path), (path,), split=sides.get(path, "")) for path in others]
+    sides = {case.images[0]: case.split for case in found.cases}
+    table.cases += [Case(name_of(path), (path,), split=sides.get(path, "")) for path in without_twins(others, table)]
+    table.notes += found.spare_labels.values()
     if only_test and found.has_test_list:
-        listing.cases = [entry for entry in listing.cases if entry.split == TEST] or listing.cases
-        logger.info("%s: taking the %d test case(s) of its meta.csv.", root, len(listing.cases))
-    return listing
+        table.cases = [case for case in table.cases if case.split == TEST] or table.cases
+        logger.info("%s: taking the %d test case(s) of its meta.csv.", root, len(table.cases))
+    return table
 
 
 def find_scans(
-    root: Path, list_folder: Callable[[Path], list[Path]], without: Sequence[Path | None], only_test: bool = False
+    root: Path, list_folder: Callable[[Path], list[Path]], without: Skipped, only_test: bool = False
 ) -> Table:
     """The cases of a list, or what `list_folder` finds in a folder and its subfolders.
 
@@ -112,10 +112,10 @@ def find_scans(
     if is_list(root):
         return _listed(root, only_test)
     paths = joined(_readable(find_files(root, list_folder, without)))
-    return _in_folder(root, paths, list(filter(None, without)), only_test)
+    return _in_folder(root, paths, without, only_test)
 
 
-def find_inputs(root: Path, folder: Path, list_folder: Callable[[Path], list[Path]], without: Sequence[Path]) -> Table:
+def find_inputs(root: Path, folder: Path, list_folder: Callable[[Path], list[Path]], without: Skipped) -> Table:
     """For inference: the test cases that `root` lists, or else the scans in `folder`, which is `root` or lies in it.
 
     Notes are logged, and a case that lacks a file is a problem and has no row.

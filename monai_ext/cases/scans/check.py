@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import statistics
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +12,9 @@ import numpy as np
 from monai_ext.cases.layouts.labeled import LabeledTable
 from monai_ext.cases.names import split_channel
 from monai_ext.cases.problems import Problem
-from monai_ext.cases.scans.outliers import odd_intensities, odd_sizes
+from monai_ext.cases.scans.outliers import FEWEST_CASES, check_intensities, check_sizes
 from monai_ext.cases.scans.reading import STRIPED
-from monai_ext.cases.scans.statistics import CaseStatistics, cached_statistics
+from monai_ext.cases.scans.statistics import CaseStatistics, ReadCase, cached_statistics
 from monai_ext.cases.table import Case
 from monai_ext.errors import abbreviate
 from monai_ext.io.planes import is_plane
@@ -34,7 +34,7 @@ class Findings:
         channels: the declared channel names, or as many unnamed ones as most cases have.
     """
 
-    sound: dict[str, tuple[Case, CaseStatistics]]
+    sound: dict[str, ReadCase]
     labels: LabelTable | None
     channels: list[str]
 
@@ -56,59 +56,53 @@ class Findings:
         return "\n".join(lines)
 
 
-def _masks_as_channels(case: Case, stats: CaseStatistics, table: LabeledTable) -> list[str]:
-    """A mask that became a channel only by lying beside the image may give the labels away."""
-    is_numbered = all(split_channel(stem(path)) for path in case.images)
-    if table.is_listed or is_numbered or len(stats.mask_like) == len(case.images):
-        return []
-    return [
-        f"{case.images[number]} would be an input channel, but looks like a label map. "
-        "Move it away, or into a folder named masks. If it is an input, list it in a manifest."
-        for number in stats.mask_like
-    ]
-
-
-def _label_notes(sound: Mapping[str, tuple[Case, CaseStatistics]], labels: LabelTable) -> list[Problem]:
-    """On labels that no case has, and on masks that are stored in two ways."""
+def _note_odd_labels(sound: Mapping[str, ReadCase], labels: LabelTable, table: LabeledTable) -> None:
+    """Note the labels that no case has, and masks that are stored in two ways."""
     held = {name: set(stats.values) - {0} for name, (_, stats) in sound.items()}
     found = set[int]().union(*held.values())
-    notes = []
     if found and (absent := [name for name, value in labels.as_dict().items() if value and value not in found]):
-        notes.append(Problem(None, f"None of the {len(sound)} case(s) has a voxel of {abbreviate(absent)}."))
+        table.add_note(f"None of the {len(sound)} case(s) has a voxel of {abbreviate(absent)}.")
     if found == {1, 255} and found not in held.values():
         high = abbreviate([name for name, values in held.items() if 255 in values])
         text = f"Some masks hold 0 and 1, and others 0 and 255: {high}. They count as two labels."
-        notes.append(Problem(None, f"{text} If they are one, store them alike."))
-    return notes
+        table.add_note(f"{text} If they are one, store them alike.")
 
 
-def _against_data_set(case: Case, stats: CaseStatistics, table: LabeledTable, channels: list[str]) -> list[str]:
-    texts = []
+def _check_case(case: Case, stats: CaseStatistics, table: LabeledTable, channels: list[str]) -> None:
+    """Enter a case's own faults in the table, and how it differs from what the data set declares."""
+    problems = list(stats.problems)
     source = table.description_file
-    or_correct = f", or correct {source.name}" if source else ""
-    where = f'under "labels" in {source.name}' if source else "with --labels"
     if stats.channels and stats.channels != len(channels):
-        texts.append(
+        or_correct = f", or correct {source.name}" if source else ""
+        problems.append(
             f"{case.images[0]} gives {stats.channels} channels, where {len(channels)} are expected "
             f"({', '.join(channels)}). Add or remove channels{or_correct}."
         )
-    if (
-        table.labels is not None
-        and not case.keeps_overlaps
-        and (extra := set(stats.values) - {*table.labels.values, table.ignore_label})
-    ):
-        texts.append(
-            f"{case.label} has label values that are not declared: {abbreviate(list(map(str, sorted(extra))))}. "
-            f"Name them {where}, or remove them from the file."
-        )
-    return texts
+    if table.labels and not case.keeps_overlaps:
+        declared = {*table.labels.values, table.ignore_label}
+        if extra := [str(value) for value in stats.values if value not in declared]:
+            where = f'under "labels" in {source.name}' if source else "with --labels"
+            problems.append(
+                f"{case.label} has label values that are not declared: {abbreviate(extra)}. "
+                f"Name them {where}, or remove them from the file."
+            )
+    doubts = [note for note in stats.notes if note.endswith(STRIPED)]
+    is_numbered = all(split_channel(stem(path)) for path in case.images)
+    # A mask that became a channel only by lying beside the image may give the labels away.
+    if not table.is_listed and not is_numbered and len(stats.mask_like) < len(case.images):
+        doubts += [
+            f"{case.images[number]} would be an input channel, but looks like a label map. "
+            "Move it away, or into a folder named masks. If it is an input, list it in a manifest."
+            for number in stats.mask_like
+        ]
+    table.problems += [Problem(case.name, text) for text in problems]
+    table.doubts += [Problem(case.name, text) for text in doubts]
 
 
-def _channels_of(table: LabeledTable, read: list[tuple[Case, CaseStatistics]]) -> list[str]:
+def _channels_of(table: LabeledTable, read: list[ReadCase]) -> list[str]:
     """The declared names, or as many unnamed ones as most cases have. A gray image among colored ones gets three."""
-    counts = Counter(stats.channels for _, stats in read if stats.channels).most_common(1)
+    count = statistics.mode([stats.channels for _, stats in read if stats.channels] or [1])
     has_color = any(stats.channels == 3 and is_plane(case.images[0]) for case, stats in read)
-    count = counts[0][0] if counts else 1
     channels = table.channels or [f"channel_{number}" for number in range(3 if has_color else count)]
     for case, stats in read:
         if stats.channels == 1 and len(channels) == 3 and is_plane(case.images[0]):
@@ -116,6 +110,12 @@ def _channels_of(table: LabeledTable, read: list[tuple[Case, CaseStatistics]]) -
             for name in ("foreground", "low", "high", "profiles"):
                 setattr(stats, name, 3 * getattr(stats, name))
     return channels
+
+
+def _sound(read: list[ReadCase], table: LabeledTable) -> dict[str, ReadCase]:
+    """By name, the cases of which the table has no problem."""
+    faulty = dict(table.problems)
+    return {case.name: (case, stats) for case, stats in read if case.name not in faulty}
 
 
 def check_cases(
@@ -129,24 +129,18 @@ def check_cases(
     read = list(zip(cases, all_stats, strict=True))
     channels = _channels_of(table, read)
     for case, stats in read:
-        texts = stats.problems + _against_data_set(case, stats, table, channels)
-        table.problems += [Problem(case.name, text) for text in texts]
-        doubts = _masks_as_channels(case, stats, table) + [note for note in stats.notes if note.endswith(STRIPED)]
-        table.doubts += [Problem(case.name, text) for text in doubts]
-    faulty = {problem.case for problem in table.problems}
-    volumes = [(case, stats) for case, stats in read if case.name not in faulty and not is_plane(case.images[0])]
-    in_other_units, far_out = odd_sizes(volumes)
-    offset, dim = odd_intensities(volumes, channels)
-    table.problems += in_other_units
-    table.doubts += offset if check_units else []
-    faulty |= {problem.case for problem in in_other_units}
-    sound = {case.name: (case, stats) for case, stats in read if case.name not in faulty}
-    table.notes += [Problem(name, text) for name, (_, stats) in sound.items() for text in stats.notes] + far_out + dim
+        _check_case(case, stats, table, channels)
+    volumes = [(case, stats) for case, stats in _sound(read, table).values() if not is_plane(case.images[0])]
+    if len(volumes) >= FEWEST_CASES:
+        check_sizes(volumes, table)
+        check_intensities(volumes, channels, table, check_units)
+    sound = _sound(read, table)
+    table.notes += [Problem(name, text) for name, (_, stats) in sound.items() for text in stats.notes]
 
     found = {value for _, stats in sound.values() for value in stats.values} - {0, table.ignore_label}
     labels = table.labels or (LabelTable({f"label_{value}": value for value in found}) if found else None)
     if sound and not found:
-        table.problems.append(Problem(None, f"The label maps in {table.root} hold nothing but background. Check them."))
+        table.add_problem(f"The label maps in {table.root} hold nothing but background. Check them.")
     if labels is not None:
-        table.notes += _label_notes(sound, labels)
+        _note_odd_labels(sound, labels, table)
     return Findings(sound, labels, channels)

@@ -10,12 +10,12 @@ import numpy as np
 
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.scans import units
-from monai_ext.cases.scans.statistics import CaseStatistics
-from monai_ext.cases.table import Case
+from monai_ext.cases.scans.statistics import CaseStatistics, ReadCase
+from monai_ext.cases.table import Table
 from monai_ext.io.geometry import sides_text
 from monai_ext.io.pixels import shows_air
 
-_FEWEST_CASES = 3
+FEWEST_CASES = 3  # that have a median to be far from
 _OTHER_UNIT = 100  # as a factor between voxel sizes
 _ODD_SPACING = 4
 _ODD_SIZE = 3
@@ -27,36 +27,32 @@ def _size(spacing: Sequence[float], shape: Sequence[int] = (1, 1, 1)) -> float:
     return (math.prod(spacing) * math.prod(shape)) ** (1 / 3)
 
 
-def _factor(value: float, low: float, high: float) -> float:
-    """How many times it is beyond a range."""
-    return max(value / high, low / value) if value and high else 1 if value == high else math.inf
+def _factor(value: float, usual: Sequence[float]) -> float:
+    """How many times a value is beyond the range of the `usual` ones."""
+    if value and max(usual):
+        return max(value / max(usual), min(usual) / value)
+    return 1 if value in usual else math.inf
 
 
 def _median(values: Sequence[Any]) -> Any:
     return np.quantile(values, 0.5, axis=0, method="higher")
 
 
-def odd_sizes(cases: Sequence[tuple[Case, CaseStatistics]]) -> tuple[list[Problem], list[Problem]]:
-    """Problems for voxel sizes that can only be in another unit, and notes for other cases far from the median."""
-    problems: list[Problem] = []
-    notes: list[Problem] = []
-    if len(cases) < _FEWEST_CASES:
-        return problems, notes
+def check_sizes(cases: Sequence[ReadCase], table: Table) -> None:
+    """Enter problems for voxel sizes that can only be in another unit, and notes for others far from the median."""
     spacing = _median([stats.spacing for _, stats in cases])
     extent = _median([np.multiply(stats.shape, stats.spacing) for _, stats in cases])
     for case, stats in cases:
         image = case.images[0]
-        factor = _factor(_size(stats.spacing), _size(spacing), _size(spacing))
+        own = np.multiply(stats.shape, stats.spacing).tolist()
+        factor = _factor(_size(stats.spacing), [_size(spacing)])
         voxels = f"{image} has voxels of {sides_text(stats.spacing)} mm, and the median is {sides_text(spacing)}."
         if factor >= _OTHER_UNIT:
-            advice = "Correct the unit in its header; it may be meters or microns."
-            problems.append(Problem(case.name, f"{voxels} {advice}"))
+            table.add_problem(f"{voxels} Correct the unit in its header; it may be meters or microns.", case.name)
         elif factor > _ODD_SPACING:
-            notes.append(Problem(case.name, f"{voxels} Check its header."))
-        elif _factor(_size(stats.spacing, stats.shape), _size(extent), _size(extent)) > _ODD_SIZE:
-            own = sides_text(np.multiply(stats.shape, stats.spacing))
-            notes.append(Problem(case.name, f"{image} covers {own} mm, and the median is {sides_text(extent)}."))
-    return problems, notes
+            table.add_note(f"{voxels} Check its header.", case.name)
+        elif _factor(_size(own), [_size(extent)]) > _ODD_SIZE:
+            table.add_note(f"{image} covers {sides_text(own)} mm, and the median is {sides_text(extent)}.", case.name)
 
 
 def _is_offset(profile: units.Profile, usual: units.Profile, is_named_ct: bool) -> bool:
@@ -70,26 +66,19 @@ def _is_offset(profile: units.Profile, usual: units.Profile, is_named_ct: bool) 
     return shows_air(profile[0]) and usual[0] > -20 and (is_named_ct or units.has_offset_tissue(usual))
 
 
-def odd_intensities(
-    cases: Sequence[tuple[Case, CaseStatistics]], channels: Sequence[str]
-) -> tuple[list[Problem], list[Problem]]:
-    """Doubts where only some cases are in Hounsfield units, and notes for others whose range is far from the median."""
-    doubts: list[Problem] = []
-    notes: list[Problem] = []
-    if len(cases) < _FEWEST_CASES:
-        return doubts, notes
+def check_intensities(cases: Sequence[ReadCase], channels: Sequence[str], table: Table, check_units: bool) -> None:
+    """Note the cases whose range is far from the median. To `check_units`, doubt those that are offset against most."""
     medians = _median([stats.profiles for _, stats in cases])
     for case, stats in cases:
         for channel, (profile, usual) in enumerate(zip(stats.profiles, medians, strict=True)):
             path = case.images[channel] if len(case.images) == len(medians) else case.images[0]
             ranges = f"{units.describe(profile)}, and the median case from {units.describe(usual)}"
             text = f"{path} has intensities from {ranges}."
-            span = usual[-1] - usual[0]
             if _is_offset(profile, usual, channels[channel].strip().lower() in ("ct", "cta")):
-                doubts.append(Problem(case.name, f"{text} {units.ADVICE}"))
-            elif _factor(profile[-1] - profile[0], span, span) > _ODD_INTENSITY:
-                notes.append(Problem(case.name, f"{text} Check its units."))
-    return doubts, notes
+                if check_units:
+                    table.doubts.append(Problem(case.name, f"{text} {units.ADVICE}"))
+            elif _factor(np.ptp(profile), [np.ptp(usual)]) > _ODD_INTENSITY:
+                table.add_note(f"{text} Check its units.", case.name)
 
 
 def ranges_of(all_stats: Sequence[CaseStatistics]) -> dict[str, Any]:
@@ -105,7 +94,9 @@ def ranges_of(all_stats: Sequence[CaseStatistics]) -> dict[str, Any]:
     return {
         "voxel": ends([_size(stats.spacing) for stats in all_stats]),
         "size": ends([_size(stats.spacing, stats.shape) for stats in all_stats]),
-        **{"low": ends(lows), "high": ends(highs), "span": ends(highs - lows)},
+        "low": ends(lows),
+        "high": ends(highs),
+        "span": ends(highs - lows),
         "without_offset_tissue": [
             channel
             for channel in range(lows.shape[1])
@@ -119,7 +110,7 @@ def ranges_of(all_stats: Sequence[CaseStatistics]) -> dict[str, Any]:
 def other_units(spacing: Sequence[float], profiles: Sequence[units.Profile], plan: Any) -> Iterator[str]:
     """How the voxels or intensities of a scan seem to be in other units than those that a `plan` was made from."""
     ranges = plan.training_ranges
-    if _factor(_size(spacing), *ranges.get("voxel", [_size(plan.spacing)] * 2)) > _ODD_SPACING:
+    if _factor(_size(spacing), ranges.get("voxel", [_size(plan.spacing)])) > _ODD_SPACING:
         yield f"its voxels measure {sides_text(spacing)} mm, and the model works at {sides_text(plan.spacing)}"
     for number, (profile, rule) in enumerate(zip(profiles, plan.normalization, strict=True)):
         if profile and units.has_other_units(profile, rule, ranges, number):
@@ -130,6 +121,6 @@ def other_units(spacing: Sequence[float], profiles: Sequence[units.Profile], pla
 
 def other_size(shape: Sequence[int], spacing: Sequence[float], ranges: Mapping[str, Any]) -> str | None:
     """Say so if a scan covers far more or less than the cases whose `ranges_of` a plan holds."""
-    if ranges and _factor(_size(spacing, shape), *ranges["size"]) > _ODD_SIZE:
+    if ranges and _factor(_size(spacing, shape), ranges["size"]) > _ODD_SIZE:
         return f"it covers {sides_text(np.multiply(shape, spacing))} mm, and no training scan was near that size"
     return None

@@ -76,6 +76,9 @@ class CaseStatistics:
     fingerprint: list[Any] = field(default_factory=list)
 
 
+ReadCase = tuple[Case, CaseStatistics]
+
+
 def digest_of(volumes: Sequence[Volume]) -> str:
     """One digest for the files of a case."""
     return hashlib.sha256("".join(volume.digest for volume in volumes).encode()).hexdigest()[:24]

@@ -83,7 +83,7 @@ def has_other_units(profile: Profile, rule: Mapping[str, Any], ranges: Mapping[s
     Args:
         profile: of the channel.
         rule: the plan's normalization for it.
-        ranges: the plan's `training_ranges`, which older plans lack.
+        ranges: the plan's `training_ranges`. If it has none, only its rule for CT counts.
         channel: its number.
     """
     low = profile[0]
