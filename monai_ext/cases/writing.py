@@ -57,15 +57,15 @@ def write_manifest(path: Path, table: Table, split: Split) -> int:
         if case.name not in sides or (case.name in faulty and not case.images):
             continue
         patient = patients.setdefault(groups[case.name], f"P{len(patients) + 1}")
-        facts = {"identity": case.identity, "patient": patient, "split": "", "fold": ""}
-        facts["fold" if isinstance(sides[case.name], int) else "split"] = str(sides[case.name])
+        facts: dict[str, str | int] = {"identity": case.identity, "patient": patient, "split": "", "fold": ""}
+        facts["fold" if isinstance(sides[case.name], int) else "split"] = sides[case.name]
         facts["dataset_json"] = _from_folder(table.description_file, path.parent)
         facts["problem"] = doubts.get(case.name, "")
         # An identity's files are no channels, and get a row each.
         parts = [case._replace(images=(image,)) for image in case.images] if case.identity else [case]
         rows += [{"case": case.name, **_files(part, path.parent), **facts} for part in parts]
     keys = dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row)
-    used = [key for key in keys if key in ("image", "split") or any(row.get(key) for row in rows)]
+    used = [key for key in keys if key in ("image", "split") or any(row.get(key, "") != "" for row in rows)]
     text = csv_text([{key: row.get(key, "") for key in used} for row in rows])
     if path.exists() and read_text(path) != text:
         raise SettingError(f"{path} exists, and may hold your corrections. Remove it, or give --table another file.")

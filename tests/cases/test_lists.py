@@ -13,6 +13,7 @@ from monai_ext.cases.leaks import Relations
 from monai_ext.cases.manifests import read_list
 from monai_ext.cases.splits import given_split, seeded_split
 from monai_ext.cases.table import Case, Table
+from monai_ext.cases.writing import write_manifest
 from monai_ext.cli import main
 from monai_ext.errors import DataError, MonaiExtError, SettingError
 
@@ -135,6 +136,12 @@ def test_folds_and_test_lists_are_honored(tmp_path, name):
     assert layout.usable == ["always", *(f"c{n}" for n in range(6))]
     with pytest.raises(SettingError, match="has the folds 1, 2, 3"):
         split_of(layout, 0)
+
+
+def test_the_written_table_keeps_a_lists_folds(tmp_path):
+    layout = datalist(tmp_path, {"training": [case("a", fold=0), case("b", fold=1), case("always")]})
+    write_manifest(tmp_path / "a.csv", layout, given_split(layout, None, 0))
+    assert read_labeled(tmp_path / "a.csv").folds == {"a": 0, "b": 1, "always": -1}
 
 
 def test_what_overrides_the_folds_says_so(tmp_path):
