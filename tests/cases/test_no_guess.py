@@ -169,7 +169,7 @@ def test_a_namesake_in_another_folder_is_no_partner():
 
 
 def test_a_mask_that_fits_two_images_alike_goes_to_neither():
-    assert pair_by_name({"a": "x-1", "b": "x_1"}, {"M": "x_1_mask"}) == {"a": [], "b": []}
+    assert pair_by_name({"a": "images/x-1", "b": "images/x_1"}, {"M": "x_1_mask"}) == {"a": [], "b": []}
 
 
 def test_ct_among_other_modalities_is_normalized_scan_by_scan(phantoms, tmp_path):
