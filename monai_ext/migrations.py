@@ -135,3 +135,13 @@ def _migrate_identity(identity: dict[str, Any]) -> None:
         identity[name] = identity[name].replace("=false", "=True")
         if _OTHER_WIRING.search(identity[name].replace("$@network.parameters()", "")):
             del identity[name]  # it cannot be told from today's config, so it is not compared
+
+
+def migrate_scores(scores: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The content of the `metrics.json` at `path`. 0.1.0 scored only a run's best weights, and did not say so."""
+    return {"weights": "models/model.pt", **scores} if path.absolute().parent.name == "eval" else scores
+
+
+def migrate_example(case: dict[str, Any]) -> dict[str, Any]:
+    """A case in `examples.json`, whose images 0.1.0 called pictures."""
+    return {"images": case.get("pictures"), **case}

@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from monai_ext.errors import DataError, abbreviate
-from monai_ext.evaluation.provenance import BEST_WEIGHTS, Model, locate_weights, read_record
+from monai_ext.evaluation.provenance import Model, locate_weights, read_record
 from monai_ext.handlers.savers import set_aside
 from monai_ext.io.spreadsheets import column_key, read_table
 from monai_ext.metrics.base import mean_of_known
 from monai_ext.metrics.fidelity import MAX_PSNR
 from monai_ext.metrics.overlap import MISS_COUNTS
+from monai_ext.migrations import migrate_scores
 from monai_ext.reports.cases import CaseColumns
 from monai_ext.utils.files import read_text, write_text
 from monai_ext.utils.locking import locked
@@ -110,8 +111,7 @@ class Results:
     def models(self) -> list[Model]:
         """Those that were scored, as far as is known."""
         folder = self.path.absolute().parent
-        usual = f"models/{BEST_WEIGHTS}" if folder.name == "eval" else ""  # which the first release did not record
-        return list(map(Model, locate_weights(str(self.record.get("weights", usual)), folder.parent)))
+        return list(map(Model, locate_weights(str(self.record.get("weights", "")), folder.parent)))
 
     def selection(self, is_certain: bool = False) -> str:
         """How a model was trained or chosen on cases of these names; empty if none was.
@@ -227,7 +227,7 @@ def read_results(source: Path) -> Results:
     patients = [cases.patients[own[-1]] for own in members.values()]
     failures = [name for name, own in members.items() if any(rows[number].get("failure") for number in own)]
     summary = read_record(path.with_name("summary.json")) if is_pooled else {}
-    record = summary or read_record(path.with_name("metrics.json"))
+    record = summary or migrate_scores(read_record(path.with_name("metrics.json")), path)
     return Results(path, list(members), patients, scores, failures, record)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from monai_ext.cases.history import Record
 from monai_ext.evaluation import markdown
 from monai_ext.inference.task_export import TaskExport
+from monai_ext.migrations import migrate_scores
 from monai_ext.reports.cases import CaseColumns
 from monai_ext.reports.intervals import interval_of
 from monai_ext.reports.misses import recounted
@@ -46,8 +47,8 @@ def _scores_of(weights: Path) -> tuple[dict[str, Any], list[dict[str, str]]]:
     for folder in _score_folders(run, weights):
         metrics = folder / "metrics.json"
         cases = folder / "cases.csv"
-        scores = read_json(metrics) if metrics.is_file() else {}
-        if scores and (run / scores.get("weights", "models/model.pt")).resolve() == weights.resolve():
+        scores = migrate_scores(read_json(metrics), metrics) if metrics.is_file() else {}
+        if scores and (run / scores["weights"]).resolve() == weights.resolve():
             return scores, list(csv.DictReader(io.StringIO(read_text(cases)))) if cases.is_file() else []
     return {}, []
 

@@ -53,7 +53,9 @@ class Config:
         try:
             return self.parser.get_parsed_content(name) if name in self else default
         except RuntimeError as error:  # MONAI's wrapping
-            raise find_ours(error) or error from None
+            if ours := find_ours(error):
+                raise ours from None
+            raise
 
     def is_built(self, name: str) -> bool:
         return name in self.parser.ref_resolver.resolved_content

@@ -1,4 +1,4 @@
-"""Counting the misses in scores that left them out, as those of earlier releases and of other tools do."""
+"""Counting the misses in scores that left them out, as those of other tools do."""
 
 from __future__ import annotations
 

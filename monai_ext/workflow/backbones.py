@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 from torch import nn
 
 from monai_ext.errors import SettingError
+from monai_ext.models.files import has_plan, read_plan
 from monai_ext.models.plan import StoredPlan
 from monai_ext.networks import PretrainedEncoder
 from monai_ext.utils import settings
 from monai_ext.utils.logs import job_logger
+from monai_ext.workflow.opening import initial_weights
 from monai_ext.workflow.run import Run
 from monai_ext.workflow.schema import FIXED, Setting, path
 
@@ -24,6 +26,12 @@ BACKBONE_SETTINGS = (
 )
 
 PlanType = TypeVar("PlanType", bound="BackbonePlan")
+
+
+def _backbone_beside(weights: Path | None) -> dict[str, Any]:
+    """The arguments of the pretrained backbone in the plan beside some weights, of whichever task; else none."""
+    plan = read_plan(weights.parent) if weights and has_plan(weights.parent) else {}
+    return plan["network_args"] if plan.get("network_name") == PRETRAINED else {}
 
 
 def _other_networks(run: Run) -> list[str]:
@@ -38,7 +46,7 @@ class BackbonePlan(StoredPlan):
     """A plan whose `network_name` may be `PretrainedEncoder`, with all that rebuilds it offline as `network_args`."""
 
     def with_backbone(self: PlanType, run: Run, min_side: int = 1) -> PlanType:
-        """This plan with the `run`'s `pretrained_backbone`, if it has one.
+        """This plan with the `run`'s `pretrained_backbone`, or else with that of its `init_weights`.
 
         The published weights are fetched unless a checkpoint or `init_weights` of that backbone will replace them.
         `min_side` is `PretrainedEncoder`'s.
@@ -47,10 +55,12 @@ class BackbonePlan(StoredPlan):
         given = run.settings[_SETTING]
         own = fields.network_args if fields.network_name == PRETRAINED else {}
         others = _other_networks(run)
+        if not (own or others or run.resumed) and (own := _backbone_beside(initial_weights(run.settings))):
+            fields = dataclasses.replace(fields, network_name=PRETRAINED, network_args=own | {"min_side": min_side})
         if given is None:
             if "backbone_lr_factor" in run.command.flags and not own:
                 job_logger.warning("backbone_lr_factor has no effect without %s.", _SETTING)
-            return self
+            return fields
         name = str(Path(given))
         if others:
             raise SettingError(f"The network is the backbone {name}, so {others[0]} has no use. Leave one of them out.")
@@ -60,7 +70,7 @@ class BackbonePlan(StoredPlan):
                 f"{_SETTING} out to go on with them, or start anew in a folder apart from theirs."
             )
         if own:
-            return self
+            return fields
         encoder = PretrainedEncoder.load(name, fields.image_size, min_side)
         plan = dataclasses.replace(fields, network_name=PRETRAINED, network_args=encoder.arguments)
         vars(plan)["_fetched"] = encoder

@@ -13,6 +13,7 @@ import numpy as np
 from ignite.engine import Engine, Events
 
 from monai_ext.errors import DataError, abbreviate
+from monai_ext.migrations import migrate_example
 from monai_ext.models.plan import StoredPlan
 from monai_ext.reports import page
 from monai_ext.reports.charts import plot
@@ -112,10 +113,10 @@ def _curves(logs: Path, groups: Sequence[Sequence[str]], units: Mapping[str, str
     return plots
 
 
-def _cases(side: str, cases: Sequence[Mapping[str, Any]]) -> str:
+def _cases(side: str, cases: Sequence[dict[str, Any]]) -> str:
     shown = (
-        page.case(c["name"], c["note"], c.get("images") or c["pictures"], c.get("legend", {}), c.get("remark", ""))
-        for c in cases
+        page.case(c["name"], c["note"], c["images"], c.get("legend", {}), c.get("remark", ""))
+        for c in map(migrate_example, cases)
     )
     return page.heading(f"The {side} cases") + "".join(shown)
 

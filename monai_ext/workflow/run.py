@@ -159,6 +159,10 @@ class Run:
         elif self.mode == "train" and not CheckpointFolder(self.model_dir).exists():
             check_replaced_settings(self.command)
 
+    def setting(self, name: str) -> Any:
+        """A setting's value in force, or its default in a mode that lacks it."""
+        return self.settings.get(name, self.task.declared[name].default)
+
     def has_model(self) -> bool:
         """Whether a setting names a model, or `output_dir` has one."""
         is_named = any(self.settings.get(name) for name in ("model_dir", "model_dirs", "weights"))
@@ -205,6 +209,9 @@ class Run:
         shown = self.settings | {"batch_size": self.given_batch_size}  # a plan may yet choose it
         lines = [f"  {name}: {value}" for name, value in shown.items() if value is not None]
         where = ", ".join(map(str, self.devices))
+        if self.mode != "train" and self.has_model():
+            kind = f"An ensemble of {len(self.model.plans)}" if self.model.is_ensemble else "The model"
+            lines.append(f"{kind}: {', '.join(map(str, self.model.weights))}")
         logger.info("\n".join([f"monai_ext {__version__}, {self.mode}: {processes} on {where}. Settings:", *lines]))
 
     def saved_plan(self, kind: type[PlanType]) -> PlanType | None:

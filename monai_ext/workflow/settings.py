@@ -6,6 +6,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from monai_ext.errors import SettingError
+from monai_ext.models.config import Config
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.settings import literal
 from monai_ext.workflow import schema
@@ -42,6 +44,16 @@ def _restore_words(command: Command, settings: dict[str, Any]) -> None:
             command.config.correct(name, literal(value))
 
 
+def _value_of(config: Config, setting: schema.Setting) -> Any:
+    try:
+        return config.value(setting.name, setting.default)
+    except RuntimeError as error:
+        raise SettingError(
+            f"{setting.name} is {config.raw(setting.name)}, which fails: {error.__cause__}. Settings are read before "
+            "there is a plan, so set any that it refers to."
+        ) from error
+
+
 def read_settings(command: Command, task: schema.Task, mode: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """The checked values of the settings that a task declares for a mode: those `given`, the config's, or defaults."""
     config = command.config
@@ -51,7 +63,7 @@ def read_settings(command: Command, task: schema.Task, mode: str, given: Mapping
         if name in given:
             settings[name] = setting.checked(given[name])
         elif mode in setting.modes or (not setting.modes and config.refers_to(name)):
-            settings[name] = setting.checked(config.value(name, setting.default))
+            settings[name] = setting.checked(_value_of(config, setting))
     _restore_words(command, settings)
     return settings
 

@@ -18,15 +18,13 @@ import torch
 from ignite.engine import Events
 from PIL import Image
 
-from monai_ext.utils.bundles import BUNDLES as PRESENT
 from monai_ext.utils.files import partial_path
 from tests.support import bundles, faults, overlays
-from tests.support.formats import FIXTURES, write_table
+from tests.support.formats import write_table
 from tests.support.overlays import BUNDLES, run
 from tests.support.processes import launch
 
 every_bundle = pytest.mark.parametrize("bundle", BUNDLES)
-either_config = pytest.mark.parametrize("home", [FIXTURES / "release_1", PRESENT], ids=["released", "present"])
 INPUTS = {
     "segmentation": "images/*.nii",
     "restoration": "**/*.png",
@@ -63,11 +61,10 @@ def test_outputs_are_named_by_what_differs_and_no_input_is_passed_over(bundle, t
 
 
 @every_bundle
-@either_config
-def test_a_second_inference_keeps_the_first_ones_files(bundle, home, tmp_path):
+def test_a_second_inference_keeps_the_first_ones_files(bundle, tmp_path):
     def infer(name):
         folder, model = tmp_path / name, overlays.model_dir(bundle)
-        return bundles.run(bundle, "inference", folder, tmp_path / "out", home=home, model_dir=model).ok().log
+        return bundles.run(bundle, "inference", folder, tmp_path / "out", model_dir=model).ok().log
 
     for number, name in enumerate(("alice", "bob")):
         place(bundle, number, tmp_path / name / "t1")
@@ -121,11 +118,10 @@ def command(folder, words):
 
 
 @every_bundle
-@either_config
-def test_paths_stay_as_typed_and_idle_flags_are_named(bundle, home, tmp_path):
+def test_paths_stay_as_typed_and_idle_flags_are_named(bundle, tmp_path):
     shutil.copytree(overlays.model_dir(bundle), tmp_path / "run#2" / "models")
     overlays.copy_of_data(bundle, tmp_path / "2024_01_16")
-    words = ["run", "--config_file", *bundles.config_files(bundle, "inference", home), "--output_dir", "run#2"]
+    words = ["run", "--config_file", *bundles.config_files(bundle, "inference"), "--output_dir", "run#2"]
     words += ["--dataset_dir=2024_01_16", "--max_epochs", "3", "--evaluator#non_blocking", "True"]
     log = launch(1, command, tmp_path, words).ok().log
     assert any((tmp_path / "run#2" / "predictions").iterdir()) and not (tmp_path / "run").exists()
@@ -169,13 +165,10 @@ def test_a_kill_after_the_last_batch_changes_no_embedding(tmp_path):
     assert overlays.files(tmp_path / "killed" / "predictions") == overlays.files(tmp_path / "whole" / "predictions")
 
 
-@every_bundle
-def test_a_model_that_is_named_loosely_is_pointed_to(bundle, tmp_path):
-    models = Path(overlays.model_dir(bundle))
-    assert (
-        f"Did you mean --weights {models / 'model.pt'}?" in run(bundle, "inference", tmp_path, weights="model.pt").log
-    )
-    assert f"Give {models}." in run(bundle, "inference", tmp_path, model_dir=str(models.parent)).log
+def test_a_model_may_be_named_by_its_run_and_a_files_name(tmp_path):
+    models = Path(overlays.model_dir("detection"))
+    log = run("detection", "inference", tmp_path, model_dir=str(models.parent), weights="model.pt").ok().log
+    assert f"The model: {models / 'model.pt'}" in log
 
 
 def test_a_number_sign_that_reaches_monai_stays(tmp_path):

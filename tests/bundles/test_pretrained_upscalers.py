@@ -71,14 +71,17 @@ def test_tiles_give_the_result_of_one_pass(basicsr, name, scale):
     ("ends", "window"), [((0, 0.4), (0, 1)), ((9, 4000), (0, 4095)), ((-1000, 900), (-1000, 2047))]
 )
 def test_the_network_and_its_export_see_values_in_0_to_1(basicsr, ends, window):
-    plan, image = Plan.of_weights(basicsr / "rrdb_x1.pth"), torch.linspace(*ends, 48).view(3, 4, 4)
+    plan, image = Plan.of_weights(basicsr / "rrdb_x1.pth", {}, False), torch.linspace(*ends, 48).view(3, 4, 4)
     assert as_input(plan, image.numpy())["window"][:, 0].flatten().tolist() == list(window)
     darkened = InOwnUnits(torch.nn.Hardtanh(0, 0.25), plan, 1)(image[None])[0]
     torch.testing.assert_close(darkened, image.clamp(max=window[0] + window[1] / 4))
 
 
 def test_a_plan_says_in_which_range_its_network_takes_values(basicsr):
-    assert (Plan.of_weights(basicsr / "srvgg_x2.pth").input_range, Plan.example().input_range) == ("whole", "robust")
+    assert (Plan.of_weights(basicsr / "srvgg_x2.pth", {}, False).input_range, Plan.example().input_range) == (
+        "whole",
+        "robust",
+    )
 
 
 def test_our_own_model_needs_no_plan_in_2d(tmp_path, caplog):
@@ -110,7 +113,7 @@ def test_what_the_weights_cannot_tell_is_asked_for(basicsr, tmp_path):
 
 
 def test_settings_that_do_not_suit_the_generator_are_named(basicsr):
-    plan = Plan.of_weights(basicsr / "rrdb_x2.pth")
+    plan = Plan.of_weights(basicsr / "rrdb_x2.pth", {}, False)
     for change, message in [
         ({"scale": [3, 3]}, "1, 2 or 4"),
         ({"scale": [2, 1]}, "one scale"),
@@ -121,7 +124,7 @@ def test_settings_that_do_not_suit_the_generator_are_named(basicsr):
     with pytest.raises(SettingError, match="Add --network_name SRVGGNetCompact"):
         generator_to_tune(basicsr / "srvgg_x2.pth", None, "RRDBNet", None)
     with pytest.raises(DataError, match="is a folder"):
-        Plan.of_weights(basicsr)
+        Plan.of_weights(basicsr, {}, False)
 
 
 def test_an_export_from_weights_alone(basicsr, tmp_path):

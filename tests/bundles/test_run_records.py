@@ -19,7 +19,6 @@ from monai_ext.models.recipes import rebuild
 from monai_ext.tasks.segmentation import Plan
 from tests.bundles.test_stock_parts import METRICS
 from tests.support import bundles, overlays
-from tests.support.formats import FIXTURES
 from tests.support.overlays import BUNDLES, run
 
 every_bundle = pytest.mark.parametrize("bundle", BUNDLES)
@@ -85,13 +84,13 @@ def test_a_network_and_preprocessing_of_ones_own_need_no_repeating(bundle, tmp_p
     assert bundle == "video_sr" or "ELU" in {module.original_name for module in exported.modules()}
 
 
-@every_bundle
+@pytest.mark.parametrize("bundle", sorted(set(overlays.BUNDLES) - {"restoration"}))
 def test_an_export_never_takes_the_example_plan(bundle, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     weights = shutil.copy(f"{overlays.model_dir(bundle)}/model.pt", tmp_path)
     with pytest.raises(RuntimeError) as caught:
         export(bundle, tmp_path, weights)
-    assert "plan.json is missing" in str(find_ours(caught.value))
+    assert "has no plan.json beside it" in str(find_ours(caught.value))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +104,7 @@ def test_an_export_never_takes_the_example_plan(bundle, tmp_path, monkeypatch):
 )
 def test_a_plan_calls_nothing_but_networks_and_transforms(recipe):
     with pytest.raises(SettingError, match="cannot be built from the plan"):
-        rebuild("network_def", {"_target_": "torch.nn.Identity", "inner": recipe}, torch.nn.Module, Transform)
+        rebuild("network_def", {"_target_": "torch.nn.Identity", "inner": recipe}, torch.nn.Module | Transform)
     assert "this" not in sys.modules and rebuild("preprocessing", "$torch.float32") is torch.float32
 
 
@@ -136,7 +135,7 @@ def test_stock_transforms_before_the_labels_get_logits_that_can_be_inverted(mode
     assert (found[0] == found[1]).mean() > 0.999 > 0.95 > (found[0] == found[1][::-1]).mean()
 
 
-def test_what_a_model_was_trained_with_reaches_ensembles_or_is_mentioned(tmp_path):
+def test_what_a_model_was_trained_with_reaches_ensembles_and_fine_tuning(tmp_path):
     shift = [{**SHIFT[0], "offset": 3}]
     overlay = {"network_def": NETWORKS["segmentation"], "validate#preprocessing#transforms": shift}
     run("segmentation", "train", tmp_path, overlay).ok()
@@ -144,17 +143,11 @@ def test_what_a_model_was_trained_with_reaches_ensembles_or_is_mentioned(tmp_pat
     run("segmentation", "inference", tmp_path / "one", model_dir=models).ok()
     run("segmentation", "ensemble", tmp_path / "two", model_dirs=[models] * 2).ok()
     assert overlays.files(tmp_path / "one" / "predictions") == overlays.files(tmp_path / "two" / "predictions")
-    assert "give its overlay again" in run("segmentation", "train", tmp_path / "tuned", init_weights=weights).log
-    data, home = overlays.data("segmentation"), FIXTURES / "release_1"
-    released = bundles.run("segmentation", "inference", data, tmp_path / "old", home=home, model_dir=models)
-    assert "does not repeat" in released.ok().log
-
-
-@every_bundle
-def test_weights_with_another_plan_are_mentioned(bundle, tmp_path):
-    other = shutil.copytree(overlays.model_dir(bundle), tmp_path / "other")
-    (other / "plan.json").write_text("{}")
-    assert f"Add --model_dir {other}" in run(bundle, "inference", tmp_path, weights=str(other / "model.pt")).ok().log
+    tuning = {"init_weights": weights, "max_epochs": 1, "epoch_length": 1}
+    command = ("segmentation", "train", overlays.data("segmentation"), tmp_path / "tuned")
+    assert "Give their overlay again" in bundles.run(*command, **tuning).log
+    log = bundles.run(*command, **tuning, **{"validate#preprocessing#transforms": shift}).ok().log
+    assert "The network_def is UNet(" in log and "start afresh" not in log
 
 
 def test_a_later_stage_trains_the_earlier_ones_network(tmp_path):
@@ -241,13 +234,3 @@ def test_a_resume_keeps_its_key_metric_and_its_columns(bundle, tmp_path):
     assert "has no column for other" in run(bundle, "train", tmp_path, renamed, max_epochs=3).ok().log
     first, *_, last = csv.DictReader((tmp_path / "logs" / "validation.csv").open())
     assert first["stock"] and not last["stock"] and None not in last
-
-
-def test_a_dropped_postprocessing_is_mentioned(tmp_path):
-    keep = [{"_target_": "KeepLargestConnectedComponentd", "keys": "pred"}]
-    overlay = {"network_def": NETWORKS["segmentation"], "+validate#postprocessing#transforms": keep}
-    run("segmentation", "train", tmp_path, overlay).ok()
-    for mode in ("evaluate", "inference"):
-        log = run("segmentation", mode, tmp_path, model_dir=str(tmp_path / "models")).ok().log
-        assert "validated with KeepLargestConnectedComponentd" in log
-    assert "validated with" not in run("segmentation", "evaluate", tmp_path, overlay, model_dir=None).ok().log

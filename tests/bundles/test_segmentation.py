@@ -239,7 +239,7 @@ def test_weights_are_never_used_without_their_plan(trained, tmp_path):
     weights = trained[1] / "models" / "model.pt"
     outcome = run("inference", trained[0], tmp_path, weights=shutil.copy(weights, tmp_path))
     assert outcome.codes == [1] and "--model_dir" in outcome.log and not (tmp_path / "predictions").exists()
-    assert f"model_dir: {weights.parent}" in run("inference", trained[0], tmp_path, weights=str(weights)).ok().log
+    assert f"The model: {weights}" in run("inference", trained[0], tmp_path, weights=str(weights)).ok().log
 
 
 def test_the_long_preset_and_an_ensemble_of_folds(trained, tmp_path):

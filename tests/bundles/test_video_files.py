@@ -89,5 +89,5 @@ def test_a_released_run_resumes_without_the_videos_beside_its_data_and_with_its_
     settings = json.loads((RELEASE / "video_sr" / "settings.json").read_text())
     assert "rotate: was True, now False" in run("train", data, output, rotate=False, **settings).log
     assert "Resuming from step 4" in run("train", data, output, **settings).ok().log
-    run("inference", data / "clip_000.mp4", output, home=RELEASE).ok()
+    run("inference", data / "clip_000.mp4", output).ok()
     assert len(decoded(output / "predictions" / "clip_000.mp4")) == 5

@@ -20,6 +20,7 @@ from monai_ext.workflow import Run, make_items
 from tests.support import bundles
 from tests.support.data_sets import CUBE, opened, read_plan, save, texture, write_case, write_cases
 from tests.support.formats import FIXTURES
+from tests.support.models import segmenter
 from tests.support.scans import rewrite
 
 CT_RUN = FIXTURES / "release_2" / "segmentation" / "finished"
@@ -227,8 +228,8 @@ def test_fine_tuning_takes_the_channels_in_its_sources_order(tmp_path):
     for name in "abc":
         for part in ("flair", "t1", "seg"):
             save(tmp_path / "data" / name / f"{part}.nii", CUBE if part == "seg" else texture((name, part), CUBE.shape))
-    (tmp_path / "plan.json").write_text(json.dumps({"channels": ["T1", "FLAIR"]}))
-    table = opened("segmentation", tmp_path / "data", tmp_path / "out", init_weights=tmp_path / "model.pt").table
+    source = segmenter(tmp_path / "source", channels=["T1", "FLAIR"], normalization=[{"kind": "volume"}] * 2)
+    table = opened("segmentation", tmp_path / "data", tmp_path / "out", init_weights=source).table
     assert [path.name for path in table.cases[0].images] == ["t1.nii", "flair.nii"]
 
 

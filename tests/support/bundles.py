@@ -54,8 +54,8 @@ TINY = {
 }
 
 
-def config_files(bundle, mode, home=None):
-    configs = (home or ROOT / ("docs" if bundle == RECIPE else "bundles")) / bundle / "configs"
+def config_files(bundle, mode):
+    configs = ROOT / ("docs" if bundle == RECIPE else "bundles") / bundle / "configs"
     names = [mode] if mode in ("train", "inference") else ["inference" if mode == "ensemble" else "train", mode]
     return [str(configs / f"{name}.json") for name in names]
 
@@ -73,12 +73,10 @@ def run_files(files, setup, settings):
     monai.bundle.run(config_file=files, **settings)
 
 
-def start(bundle, mode, data, output, size=1, threads=1, setup=None, home=None, **settings):
-    """`setup` runs in each rank first, to plant a fault. `home` is the folder that holds the bundle."""
+def start(bundle, mode, data, output, size=1, threads=1, setup=None, **settings):
+    """`setup` runs in each rank first, to plant a fault."""
     settings = {"dataset_dir": data and str(data), "output_dir": str(output), "device": "cpu", **settings}
-    return Job(
-        size, run_files, config_files(bundle, mode, home), setup, {"num_workers": 0, **settings}, threads=threads
-    )
+    return Job(size, run_files, config_files(bundle, mode), setup, {"num_workers": 0, **settings}, threads=threads)
 
 
 def run(*args, **kwargs):

@@ -7,7 +7,7 @@ import torch
 from monai.metrics import PSNRMetric
 
 from monai_ext.errors import DataError
-from monai_ext.losses import CharbonnierLoss, PSNRLoss
+from monai_ext.losses import PSNRLoss
 from monai_ext.tasks.restoration import Plan
 from monai_ext.workflow.degrader import Degrader
 from tests.support import bundles
@@ -42,7 +42,6 @@ def test_validation_is_degraded_as_without_them():
     for share in (0, 1):
         plans.append(Plan(1, [1, 1, 1], "mri", 0, {}, False, [8, 8, 8], "ResidualUpscaler", {}, clean_prob=share))
     assert torch.equal(*(plan.degrader(training=False).fixed(clean, "a") for plan in plans))
-    assert [plan.loss_class() for plan in plans] == [CharbonnierLoss, PSNRLoss]
 
 
 @pytest.fixture

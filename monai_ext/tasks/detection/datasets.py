@@ -61,10 +61,10 @@ class TrainingCrops(Randomizable, _Selection):
 
     def __init__(self, run: Run, plan: Plan) -> None:
         super().__init__(run, plan, run.cases.train)
-        self.flip = run.settings["flip"]
-        self.jitter = settings.number("jitter", run.settings["jitter"], 0, 3)
+        self.flip = run.setting("flip")
+        self.jitter = settings.number("jitter", run.setting("jitter"), 0, 3)
         self.adapts = run.cases.stage.adapts
-        self.cache = BoundedCache(settings.number("cache_mb", run.settings["cache_mb"], 0))
+        self.cache = BoundedCache(settings.number("cache_mb", run.setting("cache_mb"), 0))
 
     def blocks(self) -> tuple[np.ndarray, np.ndarray] | None:
         return self.rows.blocks(self.numbers)

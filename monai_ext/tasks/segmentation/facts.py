@@ -19,7 +19,7 @@ _NORMALIZATIONS = {
     "rescale_to_0_1": "each scan's range becomes 0 to 1",
     "rgb_to_0_1": "divided by 255",
 }
-_REASONS = {"network_name": "network", "memory_gb": "memory", "batch_share": "batch"}
+SHORT_NAMES = {"network_name": "network", "memory_gb": "memory", "batch_share": "batch"}
 # By the lines of other fields.
 _COVERED = ("swapped_labels", "painted", "takes_pictures", "flat_axis", "keeps_thick_slices", "chooses_components")
 
@@ -69,4 +69,4 @@ def plan_facts(plan: Any) -> dict[str, Noted]:
         texts["batch_share"] = f"{plan.batch_share} patches for each device"
         texts["steps"] = f"{plan.steps:,}"
         texts["memory_gb"] = f"about {plan.memory_gb:.3g} GB for each device"
-    return {name: Noted(text, plan.reasons.get(_REASONS.get(name, name), "")) for name, text in texts.items()}
+    return {name: Noted(text, plan.reasons.get(SHORT_NAMES.get(name, name), "")) for name, text in texts.items()}

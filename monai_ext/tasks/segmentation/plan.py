@@ -24,7 +24,7 @@ from monai_ext.models.plan import StoredPlan
 from monai_ext.networks import ResidualUNet
 from monai_ext.optimizers import ConvMuon
 from monai_ext.regions import Regions
-from monai_ext.tasks.segmentation.facts import plan_facts
+from monai_ext.tasks.segmentation.facts import SHORT_NAMES, plan_facts
 from monai_ext.tasks.segmentation.prediction.decoding import Decoder
 from monai_ext.utils import settings
 from monai_ext.utils.arguments import check_arguments
@@ -235,7 +235,7 @@ class Plan(StoredPlan):
         lines = ["Plan:"]
         for name, fact in plan_facts(self).items():
             if fact.value is not None:
-                lines.append(f"  {name}: {fact.value}")
+                lines.append(f"  {SHORT_NAMES.get(name, name)}: {fact.value}")
             if fact.note:
                 lines.append(f"      {fact.note}")
         return "\n".join(lines)

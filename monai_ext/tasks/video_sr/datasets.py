@@ -38,7 +38,7 @@ def _windows(plan: Plan, clips: Sequence[Clip], data: CleanClips, **options: Any
 
 def training_windows(run: Run, plan: Plan) -> FrameWindows:
     """The `plan`'s windows of a `run`'s training clips."""
-    options = {name: run.settings[name] for name in ("frame_steps", "reverse", "flip", "rotate", "cache_mb")}
+    options = {name: run.setting(name) for name in ("frame_steps", "reverse", "flip", "rotate", "cache_mb")}
     return _windows(plan, run.cases.train, run.cases, training=True, crop_size=plan.patch_size, **options)
 
 

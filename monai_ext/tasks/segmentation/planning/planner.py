@@ -282,6 +282,7 @@ def make_plan(
     run = scans.run
     saved = scans.saved_plan
     if saved is not None and run.mode != "train":
+        run.fill_in(max_epochs=saved.max_epochs, val_interval=saved.max_epochs)  # for MONAI's check of the trainer
         return saved
     if run.device.type == "cpu":
         keep_freed_memory()
