@@ -29,8 +29,7 @@ _OWN_PARTS = {
     r"^make_augmentation\(plan=.*, (probabilities=.*)\)$": r"planned(\1)",
     r"RandPatchd\(flat_axis=\w+, foreground_prob=0\.(33|66), margin=0\.125, mirror_axes=\[\], [^)]*\)": "planned()",
 }
-_OTHER_WIRING = re.compile(r"@|RandPatchd|warmup_linear_decay|make_augmentation|Degrader")
-_DECIDING_STEPS = ("Activationsd", "AsDiscreted")  # the bundles' own postprocessing does the same
+_OTHER_WIRING = re.compile(r"@|RandPatchd\(flat_axis|warmup_linear_decay|make_augmentation|Degrader")
 
 
 def _class_of(part: str, folder: Path) -> str:
@@ -104,10 +103,8 @@ def migrate_plan(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
     if "network_args" in plan:
         plan["network_args"] = _with_true_for_false(plan["network_args"])
     plan["trained_digests"] = plan.get("trained_digests") or []
-    names = plan.get("overlays", {}).pop("postprocessing", ())
-    # Only the steps' names were kept, so they cannot be built, and have to be given again.
-    if steps := [{"_target_": name, "_arguments_": "unknown"} for name in names if name not in _DECIDING_STEPS]:
-        plan["overlays"]["postprocessing"] = [{"_target_": "planned"}, *steps]
+    if names := plan.get("overlays", {}).pop("postprocessing", None):  # without the steps' arguments
+        plan["overlays"]["unknown_postprocessing"] = names
     return plan | {"format_version": PLAN_FORMAT}
 
 

@@ -75,3 +75,12 @@ def test_renaming_the_wiring_does_not_stop_a_run(tmp_path):
         "train#random_transforms#0#_target_": "monai_ext.tasks.segmentation.Patches",
     }
     assert "Resuming from step 1" in train(max_epochs=2, setup=rename_the_wiring, **renamed).ok().log
+
+
+def test_the_long_preset_describes_its_parts_as_release_2_did(tmp_path):
+    bundles.run("segmentation", "long", RELEASE / "segmentation/data", tmp_path, max_epochs=1, epoch_length=1).ok()
+    today = CheckpointFolder(tmp_path / "models").load()["identity"]
+    assert today["the config's optimizer"] == "AdamW(lr=0.01, params=$@network.parameters())"
+    assert today["the config's train#preprocessing"].startswith("Compose(transforms=[RandPatchd(mirror_axes=")
+    migrated = migrate_checkpoint({"format_version": 1, "identity": dict(today)})["identity"]
+    assert migrated["the config's train#preprocessing"] == today["the config's train#preprocessing"]

@@ -27,7 +27,7 @@ class Record:
     def of(cls, plan: Any) -> Record:
         """From a plan, which may lack any of the fields, or be None."""
         names = [field.name for field in dataclasses.fields(cls)]
-        return cls(**{name: getattr(plan, name) for name in names if hasattr(plan, name)})
+        return cls(**{name: getattr(plan, name) for name in names if getattr(plan, name, None)})
 
 
 class Selecting(Protocol):

@@ -202,7 +202,7 @@ class Selection:
         elif given is None and validated:
             self._mention_unscored(record, validated)
             given = Split([], validated, "those that the model was validated on")
-        elif given is None and self.record is None and table.validation:
+        elif given is None and record == Record() and table.validation:
             given = Split([], table.validation, "the data set's own")
         if given is not None and set(given.validation) <= set(validated):
             return self._as_stored(given._replace(train=trained, notes=[]))
@@ -225,6 +225,9 @@ class Selection:
                 "scores every case.",
                 abbreviate(left_out),
             )
+        if record == Record():
+            note = "The model does not list the cases that it was trained on. Make sure that none of these is one."
+            return Split([], names, "all").noting(note)
         return Split([], [name for name in names if name not in self.learned], "all that the model was not trained on")
 
     def _mention_unscored(self, record: Record, validated: Sequence[str]) -> None:

@@ -26,7 +26,7 @@ from monai_ext.transforms import RandCTDegradationd, RandImageEffectsd, RandMRID
 from monai_ext.utils.allocation import is_out_of_memory
 from monai_ext.utils.files import write_json
 from monai_ext.utils.paths import existing_path
-from monai_ext.workflow.faults import NO_MEMORY
+from monai_ext.workflow.input_faults import NO_MEMORY
 
 _CHAINS: dict[str, Any] = {"image": RandImageEffectsd, "mri": RandMRIDegradationd, "ct": RandCTDegradationd}
 _SHEET_SIDE = 160

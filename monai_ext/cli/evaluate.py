@@ -16,16 +16,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output_dir", "--output-dir", type=Path, help="by default the folder of the run")
 
 
+def _summarize(folds: list[Path], arguments: argparse.Namespace) -> int:
+    """An ensemble has learned all of its own data, so each fold is scored by itself."""
+    parser = argparse.ArgumentParser(prog="monai-ext evaluate")
+    summarize.add_evaluation_arguments(parser)
+    arguments.dataset_dir = None
+    parser.parse_args(arguments.settings, arguments)
+    print("Each fold is scored on its own held-out cases. To score the ensemble, give DATA or --split_file test.")
+    return summarize.report(folds, (arguments.output_dir or arguments.model) / "summary", arguments)
+
+
 def run(arguments: argparse.Namespace) -> int:
     from monai_ext.evaluation.provenance import read_settings
     from monai_ext.models.files import find_weights
 
     task, paths = model_settings(arguments)
     runs = [weights.absolute().parent.parent for weights in find_weights(arguments.model)]
-    if runs[1:] and arguments.data is None and not arguments.settings:
-        print("Each fold is scored on its own held-out cases. To score the ensemble, give DATA or --split_file test.")
-        defaults = argparse.Namespace(**vars(arguments), dataset_dir=None, device=None, surface_tolerance=None)
-        return summarize.report(runs, (arguments.output_dir or arguments.model) / "summary", defaults)
+    is_split = any(flag.startswith(("--split", "--fold")) for flag in arguments.settings)
+    if runs[1:] and arguments.data is None and not is_split:
+        return _summarize(runs, arguments)
     data = arguments.data or read_settings(runs[0]).get("dataset_dir")
     if data is None:
         raise SettingError(f"{arguments.model} does not say which data it was trained on. Give the DATA to score.")

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from monai_ext.workflow.data import make_plan
+    from monai_ext.workflow.planning import make_plan
     from monai_ext.workflow.run import trial_run
 
     given = {name: getattr(arguments, name) for name in ("gpu_memory", "train_time", "fold", "recipe")}

@@ -19,7 +19,7 @@ from monai_ext.evaluation.provenance import LAST_WEIGHTS, Model, read_record, re
 from monai_ext.evaluation.results import Results, read_results
 from monai_ext.utils.files import atomic_write, write_json
 from monai_ext.utils.weights import load_file
-from monai_ext.workflow.opening import initial_weights
+from monai_ext.workflow.model_choice import initial_weights
 
 _OF_THE_MACHINE = ("device", "distributed", "num_workers", "timeout", "amp", "time_limit", "compile")
 _OF_THE_RUN = ("output_dir", "model_dir", "weights", "init_weights", "weights_key", "cache_dir")

@@ -104,6 +104,8 @@ def _values(side: Mapping[str, Any]) -> str:
 def _limits(task: TaskExport) -> Iterator[str]:
     yield from _LIMITS
     yield _DEEP_COLOR if ".png" in task.suffixes else _STALE_HEADER
+    if steps := task.plan.overlays.get("unknown_postprocessing"):
+        yield f"The scores are with {', '.join(steps)}, which the exported postprocessing lacks. Add them there."
     yield from task.limits()
     if backbone := public_backbone(task.plan):
         yield f"It was trained from the pretrained model {backbone}, whose license applies to these weights too."

@@ -19,11 +19,11 @@ from monai_ext import __version__
 from monai_ext.errors import ExportError, SettingError
 from monai_ext.inference import graphs, stock
 from monai_ext.inference.card import model_card
-from monai_ext.inference.checking import check_bundle, check_graph
+from monai_ext.inference.export_check import check_bundle, check_graph
 from monai_ext.inference.predictor import Predictor
 from monai_ext.inference.task_export import TaskExport, blotches
 from monai_ext.models.files import BEST_WEIGHTS, find_weights
-from monai_ext.models.recipes import as_text
+from monai_ext.models.stored_parts import as_text
 from monai_ext.seeding import preserved_globals
 from monai_ext.utils.devices import CPU, DeviceSpec
 from monai_ext.utils.files import PathLike, atomic_folder, read_json, write_json, write_text

@@ -11,12 +11,12 @@ import torch
 from monai.bundle import ConfigParser
 
 from monai_ext.errors import DataError, SettingError, find_ours
-from monai_ext.inference.prediction import TaskPrediction
 from monai_ext.inference.sources import Source
+from monai_ext.inference.task_prediction import TaskPrediction
 from monai_ext.models.config import Config
 from monai_ext.models.files import BEST_WEIGHTS, find_weights, task_of
 from monai_ext.models.model import Model
-from monai_ext.models.processing import steps_of
+from monai_ext.models.recorded_transforms import steps_of
 from monai_ext.utils.bundles import find_bundle
 from monai_ext.utils.devices import DeviceSpec, choose_devices
 from monai_ext.utils.files import PathLike

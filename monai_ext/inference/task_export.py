@@ -19,8 +19,8 @@ from monai_ext.inference.layers import check_input, resized_levels
 from monai_ext.inference.predictor import Predictor
 from monai_ext.io.depth import FULL_WHITE
 from monai_ext.io.raster import write_raster
-from monai_ext.models.processing import own_steps
-from monai_ext.models.recipes import describe
+from monai_ext.models.recorded_transforms import own_steps
+from monai_ext.models.stored_parts import describe
 from monai_ext.workflow.backbones import public_backbone
 
 _PRIVATE = ("_cases", "_digest", "_digests", "reasons")  # the ends of the names of a plan's fields

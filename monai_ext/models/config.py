@@ -11,7 +11,7 @@ from typing import Any
 from monai.bundle import ConfigParser
 
 from monai_ext.errors import find_ours
-from monai_ext.models.recipes import PLANNED, describe
+from monai_ext.models.stored_parts import PLANNED, describe
 
 PLANNED_NETWORK = "$@plan.build_network()"
 _WHOLE_REFERENCE = re.compile(r"@([\w#:]+)(?![\w#:.])")
@@ -63,6 +63,7 @@ class Config:
     def with_values(self, **values: Any) -> Config:
         """A copy in which nothing is built yet, and some ids are these objects."""
         parser = ConfigParser(copy.deepcopy(self.raw()))
+        parser.locator = self.parser.locator  # whose search of MONAI is slow
         parser.update(self.shared | values)
         return Config(parser)
 

@@ -15,7 +15,7 @@ from monai_ext.errors import DataError, SettingError
 from monai_ext.migrations import PLAN_FORMAT
 from monai_ext.models.files import PLAN_FILE, read_plan
 from monai_ext.models.network_io import check_shapes
-from monai_ext.models.recipes import rebuild
+from monai_ext.models.stored_parts import rebuild
 from monai_ext.utils.files import PathLike, write_json
 
 PlanType = TypeVar("PlanType", bound="StoredPlan")
@@ -47,6 +47,7 @@ class StoredPlan:
     records: ClassVar[tuple[str, ...]] = ()
     owners: ClassVar[dict[str, str]] = {"network_args": "network_name"}  # a field is void once its owner changes
     network_advice: ClassVar[str] = "Check network_name and network_args."
+    is_scored_as_written: ClassVar[bool] = True  # a prediction has the same units with and without a label
 
     # These two belong to a model in use, and are not stored.
     is_network_given = False  # by the config, so that `build_network` is only asked for a part of it

@@ -14,7 +14,7 @@ from monai_ext.models.plan import StoredPlan
 from monai_ext.networks import PretrainedEncoder
 from monai_ext.utils import settings
 from monai_ext.utils.logs import job_logger
-from monai_ext.workflow.opening import initial_weights
+from monai_ext.workflow.model_choice import initial_weights
 from monai_ext.workflow.run import Run
 from monai_ext.workflow.schema import FIXED, Setting, path
 

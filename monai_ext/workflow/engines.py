@@ -19,10 +19,10 @@ from monai_ext.errors import SettingError
 from monai_ext.handlers import HistoryHandler, ModelSaver, ProgressHandler, ScoreSaver, TimingHandler
 from monai_ext.losses.heads import AllHeadsLoss, heads_of
 from monai_ext.metrics import CaseMetric
+from monai_ext.models.inferer import Member, ModelInferer, build_member
 from monai_ext.models.network_io import keep_first_output
 from monai_ext.models.plan import StoredPlan
-from monai_ext.models.predicting import Member, ModelInferer, build_member
-from monai_ext.models.processing import steps_of
+from monai_ext.models.recorded_transforms import steps_of
 from monai_ext.workflow.identity import identity_of
 from monai_ext.workflow.inference_evaluator import InferenceEvaluator
 from monai_ext.workflow.networks import is_stock
@@ -114,7 +114,7 @@ def _with_model(run: Run, plan: StoredPlan, options: dict[str, Any]) -> dict[str
         section = "validate#" if run.mode == "evaluate" else ""
         members += [build_member(run.model, n, run.device, section) for n in range(1, len(run.model.plans))]
         changes["prepare_batch"] = ModelInferer.prepare_batch
-    inferer = ModelInferer(members, options.get("postprocessing"))
+    inferer = ModelInferer(members, options.get("postprocessing"), is_scored=run.mode != "inference")
     if inferer.preprocessing is not given:
         dataset.transform = inferer.preprocessing
     _check_stock_savers(run, inferer.postprocessing)

@@ -8,7 +8,7 @@ from monai_ext.data.fingerprints import fingerprint
 from monai_ext.engines.parts import SCHEDULE_LENGTHS
 from monai_ext.models.config import Config
 from monai_ext.models.plan import StoredPlan
-from monai_ext.models.recipes import describe
+from monai_ext.models.stored_parts import describe
 from monai_ext.workflow.run import Run
 from monai_ext.workflow.schema import FIXED
 

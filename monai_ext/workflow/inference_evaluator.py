@@ -13,7 +13,7 @@ from monai_ext.data.fetch import BatchFetcher
 from monai_ext.data.sampler import RankBatch
 from monai_ext.engines import SupervisedEvaluatorMGPU
 from monai_ext.errors import DataError
-from monai_ext.workflow.faults import fault_of
+from monai_ext.workflow.input_faults import fault_of
 from monai_ext.workflow.outputs import Outputs
 
 

@@ -19,10 +19,10 @@ from monai_ext.io.raster import RASTER_SUFFIXES, Source, is_raster, list_rasters
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import safe_name
 from monai_ext.utils.work import map_shared
-from monai_ext.workflow.faults import NO_MEMORY, fault_of
-from monai_ext.workflow.journal import Origin, SavedOutputs
+from monai_ext.workflow.input_faults import NO_MEMORY, fault_of
 from monai_ext.workflow.outputs import Outputs
 from monai_ext.workflow.run import Run
+from monai_ext.workflow.saved_outputs import Origin, SavedOutputs
 
 logger = logging.getLogger(__name__)
 

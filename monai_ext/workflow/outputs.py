@@ -19,9 +19,9 @@ from monai_ext.errors import DataError, abbreviate
 from monai_ext.handlers.savers import set_aside
 from monai_ext.utils.files import PathLike, remove_partial_versions, write_csv, write_error
 from monai_ext.utils.locking import locked
-from monai_ext.workflow.faults import NO_MEMORY
-from monai_ext.workflow.journal import Origin, Row, SavedOutputs
+from monai_ext.workflow.input_faults import NO_MEMORY
 from monai_ext.workflow.run import Run
+from monai_ext.workflow.saved_outputs import Origin, Row, SavedOutputs
 
 _PATIENCE_SECONDS = 600.0  # another job may be moving or listing very many files
 

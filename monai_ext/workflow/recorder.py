@@ -13,8 +13,8 @@ from ignite.engine import Events
 from monai_ext import __version__
 from monai_ext.errors import DataError
 from monai_ext.models.plan import StoredPlan
-from monai_ext.models.processing import overlays_of
-from monai_ext.models.recipes import as_text
+from monai_ext.models.recorded_transforms import overlays_of
+from monai_ext.models.stored_parts import as_text
 from monai_ext.utils.files import read_json, write_json
 from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.backbones import public_backbone

@@ -22,11 +22,12 @@ from monai_ext.reports.scores import score_sections
 from monai_ext.reports.wording import counted, in_words, name_of, title_of
 from monai_ext.utils.files import read_at, read_json
 from monai_ext.utils.warning_log import LoggedWarning, read_warnings, save_recording
-from monai_ext.workflow.description import plan_facts, setting_facts, title_for
+from monai_ext.workflow.report_facts import plan_facts, setting_facts, title_for
 from monai_ext.workflow.run import Run
 
 _LOSS_POINTS = 400
 _TIME_UNITS = {"h": 3600, "min": 60}
+_REFRESH_SECONDS = 10  # at least, since drawing the charts takes about one
 _SLOW_LOADING = 0.2
 _END_WARNINGS = 50  # shown from each end
 _STAGES = {
@@ -133,7 +134,7 @@ def _time(seconds: dict[str, float]) -> Iterator[str]:
 
 
 class ReportWriter:
-    """Writes `report.html` after each evaluation. Attach it after the handlers whose files it shows.
+    """Writes `report.html` after validations, and at the end. Attach it after the handlers whose files it shows.
 
     Args:
         run: the bundle's run.
@@ -153,7 +154,7 @@ class ReportWriter:
         self.kind = kind
         self._score_files: list[tuple[int, int, int]] = []
         self._score_parts: list[str] = []
-        self._shown_warnings: list[LoggedWarning] | None = None
+        self._written = time.monotonic()
 
     def attach(self, engine: Any) -> None:
         evaluator: Any = self.evaluator or engine
@@ -162,17 +163,18 @@ class ReportWriter:
         if not any(key in group for group in self._groups):
             self._groups.append([key])
         engine.add_event_handler(Events.STARTED, lambda: save_recording(self._logs, engine.state.rank))
-        if engine.state.rank == 0:
-            evaluator.add_event_handler(Events.COMPLETED, self._write)
-            if evaluator is not engine:
-                engine.add_event_handler(Events.COMPLETED, self._add_late_warnings)
+        if engine.state.rank > 0:
+            return
+        if evaluator is not engine:
+            evaluator.add_event_handler(Events.COMPLETED, self._refresh)
+        engine.add_event_handler(Events.COMPLETED | Events.TERMINATE, self._write)
 
     @property
     def _logs(self) -> Path:
         return self.run.output_dir / "logs"
 
-    def _add_late_warnings(self) -> None:
-        if self._shown_warnings is not None and self._shown_warnings != read_warnings(self._logs):
+    def _refresh(self) -> None:
+        if time.monotonic() - self._written >= _REFRESH_SECONDS:
             self._write()
 
     def _write(self) -> None:
@@ -185,6 +187,7 @@ class ReportWriter:
             )
             return
         page.save_page(folder / "report.html", title_for(self.run, self.plan), parts)
+        self._written = time.monotonic()
 
     def _scores(self, folder: Path, units: Mapping[str, str]) -> list[str]:
         """Kept from the last time while the files are, which is after each validation that sets no record."""
@@ -206,7 +209,7 @@ class ReportWriter:
     def _parts(self, folder: Path) -> Iterator[str]:
         examples = _saved(folder / "eval" / "examples.json")
         units = self.run.task.units(self.plan)
-        self._shown_warnings = warnings = read_warnings(self._logs)
+        warnings = read_warnings(self._logs)
         summary = counted(len(warnings), "warning") if warnings else "no warnings"
         yield page.note(f"The run in {folder}, as of {_when(time.time())}, with {summary} from monai_ext.")
         if warnings:

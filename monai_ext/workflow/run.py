@@ -32,7 +32,7 @@ from monai_ext.utils.weights import load_weights
 from monai_ext.workflow import schema
 from monai_ext.workflow.command import Command
 from monai_ext.workflow.idle_settings import check_idle_settings, check_replaced_settings
-from monai_ext.workflow.opening import initial_weights, open_model, open_source
+from monai_ext.workflow.model_choice import initial_weights, open_model, open_source
 from monai_ext.workflow.settings import read_settings, recall_settings
 from monai_ext.workflow.unknown_ids import refuse_unknown_ids
 

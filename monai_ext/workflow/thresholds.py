@@ -18,7 +18,7 @@ from monai_ext.handlers.reading import has_new_best
 from monai_ext.metrics.thresholds import Threshold, ThresholdMetric
 from monai_ext.models.model import Model
 from monai_ext.models.plan import StoredPlan
-from monai_ext.models.processing import steps_of
+from monai_ext.models.recorded_transforms import steps_of
 from monai_ext.utils import settings
 from monai_ext.utils.files import read_json, write_json
 from monai_ext.utils.logs import job_logger

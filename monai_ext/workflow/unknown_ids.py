@@ -7,7 +7,7 @@ import pydoc
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from monai.bundle import ComponentLocator, ConfigComponent, ConfigExpression
+from monai.bundle import ConfigComponent, ConfigExpression
 
 from monai_ext.errors import SettingError
 from monai_ext.utils.arguments import named_arguments, nearest, takes_any_argument
@@ -48,7 +48,7 @@ class _Check:
         self.config = command.config
         self.command = command
         self.declared = declared
-        self.locator = ComponentLocator()
+        self.locator = self.config.parser.locator
 
     def is_read(self, name: str) -> bool:
         """Whether the bundle, MONAI or a part of the config reads an id. One that begins with `_` is a note."""

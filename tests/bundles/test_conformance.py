@@ -124,6 +124,8 @@ def missing_properties(bundle, mode, output):
 def test_the_demo_and_monais_properties(bundle, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setattr("monai_ext.cli.demo._EPOCH_LENGTH", 2)
+    if bundle != "segmentation":  # a fork spares the imports
+        monkeypatch.setattr("subprocess.call", lambda words: launch(1, main, words[3:]).ok().results[0])
     if bundle == bundles.RECIPE:
         train(bundle, TINY[bundle].write(tmp_path / "data"), tmp_path).ok()
         bundles.run(bundle, "evaluate", tmp_path / "data", tmp_path).ok()

@@ -15,7 +15,7 @@ from monai.transforms import Transform
 from PIL import Image
 
 from monai_ext.errors import SettingError, find_ours
-from monai_ext.models.recipes import rebuild
+from monai_ext.models.stored_parts import rebuild
 from monai_ext.tasks.segmentation import Plan
 from tests.bundles.test_stock_parts import METRICS
 from tests.support import bundles, overlays

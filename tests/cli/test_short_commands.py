@@ -49,7 +49,7 @@ def test_a_cross_validation_is_scored_by_fold_or_as_an_ensemble(tmp_path):
         bundles.run("segmentation", "train", data, tmp_path / "cv" / f"fold_{fold}", fold=fold, **SHORT).ok()
     short(tmp_path, "evaluate", "cv", "--split_file", "all").ok()
     assert bundles.scores(tmp_path / "cv")["weights"].count("model.pt") == 2
-    short(tmp_path, "evaluate", "cv").ok()
+    short(tmp_path, "evaluate", "cv", "--device", "cpu").ok()
     assert (tmp_path / "cv" / "summary" / "summary.md").is_file()
 
 

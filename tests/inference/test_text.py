@@ -18,7 +18,7 @@ from monai.bundle import ConfigParser
 from monai_ext import cli
 from monai_ext.errors import SettingError
 from monai_ext.inference import Predictor, export, graphs
-from monai_ext.models.recipes import as_text, rebuild
+from monai_ext.models.stored_parts import as_text, rebuild
 from tests.support import bundles, overlays
 from tests.support.models import STORED, segmenter, untrained_export, write_scan
 

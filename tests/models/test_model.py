@@ -10,8 +10,11 @@ from scipy import ndimage
 
 from monai_ext.errors import ExportError, SettingError
 from monai_ext.inference import Predictor, export
+from monai_ext.models.config import Config
+from monai_ext.tasks import restoration, segmentation
+from monai_ext.workflow.model_choice import open_model
 from tests.support import bundles, overlays
-from tests.support.models import segmenter, write_scan
+from tests.support.models import saved, segmenter, write_scan
 from tests.support.processes import ROOT, launch
 from tests.support.stored import assert_same_prediction
 
@@ -53,12 +56,27 @@ def test_a_postprocessing_that_cannot_be_repeated_is_asked_for(tmp_path):
     run = segmenter(tmp_path / "run", overlays={"postprocessing": [{"_target_": "planned"}, "$lambda item: item"]})
     with pytest.raises(SettingError, match="Give this command that postprocessing too"):
         Predictor(run, "cpu")
+    clip = {"_target_": "monai.transforms.ThresholdIntensityd", "keys": "pred", "threshold": 1, "above": False}
+    plan = restoration.Plan.example()
+    plan.overlays = {"postprocessing": [{"_target_": "planned"}, clip]}
+    with pytest.raises(SettingError, match=r"on values in 0\.\.1"):
+        Predictor(saved(plan, tmp_path / "restoration"), "cpu")
+
+
+def test_a_stored_model_whose_plan_only_names_its_postprocessing_predicts_as_it_did(tmp_path, caplog):
     stored = shutil.copytree(overlays.model_dir("detection"), tmp_path / "detection")
     plan = json.loads((stored / "plan.json").read_text())
     (stored / "plan.json").write_text(json.dumps(plan | {"overlays": {"postprocessing": [LARGEST["_target_"]]}}))
-    with pytest.raises(SettingError, match="KeepLargestConnectedComponentd"):
-        Predictor(stored, "cpu")
-    Predictor(stored, "cpu", overrides={"postprocessing#transforms": [LARGEST]})
+    image = overlays.data("detection") / "images" / "slide_003.png"
+    assert np.array_equal(Predictor(stored, "cpu")(image), Predictor(overlays.model_dir("detection"), "cpu")(image))
+    assert "validated with KeepLargestConnectedComponentd" in caplog.text
+
+
+def test_a_name_that_is_also_a_file_here_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(segmenter(tmp_path / "run") / "models" / "model.pt", tmp_path)
+    with pytest.raises(SettingError, match="Give its whole path"):
+        open_model(segmentation.Plan, Config(), {"model_dir": "run", "weights": "model.pt"}, tmp_path / "out")
 
 
 def test_an_export_that_would_lack_the_postprocessing_is_refused(tmp_path):

@@ -9,7 +9,7 @@ from monai.metrics import PSNRMetric
 from monai_ext.errors import DataError
 from monai_ext.losses import PSNRLoss
 from monai_ext.tasks.restoration import Plan
-from monai_ext.workflow.degrader import Degrader
+from monai_ext.workflow.degradation_setting import Degrader
 from tests.support import bundles
 
 QUICK = {"max_epochs": 1, "epoch_length": 1, "network_args": {"features": 4, "blocks": 0}}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -124,3 +125,9 @@ def other_size(shape: Sequence[int], spacing: Sequence[float], ranges: Mapping[s
     if ranges and _factor(_size(spacing, shape), ranges["size"]) > _ODD_SIZE:
         return f"it covers {sides_text(np.multiply(shape, spacing))} mm, and no training scan was near that size"
     return None
+
+
+def misread_units(plan: Any, path: Path, spacing: Sequence[float], profiles: Sequence[units.Profile]) -> str | None:
+    """Say so if the scan at `path` seems to be in other units than the training data of a model's `plan`."""
+    hows = "; ".join(other_units(spacing, profiles, plan))
+    return f"{path} seems to be in other units than the training data: {hows}. {units.ADVICE}" if hows else None

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from monai.data import MetaTensor
 
-from monai_ext.inference.prediction import TaskPrediction
 from monai_ext.inference.sources import Source
+from monai_ext.inference.task_prediction import TaskPrediction
 from monai_ext.io.raster import read_raster
 from monai_ext.tasks.detection.datasets import as_input
 

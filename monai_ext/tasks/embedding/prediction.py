@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from monai_ext.datasets.identity.identities import NormalizedImages
-from monai_ext.inference.prediction import TaskPrediction
 from monai_ext.inference.sources import Source
+from monai_ext.inference.task_prediction import TaskPrediction
 from monai_ext.io.pixels import to_rgb8
 from monai_ext.tasks.embedding.cases import reader_options
 from monai_ext.tasks.embedding.datasets import as_input

@@ -25,7 +25,7 @@ from monai_ext.tasks.restoration.cache import CachedImage
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils.paths import existing_path
 from monai_ext.utils.work import map_shared
-from monai_ext.workflow.degrader import check_scale
+from monai_ext.workflow.degradation_setting import check_scale
 from monai_ext.workflow.run import Run
 
 _KINDS = {2: "2D image", 3: "volume"}

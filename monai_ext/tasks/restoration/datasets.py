@@ -31,7 +31,7 @@ from monai_ext.tasks.restoration.cases import Pair
 from monai_ext.tasks.restoration.doubts import not_hounsfield
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils.paths import existing_path, safe_name
-from monai_ext.workflow.degrader import interpolated
+from monai_ext.workflow.degradation_setting import interpolated
 from monai_ext.workflow.inputs import CheckedInputs
 from monai_ext.workflow.run import Run
 

@@ -18,7 +18,7 @@ from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.state_dicts import Part, ambiguous, preference, tensors_of
 from monai_ext.utils.weights import read_weights
-from monai_ext.workflow.degrader import check_scale, interpolated
+from monai_ext.workflow.degradation_setting import check_scale, interpolated
 
 Shapes = Mapping[str, Sequence[int]]
 

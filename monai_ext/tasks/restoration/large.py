@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from monai_ext.inferers import AnyChannelsInferer, TiledInferer
-from monai_ext.models.processing import steps_of
+from monai_ext.models.recorded_transforms import steps_of
 from monai_ext.tasks.restoration.alpha import enlarged_alpha
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.tasks.restoration.transforms import RestoreUnitsd, Strips, in_own_units

@@ -21,7 +21,7 @@ from monai_ext.networks import AfterInterpolation, ResidualUpscaler, RRDBNet, SR
 from monai_ext.tasks.restoration.generators import BASICSR, BICUBIC, Bicubic, generator_of
 from monai_ext.utils import settings
 from monai_ext.utils.arguments import check_arguments
-from monai_ext.workflow.degrader import DEGRADATION_OWNERS, HU_PER_UNIT, Degrader, check_scale
+from monai_ext.workflow.degradation_setting import DEGRADATION_OWNERS, HU_PER_UNIT, Degrader, check_scale
 from monai_ext.workflow.networks import build_network
 
 _AIR = -1000.0
@@ -57,6 +57,7 @@ class Plan(StoredPlan):
     inherited = ("scale", "patch_size", "network_name", "network_args")
     shared = ("scale", "hounsfield", "input_range")
     records = ("layout",)
+    is_scored_as_written = False
     owners = StoredPlan.owners | DEGRADATION_OWNERS | {"clean_prob": "degradation", "patch_size": "scale"}
     network_advice = "Make each side of patch_size a multiple of its total stride, and check its scale."
 

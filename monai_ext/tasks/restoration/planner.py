@@ -13,8 +13,8 @@ from monai_ext.tasks.restoration.doubts import are_ct
 from monai_ext.tasks.restoration.generators import BICUBIC, Generator, generator_to_tune
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils import settings
-from monai_ext.workflow.degrader import check_scale, choose_degradation
-from monai_ext.workflow.opening import initial_weights
+from monai_ext.workflow.degradation_setting import check_scale, choose_degradation
+from monai_ext.workflow.model_choice import initial_weights
 
 _INPUT_SIDE = {2: 32, 3: 20}  # of a training patch
 _LEAST_TARGET_SIDE = {2: 64, 3: 0}

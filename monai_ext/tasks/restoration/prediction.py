@@ -9,8 +9,8 @@ import torch
 from monai.data import MetaTensor
 from nibabel.affines import from_matvec
 
-from monai_ext.inference.prediction import TaskPrediction
 from monai_ext.inference.sources import Source
+from monai_ext.inference.task_prediction import TaskPrediction
 from monai_ext.io.appearance import WholeImage, read_color_space, split_alpha
 from monai_ext.io.formats import Image, finite
 from monai_ext.io.geometry import from_ras

@@ -13,7 +13,7 @@ from monai_ext.tasks.restoration.planner import make_plan
 from monai_ext.tasks.restoration.prediction import Prediction
 from monai_ext.tasks.restoration.transforms import ImageSaver
 from monai_ext.utils.settings import integer, number
-from monai_ext.workflow.degrader import FIDELITY_CURVES, FIDELITY_SETTINGS
+from monai_ext.workflow.degradation_setting import FIDELITY_CURVES, FIDELITY_SETTINGS
 from monai_ext.workflow.schema import (
     ALWAYS,
     CACHE_DIR,

@@ -6,7 +6,12 @@ from monai_ext.tasks.segmentation.prediction.inferer import LabelMapInferer
 from monai_ext.tasks.segmentation.prediction.label_maps import RestoreLabelMapd, SaveLabelMapd
 from monai_ext.tasks.segmentation.task import TASK
 from monai_ext.tasks.segmentation.training.pacing import fit_epoch_length
-from monai_ext.tasks.segmentation.training.parts import PlannedPatchd, device_transforms, make_augmentation, over_heads
+from monai_ext.tasks.segmentation.training.planned_parts import (
+    PlannedPatchd,
+    device_transforms,
+    make_augmentation,
+    over_heads,
+)
 from monai_ext.tasks.segmentation.training.robustness import DegradedCases, RobustnessSaver, training_degradation
 from monai_ext.volumes.augmentation import RandAugmentd
 from monai_ext.volumes.patches import RandPatchd

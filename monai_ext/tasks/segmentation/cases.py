@@ -11,13 +11,13 @@ from monai_ext.cases.names import words
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.scans.check import check_cases
 from monai_ext.cases.scans.naming import assign_values
+from monai_ext.cases.scans.outliers import misread_units
 from monai_ext.cases.scans.statistics import CaseStatistics, cached_statistics
 from monai_ext.cases.selection import Selection
 from monai_ext.cases.table import Case
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.label_files import label_ending
 from monai_ext.tasks.segmentation.plan import Plan
-from monai_ext.tasks.segmentation.prediction.inputs import misread_units
 from monai_ext.workflow.run import Run
 
 
@@ -53,7 +53,7 @@ class LabeledScans:
         declared = table.labels.as_dict() if table.labels is not None else {}
         self.has_guessed_channels = table.is_listed and table.has_named_files
         if self.has_guessed_channels and plan is not None and plan.channels[0] == "channel_0":
-            table.channels = None  # the model began without their names
+            table.channels = None  # the model knows them only by their numbers
             table.has_named_files = False
         keeps_overlaps = run.settings.get("keep_overlaps", False)
         if plan is not None and not is_training:

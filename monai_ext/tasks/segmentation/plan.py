@@ -24,7 +24,7 @@ from monai_ext.models.plan import StoredPlan
 from monai_ext.networks import ResidualUNet
 from monai_ext.optimizers import ConvMuon
 from monai_ext.regions import Regions
-from monai_ext.tasks.segmentation.facts import SHORT_NAMES, plan_facts
+from monai_ext.tasks.segmentation.plan_wording import SHORT_NAMES, plan_facts
 from monai_ext.tasks.segmentation.prediction.decoding import Decoder
 from monai_ext.utils import settings
 from monai_ext.utils.arguments import check_arguments

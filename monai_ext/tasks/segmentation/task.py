@@ -7,9 +7,9 @@ from monai_ext.reports.wording import PIXEL_UNITS, UNITS
 from monai_ext.tasks.segmentation.cases import LabeledScans
 from monai_ext.tasks.segmentation.datasets import PreprocessedCases
 from monai_ext.tasks.segmentation.examples import LabelExamples
-from monai_ext.tasks.segmentation.export.graph import Export
-from monai_ext.tasks.segmentation.facts import plan_facts
+from monai_ext.tasks.segmentation.export.task_export import Export
 from monai_ext.tasks.segmentation.plan import RECIPES, Plan
+from monai_ext.tasks.segmentation.plan_wording import plan_facts
 from monai_ext.tasks.segmentation.planning.planner import make_plan
 from monai_ext.tasks.segmentation.prediction.inputs import UnlabeledScans
 from monai_ext.tasks.segmentation.prediction.label_maps import LabelMapSaver

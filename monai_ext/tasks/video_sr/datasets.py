@@ -17,7 +17,7 @@ from monai_ext.io.pixels import as_saved
 from monai_ext.tasks.video_sr.cases import CleanClips
 from monai_ext.tasks.video_sr.plan import Plan
 from monai_ext.utils.logs import job_logger
-from monai_ext.workflow.degrader import interpolated
+from monai_ext.workflow.degradation_setting import interpolated
 from monai_ext.workflow.run import Run
 
 

@@ -25,7 +25,7 @@ from monai_ext.tasks.video_sr.staging import DEFAULT_CRF, StagedVideo
 from monai_ext.utils import settings
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import existing_path
-from monai_ext.workflow.faults import fault_of
+from monai_ext.workflow.input_faults import fault_of
 from monai_ext.workflow.inputs import announce_left_out, finish_inference
 from monai_ext.workflow.outputs import Outputs
 from monai_ext.workflow.run import Run

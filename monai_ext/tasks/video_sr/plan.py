@@ -13,7 +13,7 @@ from monai_ext.io.depth import FULL_WHITE, WHITES
 from monai_ext.models.plan import StoredPlan, channel_names
 from monai_ext.networks import FrameFusion
 from monai_ext.utils import settings
-from monai_ext.workflow.degrader import DEGRADATION_OWNERS, Degrader, check_scale
+from monai_ext.workflow.degradation_setting import DEGRADATION_OWNERS, Degrader, check_scale
 from monai_ext.workflow.networks import build_network
 
 DEFAULT_FRAMES = 5

@@ -10,7 +10,7 @@ from monai_ext.errors import SettingError
 from monai_ext.models.fine_tuning import inherited_white
 from monai_ext.tasks.video_sr.cases import CleanClips
 from monai_ext.tasks.video_sr.plan import DEFAULT_FRAMES, Plan
-from monai_ext.workflow.degrader import check_scale, choose_degradation
+from monai_ext.workflow.degradation_setting import check_scale, choose_degradation
 
 _INPUT_SIDE = 32  # of a training patch
 _DEFAULTS = {"frames": DEFAULT_FRAMES, "padding": "new_info", "border_mode": False, "network_args": {}}

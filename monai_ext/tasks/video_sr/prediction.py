@@ -8,8 +8,8 @@ from monai.data import MetaTensor
 from monai_ext.cases.layouts.clips import Clip, find_clips
 from monai_ext.datasets.video.clips import FrameCache
 from monai_ext.errors import DataError, abbreviate
-from monai_ext.inference.prediction import TaskPrediction
 from monai_ext.inference.sources import Source
+from monai_ext.inference.task_prediction import TaskPrediction
 from monai_ext.io.formats import read_image
 from monai_ext.io.pixels import is_scaled, peak_of, to_type
 from monai_ext.io.video import open_video

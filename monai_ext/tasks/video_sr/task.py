@@ -15,7 +15,7 @@ from monai_ext.tasks.video_sr.prediction import Prediction
 from monai_ext.tasks.video_sr.staging import DEFAULT_CRF
 from monai_ext.tasks.video_sr.transforms import FrameSaver
 from monai_ext.utils.settings import choice, flag, number
-from monai_ext.workflow.degrader import FIDELITY_CURVES, FIDELITY_SETTINGS
+from monai_ext.workflow.degradation_setting import FIDELITY_CURVES, FIDELITY_SETTINGS
 from monai_ext.workflow.schema import (
     ALWAYS,
     FIXED,

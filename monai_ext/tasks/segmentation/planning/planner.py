@@ -136,6 +136,10 @@ def _outline(scans: LabeledScans, chosen: Mapping[str, Any], augmentation: str) 
             raise SettingError("init_weights are of a 3D network, and the cases are 2D images. Leave them out.")
         if not (is_picture or np.ndim(run.settings["patch_size"])):
             flat_axis = source.flat_axis
+    if augmentation == "loader":
+        if is_picture:
+            raise SettingError("Augmentation in the loader, as in long.json, is for volumes. Use train.json alone.")
+        flat_axis = None
     if run.settings["patch_size"] and patch is not None:
         _check_patch(
             [1 if axis == flat_axis else side for axis, side in enumerate(patch)], data.shapes_at(spacing), spacing
@@ -269,7 +273,11 @@ def _continued(saved: Plan, scans: LabeledScans, chosen: Mapping[str, Any]) -> P
 
 
 def make_plan(
-    scans: LabeledScans, recipe: str | None = None, augmentation: str = "device", patch_voxels: float = math.inf
+    scans: LabeledScans,
+    recipe: str | None = None,
+    augmentation: str = "device",
+    patch_voxels: float = math.inf,
+    optimizer_kind: str | None = None,
 ) -> Plan:
     """Plan what is not given for the training cases, the device and the time. A stored run keeps its plan.
 
@@ -278,6 +286,7 @@ def make_plan(
         recipe: that of a new run, unless the setting names one.
         augmentation: the plan's field of that name.
         patch_voxels: the most in a planned patch.
+        optimizer_kind: in place of the recipe's.
     """
     run = scans.run
     saved = scans.saved_plan
@@ -289,6 +298,7 @@ def make_plan(
     chosen = _choices(scans)
     chosen["recipe"] = chosen["recipe"] or recipe
     plan = _new_plan(scans, chosen, augmentation, patch_voxels) if saved is None else _continued(saved, scans, chosen)
+    plan = dataclasses.replace(plan, optimizer_kind=optimizer_kind or plan.optimizer_kind)
     # DynUNet passes its heads' outputs through one list, which DataParallel's replicas would share.
     if plan.network_args.get("deep_supervision") and len(run.devices) > 1:
         raise SettingError("Deep supervision does not work with DataParallel. Use torchrun, with one device each.")

@@ -17,7 +17,7 @@ from monai.inferers import Inferer, SlidingWindowInferer, SlidingWindowInfererAd
 from monai_ext.degradation.batches import upload
 from monai_ext.inferers.slabs import Column, Windows
 from monai_ext.metrics.overlap import plain_tensor
-from monai_ext.models.processing import steps_of
+from monai_ext.models.recorded_transforms import steps_of
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.prediction.decoding import Reader, Taps, decode, interpolated
 from monai_ext.tasks.segmentation.prediction.label_maps import RestoreLabelMapd

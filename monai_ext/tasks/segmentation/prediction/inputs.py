@@ -14,7 +14,7 @@ from monai_ext.cases.layouts.scans import find_inputs, single_images
 from monai_ext.cases.manifests import read_list
 from monai_ext.cases.names import missing_channel, split_channel, words
 from monai_ext.cases.scans import units
-from monai_ext.cases.scans.outliers import other_size, other_units
+from monai_ext.cases.scans.outliers import misread_units, other_size
 from monai_ext.cases.scans.reading import read_scan
 from monai_ext.cases.table import Case
 from monai_ext.errors import DataError, abbreviate
@@ -71,12 +71,6 @@ def check_channel_order(plan: Plan, paths: Sequence[Path]) -> None:
     if is_misplaced or in_other_order(paths, plan.channels) or (not any(places) and numbers != sorted(numbers)):
         files = ", ".join(path.name for path in paths)
         raise DataError(f"{files} name the channels {plan.channels} in another order. Put them in the model's order.")
-
-
-def misread_units(plan: Plan, path: Path, spacing: Sequence[float], profiles: Sequence[units.Profile]) -> str | None:
-    """Say so if the scan at `path` seems to be in other units than the model's training data."""
-    hows = "; ".join(other_units(spacing, profiles, plan))
-    return f"{path} seems to be in other units than the training data: {hows}. {units.ADVICE}" if hows else None
 
 
 def check_scan(

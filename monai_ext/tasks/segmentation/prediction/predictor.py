@@ -10,8 +10,8 @@ import torch
 from monai.data import MetaTensor
 
 from monai_ext.cases.scans.reading import read_scan
-from monai_ext.inference.prediction import TaskPrediction
 from monai_ext.inference.sources import Source
+from monai_ext.inference.task_prediction import TaskPrediction
 from monai_ext.io.geometry import Grid, Volume, to_ras
 from monai_ext.io.planes import as_volume, is_plane
 from monai_ext.metrics.overlap import plain_tensor

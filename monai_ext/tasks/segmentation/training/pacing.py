@@ -25,7 +25,7 @@ from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.planning.recipes import FULL_EPOCH_LENGTH
 from monai_ext.tasks.segmentation.planning.trials import seconds_per_call, undisturbed
 from monai_ext.tasks.segmentation.prediction.label_maps import RestoreLabelMapd
-from monai_ext.tasks.segmentation.training.parts import check_activation, over_heads
+from monai_ext.tasks.segmentation.training.planned_parts import check_activation, over_heads
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.memory import GB, host_bytes
 from monai_ext.workflow.run import Run

@@ -13,8 +13,8 @@ from monai_ext.engines.parallel import to_channels_last
 from monai_ext.engines.precision import Precision
 from monai_ext.errors import SettingError
 from monai_ext.inference.sources import Source
+from monai_ext.models.inferer import ModelInferer, build_member
 from monai_ext.models.model import Model
-from monai_ext.models.predicting import ModelInferer, build_member
 
 
 class TaskPrediction:

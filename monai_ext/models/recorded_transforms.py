@@ -10,7 +10,8 @@ from monai.transforms import Compose, Invertd, MapTransform, Transform
 from monai_ext.errors import SettingError
 from monai_ext.models.config import Config
 from monai_ext.models.plan import StoredPlan
-from monai_ext.models.recipes import PLANNED, class_name, rebuild, single_steps
+from monai_ext.models.stored_parts import PLANNED, class_name, describe, rebuild, single_steps
+from monai_ext.utils.logs import job_logger
 
 _GEOMETRIC = ("monai.transforms.spatial.", "monai.transforms.croppad.")
 
@@ -58,16 +59,26 @@ def preprocessing_for(plan: StoredPlan, given: Any) -> Any:
     return given
 
 
-def _with_recorded_steps(plan: StoredPlan, given: Any, preprocessing: Any) -> Any:
+def _with_recorded_steps(plan: StoredPlan, given: Any, preprocessing: Any, is_scored: bool) -> Any:
     """The `given` postprocessing, with the recorded steps of other classes around the bundle's own step."""
     steps = list(steps_of(given))
     present = {type(step).__name__ for step in steps}
+    if lacking := [name for name in plan.overlays.get("unknown_postprocessing", ()) if name not in present]:
+        job_logger.warning(
+            "The model was validated with %s, whose arguments its plan lacks. To repeat that, add it to the postprocessing.",
+            ", ".join(lacking),
+        )
     recorded = [step for step in plan.overlays.get("postprocessing", ()) if class_name(step) not in present]
     if "function" in present:  # an expression has no class by which to tell that it is given again
         recorded = [step for step in recorded if isinstance(step, dict)]
     if not own_steps(recorded):
         return given
     count = next((number for number, step in enumerate(recorded) if _is_planned(step)), len(recorded))
+    if own_steps(recorded[count:]) and not (is_scored or plan.is_scored_as_written):
+        raise SettingError(
+            f"The model was validated with {describe(own_steps(recorded[count:]))} on values in 0..1, and results have "
+            "their inputs' units. Add that to this command's postprocessing, with its numbers in those units."
+        )
     before = _rebuilt("postprocessing", recorded[:count])
     after = _rebuilt("postprocessing", own_steps(recorded[count:]))
     for step in before + after:
@@ -78,9 +89,12 @@ def _with_recorded_steps(plan: StoredPlan, given: Any, preprocessing: Any) -> An
     return Compose([*before, *steps[:end], *after, *steps[end:]])
 
 
-def postprocessing_for(plan: StoredPlan, given: Any, preprocessing: Any) -> Any:
-    """The `given` transforms, with those that the model was validated with. They must put predictions in place."""
-    postprocessing = _with_recorded_steps(plan, given, preprocessing)
+def postprocessing_for(plan: StoredPlan, given: Any, preprocessing: Any, is_scored: bool) -> Any:
+    """The `given` transforms, with those that the model was validated with. They must put predictions in place.
+
+    A prediction that `is_scored` has its label beside it.
+    """
+    postprocessing = _with_recorded_steps(plan, given, preprocessing, is_scored)
     moving = [step for step in steps_of(preprocessing) if step.__module__.startswith(_GEOMETRIC)]
     has_axes = plan.network_io()["outputs"][1]
     if moving and has_axes and not any(isinstance(step, Invertd) for step in steps_of(postprocessing)):

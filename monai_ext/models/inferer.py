@@ -11,7 +11,7 @@ from monai.inferers import Inferer, SimpleInferer
 from monai_ext.engines.parallel import place
 from monai_ext.models.model import Model
 from monai_ext.models.network_io import keep_first_output
-from monai_ext.models.processing import postprocessing_for, preprocessing_for
+from monai_ext.models.recorded_transforms import postprocessing_for, preprocessing_for
 
 
 class Member(NamedTuple):
@@ -51,18 +51,19 @@ class ModelInferer(Inferer):
     Args:
         members: one, or those of an ensemble. They have the parts that their config gives.
         postprocessing: the config's.
+        is_scored: the items have labels.
 
     Attributes:
         preprocessing: to run on each item; None if there is nothing to do.
         postprocessing: to run on each prediction.
     """
 
-    def __init__(self, members: Sequence[Member], postprocessing: Any) -> None:
+    def __init__(self, members: Sequence[Member], postprocessing: Any, is_scored: bool = False) -> None:
         self.members = [member._replace(inferer=member.inferer or SimpleInferer()) for member in members]
         first = self.members[0]
         transforms = [preprocessing_for(member.plan, member.preprocessing) for member in members]
         self.preprocessing = _EachPreprocessing(transforms) if members[1:] else transforms[0]
-        self.postprocessing = postprocessing_for(first.plan, postprocessing, transforms[0])
+        self.postprocessing = postprocessing_for(first.plan, postprocessing, transforms[0], is_scored)
         if expect := getattr(first.inferer, "expect_postprocessing", None):
             expect(self.postprocessing)
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from monai_ext.errors import SettingError
 from monai_ext.models.config import Config
 from monai_ext.models.files import BEST_WEIGHTS, find_weights, has_plan, model_folders, read_plan
 from monai_ext.models.model import Model
@@ -20,6 +21,12 @@ def open_model(kind: type[StoredPlan], config: Config, settings: Mapping[str, An
     """
     given = settings.get("model_dirs") or settings.get("model_dir")
     weights = Path(str(settings.get("weights") or BEST_WEIGHTS)).expanduser()
+    if given and settings.get("weights") and len(weights.parts) == 1 and weights.is_file():
+        own = find_weights(given, weights)[0]
+        if own.is_file() and not own.samefile(weights):
+            raise SettingError(
+                f"weights may mean {weights.absolute()} or {own}. Give its whole path, or work elsewhere."
+            )
     is_a_name = len(weights.parts) == 1 and not weights.exists() and (given or model_folders(output_dir))
     if is_a_name or not settings.get("weights"):
         return Model(find_weights(given or output_dir, weights), kind, config, settings)

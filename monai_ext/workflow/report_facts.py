@@ -10,7 +10,7 @@ from typing import Any
 from monai_ext.errors import DataError
 from monai_ext.io.geometry import sides_text
 from monai_ext.models.plan import StoredPlan
-from monai_ext.models.recipes import describe
+from monai_ext.models.stored_parts import describe
 from monai_ext.reports.page import Noted
 from monai_ext.reports.wording import in_words, title_of
 from monai_ext.utils.files import read_json

@@ -17,8 +17,8 @@ from monai_ext.inference.layers import check_input
 from monai_ext.inference.task_export import TaskExport, blotches, entry, write_blotches
 from monai_ext.io.geometry import Grid, sides_text
 from monai_ext.io.volumes import write_volume
-from monai_ext.models.processing import own_steps
-from monai_ext.models.recipes import describe
+from monai_ext.models.recorded_transforms import own_steps
+from monai_ext.models.stored_parts import describe
 from monai_ext.tasks.segmentation.export.config import stock_config
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.logs import job_logger
