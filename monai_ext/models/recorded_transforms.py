@@ -65,7 +65,7 @@ def _with_recorded_steps(plan: StoredPlan, given: Any, preprocessing: Any, is_sc
     present = {type(step).__name__ for step in steps}
     if lacking := [name for name in plan.overlays.get("unknown_postprocessing", ()) if name not in present]:
         job_logger.warning(
-            "The model was validated with %s, whose arguments its plan lacks. To repeat that, add it to the postprocessing.",
+            "The model was validated with %s, whose arguments its plan lacks. Add that to the postprocessing.",
             ", ".join(lacking),
         )
     recorded = [step for step in plan.overlays.get("postprocessing", ()) if class_name(step) not in present]
