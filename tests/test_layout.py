@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "engines": {"data"},
     "reports": {"metrics"},
     "workflow": PARTS - {"cli", "diagnostics", "evaluation", "inference", "tasks"},
-    "evaluation": {"cases", "datasets", "handlers", "io", "metrics", "reports", "workflow"},
+    "evaluation": {"models", "cases", "datasets", "handlers", "io", "metrics", "reports", "workflow"},
     "inference": PARTS - {"cli", "diagnostics", "tasks"},
     "diagnostics": {"data", "engines", "losses"},
     "tasks": PARTS - {"cli", "diagnostics", "evaluation"},

@@ -27,8 +27,7 @@ def _summarize(folds: list[Path], arguments: argparse.Namespace) -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from monai_ext.evaluation.provenance import read_settings
-    from monai_ext.models.files import find_weights
+    from monai_ext.models.files import find_weights, read_record, read_settings
 
     task, paths = model_settings(arguments)
     runs = [weights.absolute().parent.parent for weights in find_weights(arguments.model)]
@@ -36,8 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
     if runs[1:] and arguments.data is None and not is_split:
         return _summarize(runs, arguments)
     data = arguments.data or read_settings(runs[0]).get("dataset_dir")
-    if data is None:
-        raise SettingError(f"{arguments.model} does not say which data it was trained on. Give the DATA to score.")
+    has_start = "working_dir" in read_record(runs[0] / "run.json")
+    if not (arguments.data or (data and (has_start or Path(data).is_absolute()))):
+        raise SettingError(f"{arguments.model} does not say where the data that it was trained on lies. Give the DATA.")
     output = arguments.output_dir
     if output is None and not (runs[0] / "run.json").is_file():
         raise SettingError(f"{arguments.model} is no run that could take the scores. Give a folder as --output_dir.")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from monai_ext.errors import SettingError
 from monai_ext.utils.launcher import is_torchrun
 
 
@@ -33,6 +35,19 @@ def model_settings(arguments: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     return task_of(find_weights(model)[0]), {"weights" if model.is_file() else "model_dir": model}
 
 
+def _refuse_ids_of_training(overlays: Sequence[Path]) -> None:
+    """MONAI would stop at them with a bare KeyError."""
+    from monai.bundle import ConfigParser
+
+    for path in overlays:
+        for name in ConfigParser.load_config_file(path):
+            if re.match(r"\+?(train|validate)(#|::)", name):
+                raise SettingError(
+                    f"{path} sets {name}, which inference lacks. Leave it out: the plan has what the model was "
+                    "validated with. Inference's own ids are preprocessing and postprocessing."
+                )
+
+
 def run_bundle(name: str | None, task: str, mode: str, paths: Mapping[str, Any], arguments: argparse.Namespace) -> int:
     """Run a `mode` of the bundle with this `name`, or of the `task`'s, with some `paths` and the command's flags."""
     import fire
@@ -41,6 +56,8 @@ def run_bundle(name: str | None, task: str, mode: str, paths: Mapping[str, Any],
     from monai_ext.evaluation.launching import Bundle, verbatim
 
     bundle = Bundle.find(name, task, arguments.overlay)
+    if mode == "inference":
+        _refuse_ids_of_training(bundle.overlays)
     files = json.dumps(list(map(str, [*Bundle(bundle.folder).files(mode), *bundle.overlays])), ensure_ascii=False)
     flags = [f"--{setting}={verbatim(path)}" for setting, path in paths.items()]
     warnings.filterwarnings("ignore", "parsing config_file")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from monai_ext.evaluation.provenance import read_record, read_settings
+from monai_ext.models.files import read_record, read_settings
 
 _LENGTH = ("epoch_length", "batch_size")
 _SIZES = ("recipe", "spacing", "patch_size", "network_name", "network_args", "max_epochs")

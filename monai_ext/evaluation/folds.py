@@ -16,7 +16,7 @@ from monai_ext.errors import DataError, ResumeError, SettingError
 from monai_ext.evaluation.fold_sizes import first_begun, settings_like
 from monai_ext.evaluation.last_weights import is_finished
 from monai_ext.evaluation.launching import Bundle, verbatim
-from monai_ext.evaluation.provenance import read_record
+from monai_ext.models.files import read_record
 from monai_ext.utils.files import read_json
 from monai_ext.utils.locking import locked
 from monai_ext.utils.paths import locate

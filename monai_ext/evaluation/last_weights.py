@@ -15,8 +15,9 @@ from monai_ext import __version__
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.evaluation.data_stamp import data_stamp
 from monai_ext.evaluation.launching import Bundle, verbatim
-from monai_ext.evaluation.provenance import LAST_WEIGHTS, Model, read_record, read_settings
+from monai_ext.evaluation.provenance import LAST_WEIGHTS, Model
 from monai_ext.evaluation.results import Results, read_results
+from monai_ext.models.files import read_record, read_settings
 from monai_ext.utils.files import atomic_write, write_json
 from monai_ext.utils.weights import load_file
 from monai_ext.workflow.model_choice import initial_weights

@@ -7,29 +7,12 @@ import csv
 import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from monai_ext.errors import DataError, abbreviate
-from monai_ext.utils.files import read_json, read_text
+from monai_ext.models.files import BEST_WEIGHTS, read_record, read_settings
+from monai_ext.utils.files import read_text
 
-BEST_WEIGHTS = "model.pt"
 LAST_WEIGHTS = "model_final.pt"
-
-
-def read_record(path: Path) -> dict[str, Any]:
-    """A JSON file's dictionary; empty if there is no such file."""
-    content = read_json(path) if path.is_file() else {}
-    if not isinstance(content, dict):
-        raise DataError(f"{path} must hold a dictionary. Restore the file.")
-    return content
-
-
-def read_settings(run: Path) -> dict[str, Any]:
-    """The settings that the `run.json` in this folder records; empty if there is none."""
-    settings = read_record(run / "run.json").get("settings", {})
-    if not isinstance(settings, dict):
-        raise DataError(f"{run / 'run.json'} must have a dictionary as its settings. Restore the file.")
-    return settings
 
 
 def locate_weights(listed: str, output_dir: Path) -> list[Path]:

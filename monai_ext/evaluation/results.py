@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from monai_ext.errors import DataError, abbreviate
-from monai_ext.evaluation.provenance import Model, locate_weights, read_record
+from monai_ext.evaluation.provenance import Model, locate_weights
 from monai_ext.handlers.savers import set_aside
 from monai_ext.io.spreadsheets import column_key, read_table
 from monai_ext.metrics.base import mean_of_known
 from monai_ext.metrics.fidelity import MAX_PSNR
 from monai_ext.metrics.overlap import MISS_COUNTS
 from monai_ext.migrations import migrate_scores
+from monai_ext.models.files import read_record
 from monai_ext.reports.cases import CaseColumns
 from monai_ext.utils.files import read_text, write_text
 from monai_ext.utils.locking import locked

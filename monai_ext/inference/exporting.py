@@ -55,6 +55,7 @@ def _version(package: str) -> str:
 def _metadata(task: TaskExport) -> dict[str, Any]:
     metadata = read_json(task.bundle / "configs" / "metadata.json")
     (image, pred) = task.formats()
+    metadata.setdefault("task", task.plan.task)
     return metadata | {
         "version": "1.0.0",
         "changelog": {"1.0.0": f"Exported by monai_ext {__version__}."},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from monai_ext.utils.files import PathLike, read_json
 
 BEST_WEIGHTS = "model.pt"
 PLAN_FILE = "plan.json"
+_PATH_SETTINGS = ("_dir", "_file", "_root", "_weights", "pairs")  # by the ends of their names
 
 
 def has_plan(folder: Path) -> bool:
@@ -77,3 +79,27 @@ def find_weights(models: Any, name: PathLike = BEST_WEIGHTS) -> list[Path]:
 def task_of(weights: Path) -> str:
     """The task in the plan beside some weights. Without a plan it is restoration, which can do without one."""
     return read_plan(weights.parent)["task"] if has_plan(weights.parent) else "restoration"
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """A JSON file's dictionary; empty if there is no such file."""
+    content = read_json(path) if path.is_file() else {}
+    if not isinstance(content, dict):
+        raise DataError(f"{path} must hold a dictionary. Restore the file.")
+    return content
+
+
+def read_settings(run: Path) -> dict[str, Any]:
+    """The settings that the `run.json` in this folder records; empty if there is none.
+
+    A relative path among them is made absolute if the run was started in another folder than this process.
+    """
+    record = read_record(run / "run.json")
+    settings = record.get("settings", {})
+    if not isinstance(settings, dict):
+        raise DataError(f"{run / 'run.json'} must have a dictionary as its settings. Restore the file.")
+    start = Path(str(record.get("working_dir", Path.cwd())))
+    for name, value in settings.items() if start != Path.cwd() else ():
+        if name.endswith(_PATH_SETTINGS) and isinstance(value, str) and os.path.exists(start / value):
+            settings[name] = str(start / value)
+    return settings

@@ -157,10 +157,11 @@ class StoredPlan:
         return rebuild("network_def", self.overlays["network_def"], nn.Module)
 
     def adopt_network(self, source: StoredPlan) -> None:
-        """Take the recorded `network_def` of another plan, with as many outputs as this one has."""
+        """Take the recorded `network_def` of another plan, with as many inputs and outputs as this one has."""
         recipe = source.overlays["network_def"]
-        if isinstance(recipe, dict) and recipe.get("out_channels") == len(source.class_names()):
-            recipe = recipe | {"out_channels": len(self.class_names())}
+        for argument, side in (("in_channels", "inputs"), ("out_channels", "outputs")):
+            if isinstance(recipe, dict) and recipe.get(argument) == len(source.network_io()[side][0]):
+                recipe = recipe | {argument: len(self.network_io()[side][0])}
         self.overlays = {"network_def": recipe}
 
     def check_network(self, network: nn.Module) -> nn.Module:

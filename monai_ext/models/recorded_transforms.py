@@ -52,6 +52,11 @@ def _rebuilt(name: str, recipes: Any) -> list[Any]:
     return steps
 
 
+def _without_empty_label(sample: dict[str, Any]) -> dict[str, Any]:
+    """In inference an evaluator gives the label as None, which a transform would not pass over."""
+    return {key: value for key, value in sample.items() if key != "label" or value is not None}
+
+
 def preprocessing_for(plan: StoredPlan, given: Any) -> Any:
     """The `given` transforms or, if there are none, those that the model was validated with."""
     if "preprocessing" in plan.overlays and not steps_of(given):
@@ -86,7 +91,9 @@ def _with_recorded_steps(plan: StoredPlan, given: Any, preprocessing: Any, is_sc
             step.transform = preprocessing  # it can undo only the very transforms that have run
     ends = [number + 1 for number, step in enumerate(steps) if step.__module__.startswith("monai_ext.tasks.")]
     end = max(ends, default=0)
-    return Compose([*before, *steps[:end], *after, *steps[end:]])
+    if before:
+        before.insert(0, _without_empty_label)
+    return Compose([*before, *steps[:end], _without_empty_label, *after, *steps[end:]])
 
 
 def postprocessing_for(plan: StoredPlan, given: Any, preprocessing: Any, is_scored: bool) -> Any:

@@ -88,7 +88,7 @@ def rebuild(name: str, recipe: Any, allowed: type) -> Any:
         return recipe
     if isinstance(dtype := vars(torch).get(str(recipe).removeprefix("$torch.")), torch.dtype):
         return dtype
-    advice = f"Give this command that {name} too."
+    advice = f"Give this command that {name} too, under that id in an overlay."
     if isinstance(recipe, dict):
         arguments = {key: rebuild(name, value, allowed) for key, value in recipe.items() if key != "_target_"}
         if "_target_" not in recipe:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import importlib.metadata
+import os
 import platform
 import sys
 from typing import Any
@@ -84,6 +85,7 @@ class RunRecorder:
         self._warn_of_other_software(versions)
         record = {
             "settings": run.settings,
+            "working_dir": os.getcwd(),
             "parts": describe_parts(run.config),
             "processes": run.world.size,
             "devices": [str(device) for device in run.devices],

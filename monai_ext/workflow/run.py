@@ -18,13 +18,13 @@ from monai_ext.cases.table import Table
 from monai_ext.engines.checkpoint import CheckpointFolder
 from monai_ext.engines.precision import Precision
 from monai_ext.errors import DataError, ResumeError, SettingError
-from monai_ext.models.files import PLAN_FILE, has_plan, model_folders
+from monai_ext.models.files import PLAN_FILE, has_plan, model_folders, read_record, read_settings
 from monai_ext.models.fine_tuning import start_from
 from monai_ext.models.model import Model
 from monai_ext.models.plan import PlanType
 from monai_ext.runtime import DEFAULT_TIMEOUT, Runtime
 from monai_ext.utils import failures, warning_log
-from monai_ext.utils.files import read_json, remove_partial_files
+from monai_ext.utils.files import remove_partial_files
 from monai_ext.utils.locking import locked
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.settings import choice, literal
@@ -33,7 +33,7 @@ from monai_ext.workflow import schema
 from monai_ext.workflow.command import Command
 from monai_ext.workflow.idle_settings import check_idle_settings, check_replaced_settings
 from monai_ext.workflow.model_choice import initial_weights, open_model, open_source
-from monai_ext.workflow.settings import read_settings, recall_settings
+from monai_ext.workflow.settings import recall_settings, settings_in_force
 from monai_ext.workflow.unknown_ids import refuse_unknown_ids
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -59,14 +59,6 @@ def from_settings(function: Function) -> Function:
         return function(*args, **kwargs, **{name: settings[name] for name in left_out})
 
     return call  # type: ignore[return-value]
-
-
-def _record(path: Path) -> dict[str, Any]:
-    """A JSON file's dictionary; empty if the file is missing or damaged, which is reported where the run needs it."""
-    with contextlib.suppress(DataError):
-        if isinstance(content := read_json(path), dict):
-            return content
-    return {}
 
 
 class Run:
@@ -110,7 +102,7 @@ class Run:
         self.config = self.command.config
         self.config.shared["runtime"] = self
         warning_log.start_recording(self.mode)
-        self.settings = given = read_settings(self.command, self.task, self.mode, settings or {})
+        self.settings = given = settings_in_force(self.command, self.task, self.mode, settings or {})
         if self.command.exported_weights:
             given["weights"] = self.command.exported_weights
         if given["output_dir"] in (None, "") or given["output_dir"] is True:
@@ -151,8 +143,11 @@ class Run:
         refuse_unknown_ids(self.command, self.task.declared)
         if self.mode != "train" and self.has_model():
             self.model_dir = self.model.folder
-        self.trained_settings = _record(self.model_dir.parent / "run.json").get("settings") or {}
-        plan = _record(self.model_dir / PLAN_FILE)
+        self.trained_settings: dict[str, Any] = {}
+        plan = {}
+        with contextlib.suppress(DataError):  # damage is reported where the run needs the file
+            plan = read_record(self.model_dir / PLAN_FILE)
+            self.trained_settings = read_settings(self.model_dir.parent)
         check_idle_settings(self.command, self.task, self.mode, self.settings, self.trained_settings, plan)
         if self.mode == "evaluate":
             recall_settings(self.command, self.task, self.settings, self.trained_settings)

@@ -54,7 +54,7 @@ def _value_of(config: Config, setting: schema.Setting) -> Any:
         ) from error
 
 
-def read_settings(command: Command, task: schema.Task, mode: str, given: Mapping[str, Any]) -> dict[str, Any]:
+def settings_in_force(command: Command, task: schema.Task, mode: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """The checked values of the settings that a task declares for a mode: those `given`, the config's, or defaults."""
     config = command.config
     _restore_paths(command, task)

@@ -35,7 +35,8 @@ def test_the_results_are_those_of_the_configs(bundle, size, tmp_path):
     bundles.run(bundle, "inference", tmp_path / "data", long / "new", size=size, model_dir=str(long)).ok()
     flags = [f"--{name}={value}" for name, value in SHORT.items()]
     short(tmp_path, "train", bundle, data.name, "2024_01_16", *flags, size=size).ok()
-    short(tmp_path, "evaluate", "2024_01_16", "--device", "cpu", size=size).ok()
+    (tmp_path / "elsewhere" / data.name).mkdir(parents=True)
+    short(tmp_path / "elsewhere", "evaluate", "../2024_01_16", "--device", "cpu", size=size).ok()
     short(tmp_path, "predict", "2024_01_16", data.name, "$new", "--device", "cpu", size=size).ok()
     ours, theirs = bundles.results(tmp_path / "2024_01_16"), bundles.results(long)
     assert json.loads(ours.pop("eval/metrics.json"))["stage"] == "evaluation"
@@ -60,6 +61,7 @@ def test_a_cross_validation_is_scored_by_fold_or_as_an_ensemble(tmp_path):
         (["train", "segmentation", ".", "out", "--max_epoch", "1"], "Did you mean --max_epochs"),
         (["train", "segmentation", ".", "out", "--overlay", "mine.json"], "mine.json is missing"),
         (["predict", ".", ".", "out"], "no trained model"),
+        (["predict", overlays.model_dir("segmentation"), ".", "out", "--overlay", "long.json"], "inference lacks"),
         (["evaluate", overlays.model_dir("detection")], "Give the DATA"),
         (["evaluate", overlays.model_dir("detection"), "."], "--output_dir"),
     ],

@@ -147,7 +147,7 @@ def test_scans_in_other_units_do_not_inherit_the_normalization_unasked(source, t
     [
         ("segmentation", ("spacing", "normalization", "network_name", "network_args"), {"patch_size": [8, 8, 8]}),
         ("restoration", ("scale", "channels", "network_name", "network_args"), {"patch_size": [20, 20]}),
-        ("video_sr", ("scale", "frames", "network_args"), {"patch_size": 8}),
+        ("video_sr", ("scale", "frames", "noise", "network_args"), {"patch_size": 8}),
         ("detection", ("image_size", "patch_size", "network_args"), {"crop_size": [16, 16]}),
         ("embedding", ("image_size", "embedding_size", "network_args"), {}),
     ],

@@ -40,7 +40,12 @@ def parts(label_map):
 
 
 def test_the_validated_postprocessing_is_repeated_everywhere(tmp_path):
-    overlays.run("segmentation", "train", tmp_path / "trained", {"+validate#postprocessing#transforms": [LARGEST]}).ok()
+    overlays.run(
+        "segmentation",
+        "train",
+        tmp_path / "trained",
+        {"+validate#postprocessing#transforms": [LARGEST | {"keys": ["pred", "label"]}]},
+    ).ok()
     recorded = json.loads((tmp_path / "trained" / "models" / "plan.json").read_text())["overlays"]
     scan = write_scan(tmp_path / "in" / "a.nii")
     assert parts(Predictor(segmenter(tmp_path / "plain"), "cpu")(scan).numpy()[0]) > 1

@@ -54,7 +54,7 @@ class Plan(StoredPlan):
     """
 
     task = "restoration"
-    inherited = ("scale", "patch_size", "network_name", "network_args")
+    inherited = ("scale", "patch_size", "network_name", "network_args", "degradation", *DEGRADATION_OWNERS)
     shared = ("scale", "hounsfield", "input_range")
     records = ("layout",)
     is_scored_as_written = False

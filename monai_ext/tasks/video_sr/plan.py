@@ -36,7 +36,16 @@ class Plan(StoredPlan):
     """
 
     task = "video_sr"
-    inherited = ("scale", "frames", "padding", "border_mode", "patch_size", "network_args")
+    inherited = (
+        "scale",
+        "frames",
+        "padding",
+        "border_mode",
+        "patch_size",
+        "network_args",
+        "degradation",
+        *DEGRADATION_OWNERS,
+    )
     shared = ("scale", "frames", "padding", "border_mode", "white_level")
     owners = StoredPlan.owners | DEGRADATION_OWNERS | {"patch_size": "scale"}
     network_advice = "It takes (batch, frames, channels, rows, columns). Check its scale."

@@ -170,7 +170,7 @@ def stock_config(plan: Plan, recorded: Sequence[Config], closing: Sequence[Confi
         "postprocessing": stock.chain(
             *stock.invert(transform="@to_invert"),
             *_decoding(plan),
-            *closing,
+            *([step("DeleteItemsd", "label"), *closing] if closing else []),
             stock.save(".png" if plan.takes_pictures else ".nii.gz", dtype),
         ),
     }
