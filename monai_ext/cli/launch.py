@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from monai_ext.errors import SettingError
-from monai_ext.utils.launcher import is_torchrun
 
 
 def add_bundle_arguments(parser: argparse.ArgumentParser, has_model: bool) -> None:
@@ -52,6 +51,8 @@ def run_bundle(name: str | None, task: str, mode: str, paths: Mapping[str, Any],
     """Run a `mode` of the bundle with this `name`, or of the `task`'s, with some `paths` and the command's flags."""
     import fire
     import monai.bundle
+
+    from monai_ext.utils.launcher import is_torchrun
 
     from monai_ext.evaluation.launching import Bundle, verbatim
 

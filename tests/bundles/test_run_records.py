@@ -105,7 +105,7 @@ def test_an_export_never_takes_the_example_plan(bundle, tmp_path, monkeypatch):
 def test_a_plan_calls_nothing_but_networks_and_transforms(recipe):
     with pytest.raises(SettingError, match="cannot be built from the plan"):
         rebuild("network_def", {"_target_": "torch.nn.Identity", "inner": recipe}, torch.nn.Module | Transform)
-    assert "this" not in sys.modules and rebuild("preprocessing", "$torch.float32") is torch.float32
+    assert "this" not in sys.modules and rebuild("preprocessing", "$torch.float32", Transform) is torch.float32
 
 
 @every_bundle

@@ -177,8 +177,8 @@ def test_weights_without_a_checkpoint_are_kept_and_can_be_fine_tuned(data, undis
     assert outcome.codes == [1] and "would overwrite it" in outcome.log
     train(data, tmp_path / "tuned", init_weights=weights, learning_rate=1e-9, max_epochs=1).ok()
     tuned, source = (torch.load(path, weights_only=True) for path in (tmp_path / "tuned/models/model.pt", weights))
-    key = next(key for key in source if key.endswith("conv.weight"))
-    torch.testing.assert_close(tuned[key], source[key])
+    for key in (key for key in source if key.endswith("weight")):
+        torch.testing.assert_close(tuned[key], source[key])
 
 
 def test_an_unset_batch_size_is_kept_when_the_processes_change(data, tmp_path):

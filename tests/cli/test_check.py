@@ -44,7 +44,7 @@ def test_all_problems_at_once(tmp_path, capsys):
         (images[0], "has no label map"),
         (labels[1], "has no image"),
         (images[2], "truncated"),
-        (images[3], "checksum"),
+        (images[3], "CRC check failed"),
         (labels[4], "shape (15, 16, 12)"),
         (labels[5], "mm apart"),
         (images[6], "NaN"),
