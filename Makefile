@@ -14,7 +14,7 @@ quick: lint
 	$(BIN)/pytest -q -n 2 --dist worksteal $(QUICK)
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 
 gpu-test: $(VENV)/.installed
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU. make test simulates one.')"

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from monai_ext.errors import DataError, abbreviate
+from monai_ext.shared_work import map_shared
 from monai_ext.utils.logs import job_logger
-from monai_ext.utils.work import map_shared
 
 _SAMPLED_CASES = 32
 

@@ -15,10 +15,10 @@ from monai_ext.cases.problems import LISTED_NAMES, Problem, list_problems, warn_
 from monai_ext.cases.splits import Split, fold_number, given_split, seeded_split
 from monai_ext.cases.table import Case, Table
 from monai_ext.errors import DataError, SettingError, abbreviate
+from monai_ext.shared_work import map_shared
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
-from monai_ext.utils.work import map_shared
 
 logger = logging.getLogger(__name__)
 

@@ -52,9 +52,8 @@ def run_bundle(name: str | None, task: str, mode: str, paths: Mapping[str, Any],
     import fire
     import monai.bundle
 
-    from monai_ext.utils.launcher import is_torchrun
-
     from monai_ext.evaluation.launching import Bundle, verbatim
+    from monai_ext.utils.launcher import is_torchrun
 
     bundle = Bundle.find(name, task, arguments.overlay)
     if mode == "inference":

@@ -19,7 +19,7 @@ from monai_ext.evaluation.sources import Pair, Sources
 from monai_ext.metrics.base import mean_of_known
 from monai_ext.metrics.label_records import case_columns, overall_scores
 from monai_ext.runtime import SOLO
-from monai_ext.utils.work import map_shared
+from monai_ext.shared_work import map_shared
 
 _MAX_UNMET_SHARE = 0.1
 _MAX_STRAY_VALUES = 16  # more of them in the prediction for a plain mask are no labels

@@ -16,9 +16,9 @@ from monai_ext.cases.problems import Problem, list_problems, warn_of
 from monai_ext.cases.table import TEST, TRAIN, Case
 from monai_ext.errors import DataError
 from monai_ext.io.raster import RASTER_SUFFIXES, Source, is_raster, list_rasters, read_raster
+from monai_ext.shared_work import map_shared
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import safe_name
-from monai_ext.utils.work import map_shared
 from monai_ext.workflow.input_faults import NO_MEMORY, fault_of
 from monai_ext.workflow.outputs import Outputs
 from monai_ext.workflow.run import Run

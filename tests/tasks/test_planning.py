@@ -15,6 +15,7 @@ from monai_ext.tasks.segmentation import Plan
 from monai_ext.tasks.segmentation.planning.laterality import Positions
 from monai_ext.tasks.segmentation.planning.recipes import DEFAULT_WORK, Request, sized
 from monai_ext.tasks.segmentation.planning.sizing import Fingerprint, flat_axis, native_spacing
+from monai_ext.tasks.segmentation.planning.trials import on_meta
 from monai_ext.utils.memory import GB, PeakBytes
 from monai_ext.volumes.preprocessing import normalized, with_levels
 
@@ -32,7 +33,7 @@ def plan_for(spacings, shapes, memory=None, work=None, channels=1, labels=2, thi
 
 
 def step(plan, count):
-    network = plan.planned_network().to("meta").half()
+    network = on_meta(plan).half()
     optimizer = plan.make_optimizer(network.parameters(), 0.01)
     image = torch.empty(count, len(plan.channels), *plan.network_patch, device="meta", dtype=torch.half)
     output = network(image)

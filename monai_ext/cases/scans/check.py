@@ -21,7 +21,7 @@ from monai_ext.io.planes import is_plane
 from monai_ext.io.volumes import stem
 from monai_ext.labels import LabelTable
 from monai_ext.runtime import SOLO, World
-from monai_ext.utils.work import map_shared
+from monai_ext.shared_work import map_shared
 
 
 @dataclass

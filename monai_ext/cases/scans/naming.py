@@ -13,7 +13,7 @@ from monai_ext.io.structures import Structure, name_key, numbered, recognize
 from monai_ext.labels import LabelTable
 from monai_ext.regions import Regions
 from monai_ext.runtime import SOLO, World
-from monai_ext.utils.work import map_shared
+from monai_ext.shared_work import map_shared
 
 
 def _structures(case: Case) -> list[Structure] | None:

@@ -19,6 +19,7 @@ from monai_ext.cases.splits import Split, given_split, seeded_split
 from monai_ext.cases.table import TEST, TRAIN, VALIDATION, Case, Table
 from monai_ext.datasets.parquet.split_files import split_indices, split_name
 from monai_ext.errors import DataError, SettingError, abbreviate
+from monai_ext.shared_work import map_shared
 from monai_ext.tasks.detection.plan import Plan
 from monai_ext.tasks.detection.rows import (
     Rows,
@@ -34,7 +35,6 @@ from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.paths import existing_path
-from monai_ext.utils.work import map_shared
 from monai_ext.workflow.run import Run
 
 _LOUPES_SHARE = 0.1

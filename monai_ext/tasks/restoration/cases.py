@@ -20,11 +20,11 @@ from monai_ext.cases.splits import holding_out
 from monai_ext.cases.table import TEST, Case, Table
 from monai_ext.errors import DataError, MonaiExtError, SettingError
 from monai_ext.io.formats import read_image
+from monai_ext.shared_work import map_shared
 from monai_ext.tasks.restoration import doubts
 from monai_ext.tasks.restoration.cache import CachedImage
 from monai_ext.tasks.restoration.plan import Plan
 from monai_ext.utils.paths import existing_path
-from monai_ext.utils.work import map_shared
 from monai_ext.workflow.degradation_setting import check_scale
 from monai_ext.workflow.run import Run
 

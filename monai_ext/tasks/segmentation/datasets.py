@@ -19,9 +19,9 @@ from monai_ext.errors import DataError
 from monai_ext.io.arrays import mapped
 from monai_ext.io.geometry import resampled_shape, resize_labels, to_ras
 from monai_ext.io.planes import grid_of
+from monai_ext.shared_work import map_shared
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.paths import safe_name
-from monai_ext.utils.work import map_shared
 from monai_ext.workflow.run import Run
 
 _VERSION = 1

@@ -15,10 +15,10 @@ from monai_ext.cases.splits import Split, holding_out
 from monai_ext.cases.table import Case
 from monai_ext.datasets.video.clips import FrameCache
 from monai_ext.errors import DataError, SettingError
+from monai_ext.shared_work import map_shared
 from monai_ext.tasks.video_sr.plan import DEFAULT_FRAMES, Plan
 from monai_ext.utils import settings
 from monai_ext.utils.paths import existing_path, locate
-from monai_ext.utils.work import map_shared
 from monai_ext.workflow.run import Run
 
 _CHECKED_CLIPS = 2000  # Vimeo-90K has 70,000; a fault in one of the others is named when training meets it

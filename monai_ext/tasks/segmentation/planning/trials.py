@@ -42,15 +42,16 @@ def _loss(plan: Plan) -> AllHeadsLoss:
     return AllHeadsLoss(PooledDiceCELoss(sigmoid=bool(plan.regions)))
 
 
-def _on_meta(plan: Plan) -> nn.Module:
-    with undisturbed(torch.device("cpu")):
+def on_meta(plan: Plan) -> nn.Module:
+    """Ours is built there, which saves drawing its weights. A stock network may read values while it is built."""
+    with undisturbed(torch.device("cpu")), torch.device("meta" if plan.network_name == "ResidualUNet" else "cpu"):
         return plan.planned_network().to("meta")
 
 
 def takes_patch(plan: Plan) -> bool:
     """Whether the plan's network, in training, gives logits of its patch's size for a batch of one."""
     try:
-        logits = heads_of(_on_meta(plan)(_made_up_batch(plan, 1, "meta")[0]), 2 + len(plan.axes))[0]
+        logits = heads_of(on_meta(plan)(_made_up_batch(plan, 1, "meta")[0]), 2 + len(plan.axes))[0]
     except ImportError as error:
         raise MissingExtraError(
             f"{plan.network_name} needs a package: {str(error).splitlines()[0]} Install it with pip."
@@ -76,7 +77,7 @@ def with_fitting_patch(plan: Plan) -> Plan:
 
 def step_bytes(plan: Plan, count: int, is_half: bool) -> tuple[float, float]:
     """The device memory of a training step on `count` patches: what is fixed, and what grows with the voxels."""
-    network = _on_meta(plan)
+    network = on_meta(plan)
     (image, target) = _made_up_batch(plan, count, "meta")
     weights = sum(parameter.numel() for parameter in network.parameters())
     if is_half:  # autocast has no effect on meta

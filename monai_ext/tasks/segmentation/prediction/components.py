@@ -13,9 +13,9 @@ from scipy import ndimage
 from monai_ext.cases.table import Case
 from monai_ext.handlers.reading import has_new_best
 from monai_ext.metrics.overlap import plain_tensor
+from monai_ext.shared_work import map_shared
 from monai_ext.tasks.segmentation.datasets import PreprocessedCases, truth_of
 from monai_ext.tasks.segmentation.plan import Plan
-from monai_ext.utils.work import map_shared
 from monai_ext.workflow.run import Run
 
 _LEAST_GAIN = 0.001  # in Dice, on average
