@@ -93,7 +93,8 @@ def test_nan_and_mixed_scales_are_refused():
 
 def test_one_of_collates_without_records():
     either = OneOf([T.RandGhostingd("image", record=False), RandFlipd("image")]).set_random_state(0)
-    assert set(next(iter(DataLoader(Dataset([{"image": make_image()}] * 8, either), batch_size=8)))) == {"image"}
+    samples = Dataset([{"image": MetaTensor(make_image())}] * 8, either)
+    assert set(next(iter(DataLoader(samples, batch_size=8)))) == {"image"}
 
 
 def test_only_the_target_of_a_resize_stays_invertible():
