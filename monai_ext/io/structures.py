@@ -40,6 +40,7 @@ class Structure:
         spellings: empty unless the name in the file holds its patient's name or id. Then they are the names by which
             `recognize` knows the structure, with the file's first. They are never shown.
         is_striped: it is one body, of which only every second or third slice or so is drawn.
+        is_drawn: false for an ROI that is listed with no contour. An empty mask or segment is drawn, and absent.
     """
 
     name: str
@@ -47,6 +48,7 @@ class Structure:
     pieces: list[tuple[Box, np.ndarray]] = field(default_factory=list)
     spellings: tuple[str, ...] = field(default=(), repr=False)
     is_striped: bool = False
+    is_drawn: bool = True
 
     @property
     def size(self) -> int:
