@@ -46,37 +46,40 @@ class LabelTable:
     """Labels in order of value. Value 0 is the background; it is added if it is not named.
 
     Args:
-        labels: name -> value, value -> name, or a list of names for the values 0, 1, 2, ...
+        labels: name -> value, value -> name, or a list of names for the values 0, 1, 2, ... Names that share a value
+            are one label, called by the first.
 
     Attributes:
         names: the names, by rising value.
+        spellings: name -> value, with all the names of each label.
         values: the values; a label's place here is its rank, and its channel in a compact network output.
 
     Raises:
-        SettingError: for an empty or repeated name, and a repeated, negative or fractional value.
+        SettingError: for an empty or repeated name, and a negative or fractional value.
     """
 
     def __init__(self, labels: Mapping[Any, Any] | Sequence[str]) -> None:
         by_value: dict[int, str] = {}
+        self.spellings: dict[str, int] = {}
         for name, given in _name_value_pairs(labels):
             value = _as_value(given)
             if not isinstance(name, str) or not name.strip():
                 raise SettingError(f"The label with value {given!r} needs a name, got {name!r}.")
             if value is None or not 0 <= value <= MAX_LABEL_VALUE:
                 raise SettingError(f"Label {name!r} needs one whole value from 0 to {MAX_LABEL_VALUE}, got {given!r}.")
-            if value in by_value:
-                raise SettingError(f"Labels {by_value[value]!r} and {name!r} share the value {value}. Change one.")
-            by_value[value] = name.strip()
-        by_value.setdefault(0, "background")
+            self._add_spelling(name.strip(), value)
+            by_value.setdefault(value, name.strip())
+        self._add_spelling(by_value.setdefault(0, "background"), 0)
         self.values = tuple(sorted(by_value))
         self.names = tuple(by_value[value] for value in self.values)
-        if len(set(self.names)) < len(self.names):
-            name = next(name for name in self.names if self.names.count(name) > 1)
-            values = [value for value in self.values if by_value[value] == name]
-            raise SettingError(f"The name {name!r} stands for the values {values} (0 is the background). Rename one.")
         if len(self.values) < 2:
             raise SettingError("The labels hold nothing but the background. Name at least one label above 0.")
         self._lookups: dict[torch.device, torch.Tensor] = {}
+
+    def _add_spelling(self, name: str, value: int) -> None:
+        if self.spellings.setdefault(name, value) != value:
+            values = sorted((self.spellings[name], value))
+            raise SettingError(f"The name {name!r} stands for the values {values} (0 is the background). Rename one.")
 
     @classmethod
     def of(cls, labels: Mapping[Any, Any] | Sequence[str] | LabelTable) -> LabelTable:

@@ -123,6 +123,9 @@ def _migrate_identity(identity: dict[str, Any]) -> None:
         identity.pop("the config's train#augmentation", None)
     if "network_args" in identity:
         identity["network_args"] = _with_true_for_false(identity["network_args"])
+    if identity.get("regions") and identity.get("painted") is None:  # their digests were of bits, and not of values
+        identity.pop("data set", None)
+        del identity["validation set"]
     if "frame_steps" in identity:  # 0.1.0 had no switches for these
         identity.setdefault("flip", True)
         identity.setdefault("rotate", True)

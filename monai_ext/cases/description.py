@@ -37,9 +37,9 @@ def _values_of(regions: Mapping[Any, Any]) -> dict[str, int]:
 def _check_painting(regions: Regions) -> None:
     """A perfect prediction must give a label map that is in the same regions as the true one."""
     true = np.unique(np.concatenate(list(regions.members.values())))
-    painted = regions.values()[regions.codes(true)]
+    painted = np.array([0, *(regions.painted or ())])[regions.last_of(true)]
     for value, becomes in zip(true, painted, strict=True):
-        if len(set(regions.codes(np.array([value, becomes])))) > 1:
+        if (regions.masks(value) != regions.masks(becomes)).any():
             raise SettingError(
                 f'With the "regions_class_order" {regions.painted}, voxels of value {value} would be written as '
                 f"{becomes}, which is in other regions. List each region before those that lie inside it, or add one "
@@ -77,10 +77,13 @@ def parse_labels(labels: Any) -> tuple[LabelTable, int | None]:
             labels = _values_of(labels)
         ignored = {key: item for key, item in labels.items() if "ignore" in (str(key).lower(), str(item).lower())}
         if ignored:
-            LabelTable(labels)  # the ignore value must not be a label's
             ignore = LabelTable(ignored).values[-1]
             labels = {key: item for key, item in labels.items() if key not in ignored}
-    return LabelTable(labels), ignore
+    table = LabelTable(labels)
+    if ignore in table.values:
+        name = table.names[table.values.index(ignore)]
+        raise SettingError(f"Labels {name!r} and 'ignore' share the value {ignore}. Change one.")
+    return table, ignore
 
 
 def channel_names(entry: Any, source: Path) -> list[str] | None:

@@ -26,7 +26,7 @@ def _lists_in(folder: Path) -> Iterator[Table]:
 
 
 def _heed_lists(table: Table) -> None:
-    """A list that only lies in the folder chooses no cases. But what it says of their patients and sides counts."""
+    """A list that only lies in the folder chooses no cases. But their patients, sides and drawn labels count."""
     splitting = []
     for listed in _lists_in(table.root):
         rows = {os.path.abspath(row.images[0]): row for row in reversed(listed.cases)}
@@ -34,7 +34,10 @@ def _heed_lists(table: Table) -> None:
         for number, case in enumerate(table.cases):
             if case.images and (row := rows.get(os.path.abspath(case.images[0]))):
                 side = TEST if row.split == TEST else case.split
-                table.cases[number] = case._replace(patient=case.patient or row.patient, split=side)
+                annotated = case.annotated or row.annotated
+                table.cases[number] = case._replace(
+                    patient=case.patient or row.patient, split=side, annotated=annotated
+                )
                 listed.cases.append(row._replace(name=case.name))
         if listed.folds or listed.validation:
             splitting.append(listed)

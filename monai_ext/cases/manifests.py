@@ -38,6 +38,7 @@ _SYNONYMS = {
     "problem": ("problem",),
     "identity": ("identity",),
     "description": ("datasetjson",),
+    "annotated": ("annotated", "annotatedlabels", "drawn"),
     "case": ("case",),
     "fold": ("fold",),
     "split": ("split",),
@@ -98,6 +99,13 @@ def _patient(value: Any) -> str:
     return number[1] if number else text
 
 
+def _annotated(value: Any) -> str:
+    """A cell as it is, and a datalist's list of labels as a cell would have it."""
+    if isinstance(value, list):
+        return ";".join(map(str, value)) or "none"
+    return "" if value is None else _QUOTED_SIGN.sub("", str(value).strip())
+
+
 def _case_name(images: list[Path]) -> str:
     """The words with which all its files' names begin, or else the first one's name."""
     first, *others = map(name_of, images)
@@ -143,6 +151,8 @@ def _entry(item: Mapping[str, Any], roles: Mapping[str, str], folder: Path, wher
         name,
         tuple(images),
         label,
+        annotated=_annotated(values.get("annotated")),
+        description=located(values["description"]) if values.get("description") else None,
         low_quality=located(values["low_quality"]) if values.get("low_quality") else None,
         split=split or fold_side or side,
         fold=_fold(fold, where),
@@ -174,12 +184,11 @@ def _read_manifest(source: Path) -> Table:
     ]
     table = Table(source, cases, is_listed=True)
     _note_unused(table, "columns", (key for key in filled if key not in roles.values()))
-    if column := roles.get("description"):
-        written, *others = filled[column]
-        if others:
-            raise DataError(f"{source} names several files under {column}. Give all rows the same one.")
-        table.description_file = _located(source.parent, written, str(source))
+    described = {case.description for case in cases if case.description}
+    if len(described) == 1:
+        table.description_file = described.pop()
         table.description = _read_datalist(table.description_file).description
+        table.cases = [case._replace(description=None) for case in cases]
     return table
 
 

@@ -20,7 +20,10 @@ class Case(NamedTuple):
         images: a file for each channel, or one with all channels. A row of Parquet or RecordIO has none.
         label: its label map, mask or named structures.
         structures: if `label` has named structures, the value for each name.
-        keeps_overlaps: those values are bits, and a voxel gets the sum of its structures'.
+        recoding: if its label map has other values than the labels, pairs of a stored value and the label's.
+        annotated: what a list says of the labels that are drawn in it; empty if it says nothing.
+        unknown: the names of the labels, or regions, that are not drawn in it, though its scan may show them.
+        description: the `dataset.json` of its own data set, if several are joined.
         low_quality: in a pair, the input that is to be restored to `images`.
         split: TRAIN, VALIDATION or TEST, if the data set says so.
         fold: the one in which it validates, if the data set says so.
@@ -33,7 +36,10 @@ class Case(NamedTuple):
     images: tuple[Path, ...]
     label: Path | None = None
     structures: tuple[tuple[str, int], ...] = ()
-    keeps_overlaps: bool = False
+    recoding: tuple[tuple[int, int], ...] = ()
+    annotated: str = ""
+    unknown: tuple[str, ...] = ()
+    description: Path | None = None
     low_quality: Path | None = None
     split: str = ""
     fold: int | None = None

@@ -59,7 +59,8 @@ def write_manifest(path: Path, table: Table, split: Split) -> int:
         patient = patients.setdefault(groups[case.name], f"P{len(patients) + 1}")
         facts: dict[str, str | int] = {"identity": case.identity, "patient": patient, "split": "", "fold": ""}
         facts["fold" if isinstance(sides[case.name], int) else "split"] = sides[case.name]
-        facts["dataset_json"] = _from_folder(table.description_file, path.parent)
+        facts["annotated"] = case.annotated
+        facts["dataset_json"] = _from_folder(case.description or table.description_file, path.parent)
         facts["problem"] = doubts.get(case.name, "")
         # An identity's files are no channels, and get a row each.
         parts = [case._replace(images=(image,)) for image in case.images] if case.identity else [case]

@@ -24,11 +24,16 @@ def _literal(text: str) -> Any:
         raise argparse.ArgumentTypeError(f"{error.msg}, in {text}") from error
 
 
+def _word_or_literal(text: str) -> Any:
+    return _literal(text) if text.lstrip().startswith("{") else text
+
+
 _SETTINGS = {
     "split_file": (str, "check this split, not the data set's own"),
     "fold": (lambda text: int(text) if text.isdecimal() else text, "which split of several, from 0; or all"),
     "seed": (int, "of a seeded split"),
     "labels": (_literal, """in segmentation, name -> value, as in "{'liver': 1}" """),
+    "missing_structures": (_word_or_literal, "in segmentation, unknown or absent, or a dictionary of those by label"),
     "check_units": (str, "false accepts scans that seem to be in other units"),
     "low_quality_dir": (str, "in restoration and video_sr, the inputs of pairs"),
     "validation_dir": (str, "in restoration, the validation images"),

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from monai_ext.losses.marginal import merge_unknown
+
 _CLASSES_AT_ONCE = 8
 
 
@@ -45,12 +47,15 @@ class PooledDiceCELoss(nn.Module):
     Args:
         sigmoid: the logits are those of regions that may overlap, and the target has a channel of 0 and 1 for each;
             negative values are unannotated. Otherwise the target holds class indices, which are never made one-hot,
-            and any other value is unannotated.
+            and any other value is unannotated. Or it has a channel for each class, where -1 marks a label that is not
+            drawn: the loss is then marginal, and takes that label and the background as one class.
 
     Example:
         >>> PooledDiceCELoss()(torch.zeros(1, 2, 4), torch.tensor([[[0, 0, 1, 1]]]))  # ln 2 + 1/2
         tensor(1.1931)
     """
+
+    takes_unknown = True
 
     def __init__(self, sigmoid: bool = False) -> None:
         super().__init__()
@@ -66,9 +71,10 @@ class PooledDiceCELoss(nn.Module):
             logits.register_hook(lambda grad: grad.new_empty_strided(grad.shape, strides).copy_(grad))
         logits = logits.contiguous().flatten(2)
         target = target.flatten(2)
-        return (
-            self._of_regions(logits.float(), target) if self.sigmoid else self._of_classes(logits, target[:, 0].long())
-        )
+        if self.sigmoid:
+            return self._of_regions(logits.float(), target)
+        logits, classes = merge_unknown(logits, target)
+        return self._of_classes(logits, classes[:, 0].long())
 
     @staticmethod
     def _of_classes(logits: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from monai_ext.metrics.base import CaseMetric, column, pred_and_label
 from monai_ext.metrics.label_records import case_columns, overall_scores
 from monai_ext.metrics.overlap import Labels, label_totals, plain_tensor
 from monai_ext.metrics.surface import surface_table
-from monai_ext.regions import Regions
+from monai_ext.regions import NOTHING_COVERED, Regions, drawn_mask
 from monai_ext.utils import settings
 
 _FEW_CHANNELS = 8
@@ -32,6 +32,12 @@ def _strongest_channel(logits: torch.Tensor) -> torch.Tensor:
     return index.int()
 
 
+def _column(batch: Any, key: str) -> Any:
+    """A batch's value under `key` for each case; none if it has no such entry."""
+    values = column(batch, key)
+    return () if values is None else values
+
+
 class LabelScores(CaseMetric):
     """Per-label Dice, IoU, precision, recall and volume, and optionally HD95 and surface Dice, keyed by name.
 
@@ -44,12 +50,15 @@ class LabelScores(CaseMetric):
     several, the largest counts, so logits need no postprocessing and the engine no `decollate`. Voxel sizes come from
     the batch's `spacing`, else from a MetaTensor, else they are 1 mm.
 
+    A label is not scored in a case whose `unknown` in the batch, a flag for each label or region, is set for it. A
+    case's `covered` has the true voxels that other labels hide, each as a row of its value and its flat index.
+
     Args:
         label_names: name -> value.
         ignore_label: voxels with this true value are not scored.
         surface_tolerance: in mm; if given, `hd95` and `surface_dice` are computed too.
         output_transform: picks prediction and truth from the engine's output.
-        regions: if given, these are scored in place of the labels, from two label maps.
+        regions: if given, these are scored in place of the labels, from the true label map and a discrete prediction.
     """
 
     headline = "dice"
@@ -101,29 +110,55 @@ class LabelScores(CaseMetric):
         maps = [plain_tensor(x)[None] if single else plain_tensor(x) for x in (pred, label)]
         if maps[0].shape[2:] != maps[1].shape[2:] or len(maps[0]) != len(maps[1]):
             raise DataError(f"pred {tuple(pred.shape)} and label {tuple(label.shape)} may differ only in channels.")
+        covered = [plain_tensor(rows).cpu().numpy() for rows in _column(batch, "covered")]
+        covered = covered or [NOTHING_COVERED] * len(maps[1])
         if self.regions is not None:
-            return self._measure_regions(self.regions, maps[0].cpu().numpy(), maps[1].cpu().numpy(), batch)
-        true = self._values(maps[1].to(maps[0].device))
-        ranked = maps[0].shape[1] == len(self.table) and self.surface_tolerance is None  # then a channel is a rank
-        predicted = _strongest_channel(maps[0]) if ranked else self._values(maps[0])
+            records = self._measure_regions(self.regions, maps[0].cpu().numpy(), maps[1].cpu().numpy(), covered, batch)
+        else:
+            spacing = self._spacing(label, batch, len(maps[1]), maps[1].ndim - 2)
+            records = self._measure_labels(maps[0], maps[1], covered, spacing)
+        for record, flags in zip(records, _column(batch, "unknown"), strict=False):
+            is_unknown = plain_tensor(flags).cpu()[1 - len(self.table) :]
+            record[:3, is_unknown] = 0
+            record[3:, is_unknown] = torch.nan
+        return records
+
+    def _measure_labels(
+        self, pred: torch.Tensor, label: torch.Tensor, covered: list[np.ndarray], spacing: torch.Tensor
+    ) -> torch.Tensor:
+        true = self._values(label.to(pred.device))
+        has_covered = any(map(len, covered))
+        # In this case a channel is a rank, and the values are not needed.
+        ranked = pred.shape[1] == len(self.table) and self.surface_tolerance is None and not has_covered
+        predicted = _strongest_channel(pred) if ranked else self._values(pred)
         counts = label_totals(predicted.flatten(1), true.flatten(1), self.table, self.ignore_label, ranked).double()
-        spacing = self._spacing(label, batch, len(true), true.ndim - 1)
+        for number, rows in enumerate(covered if has_covered else ()):
+            values, indices = torch.from_numpy(rows).T
+            there = predicted[number].flatten().cpu()[indices]
+            counts[number, ::2] += label_totals(there[None], values[None], self.table, None)[0, ::2]
         record = [counts, (spacing.prod(1) / 1000).view(-1, 1, 1).expand_as(counts[:, :1])]
         if self.surface_tolerance is not None:
             surfaces = [
-                surface_table(ours, theirs, self.table, sides, self.surface_tolerance, self.ignore_label)
-                for ours, theirs, sides in zip(predicted, true, spacing, strict=True)
+                surface_table(ours, theirs, self.table, sides, self.surface_tolerance, self.ignore_label, rows)
+                for ours, theirs, sides, rows in zip(predicted, true, spacing, covered, strict=True)
             ]
             record.append(torch.tensor(np.array(surfaces)))
         return torch.cat(record, dim=1)
 
-    def _measure_regions(self, regions: Regions, pred: np.ndarray, label: np.ndarray, batch: Any) -> torch.Tensor:
+    def _measure_regions(
+        self, regions: Regions, pred: np.ndarray, label: np.ndarray, covered: list[np.ndarray], batch: Any
+    ) -> torch.Tensor:
         records = []
+        nothing = [NOTHING_COVERED] * len(label)
+        spacing = self._spacing(label, batch, len(label), label.ndim - 2)
         is_ignored = label == (-1 if self.ignore_label is None else self.ignore_label)
-        for number in range(len(regions)):
-            ours, theirs = (regions.holds(number, x).astype(np.uint8) for x in (pred, label))
+        for number, values in enumerate(regions.members.values()):
+            ours = regions.predicted(number, pred.swapaxes(0, 1))[:, None]
+            theirs = np.stack([drawn_mask(own, rows, values) for own, rows in zip(label, covered, strict=True)])
+            theirs = theirs.astype(np.uint8)
             theirs[is_ignored] = 2
-            records.append(self._binary._measure(ours, theirs, batch, single=False))
+            mask = plain_tensor(ours.view(np.uint8))
+            records.append(self._binary._measure_labels(mask, plain_tensor(theirs), nothing, spacing))
         return torch.cat(records, dim=2)
 
     def case_scores(self, records: np.ndarray) -> dict[str, np.ndarray]:

@@ -16,6 +16,7 @@ from scipy.spatial import KDTree
 
 from monai_ext.labels import LabelTable
 from monai_ext.metrics.overlap import Labels, plain_tensor
+from monai_ext.regions import NOTHING_COVERED
 
 _NEIGHBORS = 32  # the nearest voxels are looked at directly, which settles most of a fair prediction's boundary
 _REACH = 2
@@ -88,17 +89,27 @@ def around(boxes: Iterable[Sequence[slice]]) -> tuple[slice, ...]:
 
 
 def surface_table(
-    pred: Any, label: Any, table: LabelTable, spacing: Any, tolerance: float, ignore_label: int | None
+    pred: Any,
+    label: Any,
+    table: LabelTable,
+    spacing: Any,
+    tolerance: float,
+    ignore_label: int | None,
+    covered: np.ndarray = NOTHING_COVERED,
 ) -> np.ndarray:
-    """The `surface_scores` as (2, labels)."""
+    """The `surface_scores` as (2, labels). The true labels include their `covered` voxels."""
     maps = [plain_tensor(x).cpu().reshape(x.shape[-len(spacing) :]) for x in (pred, label)]
     is_scored = ignore_label is None or maps[1].int() != ignore_label
     ours, theirs = ((table.ranks(x) * is_scored).numpy() for x in maps)
     boxes = zip(*(ndimage.find_objects(x, len(table) - 1) for x in (ours, theirs)), strict=True)
     scores = []
     for rank, pair in enumerate(boxes, 1):
-        box = around(filter(None, pair)) or (slice(0),)
-        scores.append(boundary_scores(ours[box] == rank, theirs[box] == rank, spacing, tolerance, ours.shape))
+        hidden = np.array(np.unravel_index(covered[covered[:, 0] == table.values[rank], 1], ours.shape))
+        hidden_box = [slice(index.min(), index.max() + 1) for index in hidden if len(index)]
+        box = around(filter(None, (*pair, hidden_box))) or (slice(0, 0),) * ours.ndim
+        truth = theirs[box] == rank
+        truth[tuple(index - part.start for index, part in zip(hidden, box, strict=True))] = True
+        scores.append(boundary_scores(ours[box] == rank, truth, spacing, tolerance, ours.shape))
     return np.transpose(scores)
 
 

@@ -80,7 +80,7 @@ class ErrorPlanes:
     def _numbers(self, values: np.ndarray) -> np.ndarray:
         """Each voxel's place in `names`: that of its label, or of the last region that holds it."""
         if self.regions is not None:
-            return np.frexp(self.regions.codes(values).astype(np.float32))[1]
+            return self.regions.last_of(values)
         return np.searchsorted(self.table.values, values) * np.isin(values, self.table.values)
 
     def _is_wrong(self, truth: np.ndarray, pred: np.ndarray) -> np.ndarray:
@@ -88,16 +88,16 @@ class ErrorPlanes:
         if self.ignore_label is not None:
             wrong &= truth != self.ignore_label
         if self.regions is not None:
-            wrong[wrong] = self.regions.codes(truth[wrong]) != self.regions.codes(pred[wrong])
+            wrong[wrong] = (self.regions.masks(truth[wrong]) != self.regions.masks(pred[wrong])).any(0)
         return wrong
 
     def _errors(self, truth: np.ndarray, pred: np.ndarray) -> np.ndarray:
         """0 where the prediction is right, and else the kind's number in `ERRORS`, from 1."""
         kinds = [pred == 0, truth == 0]
         if self.regions is not None:
-            true = self.regions.codes(truth)
-            predicted = self.regions.codes(pred)
-            kinds = [predicted & ~true == 0, true & ~predicted == 0]
+            true = self.regions.masks(truth)
+            predicted = self.regions.masks(pred)
+            kinds = [(predicted <= true).all(0), (true <= predicted).all(0)]
         return self._is_wrong(truth, pred) * np.select(kinds, [1, 2], 3)
 
     def _backdrops(self, image: np.ndarray | None, subject: np.ndarray) -> list[Image.Image]:

@@ -103,6 +103,7 @@ class RandAugmentd(Randomizable, Transform):
         mirror_axes: each is flipped with a chance of one half. Rotation goes up to 30 degrees, and all the way round
             within slices whose two axes are both mirrored.
         swapped: pairs of label values that change places when the first axis is flipped, as left and right do.
+            So do their entries in `unknown`, if the data has that flag for each value.
         probabilities: by name, in place of those in `PROBABILITIES`.
     """
 
@@ -186,12 +187,15 @@ class RandAugmentd(Randomizable, Transform):
             placed.append(torch.stack([s.flip(axes) if axes else s for s, axes in zip(samples, flips, strict=True)]))
         return placed
 
-    def _swap_sides(self, labels: torch.Tensor, params: Sequence[Any]) -> None:
+    def _swap_sides(self, labels: torch.Tensor, unknown: torch.Tensor | None, params: Sequence[Any]) -> None:
         last = max(self.partners)
         table = upload([self.partners.get(value, value) for value in range(last + 1)], labels.device, np.int32)
-        for label in (label for label, own in zip(labels, params, strict=True) if 0 in own["flips"]):
+        for number in (number for number, own in enumerate(params) if 0 in own["flips"]):
+            label = labels[number]
             partner = table[label.int().clamp(0, last)].to(label.dtype)
             label.copy_(torch.where(label <= last, partner, label))
+            if unknown is not None:
+                unknown[number, : last + 1] = unknown[number].index_select(0, table)
 
     def _recolor(self, images: torch.Tensor, params: Sequence[Any]) -> None:
         effects: dict[str, Callable[[torch.Tensor, Any], torch.Tensor]] = {
@@ -214,14 +218,16 @@ class RandAugmentd(Randomizable, Transform):
         """Augment a batch. A sample's result depends on its own seed alone."""
         images = plain_tensor(data["image"])
         labels = plain_tensor(data["label"])
+        flags = {"unknown": plain_tensor(data["unknown"]).clone()} if "unknown" in data else {}
         params = [self.draw(seed, images.shape[1]) for seed in seeds]
         with full_precision(images.device):
             images, labels = self._place(images.float(), labels, params)
             if self.partners:
-                self._swap_sides(labels, params)
+                self._swap_sides(labels, flags.get("unknown"), params)
             self._recolor(images, params)
-        return {**data, "image": images, "label": labels}
+        return {**data, **flags, "image": images, "label": labels}
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        pair: dict[Hashable, Any] = {key: plain_tensor(data[key])[None] for key in ("image", "label")}
-        return {**data, **{key: value[0] for key, value in self.batch(pair, [int(self.R.randint(2**31))]).items()}}
+        keys = [key for key in ("image", "label", "unknown") if key in data]
+        batch = self.batch({key: plain_tensor(data[key])[None] for key in keys}, [int(self.R.randint(2**31))])
+        return {**data, **{key: batch[key][0] for key in keys}}

@@ -64,7 +64,7 @@ def test_any_shapes_and_any_memory_give_the_whole_volumes_result(shape, target, 
         LabelMapInferer(PLAN, windows, memory)(noted(PLAN, image, target), network), expected, PLAN.table.values
     )
     taps = [decoding.Taps.between(*sides) for sides in zip(shape, target, strict=True)]
-    assert_wins(decoding.decode_logits(logits[0], PLAN.decoder(), taps)[None, None], expected, PLAN.table.values)
+    assert_wins(decoding.decode_logits(logits[0], PLAN.decoder(), taps)[None], expected, PLAN.table.values)
 
 
 def test_mirroring_exchanges_left_and_right():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from monai_ext.cases.description import channel_names, parse_labels, parse_regio
 from monai_ext.cases.finishing import finish
 from monai_ext.cases.folders import Skipped
 from monai_ext.cases.groups import group_by
+from monai_ext.cases.layouts.joined import follow_inner_lists
 from monai_ext.cases.layouts.matching import match_folders
 from monai_ext.cases.layouts.tree import PAIRED_FOLDERS, Tree, paired_folders_in
 from monai_ext.cases.manifests import (
@@ -45,12 +46,19 @@ class LabeledTable(Table):
     Attributes:
         regions: what is predicted and scored in place of the labels.
         has_named_files: the channels are named by their files, so their order is free.
+        own_labels: by a case's `description`, the labels and the ignore value that its files have. They are matched
+            to `labels` by name, and any other label is unknown in it.
+        drawn_in: by each name in the label files, the cases that have it drawn.
+        lacking: by label, the cases that lack it where nothing says what that means.
     """
 
     labels: LabelTable | None = None
     ignore_label: int | None = None
     regions: Regions | None = None
     has_named_files: bool = False
+    own_labels: dict[Path | None, tuple[LabelTable, int | None]] = field(default_factory=dict)
+    drawn_in: dict[str, list[str]] = field(default_factory=dict)
+    lacking: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def labeled(self) -> list[Case]:
@@ -87,6 +95,7 @@ def _from_folders(root: Path, without: Skipped) -> Table:
             raise _unknown_format(f"{pair[0]} holds {abbreviate([path.name for path in held], 3) or 'nothing'}")
         return found
     found.search(without)
+    follow_inner_lists(found)
     if not (labeled := [case for case in found.cases if case.label]):
         for labels in (labels for images, labels in PAIRED_FOLDERS if locate(root, images).is_dir()):
             raise DataError(
@@ -177,6 +186,45 @@ def _declare(table: LabeledTable, given: Any) -> None:
         raise _unknown_format(f"{source} gives the file_ending {ending}")
 
 
+def _join_channels(table: LabeledTable, parts: list[LabeledTable]) -> None:
+    """Take the channels' names if the joined data sets agree on them. A single channel may be of several kinds."""
+    named = {tuple(map(words, part.channels)): part for part in parts if part.channels}
+    if table.has_named_files or not named:
+        return
+    one, *others = named.values()
+    if not others:
+        table.channels = table.channels or one.channels
+    elif any(len(names) > 1 for names in named):
+        table.add_problem(
+            f"{one.description_file} declares the channels {one.channels}, and {others[0].description_file} declares "
+            f"{others[0].channels}. Data sets that are joined need the same channels, in the same order."
+        )
+
+
+def _join_descriptions(table: LabeledTable) -> None:
+    """Read the labels and channels of each of the data sets that the cases come from."""
+    parts = []
+    for source in dict.fromkeys(case.description for case in table.cases if case.description):
+        parts.append(LabeledTable(description=read_list(source).description, description_file=source))
+        _declare(parts[-1], None)
+    _join_channels(table, parts)
+    has_all = all(case.description for case in table.labeled)
+    kinds = {repr(part.description.get("labels")) for part in parts}
+    if has_all and len(kinds) == 1 and parts[0].regions is not None and table.labels is None:
+        table.labels = parts[0].labels
+        table.ignore_label = parts[0].ignore_label
+        table.regions = parts[0].regions
+        return
+    for part in parts:
+        if part.regions is not None or table.regions is not None:
+            raise DataError(
+                f"{part.description_file} is joined with other data sets, which is not done with regions. Give each "
+                "value a name of its own."
+            )
+        if part.labels is not None:
+            table.own_labels[part.description_file] = part.labels, part.ignore_label
+
+
 def read_labeled(folder: PathLike | None, labels: Any = None, without: Skipped = ()) -> LabeledTable:
     """The table of a segmentation data set, in order of name.
 
@@ -214,6 +262,7 @@ def read_labeled(folder: PathLike | None, labels: Any = None, without: Skipped =
     for _, *others in namesakes:
         for case in others:
             table.add_problem(f"{source} lists the case {case.name} twice. Remove or rename one.")
+    _join_descriptions(table)
     finish(table)
     table.cases.sort(key=lambda case: (casefold(case.name), case.name))
     return table

@@ -8,12 +8,12 @@ from pathlib import Path
 from monai_ext.cases.folders import Skipped, side_of_folder, side_of_path, subfolders, walk
 from monai_ext.cases.groups import group_by
 from monai_ext.cases.layouts.matching import match_folders, match_siblings
-from monai_ext.cases.manifests import read_list, stated_side
+from monai_ext.cases.manifests import stated_side
 from monai_ext.cases.names import is_label_name, with_distinct_names, without_twins
 from monai_ext.cases.pairing import by_reference, dicom_labels, note_unused_dicom
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.table import TEST, Case, Table
-from monai_ext.errors import DataError, abbreviate
+from monai_ext.errors import abbreviate
 from monai_ext.io.dicom.folders import joined
 from monai_ext.io.dicom.headers import Header
 from monai_ext.io.spreadsheets import column_key, read_table
@@ -32,30 +32,20 @@ def paired_folders_in(folder: Path) -> tuple[Path, Path] | None:
     return None
 
 
-def _holds_only_names(source: Path) -> bool:
-    """Whether passing over a `dataset.json` or `meta.csv` loses no test case and no value to ignore."""
-    if source.suffix != ".json":
-        return False
-    try:
-        listed = read_list(source)
-    except DataError:
-        return True
-    labels = str(listed.description.get("labels")).lower()
-    return "ignore" not in labels and not any(case.split == TEST and case.label for case in listed.cases)
-
-
 class Tree(Table):
     """The table of the volumes under a folder: the labeled cases, then a row for each other. It reads only headers.
 
     Attributes:
         has_test_list: the data set names its test cases in a table, and not only by a folder.
         spare_labels: folders of labels that belong to no case, each with the reason. They hold no scans.
+        inner_lists: each `dataset.json` and `meta.csv` in a subfolder.
     """
 
     def __init__(self, root: Path) -> None:
         super().__init__(root)
         self.has_test_list = False
         self.spare_labels: dict[Path, Problem] = {}
+        self.inner_lists: list[Path] = []
         self._images = defaultdict[Path, list[Path]](list)
         self._labels = defaultdict[Path, list[Path]](list)
 
@@ -71,7 +61,7 @@ class Tree(Table):
         note_unused_dicom(folders, self)
         self._match_references([header for folder in folders for header in dicom_labels(folder)])
         self._match_names()
-        self._report_inner_lists(folders[1:])
+        self.inner_lists = [path for folder in folders[1:] for name in _LISTS if (path := folder / name).is_file()]
         labeled = with_distinct_names([case for case in self.cases if case.label])
         self.cases = labeled + [case for case in self.cases if not case.label]
         stated = self._stated_sides()
@@ -139,16 +129,6 @@ class Tree(Table):
             if any(case.label and case.name == stem(folder) for case in found):
                 complete.add(folder)
             self.cases += found
-
-    def _report_inner_lists(self, folders: list[Path]) -> None:
-        """Report the lists in subfolders, since several data sets may give one value to different labels."""
-        sources = [path for folder in folders for name in _LISTS if (path := folder / name).is_file()]
-        for source in sources:
-            text = f"{source} is not read, so its labels and split are not used. To use them, give {source.parent}."
-            if len(sources) == 1 and _holds_only_names(source):
-                self.add_note(text)
-            else:
-                self.doubts.append(Problem(None, f"{text} To join data sets, list their cases in a manifest."))
 
     def _stated_sides(self) -> dict[str, str]:
         """The `split` of each `image_id` in TotalSegmentator's `meta.csv`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,10 +50,13 @@ class Findings:
             lines.append(f"{title} (R, A, S): median {median}, from {low} to {high}")
         counts = [dict(zip(stats.values, stats.counts, strict=True)) for stats in all_stats]
         width = max(len(name) for name in (*self.labels.names, "label"))
-        lines.append(f"{'label':<{width}}  value  cases  median voxels")
+        unknown = Counter(name for case, _ in self.sound.values() for name in case.unknown)
+        lines.append(f"{'label':<{width}}  value  cases  median voxels" + ("  unknown in" if unknown else ""))
         for name, value in self.labels.as_dict().items():
             voxels = [count[value] for count in counts if value in count]
             lines.append(f"{name:<{width}}  {value:>5}  {len(voxels):>5}  {np.median(voxels or [0]):>13,.0f}")
+            if unknown:
+                lines[-1] += f"  {unknown[name]:>10}"
         return "\n".join(lines)
 
 
@@ -78,7 +82,7 @@ def _check_case(case: Case, stats: CaseStatistics, table: LabeledTable, channels
             f"{case.images[0]} gives {stats.channels} channels, where {len(channels)} are expected "
             f"({', '.join(channels)}). Add or remove channels{or_correct}."
         )
-    if table.labels and not case.keeps_overlaps:
+    if table.labels:
         declared = {*table.labels.values, table.ignore_label}
         if extra := [str(value) for value in stats.values if value not in declared]:
             where = f'under "labels" in {source.name}' if source else "with --labels"

@@ -41,9 +41,9 @@ def label_extents(label_map: np.ndarray, values: Sequence[int]) -> tuple[list[li
     boxes = []
     runs = []
     for value in values:
-        box = found[value - 1] if value else whole
+        box = (found[value - 1] if 0 < value <= len(found) else None) or whole  # a label may be covered wholly
         boxes.append([[part.start, part.stop] for part in box])
         mask = label_map[box] == value if value else np.ones((1, 1, 1), bool)
         planes = (np.moveaxis(mask, axis, 0) for axis in range(3))
-        runs.append([int(np.count_nonzero(own[0]) + np.count_nonzero(own[1:] > own[:-1])) for own in planes])
+        runs.append([int(np.count_nonzero(own[0]) + np.count_nonzero(own[1:] > own[:-1])) or 1 for own in planes])
     return boxes, runs

@@ -2,24 +2,39 @@
 
 from __future__ import annotations
 
+import hashlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from monai_ext.cases.table import Case
-from monai_ext.errors import abbreviate
+from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.geometry import Grid, Volume
 from monai_ext.io.label_files import read_structures
 from monai_ext.io.label_maps import as_whole_numbers, on_grid
 from monai_ext.io.planes import read_any, read_label_map
-from monai_ext.io.structures import Structure, name_key, paint, paint_bits
+from monai_ext.io.structures import Structure, name_key, paint
+from monai_ext.regions import NOTHING_COVERED
 
 STRIPED = (
     "on no two neighboring slices, so those between would count as background. Interpolate the contours, give the "
     "series that they were drawn on, or name other labels."
 )
+
+
+@dataclass(frozen=True)
+class Truth(Volume):
+    """A label map, in which the smaller of two overlapping labels shows, with the table of its `covered` voxels."""
+
+    covered: np.ndarray = field(default_factory=NOTHING_COVERED.copy)
+
+    @property
+    def covered_digest(self) -> str:
+        """Of that table; empty if it is."""
+        return hashlib.sha256(self.covered.tobytes()).hexdigest()[:24] if len(self.covered) else ""
 
 
 def read_scan(paths: Sequence[Path]) -> list[Volume]:
@@ -28,35 +43,56 @@ def read_scan(paths: Sequence[Path]) -> list[Volume]:
     return [first, *(on_grid(read_any(path), path, first.grid, paths[0]) for path in paths[1:])]
 
 
-def _covered(structures: Sequence[Structure], values: Mapping[str, int], label_map: np.ndarray) -> str:
-    """The structures that have voxels, but none in the label map."""
-    names = []
+def _covered(structures: Sequence[Structure], values: Mapping[str, int], label_map: np.ndarray) -> np.ndarray:
+    """The table of the voxels that the structures have and the label map gives to others. Ignored ones are left out."""
+    ignore = values.get("ignore", -1)
+    found = defaultdict(list)
     for item in structures:
         value = values.get(name_key(item.name))
-        if value and item.pieces and not any((label_map[box][mask] == value).any() for box, mask in item.pieces):
-            names.append(item.name)
-    return abbreviate(names)
+        for box, mask in item.pieces if value and value != ignore else ():
+            shown = label_map[box]
+            inner = np.nonzero(mask & (shown != value) & (shown != ignore))
+            if len(inner[0]):
+                places = [index + part.start for index, part in zip(inner, box, strict=True)]
+                found[value].append(np.ravel_multi_index(places, label_map.shape).astype(np.int32))
+    rows = [NOTHING_COVERED]
+    for value in sorted(found):
+        indices = np.unique(np.concatenate(found[value]))
+        rows.append(np.column_stack([np.full_like(indices, value), indices]))
+    return np.concatenate(rows)
 
 
-def read_label(case: Case, grid: Grid) -> Volume:
-    """A case's label map, in whole numbers, on its image's `grid`. The result's own grid has the notes on it."""
+def _recoded(volume: Volume, case: Case) -> Volume:
+    """The label map with the labels' values in place of its own."""
+    recoding = dict(case.recoding)
+    present = np.unique(volume.array).tolist()
+    if extra := [str(value) for value in present if value not in recoding]:
+        where = f'under "labels" in {case.description}' if case.description else "in dataset.json or with --labels"
+        raise DataError(
+            f"{case.label} has label values that are not declared: {abbreviate(extra)}. Name them {where}, or remove "
+            "them from the file."
+        )
+    notes = volume.grid.notes
+    if erased := [str(value) for value in present if value and not recoding[value]]:
+        notes += (f"{case.label} has values that are not annotated, or not among the labels: {abbreviate(erased)}.",)
+    lookup = np.zeros(present[-1] + 1, np.min_scalar_type(max(recoding.values())))
+    lookup[present] = [recoding[value] for value in present]
+    return Volume.of(lookup[volume.array], replace(volume.grid, notes=notes))
+
+
+def read_label(case: Case, grid: Grid) -> Truth:
+    """A case's labels on its image's `grid`, without those that are unknown. The result's grid has the notes on it."""
     assert case.label is not None
     if not case.structures:
-        return as_whole_numbers(on_grid(read_label_map(case.label), case.label, grid, case.images[0]), case.label)
+        volume = as_whole_numbers(on_grid(read_label_map(case.label), case.label, grid, case.images[0]), case.label)
+        return Truth(**vars(_recoded(volume, case) if case.recoding else volume))
     values = {name_key(name): value for name, value in case.structures}
-    structures, notes = read_structures(case.label, grid, case.images[0], only=values)
+    wanted = [name for name, value in values.items() if value]
+    structures, notes = read_structures(case.label, grid, case.images[0], only=wanted)
     if striped := [item.name for item in structures if item.is_striped and values.get(name_key(item.name))]:
         notes.append(f"{case.label} has {abbreviate(striped)} {STRIPED}")
-    names = [structure.name for structure in structures]
-    unknown = [name for name in names if name_key(name) not in values]
-    if unknown:
-        notes.append(f"{case.label} has structures that are not among the labels: {abbreviate(unknown)}.")
-    present = {values.get(name_key(name)) for name in names}
-    if absent := list({value: name for name, value in case.structures if value and value not in present}.values()):
-        notes.append(f"{case.label} lacks {abbreviate(absent)}, which is taken as absent from the scan.")
-    label_map, overlaps = (paint_bits if case.keeps_overlaps else paint)(structures, values, grid.shape)
-    if overlaps:
-        notes.append(f"{case.label} has structures that overlap, where the smaller one is kept: {overlaps}.")
-    if overlaps and (covered := _covered(structures, values, label_map)):
-        notes.append(f"{case.label} has structures that others cover wholly, so it keeps no voxel of {covered}.")
-    return Volume.of(label_map[np.newaxis], replace(grid, channels=1, notes=tuple(notes)))
+    if others := [item.name for item in structures if item.is_drawn and name_key(item.name) not in values]:
+        notes.append(f"{case.label} has structures that are not among the labels: {abbreviate(others)}.")
+    label_map, overlaps = paint(structures, values, grid.shape)
+    volume = Volume.of(label_map[np.newaxis], replace(grid, channels=1, notes=tuple(notes)))
+    return Truth(**vars(volume), covered=_covered(structures, values, label_map) if overlaps else NOTHING_COVERED)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,8 @@ import numpy as np
 
 from monai_ext.cases.copies import fingerprint_of
 from monai_ext.cases.scans.extents import content_box, content_mask, label_extents
-from monai_ext.cases.scans.reading import read_label
+from monai_ext.cases.scans.overlaps import real_overlaps
+from monai_ext.cases.scans.reading import Truth, read_label
 from monai_ext.cases.scans.units import profile_of, thinned
 from monai_ext.cases.table import Case
 from monai_ext.errors import DataError
@@ -25,6 +27,7 @@ from monai_ext.io.label_maps import on_grid
 from monai_ext.io.pixels import count_non_finite
 from monai_ext.io.planes import grid_of, read_any
 from monai_ext.io.volumes import Volume
+from monai_ext.regions import drawn_mask
 from monai_ext.utils.files import read_json
 
 MAX_LABELS = 4096
@@ -32,7 +35,7 @@ _QUANTILES = (np.arange(256) + 0.5) / 256
 _MASK_VALUES = 16
 _LABEL_VALUES = 1024
 _BORDER_SHARE = 0.4  # of a label map's voxels, at most this many differ from the next
-_VERSION = 5
+_VERSION = 6
 
 
 @dataclass
@@ -43,7 +46,9 @@ class CaseStatistics:
         problems: each with its file and fix; if there are any, the other fields may be empty.
         digest: of the voxels and affines of all the case's files.
         image_digest: the same without the label map.
-        values: the label values that occur, with their `counts` of voxels.
+        values: the label values that occur, with their `counts` of voxels as drawn.
+        covered_digest: of the voxels that overlapping labels hide in the label map; empty if there are none.
+        overlaps: the pairs of values that really overlap.
         foreground: per channel, 256 evenly spaced quantiles of the intensities under the labels.
         low: per channel, the 1st percentile of all intensities; `high` has the 99.9th.
         notes: what is odd about its files, but allowed.
@@ -63,6 +68,8 @@ class CaseStatistics:
     channels: int = 0
     values: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
+    covered_digest: str = ""
+    overlaps: list[list[int]] = field(default_factory=list)
     foreground: list[list[float]] = field(default_factory=list)
     low: list[float] = field(default_factory=list)
     high: list[float] = field(default_factory=list)
@@ -112,7 +119,7 @@ def _read_images(case: Case, stats: CaseStatistics) -> list[Volume]:
     return images
 
 
-def _count_labels(case: Case, grid: Grid, stats: CaseStatistics) -> Volume:
+def _count_labels(case: Case, grid: Grid, stats: CaseStatistics) -> Truth:
     label = read_label(case, grid)
     values, counts = np.unique(label.array, return_counts=True)
     if len(values) > MAX_LABELS:
@@ -120,15 +127,26 @@ def _count_labels(case: Case, grid: Grid, stats: CaseStatistics) -> Volume:
             f"{case.label} has {len(values):,} values from {values[0]:g} to {values[-1]:g}; the limit is {MAX_LABELS}. "
             "Check that image and label map are not exchanged."
         )
-    stats.values = values.tolist()
-    stats.counts = counts.tolist()
+    sizes = Counter(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+    values, counts = np.unique(label.covered[:, 0], return_counts=True)
+    sizes.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+    stats.values = sorted(sizes)
+    stats.counts = [sizes[value] for value in stats.values]
+    stats.covered_digest = label.covered_digest
+    stats.overlaps = real_overlaps(label, sizes)
     return label
 
 
-def _measure_extents(images: Sequence[Volume], label: Volume, ignore_label: int | None, stats: CaseStatistics) -> None:
+def _measure_extents(images: Sequence[Volume], label: Truth, ignore_label: int | None, stats: CaseStatistics) -> None:
     grid = images[0].grid
     box = np.array(content_box(content_mask([channel for image in images for channel in to_ras(image.array, grid)])))
     stats.boxes, stats.runs = label_extents(to_ras(label.array, grid)[0], stats.values)
+    for value in {value for value, _ in stats.overlaps}:
+        place = stats.values.index(value)
+        mask = drawn_mask(label.array, label.covered, [value]).view(np.uint8)
+        boxes, runs = label_extents(to_ras(mask, grid)[0], [1])
+        stats.boxes[place] = boxes[0]
+        stats.runs[place] = runs[0]
     labeled = [own for value, own in zip(stats.values, stats.boxes, strict=True) if value not in (0, ignore_label)]
     stats.content = np.diff(box)[:, 0].tolist()
     stats.cuts_labels = any(((np.array(own) - box) * [1, -1] < 0).any() for own in labeled)
@@ -173,7 +191,7 @@ def cached_statistics(case: Case, ignore_label: int | None, cache_dir: Path | No
         return case_statistics(case, ignore_label)
     path = (
         cache_dir
-        / f"{file_stamp([*case.images, case.label], ignore_label, case.structures, case.keeps_overlaps, _VERSION)}.json"
+        / f"{file_stamp([*case.images, case.label], ignore_label, case.structures, case.recoding, _VERSION)}.json"
     )
     with contextlib.suppress(DataError, TypeError):
         return CaseStatistics(**read_json(path))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from monai_ext.cases.copies import Fingerprint
 from monai_ext.cases.layouts.labeled import LabeledTable, order_channels, read_labeled
 from monai_ext.cases.names import words
 from monai_ext.cases.problems import Problem
-from monai_ext.cases.scans.check import check_cases
+from monai_ext.cases.scans.check import Findings, check_cases
+from monai_ext.cases.scans.drawn import question_of
+from monai_ext.cases.scans.name_checks import names_summary
 from monai_ext.cases.scans.naming import assign_values
 from monai_ext.cases.scans.outliers import misread_units
 from monai_ext.cases.scans.statistics import CaseStatistics, cached_statistics
@@ -17,6 +19,9 @@ from monai_ext.cases.selection import Selection
 from monai_ext.cases.table import Case
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.label_files import label_ending
+from monai_ext.io.structures import name_key
+from monai_ext.labels import LabelTable
+from monai_ext.regions import Regions
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.workflow.run import Run
 
@@ -34,13 +39,52 @@ def _follow_channels(table: LabeledTable, learned: list[str]) -> None:
         table.doubts.append(Problem(None, text))
 
 
+def _take_values(table: LabeledTable, plan: Plan) -> None:
+    """Structures that overlap are known by their names alone, so they keep the values that the plan has."""
+    assert table.labels is not None
+    if table.labels.names == plan.table.names and table.labels.values != plan.table.values:
+        table.own_labels.setdefault(None, (table.labels, table.ignore_label))
+        table.labels = plan.table
+
+
+def _match_labels(table: LabeledTable, plan: Plan) -> None:
+    """Give a data set the labels of the model that it scores. Its own are matched to them by name.
+
+    If no name has another value than in the model, the other names go by their values.
+    """
+    spellings = plan.table.spellings
+    declared = table.labels
+    if declared is not None:
+        values = {name_key(name): value for name, value in spellings.items()}
+        moved = [name for name, value in declared.spellings.items() if values.get(name_key(name), value) != value]
+        if moved and plan.painted is not None:
+            raise DataError(
+                f"{table.root} gives other values than the model to {abbreviate(moved)}; the model has {plan.labels}. "
+                "Convert the label maps to those values."
+            )
+        if not moved:
+            spellings = spellings | {name: own for name, own in declared.spellings.items() if own in plan.table.values}
+        table.own_labels.setdefault(None, (declared, table.ignore_label))
+    table.labels = LabelTable(spellings)
+    table.regions = None if plan.keeps_overlaps else plan.region_table
+    is_free = table.ignore_label is not None and table.ignore_label not in plan.table.values
+    table.ignore_label = table.ignore_label if is_free else plan.ignore_label
+
+
+def _ask_about_missing(table: LabeledTable, names: Collection[str], is_training: bool) -> None:
+    """Stop if any of the named cases lacks a label, and nothing says what that means. A stored training goes on."""
+    lacking = {label: used for label, cases in table.lacking.items() if (used := [n for n in cases if n in names])}
+    if lacking:
+        (table.doubts if is_training else table.problems).append(Problem(None, question_of(lacking)))
+
+
 class LabeledScans:
     """Reads, splits and checks the data set of a `run`, and stops with all its problems at once.
 
     Attributes:
         train: the cases with their statistics, in order of name; `validation` likewise.
         saved_plan: the plan of the model that is resumed or evaluated.
-        regions: those of the data set, if it has any.
+        regions: those of the data set, or one for each label where labels overlap; else None.
         has_guessed_channels: a list declares no channels, and they are named after its files.
     """
 
@@ -50,29 +94,28 @@ class LabeledScans:
         given = run.settings
         is_training = run.mode == "train"
         table = read_labeled(given["dataset_dir"], given["labels"], run.written_folders())
-        declared = table.labels.as_dict() if table.labels is not None else {}
         self.has_guessed_channels = table.is_listed and table.has_named_files
         if self.has_guessed_channels and plan is not None and plan.channels[0] == "channel_0":
             table.channels = None  # the model knows them only by their numbers
             table.has_named_files = False
-        keeps_overlaps = run.settings.get("keep_overlaps", False)
         if plan is not None and not is_training:
             self._hold_to_model(table, plan)
-            keeps_overlaps = bool(plan.regions) and plan.painted is None
         if is_training and (learned := plan or run.source_plan):
             _follow_channels(table, learned.channels)
-        if plan is not None and table.labels is None:
-            declared = plan.labels  # a resumed run knows its structures by the names that it began with
-        assign_values(table, declared, run.world, keeps_overlaps)
-        self.regions = table.regions
+        if plan is not None and plan.keeps_overlaps and table.labels is not None:
+            _take_values(table, plan)
+        assign_values(table, given["missing_structures"], plan and plan.table, run.world)
         self.ignore_label = table.ignore_label
+        if plan is not None and not is_training:
+            plan.ignore_label = table.ignore_label
 
         selection = Selection(run, table, plan, self._fingerprint, lambda case: self._statistics(case).image_digest)
         split = selection.split(given["split_file"], given["fold"])
         names = set(table.names if run.checks_only else split.train + split.validation)
         check_units = given["check_units"]
         findings = check_cases(table, names, run.cache_dir, run.world, check_units and is_training)
-        table.summary = findings.summary()
+        table.summary = "\n".join([findings.summary(), *names_summary(table)])
+        _ask_about_missing(table, names, is_training)
         if check_units:
             self._check_units(table, findings.sound, run.source_plan if is_training else plan)
         split = selection.accept(split)
@@ -85,8 +128,36 @@ class LabeledScans:
         if not is_training:
             for case, _ in self.validation:
                 label_ending(case.images[0], run.settings.get("output_format"))
+        if is_training:
+            self._require_drawn(table)
         self.labels = findings.labels
+        self.regions = table.regions or self._regions_for_overlaps(findings)
         self.channels = findings.channels
+
+    def _require_drawn(self, table: LabeledTable) -> None:
+        """Nothing would tell a network where a label is not, if it is unknown wherever it is not absent."""
+        unknown = {name for case, _ in self.train for name in case.unknown}
+        found = {value for _, stats in self.train for value in stats.values}
+        values = {name: [value] for name, value in (table.labels.as_dict() if table.labels else {}).items()}
+        values |= table.regions.members if table.regions else {}
+        if never := sorted(name for name in unknown if found.isdisjoint(values[name])):
+            raise DataError(
+                f"No training case in {table.root} has {abbreviate(never)} drawn, so that cannot be learned. Leave it "
+                "out of --labels, or change the split."
+            )
+
+    def _regions_for_overlaps(self, findings: Findings) -> Regions | None:
+        """A region for each label, if that is asked for, if the model has them, or if labels really overlap."""
+        assert findings.labels is not None
+        labels = findings.labels
+        keeps_overlaps = self.run.settings.get("keep_overlaps")
+        if keeps_overlaps is None and self.saved_plan is not None:
+            keeps_overlaps = self.saved_plan.keeps_overlaps
+        if keeps_overlaps is None:
+            source = self.run.source_plan
+            do_overlap = any(stats.overlaps for _, stats in findings.sound.values())
+            keeps_overlaps = do_overlap or (source is not None and source.keeps_overlaps)
+        return Regions({name: [value] for name, value in labels.as_dict().items() if value}) if keeps_overlaps else None
 
     def _check_units(self, table: LabeledTable, cases: Mapping[str, Any], model: Plan | None) -> None:
         """Doubt the `cases` that a `model` would misread: one that is scored, or whose preprocessing is inherited."""
@@ -109,15 +180,7 @@ class LabeledScans:
 
     def _hold_to_model(self, table: LabeledTable, plan: Plan) -> None:
         """Hold the data set to the model's labels and channels."""
-        declared = table.labels.as_dict() if table.labels is not None else {}
-        is_bits = plan.regions and plan.painted is None
-        if not is_bits and (
-            moved := [name for name, value in declared.items() if plan.labels.get(name, value) != value]
-        ):
-            raise DataError(
-                f"{table.root} gives other values than the model to {abbreviate(moved)}; the model has {plan.labels}. "
-                "Convert the label maps to those values."
-            )
+        _match_labels(table, plan)
         order_channels(table, plan.channels)
         theirs = [words(name) for name in table.channels or plan.channels]
         ours = [words(name) for name in plan.channels]
@@ -131,6 +194,4 @@ class LabeledScans:
                 table.doubts.append(Problem(None, f"{difference} {advice}"))
         elif theirs != ours and not is_unnamed:
             table.notes.append(Problem(None, difference))
-        table.labels = plan.table
         table.channels = plan.channels
-        table.ignore_label = plan.ignore_label = table.ignore_label or plan.ignore_label

@@ -25,7 +25,7 @@ from monai_ext.networks import ResidualUNet
 from monai_ext.optimizers import ConvMuon
 from monai_ext.regions import Regions
 from monai_ext.tasks.segmentation.plan_wording import SHORT_NAMES, plan_facts
-from monai_ext.tasks.segmentation.prediction.decoding import Decoder
+from monai_ext.tasks.segmentation.prediction.decoding import BitDecoder, Decoder, PaintingDecoder
 from monai_ext.utils import settings
 from monai_ext.utils.arguments import check_arguments
 from monai_ext.volumes.preprocessing import NORMALIZATIONS, normalized, resampled, with_shared_figures
@@ -56,6 +56,8 @@ class Plan(StoredPlan):
         patch_size: in voxels at `spacing`.
         network_name: `ResidualUNet` or a class in `monai.networks.nets`, built with `network_args`.
         ignore_label: the value of unannotated voxels.
+        spellings: name -> value, for the labels' further names.
+        partly_drawn: the labels or regions that are unknown in some training case.
         train_cases: the names of the cases that were trained on; `validation_cases` likewise.
         mirror_axes: training flips patches along these, and inference averages over the flips.
         training_ranges: of the training cases' sizes and intensities, for warnings at inference.
@@ -80,7 +82,10 @@ class Plan(StoredPlan):
 
     task = "segmentation"
     shared = ("labels", "channels", "regions")
-    records = ("recipe", "steps", "max_epochs", "memory_gb", "reasons", "largest_component", "batch_share", "_ranges")
+    records = (
+        *("recipe", "steps", "max_epochs", "memory_gb", "reasons", "largest_component", "batch_share", "_ranges"),
+        "spellings",
+    )
     network_advice = "Make each side of patch_size a multiple of its total stride, and check its channels."
 
     labels: dict[str, int]
@@ -114,9 +119,11 @@ class Plan(StoredPlan):
     augmentation: str = "device"
     keeps_thick_slices: bool = True
     chooses_components: bool = True
+    spellings: dict[str, int] = field(default_factory=dict)
+    partly_drawn: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.table = LabelTable(self.labels)
+        self.table = LabelTable(self.labels | self.spellings)
         self.is_choosing_components = False
         self.labels = self.table.as_dict()
         self.region_table = Regions(self.regions, self.painted) if self.regions else None
@@ -150,6 +157,11 @@ class Plan(StoredPlan):
         return list(self.regions or self.labels)
 
     @property
+    def keeps_overlaps(self) -> bool:
+        """Whether each label is a region, so that a prediction holds a bit for each."""
+        return bool(self.regions) and self.painted is None
+
+    @property
     def axes(self) -> list[int]:
         """The axes that the network sees."""
         return [axis for axis in range(3) if axis != self.flat_axis]
@@ -175,9 +187,11 @@ class Plan(StoredPlan):
 
     def decoder(self, threshold: float = 0) -> Decoder:
         """From the network's outputs to label values. The `threshold` is for regions."""
-        if self.region_table is None:
-            return Decoder(np.array(self.table.values))
-        return Decoder(self.region_table.values(), threshold)
+        if self.keeps_overlaps:
+            return BitDecoder(len(self.regions), threshold)
+        if self.regions:
+            return PaintingDecoder(self.painted or [], threshold)
+        return Decoder(self.table.values)
 
     def network_io(self) -> dict[str, tuple[list[str], list[int]]]:
         return {"inputs": (self.channels, self.network_patch), "outputs": (self.outputs, self.network_patch)}
@@ -202,13 +216,17 @@ class Plan(StoredPlan):
         return kind(params, **{"lr": lr, **usual, **options})
 
     def rows_in(self, source: Plan) -> list[int | None]:
-        """Names match whatever their case and separators. A label without a name goes by its value."""
+        """Any spellings match, whatever their case and separators. A label without a name goes by its value."""
         by_name = {words(name): row for row, name in enumerate(source.outputs)}
         by_value = {source.labels.get(name): row for row, name in enumerate(source.outputs)}
+        for name, value in source.spellings.items():
+            if value in by_value:
+                by_name.setdefault(words(name), by_value[value])
         rows = []
         for name in self.outputs:
-            row = by_name.get(words(name))
             value = self.labels.get(name, -1)
+            spellings = [name, *(other for other, own in self.spellings.items() if own == value)]
+            row = next((by_name[words(own)] for own in spellings if words(own) in by_name), None)
             if row is None and value in by_value and not (self.regions or source.regions):
                 is_unnamed = value == 0 or f"label_{value}" in (name, source.outputs[by_value[value]])
                 row = by_value[value] if is_unnamed else None
@@ -217,7 +235,7 @@ class Plan(StoredPlan):
 
     def with_another_class(self) -> Plan:
         labels = {f"label_{value}": value for value in range(len(self.outputs) + 1)}
-        return replace(self, labels=labels, regions={}, painted=None, swapped_labels=[], overlays={})
+        return replace(self, labels=labels, spellings={}, regions={}, painted=None, swapped_labels=[], overlays={})
 
     def activation(self) -> str:
         return "sigmoid" if self.regions else "softmax"

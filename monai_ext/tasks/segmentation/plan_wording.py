@@ -21,7 +21,15 @@ _NORMALIZATIONS = {
 }
 SHORT_NAMES = {"network_name": "network", "memory_gb": "memory", "batch_share": "batch"}
 # By the lines of other fields.
-_COVERED = ("swapped_labels", "painted", "takes_pictures", "flat_axis", "keeps_thick_slices", "chooses_components")
+_COVERED = (
+    "swapped_labels",
+    "painted",
+    "spellings",
+    "takes_pictures",
+    "flat_axis",
+    "keeps_thick_slices",
+    "chooses_components",
+)
 
 
 def _listed(names: list[str]) -> str:
@@ -54,6 +62,7 @@ def plan_facts(plan: Any) -> dict[str, Noted]:
     texts: dict[str, str | None] = {
         "recipe": plan.recipe,
         "labels": _listed([f"{name} ({value})" for name, value in (plan.regions or plan.labels).items() if value]),
+        "partly_drawn": _listed(plan.partly_drawn) or None,
         "channels": ", ".join(plan.channels),
         "crop": "to the contents" if plan.crop else "no",
         "spacing": f"{spacing} pixels" if plan.takes_pictures else f"{spacing} mm",

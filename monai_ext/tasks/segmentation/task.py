@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from monai_ext.cases.scans.drawn import missing_structures
 from monai_ext.io.label_files import LABEL_FORMATS, format_name
 from monai_ext.reports.wording import PIXEL_UNITS, UNITS
 from monai_ext.tasks.segmentation.cases import LabeledScans
@@ -41,7 +42,16 @@ SETTINGS = (
     ),
     Setting("max_epochs", integer, None, "By default 20, or 1,000 in the full recipe", resume=FREE),
     Setting("val_interval", integer, None, "By default 10; 20 within 15 minutes; 50 in the full recipe", resume=FREE),
-    Setting("keep_overlaps", flag, False, "Train named structures as regions, each with an output of its own"),
+    Setting("keep_overlaps", flag, None, "Give each label a sigmoid of its own; by default where they really overlap"),
+    Setting(
+        "missing_structures",
+        missing_structures,
+        None,
+        "`unknown` or `absent`, also by label: what it means that a case lacks a named structure",
+        LABELED,
+        FIXED,
+        recalled=True,
+    ),
     Setting("labels", anything, None, "Name -> value; by default from `dataset.json`, else the label files", LABELED),
     Setting("spacing", anything, None, "In mm; see [The plan](#the-plan)"),
     Setting("normalization", word, None, "See the plan"),

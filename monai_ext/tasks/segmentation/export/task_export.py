@@ -19,6 +19,7 @@ from monai_ext.io.geometry import Grid, sides_text
 from monai_ext.io.volumes import write_volume
 from monai_ext.models.recorded_transforms import own_steps
 from monai_ext.models.stored_parts import describe
+from monai_ext.regions import bit_of
 from monai_ext.tasks.segmentation.export.config import stock_config
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.logs import job_logger
@@ -110,7 +111,7 @@ class Export(TaskExport):
     def check_own_transforms(self) -> None:
         """Stock transforms are repeated, unless they come before the bundle's own postprocessing."""
         steps = self.plan.overlays.get("postprocessing", [])
-        if own_steps(steps[:1]) or (steps and self.plan.regions and self.plan.painted is None):
+        if own_steps(steps[:1]) or (steps and self.plan.keeps_overlaps):
             raise ExportError(
                 f"The model was validated with the postprocessing {describe(steps)}. An export repeats only steps that "
                 "follow the bundle's own, on a map of labels. Use Predictor."
@@ -147,7 +148,7 @@ class Export(TaskExport):
             pred |= {"threshold": 0.5, "description": "Logits. A region is where its sigmoid is above 0.5."}
         else:
             pred["description"] = "Logits, in the order of the labels' values. The largest wins."
-        if not plan.regions or plan.painted is not None:  # MONAI Label names the values of a result by this
+        if not plan.keeps_overlaps:  # MONAI Label names the values of a result by this
             pred["channel_def"] = {str(value): name for name, value in plan.labels.items()}
         else:
             del pred["labels"]
@@ -200,8 +201,8 @@ class Export(TaskExport):
         (labels, probabilities) = predictor(path, probabilities=True)
         logits, pred = (results[0][key].as_tensor() for key in ("raw", "pred"))
         logits, pred = (logits.mT, pred.mT) if plan.takes_pictures else (logits, pred)
-        if plan.regions and plan.painted is None:
-            pred = sum(channel * 2**number for number, channel in enumerate(pred.split(1)))
+        if plan.keeps_overlaps:
+            labels = torch.stack([bit_of(labels.as_tensor(), number) for number in range(len(plan.regions))])
         theirs = nn.functional.logsigmoid(logits) if plan.regions else logits.log_softmax(0)
         ours = probabilities.log()
         if ours.shape == theirs.shape:

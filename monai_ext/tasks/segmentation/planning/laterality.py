@@ -50,15 +50,23 @@ class Positions:
         self._sides = np.diff(self._boxes)[..., 0]
 
     def order(self, axis: int) -> np.ndarray:
-        """(labels, labels): 1 where the first nearly always lies beyond the second, -1 for the reverse, else 0."""
+        """(labels, labels): 1 where the first nearly always lies beyond the second, -1 for the reverse, else 0.
+
+        Two labels that no case has together are compared by where they usually lie in their scans.
+        """
         centers = self._centers[..., axis]
         sides = self._sides[..., axis]
         order = np.zeros((len(centers), len(centers)), int)
+        usual_centers = _median(centers - centers[-1])
+        usual_sides = _median(sides)
         for number, (center, side) in enumerate(zip(centers, sides, strict=True)):
             gaps = center - centers
-            shared = np.maximum(1, np.isfinite(center + centers).sum(1))
+            usual_gaps = usual_centers[number] - usual_centers
+            shared = np.isfinite(gaps).sum(1)
             for sign in (1, -1):
-                order[number] += sign * ((sign * gaps > (side + sides) / 8).sum(1) >= _AGREEMENT * shared)
+                is_always = (sign * gaps > (side + sides) / 8).sum(1) >= _AGREEMENT * shared
+                is_usually = sign * usual_gaps > (usual_sides[number] + usual_sides) / 4
+                order[number] += sign * np.where(shared, is_always, is_usually)
         return order
 
     def has_order(self, axis: int) -> bool:

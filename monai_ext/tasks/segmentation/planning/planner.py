@@ -49,8 +49,11 @@ def _fingerprint(all_stats: Sequence[CaseStatistics], values: Sequence[int], cro
 
 def _of_data(scans: LabeledScans) -> dict[str, Any]:
     """The fields that the data set dictates."""
+    labels = scans.labels
     return {
-        "labels": scans.labels.as_dict(),
+        "labels": labels.as_dict(),
+        "spellings": {name: value for name, value in labels.spellings.items() if name not in labels.names},
+        "partly_drawn": sorted({name for case, _ in scans.train for name in case.unknown}),
         "channels": scans.channels,
         "ignore_label": scans.ignore_label,
         "regions": {} if scans.regions is None else scans.regions.members,
@@ -155,6 +158,8 @@ def _outline(scans: LabeledScans, chosen: Mapping[str, Any], augmentation: str) 
         rules = [{"kind": "color"} for _ in rules]
         reasons["normalization"] = "each image's own, keeping its colors"
     reasons = {name: _reason(run, name, text) for name, text in reasons.items()}
+    if scans.regions is not None and scans.regions.painted is None:
+        reasons["labels"] = "each has a sigmoid of its own, so that they may overlap"
     plan = Plan(
         **_of_data(scans),
         spacing=spacing,

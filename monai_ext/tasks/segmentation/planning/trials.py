@@ -35,7 +35,8 @@ def undisturbed(device: torch.device) -> Iterator[None]:
 
 def _made_up_batch(plan: Plan, count: int, device: torch.device | str) -> tuple[torch.Tensor, torch.Tensor]:
     image = torch.randn(count, len(plan.channels), *plan.network_patch, device=device)
-    return image, torch.ones(count, len(plan.regions) or 1, *plan.network_patch, dtype=torch.int8, device=device)
+    channels = len(plan.outputs) if plan.regions or plan.partly_drawn else 1
+    return image, torch.ones(count, channels, *plan.network_patch, dtype=torch.int8, device=device)
 
 
 def _loss(plan: Plan) -> AllHeadsLoss:

@@ -61,14 +61,18 @@ class ComponentChooser:
             evaluator.add_event_handler(Events.COMPLETED, self._choose)
 
     def _add(self, evaluator: Any) -> None:
-        for item in evaluator.state.output if isinstance(evaluator.state.output, list) else ():
+        if not isinstance(evaluator.state.output, list):
+            return
+        for case, item in zip(evaluator.state.batch, evaluator.state.output, strict=True):
             pred, truth = (plain_tensor(item[key]).cpu().numpy() for key in ("pred", "label"))
             if len(pred) > 1 or pred.shape != truth.shape:  # a postprocessing of the user's own has made channels
                 continue
             gains = {}
             pred = pred[0] if pred.dtype.kind != "f" else pred[0].astype(np.int32)
             truth = truth[0]
-            for value, box, strays in _strays(pred, self.plan.table.values[1:]):
+            is_unknown = case.get("unknown", np.zeros(len(self.plan.table), bool))
+            drawn = [value for rank, value in enumerate(self.plan.table.values) if rank and not is_unknown[rank]]
+            for value, box, strays in _strays(pred, drawn) if drawn else ():
                 gains[value] = 0.0
                 if strays.any():
                     is_known = truth[box] != self.plan.ignore_label
@@ -93,7 +97,7 @@ class ComponentChooser:
         def split_in(case: Case) -> list[int]:
             if not (undecided := [value for value in values if value not in settled]):
                 return []
-            truth = truth_of(case)["label"][0].numpy()
+            truth = truth_of(case, self.plan)["label"][0].numpy()
             found = [value for value, _, strays in _strays(truth, undecided) if strays.any()]
             settled.update(found)
             return found

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from monai_ext.degradation.batches import upload
+from monai_ext.regions import BITS
 
 _VALUES_AT_ONCE = 2**22
 _SLAB_VALUES = 2**25
@@ -50,25 +51,30 @@ def interpolated(values: torch.Tensor, taps: Sequence[Taps]) -> torch.Tensor:
     return values
 
 
+def _smallest_type(largest: int) -> Any:
+    return np.uint8 if largest < 256 else np.min_scalar_type(-largest - 1)
+
+
 class Decoder:
     """Gives each voxel the label that it would get if all channels were interpolated linearly.
 
     Where a new voxel's old neighbors agree, so does any mix of their logits. Only the other voxels are interpolated.
 
     Args:
-        values: the label value for each channel or, with a `threshold`, for each pattern of bits.
-        threshold: each channel says by itself whether it is above this. Without it the largest channel wins.
+        values: the label value for each channel. The largest channel wins.
+
+    Attributes:
+        channels: of the result.
+        dtype: its type.
     """
 
-    def __init__(self, values: np.ndarray, threshold: float | None = None) -> None:
-        kind = np.uint8 if values.max() < 256 else np.min_scalar_type(-int(values.max()) - 1)
-        self.values = torch.from_numpy(values.astype(kind))
-        self.threshold = threshold
+    channels = 1
+
+    def __init__(self, values: Sequence[int]) -> None:
+        self.values = torch.from_numpy(np.array(values, _smallest_type(max(values))))
+        self.dtype = self.values.dtype
 
     def _codes(self, logits: torch.Tensor) -> torch.Tensor:
-        if self.threshold is not None:
-            bits = 2 ** torch.arange(logits.shape[-1], dtype=torch.int32, device=logits.device)
-            return ((logits > self.threshold) * bits).sum(-1, dtype=torch.int32)
         if logits.is_cpu:  # NumPy's is vectorized
             return torch.from_numpy(logits.numpy().argmax(-1)).int()
         return logits.argmax(-1).int()
@@ -81,9 +87,11 @@ class Decoder:
             weights = (weights[:, :, None] * shares[index][:, None]).flatten(1)
         return self._codes(F.embedding_bag(rows, logits.flatten(0, 2), per_sample_weights=weights, mode="sum"))
 
-    def __call__(self, logits: torch.Tensor, taps: Sequence[Taps]) -> torch.Tensor:
-        """The values (x, y, z), on the host, for logits (x, y, z, channels)."""
-        logits, device, on_device = logits.float().contiguous(), logits.device, []
+    def _decide(self, logits: torch.Tensor, taps: Sequence[Taps]) -> torch.Tensor:
+        """The codes (x, y, z) on the new grid, on the host."""
+        logits = logits.float().contiguous()
+        device = logits.device
+        on_device = []
         least = most = self._codes(logits)
         for axis, (low, high, share) in enumerate(taps):
             count = 2 if share.any() else 1
@@ -95,7 +103,39 @@ class Decoder:
         chunks = is_open.nonzero().split(max(1, _VALUES_AT_ONCE // max(64, logits.shape[-1])))
         if decided := [self._mixed(logits, on_device, where) for where in chunks if len(where)]:
             least.masked_scatter_(is_open, torch.cat(decided))
-        return self.values[least.cpu()]
+        return least.cpu()
+
+    def __call__(self, logits: torch.Tensor, taps: Sequence[Taps]) -> torch.Tensor:
+        """The result (channels, x, y, z), on the host, for logits (x, y, z, outputs)."""
+        return self.values[self._decide(logits, taps)][None]
+
+
+class PaintingDecoder(Decoder):
+    """For regions: gives the `painted` value of the last channel that is above the `threshold`."""
+
+    def __init__(self, painted: Sequence[int], threshold: float) -> None:
+        super().__init__([0, *painted])
+        self.threshold = threshold
+
+    def _codes(self, logits: torch.Tensor) -> torch.Tensor:
+        numbers = torch.arange(1, logits.shape[-1] + 1, dtype=torch.int32, device=logits.device)
+        return ((logits > self.threshold) * numbers).amax(-1)
+
+
+class BitDecoder(Decoder):
+    """For `count` structures that may overlap: gives a bit for each that is above the `threshold`."""
+
+    def __init__(self, count: int, threshold: float) -> None:
+        super().__init__([2 ** min(count, BITS) - 1])
+        self.channels = -(-count // BITS)
+        self.threshold = threshold
+
+    def _codes(self, logits: torch.Tensor) -> torch.Tensor:
+        bits = 2 ** torch.arange(logits.shape[-1], dtype=torch.int32, device=logits.device)
+        return ((logits > self.threshold) * bits).sum(-1, dtype=torch.int32)
+
+    def __call__(self, logits: torch.Tensor, taps: Sequence[Taps]) -> torch.Tensor:
+        return torch.stack([self._decide(part, taps).to(self.dtype) for part in logits.split(BITS, -1)])
 
 
 Reader = Callable[[int, int], torch.Tensor]
@@ -115,7 +155,7 @@ def decode(
     tiles: Sequence[int],
     channels: int,
 ) -> torch.Tensor:
-    """The label values on the new grid.
+    """The label values (channels, X, Y, Z) on the new grid.
 
     Args:
         open_column: for a box of the old grid and a slab's thickness, gives a function that reads its slabs in order.
@@ -126,7 +166,7 @@ def decode(
         channels: of the logits.
     """
     shape = [len(own.low) for own in taps]
-    labels = torch.empty(shape, dtype=decoder.values.dtype)
+    labels = torch.empty([decoder.channels, *shape], dtype=decoder.dtype)
     edges = [np.unique(np.linspace(0, side, count + 1).astype(int)) for side, count in zip(shape, tiles, strict=True)]
     for new in itertools.product(*(itertools.starmap(range, itertools.pairwise(own.tolist())) for own in edges)):
         box, near = map(list, zip(*(own.part(wanted) for own, wanted in zip(taps, new, strict=True)), strict=True))
@@ -139,7 +179,7 @@ def decode(
             old, near[axis] = taps[axis].part(range(first, end))
             place[axis] = slice(first, end)
             first = end
-            labels[tuple(place)] = decoder(read(old.start, old.stop), near)
+            labels[(slice(None), *place)] = decoder(read(old.start, old.stop), near)
         del read  # before the next column takes its memory
     return labels
 

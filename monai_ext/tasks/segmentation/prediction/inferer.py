@@ -146,7 +146,7 @@ def predict_whole(members: Sequence[Windows], plan: Plan) -> torch.Tensor:
 def predict_labels(
     members: Sequence[Windows], plan: Plan, target: tuple[list[int], int] | None, budget: float
 ) -> torch.Tensor:
-    """(1, 1, X, Y, Z) of label values, on the host, on the `target` grid or else on the first member's."""
+    """(1, channels, X, Y, Z) of label values, on the host, on the `target` grid or else on the first member's."""
     first = members[0]
     sides, thick = target or (first.shape, -1)
     axis = int(np.divide(first.shape, first.size).argmax())
@@ -158,7 +158,7 @@ def predict_labels(
     is_alone = len(members) == 1
     columns = open_column if is_alone else _mean_probabilities(members, axis, bool(plan.regions))
     decoder = plan.decoder(threshold=0 if is_alone else 0.5)
-    return decode(columns, decoder, taps, axis, _tiles(members, axis, budget), first.outputs)[None, None]
+    return decode(columns, decoder, taps, axis, _tiles(members, axis, budget), first.outputs)[None]
 
 
 def _is_plain(inferer: Any) -> bool:

@@ -13,15 +13,20 @@ from monai.transforms import Transform
 
 from monai_ext.errors import SettingError
 from monai_ext.io.geometry import ras_extent, resize_labels, to_ras
-from monai_ext.io.label_files import label_ending, write_labels
+from monai_ext.io.label_files import label_ending, write_labels, write_structures
 from monai_ext.io.planes import grid_of
+from monai_ext.io.structures import Structure
 from monai_ext.metrics.overlap import plain_tensor
+from monai_ext.regions import bit_of
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.prediction.components import keep_largest
 from monai_ext.tasks.segmentation.prediction.decoding import Taps, decode_logits
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import safe_name
 from monai_ext.workflow.outputs import PredictionSaver, placed
+
+# By the ending of a label map, that of the file which holds overlapping structures in its format.
+_LAYERED = {".nrrd": ".seg.nrrd", ".seg.nrrd": ".seg.nrrd", ".seg.dcm": ".seg.dcm", ".rtstruct.dcm": ".rtstruct.dcm"}
 
 
 class RestoreLabelMapd(Transform):
@@ -30,6 +35,8 @@ class RestoreLabelMapd(Transform):
     It takes logits, probabilities, the float channel numbers of a stock argmax, or the integer values that
     `LabelMapInferer` gives. Of the plan's `largest_component` labels, only that is kept, unless `components` is false
     or training is still choosing them. A sample without `label_names` gets the plan's.
+
+    If the plan keeps overlaps, `pred` has a bit for each label in place of its value, 24 to a channel.
     """
 
     def __init__(self, plan: Plan, components: bool = True) -> None:
@@ -43,7 +50,7 @@ class RestoreLabelMapd(Transform):
             are_probabilities = bool(plan.regions) and pred.min() >= 0 and pred.max() <= 1
             pairs = enumerate(zip(pred.shape[1:], sides, strict=True))
             taps = [Taps.between(old, new, axis == thick_axis) for axis, (old, new) in pairs]
-            return decode_logits(pred, plan.decoder(0.5 if are_probabilities else 0), taps)[None]
+            return decode_logits(pred, plan.decoder(0.5 if are_probabilities else 0), taps)
         pred = pred.cpu()
         if len(pred) == 1 and not plan.regions and torch.isin(pred, torch.arange(count).to(pred)).all():
             return plan.decoder().values[pred.long()]
@@ -64,26 +71,36 @@ class RestoreLabelMapd(Transform):
         values = resize_labels(pred.cpu().numpy(), sides)
         if self.components and plan.largest_component and not plan.is_choosing_components:
             values = keep_largest(values[0], [plan.labels[name] for name in plan.largest_component])[None]
-        label_map = np.zeros((1, *grid.shape), values.dtype)
+        label_map = np.zeros((len(values), *grid.shape), values.dtype)
         to_ras(label_map, grid)[(slice(None), *itertools.starmap(slice, box))] = values
-        named: dict[Hashable, Any] = {
-            "label_names": plan.labels,
-            "are_bits": bool(plan.regions) and plan.painted is None,
-        }
+        named: dict[Hashable, Any] = {"label_names": plan.labels, "are_bits": plan.keeps_overlaps}
         return {**named, **data, "pred": placed(torch.from_numpy(label_map), data["path"], grid.affine)}
 
 
-def label_map_of(values: torch.Tensor) -> np.ndarray:
-    """(1, X, Y, Z) in whole numbers, which stock transforms may have turned into floats or one-hot channels."""
+def label_map_of(values: torch.Tensor, are_bits: bool = False) -> np.ndarray:
+    """(channels, X, Y, Z) in whole numbers, which stock transforms may have turned into floats or one-hot channels."""
     values = plain_tensor(values).cpu()
-    if len(values) == 1 and not values.is_floating_point():
+    if len(values) > 1 and not are_bits:
+        values = values.float().argmax(0, keepdim=True)
+    elif not values.is_floating_point():
         return values.numpy()
-    array = (values if len(values) == 1 else values.float().argmax(0, keepdim=True)).numpy()
+    array = values.numpy()
     return array.astype(np.uint8 if array.max() < 256 else np.int32)
 
 
+def structures_of(codes: np.ndarray, labels: Mapping[str, int]) -> list[Structure]:
+    """The structures of a prediction (channels, X, Y, Z) that has a bit for each of the labels above 0."""
+    structures = [Structure(name, value) for name, value in labels.items() if value]
+    for number, structure in enumerate(structures):
+        structure.add(bit_of(codes, number).astype(bool))
+    return structures
+
+
 class LabelMapSaver(PredictionSaver):
-    """Writes `<name>` on the grid of the scan at `path`, in the `output_format` or else in that scan's own."""
+    """Writes `<name>` on the grid of the scan at `path`, in the `output_format` or else in that scan's own.
+
+    Structures that may overlap get a folder of masks, in a format that cannot hold them in one file.
+    """
 
     def __init__(self, folder: PathLike, output_format: str | None = None) -> None:
         super().__init__(folder)
@@ -93,13 +110,17 @@ class LabelMapSaver(PredictionSaver):
         scan = Path(sample["path"])
         stem = self.folder / safe_name(sample["name"])
         ending = label_ending(scan, self.output_format)
-        label_map = label_map_of(sample["pred"])
+        are_bits = bool(sample.get("are_bits"))
+        label_map = label_map_of(sample["pred"], are_bits)
         grid = grid_of(scan)
         labels = sample.get("label_names", {})
-        if not sample.get("are_bits"):
-            return write_labels(Path(f"{stem}{ending}"), label_map, grid, labels)
-        for name, bit in list(labels.items())[1:]:  # structures that overlap get a file each
-            write_labels(stem / f"{safe_name(name)}{ending}", (label_map & bit > 0).astype(np.uint8), grid, {name: 1})
+        if not are_bits:
+            write_labels(Path(f"{stem}{ending}"), label_map, grid, labels)
+        elif ending in _LAYERED:
+            write_structures(Path(f"{stem}{_LAYERED[ending]}"), structures_of(label_map, labels), grid)
+        else:
+            for item in structures_of(label_map, labels):
+                write_labels(stem / f"{safe_name(item.name)}{ending}", item.mask(grid.shape), grid, {item.name: 1})
 
 
 class SaveLabelMapd(Transform):

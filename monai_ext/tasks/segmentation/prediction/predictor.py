@@ -46,7 +46,7 @@ class Prediction(TaskPrediction):
         return source.result(values[..., 0].mT) if self._is_image(source) else source.result(values, grid.affine)
 
     def _labels(self, source: Source, sample: dict[str, Any]) -> MetaTensor:
-        label_map = label_map_of(self.postprocess(sample)["pred"])
+        label_map = label_map_of(self.postprocess(sample)["pred"], self.plan.keeps_overlaps)
         return self._placed(source, torch.from_numpy(label_map), sample["grid"])
 
     def result(self, source: Source) -> MetaTensor:

@@ -11,9 +11,10 @@ from monai.transforms import RandScaleIntensityd, RandShiftIntensityd
 from torch import nn
 
 from monai_ext.engines.batches import BatchTransforms
-from monai_ext.errors import SettingError
+from monai_ext.errors import SettingError, abbreviate
 from monai_ext.losses import AllHeadsLoss
 from monai_ext.models.network_io import first_output
+from monai_ext.regions import bit_of
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.planning.trials import undisturbed
 from monai_ext.volumes.augmentation import RandAugmentd
@@ -75,22 +76,50 @@ def check_activation(run: Run, plan: Plan, network: nn.Module, loss: Any) -> Non
             )
 
 
+def _check_unknown(plan: Plan, loss: Any) -> None:
+    """Any other loss would read a target of -1 as a value to learn."""
+    if getattr(getattr(loss, "inner_loss", loss), "takes_unknown", False):
+        return
+    if plan.partly_drawn or (plan.regions and plan.ignore_label is not None):
+        what = (
+            f"{abbreviate(plan.partly_drawn)} are unknown in some cases"
+            if plan.partly_drawn
+            else "regions ignore voxels"
+        )
+        raise SettingError(
+            f"The loss {type(loss).__name__} cannot leave out what is not drawn, and here {what}. Use the planned "
+            "loss. If yours takes a target with a channel for each output, where -1 is unknown, give it the attribute "
+            "takes_unknown = True."
+        )
+
+
 def over_heads(plan: Plan, loss: Any) -> Any:
     """The `loss`, applied to each head. One of the user's own gets the output of a `plan`'s own network as it is."""
+    _check_unknown(plan, loss)
     is_own_pair = not is_stock(loss) and _has_own_network(plan)
     return loss if is_own_pair else AllHeadsLoss(loss)
 
 
-class RegionChannels:
-    """Turns a batch's `label` from codes into a channel for each of `count` regions: 0, 1, or -1 if unannotated."""
+class TargetChannels:
+    """Turns a batch's `label` into a channel for each of the `plan`'s outputs: 1, 0, or -1 where that is not known."""
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, plan: Plan) -> None:
+        self.count = len(plan.outputs)
+        self.are_regions = bool(plan.regions)
+        self.is_partly_drawn = bool(plan.partly_drawn)
 
     def __call__(self, batch: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        codes = batch["label"]
-        channels = torch.cat([codes >> number & 1 for number in range(self.count)], 1)
-        return {**batch, "label": channels.float().masked_fill_(codes < 0, -1)}
+        label = batch["label"]
+        if self.are_regions:
+            channels = torch.stack([bit_of(label.transpose(0, 1), number) for number in range(self.count)], 1).float()
+            is_ignored = label[:, :1] < 0
+        else:
+            channels = torch.cat([label == number for number in range(self.count)], 1).to(torch.int8)
+            is_ignored = label == self.count
+        channels.masked_fill_(is_ignored, -1)
+        if self.is_partly_drawn:
+            channels.masked_fill_(batch["unknown"].view(len(label), -1, *[1] * (label.ndim - 2)), -1)
+        return {**batch, "label": channels}
 
 
 def make_augmentation(plan: Plan, probabilities: Mapping[str, float] | None = None) -> RandAugmentd | None:
@@ -103,6 +132,13 @@ def make_augmentation(plan: Plan, probabilities: Mapping[str, float] | None = No
 
 
 def device_transforms(plan: Plan, augmentation: Any, others: Any) -> list[Any]:
-    """The trainer's `batch_transform`: the `augmentation`, the `plan`'s regions as channels, and then the `others`."""
-    regions = RegionChannels(len(plan.regions)) if plan.regions else None
-    return [step for part in (augmentation, regions, others) for step in BatchTransforms(part).transforms]
+    """The trainer's `batch_transform`: the `augmentation`, the `others`, and channels where the `plan` needs them.
+
+    The `others` get regions as channels, and exclusive labels as a label map.
+    """
+    parts = [augmentation, others]
+    if plan.regions:
+        parts.insert(1, TargetChannels(plan))
+    elif plan.partly_drawn:
+        parts.append(TargetChannels(plan))
+    return [step for part in parts for step in BatchTransforms(part).transforms]

@@ -98,7 +98,7 @@ class DegradedCases(Sequence[dict[str, Any]]):
             channels = np.concatenate([volume.array for volume in volumes], dtype=np.float32)
             degraded = transform({"image": MetaTensor(channels, affine=torch.from_numpy(volumes[0].grid.affine))})
             volumes = [dataclasses.replace(volumes[0], array=degraded["image"].numpy())]
-        return {**self.plan.prepare(volumes, case.images[0]), **truth_of(case)}
+        return {**self.plan.prepare(volumes, case.images[0]), **truth_of(case, self.plan)}
 
 
 class RobustnessSaver:
