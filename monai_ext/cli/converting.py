@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from monai_ext.errors import SettingError
+from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.geometry import Grid, sides_text
-from monai_ext.io.label_files import named_structures, read_structures, write_labels
-from monai_ext.io.structures import name_key, numbered, paint
+from monai_ext.io.label_files import holds_overlaps, named_structures, read_structures, write_labels, write_structures
+from monai_ext.io.structures import Structure, name_key, numbered, paint
 from monai_ext.io.volumes import has_volume_ending, is_volume, list_volumes, read_grid, read_volume, write_volume
 from monai_ext.utils.files import atomic_folder
 from monai_ext.utils.paths import casefold, safe_name
@@ -52,21 +53,34 @@ def _reference_grid(source: Path, reference: Path | None) -> Grid:
     return read_grid(source)
 
 
+def _write_one_file(target: Path, structures: Sequence[Structure], grid: Grid) -> str:
+    """Write all structures into one file, which keeps their overlaps if its format can."""
+    _refuse_existing(target)
+    labels = numbered([structures])
+    values = {name_key(name): value for name, value in labels.items()}
+    if holds_overlaps(target) and labels:
+        valued = [replace(item, value=values[key]) for item in structures if (key := name_key(item.name)) in values]
+        write_structures(target, sorted(valued, key=lambda item: item.value or 0), grid)
+    else:
+        label_map, overlaps = paint(structures, values, grid.shape)
+        if overlaps:
+            _print_notes([f"Where structures overlap, the smaller one is kept: {overlaps}. A .seg.nrrd keeps both."])
+        write_labels(target, label_map, grid, labels)
+    return "\n".join([f"Wrote {target}:", *(f"  {value}: {name}" for name, value in labels.items())])
+
+
 def _convert_labels(source: Path, target: Path, reference: Path | None) -> str:
     """Write one mask for each structure into a folder or, if `target` is a file's name, one file with all of them."""
     grid = _reference_grid(source, reference)
     structures, notes = read_structures(source, grid, reference or source)
     _print_notes(dict.fromkeys([*grid.notes, *notes]))
+    if undrawn := [item.name for item in structures if not item.is_drawn]:
+        if len(undrawn) == len(structures):
+            raise DataError(f"{source} lists {abbreviate(undrawn)} with no contour. Give a file with drawn structures.")
+        _print_notes([f"{source} lists {abbreviate(undrawn)} with no contour. What is not drawn is left out."])
+    structures = [item for item in structures if item.is_drawn]
     if has_volume_ending(target):
-        _refuse_existing(target)
-        labels = numbered([structures])
-        label_map, overlaps = paint(structures, {name_key(name): value for name, value in labels.items()}, grid.shape)
-        if overlaps:
-            _print_notes([f"Where structures overlap, the smaller one is kept: {overlaps}."])
-        write_labels(target, label_map, grid, labels)
-        if target.name.lower().endswith(".dcm") and not target.name.lower().endswith(".rtstruct.dcm"):
-            labels = {name: number for number, name in enumerate(sorted(labels, key=labels.__getitem__), 1)}
-        return "\n".join([f"Wrote {target}:", *(f"  {value}: {name}" for name, value in labels.items())])
+        return _write_one_file(target, structures, grid)
     lines = [f"Wrote {len(structures)} mask(s) to {target}:"]
     taken: set[str] = set()
     with atomic_folder(target) as folder:
@@ -83,7 +97,7 @@ def _convert_labels(source: Path, target: Path, reference: Path | None) -> str:
 def convert_volume(source: Path, target: Path, reference: Path | None) -> str | None:
     """Convert an image or labels, and say what was written. None if `source` is neither."""
     if reference is None and has_volume_ending(target):
-        if is_volume(source) if source.is_dir() else not named_structures(source):
+        if is_volume(source) if source.is_dir() else named_structures(source) is None:
             return _convert_image(source, target)
     elif reference is None and not (list_volumes(source) if source.is_dir() else is_volume(source)):
         return None

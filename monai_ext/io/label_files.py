@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from monai_ext.errors import DataError, SettingError
 from monai_ext.io import nifti, slicer
-from monai_ext.io.dicom import folders, headers, rtstruct, seg
+from monai_ext.io.dicom import folders, headers, rtstruct, rtstruct_writing, seg, seg_writing
 from monai_ext.io.geometry import Grid
 from monai_ext.io.label_maps import as_whole_numbers, on_grid
 from monai_ext.io.planes import is_plane, write_plane
-from monai_ext.io.structures import Structure, Structures, name_key, recognize, split_label_map
+from monai_ext.io.structures import Structure, Structures, is_wanted, split_label_map, tell_apart
 from monai_ext.io.volumes import list_volumes, own_ending, read_volume, stem, write_volume
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
@@ -38,6 +40,7 @@ LABEL_FORMATS = {
     "rtstruct": ".rtstruct.dcm",
 }
 _DICOM = {headers.SEG: seg, headers.RTSTRUCT: rtstruct}
+_WRITERS = {".rtstruct.dcm": rtstruct_writing, ".dcm": seg_writing, ".nrrd": slicer}
 
 
 def format_name(name: str, value: object, formats: Mapping[str, str] = LABEL_FORMATS) -> str:
@@ -86,27 +89,33 @@ def _mask_name(path: Path) -> str:
     return re.sub(rf"^({prefixes})[_ -]+(?=.)", "", stem(path)) if prefixes else stem(path)
 
 
+def _named_in_folder(file: Path) -> list[Structure] | None:
+    """The `named_structures` of a file in a folder of masks. A damaged mask is refused only when it is read."""
+    try:
+        return named_structures(file)
+    except DataError:
+        if headers.is_dicom(file) or file.name.lower().endswith(".seg.nrrd"):
+            raise
+        return None
+
+
+def _folder_names(files: Sequence[Path]) -> dict[Path, list[Structure]]:
+    """The structures of each file in a folder of masks. Those of one name are told apart by their files' names."""
+    named = {file: _named_in_folder(file) or [Structure(_mask_name(file))] for file in files}
+    stems = [_mask_name(file) for file, items in named.items() for _ in items]
+    tell_apart(list(itertools.chain(*named.values())), [stems])
+    return named
+
+
 def named_structures(path: Path) -> list[Structure] | None:
     """The names and numbers in a file or folder of labels, without any voxels; None for a plain label map."""
     if files := _mask_files(path):
-        return [item for file in files for item in named_structures(file) or [Structure(_mask_name(file))]]
+        return list(itertools.chain(*_folder_names(files).values()))
     if header := _dicom_labels(path):
         return _DICOM[header.kind].names(path)
     if path.suffix.lower() in (".nrrd", ".nhdr"):
-        return slicer.names(path) or None
+        return slicer.names(path)
     return None
-
-
-def _other_space(header: headers.Header, grid: Grid) -> Iterator[str]:
-    image = grid.header[0][0].file if isinstance(grid.header, list) else None
-    if image and header.series != image.series and header.frame_of_reference != image.frame_of_reference:
-        has_references = header.series or header.frame_of_reference
-        if has_references and header.patient and image.patient and header.patient != image.patient:
-            raise DataError(
-                f"{header.path} is of another patient, series and frame of reference than {image.path}. Give the "
-                "labels that were drawn on that image."
-            )
-        yield f"{header.path} refers to another series and frame of reference than its image. It is placed as it is."
 
 
 def _read_mask(path: Path, grid: Grid, image: object) -> Structures:
@@ -122,12 +131,24 @@ def _read_mask(path: Path, grid: Grid, image: object) -> Structures:
     return Structures([structure], list(volume.grid.notes))
 
 
-def _read_in_folder(file: Path, grid: Grid, image: object, only: Collection[str] | None) -> Structures:
-    if named_structures(file):
-        return read_structures(file, grid, image, only)
-    if only is not None and name_key(_mask_name(file)) not in only:
-        return Structures([Structure(_mask_name(file))], [])
-    return _read_mask(file, grid, image)
+def _read_in_folder(
+    file: Path, structures: Sequence[Structure], grid: Grid, image: object, only: Collection[str] | None
+) -> Structures:
+    """One file of a folder of masks, whose `structures` have the names that they go by in that folder."""
+    wanted = [is_wanted(structure, only) for structure in structures]
+    own = _named_in_folder(file) if any(wanted) else []
+    if own is None:
+        found = _read_mask(file, grid, image)
+    elif own:
+        names = [structure.name for structure in itertools.compress(own, wanted)]
+        found = read_structures(file, grid, image, None if only is None else names)
+    else:
+        return Structures(list(structures), [])
+    for read, structure in zip(found.items, structures, strict=False):  # a SEG may hold more than it lists
+        read.name = structure.name
+        read.spellings = structure.spellings
+        read.shared_names = structure.shared_names
+    return found
 
 
 def read_structures(
@@ -139,8 +160,8 @@ def read_structures(
         path: a label map, a `.seg.nrrd`, a DICOM SEG or RTSTRUCT, or a folder with one mask for each structure.
         grid: of the image that they were drawn on.
         image: what messages call that.
-        only: the names of the structures that are needed. In a folder of masks the others are not read, and are empty.
-            In DICOM they are matched with the names as written, even one that is like the patient's.
+        only: the names of the structures that are needed. The others are not read, are empty, and cause no note or
+            error. In DICOM they are matched with the names as written, even one that is like the patient's.
 
     Returns:
         The structures, each with a `name` and a `mask(shape)`, and notes on what is odd about the file.
@@ -150,19 +171,61 @@ def read_structures(
     """
     path = Path(path)
     if files := _mask_files(path):
-        keys = None if only is None else set(map(name_key, only))
-        parts = [_read_in_folder(file, grid, image, keys) for file in files]
+        parts = [_read_in_folder(file, named, grid, image, only) for file, named in _folder_names(files).items()]
         return Structures([item for part in parts for item in part.items], [n for part in parts for n in part.notes])
     if header := _dicom_labels(path):
-        elsewhere = list(_other_space(header, grid))
-        found = _DICOM[header.kind].read_structures(path, grid)
-        recognize(found.items, only or ())
-        return Structures(found.items, [*found.notes, *elsewhere])
-    if named_structures(path):
-        return slicer.read_structures(path, grid)
+        return _DICOM[header.kind].read_structures(path, grid, only)
+    if named_structures(path) is not None:
+        return slicer.read_structures(path, grid, only)
     volume = on_grid(read_volume(path), path, grid, image)
     names = nifti.label_names(path) if own_ending(path) == ".nii.gz" else {}
-    return Structures(split_label_map(as_whole_numbers(volume, path).array[0], names), list(volume.grid.notes))
+    structures = split_label_map(as_whole_numbers(volume, path).array[0], names)
+    items = [item if is_wanted(item, only) else replace(item, pieces=[]) for item in structures]
+    return Structures(items, list(volume.grid.notes))
+
+
+def holds_overlaps(path: PathLike) -> bool:
+    """Whether the name has the ending of a format that `write_structures` writes."""
+    return str(path).lower().endswith((".dcm", ".seg.nrrd"))
+
+
+def _with_own_values(structures: Sequence[Structure]) -> list[Structure]:
+    """Each with a value above 0 that no other has: its own if possible, and else one beyond the largest."""
+    unused = itertools.count(max(0, *(item.value or 0 for item in structures)) + 1)
+    found: dict[int, Structure] = {}
+    for item in structures:
+        value = int(item.value or 0)
+        if value <= 0 or value in found:
+            value = next(unused)
+        found[value] = replace(item, value=value)
+    return list(found.values())
+
+
+def write_structures(path: PathLike, structures: Sequence[Structure], like: Grid) -> None:
+    """Write structures that may overlap into one file, atomically, with their names and values.
+
+    Args:
+        path: its ending chooses the format: `.rtstruct.dcm`, `.seg.dcm` or `.seg.nrrd`.
+        structures: on the grid `like`, as `read_structures` returns them. An empty one is written, and so is absent,
+            while one that is not drawn is left out. One with no value, or that of an earlier one, gets a new value.
+        like: for DICOM, the grid of the series to refer to.
+
+    Raises:
+        SettingError: for another ending, if no structure is drawn, or if one reaches beyond the grid.
+    """
+    path = Path(path)
+    writer = next((module for ending, module in _WRITERS.items() if path.name.lower().endswith(ending)), None)
+    if writer is None:
+        raise SettingError(
+            f"{path} cannot hold structures that overlap. End it in .seg.nrrd, .seg.dcm or .rtstruct.dcm."
+        )
+    drawn = [item for item in structures if item.is_drawn]
+    if not drawn:
+        raise SettingError(f"{path} would hold no structure. Give at least one that is drawn, which may be empty.")
+    for item in drawn:
+        if any(part.stop > side for box, _ in item.pieces for part, side in zip(box, like.shape, strict=True)):
+            raise SettingError(f"{path} needs structures within the shape {like.shape}, and {item.name} is not.")
+    writer.write_structures(path, _with_own_values(drawn), like)
 
 
 def write_labels(path: PathLike, label_map: np.ndarray, like: Grid, labels: Mapping[str, int]) -> None:
@@ -177,14 +240,15 @@ def write_labels(path: PathLike, label_map: np.ndarray, like: Grid, labels: Mapp
     path = Path(path)
     label_map = label_map.reshape(label_map.shape[-3:])
     name = path.name.lower()
-    writers = {".rtstruct.dcm": rtstruct, ".dcm": seg, ".nrrd": slicer}
-    writer = next((module for ending, module in writers.items() if name.endswith(ending)), None)
     if name.endswith((".png", ".tif")) and like.shape[2] == 1 and not like.is_placed:
         return write_plane(path, label_map)
-    if writer is None:
+    if not name.endswith(tuple(_WRITERS)):
         return write_volume(path, label_map, like)
     if label_map.shape != like.shape:
         raise SettingError(f"{path} needs a label map of the shape {like.shape}, got {label_map.shape}.")
-    present = np.unique(np.concatenate([np.unique(plane) for plane in label_map.T])).tolist()
-    names = {value: f"label_{value}" for value in present} | {value: name for name, value in labels.items()}
-    return writer.write_labels(path, label_map, like, {names[v]: v for v in sorted(names) if v} or {"label_1": 1})
+    if label_map.dtype.kind not in "iu":
+        label_map = label_map.astype(np.min_scalar_type(int(label_map.max())))
+    names = {value: name for name, value in reversed(list(labels.items())) if value}  # the first name of each value
+    by_value = {value: Structure(name, value) for value, name in names.items()}
+    by_value |= {item.value or 0: item for item in split_label_map(label_map, names)}
+    return write_structures(path, [by_value[value] for value in sorted(by_value)] or [Structure("label_1", 1)], like)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ from monai_ext.utils.paths import casefold
 Box = tuple[slice, ...]
 
 _TOLERANCE = 0.15  # of a voxel; DICOM slices may lie a tenth off their grid
+_MAX_LISTED = 2**16  # SciPy takes memory for each value up to a label map's largest
+_MAX_DETAIL = 64  # characters
 
 
 def name_key(name: str) -> str:
@@ -41,6 +43,8 @@ class Structure:
             `recognize` knows the structure, with the file's first. They are never shown.
         is_striped: it is one body, of which only every second or third slice or so is drawn.
         is_drawn: false for an ROI that is listed with no contour. An empty mask or segment is drawn, and absent.
+        shared_names: empty unless its file gives its name to others too. Then they are the spellings of that name, by
+            which `recognize` knows them all, and `name` has a detail or a number that tells it apart.
     """
 
     name: str
@@ -49,6 +53,7 @@ class Structure:
     spellings: tuple[str, ...] = field(default=(), repr=False)
     is_striped: bool = False
     is_drawn: bool = True
+    shared_names: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def size(self) -> int:
@@ -69,6 +74,28 @@ class Structure:
             whole[box] |= mask
         return whole
 
+    def slices(self) -> Iterator[tuple[int, Box, np.ndarray]]:
+        """For each Z that has voxels, in rising order: that index, a box in (X, Y), and the mask of that box."""
+        parts = defaultdict(list)
+        for box, mask in self.pieces:
+            for level in np.flatnonzero(mask.any((0, 1))).tolist():
+                parts[int(box[2].start) + level].append((box[:2], mask[..., level].astype(bool, copy=False)))
+        for level in sorted(parts):
+            yield level, *_joined(parts[level])
+
+
+def _joined(pieces: Sequence[tuple[Box, np.ndarray]]) -> tuple[Box, np.ndarray]:
+    """The masks of several boxes as that of one box around them."""
+    if len(pieces) == 1:
+        return pieces[0]
+    starts = np.array([[part.start for part in box] for box, _ in pieces])
+    ends = starts + [mask.shape for _, mask in pieces]
+    corner = starts.min(0)
+    whole = np.zeros(ends.max(0) - corner, bool)
+    for start, end, (_, mask) in zip(starts - corner, ends - corner, pieces, strict=True):
+        whole[tuple(map(slice, start, end))] |= mask
+    return tuple(map(slice, corner, ends.max(0))), whole
+
 
 class Structures(NamedTuple):
     """What a label file holds, and what is odd about it."""
@@ -81,7 +108,51 @@ def recognize(structures: Iterable[Structure], names: Iterable[str]) -> None:
     """Rename each structure that has one of these `names` among its spellings. Showing it then gives nothing away."""
     keys = set(map(name_key, names))
     for item in structures:
-        item.name = next((spelling for spelling in item.spellings if name_key(spelling) in keys), item.name)
+        spellings = (*(item.spellings or [item.name]), *item.shared_names)
+        item.name = next((spelling for spelling in spellings if name_key(spelling) in keys), item.name)
+
+
+def is_wanted(structure: Structure, only: Collection[str] | None) -> bool:
+    """Whether the structure is among the names in `only`, by which it is then `recognize`d. None stands for all."""
+    if only is None:
+        return True
+    recognize([structure], only)
+    return name_key(structure.name) in map(name_key, only)
+
+
+def _suffixes(name: str, details: Iterable[Sequence[str]], count: int) -> list[str]:
+    """What to add to a name that `count` structures share: the first kind of detail in which all differ, or numbers."""
+    for texts in details:
+        rests = [one_line(re.sub(re.escape(name), "", text, flags=re.IGNORECASE)).strip(" ,_-") for text in texts]
+        if all(0 < len(rest) <= _MAX_DETAIL for rest in rests) and len(set(map(name_key, rests))) == count:
+            return rests
+    return [str(number) for number in range(1, count + 1)]
+
+
+def tell_apart(structures: Sequence[Structure], details: Iterable[Sequence[str]] = ()) -> None:
+    """Give names of their own to the drawn structures that share one, as "Lung_left" or else "Lung_2".
+
+    Args:
+        structures: those of one file or folder.
+        details: for each kind of thing that is known of them, such as a description, a text for each structure.
+    """
+    groups = defaultdict(list)
+    for index, item in enumerate(structures):
+        if item.is_drawn:
+            groups[name_key(item.name)].append(index)
+    shared = [group for group in groups.values() if len(group) > 1]
+    kinds = list(details) if shared else []
+    taken = {name_key(item.name) for item in structures}
+    for group in shared:
+        texts = [[kind[index] for index in group] for kind in kinds]
+        for index, suffix in zip(group, _suffixes(structures[group[0]].name, texts, len(group)), strict=True):
+            item = structures[index]
+            while name_key(f"{item.name}_{suffix}") in taken:
+                suffix += f"_{index + 1}"
+            item.shared_names += item.spellings or (item.name,)
+            item.spellings = tuple(f"{spelling}_{suffix}" for spelling in item.spellings)
+            item.name = f"{item.name}_{suffix}"
+            taken.add(name_key(item.name))
 
 
 def turned(array: np.ndarray, affine: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray] | None:
@@ -105,6 +176,8 @@ def turned(array: np.ndarray, affine: np.ndarray, grid: Grid) -> tuple[np.ndarra
 
 def add_placed(structure: Structure, mask: np.ndarray, affine: np.ndarray, grid: Grid, source: object) -> None:
     """Add a mask (X, Y, Z) that may cover only a part of the grid, and have another axis order."""
+    if not mask.any():
+        return  # Slicer saves an empty segmentation as one voxel, on no image's grid
     if (found := turned(mask, affine, grid)) is None:
         theirs = affines.voxel_sizes(affine)[np.array(mask.shape) > 1]
         raise DataError(
@@ -125,7 +198,13 @@ def add_placed(structure: Structure, mask: np.ndarray, affine: np.ndarray, grid:
 
 def split_label_map(label_map: np.ndarray, names: Mapping[int, str]) -> list[Structure]:
     """One structure for each value above 0 in (X, Y, Z). Those without a name are called `label_<value>`."""
-    boxes = enumerate(ndimage.find_objects(label_map), 1)
+    values: Sequence[int] = range(int(label_map.max()) + 1)
+    ranks = label_map
+    if len(values) > _MAX_LISTED:
+        values = np.unique(np.concatenate([[0], *map(np.unique, label_map.T)]).astype(int)).tolist()
+        kind = np.min_scalar_type(len(values))
+        ranks = np.stack([np.searchsorted(values, plane).astype(kind) for plane in label_map.T]).T
+    boxes = zip(values[1:], ndimage.find_objects(ranks), strict=True)
     return [
         Structure(names.get(value, f"label_{value}"), value, [(box, label_map[box] == value)])
         for value, box in boxes
@@ -136,7 +215,8 @@ def split_label_map(label_map: np.ndarray, names: Mapping[int, str]) -> list[Str
 def numbered(files: Sequence[Sequence[Structure]]) -> dict[str, int]:
     """Name -> value for the structures of some files: their own numbers if all agree, and else from 1 by name.
 
-    A name that is like its own patient's is kept as written if the file of another patient has it too.
+    A name that is like its own patient's is kept as written if the file of another patient has it too. Structures that
+    share a name in their file are one label if another file has a single structure of that name.
     """
     items = [item for file in files for item in file if name_key(item.name) != "background"]
     public = {name_key(item.name) for item in items if not item.spellings}
@@ -145,6 +225,7 @@ def numbered(files: Sequence[Sequence[Structure]]) -> dict[str, int]:
     for item in items:
         if item.spellings and name_key(item.spellings[0]) in public:
             item.name = item.spellings[0]
+        item.name = next((name for name in item.shared_names if name_key(name) in public), item.name)
         values.setdefault(spelled.setdefault(name_key(item.name), item.name), set()).add(item.value)
     own = {name: value for name, (value, *others) in values.items() if value and value > 0 and not others}
     if len(set(own.values())) == len(values):

@@ -13,7 +13,7 @@ from skimage.draw import polygon2mask
 
 from monai_ext.errors import DataError
 from monai_ext.io import read_volume
-from monai_ext.io.dicom.rtstruct import fill
+from monai_ext.io.contours import fill_odd
 from monai_ext.io.geometry import Grid, Volume
 from monai_ext.io.label_files import label_ending, named_structures, read_structures, write_labels
 from monai_ext.io.label_maps import as_whole_numbers, on_grid
@@ -107,7 +107,7 @@ def test_what_is_no_label(value, message):
 def test_polygons_are_filled_as_scikit_image_does(seed, counts):
     rng = np.random.RandomState(seed)
     polygons = [rng.uniform(-5, 20, (count, 2)) for count in counts]
-    assert np.array_equal(fill(polygons, (15, 12)), sum(polygon2mask((15, 12), one) * 1 for one in polygons) % 2)
+    assert np.array_equal(fill_odd(polygons, (15, 12)), sum(polygon2mask((15, 12), one) * 1 for one in polygons) % 2)
 
 
 @settings(max_examples=20)
@@ -174,11 +174,21 @@ def test_a_seg_of_another_image_is_refused(series, tmp_path, affine, message):
         masks(clinical.write_seg(tmp_path / "a.dcm", series, LABELS, affine, NAMES))
 
 
-def test_labels_for_another_series_get_a_note(series, tmp_path):
-    path = clinical.write_seg(tmp_path / "a.dcm", series, LABELS, AFFINE, NAMES)
-    other = clinical.write_series(tmp_path / "other", LABELS, AFFINE)[0]
-    assert not read_structures(path, read_grid(series)).notes
-    assert "another series" in read_structures(path, read_grid(other)).notes[0]
+@pytest.mark.parametrize("name", ["a.seg.dcm", "a.rtstruct.dcm"])
+def test_labels_need_the_series_or_its_frame_of_reference(series, tmp_path, name):
+    write_labels(path := tmp_path / name, LABELS, read_grid(series), NAMES)
+    source = pydicom.dcmread(series / "0000.dcm")
+
+    def other(folder, **tags):
+        return read_grid(clinical.write_series(tmp_path / folder, LABELS, AFFINE, **tags)[0])
+
+    for keyword in ("SeriesInstanceUID", "FrameOfReferenceUID"):
+        assert not read_structures(path, other(keyword, **{keyword: source.get(keyword)})).notes
+    assert "placed as it is" in read_structures(path, other("bare", FrameOfReferenceUID=None)).notes[0]
+    later = other("later")
+    assert not read_structures(path, later, only=["spleen"]).notes
+    with pytest.raises(DataError, match="another series and frame of reference"):
+        read_structures(path, later)
 
 
 def test_a_cropped_slicer_file_in_another_axis_order(tmp_path):

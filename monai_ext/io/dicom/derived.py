@@ -23,7 +23,20 @@ from monai_ext.io.structures import one_line
 from monai_ext.utils.files import atomic_folder, atomic_write
 
 MAKER = "monai_ext"
+SEGMENTED = f"Segmented by {MAKER}, not for diagnosis"
 _PROCESSED = f"Processed by {MAKER}, not for diagnosis"
+_IDENTITY = (  # copied where the source has them
+    *("IssuerOfPatientID", "IssuerOfPatientIDQualifiersSequence", "TypeOfPatientID", "OtherPatientIDsSequence"),
+    *("OtherPatientNames", "PatientBirthTime", "PatientAge", "PatientSize", "PatientWeight", "QualityControlSubject"),
+    *("PatientIdentityRemoved", "DeidentificationMethod", "DeidentificationMethodCodeSequence"),
+    *("PatientSpeciesDescription", "PatientSpeciesCodeSequence", "PatientBreedDescription", "PatientBreedCodeSequence"),
+    *("BreedRegistrationSequence", "PatientSexNeutered"),
+    *("ResponsiblePerson", "ResponsiblePersonRole", "ResponsibleOrganization"),
+    *("ClinicalTrialSponsorName", "ClinicalTrialProtocolID", "ClinicalTrialProtocolName", "ClinicalTrialSiteID"),
+    *("ClinicalTrialSiteName", "ClinicalTrialSubjectID", "ClinicalTrialSubjectReadingID"),
+    *("ClinicalTrialTimePointID", "ClinicalTrialTimePointDescription"),
+    *("StudyDescription", "IssuerOfAccessionNumberSequence", "LongitudinalTemporalInformationModified"),
+)
 _STUDY = (
     *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyDate", "StudyTime", "StudyID"),
     *("AccessionNumber", "ReferringPhysicianName", "PositionReferenceIndicator"),
@@ -77,6 +90,10 @@ def in_study(source: Any) -> Any:
     for keyword in _STUDY:
         value = source.get(keyword) or ""
         setattr(dataset, keyword, list(map(str, value)) if isinstance(value, MutableSequence) else str(value))
+    for keyword in _IDENTITY:
+        with contextlib.suppress(KeyError, ValueError):  # absent, or no number where one belongs
+            dataset.add(copy.deepcopy(source[keyword]))
+    dataset.walk(lambda *_: None)  # which decodes the text in sequences, by the source's character set
     for keyword in _UIDS:
         setattr(dataset, keyword, text(source, keyword) or library().uid.generate_uid())
     return dataset

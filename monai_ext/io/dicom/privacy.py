@@ -109,3 +109,10 @@ def hide_patient(structures: Sequence[Structure], dataset: Any) -> None:
         item.spellings = (written, item.name)
         if owners.setdefault(name_key(masked), key) == key:  # labels may name it so, as those of stored runs do
             item.spellings += (masked,)
+
+
+def without_patient(texts: Sequence[str], dataset: Any) -> list[str]:
+    """The texts as `hide_patient` would show them if they were names."""
+    structures = [Structure(text) for text in texts]
+    hide_patient(structures, dataset)
+    return [structure.name for structure in structures]
