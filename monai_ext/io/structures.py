@@ -233,17 +233,6 @@ def numbered(files: Sequence[Sequence[Structure]]) -> dict[str, int]:
     return {name: value for value, name in enumerate(sorted(values, key=name_key), 1)}
 
 
-def paint_bits(
-    structures: Sequence[Structure], bits: Mapping[str, int], shape: Sequence[int]
-) -> tuple[np.ndarray, str]:
-    """Like `paint`, where each voxel gets the bits of all its structures, so that none is covered."""
-    label_map = np.zeros(shape, np.min_scalar_type(max(bits.values(), default=0)), order="F")
-    for item in structures:
-        for box, mask in item.pieces if name_key(item.name) in bits else ():
-            label_map[box][mask] |= bits[name_key(item.name)]
-    return label_map, ""
-
-
 def paint(structures: Sequence[Structure], values: Mapping[str, int], shape: Sequence[int]) -> tuple[np.ndarray, str]:
     """A label map (X, Y, Z) of those structures whose `name_key` has a value, and which of them overlap, if any.
 

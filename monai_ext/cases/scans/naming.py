@@ -107,7 +107,8 @@ class _Matcher:
         if case.annotated:
             listed = annotated_labels(case.annotated, self.names, self.own_names)
             return listed & self.declared if structures is None and self.table.regions is None else listed
-        if structures is None:
+        is_blank = not structures and str(case.label).lower().endswith(".nrrd")  # as Slicer saves only background
+        if structures is None or is_blank:
             return self.declared
         known = {self.names.get(name_key(item.name), "") for item in structures if item.is_drawn}
         for label in self.labels:
