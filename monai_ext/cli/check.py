@@ -107,7 +107,7 @@ def run(arguments: argparse.Namespace) -> int:
     split = trial.split
     problems = list(dict.fromkeys(table.problems if table else ()))
     if table is not None:
-        is_too_small = split is not None and len(table.usable) < FOLDS
+        is_too_small = split is not None and bool(table.cases) and len(table.usable) < FOLDS
         if failure is not None and is_too_small and not problems:
             table.notes.append(Problem(None, f"The cases are sound, but training would stop: {failure}"))
         elif failure is not None and not (split and problems):

@@ -76,7 +76,7 @@ def label_items(folder: Path) -> list[Item]:
 
 def image_items(folder: Path, parts: tuple[str, ...] = ()) -> list[Item]:
     """All images and volumes under a folder, whose own name has these `parts`. Frames are named `<clip>/<frame>`."""
-    files = list_images(folder)
+    files = list_images(folder) or list_scans(folder)
     if parts and len(files) == 1 and (files[0] == folder or _is_named_as(files[0], folder)):
         return [Item("/".join(parts), files[0])]
     items = [Item("/".join([*parts, stem(path)]), path) for path in files]

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from monai_ext.errors import DataError
+from monai_ext.io.dicom.folders import is_radiograph
 from monai_ext.io.geometry import LPS, Grid, Volume
 from monai_ext.io.raster import is_raster, opened, read_raster, upright
 from monai_ext.io.strips import as_pillow
@@ -19,8 +20,8 @@ _ORIENTATION = 0x0112
 
 
 def is_plane(path: Path) -> bool:
-    """Whether it is a PNG, a JPEG or the like, and no TIFF stack."""
-    return is_raster(path) and not path.is_dir() and not is_volume(path)
+    """Whether it is a PNG, a JPEG or the like, and no TIFF stack; or a DICOM radiograph."""
+    return (is_raster(path) and not path.is_dir() and not is_volume(path)) or is_radiograph(path)
 
 
 def list_scans(folder: Path) -> list[Path]:
@@ -38,6 +39,8 @@ def grid_of(path: Path | str) -> Grid:
     """`read_grid`, for a 2D image too."""
     if not is_plane(path := Path(path)):
         return read_grid(path)
+    if is_radiograph(path):
+        return Grid(read_grid(path).shape, 1, LPS, is_placed=False)
     with opened(path) as image:
         is_turned = image.format != "TIFF" and image.getexif().get(_ORIENTATION) in _TURNED
         columns, rows = image.size[::-1] if is_turned else image.size
@@ -47,13 +50,15 @@ def grid_of(path: Path | str) -> Grid:
 
 def read_any(path: Path) -> Volume:
     """`read_volume`, for a 2D image too."""
+    if is_radiograph(path):
+        return Volume.of(read_volume(path).array, grid_of(path))
     return as_volume(read_raster(path).numpy()) if is_plane(path) else read_volume(path)
 
 
 def read_label_map(path: Path) -> Volume:
     """`read_any`, where a palette's indices are the values, and three equal channels count as one."""
-    if not is_plane(path):
-        return read_volume(path)
+    if not is_plane(path) or is_radiograph(path):
+        return read_any(path)
     with opened(path) as image:
         if image.format == "JPEG":
             raise DataError(f"{path} is a JPEG, which changes the values of labels. Save the label maps as PNG.")

@@ -172,7 +172,7 @@ def test_an_optional_number_may_be_nonsense(folder, keyword):
     ("tags", "message"),
     [
         (at_heights(0, 2, 4, 10, 12), r"2 to 6 mm apart, mostly 2. 2 slice\(s\) seem to be missing.* 0002.dcm"),
-        (at_heights(0, 2, 4, 6.7, 9.4), "2 to 2.7 mm apart.*uneven"),
+        (at_heights(0, 2, 4.7, 6.7, 8.7), "2 to 2.7 mm apart.*Slices are missing"),
         (at_heights(0, 2, 2, 4, 6), r"unequal numbers.*1 at 3 position\(s\), 2 at 1"),
         ({"ImagePositionPatient": lambda n: [5 * (n == 2), 0, n]}, "5 mm off to the side"),
         ({"ImagePositionPatient": None}, "has no ImagePositionPatient"),

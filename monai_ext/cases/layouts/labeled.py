@@ -28,7 +28,7 @@ from monai_ext.cases.pairing import note_unused_dicom
 from monai_ext.cases.problems import Problem, list_problems
 from monai_ext.cases.table import TEST, Case, Table
 from monai_ext.errors import DataError, SettingError, abbreviate
-from monai_ext.io.dicom.folders import first_header
+from monai_ext.io.dicom.folders import first_header, why_left_out
 from monai_ext.io.raster import is_raster
 from monai_ext.io.volumes import describe_formats, has_volume_ending, is_volume
 from monai_ext.labels import LabelTable
@@ -85,6 +85,9 @@ def _from_folders(root: Path, without: Skipped) -> Table:
         held = visible(pair[0])
         if not found.cases and not any(is_volume(path) or is_raster(path) for path in held):
             raise _unknown_format(f"{pair[0]} holds {abbreviate([path.name for path in held], 3) or 'nothing'}")
+        if not found.cases and not found.problems:
+            reasons = [f"{path.name} {why_left_out(path)}".strip() for path in held]
+            raise DataError(f"{pair[0]} holds no image that can be used: {abbreviate(reasons, 3)}. Convert the files.")
         return found
     found.search(without)
     if not (labeled := [case for case in found.cases if case.label]):

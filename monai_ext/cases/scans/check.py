@@ -14,6 +14,7 @@ from monai_ext.cases.names import split_channel
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.scans.outliers import FEWEST_CASES, check_intensities, check_sizes
 from monai_ext.cases.scans.reading import STRIPED
+from monai_ext.cases.scans.stated_units import mixed_units
 from monai_ext.cases.scans.statistics import CaseStatistics, ReadCase, cached_statistics
 from monai_ext.cases.table import Case
 from monai_ext.errors import abbreviate
@@ -134,6 +135,8 @@ def check_cases(
     if len(volumes) >= FEWEST_CASES:
         check_sizes(volumes, table)
         check_intensities(volumes, channels, table, check_units)
+    if check_units:
+        table.doubts += mixed_units([case for case, _ in volumes])
     sound = _sound(read, table)
     table.notes += [Problem(name, text) for name, (_, stats) in sound.items() for text in stats.notes]
 

@@ -9,7 +9,7 @@ from monai_ext.io.dicom.folders import claims as claims
 from monai_ext.io.dicom.folders import list_volumes as list_volumes
 from monai_ext.io.dicom.folders import volume_files as volume_files
 from monai_ext.io.dicom.headers import SUFFIXES as SUFFIXES
-from monai_ext.io.dicom.headers import library as library
+from monai_ext.io.dicom.importing import library as library
 from monai_ext.io.dicom.series import read_grid as read_grid
 from monai_ext.io.dicom.series import read_volume as read_volume
 

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import copy
+import functools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from nibabel.affines import voxel_sizes
+from nibabel.affines import apply_affine, voxel_sizes
 
 from monai_ext.errors import SettingError
+from monai_ext.io.dicom.acquired import acquired_grid, acquired_levels, has_even_slices
+from monai_ext.io.dicom.classic import CAPTURE, class_of, slice_attributes
 from monai_ext.io.dicom.derived import (
     MAKER,
     as_new,
@@ -22,37 +26,18 @@ from monai_ext.io.dicom.derived import (
     source_frames,
     unvalidated,
 )
-from monai_ext.io.dicom.headers import library, text
-from monai_ext.io.dicom.series import Frame
+from monai_ext.io.dicom.elements import library, text
+from monai_ext.io.dicom.folders import is_radiograph
+from monai_ext.io.dicom.headers import Frame
 from monai_ext.io.geometry import LPS, Grid
 from monai_ext.utils.files import atomic_folder
 
 _PROCESSED = f"Processed by {MAKER}, not for diagnosis"
-_OWN_TO_A_SLICE = re.compile(
-    "Pixel(Data|Padding)|PixelValue|FunctionalGroups|^Dimension|NumberOfFrames|^Window|^VOILUT|^IconImage|^Overlay"
-    "|SliceLocation|^Concatenation|^ExtendedOffset|RealWorldValue"
-)
-_CLASSIC = {"CT": "CTImageStorage", "MR": "MRImageStorage", "PT": "PositronEmissionTomographyImageStorage"}
 
 
 def own_ending(path: Path) -> str:
-    return ".dicom"
-
-
-def _template(source: Any, frame: Frame) -> Any:
-    """What all slices share: the source's public elements, as those of a classic single-frame image."""
-    pydicom = library()
-    dataset = in_study(source)
-    source.decode()
-    for element in source:
-        if element.keyword and element.tag not in dataset and not _OWN_TO_A_SLICE.search(element.keyword):
-            dataset.add(copy.deepcopy(element))
-    kind = getattr(pydicom.uid, _CLASSIC.get(frame.file.modality, "SecondaryCaptureImageStorage"))
-    as_new(dataset, source, kind, _PROCESSED)
-    dataset.ImageType = ["DERIVED", "SECONDARY", *text(source, "ImageType").split("\\")[2:3]]
-    dataset.SourceImageSequence = [reference_to(frame, source)]
-    dataset.update({"BitsAllocated": 16, "BitsStored": 16, "HighBit": 15})
-    return dataset
+    """A radiograph is no series that a result could refer to."""
+    return ".nii.gz" if is_radiograph(path) else ".dicom"
 
 
 def _in_16_bits(array: np.ndarray) -> tuple[type, float]:
@@ -65,22 +50,80 @@ def _in_16_bits(array: np.ndarray) -> tuple[type, float]:
     return kind, 1.0 if fits else float(decimals([max(-low, high) / (peak - 1) or 1])[0])
 
 
-def _write_slices(folder: Path, array: np.ndarray, affine: np.ndarray, frame: Frame) -> None:
-    dataset = _template(read_source(frame.file.path), frame)
+def _new_series(source: Any, shape: Sequence[int], affine: np.ndarray) -> Any:
+    """What all slices of the result share. `shape` and `affine`, to DICOM's axes, are of its (X, Y, Z)."""
+    dataset = in_study(source)
+    as_new(dataset, source, getattr(library().uid, class_of(source)), _PROCESSED)
     spacing = voxel_sizes(affine)
-    kind, slope = _in_16_bits(array)
-    dataset.Columns, dataset.Rows = array.shape[1:3]
-    dataset.PixelRepresentation = int(kind is np.int16)
-    dataset.RescaleSlope, dataset.RescaleIntercept = decimals([slope, 0])
+    dataset.Columns = shape[0]
+    dataset.Rows = shape[1]
     dataset.ImageOrientationPatient = decimals((affine[:3, :2] / spacing[:2]).T.ravel())
     dataset.PixelSpacing = decimals(spacing[1::-1])
-    apart = abs(np.linalg.det(affine[:3, :3])) / spacing[0] / spacing[1]
-    dataset.SliceThickness, dataset.SpacingBetweenSlices = decimals([apart, apart])
-    for number, (channel, level) in enumerate(np.ndindex(len(array), array.shape[3]), 1):
-        dataset.SOPInstanceUID = library().uid.generate_uid()
-        dataset.InstanceNumber = number
-        dataset.ImagePositionPatient = decimals((affine @ [0, 0, level, 1])[:3])
-        dataset.PixelData = np.rint(array[channel, :, :, level].T / slope).astype(kind).tobytes()
+    dataset.update({"BitsAllocated": 16, "BitsStored": 16, "HighBit": 15, "SamplesPerPixel": 1})
+    dataset.PhotometricInterpretation = "MONOCHROME2"  # volumes are read with white high
+    return dataset
+
+
+def _read_decoded(path: Path) -> Any:
+    source = read_source(path)
+    source.decode()
+    return source
+
+
+def _sources(like: Grid, channels: int, levels: np.ndarray) -> list[list[Frame]]:
+    """By channel, the nearest frame to each of these levels of `like`. Other channels than its own get its first's."""
+    volumes = like.header if channels == len(like.header) else like.header[:1] * channels
+    nearest = np.rint(levels).astype(int).clip(0, like.shape[2] - 1)
+    return [[volume[level] for level in nearest] for volume in volumes]
+
+
+def _own_to_slice(frame: Frame, source: Any, shared: Any, number: int) -> Any:
+    """The data set of the result's slice with this `number` from 1, which is made from a frame of `source`."""
+    dataset = slice_attributes(source, frame.number)
+    dataset.update({element.tag: copy.copy(element) for element in shared})
+    dataset.file_meta = shared.file_meta
+    dataset.SOPInstanceUID = library().uid.generate_uid()
+    dataset.InstanceNumber = number
+    dataset.SourceImageSequence = [reference_to(frame, source)]
+    if "ImageIndex" in dataset:
+        dataset.ImageIndex = number
+    if class_of(source) == CAPTURE:
+        dataset.RescaleType = frame.file.scales[frame.number].unit or text(dataset, "RescaleType") or "US"
+    return dataset
+
+
+def _write_slices(folder: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarray) -> None:
+    """An array with the levels of `like` is written on the real slices of that, however they are spaced."""
+    keeps_slices = array.shape[3] == like.shape[2] and np.allclose(voxel_map[2], [0, 0, 1, 0])
+    levels = np.arange(array.shape[3])
+    if keeps_slices:
+        levels = acquired_levels(like)
+        like = acquired_grid(like)
+    corners = apply_affine(voxel_map, np.outer(range(len(levels)), [0, 0, 1]))
+    frames = _sources(like, len(array), corners[:, 2])
+    affine = LPS @ like.affine @ voxel_map
+    apart = decimals([abs(np.linalg.det(affine[:3, :3])) / voxel_sizes(affine)[:2].prod()])[0]
+    read = functools.lru_cache(1)(_read_decoded)  # a multi-frame file is not read again for each frame
+    shared = _new_series(read(frames[0][0].file.path), array.shape[1:], affine)
+    kind, slope = _in_16_bits(array)
+    shared.PixelRepresentation = int(kind is np.int16)
+    shared.RescaleSlope = decimals([slope])[0]
+    shared.RescaleIntercept = 0
+    if not keeps_slices or has_even_slices(like):
+        shared.SpacingBetweenSlices = apart
+    for number, (channel, place) in enumerate(np.ndindex(len(array), len(levels)), 1):
+        frame = frames[channel][place]
+        dataset = _own_to_slice(frame, read(frame.file.path), shared, number)
+        if keeps_slices:
+            dataset.ImagePositionPatient = decimals(apply_affine(frame.plane.affine(), corners[place] * [1, 1, 0]))
+            dataset.SliceThickness = dataset.get("SliceThickness") or apart
+        else:
+            dataset.ImagePositionPatient = decimals(apply_affine(affine, [0, 0, place]))
+            dataset.SliceThickness = apart
+            dataset.pop("SliceLocation", None)
+        if "NumberOfSlices" in dataset:
+            dataset.NumberOfSlices = len(levels)
+        dataset.PixelData = np.rint(array[channel, :, :, levels[place]].T / slope).astype(kind).tobytes()
         save(dataset, folder / f"{number:05d}.dcm", durable=False)
 
 
@@ -95,10 +138,10 @@ def _is_earlier_result(path: Path) -> bool:
 @unvalidated()
 def write_volume(path: Path, array: np.ndarray, like: Grid, voxel_map: np.ndarray) -> None:
     """Write a folder of 16-bit slices, as a new series in the study of `like`. It replaces only such a folder."""
-    frame = source_frames(like, path)[0]
+    source_frames(like, path)
     if path.suffix.lower() != ".dicom":
         raise SettingError(
             f"{path} would be a folder of slices. End it in .dicom or, to convert labels, add --reference IMAGE."
         )
     with atomic_folder(path, replace=_is_earlier_result(path)) as folder:
-        _write_slices(folder, array, LPS @ like.affine @ voxel_map, frame)
+        _write_slices(folder, array, like, voxel_map)

@@ -15,7 +15,7 @@ from monai_ext.utils.caching import BoundedCache
 from monai_ext.utils.paths import MAX_DEPTH, visible
 
 _SAME_STEP = 1e-3  # of a pixel's size
-_BYTES_PER_FRAME = 2000
+_BYTES_PER_FRAME = 2500
 _CACHE_MB = 256
 _scans = BoundedCache(_CACHE_MB)
 
@@ -37,11 +37,15 @@ class Series(NamedTuple):
 
 
 class Scan(NamedTuple):
-    """A folder's series, its SEG and RTSTRUCT files, and each file's header and series by its name."""
+    """A folder's series, its SEG and RTSTRUCT files, and each file's header and series by its name.
+
+    `radiographs` has the names of those. In a folder of radiographs alone, a damaged file counts as one too.
+    """
 
     series: list[Series]
     labels: list[Header]
     by_name: dict[str, tuple[Header, Series | None]]
+    radiographs: set[str]
 
 
 def _is_alike(one: Header, other: Header) -> bool:
@@ -81,8 +85,12 @@ def _scan(folder: Path) -> tuple[Scan, int]:
         by_name |= {header.path.name: (header, None) for header in one.others}
         by_name |= {header.path.name: (header, one) for header in one.files}
     labels = [header for header in headers if header.kind in (SEG, RTSTRUCT)]
+    radiographs = {header.path.name for header in headers if header.is_radiograph}
+    if radiographs and not series:
+        radiographs |= {header.path.name for header in headers if header.kind == DAMAGED}
     size = _BYTES_PER_FRAME * (1 + sum(len(header.planes) or 1 for header in headers))
-    return Scan(series, labels, by_name), min(size, _CACHE_MB * 2**19)  # the largest folders need the cache most
+    found = Scan(series, labels, by_name, radiographs)
+    return found, min(size, _CACHE_MB * 2**19)  # the largest folders need the cache most
 
 
 def _key(folder: Path) -> tuple[object, ...]:
@@ -117,6 +125,13 @@ def header_of(path: Path) -> Header:
     """Of a file, which may be hidden or have changed since its folder was scanned."""
     header = scan(path.parent).by_name.get(path.name, (None,))[0]
     return header if header and _is_current(header) else read_header(path)
+
+
+def is_radiograph(path: Path) -> bool:
+    """Whether it is a DICOM file with one X-ray image that has no position. Without the extra, none is."""
+    with contextlib.suppress(MissingExtraError):
+        return is_dicom(path) and path.name in scan(path.parent).radiographs
+    return False
 
 
 def why_left_out(path: Path) -> str:
@@ -195,11 +210,13 @@ def list_volumes(folder: Path) -> list[Path]:
         paths = [series.files[0].path for series in found.series]
     covered = {header.series for series in found.series for header in series.files[:1] + series.others}
     damaged = {header.series: header.path for header, _ in found.by_name.values() if header.kind == DAMAGED}
-    return paths + [path for uid, path in damaged.items() if uid not in covered]
+    return paths + [path for uid, path in damaged.items() if uid not in covered and path.name not in found.radiographs]
 
 
 def first_header(path: Path) -> Header | None:
-    """Of the series at `path`; None if that is no DICOM series."""
+    """Of the series or the radiograph at `path`; None if it is neither."""
+    if is_radiograph(path):
+        return header_of(path)
     with contextlib.suppress(MonaiExtError):
         if os.path.isdir(path) or is_dicom(path):
             return series_at(path).files[0]
@@ -210,7 +227,7 @@ def joined(paths: Sequence[Path]) -> list[Path]:
     """Replace the parts of a series that is spread over several folders by the folder that holds them all."""
     parts = defaultdict[tuple[str, str], list[Path]](list)
     for path in paths:
-        if (header := first_header(path)) and header.series:
+        if (header := first_header(path)) and header.kind == IMAGE and header.series:
             parts[header.series, header.patient].append(path)
     wholes: dict[Path, Path] = {}
     for group in (group for group in parts.values() if len(group) > 1):

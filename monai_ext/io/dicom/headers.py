@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import io
 import math
@@ -15,8 +14,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from monai_ext.errors import DataError, require
+from monai_ext.errors import DataError
 from monai_ext.io.damage import blaming
+from monai_ext.io.dicom.elements import (
+    UNDEFINED_LENGTH,
+    first,
+    frame_count,
+    frame_groups,
+    is_cut,
+    library,
+    numbers,
+    optional_numbers,
+    tag_of,
+    text,
+)
+from monai_ext.io.dicom.ordering import Marks, marks_of
+from monai_ext.io.dicom.values import Scale, scales_of
 from monai_ext.io.geometry import check_sides
 from monai_ext.io.raster import RASTER_SUFFIXES
 from monai_ext.io.streams import inflated_size
@@ -36,8 +49,8 @@ _LABEL_CLASSES = {
     "1.2.840.10008.5.1.4.1.1.481.3": RTSTRUCT,
 }
 _PIXEL_KEYWORDS = {0x7FE00010: "PixelData", 0x7FE00008: "FloatPixelData", 0x7FE00009: "DoubleFloatPixelData"}
-_ORDER = ("TemporalPositionIdentifier", "EchoNumbers", "TriggerTime", "AcquisitionNumber", "InstanceNumber")
-_UNDEFINED_LENGTH = 0xFFFFFFFF
+_RADIOGRAPHY = ("CR", "DX", "MG", "IO", "PX", "RG", "XA", "RF")
+_RADIOGRAPH_CLASSES = ("Radiography", "X-Ray Image")  # in their names
 _CONTOURS_TAG = 0x30060039
 _MAX_HEADER_BYTES = 2**26
 
@@ -109,8 +122,8 @@ class Header(NamedTuple):
         series: the UID; for labels, that of the series which they refer to.
         patient: a digest of the id.
         shape: columns and rows.
-        planes: for each frame; `rescales` has their slopes and intercepts.
-        order: sorts the files that lie at one position.
+        planes: for each frame; `scales` has the meaning of their values, and `marks` their times and numbers.
+        is_radiograph: it is OTHER, being no part of a volume, but can be read as a 2D image.
         has_value_table: it maps its values by a ModalityLUTSequence, and not by a slope.
     """
 
@@ -126,15 +139,26 @@ class Header(NamedTuple):
     series_number: str = ""
     shape: tuple[int, int] = (0, 0)
     planes: tuple[Plane, ...] = ()
-    rescales: tuple[tuple[float, float], ...] = ()
-    order: tuple[float, ...] = ()
+    scales: tuple[Scale, ...] = ()
+    marks: tuple[Marks, ...] = ()
+    is_radiograph: bool = False
     has_value_table: bool = False
     pixels: Pixels | None = None
 
 
-@functools.cache
-def library() -> Any:
-    return require("pydicom", "Reading DICOM", "dicom")
+class Frame(NamedTuple):
+    """A slice: its file, and its number there from 0."""
+
+    file: Header
+    number: int
+
+    @property
+    def plane(self) -> Plane:
+        return self.file.planes[self.number]
+
+    @property
+    def marks(self) -> Marks:
+        return self.file.marks[self.number]
 
 
 def is_dicom(path: Path) -> bool:
@@ -157,85 +181,56 @@ def stamp_of(path: Path) -> tuple[int, ...]:
     return ()
 
 
-@functools.cache
-def _tag(keyword: str) -> Any:
-    return library().tag.Tag(keyword)
+def _plane(place: Any, direction: Any, measures: Any) -> Plane:
+    """From the data sets that hold a frame's position, its orientation and its pixel size."""
+    position = _required(place, "ImagePositionPatient", 3)
+    cosines = _required(direction, "ImageOrientationPatient", 6)
+    row = cosines[:3]
+    column = cosines[3:]
+    down, across = _required(measures, "PixelSpacing", 2)
+    if min(down, across) <= 0:
+        raise LookupError("valid PixelSpacing")
+    if abs(np.dot(row, column)) > 0.1 or not all(0.9 < np.dot(axis, axis) < 1.1 for axis in (row, column)):
+        raise LookupError("valid ImageOrientationPatient")
+    stated = optional_numbers(measures, "SpacingBetweenSlices") + optional_numbers(measures, "SliceThickness")
+    steps = (*(across * part for part in row), *(down * part for part in column))
+    return Plane(tuple(position), steps, next((abs(side) for side in stated if side), 0.0))
 
 
-def text(dataset: Any, keyword: str) -> str:
-    """An element's text as it is stored; empty if there is none. pydicom's conversion may quote it in a warning."""
-    value = getattr(dataset.get_item(_tag(keyword)), "value", None)
-    if isinstance(value, library().multival.MultiValue):
-        return "\\".join(map(str, value))
-    if isinstance(value, bytes):
-        return value.decode("latin-1").strip("\0 ")
-    return "" if value is None else str(value)
-
-
-def numbers(dataset: Any, keyword: str) -> list[float]:
-    """The values of a decimal or integer string."""
-    return [float(part) for part in text(dataset, keyword).split("\\") if part.strip()]
-
-
-def optional_numbers(dataset: Any, keyword: str) -> list[float]:
-    """The `numbers` of an element that is not needed; none if they are nonsense."""
-    with contextlib.suppress(ValueError):
-        return [value for value in numbers(dataset, keyword) if math.isfinite(value)]
-    return []
-
-
-def is_cut(dataset: Any, tag: Any) -> bool:
-    """Whether the file ends within this element, which pydicom does not notice."""
-    element = dataset.get_item(tag, keep_deferred=True)
-    return element.is_raw and len(element.value or b"") < element.length < _UNDEFINED_LENGTH
-
-
-def first(dataset: Any, *keywords: str) -> Any:
-    """The first item of nested sequences; an empty data set if one is missing."""
-    for keyword in keywords:
-        dataset = (dataset.get(keyword) or [library().Dataset()])[0]
-    return dataset
-
-
-def frame_groups(dataset: Any, keyword: str, count: int) -> list[Any]:
-    """For each frame, the data set that holds a functional group's elements: its own, the shared one or the file."""
-    if (
-        _tag("SharedFunctionalGroupsSequence") not in dataset
-        and _tag("PerFrameFunctionalGroupsSequence") not in dataset
-    ):
-        return [dataset] * count  # a classic file, in which looking for sequences would slow the scan of a folder
-    shared = first(dataset, "SharedFunctionalGroupsSequence", keyword) or dataset
-    frames = dataset.get("PerFrameFunctionalGroupsSequence")
-    if frames and len(frames) != count:
-        raise ValueError(f"it describes {len(frames)} of {count} frames")
-    return [first(frame, keyword) or shared for frame in frames] if frames else [shared] * count
-
-
-def frame_count(dataset: Any) -> int:
-    return int(max(numbers(dataset, "NumberOfFrames"), default=0)) or 1
+def _spect_planes(dataset: Any, count: int) -> list[Plane]:
+    """A reconstructed SPECT places only its first slice. The others follow along the normal, by a signed spacing."""
+    detector = first(dataset, "DetectorInformationSequence")
+    place = detector if text(detector, "ImagePositionPatient") else dataset
+    direction = detector if text(detector, "ImageOrientationPatient") else dataset
+    plane = _plane(place, direction, dataset)
+    (spacing,) = _required(dataset, "SpacingBetweenSlices", 1)
+    if not spacing:
+        raise LookupError("valid SpacingBetweenSlices")
+    slices = numbers(dataset, "SliceVector")
+    if not slices and numbers(dataset, "NumberOfSlices") in ([], [count]):
+        slices = list(range(1, count + 1))
+    if len(slices) != count:
+        raise LookupError("SliceVector for each frame")
+    step = plane._replace(thickness=spacing).affine()[:3, 2]
+    return [plane._replace(position=tuple((plane.position + (number - 1) * step).tolist())) for number in slices]
 
 
 def planes_of(dataset: Any) -> list[Plane]:
     """Raises `LookupError` with the keyword of what a frame lacks."""
     count = frame_count(dataset)
-    if count > 1 and _tag("PerFrameFunctionalGroupsSequence") not in dataset:
+    if count > 1 and tag_of("PerFrameFunctionalGroupsSequence") not in dataset:
+        if text(dataset, "Modality") == "NM" and "\\RECON" in text(dataset, "ImageType").upper():
+            return _spect_planes(dataset, count)
         raise LookupError("ImagePositionPatient for each frame")
     keywords = ("PlanePositionSequence", "PlaneOrientationSequence", "PixelMeasuresSequence")
-    planes = []
-    for place, direction, measures in zip(*(frame_groups(dataset, name, count) for name in keywords), strict=True):
-        position = _required(place, "ImagePositionPatient", 3)
-        cosines = _required(direction, "ImageOrientationPatient", 6)
-        row = cosines[:3]
-        column = cosines[3:]
-        down, across = _required(measures, "PixelSpacing", 2)
-        if min(down, across) <= 0:
-            raise LookupError("valid PixelSpacing")
-        if abs(np.dot(row, column)) > 0.1 or not all(0.9 < np.dot(axis, axis) < 1.1 for axis in (row, column)):
-            raise LookupError("valid ImageOrientationPatient")
-        stated = optional_numbers(measures, "SpacingBetweenSlices") + optional_numbers(measures, "SliceThickness")
-        steps = (*(across * part for part in row), *(down * part for part in column))
-        planes.append(Plane(tuple(position), steps, next((abs(side) for side in stated if side), 0.0)))
-    return planes
+    return list(map(_plane, *(frame_groups(dataset, name, count) for name in keywords)))
+
+
+def _radiograph_plane(dataset: Any) -> Plane:
+    """Its columns run left and its rows back, as those of any 2D image. A pixel of no stated size has 1 mm."""
+    stated = (optional_numbers(dataset, keyword) for keyword in ("PixelSpacing", "ImagerPixelSpacing"))
+    down, across = next((sides for sides in stated if len(sides) == 2 and min(sides) > 0), (1.0, 1.0))
+    return Plane((0, 0, 0), (across, 0, 0, 0, down, 0), 1)
 
 
 def _required(dataset: Any, keyword: str, count: int) -> list[float]:
@@ -243,13 +238,6 @@ def _required(dataset: Any, keyword: str, count: int) -> list[float]:
     if len(values) != count or not all(abs(value) < 1e9 for value in values):
         raise LookupError(keyword)
     return values
-
-
-def _rescale(group: Any) -> tuple[float, float]:
-    slope, intercept = ((numbers(group, keyword) or [0.0])[0] for keyword in ("RescaleSlope", "RescaleIntercept"))
-    if not math.isfinite(slope + intercept):
-        raise ValueError("its RescaleSlope or RescaleIntercept is not finite")
-    return slope or 1.0, intercept
 
 
 def _stop_at(end: int) -> Callable[..., bool]:
@@ -316,7 +304,7 @@ def _as_labels(header: Header, dataset: Any) -> Header:
     return header._replace(series=text(series, "SeriesInstanceUID"), frame_of_reference=frame)
 
 
-def _as_image(header: Header, dataset: Any, pixels: Pixels) -> Header:
+def _as_image(header: Header, dataset: Any, pixels: Pixels, class_name: str) -> Header:
     kinds = text(dataset, "ImageType").upper()
     if dataset.get("SamplesPerPixel", 1) != 1:
         return header._replace(kind=OTHER, reason="is a color image")
@@ -325,20 +313,24 @@ def _as_image(header: Header, dataset: Any, pixels: Pixels) -> Header:
     if "LOCALIZER" in kinds:
         return header._replace(kind=OTHER, reason="is a localizer")
     needed = _pixel_bytes(dataset, header.path)
-    if pixels.length != _UNDEFINED_LENGTH:
+    if pixels.length != UNDEFINED_LENGTH:
         length = pixels.length if pixels.syntax == DEFLATED else min(pixels.length, header.stamp[0] - pixels.offset)
         if length < needed:
             raise EOFError(f"it has {length:,} of {needed:,} bytes of pixels")
     try:
         planes = tuple(planes_of(dataset))
     except LookupError as error:
-        return header._replace(kind=OTHER, reason=f"has no {error.args[0]}, and so no place in a volume")
+        is_x_ray = header.modality in _RADIOGRAPHY or any(words in class_name for words in _RADIOGRAPH_CLASSES)
+        if not is_x_ray or frame_count(dataset) > 1:
+            return header._replace(kind=OTHER, reason=f"has no {error.args[0]}, and so no place in a volume")
+        header = header._replace(kind=OTHER, reason="is a radiograph, with no place in a volume", is_radiograph=True)
+        planes = (_radiograph_plane(dataset),)
     return header._replace(
         shape=(int(dataset.Columns), int(dataset.Rows)),
         planes=planes,
-        rescales=tuple(map(_rescale, frame_groups(dataset, "PixelValueTransformationSequence", len(planes)))),
-        order=tuple(max(optional_numbers(dataset, keyword), default=0) for keyword in _ORDER),
-        has_value_table=_tag("ModalityLUTSequence") in dataset,
+        scales=scales_of(dataset, len(planes)),
+        marks=marks_of(dataset, len(planes)),
+        has_value_table=tag_of("ModalityLUTSequence") in dataset,
         pixels=pixels,
     )
 
@@ -365,6 +357,6 @@ def read_header(path: Path) -> Header:
             name, role = library().uid.UID_dictionary.get(kind, ("", ""))[:2]
             if role == "SOP Class" and "Image" not in name and "Parametric Map" not in name:
                 return header._replace(kind=OTHER, reason=f"holds no image but a {name.removesuffix(' Storage')}")
-            return _as_image(header, dataset, start.pixels())
+            return _as_image(header, dataset, start.pixels(), name)
     except DataError as error:
         return header._replace(kind=DAMAGED, reason=str(error).removeprefix(f"{path} "))

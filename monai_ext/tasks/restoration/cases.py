@@ -15,6 +15,7 @@ from monai_ext.cases.history import pixel_digest
 from monai_ext.cases.layouts.clean import read_clean, read_every_file, read_plain, replace_validation
 from monai_ext.cases.names import with_unique_names
 from monai_ext.cases.problems import Problem
+from monai_ext.cases.scans.stated_units import mixed_pairs
 from monai_ext.cases.selection import Selection
 from monai_ext.cases.splits import holding_out
 from monai_ext.cases.table import TEST, Case, Table
@@ -182,6 +183,7 @@ class CleanImages:
     def _enter_doubts(self, table: Table, cases: list[Case], pairs: dict[str, Pair]) -> None:
         facts = {name: pair.clean.facts for name, pair in pairs.items()}
         table.doubts += doubts.misplaced_pairs(cases)
+        table.doubts += mixed_pairs(cases)
         if lows := {name: pair.low.facts for name, pair in pairs.items() if pair.low}:
             table.doubts += doubts.exchanged_inputs(facts, lows)
         if not table.is_listed:

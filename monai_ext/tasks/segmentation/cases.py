@@ -12,6 +12,7 @@ from monai_ext.cases.problems import Problem
 from monai_ext.cases.scans.check import check_cases
 from monai_ext.cases.scans.naming import assign_values
 from monai_ext.cases.scans.outliers import misread_units
+from monai_ext.cases.scans.stated_units import unknown_unit
 from monai_ext.cases.scans.statistics import CaseStatistics, cached_statistics
 from monai_ext.cases.selection import Selection
 from monai_ext.cases.table import Case
@@ -97,7 +98,9 @@ class LabeledScans:
             if len(stats.profiles) != len(model.channels):
                 continue
             spacing = model.spacing if is_training and self.run.settings["spacing"] else stats.spacing
-            if text := misread_units(model, case.images[0], spacing, stats.profiles):
+            if text := unknown_unit(model, case.images) or misread_units(
+                model, case.images[0], spacing, stats.profiles
+            ):
                 advice = " To fine-tune on other units, set normalization and spacing." if is_training else ""
                 table.doubts.append(Problem(name, text + advice))
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from monai_ext.cases.scans.outliers import ranges_of
+from monai_ext.cases.scans.stated_units import training_units
 from monai_ext.cases.scans.statistics import CaseStatistics
 from monai_ext.engines.precision import Precision
 from monai_ext.errors import SettingError
@@ -49,6 +50,7 @@ def _fingerprint(all_stats: Sequence[CaseStatistics], values: Sequence[int], cro
 
 def _of_data(scans: LabeledScans) -> dict[str, Any]:
     """The fields that the data set dictates."""
+    units = training_units([case for case, _ in scans.train])
     return {
         "labels": scans.labels.as_dict(),
         "channels": scans.channels,
@@ -57,7 +59,7 @@ def _of_data(scans: LabeledScans) -> dict[str, Any]:
         "painted": None if scans.regions is None else scans.regions.painted,
         "train_cases": [case.name for case, _ in scans.train],
         "validation_cases": [case.name for case, _ in scans.validation],
-        "training_ranges": ranges_of([stats for _, stats in scans.train]),
+        "training_ranges": ranges_of([stats for _, stats in scans.train]) | units,
     }
 
 

@@ -16,6 +16,7 @@ from monai_ext.cases.names import missing_channel, split_channel, words
 from monai_ext.cases.scans import units
 from monai_ext.cases.scans.outliers import misread_units, other_size
 from monai_ext.cases.scans.reading import read_scan
+from monai_ext.cases.scans.stated_units import unknown_unit
 from monai_ext.cases.table import Case
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.geometry import Volume, ras_extent
@@ -94,7 +95,7 @@ def check_scan(
     volumes = volumes * (len(plan.channels) // channels)  # a gray image stands for each color
     shape, spacing = ras_extent(volumes[0].grid)
     profiles = [units.profile_of(channel) for volume in volumes for channel in volume.array]
-    if check_units and (text := misread_units(plan, first, spacing, profiles)):
+    if check_units and (text := unknown_unit(plan, paths) or misread_units(plan, first, spacing, profiles)):
         raise DataError(text)
     if how := other_size(shape, spacing, plan.training_ranges):
         notes.append(f"{first} is unlike the training data, so its labels may be wrong: {how}.")
