@@ -13,6 +13,7 @@ import numpy as np
 from monai_ext.errors import DataError, SettingError
 from monai_ext.io import nifti, slicer
 from monai_ext.io.dicom import folders, headers, rtstruct, rtstruct_writing, seg, seg_writing
+from monai_ext.io.dicom.acquired import acquired_grid, on_acquired, spread
 from monai_ext.io.geometry import Grid
 from monai_ext.io.label_maps import as_whole_numbers, on_grid
 from monai_ext.io.planes import is_plane, write_plane
@@ -174,7 +175,9 @@ def read_structures(
         parts = [_read_in_folder(file, named, grid, image, only) for file, named in _folder_names(files).items()]
         return Structures([item for part in parts for item in part.items], [n for part in parts for n in part.notes])
     if header := _dicom_labels(path):
-        return _DICOM[header.kind].read_structures(path, grid, only)
+        found = _DICOM[header.kind].read_structures(path, acquired_grid(grid), only)
+        spread(found.items, grid, path)
+        return found
     if named_structures(path) is not None:
         return slicer.read_structures(path, grid, only)
     volume = on_grid(read_volume(path), path, grid, image)
@@ -225,6 +228,9 @@ def write_structures(path: PathLike, structures: Sequence[Structure], like: Grid
     for item in drawn:
         if any(part.stop > side for box, _ in item.pieces for part, side in zip(box, like.shape, strict=True)):
             raise SettingError(f"{path} needs structures within the shape {like.shape}, and {item.name} is not.")
+    if writer is not slicer:
+        drawn = [on_acquired(item, like) for item in drawn]
+        like = acquired_grid(like)
     writer.write_structures(path, _with_own_values(drawn), like)
 
 

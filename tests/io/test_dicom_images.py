@@ -7,6 +7,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import highdicom
 import numpy as np
 import pydicom
 import pytest
@@ -23,7 +24,8 @@ from monai_ext.cli import main
 from monai_ext.errors import DataError
 from monai_ext.io import read_volume, write_volume
 from monai_ext.io.dicom.importing import library
-from monai_ext.io.label_files import label_ending
+from monai_ext.io.geometry import Grid
+from monai_ext.io.label_files import label_ending, read_structures, write_labels
 from monai_ext.io.planes import read_any
 from monai_ext.io.volumes import read_grid
 from tests.support import clinical
@@ -271,6 +273,51 @@ def test_several_spacings_give_an_even_volume_and_results_on_the_real_slices(tmp
         assert written.SourceImageSequence[0].ReferencedSOPInstanceUID == source.SOPInstanceUID
         assert written.ImagePositionPatient == source.ImagePositionPatient and "SpacingBetweenSlices" not in written
         assert np.array_equal(written.pixel_array, source.pixel_array)
+
+
+def squares_at(heights):
+    """Contours around the pixels 1 to 3, in the voxel indices of `AFFINE`."""
+    return {"a": [[[x, y, z / 2] for x, y in ((0.5, 0.5), (3.5, 0.5), (3.5, 3.5), (0.5, 3.5))] for z in heights]}
+
+
+@pytest.mark.parametrize("name", ["a.rtstruct.dcm", "a.seg.dcm"])
+def test_labels_on_several_spacings_follow_their_slices_and_go_back_onto_them(tmp_path, name):
+    sources = [pydicom.dcmread(path) for path in write_at(tmp_path / "ct", HEAD)]
+    drawn = HEAD[3:8]
+    if name == "a.seg.dcm":
+        masks = np.zeros((len(HEAD), 6, 6), np.uint8)
+        masks[3:8, 1:4, 1:4] = 1
+        tissue = highdicom.sr.CodedConcept("85756007", "SCT", "Tissue")
+        segment = highdicom.seg.SegmentDescription(1, "a", tissue, tissue, "MANUAL")
+        identity = ("2.25.1", 2, "2.25.2", 1, "tests", "tests", "1", "1")
+        highdicom.seg.Segmentation(sources, masks, "BINARY", [segment], *identity).save_as(tmp_path / name)
+    else:
+        clinical.write_rtstruct(tmp_path / name, squares_at(drawn), AFFINE)
+    volume = read_volume(tmp_path / "ct")
+    expected = np.zeros(volume.grid.shape, np.uint8)
+    expected[1:4, 1:4] = np.isin(volume.array[0, 0, 0] / 10, drawn)
+    result = tmp_path / f"result_{name}"
+    write_labels(result, expected, volume.grid, {"a": 1})
+    for path in (tmp_path / name, result):
+        (structure,), _ = read_structures(path, volume.grid)
+        assert np.array_equal(structure.mask(volume.grid.shape), expected) and not structure.is_striped
+    written = pydicom.dcmread(result)
+    if name == "a.seg.dcm":
+        frames = written.PerFrameFunctionalGroupsSequence
+        heights = [frame.PlanePositionSequence[0].ImagePositionPatient[2] for frame in frames]
+        images = [frame.DerivationImageSequence[0].SourceImageSequence[0] for frame in frames]
+    else:
+        contours = written.ROIContourSequence[0].ContourSequence
+        heights = [contour.ContourData[2] for contour in contours]
+        images = [contour.ContourImageSequence[0] for contour in contours]
+    assert heights == drawn
+    assert [image.ReferencedSOPInstanceUID for image in images] == [one.SOPInstanceUID for one in sources[3:8]]
+
+
+def test_contours_of_several_spacings_are_refused_on_the_converted_image(tmp_path):
+    path = clinical.write_rtstruct(tmp_path / "a.dcm", squares_at([0, 2, 4, 8, 12, 16]), AFFINE)
+    with pytest.raises(DataError, match="skips slices of the image in a part of a"):
+        read_structures(path, Grid((6, 6, 9), 1, AFFINE))
 
 
 @pytest.mark.parametrize("numbers", [lambda level: level + 1, None])

@@ -1,17 +1,19 @@
 """Between the even grid of a series with several spacings, and the slices that it was acquired in.
 
 That grid repeats thick slices. DICOM labels and results lie on the real ones, so they are read and written on the
-`acquired_grid`. For any other grid, nothing here changes anything.
+`acquired_grid`. Any other grid is its own.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from nibabel.affines import apply_affine
 
+from monai_ext.errors import DataError
 from monai_ext.io.dicom.spacing import is_even
 from monai_ext.io.geometry import LPS, Grid
 from monai_ext.io.structures import Structure
@@ -67,8 +69,32 @@ def on_acquired(structure: Structure, grid: Grid) -> Structure:
     return moved
 
 
-def spread(structures: Iterable[Structure], grid: Grid) -> None:
-    """Move structures from the `acquired_grid` of `grid` onto that, by repeating their slices as the image's are."""
+def _skips_levels_in_part(structure: Structure) -> bool:
+    """Whether it is drawn on neighboring levels in one part, and in another on four that lie evenly apart, in line."""
+    levels = sorted({level for box, _ in structure.pieces for level in range(box[2].start, box[2].stop)})
+    gaps = np.diff(levels).tolist()
+    if 1 not in gaps:
+        return False
+    for first in range(len(gaps) - 2):
+        if gaps[first] == gaps[first + 1] == gaps[first + 2] > 1:
+            boxes = [box for box, _ in structure.pieces if box[2].start in levels[first : first + 4]]
+            if all(max(box[axis].start for box in boxes) < min(box[axis].stop for box in boxes) for axis in (0, 1)):
+                return True
+    return False
+
+
+def spread(structures: Iterable[Structure], grid: Grid, path: Path) -> None:
+    """Move the structures of a file from the `acquired_grid` of `grid` onto that, repeating slices as the image does.
+
+    Raises:
+        DataError: if the image seems to be such a series in another format, which no longer knows its real slices.
+    """
+    if not isinstance(grid.header, list):
+        for structure in filter(_skips_levels_in_part, structures):
+            raise DataError(
+                f"{path} skips slices of the image in a part of {structure.name}, as if it was drawn on a series with "
+                "several spacings. Give that series as DICOM, or convert the labels with it as --reference."
+            )
     starts = _first_levels(grid)
     if len(starts) > grid.shape[2]:
         return

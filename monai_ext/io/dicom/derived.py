@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import datetime
 from collections.abc import Iterator, MutableSequence, Sequence
 from pathlib import Path

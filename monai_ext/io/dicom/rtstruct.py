@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from nibabel.affines import apply_affine
 
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.contours import are_traced, fill_nested, fill_odd, fill_traced
 from monai_ext.io.damage import blaming
+from monai_ext.io.dicom.acquired import SliceMap
 from monai_ext.io.dicom.derived import MAKER
 from monai_ext.io.dicom.headers import is_cut, numbers, read_file, text
 from monai_ext.io.dicom.privacy import hide_patient, without_patient
 from monai_ext.io.dicom.references import check_references
-from monai_ext.io.geometry import LPS, Grid
+from monai_ext.io.geometry import Grid
 from monai_ext.io.structures import Box, Structure, Structures, is_wanted, name_key, tell_apart
 
 _OFF_SLICE = 0.25  # of the distance between slices
@@ -158,7 +158,7 @@ def read_structures(path: Path, grid: Grid, only: Collection[str] | None) -> Str
     """A voxel is inside if its center is. Structures that are not among `only` stay empty."""
     notes: list[str] = []
     reached = []
-    to_index = np.linalg.inv(grid.affine) @ LPS
+    slice_map = SliceMap(grid)
     with blaming(path):
         dataset, rois, marks = _read(path)
         listed = Counter(int(entry.ROINumber) for entry in dataset.StructureSetROISequence)
@@ -169,7 +169,7 @@ def read_structures(path: Path, grid: Grid, only: Collection[str] | None) -> Str
             if listed[roi.structure.value or 0] > 1:
                 raise ValueError(f"{roi.structure.name} has the number of another ROI")
             elsewhere = check_references(path, *_references(dataset, roi), grid)
-            contours = [apply_affine(to_index, _points(item)) for item in roi.contours]
+            contours = [slice_map.to_indices(_points(item)) for item in roi.contours]
             notes += [*_rasterize(roi, contours, dataset, grid, path), *elsewhere]
             reached.append(any(_reaches(points, grid) for points in contours))
     if reached and not any(reached):

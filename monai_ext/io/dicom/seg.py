@@ -13,6 +13,7 @@ from PIL import Image
 
 from monai_ext.errors import DataError
 from monai_ext.io.damage import blaming
+from monai_ext.io.dicom.acquired import SliceMap
 from monai_ext.io.dicom.decoding import decoded_frames, read_frames
 from monai_ext.io.dicom.derived import MAKER
 from monai_ext.io.dicom.headers import (
@@ -28,7 +29,7 @@ from monai_ext.io.dicom.headers import (
 )
 from monai_ext.io.dicom.privacy import hide_patient, without_patient
 from monai_ext.io.dicom.references import check_references
-from monai_ext.io.geometry import LPS, Grid, check_sides
+from monai_ext.io.geometry import Grid, check_sides
 from monai_ext.io.structures import Structure, Structures, add_placed, is_wanted, tell_apart
 from monai_ext.utils.files import read_at
 
@@ -170,9 +171,10 @@ def read_structures(path: Path, grid: Grid, only: Collection[str] | None) -> Str
         chosen = [owner not in unwanted for owner in owners]
         planes = _planes(dataset, chosen, path) if any(chosen) else []
         frames = _frames(path, pixels, chosen)
+        slice_map = SliceMap(grid)
         for plane, owner, frame in zip(planes, itertools.compress(owners, chosen), frames, strict=True):
             values = frame.T[..., None]
-            affine = LPS @ plane.affine()
+            affine = slice_map.frame_affine(plane.affine())
             if kind != "LABELMAP":
                 add_placed(segments[owner], values >= least, affine, grid, path)
                 continue

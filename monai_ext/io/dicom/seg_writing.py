@@ -13,6 +13,7 @@ import numpy as np
 
 from monai_ext import __version__
 from monai_ext.errors import require
+from monai_ext.io.dicom.acquired import has_even_slices
 from monai_ext.io.dicom.derived import (
     MAKER,
     SEGMENTED,
@@ -88,6 +89,8 @@ def _shared_groups(frame: Frame, grid: Grid) -> Any:
     sides = np.linalg.norm(steps, axis=1)
     apart = decimals([abs(np.linalg.det(grid.affine[:3, :3])) / sides.prod()])[0]
     measures = item_of(PixelSpacing=decimals(sides[::-1]), SliceThickness=apart, SpacingBetweenSlices=apart)
+    if not has_even_slices(grid):
+        del measures.SpacingBetweenSlices
     orientation = item_of(ImageOrientationPatient=decimals((steps / sides[:, None]).ravel()))
     return item_of(PixelMeasuresSequence=[measures], PlaneOrientationSequence=[orientation])
 
