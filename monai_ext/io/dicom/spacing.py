@@ -73,7 +73,7 @@ def check_whole(frames: Sequence[Frame], heights: np.ndarray, path: Path) -> Non
     cause = f"{missing} slice(s) seem to be missing" if missing else "Slices are missing, or acquisitions overlap"
     raise DataError(
         f"{path} has {len(frames)} slices that lie {gaps.min():.4g} to {gaps.max():.4g} mm apart, mostly {usual:.4g}. "
-        f"{cause}; the widest gap follows {frames[gaps.argmax()].file.path.name}. Export the whole series again, or "
+        f"{cause}; the widest gap follows {frames[int(gaps.argmax())].file.path.name}. Export the whole series again, or "
         "give a folder with one evenly spaced part of it."
     )
 
