@@ -18,7 +18,8 @@ from PIL import Image
 from monai_ext.errors import DataError
 from monai_ext.io import read_volume
 from monai_ext.io.geometry import Grid
-from monai_ext.io.label_files import read_structures, write_labels
+from monai_ext.io.label_files import read_structures, write_labels, write_structures
+from monai_ext.io.structures import Structure
 from monai_ext.io.volumes import read_grid
 from tests.support import clinical
 from tests.support.processes import launch
@@ -29,9 +30,11 @@ ARRAY = np.random.RandomState(0).randint(0, 3000, (36, 34, 3)).astype(np.uint16)
 LABELS = np.zeros(ARRAY.shape, np.uint8)
 LABELS[2:9, 3:8], LABELS[20:, 25:, 1:] = 1, 2
 NAMES = {"liver": 1, "spleen": 2}
+RING = np.pad(np.zeros((3, 3, 3), bool), [(4, 4), (4, 4), (0, 0)], constant_values=True)
+OVERLAPPING = [Structure(name, at, [(np.s_[at : at + 11, 0:11, 0:3], RING)]) for name, at in NAMES.items()]
 AFFINE = np.diag([-0.5, -0.75, 2, 1])
 GRID = Grid(ARRAY.shape, 1, AFFINE)
-LABEL_KINDS = ("seg", "rtstruct", "our_rtstruct", "slicer")
+LABEL_KINDS = ("seg", "rtstruct", "our_rtstruct", "slicer", "our_seg", "rle_seg", "layers", "masks")
 TIFFS = {
     "tiff": {"metadata": None},
     "tiff_zlib": {"compression": "zlib"},
@@ -70,6 +73,12 @@ def specimen(kind, folder):
         clinical.write_enhanced(path, ARRAY, AFFINE)
     elif kind == "slicer":
         write_labels(path := folder / "a.seg.nrrd", LABELS, GRID, NAMES)
+    elif kind == "layers":
+        write_structures(path := folder / "a.seg.nrrd", OVERLAPPING, GRID)
+    elif kind == "masks":
+        for structure in OVERLAPPING:
+            path = clinical.write_nrrd(folder / f"{structure.name}.nrrd", structure.mask(GRID.shape), AFFINE)
+        return folder, path
     elif kind == "rtstruct":
         squares = [[[1.5, 1.5, z], [9.5, 1.5, z], [9.5, 9.5, z], [1.5, 9.5, z]] for z in range(3)]
         clinical.write_rtstruct(path, {"liver": squares, "spleen": squares[1:]}, AFFINE)
@@ -77,8 +86,12 @@ def specimen(kind, folder):
         last = clinical.write_series(folder / "ct", ARRAY[..., :1] if kind in clinical.SYNTAXES else ARRAY, AFFINE)[-1]
         if kind == "seg":
             clinical.write_seg(path, last.parent, LABELS, AFFINE, NAMES)
+        elif kind == "rle_seg":
+            clinical.compress_bits(clinical.write_seg(path, last.parent, LABELS, AFFINE, NAMES))
+        elif kind == "our_seg":
+            write_structures(path, OVERLAPPING, read_grid(last.parent))
         elif kind == "our_rtstruct":
-            write_labels(path := folder / "a.rtstruct.dcm", LABELS, read_grid(last.parent), NAMES)
+            write_structures(path := folder / "a.rtstruct.dcm", OVERLAPPING, read_grid(last.parent))
         else:
             if kind != "dicom":
                 clinical.recode(last, kind)
@@ -181,7 +194,7 @@ def oversized(kind, file):
     elif b"36 34 3" in content:
         for sides in (b"1200 1200 1200", b"60000 60000 60000", b"36 34 99999999999", b"36 -34 3"):
             yield content.replace(b"36 34 3", sides)
-        if kind in ("nrrd_gzip", "mha_zlib", "slicer"):
+        if kind in ("nrrd_gzip", "mha_zlib", "slicer", "layers", "masks"):
             yield content[: re.search(rb"\n\n|LOCAL\n", content).end()] + zeros(15 if kind == "mha_zlib" else 31)
     else:
         yield content * 2

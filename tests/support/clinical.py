@@ -182,6 +182,23 @@ def write_seg(path, series_folder, label_map, affine, names):
     return Path(path)
 
 
+def compress_bits(path, is_packed=True):
+    """Store a binary SEG again as RLE, with a bit or a byte for each pixel."""
+    dataset = pydicom.dcmread(path)
+    count = int(dataset.NumberOfFrames)
+    bits = np.unpackbits(np.frombuffer(dataset.PixelData, np.uint8), bitorder="little")
+    streams = []
+    for frame in bits[: count * dataset.Rows * dataset.Columns].reshape(count, -1):
+        row = np.packbits(frame, bitorder="little") if is_packed else frame
+        carrier = pydicom.Dataset()
+        carrier.set_pixel_data(row[None], "MONOCHROME2", 8)
+        streams.append(pydicom.pixels.encoders.RLELosslessEncoder.encode(carrier, encoding_plugin="pydicom"))
+    dataset.file_meta.TransferSyntaxUID = uid.RLELossless
+    dataset.add_new("PixelData", "OB", pydicom.encaps.encapsulate(streams))
+    dataset.save_as(path)
+    return Path(path)
+
+
 def write_nrrd(path, array, affine, **fields):
     """Further header `fields` replace the usual ones, and None leaves one out. `.nhdr` makes a pair of files."""
     affine = LPS @ affine

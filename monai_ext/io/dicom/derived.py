@@ -27,7 +27,7 @@ SEGMENTED = f"Segmented by {MAKER}, not for diagnosis"
 _PROCESSED = f"Processed by {MAKER}, not for diagnosis"
 _IDENTITY = (  # copied where the source has them
     *("IssuerOfPatientID", "IssuerOfPatientIDQualifiersSequence", "TypeOfPatientID", "OtherPatientIDsSequence"),
-    *("OtherPatientNames", "PatientBirthTime", "PatientAge", "PatientSize", "PatientWeight", "QualityControlSubject"),
+    *("OtherPatientNames", "PatientBirthTime", "QualityControlSubject"),
     *("PatientIdentityRemoved", "DeidentificationMethod", "DeidentificationMethodCodeSequence"),
     *("PatientSpeciesDescription", "PatientSpeciesCodeSequence", "PatientBreedDescription", "PatientBreedCodeSequence"),
     *("BreedRegistrationSequence", "PatientSexNeutered"),
@@ -93,6 +93,9 @@ def in_study(source: Any) -> Any:
     for keyword in _IDENTITY:
         with contextlib.suppress(KeyError, ValueError):  # absent, or no number where one belongs
             dataset.add(copy.deepcopy(source[keyword]))
+    has_method = dataset.get("DeidentificationMethod") or dataset.get("DeidentificationMethodCodeSequence")
+    if text(dataset, "PatientIdentityRemoved") == "YES" and not has_method:
+        dataset.DeidentificationMethod = "As in the source images"  # which the standard then requires
     dataset.walk(lambda *_: None)  # which decodes the text in sequences, by the source's character set
     for keyword in _UIDS:
         setattr(dataset, keyword, text(source, keyword) or library().uid.generate_uid())

@@ -162,6 +162,8 @@ def read_structures(path: Path, grid: Grid, only: Collection[str] | None) -> Str
     with blaming(path):
         dataset, rois, marks = _read(path)
         listed = Counter(int(entry.ROINumber) for entry in dataset.StructureSetROISequence)
+        if only is None and any(int(item.ReferencedROINumber) not in listed for item in dataset.ROIContourSequence):
+            raise ValueError("it has contours of an ROI that it does not list")
         wanted = [roi for roi in rois if is_wanted(roi.structure, only)]
         for roi in wanted:
             if not roi.contours:

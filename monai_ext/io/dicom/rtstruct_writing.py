@@ -32,14 +32,15 @@ from monai_ext.io.structures import Structure, name_key
 from monai_ext.labels import color_of
 
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
-_TARGET = re.compile(r"(?:^|[\W\d_])i?([pcg]tv)")
+_TARGET = re.compile(r"[PCG]TV|(?i:(?<![a-z])[pcgi]tv)")
+_CUT_OUT = re.compile(r"(-|minus|[ _]sub)[ _]?[pcgi]tv.*", re.IGNORECASE)
 _OUTLINE = re.compile(r"body|external|outline|(body|external|outer|patient)_?(contour|outline)")
 
 
 def _roi_type(name: str) -> str:
     """The RTROIInterpretedType that a name suggests. "Lung-GTV" is an organ from which a target is cut out."""
-    if target := _TARGET.search(re.split(r"-(?=[pcg]tv)", name.lower())[0]):
-        return target[1].upper()
+    if target := _TARGET.search(_CUT_OUT.sub("", name)):
+        return target[0].upper().replace("ITV", "CTV")  # an internal target volume is a CTV with its motion
     return "EXTERNAL" if _OUTLINE.fullmatch(name_key(name)) else "ORGAN"
 
 
