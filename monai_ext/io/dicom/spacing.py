@@ -70,10 +70,11 @@ def check_whole(frames: Sequence[Frame], heights: np.ndarray, path: Path) -> Non
     usual = np.quantile(gaps, 0.5, method="lower")
     if not parts and all(_multiple(gap, usual) for gap in gaps):
         missing = sum(_multiple(gap, usual) - 1 for gap in gaps)
+    before_widest = frames[int(gaps.argmax())].file.path
     cause = f"{missing} slice(s) seem to be missing" if missing else "Slices are missing, or acquisitions overlap"
     raise DataError(
         f"{path} has {len(frames)} slices that lie {gaps.min():.4g} to {gaps.max():.4g} mm apart, mostly {usual:.4g}. "
-        f"{cause}; the widest gap follows {frames[int(gaps.argmax())].file.path.name}. Export the whole series again, or "
+        f"{cause}; the widest gap follows {before_widest.name}. Export the whole series again, or "
         "give a folder with one evenly spaced part of it."
     )
 
