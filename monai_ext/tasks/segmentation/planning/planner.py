@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from monai_ext.cases.scans.outliers import ranges_of
+from monai_ext.cases.scans.stated_units import training_units
 from monai_ext.cases.scans.statistics import CaseStatistics
 from monai_ext.engines.precision import Precision
 from monai_ext.errors import SettingError
@@ -50,6 +51,7 @@ def _fingerprint(all_stats: Sequence[CaseStatistics], values: Sequence[int], cro
 def _of_data(scans: LabeledScans) -> dict[str, Any]:
     """The fields that the data set dictates."""
     labels = scans.labels
+    units = training_units([case for case, _ in scans.train])
     return {
         "labels": labels.as_dict(),
         "spellings": {name: value for name, value in labels.spellings.items() if name not in labels.names},
@@ -60,7 +62,7 @@ def _of_data(scans: LabeledScans) -> dict[str, Any]:
         "painted": None if scans.regions is None else scans.regions.painted,
         "train_cases": [case.name for case, _ in scans.train],
         "validation_cases": [case.name for case, _ in scans.validation],
-        "training_ranges": ranges_of([stats for _, stats in scans.train]),
+        "training_ranges": ranges_of([stats for _, stats in scans.train]) | units,
     }
 
 
