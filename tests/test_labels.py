@@ -23,7 +23,6 @@ def test_every_spelling_gives_one_table(labels):
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
-        ({"a": 1, "b": 1}, "share the value 1"),
         ({"1": "a", "2": "a"}, "stands for the values"),
         ({"a": -1}, "whole value"),
         ({"a": 1.5}, "whole value"),
@@ -44,3 +43,8 @@ def test_ranks_are_places_in_value_order(values, voxels):
     table, order = LabelTable({f"l{v}": v for v in values}), [0, *sorted(values)]
     expected = [order.index(v) if v in order else len(order) for v in voxels]
     assert table.ranks(torch.tensor(voxels)).tolist() == table.ranks(torch.tensor(voxels).float()).tolist() == expected
+
+
+def test_names_that_share_a_value_are_one_label():
+    table = LabelTable({"Parotid_L": 3, "cord": 1, "Lt Parotid": 3})
+    assert table.as_dict() == {"background": 0, "cord": 1, "Parotid_L": 3} and table.spellings["Lt Parotid"] == 3

@@ -218,7 +218,9 @@ class RandAugmentd(Randomizable, Transform):
         """Augment a batch. A sample's result depends on its own seed alone."""
         images = plain_tensor(data["image"])
         labels = plain_tensor(data["label"])
-        flags = {"unknown": plain_tensor(data["unknown"]).clone()} if "unknown" in data else {}
+        flags: dict[Hashable, torch.Tensor] = {}
+        if "unknown" in data:
+            flags["unknown"] = plain_tensor(data["unknown"]).clone()
         params = [self.draw(seed, images.shape[1]) for seed in seeds]
         with full_precision(images.device):
             images, labels = self._place(images.float(), labels, params)

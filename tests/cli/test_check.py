@@ -129,17 +129,16 @@ def test_a_repeated_problem_is_one_line(tmp_path, capsys):
     assert check(tmp_path, capsys, "--all")[1].count("not declared") == 30
 
 
-def test_structures_get_values_by_name_and_the_smaller_one_wins(tmp_path, capsys):
+def test_structures_get_values_by_name_and_are_counted_as_drawn(tmp_path, capsys):
     organ, tumor = np.zeros((2, 8, 8, 8), np.uint8)
     organ[1:7, 1:7, 1:7], tumor[2:4, 2:4, 2:4] = 1, 255
     for case, masks in {"a": {"Left Kidney": organ, "cyst": tumor}, "b": {"b_left_kidney": organ}}.items():
         (tmp_path / case / "masks").mkdir(parents=True)
         for name, array in {"../ct": organ * 9, **masks}.items():
             nib.save(nib.Nifti1Image(array, np.eye(4)), tmp_path / case / "masks" / f"{name}.nii.gz")
-    code, out = check(tmp_path, capsys)
+    code, out = check(tmp_path, capsys, "--missing-structures", "{'cyst': 'absent'}")
     rows = [line.split() for line in out.splitlines()]
-    assert code == 0 and ["cyst", "1", "1", "8"] in rows and ["Left", "Kidney", "2", "2", "212"] in rows
-    assert "cyst over Left Kidney in 8 voxels" in out and "lacks cyst" in out
+    assert code == 0 and ["cyst", "1", "1", "8"] in rows and ["Left", "Kidney", "2", "2", "216"] in rows
     out = check(tmp_path, capsys, "--labels", "{'left-kidney': 7}")[1]
     assert ["left-kidney", "7", "2", "216"] in map(str.split, out.splitlines()) and "not among the labels: cyst" in out
     code, out = check(tmp_path, capsys, "--labels", "{'liver': 1}")
@@ -163,11 +162,11 @@ def test_a_mask_is_a_channel_only_if_a_list_says_so(tmp_path, capsys):
     assert check(tmp_path / "a.csv", capsys)[0] == 0
 
 
-def test_labels_that_are_absent_covered_or_stored_in_two_ways_get_notes(tmp_path, capsys):
+def test_labels_that_are_absent_or_stored_in_two_ways_get_notes(tmp_path, capsys):
     masks = {f"{name}.nii": MASK for name in ("a/masks/GTV", "a/masks/PTV", "b/masks/lung")}
     write(tmp_path / "named", {"a/ct.nii": SCAN, "b/ct.nii": SCAN + 1, **masks})
-    code, out = check(tmp_path / "named", capsys, "--labels", "{'GTV': 1, 'PTV': 2}")
-    assert code == 0 and "lacks GTV, PTV" in out and "keeps no voxel of GTV" in out and "has a voxel of GTV" in out
+    code, out = check(tmp_path / "named", capsys, "--labels", "{'GTV': 1, 'CTV': 2}", "--missing_structures", "absent")
+    assert code == 0 and "has a voxel of CTV" in out
     write(tmp_path / "maps", {"a.nii": SCAN, "a_seg.nii": MASK, "b.nii": SCAN + 1, "b_seg.nii": MASK * 255})
     assert "others 0 and 255: b" in check(tmp_path / "maps", capsys)[1]
     assert "dataset.json" not in check(tmp_path / "maps", capsys, "--labels", "{'x': 1}")[1]
@@ -177,4 +176,4 @@ def test_convert_prints_the_numbers_that_a_seg_has(tmp_path, capsys):
     clinical.write_series(tmp_path / "ct", SCAN, np.eye(4))
     write(tmp_path, {"a.nii": MASK * 7})
     assert main(["convert", str(tmp_path / "a.nii"), str(tmp_path / "a.seg.dcm"), f"--reference={tmp_path}/ct"]) == 0
-    assert "  1: label_7" in capsys.readouterr().out
+    assert "  7: label_7" in capsys.readouterr().out

@@ -12,6 +12,7 @@ from monai.metrics import compute_dice, compute_hausdorff_distance, compute_iou,
 from monai_ext.datasets.synthetic.phantoms import PHANTOM_LABELS, make_phantom
 from monai_ext.errors import DataError
 from monai_ext.metrics import LabelScores, label_dice, label_scores, surface_scores
+from monai_ext.regions import Regions
 
 NAMES = {"background": 0, "liver": 5, "rib": 117}
 MAPS = arrays(np.uint8, (3, 4), elements=st.sampled_from([0, 5, 117, 200]))
@@ -88,3 +89,28 @@ def test_one_slice_is_scored_as_monai_scores_a_2d_image(axis):
     scores = metric.compute()
     assert scores["hd95"] == pytest.approx(compute_hausdorff_distance(p, t, percentile=95, spacing=(0.8, 1.5)).item())
     assert scores["surface_dice"] == pytest.approx(compute_surface_dice(p, t, [2.0], spacing=(0.8, 1.5)).item())
+
+
+@pytest.mark.parametrize("are_regions", [False, True])
+def test_overlapping_and_unknown_labels_are_scored_one_by_one(are_regions):
+    rng = np.random.default_rng(0)
+    count = 26 if are_regions else 3
+    names = {f"s{number}": 2 * number + 1 for number in range(count)}
+    masks = rng.random((count, 7, 6, 5)) < 0.4
+    label = (masks * np.reshape(list(names.values()), (-1, 1, 1, 1))).max(0)
+    pairs = zip(masks, names.values(), strict=True)
+    covered = [(value, index) for mask, value in pairs for index in np.flatnonzero(mask & (label != value))]
+    pred = rng.choice([0, *names.values()], (1, *label.shape))
+    predicted = np.stack([pred[0] == value for value in names.values()])
+    if are_regions:
+        predicted = rng.random(masks.shape) < 0.4
+        pred = np.stack([np.tensordot(2 ** np.arange(len(part)), part, 1) for part in np.split(predicted, [24])])
+    regions = Regions({name: [value] for name, value in names.items()}) if are_regions else None
+    metric = LabelScores(names, surface_tolerance=1, regions=regions)
+    batch = [{"covered": torch.tensor(covered), "unknown": torch.arange(count) == 1}]
+    scores = metric.case_scores(metric.measure([torch.tensor(pred)], [torch.tensor(label)[None]], batch).numpy())
+    for name, ours, theirs in zip(names, predicted.view(np.uint8), masks.view(np.uint8), strict=True):
+        alone = label_scores(ours, theirs, {name: 1}) | surface_scores(ours, theirs, {name: 1}, [1, 1, 1])
+        for kind, values in alone.items():
+            assert scores[f"{kind}_{name}"][0] == pytest.approx(np.nan if name == "s1" else values[name], nan_ok=True)
+    assert scores["invented"] == scores["missed"] == 0

@@ -48,7 +48,7 @@ def _covered(structures: Sequence[Structure], values: Mapping[str, int], label_m
     ignore = values.get("ignore", -1)
     found = defaultdict(list)
     for item in structures:
-        value = values.get(name_key(item.name))
+        value = values.get(name_key(item.name), 0)
         for box, mask in item.pieces if value and value != ignore else ():
             shown = label_map[box]
             inner = np.nonzero(mask & (shown != value) & (shown != ignore))

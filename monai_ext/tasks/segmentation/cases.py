@@ -105,7 +105,7 @@ class LabeledScans:
             _follow_channels(table, learned.channels)
         if plan is not None and plan.keeps_overlaps and table.labels is not None:
             _take_values(table, plan)
-        assign_values(table, given["missing_structures"], plan and plan.table, run.world)
+        assign_values(table, given["missing_structures"], None if plan is None else plan.table, run.world)
         self.ignore_label = table.ignore_label
         if plan is not None and not is_training:
             plan.ignore_label = table.ignore_label
