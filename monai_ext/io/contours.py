@@ -80,7 +80,7 @@ def _enclosing(contours: Sequence[np.ndarray]) -> list[set[int]]:
     for number, points in enumerate(contours):
         is_around = ((lows <= lows[number] + _ROUNDING) & (highs >= highs[number] - _ROUNDING)).all(1)
         is_around[number] = False
-        found.append({int(other) for other in np.flatnonzero(is_around) if _encloses(contours[other], points)})
+        found.append({other for other in np.flatnonzero(is_around).tolist() if _encloses(contours[other], points)})
     return found
 
 

@@ -56,8 +56,8 @@ def read_structures(path: Path, grid: Grid, only: Collection[str] | None) -> Str
         add_placed(segment, volume.array[layer] == segment.value, volume.grid.affine, grid, path)
     spare = 0
     for number, array in enumerate(volume.array):
-        values = [0, *(segment.value for segment, layer in segments if layer == number)]
-        spare += sum(np.count_nonzero(np.isin(plane, values, invert=True)) for plane in array.T)
+        values = [0, *(segment.value or 0 for segment, layer in segments if layer == number)]
+        spare += sum(int(np.isin(plane, values, invert=True).sum()) for plane in array.T)
     if spare:
         found.notes.append(f"{path} has {spare:,} voxels with values of no segment. They count as background.")
     return found

@@ -61,11 +61,14 @@ class Structure:
 
     def add(self, mask: np.ndarray, start: Sequence[int] = (0, 0, 0)) -> None:
         """Add the true voxels of (X, Y, Z), whose first voxel lies at `start`."""
-        used = [np.flatnonzero(mask.any(others)) for others in ((1, 2), (0, 2), (0, 1))]
-        if len(used[0]):
-            inner = tuple(slice(places[0], places[-1] + 1) for places in used)
-            box = tuple(slice(part.start + at, part.stop + at) for part, at in zip(inner, start, strict=True))
-            self.pieces.append((box, mask[inner].copy()))
+        box: Box = ()
+        for axis in (2, 1, 0):  # Z first, which is quickest if X runs fastest in memory
+            used = np.flatnonzero(mask.any(tuple({0, 1, 2} - {axis})))
+            if not len(used):
+                return
+            mask = mask[(slice(None),) * axis + (slice(used[0], used[-1] + 1),)]
+            box = (slice(used[0] + start[axis], used[-1] + 1 + start[axis]), *box)
+        self.pieces.append((box, mask.copy()))
 
     def mask(self, shape: Sequence[int]) -> np.ndarray:
         """(X, Y, Z) of 0 and 1, as uint8."""

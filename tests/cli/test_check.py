@@ -173,8 +173,8 @@ def test_labels_that_are_absent_covered_or_stored_in_two_ways_get_notes(tmp_path
     assert "dataset.json" not in check(tmp_path / "maps", capsys, "--labels", "{'x': 1}")[1]
 
 
-def test_convert_prints_the_numbers_that_a_seg_has(tmp_path, capsys):
+def test_convert_prints_the_values_that_a_seg_keeps(tmp_path, capsys):
     clinical.write_series(tmp_path / "ct", SCAN, np.eye(4))
     write(tmp_path, {"a.nii": MASK * 7})
     assert main(["convert", str(tmp_path / "a.nii"), str(tmp_path / "a.seg.dcm"), f"--reference={tmp_path}/ct"]) == 0
-    assert "  1: label_7" in capsys.readouterr().out
+    assert "  7: label_7" in capsys.readouterr().out

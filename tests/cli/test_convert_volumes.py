@@ -45,15 +45,20 @@ def test_images(source, target):
 
 @pytest.mark.parametrize("middle", ["b.seg.nrrd", "b.seg.dcm", "b.rtstruct.dcm", "B.SEG.DCM"])
 def test_masks_keep_their_names_through_each_format(capsys, middle):
-    assert convert(f"masks {middle} --reference ct") == 0 and "tumor over liver" in capsys.readouterr().err
+    assert convert(f"masks {middle} --reference ct") == 0 and not capsys.readouterr().err
     assert convert(f"{middle} out --reference a.nii.gz") == 0
-    assert_same(load("out/liver.nii.gz"), (ARRAY == 1, AFFINE))
+    assert_same(load("out/liver.nii.gz"), (ARRAY > 0, AFFINE))
     assert_same(load("out/tumor.nii.gz"), (ARRAY == 2, AFFINE))
+
+
+def test_a_label_map_keeps_the_smaller_structure(capsys):
+    assert convert("masks b.nii.gz --reference ct") == 0 and "tumor over liver" in capsys.readouterr().err
+    assert_same(load("b.nii.gz"), (ARRAY, AFFINE))
 
 
 def test_names_in_a_file_stay_within_the_target(tmp_path):
     assert convert("seg.dcm out --reference ct") == 0
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"_._Liver.nii.gz", "_._liver_2.nii.gz"}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"_._Liver_1.nii.gz", "_._liver_2.nii.gz"}
 
 
 @pytest.mark.parametrize(

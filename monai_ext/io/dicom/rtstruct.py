@@ -45,7 +45,7 @@ def _read(path: Path) -> _StructureSet:
     dataset = read_file(path)
     if "ROIContourSequence" not in dataset or is_cut(dataset, "ROIContourSequence"):
         raise EOFError("its contours end early")
-    contours = defaultdict(list)
+    contours: dict[int, list[Any]] = defaultdict(list)
     for item in dataset.ROIContourSequence:
         contours[int(item.ReferencedROINumber)] += item.get("ContourSequence") or []
     is_ours = text(dataset, "Manufacturer") == MAKER  # which lists a label that it did not find with no contour

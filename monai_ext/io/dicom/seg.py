@@ -110,7 +110,7 @@ def _frames(path: Path, pixels: Pixels, chosen: Sequence[bool]) -> Iterator[np.n
         yield from itertools.compress(read_frames(path, pixels), chosen)
         return
     pydicom = library()
-    options = {**pixels.options, "number_of_frames": 1, "extended_offsets": None}
+    options: dict[str, Any] = {**pixels.options, "number_of_frames": 1, "extended_offsets": None}
     data = read_at(path, pixels.offset, pixels.length)
     for stream in itertools.compress(pydicom.encaps.generate_frames(data, number_of_frames=len(chosen)), chosen):
         if pixels.syntax == pydicom.uid.RLELossless and options["bits_allocated"] == 1:

@@ -144,7 +144,7 @@ def _source_series(frames: Sequence[Frame], source: Any) -> Any:
 def _overlap(drawings: Iterable[_Drawing], shape: Sequence[int]) -> bool:
     taken = np.zeros(shape, bool, order="F")
     for _, level, box, mask in drawings:
-        under = taken[(*box, level)]
+        under = taken[..., level][box]
         if under[mask].any():
             return True
         under[mask] = True
