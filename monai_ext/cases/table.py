@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from monai_ext.cases.problems import Problem
+from monai_ext.io.planes import AS_STORED, Coding
 
 TRAIN = "train"
 VALIDATION = "validation"
@@ -27,6 +28,7 @@ class Case(NamedTuple):
         patient: what the cases of one patient share; empty if that is unknown.
         identity: what a manifest for embedding says that it shows.
         fault: why its files cannot be used, as far as their names show.
+        coding: how the pixels of a plain `label` become values.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Case(NamedTuple):
     patient: str = ""
     identity: str = ""
     fault: str = ""
+    coding: Coding = AS_STORED
 
 
 @dataclass

@@ -56,6 +56,7 @@ def _kind(arguments: argparse.Namespace) -> str | None:
 
 def _label_scorer(arguments: argparse.Namespace, sources: Any) -> Any:
     from monai_ext.errors import SettingError
+    from monai_ext.evaluation.codings import with_codings
     from monai_ext.evaluation.label_cases import LabelScorer
     from monai_ext.evaluation.label_names import find_label_names, foreground_names
     from monai_ext.metrics.lesions import LESION_IOU
@@ -66,8 +67,9 @@ def _label_scorer(arguments: argparse.Namespace, sources: Any) -> Any:
     threshold = arguments.threshold
     if threshold is not None and arguments.labels:
         raise SettingError("--threshold scores all structures as one label. Leave out either it or --labels.")
+    names = find_label_names(sources, arguments.labels) if threshold is None else foreground_names(sources)
     return LabelScorer(
-        find_label_names(sources, arguments.labels) if threshold is None else foreground_names(sources),
+        with_codings(sources, names, threshold is not None),
         1.0 if tolerance is None else number("--surface-tolerance", tolerance, 0),
         LESION_IOU if iou is None else number("--lesion-iou", iou, 0, 1),
         None if threshold is None else number("--threshold", threshold, 0),

@@ -18,18 +18,25 @@ from monai_ext.errors import DataError
 from monai_ext.io.depth import FULL_WHITE, sampled_white
 from monai_ext.io.pixels import any_to_unit
 from monai_ext.io.raster import Source, opened, read_raster, upright
+from monai_ext.io.soft_edges import CLASS_NUMBERS, flat_values
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import existing_path
 
-_CLASS_NUMBERS = 64
 _FEW_LEVELS = 6
+
+
+def _has_blends(values: np.ndarray) -> bool:
+    """Whether there are many levels above 0, of which most fill no area."""
+    levels, _, is_flat = flat_values(values)
+    is_flat = is_flat[levels > 0]
+    return len(is_flat) >= _FEW_LEVELS and 2 * is_flat.sum() < len(is_flat)
 
 
 def read_mask(source: Source) -> torch.Tensor:
     """A mask (1, rows, columns) of 0 and 1, as uint8.
 
-    Palette indices, small numbers and a handful of levels are classes, and all but 0 count. With more levels the edges
-    are soft, or JPEG's, and what is over half the highest value counts.
+    Palette indices, small numbers, a handful of levels and levels that fill areas are classes, and all but 0 count.
+    Otherwise the edges are soft, or JPEG's, and what is over half the highest value counts.
     """
     with opened(source) as file:
         image = upright(file)
@@ -45,8 +52,8 @@ def read_mask(source: Source) -> torch.Tensor:
     values = values if values.ndim == 2 else values.max(axis=2)
     highest = float(values.max())
     marked = values[values > 0]
-    may_be_soft = image.mode != "P" and (highest >= _CLASS_NUMBERS or values.dtype.kind == "f")
-    is_soft = may_be_soft and (marked != highest).any() and (is_lossy or len(np.unique(marked)) >= _FEW_LEVELS)
+    may_be_soft = image.mode != "P" and (highest >= CLASS_NUMBERS or values.dtype.kind == "f")
+    is_soft = may_be_soft and (marked != highest).any() and (is_lossy or _has_blends(values))
     return torch.from_numpy((values > (highest / 2 if is_soft else 0)).view(np.uint8))[None]
 
 

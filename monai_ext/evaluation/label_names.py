@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from monai_ext.cases.colors import split_colors
 from monai_ext.cases.description import parse_labels, parse_regions
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.evaluation.sources import Sources
 from monai_ext.io import nifti
 from monai_ext.io.label_files import named_structures
 from monai_ext.io.structures import Structure, name_key, numbered, recognize
+from monai_ext.models.plan import PLAN_FILE
 from monai_ext.utils.files import read_json
 from monai_ext.utils.paths import locate
 
@@ -31,14 +33,14 @@ class LabelNames:
         ignore: the true value of voxels that are not scored.
         is_declared: a setting or a file lists the labels. If not, they follow from the label files, and a value that
             has no name is scored as `label_<value>`.
-        aliases: the values that stand for others.
+        colors: for masks in color, the label that each color stands for.
         is_assumed: some files have only names and others only values, and the former's own numbers link the two.
     """
 
     members: dict[str, list[int]]
     ignore: int | None = None
     is_declared: bool = True
-    aliases: dict[int, int] = field(default_factory=dict)
+    colors: dict[str, str] = field(default_factory=dict)
     is_assumed: bool = False
 
     def __post_init__(self) -> None:
@@ -53,8 +55,7 @@ class LabelNames:
             return self._by_value[self.members[name][0]] if len(self.members[name]) == 1 else [name]
         if item.value is None or not (by_value or item.name == f"label_{item.value}"):
             return []
-        value = self.aliases.get(item.value, item.value)
-        return self._by_value.get(value) or ([] if self.is_declared else [f"label_{value}"])
+        return self._by_value.get(item.value) or ([] if self.is_declared else [f"label_{item.value}"])
 
     def label_of_white(self, items: Sequence[Structure]) -> str | None:
         """The only label, if a label map has only `WHITE`, and that value means nothing else."""
@@ -84,10 +85,11 @@ class LabelNames:
 
 
 def _declared(labels: Any, painted: Any = None) -> LabelNames:
+    labels, colors = split_colors(labels)
     table, ignore = parse_labels(labels)
     regions = parse_regions(labels, painted)
     plain = {name: [value] for name, value in table.as_dict().items() if value}
-    return LabelNames(regions.members if regions else plain, ignore)
+    return LabelNames(regions.members if regions else plain, ignore, colors=colors)
 
 
 def _from_file(path: Path) -> LabelNames | None:
@@ -102,6 +104,7 @@ def _from_file(path: Path) -> LabelNames | None:
     except SettingError as error:
         raise DataError(f"{path}: {error}") from error
     names.ignore = names.ignore or content.get("ignore_label")
+    names.colors = content["colors"] if path.name == PLAN_FILE and "colors" in content else names.colors
     return names
 
 
@@ -153,7 +156,13 @@ def _from_label_files(sources: Sources) -> LabelNames:
 
 def foreground_names(sources: Sources) -> LabelNames:
     """The one label that is scored with a threshold. A data set's ignore label still holds."""
-    return LabelNames({FOREGROUND: [1]}, next((names.ignore for _, names in _descriptions(sources)), None))
+    described = next((names for _, names in _descriptions(sources)), LabelNames({}))
+    return LabelNames({FOREGROUND: [1]}, described.ignore, colors=described.colors)
+
+
+def names_of_run(sources: Sources) -> LabelNames | None:
+    """Those of the run that the predictions belong to, if there is one."""
+    return next((names for path, names in _descriptions(sources) if path.name == PLAN_FILE), None)
 
 
 def find_label_names(sources: Sources, labels: Any = None) -> LabelNames:

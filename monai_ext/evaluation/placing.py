@@ -17,7 +17,7 @@ from monai_ext.io.dicom.headers import is_dicom
 from monai_ext.io.geometry import Grid, Volume, check_sides
 from monai_ext.io.label_files import list_labels, named_structures, read_structures
 from monai_ext.io.label_maps import as_whole_numbers, on_grid
-from monai_ext.io.planes import grid_of, read_label_map
+from monai_ext.io.planes import Coding, grid_of, read_label_map
 from monai_ext.io.structures import Structure, split_label_map
 from monai_ext.metrics.surface import long_axes
 
@@ -65,12 +65,12 @@ def _thresholded(volume: Volume, path: Path, threshold: float) -> Volume:
     return replace(volume, array=mask, grid=replace(volume.grid, notes=notes))
 
 
-def _read(path: Path | None, grid: Grid, reference: Path, threshold: float | None = None) -> Side:
+def _read(path: Path | None, grid: Grid, reference: Path, coding: Coding, threshold: float | None = None) -> Side:
     if path is None:
         return Side([], [], True)
     if named_structures(path) is not None:
         return Side(*read_structures(path, grid, reference), False)
-    volume = placed(read_label_map(path), path, grid, reference)
+    volume = placed(read_label_map(path, coding), path, grid, reference)
     volume = as_whole_numbers(volume if threshold is None else _thresholded(volume, path, threshold), path)
     return Side(split_label_map(volume.array[0], nifti.label_names(path)), list(volume.grid.notes), True)
 
@@ -121,7 +121,8 @@ def read_pair(pair: Pair, threshold: float | None = None) -> tuple[Grid, Side, S
     errors = []
     for grid, reference in _grids(pair):
         try:
-            return grid, _read(pair.pred, grid, reference, threshold), _read(pair.truth, grid, reference)
+            pred = _read(pair.pred, grid, reference, pair.pred_coding, threshold)
+            return grid, pred, _read(pair.truth, grid, reference, pair.truth_coding)
         except DataError as error:
             errors.append(error)
     if errors:

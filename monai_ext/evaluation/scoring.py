@@ -12,7 +12,7 @@ from monai_ext.cases.problems import Problem
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.evaluation.image_cases import ImageScorer
 from monai_ext.evaluation.label_cases import THRESHOLD_HINT, LabelScorer, Record
-from monai_ext.evaluation.label_names import WHITE, LabelNames
+from monai_ext.evaluation.label_names import LabelNames
 from monai_ext.evaluation.provenance import weights_of_predictions
 from monai_ext.evaluation.results import frames_by_clip
 from monai_ext.evaluation.sources import Pair, Sources
@@ -179,11 +179,6 @@ def score_labels(sources: Sources, scorer: LabelScorer, missing: str) -> Scored:
         options["threshold"] = scorer.threshold
     scored = _begin(sources, options, missing)
     cases = _measure(scored, scorer, missing)
-    occurring = _having(cases, "predicted"), _having(cases, "true")
-    if not scorer.names.is_declared and {"label_1"} in occurring and {f"label_{WHITE}"} in occurring:
-        sources.note(f"One side's masks have only 1 and the other's only {WHITE}, so both count as label_1.")
-        scorer.names.aliases[WHITE] = 1
-        cases = _measure(scored, scorer, missing)
     scored.labels = _scored_labels(sources, scorer.names, cases)
     if not scored.labels and not scored.failures:
         raise DataError(f"{sources.predictions} and {sources.truth} hold nothing but background. Check the paths.")

@@ -19,10 +19,12 @@ from monai_ext.cases.patients import patient_pseudonyms
 from monai_ext.cases.problems import Problem, list_problems
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.evaluation.pairing import Item, image_items, label_items, pair_names, unread
+from monai_ext.io.color_masks import is_color_mask
 from monai_ext.io.dicom import folders as dicom
 from monai_ext.io.label_files import named_structures
 from monai_ext.io.label_maps import as_whole_numbers
-from monai_ext.io.planes import read_any, read_label_map
+from monai_ext.io.planes import AS_STORED, Coding, is_plane, read_any, read_label_map
+from monai_ext.io.soft_edges import levels_of
 from monai_ext.io.volumes import stem
 from monai_ext.utils.paths import casefold
 
@@ -42,6 +44,8 @@ class Pair:
     image: Path | None = None
     patient: str = ""
     fault: str = ""
+    truth_coding: Coding = AS_STORED
+    pred_coding: Coding = AS_STORED
 
 
 @dataclass
@@ -66,10 +70,11 @@ def _is_an_image(path: Path) -> bool:
     try:
         values = as_whole_numbers(read_label_map(path), path).array[0].squeeze()
     except DataError:
-        return read_any(path) is not None
+        return read_any(path) is not None and not (is_plane(path) and is_color_mask(path))
     values = np.atleast_1d(values)
     changes = np.count_nonzero(values[1:] != values[:-1])
-    return bool(2 * changes > np.count_nonzero(values)) and len(np.unique(values)) > _FEWEST_LEVELS
+    is_varied = 2 * changes > np.count_nonzero(values) and len(np.unique(values)) > _FEWEST_LEVELS
+    return bool(is_varied) and not levels_of(values).is_soft
 
 
 def _are_images(paths: Iterable[Path]) -> bool:

@@ -34,6 +34,7 @@ class Grid:
         header: whatever else the file's format keeps, for its own writer.
         notes: what is odd about the file, and how it is read, in sentences that name it.
         is_placed: the file says where it lies. If not, the affine has only the voxel size.
+        is_oriented: false for a NIfTI file with neither qform nor sform, where the directions are a guess.
     """
 
     shape: tuple[int, int, int]
@@ -42,6 +43,7 @@ class Grid:
     header: Any = None
     notes: tuple[str, ...] = ()
     is_placed: bool = True
+    is_oriented: bool = True
 
     @classmethod
     def of(cls, path: Path, sides: Sequence[int], affine: np.ndarray, header: Any = None) -> Grid:

@@ -139,9 +139,10 @@ def _grid(reader: Any, path: Path) -> Grid:
     scaled = np.reshape(reader.GetDirection(), (len(sides), -1)) * reader.GetSpacing()
     affine[:axes, :axes] = scaled[:axes, :axes]
     affine[:axes, 3] = reader.GetOrigin()[:axes]
-    unit = fields.get("spaceunits", fields.get("units", "")).replace('"', " ").split()
-    if unit:
-        affine[:3] *= _MM_PER_UNIT.get(unit[0].lower(), 1.0)
+    units = fields.get("spaceunits", fields.get("units", "")).replace('"', " ").lower().split()
+    if units:
+        lengths = [_MM_PER_UNIT.get(unit, 1.0) for unit in (units if len(units) == 3 else units[:1])]
+        affine[:3] *= np.array(lengths)[:, None]
     keys = (key for key in reader.GetMetaDataKeys() if key.startswith("Segment") and key.isascii())
     header = {key: reader.GetMetaData(key) for key in keys}
     shape = (*sides, 1, 1)[:3]

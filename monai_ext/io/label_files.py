@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from monai_ext.io.dicom import folders, headers, rtstruct, seg
 from monai_ext.io.geometry import Grid
 from monai_ext.io.label_maps import as_whole_numbers, on_grid
 from monai_ext.io.planes import is_plane, write_plane
+from monai_ext.io.soft_edges import hardened
 from monai_ext.io.structures import Structure, Structures, name_key, recognize, split_label_map
 from monai_ext.io.volumes import list_volumes, own_ending, read_volume, stem, write_volume
 from monai_ext.utils import settings
@@ -111,7 +113,7 @@ def _other_space(header: headers.Header, grid: Grid) -> Iterator[str]:
 
 def _read_mask(path: Path, grid: Grid, image: object) -> Structures:
     volume = on_grid(read_volume(path), path, grid, image)
-    array = as_whole_numbers(volume, path).array[0]
+    array = as_whole_numbers(replace(volume, array=hardened(volume.array)), path).array[0]
     structure = Structure(_mask_name(path))
     structure.add(array > 0)
     if any(array[box][mask].min() != array[box][mask].max() for box, mask in structure.pieces):

@@ -26,7 +26,8 @@ def on_grid(volume: Volume, path: Path, grid: Grid, image: object) -> Volume:
     own = volume.grid
     if (how := grid.mismatch(own)) is None:
         return volume
-    found = turned(np.moveaxis(volume.array, 0, 3), own.affine, grid) if own.is_placed else None
+    may_turn = own.is_placed and own.is_oriented and grid.is_oriented
+    found = turned(np.moveaxis(volume.array, 0, 3), own.affine, grid) if may_turn else None
     if found is not None and found[0].shape[:3] == grid.shape and not found[1].any():
         return Volume.of(np.moveaxis(found[0], 3, 0), replace(grid, channels=own.channels, notes=own.notes))
     advice = "Resample it onto that grid."

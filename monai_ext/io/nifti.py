@@ -97,9 +97,11 @@ def _grid(header: Any, path: Path) -> Grid:
     affine = header.get_best_affine()
     affine[:3] *= MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)
     grid = Grid.of(path, sides, affine, header)
-    if note := _contradiction(grid, pixdim[: len(sides)]):
-        return replace(grid, notes=(f"{path} {note}",))
-    return grid
+    notes = [_contradiction(grid, pixdim[: len(sides)])]
+    is_oriented = bool(header["sform_code"] or header["qform_code"])
+    if not is_oriented:
+        notes.append("has neither a qform nor an sform, so its orientation is a guess. It is read as L, A, S.")
+    return replace(grid, notes=tuple(f"{path} {note}" for note in notes if note), is_oriented=is_oriented)
 
 
 def read_grid(path: Path) -> Grid:

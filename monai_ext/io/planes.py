@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from monai_ext.errors import DataError
+from monai_ext.io.color_masks import colors_in, is_gray, read_color_mask, read_mask_pixels
 from monai_ext.io.geometry import LPS, Grid, Volume
-from monai_ext.io.raster import is_raster, opened, read_raster, upright
+from monai_ext.io.raster import is_raster, opened, read_raster
+from monai_ext.io.soft_edges import over_half
 from monai_ext.io.strips import as_pillow
 from monai_ext.io.volumes import is_volume, list_volumes, read_grid, read_volume
 from monai_ext.utils.files import atomic_write
@@ -16,6 +19,21 @@ from monai_ext.utils.paths import visible
 
 _TURNED = (5, 6, 7, 8)  # the EXIF orientations that exchange rows and columns
 _ORIENTATION = 0x0112
+
+
+class Coding(NamedTuple):
+    """How a mask's pixels become label values.
+
+    Attributes:
+        colors: if there are any, the value for each color.
+        white: if above 0, the value for all that is over half of white.
+    """
+
+    colors: tuple[tuple[str, int], ...] = ()
+    white: int = 0
+
+
+AS_STORED = Coding()
 
 
 def is_plane(path: Path) -> bool:
@@ -41,8 +59,8 @@ def grid_of(path: Path | str) -> Grid:
     with opened(path) as image:
         is_turned = image.format != "TIFF" and image.getexif().get(_ORIENTATION) in _TURNED
         columns, rows = image.size[::-1] if is_turned else image.size
-        is_gray = image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
-    return Grid((columns, rows, 1), 1 if is_gray else 3, LPS, is_placed=False)
+        has_one_channel = image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
+    return Grid((columns, rows, 1), 1 if has_one_channel else 3, LPS, is_placed=False)
 
 
 def read_any(path: Path) -> Volume:
@@ -50,18 +68,22 @@ def read_any(path: Path) -> Volume:
     return as_volume(read_raster(path).numpy()) if is_plane(path) else read_volume(path)
 
 
-def read_label_map(path: Path) -> Volume:
-    """`read_any`, where a palette's indices are the values, and three equal channels count as one."""
-    if not is_plane(path):
-        return read_volume(path)
-    with opened(path) as image:
-        if image.format == "JPEG":
-            raise DataError(f"{path} is a JPEG, which changes the values of labels. Save the label maps as PNG.")
-        pixels = np.array(upright(image), np.uint8)[None] if image.mode in ("P", "1") else None
-    pixels = read_raster(path).numpy() if pixels is None else pixels
-    if (pixels != pixels[:1]).any():
+def _read_gray(path: Path) -> Volume:
+    pixels = read_mask_pixels(path)
+    if not is_gray(pixels):
+        colors_in(path)  # which says what is wrong with a photograph
         raise DataError(f"{path} is in color. Save it with one number for each label, in gray or with a palette.")
     return as_volume(pixels[:1])
+
+
+def read_label_map(path: Path, coding: Coding = AS_STORED) -> Volume:
+    """`read_any`, where a palette's indices are the values, and three equal channels count as one."""
+    if coding.colors:
+        return as_volume(read_color_mask(path, dict(coding.colors)))
+    volume = _read_gray(path) if is_plane(path) else read_volume(path)
+    if coding.white:
+        return Volume.of(over_half(volume.array) * np.min_scalar_type(coding.white).type(coding.white), volume.grid)
+    return volume
 
 
 def write_plane(path: Path, label_map: np.ndarray) -> None:

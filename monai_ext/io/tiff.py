@@ -7,7 +7,7 @@ import io
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,8 +27,14 @@ NAME = "TIFF stacks"
 SUFFIXES = (".tif", ".tiff", ".ome.tif", ".ome.tiff")
 
 _MM_PER_UNIT = {
-    **{"m": 1000.0, "meter": 1000.0, "inch": 25.4, "cm": 10.0, "mm": 1.0, "nm": 1e-6},
-    **dict.fromkeys(("um", "µm", "μm", "\\u00b5m", "micron", "microns", "micrometer"), 0.001),
+    **dict.fromkeys(("m", "meter", "metre"), 1000.0),
+    **dict.fromkeys(("in", "inch"), 25.4),
+    **dict.fromkeys(("cm", "centimeter", "centimetre"), 10.0),
+    **dict.fromkeys(("mm", "millimeter", "millimetre"), 1.0),
+    **dict.fromkeys(("um", "µm", "μm", "\\u00b5m", "\\u03bcm", "micron", "micrometer", "micrometre"), 0.001),
+    **dict.fromkeys(("nm", "nanometer", "nanometre"), 1e-6),
+    **dict.fromkeys(("å", "\\u00c5", "\\u212b", "angstrom"), 1e-7),
+    "pm": 1e-9,
 }
 _DEFLATE = (tifffile.COMPRESSION.ADOBE_DEFLATE, tifffile.COMPRESSION.DEFLATE)
 _MAX_RATIOS: dict[int, int] = {
@@ -112,6 +118,14 @@ def volume_files(path: Path) -> list[Path]:
     return [path]
 
 
+def _in_mm(sides: Sequence[float], units: Sequence[object]) -> list[float] | None:
+    """None unless all the units are lengths, which "pixel" is not."""
+    names = [re.sub(r"(?<=ch)es$|s$", "", str(unit).strip().lower()) for unit in units]
+    if not _MM_PER_UNIT.keys() >= set(names):
+        return None
+    return [side * _MM_PER_UNIT[name] for side, name in zip(sides, names, strict=True)]
+
+
 def _spacing(tiff: Any, path: Path) -> list[float] | None:
     """In mm along X, Y and Z."""
     for note in volume_files(path)[1:]:
@@ -123,12 +137,13 @@ def _spacing(tiff: Any, path: Path) -> list[float] | None:
     if tiff.is_ome:
         pixels = tifffile.xml2dict(tiff.ome_metadata)["OME"]["Image"]["Pixels"]
         if all(f"PhysicalSize{axis}" in pixels for axis in "XYZ"):
-            units = (_MM_PER_UNIT[pixels.get(f"PhysicalSize{axis}Unit", "um")] for axis in "XYZ")
-            return [pixels[f"PhysicalSize{axis}"] * unit for axis, unit in zip("XYZ", units, strict=True)]
+            units = [pixels.get(f"PhysicalSize{axis}Unit", "um") for axis in "XYZ"]
+            return _in_mm([pixels[f"PhysicalSize{axis}"] for axis in "XYZ"], units)
     imagej = tiff.imagej_metadata or {}
-    if unit := _MM_PER_UNIT.get(str(imagej.get("unit")).lower()):
+    if unit := imagej.get("unit"):  # ImageJ gives those of Y and Z only where they differ
         per_unit = tiff.pages.first.resolution
-        return [unit / per_unit[0], unit / per_unit[1], unit * abs(imagej.get("spacing", 1))]
+        sides = [1 / per_unit[0], 1 / per_unit[1], abs(imagej.get("spacing", 1))]
+        return _in_mm(sides, [unit, imagej.get("yunit", unit), imagej.get("zunit", unit)])
     return None
 
 

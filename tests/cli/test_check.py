@@ -169,7 +169,7 @@ def test_labels_that_are_absent_covered_or_stored_in_two_ways_get_notes(tmp_path
     code, out = check(tmp_path / "named", capsys, "--labels", "{'GTV': 1, 'PTV': 2}")
     assert code == 0 and "lacks GTV, PTV" in out and "keeps no voxel of GTV" in out and "has a voxel of GTV" in out
     write(tmp_path / "maps", {"a.nii": SCAN, "a_seg.nii": MASK, "b.nii": SCAN + 1, "b_seg.nii": MASK * 255})
-    assert "others 0 and 255: b" in check(tmp_path / "maps", capsys)[1]
+    assert "hold 1 or 255" in check(tmp_path / "maps", capsys)[1]
     assert "dataset.json" not in check(tmp_path / "maps", capsys, "--labels", "{'x': 1}")[1]
 
 

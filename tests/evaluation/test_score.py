@@ -213,12 +213,12 @@ def test_stray_values_are_named_and_a_threshold_scores_them(tmp_path, score, cap
     mask, ramp = (TRUTH[..., 2] > 0).astype(np.uint8), np.arange(16 * 14, dtype=np.uint8).reshape(16, 14) // 2
     for name in "ab":
         save(tmp_path / "truth" / f"{name}.png", mask * 255)
-        save(tmp_path / "mixed" / f"{name}.png", mask * (255 if name == "a" else 1))
+        save(tmp_path / "mixed" / f"{name}.png", mask * (255 if name == "a" else 2))
         save(tmp_path / "instances" / f"{name}.png", mask * ramp)
         save(tmp_path / "soft" / f"{name}.png", mask * 128 + ramp)
         save(tmp_path / "floats" / f"{name}.nii", (mask * 128 + ramp).T / 255, np.eye(4))
     for pred, code, text, threshold in (
-        ("mixed", 0, "for b have values that no truth has (1)", 0),
+        ("mixed", 0, "for b have values that no truth has (2)", 0),
         ("instances", 1, "--threshold 0", 0),
         ("soft", 1, "--threshold 127", 127),
         ("floats", 1, "fractional", 0.5),

@@ -84,3 +84,20 @@ def test_a_single_page_is_no_volume_even_with_a_thumbnail(tmp_path, page):
         tiff.write(page)
         tiff.write(page[::2, ::2], subfiletype=1)
     assert not is_volume(tmp_path / "a.tif") and not list_volumes(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("units", "spacing"),
+    [
+        ({"unit": "nm", "zunit": "um"}, (2e-6, 4e-6, 3e-3)),
+        ({"unit": "microns", "yunit": "mm"}, (2e-3, 4, 3e-3)),
+        ({"unit": "\\u00C5", "zunit": "\\u00B5m"}, (2e-7, 4e-7, 3e-3)),
+        ({"unit": "um", "zunit": "pixel"}, (1, 1, 1)),
+    ],
+)
+def test_each_axis_has_its_own_unit_in_imagej(tmp_path, units, spacing):
+    metadata = {"axes": "ZYX", "spacing": 3, **units}
+    tifffile.imwrite(
+        tmp_path / "a.tif", np.zeros((6, 8, 8), "u1"), imagej=True, resolution=(0.5, 0.25), metadata=metadata
+    )
+    assert read_volume(tmp_path / "a.tif").grid.spacing == pytest.approx(spacing)

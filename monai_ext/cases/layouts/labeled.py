@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from monai_ext.cases.channels import found_channels, listed_channels
+from monai_ext.cases.colors import split_colors
 from monai_ext.cases.description import channel_names, parse_labels, parse_regions
 from monai_ext.cases.finishing import finish
 from monai_ext.cases.folders import Skipped
@@ -45,12 +46,14 @@ class LabeledTable(Table):
     Attributes:
         regions: what is predicted and scored in place of the labels.
         has_named_files: the channels are named by their files, so their order is free.
+        colors: for masks in color, the label that each color stands for.
     """
 
     labels: LabelTable | None = None
     ignore_label: int | None = None
     regions: Regions | None = None
     has_named_files: bool = False
+    colors: dict[str, str] = field(default_factory=dict)
 
     @property
     def labeled(self) -> list[Case]:
@@ -165,6 +168,7 @@ def _declare(table: LabeledTable, given: Any) -> None:
         labels = given if is_given else declared
         painted = description.get("regions_class_order") if labels == declared else None
         try:
+            labels, table.colors = split_colors(labels)
             table.labels, table.ignore_label = parse_labels(labels)
             table.regions = parse_regions(labels, painted)
         except SettingError as error:

@@ -42,7 +42,8 @@ def read_label(case: Case, grid: Grid) -> Volume:
     """A case's label map, in whole numbers, on its image's `grid`. The result's own grid has the notes on it."""
     assert case.label is not None
     if not case.structures:
-        return as_whole_numbers(on_grid(read_label_map(case.label), case.label, grid, case.images[0]), case.label)
+        stored = read_label_map(case.label, case.coding)
+        return as_whole_numbers(on_grid(stored, case.label, grid, case.images[0]), case.label)
     values = {name_key(name): value for name, value in case.structures}
     structures, notes = read_structures(case.label, grid, case.images[0], only=values)
     if striped := [item.name for item in structures if item.is_striped and values.get(name_key(item.name))]:

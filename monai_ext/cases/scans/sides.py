@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 LEFT = "<left>"
 RIGHT = "<right>"
@@ -25,3 +26,14 @@ def words_of(name: str) -> list[str]:
 def has_side(name: str) -> bool:
     """Whether a name says left or right, as `Parotid_L`, `Rt Lung` and `leftKidney` do."""
     return not {LEFT, RIGHT}.isdisjoint(words_of(name))
+
+
+def sided_pairs(names: Iterable[str]) -> list[tuple[str, str]]:
+    """The names that differ only in their side, as `Lt Parotid` and `parotid_r` do, each pair with the left first."""
+    by_words = {tuple(sorted(words_of(name))): name for name in names}
+    pairs = []
+    for words, name in by_words.items():
+        mirrored = tuple(sorted(RIGHT if word == LEFT else word for word in words))
+        if LEFT in words and mirrored in by_words:
+            pairs.append((name, by_words[mirrored]))
+    return pairs

@@ -171,10 +171,8 @@ def cached_statistics(case: Case, ignore_label: int | None, cache_dir: Path | No
     assert case.label is not None
     if cache_dir is None:
         return case_statistics(case, ignore_label)
-    path = (
-        cache_dir
-        / f"{file_stamp([*case.images, case.label], ignore_label, case.structures, case.keeps_overlaps, _VERSION)}.json"
-    )
+    reading = ignore_label, case.structures, case.keeps_overlaps, case.coding
+    path = cache_dir / f"{file_stamp([*case.images, case.label], *reading, _VERSION)}.json"
     with contextlib.suppress(DataError, TypeError):
         return CaseStatistics(**read_json(path))
     stats = case_statistics(case, ignore_label)

@@ -10,6 +10,7 @@ from monai_ext.cases.layouts.labeled import LabeledTable, order_channels, read_l
 from monai_ext.cases.names import words
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.scans.check import check_cases
+from monai_ext.cases.scans.codings import assign_codings
 from monai_ext.cases.scans.naming import assign_values
 from monai_ext.cases.scans.outliers import misread_units
 from monai_ext.cases.scans.statistics import CaseStatistics, cached_statistics
@@ -17,6 +18,7 @@ from monai_ext.cases.selection import Selection
 from monai_ext.cases.table import Case
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.label_files import label_ending
+from monai_ext.tasks.segmentation.orientation import doubts_on_sides
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.workflow.run import Run
 
@@ -63,8 +65,10 @@ class LabeledScans:
             _follow_channels(table, learned.channels)
         if plan is not None and table.labels is None:
             declared = plan.labels  # a resumed run knows its structures by the names that it began with
+        assign_codings(table, plan, run.cache_dir, run.world)
         assign_values(table, declared, run.world, keeps_overlaps)
         self.regions = table.regions
+        self.colors = table.colors
         self.ignore_label = table.ignore_label
 
         selection = Selection(run, table, plan, self._fingerprint, lambda case: self._statistics(case).image_digest)
@@ -75,6 +79,7 @@ class LabeledScans:
         table.summary = findings.summary()
         if check_units:
             self._check_units(table, findings.sound, run.source_plan if is_training else plan)
+        table.doubts += doubts_on_sides(findings.sound, findings.labels, None if is_training else plan)
         split = selection.accept(split)
         self.train = [findings.sound[name] for name in split.train]
         self.validation = [findings.sound[name] for name in split.validation]

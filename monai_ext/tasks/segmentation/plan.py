@@ -76,11 +76,16 @@ class Plan(StoredPlan):
         reasons: for each choice, by the name of its line in `describe`.
         largest_component: the labels of which only the largest connected part is kept.
         takes_pictures: each case is one 2D image, so numbered files are cases and not channels.
+        colors: if the masks were in color, the label that each color stood for.
+        has_orientation: false if the training scans were all NIfTI files with neither qform nor sform.
     """
 
     task = "segmentation"
     shared = ("labels", "channels", "regions")
-    records = ("recipe", "steps", "max_epochs", "memory_gb", "reasons", "largest_component", "batch_share", "_ranges")
+    records = (
+        *("recipe", "steps", "max_epochs", "memory_gb", "reasons", "largest_component", "batch_share", "_ranges"),
+        *("colors", "has_orientation"),
+    )
     network_advice = "Make each side of patch_size a multiple of its total stride, and check its channels."
 
     labels: dict[str, int]
@@ -114,6 +119,8 @@ class Plan(StoredPlan):
     augmentation: str = "device"
     keeps_thick_slices: bool = True
     chooses_components: bool = True
+    colors: dict[str, str] = field(default_factory=dict)
+    has_orientation: bool = True
 
     def __post_init__(self) -> None:
         self.table = LabelTable(self.labels)

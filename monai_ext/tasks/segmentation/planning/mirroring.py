@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from monai_ext.cases.scans.sides import sided_pairs
 from monai_ext.errors import SettingError
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.planning.laterality import MOST_COMPARED_LABELS, Positions
@@ -30,6 +31,12 @@ def _safe_axes(plan: Plan, positions: Positions, may_flip_sides: bool, is_pictur
     )
 
 
+def _has_named_pairs(plan: Plan, pairs: Sequence[Sequence[int]]) -> bool:
+    """Whether the `pairs` of values include all labels whose names differ only in left and right."""
+    found = list(map(set, pairs))
+    return all({plan.labels[left], plan.labels[right]} in found for left, right in sided_pairs(plan.labels))
+
+
 def with_mirroring(
     plan: Plan, positions: Positions, given: Any, is_picture: bool, allowed: Sequence[int] | None
 ) -> Plan:
@@ -47,7 +54,7 @@ def with_mirroring(
     if pairs and (plan.regions or plan.augmentation == "loader"):  # where no labels can be exchanged
         pairs = None
     if given is None or str(given).lower() == "auto":
-        axes, reason = _safe_axes(plan, positions, pairs is not None, is_picture)
+        axes, reason = _safe_axes(plan, positions, pairs is not None and _has_named_pairs(plan, pairs), is_picture)
         if allowed is not None and not set(axes) <= set(allowed):
             axes = [axis for axis in axes if axis in allowed]
             reason = "no more than init_weights were trained with"

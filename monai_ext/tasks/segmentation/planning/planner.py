@@ -18,6 +18,7 @@ from monai_ext.errors import SettingError
 from monai_ext.io.geometry import sides_text
 from monai_ext.io.planes import is_plane
 from monai_ext.tasks.segmentation.cases import LabeledScans
+from monai_ext.tasks.segmentation.orientation import is_oriented
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.planning import sizing
 from monai_ext.tasks.segmentation.planning.device import sized_for_device, sized_for_time
@@ -57,6 +58,8 @@ def _of_data(scans: LabeledScans) -> dict[str, Any]:
         "painted": None if scans.regions is None else scans.regions.painted,
         "train_cases": [case.name for case, _ in scans.train],
         "validation_cases": [case.name for case, _ in scans.validation],
+        "colors": scans.colors,
+        "has_orientation": any(is_oriented(case.images[0]) for case, _ in scans.train),
         "training_ranges": ranges_of([stats for _, stats in scans.train]),
     }
 

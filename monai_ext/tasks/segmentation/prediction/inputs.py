@@ -23,6 +23,7 @@ from monai_ext.io.label_files import label_ending
 from monai_ext.io.pixels import count_non_finite
 from monai_ext.io.planes import grid_of, is_plane, list_scans
 from monai_ext.io.volumes import describe_formats, is_volume, list_volumes, stem
+from monai_ext.tasks.segmentation.orientation import unknown_sides
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.paths import casefold, existing_path, locate, visible
 from monai_ext.workflow.inputs import CheckedInputs
@@ -87,6 +88,8 @@ def check_scan(
     if is_2d and plan.flat_axis != 2:
         raise DataError(f"{first} is a 2D image, and the model is for volumes. Use another model.")
     plan.shape_for(volumes[0].grid, first)
+    if text := unknown_sides(plan, first, volumes[0].grid.is_oriented):
+        raise DataError(text)
     notes = [note for volume in volumes for note in volume.grid.notes]
     for path, volume in zip(paths, volumes, strict=True):
         if bad := count_non_finite(volume.array):
