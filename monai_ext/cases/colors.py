@@ -14,7 +14,7 @@ from monai_ext.io.soft_edges import CLASS_NUMBERS
 BACKGROUND = "background"
 IGNORE = "ignore"
 
-_COLOR = re.compile(r"(?:#|color_)([0-9a-f]{6})", re.IGNORECASE)
+_COLOR = re.compile(r"(?:#|::|color_)([0-9a-f]{6})", re.IGNORECASE)  # MONAI's parser turns # into ::
 _MOST_UNNAMED = 64
 
 

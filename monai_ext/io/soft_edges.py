@@ -14,8 +14,10 @@ _WHITES = (1, 255, 65535)
 _OVERSHOOT = 1.25  # of cubic interpolation, at most
 _NEARLY_WHITE = 0.97
 _FLAT_SHARE = 0.1  # of a flat value's pixels, at least this many equal all their neighbors
-_SLOPE_SHARE = 0.6
-_WIDEST_EDGE = 8  # pixels
+_LEAST_IN_A_HALF = 0.2  # of the blends, among the dark ones and among the bright ones
+_BLENDED_ROUGHNESS = 0.3
+_SOFT_ROUGHNESS = 0.08  # a scan has more
+_WIDEST_EDGE = 20  # pixels
 _RIM_BRIGHTNESS = 0.85
 _MOST_LISTED = 4096
 
@@ -25,20 +27,15 @@ class Levels(NamedTuple):
 
     Attributes:
         values: those that occur, in order; the lowest 4,096 of them.
-        is_blended: most of them lie only on the edges of what is drawn.
         is_one_mask: no value but 0 and white fills an area.
-        reaches_white: more pixels are white, or nearly so, than have any other bright value.
+        is_blended: most of the values lie only on the edges of what is drawn.
+        is_soft: those are the narrow, smooth edges of one white mask.
     """
 
     values: list[float]
-    is_blended: bool
     is_one_mask: bool
-    reaches_white: bool
-
-    @property
-    def is_soft(self) -> bool:
-        """Whether it is one white mask with soft edges."""
-        return self.is_blended and self.is_one_mask and self.reaches_white
+    is_blended: bool = False
+    is_soft: bool = False
 
 
 def _with_neighbors(array: np.ndarray, first_axis: int = 0) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -79,22 +76,26 @@ def _white(highest: float) -> int:
 
 
 def _are_edges(array: np.ndarray, thin: np.ndarray) -> bool:
-    """Whether the `thin` values form narrow slopes, which fall from what is drawn to the background."""
-    highest = float(array.max())
-    if not thin.min() <= highest / 2 <= thin.max():
-        return False
-    middle = np.isin(array, thin[(thin > highest / 8) & (thin < highest * 7 / 8)])
-    count = np.count_nonzero(middle)
-    if np.count_nonzero(on_slopes(array[None])[middle]) < _SLOPE_SHARE * count:
-        return False
-    is_bright = array > highest / 2
-    if count > _WIDEST_EDGE * np.count_nonzero(is_bright & ~_inner(is_bright)):
+    """Whether the `thin` values are both dark and bright, and fall from what is drawn to the background."""
+    half = float(array.max()) / 2
+    if min(np.mean(thin <= half), np.mean(thin >= half)) < _LEAST_IN_A_HALF:
         return False
     is_drawn = array > 0
     is_within = _inner(is_drawn)
     rim = array[is_drawn & ~is_within]
     core = array[is_drawn & is_within]
     return bool(rim.size and core.size and rim.mean() < _RIM_BRIGHTNESS * core.mean())
+
+
+def _roughness_and_width(array: np.ndarray, thin: np.ndarray) -> tuple[float, float]:
+    """Of the pixels with `thin` values, the share that are mid-gray and on no slope; and how wide the mid-gray is."""
+    highest = float(array.max())
+    is_thin = np.isin(array, thin)
+    is_middle = is_thin & (array > highest / 8) & (array < highest * 7 / 8)
+    is_bright = array > highest / 2
+    rough = np.count_nonzero(is_middle & ~on_slopes(array[None]))
+    outline = np.count_nonzero(is_bright & ~_inner(is_bright))
+    return rough / np.count_nonzero(is_thin), np.count_nonzero(is_middle) / outline
 
 
 def levels_of(array: np.ndarray) -> Levels:
@@ -106,17 +107,18 @@ def levels_of(array: np.ndarray) -> Levels:
     drawn = np.unique(stored[stored != 0])
     if len(drawn) < 2 or (highest < CLASS_NUMBERS and not is_fractional):  # the usual maps, without the slow part
         numbers = drawn if stored.all() else np.union1d(drawn, [0])
-        return Levels(numbers[:_MOST_LISTED].tolist(), False, highest in (0, white), highest == white)
+        return Levels(numbers[:_MOST_LISTED].tolist(), highest in (0, white))
     values, counts, is_flat = flat_values(array)
     thin = values[~is_flat & (values > 0) & (values < highest)]
-    may_be_blended = len(thin) >= max(FEWEST_BLENDS, is_flat.sum()) and 0 in values[is_flat]
     is_white = np.abs(values / white - 1) <= 1 - _NEARLY_WHITE
-    return Levels(
-        values[:_MOST_LISTED].tolist(),
-        is_blended=bool(may_be_blended) and _are_edges(array, thin),
-        is_one_mask=bool((is_white | (values == 0))[is_flat].all()),
-        reaches_white=bool(counts[is_white].sum() >= counts[values > highest / 2].max(initial=1)),
-    )
+    listed = values[:_MOST_LISTED].tolist()
+    is_one_mask = bool((is_white | (values == 0))[is_flat].all())
+    if len(thin) < max(FEWEST_BLENDS, is_flat.sum()) or 0 not in values[is_flat] or not _are_edges(array, thin):
+        return Levels(listed, is_one_mask)
+    roughness, width = _roughness_and_width(array, thin)
+    is_mostly_white = counts[is_white].sum() >= counts[values > highest / 2].max()
+    is_soft = is_one_mask and is_mostly_white and roughness < _SOFT_ROUGHNESS and width < _WIDEST_EDGE
+    return Levels(listed, is_one_mask, bool(roughness < _BLENDED_ROUGHNESS), bool(is_soft))
 
 
 def over_half(array: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import nibabel as nib
 import numpy as np
 import pytest
+from monai.bundle import ConfigParser
 from PIL import Image
 from scipy import ndimage
 
@@ -83,6 +84,7 @@ def test_a_color_is_one_label_in_every_case(read, masks):
     "labels",
     [
         {"tumor": "#800000", "stroma": "#008000"},
+        ConfigParser({"labels": {"tumor": "#800000", "stroma": "#008000"}}).get_parsed_content("labels"),
         {"Background": [0, 0, 0], "tumor": [128, 0, 0], "stroma": [[0, 128, 0], [1, 2, 3]]},
         {"#800000": "tumor", "#008000": "stroma"},
         {"#800000": 1, "color_008000": 2},
@@ -99,6 +101,12 @@ def test_regions_are_no_colors_and_a_color_has_one_name():
     for labels in ({"a": "#800000", "b": "#800000"}, {"a": "#800000", "b": 2}):
         with pytest.raises(SettingError):
             split_colors(labels)
+
+
+def test_check_counts_the_cases_of_each_color(tmp_path, read, capsys):
+    read([COLORS[own] for own in MAPS])
+    assert command("check", tmp_path) == 0
+    assert ["color_800000", "2", "2"] in [line.split()[:3] for line in capsys.readouterr().out.splitlines()]
 
 
 def test_a_model_keeps_its_colors(read):

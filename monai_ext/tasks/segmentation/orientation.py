@@ -8,7 +8,8 @@ from pathlib import Path
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.scans.sides import has_side
 from monai_ext.cases.scans.statistics import ReadCase
-from monai_ext.io.volumes import own_ending, read_grid
+from monai_ext.io import nifti
+from monai_ext.io.volumes import read_grid
 from monai_ext.labels import LabelTable
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.planning.laterality import Positions
@@ -21,7 +22,7 @@ _WAY_ON = (
 
 def is_oriented(image: Path) -> bool:
     """False for a NIfTI file with neither qform nor sform."""
-    return image.is_dir() or own_ending(image) != ".nii.gz" or read_grid(image).is_oriented
+    return not image.name.lower().endswith(nifti.SUFFIXES) or read_grid(image).is_oriented
 
 
 def _first_sided(names: Iterable[str]) -> str | None:
