@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
 CLASS_NUMBERS = 64  # a map of whole numbers below this counts classes, and holds no brightness
 FEWEST_BLENDS = 2  # a single thin value may be a label for borders
@@ -15,8 +16,8 @@ _OVERSHOOT = 1.25  # of cubic interpolation, at most
 _NEARLY_WHITE = 0.97
 _FLAT_SHARE = 0.1  # of a flat value's pixels, at least this many equal all their neighbors
 _LEAST_IN_A_HALF = 0.2  # of the blends, among the dark ones and among the bright ones
-_BLENDED_ROUGHNESS = 0.3
-_SOFT_ROUGHNESS = 0.08  # a scan has more
+_ROUGH_SHARE = 0.3  # of the blended pixels, at most this many are mid-gray and on no slope
+_STRAY_SHARE = 0.05  # of the mid-gray pixels, at most this many lie far from the outline
 _WIDEST_EDGE = 20  # pixels
 _RIM_BRIGHTNESS = 0.85
 _MOST_LISTED = 4096
@@ -29,7 +30,7 @@ class Levels(NamedTuple):
         values: those that occur, in order; the lowest 4,096 of them.
         is_one_mask: no value but 0 and white fills an area.
         is_blended: most of the values lie only on the edges of what is drawn.
-        is_soft: those are the narrow, smooth edges of one white mask.
+        is_soft: those are the narrow edges of one white mask.
     """
 
     values: list[float]
@@ -87,38 +88,42 @@ def _are_edges(array: np.ndarray, thin: np.ndarray) -> bool:
     return bool(rim.size and core.size and rim.mean() < _RIM_BRIGHTNESS * core.mean())
 
 
-def _roughness_and_width(array: np.ndarray, thin: np.ndarray) -> tuple[float, float]:
-    """Of the pixels with `thin` values, the share that are mid-gray and on no slope; and how wide the mid-gray is."""
-    highest = float(array.max())
-    is_thin = np.isin(array, thin)
-    is_middle = is_thin & (array > highest / 8) & (array < highest * 7 / 8)
-    is_bright = array > highest / 2
-    rough = np.count_nonzero(is_middle & ~on_slopes(array[None]))
-    outline = np.count_nonzero(is_bright & ~_inner(is_bright))
-    return rough / np.count_nonzero(is_thin), np.count_nonzero(is_middle) / outline
+def _is_narrow(is_middle: np.ndarray, is_bright: np.ndarray) -> bool:
+    """Whether the mid-gray pixels keep to a band along the outline of the bright ones, as those of a scan do not."""
+    outline = is_bright & ~_inner(is_bright)
+    count = np.count_nonzero(is_middle)
+    width = count / np.count_nonzero(outline)
+    if width > _WIDEST_EDGE:
+        return False
+    band = ndimage.maximum_filter(outline, 2 * int(width / 2) + 5)
+    return bool(np.count_nonzero(is_middle & ~band) <= _STRAY_SHARE * max(count, np.count_nonzero(outline)))
 
 
 def levels_of(array: np.ndarray) -> Levels:
     """The `Levels` of a 2D or 3D array of finite values."""
-    highest = float(array.max())
-    white = _white(highest)
-    is_fractional = white == 1 and array.dtype.kind == "f"
     stored = array.ravel("K")
     drawn = np.unique(stored[stored != 0])
-    if len(drawn) < 2 or (highest < CLASS_NUMBERS and not is_fractional):  # the usual maps, without the slow part
-        numbers = drawn if stored.all() else np.union1d(drawn, [0])
-        return Levels(numbers[:_MOST_LISTED].tolist(), highest in (0, white))
+    listed = (drawn if stored.all() else np.union1d(drawn, [0]))[:_MOST_LISTED].tolist()
+    if array.dtype.kind == "f" and len(drawn) > 1:  # or the faint tail of a blur would have most of the values
+        scale = 255 if _white(drawn[-1]) == 1 else 1
+        array = np.rint(scale * array.clip(0))
+    highest = float(array.max())
+    white = _white(highest)
+    if len(drawn) < 2 or highest < CLASS_NUMBERS:
+        return Levels(listed, highest in (0, white))
     values, counts, is_flat = flat_values(array)
     thin = values[~is_flat & (values > 0) & (values < highest)]
     is_white = np.abs(values / white - 1) <= 1 - _NEARLY_WHITE
-    listed = values[:_MOST_LISTED].tolist()
     is_one_mask = bool((is_white | (values == 0))[is_flat].all())
     if len(thin) < max(FEWEST_BLENDS, is_flat.sum()) or 0 not in values[is_flat] or not _are_edges(array, thin):
         return Levels(listed, is_one_mask)
-    roughness, width = _roughness_and_width(array, thin)
+    is_thin = np.isin(array, thin)
+    is_middle = is_thin & (array > highest / 8) & (array < highest * 7 / 8)
+    if np.count_nonzero(is_middle & ~on_slopes(array[None])) > _ROUGH_SHARE * np.count_nonzero(is_thin):
+        return Levels(listed, is_one_mask)
     is_mostly_white = counts[is_white].sum() >= counts[values > highest / 2].max()
-    is_soft = is_one_mask and is_mostly_white and roughness < _SOFT_ROUGHNESS and width < _WIDEST_EDGE
-    return Levels(listed, is_one_mask, bool(roughness < _BLENDED_ROUGHNESS), bool(is_soft))
+    is_soft = is_one_mask and is_mostly_white and _is_narrow(is_middle, array > highest / 2)
+    return Levels(listed, is_one_mask, True, bool(is_soft))
 
 
 def over_half(array: np.ndarray) -> np.ndarray:

@@ -12,7 +12,8 @@ from scipy import ndimage
 
 from monai_ext.cases.colors import split_colors
 from monai_ext.cases.layouts.labeled import read_labeled
-from monai_ext.cases.scans.codings import assign_codings
+from monai_ext.cases.scans.coded_cases import assign_codings
+from monai_ext.cases.scans.naming import assign_values
 from monai_ext.cases.scans.reading import read_label
 from monai_ext.datasets.masks import read_mask
 from monai_ext.errors import DataError, SettingError
@@ -107,6 +108,17 @@ def test_check_counts_the_cases_of_each_color(tmp_path, read, capsys):
     read([COLORS[own] for own in MAPS])
     assert command("check", tmp_path) == 0
     assert ["color_800000", "2", "2"] in [line.split()[:3] for line in capsys.readouterr().out.splitlines()]
+
+
+def test_joined_data_sets_have_their_own_colors(tmp_path):
+    for shift, name in enumerate(("kidney", "liver")):
+        save(tmp_path / name / "images", [NOISE + shift])
+        save(tmp_path / name / "labels", [COLORS[2 * DISC]])
+        (tmp_path / name / "dataset.json").write_text(json.dumps({"labels": {name: "#800000"}}))
+    table = read_labeled(tmp_path)
+    assert assign_codings(table) == {}
+    assign_values(table)
+    assert [read_label(case, grid_of(case.images[0])).array.max() for case in table.cases] == [1, 2]
 
 
 def test_a_model_keeps_its_colors(read):

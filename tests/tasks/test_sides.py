@@ -75,5 +75,5 @@ def mirrored(labels, *cases):
 
 def test_a_named_pair_is_exchanged_in_a_flip_or_not_flipped():
     assert mirrored(SIDED, {1: 44, 2: 52}).swapped_labels == [list(SIDED)]
-    assert mirrored(SIDED, {1: 44}, {2: 52}).flip_axes == []
-    assert mirrored(UNSIDED, {1: 44}, {2: 52}).flip_axes == [0]
+    assert mirrored(SIDED, {1: 47}, {2: 49}).flip_axes == []
+    assert mirrored(UNSIDED, {1: 47}, {2: 49}).flip_axes == [0]

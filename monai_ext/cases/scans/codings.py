@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from monai_ext.cases.colors import BACKGROUND, IGNORE, name_colors
-from monai_ext.cases.layouts.labeled import LabeledTable
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.arrays import save_note
 from monai_ext.io.color_masks import BLACK, NAMING_EXAMPLE, Colors, colors_in
@@ -19,7 +18,6 @@ from monai_ext.io.formats import file_stamp
 from monai_ext.io.label_files import named_structures
 from monai_ext.io.planes import Coding, is_plane, read_label_map
 from monai_ext.io.soft_edges import FEWEST_BLENDS, Levels, levels_of
-from monai_ext.labels import LabelTable
 from monai_ext.runtime import SOLO, World
 from monai_ext.shared_work import map_shared
 from monai_ext.utils.files import read_json
@@ -46,48 +44,28 @@ class Codings:
     labels: dict[str, int]
     ignore: int | None
     colors: dict[str, str]
-    cache_dir: Path | None = None
-    world: World = SOLO
     of_file: dict[Path, Coding] = field(default_factory=dict)
     faults: dict[Path, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def choose(self, truths: Sequence[Path], predictions: Sequence[Path] = ()) -> None:
+    def choose(
+        self, truths: Sequence[Path], predictions: Sequence[Path], cache_dir: Path | None = None, world: World = SOLO
+    ) -> None:
         """Read the files, and choose their codings. The `predictions` may hold values where the `truths` have colors.
 
         Raises:
             DataError: when colors have no names, and the masks do not show which are labels.
         """
         paths = [path for path in (*truths, *predictions) if len(self.labels) < 2 or is_plane(path)]
-        levels = self._survey(_levels_in, Levels, paths)
+        levels = _survey(_levels_in, Levels, paths, cache_dir, world)
         colored = {path for path in paths if path not in levels and is_plane(path)}
         if colored or self.colors:
-            self._choose_colors(self._survey(colors_in, Colors, list(filter(is_plane, paths))), colored, set(truths))
+            masks = _survey(colors_in, Colors, list(filter(is_plane, paths)), cache_dir, world)
+            self._choose_colors(masks, colored, set(truths))
         gray = {path: own for path, own in levels.items() if path not in self.of_file and path not in self.faults}
         true = {path: gray[path] for path in truths if path in gray}
         if not (self._choose_white(gray) or self._choose_white(true)):
             self._refuse_blended(true)
-
-    def _survey(self, look: Callable[[Path], Any], kind: Any, paths: Sequence[Path]) -> dict[Path, Any]:
-        """What `look` finds in each file, as a `kind` of named tuple, remembered in the cache."""
-
-        def remembered(path: Path) -> Any:
-            if self.cache_dir is None:
-                return look(path)
-            note = self.cache_dir / f"{file_stamp([path], kind.__name__, _VERSION)}.json"
-            with contextlib.suppress(DataError, TypeError):
-                return kind(*read_json(note))
-            if found := look(path):
-                save_note(note, found)
-            return found
-
-        def attempt(path: Path) -> Any:
-            with contextlib.suppress(DataError):  # reported when the case is read
-                return remembered(path)
-            return None
-
-        results = map_shared(attempt, paths, self.world, "Reading masks")
-        return {path: found for path, found in zip(paths, results, strict=True) if found}
 
     def _choose_colors(self, masks: Mapping[Path, Colors], colored: Collection[Path], truths: Collection[Path]) -> None:
         """Beside `colored` files, a truth in gray or with a palette goes by its colors too."""
@@ -184,29 +162,25 @@ def _levels_in(path: Path) -> Levels | None:
     return levels_of(array[0]) if len(array) == 1 and np.isfinite(array).all() else None
 
 
-def assign_codings(table: LabeledTable, model: Any = None, cache_dir: Path | None = None, world: World = SOLO) -> None:
-    """Set the `coding` of the cases and the table's `colors`. Without labels, the table gets one for each color.
+def _survey(
+    look: Callable[[Path], Any], kind: Any, paths: Sequence[Path], cache_dir: Path | None, world: World
+) -> dict[Path, Any]:
+    """What `look` finds in each file, as a `kind` of named tuple, remembered in the cache."""
 
-    Args:
-        table: its problems and notes grow.
-        model: the plan of the model that is resumed or evaluated, whose `table` of labels and `colors` hold.
-        cache_dir: where what was found in the files is remembered.
-        world: the ranks that share the reading.
-    """
-    declared = table.labels or (model and model.table)
-    labels = {name: value for name, value in declared.as_dict().items() if value} if declared else {}
-    colors = {color: name for color, name in table.colors.items() if name in (*labels, BACKGROUND, IGNORE)}
-    codings = Codings(
-        table.root, labels, table.ignore_label, (model.colors if model else {}) | colors, cache_dir, world
-    )
-    codings.choose([case.label for case in table.cases if case.label])
-    table.colors = codings.colors
-    if table.labels is None and codings.colors and codings.labels:
-        table.labels = LabelTable(codings.labels)
-    for note in codings.notes:
-        table.add_note(note)
-    for number, case in enumerate(table.cases):
-        if case.label in codings.faults:
-            table.add_problem(codings.faults[case.label], case.name)
-        if case.label in codings.of_file:
-            table.cases[number] = case._replace(coding=codings.of_file[case.label])
+    def remembered(path: Path) -> Any:
+        if cache_dir is None:
+            return look(path)
+        note = cache_dir / f"{file_stamp([path], kind.__name__, _VERSION)}.json"
+        with contextlib.suppress(DataError, TypeError):
+            return kind(*read_json(note))
+        if found := look(path):
+            save_note(note, found)
+        return found
+
+    def attempt(path: Path) -> Any:
+        with contextlib.suppress(DataError):  # reported when the case is read
+            return remembered(path)
+        return None
+
+    results = map_shared(attempt, paths, world, "Reading masks")
+    return {path: found for path, found in zip(paths, results, strict=True) if found}
