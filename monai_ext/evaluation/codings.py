@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from monai_ext.cases.colors import BACKGROUND, IGNORE
 from monai_ext.cases.scans.codings import Codings
-from monai_ext.evaluation.label_names import LabelNames, names_of_run
+from monai_ext.evaluation.label_names import LabelNames, colors_of_model
 from monai_ext.evaluation.sources import Sources
 from monai_ext.io.planes import AS_STORED
 
@@ -28,9 +28,10 @@ def with_codings(sources: Sources, names: LabelNames, has_threshold: bool) -> La
 
     With a threshold, any label of the truth is foreground, and gray predictions are left as they are.
     """
-    run = names_of_run(sources)
-    is_of_run = run is not None and bool(run.colors)
-    if run is not None and is_of_run and names.colors and not has_threshold:
+    run = colors_of_model(sources)
+    if run is not None and not names.members:
+        names = run
+    elif run is not None and names.colors and not has_threshold:
         names = _with_values_of(run, names)
     if has_threshold:
         labels = {name: 1 + (names.ignore or 0) for name in names.colors.values() if name not in (BACKGROUND, IGNORE)}
@@ -61,7 +62,7 @@ def with_codings(sources: Sources, names: LabelNames, has_threshold: bool) -> La
     if not names.members:
         names = LabelNames({name: [value] for name, value in codings.labels.items()})
     is_mixed = any(pair.pred and bool(pair.pred_coding.colors) != bool(pair.truth_coding.colors) for pair in pairs)
-    if is_mixed and not is_of_run and len(names.members) > 1:
+    if is_mixed and run is None and len(names.members) > 1:
         listed = ", ".join(f"{value} is {name}" for name, value in codings.labels.items())
         sources.note(f"In the label maps that have no colors, {listed}. If that is wrong, give --labels.")
         names.is_assumed = True

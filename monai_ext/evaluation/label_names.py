@@ -12,6 +12,7 @@ from typing import Any
 from monai_ext.cases.colors import split_colors
 from monai_ext.cases.description import parse_labels, parse_regions
 from monai_ext.errors import DataError, SettingError, abbreviate
+from monai_ext.evaluation.provenance import weights_of_predictions
 from monai_ext.evaluation.sources import Sources
 from monai_ext.io import nifti
 from monai_ext.io.label_files import named_structures
@@ -160,9 +161,12 @@ def foreground_names(sources: Sources) -> LabelNames:
     return LabelNames({FOREGROUND: [1]}, described.ignore, colors=described.colors)
 
 
-def names_of_run(sources: Sources) -> LabelNames | None:
-    """Those of the run that the predictions belong to, if there is one."""
-    return next((names for path, names in _descriptions(sources) if path.name == PLAN_FILE), None)
+def colors_of_model(sources: Sources) -> LabelNames | None:
+    """The labels of the model that made the predictions, if it is known and was trained on masks in color."""
+    weights = weights_of_predictions(sources.predictions, (pair.pred for pair in sources.pairs if pair.pred))
+    folders = [sources.predictions.absolute().with_name("models")] if sources.predictions.name == "predictions" else []
+    plans = (folder / PLAN_FILE for folder in (*(path.parent for path in weights), *folders))
+    return next((names for plan in plans if plan.is_file() and (names := _from_file(plan)) and names.colors), None)
 
 
 def find_label_names(sources: Sources, labels: Any = None) -> LabelNames:

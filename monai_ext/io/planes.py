@@ -9,6 +9,7 @@ import numpy as np
 
 from monai_ext.errors import DataError
 from monai_ext.io.color_masks import colors_in, is_gray, read_color_mask, read_mask_pixels
+from monai_ext.io.dicom.folders import is_radiograph
 from monai_ext.io.geometry import LPS, Grid, Volume
 from monai_ext.io.raster import is_raster, opened, read_raster
 from monai_ext.io.soft_edges import over_half
@@ -37,8 +38,8 @@ AS_STORED = Coding()
 
 
 def is_plane(path: Path) -> bool:
-    """Whether it is a PNG, a JPEG or the like, and no TIFF stack."""
-    return is_raster(path) and not path.is_dir() and not is_volume(path)
+    """Whether it is a PNG, a JPEG or the like, and no TIFF stack; or a DICOM radiograph."""
+    return (is_raster(path) and not path.is_dir() and not is_volume(path)) or is_radiograph(path)
 
 
 def list_scans(folder: Path) -> list[Path]:
@@ -56,6 +57,8 @@ def grid_of(path: Path | str) -> Grid:
     """`read_grid`, for a 2D image too."""
     if not is_plane(path := Path(path)):
         return read_grid(path)
+    if is_radiograph(path):
+        return Grid(read_grid(path).shape, 1, LPS, is_placed=False)
     with opened(path) as image:
         is_turned = image.format != "TIFF" and image.getexif().get(_ORIENTATION) in _TURNED
         columns, rows = image.size[::-1] if is_turned else image.size
@@ -65,6 +68,8 @@ def grid_of(path: Path | str) -> Grid:
 
 def read_any(path: Path) -> Volume:
     """`read_volume`, for a 2D image too."""
+    if is_radiograph(path):
+        return Volume.of(read_volume(path).array, grid_of(path))
     return as_volume(read_raster(path).numpy()) if is_plane(path) else read_volume(path)
 
 
@@ -80,7 +85,7 @@ def read_label_map(path: Path, coding: Coding = AS_STORED) -> Volume:
     """`read_any`, where a palette's indices are the values, and three equal channels count as one."""
     if coding.colors:
         return as_volume(read_color_mask(path, dict(coding.colors)))
-    volume = _read_gray(path) if is_plane(path) else read_volume(path)
+    volume = _read_gray(path) if is_plane(path) and not is_radiograph(path) else read_any(path)
     if coding.white:
         return Volume.of(over_half(volume.array) * np.min_scalar_type(coding.white).type(coding.white), volume.grid)
     return volume
