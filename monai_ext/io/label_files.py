@@ -17,6 +17,7 @@ from monai_ext.io.dicom.acquired import acquired_grid, on_acquired, spread
 from monai_ext.io.geometry import Grid
 from monai_ext.io.label_maps import as_whole_numbers, on_grid
 from monai_ext.io.planes import is_plane, write_plane
+from monai_ext.io.soft_edges import hardened
 from monai_ext.io.structures import Structure, Structures, is_wanted, split_label_map, tell_apart
 from monai_ext.io.volumes import list_volumes, own_ending, read_volume, stem, write_volume
 from monai_ext.utils import settings
@@ -121,7 +122,7 @@ def named_structures(path: Path) -> list[Structure] | None:
 
 def _read_mask(path: Path, grid: Grid, image: object) -> Structures:
     volume = on_grid(read_volume(path), path, grid, image)
-    array = as_whole_numbers(volume, path).array[0]
+    array = as_whole_numbers(replace(volume, array=hardened(volume.array)), path).array[0]
     structure = Structure(_mask_name(path))
     structure.add(array > 0)
     if any(array[box][mask].min() != array[box][mask].max() for box, mask in structure.pieces):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_ext.cases.channels import found_channels, listed_channels
+from monai_ext.cases.colors import split_colors
 from monai_ext.cases.description import channel_names, parse_labels, parse_regions
 from monai_ext.cases.finishing import finish
 from monai_ext.cases.folders import Skipped
@@ -50,6 +51,7 @@ class LabeledTable(Table):
             to `labels` by name, and any other label is unknown in it.
         drawn_in: by each name in the label files, the cases that have it drawn.
         lacking: by label, the cases that lack it where nothing says what that means.
+        colors: by a case's `description`, the label for each color that is named there.
     """
 
     labels: LabelTable | None = None
@@ -59,6 +61,7 @@ class LabeledTable(Table):
     own_labels: dict[Path | None, tuple[LabelTable, int | None]] = field(default_factory=dict)
     drawn_in: dict[str, list[str]] = field(default_factory=dict)
     lacking: dict[str, list[str]] = field(default_factory=dict)
+    colors: dict[Path | None, dict[str, str]] = field(default_factory=dict)
 
     @property
     def labeled(self) -> list[Case]:
@@ -177,6 +180,7 @@ def _declare(table: LabeledTable, given: Any) -> None:
         labels = given if is_given else declared
         painted = description.get("regions_class_order") if labels == declared else None
         try:
+            labels, table.colors[None] = split_colors(labels)
             table.labels, table.ignore_label = parse_labels(labels)
             table.regions = parse_regions(labels, painted)
         except SettingError as error:
@@ -226,6 +230,7 @@ def _join_descriptions(table: LabeledTable) -> None:
             )
         if part.labels is not None:
             table.own_labels[part.description_file] = part.labels, part.ignore_label
+            table.colors[part.description_file] = part.colors[None]
 
 
 def read_labeled(folder: PathLike | None, labels: Any = None, without: Skipped = ()) -> LabeledTable:

@@ -84,7 +84,8 @@ def read_label(case: Case, grid: Grid) -> Truth:
     """A case's labels on its image's `grid`, without those that are unknown. The result's grid has the notes on it."""
     assert case.label is not None
     if not case.structures:
-        volume = as_whole_numbers(on_grid(read_label_map(case.label), case.label, grid, case.images[0]), case.label)
+        stored = read_label_map(case.label, case.coding)
+        volume = as_whole_numbers(on_grid(stored, case.label, grid, case.images[0]), case.label)
         return Truth(**vars(_recoded(volume, case) if case.recoding else volume))
     values = {name_key(name): value for name, value in case.structures}
     wanted = [name for name, value in values.items() if value]
