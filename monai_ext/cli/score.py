@@ -16,6 +16,13 @@ def _labels(text: str) -> Any:
         raise argparse.ArgumentTypeError("""write them as in "{'liver': 1}", or give a JSON file""") from error
 
 
+def _missing_structures(text: str) -> Any:
+    try:
+        return ast.literal_eval(text) if text.lstrip().startswith("{") else text
+    except SyntaxError as error:
+        raise argparse.ArgumentTypeError("""write unknown, absent, or as in "{'liver': 'absent'}".""") from error
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("predictions", type=Path, help="a folder with a file, or a folder of masks, for each case")
     parser.add_argument("truth", type=Path, help="likewise, or a data set")
@@ -26,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-report", "--no_report", action="store_true", help="write no report.html")
     labels = parser.add_argument_group("label maps")
     labels.add_argument("--labels", type=_labels, help="""name -> value, as in "{'liver': 1}", or a JSON file""")
+    lacking = "what it means that a true file lacks a structure: unknown or absent, or a dictionary of those by label"
+    labels.add_argument("--missing-structures", "--missing_structures", type=_missing_structures, help=lacking)
     threshold = "score one label: predicted values above this, against true ones above 0"
     labels.add_argument("--threshold", type=float, help=threshold)
     labels.add_argument("--images", type=Path, help="the scans: for the report, and as the grid of DICOM labels")
@@ -43,7 +52,7 @@ def _kind(arguments: argparse.Namespace) -> str | None:
     from monai_ext.errors import SettingError
 
     options = {
-        "labels": ("labels", "threshold", "images", "surface_tolerance", "lesion_iou"),
+        "labels": ("labels", "missing_structures", "threshold", "images", "surface_tolerance", "lesion_iou"),
         "images": ("y_channel", "crop_border", "data_range"),
     }
     kind = arguments.kind
@@ -55,9 +64,10 @@ def _kind(arguments: argparse.Namespace) -> str | None:
 
 
 def _label_scorer(arguments: argparse.Namespace, sources: Any) -> Any:
+    from monai_ext.cases.scans.drawn import missing_structures
     from monai_ext.errors import SettingError
     from monai_ext.evaluation.label_cases import LabelScorer
-    from monai_ext.evaluation.label_names import find_label_names, foreground_names
+    from monai_ext.evaluation.label_matching import match_labels
     from monai_ext.metrics.lesions import LESION_IOU
     from monai_ext.utils.settings import number
 
@@ -66,8 +76,11 @@ def _label_scorer(arguments: argparse.Namespace, sources: Any) -> Any:
     threshold = arguments.threshold
     if threshold is not None and arguments.labels:
         raise SettingError("--threshold scores all structures as one label. Leave out either it or --labels.")
+    missing = arguments.missing_structures and missing_structures("--missing_structures", arguments.missing_structures)
     return LabelScorer(
-        find_label_names(sources, arguments.labels) if threshold is None else foreground_names(sources),
+        match_labels(
+            sources, arguments.labels, missing, as_one=threshold is not None, skips=arguments.missing == "skip"
+        ),
         1.0 if tolerance is None else number("--surface-tolerance", tolerance, 0),
         LESION_IOU if iou is None else number("--lesion-iou", iou, 0, 1),
         None if threshold is None else number("--threshold", threshold, 0),

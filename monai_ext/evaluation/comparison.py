@@ -15,6 +15,7 @@ from monai_ext.evaluation.tables import Content, cases_in_words, caveats, condit
 from monai_ext.metrics.base import mean_of_known
 from monai_ext.metrics.overlap import MISS_COUNTS
 from monai_ext.metrics.statistics import holm_adjusted, paired_p_value, summarize_values
+from monai_ext.reports.cases import unknown_cases
 from monai_ext.reports.wording import UNKNOWN_DIAGONAL, counted
 from monai_ext.utils.files import csv_text, json_text
 
@@ -39,7 +40,11 @@ def _difference(of_a: Columns, of_b: Columns, key: str, score: str, label: str |
     """The entry of the column `key`, which holds the `score` of a `label`."""
     a = of_a[key]
     b = of_b[key]
-    misses = {"a": miss_counts(of_a, label), "b": miss_counts(of_b, label)}
+    is_drawn = ~(np.isnan(of_a.get(f"true_volume_{label}", 0)) | np.isnan(of_b.get(f"true_volume_{label}", 0)))
+    misses = {
+        side: {kind: counts * is_drawn for kind, counts in miss_counts(own, label).items()}
+        for side, own in (("a", of_a), ("b", of_b))
+    }
     if score in _BEST:
         # Where one side invents a label, the other's rightly empty map has no score, which would hide the invention.
         a = np.where(np.isnan(a) & ~np.isnan(b) & (misses["b"].get("invented", 0) > 0), _BEST[score], a)
@@ -85,7 +90,7 @@ def _own_labels(own: Results, other: Results) -> list[str]:
     """The labels of the truth that `own` was scored on, and `other`, which has labels too, was not."""
     theirs = other.labels()
     alone = [label for label in own.labels() if theirs and label not in theirs]
-    return [label for label in alone if np.any(own.scores.get(f"true_volume_{label}", 1))]
+    return [label for label in alone if np.nansum(own.scores.get(f"true_volume_{label}", 1))]
 
 
 def _remarks(side: str, own: Results, other: Results, unpaired: list[str]) -> Iterator[str]:
@@ -122,6 +127,15 @@ def _check_truths(a: Columns, b: Columns, names: Sequence[str]) -> None:
         )
 
 
+def _unequally_drawn(a: Columns, b: Columns, names: Sequence[str]) -> list[str]:
+    """Each label that is unknown to only one side in some cases, with those cases."""
+    in_b = unknown_cases(b)
+    differing = {label: in_a != in_b[label] for label, in_a in unknown_cases(a).items() if label in in_b}
+    return [
+        f"{label} ({abbreviate(np.compress(own, names).tolist())})" for label, own in differing.items() if own.any()
+    ]
+
+
 def _compare(a: Results, b: Results) -> Content:
     """The content of `comparison.json`: for each score that both have, B minus A on the cases that both have."""
     a.require_all_cases()
@@ -136,7 +150,8 @@ def _compare(a: Results, b: Results) -> Content:
     of_b, patients_b, only_b = _paired(b, names)
     patients = min(patients_a, patients_b, key=lambda own: own.count(""))
     _check_truths(of_a, of_b, names)
-    has_same_labels = not _own_labels(a, b) and not _own_labels(b, a)
+    unequal = _unequally_drawn(of_a, of_b, names)
+    has_same_labels = not unequal and not _own_labels(a, b) and not _own_labels(b, a)
     scores = {
         key: _difference(of_a, of_b, key, score, label, patients)
         for key, (score, label) in split_columns([key for key in of_a if key in of_b]).items()
@@ -146,6 +161,11 @@ def _compare(a: Results, b: Results) -> Content:
         raise DataError(f"{a.path} and {b.path} have no per-case score in common. Give results of the same task.")
     _correct(scores.values())
     notes = [*_remarks("A", a, b, only_a), *_remarks("B", b, a, only_b)]
+    if unequal:
+        notes.append(
+            f"The whole case is not compared, since only one side takes these as not drawn: {abbreviate(unequal)}. "
+            "Each is compared where both score it. For all cases, score both with the same --missing_structures."
+        )
     if a.has_unknown_distances() or b.has_unknown_distances():
         notes.append(UNKNOWN_DIAGONAL)
     return {

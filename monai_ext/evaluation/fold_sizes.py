@@ -18,10 +18,14 @@ def first_begun(folds: Iterable[Path]) -> Path | None:
 
 
 def settings_like(fold: Path) -> dict[str, Any]:
-    """The settings that give a new run as many steps as this one, on batches and a network of the same size."""
+    """The settings that give a new run as many steps as this one, on batches and a network of the same size.
+
+    Its labels may overlap if this one's do, so that the two can form an ensemble.
+    """
     settings = read_settings(fold)
     plan = read_record(fold / "models" / "plan.json")
     shared = {name: settings[name] for name in _LENGTH if settings.get(name) is not None}
     if plan.get("task") == "segmentation":  # whose sizes may follow from a timing
-        shared["plan_sizes"] = {name: plan.get(name) for name in _SIZES}
+        keeps_overlaps = bool(plan.get("regions")) and plan.get("painted") is None
+        shared["plan_sizes"] = {name: plan.get(name) for name in _SIZES} | {"keeps_overlaps": keeps_overlaps}
     return shared

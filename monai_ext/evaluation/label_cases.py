@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from monai_ext.errors import DataError, abbreviate
+from monai_ext.cases.table import Case
+from monai_ext.errors import abbreviate
 from monai_ext.evaluation.label_names import FOREGROUND, WHITE, LabelNames
 from monai_ext.evaluation.placing import Side, read_pair
 from monai_ext.evaluation.sources import Pair
@@ -24,7 +25,7 @@ THRESHOLD_HINT = "Give --threshold 0 for masks or instance numbers, or --thresho
 class Record(NamedTuple):
     """What is measured of one label in one case, as `label_records` takes it, and whether the scan has a pixel size.
 
-    The defaults are those of a label that is in neither map.
+    The defaults are those of a label that is in neither map. One that is unknown has NaN as its `voxel_ml`.
     """
 
     common: int = 0
@@ -75,33 +76,35 @@ class LabelScorer:
     lesion_iou: float
     threshold: float | None = None
 
-    def _assign(self, side: Side, path: object, notes: list[str]) -> dict[str, list[Structure]]:
+    def _assign(self, side: Side, path: object, case: Case, notes: list[str]) -> dict[str, list[Structure]]:
         notes += side.notes
         if self.threshold is not None:
             items = [item for item in side.items if name_key(item.name) != "background"]
-            return {FOREGROUND: [item for item in items if not self.names.is_ignored(item, side.is_plain)]}
-        if side.is_plain and (label := self.names.label_of_white(side.items)):
+            return {FOREGROUND: [item for item in items if not self.names.is_ignored(item, side.is_plain, case)]}
+        if side.is_plain and not case.recoding and (label := self.names.label_of_white(side.items)):
             notes.append(f"{path} has only the value {WHITE}, which counts as {label}.")
             return {label: side.items}
-        groups, unknown = self.names.assign(side.items, side.is_plain)
-        if unknown and not groups and not side.is_plain:
-            raise DataError(
-                f"{path} has {abbreviate(unknown)}, and none of the labels {abbreviate(list(self.names.members))}. "
-                "Rename its structures, or list them in --labels."
-            )
-        if unknown:
-            text = f"{path} has structures that are not among the labels, and not scored: {abbreviate(unknown)}."
+        groups, others = self.names.assign(side.items, side.is_plain, case)
+        if others:
+            text = f"{path} has structures that are not among the labels, and not scored: {abbreviate(others)}."
             notes.append(f"{text} {THRESHOLD_HINT}" if side.is_plain and len(self.names.members) == 1 else text)
         return groups
 
     def read(self, pair: Pair) -> LabelCase:
-        grid, pred, truth = read_pair(pair, self.threshold)
+        """The case, without the labels that are unknown in it."""
+        of_pred = None
+        of_truth = None
+        if self.threshold is None:
+            of_pred = self.names.needed_in(pair.pred, pair.predicted_case)
+            of_truth = self.names.needed_in(pair.truth, pair.true_case)
+        grid, pred, truth = read_pair(pair, of_pred, of_truth, self.threshold)
         notes: list[str] = []
-        ours = self._assign(pred, pair.pred, notes)
-        theirs = self._assign(truth, pair.truth, notes)
-        if not truth.is_plain and (absent := [label for label in ours if label not in theirs]):
-            notes.append(f"{pair.truth} lacks {abbreviate(absent)}, which is taken as absent from the scan.")
-        ignored = [item for item in truth.items if self.names.is_ignored(item, truth.is_plain)]
+        ours = self._assign(pred, pair.pred, pair.predicted_case, notes)
+        theirs = self._assign(truth, pair.truth, pair.true_case, notes)
+        for label in pair.true_case.unknown:
+            ours.pop(label, None)
+            theirs.pop(label, None)
+        ignored = [item for item in truth.items if self.names.is_ignored(item, truth.is_plain, pair.true_case)]
         return LabelCase(grid, ours, theirs, ignored, notes)
 
     def _record(self, case: LabelCase, label: str) -> Record:
@@ -117,6 +120,8 @@ class LabelScorer:
         return Record._make([*counts, math.prod(grid.spacing) / 1000, *surface, *lesions, grid.is_placed])
 
     def __call__(self, pair: Pair) -> tuple[dict[str, Record], list[str]]:
-        """The records of the labels that the case has, and the notes on its files."""
+        """The records of the labels that the case has or leaves unknown, and the notes on its files."""
         case = self.read(pair)
-        return {label: self._record(case, label) for label in {**case.truth, **case.pred}}, case.notes
+        records = {label: self._record(case, label) for label in {**case.truth, **case.pred}}
+        unknown = Record(voxel_ml=math.nan, has_pixel_size=case.grid.is_placed)
+        return records | dict.fromkeys(pair.true_case.unknown, unknown), case.notes

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from monai_ext.cases.description import parse_labels, parse_regions
-from monai_ext.errors import DataError, SettingError, abbreviate
-from monai_ext.evaluation.sources import Sources
+from monai_ext.cases.table import Case
+from monai_ext.errors import DataError, abbreviate
+from monai_ext.evaluation.sources import Pair, Sources
 from monai_ext.io import nifti
 from monai_ext.io.label_files import named_structures
 from monai_ext.io.structures import Structure, name_key, numbered, recognize
-from monai_ext.utils.files import read_json
-from monai_ext.utils.paths import locate
 
 WHITE = 255  # which many tools save a mask with
 FOREGROUND = "foreground"
@@ -29,17 +27,21 @@ class LabelNames:
     Attributes:
         members: name -> its values in a label map; several for a region.
         ignore: the true value of voxels that are not scored.
+        spellings: name -> value, with the labels' further names.
         is_declared: a setting or a file lists the labels. If not, they follow from the label files, and a value that
             has no name is scored as `label_<value>`.
         aliases: the values that stand for others.
-        is_assumed: some files have only names and others only values, and the former's own numbers link the two.
+        assumption: what links the two sides' values if nothing states it, and what to do if that is wrong.
+        missing_structures: the setting that says what it means that a true file lacks a label.
     """
 
     members: dict[str, list[int]]
     ignore: int | None = None
+    spellings: Mapping[str, int] = field(default_factory=dict)
     is_declared: bool = True
     aliases: dict[int, int] = field(default_factory=dict)
-    is_assumed: bool = False
+    assumption: str = ""
+    missing_structures: Any = None
 
     def __post_init__(self) -> None:
         self._by_key = {name_key(name): name for name in self.members}
@@ -47,6 +49,9 @@ class LabelNames:
         for name, values in self.members.items():
             for value in values:
                 self._by_value[value].append(name)
+        for spelling, value in self.spellings.items():
+            for name in (name for name in self._by_value.get(value, ()) if self.members[name] == [value]):
+                self._by_key.setdefault(name_key(spelling), name)
 
     def _labels_of(self, item: Structure, by_value: bool) -> list[str]:
         if (name := self._by_key.get(name_key(item.name))) is not None:
@@ -62,75 +67,63 @@ class LabelNames:
         is_mask = len(self.members) == 1 and [item.value for item in items] == [WHITE]
         return next(iter(self.members)) if is_free and is_mask else None
 
-    def is_ignored(self, item: Structure, is_plain: bool) -> bool:
-        return self.ignore is not None and (item.value == self.ignore if is_plain else name_key(item.name) == "ignore")
+    def is_ignored(self, item: Structure, is_plain: bool, case: Case) -> bool:
+        """Whether a structure of the `case` marks voxels that are not scored."""
+        if self.ignore is None:
+            return False
+        if not is_plain:
+            return name_key(item.name) == "ignore"
+        return dict(case.recoding).get(item.value or 0, None if case.recoding else item.value) == self.ignore
 
-    def assign(self, items: Sequence[Structure], is_plain: bool) -> tuple[dict[str, list[Structure]], list[str]]:
-        """A file's structures by their labels, and the names of those that belong to none.
+    def assign(
+        self, items: Sequence[Structure], is_plain: bool, case: Case
+    ) -> tuple[dict[str, list[Structure]], list[str]]:
+        """A file's structures by their labels, and the names of those that nothing accounts for.
 
-        Names decide. Those of a plain label map's header may be spelled otherwise, if it is numbered as the labels are.
+        The values that the `case` gives them decide, and else their names. Those of a plain label map's header may be
+        spelled otherwise, if it is numbered as the labels are.
         """
-        recognize(items, self.members)
+        recognize(items, [*self.members, *self.spellings, *dict(case.structures)])
         named = [(item, self._by_key.get(name_key(item.name))) for item in items]
         by_value = is_plain and all(name is None or item.value in self.members[name] for item, name in named)
+        values = {name_key(name): value for name, value in case.structures}
+        recoding = dict(case.recoding)
         groups = defaultdict(list)
-        unknown = []
+        others = []
         for item in items:
-            for label in (labels := self._labels_of(item, by_value)):
+            value = recoding.get(item.value or 0) if is_plain else values.get(name_key(item.name))
+            labels = self._by_value.get(value or 0, [])
+            if value is None and not (is_plain and recoding):
+                labels = self._labels_of(item, by_value)
+            for label in labels:
                 groups[label].append(item)
-            if not labels and not self.is_ignored(item, is_plain) and name_key(item.name) != "background":
-                unknown.append(item.name)
-        return groups, unknown
+            is_meant = self.is_ignored(item, is_plain, case) or name_key(item.name) == "background"
+            if value is None and item.is_drawn and not labels and not is_meant:
+                others.append(item.name)
+        return groups, others
+
+    def needed_in(self, path: Path | None, case: Case) -> list[str]:
+        """The names of the structures in a file that are scored or ignored, so that no other needs to be read."""
+        items, is_plain = listed_structures(path) if path else ([], True)
+        groups, _ = self.assign(items, is_plain, case)
+        names = [item.name for group in groups.values() for item in group]
+        names += [f"label_{value}" for value in self._by_value]  # a SEG may hold more than it lists
+        return names if self.ignore is None else [*names, "ignore"]
 
 
-def _declared(labels: Any, painted: Any = None) -> LabelNames:
-    table, ignore = parse_labels(labels)
-    regions = parse_regions(labels, painted)
-    plain = {name: [value] for name, value in table.as_dict().items() if value}
-    return LabelNames(regions.members if regions else plain, ignore)
-
-
-def _from_file(path: Path) -> LabelNames | None:
-    """Of a `dataset.json` or a `plan.json`; None if it lists no labels, or a plan's values are only bits."""
-    content = read_json(path)
-    if not isinstance(content, Mapping) or not content.get("labels"):
-        return None
-    try:
-        if content.get("regions"):
-            return LabelNames(content["regions"], content.get("ignore_label")) if content.get("painted") else None
-        names = _declared(content["labels"], content.get("regions_class_order"))
-    except SettingError as error:
-        raise DataError(f"{path}: {error}") from error
-    names.ignore = names.ignore or content.get("ignore_label")
-    return names
-
-
-def _descriptions(sources: Sources) -> Iterator[tuple[Path, LabelNames]]:
-    """What the truth says of its labels, and then what nnU-Net or a run has left with its predictions."""
-    truth = sources.truth.absolute()
-    predictions = sources.predictions.absolute()
-    paths = [truth] if truth.suffix.lower() == ".json" else []
-    paths += [locate(folder, "dataset.json") for folder in (truth, truth.parent, predictions) if folder.is_dir()]
-    if predictions.name == "predictions":
-        paths.append(predictions.with_name("models") / "plan.json")
-    for path in filter(Path.is_file, paths):
-        if names := _from_file(path):
-            yield path, names
-
-
-def _structures(path: Path) -> tuple[list[Structure], bool]:
-    """The names in a file, without voxels, and whether it is a plain label map."""
+def listed_structures(path: Path) -> tuple[list[Structure], bool]:
+    """The drawn structures in a file, without voxels, and whether it is a plain label map."""
     with contextlib.suppress(DataError):  # reported when the case is scored
         if (named := named_structures(path)) is not None:
-            return named, False
+            return [item for item in named if item.is_drawn], False
         return [Structure(name, value) for value, name in nifti.label_names(path).items() if value], True
     return [], False
 
 
-def _from_label_files(sources: Sources) -> LabelNames:
-    pairs = [pair for pair in sources.pairs if not pair.fault]
-    true = [_structures(p.truth) for p in pairs]
-    predicted = [_structures(p.pred) for p in pairs if p.pred]
+def names_of_files(sources: Sources, pairs: Sequence[Pair]) -> LabelNames:
+    """The labels where nothing lists them: the names in the true files, or else those in the predictions."""
+    true = [listed_structures(pair.truth) for pair in pairs]
+    predicted = [listed_structures(pair.pred) for pair in pairs if pair.pred]
     files = next((side for side in (true, predicted) if any(items for items, _ in side)), [])
     values = dict(sorted(numbered([items for items, _ in files]).items(), key=lambda entry: entry[1]))
     by_key = {name_key(name): value for name, value in values.items()}
@@ -139,39 +132,16 @@ def _from_label_files(sources: Sources) -> LabelNames:
     if len(values) == 1:
         members = {name: sorted({1, value, WHITE}) for name, value in values.items()}
     has_unnamed = any(is_plain and not items for items, is_plain in (*true, *predicted))
+    assumption = ""
     if values and has_unnamed:
-        if len(values) > 1 and not is_numbered:
-            raise DataError(
+        if len(values) > 1:
+            assumption = (
                 f"Of {sources.predictions} and {sources.truth}, some files have only values and others only names, "
                 f'such as {abbreviate(list(values), 3)}. Give each name its value, as in --labels "'
                 f'{{{next(iter(values))!r}: 1}}".'
             )
+            if not is_numbered:
+                raise DataError(assumption)
         listed = abbreviate([f"{' or '.join(map(str, numbers))} is {name}" for name, numbers in members.items()])
         sources.note(f"In the label maps that have no names, {listed}. If that is wrong, give --labels.")
-    return LabelNames(members, is_declared=False, is_assumed=has_unnamed and len(values) > 1)
-
-
-def foreground_names(sources: Sources) -> LabelNames:
-    """The one label that is scored with a threshold. A data set's ignore label still holds."""
-    return LabelNames({FOREGROUND: [1]}, next((names.ignore for _, names in _descriptions(sources)), None))
-
-
-def find_label_names(sources: Sources, labels: Any = None) -> LabelNames:
-    """From `labels`, which may be a JSON file; else a `dataset.json` or the run's plan; else the label files."""
-    if isinstance(labels, Path):
-        try:
-            return _from_file(labels) or _declared(read_json(labels))
-        except SettingError as error:
-            raise DataError(f"{labels}: {error}") from error
-    if labels:
-        return _declared(labels)
-    if not (found := list(_descriptions(sources))):
-        return _from_label_files(sources)
-    source, names = found[0]
-    for path, others in found[1:]:
-        if moved := [name for name, values in others.members.items() if names.members.get(name, values) != values]:
-            raise DataError(
-                f"{source} and {path} give different values to {abbreviate(moved)}. Convert the predictions to the "
-                "truth's values, or give --labels with the values that both have."
-            )
-    return names
+    return LabelNames(members, is_declared=False, assumption=assumption)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -18,8 +18,11 @@ from monai_ext.io.geometry import Grid, Volume, check_sides
 from monai_ext.io.label_files import list_labels, named_structures, read_structures
 from monai_ext.io.label_maps import as_whole_numbers, on_grid
 from monai_ext.io.planes import grid_of, read_label_map
-from monai_ext.io.structures import Structure, split_label_map
+from monai_ext.io.structures import Structure, name_key, split_label_map
+from monai_ext.io.volumes import stem
 from monai_ext.metrics.surface import long_axes
+
+Names = Collection[str] | None  # of the structures that are read; None stands for all
 
 
 class Side(NamedTuple):
@@ -65,19 +68,21 @@ def _thresholded(volume: Volume, path: Path, threshold: float) -> Volume:
     return replace(volume, array=mask, grid=replace(volume.grid, notes=notes))
 
 
-def _read(path: Path | None, grid: Grid, reference: Path, threshold: float | None = None) -> Side:
+def _read(path: Path | None, grid: Grid, reference: Path, only: Names, threshold: float | None = None) -> Side:
     if path is None:
         return Side([], [], True)
     if named_structures(path) is not None:
-        return Side(*read_structures(path, grid, reference), False)
+        return Side(*read_structures(path, grid, reference, only), False)
     volume = placed(read_label_map(path), path, grid, reference)
     volume = as_whole_numbers(volume if threshold is None else _thresholded(volume, path, threshold), path)
     return Side(split_label_map(volume.array[0], nifti.label_names(path)), list(volume.grid.notes), True)
 
 
-def _own_grid(path: Path) -> Grid | None:
+def _own_grid(path: Path, only: Names) -> Grid | None:
     """The grid of some labels; None for contours and DICOM segments, which lie on their image's."""
     files = [path] if path.is_file() else list_labels(path)
+    endings = tuple(map(name_key, only or ()))
+    files.sort(key=lambda file: not name_key(stem(file)).endswith(endings))  # masks that are not read come last
     return next((grid_of(file) for file in files if not (is_dicom(file) and named_structures(file) is not None)), None)
 
 
@@ -92,10 +97,10 @@ def _holding(grid: Grid, other: Grid, path: Path) -> Grid:
     return replace(grid, shape=(x, y, z), affine=grid.affine @ from_matvec(np.eye(3), start))
 
 
-def _grids(pair: Pair) -> Iterator[tuple[Grid, Path]]:
+def _grids(pair: Pair, of_pred: Names, of_truth: Names) -> Iterator[tuple[Grid, Path]]:
     """The grids that a case may lie on, the likeliest first, each with its file."""
-    true = _own_grid(pair.truth)
-    predicted = _own_grid(pair.pred) if pair.pred else None
+    true = _own_grid(pair.truth, of_truth)
+    predicted = _own_grid(pair.pred, of_pred) if pair.pred else None
     may_be_cropped = pair.truth.is_file() and named_structures(pair.truth) is not None
     settled = true if true and true.is_placed and not may_be_cropped else None
     if settled:
@@ -110,18 +115,23 @@ def _grids(pair: Pair) -> Iterator[tuple[Grid, Path]]:
         yield grid, pair.truth
 
 
-def read_pair(pair: Pair, threshold: float | None = None) -> tuple[Grid, Side, Side]:
+def read_pair(pair: Pair, of_pred: Names, of_truth: Names, threshold: float | None = None) -> tuple[Grid, Side, Side]:
     """The grid, and the prediction and the truth on it. A missing prediction is an empty one.
 
-    With a `threshold`, a predicted map becomes a mask of the values above it.
+    Of named structures, only those `of_pred` and `of_truth` are read. With a `threshold`, a predicted map becomes a
+    mask of the values above it.
 
     Raises:
         DataError: naming the file, when one is damaged or the two do not share their voxels.
     """
     errors = []
-    for grid, reference in _grids(pair):
+    for grid, reference in _grids(pair, of_pred, of_truth):
         try:
-            return grid, _read(pair.pred, grid, reference, threshold), _read(pair.truth, grid, reference)
+            return (
+                grid,
+                _read(pair.pred, grid, reference, of_pred, threshold),
+                _read(pair.truth, grid, reference, of_truth),
+            )
         except DataError as error:
             errors.append(error)
     if errors:

@@ -18,6 +18,7 @@ from monai_ext.evaluation.results import OPTIONS, Results, miss_counts, read_res
 from monai_ext.evaluation.tables import Content, cases_in_words, caveats, conditions, score_tables
 from monai_ext.metrics.overlap import MISS_COUNTS
 from monai_ext.metrics.statistics import summarize_values
+from monai_ext.reports.cases import unknown_cases
 from monai_ext.reports.misses import recounted
 from monai_ext.reports.wording import UNITS_BY_LENGTH, UNKNOWN_DIAGONAL, counted, title_of
 from monai_ext.utils.files import csv_text, json_text
@@ -135,6 +136,11 @@ def _remarks_on_scores(results: Collection[Results], given: Iterable[Results]) -
     columns = [set(item.scores) for item in results]
     if partly := sorted(set.union(*columns) - set.intersection(*columns)):
         yield f"Only some of the runs have {abbreviate(partly)}, which are therefore of fewer cases."
+    unknown = Counter[str]()
+    for item in results:
+        unknown.update({label: int(cases.sum()) for label, cases in unknown_cases(item.scores).items()})
+    if counts := [f"{label} in {counted(count, 'case')}" for label, count in unknown.items() if count]:
+        yield f"Not drawn, and so not scored: {abbreviate(counts, 30)}."
     if any(map(Results.has_unknown_distances, results)):
         yield UNKNOWN_DIAGONAL
     if not any(columns):

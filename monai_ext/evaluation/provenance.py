@@ -43,12 +43,13 @@ def weights_of_predictions(folder: Path, files: Iterable[Path]) -> list[Path]:
 
 
 class Model:
-    """A file of `weights`, with the `plan` beside it and the `data` that it was trained on, where those are known."""
+    """A file of `weights`, with the `plan` beside it and the `settings` and `data` of its training, where known."""
 
     def __init__(self, weights: Path) -> None:
         self.weights = weights
         self.plan = read_record(weights.parent / "plan.json")
-        self.data: str | None = read_settings(weights.parent.parent).get("dataset_dir")
+        self.settings = read_settings(weights.parent.parent)
+        self.data: str | None = self.settings.get("dataset_dir")
 
     def is_from_elsewhere(self, data: str | None) -> bool:
         """Whether it is known to be trained on another folder than this."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +18,7 @@ from monai_ext.evaluation.provenance import weights_of_predictions
 from monai_ext.evaluation.results import frames_by_clip
 from monai_ext.evaluation.sources import Pair, Sources
 from monai_ext.metrics.base import mean_of_known
-from monai_ext.metrics.label_records import case_columns, overall_scores
+from monai_ext.metrics.label_records import LESION_COUNTS, case_columns, overall_scores
 from monai_ext.runtime import SOLO
 from monai_ext.shared_work import map_shared
 
@@ -140,25 +141,23 @@ def _check_stray_values(sources: Sources, cases: Cases, named: Iterable[str]) ->
     )
 
 
-def _check_assumed_values(sources: Sources, cases: Cases) -> None:
+def _check_assumed_values(assumption: str, cases: Cases) -> None:
     """If a name is linked to the wrong value, a true and a predicted label each meet their partner in no case.
 
     Among many labels, a few small ones may just be missed.
     """
     true = _having(cases, "true")
     met = _having(cases, "common")
-    if len(true - met) > _MAX_UNMET_SHARE * len(true) and _having(cases, "predicted") - met:
-        raise DataError(
-            f"Of {sources.predictions} and {sources.truth}, some files have only values and others only "
-            f"names. By the files' own numbers, no prediction overlaps {abbreviate(sorted(true - met))}, so those seem "
-            f'to be wrong. Give each name its value, as in --labels "{{{min(true - met)!r}: 1}}".'
-        )
+    stray = _having(cases, "predicted") - met
+    if stray and (not met or len(true - met) > _MAX_UNMET_SHARE * len(true)):
+        labels = abbreviate(sorted(true - met or stray))
+        raise DataError(f"Matched by value, prediction and truth of {labels} overlap in no case. {assumption}")
 
 
 def _scored_labels(sources: Sources, names: LabelNames, cases: Cases) -> list[str]:
     """The labels that get scores: all that are declared, or else those that occur."""
-    if names.is_assumed:
-        _check_assumed_values(sources, cases)
+    if names.assumption:
+        _check_assumed_values(names.assumption, cases)
     predicted = _having(cases, "predicted")
     true = _having(cases, "true")
     labels = list(names.members)
@@ -174,9 +173,11 @@ def _scored_labels(sources: Sources, names: LabelNames, cases: Cases) -> list[st
 
 def score_labels(sources: Sources, scorer: LabelScorer, missing: str) -> Scored:
     """Score label maps. A case without a prediction is to "fail", to count as "empty", or one to "skip"."""
-    options = {"surface_tolerance": scorer.tolerance, "lesion_iou": scorer.lesion_iou}
+    options: dict[str, Any] = {"surface_tolerance": scorer.tolerance, "lesion_iou": scorer.lesion_iou}
     if scorer.threshold is not None:
         options["threshold"] = scorer.threshold
+    if scorer.names.missing_structures:
+        options["missing_structures"] = scorer.names.missing_structures
     scored = _begin(sources, options, missing)
     cases = _measure(scored, scorer, missing)
     occurring = _having(cases, "predicted"), _having(cases, "true")
@@ -187,6 +188,12 @@ def score_labels(sources: Sources, scorer: LabelScorer, missing: str) -> Scored:
     scored.labels = _scored_labels(sources, scorer.names, cases)
     if not scored.labels and not scored.failures:
         raise DataError(f"{sources.predictions} and {sources.truth} hold nothing but background. Check the paths.")
+    unknown = {pair.name: pair.true_case.unknown for pair in sources.pairs if pair.name in cases}
+    if not scored.failures and all(set(own).issuperset(scored.labels) for own in unknown.values()):
+        raise DataError(
+            f"No case in {sources.truth} has {abbreviate(scored.labels)} drawn, so nothing can be scored. Give "
+            "--labels with the names that it has."
+        )
     has_sizes = {record.has_pixel_size for case in cases.values() for record in case.values()}
     scored.length_unit = "px" if has_sizes == {False} else "mm"
     records = np.array([[case.get(label, Record()) for label in scored.labels] for case in cases.values()])
@@ -194,6 +201,10 @@ def score_labels(sources: Sources, scorer: LabelScorer, missing: str) -> Scored:
     columns = case_columns(records, scored.labels)
     for number, name in enumerate(cases):
         scored.cases[name] = {key: values.item(number) for key, values in columns.items()}
+        endings = [f"_{label}" for label in scored.labels if label in unknown[name]]
+        if len(endings) == len(scored.labels):
+            endings.append("")
+        scored.cases[name] |= {count + ending: math.nan for count in LESION_COUNTS for ending in endings}
     scored.means = overall_scores(records, scored.labels)
     return scored
 

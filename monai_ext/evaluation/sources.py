@@ -17,6 +17,7 @@ from monai_ext.cases.manifests import is_list
 from monai_ext.cases.pairing import by_reference, dicom_labels
 from monai_ext.cases.patients import patient_pseudonyms
 from monai_ext.cases.problems import Problem, list_problems
+from monai_ext.cases.table import Case
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.evaluation.pairing import Item, image_items, label_items, pair_names, unread
 from monai_ext.io.dicom import folders as dicom
@@ -30,11 +31,15 @@ LABELS = "labels"
 IMAGES = "images"
 _FEWEST_LEVELS = 16
 _PROBED_FILES = 3
+_AS_STORED = Case("", ())
 
 
 @dataclass
 class Pair:
-    """One case. `pred` is None if there is no prediction, and `fault` says why it cannot be scored otherwise."""
+    """One case. `pred` is None if there is no prediction, and `fault` says why it cannot be scored otherwise.
+
+    `true_case` and `predicted_case` have the labels' values for each side's file, and the former its unknown labels.
+    """
 
     name: str
     truth: Path
@@ -42,17 +47,23 @@ class Pair:
     image: Path | None = None
     patient: str = ""
     fault: str = ""
+    true_case: Case = _AS_STORED
+    predicted_case: Case = _AS_STORED
 
 
 @dataclass
 class Sources:
-    """The `pairs` from two folders, which hold LABELS or IMAGES, and `notes` on what is odd about them."""
+    """The `pairs` from two folders, which hold LABELS or IMAGES, and `notes` on what is odd about them.
+
+    If the truth is a data set, `layout` is its table.
+    """
 
     predictions: Path
     truth: Path
     kind: str
     pairs: list[Pair] = field(default_factory=list)
     notes: list[Problem] = field(default_factory=list)
+    layout: LabeledTable | None = None
 
     def note(self, text: str) -> None:
         """Add a note that is of no single case."""
@@ -190,7 +201,7 @@ def find_sources(predictions: Path, truth: Path, kind: str | None = None, images
     if (predictions / "predictions.csv").is_file() and (predictions / "predictions").is_dir():
         predictions = predictions / "predictions"
     layout = None if kind == IMAGES else _data_set(truth, predictions)
-    sources = Sources(predictions, truth, kind or LABELS)
+    sources = Sources(predictions, truth, kind or LABELS, layout=layout)
     if layout:
         sources.pairs = _pairs_of_layout(layout)
         sources.notes = layout.notes

@@ -36,7 +36,10 @@ def _cells(key: str, values: np.ndarray) -> list[Any]:
 
 
 def _hardest_first(cases: CaseColumns, headline: str | None) -> tuple[np.ndarray, str]:
-    """The order of the rows, and its name. A case without a score comes first: its prediction may be missing."""
+    """The order of the rows, and its name.
+
+    A case without a score comes first, since its prediction may be missing, but last if it has no label drawn.
+    """
     if classes := classes_of(cases):
         values = cases.numbers[classes[0]]
         is_low, is_high = classes[1].values()
@@ -44,8 +47,10 @@ def _hardest_first(cases: CaseColumns, headline: str | None) -> tuple[np.ndarray
         return np.argsort(np.where(is_high, values - middle, middle - values), kind="stable"), "the hardest first"
     if headline is None:
         return np.arange(len(cases)), "in the order of the data set"
-    order = np.argsort(np.nan_to_num(cases.numbers[headline], nan=-np.inf), kind="stable")
-    return order, f"the lowest {name_of(headline)} first"
+    scores = np.nan_to_num(cases.numbers[headline], nan=-np.inf)
+    if cases.unknown:
+        scores[np.all(list(cases.unknown.values()), axis=0)] = np.inf
+    return np.argsort(scores, kind="stable"), f"the lowest {name_of(headline)} first"
 
 
 def case_table(

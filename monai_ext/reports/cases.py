@@ -21,12 +21,19 @@ def _as_given(cell: Any) -> str:
     return text[1:] if text.startswith(_FORMULA_STARTS) else text
 
 
+def unknown_cases(columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """By label, which cases do not have it drawn. Their true volume is empty, while that of an absent label is 0."""
+    prefix = "true_volume_"
+    return {key.removeprefix(prefix): np.isnan(values) for key, values in columns.items() if key.startswith(prefix)}
+
+
 class CaseColumns:
     """Of `rows` whose cells are numbers, or text as it was read from a file.
 
     Attributes:
         names: of the cases.
         numbers: the columns that hold only numbers, with NaN for an empty cell, unless a miss left it empty.
+        unknown: by label, which cases do not have it drawn.
         texts: the others, without the patients.
         patients: one for each case, or "" where it is not known. They serve the intervals, and are never shown.
     """
@@ -43,8 +50,10 @@ class CaseColumns:
                     self.numbers[key] = np.array([None if cell == "" else cell for cell in cells], np.float64)
             if key not in self.numbers:
                 self.texts[key] = list(map(_as_given, cells))
+        self.unknown: dict[str, np.ndarray] = {}
         if not any(self.texts.get("failure", ())):  # then cells are empty for another reason, and there are no means
             self.numbers = with_misses(self.numbers)
+            self.unknown = unknown_cases(self.numbers)
 
     def __len__(self) -> int:
         return len(self.names)

@@ -19,6 +19,7 @@ from monai_ext.reports.misses import recounted
 from monai_ext.reports.wording import (
     FEW_CASES,
     MISSES,
+    NOT_DRAWN,
     UNITS,
     UNKNOWN_DIAGONAL,
     Units,
@@ -82,6 +83,8 @@ def _overall(scores: Mapping[str, Any], cases: CaseColumns, names: Sequence[str]
     remarks = [f"Scored with {'; '.join(options)}."] if options else []
     if "invented" in scores:
         remarks.append(MISSES)
+    if any(map(np.any, cases.unknown.values())):
+        remarks.append(NOT_DRAWN)
     if scores.get("hd95") == math.inf:
         remarks.append(UNKNOWN_DIAGONAL)
     if with_interval := sum(tile.note.startswith("95%") for tile in tiles.values()):
@@ -164,7 +167,10 @@ def score_sections(
         columns = [(title_of(score, units), [scores[f"{score}_{name}"] for name in names]) for score in named]
         values = cases.by_name(named[0], names)
         if values is not None and np.isfinite(values).any():
-            columns[1:1] = _spread(values, cases)
+            spread = _spread(values, cases)
+            if any(unknown := [int(np.sum(cases.unknown.get(name, 0))) for name in names]):
+                spread.append(("Not drawn", unknown))
+            columns[1:1] = spread
             yield page.note(
                 f"{counted(len(names), kind)}. Means over the cases that have the score, and the spread of their "
                 f"{title_of(named[0])}. A tick is a case, the box holds the middle half, and the bar is the median."

@@ -44,6 +44,7 @@ MISSES = (
     "A structure is missed if only the truth has it, and invented if only the prediction does. Each counts as the "
     "worst value, which for HD95 is the scan's diagonal."
 )
+NOT_DRAWN = "A label is not scored in a case that does not have it drawn, and is neither missed nor invented there."
 UNKNOWN_DIAGONAL = (
     "HD95 is infinite where a table has none for a missed or invented structure, since it does not give the scan's "
     "diagonal. Score or evaluate those cases again for a finite mean."

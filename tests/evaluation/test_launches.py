@@ -166,7 +166,7 @@ def test_every_fold_follows_the_first_to_begin(tmp_path, trainings, bundle):
     words = ["cross-validate", "--bundle", bundle, "--dataset_dir", tmp_path, "--output_dir", tmp_path / "out"]
     assert command(*words, "--folds", 2) == command(*words, "--folds", 2) == command(*words) == 0
     assert [given.get("epoch_length") for given in trainings] == [None, 12, 12, 12, 12]
-    assert trainings[-1].get("plan_sizes") == (SIZES if bundle == "segmentation" else None)
+    assert trainings[-1].get("plan_sizes") == (SIZES | {"keeps_overlaps": False} if bundle == "segmentation" else None)
     write_text(tmp_path / "out" / "fold_0" / "models" / "checkpoint.pt", "damaged")
     folds.CrossValidation(launching.Bundle(BUNDLES / bundle), tmp_path, tmp_path / "out").train([0])
     assert "epoch_length" not in trainings[-1]  # its checkpoint has that
@@ -194,8 +194,9 @@ def test_a_fold_that_is_given_sizes_times_nothing(phantoms, tmp_path, monkeypatc
     given = {name: setting.default for name, setting in TASK.declared.items() if "train" in setting.modes}
     given |= {"dataset_dir": phantoms, "output_dir": tmp_path / "out", "device": "cpu", "gpu_memory": 8}
     given |= {"train_time": 60, "epoch_length": 5, "batch_size": 3, "network_args": {"norm": "batch"}}
-    run = Run(TASK, "train", given | {"plan_sizes": SIZES | {"recipe": recipe}})
+    run = Run(TASK, "train", given | {"plan_sizes": SIZES | {"recipe": recipe, "keeps_overlaps": True}})
     plan = make_plan(run)
     run.close()
     assert (plan.recipe, plan.spacing, plan.patch_size, plan.steps) == (recipe, [9] * 3, [8] * 3, 35)
     assert (plan.network_args["features"], plan.network_args["norm"], plan.batch_share) == ([4, 8], "batch", 3)
+    assert plan.keeps_overlaps

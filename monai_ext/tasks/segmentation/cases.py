@@ -154,6 +154,8 @@ class LabeledScans:
         if keeps_overlaps is None and self.saved_plan is not None:
             keeps_overlaps = self.saved_plan.keeps_overlaps
         if keeps_overlaps is None:
+            keeps_overlaps = (self.run.settings.get("plan_sizes") or {}).get("keeps_overlaps")
+        if keeps_overlaps is None:
             source = self.run.source_plan
             do_overlap = any(stats.overlaps for _, stats in findings.sound.values())
             keeps_overlaps = do_overlap or (source is not None and source.keeps_overlaps)
