@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -171,6 +171,16 @@ def _scored_labels(sources: Sources, names: LabelNames, cases: Cases) -> list[st
     return labels
 
 
+def _check_drawn(sources: Sources, labels: Sequence[str], unknown: Mapping[str, Sequence[str]]) -> None:
+    """Name the `labels` that are `unknown` in every case, and stop if all are."""
+    never = [label for label in labels if all(label in own for own in unknown.values())]
+    text = f"No case in {sources.truth} has {abbreviate(never)} drawn"
+    if len(never) == len(labels):
+        raise DataError(f"{text}, so nothing can be scored. Give --labels with the names that it has.")
+    if never:
+        sources.note(f"{text}, so that is not scored.")
+
+
 def score_labels(sources: Sources, scorer: LabelScorer, missing: str) -> Scored:
     """Score label maps. A case without a prediction is to "fail", to count as "empty", or one to "skip"."""
     options: dict[str, Any] = {"surface_tolerance": scorer.tolerance, "lesion_iou": scorer.lesion_iou}
@@ -189,11 +199,8 @@ def score_labels(sources: Sources, scorer: LabelScorer, missing: str) -> Scored:
     if not scored.labels and not scored.failures:
         raise DataError(f"{sources.predictions} and {sources.truth} hold nothing but background. Check the paths.")
     unknown = {pair.name: pair.true_case.unknown for pair in sources.pairs if pair.name in cases}
-    if not scored.failures and all(set(own).issuperset(scored.labels) for own in unknown.values()):
-        raise DataError(
-            f"No case in {sources.truth} has {abbreviate(scored.labels)} drawn, so nothing can be scored. Give "
-            "--labels with the names that it has."
-        )
+    if not scored.failures:
+        _check_drawn(sources, scored.labels, unknown)
     has_sizes = {record.has_pixel_size for case in cases.values() for record in case.values()}
     scored.length_unit = "px" if has_sizes == {False} else "mm"
     records = np.array([[case.get(label, Record()) for label in scored.labels] for case in cases.values()])
