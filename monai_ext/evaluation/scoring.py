@@ -151,7 +151,7 @@ def _check_assumed_values(assumption: str, cases: Cases) -> None:
     stray = _having(cases, "predicted") - met
     if stray and (not met or len(true - met) > _MAX_UNMET_SHARE * len(true)):
         labels = abbreviate(sorted(true - met or stray))
-        raise DataError(f"Matched by value, prediction and truth of {labels} overlap in no case. {assumption}")
+        raise DataError(f"Matched by value, no prediction overlaps {labels} in the truth. {assumption}")
 
 
 def _scored_labels(sources: Sources, names: LabelNames, cases: Cases) -> list[str]:

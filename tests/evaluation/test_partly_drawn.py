@@ -171,7 +171,7 @@ def test_a_joined_models_predictions_are_matched_by_name(tmp_path, score):
         assert (scores["dice_liver"], scores["dice_spleen"], scores["invented"]) == (1, pytest.approx(2 / 3), 0)
     for scores in (score(pred="run/predictions", truth="truth/a"), score("--labels", labels, truth="truth/a")):
         assert (scores["dice"], scores["dice_spleen"]) == (1, None)
-    score("--labels", {"liver": 4}, truth="truth/a", error="overlap in no case.*dataset.json among them")
+    score("--labels", {"liver": 4}, truth="truth/a", error="no prediction overlaps.*dataset.json among them")
     write_json(tmp_path / "pred" / "dataset.json", labels=labels)
     assert score(truth="truth/a")["dice"] == score("--labels", {"liver": 2}, truth="truth/a")["dice"] == 1
     assert score(truth="truth/b/labelsTr")["dice_Spleen"] == pytest.approx(2 / 3)
