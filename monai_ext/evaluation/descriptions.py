@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from monai_ext.cases.colors import split_colors
 from monai_ext.cases.description import parse_labels, parse_regions
 from monai_ext.errors import DataError, SettingError
 from monai_ext.evaluation.provenance import Model, weights_of_predictions
@@ -13,19 +14,24 @@ from monai_ext.evaluation.sources import Sources
 from monai_ext.io.structures import name_key
 from monai_ext.labels import LabelTable
 from monai_ext.models.files import BEST_WEIGHTS
+from monai_ext.models.plan import PLAN_FILE
 from monai_ext.regions import Regions
 from monai_ext.utils.files import read_json
 from monai_ext.utils.paths import locate
 
 
 class Description(NamedTuple):
-    """The labels that a `source` lists, with its value to `ignore` and any `regions` that are scored in their place."""
+    """The labels that a `source` lists, with its value to `ignore` and any `regions` that are scored in their place.
+
+    `colors` has the label for each color of its masks.
+    """
 
     source: object
     table: LabelTable
     ignore: int | None = None
     regions: Regions | None = None
     is_plan: bool = False
+    colors: Mapping[str, str] = {}
 
     @property
     def members(self) -> dict[str, list[int]]:
@@ -48,7 +54,8 @@ class Description(NamedTuple):
 
 
 def _declared(source: object, labels: Any, painted: Any = None) -> Description:
-    return Description(source, *parse_labels(labels), parse_regions(labels, painted))
+    labels, colors = split_colors(labels)
+    return Description(source, *parse_labels(labels), parse_regions(labels, painted), colors=colors)
 
 
 def _from_file(path: Path) -> Description | None:
@@ -57,14 +64,16 @@ def _from_file(path: Path) -> Description | None:
     if not isinstance(content, Mapping) or not content.get("labels"):
         return None
     try:
-        if "network_name" not in content:
+        if path.name != PLAN_FILE and "network_name" not in content:
             found = _declared(path, content["labels"], content.get("regions_class_order"))
             return found._replace(ignore=found.ignore or content.get("ignore_label"))
         table = LabelTable({**content["labels"], **content.get("spellings", {})})
         regions = Regions(content["regions"], content["painted"]) if content.get("painted") else None
     except SettingError as error:
         raise DataError(f"{path}: {error}") from error
-    return Description(path, table, content.get("ignore_label"), regions, is_plan=True)
+    return Description(
+        path, table, content.get("ignore_label"), regions, is_plan=True, colors=content.get("colors", {})
+    )
 
 
 def given_description(labels: Any) -> Description | None:
@@ -81,7 +90,10 @@ def true_description(sources: Sources) -> Description | None:
     """That of the truth's data set, or of a `dataset.json` in or beside it. Joined data sets have none in common."""
     layout = sources.layout
     if layout and layout.labels:
-        return Description(layout.description_file or layout.root, layout.labels, layout.ignore_label, layout.regions)
+        source = layout.description_file or layout.root
+        return Description(
+            source, layout.labels, layout.ignore_label, layout.regions, colors=layout.colors.get(None, {})
+        )
     if layout and layout.own_labels:
         return None
     truth = sources.truth.absolute()
@@ -103,5 +115,5 @@ def predicted_description(sources: Sources, model: Model | None) -> Description 
     """That of the `dataset.json` which nnU-Net leaves with its predictions, or of the `model`'s plan."""
     paths = [locate(sources.predictions, "dataset.json")] if sources.predictions.is_dir() else []
     if model is not None:
-        paths.append(model.weights.with_name("plan.json"))
+        paths.append(model.weights.with_name(PLAN_FILE))
     return next(filter(None, map(_from_file, paths)), None)

@@ -11,6 +11,7 @@ from monai_ext.cases.scans.drawn import ABSENT, question_of
 from monai_ext.cases.scans.naming import assign_values
 from monai_ext.cases.table import Case
 from monai_ext.errors import DataError, abbreviate
+from monai_ext.evaluation.codings import assumed_colors, choose_codings, codings_of
 from monai_ext.evaluation.descriptions import (
     Description,
     given_description,
@@ -51,9 +52,23 @@ def _with_spellings(scored: Description, spellings: Mapping[str, int]) -> Descri
     return scored._replace(table=LabelTable(scored.table.spellings | dict(spellings)))
 
 
+def _with_colors(scored: Description, own: Description | None) -> Description:
+    """The `scored` labels with the `own` names of their colors as spellings, and the colors of the `own` names."""
+    if own is None:
+        return scored
+    known = scored.values_by_key()
+    spellings = {
+        name: scored.table.spellings[scored.colors[color]]
+        for color, name in own.colors.items()
+        if name in own.members and name_key(name) not in known and scored.colors.get(color) in scored.members
+    }
+    return _with_spellings(scored, spellings)._replace(colors=scored.colors or own.colors)
+
+
 def _reading_of_both(true: Description, predicted: Description) -> _Reading:
     """A run's labels are scored, as in its evaluation, and otherwise the truth's."""
     scored, own = (predicted, true) if predicted.is_plan else (true, predicted)
+    scored = _with_colors(scored, own)
     renamed = _renamed(scored, own)
     names = dict(zip(scored.table.values, scored.table.names, strict=True))
     pairs = [
@@ -97,7 +112,7 @@ def _choose(given: Description | None, true: Description | None, predicted: Desc
     if given and given.is_plan:
         return _choose(None, true, given)
     if given:
-        return _reading_of_given(given, true, predicted)
+        return _reading_of_given(_with_colors(_with_colors(given, true), predicted), true, predicted)
     if true and predicted:
         return _reading_of_both(true, predicted)
     return _Reading(true or predicted)
@@ -216,7 +231,31 @@ def _foreground(sources: Sources, pairs: list[Pair], reading: _Reading, missing:
     _ask_about_missing(table)
     for pair, case in zip(pairs, table.cases, strict=True):
         pair.true_case = case._replace(unknown=(FOREGROUND,) if case.unknown else ())
+    codings = codings_of(sources.truth, reading.scored)
+    if not codings.colors:
+        codings.labels = {}
+    choose_codings(sources, pairs, codings, codings)
     return LabelNames({FOREGROUND: [1]}, table.ignore_label, missing_structures=missing)
+
+
+def _with_codings(sources: Sources, pairs: list[Pair], reading: _Reading, names: LabelNames) -> LabelNames:
+    """Set the codings of the pairs. Return the `names`, or where there are none, a label for each color."""
+    true = codings_of(sources.truth, reading.true or reading.scored)
+    if reading.scored is None and len(names.members) > 1:
+        true.labels = {name: values[0] for name, values in names.members.items()}
+    elif reading.scored is not None and not true.colors:
+        true.colors = dict(reading.scored.colors)
+    predicted = true
+    if reading.true or reading.predicted:
+        predicted = codings_of(sources.predictions, reading.predicted or reading.scored)
+    choose_codings(sources, pairs, true, predicted)
+    if true.colors and not names.members:
+        names = LabelNames({name: [value] for name, value in true.labels.items()})
+    is_stated = reading.predicted is not None or (reading.scored is not None and reading.scored.is_plan)
+    if not is_stated and (assumption := assumed_colors(pairs, true)):
+        sources.note(assumption)
+        names.assumption = assumption
+    return names
 
 
 def match_labels(
@@ -269,4 +308,4 @@ def match_labels(
     for pair, case in zip(pairs, table.cases, strict=True):
         pair.true_case = case if scored else case._replace(structures=(), recoding=())
         pair.predicted_case = predictions.get(pair.name, pair.predicted_case) if scored else pair.predicted_case
-    return names
+    return _with_codings(sources, pairs, reading._replace(scored=scored), names)

@@ -30,7 +30,6 @@ class LabelNames:
         spellings: name -> value, with the labels' further names.
         is_declared: a setting or a file lists the labels. If not, they follow from the label files, and a value that
             has no name is scored as `label_<value>`.
-        aliases: the values that stand for others.
         assumption: what links the two sides' values if nothing states it, and what to do if that is wrong.
         missing_structures: the setting that says what it means that a true file lacks a label.
     """
@@ -39,7 +38,6 @@ class LabelNames:
     ignore: int | None = None
     spellings: Mapping[str, int] = field(default_factory=dict)
     is_declared: bool = True
-    aliases: dict[int, int] = field(default_factory=dict)
     assumption: str = ""
     missing_structures: Any = None
 
@@ -58,8 +56,7 @@ class LabelNames:
             return self._by_value[self.members[name][0]] if len(self.members[name]) == 1 else [name]
         if item.value is None or not (by_value or item.name == f"label_{item.value}"):
             return []
-        value = self.aliases.get(item.value, item.value)
-        return self._by_value.get(value) or ([] if self.is_declared else [f"label_{value}"])
+        return self._by_value.get(item.value) or ([] if self.is_declared else [f"label_{item.value}"])
 
     def label_of_white(self, items: Sequence[Structure]) -> str | None:
         """The only label, if a label map has only `WHITE`, and that value means nothing else."""

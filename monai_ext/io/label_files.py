@@ -13,9 +13,11 @@ import numpy as np
 from monai_ext.errors import DataError, SettingError
 from monai_ext.io import nifti, slicer
 from monai_ext.io.dicom import folders, headers, rtstruct, rtstruct_writing, seg, seg_writing
+from monai_ext.io.dicom.acquired import acquired_grid, on_acquired, spread
 from monai_ext.io.geometry import Grid
 from monai_ext.io.label_maps import as_whole_numbers, on_grid
 from monai_ext.io.planes import is_plane, write_plane
+from monai_ext.io.soft_edges import hardened
 from monai_ext.io.structures import Structure, Structures, is_wanted, split_label_map, tell_apart
 from monai_ext.io.volumes import list_volumes, own_ending, read_volume, stem, write_volume
 from monai_ext.utils import settings
@@ -120,7 +122,7 @@ def named_structures(path: Path) -> list[Structure] | None:
 
 def _read_mask(path: Path, grid: Grid, image: object) -> Structures:
     volume = on_grid(read_volume(path), path, grid, image)
-    array = as_whole_numbers(volume, path).array[0]
+    array = as_whole_numbers(replace(volume, array=hardened(volume.array)), path).array[0]
     structure = Structure(_mask_name(path))
     structure.add(array > 0)
     if any(array[box][mask].min() != array[box][mask].max() for box, mask in structure.pieces):
@@ -174,7 +176,9 @@ def read_structures(
         parts = [_read_in_folder(file, named, grid, image, only) for file, named in _folder_names(files).items()]
         return Structures([item for part in parts for item in part.items], [n for part in parts for n in part.notes])
     if header := _dicom_labels(path):
-        return _DICOM[header.kind].read_structures(path, grid, only)
+        found = _DICOM[header.kind].read_structures(path, acquired_grid(grid), only)
+        spread(found.items, grid, path)
+        return found
     if named_structures(path) is not None:
         return slicer.read_structures(path, grid, only)
     volume = on_grid(read_volume(path), path, grid, image)
@@ -225,6 +229,9 @@ def write_structures(path: PathLike, structures: Sequence[Structure], like: Grid
     for item in drawn:
         if any(part.stop > side for box, _ in item.pieces for part, side in zip(box, like.shape, strict=True)):
             raise SettingError(f"{path} needs structures within the shape {like.shape}, and {item.name} is not.")
+    if writer is not slicer:
+        drawn = [on_acquired(item, like) for item in drawn]
+        like = acquired_grid(like)
     writer.write_structures(path, _with_own_values(drawn), like)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_ext.cases.channels import found_channels, listed_channels
+from monai_ext.cases.colors import split_colors
 from monai_ext.cases.description import channel_names, parse_labels, parse_regions
 from monai_ext.cases.finishing import finish
 from monai_ext.cases.folders import Skipped
@@ -29,7 +30,7 @@ from monai_ext.cases.pairing import note_unused_dicom
 from monai_ext.cases.problems import Problem, list_problems
 from monai_ext.cases.table import TEST, Case, Table
 from monai_ext.errors import DataError, SettingError, abbreviate
-from monai_ext.io.dicom.folders import first_header
+from monai_ext.io.dicom.folders import first_header, why_left_out
 from monai_ext.io.raster import is_raster
 from monai_ext.io.volumes import describe_formats, has_volume_ending, is_volume
 from monai_ext.labels import LabelTable
@@ -50,6 +51,7 @@ class LabeledTable(Table):
             to `labels` by name, and any other label is unknown in it.
         drawn_in: by each name in the label files, the cases that have it drawn.
         lacking: by label, the cases that lack it where nothing says what that means.
+        colors: by a case's `description`, the label for each color that is named there.
     """
 
     labels: LabelTable | None = None
@@ -59,6 +61,7 @@ class LabeledTable(Table):
     own_labels: dict[Path | None, tuple[LabelTable, int | None]] = field(default_factory=dict)
     drawn_in: dict[str, list[str]] = field(default_factory=dict)
     lacking: dict[str, list[str]] = field(default_factory=dict)
+    colors: dict[Path | None, dict[str, str]] = field(default_factory=dict)
 
     @property
     def labeled(self) -> list[Case]:
@@ -93,6 +96,9 @@ def _from_folders(root: Path, without: Skipped) -> Table:
         held = visible(pair[0])
         if not found.cases and not any(is_volume(path) or is_raster(path) for path in held):
             raise _unknown_format(f"{pair[0]} holds {abbreviate([path.name for path in held], 3) or 'nothing'}")
+        if not found.cases and not found.problems:
+            reasons = [f"{path.name} {why_left_out(path)}".strip() for path in held]
+            raise DataError(f"{pair[0]} holds no image that can be used: {abbreviate(reasons, 3)}. Convert the files.")
         return found
     found.search(without)
     follow_inner_lists(found)
@@ -174,6 +180,7 @@ def _declare(table: LabeledTable, given: Any) -> None:
         labels = given if is_given else declared
         painted = description.get("regions_class_order") if labels == declared else None
         try:
+            labels, table.colors[None] = split_colors(labels)
             table.labels, table.ignore_label = parse_labels(labels)
             table.regions = parse_regions(labels, painted)
         except SettingError as error:
@@ -223,6 +230,7 @@ def _join_descriptions(table: LabeledTable) -> None:
             )
         if part.labels is not None:
             table.own_labels[part.description_file] = part.labels, part.ignore_label
+            table.colors[part.description_file] = part.colors[None]
 
 
 def read_labeled(folder: PathLike | None, labels: Any = None, without: Skipped = ()) -> LabeledTable:

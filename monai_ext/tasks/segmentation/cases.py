@@ -10,10 +10,12 @@ from monai_ext.cases.layouts.labeled import LabeledTable, order_channels, read_l
 from monai_ext.cases.names import words
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.scans.check import Findings, check_cases
+from monai_ext.cases.scans.coded_cases import assign_codings
 from monai_ext.cases.scans.drawn import question_of
 from monai_ext.cases.scans.name_checks import names_summary
 from monai_ext.cases.scans.naming import assign_values
 from monai_ext.cases.scans.outliers import misread_units
+from monai_ext.cases.scans.stated_units import unknown_unit
 from monai_ext.cases.scans.statistics import CaseStatistics, cached_statistics
 from monai_ext.cases.selection import Selection
 from monai_ext.cases.table import Case
@@ -22,6 +24,7 @@ from monai_ext.io.label_files import label_ending
 from monai_ext.io.structures import name_key
 from monai_ext.labels import LabelTable
 from monai_ext.regions import Regions
+from monai_ext.tasks.segmentation.orientation import doubts_on_sides
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.workflow.run import Run
 
@@ -104,6 +107,7 @@ class LabeledScans:
             _follow_channels(table, learned.channels)
         if plan is not None and plan.keeps_overlaps and table.labels is not None:
             _take_values(table, plan)
+        self.colors = assign_codings(table, plan, run.cache_dir, run.world)
         assign_values(table, given["missing_structures"], plan and plan.table, run.world)
         self.ignore_label = table.ignore_label
         if plan is not None and not is_training:
@@ -118,6 +122,7 @@ class LabeledScans:
         _ask_about_missing(table, names, is_training)
         if check_units:
             self._check_units(table, findings.sound, run.source_plan if is_training else plan)
+        table.doubts += doubts_on_sides(findings.sound, findings.labels, None if is_training else plan)
         split = selection.accept(split)
         self.train = [findings.sound[name] for name in split.train]
         self.validation = [findings.sound[name] for name in split.validation]
@@ -170,7 +175,9 @@ class LabeledScans:
             if len(stats.profiles) != len(model.channels):
                 continue
             spacing = model.spacing if is_training and self.run.settings["spacing"] else stats.spacing
-            if text := misread_units(model, case.images[0], spacing, stats.profiles):
+            if text := unknown_unit(model, case.images) or misread_units(
+                model, case.images[0], spacing, stats.profiles
+            ):
                 advice = " To fine-tune on other units, set normalization and spacing." if is_training else ""
                 table.doubts.append(Problem(name, text + advice))
 

@@ -78,13 +78,15 @@ class Plan(StoredPlan):
         reasons: for each choice, by the name of its line in `describe`.
         largest_component: the labels of which only the largest connected part is kept.
         takes_pictures: each case is one 2D image, so numbered files are cases and not channels.
+        colors: if the masks were in color, the label that each color stood for.
+        has_orientation: false if the training scans were all NIfTI files with neither qform nor sform.
     """
 
     task = "segmentation"
     shared = ("labels", "channels", "regions")
     records = (
         *("recipe", "steps", "max_epochs", "memory_gb", "reasons", "largest_component", "batch_share", "_ranges"),
-        "spellings",
+        *("spellings", "colors", "has_orientation"),
     )
     network_advice = "Make each side of patch_size a multiple of its total stride, and check its channels."
 
@@ -121,6 +123,8 @@ class Plan(StoredPlan):
     chooses_components: bool = True
     spellings: dict[str, int] = field(default_factory=dict)
     partly_drawn: list[str] = field(default_factory=list)
+    colors: dict[str, str] = field(default_factory=dict)
+    has_orientation: bool = True
 
     def __post_init__(self) -> None:
         self.table = LabelTable(self.labels | self.spellings)

@@ -16,6 +16,7 @@ from monai_ext.cases.names import missing_channel, split_channel, words
 from monai_ext.cases.scans import units
 from monai_ext.cases.scans.outliers import misread_units, other_size
 from monai_ext.cases.scans.reading import read_scan
+from monai_ext.cases.scans.stated_units import unknown_unit
 from monai_ext.cases.table import Case
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.geometry import Volume, ras_extent
@@ -23,6 +24,7 @@ from monai_ext.io.label_files import label_ending
 from monai_ext.io.pixels import count_non_finite
 from monai_ext.io.planes import grid_of, is_plane, list_scans
 from monai_ext.io.volumes import describe_formats, is_volume, list_volumes, stem
+from monai_ext.tasks.segmentation.orientation import unknown_sides
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.paths import casefold, existing_path, locate, visible
 from monai_ext.workflow.inputs import CheckedInputs
@@ -87,6 +89,8 @@ def check_scan(
     if is_2d and plan.flat_axis != 2:
         raise DataError(f"{first} is a 2D image, and the model is for volumes. Use another model.")
     plan.shape_for(volumes[0].grid, first)
+    if text := unknown_sides(plan, first, volumes[0].grid.is_oriented):
+        raise DataError(text)
     notes = [note for volume in volumes for note in volume.grid.notes]
     for path, volume in zip(paths, volumes, strict=True):
         if bad := count_non_finite(volume.array):
@@ -94,7 +98,7 @@ def check_scan(
     volumes = volumes * (len(plan.channels) // channels)  # a gray image stands for each color
     shape, spacing = ras_extent(volumes[0].grid)
     profiles = [units.profile_of(channel) for volume in volumes for channel in volume.array]
-    if check_units and (text := misread_units(plan, first, spacing, profiles)):
+    if check_units and (text := unknown_unit(plan, paths) or misread_units(plan, first, spacing, profiles)):
         raise DataError(text)
     if how := other_size(shape, spacing, plan.training_ranges):
         notes.append(f"{first} is unlike the training data, so its labels may be wrong: {how}.")
