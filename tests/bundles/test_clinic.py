@@ -10,9 +10,10 @@ import pydicom
 import pytest
 
 from monai_ext.cli import main
+from monai_ext.errors import DataError
 from tests.cases.test_drawn import LEFT, RIGHT, SHAPE, box, write_maps, write_masks
 from tests.support import bundles, clinic, clinical
-from tests.support.data_sets import save
+from tests.support.data_sets import opened, save
 
 QUICK = {"max_epochs": 1, "epoch_length": 1, **bundles.TINY["segmentation"].settings}
 
@@ -43,6 +44,13 @@ def test_two_data_sets_give_a_model_of_both_organs(tmp_path):
     assert float(row["invented"]) == 0
     found, _ = clinical.load(tmp_path / "out" / "predictions" / "c0.nii.gz")
     assert np.count_nonzero(found != RIGHT + 2 * LEFT) < 0.1 * LEFT.sum()
+
+    other = write_maps(tmp_path / "other", [RIGHT + 2 * LEFT] * 2, {"spleen": 1, "Liver": 2})
+    with pytest.raises(DataError, match="1 is spleen there and kidney in the model"):
+        opened("segmentation", other, tmp_path / "out", "evaluate")
+    for labels, unknown in (({"spleen": 1, "liver": 2}, ("kidney",)), ({"kidneys": 1, "liver": 2}, ())):
+        table = opened("segmentation", other, tmp_path / "out", "evaluate", labels=labels).table
+        assert table.cases[0].unknown == unknown
 
 
 def test_a_softmax_is_scored_on_the_truth_as_drawn(tmp_path):

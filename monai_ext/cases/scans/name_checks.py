@@ -58,6 +58,9 @@ def check_spellings(table: LabeledTable, labels: LabelTable, is_declared: bool) 
             is_harmful |= any(names.difference(unknown[case]) for case in left_out)
     if not groups:
         return
+    if not is_declared:  # which cases lack these is asked once they have their labels
+        grouped = {name_key(name) for group in groups for name in group}
+        table.lacking = {name: cases for name, cases in table.lacking.items() if name_key(name) not in grouped}
     lines = ["      " + ", ".join(f"{name} ({len(cases_of[name])})" for name in group) for group in groups]
     otherwise = "give each name a value of its own in --labels"
     if is_declared:

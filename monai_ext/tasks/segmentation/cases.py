@@ -21,9 +21,8 @@ from monai_ext.cases.selection import Selection
 from monai_ext.cases.table import Case
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.label_files import label_ending
-from monai_ext.io.structures import name_key
-from monai_ext.labels import LabelTable
 from monai_ext.regions import Regions
+from monai_ext.tasks.segmentation.model_labels import match_labels, take_values
 from monai_ext.tasks.segmentation.orientation import doubts_on_sides
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.workflow.run import Run
@@ -40,38 +39,6 @@ def _follow_channels(table: LabeledTable, learned: list[str]) -> None:
             f"{table.root} has the channels {table.channels}, and init_weights take {learned}. Put them in that order."
         )
         table.doubts.append(Problem(None, text))
-
-
-def _take_values(table: LabeledTable, plan: Plan) -> None:
-    """Structures that overlap are known by their names alone, so they keep the values that the plan has."""
-    assert table.labels is not None
-    if table.labels.names == plan.table.names and table.labels.values != plan.table.values:
-        table.own_labels.setdefault(None, (table.labels, table.ignore_label))
-        table.labels = plan.table
-
-
-def _match_labels(table: LabeledTable, plan: Plan) -> None:
-    """Give a data set the labels of the model that it scores. Its own are matched to them by name.
-
-    If no name has another value than in the model, the other names go by their values.
-    """
-    spellings = plan.table.spellings
-    declared = table.labels
-    if declared is not None:
-        values = {name_key(name): value for name, value in spellings.items()}
-        moved = [name for name, value in declared.spellings.items() if values.get(name_key(name), value) != value]
-        if moved and plan.painted is not None:
-            raise DataError(
-                f"{table.root} gives other values than the model to {abbreviate(moved)}; the model has {plan.labels}. "
-                "Convert the label maps to those values."
-            )
-        if not moved:
-            spellings = spellings | {name: own for name, own in declared.spellings.items() if own in plan.table.values}
-        table.own_labels.setdefault(None, (declared, table.ignore_label))
-    table.labels = LabelTable(spellings)
-    table.regions = None if plan.keeps_overlaps else plan.region_table
-    is_free = table.ignore_label is not None and table.ignore_label not in plan.table.values
-    table.ignore_label = table.ignore_label if is_free else plan.ignore_label
 
 
 def _ask_about_missing(table: LabeledTable, names: Collection[str], is_training: bool) -> None:
@@ -106,7 +73,7 @@ class LabeledScans:
         if is_training and (learned := plan or run.source_plan):
             _follow_channels(table, learned.channels)
         if plan is not None and plan.keeps_overlaps and table.labels is not None:
-            _take_values(table, plan)
+            take_values(table, plan)
         self.colors = assign_codings(table, plan, run.cache_dir, run.world)
         assign_values(table, given["missing_structures"], None if plan is None else plan.table, run.world)
         self.ignore_label = table.ignore_label
@@ -189,7 +156,7 @@ class LabeledScans:
 
     def _hold_to_model(self, table: LabeledTable, plan: Plan) -> None:
         """Hold the data set to the model's labels and channels."""
-        _match_labels(table, plan)
+        match_labels(table, plan, bool(self.run.settings["labels"]))
         order_channels(table, plan.channels)
         theirs = [words(name) for name in table.channels or plan.channels]
         ours = [words(name) for name in plan.channels]
