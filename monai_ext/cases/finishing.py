@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,17 +27,21 @@ def _lists_in(folder: Path) -> Iterator[Table]:
 
 
 def _heed_lists(table: Table) -> None:
-    """A list that only lies in the folder chooses no cases. But their patients, sides and drawn labels count."""
+    """A list that only lies in the folder, or in that of a joined data set, chooses no cases.
+
+    But its patients, sides and drawn labels count.
+    """
     splitting = []
-    for listed in _lists_in(table.root):
+    folders = dict.fromkeys([table.root, *(case.description.parent for case in table.cases if case.description)])
+    for listed in itertools.chain.from_iterable(map(_lists_in, folders)):
         rows = {os.path.abspath(row.images[0]): row for row in reversed(listed.cases)}
         listed.cases = []
         for number, case in enumerate(table.cases):
             if case.images and (row := rows.get(os.path.abspath(case.images[0]))):
-                side = TEST if row.split == TEST else case.split
-                annotated = case.annotated or row.annotated
                 table.cases[number] = case._replace(
-                    patient=case.patient or row.patient, split=side, annotated=annotated
+                    patient=case.patient or row.patient,
+                    split=TEST if row.split == TEST else case.split,
+                    annotated=case.annotated or row.annotated,
                 )
                 listed.cases.append(row._replace(name=case.name))
         if listed.folds or listed.validation:

@@ -38,7 +38,7 @@ _SYNONYMS = {
     "problem": ("problem",),
     "identity": ("identity",),
     "description": ("datasetjson",),
-    "annotated": ("annotated", "annotatedlabels", "drawn"),
+    "annotated": ("annotated", "annotatedlabels"),
     "case": ("case",),
     "fold": ("fold",),
     "split": ("split",),
@@ -100,10 +100,13 @@ def _patient(value: Any) -> str:
 
 
 def _annotated(value: Any) -> str:
-    """A cell as it is, and a datalist's list of labels as a cell would have it."""
+    """A cell or a datalist's entry, as text. A yes or a placeholder says nothing, and a no is "none"."""
     if isinstance(value, list):
         return ";".join(map(str, value)) or "none"
-    return "" if value is None else _QUOTED_SIGN.sub("", str(value).strip())
+    text = "" if value is None else _QUOTED_SIGN.sub("", str(value).strip())
+    if text.lower() in ("no", "false", "none"):
+        return "none"
+    return "" if text.lower() in ("yes", "true") or _NO_VALUE.fullmatch(text.lower()) else text
 
 
 def _case_name(images: list[Path]) -> str:
@@ -185,7 +188,7 @@ def _read_manifest(source: Path) -> Table:
     table = Table(source, cases, is_listed=True)
     _note_unused(table, "columns", (key for key in filled if key not in roles.values()))
     described = {case.description for case in cases if case.description}
-    if len(described) == 1:
+    if len(described) == 1 and all(case.description for case in cases if case.label):
         table.description_file = described.pop()
         table.description = _read_datalist(table.description_file).description
         table.cases = [case._replace(description=None) for case in cases]

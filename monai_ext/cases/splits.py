@@ -198,6 +198,8 @@ def seeded_split(
     groups = {name: (groups or {}).get(name, name) for name in names}
     keys = {name: str(place) if table.splits_by_place else casefold(name) for place, name in enumerate(names)}
     shuffled = sorted(names, key=lambda name: derive_seed(seed, "split", keys[name]))
+    origins = {case.name: str(case.description) for case in table.cases}
+    shuffled.sort(key=origins.__getitem__)  # so that each of several data sets is spread over the folds
     order = list(dict.fromkeys(groups[name] for name in shuffled))
     source = f"seed {seed}, fold {number} of {FOLDS}"
     if len(order) < len(names):

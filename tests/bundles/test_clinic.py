@@ -53,6 +53,13 @@ def test_two_data_sets_give_a_model_of_both_organs(tmp_path):
         assert table.cases[0].unknown == unknown
 
 
+def test_evaluation_reads_the_training_data_by_the_labels_that_training_was_given(tmp_path):
+    data = write_maps(tmp_path / "data", [LEFT + 2 * RIGHT] * 5, {"a": 1, "unlabeled": 2})
+    run("train", data, tmp_path / "out", labels={"a": 1, "ignore": 2}, **QUICK).ok()
+    table = opened("segmentation", data, tmp_path / "out", "evaluate").table
+    assert table.ignore_label == 2 and not table.cases[0].recoding
+
+
 def test_a_softmax_is_scored_on_the_truth_as_drawn(tmp_path):
     data = write_masks(tmp_path / "data", [{"organ": box(2, 14), "lesion": box(4, 6, 4)}] * 5)
     run("train", data, tmp_path / "out", keep_overlaps=False, **QUICK).ok()

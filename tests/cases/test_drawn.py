@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monai_ext.cases.scans.drawn import annotated_labels
+from monai_ext.cases.splits import seeded_split
 from monai_ext.cli import main
 from monai_ext.errors import DataError, SettingError
 from monai_ext.io.structures import name_key
@@ -18,7 +19,7 @@ from monai_ext.regions import bit_of
 from monai_ext.tasks.segmentation import TASK, device_transforms, make_augmentation
 from monai_ext.tasks.segmentation.datasets import PreprocessedCases
 from monai_ext.workflow.run import trial_run
-from tests.support.data_sets import save, texture
+from tests.support.data_sets import opened, save, texture
 
 SHAPE = (24, 12, 12)
 
@@ -181,3 +182,35 @@ def test_any_number_of_structures_is_trained_as_drawn(tmp_path):
     assert plan.labels["twin"] == 57 and len(items["c0"]["foreground"]) == 28
     for number, mask in enumerate(masks.values()):
         assert np.array_equal(bit_of(items["c0"]["label"], number), mask)
+
+
+def test_each_joined_data_set_needs_its_names_and_keeps_its_lists(tmp_path):
+    write_maps(tmp_path / "a", [LEFT] * 6, {"liver": 1, "spleen": 2})
+    write_maps(tmp_path / "b", [RIGHT] * 15, {"kidney": 1})
+    rows = ["image,label,split,annotated", "imagesTr/c0.nii,labelsTr/c0.nii,test,yes"]
+    (tmp_path / "a" / "list.csv").write_text("\n".join([*rows, "imagesTr/c1.nii,labelsTr/c1.nii,,spleen;2;liver"]))
+    labels = {"liver": 1, "kidney": 2}
+    table = opened("segmentation", tmp_path, tmp_path / "out", labels=labels).table
+    assert table.test == ["c0_a"]
+    folds = seeded_split(table, 0, 0).folds
+    assert sorted(fold for name, fold in folds.items() if name.endswith("_a")) == [0, 1, 2, 3, 4]
+    with pytest.raises(DataError, match=r"dataset\.json has none of the labels"):
+        prepared(tmp_path, labels={"liver": 1})
+    (tmp_path / "b" / "dataset.json").unlink()
+    with pytest.raises(DataError, match=r"no dataset\.json names its values"):
+        prepared(tmp_path, labels=labels)
+
+
+def test_values_that_may_mean_other_labels_stop_the_run(tmp_path):
+    data = write_maps(tmp_path, [LEFT + 2 * RIGHT] * 4 + [RIGHT], {"liver": 1, "kidney": 2})
+    with pytest.raises(DataError, match="gives kidney, liver other values"):
+        prepared(data, labels={"kidney": 1, "liver": 2})
+    (data / "list.csv").write_text("image,label,annotated\nimagesTr/c4.nii,labelsTr/c4.nii,kidney")
+    with pytest.raises(DataError, match=r"c4\.nii has only the value\(s\) 1"):
+        prepared(data)
+
+
+def test_a_description_beside_a_test_folder_joins_nothing(tmp_path):
+    write_maps(tmp_path / "train", [LEFT] * 5, {"liver": 1})
+    (write_maps(tmp_path / "test", [LEFT], {}) / "dataset.json").unlink()
+    assert list(prepared(tmp_path)[0].labels) == ["background", "label_1"]

@@ -8,7 +8,7 @@ from monai_ext.cases.layouts.tree import Tree
 from monai_ext.cases.manifests import drop_repeated_tests, place_of, read_list
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.splits import SPLIT_FILES
-from monai_ext.cases.table import TEST, Case
+from monai_ext.cases.table import TEST, VALIDATION, Case
 from monai_ext.errors import DataError
 from monai_ext.utils.paths import locate
 
@@ -52,8 +52,9 @@ def follow_inner_lists(tree: Tree) -> None:
     """Give each case the `dataset.json` of its own data set, if the folder holds several."""
     for source in sorted(tree.inner_lists, key=lambda path: -len(path.parts)):  # the nearest counts
         text = f"{source} is not read, so its labels and split are not used. To use them, give {source.parent}."
-        has_others = any(case.label and not case.label.is_relative_to(source.parent) for case in tree.cases)
-        if source.suffix == ".json" and has_others:
+        others = [case for case in tree.cases if case.label and not case.label.is_relative_to(source.parent)]
+        is_one_set = len(tree.inner_lists) == 1 and all(case.split in (VALIDATION, TEST) for case in others)
+        if source.suffix == ".json" and others and not is_one_set:
             _follow(source, tree)
         elif len(tree.inner_lists) == 1 and _holds_only_names(source):
             tree.add_note(text)

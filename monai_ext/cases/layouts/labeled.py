@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -50,6 +51,7 @@ class LabeledTable(Table):
         own_labels: by a case's `description`, the labels and the ignore value that its files have. They are matched
             to `labels` by name, and any other label is unknown in it.
         drawn_in: by each name in the label files, the cases that have it drawn.
+        replaced: the labels of its description, where a setting has given others.
         lacking: by label, the cases that lack it where nothing says what that means.
         colors: by a case's `description`, the label for each color that is named there.
     """
@@ -60,6 +62,7 @@ class LabeledTable(Table):
     has_named_files: bool = False
     own_labels: dict[Path | None, tuple[LabelTable, int | None]] = field(default_factory=dict)
     drawn_in: dict[str, list[str]] = field(default_factory=dict)
+    replaced: LabelTable | None = None
     lacking: dict[str, list[str]] = field(default_factory=dict)
     colors: dict[Path | None, dict[str, str]] = field(default_factory=dict)
 
@@ -187,6 +190,9 @@ def _declare(table: LabeledTable, given: Any) -> None:
             if is_given:
                 raise
             raise DataError(f"{source}: {error}") from error
+    if is_given and declared:
+        with contextlib.suppress(SettingError):  # the setting may be there to mend them
+            table.replaced = parse_labels(declared)[0]
     table.channels = channel_names(description.get("channel_names", description.get("modality")), source)
     ending = str(description.get("file_ending", ".nii"))
     if not has_volume_ending(name := f"a.{ending.lstrip('.')}") and not is_raster(name):

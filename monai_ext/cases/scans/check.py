@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,18 +59,6 @@ class Findings:
             if unknown:
                 lines[-1] += f"  {unknown[name]:>10}"
         return "\n".join(lines)
-
-
-def _note_odd_labels(sound: Mapping[str, ReadCase], labels: LabelTable, table: LabeledTable) -> None:
-    """Note the labels that no case has, and masks that are stored in two ways."""
-    held = {name: set(stats.values) - {0} for name, (_, stats) in sound.items()}
-    found = set[int]().union(*held.values())
-    if found and (absent := [name for name, value in labels.as_dict().items() if value and value not in found]):
-        table.add_note(f"None of the {len(sound)} case(s) has a voxel of {abbreviate(absent)}.")
-    if found == {1, 255} and found not in held.values():
-        high = abbreviate([name for name, values in held.items() if 255 in values])
-        text = f"Some masks hold 0 and 1, and others 0 and 255: {high}. They count as two labels."
-        table.add_note(f"{text} If they are one, store them alike.")
 
 
 def _check_case(case: Case, stats: CaseStatistics, table: LabeledTable, channels: list[str]) -> None:
@@ -148,6 +136,7 @@ def check_cases(
     labels = table.labels or (LabelTable({f"label_{value}": value for value in found}) if found else None)
     if sound and not found:
         table.add_problem(f"The label maps in {table.root} hold nothing but background. Check them.")
-    if labels is not None:
-        _note_odd_labels(sound, labels, table)
+    absent = [name for name, value in labels.as_dict().items() if value and value not in found] if labels else []
+    if found and absent:
+        table.add_note(f"None of the {len(sound)} case(s) has a voxel of {abbreviate(absent)}.")
     return Findings(sound, labels, channels)

@@ -67,7 +67,10 @@ def annotated_values(cell: str) -> list[int] | None:
 
 
 def annotated_labels(cell: str, names: Mapping[str, str], values: Mapping[int, str]) -> set[str]:
-    """The labels that a cell of `annotated` lists, by the `name_key` of one of their `names` or by their `values`."""
+    """The labels that a cell of `annotated` lists, by the `name_key` of one of their `names` or by their `values`.
+
+    Both may give "" for a structure that is no label.
+    """
     labels = set()
     for entry in _entries(cell, names):
         number = _NUMBER.fullmatch(entry)
@@ -83,4 +86,4 @@ def annotated_labels(cell: str, names: Mapping[str, str], values: Mapping[int, s
                 f"{abbreviate([name for name in dict.fromkeys(names.values()) if name])}. List names or values, with ; "
                 "between them."
             )
-    return labels
+    return labels - {""}

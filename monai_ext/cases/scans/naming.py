@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from monai_ext.cases.layouts.labeled import LabeledTable
+from monai_ext.cases.problems import Problem
 from monai_ext.cases.scans.drawn import UNKNOWN, annotated_labels, annotated_values, meanings_by_label
 from monai_ext.cases.scans.name_checks import check_spellings
 from monai_ext.cases.table import Case
@@ -41,10 +42,9 @@ def _labels_of_files(table: LabeledTable, named: Named, plain: list[Case]) -> La
         if case.description not in table.own_labels:
             files.append([item for item in named.get(case.name, ()) if item.is_drawn])
     values = numbered([[item for item in file if name_key(item.name) not in joined] for file in files])
-    unnamed = [case for case in plain if case.description not in table.own_labels]
-    if values and unnamed:
+    if values and plain and not table.own_labels:
         table.add_problem(
-            f"{unnamed[0].label} has values, and other cases have names, such as {next(iter(values))}. Say which name "
+            f"{plain[0].label} has values, and other cases have names, such as {next(iter(values))}. Say which name "
             'has which value, under "labels" in dataset.json or with --labels.'
         )
     if values:
@@ -101,15 +101,19 @@ class _Matcher:
                 self.recoding[own_ignore] = table.ignore_label
         self.meanings = meanings_by_label(missing, self.names)
         self.labels = labels.as_dict()
+        others = [*table.drawn_in, *self.values, *(table.replaced.spellings if table.replaced else ())]
+        self.listed_names = dict.fromkeys(map(name_key, others), "") | self.names
+        self.listed_values = dict.fromkeys(self.recoding, "") | self.own_names
 
     def _known(self, case: Case, structures: list[Structure] | None) -> set[str]:
         """The labels that the case has drawn, or that are known to be absent from it."""
         if case.annotated:
-            listed = annotated_labels(case.annotated, self.names, self.own_names)
+            listed = annotated_labels(case.annotated, self.listed_names, self.listed_values)
             return listed & self.declared if structures is None and self.table.regions is None else listed
-        is_blank = not structures and str(case.label).lower().endswith(".nrrd")  # as Slicer saves only background
-        if structures is None or is_blank:
+        if structures is None:
             return self.declared
+        if not structures and str(case.label).lower().endswith(".nrrd"):  # as Slicer saves only background
+            return {label for label in self.declared if self.meanings.get(label) != UNKNOWN}
         known = {self.names.get(name_key(item.name), "") for item in structures if item.is_drawn}
         for label in self.labels:
             if label in self.declared - known:
@@ -134,6 +138,27 @@ class _Matcher:
             return case._replace(structures=kept(self.values))
         recoding = kept(self.recoding)
         return case._replace(recoding=recoding) if any(old != new for old, new in recoding) else case
+
+
+def _doubt_values(table: LabeledTable, plain: list[Case]) -> None:
+    """Doubt the `plain` label maps whose values may stand for other labels than they would be taken for."""
+    is_joined = any(description is not None for description in table.own_labels)
+    unnamed = [case for case in plain if case.description not in table.own_labels]
+    if is_joined and unnamed:
+        text = (
+            f"{unnamed[0].label} is joined with other data sets, and no dataset.json names its values. Put one with "
+            '"labels" into its data set\'s folder, or give its row one under dataset_json.'
+        )
+        table.doubts.append(Problem(None, text))
+    if plain and table.replaced is not None and table.labels is not None and not table.own_labels:
+        before = {name_key(name): value for name, value in table.replaced.spellings.items()}
+        moved = [name for name, value in table.labels.spellings.items() if before.get(name_key(name), value) != value]
+        if moved:
+            text = (
+                f"--labels gives {abbreviate(moved)} other values than {table.description_file} does, and label maps "
+                "are not renumbered. Give the values that the files have, and correct that file if it is wrong."
+            )
+            table.doubts.append(Problem(None, text))
 
 
 def _note_names(table: LabeledTable, named: Named) -> None:
@@ -177,15 +202,23 @@ def assign_values(
         return
     if table.ignore_label is None and any(ignore for _, ignore in table.own_labels.values()):
         table.ignore_label = table.labels.values[-1] + 1
-    matchers = {own: _Matcher(table, table.labels, own, missing) for own in {case.description for case in table.cases}}
+    descriptions = dict.fromkeys(case.description for case in table.cases)
+    matchers = {own: _Matcher(table, table.labels, own, missing) for own in descriptions}
+    for description, matcher in matchers.items():
+        if description is not None and not matcher.declared:
+            text = (
+                f"{description} has none of the labels {abbreviate(list(matcher.members))}. Add its names to --labels."
+            )
+            table.doubts.append(Problem(None, text))
     for number, case in enumerate(table.cases):
+        if case.name in named or not plain:  # a fault is then found as that of a file with names
+            table.cases[number] = case._replace(structures=tuple(table.labels.spellings.items()))
         try:
             if found[case.name] is not False:
                 table.cases[number] = matchers[case.description].completed(case, named.get(case.name))
-            elif not plain:  # so that its fault is found as that of a file with names
-                table.cases[number] = case._replace(structures=tuple(table.labels.spellings.items()))
         except DataError as error:
             table.add_problem(str(error), case.name)
+    _doubt_values(table, plain)
     if not plain:
         _require_a_label(items, table.labels, table)
     check_spellings(table, table.labels, is_declared)

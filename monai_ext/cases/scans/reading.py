@@ -75,6 +75,11 @@ def _recoded(volume: Volume, case: Case) -> Volume:
     notes = volume.grid.notes
     if erased := [str(value) for value in present if value and not recoding[value]]:
         notes += (f"{case.label} has values that are not annotated, or not among the labels: {abbreviate(erased)}.",)
+    if erased and case.annotated and any(recoding.values()) and not any(recoding[value] for value in present):
+        raise DataError(
+            f"{case.label} has only the value(s) {abbreviate(erased)}, and its annotated lists others: "
+            f"{case.annotated}. Correct that cell or the labels' values. If those are absent, give it an empty map."
+        )
     lookup = np.zeros(present[-1] + 1, np.min_scalar_type(max(recoding.values())))
     lookup[present] = [recoding[value] for value in present]
     return Volume.of(lookup[volume.array], replace(volume.grid, notes=notes))

@@ -68,6 +68,8 @@ class LabeledScans:
         if self.has_guessed_channels and plan is not None and plan.channels[0] == "channel_0":
             table.channels = None  # the model knows them only by their numbers
             table.has_named_files = False
+        if plan is not None and all(name == f"label_{value}" for name, value in plan.labels.items() if value):
+            table.own_labels.clear()  # a model without names knows its labels only by their values
         if plan is not None and not is_training:
             self._hold_to_model(table, plan)
         if is_training and (learned := plan or run.source_plan):
