@@ -58,6 +58,7 @@ def parse_regions(labels: Any, painted: Any = None) -> Regions | None:
     if painted is None:
         sets = list(map(set, members.values()))
         own = [values.difference(*sets[number + 1 :]) for number, values in enumerate(sets)]
+        own = [values or {min(whole)} for values, whole in zip(own, sets, strict=True)]  # later ones paint over all
         if any(len(values) != 1 for values in own):
             raise SettingError(
                 'The regions need a "regions_class_order", with the value that each is painted with. Add it, or list '

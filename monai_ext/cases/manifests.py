@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import functools
 import os
 import re
@@ -28,6 +29,7 @@ MANIFEST_EXAMPLE = """    image,label,patient,fold
     scans/a_ct.nii.gz,masks/a.nii.gz,1,0
     scans/b_dicom_folder,masks/b_rtstruct.dcm,2,1"""
 
+_ALIKE = 0.9  # as "anotated" is to "annotated", and "annotator" is not
 _TABLES = (".csv", ".tsv", ".txt")
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 _SYNONYMS = {
@@ -61,6 +63,8 @@ def _roles(keys: Iterable[str], where: str) -> dict[str, str]:
     """The column or key for each role. Further channels have the roles "image2" and so on."""
     given = group_by(keys, column_key)
     roles = {role: next((word for word in words if word in given), "") for role, words in _SYNONYMS.items()}
+    if not roles["annotated"] and (typos := difflib.get_close_matches("annotated", given, 1, _ALIKE)):
+        raise DataError(f"{where} has {given[typos[0]][0]!r}. If it lists the drawn labels, call it annotated.")
     for word in given:
         if (match := _FURTHER_CHANNEL.fullmatch(word)) and word != roles["image"]:
             roles[f"image{int(match[1])}"] = word

@@ -22,6 +22,8 @@ def _literal(text: str) -> Any:
         return ast.literal_eval(text)
     except SyntaxError as error:
         raise argparse.ArgumentTypeError(f"{error.msg}, in {text}") from error
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"put quotes around each name and word in {text}") from error
 
 
 def _word_or_literal(text: str) -> Any:

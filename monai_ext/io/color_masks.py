@@ -35,6 +35,24 @@ class Colors(NamedTuple):
     is_numbers: bool
 
 
+class Palette(NamedTuple):
+    """The `colors` of the indices that a mask with a palette uses, and the index that it uses `most`."""
+
+    colors: dict[str, str]
+    most: str
+
+
+def palette_in(path: Path) -> Palette | None:
+    """None unless the 2D mask has a palette."""
+    with opened(path) as image:
+        if image.mode != "P":
+            return None
+        counts = image.histogram()
+        table = [*(image.getpalette() or ()), *[0] * 768]
+    colors = {str(index): "#" + bytes(table[3 * index : 3 * index + 3]).hex() for index in np.flatnonzero(counts)}
+    return Palette(colors, str(np.argmax(counts)))
+
+
 def is_gray(pixels: np.ndarray) -> bool:
     """Whether all of the channels of (channels, rows, columns) are equal."""
     return bool((pixels == pixels[:1]).all())

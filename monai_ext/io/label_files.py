@@ -18,7 +18,7 @@ from monai_ext.io.geometry import Grid
 from monai_ext.io.label_maps import as_whole_numbers, on_grid
 from monai_ext.io.planes import is_plane, write_plane
 from monai_ext.io.soft_edges import hardened
-from monai_ext.io.structures import Structure, Structures, is_wanted, split_label_map, tell_apart
+from monai_ext.io.structures import Structure, Structures, is_wanted, name_key, split_label_map, tell_apart
 from monai_ext.io.volumes import list_volumes, own_ending, read_volume, stem, write_volume
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike
@@ -153,6 +153,17 @@ def _read_in_folder(
     return found
 
 
+def _refuse_lookalikes(structures: Sequence[Structure], path: Path) -> None:
+    """Names that differ only in a hyphen would be joined, though it may be a minus, as in "PTV-5" beside "PTV 5"."""
+    first: dict[str, str] = {}
+    for item in structures:
+        if item.pieces and ("-" in item.name) != ("-" in first.setdefault(name_key(item.name), item.name)):
+            raise DataError(
+                f"{path} has both {first[name_key(item.name)]} and {item.name}, which count as one name. Rename one, "
+                "or leave that name out of --labels."
+            )
+
+
 def read_structures(
     path: PathLike, grid: Grid, image: object = "the image", only: Collection[str] | None = None
 ) -> Structures:
@@ -171,7 +182,12 @@ def read_structures(
     Raises:
         DataError: naming the file, when it is damaged or does not lie on the grid.
     """
-    path = Path(path)
+    found = _read_any_form(Path(path), grid, image, only)
+    _refuse_lookalikes(found.items, Path(path))
+    return found
+
+
+def _read_any_form(path: Path, grid: Grid, image: object, only: Collection[str] | None) -> Structures:
     if files := _mask_files(path):
         parts = [_read_in_folder(file, named, grid, image, only) for file, named in _folder_names(files).items()]
         return Structures([item for part in parts for item in part.items], [n for part in parts for n in part.notes])

@@ -24,8 +24,12 @@ _MAX_DETAIL = 64  # characters
 
 
 def name_key(name: str) -> str:
-    """The form in which the names of structures are matched: "Left kidney" is "left_kidney"."""
-    return re.sub(r"[\s_-]+(?=\w)", "_", casefold(name).strip())
+    """The form in which the names of structures are matched: "Left kidney" is "left_kidney".
+
+    A hyphen before a target is a minus, so "Lung-GTV" is not "Lung_GTV".
+    """
+    text = re.sub(r"(?<=\w)[\s_]*-[\s_]*(?=[pcgi]tv)", " minus ", casefold(name).strip())
+    return re.sub(r"[\s_-]+(?=\w)", "_", text)
 
 
 def one_line(name: str) -> str:

@@ -9,12 +9,16 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
+from monai_ext.cases.layouts.labeled import read_labeled
 from monai_ext.cases.scans.drawn import annotated_labels
+from monai_ext.cases.scans.naming import assign_values
 from monai_ext.cases.splits import seeded_split
 from monai_ext.cli import main
 from monai_ext.errors import DataError, SettingError
 from monai_ext.io.structures import name_key
+from monai_ext.labels import LabelTable
 from monai_ext.regions import bit_of
 from monai_ext.tasks.segmentation import TASK, device_transforms, make_augmentation
 from monai_ext.tasks.segmentation.datasets import PreprocessedCases
@@ -84,7 +88,10 @@ def test_a_missing_mask_stops_the_run_and_an_empty_one_does_not(partly):
 
 def test_a_label_that_no_training_case_has_drawn_is_refused(partly):
     with pytest.raises(DataError, match="has heart drawn"):
-        prepared(partly, missing_structures="unknown", labels={"liver": 1, "heart": 2})
+        prepared(partly, missing_structures="absent", labels={"liver": 1, "heart": 2})
+    (partly / "split.json").write_text(json.dumps({"train": ["c2"], "val": ["c3"]}))
+    with pytest.raises(DataError, match=r"No training case .* has spleen drawn"):
+        prepared(partly, missing_structures="unknown", fold=None)
 
 
 def test_annotated_says_it_for_label_maps(tmp_path):
@@ -214,3 +221,50 @@ def test_a_description_beside_a_test_folder_joins_nothing(tmp_path):
     write_maps(tmp_path / "train", [LEFT] * 5, {"liver": 1})
     (write_maps(tmp_path / "test", [LEFT], {}) / "dataset.json").unlink()
     assert list(prepared(tmp_path)[0].labels) == ["background", "label_1"]
+
+
+def test_a_label_lacks_the_parts_that_other_cases_have(tmp_path):
+    both = {"Lung_L": LEFT, "Lung_R": RIGHT}
+    data = write_masks(tmp_path, [both, {"Lt Lung": LEFT}, {"Lungs": LEFT + RIGHT}, both | {"Lt Lung": LEFT}, both])
+    labels = dict.fromkeys(["Lungs", "Lung_L", "Lung_R", "Lt Lung"], 1)
+    with pytest.raises(DataError, match="Lungs: c1\n"):
+        prepared(data, labels=labels)
+    plan, items = prepared(data, labels=labels, missing_structures="unknown")
+    assert [name for name, own in unknown(plan, items).items() if own] == ["c1"]
+
+
+def test_a_hyphen_may_be_a_minus(tmp_path):
+    data = write_masks(tmp_path, [{"Lung-GTV": LEFT, "Lung_GTV": RIGHT, "PTV-5": LEFT, "PTV 5": RIGHT}] * 5)
+    assert np.array_equal(prepared(data, labels={"lung - gtv": 1})[1]["c0"]["label"][0], LEFT)
+    with pytest.raises(DataError, match="which count as one name"):
+        prepared(data, labels={"PTV-5": 1})
+
+
+def test_a_manifest_of_several_data_sets_must_name_their_descriptions(tmp_path):
+    write_maps(tmp_path / "a", [LEFT] * 3, {"liver": 1})
+    write_maps(tmp_path / "b", [RIGHT] * 3, {"kidney": 1})
+    rows = [f"{name}/imagesTr/c{n}.nii,{name}/labelsTr/c{n}.nii," for name in "ab" for n in range(3)]
+    for column, first, message in [
+        ("note", "", "declare different labels"),
+        ("dataset_json", "a/dataset.json", "no dataset.json names its values"),
+        ("anotated", "liver", "call it annotated"),
+    ]:
+        (tmp_path / "list.csv").write_text("\n".join([f"image,label,{column}", rows[0] + first, *rows[1:]]))
+        with pytest.raises(DataError, match=message):
+            prepared(tmp_path / "list.csv", labels={"liver": 1, "kidney": 2})
+
+
+def test_the_indices_of_adaptive_palettes_are_not_taken_for_labels(tmp_path):
+    for number in range(5):
+        save(tmp_path / "images" / f"{number}.png", texture(number, SHAPE[:2]))
+        mask = Image.fromarray(255 * LEFT[..., 5]).convert("RGB").convert("P", palette=Image.Palette.ADAPTIVE)
+        mask.save(save(tmp_path / "labels" / f"{number}.png", LEFT[..., 5]))
+    with pytest.raises(DataError, match="has a palette in which 1 is #000000"):
+        prepared(tmp_path)
+    assert prepared(tmp_path, labels={"cell": "#ffffff"})[1]["0"]["label"].sum() == LEFT[..., 5].sum()
+
+
+def test_fine_tuning_keeps_the_spellings_of_its_source(tmp_path):
+    table = read_labeled(write_masks(tmp_path, [{"Lt Parotid": LEFT}, {"gl par li": LEFT}]))
+    assign_values(table, learned=LabelTable({"Parotid_L": 4, "Lt Parotid": 4, "gl par li": 4, "cord": 2}))
+    assert table.labels.names == ("background", "Parotid_L") and not table.lacking and not table.doubts

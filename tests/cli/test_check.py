@@ -166,7 +166,7 @@ def test_labels_that_are_absent_or_stored_in_two_ways_get_notes(tmp_path, capsys
     masks = {f"{name}.nii": MASK for name in ("a/masks/GTV", "a/masks/PTV", "b/masks/lung")}
     write(tmp_path / "named", {"a/ct.nii": SCAN, "b/ct.nii": SCAN + 1, **masks})
     code, out = check(tmp_path / "named", capsys, "--labels", "{'GTV': 1, 'CTV': 2}", "--missing_structures", "absent")
-    assert code == 0 and "has a voxel of CTV" in out
+    assert code == 1 and "has a voxel of CTV" in out and "has CTV drawn" in out
     write(tmp_path / "maps", {"a.nii": SCAN, "a_seg.nii": MASK, "b.nii": SCAN + 1, "b_seg.nii": MASK * 255})
     assert "hold 1 or 255" in check(tmp_path / "maps", capsys)[1]
     assert "dataset.json" not in check(tmp_path / "maps", capsys, "--labels", "{'x': 1}")[1]

@@ -249,3 +249,13 @@ def test_the_names_of_structures_hold_no_patient(tmp_path):
         structures, notes = read_structures(path, grid)
         assert [item.name for item in structures] == ["GTV_patient", "patient Annulus_L"]
     assert "has no contours" in notes[0]
+
+
+def test_open_contours_beside_closed_ones_are_refused(tmp_path):
+    squares = [[(1, 1, level), (4, 1, level), (4, 4, level), (1, 4, level)] for level in (1, 2)]
+    dataset = pydicom.dcmread(clinical.write_rtstruct(tmp_path / "RS", {"a": squares}, AFFINE))
+    dataset.ROIContourSequence[0].ContourSequence[1].ContourGeometricType = "OPEN_PLANAR"
+    dataset.save_as(tmp_path / "RS")
+    assert not read_structures(tmp_path / "RS", GRID, only=["b"]).notes
+    with pytest.raises(DataError, match="open contours of a"):
+        read_structures(tmp_path / "RS", GRID)

@@ -1,15 +1,17 @@
-"""Several data sets in one folder, each with a `dataset.json` of its own."""
+"""Several data sets in one folder or list, each with a `dataset.json` of its own."""
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 
+from monai_ext.cases.description import parse_labels
 from monai_ext.cases.layouts.tree import Tree
 from monai_ext.cases.manifests import drop_repeated_tests, place_of, read_list
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.splits import SPLIT_FILES
-from monai_ext.cases.table import TEST, VALIDATION, Case
-from monai_ext.errors import DataError
+from monai_ext.cases.table import TEST, VALIDATION, Case, Table
+from monai_ext.errors import DataError, SettingError
 from monai_ext.utils.paths import locate
 
 _USE_A_MANIFEST = "To join data sets with their splits, list their cases in a manifest."
@@ -60,3 +62,19 @@ def follow_inner_lists(tree: Tree) -> None:
             tree.add_note(text)
         else:
             tree.doubts.append(Problem(None, f"{text} {_USE_A_MANIFEST}"))
+
+
+def doubt_unstated_descriptions(table: Table) -> None:
+    """Doubt a list whose label files lie in data sets that declare different labels, and that names none of those."""
+    labels: dict[str, Path] = {}
+    folders = {
+        folder for case in table.cases if case.label and not case.description for folder in case.label.parents[:2]
+    }
+    for source in sorted(locate(folder, "dataset.json") for folder in folders):
+        with contextlib.suppress(DataError, SettingError):
+            if source.is_file() and (declared := read_list(source).description.get("labels")):
+                labels.setdefault(repr(parse_labels(declared)[0]).lower(), source)
+    if len(labels) > 1 and not table.description.get("labels"):
+        one, other, *_ = labels.values()
+        text = f"{one} and {other} declare different labels. In {table.root}, give each row its own under dataset_json."
+        table.doubts.append(Problem(None, text))

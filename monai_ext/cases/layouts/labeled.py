@@ -14,7 +14,7 @@ from monai_ext.cases.description import channel_names, parse_labels, parse_regio
 from monai_ext.cases.finishing import finish
 from monai_ext.cases.folders import Skipped
 from monai_ext.cases.groups import group_by
-from monai_ext.cases.layouts.joined import follow_inner_lists
+from monai_ext.cases.layouts.joined import doubt_unstated_descriptions, follow_inner_lists
 from monai_ext.cases.layouts.matching import match_folders
 from monai_ext.cases.layouts.tree import PAIRED_FOLDERS, Tree, paired_folders_in
 from monai_ext.cases.manifests import (
@@ -264,6 +264,7 @@ def read_labeled(folder: PathLike | None, labels: Any = None, without: Skipped =
         table.is_listed = has_training or bool(table.labeled and not paired_folders_in(root))
     if table.is_listed:
         _follow_list(table, source)
+        doubt_unstated_descriptions(table)
         if (names := listed_channels(table, source)) and not table.channels:
             _take_file_names(table, names)
     elif root.is_file():

@@ -13,7 +13,7 @@ import numpy as np
 from monai_ext.cases.colors import BACKGROUND, IGNORE, name_colors
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.arrays import save_note
-from monai_ext.io.color_masks import BLACK, NAMING_EXAMPLE, Colors, colors_in
+from monai_ext.io.color_masks import BLACK, NAMING_EXAMPLE, Colors, Palette, colors_in, palette_in
 from monai_ext.io.formats import file_stamp
 from monai_ext.io.label_files import named_structures
 from monai_ext.io.planes import Coding, is_plane, read_label_map
@@ -62,6 +62,8 @@ class Codings:
         if colored or self.colors:
             masks = _survey(colors_in, Colors, list(filter(is_plane, paths)), cache_dir, world)
             self._choose_colors(masks, colored, set(truths))
+        elif not self.labels:
+            self._refuse_mixed_palettes(_survey(palette_in, Palette, list(filter(is_plane, truths)), cache_dir, world))
         gray = {path: own for path, own in levels.items() if path not in self.of_file and path not in self.faults}
         true = {path: gray[path] for path in truths if path in gray}
         if not (self._choose_white(gray) or self._choose_white(true)):
@@ -84,6 +86,20 @@ class Codings:
         for path, mask in masks.items():
             if path in chosen or (not mask.is_numbers and mask.counts.keys() <= known.keys()):
                 self.of_file[path] = Coding(colors=tuple(known.items()))
+
+    def _refuse_mixed_palettes(self, palettes: Mapping[Path, Palette]) -> None:
+        """An adaptive palette numbers each file's colors in an order of its own, so its indices are no labels."""
+        first: dict[str, str] = {}
+        for path, (colors, most) in palettes.items():
+            odd = [index for index, color in colors.items() if first.setdefault(index, color) != color]
+            if most != "0" and colors[most] == BLACK and colors.get("0", BLACK) != BLACK:
+                odd.append(most)
+            if odd:
+                self.faults[path] = (
+                    f"{path} has a palette in which {odd[0]} is {colors[odd[0]]}, so its numbers may not be the "
+                    f"labels'. If the colors count, name each, as in {NAMING_EXAMPLE}. If the numbers do, name those, "
+                    "as in --labels \"{'tumor': 1}\"."
+                )
 
     def _refuse_numbers(self, masks: Mapping[Path, Colors]) -> None:
         """Nothing says which number is which of several colors that have no names."""

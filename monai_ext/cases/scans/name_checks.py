@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from monai_ext.cases.layouts.labeled import LabeledTable
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.scans.spellings import likely_spellings
+from monai_ext.errors import abbreviate
 from monai_ext.io.structures import name_key
 from monai_ext.labels import LabelTable
 
@@ -74,6 +75,19 @@ def check_spellings(table: LabeledTable, labels: LabelTable, is_declared: bool) 
         ]
     )
     (table.doubts if is_harmful else table.notes).append(Problem(None, text))
+
+
+def doubt_unseen_labels(table: LabeledTable) -> None:
+    """Doubt the labels whose names are in no file, where all files have names. They are probably mistyped."""
+    if table.labels is None or not table.drawn_in or not all(case.structures for case in table.labeled):
+        return
+    keys = {name_key(name) for name, cases in table.drawn_in.items() if cases}
+    seen = {value for case in table.labeled for name, value in case.structures if name_key(name) in keys}
+    seen.update(value for name, value in table.labels.spellings.items() if name_key(name) in keys)
+    unseen = [name for name, value in table.labels.as_dict().items() if value and value not in seen]
+    if unseen and seen - {0}:
+        text = f"No case in {table.root} has {abbreviate(unseen)} drawn. Correct the name, or leave it out of --labels."
+        table.doubts.append(Problem(None, text))
 
 
 def names_summary(table: LabeledTable) -> list[str]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from monai_ext.cases.layouts.labeled import LabeledTable
 from monai_ext.cases.problems import Problem
-from monai_ext.cases.scans.drawn import UNKNOWN, annotated_labels, annotated_values, meanings_by_label
+from monai_ext.cases.scans.drawn import UNKNOWN, annotated_values
+from monai_ext.cases.scans.matcher import Matcher
 from monai_ext.cases.scans.name_checks import check_spellings
 from monai_ext.cases.table import Case
 from monai_ext.errors import DataError, SettingError, abbreviate
@@ -29,19 +29,26 @@ def _structures(case: Case) -> list[Structure] | bool:
     return True if found is None else found
 
 
-def _labels_of_files(table: LabeledTable, named: Named, plain: list[Case]) -> LabelTable | None:
-    """The labels of a data set that declares none: those of its parts, its drawn structures, or its `annotated`."""
-    files = []
-    joined: dict[str, str] = {}  # by `name_key`, the label that a data set's further spelling stands for
-    for own, _ in table.own_labels.values():
-        files.append([Structure(name, value) for name, value in own.as_dict().items() if value])
-        for name, value in own.spellings.items():
-            if name not in own.names:
-                joined[name_key(name)] = own.names[own.values.index(value)]
+def _labels_of_files(
+    table: LabeledTable, named: Named, plain: list[Case], learned: LabelTable | None
+) -> LabelTable | None:
+    """The labels of a data set that declares none: those of its parts, its drawn structures, or its `annotated`.
+
+    Names are joined as its parts join them, and as the `learned` labels of a model do.
+    """
+    declared = [own for own, _ in table.own_labels.values()]
+    files = [[Structure(name, value) for name, value in own.as_dict().items() if value] for own in declared]
     for case in table.labeled:
         if case.description not in table.own_labels:
             files.append([item for item in named.get(case.name, ()) if item.is_drawn])
-    values = numbered([[item for item in file if name_key(item.name) not in joined] for file in files])
+    further: dict[str, str] = {}  # by spelling, the name of its label
+    for own in filter(None, [*declared, learned]):
+        names = dict(zip(own.values, own.names, strict=True))
+        further |= {name: names[value] for name, value in own.spellings.items() if name != names[value]}
+    joined = {name_key(spelling): name for spelling, name in further.items()}
+    for file in files:
+        file[:] = [Structure(joined[key]) if (key := name_key(item.name)) in joined else item for item in file]
+    values = numbered(files)
     if values and plain and not table.own_labels:
         table.add_problem(
             f"{plain[0].label} has values, and other cases have names, such as {next(iter(values))}. Say which name "
@@ -49,7 +56,8 @@ def _labels_of_files(table: LabeledTable, named: Named, plain: list[Case]) -> La
         )
     if values:
         by_key = {name_key(name): value for name, value in values.items()}
-        return LabelTable(values | {key: by_key.get(name_key(name), 0) for key, name in joined.items()})
+        known = {spelling: by_key[name_key(name)] for spelling, name in further.items() if name_key(name) in by_key}
+        return LabelTable(values | known | values)
     listed = [annotated_values(case.annotated) for case in plain if case.annotated]
     if None in listed:
         raise DataError(
@@ -70,74 +78,6 @@ def _require_a_label(structures: list[Structure], labels: LabelTable, table: Lab
             f'its names their values, as in --labels "{{{names[0]!r}: 1}}".'
         )
         table.lacking.clear()
-
-
-class _Matcher:
-    """Completes the cases that share their own labels, or that have none but the table's."""
-
-    def __init__(self, table: LabeledTable, labels: LabelTable, description: Any, missing: Any) -> None:
-        self.table = table
-        self.members = {name: [value] for name, value in labels.as_dict().items() if value}
-        self.values = {"background": 0, **labels.spellings}
-        by_key = {name_key(name): value for name, value in self.values.items()}
-        own, own_ignore = table.own_labels.get(description, (labels, table.ignore_label))
-        self.recoding = dict.fromkeys(own.values, 0)
-        for name, value in own.spellings.items():
-            if value:
-                self.recoding[value] = self.recoding[value] or by_key.get(name_key(name), 0)
-        for name, value in own.spellings.items():
-            if name_key(name) not in by_key:
-                self.values[name] = self.recoding[value]
-        names = dict(zip(labels.values, labels.names, strict=True))
-        self.names = {name_key(name): names[value] for name, value in self.values.items() if value}
-        self.own_names = {stored: names[value] for stored, value in self.recoding.items() if value}
-        self.declared = set(self.own_names.values())
-        if table.regions is not None:
-            self.members = table.regions.members
-            self.names |= {name_key(name): name for name in self.members}
-        if table.ignore_label is not None:
-            self.values["ignore"] = table.ignore_label
-            if own_ignore is not None:
-                self.recoding[own_ignore] = table.ignore_label
-        self.meanings = meanings_by_label(missing, self.names)
-        self.labels = labels.as_dict()
-        others = [*table.drawn_in, *self.values, *(table.replaced.spellings if table.replaced else ())]
-        self.listed_names = dict.fromkeys(map(name_key, others), "") | self.names
-        self.listed_values = dict.fromkeys(self.recoding, "") | self.own_names
-
-    def _known(self, case: Case, structures: list[Structure] | None) -> set[str]:
-        """The labels that the case has drawn, or that are known to be absent from it."""
-        if case.annotated:
-            listed = annotated_labels(case.annotated, self.listed_names, self.listed_values)
-            return listed & self.declared if structures is None and self.table.regions is None else listed
-        if structures is None:
-            return self.declared
-        if not structures and str(case.label).lower().endswith(".nrrd"):  # as Slicer saves only background
-            return {label for label in self.declared if self.meanings.get(label) != UNKNOWN}
-        known = {self.names.get(name_key(item.name), "") for item in structures if item.is_drawn}
-        for label in self.labels:
-            if label in self.declared - known:
-                if label not in self.meanings:
-                    self.table.lacking.setdefault(label, []).append(case.name)
-                if self.meanings.get(label) != UNKNOWN:
-                    known.add(label)
-        return known
-
-    def completed(self, case: Case, structures: list[Structure] | None) -> Case:
-        """The case with its unknown labels, and with the values for its `structures` or its label map."""
-        known = self._known(case, structures)
-        drawn = {self.labels[name] for name in known if name in self.labels}
-        unknown = [name for name, values in self.members.items() if name not in known and not drawn.issuperset(values)]
-        erased = set() if self.table.regions else {self.labels[name] for name in unknown}
-
-        def kept(values: Mapping[Any, int]) -> tuple[Any, ...]:
-            return tuple((key, 0 if value in erased else value) for key, value in values.items())
-
-        case = case._replace(unknown=tuple(unknown))
-        if structures is not None:
-            return case._replace(structures=kept(self.values))
-        recoding = kept(self.recoding)
-        return case._replace(recoding=recoding) if any(old != new for old, new in recoding) else case
 
 
 def _doubt_values(table: LabeledTable, plain: list[Case]) -> None:
@@ -172,7 +112,11 @@ def _note_names(table: LabeledTable, named: Named) -> None:
 
 
 def assign_values(
-    table: LabeledTable, missing: Any = None, stored: LabelTable | None = None, world: World = SOLO
+    table: LabeledTable,
+    missing: Any = None,
+    stored: LabelTable | None = None,
+    learned: LabelTable | None = None,
+    world: World = SOLO,
 ) -> None:
     """Give each case the values of its labels and its unknown ones, and the table its labels if it has none.
 
@@ -180,6 +124,7 @@ def assign_values(
         table: the data set.
         missing: the setting `missing_structures`.
         stored: the labels of the run that is resumed. Named structures keep those, unless the table declares others.
+        learned: those of the model that is fine-tuned, whose spellings hold unless the table declares labels.
         world: the ranks that share the work.
     """
     found = dict(zip(table.names, map_shared(_structures, table.cases, world, "Listing structures"), strict=True))
@@ -189,9 +134,9 @@ def assign_values(
     is_declared = table.labels is not None
     if not is_declared and (table.own_labels or not plain):
         table.labels = stored
-    declared = [table.labels, *(own for own, _ in table.own_labels.values())]
+    declared = [table.labels, learned, *(own for own, _ in table.own_labels.values())]
     recognize(items, [name for labels in declared if labels is not None for name in labels.spellings])
-    table.labels = table.labels or _labels_of_files(table, named, plain)
+    table.labels = table.labels or _labels_of_files(table, named, plain, learned)
     _note_names(table, named)
     if UNKNOWN in str(missing) and not (named or table.own_labels or any(case.annotated for case in plain)):
         raise SettingError(
@@ -203,7 +148,7 @@ def assign_values(
     if table.ignore_label is None and any(ignore for _, ignore in table.own_labels.values()):
         table.ignore_label = table.labels.values[-1] + 1
     descriptions = dict.fromkeys(case.description for case in table.cases)
-    matchers = {own: _Matcher(table, table.labels, own, missing) for own in descriptions}
+    matchers = {own: Matcher(table, table.labels, own, missing) for own in descriptions}
     for description, matcher in matchers.items():
         if description is not None and not matcher.declared:
             text = (

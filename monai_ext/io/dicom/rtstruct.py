@@ -31,6 +31,7 @@ class _Roi(NamedTuple):
     structure: Structure
     entry: Any
     contours: list[Any]
+    has_open_contours: bool
 
 
 class _StructureSet(NamedTuple):
@@ -39,6 +40,11 @@ class _StructureSet(NamedTuple):
     dataset: Any
     rois: list[_Roi]
     marks: list[Structure]
+
+
+def _is_open(item: Any) -> bool:
+    """Whether a contour is not closed, and has enough points for an area."""
+    return text(item, "ContourGeometricType") == "OPEN_PLANAR" and int(item.get("NumberOfContourPoints") or 0) > 2
 
 
 def _read(path: Path) -> _StructureSet:
@@ -58,7 +64,7 @@ def _read(path: Path) -> _StructureSet:
         name = str(entry.get("ROIName") or "").strip() or f"roi_{number}"
         structure = Structure(name, number, is_drawn=is_ours or bool(closed))
         if closed or not items:
-            rois.append(_Roi(structure, entry, closed))
+            rois.append(_Roi(structure, entry, closed, any(map(_is_open, items))))
         else:
             marks.append(structure)
     drawn = {name_key(roi.structure.name) for roi in rois if roi.contours}
@@ -170,6 +176,11 @@ def read_structures(path: Path, grid: Grid, only: Collection[str] | None) -> Str
                 continue
             if listed[roi.structure.value or 0] > 1:
                 raise ValueError(f"{roi.structure.name} has the number of another ROI")
+            if roi.has_open_contours:
+                raise DataError(
+                    f"{path} has open contours of {roi.structure.name} beside closed ones, so part of it would be "
+                    "missing. Close them, or leave it out of --labels."
+                )
             elsewhere = check_references(path, *_references(dataset, roi), grid)
             contours = [slice_map.to_indices(_points(item)) for item in roi.contours]
             notes += [*_rasterize(roi, contours, dataset, grid, path), *elsewhere]

@@ -12,7 +12,7 @@ from monai_ext.cases.problems import Problem
 from monai_ext.cases.scans.check import Findings, check_cases
 from monai_ext.cases.scans.coded_cases import assign_codings
 from monai_ext.cases.scans.drawn import question_of
-from monai_ext.cases.scans.name_checks import names_summary
+from monai_ext.cases.scans.name_checks import doubt_unseen_labels, names_summary
 from monai_ext.cases.scans.naming import assign_values
 from monai_ext.cases.scans.outliers import misread_units
 from monai_ext.cases.scans.stated_units import unknown_unit
@@ -77,7 +77,11 @@ class LabeledScans:
         if plan is not None and plan.keeps_overlaps and table.labels is not None:
             take_values(table, plan)
         self.colors = assign_codings(table, plan, run.cache_dir, run.world)
-        assign_values(table, given["missing_structures"], None if plan is None else plan.table, run.world)
+        stored = None if plan is None else plan.table
+        source = run.source_plan if is_training else None
+        assign_values(table, given["missing_structures"], stored, source and source.table, run.world)
+        if is_training:
+            doubt_unseen_labels(table)
         self.ignore_label = table.ignore_label
         if plan is not None and not is_training:
             plan.ignore_label = table.ignore_label
