@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from monai_ext import cli
+from monai_ext.cases.table import Case
 from monai_ext.evaluation.label_names import LabelNames
 from monai_ext.io import read_structures, write_labels
 from monai_ext.io.dicom.privacy import hide_patient
@@ -101,7 +102,7 @@ def test_a_structure_that_is_asked_for_keeps_its_voxels(ending, tmp_path):
 def test_score_matches_labels_with_the_names_as_written(ending, tmp_path):
     case = write_cases(tmp_path / "data", ending) / "c1"
     structures, _ = read_structures(case / f"a.{ending}", read_grid(case / "CT"))
-    groups, unknown = LabelNames({"Zona_L": [1]}).assign(structures, False)
+    groups, unknown = LabelNames({"Zona_L": [1]}).assign(structures, False, Case("a", ()))
     assert list(groups) == ["Zona_L"] and unknown == ["PTVpatient"]
 
 
