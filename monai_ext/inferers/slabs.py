@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from monai.data.utils import compute_importance_map
+from monai.utils import ensure_tuple_rep
 
 Box = Sequence[range]
 Predict = Callable[[torch.Tensor], Iterable[torch.Tensor]]
@@ -20,6 +22,22 @@ def _starts(side: int, size: int, overlap: float) -> list[int]:
         return [-((size - side) // 2)]
     step = max(1, int(size * (1 - overlap)))
     return [*range(0, side - size, step), side - size]
+
+
+def _spread_starts(side: int, size: int, overlap: float) -> list[int]:
+    """As nnU-Net places them: with at least that overlap, and equally far apart from one end to the other."""
+    if side <= size:
+        return _starts(side, size, overlap)
+    gaps = math.ceil((side - size) / (size * (1 - overlap)))
+    return [round((side - size) / gaps * number) for number in range(gaps + 1)]
+
+
+def _voxel_gaussian(size: Sequence[int], sigma_scale: Sequence[float] | float) -> torch.Tensor:
+    """nnU-Net's weights. They peak on a voxel, and are no smaller than half precision can hold."""
+    weights = torch.tensor(10.0)
+    for side, scale in zip(size, ensure_tuple_rep(sigma_scale, len(size)), strict=True):
+        weights = weights[..., None] * torch.exp(-0.5 * ((torch.arange(side) - side // 2) / (scale * side)) ** 2)
+    return weights.clamp(min=2**-24)
 
 
 def _within(box: Box, origin: Sequence[int]) -> tuple[slice, ...]:
@@ -42,6 +60,7 @@ class Windows:
         batch: the windows in one call of `predict`.
         mode: "gaussian" or "constant".
         sigma_scale: the Gaussian's deviation, as a share of the size.
+        like_nnunet: the windows lie where nnU-Net puts them, and have its Gaussian.
     """
 
     def __init__(
@@ -54,6 +73,7 @@ class Windows:
         batch: int,
         mode: str,
         sigma_scale: Sequence[float] | float,
+        like_nnunet: bool = False,
     ) -> None:
         self.image = image
         self.predict = predict
@@ -61,8 +81,13 @@ class Windows:
         self.size = list(size)
         self.batch = batch
         self.shape = list(image.shape[1:])
-        self.starts = [_starts(*parts) for parts in zip(self.shape, size, overlap, strict=True)]
-        self.weights = compute_importance_map(tuple(size), mode, sigma_scale).to(image.device, non_blocking=True)
+        place = _spread_starts if like_nnunet else _starts
+        self.starts = [place(*parts) for parts in zip(self.shape, size, overlap, strict=True)]
+        if like_nnunet and mode == "gaussian":
+            weights = _voxel_gaussian(size, sigma_scale)
+        else:
+            weights = compute_importance_map(tuple(size), mode, sigma_scale)
+        self.weights = weights.to(image.device, non_blocking=True)
 
     def box(self, start: Sequence[int]) -> list[range]:
         return [range(first, first + side) for first, side in zip(start, self.size, strict=True)]

@@ -9,6 +9,7 @@ from typing import Any
 
 from monai_ext.errors import DataError, SettingError
 from monai_ext.migrations import PLAN_FORMAT, migrate_plan
+from monai_ext.models.nnunet_files import FINAL_CHECKPOINT, is_nnunet, nnunet_folds
 from monai_ext.utils.files import PathLike, read_json
 
 BEST_WEIGHTS = "model.pt"
@@ -57,8 +58,8 @@ def find_weights(models: Any, name: PathLike = BEST_WEIGHTS) -> list[Path]:
     """The weights files of some models.
 
     Args:
-        models: a run, its `models` folder, an export, a cross-validation, a weights file, or a pattern or
-            a list of these.
+        models: a run, its `models` folder, an export, a cross-validation, an nnU-Net model, a weights file, or a
+            pattern or a list of these.
         name: the file to take from a folder.
     """
     found = []
@@ -68,17 +69,26 @@ def find_weights(models: Any, name: PathLike = BEST_WEIGHTS) -> list[Path]:
                 found.append(path)
             elif folders := model_folders(path):
                 found += [folder / name for folder in folders]
+            elif folds := nnunet_folds(path):
+                found += [fold / (FINAL_CHECKPOINT if str(name) == BEST_WEIGHTS else name) for fold in folds]
             else:
                 raise DataError(
                     f"There is no trained model in {path}: it has no {PLAN_FILE}. Train first, or give the "
-                    "output_dir of a training run, the folder of several folds, or an export."
+                    "output_dir of a training run, the folder of several folds, an export, or an nnU-Net model."
                 )
     return found
 
 
+def is_described(weights: Path) -> bool:
+    """Whether a plan of ours, or another tool's, says what some weights mean."""
+    return has_plan(weights.parent) or is_nnunet(weights)
+
+
 def task_of(weights: Path) -> str:
     """The task in the plan beside some weights. Without a plan it is restoration, which can do without one."""
-    return read_plan(weights.parent)["task"] if has_plan(weights.parent) else "restoration"
+    if has_plan(weights.parent):
+        return read_plan(weights.parent)["task"]
+    return "segmentation" if is_nnunet(weights) else "restoration"
 
 
 def read_record(path: Path) -> dict[str, Any]:

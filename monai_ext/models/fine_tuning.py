@@ -85,10 +85,11 @@ def start_from(network: nn.Module, plan: StoredPlan, source: Model) -> None:
     count = len(source.plan.class_names())
     path = source.weights[0]
     if rows == list(range(count)) or all(row is None for row in rows):
-        load_weights(network, path, strict=False, key=source.key)
+        load_weights(network, path, strict=False, key=source.key, adapt=source.plan.translate)
         return
 
     def rearranged(saved: State) -> State:
+        saved = (source.plan.translate or dict)(saved)
         if count != len(rows):
             wanted = {bare(name): value for name, value in network.state_dict().items()}
             axes = _class_axes(saved, wanted, (count, len(rows)))

@@ -85,7 +85,7 @@ class Model:
         """Give a network the weights of a member, all of which must fit."""
         if getattr(network, "needs_no_weights", False):
             return network
-        return load_weights(network, self.weights[member], key=self.key)
+        return load_weights(network, self.weights[member], key=self.key, adapt=self.plans[member].translate)
 
     def config_of(self, member: int) -> Config:
         """A copy of the config whose parts follow from the plan of a member."""

@@ -49,8 +49,9 @@ class StoredPlan:
     network_advice: ClassVar[str] = "Check network_name and network_args."
     is_scored_as_written: ClassVar[bool] = True  # a prediction has the same units with and without a label
 
-    # These two belong to a model in use, and are not stored.
+    # These belong to a model in use, and are not stored.
     is_network_given = False  # by the config, so that `build_network` is only asked for a part of it
+    translate = None  # type: Any  # turns another tool's state dict into that of the planned network
     other_plans = ()  # type: Sequence[Any]  # of the later members, if this is the plan of an ensemble
 
     overlays: dict[str, Any] = dataclasses.field(default_factory=dict, kw_only=True)

@@ -6,6 +6,7 @@ from monai_ext.networks.embedder import CosineEmbedder, MapProjection
 from monai_ext.networks.esrgan import RRDBNet, SRVGGNetCompact
 from monai_ext.networks.flow import estimate_flow, warp
 from monai_ext.networks.fusion import FrameFusion
+from monai_ext.networks.nnunet import NnUNet
 from monai_ext.networks.pretrained import PretrainedEncoder
 from monai_ext.networks.unet import ResidualUNet
 from monai_ext.networks.upscaler import AfterInterpolation, ResidualUpscaler
@@ -15,6 +16,7 @@ __all__ = [
     "CosineEmbedder",
     "FrameFusion",
     "MapProjection",
+    "NnUNet",
     "PatchDetector",
     "PretrainedEncoder",
     "PyramidDetector",

@@ -110,8 +110,8 @@ def _read_safetensors(path: PathLike) -> State:
         raise DataError(f"{path} is damaged: {error}. Download or save it again.") from error
 
 
-def read_weights(path: PathLike) -> dict[str, State]:
-    """The state dicts in a safetensors or `torch.save` file, by their places in it.
+def read_content(path: PathLike) -> Any:
+    """The tensors and plain data in a safetensors or `torch.save` file.
 
     Other objects, such as Lightning's hyperparameters, are passed over: nothing that they name is imported or called.
     """
@@ -120,10 +120,14 @@ def read_weights(path: PathLike) -> dict[str, State]:
     if not Path(path).is_file():
         raise DataError(f"There are no weights at {path}. Train first, or give the path of a trained model.")
     if _is_safetensors(path):
-        content: Any = _read_safetensors(path)
-    else:
-        with torch.serialization.safe_globals(_stand_ins(path)):
-            content = load_file(path)
+        return _read_safetensors(path)
+    with torch.serialization.safe_globals(_stand_ins(path)):
+        return load_file(path)
+
+
+def read_weights(path: PathLike) -> dict[str, State]:
+    """The state dicts in what `read_content` reads, by their places in it."""
+    content = read_content(path)
     if isinstance(content, _LeftOut):
         raise DataError(f"{path} holds more than tensors and plain data. Save the network's state_dict() instead.")
     if not (entries := entries_of(content)):

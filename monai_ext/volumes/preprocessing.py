@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy import ndimage
 
 from monai_ext.io.geometry import resize, resize_labels
 
@@ -61,7 +62,8 @@ def with_shared_figures(channels: Sequence[np.ndarray], rules: Sequence[Mapping[
 def normalized(channel: np.ndarray, rule: Mapping[str, Any], mask: np.ndarray | None = None) -> np.ndarray:
     """A float32 copy. Voxels that are not finite, which only inference lets through, get the darkest value.
 
-    With a `mask`, the kind "volume" takes its figures from inside that, and sets the outside to 0.
+    With a `mask`, the kind "volume" takes its figures from inside that, and sets the outside to 0, unless the rule's
+    `is_masked` is false.
     """
     may_be_infinite = channel.dtype.kind == "f"
     kind = rule["kind"]
@@ -70,7 +72,7 @@ def normalized(channel: np.ndarray, rule: Mapping[str, Any], mask: np.ndarray | 
         channel[~finite] = channel[finite].min() if finite.any() else 0
     if kind == "none":
         return channel
-    mask = mask if kind == "volume" and mask is not None and mask.any() else None
+    mask = mask if kind == "volume" and rule.get("is_masked", True) and mask is not None and mask.any() else None
     if kind == "ct":
         np.clip(channel, rule["low"], rule["high"], out=channel)
         if "levels" in rule:
@@ -99,3 +101,21 @@ def resampled(channel: np.ndarray, shape: Sequence[int], thick_axis: int) -> tor
         old if axis == thick_axis else new for axis, (old, new) in enumerate(zip(channel.shape, shape, strict=True))
     ]
     return torch.from_numpy(resize_labels(resize(torch.from_numpy(channel)[None], within).numpy(), shape))
+
+
+def _spline_matrix(old: int, new: int) -> torch.Tensor:
+    """(new, old): the cubic spline through `old` values, at `new` places between the same outer faces."""
+    matrix = ndimage.zoom(np.eye(old), (new / old, 1), order=3, mode="nearest", grid_mode=True)
+    return torch.from_numpy(matrix).float()
+
+
+def resampled_by_splines(channel: np.ndarray, shape: Sequence[int], thick_axis: int) -> torch.Tensor:
+    """Like `resampled`, with cubic splines. Values stay in the range of the channel, or of their thick slice."""
+    values = torch.from_numpy(np.ascontiguousarray(channel))
+    within = [axis for axis in range(3) if axis != thick_axis]
+    low = values.amin(within, keepdim=True)
+    high = values.amax(within, keepdim=True)
+    for axis in sorted(within, key=lambda axis: shape[axis] / channel.shape[axis]):  # shrinking first saves work
+        if shape[axis] != channel.shape[axis]:
+            values = (values.movedim(axis, -1) @ _spline_matrix(channel.shape[axis], shape[axis]).T).movedim(-1, axis)
+    return torch.from_numpy(resize_labels(values.clamp(low, high).contiguous().numpy()[None], shape))

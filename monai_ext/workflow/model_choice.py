@@ -8,7 +8,7 @@ from typing import Any
 
 from monai_ext.errors import SettingError
 from monai_ext.models.config import Config
-from monai_ext.models.files import BEST_WEIGHTS, find_weights, has_plan, model_folders, read_plan
+from monai_ext.models.files import BEST_WEIGHTS, find_weights, is_described, model_folders, task_of
 from monai_ext.models.model import Model
 from monai_ext.models.plan import StoredPlan
 
@@ -33,7 +33,7 @@ def open_model(kind: type[StoredPlan], config: Config, settings: Mapping[str, An
     if weights.is_dir():
         return Model(find_weights(weights), kind, config, settings)
     plan_dir = None
-    if has_plan(weights.parent) and weights.exists():
+    if is_described(weights) and weights.exists():
         plan_dir = weights.parent
     elif given or (weights.resolve().is_relative_to(output_dir.resolve()) and model_folders(output_dir)):
         plan_dir = find_weights(given or output_dir)[0].parent
@@ -54,11 +54,6 @@ def initial_weights(settings: Mapping[str, Any]) -> Path | None:
 def open_source(kind: type[StoredPlan], settings: Mapping[str, Any]) -> Model | None:
     """The model that a new run fine-tunes; None unless its `init_weights` have a plan of this `kind` beside them."""
     path = initial_weights(settings)
-    if (
-        path is None
-        or not path.is_file()
-        or not has_plan(path.parent)
-        or not kind.has_task(read_plan(path.parent)["task"])
-    ):
+    if path is None or not path.is_file() or not is_described(path) or not kind.has_task(task_of(path)):
         return None
-    return Model([path], kind, Config(), {"weights_key": settings.get("weights_key")})
+    return Model([path], kind, Config(), {name: settings.get(name) for name in ("weights_key", "axis_order")})

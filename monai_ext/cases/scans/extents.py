@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,14 +19,19 @@ def content_mask(channels: Sequence[np.ndarray]) -> np.ndarray:
     return mask
 
 
-def content_box(mask: np.ndarray) -> list[list[int]]:
-    """By axis, the first index and the end of a mask with a small margin; everything if it is empty.
+def nonzero_mask(channels: Sequence[np.ndarray]) -> np.ndarray:
+    """Where any channel (X, Y, Z) is not 0."""
+    return functools.reduce(np.logical_or, (channel != 0 for channel in channels))
+
+
+def content_box(mask: np.ndarray, margin: int = MARGIN) -> list[list[int]]:
+    """By axis, the first index and the end of a mask with a `margin`; everything if it is empty.
 
     MONAI's `generate_spatial_bounding_box` copies the mask, and is over ten times slower on a large scan.
     """
     used = [np.flatnonzero(mask.any(tuple({0, 1, 2} - {axis}))) for axis in range(3)]
     return [
-        [max(0, int(places[0]) - MARGIN), min(side, int(places[-1]) + 1 + MARGIN)] if len(places) else [0, side]
+        [max(0, int(places[0]) - margin), min(side, int(places[-1]) + 1 + margin)] if len(places) else [0, side]
         for places, side in zip(used, mask.shape, strict=True)
     ]
 

@@ -111,7 +111,10 @@ def ranges_of(all_stats: Sequence[CaseStatistics]) -> dict[str, Any]:
 def other_units(spacing: Sequence[float], profiles: Sequence[units.Profile], plan: Any) -> Iterator[str]:
     """How the voxels or intensities of a scan seem to be in other units than those that a `plan` was made from."""
     ranges = plan.training_ranges
-    if _factor(_size(spacing), ranges.get("voxel", [_size(plan.spacing)])) > _ODD_SPACING:
+    usual = [_size(plan.spacing)]
+    if plan.arithmetic == "nnunet":  # which may have been trained on scans that were made coarse beforehand
+        usual.insert(0, usual[0] / _ODD_SPACING)
+    if _factor(_size(spacing), ranges.get("voxel", usual)) > _ODD_SPACING:
         yield f"its voxels measure {sides_text(spacing)} mm, and the model works at {sides_text(plan.spacing)}"
     for number, (profile, rule) in enumerate(zip(profiles, plan.normalization, strict=True)):
         if profile and units.has_other_units(profile, rule, ranges, number):

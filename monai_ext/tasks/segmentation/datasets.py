@@ -87,7 +87,7 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
         self._covered_digests = [stats.covered_digest for _, stats in cases]
         shapes = [(stats.content if plan.crop else stats.shape, stats.spacing) for _, stats in cases]
         self.sizes = [math.prod(resampled_shape(*extent, plan.spacing)) for extent in shapes]
-        more = (plan.flat_axis, plan.crop, plan.regions, plan.ignore_label, plan.keeps_thick_slices)
+        more = (plan.flat_axis, plan.crop, plan.regions, plan.ignore_label, plan.keeps_thick_slices, *plan.conventions)
         self._settings = repr((_VERSION, plan.spacing, plan.normalization, plan.table.values, *more))
         map_shared(self._ensure, range(len(self)), run.world, "Preprocessing")
 
@@ -132,7 +132,7 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
             return arrays
         regions = self.plan.region_table
         whole = label.array if regions is None else regions.codes(label.array[0], label.covered, self.plan.ignore_label)
-        inside = to_ras(whole, images[0].grid)[(slice(None), *itertools.starmap(slice, box))]
+        inside = to_ras(whole, self.plan.oriented(images[0].grid))[(slice(None), *itertools.starmap(slice, box))]
         values = resize_labels(inside, image.shape[1:])
         if regions is not None:
             drawn = [number for number, name in enumerate(regions.names) if name not in case.unknown]

@@ -4,31 +4,42 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
+from scipy import ndimage
 from torch import nn
 
 from monai_ext.cases.names import words
-from monai_ext.cases.scans.extents import content_box, content_mask
+from monai_ext.cases.scans.extents import content_box, content_mask, nonzero_mask
 from monai_ext.errors import DataError, SettingError
 from monai_ext.io.geometry import ANISOTROPY, ras_extent, resampled_shape, to_ras
 from monai_ext.io.volumes import MAX_VOXELS, Grid, Volume
 from monai_ext.labels import LabelTable
 from monai_ext.losses import PartialDiceCELoss, PooledDiceCELoss
+from monai_ext.models.nnunet_files import is_nnunet
 from monai_ext.models.plan import StoredPlan
-from monai_ext.networks import ResidualUNet
+from monai_ext.networks import NnUNet, ResidualUNet
 from monai_ext.optimizers import ConvMuon
 from monai_ext.regions import Regions
+from monai_ext.tasks.segmentation.axis_order import ORDERS, UNKNOWN, seen_as, shared_order
+from monai_ext.tasks.segmentation.importing.nnunet import read_nnunet
 from monai_ext.tasks.segmentation.plan_wording import SHORT_NAMES, plan_facts
 from monai_ext.tasks.segmentation.prediction.decoding import BitDecoder, Decoder, PaintingDecoder
 from monai_ext.utils import settings
 from monai_ext.utils.arguments import check_arguments
-from monai_ext.volumes.preprocessing import NORMALIZATIONS, normalized, resampled, with_shared_figures
+from monai_ext.volumes.preprocessing import (
+    NORMALIZATIONS,
+    normalized,
+    resampled,
+    resampled_by_splines,
+    with_shared_figures,
+)
 from monai_ext.workflow.networks import build_network
 
 RECIPES = ("short", "full")
@@ -41,9 +52,17 @@ _OPTIMIZERS: dict[str, tuple[type[torch.optim.Optimizer], dict[str, Any]]] = {
 _SIZE_ARGUMENTS = ("img_size", "input_image_size")
 
 
+def _separate_axis(old: Sequence[float], new: Sequence[float]) -> int:
+    """nnU-Net's thick axis for a change of spacing: the one with the largest voxels, in the first that is uneven."""
+    for spacing in np.round([old, new], 5):
+        if spacing.max() > ANISOTROPY * spacing.min():
+            return int(spacing.argmax()) if np.count_nonzero(spacing == spacing.max()) == 1 else -1
+    return -1
+
+
 @dataclass
 class Plan(StoredPlan):
-    """How scans are prepared and which network reads them. Lengths and sides are in R, A, S order.
+    """How scans are prepared and which network reads them. Lengths and sides are in the `axis_order`.
 
     Attributes:
         labels: name -> value; the network has one output channel per label, by rising value.
@@ -78,12 +97,16 @@ class Plan(StoredPlan):
         reasons: for each choice, by the name of its line in `describe`.
         largest_component: the labels of which only the largest connected part is kept.
         takes_pictures: each case is one 2D image, so numbered files are cases and not channels.
+        axis_order: where the network's axes run to: "RAS", or that with other directions, as in "LPS". With "file" or
+            "unknown" it takes each scan as it is stored.
+        arithmetic: "own", or "nnunet" for nnU-Net's crop to what is not 0, its splines, and its windows.
+        largest_unions: steps of a postprocessing, each of which keeps the largest part of some values together.
         colors: if the masks were in color, the label that each color stood for.
         has_orientation: false if the training scans were all NIfTI files with neither qform nor sform.
     """
 
     task = "segmentation"
-    shared = ("labels", "channels", "regions")
+    shared = ("labels", "channels", "regions", "axis_order", "largest_unions")
     records = (
         *("recipe", "steps", "max_epochs", "memory_gb", "reasons", "largest_component", "batch_share", "_ranges"),
         *("spellings", "colors", "has_orientation"),
@@ -125,6 +148,9 @@ class Plan(StoredPlan):
     partly_drawn: list[str] = field(default_factory=list)
     colors: dict[str, str] = field(default_factory=dict)
     has_orientation: bool = True
+    axis_order: str = "RAS"
+    arithmetic: str = "own"
+    largest_unions: list[list[int]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.table = LabelTable(self.labels | self.spellings)
@@ -135,6 +161,8 @@ class Plan(StoredPlan):
         self.loss_kind = settings.choice("loss_kind", self.loss_kind, _LOSSES)
         self.optimizer_kind = settings.choice("optimizer_kind", self.optimizer_kind, _OPTIMIZERS)
         self.augmentation = settings.choice("augmentation", self.augmentation, ("device", "loader"))
+        self.axis_order = settings.choice("axis_order", self.axis_order, ORDERS)
+        self.arithmetic = settings.choice("arithmetic", self.arithmetic, ("own", "nnunet"))
         self.flat_axis = settings.choice("flat_axis", self.flat_axis, (None, 0, 1, 2))
         self.spacing = [settings.positive("spacing", v) for v in settings.per_axis("spacing", self.spacing, 3)]
         self.patch_size = [
@@ -154,6 +182,29 @@ class Plan(StoredPlan):
         arguments = {"features": [8, 16, 32], "strides": [2, 2]}
         labels = {"background": 0, "label_1": 1, "label_2": 2}
         return cls(labels, ["image"], [1.0] * 3, [{"kind": "volume"}], [32] * 3, "ResidualUNet", arguments)
+
+    @classmethod
+    def of_weights(cls, weights: Path, settings: Mapping[str, Any], gives_network: bool) -> Plan:
+        if is_nnunet(weights):
+            return read_nnunet(cls, weights, settings.get("axis_order"))
+        return super().of_weights(weights, settings, gives_network)
+
+    def under(self, settings: Mapping[str, Any]) -> Plan:
+        if settings.get("axis_order") and self.arithmetic != "nnunet":
+            raise SettingError("axis_order is for nnU-Net's models. This one turns each scan itself, so leave it out.")
+        return self
+
+    @property
+    def conventions(self) -> list[str]:
+        """The `axis_order` and the `arithmetic`, where they are not ours."""
+        return [value for value in (self.axis_order, self.arithmetic) if value not in ("RAS", "own")]
+
+    @property
+    def averages_logits(self) -> bool:
+        """Whether a prediction comes from logits: those of one model, or the mean over nnU-Net's folds of one plan."""
+        names = ("arithmetic", "spacing", "patch_size", "network_args")
+        are_alike = all(getattr(other, name) == getattr(self, name) for other in self.other_plans for name in names)
+        return not self.other_plans or (self.arithmetic == "nnunet" and are_alike)
 
     @property
     def outputs(self) -> list[str]:
@@ -203,7 +254,7 @@ class Plan(StoredPlan):
     def planned_network(self) -> nn.Module:
         derived: dict[str, Any] = {"spatial_dims": len(self.axes), "in_channels": len(self.channels)}
         derived |= {"out_channels": len(self.outputs), **dict.fromkeys(_SIZE_ARGUMENTS, self.network_patch)}
-        return build_network(self.network_name, self.network_args, derived, [ResidualUNet])
+        return build_network(self.network_name, self.network_args, derived, [ResidualUNet, NnUNet])
 
     def make_loss(self, **options: Any) -> nn.Module:
         """The planned loss, with these further arguments."""
@@ -262,9 +313,18 @@ class Plan(StoredPlan):
                 lines.append(f"      {fact.note}")
         return "\n".join(lines)
 
+    def oriented(self, grid: Grid) -> Grid:
+        """The grid with which `to_ras` and `ras_extent` give the network's axes."""
+        return seen_as(grid, self.axis_order)
+
+    def check_axis_order(self, paths: Sequence[Path]) -> None:
+        """Refuse scans that leave a doubt about the order in which the model should see them."""
+        if self.axis_order == UNKNOWN:
+            shared_order(paths)
+
     def shape_for(self, grid: Grid, name: object, sides: Sequence[int] | None = None) -> list[int]:
         """The sides of a scan after preprocessing, or those of a part of it with these `sides`."""
-        whole, spacing = ras_extent(grid)
+        whole, spacing = ras_extent(self.oriented(grid))
         target = [own if axis == self.flat_axis else self.spacing[axis] for axis, own in enumerate(spacing)]
         shape = resampled_shape(sides or whole, spacing, target)
         if math.prod(shape) > MAX_VOXELS:
@@ -274,21 +334,37 @@ class Plan(StoredPlan):
             )
         return shape
 
-    def thick_axis(self, grid: Grid) -> int:
+    def thick_axis(self, grid: Grid, is_way_back: bool = True) -> int:
         """The axis along which a scan's slices are not interpolated; -1 if there is none."""
-        for spacing in (self.spacing, ras_extent(grid)[1]):
-            if self.keeps_thick_slices and max(spacing) > ANISOTROPY * sorted(spacing)[1]:
+        own = ras_extent(self.oriented(grid))[1]
+        if not self.keeps_thick_slices:
+            return -1
+        if self.arithmetic == "nnunet":
+            target = [side if axis == self.flat_axis else self.spacing[axis] for axis, side in enumerate(own)]
+            return _separate_axis(target, own) if is_way_back else _separate_axis(own, target)
+        for spacing in (self.spacing, own):
+            if max(spacing) > ANISOTROPY * sorted(spacing)[1]:
                 return int(np.argmax(spacing))
         return -1
 
     def box_of(self, volumes: Sequence[Volume]) -> list[list[int]]:
         """By axis, the first index and the end of the part of a scan that the network sees."""
+        if self.arithmetic == "nnunet":
+            return content_box(nonzero_mask(self._channels(volumes)), margin=0)
         if self.crop:
             return content_box(content_mask(self._channels(volumes)))
-        return [[0, side] for side in ras_extent(volumes[0].grid)[0]]
+        return [[0, side] for side in ras_extent(self.oriented(volumes[0].grid))[0]]
+
+    def _mask(self, channels: Sequence[np.ndarray], part: tuple[slice, ...]) -> np.ndarray | None:
+        """Within a `part` of the channels, what is not padding, if the normalization may need that."""
+        if self.arithmetic != "nnunet":
+            return content_mask(channels)[part] if self.crop else None
+        if any(rule.get("is_masked") for rule in self.normalization):
+            return ndimage.binary_fill_holes(nonzero_mask([channel[part] for channel in channels]))
+        return None
 
     def _channels(self, volumes: Sequence[Volume]) -> list[np.ndarray]:
-        channels = [channel for volume in volumes for channel in to_ras(volume.array, volume.grid)]
+        channels = [channel for volume in volumes for channel in to_ras(volume.array, self.oriented(volume.grid))]
         return channels * len(self.channels) if len(channels) == 1 else channels
 
     def preprocess(self, volumes: Sequence[Volume], name: object, box: Any = None) -> torch.Tensor:
@@ -296,13 +372,14 @@ class Plan(StoredPlan):
         part = tuple(itertools.starmap(slice, self.box_of(volumes) if box is None else box))
         channels = self._channels(volumes)
         grid = volumes[0].grid
-        mask = content_mask(channels)[part] if self.crop else None
+        mask = self._mask(channels, part)
         shape = self.shape_for(grid, name, channels[0][part].shape)
-        thick = self.thick_axis(grid)
+        thick = self.thick_axis(grid, is_way_back=False)
+        resample = resampled_by_splines if self.arithmetic == "nnunet" else resampled
         rules = zip(channels, with_shared_figures(channels, self.normalization), strict=True)
         # In an ensemble the box may be another member's, which must not change this one's mean and deviation.
         seen, kept = (part, ...) if self.crop else (..., part)
-        parts = [resampled(normalized(channel[seen], rule, mask)[kept], shape, thick) for channel, rule in rules]
+        parts = [resample(normalized(channel[seen], rule, mask)[kept], shape, thick) for channel, rule in rules]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def as_item(self, image: torch.Tensor, grid: Grid, box: Any) -> dict[str, Any]:

@@ -46,6 +46,8 @@ def _normalization(rule: Mapping[str, Any]) -> str:
 
 def _mirroring(plan: Any) -> str:
     directions = ("left to right", "top to bottom") if plan.takes_pictures else _DIRECTIONS
+    if plan.axis_order in ("file", "unknown"):
+        directions = ("along the file's first axis", "along its second", "along its third")
     text = ", ".join(directions[axis] for axis in plan.flip_axes if axis < len(directions)) or "no"
     if plan.swapped_labels:
         text += f"; exchanging {_listed([' with '.join(pair) for pair in plan.swapped_labels])}"
@@ -64,6 +66,9 @@ def plan_facts(plan: Any) -> dict[str, Noted]:
         "labels": _listed([f"{name} ({value})" for name, value in (plan.regions or plan.labels).items() if value]),
         "partly_drawn": _listed(plan.partly_drawn) or None,
         "channels": ", ".join(plan.channels),
+        "axis_order": {"RAS": None, "unknown": "file"}.get(plan.axis_order, plan.axis_order),
+        "arithmetic": "nnU-Net's crop, splines and windows" if plan.arithmetic == "nnunet" else None,
+        "largest_unions": _listed([" and ".join(map(str, union)) for union in plan.largest_unions]) or None,
         "crop": "to the contents" if plan.crop else "no",
         "spacing": f"{spacing} pixels" if plan.takes_pictures else f"{spacing} mm",
         "normalization": rules[0] if len(set(rules)) == 1 else by_channel,

@@ -30,6 +30,7 @@ from monai_ext.workflow.schema import (
     Task,
     anything,
     learning_rate,
+    path,
     skip_bad_cases,
     word,
 )
@@ -59,6 +60,9 @@ SETTINGS = (
         "Name -> value; by default from `dataset.json`, else the label files",
         LABELED,
         recalled=True,
+    ),
+    Setting(
+        "axis_order", path, None, "For an nnU-Net model: a training file, or its order such as `LPS`", ALWAYS, FREE
     ),
     Setting("spacing", anything, None, "In mm; see [The plan](#the-plan)"),
     Setting("normalization", word, None, "See the plan"),

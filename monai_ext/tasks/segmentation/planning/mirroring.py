@@ -76,3 +76,13 @@ def with_mirroring(
         axes = [axis for axis in axes if axis != 0]
     reasons = plan.reasons | {"mirror_axes": reason}
     return dataclasses.replace(plan, mirror_axes=axes, swapped_labels=swapped, reasons=reasons)
+
+
+def with_mirroring_of(source: Plan, plan: Plan, positions: Positions) -> Plan:
+    """The `plan` with the flips of an nnU-Net model, which exchanges no labels. New ones may forbid left and right."""
+    new = {name for name, row in zip(plan.outputs, plan.rows_in(source), strict=True) if row is None}
+    names = {value: name for name, value in plan.labels.items()}
+    sided = {names[value] for pair in positions.twins() for value in pair}.union(*sided_pairs(plan.labels))
+    axes = [axis for axis in source.mirror_axes if axis != plan.flat_axis and (axis or new.isdisjoint(sided))]
+    reasons = plan.reasons | {"mirror_axes": "those of init_weights"}
+    return dataclasses.replace(plan, mirror_axes=axes, swapped_labels=[], reasons=reasons)

@@ -24,7 +24,7 @@ from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.planning import sizing
 from monai_ext.tasks.segmentation.planning.device import sized_for_device, sized_for_time
 from monai_ext.tasks.segmentation.planning.laterality import Positions
-from monai_ext.tasks.segmentation.planning.mirroring import with_mirroring
+from monai_ext.tasks.segmentation.planning.mirroring import with_mirroring, with_mirroring_of
 from monai_ext.tasks.segmentation.planning.normalization import choose_normalization, equalized
 from monai_ext.tasks.segmentation.planning.recipes import DEFAULT_WORK, Request, given_levels
 from monai_ext.utils import settings
@@ -132,6 +132,7 @@ def _outline(scans: LabeledScans, chosen: Mapping[str, Any], augmentation: str) 
     kept = float(np.median([math.prod(stats.content) / math.prod(stats.shape) for stats in all_stats]))
     crop = kept < _CROP_BELOW if source is None else source.crop
     crop = crop and not is_picture and not any(stats.cuts_labels for stats in all_stats)
+    crop = crop or (source is not None and source.arithmetic == "nnunet")
     values = sorted({value for stats in all_stats for value in stats.values} - {0, scans.ignore_label})
     data = _fingerprint(all_stats, values, crop)
     spacing = _three("spacing", chosen["spacing"], settings.positive) or sizing.native_spacing(data)
@@ -176,12 +177,16 @@ def _outline(scans: LabeledScans, chosen: Mapping[str, Any], augmentation: str) 
         crop=crop,
         takes_pictures=is_picture and len(scans.train[0][0].images) == 1,
         augmentation=augmentation,
+        axis_order="RAS" if source is None else source.axis_order,
+        arithmetic="own" if source is None else source.arithmetic,
         keeps_thick_slices=source is None or source.keeps_thick_slices,
         reasons=reasons | {"crop": f"{kept:.0%} of the median scan lies in the box around its contents"},
     )
     allowed = range(3) if source is None else source.flip_axes
     positions = Positions(all_stats, values)
     plan = with_mirroring(plan, positions, chosen["mirror_axes"], is_picture, None if scans.saved_plan else allowed)
+    if plan.arithmetic == "nnunet" and chosen["mirror_axes"] is None:
+        plan = with_mirroring_of(source, plan, positions)
     request = Request(data, None, None, keeps_spacing=bool(chosen["spacing"]), patch_size=patch)
     request.network_name = chosen["network_name"]
     request.network_args = chosen["network_args"]

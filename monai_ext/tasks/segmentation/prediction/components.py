@@ -40,6 +40,16 @@ def keep_largest(label_map: np.ndarray, values: Sequence[int]) -> np.ndarray:
     return label_map
 
 
+def keep_largest_of_union(label_map: np.ndarray, values: Sequence[int]) -> None:
+    """Set all but the largest part of these values together to 0, in place. Parts that tie all stay."""
+    parts, count = ndimage.label(np.isin(label_map, values), np.ones((3,) * label_map.ndim))
+    if count > 1:
+        sizes = np.bincount(parts.ravel())
+        is_stray = sizes < sizes[1:].max()
+        is_stray[0] = False
+        label_map[is_stray[parts]] = 0
+
+
 class ComponentChooser:
     """At each new best validation, notes in the `plan` the labels whose Dice rises if only their largest part is kept.
 

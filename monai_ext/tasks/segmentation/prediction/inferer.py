@@ -82,7 +82,8 @@ def windows_over(image: torch.Tensor, plan: Plan, network: Any, like: Any, budge
     batch = int(np.clip(budget / 4 // (4 * outputs * math.prod(size)), 1, like.sw_batch_size))
     overlap = settings.per_axis("overlap", like.overlap, 3)
     predict = _versions(plan, network)
-    return Windows(plain_tensor(image)[0], predict, outputs, size, overlap, batch, like.mode, like.sigma_scale)
+    weighting = like.mode, like.sigma_scale, plan.arithmetic == "nnunet"
+    return Windows(plain_tensor(image)[0], predict, outputs, size, overlap, batch, *weighting)
 
 
 def _tiles(members: Sequence[Windows], axis: int, budget: float) -> list[int]:
@@ -98,8 +99,8 @@ def _tiles(members: Sequence[Windows], axis: int, budget: float) -> list[int]:
     return tiles
 
 
-def _mean_probabilities(members: Sequence[Windows], axis: int, is_sigmoid: bool) -> Any:
-    """Opens columns of the members' mean, on the first one's grid."""
+def _mean_of(members: Sequence[Windows], axis: int, plan: Plan) -> Any:
+    """Opens columns of the mean of the members' probabilities or logits, on the first one's grid."""
     maps = [[Taps.between(*sides) for sides in zip(one.shape, members[0].shape, strict=True)] for one in members]
 
     def open_member(windows: Windows, taps: list[Taps], box: Sequence[range], thickness: int) -> Reader:
@@ -109,7 +110,9 @@ def _mean_probabilities(members: Sequence[Windows], axis: int, is_sigmoid: bool)
         def read(first: int, end: int) -> torch.Tensor:
             planes, near[axis] = taps[axis].part(range(first, end))
             logits = column.read(planes.start, planes.stop)
-            return interpolated(logits.sigmoid_() if is_sigmoid else logits.softmax(-1), near)
+            if plan.averages_logits:
+                return logits
+            return interpolated(logits.sigmoid_() if plan.regions else logits.softmax(-1), near)
 
         return read
 
@@ -136,10 +139,12 @@ def needs_logits(postprocessing: Any) -> bool:
 
 
 def predict_whole(members: Sequence[Windows], plan: Plan) -> torch.Tensor:
-    """(1, outputs, X, Y, Z) on the first member's grid: the logits of the members' mean probabilities."""
+    """(1, outputs, X, Y, Z) on the first member's grid: the logits of the members' mean."""
     box = list(map(range, members[0].shape))
     length = members[0].shape[0]
-    mean = _mean_probabilities(members, 0, bool(plan.regions))(box, length)(0, length).movedim(-1, 0)[None]
+    mean = _mean_of(members, 0, plan)(box, length)(0, length).movedim(-1, 0)[None]
+    if plan.averages_logits:
+        return mean
     return mean.logit_(1e-7) if plan.regions else mean.clamp_(min=1e-30).log_()
 
 
@@ -155,9 +160,8 @@ def predict_labels(
     def open_column(box: Sequence[range], thickness: int) -> Reader:
         return Column(first, box, axis, thickness).read
 
-    is_alone = len(members) == 1
-    columns = open_column if is_alone else _mean_probabilities(members, axis, bool(plan.regions))
-    decoder = plan.decoder(threshold=0 if is_alone else 0.5)
+    columns = open_column if len(members) == 1 else _mean_of(members, axis, plan)
+    decoder = plan.decoder(threshold=0 if len(members) == 1 or plan.averages_logits else 0.5)
     return decode(columns, decoder, taps, axis, _tiles(members, axis, budget), first.outputs)[None]
 
 
@@ -199,10 +203,17 @@ class LabelMapInferer(Inferer):
         """Give whole logits, as stock transforms expect, unless it begins with `RestoreLabelMapd`."""
         self.gives_logits = self.gives_logits or needs_logits(postprocessing)
 
+    def _logits(self, image: torch.Tensor, network: Callable[..., Any]) -> torch.Tensor:
+        """All logits of a batch of one, from windows that MONAI's inferer would place otherwise."""
+        windows = windows_over(image, self.plan, network, self.inferer, budget_for(image.device, self.memory))
+        return traced_like(predict_whole([windows], self.plan), image)
+
     def __call__(self, inputs: torch.Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
         def forward(batch: torch.Tensor) -> Any:
             return network(batch, *args, **kwargs)
 
+        if self.gives_logits and self.plan.arithmetic == "nnunet" and _is_plain(self.inferer):
+            return torch.cat([self._logits(image, forward) for image in inputs.split(1)])
         if self.gives_logits:
             versions = _versions(self.plan, forward)
             count = 2 ** len(self.plan.flip_axes)

@@ -126,6 +126,7 @@ class UnlabeledScans(CheckedInputs):
         cases = [Case(case.name, case.images) for case in found.cases]
         if not self._is_listed:
             cases = self._with_channels_joined(cases) if len(plan.channels) > 1 else self._with_channels_refused(cases)
+        plan.check_axis_order([case.images[0] for case in cases if case.images])
         logger.info("%s: %d scan(s).", root if self._is_listed else folder, len(cases))
         super().__init__(run, cases, found.problems)
 

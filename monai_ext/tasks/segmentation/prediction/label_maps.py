@@ -19,7 +19,7 @@ from monai_ext.io.structures import Structure
 from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.regions import bit_of
 from monai_ext.tasks.segmentation.plan import Plan
-from monai_ext.tasks.segmentation.prediction.components import keep_largest
+from monai_ext.tasks.segmentation.prediction.components import keep_largest, keep_largest_of_union
 from monai_ext.tasks.segmentation.prediction.decoding import Taps, decode_logits
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import safe_name
@@ -63,7 +63,7 @@ class RestoreLabelMapd(Transform):
         grid = data.get("grid") or grid_of(data["path"])
         pred = plain_tensor(data["pred"])
         plan = self.plan
-        shape = ras_extent(grid)[0]
+        shape = ras_extent(plan.oriented(grid))[0]
         box = np.array(data["box"].tolist() if "box" in data else [[0, side] for side in shape])
         sides = np.diff(box)[:, 0].tolist()
         if pred.is_floating_point():
@@ -71,8 +71,10 @@ class RestoreLabelMapd(Transform):
         values = resize_labels(pred.cpu().numpy(), sides)
         if self.components and plan.largest_component and not plan.is_choosing_components:
             values = keep_largest(values[0], [plan.labels[name] for name in plan.largest_component])[None]
+        for union in plan.largest_unions if self.components else ():
+            keep_largest_of_union(values[0], union)
         label_map = np.zeros((len(values), *grid.shape), values.dtype)
-        to_ras(label_map, grid)[(slice(None), *itertools.starmap(slice, box))] = values
+        to_ras(label_map, plan.oriented(grid))[(slice(None), *itertools.starmap(slice, box))] = values
         named: dict[Hashable, Any] = {"label_names": plan.labels, "are_bits": plan.keeps_overlaps}
         return {**named, **data, "pred": placed(torch.from_numpy(label_map), data["path"], grid.affine)}
 

@@ -31,6 +31,7 @@ class Prediction(TaskPrediction):
         if source.paths:
             check_channel_order(self.plan, source.paths)
             volumes = read_scan(source.paths)
+            self.plan.check_axis_order(source.paths[:1])
         else:
             volumes = [as_volume(source.image().numpy()) if self._is_image(source) else source.volume()]
         check_units = self.settings["check_units"]
@@ -62,12 +63,13 @@ class Prediction(TaskPrediction):
             return values.sigmoid() if self.plan.regions else values.softmax(-1)
 
         values = plain_tensor(logits).cpu().movedim(0, -1)
-        inside = (
-            interpolated(activated(values), taps) if self.plan.other_plans else activated(interpolated(values, taps))
-        )
+        if self.plan.averages_logits:
+            inside = activated(interpolated(values, taps))
+        else:
+            inside = interpolated(activated(values), taps)
         whole = np.zeros((len(logits), *grid.shape), np.float32)
         whole[0] = not self.plan.regions  # what is cropped away is background
-        to_ras(whole, grid)[(slice(None), *map(slice, *box.T))] = inside.movedim(-1, 0).numpy()
+        to_ras(whole, self.plan.oriented(grid))[(slice(None), *map(slice, *box.T))] = inside.movedim(-1, 0).numpy()
         return torch.from_numpy(whole)
 
     def with_probabilities(self, source: Source) -> tuple[MetaTensor, MetaTensor]:
@@ -79,6 +81,8 @@ class Prediction(TaskPrediction):
         sample = self.infer(self.item(source), inferer)
         logits = sample["pred"]
         probabilities = self._probabilities(logits, sample["grid"], sample["box"].numpy())
-        if later and not first.inferer.gives_logits:  # whose labels come from interpolated probabilities
+        if (
+            not self.plan.averages_logits and not first.inferer.gives_logits
+        ):  # whose labels come from interpolated probabilities
             sample["pred"] = logits.sigmoid() if self.plan.regions else logits.softmax(0)
         return self._labels(source, sample), self._placed(source, probabilities, sample["grid"])
