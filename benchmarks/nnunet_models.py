@@ -297,6 +297,7 @@ def plan_and_preprocess(recipe, root, dataset):
     cut_down(configurations[recipe.configuration], recipe)
     wanted = [recipe.configuration]
     if recipe.cascade:
+        shutil.copytree(raw / "labelsTr", prepared / "gt_segmentations")
         coarse = {"spacing": [3, 3, 3], "data_identifier": "nnUNetPlans_3d_lowres", "next_stage": "3d_cascade_fullres"}
         configurations["3d_lowres"] = configurations["3d_fullres"] | coarse
         configurations["3d_cascade_fullres"] = {"inherits_from": "3d_fullres", "previous_stage": "3d_lowres"}
@@ -353,16 +354,14 @@ def predict(recipe, folder):
     nnU-Net chooses the postprocessing on the held-out cases themselves, so that each step removes something from them.
     """
     import torch
-    from nnunetv2.inference import predict_from_raw_data
+    from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
     from nnunetv2.postprocessing.remove_connected_components import determine_postprocessing
 
     model = folder / "model"
     output = model / f"crossval_results_folds_{'_'.join(map(str, recipe.folds))}"
     output.mkdir()
-    predictor = predict_from_raw_data.nnUNetPredictor(device=torch.device("cpu"), allow_tqdm=False)
-    # Its search for the trainer imports the transformer networks, which need timm.
-    with mock.patch.object(predict_from_raw_data, "recursive_find_trainer_class_by_name", trainer_class):
-        predictor.initialize_from_trained_model_folder(str(model), recipe.folds)
+    predictor = nnUNetPredictor(device=torch.device("cpu"), allow_tqdm=False)
+    predictor.initialize_from_trained_model_folder(str(model), recipe.folds)
     predictor.predict_from_files_sequential(str(folder / "inputs"), str(output))
     only_labels = shutil.ignore_patterns("*.json")
     if not recipe.postprocessed:
@@ -392,6 +391,21 @@ def write_folder(recipe, root, dataset, folder):
     predict(recipe, folder)
 
 
+@contextlib.contextmanager
+def lightened_nnunet():
+    """Keeps nnU-Net in this process, and spares it two searches for a class, whose imports would need timm."""
+    from dynamic_network_architectures.architectures.unet import ResidualEncoderUNet
+
+    with (
+        mock.patch("multiprocessing.get_context", return_value=SimpleNamespace(Pool=ThreadPool)),
+        mock.patch("nnunetv2.training.nnUNetTrainer.nnUNetTrainer.get_allowed_n_proc_DA", return_value=0),
+        mock.patch("nnunetv2.inference.predict_from_raw_data.recursive_find_trainer_class_by_name", trainer_class),
+        mock.patch("nnunetv2.utilities.get_network_from_plans.recursive_find_python_class") as find_network,
+    ):
+        find_network.return_value = ResidualEncoderUNet  # only old residual plans lead to this search
+        yield
+
+
 def write(root, work, names):
     """Writes those of the named folders that `work` lacks. A folder appears only when it is complete."""
     work.mkdir(parents=True, exist_ok=True)
@@ -412,9 +426,7 @@ def write(root, work, names):
                 (scratch / name / "log.txt").open("w") as log,
                 contextlib.redirect_stdout(log),
                 contextlib.redirect_stderr(log),
-                # Each spawned worker would spend longer on imports than on its work.
-                mock.patch("multiprocessing.get_context", return_value=SimpleNamespace(Pool=ThreadPool)),
-                mock.patch("nnunetv2.training.nnUNetTrainer.nnUNetTrainer.get_allowed_n_proc_DA", return_value=0),
+                lightened_nnunet(),
             ):
                 write_folder(RECIPES[name], root, f"Dataset{number}_{name}", scratch / name)
             folder = (scratch / name).rename(work / name)
