@@ -20,6 +20,16 @@ def has_plan(folder: Path) -> bool:
     return (folder / PLAN_FILE).is_file()
 
 
+def bundle_config_file(folder: Path) -> Path | None:
+    """The config of the MONAI bundle whose `models` folder this is. None for one of our bundles, and beside a plan."""
+    folder = Path(os.path.abspath(folder))
+    if folder.name != "models" or not folder.is_dir() or has_plan(folder):
+        return None
+    names = [f"{mode}.{ending}" for mode in ("inference", "train") for ending in ("json", "yaml", "yml")]
+    path = next((path for name in names if (path := folder.parent / "configs" / name).is_file()), None)
+    return None if path is None or b"monai_ext.workflow" in path.read_bytes() else path
+
+
 def read_plan(folder: PathLike) -> dict[str, Any]:
     """The content of a folder's `plan.json`, in today's format."""
     path = Path(folder, PLAN_FILE)
@@ -35,9 +45,9 @@ def read_plan(folder: PathLike) -> dict[str, Any]:
 
 
 def model_folders(path: Path) -> list[Path]:
-    """The folders with a plan that `path` stands for: that of a run or an export, or those of a cross-validation."""
+    """The folders of weights that `path` stands for: that of a run, an export or a bundle, or a cross-validation's."""
     for folder in (path / "models", path):
-        if has_plan(folder):
+        if has_plan(folder) or bundle_config_file(folder):
             return [folder]
     return sorted(plan.parent for plan in path.glob(f"fold_*/models/{PLAN_FILE}"))
 
@@ -78,6 +88,8 @@ def find_weights(models: Any, name: PathLike = BEST_WEIGHTS) -> list[Path]:
 
 def task_of(weights: Path) -> str:
     """The task in the plan beside some weights. Without a plan it is restoration, which can do without one."""
+    if bundle_config_file(weights.parent):
+        return "segmentation"
     return read_plan(weights.parent)["task"] if has_plan(weights.parent) else "restoration"
 
 

@@ -162,6 +162,23 @@ def _mention(path: PathLike, taken: Match, others: Sequence[Match], beside: list
     say("%s.", message)
 
 
+def _refuse_partial_layers(network: nn.Module, path: PathLike, unused: Sequence[str]) -> None:
+    """Stop if the `unused` tensors belong to layers that the network has, and that would now compute otherwise."""
+    layers = {bare(name): module for name, module in network.named_modules() if not list(module.children())}
+    lost = {}
+    for name in unused:
+        owner, _, tensor = name.rpartition(".")
+        if owner in layers and not isinstance(layers[owner], nn.Identity) and tensor != "num_batches_tracked":
+            lost[name] = type(layers[owner]).__name__
+    if lost:
+        raise DataError(
+            f"The network's {' and '.join(sorted(set(lost.values())))} layers have no place for {len(lost)} tensor(s) "
+            f"of {path}: {abbreviate(list(lost), 3)}. Give it the activation, normalization and bias that they were "
+            "trained with, in network_args or network_def. MONAI's UNet has 'act': 'prelu' and 'norm': 'instance' "
+            "by default."
+        )
+
+
 def load_weights(
     network: nn.Module,
     path: PathLike,
@@ -169,6 +186,7 @@ def load_weights(
     key: str | None = None,
     *,
     adapt: Callable[[State], State] | None = None,
+    whole_layers: bool = False,
 ) -> nn.Module:
     """Load a weights file or a checkpoint's weights into `network`, and return it.
 
@@ -183,6 +201,8 @@ def load_weights(
             then be of a part of the network, such as its backbone.
         key: the entry or the prefix to take, or both: `params`, `net_g_ema`, `state_dict.net_g_ema`.
         adapt: changes each state dict in the file before it is matched.
+        whole_layers: without `strict`, still refuse to drop a tensor of a layer that the network has, such as the slope
+            of a PReLU where it has a LeakyReLU.
 
     Raises:
         DataError: when the file is missing or damaged, when nothing in it fits, or when several things fit equally.
@@ -203,6 +223,8 @@ def load_weights(
             f"The weights in {path} do not fit this network: {len(fitting)} of its {len(wanted)} tensors match by name "
             f"and shape ({_misfit(saved, wanted, unfilled, unused)}). Use the network that they were trained with."
         )
+    if whole_layers:
+        _refuse_partial_layers(network, path, [taken.submodule + name for name in unused])
     network.load_state_dict(fitting, strict=False)
     _mention(path, taken, others, _beside(entries[taken.part.entry], taken.part.prefix))
     if unfilled:

@@ -8,7 +8,7 @@ from typing import Any
 
 from monai_ext.errors import SettingError
 from monai_ext.models.config import Config
-from monai_ext.models.files import BEST_WEIGHTS, find_weights, has_plan, model_folders, read_plan
+from monai_ext.models.files import BEST_WEIGHTS, bundle_config_file, find_weights, has_plan, model_folders, task_of
 from monai_ext.models.model import Model
 from monai_ext.models.plan import StoredPlan
 
@@ -52,13 +52,11 @@ def initial_weights(settings: Mapping[str, Any]) -> Path | None:
 
 
 def open_source(kind: type[StoredPlan], settings: Mapping[str, Any]) -> Model | None:
-    """The model that a new run fine-tunes; None unless its `init_weights` have a plan of this `kind` beside them."""
+    """The model that a new run fine-tunes; None unless its `init_weights` have a plan of this `kind`, or imply one."""
     path = initial_weights(settings)
-    if (
-        path is None
-        or not path.is_file()
-        or not has_plan(path.parent)
-        or not kind.has_task(read_plan(path.parent)["task"])
-    ):
+    if path is None or not path.is_file():
         return None
-    return Model([path], kind, Config(), {"weights_key": settings.get("weights_key")})
+    if not (has_plan(path.parent) or bundle_config_file(path.parent)) or not kind.has_task(task_of(path)):
+        return None
+    given = {"weights_key": settings.get("weights_key")} if has_plan(path.parent) else settings
+    return Model([path], kind, Config(), given)

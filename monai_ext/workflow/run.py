@@ -18,7 +18,7 @@ from monai_ext.cases.table import Table
 from monai_ext.engines.checkpoint import CheckpointFolder
 from monai_ext.engines.precision import Precision
 from monai_ext.errors import DataError, ResumeError, SettingError
-from monai_ext.models.files import PLAN_FILE, has_plan, model_folders, read_record, read_settings
+from monai_ext.models.files import PLAN_FILE, bundle_config_file, has_plan, model_folders, read_record, read_settings
 from monai_ext.models.fine_tuning import start_from
 from monai_ext.models.model import Model
 from monai_ext.models.plan import PlanType
@@ -212,7 +212,7 @@ class Run:
     def saved_plan(self, kind: type[PlanType]) -> PlanType | None:
         """The plan of the model that is resumed or used; None for a new run, and for weights that have none."""
         if self.mode != "train":
-            return self.model.plan if has_plan(self.model.folder) else None
+            return self.model.plan if has_plan(self.model.folder) or bundle_config_file(self.model.folder) else None
         if not self.resumed or not has_plan(self.model_dir):
             return None
         plan = kind.load(self.model_dir)
@@ -285,7 +285,7 @@ class Run:
         if self.source is not None:
             start_from(network, self.config.value("plan"), self.source)
         elif path is not None:
-            load_weights(network, path, strict=False, key=self.settings["weights_key"])
+            load_weights(network, path, strict=False, key=self.settings["weights_key"], whole_layers=True)
         elif self.settings["weights_key"] and not self.resumed:
             job_logger.warning("weights_key has no effect without init_weights.")
         return network.to(self.device)

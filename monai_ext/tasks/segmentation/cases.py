@@ -34,7 +34,8 @@ def _follow_channels(table: LabeledTable, learned: list[str]) -> None:
         return
     ours = [words(name) for name in table.channels or ()]
     theirs = [words(str(name)) for name in learned]
-    if ours != theirs and sorted(ours) == sorted(theirs):
+    is_moved = any(own != other and own in theirs for own, other in zip(ours, theirs, strict=False))
+    if is_moved and len(ours) == len(theirs):
         text = (
             f"{table.root} has the channels {table.channels}, and init_weights take {learned}. Put them in that order."
         )

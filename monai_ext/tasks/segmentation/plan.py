@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,15 +21,18 @@ from monai_ext.io.geometry import ANISOTROPY, ras_extent, resampled_shape, to_ra
 from monai_ext.io.volumes import MAX_VOXELS, Grid, Volume
 from monai_ext.labels import LabelTable
 from monai_ext.losses import PartialDiceCELoss, PooledDiceCELoss
+from monai_ext.models.files import bundle_config_file
 from monai_ext.models.plan import StoredPlan
 from monai_ext.networks import ResidualUNet
 from monai_ext.optimizers import ConvMuon
 from monai_ext.regions import Regions
+from monai_ext.tasks.segmentation.importing.bundle import plan_of_bundle
 from monai_ext.tasks.segmentation.plan_wording import SHORT_NAMES, plan_facts
 from monai_ext.tasks.segmentation.prediction.decoding import BitDecoder, Decoder, PaintingDecoder
 from monai_ext.utils import settings
 from monai_ext.utils.arguments import check_arguments
 from monai_ext.volumes.preprocessing import NORMALIZATIONS, normalized, resampled, with_shared_figures
+from monai_ext.volumes.stock_steps import through_steps
 from monai_ext.workflow.networks import build_network
 
 RECIPES = ("short", "full")
@@ -52,7 +56,8 @@ class Plan(StoredPlan):
         normalization: per channel, a `kind`. "ct" clips to `low` and `high` and then uses a fixed `mean` and `std`,
             after moving any `levels` three quarters of the way to even spacing;
             "volume" uses each volume's own mean and deviation, and "rescale_to_0_1" its own ends; "rgb_to_0_1"
-            divides by 255; "color" is "volume" over all channels together.
+            divides by 255; "color" is "volume" over all channels together. A rule with `steps` runs those transforms
+            of MONAI's instead, as a bundle did.
         patch_size: in voxels at `spacing`.
         network_name: `ResidualUNet` or a class in `monai.networks.nets`, built with `network_args`.
         ignore_label: the value of unannotated voxels.
@@ -154,6 +159,13 @@ class Plan(StoredPlan):
         arguments = {"features": [8, 16, 32], "strides": [2, 2]}
         labels = {"background": 0, "label_1": 1, "label_2": 2}
         return cls(labels, ["image"], [1.0] * 3, [{"kind": "volume"}], [32] * 3, "ResidualUNet", arguments)
+
+    @classmethod
+    def of_weights(cls, weights: Path, settings: Mapping[str, Any], gives_network: bool) -> Plan:
+        """The config and the metadata of a MONAI bundle tell the plan of its weights."""
+        if bundle_config_file(weights.parent):
+            return plan_of_bundle(cls, weights, settings)
+        return super().of_weights(weights, settings, gives_network)
 
     @property
     def outputs(self) -> list[str]:
@@ -299,6 +311,9 @@ class Plan(StoredPlan):
         mask = content_mask(channels)[part] if self.crop else None
         shape = self.shape_for(grid, name, channels[0][part].shape)
         thick = self.thick_axis(grid)
+        if "steps" in self.normalization[0]:
+            inside = [channel[part] for channel in channels]
+            return through_steps(inside, self.normalization, lambda channel: resampled(channel, shape, thick))
         rules = zip(channels, with_shared_figures(channels, self.normalization), strict=True)
         # In an ensemble the box may be another member's, which must not change this one's mean and deviation.
         seen, kept = (part, ...) if self.crop else (..., part)

@@ -7,6 +7,7 @@ from typing import Any
 
 from monai_ext.errors import abbreviate
 from monai_ext.io.geometry import sides_text
+from monai_ext.models.stored_parts import describe
 from monai_ext.reports.page import Noted
 from monai_ext.reports.views import PLANES
 from monai_ext.reports.wording import in_words
@@ -38,6 +39,8 @@ def _listed(names: list[str]) -> str:
 
 
 def _normalization(rule: Mapping[str, Any]) -> str:
+    if "steps" in rule:
+        return ", then ".join(map(describe, rule["steps"]))
     if rule["kind"] != "ct":
         return _NORMALIZATIONS.get(rule["kind"], rule["kind"])
     then = "equalized, then" if "levels" in rule else "then"

@@ -15,6 +15,7 @@ from monai_ext.io.geometry import ANISOTROPY
 from monai_ext.io.nifti import MM_PER_UNIT
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.volumes.preprocessing import equalized_levels
+from monai_ext.volumes.stock_steps import around_resampling
 
 _CONTENT = "$lambda x: (x != x[:, :1, :1, :1]).any(0, keepdim=True)"
 _EQUALIZE = (
@@ -76,6 +77,14 @@ def _normalization(plan: Plan) -> list[Config]:
         steps += [step("SplitDimd"), *scalings, step("ConcatItemsd", keys, name="image")]
         spare += keys
     return [*steps, step("DeleteItemsd", spare)] if spare else steps
+
+
+def _with_normalization(plan: Plan, resampling: Config) -> list[Config]:
+    """The `resampling` in its place among the steps that normalize."""
+    if "steps" not in plan.normalization[0]:
+        return [*_normalization(plan), resampling]
+    before, after = ([{**own, "keys": "image"} for own in steps] for steps in around_resampling(plan.normalization))
+    return [*before, resampling, *after]
 
 
 def _thick_axis(plan: Plan) -> str | None:
@@ -156,7 +165,7 @@ def stock_config(plan: Plan, recorded: Sequence[Config], closing: Sequence[Confi
         "moves": _MOVES,
         "keep_moves": step("Lambdad", func=_KEEP_MOVES),
         "preprocessing": stock.chain(
-            *loading, *_cropping(plan), *_normalization(plan), resampling, *recorded, "@keep_moves"
+            *loading, *_cropping(plan), *_with_normalization(plan, resampling), *recorded, "@keep_moves"
         ),
         "to_invert": stock.chain(loading[-1], *_cropping(plan), *resizes, "@keep_moves"),
         "inferer": {

@@ -41,7 +41,8 @@ def training_degradation(plan: Plan, kind: str | None) -> Any:
     options: dict[str, Any] = {"spacing": [plan.spacing[axis] for axis in plan.axes], "prob": _TRAINING_PROB}
     if (kind := settings.choice("degradation", kind, CHAINS)) == "ct":
         units = {rule["std"] if rule["kind"] == "ct" else rule["kind"] for rule in plan.normalization}
-        if len(units) > 1 or units & {"volume", "color", "rescale_to_0_1", "rgb_to_0_1"}:
+        is_rescaled = "none" in units and "steps" in plan.normalization[0]
+        if len(units) > 1 or is_rescaled or units & {"volume", "color", "rescale_to_0_1", "rgb_to_0_1"}:
             raise SettingError(
                 "degradation ct needs Hounsfield units: set normalization to ct, or use degradation mri."
             )
