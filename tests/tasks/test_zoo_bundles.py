@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import nibabel
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 import yaml
 from monai.bundle import ConfigParser
 from monai.networks.nets import UNet
-from monai.transforms import Compose
+from monai.transforms import Compose, Orientation
 
 from monai_ext.cases.scans.reading import read_scan
 from monai_ext.errors import DataError
@@ -18,6 +19,7 @@ from monai_ext.inference import Predictor
 from monai_ext.models.fine_tuning import start_from
 from monai_ext.tasks import restoration
 from monai_ext.tasks.segmentation import Plan
+from monai_ext.tasks.segmentation.cases import _follow_channels
 from monai_ext.tasks.segmentation.export.config import stock_config
 from monai_ext.tasks.segmentation.planning.stock_networks import derive_network_args
 from monai_ext.utils.weights import load_weights
@@ -76,16 +78,17 @@ def stock_network(folder):
     return network
 
 
-@pytest.mark.parametrize("scaling", SCALINGS)
-def test_the_labels_are_those_of_stock_monai(scaling, tmp_path):
-    parser = ConfigParser(write_bundle(tmp_path, [*LOADING, SPACING, *SCALINGS[scaling]]))
+@pytest.mark.parametrize(("scaling", "order"), [("window", "RAS"), ("ends", "LPS")])
+def test_the_plan_gives_the_labels_of_stock_monai(scaling, order, tmp_path):
+    steps = [*LOADING[:2], step("Orientationd", axcodes=order), SPACING, *SCALINGS[scaling]]
+    parser = ConfigParser(write_bundle(tmp_path, steps))
     scan = write_scan(tmp_path / "scan.nii")
     image = parser.get_parsed_content("preprocessing")({"image": scan})["image"]
     with torch.no_grad():
         wanted = parser.get_parsed_content("inferer")(image[None], stock_network(tmp_path))[0].argmax(0).numpy()
-    labels = Predictor(tmp_path, "cpu")(scan)
-    found = nibabel.as_closest_canonical(nibabel.Nifti1Image(labels[0].numpy(), labels.affine.numpy())).get_fdata()
-    assert len(np.unique(wanted)) == 3 and (found == wanted).mean() > 0.999
+    source_of(tmp_path).plan.save(tmp_path / "models")
+    labels = Orientation(order)(Predictor(tmp_path, "cpu")(scan))[0].numpy()
+    assert len(np.unique(wanted)) == 3 and (labels == wanted).mean() > 0.999
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)
@@ -133,13 +136,26 @@ def test_sigmoid_outputs_are_regions(tmp_path):
     write_bundle(tmp_path, closing=closing, names=["Tumor core", "Whole tumor", "Enhancing"])
     plan = source_of(tmp_path).plan
     assert plan.keeps_overlaps and plan.outputs == ["Tumor core", "Whole tumor", "Enhancing"]
-    with pytest.raises(DataError, match="Its postprocessing has Lambdad"):
+
+
+def test_predicting_is_left_to_monai(tmp_path):
+    write_bundle(tmp_path)
+    with pytest.raises(DataError, match=r"monai.bundle run --config_file .*inference.json.*monai-ext score"):
         Predictor(tmp_path, "cpu")
 
 
-def test_the_largest_component_is_kept_as_in_the_bundle(tmp_path):
-    write_bundle(tmp_path, closing=[*ARGMAX, step("KeepLargestConnectedComponentd", "pred", applied_labels=[2])])
-    assert Plan.of_weights(tmp_path / "models" / "model.pt", {}, False).largest_component == ["b"]
+def test_without_an_orientation_the_order_is_left_to_the_files_or_a_setting(tmp_path):
+    write_bundle(tmp_path, [*LOADING[:2], SPACING])
+    assert source_of(tmp_path).plan.axis_order == "unknown"
+    assert source_of(tmp_path, axis_order="LPS").plan.axis_order == "LPS"
+
+
+def test_a_channel_that_the_source_has_in_another_place_is_a_doubt():
+    table = SimpleNamespace(channels=["FLAIR", "T1w", "t1gd"], has_named_files=False, root="data", doubts=[])
+    _follow_channels(table, ["flair", "T1", "T1c"])
+    assert not table.doubts
+    _follow_channels(table, ["T1c", "T1", "FLAIR"])
+    assert len(table.doubts) == 1
 
 
 def test_a_training_config_in_yaml_is_followed_through_its_references(tmp_path):
@@ -171,7 +187,7 @@ def test_a_training_config_in_yaml_is_followed_through_its_references(tmp_path):
         ({"steps": [*LOADING, SPACING, WINDOW | {"_disabled_": "$not @on"}]}, "may disable"),
         ({"steps": [*LOADING, SPACING | {"mode": "nearest"}]}, "mode=nearest"),
         ({"steps": [*LOADING, SPACING, step("CastToTyped", dtype="uint8")]}, "CastToTyped"),
-        ({"steps": [*LOADING[:2], SPACING]}, "no Orientationd"),
+        ({"steps": [*LOADING[:2], SPACING, LOADING[2]]}, "before its Orientationd"),
         ({"steps": [*LOADING[:2], step("Orientationd", axcodes="SPL"), SPACING]}, "axis order SPL"),
         ({"steps": LOADING}, "no Spacingd.*--spacing"),
         ({"inferer": {"_target_": "SimpleInferer"}}, "--patch_size"),

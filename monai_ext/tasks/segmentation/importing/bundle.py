@@ -12,8 +12,9 @@ from monai.networks import nets
 from monai_ext.errors import DataError, SettingError
 from monai_ext.models.files import bundle_config_file, read_record
 from monai_ext.seeding import preserved_globals
+from monai_ext.tasks.segmentation.axis_order import ORDERS, stated_order
 from monai_ext.tasks.segmentation.importing.bundle_config import BundleConfig, Component, chained, is_open
-from monai_ext.tasks.segmentation.importing.bundle_transforms import Postprocessing, Preprocessing
+from monai_ext.tasks.segmentation.importing.bundle_transforms import Preprocessing, activation_of
 from monai_ext.tasks.segmentation.planning.stock_networks import derive_network_args
 from monai_ext.utils.weights import load_weights
 
@@ -23,9 +24,9 @@ if TYPE_CHECKING:
 _WINDOW_INFERERS = ("SlidingWindowInferer", "SlidingWindowInfererAdapt")
 _FROM_THE_PLAN = ("spatial_dims", "dimensions", "in_channels", "out_channels", "img_size", "input_image_size")
 _WAY_ON = (
-    "Write it there with MONAI's own classes and plain values, or remove a step that you can do without. Or copy the "
-    "weights out of the bundle, and train with them as --init_weights and an overlay that has its network_def and "
-    "transforms."
+    "You can edit that file: write MONAI's own classes and plain values, or remove a step that you can do without. Or "
+    "copy the weights out of the bundle, and train with them as --init_weights and an overlay that has its network_def "
+    "and transforms."
 )
 
 
@@ -124,93 +125,97 @@ def _sizes(value: Any) -> list[Any] | None:
     return None
 
 
-def _faults(before: Preprocessing, inferer: Component, spacing: Any, window: Any) -> list[str]:
-    """Whatever keeps a plan from showing the network what the bundle shows it, with any way on of its own."""
-    faults = [f"Its preprocessing has {step}." for step in before.others]
+def _axis_order(before: Preprocessing, given: Any) -> str:
+    """That of the bundle's `Orientationd`. Without one the network takes files as they are stored, as nnU-Net's do."""
     if before.axis_order is None:
+        return stated_order(given)
+    if given and stated_order(given) != before.axis_order:
+        raise SettingError(f"The bundle turns each scan to {before.axis_order} itself. Leave axis_order out.")
+    return before.axis_order
+
+
+def _faults(before: Preprocessing, inferer: Component, layout: Mapping[str, Any]) -> list[str]:
+    """What keeps a plan with this `layout` from showing the network what the bundle shows it."""
+    faults = [f"Its preprocessing has {step}." for step in before.others]
+    if layout["axis_order"] not in ORDERS:
         faults.append(
-            "It has no Orientationd, so the network knows only the axis order of its training files. Add one with "
-            "that order as axcodes."
+            f"Its network would take the axis order {layout['axis_order']}. Only RAS and its flips, such as LPS, can "
+            "be kept. If it has no Orientationd, give the order of its training files as --axis_order."
         )
-    elif before.axis_order != "RAS":
-        faults.append(f"Its network takes the axis order {before.axis_order}.")
-    if spacing is None:
+    if layout["spacing"] is None:
         found = "It has no Spacingd" if before.spacing is None else f"Its pixdim is {before.spacing}"
-        faults.append(f"{found}. Give the spacing of its training scans in a Spacingd, or to fine-tune as --spacing.")
+        faults.append(f"{found}. Give the spacing that it was trained at as --spacing.")
     if inferer.name not in (*_WINDOW_INFERERS, "SimpleInferer", "None"):
         faults.append(f"Its inferer is {inferer.name}.")
-    elif window is None:
-        faults.append(
-            "It states no size of its windows. Give a SlidingWindowInferer's roi_size, or to fine-tune --patch_size."
-        )
+    elif layout["patch_size"] is None:
+        faults.append("It states no roi_size of windows. Give the size that it was trained on as --patch_size.")
     return faults
 
 
-def _named_fields(path: Path, network: Mapping[str, Any], before: Preprocessing, after: Postprocessing) -> Any:
+def _named_fields(
+    path: Path, network: Mapping[str, Any], before: Preprocessing, activation: str | None
+) -> dict[str, Any]:
     """The plan's fields that depend on the metadata at `path`, for a network with these arguments."""
     metadata = read_record(path)
     try:
         inputs = _format_of(metadata, "inputs", "image")
         outputs = _format_of(metadata, "outputs", "pred")
         channels = _channels(inputs, network["in_channels"], path)
-        fields = _label_fields(outputs, network["out_channels"], after.activation, path)
+        fields = _label_fields(outputs, network["out_channels"], activation, path)
     except DataError:
         raise
     except (AttributeError, TypeError, ValueError) as error:
         raise DataError(f"{path} has no valid network_data_format: {error}. Correct it there.") from error
     is_ct = str(inputs.get("modality")).upper() == "CT"
-    labels = {name: value for name, value in fields["labels"].items() if value}
-    return fields | {
-        "channels": channels,
-        "normalization": [before.rule(is_ct) for _ in channels],
-        "largest_component": [name for name in labels if after.largest is None or labels[name] in after.largest],
-    }
+    return fields | {"channels": channels, "normalization": [before.rule(is_ct) for _ in channels]}
 
 
-def plan_of_bundle(kind: type[Plan], weights: Path, settings: Mapping[str, Any]) -> Plan:
-    """The plan for some `weights` in the `models` folder of a MONAI bundle.
-
-    Args:
-        kind: the plan's class.
-        weights: the file.
-        settings: with `init_weights` the plan is for fine-tuning, which leaves out the bundle's postprocessing.
-            `spacing` and `patch_size` stand in for values that the bundle does not state.
-
-    Raises:
-        DataError: naming all that a plan cannot repeat.
-    """
-    path = bundle_config_file(weights.parent)
-    assert path is not None
-    config = BundleConfig(path)
+def _fields(config: BundleConfig, settings: Mapping[str, Any]) -> dict[str, Any]:
     name, arguments, defaults = _network(config)
     inferer = Component.of(_part(config, "inferer", "inferer"))
     roi_size = inferer.arguments.get("roi_size")
     before = Preprocessing(list(chained(_part(config, "val_data_loader#dataset#transform", "preprocessing"))), roi_size)
-    after = Postprocessing(list(chained(_part(config, "postprocessing", "postprocessing"))))
-    spacing = _sizes(before.spacing) or _sizes(settings.get("spacing"))
-    window = _sizes(roi_size) or _sizes(settings.get("patch_size"))
-    is_fine_tuned = bool(settings.get("init_weights"))
-    faults = _faults(before, inferer, spacing, window)
-    if not is_fine_tuned:
-        faults += [f"Its postprocessing has {step}, which only fine-tuning does without." for step in after.others]
-    if faults:
+    layout = {
+        "axis_order": _axis_order(before, settings.get("axis_order")),
+        "spacing": _sizes(before.spacing) or _sizes(settings.get("spacing")),
+        "patch_size": _sizes(roi_size) or _sizes(settings.get("patch_size")),
+    }
+    if faults := _faults(before, inferer, layout):
         listed = "".join(f"\n  {fault}" for fault in faults)
-        raise DataError(f"{path} has what cannot be taken over:{listed}\n{_WAY_ON}")
-    fields = _named_fields(path.with_name("metadata.json"), defaults | arguments, before, after)
-    try:
-        plan = kind(
-            **fields,
-            spacing=spacing or [],
-            patch_size=window or [],
-            network_name=name,
-            network_args=_network_args(name, arguments, defaults),
-            keeps_thick_slices=False,
-            chooses_components=False,
+        raise DataError(f"{config.path} has what cannot be taken over:{listed}\n{_WAY_ON}")
+    activation = activation_of(list(chained(_part(config, "postprocessing", "postprocessing"))))
+    named = _named_fields(config.path.with_name("metadata.json"), defaults | arguments, before, activation)
+    return {**layout, **named, "network_name": name, "network_args": _network_args(name, arguments, defaults)}
+
+
+def read_bundle(kind: type[Plan], weights: Path, settings: Mapping[str, Any]) -> Plan:
+    """The plan from which some `weights` in the `models` folder of a MONAI bundle are fine-tuned.
+
+    It is not for predicting. `Spacingd` samples up to half a voxel beside our grid, which leaves the Dice as it is and
+    moves the labels' edges.
+
+    Args:
+        kind: the plan's class.
+        weights: the file.
+        settings: the run's. `axis_order`, `spacing` and `patch_size` stand in for what the bundle does not state.
+
+    Raises:
+        DataError: without `init_weights`; for all that a plan cannot repeat; and unless every tensor fits the network.
+    """
+    path = bundle_config_file(weights.parent)
+    assert path is not None
+    if not settings.get("init_weights"):
+        raise DataError(
+            f"{weights} belongs to a MONAI bundle, and only MONAI gives exactly its labels. Predict with `python -m "
+            f"monai.bundle run --config_file {path}`, and score that with `monai-ext score PREDICTIONS TRUTH`. Or "
+            f"fine-tune it, with --init_weights {path.parent.parent}."
         )
+    fields = _fields(BundleConfig(path), settings)
+    try:
+        plan = kind(**fields, keeps_thick_slices=False)
         with preserved_globals():  # it draws its first weights
             network = plan.build_network()
     except SettingError as error:
         raise DataError(f"{path} cannot be taken over: {error}") from error
-    if is_fine_tuned:  # which would load whatever fits
-        load_weights(network, weights, key=settings.get("weights_key"))
+    load_weights(network, weights, key=settings.get("weights_key"))  # fine-tuning would load only what fits
     return plan

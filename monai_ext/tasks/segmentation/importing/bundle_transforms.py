@@ -12,7 +12,6 @@ from monai_ext.volumes.stock_steps import INTENSITY_TRANSFORMS, RESAMPLING, Step
 
 _CONVERSIONS = ("EnsureTyped", "ToTensord", "ToDeviced", "CastToTyped", "ToNumpyd")
 _CHANNEL_STEPS = ("EnsureChannelFirstd", "AddChanneld", "AsChannelFirstd")
-_DECODING = ("Activationsd", "AsDiscreted", "Invertd", "SaveImaged", *_CONVERSIONS)
 _READERS = (None, "nibabelreader", "itkreader", "nrrdreader", "pydicomreader")
 _LINEAR = ("bilinear", "trilinear", "linear", 1)
 _OF_RESAMPLING = ("pixdim", "mode", "align_corners", "padding_mode", "dtype", "lazy", "recompute_affine")
@@ -85,6 +84,8 @@ class Preprocessing:
         """Note what a transform does, and say whether a plan can repeat that."""
         options = step.options()
         if step.name == "Orientationd":
+            if self.axis_order is None and not is_open(self.spacing) and len(np.unique(self.spacing or 1)) > 1:
+                self.others.append("a Spacingd before its Orientationd, so that its pixdim follows each file's axes")
             self.axis_order = str(options.get("axcodes"))
             return set(options) <= {"axcodes", "lazy"} and not is_open(options)
         if step.name == "Spacingd":
@@ -105,9 +106,6 @@ class Preprocessing:
         self.spacing = step.arguments.get("pixdim")
         self.steps.append(RESAMPLING)
         is_linear = _for_key(step, self._key, "mode", "bilinear") in _LINEAR
-        follows_files = self.axis_order is None and not is_open(self.spacing) and len(np.unique(self.spacing)) > 1
-        if follows_files:
-            self.others.append("a Spacingd with no Orientationd before it, whose pixdim follows each file's axes")
         return is_first and is_linear and set(step.options()) <= set(_OF_RESAMPLING)
 
     def rule(self, is_ct: bool) -> dict[str, Any]:
@@ -127,43 +125,12 @@ class Preprocessing:
         return {"kind": "ct", **figures, "steps": self.steps}
 
 
-class Postprocessing:
-    """Reads the `transforms` after a network.
-
-    Attributes:
-        activation: "softmax" if the largest output wins, "sigmoid" if each decides alone, or None if they do not say.
-        largest: the values of which only the largest connected part is kept; None stands for all.
-        others: the names of the transforms that change the labels in other ways.
-    """
-
-    def __init__(self, transforms: Sequence[Component]) -> None:
-        changing = [step for step in transforms if step.may_change("pred")]
-
-        def given(argument: str) -> Any:
-            values = (_for_key(step, "pred", argument) for step in changing if step.name in _DECODING)
-            return next((value for value in values if value is not None and value is not False), None)
-
-        self.activation: str | None = None
-        self.largest: list[int] | None = []
-        self.others: list[str] = []
-        threshold = given("threshold")
-        if given("argmax") or given("softmax"):
-            self.activation = "softmax"
-        elif given("sigmoid") or threshold is not None:
-            self.activation = "sigmoid"
-        usual_threshold = 0.5 if given("sigmoid") else 0
-        if threshold is not None and (self.activation == "softmax" or threshold != usual_threshold):
-            self.others.append(f"AsDiscreted(threshold={threshold})")
-        if given("other"):
-            self.others.append(f"Activationsd(other={given('other')})")
-        for step in changing:
-            if self._keeps_largest(step):
-                labels = step.arguments.get("applied_labels")
-                self.largest = None if labels is None else np.ravel(labels).tolist()
-            elif step.name not in _DECODING:
-                self.others.append(step.name)
-
-    def _keeps_largest(self, step: Component) -> bool:
-        options = step.options()
-        is_plain = set(options) <= {"applied_labels", "is_onehot"} and not is_open(options)
-        return step.name == "KeepLargestConnectedComponentd" and is_plain and self.activation == "softmax"
+def activation_of(postprocessing: Sequence[Component]) -> str | None:
+    """How the outputs decide: "softmax" if the largest wins, "sigmoid" if each does alone, or None if no step says."""
+    steps = [step for step in postprocessing if step.name in ("Activationsd", "AsDiscreted") and "pred" in step.keys]
+    if any(_for_key(step, "pred", name) is True for step in steps for name in ("argmax", "softmax")):
+        return "softmax"
+    for step in steps:
+        if _for_key(step, "pred", "sigmoid") is True or _for_key(step, "pred", "threshold") is not None:
+            return "sigmoid"
+    return None
