@@ -8,7 +8,7 @@ from typing import Any
 
 from monai_ext.errors import SettingError
 from monai_ext.models.config import Config
-from monai_ext.models.files import BEST_WEIGHTS, find_weights, is_described, model_folders, task_of
+from monai_ext.models.files import BEST_WEIGHTS, find_weights, has_plan, is_described, model_folders, task_of
 from monai_ext.models.model import Model
 from monai_ext.models.plan import StoredPlan
 
@@ -56,4 +56,5 @@ def open_source(kind: type[StoredPlan], settings: Mapping[str, Any]) -> Model | 
     path = initial_weights(settings)
     if path is None or not path.is_file() or not is_described(path) or not kind.has_task(task_of(path)):
         return None
-    return Model([path], kind, Config(), {name: settings.get(name) for name in ("weights_key", "axis_order")})
+    given = {name: settings.get(name) for name in ("weights_key", "axis_order")}
+    return Model([path], kind, Config(), given if has_plan(path.parent) else settings)

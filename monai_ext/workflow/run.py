@@ -285,7 +285,7 @@ class Run:
         if self.source is not None:
             start_from(network, self.config.value("plan"), self.source)
         elif path is not None:
-            load_weights(network, path, strict=False, key=self.settings["weights_key"])
+            load_weights(network, path, strict=False, key=self.settings["weights_key"], whole_layers=True)
         elif self.settings["weights_key"] and not self.resumed:
             job_logger.warning("weights_key has no effect without init_weights.")
         return network.to(self.device)

@@ -22,12 +22,14 @@ from monai_ext.io.geometry import ANISOTROPY, ras_extent, resampled_shape, to_ra
 from monai_ext.io.volumes import MAX_VOXELS, Grid, Volume
 from monai_ext.labels import LabelTable
 from monai_ext.losses import PartialDiceCELoss, PooledDiceCELoss
+from monai_ext.models.files import bundle_config_file
 from monai_ext.models.nnunet_files import is_nnunet
 from monai_ext.models.plan import StoredPlan
 from monai_ext.networks import NnUNet, ResidualUNet
 from monai_ext.optimizers import ConvMuon
 from monai_ext.regions import Regions
 from monai_ext.tasks.segmentation.axis_order import ORDERS, UNKNOWN, seen_as, shared_order
+from monai_ext.tasks.segmentation.importing.bundle import read_bundle
 from monai_ext.tasks.segmentation.importing.nnunet import read_nnunet
 from monai_ext.tasks.segmentation.plan_wording import SHORT_NAMES, plan_facts
 from monai_ext.tasks.segmentation.prediction.decoding import BitDecoder, Decoder, PaintingDecoder
@@ -40,6 +42,7 @@ from monai_ext.volumes.preprocessing import (
     resampled_by_splines,
     with_shared_figures,
 )
+from monai_ext.volumes.stock_steps import through_steps
 from monai_ext.workflow.networks import build_network
 
 RECIPES = ("short", "full")
@@ -71,7 +74,8 @@ class Plan(StoredPlan):
         normalization: per channel, a `kind`. "ct" clips to `low` and `high` and then uses a fixed `mean` and `std`,
             after moving any `levels` three quarters of the way to even spacing;
             "volume" uses each volume's own mean and deviation, and "rescale_to_0_1" its own ends; "rgb_to_0_1"
-            divides by 255; "color" is "volume" over all channels together.
+            divides by 255; "color" is "volume" over all channels together. A rule with `steps` runs those transforms
+            of MONAI's instead, as a bundle did.
         patch_size: in voxels at `spacing`.
         network_name: `ResidualUNet` or a class in `monai.networks.nets`, built with `network_args`.
         ignore_label: the value of unannotated voxels.
@@ -187,6 +191,8 @@ class Plan(StoredPlan):
     def of_weights(cls, weights: Path, settings: Mapping[str, Any], gives_network: bool) -> Plan:
         if is_nnunet(weights):
             return read_nnunet(cls, weights, settings.get("axis_order"))
+        if bundle_config_file(weights.parent):
+            return read_bundle(cls, weights, settings)
         return super().of_weights(weights, settings, gives_network)
 
     def under(self, settings: Mapping[str, Any]) -> Plan:
@@ -376,6 +382,9 @@ class Plan(StoredPlan):
         shape = self.shape_for(grid, name, channels[0][part].shape)
         thick = self.thick_axis(grid, is_way_back=False)
         resample = resampled_by_splines if self.arithmetic == "nnunet" else resampled
+        if "steps" in self.normalization[0]:
+            inside = [channel[part] for channel in channels]
+            return through_steps(inside, self.normalization, lambda channel: resample(channel, shape, thick))
         rules = zip(channels, with_shared_figures(channels, self.normalization), strict=True)
         # In an ensemble the box may be another member's, which must not change this one's mean and deviation.
         seen, kept = (part, ...) if self.crop else (..., part)
