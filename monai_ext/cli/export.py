@@ -9,7 +9,13 @@ from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="RUN", type=Path, help="the output_dir of a training run")
+    parser.add_argument(
+        "model",
+        metavar="RUN",
+        type=Path,
+        nargs="+",
+        help="a run's output_dir; a cross-validation's, or several, make an ensemble",
+    )
     parser.add_argument("folder", metavar="DIR", type=Path, help="a new or empty folder")
     parser.add_argument("--onnx", action="store_true", help="add an ONNX model with free spatial axes")
     parser.add_argument("--weights", default="model.pt", help="model.pt is the best, and model_final.pt the last")

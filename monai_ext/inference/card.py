@@ -10,6 +10,7 @@ from typing import Any
 
 from monai_ext.cases.history import Record
 from monai_ext.evaluation import markdown
+from monai_ext.inference.model_files import ModelFiles
 from monai_ext.inference.task_export import TaskExport
 from monai_ext.migrations import migrate_scores
 from monai_ext.reports.cases import CaseColumns
@@ -27,9 +28,12 @@ _LIMITS = (
     "Results replace earlier files of the same names in output_dir.",
 )
 _TORCH = '"torch<2.16"'  # later ones have no TorchScript
-_DEEP_COLOR = "MONAI keeps only the high 8 bits of a 16-bit color image. Scale such images to 8 bits first."
+_DEEP_COLOR = "An image with 16-bit color is refused, since MONAI would keep only its high 8 bits."
+_SERIES = (
+    "A folder with one DICOM series is read too, with the package pydicom, and gives a NIfTI file. A series that "
+    "MONAI's reader would get wrong, such as one with a missing slice, is refused."
+)
 _TELEMETRY = "ONNX Runtime sends usage data to Microsoft unless `ORT_DISABLE_TELEMETRY=1` is set before it is loaded."
-_STALE_HEADER = "MONAI misplaces a NIfTI file whose pixdim contradicts its sform. Correct such a header first."
 
 
 def _score_folders(run: Path, weights: Path) -> Iterator[Path]:
@@ -92,6 +96,18 @@ def _scores(task: TaskExport, weights: Path) -> Iterator[str]:
     yield markdown.table(["Score", "Value", "95% interval"], lines)
 
 
+def _scores_of_members(task: TaskExport, paths: Sequence[Path]) -> Iterator[str]:
+    """An ensemble's members have their own held-out cases, and the ensemble has learned them all."""
+    found = [_scores_of(weights)[0] for weights in paths]
+    keys = [key for key in task.scores if any(scores.get(key) is not None for scores in found)]
+    yield f"This is an ensemble of {len(paths)} models, which needs new cases for scores of its own."
+    if keys:
+        units = task.roles.units(task.plan)
+        rows = [[number, *map(scores.get, keys)] for number, scores in enumerate(found)]
+        yield "These are each member's latest scores alone. They are optimistic on data that served to choose it."
+        yield markdown.table(["Member", *(title_of(key, units) for key in keys)], rows)
+
+
 def _channels(side: Mapping[str, Any]) -> str:
     names = side.get("channel_names", side["channel_def"].values())
     return markdown.table(["Name", "Channel"], [[name, number] for number, name in enumerate(names)])
@@ -103,28 +119,29 @@ def _values(side: Mapping[str, Any]) -> str:
 
 def _limits(task: TaskExport) -> Iterator[str]:
     yield from _LIMITS
-    yield _DEEP_COLOR if ".png" in task.suffixes else _STALE_HEADER
-    if steps := task.plan.overlays.get("unknown_postprocessing"):
-        yield f"The scores are with {', '.join(steps)}, which the exported postprocessing lacks. Add them there."
+    yield _DEEP_COLOR if ".png" in task.suffixes else _SERIES
     yield from task.limits()
     if backbone := public_backbone(task.plan):
         yield f"It was trained from the pretrained model {backbone}, whose license applies to these weights too."
 
 
-def model_card(task: TaskExport, metadata: Mapping[str, Any], weights: Path, limits: Sequence[str], onnx: bool) -> str:
-    """The Markdown for the export of these `weights`, which has this `metadata` and these further `limits`."""
+def model_card(task: TaskExport, metadata: Mapping[str, Any], weights: Sequence[Path], files: ModelFiles) -> str:
+    """The Markdown for an export with this `metadata` and these `files`, made from the `weights` of its members."""
     image, pred = (next(iter(side.values())) for side in metadata["network_data_format"].values())
-    packages = " ".join([f"monai=={metadata['monai_version']}", _TORCH, *metadata["required_packages_version"]])
+    torch = _TORCH if files.has_script else "torch"
+    packages = " ".join([f"monai=={metadata['monai_version']}", torch, *metadata["required_packages_version"]])
     command = "python -m monai.bundle run --config_file configs/inference.json --dataset_dir DATA --output_dir OUT"
-    graphs = "`models/model.ts` and `models/model.onnx` take" if onnx else "`models/model.ts` takes"
+    names = ["models/model.ts", *files.onnx_files] if files.has_script else files.onnx_files
+    graphs = f"{' and '.join(f'`{name}`' for name in names)} {'take' if names[1:] else 'takes'}"
     return markdown.document(
         [
             markdown.heading(metadata["task"], 1),
             "In this folder, or elsewhere with `--bundle_root`:",
             f"```bash\npip install {packages}\n{command}\n```",
-            f"`DATA` is a file or a folder. Files that end in {', '.join(task.suffixes)} are read, and no others. "
+            f"`DATA` is a file or a folder. Files that end in {', '.join(task.suffixes)} are read. "
             "Each is taken for an input, so keep labels and masks out of it.",
-            _TELEMETRY if onnx else "",
+            *task.usage(),
+            _TELEMETRY if files.onnx_files else "",
             markdown.heading("Input"),
             f"{graphs} a batch of floats. {markdown.text(image['description'])}",
             _channels(image),
@@ -135,8 +152,8 @@ def model_card(task: TaskExport, metadata: Mapping[str, Any], weights: Path, lim
             markdown.heading("Data"),
             markdown.table(["Fact", "Value"], list(task.counts().items())),
             markdown.heading("Scores"),
-            *_scores(task, weights),
+            *(_scores_of_members(task, weights) if weights[1:] else _scores(task, weights[0])),
             markdown.heading("Limits"),
-            markdown.bullets([*_limits(task), *limits]),
+            markdown.bullets([*_limits(task), *files.limits]),
         ]
     )

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
+from torch import nn
 
 
 def check_input(images: torch.Tensor, channels: list[int], in_unit_range: bool) -> None:
@@ -54,3 +57,29 @@ def cropped(enlarged: torch.Tensor, like: torch.Tensor, scale: list[int]) -> tor
         index = torch.arange(like.shape[2 + axis] * scale[axis], device=enlarged.device)
         enlarged = enlarged.index_select(2 + axis, index)
     return enlarged
+
+
+class MeanOfMembers(nn.Module):
+    """The mean of the outputs of an ensemble's `members`."""
+
+    def __init__(self, members: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        return torch.stack([member(image) for member in self.members]).mean(0)
+
+
+class OneOfMembers(nn.Module):
+    """The output of that one of an ensemble's `members` whose number is given."""
+
+    def __init__(self, members: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+
+    def forward(self, image: torch.Tensor, member: int = 0) -> torch.Tensor:
+        outputs: list[torch.Tensor] = []
+        for number, graph in enumerate(self.members):  # TorchScript cannot index modules by a variable
+            if number == member:
+                outputs.append(graph(image))
+        return outputs[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from monai_ext.inference.stock_series import series_ids
 from monai_ext.io.depth import WHITES
 
 Config = dict[str, Any]
@@ -17,6 +18,31 @@ AS_STORED = (
     " else x.round().clip(0, @peak(x)).to(torch.uint8 if @peak(x) == 255 else torch.uint16)"
 )
 EACH_FILE = "$[{'image': path} for path in @files]"
+# MONAI's other reader of DICOM, which it prefers where ITK is installed, drops a gantry's tilt.
+_VOLUME_READER = "$'PydicomReader' if package('pydicom')[1] else None"
+# MONAI replaces an sform that pixdim contradicts, and NiBabel keeps it, as we do.
+_AT_ITS_SFORM = (
+    "$lambda x: 'sform_code' in x.meta and x.meta.update(dict.fromkeys(['affine', 'original_affine'],"
+    " torch.as_tensor(package('nibabel')[0].load(x.meta['filename_or_obj']).affine))) or x"
+)
+# A result is named after its input without the last ending, and a series' folder may have dots in its name.
+_WITH_ENDING = (
+    "$lambda x: 'lastImagePositionPatient' in x.meta"
+    " and x.meta.update(filename_or_obj=x.meta['filename_or_obj'] + '.dcm') or x"
+)
+_REVERSED = "x.affine.mm(x.affine.new_tensor([[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, -1, x.shape[-1] - 1], [0, 0, 0, 1]]))"
+_ALONG_THE_NORMAL = (
+    "$lambda x: x if 'lastImagePositionPatient' not in x.meta or x.affine.det() > 0 else monai.data.MetaTensor("
+    f"x.as_tensor().flip(-1), meta=x.meta | dict.fromkeys(['affine', 'original_affine'], {_REVERSED}))"
+)
+_NO_GRAPH = "sys.exit('{} is missing. Add --bundle_root with the folder of this bundle.'.format(@graph))"
+_IS_DEEP_COLOR = (
+    "image.mode in ('RGB', 'RGBA')"
+    " and (re.search(';16[BLN]', str(image.tile)) or 16 in getattr(image, 'tag_v2', {}).get(258, ()))"
+)
+_DEEP_COLOR = (
+    "{} has 16-bit color or alpha, of which MONAI would keep 8 bits. Use monai-ext predict, or save it with 8 bits."
+)
 
 
 def step(name: str, keys: Any = "image", /, **arguments: Any) -> Config:
@@ -29,9 +55,10 @@ def chain(*steps: Config | str) -> Config:
 
 
 def load_volume() -> list[Config]:
-    """As (channels, R, A, S)."""
+    """As (channels, R, A, S), from the grid that our own readers give the file or the series."""
     return [
-        step("LoadImaged"),
+        step("LoadImaged", reader=_VOLUME_READER),
+        *(step("Lambdad", func=function) for function in (_AT_ITS_SFORM, _WITH_ENDING, _ALONG_THE_NORMAL)),
         step("EnsureChannelFirstd"),
         step("EnsureTyped", dtype="$torch.float32"),
         step("Orientationd", axcodes="RAS", labels=None),
@@ -39,9 +66,12 @@ def load_volume() -> list[Config]:
 
 
 def load_image(keys: Any = "image") -> list[Config]:
-    """As (channels, columns, rows): upright, and without palette or alpha."""
+    """As (channels, columns, rows): upright, and without palette or alpha. 16-bit color is refused."""
     modes = {**dict.fromkeys(("P", "RGBA", "CMYK"), "RGB"), **dict.fromkeys(("1", "LA"), "L")}
-    converter = f"$lambda image: ImageOps.exif_transpose(image).convert({modes}.get(image.mode, image.mode))"
+    converter = (
+        f"$lambda image: sys.exit({_DEEP_COLOR!r}.format(image.filename)) if {_IS_DEEP_COLOR}"
+        f" else ImageOps.exif_transpose(image).convert({modes}.get(image.mode, image.mode))"
+    )
     return [
         step("LoadImaged", keys, reader="PILReader", converter=converter),
         step("EnsureChannelFirstd", keys),
@@ -99,14 +129,42 @@ def table_saver(filename: str, key: str) -> Config:
     }
 
 
+def onnx_network(files: Sequence[str], in_unit_range: bool) -> Config:
+    """The ids that run ONNX models in the place of TorchScript, and refuse what its graph would.
+
+    Args:
+        files: in the bundle, by the number of the ensemble's member that each stands for.
+        in_unit_range: the graph takes values in 0..1.
+    """
+    bounds = "-0.5 <= image.min() and image.max() <= 1.5" if in_unit_range else "image.isfinite().all()"
+    wanted = "values in 0..1" if in_unit_range else "no NaN or infinite values"
+    return {
+        "graph": f"$str(@bundle_root) + '/{files[0]}'",
+        "runtime": "$os.environ.update(ORT_DISABLE_TELEMETRY='1') or package('onnxruntime')[0]",
+        "sessions": (
+            "$[@runtime.InferenceSession(str(Path(@bundle_root, name)), providers=['CPUExecutionProvider'])"
+            f" for name in {list(files)}] if Path(@graph).is_file() else {_NO_GRAPH}"
+        ),
+        "network_def": (
+            "$lambda image, member=0: torch.from_numpy(@sessions[member].run(None, {'image': image.numpy()})[0])"
+            f" if {bounds} else sys.exit('The model takes {wanted}.')"
+        ),
+        "network": "@network_def",
+        "device": "cpu",
+    }
+
+
 def inference_config(suffixes: Sequence[str], own: Config) -> Config:
     """A whole config around a task's `own` ids, among which are `preprocessing` and `postprocessing`."""
     imports = [
+        "$import os",
         "$import re",
         "$import sys",
         "$from collections import Counter",
+        "$from functools import reduce",
         "$from pathlib import Path",
         "$from monai.handlers import from_engine",
+        "$from monai.utils import optional_import as package",  # beside a reference, MONAI takes no "import"
     ]
     if ".png" in suffixes:
         imports.append("$import PIL.ImageOps as ImageOps")
@@ -118,21 +176,21 @@ def inference_config(suffixes: Sequence[str], own: Config) -> Config:
         "device": "$torch.device('cuda' if torch.cuda.is_available() else 'cpu')",
         "suffixes": list(suffixes),
         "source": "$Path(str(@dataset_dir)).expanduser().absolute()",
-        "data_root": "$str(@source if @source.is_dir() else @source.parent)",
+        "top": "$@source if @source.is_dir() else @source.parent",
+        "data_root": "$str(@top.parent if @top in @series else @top)",
         "found": "$sorted([@source, *@source.rglob('[!.]*')]) if @dataset_dir else sys.exit('Add --dataset_dir DATA.')",
+        **(series_ids() if ".nii" in suffixes else {"series": []}),
+        "single_files": "$[path for path in @found if path.is_file() and path.name.lower().endswith(tuple(@suffixes))]",
         "readable": (
-            "$[str(path) for path in @found if path.is_file() and path.name.lower().endswith(tuple(@suffixes))]"
+            "$list(map(str, @single_files + @series))"
             " or sys.exit('{} holds no files that end in {}.'.format(@source, @suffixes))"
         ),
-        "stems": r"$[re.sub(r'(\.nii)?\.\w+$', '', path) for path in @readable]",
+        "stems": r"$[re.sub(r'(\.nii)?\.\w+$', '', str(path)) for path in @single_files] + list(map(str, @series))",
         "twins": "$[stem for stem, count in Counter(@stems).items() if count > 1]",
         "files": "$sys.exit('{} would share one result. Rename one of each.'.format(@twins)) if @twins else @readable",
         "datalist": EACH_FILE,
         "graph": "$str(@bundle_root) + '/models/model.ts'",
-        "network_def": (
-            "$torch.jit.load(@graph, map_location='cpu') if Path(@graph).is_file()"
-            " else sys.exit('{} is missing. Add --bundle_root with the folder of this bundle.'.format(@graph))"
-        ),
+        "network_def": f"$torch.jit.load(@graph, map_location='cpu') if Path(@graph).is_file() else {_NO_GRAPH}",
         "network": "$@network_def.to(@device)",
         "inferer": {"_target_": "SimpleInferer"},
         "handlers": [],

@@ -15,7 +15,7 @@ from torch import nn
 from monai_ext.cases.history import Record
 from monai_ext.errors import ExportError
 from monai_ext.inference import stock
-from monai_ext.inference.layers import check_input, resized_levels
+from monai_ext.inference.layers import MeanOfMembers, check_input, resized_levels
 from monai_ext.inference.predictor import Predictor
 from monai_ext.io.depth import FULL_WHITE
 from monai_ext.io.raster import write_raster
@@ -111,6 +111,21 @@ class TaskExport:
             "handlers": [stock.table_saver(self.table, "pred")],
         }
 
+    def ensemble_graph(self, graphs: Sequence[nn.Module]) -> nn.Module:
+        """One graph from those of an ensemble's members, which does what the plan's `combine` does."""
+        return MeanOfMembers(graphs)
+
+    def ensemble_config(self, members: Sequence[TaskExport]) -> stock.Config:
+        """The task's own ids for an ensemble of these `members`."""
+        ids = self.config()
+        for member in members:
+            if differing := [name for name, value in member.config().items() if value != ids.get(name)]:
+                raise ExportError(
+                    f"The ensemble's members need different {', '.join(differing)} in the exported config, which has "
+                    "one for all. Export them one by one, or use Predictor."
+                )
+        return ids
+
     def formats(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The `entry` of the graph's input and of its output. Each has a `description`."""
         (channels, size), (outputs, _) = self.plan.network_io().values()
@@ -143,6 +158,10 @@ class TaskExport:
                     "Predictor, or train without it."
                 )
 
+    def usage(self) -> list[str]:
+        """Blocks of Markdown that follow the model card's command."""
+        return []
+
     def limits(self) -> list[str]:
         """Sentences for the model card."""
         return []
@@ -155,6 +174,8 @@ class TaskExport:
         """What the model card says of the data."""
         record = Record.of(self.plan)
         counts = {"Training": len(record.train_cases), "Validation": len(record.validation_cases)}
+        if self.plan.other_plans:  # a case that one member was validated on is another's training case
+            del counts["Validation"]
         return {f"{side} {self.roles.split_by}": count or "not known" for side, count in counts.items()}
 
     def scored_labels(self) -> list[str]:

@@ -25,7 +25,7 @@ from monai_ext.io.pixels import resized
 from monai_ext.tasks import restoration, video_sr
 from monai_ext.tasks.segmentation.export import config as stock_config
 from monai_ext.utils.files import write_json
-from tests.support.models import STORED, pixels, saved, segmenter, untrained_export, write_scan
+from tests.support.models import STORED, pixels, run_stock, saved, segmenter, untrained_export, write_scan
 from tests.support.processes import ROOT
 
 DATA = {"segmentation": "images", "restoration": "", "video_sr": "", "detection": "images", "embedding": ""}
@@ -81,14 +81,6 @@ def exports(tmp_path_factory):
 
 def table(path):
     return {name: np.array(cells, float) for name, *cells in csv.reader(path.read_text().splitlines())}
-
-
-def run_stock(folder, data):
-    config = str(folder / "configs" / "inference.json")
-    parser = ConfigParser(ConfigParser.load_config_file(config))
-    parser.update({"bundle_root": str(folder), "dataset_dir": str(data), "device": "cpu"})
-    parser.get_parsed_content("run")
-    return folder / "predictions"
 
 
 def check_without_us(exports):
@@ -253,7 +245,7 @@ def test_the_graphs_resize_is_torchs(size):
 @pytest.mark.parametrize(
     ("part", "fault"),
     [
-        ("_normalization", lambda plan: []),
+        ("normalization", lambda plan: []),
         ("_decoding", lambda plan: [stock.step("Lambdad", "pred", func="$lambda x: 0 * x[:1]")]),
     ],
 )
@@ -269,8 +261,10 @@ def test_what_cannot_be_exported_is_named(tmp_path):
         export(segmenter(tmp_path / "fold_0", overlays={"preprocessing": [ours]}), tmp_path / "export")
     with pytest.raises(SettingError, match="not an empty folder"):
         export(segmenter(tmp_path / "fold_1"), tmp_path / "fold_0")
-    with pytest.raises(SettingError, match="holds 2 models"):
-        export(tmp_path, tmp_path / "export")
+    with pytest.raises(ExportError, match="Smoothd, whose arguments its plan lacks"):
+        export(segmenter(tmp_path / "old", overlays={"unknown_postprocessing": ["Smoothd"]}), tmp_path / "export")
+    with pytest.raises(ExportError, match="detection ensemble"):
+        export([STORED / "detection" / "trained"] * 2, tmp_path / "export")
 
 
 def test_a_scan_in_meters_and_untidy_folders(tmp_path):

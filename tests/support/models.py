@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import nibabel
 import numpy as np
 import torch
+from monai.bundle import ConfigParser
 from PIL import Image
 from scipy import ndimage
 
@@ -65,3 +66,12 @@ def untrained_export(plan):
     model = SimpleNamespace(new_network=torch.nn.Identity)
     roles = find_task(plan.task)
     return roles.export(SimpleNamespace(plan=plan, bundle=None, roles=roles, threshold=None, model=model))
+
+
+def run_stock(folder, data):
+    """Run an export by its own config, and return the folder of its results."""
+    config = str(folder / "configs" / "inference.json")
+    parser = ConfigParser(ConfigParser.load_config_file(config))
+    parser.update({"bundle_root": str(folder), "dataset_dir": str(data), "device": "cpu"})
+    parser.get_parsed_content("run")
+    return folder / "predictions"

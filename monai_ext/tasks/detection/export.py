@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from monai_ext.errors import ExportError
 from monai_ext.inference import Predictor, stock
 from monai_ext.inference.layers import check_input, resized_levels
 from monai_ext.inference.stock import step
@@ -63,6 +64,12 @@ class Export(TaskExport):
             ),
             "handlers": [stock.table_saver("scores.csv", "score")],
         }
+
+    def ensemble_config(self, members: Sequence[TaskExport]) -> stock.Config:
+        raise ExportError(
+            "A detection ensemble is not exported, since no threshold has been chosen for its scores. Export one "
+            "fold, train on every case with --fold all, or use Predictor."
+        )
 
     def formats(self) -> tuple[dict[str, Any], dict[str, Any]]:
         gives = f"At the input's size: each pixel's probability, marked above {_THRESHOLD}, and the image's, repeated."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,6 +34,17 @@ class UnitEmbedding(nn.Module):
         return F.normalize(total + self.module(signed.flip([3])) if self.mirror else total)
 
 
+class JoinedEmbeddings(nn.Module):
+    """The embeddings of an ensemble's `members`, joined into one of unit length."""
+
+    def __init__(self, members: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        return F.normalize(torch.cat([member(image) for member in self.members], 1))
+
+
 class Export(TaskExport):
     """The training identities' directions are left out: each is a template of somebody, and inference needs none."""
 
@@ -54,6 +66,9 @@ class Export(TaskExport):
     def graph(self, network: nn.Module) -> nn.Module:
         return UnitEmbedding(network, self.plan)
 
+    def ensemble_graph(self, graphs: Sequence[nn.Module]) -> nn.Module:
+        return JoinedEmbeddings(graphs)
+
     def formats(self) -> tuple[dict[str, Any], dict[str, Any]]:
         gives = "Embeddings of unit length. The product of two is their cosine."
         stated = {}
@@ -61,7 +76,8 @@ class Export(TaskExport):
             stated["threshold"] = self.threshold.value
             gives += f" Above {self.threshold.value:.6g}, they show one identity."
         pred = entry(["embedding"], [], [-1, 1], type="tuples", format="embedding", description=gives)
-        return (super().formats()[0], pred | {"num_channels": self.plan.embedding_size, **stated})
+        size = sum(plan.embedding_size for plan in (self.plan, *self.plan.other_plans))
+        return (super().formats()[0], pred | {"num_channels": size, **stated})
 
     def counts(self) -> dict[str, Any]:
         return {"Training identities": self.plan.num_classes}

@@ -59,7 +59,8 @@ def _scaling(rule: Mapping[str, Any], key: str, is_masked: bool) -> list[Config]
     }[rule["kind"]]
 
 
-def _normalization(plan: Plan) -> list[Config]:
+def normalization(plan: Plan) -> list[Config]:
+    """The steps that normalize a scan. They need the ids of `levels`."""
     rules = plan.normalization
     steps: list[Config] = []
     spare: list[str] = []
@@ -87,7 +88,7 @@ def _thick_axis(plan: Plan) -> str | None:
     return f"$lambda x: int(x.pixdim.argmax()) if x.pixdim.max() > {ANISOTROPY} * x.pixdim.median() else -1"
 
 
-def _resampling(plan: Plan) -> tuple[Config, str]:
+def resampling(plan: Plan) -> tuple[Config, str]:
     """Ids, and the function of them that resamples a scan.
 
     Spacingd samples up to half a voxel beside the places that the network was trained on. So this is Resize, with sides
@@ -124,7 +125,7 @@ def _decoding(plan: Plan) -> list[Config]:
     return steps
 
 
-def _cropping(plan: Plan) -> list[Config]:
+def cropping(plan: Plan) -> list[Config]:
     unnoted = {"start_coord_key": None, "end_coord_key": None}
     crop = step("CropForegroundd", source_key="image", select_fn=_CONTENT, margin=MARGIN, allow_smaller=True, **unnoted)
     return [crop] if plan.crop else []
@@ -138,35 +139,47 @@ def _loading(plan: Plan) -> list[Config]:
     return stock.load_volume()
 
 
-def stock_config(plan: Plan, recorded: Sequence[Config], closing: Sequence[Config]) -> Config:
-    """The task's ids. The user's `recorded` preprocessing and `closing` postprocessing follow the plan's own."""
-    ids, function = _resampling(plan)
+def levels(plan: Plan) -> Config:
+    """The id with each channel's levels before and after equalization, if any channel has some."""
+    given = [rule.get("levels") for rule in plan.normalization]
+    return {"levels": [own and [own, equalized_levels(own).tolist()] for own in given]} if any(given) else {}
+
+
+def windows(plan: Plan) -> Config:
+    """The stock inferer of the plan's windows."""
+    return {
+        "_target_": "SlidingWindowInferer",
+        "roi_size": plan.network_patch if plan.takes_pictures else plan.patch_size,
+        "sw_batch_size": min(4, max(1, _VOXELS_IN_A_BATCH // math.prod(plan.patch_size))),
+        "overlap": 0.5,
+        "mode": "gaussian",
+        "device": "cpu",
+    }
+
+
+def around_inferer(
+    plan: Plan, preparing: Sequence[Config], resizes: Sequence[Config], closing: Sequence[Config]
+) -> Config:
+    """The ids that lead from files to the inferer, and from its logits to files.
+
+    Args:
+        plan: the model's.
+        preparing: the steps that follow the loading, and crop as the plan does.
+        resizes: a step that can undo each `Resize` among those.
+        closing: the user's postprocessing, which follows the plan's own.
+    """
+    ids: Config = {}
     loading = _loading(plan)
-    resampling = step("Lambdad", func=function)
-    resizes = [step("Resized", spatial_size=1)] * function.count("@resize(")
-    if any("levels" in rule for rule in plan.normalization):
-        all_levels = [rule.get("levels") for rule in plan.normalization]
-        ids["levels"] = [levels and [levels, equalized_levels(levels).tolist()] for levels in all_levels]
     if len(plan.channels) > 1 and not plan.takes_pictures:
-        ids |= {"case_of": _CASE_OF, "groups": _GROUPS, "is_complete": _IS_COMPLETE, "datalist": _CASES}
+        ids = {"case_of": _CASE_OF, "groups": _GROUPS, "is_complete": _IS_COMPLETE, "datalist": _CASES}
     largest = max(plan.painted or plan.table.values)
     dtype = np.min_scalar_type(largest).name if largest < 2**16 else "int32"
     return {
         **ids,
         "moves": _MOVES,
         "keep_moves": step("Lambdad", func=_KEEP_MOVES),
-        "preprocessing": stock.chain(
-            *loading, *_cropping(plan), *_normalization(plan), resampling, *recorded, "@keep_moves"
-        ),
-        "to_invert": stock.chain(loading[-1], *_cropping(plan), *resizes, "@keep_moves"),
-        "inferer": {
-            "_target_": "SlidingWindowInferer",
-            "roi_size": plan.network_patch if plan.takes_pictures else plan.patch_size,
-            "sw_batch_size": min(4, max(1, _VOXELS_IN_A_BATCH // math.prod(plan.patch_size))),
-            "overlap": 0.5,
-            "mode": "gaussian",
-            "device": "cpu",
-        },
+        "preprocessing": stock.chain(*loading, *preparing, "@keep_moves"),
+        "to_invert": stock.chain(loading[-1], *cropping(plan), *resizes, "@keep_moves"),
         "postprocessing": stock.chain(
             *stock.invert(transform="@to_invert"),
             *_decoding(plan),
@@ -174,3 +187,11 @@ def stock_config(plan: Plan, recorded: Sequence[Config], closing: Sequence[Confi
             stock.save(".png" if plan.takes_pictures else ".nii.gz", dtype),
         ),
     }
+
+
+def stock_config(plan: Plan, recorded: Sequence[Config], closing: Sequence[Config]) -> Config:
+    """The task's ids. The user's `recorded` preprocessing and `closing` postprocessing follow the plan's own."""
+    ids, function = resampling(plan)
+    preparing = [*cropping(plan), *normalization(plan), step("Lambdad", func=function), *recorded]
+    resizes = [step("Resized", spatial_size=1)] * function.count("@resize(")
+    return {**ids, **levels(plan), "inferer": windows(plan), **around_inferer(plan, preparing, resizes, closing)}

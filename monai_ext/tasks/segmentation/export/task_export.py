@@ -13,7 +13,7 @@ from torch import nn
 
 from monai_ext.errors import ExportError
 from monai_ext.inference import Predictor, stock
-from monai_ext.inference.layers import check_input
+from monai_ext.inference.layers import OneOfMembers, check_input
 from monai_ext.inference.task_export import TaskExport, blotches, entry, write_blotches
 from monai_ext.io.geometry import Grid, sides_text
 from monai_ext.io.volumes import write_volume
@@ -21,6 +21,7 @@ from monai_ext.models.recorded_transforms import own_steps
 from monai_ext.models.stored_parts import describe
 from monai_ext.regions import bit_of
 from monai_ext.tasks.segmentation.export.config import stock_config
+from monai_ext.tasks.segmentation.export.ensemble import ensemble_config
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.logs import job_logger
 
@@ -29,6 +30,16 @@ _USUAL_STRIDE = 32
 _TWO_WINDOWS_BELOW = 2**20  # voxels
 _LEAST_LOG = -10.0  # of the probabilities that are compared
 _TURNED = np.array([[0, 0, -1, 0], [1, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1]])  # the file's axes run to A, I and L
+_MEMBERS = (
+    "The config's inferer runs each member of this ensemble on its own windows, and averages their probabilities. "
+    "`models/model.ts` takes a member's number as its second argument. The input below is the first member's, and "
+    "`fold_N/models/plan.json` has each one's."
+)
+_DICOM_RESULTS = (
+    "Results are NIfTI files. For a DICOM SEG of each series, give this folder to monai_ext. For an RTSTRUCT, write "
+    "`rtstruct` in the place of `seg`.",
+    '```bash\npip install "monai_ext[dicom]"\nmonai-ext predict . DATA OUT --output_format seg\n```',
+)
 
 
 class MirroredLogits(nn.Module):
@@ -67,11 +78,19 @@ class MirroredLogits(nn.Module):
         return total / count
 
 
+def _names_only_monai(recipe: Any) -> bool:
+    """Whether every class in a recipe, at any depth, is MONAI's or torch's."""
+    if isinstance(recipe, dict):
+        is_stock = str(recipe.get("_target_", "monai.")).startswith(("monai.", "torch."))
+        return is_stock and _names_only_monai(list(recipe.values()))
+    return not isinstance(recipe, list) or all(map(_names_only_monai, recipe))
+
+
 def _stock_steps(recipe: Any) -> list[stock.Config]:
     """The user's own transforms in a recorded chain, for the exported config."""
     steps = own_steps(recipe)
     for step in steps:
-        if not (isinstance(step, dict) and step["_target_"].startswith("monai.") and "keys" in step):
+        if not (isinstance(step, dict) and _names_only_monai(step) and "keys" in step):
             raise ExportError(f"The model was validated with {describe(step)}, which MONAI lacks. Use Predictor.")
     return [step | {"allow_missing_keys": True} for step in steps]
 
@@ -107,6 +126,16 @@ class Export(TaskExport):
         return stock_config(
             self.plan, *(_stock_steps(overlays.get(name)) for name in ("preprocessing", "postprocessing"))
         )
+
+    def ensemble_graph(self, graphs: Sequence[nn.Module]) -> nn.Module:
+        return OneOfMembers(graphs)
+
+    def ensemble_config(self, members: Sequence[TaskExport]) -> stock.Config:
+        plans = [self.plan, *self.plan.other_plans]
+        if len({plan.takes_pictures for plan in plans}) > 1:
+            raise ExportError("The ensemble has members for 2D images and for volumes. Export those of one kind.")
+        recorded = [_stock_steps(plan.overlays.get("preprocessing")) for plan in plans]
+        return ensemble_config(plans, recorded, _stock_steps(self.plan.overlays.get("postprocessing")))
 
     def check_own_transforms(self) -> None:
         """Stock transforms are repeated, unless they come before the bundle's own postprocessing."""
@@ -212,6 +241,14 @@ class Export(TaskExport):
             "label map": (labels, pred),
         }
 
+    def usage(self) -> list[str]:
+        blocks = []
+        if self.plan.other_plans:
+            blocks.append(_MEMBERS)
+        if not self.plan.takes_pictures:
+            blocks += _DICOM_RESULTS
+        return blocks
+
     def limits(self) -> list[str]:
         plan = self.plan
         limits = []
@@ -222,8 +259,7 @@ class Export(TaskExport):
             return limits
         if len(plan.channels) > 1:
             limits.append("A scan is one 4D file, or the files CASE_0000, CASE_0001 and so on, in the channels' order.")
-        formats = "NRRD and MetaImage need the package itk. Results are NIfTI. Convert DICOM, or use MONAI Deploy."
-        return [*limits, formats, self._memory()]
+        return [*limits, "NRRD and MetaImage need the package itk.", self._memory()]
 
     def scored_labels(self) -> list[str]:
         return list(self.plan.regions or self.plan.table.names[1:])
