@@ -1,7 +1,7 @@
-"""Export runs, run each export under a Python that lacks monai_ext, and compare what it writes with `Predictor`.
+"""Export runs or ensembles, run each export under a Python that lacks monai_ext, and compare it with `Predictor`.
 
 Volumes are first resampled to other spacings, one with thick slices, and stored on other axes. Exits non-zero if a
-label's Dice is under 0.99, or if another result differs by more than rounding.
+label's Dice is under 0.995, or if another result differs by more than rounding.
 """
 
 import argparse
@@ -23,18 +23,20 @@ FACTORS = [(0.8, 1.25, 0.9), (1.3, 0.7, 1.1), (0.75, 0.75, 2.6)]  # of the voxel
 AXES = ["LPS", "AIL", "SRP"]
 # Both graphs of an export at two sizes, with nothing but torch and ONNX Runtime.
 GRAPHS = """
-import importlib.util, json, os, sys, torch
+import glob, importlib.util, itertools, json, os, sys, torch
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
 onnxruntime.disable_telemetry_events()
 assert importlib.util.find_spec("monai_ext") is None, "This Python has monai_ext."
 image = json.load(open("configs/metadata.json"))["network_data_format"]["inputs"]["image"]
-script, session = torch.jit.load("models/model.ts"), onnxruntime.InferenceSession("models/model.onnx")
-for free, factor in ((37, 1), (90, 2)):
+script = torch.jit.load("models/model.ts")
+files = sorted(glob.glob("**/model.onnx", recursive=True))
+for (number, file), (free, factor) in itertools.product(enumerate(files), ((37, 1), (90, 2))):
     sides = [free + n if s == "*" else s * factor ** (s > 1) for n, s in enumerate(image["spatial_shape"])]
     images = torch.rand(1, image["num_channels"], *sides)
-    ours, theirs = script(images).detach().numpy(), session.run(None, {"image": images.numpy()})[0]
-    print(f"  ONNX Runtime against TorchScript at {sides}: {abs(ours - theirs).max() / abs(ours).max():.1e}")
+    ours = (script(images, number) if files[1:] else script(images)).detach().numpy()
+    theirs = onnxruntime.InferenceSession(file).run(None, {"image": images.numpy()})[0]
+    print(f"  {file} against TorchScript at {sides}: {abs(ours - theirs).max() / abs(ours).max():.1e}")
     assert abs(ours - theirs).max() < 1e-2 * abs(ours).max()
 """
 
@@ -83,7 +85,7 @@ def differences(predictor, paths, output):
             yield "share of the mask's pixels", np.mean(255 * ours.numpy() != theirs), 0.001
         for value in np.union1d(ours.numpy(), theirs)[1:] if predictor.task == "segmentation" else ():
             one, other = ours.numpy() == value, theirs == value
-            yield "1 - Dice", 1 - 2 * (one & other).sum() / (one.sum() + other.sum()), 0.01
+            yield "1 - Dice", 1 - 2 * (one & other).sum() / (one.sum() + other.sum()), 0.005
 
 
 def agrees(run, inputs, python, count, work):

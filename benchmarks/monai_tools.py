@@ -1,7 +1,7 @@
 """Segment a scan with an export in MONAI Label's BundleInferTask and in MONAI Deploy's bundle operator.
 
 Deploy gets the scan as a DICOM series, through its own loader. Exits non-zero unless both results agree with the
-EXPECTED label map to a Dice of 0.99. It needs monailabel and monai-deploy-app-sdk, and not monai_ext.
+EXPECTED label map to a Dice of 0.995. It needs monailabel and monai-deploy-app-sdk, and not monai_ext.
 """
 
 import argparse
@@ -102,7 +102,7 @@ def main():
             dice = 2 * (ours & theirs).sum() / (ours.sum() + theirs.sum())
             print(f"{tool}, label {value}: Dice {dice:.4f} over {ours.sum()} voxels")
             worst = min(worst, dice)
-    sys.exit(int(worst < 0.99 or not expected.any()))
+    sys.exit(int(worst < 0.995 or not expected.any()))
 
 
 if __name__ == "__main__":
