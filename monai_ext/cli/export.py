@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--check", type=Path, metavar="INPUT", help="compare with the run on this input too")
     parser.add_argument("--bundle", help="the folder of your own bundle; by default the installed one")
+    parser.add_argument("--axis_order", "--axis-order", help="for an nnU-Net model: a training file, or its order")
     parser.add_argument("--device", help="for the comparison; by default CUDA, MPS or the CPU")
 
 
@@ -31,7 +32,8 @@ def run(arguments: argparse.Namespace) -> int:
     from monai_ext.evaluation.launching import verbatim
     from monai_ext.inference import export
 
-    options = {name: getattr(arguments, name) for name in ("onnx", "weights", "overlay", "check", "device", "bundle")}
+    names = ("onnx", "weights", "overlay", "check", "device", "bundle", "axis_order")
+    options = {name: getattr(arguments, name) for name in names}
     print("Converting the model, and comparing it with the run.", flush=True)
     logging.disable(logging.INFO)
     try:

@@ -125,6 +125,7 @@ def export(
     check: PathLike | None = None,
     device: DeviceSpec = None,
     bundle: PathLike | None = None,
+    axis_order: PathLike | None = None,
 ) -> Path:
     """Write a bundle that runs where only MONAI is installed, once it has given the run's own results.
 
@@ -139,6 +140,7 @@ def export(
         check: an input on which the export is compared with the run, beside a generated one.
         device: for that comparison; by default CUDA, MPS or the CPU.
         bundle: the folder of a bundle of your own, as for `Predictor`.
+        axis_order: that setting, for an nnU-Net model.
 
     Raises:
         ExportError: when the model cannot be expressed, or the export's results differ from the run's.
@@ -151,6 +153,8 @@ def export(
     with atomic_folder(target) as partial, preserved_globals(), torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the converters warn of much; the checks decide
         overrides = {**_network_ids(overlay), "amp": False}
+        if axis_order is not None:
+            overrides["axis_order"] = str(axis_order)
         predictor = Predictor(paths, device, overrides=overrides, bundle=bundle)
         task = _task_of(predictor)
         members = [task]

@@ -12,7 +12,7 @@ import torch
 from skimage.transform import resize
 
 from benchmarks.nnunet_fixture import LABELS, blobs
-from monai_ext.errors import DataError
+from monai_ext.errors import DataError, SettingError
 from monai_ext.inference import Predictor
 from monai_ext.tasks.segmentation.prediction.components import keep_largest_of_union
 from monai_ext.volumes.preprocessing import resampled_by_splines
@@ -58,7 +58,11 @@ def test_the_postprocessing_is_read_and_keeps_the_largest_of_a_union(tmp_path):
     (model / "crossval_results_folds_0").mkdir()
     steps = {
         "postprocessing_fns": ["remove_all_but_largest_component_from_segmentation"] * 3,
-        "postprocessing_kwargs": [{"labels_or_regions": [1, 2]}, {"labels_or_regions": [[2]]}, {"labels_or_regions": 1}],
+        "postprocessing_kwargs": [
+            {"labels_or_regions": [1, 2]},
+            {"labels_or_regions": [[2]]},
+            {"labels_or_regions": 1},
+        ],
     }
     (model / "crossval_results_folds_0" / "postprocessing.json").write_text(json.dumps(steps))
     row = np.array([[[1, 2, 0, 1, 0, 3, 2, 1]]])
@@ -158,6 +162,10 @@ def test_the_commands_of_the_how_to(tmp_path):
     found = clinical.load(next((tmp_path / "RESULTS" / "predictions").iterdir()))[0]
     assert_agree(found, clinical.load(SLICES / "expected" / "case10.nii.gz")[0])
     assert any((tmp_path / "COMPARISON").iterdir()) and bundles.scores(tmp_path / "THEIRS")["dice"] > 0.6
+
+    assert_agree(Predictor(tmp_path / "BUNDLE", "cpu")(SCAN)[0], found)
+    with pytest.raises(SettingError, match="cannot change that"):
+        Predictor(tmp_path / "BUNDLE", "cpu", overrides={"axis_order": "LPS"})
 
     plan = read_plan(tmp_path / "TUNED")
     assert (plan["network_name"], plan["axis_order"], len(plan["labels"])) == ("NnUNet", "LAS", 4)

@@ -28,7 +28,15 @@ from monai_ext.models.plan import StoredPlan
 from monai_ext.networks import NnUNet, ResidualUNet
 from monai_ext.optimizers import ConvMuon
 from monai_ext.regions import Regions
-from monai_ext.tasks.segmentation.axis_order import ORDERS, UNKNOWN, seen_as, shared_order
+from monai_ext.tasks.segmentation.axis_order import (
+    FILE,
+    ORDERS,
+    UNKNOWN,
+    in_usual_sequence,
+    seen_as,
+    shared_order,
+    stated_order,
+)
 from monai_ext.tasks.segmentation.importing.bundle import read_bundle
 from monai_ext.tasks.segmentation.importing.nnunet import read_nnunet
 from monai_ext.tasks.segmentation.plan_wording import SHORT_NAMES, plan_facts
@@ -196,8 +204,14 @@ class Plan(StoredPlan):
         return super().of_weights(weights, settings, gives_network)
 
     def under(self, settings: Mapping[str, Any]) -> Plan:
-        if settings.get("axis_order") and self.arithmetic != "nnunet":
-            raise SettingError("axis_order is for nnU-Net's models. This one turns each scan itself, so leave it out.")
+        given = in_usual_sequence(stated_order(settings.get("axis_order")))[0]
+        if (given, self.axis_order) == (FILE, UNKNOWN):
+            self.axis_order = FILE
+        elif given not in (UNKNOWN, self.axis_order):
+            raise SettingError(
+                f"This model's plan has the axis_order {self.axis_order}, and a setting cannot change that. Leave it "
+                "out, or give the other tool's own folder."
+            )
         return self
 
     @property

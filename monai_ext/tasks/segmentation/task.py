@@ -62,7 +62,7 @@ SETTINGS = (
         recalled=True,
     ),
     Setting(
-        "axis_order", path, None, "For an nnU-Net model: a training file, or its order such as `LPS`", ALWAYS, FREE
+        "axis_order", path, None, "For another tool's model: a training file, or its order such as `LPS`", ALWAYS, FREE
     ),
     Setting("spacing", anything, None, "In mm; see [The plan](#the-plan)"),
     Setting("normalization", word, None, "See the plan"),

@@ -13,11 +13,22 @@ from monai_ext.inference import stock
 from monai_ext.inference.stock import Config, step
 from monai_ext.io.geometry import ANISOTROPY
 from monai_ext.io.nifti import MM_PER_UNIT
+from monai_ext.tasks.segmentation.axis_order import FILE, UNKNOWN
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.volumes.preprocessing import equalized_levels
 from monai_ext.volumes.stock_steps import around_resampling
 
 _CONTENT = "$lambda x: (x != x[:, :1, :1, :1]).any(0, keepdim=True)"
+_NONZERO = "$lambda x: (x != 0).any(0, keepdim=True)"
+_NDIMAGE = "package('scipy.ndimage')[0]"
+_FILLED = f"$lambda x: torch.as_tensor({_NDIMAGE}.binary_fill_holes(np.atleast_3d((x != 0).any(0)))).view(x[:1].shape)"
+_PARTS = f"$lambda x, values: {_NDIMAGE}.label(np.isin(x[0], values), np.ones([3] * x[0].ndim))[0]"
+_LARGEST = "$lambda parts, sizes: (parts == 0) | (sizes[parts] == sizes[1:].max(initial=0))"
+_KEEP_LARGEST = "$lambda x, parts: x * torch.as_tensor(@is_largest(parts, np.bincount(parts.ravel())))"
+_NO_SERIES = (
+    "$lambda x: 'lastImagePositionPatient' in x.meta and sys.exit('This model takes files as they are stored, and no"
+    " DICOM. Export it with --axis_order.') or x"
+)
 _EQUALIZE = (
     "$lambda x: x.copy_(torch.as_tensor(np.stack([np.interp(c, *t) if t else c for c, t in zip(x.numpy(), @levels)])))"
 )
@@ -45,7 +56,7 @@ def _scaling(rule: Mapping[str, Any], key: str, is_masked: bool) -> list[Config]
         return [
             step("ScaleIntensityRanged", key, a_min=rule["low"], a_max=rule["high"], b_min=low, b_max=high, clip=True)
         ]
-    if rule["kind"] == "volume" and is_masked:
+    if rule["kind"] == "volume" and rule.get("is_masked", is_masked):
         return [
             step("ScaleIntensityd", key, minv=1.0, maxv=2.0, channel_wise=True),  # so that only the outside is 0
             step("MaskIntensityd", key, mask_key="content"),
@@ -65,9 +76,10 @@ def normalization(plan: Plan) -> list[Config]:
     rules = plan.normalization
     steps: list[Config] = []
     spare: list[str] = []
-    if plan.crop and any(rule["kind"] == "volume" for rule in rules):
+    if any(rule["kind"] == "volume" and rule.get("is_masked", plan.crop) for rule in rules):
         spare.append("content")
-        steps += [step("CopyItemsd", names="content"), step("Lambdad", "content", func=_CONTENT)]
+        mask = _FILLED if plan.arithmetic == "nnunet" else _CONTENT
+        steps += [step("CopyItemsd", names="content"), step("Lambdad", "content", func=mask)]
     if any("levels" in rule for rule in rules):
         steps.append(step("Lambdad", func=_EQUALIZE))
     if all(rule == rules[0] for rule in rules):
@@ -131,12 +143,16 @@ def _decoding(plan: Plan) -> list[Config]:
         steps.append(step("MapLabelValued", "pred", orig_labels=list(range(len(values))), target_labels=values))
     if kept := [plan.labels[name] for name in plan.largest_component]:
         steps.append(step("KeepLargestConnectedComponentd", "pred", applied_labels=kept, is_onehot=False))
+    for union in plan.largest_unions:
+        steps.append(step("Lambdad", "pred", func=f"$lambda x: @keep_largest(x, @parts(x, {union}))"))
     return steps
 
 
 def cropping(plan: Plan) -> list[Config]:
     unnoted = {"start_coord_key": None, "end_coord_key": None}
     crop = step("CropForegroundd", source_key="image", select_fn=_CONTENT, margin=MARGIN, allow_smaller=True, **unnoted)
+    if plan.arithmetic == "nnunet":
+        crop |= {"select_fn": _NONZERO, "margin": 0}
     return [crop] if plan.crop else []
 
 
@@ -144,8 +160,12 @@ def _loading(plan: Plan) -> list[Config]:
     """Its last step turns the axes. `io.planes` takes a 2D image as a volume in L, P order."""
     if plan.takes_pictures:
         as_color = [step("Lambdad", func="$lambda x: x.repeat(3 // len(x), 1, 1)")] if len(plan.channels) == 3 else []
-        return [*stock.load_image(), *as_color, step("Flipd", spatial_axis=[0, 1])]
-    return stock.load_volume()
+        flipped = [axis for axis, letter in enumerate(plan.axis_order[:2]) if letter in "RA"]
+        return [*stock.load_image(), *as_color, step("Flipd", spatial_axis=flipped) if flipped else step("Identityd")]
+    *reading, turning = stock.load_volume()
+    if plan.axis_order in (FILE, UNKNOWN):
+        return [*reading, step("Identityd") if plan.axis_order == FILE else step("Lambdad", func=_NO_SERIES)]
+    return [*reading, turning | {"axcodes": plan.axis_order}]
 
 
 def levels(plan: Plan) -> Config:
@@ -181,6 +201,9 @@ def around_inferer(
     loading = _loading(plan)
     if len(plan.channels) > 1 and not plan.takes_pictures:
         ids = {"case_of": _CASE_OF, "groups": _GROUPS, "is_complete": _IS_COMPLETE, "datalist": _CASES}
+    if plan.largest_unions:
+        ids |= {"parts": _PARTS, "is_largest": _LARGEST, "keep_largest": _KEEP_LARGEST}
+    turning = [] if plan.axis_order in (FILE, UNKNOWN) else loading[-1:]
     largest = max(plan.painted or plan.table.values)
     dtype = np.min_scalar_type(largest).name if largest < 2**16 else "int32"
     return {
@@ -188,7 +211,7 @@ def around_inferer(
         "moves": _MOVES,
         "keep_moves": step("Lambdad", func=_KEEP_MOVES),
         "preprocessing": stock.chain(*loading, *preparing, "@keep_moves"),
-        "to_invert": stock.chain(loading[-1], *cropping(plan), *resizes, "@keep_moves"),
+        "to_invert": stock.chain(*turning, *cropping(plan), *resizes, "@keep_moves"),
         "postprocessing": stock.chain(
             *stock.invert(transform="@to_invert"),
             *_decoding(plan),

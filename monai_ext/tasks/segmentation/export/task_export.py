@@ -20,8 +20,10 @@ from monai_ext.io.volumes import write_volume
 from monai_ext.models.recorded_transforms import own_steps
 from monai_ext.models.stored_parts import describe
 from monai_ext.regions import bit_of
+from monai_ext.tasks.segmentation.axis_order import FILE, UNKNOWN
 from monai_ext.tasks.segmentation.export.config import stock_config
 from monai_ext.tasks.segmentation.export.ensemble import ensemble_config
+from monai_ext.tasks.segmentation.export.nnunet import nnunet_config
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.logs import job_logger
 
@@ -123,6 +125,8 @@ class Export(TaskExport):
 
     def config(self) -> stock.Config:
         overlays = self.plan.overlays
+        if self.plan.arithmetic == "nnunet":
+            return nnunet_config([self.plan], _stock_steps(overlays.get("postprocessing")))
         return stock_config(
             self.plan, *(_stock_steps(overlays.get(name)) for name in ("preprocessing", "postprocessing"))
         )
@@ -134,6 +138,12 @@ class Export(TaskExport):
         plans = [self.plan, *self.plan.other_plans]
         if len({plan.takes_pictures for plan in plans}) > 1:
             raise ExportError("The ensemble has members for 2D images and for volumes. Export those of one kind.")
+        if any(plan.arithmetic == "nnunet" for plan in plans):
+            return nnunet_config(plans, _stock_steps(self.plan.overlays.get("postprocessing")))
+        if any("steps" in plan.normalization[0] for plan in plans):
+            raise ExportError(
+                "An ensemble that was fine-tuned from a MONAI bundle cannot be exported. Export one fold."
+            )
         recorded = [_stock_steps(plan.overlays.get("preprocessing")) for plan in plans]
         return ensemble_config(plans, recorded, _stock_steps(self.plan.overlays.get("postprocessing")))
 
@@ -151,7 +161,10 @@ class Export(TaskExport):
         rules = self.plan.normalization
         is_ct = all(rule["kind"] == "ct" for rule in rules)
         ends = [(rule[end] - rule["mean"]) / (rule["std"] or 1) for rule in rules for end in ("low", "high") if is_ct]
-        axes = "columns from right to left, then rows from bottom to top" if plan.takes_pictures else "R, A, S"
+        axes = "as the file has them" if plan.axis_order in (FILE, UNKNOWN) else ", ".join(plan.axis_order)
+        if plan.takes_pictures:
+            is_flipped = plan.axis_order == "RAS"
+            axes = "columns from right to left, then rows from bottom to top" if is_flipped else "columns, then rows"
         spacing = sides_text([plan.spacing[axis] for axis in plan.axes])
         unit = "of the image's pixels" if plan.takes_pictures else "mm"
         kinds = ", ".join(dict.fromkeys(rule["kind"] for rule in rules))
@@ -243,7 +256,7 @@ class Export(TaskExport):
 
     def usage(self) -> list[str]:
         blocks = []
-        if self.plan.other_plans:
+        if self.plan.other_plans and not self.plan.averages_logits:
             blocks.append(_MEMBERS)
         if not self.plan.takes_pictures:
             blocks += _DICOM_RESULTS
@@ -265,9 +278,12 @@ class Export(TaskExport):
         return list(self.plan.regions or self.plan.table.names[1:])
 
     def packages(self) -> list[str]:
+        packages = list(super().packages())
         if self.plan.largest_component or "postprocessing" in self.plan.overlays:
-            return [*super().packages(), "scikit-image"]
-        return super().packages()
+            packages.append("scikit-image")
+        if self.plan.arithmetic == "nnunet":
+            packages.append("scipy")
+        return packages
 
     def counts(self) -> dict[str, Any]:
         found = super().counts()
