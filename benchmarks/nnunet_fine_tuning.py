@@ -38,6 +38,6 @@ if __name__ == "__main__":
     parser.add_argument("model", type=Path, help="one fold of it")
     parser.add_argument("data", type=Path, help="its last ten cases train; the model must not know the last forty")
     parser.add_argument("work", type=Path)
-    parser.add_argument("--seconds", type=int, default=60)
-    parser.add_argument("--validated", type=int, default=20, help="the number of cases that are scored")
+    parser.add_argument("--seconds", type=int, default=90)
+    parser.add_argument("--validated", type=int, default=10, help="the number of cases that are scored")
     main(**vars(parser.parse_args()))

@@ -27,7 +27,6 @@ from PIL import Image
 from scipy import ndimage
 
 LEAST_AGREEMENT = 0.995
-TRAINING_CASES = 10
 FEATURES = [8, 16, 32]
 TRAINER_MODULES = {
     "nnUNetTrainer": "nnUNetTrainer",
@@ -132,6 +131,7 @@ class Recipe:
     training_grid: Grid = Grid()
     held_out_grids: tuple = tuple(map(Grid, STRETCHES))
     seconds: float = 20
+    cases: int = 10
 
     @property
     def ending(self):
@@ -210,6 +210,7 @@ RECIPES = {
     "png_gray_residual_old": Recipe(
         gray_nuclei, (48, 64), (1.5, 1.5), description={"labels": NUCLEI}, residual=True, old_schema=True, seconds=6
     ),
+    "to_fine_tune": Recipe(hippocampus, (32, 48, 32), seconds=240, cases=100),
     "cascade": Recipe(
         hippocampus, (16, 24, 16), (2, 2, 2), trainer="nnUNetTrainerNoMirroring", cascade=True, seconds=2
     ),
@@ -231,7 +232,7 @@ def write_cases(recipe, root, grids, images, labels, training):
     """Writes one case for each grid. Held-out cases are those after the training cases."""
     images.mkdir(parents=True)
     labels.mkdir(parents=True)
-    for index, grid in enumerate(grids, 0 if training else TRAINING_CASES):
+    for index, grid in enumerate(grids, 0 if training else recipe.cases):
         channels, drawn, affine = recipe.read(root, index)
         if training and "ignore" in recipe.description["labels"]:
             drawn[:, :, index : index + 4] = recipe.description["labels"]["ignore"]
@@ -284,9 +285,9 @@ def plan_and_preprocess(recipe, root, dataset):
 
     raw = Path(os.environ["nnUNet_raw"], dataset)  # noqa: SIM112
     prepared = Path(os.environ["nnUNet_preprocessed"], dataset)  # noqa: SIM112
-    write_cases(recipe, root, [recipe.training_grid] * TRAINING_CASES, raw / "imagesTr", raw / "labelsTr", True)
+    write_cases(recipe, root, [recipe.training_grid] * recipe.cases, raw / "imagesTr", raw / "labelsTr", True)
     description = {"channel_names": {str(n): name for n, name in enumerate(recipe.channels)}, **recipe.description}
-    description |= {"numTraining": TRAINING_CASES, "file_ending": recipe.ending}
+    description |= {"numTraining": recipe.cases, "file_ending": recipe.ending}
     (raw / "dataset.json").write_text(json.dumps(description))
     extractor = DatasetFingerprintExtractor(dataset, 1)
     extractor.num_foreground_voxels_for_intensitystats = 100_000
@@ -305,7 +306,7 @@ def plan_and_preprocess(recipe, root, dataset):
     (prepared / f"{plans['plans_name']}.json").write_text(json.dumps(plans))
     for configuration in wanted:
         DefaultPreprocessor(verbose=False).run(dataset, configuration, plans["plans_name"], 1)
-    cases = [f"case{index:02}" for index in range(TRAINING_CASES)]
+    cases = [f"case{index:02}" for index in range(recipe.cases)]
     (prepared / "splits_final.json").write_text(json.dumps([{"train": c, "val": c} for c in (cases[1:], cases[:-1])]))
     return plans, description
 
