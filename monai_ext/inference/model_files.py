@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +19,12 @@ from monai_ext.utils.weights import save_weights
 from monai_ext.workflow.thresholds import store_threshold
 
 
-def _checked_onnx(graph: nn.Module, shapes: Sequence[Sequence[int]]) -> bytes:
-    """The first converter's model that gives the graph's results, with those axes free on which the shapes differ."""
+def _checked_onnx(convert: Callable[..., bytes], graph: nn.Module, shapes: Sequence[Sequence[int]]) -> bytes:
+    """A model that gives the graph's results, with those axes free on which the shapes differ."""
     free = [1 + axis for axis, sides in enumerate(zip(*shapes, strict=True)) if len(set(sides)) > 1]
-    example = torch.from_numpy(blotches(shapes[-1]))[None]
-    reasons = []
-    for convert in (graphs.traced_onnx, graphs.exported_onnx):
-        try:
-            model = convert(graph, example, free)
-            check_graph("ONNX", graphs.onnx_function(model), graph, shapes)
-            return model
-        except ExportError as error:
-            reasons.append(str(error))
-    raise ExportError("\n".join(["The network has no ONNX form. Leave out --onnx.", *reasons]))
+    model = convert(graph, torch.from_numpy(blotches(shapes[-1]))[None], free)
+    check_graph("ONNX", graphs.onnx_function(model), graph, shapes)
+    return model
 
 
 def _single_output(task: TaskExport) -> nn.Module:
@@ -90,24 +84,29 @@ class ModelFiles:
             graph = self._whole([_single_output(member) for member in self.members])
             check_graph("TorchScript", torch.jit.load(path), graph, self.task.shapes())
 
-    def _onnx_of_windows(self, member: TaskExport, window: list[int]) -> bytes:
-        graph = _single_output(member)
-        try:
-            return _checked_onnx(graph, member.shapes())
-        except ExportError:
-            limit = f"The network's sizes are fixed in its graph, so the ONNX model takes only windows of {window}."
-            if limit not in self.limits:
+    def _onnx(self, graph: nn.Module, task: TaskExport) -> bytes:
+        """By the first converter that succeeds: with free sizes, or else with those of the `task`'s window."""
+        choices = [task.shapes()] if task.window is None else [task.shapes(), [task.window]]
+        reasons = {}
+        for convert, shapes in itertools.product((graphs.traced_onnx, graphs.exported_onnx), choices):
+            try:
+                model = _checked_onnx(convert, graph, shapes)
+            except ExportError as error:
+                reasons[convert] = str(error)
+                continue
+            limit = f"The network's sizes are fixed in its graph, so the ONNX model takes only windows of {shapes[0]}."
+            if len(shapes) == 1 and limit not in self.limits:
                 self.limits.append(limit)
-            return _checked_onnx(graph, [window])
+            return model
+        raise ExportError("\n".join(["The network has no ONNX form. Leave out --onnx.", *reasons.values()]))
 
     def write_onnx(self) -> None:
         """One file of the whole. Members that take windows, which need not be alike, get a file each."""
         if self.task.window is None:
             graph = self._whole([_single_output(member) for member in self.members])
             self.onnx_files = ["models/model.onnx"]
-            (self.root / self.onnx_files[0]).write_bytes(_checked_onnx(graph, self.task.shapes()))
+            (self.root / self.onnx_files[0]).write_bytes(self._onnx(graph, self.task))
             return
         self.onnx_files = [f"{folder}/model.onnx" for folder in self.folders]
         for member, name in zip(self.members, self.onnx_files, strict=True):
-            assert member.window is not None
-            (self.root / name).write_bytes(self._onnx_of_windows(member, member.window))
+            (self.root / name).write_bytes(self._onnx(_single_output(member), member))

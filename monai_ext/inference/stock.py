@@ -178,12 +178,13 @@ def inference_config(suffixes: Sequence[str], own: Config) -> Config:
         "source": "$Path(str(@dataset_dir)).expanduser().absolute()",
         "top": "$@source if @source.is_dir() else @source.parent",
         "data_root": "$str(@top.parent if @top in @series else @top)",
-        "found": "$sorted([@source, *@source.rglob('[!.]*')]) if @dataset_dir else sys.exit('Add --dataset_dir DATA.')",
+        "found": "$sorted([@source, *@source.rglob('[!.]*')]) if @dataset_dir else []",
         **(series_ids() if ".nii" in suffixes else {"series": []}),
         "single_files": "$[path for path in @found if path.is_file() and path.name.lower().endswith(tuple(@suffixes))]",
         "readable": (
             "$list(map(str, @single_files + @series))"
-            " or sys.exit('{} holds no files that end in {}.'.format(@source, @suffixes))"
+            " or sys.exit('{} holds no files that end in {}.'.format(@source, @suffixes)"
+            " if @dataset_dir else 'Add --dataset_dir DATA.')"
         ),
         "stems": r"$[re.sub(r'(\.nii)?\.\w+$', '', str(path)) for path in @single_files] + list(map(str, @series))",
         "twins": "$[stem for stem, count in Counter(@stems).items() if count > 1]",

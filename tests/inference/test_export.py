@@ -263,6 +263,11 @@ def test_what_cannot_be_exported_is_named(tmp_path):
         export(segmenter(tmp_path / "fold_1"), tmp_path / "fold_0")
     with pytest.raises(ExportError, match="Smoothd, whose arguments its plan lacks"):
         export(segmenter(tmp_path / "old", overlays={"unknown_postprocessing": ["Smoothd"]}), tmp_path / "export")
+    labels = {name: value for value, name in enumerate(["background", *"abcde"])}
+    flat = {"flat_axis": 2, "patch_size": [12, 8, 1], "takes_pictures": True}
+    run = segmenter(tmp_path / "five", labels=labels, regions={name: [labels[name]] for name in "abcde"}, **flat)
+    with pytest.raises(ExportError, match="PNG file cannot hold 5"):
+        export(run, tmp_path / "export")
     with pytest.raises(ExportError, match="detection ensemble"):
         export([STORED / "detection" / "trained"] * 2, tmp_path / "export")
 

@@ -6,6 +6,7 @@ import png
 import pytest
 import tifffile
 from monai.bundle import ConfigParser
+from monai.transforms import SaveImaged
 
 from monai_ext.inference import Predictor, export, stock
 from tests.support.clinical import write_series
@@ -67,6 +68,16 @@ def test_a_series_that_monai_would_misread_is_refused(tags, fault, tmp_path):
     write_series(tmp_path, ARRAY, AFFINE, **tags)
     with pytest.raises(SystemExit, match=fault):
         loaded(tmp_path)
+
+
+def test_the_saver_needs_no_dataset_dir():
+    """MONAI Label and Deploy give none, and build the whole postprocessing."""
+    parser = ConfigParser(
+        stock.inference_config(stock.VOLUME_SUFFIXES, {"saver": stock.save(".nii.gz"), "preprocessing": []})
+    )
+    assert isinstance(parser.get_parsed_content("saver"), SaveImaged)
+    with pytest.raises(SystemExit, match="Add --dataset_dir"):
+        parser.get_parsed_content("datalist")
 
 
 def test_16_bit_color_is_refused(tmp_path):

@@ -26,6 +26,7 @@ from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils.logs import job_logger
 
 _MANY_OUTPUTS = 24
+_PNG_CHANNELS = 4
 _USUAL_STRIDE = 32
 _TWO_WINDOWS_BELOW = 2**20  # voxels
 _LEAST_LOG = -10.0  # of the probabilities that are compared
@@ -108,6 +109,11 @@ class Export(TaskExport):
         self.suffixes = stock.IMAGE_SUFFIXES if plan.takes_pictures else stock.VOLUME_SUFFIXES
         self.patch = plan.network_patch if plan.takes_pictures else plan.patch_size
         self.window = [len(plan.channels), *self.patch]
+        if plan.keeps_overlaps and plan.takes_pictures and len(plan.outputs) > _PNG_CHANNELS:
+            raise ExportError(
+                f"An export writes a channel for each structure that may overlap, and a PNG file cannot hold "
+                f"{len(plan.outputs)}. Use monai-ext predict, which writes a mask for each."
+            )
         if len(plan.outputs) > _MANY_OUTPUTS and not plan.takes_pictures:
             job_logger.warning(self._memory())
 
@@ -243,6 +249,8 @@ class Export(TaskExport):
 
     def usage(self) -> list[str]:
         blocks = []
+        if self.plan.keeps_overlaps:
+            blocks.append("The structures may overlap, so a result has a channel of 0 and 1 for each.")
         if self.plan.other_plans:
             blocks.append(_MEMBERS)
         if not self.plan.takes_pictures:
