@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     task, paths = model_settings(arguments)
     runs = [weights.absolute().parent.parent for weights in find_weights(arguments.model)]
     is_split = any(flag.startswith(("--split", "--fold")) for flag in arguments.settings)
-    if runs[1:] and arguments.data is None and not is_split:
+    if runs[1:] and arguments.data is None and not is_split and (runs[0] / "run.json").is_file():
         return _summarize(runs, arguments)
     data = arguments.data or read_settings(runs[0]).get("dataset_dir")
     has_start = "working_dir" in read_record(runs[0] / "run.json")

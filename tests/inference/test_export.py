@@ -292,7 +292,7 @@ def test_a_scan_in_meters_and_untidy_folders(tmp_path):
 
 
 def test_a_network_of_one_size_from_an_overlay(tmp_path):
-    layers = "$nn.Sequential(nn.Conv3d(1, 3, 1), nn.LayerNorm([8, 12, 8]))"
+    layers = "$nn.Sequential(nn.LayerNorm([8, 12, 8]), nn.Conv3d(1, 3, 1))"
     (tmp_path / "own.json").write_text(json.dumps({"imports": ["$import torch.nn as nn"], "network_def": layers}))
     run = segmenter(tmp_path / "run")
     plan = json.loads((run / "models" / "plan.json").read_text()) | {"overlays": {"network_def": layers}}
