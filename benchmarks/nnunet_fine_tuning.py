@@ -1,4 +1,4 @@
-"""An nnU-Net model's Dice; that at the start of fine-tuning it; and that after equal time, beside a run from scratch."""
+"""An nnU-Net model's Dice; that at the start of fine-tuning it; and after equal time, beside a run from scratch."""
 
 import argparse
 import json

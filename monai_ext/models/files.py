@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from monai_ext.utils.files import PathLike, read_json
 
 BEST_WEIGHTS = "model.pt"
 PLAN_FILE = "plan.json"
+_OF_SEGMENTATION = re.compile(rb"segment|AsDiscrete|Activations|background|Spacingd", re.IGNORECASE)
 _PATH_SETTINGS = ("_dir", "_file", "_root", "_weights", "pairs")  # by the ends of their names
 
 
@@ -22,13 +24,16 @@ def has_plan(folder: Path) -> bool:
 
 
 def bundle_config_file(folder: Path) -> Path | None:
-    """The config of the MONAI bundle whose `models` folder this is. None for one of our bundles, and beside a plan."""
+    """The config of the segmentation bundle whose `models` folder this is. None for ours, and beside a plan."""
     folder = Path(os.path.abspath(folder))
     if folder.name != "models" or not folder.is_dir() or has_plan(folder):
         return None
     names = [f"{mode}.{ending}" for mode in ("inference", "train") for ending in ("json", "yaml", "yml")]
     path = next((path for name in names if (path := folder.parent / "configs" / name).is_file()), None)
-    return None if path is None or b"monai_ext.workflow" in path.read_bytes() else path
+    if path is None or b"monai_ext.workflow" in path.read_bytes():
+        return None
+    texts = (file.read_bytes() for file in (path, path.with_name("metadata.json")) if file.is_file())
+    return path if any(map(_OF_SEGMENTATION.search, texts)) else None
 
 
 def read_plan(folder: PathLike) -> dict[str, Any]:
@@ -47,10 +52,9 @@ def read_plan(folder: PathLike) -> dict[str, Any]:
 
 def model_folders(path: Path) -> list[Path]:
     """The folders of weights that `path` stands for: that of a run, an export or a bundle, or a cross-validation's."""
-    for folder in (path / "models", path):
-        if has_plan(folder) or bundle_config_file(folder):
-            return [folder]
-    return sorted(plan.parent for plan in path.glob(f"fold_*/models/{PLAN_FILE}"))
+    own = [folder for folder in (path / "models", path) if has_plan(folder)]
+    folds = sorted(plan.parent for plan in path.glob(f"fold_*/models/{PLAN_FILE}"))
+    return own[:1] or folds or [folder for folder in (path / "models", path) if bundle_config_file(folder)][:1]
 
 
 def _expanded(entry: Any) -> list[Path]:

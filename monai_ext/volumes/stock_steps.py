@@ -6,6 +6,8 @@ since clipping, and a scan's own mean and ends, give other values before it than
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +30,7 @@ INTENSITY_TRANSFORMS = (
     "ShiftIntensityd",
     "ThresholdIntensityd",
 )
+_EVALUATED = re.compile(r'"[$@%_]')
 
 
 def built(step: Step) -> Any:
@@ -36,6 +39,8 @@ def built(step: Step) -> Any:
     name = arguments.pop("_target_", None)
     if name not in INTENSITY_TRANSFORMS:
         raise SettingError(f"A normalization's step must be one of {', '.join(INTENSITY_TRANSFORMS)}; got {name!r}.")
+    if _EVALUATED.search(json.dumps(arguments)):  # by the config of an export
+        raise SettingError(f"The arguments of a normalization's {name} must be plain values; got {arguments}.")
     return getattr(transforms, name)(keys="image", **arguments)
 
 

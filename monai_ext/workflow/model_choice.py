@@ -8,7 +8,15 @@ from typing import Any
 
 from monai_ext.errors import SettingError
 from monai_ext.models.config import Config
-from monai_ext.models.files import BEST_WEIGHTS, find_weights, has_plan, is_described, model_folders, task_of
+from monai_ext.models.files import (
+    BEST_WEIGHTS,
+    bundle_config_file,
+    find_weights,
+    has_plan,
+    is_described,
+    model_folders,
+    task_of,
+)
 from monai_ext.models.model import Model
 from monai_ext.models.plan import StoredPlan
 
@@ -51,9 +59,15 @@ def initial_weights(settings: Mapping[str, Any]) -> Path | None:
     return find_weights(own_fold if own_fold.is_dir() else path)[0]
 
 
-def open_source(kind: type[StoredPlan], settings: Mapping[str, Any]) -> Model | None:
-    """The model that a new run fine-tunes; None unless its `init_weights` have a plan of this `kind` beside them."""
+def open_source(kind: type[StoredPlan], settings: Mapping[str, Any], gives_network: bool = False) -> Model | None:
+    """The model that a new run fine-tunes; None unless its `init_weights` have a plan of this `kind` beside them.
+
+    A MONAI bundle's file is only weights if the run's config `gives_network`, or a setting names one.
+    """
     path = initial_weights(settings)
+    is_own_network = gives_network or settings.get("network_name")
+    if path and is_own_network and Path(str(settings["init_weights"])).is_file() and bundle_config_file(path.parent):
+        return None
     if path is None or not path.is_file() or not is_described(path) or not kind.has_task(task_of(path)):
         return None
     given = {name: settings.get(name) for name in ("weights_key", "axis_order")}

@@ -171,7 +171,7 @@ class Run:
     @functools.cached_property
     def source(self) -> Model | None:
         """The model that a new run fine-tunes, if its `init_weights` have a plan of this task."""
-        return None if self.resumed else open_source(self.task.plan, self.settings)
+        return None if self.resumed else open_source(self.task.plan, self.settings, self.config.gives_network)
 
     @property
     def source_plan(self) -> Any:

@@ -1,5 +1,6 @@
 """Folders that nnU-Net wrote, against what its predictor made of them. See `benchmarks/nnunet_fixture.py`."""
 
+import dataclasses
 import json
 import re
 import shlex
@@ -14,6 +15,7 @@ from skimage.transform import resize
 from benchmarks.nnunet_fixture import LABELS, blobs
 from monai_ext.errors import DataError, SettingError
 from monai_ext.inference import Predictor
+from monai_ext.tasks.segmentation import Plan
 from monai_ext.tasks.segmentation.prediction.components import keep_largest_of_union
 from monai_ext.volumes.preprocessing import resampled_by_splines
 from tests.support import bundles, clinic, clinical
@@ -68,11 +70,13 @@ def test_the_postprocessing_is_read_and_keeps_the_largest_of_a_union(tmp_path):
     row = np.array([[[1, 2, 0, 1, 0, 3, 2, 1]]])
     keep_largest_of_union(row, [1, 2])
     assert row.ravel().tolist() == [1, 2, 0, 0, 0, 3, 2, 1]
-    expected = Predictor(SLICES / "model", "cpu")(SCAN)[0].numpy()
+    image, affine = clinical.load(SCAN)
+    scan = save(tmp_path / "two.nii", np.concatenate([image, image[:, :14]], 1), affine)
+    expected = Predictor(SLICES / "model", "cpu")(scan)[0].numpy()
     count = np.count_nonzero(expected)
     for union in ([1, 2], [2], [1]):
         keep_largest_of_union(expected, union)
-    assert np.array_equal(Predictor(model, "cpu")(SCAN)[0], expected) and np.count_nonzero(expected) < count
+    assert np.array_equal(Predictor(model, "cpu")(scan)[0], expected) and np.count_nonzero(expected) < count
 
 
 def test_a_doubt_about_the_axes_is_settled_by_an_example(tmp_path):
@@ -124,6 +128,13 @@ def test_a_checkpoint_runs_no_code_and_names_an_unknown_trainer(tmp_path):
     assert not (tmp_path / "sprung").exists()
 
 
+def test_a_plan_puts_no_expression_into_an_export():
+    steps = [{"_target_": "Spacingd"}, {"_target_": "ScaleIntensityd", "minv": "$print(1)"}]
+    for fields in ({"largest_unions": [["print(1)"]]}, {"normalization": [{"kind": "none", "steps": steps}]}):
+        with pytest.raises(SettingError, match=r"largest_unions|plain values"):
+            dataclasses.replace(Plan.example(), **fields)
+
+
 def write_raw(root, numbers, labels=LABELS):
     """A data set as `slices` was trained on, stored as SLA."""
     for number in numbers:
@@ -138,8 +149,21 @@ def write_raw(root, numbers, labels=LABELS):
 def test_learned_cases_are_not_scored(tmp_path):
     data = write_raw(tmp_path / "data", range(10))
     model = shutil.copytree(FOLDERS / "thick_old" / "model", tmp_path / "model")
+    splits = tmp_path / "splits.json"
+    splits.write_text(json.dumps([{"train": ["case00"], "val": ["case01"]}, {"train": ["case01"], "val": ["case00"]}]))
+    (model / "fold_0" / "validation").mkdir()
+    (model / "fold_0" / "validation" / "case02.nii.gz").touch()
+    for settings in (
+        {"model_dir": model},
+        {"model_dir": model, "split_file": splits, "fold": 0},
+        {"model_dir": model / "fold_1", "fold": 1},
+        {"model_dir": model / "fold_1", "split_file": splits},
+    ):
+        with pytest.raises(DataError, match="does not list the cases"):
+            opened("segmentation", data, tmp_path / "out", "evaluate", **settings)
+    shutil.copy(model / "dataset.json", data)
     with pytest.raises(DataError, match="does not list the cases"):
-        opened("segmentation", data, tmp_path / "out", "evaluate", model_dir=model)
+        opened("segmentation", data, tmp_path / "out", init_weights=model / "fold_1")
     for number in range(10):
         (model / f"fold_{number % 2}" / "validation").mkdir(exist_ok=True)
         (model / f"fold_{number % 2}" / "validation" / f"case{number:02}.nii.gz").touch()

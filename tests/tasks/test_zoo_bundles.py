@@ -16,6 +16,7 @@ from monai.transforms import Compose, Orientation
 from monai_ext.cases.scans.reading import read_scan
 from monai_ext.errors import DataError
 from monai_ext.inference import Predictor
+from monai_ext.inference.stock import inference_config
 from monai_ext.models.fine_tuning import start_from
 from monai_ext.tasks import restoration
 from monai_ext.tasks.segmentation import Plan
@@ -106,7 +107,7 @@ def test_scaling_keeps_its_side_of_the_resampling_also_in_an_export(scaling, is_
         wanted = scale({"image": voxels})["image"][:, 1::3, 1::3, 1::3]
     plan = source_of(tmp_path).plan
     np.testing.assert_allclose(plan.preprocess(read_scan([scan]), scan), wanted, atol=1e-4)
-    exported = ConfigParser(stock_config(plan, [], []), globals={"re": "re"}).get_parsed_content("preprocessing")
+    exported = ConfigParser(inference_config([], stock_config(plan, [], []))).get_parsed_content("preprocessing")
     np.testing.assert_allclose(exported({"image": scan})["image"], wanted, atol=1e-4)
 
 

@@ -30,6 +30,7 @@ _WAY_ON = (
     "The model knows only the axis order of its training files, and does not say which that is. Give one of those "
     "files as --axis_order, or their order, as in --axis_order LPS."
 )
+_AS_STORED = " To predict each as it is stored, as nnU-Net does, give --axis_order file."
 
 
 def order_of(path: Path) -> str:
@@ -67,11 +68,12 @@ def seen_as(grid: Grid, order: str) -> Grid:
     return replace(grid, affine=np.diag([*signs, 1]) @ grid.affine)
 
 
-def shared_order(paths: Iterable[Path]) -> str:
+def shared_order(paths: Iterable[Path], advice: str = _AS_STORED) -> str:
     """The one order in which some scans are stored, for a model whose own is not known.
 
     Raises:
-        DataError: if they differ in it, or one is a DICOM series, which has none until it is converted.
+        DataError: if they differ in it, or one is a DICOM series, which has none until it is converted. The
+            message on differing ones ends with the `advice`.
     """
     examples: dict[str, Path] = {}
     for path in paths:
@@ -81,8 +83,5 @@ def shared_order(paths: Iterable[Path]) -> str:
             examples.setdefault(order_of(path), path)
     if len(examples) > 1:
         (one, first), (other, second), *_ = examples.items()
-        raise DataError(
-            f"{first} is stored as {one}, and {second} as {other}. {_WAY_ON} To predict each as it is stored, as "
-            "nnU-Net does, give --axis_order file."
-        )
+        raise DataError(f"{first} is stored as {one}, and {second} as {other}. {_WAY_ON}{advice}")
     return next(iter(examples), UNKNOWN)

@@ -22,11 +22,10 @@ from monai_ext.cases.table import Case
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.label_files import label_ending
 from monai_ext.regions import Regions
-from monai_ext.tasks.segmentation.axis_order import FILE, UNKNOWN, shared_order
+from monai_ext.tasks.segmentation.importing.doubts import refuse_perhaps_learned, settle_axis_order
 from monai_ext.tasks.segmentation.model_labels import match_labels, take_values
 from monai_ext.tasks.segmentation.orientation import doubts_on_sides
 from monai_ext.tasks.segmentation.plan import Plan
-from monai_ext.utils.paths import casefold
 from monai_ext.workflow.run import Run
 
 
@@ -42,29 +41,6 @@ def _follow_channels(table: LabeledTable, learned: list[str]) -> None:
             f"{table.root} has the channels {table.channels}, and init_weights take {learned}. Put them in that order."
         )
         table.doubts.append(Problem(None, text))
-
-
-def _settle_axis_order(run: Run, table: LabeledTable) -> None:
-    """Open an nnU-Net model that is to be fine-tuned in the order of the new cases, unless its own is known."""
-    if run.source is not None and run.source_plan.axis_order in (FILE, UNKNOWN):
-        run.settings["axis_order"] = shared_order(case.images[0] for case in table.labeled)
-        del run.source
-
-
-def _doubt_unlisted_training(run: Run, table: LabeledTable, plan: Plan, names: Collection[str]) -> None:
-    """An nnU-Net model may not list its cases. Those in an `imagesTr` are then scored only as a setting asks."""
-    is_chosen = (
-        run.settings["split_file"] or run.settings["fold"] is not None or set(names) <= set(plan.validation_cases)
-    )
-    if plan.arithmetic != "nnunet" or plan.trained_digests or plan.train_cases or (is_chosen and not plan.other_plans):
-        return
-    images = (case.images[0] for case in table.labeled if case.name in names)
-    if not run.settings["split_file"] and any(casefold(path.parent.name) == "imagestr" for path in images):
-        table.add_problem(
-            "The model does not list the cases that it was trained on, and these may be among them. Give its "
-            "splits_final.json as --split_file, with --fold and that fold's folder. If they are new, use "
-            "--split_file all."
-        )
 
 
 def _ask_about_missing(table: LabeledTable, names: Collection[str], is_training: bool) -> None:
@@ -99,7 +75,7 @@ class LabeledScans:
         if plan is not None and not is_training:
             self._hold_to_model(table, plan)
         if is_training:
-            _settle_axis_order(run, table)
+            settle_axis_order(run, table)
         if is_training and (learned := plan or run.source_plan):
             _follow_channels(table, learned.channels)
         if plan is not None and plan.keeps_overlaps and table.labels is not None:
@@ -126,7 +102,7 @@ class LabeledScans:
         table.doubts += doubts_on_sides(findings.sound, findings.labels, None if is_training else plan)
         if plan is not None and not is_training:
             plan.check_axis_order([case.images[0] for case, _ in findings.sound.values()])
-            _doubt_unlisted_training(run, table, plan, names)
+        refuse_perhaps_learned(run, table, split)
         split = selection.accept(split)
         self.train = [findings.sound[name] for name in split.train]
         self.validation = [findings.sound[name] for name in split.validation]

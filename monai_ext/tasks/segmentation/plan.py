@@ -50,7 +50,7 @@ from monai_ext.volumes.preprocessing import (
     resampled_by_splines,
     with_shared_figures,
 )
-from monai_ext.volumes.stock_steps import through_steps
+from monai_ext.volumes.stock_steps import around_resampling, built, through_steps
 from monai_ext.workflow.networks import build_network
 
 RECIPES = ("short", "full")
@@ -123,6 +123,7 @@ class Plan(StoredPlan):
         *("recipe", "steps", "max_epochs", "memory_gb", "reasons", "largest_component", "batch_share", "_ranges"),
         *("spellings", "colors", "has_orientation"),
     )
+    origin = None  # type: Any  # of an nnU-Net model in use: its data set's name, and the content of its dataset.json
     network_advice = "Make each side of patch_size a multiple of its total stride, and check its channels."
 
     labels: dict[str, int]
@@ -175,6 +176,7 @@ class Plan(StoredPlan):
         self.augmentation = settings.choice("augmentation", self.augmentation, ("device", "loader"))
         self.axis_order = settings.choice("axis_order", self.axis_order, ORDERS)
         self.arithmetic = settings.choice("arithmetic", self.arithmetic, ("own", "nnunet"))
+        self.largest_unions = [[settings.integer("largest_unions", v) for v in own] for own in self.largest_unions]
         self.flat_axis = settings.choice("flat_axis", self.flat_axis, (None, 0, 1, 2))
         self.spacing = [settings.positive("spacing", v) for v in settings.per_axis("spacing", self.spacing, 3)]
         self.patch_size = [
@@ -182,6 +184,8 @@ class Plan(StoredPlan):
         ]
         self.mirror_axes = sorted({settings.choice("mirror_axes", axis, range(3)) for axis in self.mirror_axes})
         for rule in settings.per_axis("normalization", self.normalization, len(self.channels)):
+            for step in itertools.chain(*around_resampling([rule])):
+                built(step)
             if settings.choice("normalization", rule["kind"], NORMALIZATIONS) == "ct":
                 for key in ("low", "high", "mean", "std"):
                     settings.number(f"The normalization's {key}", rule[key])

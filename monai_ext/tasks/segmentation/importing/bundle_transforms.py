@@ -51,7 +51,7 @@ class Preprocessing:
         self.axis_order: str | None = None
         self.spacing: Any = None
         self.steps: list[Step] = []
-        self.others: list[str] = []
+        self.others: list[str] = [] if transforms else ["no transforms under the usual id, preprocessing"]
         changing = [step for step in transforms if step.may_change(self._key) and not self._is_idle(step)]
         if changing and self._pads_to(changing[-1], window):
             changing.pop()
@@ -87,6 +87,8 @@ class Preprocessing:
             if self.axis_order is None and not is_open(self.spacing) and len(np.unique(self.spacing or 1)) > 1:
                 self.others.append("a Spacingd before its Orientationd, so that its pixdim follows each file's axes")
             self.axis_order = str(options.get("axcodes"))
+            if options.get("labels", "") is None:  # which asks for the usual ones
+                del options["labels"]
             return set(options) <= {"axcodes", "lazy"} and not is_open(options)
         if step.name == "Spacingd":
             return self._take_spacing(step)

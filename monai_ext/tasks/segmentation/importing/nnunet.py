@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,8 +22,8 @@ from monai_ext.utils.weights import read_content
 
 # The trainers that nnU-Net comes with, and that change only how a model is trained.
 _TRAINERS = re.compile(
-    r"nnUNetTrainer(_?(\d+epochs?|NoMirroring|onlyMirror01|BN|NoDA|DA5|(DA)?(Seg)?[Oo]rd0|noDummy2DDA|NoDeepSupervision"
-    r"|(Vanilla)?Adam(\den\d)?|Adan(\den\d)?|CosAnneal|warmup|(Dice|CE|DiceCE|TopK10|DiceTopK10)Loss(LS01)?|noSmooth"
+    r"nnUNetTrainer(_?(\d+ep(ochs?)?|NoMirroring|onlyMirror01|BN|NoDA|DA5|(DA)?(Seg)?[Oo]rd0|noDummy2DDA|NoDeepSupervision"
+    r"|(Vanilla)?Adam(\den\d)?|Adan(\den\d)?|CosAnneal|warmup|(Dice|CE|DiceCE|(Dice)?Top[Kk]10)Loss(LS01)?|noSmooth"
     r"|probabilisticOversampling(_\d+)?))*"
 )
 _AXIS_ORDERS = {
@@ -104,7 +105,7 @@ def _cases(fold: Path) -> dict[str, list[str]]:
     own = set() if fold.name == "fold_all" else validated(fold)
     every = set().union(*map(validated, fold.parent.glob("fold_*")))
     # Unless all folds are there, the training cases are not all known. A plan that lists none says just that.
-    is_whole = not own or len(every) >= read_json(fold.parent / "dataset.json").get("numTraining", 0)
+    is_whole = len(every) >= read_json(fold.parent / "dataset.json").get("numTraining", math.inf)
     return {"train_cases": sorted(every - own) if is_whole else [], "validation_cases": sorted(own)}
 
 
@@ -184,4 +185,5 @@ def read_nnunet(kind: Any, weights: Path, axis_order: Any = None) -> Any:
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise DataError(f"{folder} is not as nnU-Net v2 writes a model ({error!r}). Copy it again, whole.") from error
     plan.translate = translation
+    plan.origin = read_json(folder / PLANS_FILE).get("dataset_name"), read_json(folder / "dataset.json")
     return plan
