@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -58,6 +58,24 @@ def _by_class(
     return saved
 
 
+def _in_other_terms(saved: State, axes: Mapping[str, Sequence[int]], activation: str) -> State:
+    """The last layers of a network whose classes will now decide by this other `activation`.
+
+    A sigmoid compares a logit with 0, and a softmax with the background's. So for a softmax, a background of 0 is put
+    last, and for sigmoids, the background is taken off the others. That leaves out the rivalry among the labels.
+    """
+    if any(len(own) > 1 or (saved[name].ndim == 1 and not name.endswith("bias")) for name, own in axes.items()):
+        raise DataError(
+            "The source and this run differ in whether their labels may overlap, and this network's last layers cannot "
+            "be changed to that. Use the source's kind of labels, or set keep_overlaps as it had it."
+        )
+    changed = {}
+    for name, (axis,) in axes.items():
+        first = saved[name].narrow(axis, 0, 1)
+        changed[name] = saved[name] - first if activation == "sigmoid" else torch.cat([saved[name], 0 * first], axis)
+    return changed
+
+
 def _class_axes(state: State, other: State, counts: tuple[int, int]) -> dict[str, list[int]]:
     """By tensor, the axes on which two networks have these two numbers of classes."""
     found = {}
@@ -98,7 +116,13 @@ def start_from(network: nn.Module, plan: StoredPlan, source: Model) -> None:
                 f"{path} has the outputs {source.plan.class_names()}, and this run has {plan.class_names()}. It cannot "
                 "be told which weights of this network give which. Number the labels as the source has them."
             )
-        return saved | {name: _by_class(name, saved[name], axes[name], rows, plan.activation()) for name in axes}
+        order = rows
+        activation = plan.activation()
+        if activation != source.plan.activation():
+            saved = saved | _in_other_terms(saved, axes, activation)
+            order = [count, *rows[1:]] if activation == "softmax" else rows
+            activation = "sigmoid"  # under which a new class's logit is below the background's 0
+        return saved | {name: _by_class(name, saved[name], axes[name], order, activation) for name in axes}
 
     load_weights(network, path, strict=False, key=source.key, adapt=rearranged)
     new = [name for name, row in zip(plan.class_names(), rows, strict=True) if row is None]

@@ -143,6 +143,8 @@ class Run:
         refuse_unknown_ids(self.command, self.task.declared)
         if self.mode != "train" and self.has_model():
             self.model_dir = self.model.folder
+            if self.mode == "inference" and self.model.is_ensemble and self.command.flags.get("fold") is not None:
+                raise SettingError("--fold chooses no member of an ensemble. Give that fold's folder as the model.")
         self.trained_settings: dict[str, Any] = {}
         plan = {}
         with contextlib.suppress(DataError):  # damage is reported where the run needs the file

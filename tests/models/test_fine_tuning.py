@@ -1,5 +1,6 @@
 """A run with `init_weights` goes on from its source: with its plan, and with each class's own weights."""
 
+import dataclasses
 import json
 
 import nibabel
@@ -158,3 +159,22 @@ def test_every_bundle_inherits_what_is_not_set(bundle, fields, setting, tmp_path
     log = bundles.run(bundle, "train", overlays.data(bundle), tmp_path, **start, **setting).ok().log
     assert "start afresh" not in log
     assert plan_of(tmp_path).items() >= ({name: plan_of(stored)[name] for name in fields} | setting).items()
+
+
+def test_a_label_keeps_its_voxels_between_a_softmax_and_sigmoids(tmp_path):
+    exclusive = dataclasses.replace(segmentation.Plan.example(), labels={"background": 0, "organ": 1})
+    overlapping = dataclasses.replace(exclusive, labels={"new": 1, "organ": 2}, regions={"new": [1], "organ": [2]})
+    image = torch.randn(1, 1, 8, 8, 8, generator=torch.Generator().manual_seed(0))
+
+    def organ(plan, network):
+        logits = network.eval()(image)[0]
+        return logits[1] > 0 if plan.regions else logits.argmax(0) == 1
+
+    for number, (old, new) in enumerate([(exclusive, overlapping), (overlapping, exclusive)]):
+        torch.manual_seed(0)
+        source, network = old.build_network(), new.build_network()
+        source.heads[0].bias.data -= source.eval()(image).mean((0, 2, 3, 4)).detach() + 3 * (not old.regions)
+        old.save(tmp_path / str(number))
+        torch.save(source.state_dict(), tmp_path / str(number) / "model.pt")
+        start_from(network, new, Model([tmp_path / str(number) / "model.pt"], segmentation.Plan, Config(), {}))
+        assert torch.equal(organ(new, network), organ(old, source)) and 0.1 < organ(old, source).float().mean() < 0.9

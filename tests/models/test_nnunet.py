@@ -173,6 +173,11 @@ def test_learned_cases_are_not_scored(tmp_path):
         opened("segmentation", data, tmp_path / "out", "evaluate", model_dir=model)
 
 
+def test_a_fold_is_not_chosen_by_a_flag(tmp_path):
+    model = str(FOLDERS / "thick_old" / "model")
+    assert "chooses no member" in bundles.run("segmentation", "inference", SCAN, tmp_path, model_dir=model, fold=1).log
+
+
 def test_the_commands_of_the_how_to(tmp_path):
     data = write_raw(tmp_path / "DATASET", range(10))
     shutil.copytree(SLICES / "inputs", data / "imagesTs")
