@@ -112,7 +112,7 @@ def test_contours_on_every_second_slice_are_not_trained_on(tmp_path, capsys):
     striped[2:6, 2:6, ::2] = 1
     write_labels(path, striped, read_grid(path.parent / "CT"), {"Zona_L": 1})
     assert cli.main(["check", str(tmp_path)]) == 1 and "Interpolate the contours" in capsys.readouterr().out
-    assert cli.main(["check", str(tmp_path), "--labels", "{'PTVpatient': 1}"]) == 0
+    assert cli.main(["check", str(tmp_path), "--labels", "{'PTVpatient': 1}", "--missing_structures", "absent"]) == 0
 
 
 def test_a_run_holds_no_patient(tmp_path):

@@ -126,7 +126,10 @@ def test_an_ensemble_averages_probabilities_across_grids():
         members.append(windows_over(image, PLAN, network, windows, 1e9))
         total = total + F.interpolate(windows(image, network).softmax(1), (13, 9, 20), mode="trilinear")
     expected = F.interpolate(total, target, mode="trilinear")
-    assert_wins(predict_labels(members, PLAN, (target, -1), 100), expected, PLAN.table.values)
+    plan = dataclasses.replace(PLAN)
+    plan.join([PLAN])
+    plan = LabelMapInferer(plan, windows, axes=[]).plan
+    assert_wins(predict_labels(members, plan, (target, -1), 100), expected, PLAN.table.values)
 
 
 def test_only_the_chosen_labels_lose_their_smaller_parts():

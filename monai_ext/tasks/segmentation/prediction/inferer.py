@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import copy
 import itertools
 import logging
 import math
@@ -191,7 +191,9 @@ class LabelMapInferer(Inferer):
     ) -> None:
         if axes is not None:
             axes = [settings.choice("axes", axis, plan.axes) for axis in settings.literal(axes)]
-            plan = dataclasses.replace(plan, mirror_axes=axes, swapped_labels=plan.swapped_labels if 0 in axes else [])
+            plan = copy.copy(plan)  # which, unlike a new one, knows an ensemble's other plans
+            plan.mirror_axes = sorted(set(axes))
+            plan.swapped_labels = plan.swapped_labels if 0 in axes else []
         self.plan = plan
         self.inferer = inferer
         self.memory = memory
