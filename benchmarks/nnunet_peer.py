@@ -13,8 +13,9 @@ from pathlib import Path
 NAME = "Dataset999_Peer"
 
 
-def write_raw(data, raw):
-    description, split = (json.loads((data / name).read_text()) for name in ("dataset.json", "split.json"))
+def write_raw(data, split_file, raw):
+    description = json.loads((data / "dataset.json").read_text())
+    split = json.loads(split_file.read_text())
     cases = {Path(case["image"]).name.partition(".")[0]: case for case in description["training"]}
     listed = {name: {"images": [str(data / c["image"])], "label": str(data / c["label"])} for name, c in cases.items()}
     own = {
@@ -56,20 +57,25 @@ def main():
     parser.add_argument("plan", type=Path, help="our run's models/plan.json")
     parser.add_argument("work", type=Path, help="a folder for nnU-Net's files")
     parser.add_argument("--seconds", type=float, default=600, help="with 0, it only preprocesses")
+    parser.add_argument("--steps", type=int, help="in place of the seconds")
+    parser.add_argument("--split_file", type=Path, help="in place of the data's split.json")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--workers", type=int, default=0, help="processes for its augmentation")
     arguments = parser.parse_args()
     os.environ.update({f"nnUNet_{name}": str(arguments.work / name) for name in ("raw", "preprocessed", "results")})
+    if arguments.steps:
+        os.environ["nnUNet_results"] += f"_{arguments.steps}"  # noqa: SIM112
     os.environ.update(nnUNet_n_proc_DA="1", nnUNet_def_n_proc="1", nnUNet_compile="false")
+    import numpy as np
     import torch
     from nnunetv2.experiment_planning import plan_and_preprocess_api as api
     from nnunetv2.training.nnUNetTrainer.variants.data_augmentation.nnUNetTrainerNoMirroring import (
         nnUNetTrainerNoMirroring,
     )
 
-    split, folder = (
-        write_raw(arguments.data.absolute(), arguments.work / "raw" / NAME),
-        arguments.work / "preprocessed" / NAME,
-    )
+    split_file = arguments.split_file or arguments.data / "split.json"
+    split = write_raw(arguments.data.absolute(), split_file, arguments.work / "raw" / NAME)
+    folder = arguments.work / "preprocessed" / NAME
     if not (folder / "splits_final.json").exists():
         api.extract_fingerprints([999], num_processes=1)
         api.plan_experiments([999])
@@ -79,16 +85,23 @@ def main():
         return
     os.environ.update(nnUNet_n_proc_DA=str(arguments.workers))
     plans, description = (json.loads((folder / name).read_text()) for name in ("nnUNetPlans.json", "dataset.json"))
-    plans, threads = cut_to(plans, json.loads(arguments.plan.read_text())), len(os.sched_getaffinity(0))
-    trainer = nnUNetTrainerNoMirroring(plans, "3d_fullres", 0, description, torch.device("cpu"))
+    plans = cut_to(plans, json.loads(arguments.plan.read_text()))
+    threads = len(os.sched_getaffinity(0))
+    torch.manual_seed(0)
+    np.random.seed(0)
+    trainer = nnUNetTrainerNoMirroring(plans, "3d_fullres", 0, description, torch.device(arguments.device))
     trainer.on_train_start()
     torch.set_num_threads(threads)
     trainer.network.train()
-    start, steps = time.monotonic(), 0
-    while (done := (time.monotonic() - start) / arguments.seconds) < 1:
+    start = time.monotonic()
+    steps = 0
+    done = 0.0
+    while done < 1:
         trainer.lr_scheduler.step(done * trainer.num_epochs)
         trainer.train_step(next(trainer.dataloader_train))
         steps += 1
+        done = steps / arguments.steps if arguments.steps else (time.monotonic() - start) / arguments.seconds
+    trainer.save_checkpoint(str(Path(trainer.output_folder, "checkpoint_final.pth")))
     trainer.perform_actual_validation()
     summary = json.loads(Path(trainer.output_folder, "validation", "summary.json").read_text())
     print(

@@ -61,6 +61,7 @@ def _segmentation(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
         "loss_kind": "partial" if _class_of("loss", folder) == "PartialDiceCELoss" else "pooled",
         "optimizer_kind": "adamw" if _class_of("optimizer", folder) == "AdamW" else optimizer,
         "foreground_prob": 0.33 if recipe == "full" else 0.66,
+        "margin": 0.125,
     }
 
 

@@ -206,7 +206,8 @@ class Runtime:
         distributed: nothing (follow the launcher), true or false.
         seed: the same on every rank; None leaves the generators alone.
         timeout: seconds that a rank waits for the others before it gives up.
-        deterministic: ask torch for deterministic kernels, which exact resume on a GPU needs.
+        deterministic: ask torch for deterministic kernels, which exact resume on a GPU needs. False lets cuDNN time
+            its kernels and take the fastest. None leaves torch's settings alone.
 
     Attributes:
         devices: several mean DataParallel.
@@ -220,7 +221,7 @@ class Runtime:
         distributed: bool | None = None,
         seed: int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
-        deterministic: bool = False,
+        deterministic: bool | None = None,
     ) -> None:
         if settings.literal(distributed) is None:
             self.distributed = launched_size() > 1
@@ -232,9 +233,11 @@ class Runtime:
                 )
         self.devices = choose_devices(device, self.distributed)
         self.device = self.devices[0]
-        if settings.flag("deterministic", deterministic):
+        if settings.literal(deterministic) is not None:
+            deterministic = settings.flag("deterministic", deterministic)
+            torch.backends.cudnn.benchmark = not deterministic
+        if deterministic is True:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.backends.cudnn.benchmark = False
             torch.backends.cudnn.deterministic = True
             torch.use_deterministic_algorithms(True, warn_only=True)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

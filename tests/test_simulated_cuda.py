@@ -9,6 +9,7 @@ from torch import nn
 
 from monai_ext.runtime import Runtime
 from tests.support import cuda, toy
+from tests.support.cuda.state import limits
 from tests.support.gpus import Gpus, allow_one_wait_a_step
 
 
@@ -30,6 +31,12 @@ def rank_on_gpu_0():
     dist.all_reduce(torch.ones(1, device="cuda:0"))
 
 
+def convolve_as_torch_2_9():
+    torch.__version__ = "2.9.1"
+    with torch.autocast("cuda"):
+        nn.Conv3d(1, 1, 3).to("cuda")(torch.ones(1, 1, 3, 3, 3, device="cuda"))
+
+
 def plant(fault):
     {
         "nothing": train_with,
@@ -41,6 +48,10 @@ def plant(fault):
         "no deterministic gradient": lambda: train_with(net=Resizing(1, 1, 3)),
         "no deterministic loss": lambda: train_with(lambda pred, label: F.cross_entropy(pred, 0 * label[:, 0].long())),
         "unsafe under autocast": lambda: train_with(lambda pred, label: F.binary_cross_entropy(pred.sigmoid(), label)),
+        "an outer product": lambda: torch.bmm(torch.ones(2, 3, 1, device="cuda"), torch.ones(2, 1, 3, device="cuda")),
+        "no room for cuDNN": lambda: limits.update(convolution=8) or train_with(),
+        "no room for a tensor": lambda: limits.update(tensor=8) or train_with(),
+        "torch 2.9": convolve_as_torch_2_9,
         "NCCL: a host tensor": lambda: Runtime() and dist.all_reduce(torch.ones(1)),
         "NCCL: not contiguous": lambda: Runtime() and dist.broadcast(torch.ones(2, 3, device="cuda").T, 0),
         "NCCL: one GPU twice": rank_on_gpu_0,
@@ -62,6 +73,10 @@ def test_sound_code_passes():
         ("no deterministic gradient", "_upsample_bicubic2d_aa_backward has no deterministic form"),
         ("no deterministic loss", "nll_loss2d_forward has no deterministic form"),
         ("unsafe under autocast", "unsafe to autocast"),
+        ("an outer product", "needs a C compiler"),
+        ("no room for cuDNN", "RuntimeError: GET was unable to find an engine"),
+        ("no room for a tensor", "CUDA out of memory"),
+        ("torch 2.9", "from cuDNN"),
         ("NCCL: a host tensor", "takes only dense CUDA tensors"),
         ("NCCL: not contiguous", "takes only contiguous tensors"),
         ("NCCL: one GPU twice", "needs a GPU for each rank"),

@@ -3,13 +3,36 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import math
 from pathlib import Path
+from typing import Any
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dataset", nargs="?", type=Path, help="a segmentation data set, whose planned step is tried")
+    parser.add_argument("--gpu-memory", "--gpu_memory", type=float, help="GB to plan that for")
     parser.add_argument("--output-dir", "--output_dir", type=Path, default=Path(), help="where training will write")
     parser.add_argument("--device", help="as in the bundles; by default CUDA, else MPS, else the CPU")
     parser.add_argument("--timeout", type=float, default=60.0, help="seconds after which a check counts as hung")
+
+
+def _planned_step(given: dict[str, Any]) -> Any:
+    """Plan as training would with these settings, and make real steps and a validation."""
+    from monai_ext.diagnostics.site import PlannedStep
+    from monai_ext.io.geometry import sides_text
+    from monai_ext.regions import BITS
+    from monai_ext.tasks.segmentation.planning.trials import real_step_seconds
+    from monai_ext.workflow.planning import make_plan
+    from monai_ext.workflow.run import trial_run
+
+    with trial_run("segmentation", given) as trial:
+        plan: Any = make_plan(trial)
+        seconds = real_step_seconds(plan, trial.device, trial.settings["amp"], 1, validates=True)
+    voxels = plan.batch_share * math.prod(plan.patch_size)
+    label_bytes = 4 * math.ceil(len(plan.outputs) / BITS) if plan.regions else 2  # at most
+    summary = f"the {plan.recipe} recipe, on {plan.batch_share} patches of {sides_text(plan.network_patch)}"
+    return PlannedStep(summary, seconds, [4 * len(plan.channels) * voxels, label_bytes * voxels])
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -17,4 +40,6 @@ def run(arguments: argparse.Namespace) -> int:
     from monai_ext.utils import settings
 
     device = int(arguments.device) if (arguments.device or "").isdecimal() else arguments.device
-    return Examination(arguments.output_dir, device, settings.positive("--timeout", arguments.timeout)).run()
+    given = {"dataset_dir": arguments.dataset, "device": device, "gpu_memory": arguments.gpu_memory}
+    make_step = None if arguments.dataset is None else functools.partial(_planned_step, given)
+    return Examination(arguments.output_dir, device, settings.positive("--timeout", arguments.timeout), make_step).run()

@@ -16,18 +16,22 @@ from typing import Any, NamedTuple
 from monai_ext.diagnostics import folder, machine, training
 from monai_ext.diagnostics.board import Board
 from monai_ext.diagnostics.findings import FAILED, SKIPPED, Finding, table, worst
-from monai_ext.diagnostics.site import Site
+from monai_ext.diagnostics.site import PlannedStep, Site
 from monai_ext.errors import causes, find_ours
 from monai_ext.utils.devices import DeviceSpec
 
 
 class Check(NamedTuple):
-    """A row of the table. `fix` is for when `run` raises or hangs, and `needs` names the checks that must not fail."""
+    """A row of the table. `fix` is for when `run` raises or hangs, and `needs` names the checks that must not fail.
+
+    It may take `patience` times the usual timeout.
+    """
 
     name: str
     run: Callable[[Site], Finding]
     fix: str
     needs: tuple[str, ...] = ()
+    patience: float = 1
 
 
 _PARTING_SECONDS = 5
@@ -36,16 +40,19 @@ _DEVICE_FIX = (
 )
 _FOLDER_FIX = "Choose an --output-dir that every node can write."
 _TRAINING_FIX = "Run again with MONAI_EXT_TRACEBACK=1 to see where it fails."
+_STEP_FIX = "Check the data set with monai-ext check. If memory ran out, lower --gpu-memory."
 CHECKS = (
     Check("versions", machine.check_versions, "Install the versions in constraints.txt."),
     Check("launcher", machine.check_launcher, "Start the job with torchrun."),
     Check("device", machine.check_device, _DEVICE_FIX),
     Check("CPU cores", machine.check_cores, "Ask the scheduler for more cores."),
-    Check("shared memory", machine.check_shared_memory, machine.SHARED_MEMORY_FIX),
     Check("output folder", folder.check_folder, _FOLDER_FIX),
     Check("locks", folder.check_locks, folder.LOCK_FIX, ("output folder",)),
     Check("collectives", training.check_collectives, training.NETWORK_FIX, ("versions", "device")),
     Check("training", training.check_training, _TRAINING_FIX, ("versions", "device", "output folder", "collectives")),
+    Check("planned step", training.check_planned_step, _STEP_FIX, ("versions", "device", "collectives"), patience=60),
+    Check("shared memory", machine.check_shared_memory, machine.SHARED_MEMORY_FIX),
+    Check("pinned memory", machine.check_pinned_memory, machine.PINNED_MEMORY_FIX, ("device",)),
 )
 
 
@@ -66,10 +73,13 @@ class Examination:
         output_dir: where a run would write. Nothing is left there.
         device: as for the trainer.
         timeout: the seconds after which a check counts as hung. That ends the process.
+        make_step: plans a data set, and makes a step of that plan.
     """
 
-    def __init__(self, output_dir: Path, device: DeviceSpec, timeout: float) -> None:
-        self._site = Site(Board(timeout + 10), output_dir, device, timeout)
+    def __init__(
+        self, output_dir: Path, device: DeviceSpec, timeout: float, make_step: Callable[[], PlannedStep] | None = None
+    ) -> None:
+        self._site = Site(Board(timeout + 10), output_dir, device, timeout, make_step)
         self._findings: dict[str, list[Finding]] = {}
         self._turn = threading.Lock()  # a check is recorded by the main thread or by its timer, and never by both
 
@@ -88,7 +98,7 @@ class Examination:
         if unmet := [name for name in check.needs if worst(self._findings[name]) == FAILED]:
             self._findings[check.name] = [Finding(SKIPPED, f"needs {unmet[0]}")]
             return
-        seconds = self._site.timeout
+        seconds = check.patience * self._site.timeout
         late = Finding(
             FAILED, f"Not done after {seconds:g} seconds.", f"On a slow machine, raise --timeout. {check.fix}"
         )

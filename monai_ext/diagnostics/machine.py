@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import platform
 import shutil
@@ -14,15 +15,18 @@ import torch
 
 from monai_ext import __version__
 from monai_ext.data import KeyedLoader
-from monai_ext.diagnostics.findings import FAILED, OK, WARNING, Finding
+from monai_ext.diagnostics.findings import FAILED, OK, SKIPPED, WARNING, Finding
 from monai_ext.diagnostics.site import Site
 from monai_ext.utils import launcher
 from monai_ext.utils.devices import choose_devices
+from monai_ext.utils.memory import GB, host_bytes
 
 _SHARED_MEMORY = Path("/dev/shm")
 _WORKERS = 4  # the bundles' default with CUDA
-_BATCH_BYTES = 64 * 2**20  # four patches of 128^3, with their labels
+_LARGE_BATCH_BYTES = [240 * 2**20, 16 * 2**20]  # the images and labels of a plan for 24 GB, with four channels
+_SENT_VALUES = 2**22
 _BATCHES_PER_WORKER = 2
+PINNED_MEMORY_FIX = "Train with fewer --num_workers or a lower --gpu_memory, or ask for more main memory."
 SHARED_MEMORY_FIX = "Start the container with --shm-size 8g or --ipc host, or train with --num_workers 0."
 
 
@@ -99,18 +103,42 @@ def check_cores(site: Site) -> Finding:
     )
 
 
+def _batch_bytes(site: Site) -> list[int]:
+    return _LARGE_BATCH_BYTES if site.step is None else site.step.batch_bytes
+
+
+def _batches_in_flight() -> int:
+    """On this node."""
+    return launcher.local_size() * _WORKERS * _BATCHES_PER_WORKER
+
+
+def check_pinned_memory(site: Site) -> Finding:
+    """Batches wait in it for the GPU. Torch rounds each block up to a power of two, and none can be swapped out."""
+    if site.device.type != "cuda":
+        return Finding(SKIPPED, "only CUDA uses it")
+    blocks = [2 ** math.ceil(math.log2(size)) for size in _batch_bytes(site)]
+    needed = (_batches_in_flight() + launcher.local_size()) * sum(blocks)  # each rank also has one in use
+    total = host_bytes() or math.inf
+    text = f"this node's batches take about {needed / GB:.1f} of its {total / GB:.0f} GiB"
+    if needed > total / 2:
+        return Finding(FAILED, text, PINNED_MEMORY_FIX)
+    torch.empty(max(blocks), dtype=torch.uint8).pin_memory()  # which raises if the driver refuses
+    return Finding(OK, text)
+
+
 def check_shared_memory(site: Site) -> Finding:
     """Loader workers hand over their batches through it."""
     text = "a loader worker hands over a batch"
     if _SHARED_MEMORY.is_dir():
         free = shutil.disk_usage(_SHARED_MEMORY).free
-        needed = launcher.local_size() * _WORKERS * _BATCHES_PER_WORKER * _BATCH_BYTES
+        needed = _batches_in_flight() * sum(_batch_bytes(site))
         if free < needed:
-            text = f"{_SHARED_MEMORY} has {free >> 20} MiB free, and loader workers need about {needed >> 20}."
+            text = f"{_SHARED_MEMORY} has {free >> 20} MiB free, and loader workers need about {needed >> 20}"
+            text += " for this plan." if site.step else " for a large plan. Give DATA to check for your own."
             return Finding(FAILED if site.device.type == "cuda" else WARNING, text, SHARED_MEMORY_FIX)
         text += f"; {free / 2**30:.1f} GiB free"
-    sent = torch.arange(_BATCH_BYTES // 16, dtype=torch.float32)
-    (batch,) = KeyedLoader([sent], num_workers=1, persistent_workers=False)
+    sent = torch.arange(_SENT_VALUES, dtype=torch.float32)
+    (batch,) = KeyedLoader([sent] * site.board.size, site.board.size, num_workers=1, persistent_workers=False)
     if not torch.equal(batch[0], sent):
         return Finding(FAILED, "A batch changed on its way from a loader worker.", SHARED_MEMORY_FIX)
     return Finding(OK, text)

@@ -109,3 +109,10 @@ def check_training(site: Site) -> Finding:
         fix = "Set CUBLAS_WORKSPACE_CONFIG=:4096:8 or leave it unset. If that does not help, train with --amp false."
         return Finding(FAILED, f"In {precision}, a resumed run differs from an undisturbed one.", fix)
     return Finding(OK, f"{_STEPS} steps in {precision}, stopped by SIGTERM and resumed, give bit-identical weights")
+
+
+def check_planned_step(site: Site) -> Finding:
+    if site.make_step is None:
+        return Finding(SKIPPED, "give a segmentation data set, as in: monai-ext doctor DATA")
+    site.step = site.make_step()
+    return Finding(OK, f"{site.step.summary}: a step takes {site.step.seconds:.2g} s, and a validation fits")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -20,6 +19,7 @@ from monai_ext.data.fingerprints import fingerprint
 from monai_ext.data.loader import KeyedLoader
 from monai_ext.data.plain import PlainLoader
 from monai_ext.engines.checkpoint import CheckpointFolder, decode, encode
+from monai_ext.engines.checkpoint_schedule import CheckpointSchedule
 from monai_ext.engines.parts import EngineState, LoaderState, MetricState, SchedulerState, attached, find_parts
 from monai_ext.engines.preemption import Preempted, StopRequest, describe
 from monai_ext.errors import ResumeError, abbreviate
@@ -29,8 +29,6 @@ from monai_ext.utils.files import PathLike, remove_partial_files
 from monai_ext.utils.locking import locked
 from monai_ext.utils.logs import announce, job_logger
 
-# Seconds of training. Nothing can be saved during a validation, which may outlast a scheduler's grace period.
-_UNSAVED_AT_EPOCH_END = 30.0
 _NO_HYPERPARAMETERS = ("lr", "foreach", "fused", "capturable", "differentiable")  # lr has an entry of its own
 
 
@@ -74,7 +72,7 @@ class Resumer:
         trainer: Any,
         folder: PathLike,
         interval: int | None,
-        seconds: float,
+        seconds: float | None,
         objects: Mapping[str, Any] | None,
         identity: Mapping[str, Any] | None,
         time_limit: float | str | None,
@@ -82,15 +80,12 @@ class Resumer:
         self.trainer = trainer
         self.world = trainer.world
         self.files = CheckpointFolder(folder)
-        self.interval = None if interval is None else settings.integer("checkpoint_interval", interval)
-        self.seconds = settings.positive("checkpoint_seconds", seconds)
+        self.schedule = CheckpointSchedule(trainer, interval, seconds)
         self.objects = dict(objects or {})
         self.identity = encode({**self._own_identity(), **(identity or {})}, "identity")
         self.stop = StopRequest(None if time_limit is None else settings.duration("time_limit", time_limit))
         self._parts: dict[str, Any] = {}
         self._pending: dict[str, Any] | None = None
-        self._saved_step = -1
-        self._saved_time = 0.0
         self._saved_best = ""
         self._exit_code = 0
 
@@ -162,15 +157,13 @@ class Resumer:
         return repr([getattr(engine.state, "best_metric", None) for engine in engines if engine is not self.trainer])
 
     def _mark_saved(self) -> None:
-        self._saved_step, self._saved_time, self._saved_best = (
-            self.trainer.state.iteration,
-            time.monotonic(),
-            self._best(),
-        )
+        self.schedule.mark_saved()
+        self._saved_best = self._best()
 
     def _save(self, finished: bool) -> None:
         trainer = self.trainer
         state = self.trainer.state
+        start = time.monotonic()
         own = {name: encode(part.state_dict(), name) for name, part in self._parts.items()}
         ranks = self.world.gather_on_first(own)
 
@@ -193,6 +186,7 @@ class Resumer:
             self.files.save(content)
 
         self.world.on_first(write)
+        self.schedule.count_save(time.monotonic() - start)
         self._mark_saved()
 
     def _restore(self, saved: dict[str, Any]) -> None:
@@ -282,26 +276,15 @@ class Resumer:
             self._restore(self._pending)  # it was saved at the end of a run, before the next epoch had started
             self._pending = None
 
-    def _is_due(self) -> bool:
-        trainer = self.trainer
-        step = self.trainer.state.iteration
-        seconds = self.seconds
-        if (trainer.state.epoch_length or math.inf) - trainer.steps_in_epoch <= trainer.accumulation_steps:
-            seconds = min(seconds, _UNSAVED_AT_EPOCH_END)
-        by_steps = (
-            step // self.interval > self._saved_step // self.interval if self.interval else not trainer.steps_in_epoch
-        )
-        return by_steps or time.monotonic() - self._saved_time >= seconds or self._best() != self._saved_best
-
     def _before_batch(self) -> None:
         trainer = self.trainer
         step = self.trainer.state.iteration
         if self._pending is not None:
             self._restore(self._pending)
             self._pending = None
-        if step == self._saved_step or trainer.steps_in_epoch % trainer.accumulation_steps:
+        if step == self.schedule.saved_step or trainer.steps_in_epoch % trainer.accumulation_steps:
             return
-        due = self._is_due()
+        due = self.schedule.is_due() or self._best() != self._saved_best
         exit_code = self.stop.exit_code() if step else 0  # every call makes progress, however short its time limit
         due_anywhere, stop_anywhere = self.world.sum([due, exit_code])
         if due_anywhere or stop_anywhere:

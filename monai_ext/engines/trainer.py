@@ -69,8 +69,9 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         seed: keys each step's draws, such as dropout. By default the `KeyedLoader`'s, else torch's initial seed.
         max_skipped_steps: this many non-finite updates in a row raise `NonFiniteError`.
         checkpoint_dir: save checkpoints there, and resume from them when `run` is called.
-        checkpoint_interval: steps between checkpoints; by default one per epoch. A new best score also causes one.
-        checkpoint_seconds: the longest time between checkpoints.
+        checkpoint_interval: steps between checkpoints. A new best score also causes one.
+        checkpoint_seconds: the longest time between checkpoints. By default there is one every ten minutes, and after
+            each epoch if that is quick, as long as saving takes under 1% of the time.
         checkpoint_objects: name -> object with `state_dict` and `load_state_dict`, for state that no handler holds.
         identity: name -> plain value; a run whose values differ from its checkpoint's is refused.
         time_limit: seconds or HH:MM:SS from now, after which training saves and exits with code 75.
@@ -124,7 +125,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         max_skipped_steps: int = 5,
         checkpoint_dir: PathLike | None = None,
         checkpoint_interval: int | None = None,
-        checkpoint_seconds: float = 600.0,
+        checkpoint_seconds: float | None = None,
         checkpoint_objects: Mapping[str, Any] | None = None,
         identity: Mapping[str, Any] | None = None,
         time_limit: float | str | None = None,

@@ -13,6 +13,7 @@ from monai.data.utils import compute_importance_map
 from monai.utils import ensure_tuple_rep
 
 Box = Sequence[range]
+Head = tuple[torch.Tensor, torch.Tensor]
 Predict = Callable[[torch.Tensor], Iterable[torch.Tensor]]
 
 
@@ -61,6 +62,14 @@ class Windows:
         mode: "gaussian" or "constant".
         sigma_scale: the Gaussian's deviation, as a share of the size.
         like_nnunet: the windows lie where nnU-Net puts them, and have its Gaussian.
+        head: the weight (outputs, features) and the bias of a network's last layer, where `predict` gives that layer's
+            input. The layer is linear, so it is applied once, to the average.
+        device: of the sums; by default the image's.
+
+    Attributes:
+        channels: of the sums.
+        count: of the windows.
+        on_progress: gets the share of a window that has just been added.
     """
 
     def __init__(
@@ -74,6 +83,8 @@ class Windows:
         mode: str,
         sigma_scale: Sequence[float] | float,
         like_nnunet: bool = False,
+        head: Head | None = None,
+        device: torch.device | None = None,
     ) -> None:
         self.image = image
         self.predict = predict
@@ -87,7 +98,18 @@ class Windows:
             weights = _voxel_gaussian(size, sigma_scale)
         else:
             weights = compute_importance_map(tuple(size), mode, sigma_scale)
-        self.weights = weights.to(image.device, non_blocking=True)
+        self.weights = weights.to(device or image.device, non_blocking=True)
+        self.head = None if head is None else [part.to(self.weights.device) for part in head]
+        self.channels = outputs if head is None else head[0].shape[1]
+        self.count = math.prod(map(len, self.starts))
+        self.on_progress: Callable[[float], None] = lambda share: None
+
+    def logits_of(self, averages: torch.Tensor) -> torch.Tensor:
+        """(..., outputs) for the averages (..., channels)."""
+        if self.head is None:
+            return averages
+        with torch.autocast(averages.device.type.replace("meta", "cpu"), enabled=False):
+            return F.linear(averages, *self.head)
 
     def box(self, start: Sequence[int]) -> list[range]:
         return [range(first, first + side) for first, side in zip(start, self.size, strict=True)]
@@ -118,8 +140,8 @@ class Column:
         self._waiting = deque(sorted(itertools.product(*near), key=lambda start: start[axis]))
         self._depth = min(len(box[axis]), windows.size[axis] + thickness)
         sides = [self._depth if number == axis else len(part) for number, part in enumerate(box)]
-        self._sums = torch.zeros(*sides, windows.outputs, device=windows.image.device)
-        self._weights = torch.zeros(*sides, 1, device=windows.image.device)
+        self._sums = torch.zeros(*sides, windows.channels, device=windows.weights.device)
+        self._weights = torch.zeros(*sides, 1, device=windows.weights.device)
 
     def _pieces(self, box: Box) -> Iterator[tuple[list[range], tuple[slice, ...]]]:
         """The parts of a box, with their places in the sums, which wrap around along the axis."""
@@ -140,13 +162,16 @@ class Column:
         windows = self.windows
         kept = self._span(self._cleared, self.box[self.axis].stop)
         for version in windows.predict(torch.stack([windows.cut(start) for start in starts])):
-            for logits, start in zip(version.movedim(1, -1), starts, strict=True):
+            for logits, start in zip(version.movedim(1, -1).to(self._sums.device), starts, strict=True):
                 for piece, place in self._pieces(_common(windows.box(start), kept)):
                     part = _within(piece, start)
                     weights = windows.weights[part][..., None]
                     self._sums[place].addcmul_(logits[part], weights)
                     self._weights[place].add_(weights)
             del version, logits  # or the next version would be made while this one is held
+        for box in map(windows.box, starts):
+            in_image = _common(box, list(map(range, windows.shape)))
+            windows.on_progress(math.prod(map(len, _common(box, self.box))) / math.prod(map(len, in_image)))
 
     def read(self, first: int, end: int) -> torch.Tensor:
         """(x, y, z, outputs) of these planes. Neither number may be lower than in the call before."""
@@ -162,4 +187,4 @@ class Column:
         for number in range(0, len(due), self.windows.batch):
             self._add(due[number : number + self.windows.batch])
         parts = [self._sums[place] / self._weights[place] for _, place in self._pieces(self._span(first, end))]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, self.axis)
+        return self.windows.logits_of(parts[0] if len(parts) == 1 else torch.cat(parts, self.axis))

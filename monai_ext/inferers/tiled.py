@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from monai.inferers import Inferer
-from tqdm import tqdm
 
 from monai_ext.errors import SettingError
+from monai_ext.inferers.progress import Progress
 from monai_ext.utils import settings
 from monai_ext.utils.weights import unwrap
 
 _UNKNOWN = 32  # the margin and the multiple for a network that does not state its own
-_LOG_SECONDS = 15
 
 Tile = tuple[Sequence[int], torch.Tensor]  # a corner in the input, and the output for the middle that begins there
-
-logger = logging.getLogger(__name__)
 
 
 def _round_up(value: int, multiple: int) -> int:
@@ -59,7 +54,6 @@ class TiledInferer(Inferer):
         self.tile_size = settings.integer("tile_size", tile_size)
         self.margin = None if margin is None else settings.integer("margin", margin, 0)
         self.multiple = None if multiple is None else settings.integer("multiple", multiple)
-        self._logged = 0.0
 
     def __call__(self, inputs: torch.Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
         return self._joined(self._tiles(inputs, network, args, kwargs), inputs.shape[-len(self.scale) :])
@@ -87,12 +81,6 @@ class TiledInferer(Inferer):
         assert result is not None
         return result
 
-    def _log_progress(self, done: int, count: int, start: float) -> None:
-        now = time.monotonic()
-        if now - max(start, self._logged) > _LOG_SECONDS:
-            self._logged = now
-            logger.info("Tile %d of %d, %s left", done, count, tqdm.format_interval((now - start) * (count / done - 1)))
-
     def _tiles(
         self, inputs: torch.Tensor, network: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Iterator[Tile]:
@@ -103,8 +91,8 @@ class TiledInferer(Inferer):
         axes = range(-len(self.scale), 0)
         sides = inputs.shape[axes[0] :]
         starts = [range(0, side, step) for side in sides]
-        began = time.monotonic()
-        for number, corner in enumerate(itertools.product(*starts), 1):
+        progress = Progress(math.prod(map(len, starts)), "tile")
+        for corner in itertools.product(*starts):
             tile = inputs
             for axis in axes:
                 first = max(0, corner[axis] - margin)
@@ -120,5 +108,6 @@ class TiledInferer(Inferer):
                 start = corner[axis]
                 length = min(step, sides[axis] - corner[axis])
                 output = output.narrow(axis, min(start, margin) * self.scale[axis], length * self.scale[axis])
-            self._log_progress(number, math.prod(map(len, starts)), began)
+            progress.add(1)
             yield corner, output
+        progress.close()

@@ -85,8 +85,10 @@ class PooledDiceCELoss(nn.Module):
         errors = F.nll_loss(log_p, classes, ignore_index=count, reduction="none").flatten()
         common: Any = _SumByClass.apply(torch.exp(-errors), classes.flatten(), count)
         true: Any = _SumByClass.apply(torch.ones_like(errors), classes.flatten(), count)
+        # With one column, the gradient would be an outer product, for which CUDA needs a C compiler at run time.
+        columns = torch.stack([annotated, ~annotated], -1).float()
         with torch.autocast(logits.device.type.replace("meta", "cpu"), enabled=False):
-            predicted = torch.bmm(log_p.exp(), annotated[..., None].float()).sum((0, 2))
+            predicted = torch.bmm(log_p.exp(), columns).sum(0)[:, 0]
         return errors.sum() / true.sum().clamp(min=1) + _dice_loss(common[1:], predicted[1:], true[1:])
 
     @staticmethod

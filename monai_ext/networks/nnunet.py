@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from monai.networks.layers import Conv, Norm, Pool
@@ -115,7 +116,8 @@ class NnUNet(nn.Module):
             self.decoder.append(nn.Sequential(layer(2 * width, width, kernels[level]), *more))
         self.head = Conv[Conv.CONV, spatial_dims](features[0], out_channels, 1)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def last_features(self, x: torch.Tensor) -> torch.Tensor:
+        """What `last_layer` turns into the logits."""
         x = self.stem(x)
         skips = []
         for stage in self.encoder:
@@ -124,4 +126,10 @@ class NnUNet(nn.Module):
         x = skips.pop()
         for up, stage in zip(self.ups, self.decoder):  # noqa: B905 (TorchScript knows no `strict`)
             x = stage(torch.cat([up(x), skips.pop()], 1))
-        return self.head(x)
+        return x
+
+    def last_layer(self) -> Any:
+        return self.head
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(self.last_features(x))

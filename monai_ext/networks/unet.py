@@ -115,7 +115,8 @@ class ResidualUNet(nn.Module):
         count = max(1, min(settings.integer("heads", heads), levels - 1))
         self.heads = nn.ModuleList(Conv[Conv.CONV, spatial_dims](width, out_channels, 1) for width in features[:count])
 
-    def forward(self, x: torch.Tensor) -> Any:
+    def _decoded(self, x: torch.Tensor) -> list[torch.Tensor]:
+        """The decoder's features, from the finest level down."""
         skips = []
         for stage in self.encoder:
             x = stage(x)
@@ -123,6 +124,17 @@ class ResidualUNet(nn.Module):
         outputs = [skips.pop()]
         for up in self.decoder:
             outputs.insert(0, up(outputs[0], skips.pop()))
+        return outputs
+
+    def last_features(self, x: torch.Tensor) -> torch.Tensor:
+        """What `last_layer` turns into the finest logits."""
+        return self._decoded(x)[0]
+
+    def last_layer(self) -> Any:
+        return self.heads[0]
+
+    def forward(self, x: torch.Tensor) -> Any:
+        outputs = self._decoded(x)
         if not self.training or len(self.heads) == 1:
             return self.heads[0](outputs[0])
         logits = []  # TorchScript takes a comprehension's type from the annotation, and fails on Any

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -103,3 +104,15 @@ def choose_devices(device: DeviceSpec, distributed: bool, machine: Machine | Non
             )
         return [torch.device("cuda", machine.local_rank)]
     return devices
+
+
+@contextlib.contextmanager
+def tuning_cudnn() -> Iterator[None]:
+    """For inputs of one shape: has cuDNN time its kernels and take the fastest, unless determinism is asked for."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark
+    cudnn.benchmark = before or not (cudnn.deterministic or torch.are_deterministic_algorithms_enabled())
+    try:
+        yield
+    finally:
+        cudnn.benchmark = before

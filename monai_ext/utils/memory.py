@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import platform
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,8 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 GB = 2**30
-_TRIM_THRESHOLD = -1
-_MMAP_THRESHOLD = -3  # glibc's numbers for these options
+_TRIM_THRESHOLD = -1  # glibc's numbers for these options
+_MMAP_THRESHOLD = -3
+_MMAP_MAX = -4
 
 
 def _storages(value: Any) -> set[Any]:
@@ -45,13 +48,35 @@ def total_bytes(device: torch.device) -> int | None:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
 
 
+def free_bytes(device: torch.device) -> int | None:
+    """What this process can still allocate on a CUDA device, with what torch keeps for reuse; None for any other."""
+    if device.type != "cuda":
+        return None
+    kept = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + kept
+
+
 def host_bytes() -> int | None:
     """Of the machine's main memory; None on Windows."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
 
 
+def _set_glibc(options: dict[int, int]) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)
+
+
 def keep_freed_memory() -> None:
     """Have glibc keep up to 512 MB for reuse. Getting fresh pages for every tensor costs a CPU's step a tenth more."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, size in ((_TRIM_THRESHOLD, 2**29), (_MMAP_THRESHOLD, 2**25)):
-            ctypes.CDLL(None).mallopt(option, size)
+    _set_glibc({_TRIM_THRESHOLD: 2**29, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16})
+
+
+@contextlib.contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Inside it, glibc keeps freed blocks of any size. For large tensors, fresh pages can take half of the time."""
+    _set_glibc({_TRIM_THRESHOLD: -1, _MMAP_MAX: 0})
+    try:
+        yield
+    finally:
+        keep_freed_memory()

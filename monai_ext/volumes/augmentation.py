@@ -95,7 +95,8 @@ class RandAugmentd(Randomizable, Transform):
     """nnU-Net's augmentations of `image` and `label`, 2D or 3D, as a trainer's `batch_transform` or on one sample.
 
     In order: rotation and zoom, the cut to `patch_size` around the middle, mirroring, noise, blur, brightness,
-    contrast, low resolution and gamma. Give it patches with a margin, or rotated ones get empty corners.
+    contrast, low resolution and gamma. Give it patches with a margin, or rotated ones get empty corners. Data with
+    the key `is_warped` was rotated and zoomed as it was cut, and is not warped again.
 
     Args:
         patch_size: of the result.
@@ -133,8 +134,8 @@ class RandAugmentd(Randomizable, Transform):
         elif len(axes) == 3 and extent.max() > ANISOTROPY * extent.min():
             self._axes.remove(int(extent.argmin()))
 
-    def _draw_warp(self, rng: np.random.Generator) -> np.ndarray | None:
-        """From offsets in the patch to offsets in the input, both in voxels."""
+    def draw_warp(self, rng: np.random.Generator) -> np.ndarray | None:
+        """From offsets in the patch to offsets in the input, both in voxels. None for neither rotation nor zoom."""
         rotates, zooms = (rng.random() < self.probabilities[name] for name in ("rotation", "zoom"))
         if not (rotates or zooms):
             return None
@@ -150,7 +151,7 @@ class RandAugmentd(Randomizable, Transform):
         """One sample's parameters: its `warp` and `flips`, and by effect a value for each channel that gets it."""
         rng = np.random.default_rng(seed)
         params: dict[str, Any] = {}
-        params["warp"] = self._draw_warp(rng)
+        params["warp"] = self.draw_warp(rng)
         params["flips"] = [axis for axis in self.mirror_axes if rng.random() < 0.5]
         for name, (low, high) in _RANGES.items():
             offered = range(channels if rng.random() < self.probabilities[name] else 0)
@@ -222,6 +223,8 @@ class RandAugmentd(Randomizable, Transform):
         if "unknown" in data:
             flags["unknown"] = plain_tensor(data["unknown"]).clone()
         params = [self.draw(seed, images.shape[1]) for seed in seeds]
+        if "is_warped" in data:
+            params = [own | {"warp": None} for own in params]
         with full_precision(images.device):
             images, labels = self._place(images.float(), labels, params)
             if self.partners:
@@ -231,5 +234,6 @@ class RandAugmentd(Randomizable, Transform):
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         keys = [key for key in ("image", "label", "unknown") if key in data]
-        batch = self.batch({key: plain_tensor(data[key])[None] for key in keys}, [int(self.R.randint(2**31))])
+        tensors = {key: plain_tensor(data[key])[None] for key in keys}
+        batch = self.batch({**data, **tensors}, [int(self.R.randint(2**31))])
         return {**data, **{key: batch[key][0] for key in keys}}

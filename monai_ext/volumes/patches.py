@@ -84,8 +84,10 @@ class RandPatchd(Randomizable, Transform):
             return np.clip(start, low, high)
         return self.R.randint(low, high + 1)
 
-    def _draw_warp(self) -> np.ndarray:
-        """From offsets in the patch to offsets in the volume, both in voxels."""
+    def _draw_warp(self) -> np.ndarray | None:
+        """From offsets in the patch to offsets in the volume, both in voxels. None for a patch that is only cut."""
+        if self.R.rand() >= self.warp_prob:
+            return None
         angles = self.R.uniform(-self.max_degrees, self.max_degrees, 3)
         zoom = np.full(3, self.R.uniform(1 - self.max_zoom, 1 + self.max_zoom))
         extent = self.size * self.spacing
@@ -120,8 +122,8 @@ class RandPatchd(Randomizable, Transform):
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         sample = dict(data)
         start = self._draw_start(np.array(sample["image"].shape[1:]), sample.pop("foreground", None))
-        if self.R.rand() < self.warp_prob:
-            patches = self._warped(sample, start, self._draw_warp())
+        if (warp := self._draw_warp()) is not None:
+            patches = self._warped(sample, start, warp)
         else:
             first = (start - self.margin).tolist()
             sides = (self.size + 2 * self.margin).tolist()

@@ -1,4 +1,4 @@
-"""The predictions of a run: saving them, listing which input gave which file, and keeping what they replace."""
+"""The predictions of a run: listing which input gave which file, and keeping what they replace."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from ignite.engine import Events
 from monai.data import MetaTensor
 
 from monai_ext.errors import DataError, abbreviate
@@ -163,65 +162,3 @@ def placed(prediction: torch.Tensor, filename: PathLike, affine: Any = None) -> 
     """A prediction as stock transforms and writers expect it."""
     affine = torch.eye(4, dtype=torch.float64) if affine is None else torch.as_tensor(affine)
     return MetaTensor(prediction.as_subclass(torch.Tensor), affine, {"filename_or_obj": str(filename)})
-
-
-class PredictionSaver:
-    """Saves each prediction of an evaluator, after all postprocessing. A subclass says how.
-
-    Args:
-        folder: where the files go.
-
-    Attributes:
-        outputs: if set, the tables are written under its lock.
-        is_resumable: `outputs` is told of each item, so that a killed run can go on.
-    """
-
-    def __init__(self, folder: PathLike) -> None:
-        self.folder = Path(folder)
-        self._rows: list[tuple[str, Row | None]] = []
-        self.outputs: Outputs | None = None
-        self.is_resumable = False
-
-    def save(self, sample: dict[str, Any]) -> Row | None:
-        """Write the file of one item, whose `pred` is in `sample`. Return its row for `write_tables`, as JSON data."""
-        raise NotImplementedError
-
-    def write_tables(self, rows: list[Row]) -> None:
-        """Write the files that cover all items."""
-
-    def attach(self, engine: Any) -> None:
-        engine.add_event_handler(Events.STARTED, self._rows.clear)
-        engine.add_event_handler(Events.ITERATION_COMPLETED, self._add)
-        engine.add_event_handler(Events.COMPLETED, self._finish)
-
-    def _add(self, engine: Any) -> None:
-        batch = engine.state.batch
-        output = engine.state.output
-        if isinstance(output, list):
-            samples = [{**item, **own} for item, own in zip(batch, output, strict=True)]
-        else:
-            keys = batch.keys() - {"others"}  # the images of an ensemble's later members
-            samples = [{**{key: batch[key][n] for key in keys}, "pred": pred} for n, pred in enumerate(output["pred"])]
-        # A finished item comes again if nothing else is left, in a smaller batch, which may round differently.
-        done = {} if self.outputs is None else self.outputs.done
-        named = [(sample.get("stem") or sample["name"], sample) for sample in samples]
-        rows = [(name, done[name] if name in done else self.save(sample)) for name, sample in named]
-        self._rows += [(name, row) for name, row in rows if row is not None]
-        if self.outputs is not None and self.is_resumable:
-            self.outputs.record(rows)
-
-    def _finish(self, engine: Any) -> None:
-        rows = [entry for rank in engine.world.gather_on_first(self._rows) for entry in rank]
-        if self.outputs is not None and self.outputs.done:
-            rows = list((dict.fromkeys(self.outputs.stems) | self.outputs.done | dict(rows)).items())
-
-        if self.outputs is not None:
-            self.outputs.share_faults()
-            if len(self.outputs.faults) == len(self.outputs.stems) > 0:
-                return
-
-        def write() -> None:
-            with contextlib.nullcontext() if self.outputs is None else self.outputs.claimed(self.outputs.tables):
-                self.write_tables([row for _, row in rows if row is not None])
-
-        engine.world.on_first(write)

@@ -120,7 +120,7 @@ class Run:
         self._check_command()
         self.seed: int = given.get("seed", 0)
         timeout = given["timeout"] or DEFAULT_TIMEOUT
-        runtime = Runtime(given["device"], given["distributed"], self.seed, timeout, given.get("deterministic", False))
+        runtime = Runtime(given["device"], given["distributed"], self.seed, timeout, given.get("deterministic"))
         self.devices = runtime.devices
         self.device = runtime.device
         self.world = runtime.world

@@ -11,7 +11,7 @@ from PIL import Image, ImageCms
 
 from monai_ext.errors import DataError
 from monai_ext.inference import Predictor
-from monai_ext.inferers import TiledInferer, tiled
+from monai_ext.inferers import TiledInferer, progress
 from monai_ext.io.appearance import read_whole
 from monai_ext.tasks.restoration import Plan, datasets, large
 from monai_ext.utils.weights import save_weights
@@ -98,10 +98,10 @@ def test_other_postprocessing_needs_the_whole_result(inputs, tmp_path):
 
 def test_strips_come_as_their_tiles_are_done_and_progress_is_logged(monkeypatch, caplog):
     calls = []
-    monkeypatch.setattr(tiled, "_LOG_SECONDS", -1)
+    monkeypatch.setattr(progress, "_LOG_SECONDS", -1)
     inferer = TiledInferer([1, 1], tile_size=8, margin=0, multiple=1)
     strips = inferer.strips(torch.rand(1, 1, 80, 16), lambda tile: calls.append(0) or tile)
-    with caplog.at_level(logging.INFO, tiled.logger.name):
+    with caplog.at_level(logging.INFO, progress.logger.name):
         assert next(strips).shape == (1, 1, 1, 16) and len(calls) <= 3
     assert "Tile 2 of 20" in caplog.text
 

@@ -14,7 +14,9 @@ import torch
 import torch.distributed as dist
 
 from monai_ext.cli import main
+from monai_ext.diagnostics import machine
 from monai_ext.diagnostics.examination import Examination
+from monai_ext.diagnostics.site import PlannedStep, Site
 from monai_ext.engines import resume
 from monai_ext.runtime import Runtime
 from tests.support.gpus import Gpus, on_gpus
@@ -78,10 +80,10 @@ FAULTS = {
 }
 
 
-def doctor(folder, fault=None, timeout=60):
+def doctor(folder, fault=None, timeout=60, *words):
     os.chdir(folder)
     FAULTS[fault]()
-    sys.exit(main(["doctor", "--output-dir", "runs/é 1", "--timeout", str(timeout)]))
+    sys.exit(main(["doctor", "--output-dir", "runs/é 1", "--timeout", str(timeout), *map(str, words)]))
 
 
 def rows(log):
@@ -104,6 +106,24 @@ def test_on_gpus(tmp_path, gpus):
     found = rows(gpus.launch(gpus.count, doctor, tmp_path).ok().log)
     assert found["training"][0] == "ok" and "fp16" in found["training"][1] and "cuda:0" in found["device"][1]
     assert ("nccl" in found["collectives"][1]) == (gpus.count == 2)
+
+
+def test_a_data_set_gets_its_planned_step_and_its_own_need_of_memory(tmp_path, phantoms):
+    found = rows(launch(1, doctor, tmp_path, "small shm", 60, phantoms, "--gpu-memory", 2).ok().log)
+    assert found["planned step"][0] == "ok" and "the full recipe, on 2 patches" in found["planned step"][1]
+    assert found["shared memory"][0] == found["pinned memory"][0] == "ok"
+
+
+def test_the_planned_step_on_two_ranks(tmp_path, phantoms):
+    found = rows(launch(2, doctor, tmp_path, None, 60, phantoms).ok().log)
+    assert found["planned step"][0] == "ok" and "the short recipe" in found["planned step"][1]
+
+
+def test_pinned_blocks_count_as_powers_of_two(monkeypatch):
+    step = PlannedStep("", 1, [2**30 + 1, 2**27])
+    site = Site(None, None, None, 1, step=step, device=torch.device("cuda"))
+    monkeypatch.setattr(machine, "host_bytes", lambda: 32 * 2**30)
+    assert machine.check_pinned_memory(site)[:2] == ("FAILED", "this node's batches take about 19.1 of its 32 GiB")
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from monai.handlers import (
 )
 
 from monai_ext.data import KeyedLoader
-from monai_ext.engines import Preempted, SupervisedEvaluatorMGPU, resume
+from monai_ext.engines import Preempted, SupervisedEvaluatorMGPU
 from monai_ext.errors import ResumeError
 from tests.support import faults, toy
 from tests.support.formats import FIXTURES
@@ -275,13 +275,6 @@ def test_a_run_stopped_within_a_window_can_go_on(tmp_path):
     engine.add_event_handler(Events.ITERATION_COMPLETED(once=1), lambda e: e.terminate())
     engine.run()
     assert not torch.equal(train(tmp_path, max_epochs=3, accumulation_steps=2), toy.weights(toy.network()))
-
-
-def test_a_long_epoch_is_saved_before_its_validation(tmp_path, monkeypatch):
-    monkeypatch.setattr(resume, "_UNSAVED_AT_EPOCH_END", 0.0)
-    with pytest.raises(Crash):
-        train(tmp_path, crash=5, epoch_length=5, checkpoint_interval=None)
-    assert torch.load(tmp_path / "checkpoint.pt", weights_only=True)["iteration"] == 4
 
 
 def signal_with_plain_validation_workers(folder):

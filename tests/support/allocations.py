@@ -11,7 +11,7 @@ from monai_ext.tasks import detection, embedding, restoration, segmentation, vid
 from monai_ext.tasks.restoration.datasets import LowQualityImages
 from monai_ext.tasks.segmentation.prediction.inputs import UnlabeledScans
 from monai_ext.workflow.inputs import ImageInputs
-from monai_ext.workflow.outputs import PredictionSaver
+from monai_ext.workflow.saving import PredictionSaver
 
 TOO_MUCH = 2**60
 

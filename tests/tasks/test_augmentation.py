@@ -1,9 +1,11 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 from scipy import ndimage
 
-from monai_ext.tasks.segmentation import RandAugmentd
+from monai_ext.tasks.segmentation import Plan, PlannedPatchd, RandAugmentd, make_augmentation
 from monai_ext.volumes.augmentation import PROBABILITIES
 
 SIZE, MIDDLE = (12, 10, 8), np.s_[..., 2:14, 2:12, 1:9]
@@ -88,3 +90,21 @@ def test_noise_has_its_deviation_in_2d():
     transform, zeros = only("noise", size=(90, 90)), torch.zeros(1, 1, 90, 90)
     deviation = transform.draw(0, 1)["noise"][0][0]
     assert transform.batch({"image": zeros, "label": zeros}, [0])["image"].std() == pytest.approx(deviation, rel=0.05)
+
+
+@pytest.mark.parametrize("flat_axis", [None, 1])
+def test_a_planned_patch_is_warped_once_and_has_no_empty_corners(flat_axis):
+    plan = dataclasses.replace(Plan.example(), patch_size=[12, 1 if flat_axis else 10, 8], flat_axis=flat_axis)
+    augmentation = make_augmentation(plan, {name: float(name in ("rotation", "zoom")) for name in PROBABILITIES})
+    cut = PlannedPatchd(plan, augmentation, foreground_prob=1).set_random_state(0)
+    ramp = np.broadcast_to(np.arange(1.0, 41, dtype=np.float32)[:, None, None], (1, 40, 40, 40))
+    scan = {"image": ramp, "label": np.ones(ramp.shape, np.uint8), "foreground": np.full((1, 1, 3), 20)}
+    slopes = set()
+    for _ in range(20):
+        patch = cut(scan)
+        augmented = augmentation(patch)
+        assert augmented["label"].all() and torch.equal(augmented["image"], patch["image"])
+        steps = patch["image"].diff(dim=1)
+        assert steps.std() < 1e-4  # a ramp stays one
+        slopes.add(round(float(steps.mean()), 3))
+    assert len(slopes) > 15 and min(slopes) < 0.8 and max(slopes) > 1.1

@@ -115,6 +115,12 @@ def test_a_set_batch_gives_one_short_plan_on_any_number_of_devices():
     assert one.identity() == two.identity() and one.steps == two.steps
 
 
+def test_set_sizes_may_take_more_of_a_large_gpu_than_is_planned_for():
+    data = [[1] * 3] * 9, [[400] * 3] * 9
+    plan = plan_for(*data, 24, patch_size=[256] * 3, capacity=80 * GB)
+    assert plan.batch_share == 2 and 24 < plan.memory_gb < 80
+
+
 def test_memory_sizes_the_plan_and_what_cannot_fit_is_refused():
     ct = [[0.8, 0.8, 1.5]] * 100, [[512, 512, 300]] * 100
     small, large, many = (plan_for(*ct, memory, labels=labels) for memory, labels in ((8, 3), (24, 3), (24, 118)))

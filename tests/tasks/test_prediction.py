@@ -1,6 +1,7 @@
 """Slab-wise prediction, against MONAI's sliding window and torch's interpolation of the whole volume."""
 
 import dataclasses
+import logging
 
 import nibabel as nib
 import numpy as np
@@ -13,11 +14,14 @@ from monai.inferers import SlidingWindowInferer
 from monai.transforms import AsDiscrete
 
 from monai_ext.errors import SettingError
+from monai_ext.inferers import progress
 from monai_ext.io.geometry import Grid
+from monai_ext.networks import NnUNet, ResidualUNet
 from monai_ext.tasks.segmentation import LabelMapInferer, Plan, RestoreLabelMapd
 from monai_ext.tasks.segmentation.prediction import decoding
 from monai_ext.tasks.segmentation.prediction.components import keep_largest
-from monai_ext.tasks.segmentation.prediction.inferer import predict_labels, windows_over
+from monai_ext.tasks.segmentation.prediction.inferer import predict_labels
+from monai_ext.tasks.segmentation.prediction.windows import Room, windows_over
 
 LABELS = {"background": 0, "a": 1, "left": 4, "right": 300}
 PLAN = Plan(LABELS, ["c"], [1] * 3, [{"kind": "none"}], [6, 4, 8], "", {}, recipe="short")
@@ -78,6 +82,74 @@ def test_mirroring_exchanges_left_and_right():
     assert_wins(LabelMapInferer(plan, windows, 1e-7)(image, network), windows(image, mirrored), plan.table.values)
 
 
+@pytest.mark.parametrize("swapped", [[], [["l2", "l5"]]])
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_features_are_blended_where_they_are_fewer_than_the_labels(swapped, is_ours):
+    labels = {f"l{value}": value for value in range(9)}
+    plan = dataclasses.replace(PLAN, labels=labels, mirror_axes=[2], swapped_labels=swapped)
+    torch.manual_seed(0)
+    theirs = NnUNet(3, 1, 9, [3, 4], [[3] * 3] * 2, [[1] * 3, [2] * 3], [1, 1], [1])
+    network = (ResidualUNet(3, 1, 9, [3, 4], [2]) if is_ours else theirs).eval().requires_grad_(False)
+    image, windows = smooth((13, 9, 20)), SlidingWindowInferer(PLAN.patch_size, 2, 0.5, "gaussian")
+
+    def mirrored(x):
+        versions = [network(x.flip(dims)).flip(dims) for dims in ([], [4])]
+        versions += [network(x.flip(dims)).flip(dims)[:, [0, 1, 5, 3, 4, 2, 6, 7, 8]] for dims in ([2], [2, 4])]
+        return sum(versions) / 4 if swapped else sum(versions[:2]) / 2
+
+    assert windows_over(image, plan, network, windows, Room.on(image.device, None)).channels == (6 if swapped else 3)
+    expected = F.interpolate(windows(image, mirrored), (17, 9, 15), mode="trilinear")
+    assert_wins(LabelMapInferer(plan, windows, 1e-7)(noted(plan, image, (17, 9, 15)), network), expected, range(9))
+
+
+@pytest.mark.parametrize(("most", "batches"), [(2, [4, 2]), (1, [4, 2, 1]), (0, [4, 2, 1])])
+def test_fewer_windows_are_tried_when_memory_runs_out(most, batches):
+    image, network, windows = smooth((6, 12, 20)), network_of(4), SlidingWindowInferer(PLAN.patch_size, 4, 0.5)
+    seen = []
+
+    def short_of_memory(batch):
+        seen.append(len(batch))
+        if len(batch) > most:
+            raise RuntimeError("GET was unable to find an engine to execute this computation")
+        return network(batch)
+
+    if most:
+        assert_wins(LabelMapInferer(PLAN, windows)(image, short_of_memory), windows(image, network), PLAN.table.values)
+    else:
+        with pytest.raises(RuntimeError, match="GET was unable"):
+            LabelMapInferer(PLAN, windows)(image, short_of_memory)
+    assert seen[: len(batches)] == batches
+
+
+def test_a_batch_follows_the_free_memory(monkeypatch):
+    windows = SlidingWindowInferer([160, 192, 192], 4)
+    image = torch.empty(1, 1, 300, 300, 300, device="meta")
+    batches = []
+    for free in (8, 24, 80):
+        monkeypatch.setattr(f"{windows_over.__module__}.free_bytes", lambda _, free=free: free * 2**30)
+        batches.append(windows_over(image, PLAN, None, windows, Room.on(image.device, None)).batch)
+    assert batches == [1, 3, 4]
+
+
+def test_the_log_counts_each_window_once(monkeypatch, caplog):
+    monkeypatch.setattr(progress, "_LOG_SECONDS", -1)
+    with caplog.at_level(logging.INFO, progress.logger.name):
+        LabelMapInferer(PLAN, SlidingWindowInferer(PLAN.patch_size, 1, 0.5), 1e-7)(smooth((12, 8, 16)), network_of(4))
+    assert "Window 13 of 27" in caplog.text and caplog.messages[-1].startswith("Window 27 of 27")
+
+
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_cudnn_is_tuned_for_windows_unless_determinism_is_asked_for(is_deterministic, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", is_deterministic)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: False)
+    seen = set()
+    network = network_of(4)
+    network.register_forward_hook(lambda *_: seen.add(torch.backends.cudnn.benchmark))
+    LabelMapInferer(PLAN, SlidingWindowInferer(PLAN.patch_size))(smooth((6, 4, 8)), network)
+    assert seen == {not is_deterministic} and not torch.backends.cudnn.benchmark
+
+
 def test_thick_slices_go_one_by_one_and_are_not_blended():
     plan = dataclasses.replace(PLAN, flat_axis=1, patch_size=[6, 1, 8])
     image, network = smooth((13, 5, 20)), network_of(4, axes=2)
@@ -123,7 +195,7 @@ def test_an_ensemble_averages_probabilities_across_grids():
     images, target, members, total = [smooth((13, 9, 20)), smooth((21, 6, 33))], (17, 9, 15), [], 0
     for seed, (image, size) in enumerate(zip(images, ([6, 4, 8], [8, 8, 4]), strict=True)):
         network, windows = network_of(4, seed=seed), SlidingWindowInferer(size, 2, 0.5, "gaussian")
-        members.append(windows_over(image, PLAN, network, windows, 1e9))
+        members.append(windows_over(image, PLAN, network, windows, Room.on(image.device, None)))
         total = total + F.interpolate(windows(image, network).softmax(1), (13, 9, 20), mode="trilinear")
     expected = F.interpolate(total, target, mode="trilinear")
     plan = dataclasses.replace(PLAN)

@@ -12,7 +12,8 @@ from monai_ext.io.raster import write_raster
 from monai_ext.metrics.thresholds import Threshold
 from monai_ext.utils.files import PathLike, write_csv
 from monai_ext.utils.interpolation import interpolate_linear
-from monai_ext.workflow.outputs import PredictionSaver, Row, placed
+from monai_ext.workflow.outputs import Row, placed
+from monai_ext.workflow.saving import PredictionSaver
 
 
 class RestoreMaskd(Transform):

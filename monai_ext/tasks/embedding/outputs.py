@@ -15,7 +15,8 @@ from monai_ext.io.arrays import save_array
 from monai_ext.metrics.thresholds import Threshold
 from monai_ext.utils import settings
 from monai_ext.utils.files import PathLike, write_csv, write_json
-from monai_ext.workflow.outputs import PredictionSaver, Row
+from monai_ext.workflow.outputs import Row
+from monai_ext.workflow.saving import PredictionSaver
 
 
 class EmbeddingInferer(Inferer):

@@ -22,7 +22,8 @@ from monai_ext.io.volumes import Grid, is_volume, read_grid
 from monai_ext.tasks.restoration.alpha import enlarged_alpha
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import safe_name
-from monai_ext.workflow.outputs import PredictionSaver, placed
+from monai_ext.workflow.outputs import placed
+from monai_ext.workflow.saving import PredictionSaver
 
 
 def _ras_affine(grid: Grid, shape: Sequence[int]) -> np.ndarray:

@@ -14,6 +14,7 @@ import torch
 from monai.data import MetaTensor
 from scipy import ndimage
 from torch import nn
+from tqdm import tqdm
 
 from monai_ext.cases.names import words
 from monai_ext.cases.scans.extents import content_box, content_mask, nonzero_mask
@@ -55,7 +56,7 @@ from monai_ext.workflow.networks import build_network
 
 RECIPES = ("short", "full")
 _LOSSES = {"pooled": PooledDiceCELoss, "partial": PartialDiceCELoss}
-_OPTIMIZERS: dict[str, tuple[type[torch.optim.Optimizer], dict[str, Any]]] = {
+OPTIMIZERS: dict[str, tuple[type[torch.optim.Optimizer], dict[str, Any]]] = {
     "muon": (ConvMuon, {}),
     "sgd": (torch.optim.SGD, {"momentum": 0.99, "nesterov": True, "weight_decay": 3e-5}),
     "adamw": (torch.optim.AdamW, {"weight_decay": 0.05, "fused": True}),
@@ -97,6 +98,8 @@ class Plan(StoredPlan):
         optimizer_kind: "muon", "sgd" or "adamw".
         foreground_prob: the share of the patches that are placed on a label.
         augmentation: "device" for `RandAugmentd`; or "loader", where patches are warped and mirrored as they are cut.
+        margin: patches are cut larger by this share of their size on each side, and warped on the device. With none,
+            they are warped as they are cut.
         keeps_thick_slices: those of a scan are not interpolated.
         chooses_components: validation fills in `largest_component`.
         flat_axis: the network is 2D, and takes the slices across this axis one by one.
@@ -124,6 +127,8 @@ class Plan(StoredPlan):
         *("spellings", "colors", "has_orientation"),
     )
     origin = None  # type: Any  # of an nnU-Net model in use: its data set's name, and the content of its dataset.json
+    step_seconds = 0.0  # in a trial on a GPU. It varies between runs, and so is not stored
+    expected_seconds = 0.0  # of all steps, by that trial
     network_advice = "Make each side of patch_size a multiple of its total stride, and check its channels."
 
     labels: dict[str, int]
@@ -155,6 +160,7 @@ class Plan(StoredPlan):
     optimizer_kind: str = "muon"
     foreground_prob: float = 0.66
     augmentation: str = "device"
+    margin: float = 0.0
     keeps_thick_slices: bool = True
     chooses_components: bool = True
     spellings: dict[str, int] = field(default_factory=dict)
@@ -172,7 +178,7 @@ class Plan(StoredPlan):
         self.region_table = Regions(self.regions, self.painted) if self.regions else None
         self.recipe = settings.choice("recipe", self.recipe, RECIPES)
         self.loss_kind = settings.choice("loss_kind", self.loss_kind, _LOSSES)
-        self.optimizer_kind = settings.choice("optimizer_kind", self.optimizer_kind, _OPTIMIZERS)
+        self.optimizer_kind = settings.choice("optimizer_kind", self.optimizer_kind, OPTIMIZERS)
         self.augmentation = settings.choice("augmentation", self.augmentation, ("device", "loader"))
         self.axis_order = settings.choice("axis_order", self.axis_order, ORDERS)
         self.arithmetic = settings.choice("arithmetic", self.arithmetic, ("own", "nnunet"))
@@ -288,7 +294,7 @@ class Plan(StoredPlan):
 
     def make_optimizer(self, params: Iterable[torch.Tensor], lr: float, **options: Any) -> torch.optim.Optimizer:
         """The planned optimizer of `params`, with the learning rate `lr` and these further arguments."""
-        kind, usual = _OPTIMIZERS[self.optimizer_kind]
+        kind, usual = OPTIMIZERS[self.optimizer_kind]
         if kind is ConvMuon:  # these two only choose among torch's kernels, and a resume may change them
             options = {name: value for name, value in options.items() if name not in ("fused", "foreach")}
         check_arguments("optimizer", kind, options, "For another class, name it in optimizer#_target_.")
@@ -335,6 +341,10 @@ class Plan(StoredPlan):
                 lines.append(f"  {SHORT_NAMES.get(name, name)}: {fact.value}")
             if fact.note:
                 lines.append(f"      {fact.note}")
+        if self.expected_seconds:
+            duration = tqdm.format_interval(self.expected_seconds)
+            lines.append(f"  duration: about {duration}, and the validations")
+            lines.append(f"      a trial step took {self.step_seconds:.3g} s; train_time plans for another time")
         return "\n".join(lines)
 
     def oriented(self, grid: Grid) -> Grid:

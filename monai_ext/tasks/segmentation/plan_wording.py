@@ -28,6 +28,7 @@ _COVERED = (
     "spellings",
     "takes_pictures",
     "flat_axis",
+    "margin",
     "keeps_thick_slices",
     "chooses_components",
 )

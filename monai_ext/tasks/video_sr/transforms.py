@@ -14,7 +14,8 @@ from monai_ext.io.pixels import as_saved, peak_of, to_type
 from monai_ext.io.raster import write_raster
 from monai_ext.tasks.video_sr.staging import StagedVideo
 from monai_ext.utils.paths import safe_name
-from monai_ext.workflow.outputs import PredictionSaver, placed
+from monai_ext.workflow.outputs import placed
+from monai_ext.workflow.saving import PredictionSaver
 
 
 def _white(sample: Mapping[Any, Any]) -> int:

@@ -101,6 +101,8 @@ def install(gpus):
         manual_seed_all=lambda seed: [generator.manual_seed(seed) for generator in generators],
         get_device_properties=_properties,
         mem_get_info=lambda device=None: (_MEMORY, _MEMORY),
+        memory_reserved=lambda device=None: 0,
+        memory_allocated=lambda device=None: 0,
         is_bf16_supported=lambda **_: True,
         is_current_stream_capturing=lambda: False,
         set_sync_debug_mode=_set_sync_debug_mode,

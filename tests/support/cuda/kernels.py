@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from tests.support.cuda.state import CudaError, generators, place_of, put, tensors_in, thread, wait
+from tests.support.cuda.state import CudaError, generators, limits, place_of, put, tensors_in, thread, wait
 
 # As listed by torch.use_deterministic_algorithms.
 _NO_DETERMINISTIC_FORM = {
@@ -38,6 +38,18 @@ def _waits(name, args, kwargs):
         is_fill = name != "index" and args[2].ndim == 0
         return not is_fill and any(index.dtype == torch.bool for index in tensors_in(args[1]))
     return name in _WAITING or (name == "repeat_interleave" and kwargs.get("output_size") is None)
+
+
+def _check_libraries(name, args):
+    """Fail as Triton does without a compiler, as cuDNN does without room, and where torch 2.9 would not use cuDNN."""
+    if name == "bmm" and args[0].shape[2] == 1:
+        raise CudaError("a bmm that is an outer product needs a C compiler at run time")
+    if name != "convolution":
+        return
+    if args[0].nbytes > limits["convolution"]:
+        raise RuntimeError("GET was unable to find an engine to execute this computation")
+    if args[0].ndim == 5 and args[0].dtype in _HALF and torch.__version__.startswith("2.9."):
+        raise CudaError("torch 2.9 keeps 3D convolutions in half precision from cuDNN")
 
 
 def _with_float32_sums(func, args, kwargs):
@@ -82,6 +94,7 @@ class Kernels(TorchDispatchMode):
         is_unsure = name in _NO_DETERMINISTIC_FORM or _SOMETIMES_NONDETERMINISTIC.get(name, lambda *_: False)(*args)
         if is_unsure and torch.are_deterministic_algorithms_enabled():
             raise CudaError(f"{name} has no deterministic form on CUDA")
+        _check_libraries(name, args)
         if _waits(name, args, kwargs):
             wait(name)
         is_random = torch.Tag.nondeterministic_seeded in func.tags
@@ -89,5 +102,7 @@ class Kernels(TorchDispatchMode):
             result = _with_float32_sums(func, args, kwargs) if name in _ON_TENSOR_CORES else func(*args, **kwargs)
         for tensor in tensors_in(result):
             if place_of(tensor) is None:
+                if tensor.nbytes > limits["tensor"]:
+                    raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {tensor.nbytes} bytes")
                 put(tensor, place)
         return result

@@ -1,5 +1,6 @@
 """Where each tensor is, and what the simulated machine has seen. A place is a GPU's number, or None for the host."""
 
+import math
 import os
 import threading
 import traceback
@@ -9,6 +10,8 @@ import torch
 
 waits = []  # the source line behind each time that the host waited for a device
 generators = []  # each device's default one
+# The bytes beyond which memory runs out: of one new tensor, and of a convolution's input, for which cuDNN needs room.
+limits = {"tensor": math.inf, "convolution": math.inf}
 _owner = []  # the process that has used CUDA
 
 

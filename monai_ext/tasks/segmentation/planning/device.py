@@ -12,6 +12,7 @@ from monai_ext.errors import SettingError
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.planning.recipes import DEFAULT_WORK, FULL_EPOCH_LENGTH, FULL_STEPS, Request, sized
 from monai_ext.tasks.segmentation.planning.trials import real_step_seconds
+from monai_ext.utils.allocation import is_out_of_memory
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.memory import GB
 from monai_ext.workflow.run import Run
@@ -21,31 +22,37 @@ _FULL_FROM_STEPS = FULL_STEPS / 10
 _GPU_VOXELS_A_SECOND = 1e8  # only where the first trial starts from
 
 
+def _tried(plan: Plan, run: Run) -> float | None:
+    """The seconds of a step; None if memory runs out, and 0 if the network does not take the patch."""
+    try:
+        return real_step_seconds(plan, run.device, run.settings.get("amp"), _TRIAL_SECONDS, validates=True)
+    except (RuntimeError, ValueError) as error:
+        return None if is_out_of_memory(error) else 0  # the network's own check will say what is wrong
+
+
 def sized_for_device(plan: Plan, request: Request, run: Run) -> Plan:
-    """`sized`, and on a GPU made smaller until a real step fits on every rank."""
+    """`sized`, and on a GPU made smaller until real steps and a validation fit on every rank."""
     while True:
         candidate = sized(plan, request)
-        fits = True
         if run.device.type != "cuda" or request.has_own_network:
             return candidate
-        try:
-            real_step_seconds(candidate, candidate.batch_share, run.device, run.settings.get("amp"), 0)
-        except torch.OutOfMemoryError:
-            fits = False
-        except (RuntimeError, ValueError):  # the network does not take the patch, which its own check will say
-            pass
+        seconds = run.world.gather(_tried(candidate, run))
         torch.cuda.empty_cache()
-        if all(run.world.gather(fits)):
+        if None not in seconds:
+            candidate.step_seconds = max(seconds)
             return candidate
-        request.memory = 0.8 * min(request.memory or math.inf, candidate.memory_gb * GB)
-        job_logger.warning("A trial step ran out of memory. Planning for %.3g GB instead.", request.memory / GB)
+        request.memory = 0.8 * min(max(request.memory or math.inf, request.capacity), candidate.memory_gb * GB)
+        request.capacity = 0
+        job_logger.warning("A trial ran out of memory. Planning for %.3g GB instead.", request.memory / GB)
 
 
 def sized_for_time(plan: Plan, request: Request, run: Run, seconds: float, recipe: str | None) -> Plan:
     """The plan for these `seconds`, by a timed trial. Without a `recipe`, a GPU takes the full one if it can."""
 
     def step_seconds(candidate: Plan) -> float:
-        own = real_step_seconds(candidate, candidate.batch_share, run.device, run.settings.get("amp"), _TRIAL_SECONDS)
+        if candidate.step_seconds:
+            return candidate.step_seconds
+        own = real_step_seconds(candidate, run.device, run.settings.get("amp"), _TRIAL_SECONDS)
         return max(run.world.gather(own))
 
     if recipe == "full" or (recipe is None and run.device.type == "cuda"):

@@ -20,7 +20,7 @@ from monai_ext.io.geometry import sides_text
 from monai_ext.io.planes import is_plane
 from monai_ext.tasks.segmentation.cases import LabeledScans
 from monai_ext.tasks.segmentation.orientation import is_oriented
-from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.tasks.segmentation.plan import OPTIMIZERS, Plan
 from monai_ext.tasks.segmentation.planning import sizing
 from monai_ext.tasks.segmentation.planning.device import sized_for_device, sized_for_time
 from monai_ext.tasks.segmentation.planning.laterality import Positions
@@ -35,6 +35,7 @@ from monai_ext.workflow.run import Run
 _CROP_BELOW = 0.75  # the share of the median scan that is not padding
 _TRAINING_SHARE = 0.85  # of the time; the rest validates
 _VALIDATED_ONCE_SECONDS = 900
+_USUAL_BYTES = 24 * GB  # the steps are fixed, so a plan for more makes a run longer in proportion
 _CHOICES = ("recipe", "spacing", "normalization", "patch_size", "network_name", "network_args", "mirror_axes")
 _SIZES = ("spacing", "patch_size", "network_name")
 
@@ -215,6 +216,9 @@ def _add_resources(request: Request, run: Run) -> None:
     given = run.settings["gpu_memory"]
     memory = total_bytes(run.device) if given is None else given * GB
     request.memory = memory and min(run.world.gather(memory))
+    if given is None and request.memory is not None and request.memory > _USUAL_BYTES:
+        request.capacity = request.memory
+        request.memory = _USUAL_BYTES
     request.is_half = Precision(run.settings["amp"], torch.device("cuda"), None).enabled and memory is not None
     # A timing needs the planned network to fit.
     request.has_own_network = run.config.gives_network and run.settings["train_time"] is None
@@ -256,7 +260,10 @@ def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any], augmentation: str,
     plan.reasons["recipe"] = reason
     plan.reasons["patch_size"] = _reason(run, "patch_size", plan.reasons["patch_size"])
     plan.reasons["network"] = _reason(run, "network_name", plan.reasons["network"])
+    epoch_length = run.settings["epoch_length"] or plan.steps / plan.max_epochs
     plan.max_epochs = run.settings["max_epochs"] or plan.max_epochs
+    if plan.step_seconds and run.settings["train_time"] is None:
+        plan.expected_seconds = plan.step_seconds * epoch_length * plan.max_epochs
     if run.settings["epoch_length"]:
         plan.steps = run.settings["epoch_length"] * plan.max_epochs
         plan.reasons["steps"] = "as set"
@@ -313,7 +320,7 @@ def make_plan(
     chosen = _choices(scans)
     chosen["recipe"] = chosen["recipe"] or recipe
     plan = _new_plan(scans, chosen, augmentation, patch_voxels) if saved is None else _continued(saved, scans, chosen)
-    plan = dataclasses.replace(plan, optimizer_kind=optimizer_kind or plan.optimizer_kind)
+    plan.optimizer_kind = settings.choice("optimizer_kind", optimizer_kind or plan.optimizer_kind, OPTIMIZERS)
     # DynUNet passes its heads' outputs through one list, which DataParallel's replicas would share.
     if plan.network_args.get("deep_supervision") and len(run.devices) > 1:
         raise SettingError("Deep supervision does not work with DataParallel. Use torchrun, with one device each.")

@@ -41,7 +41,8 @@ class Request:
     """What a plan is sized for. Whatever is not None was set by the user, and stays.
 
     Attributes:
-        memory: the device's bytes; None for main memory, which is not planned for.
+        memory: the bytes to plan for; None for main memory, which is not planned for.
+        capacity: the device's bytes, if it has more. Sizes that are set may take them.
         work: the voxels that the narrowest network could train on in the time; None for the full recipe.
         batch_share: the patches for each device.
         spread: how many times that the whole batch is, if it was set. A short run is planned for the whole one.
@@ -52,6 +53,7 @@ class Request:
     data: Fingerprint
     memory: float | None
     work: float | None
+    capacity: float = 0.0
     is_half: bool = True
     keeps_spacing: bool = False
     patch_size: list[int] | None = None
@@ -183,6 +185,8 @@ def _fitted_to_memory(plan: Plan, request: Request, most: float) -> Plan:
         )
         if room >= used and (attempt or room <= voxels or voxels >= most):
             return sized
+        if room < used and request.patch_size and sized.batch_share == (request.batch_share or 2):
+            break  # nothing is left to shrink
         # A network may round its patch up, so that a little less gives the same plan again.
         if room >= used:
             voxels = min(most, room)
@@ -190,11 +194,12 @@ def _fitted_to_memory(plan: Plan, request: Request, most: float) -> Plan:
             voxels = min(max(room, used / 8), 0.85 * voxels)
         else:
             voxels = min(max(room, used / 8), voxels)
-    if request.has_own_network:
+    if request.has_own_network or sized.memory_gb * GB <= _USABLE * request.capacity:
         return sized
+    available = max(request.memory or 0, request.capacity)
     raise SettingError(
         f"A step on {sized.batch_share} patches of {sides_text(sized.patch_size)} with {len(plan.outputs)} labels "
-        f"needs about {sized.memory_gb:.3g} GB, and there are {(request.memory or 0) / GB:.3g}. Lower patch_size or "
+        f"needs about {sized.memory_gb:.3g} GB, and there are {available / GB:.3g}. Lower patch_size or "
         "batch_size, choose a smaller network, or correct gpu_memory."
     )
 

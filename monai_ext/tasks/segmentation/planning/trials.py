@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from monai.inferers import SlidingWindowInferer
 from torch import nn
 
 from monai_ext.engines.parallel import place, to_channels_last
@@ -17,13 +19,16 @@ from monai_ext.engines.precision import Precision
 from monai_ext.errors import MissingExtraError, SettingError
 from monai_ext.losses import AllHeadsLoss, PooledDiceCELoss
 from monai_ext.losses.heads import heads_of
+from monai_ext.models.network_io import keep_first_output
 from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.tasks.segmentation.prediction.inferer import LabelMapInferer
 from monai_ext.utils.memory import GB, PeakBytes
 
 _MULTIPLES = (2, 4, 8, 16, 32, 64)
 _BYTES_PER_WEIGHT = 22  # itself, its gradient, its average and two moments in float32, and a copy in 16 bits
 _WORKSPACE = 1.12  # for cuDNN, and for what the allocator cannot reuse
 _CONTEXT_BYTES = 0.5 * GB
+_WINDOWS = 4  # in a batch of the bundle's validation
 
 
 @contextlib.contextmanager
@@ -91,9 +96,9 @@ def step_bytes(plan: Plan, count: int, is_half: bool) -> tuple[float, float]:
             _loss(plan)(network(image), target).backward()
     except (RuntimeError, ValueError, AssertionError):  # the network cannot run on meta, and a real step will tell
         counter.peak = 0
-    with_margins = 3 * (4 * image.numel() + target.numel())
+    batches = 3 * (4 * image.numel() + target.numel())  # as loaded, as augmented, and on the way
     context = _CONTEXT_BYTES if is_half else 0
-    return _BYTES_PER_WEIGHT * weights + context, _WORKSPACE * counter.peak + with_margins
+    return _BYTES_PER_WEIGHT * weights + context, _WORKSPACE * counter.peak + batches
 
 
 def wait_for(device: torch.device) -> None:
@@ -113,11 +118,23 @@ def seconds_per_call(call: Callable[[int], Any], device: torch.device, seconds: 
     return (time.monotonic() - start) / count
 
 
-def real_step_seconds(plan: Plan, count: int, device: torch.device, amp: Any, seconds: float) -> float:
-    """Run the planned network on made-up patches. Raises `torch.OutOfMemoryError` if they do not fit."""
+def _validate(plan: Plan, network: nn.Module, device: torch.device) -> None:
+    """Predict a made-up scan that has a whole batch of windows."""
+    sides = list(plan.patch_size)
+    sides[plan.axes[0]] = math.ceil(sides[plan.axes[0]] * (_WINDOWS + 1) / 2)
+    inferer = LabelMapInferer(plan, SlidingWindowInferer(plan.patch_size, _WINDOWS, 0.5, "gaussian"))
+    keep_first_output(network.eval())
+    inferer(torch.randn(1, len(plan.channels), *sides, device=device), network)
+
+
+def real_step_seconds(plan: Plan, device: torch.device, amp: Any, seconds: float, validates: bool = False) -> float:
+    """Run the planned network on a device's share of made-up patches. If they do not fit, that error is raised.
+
+    If it `validates`, a prediction follows, beside the gradients and the optimizer's state as in a run.
+    """
     with undisturbed(device):
         network = place(plan.planned_network(), device, plan.channels_last)
-        (image, target) = _made_up_batch(plan, count, device)
+        (image, target) = _made_up_batch(plan, plan.batch_share, device)
         precision = Precision(amp, device, None)
         image = to_channels_last(image) if plan.channels_last else image
         optimizer_state = [torch.empty_like(parameter) for parameter in network.parameters() for _ in range(3)]
@@ -128,5 +145,8 @@ def real_step_seconds(plan: Plan, count: int, device: torch.device, amp: Any, se
             loss.backward()
 
         result = seconds_per_call(step, device, seconds)
+        if validates:
+            with precision.autocast():
+                _validate(plan, network, device)
         del optimizer_state
     return result

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import itertools
+import gc
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,18 +15,17 @@ import torch
 from monai.data import MetaTensor
 from monai.inferers import Inferer, SlidingWindowInferer, SlidingWindowInfererAdapt
 
-from monai_ext.degradation.batches import upload
+from monai_ext.inferers.progress import Progress
 from monai_ext.inferers.slabs import Column, Windows
-from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.models.recorded_transforms import steps_of
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.prediction.decoding import Reader, Taps, decode, interpolated
 from monai_ext.tasks.segmentation.prediction.label_maps import RestoreLabelMapd
+from monai_ext.tasks.segmentation.prediction.windows import Room, logit_versions, windows_over
 from monai_ext.utils import settings
-from monai_ext.utils.memory import GB, total_bytes
-
-_HOST_BYTES = 1.25 * GB
-_DEVICE_SHARE = 0.3
+from monai_ext.utils.allocation import is_out_of_memory
+from monai_ext.utils.devices import tuning_cudnn
+from monai_ext.utils.memory import reusing_memory
 
 logger = logging.getLogger(__name__)
 
@@ -50,46 +50,10 @@ def traced_like(logits: torch.Tensor, image: torch.Tensor) -> torch.Tensor:
     return MetaTensor(logits).copy_meta_from(image) if isinstance(image, MetaTensor) else logits
 
 
-def _versions(plan: Plan, network: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """Gives the logits of a batch of windows under each of the plan's flips, turned back."""
-    axes = plan.flip_axes
-    flips = [flip for count in range(len(axes) + 1) for flip in itertools.combinations(axes, count)]
-
-    def predict(batch: torch.Tensor) -> Iterator[torch.Tensor]:
-        for flip in flips:
-            dims = [2 + axis for axis in flip]
-            flat = plan.flat_axis
-            given = batch.flip(dims) if dims else batch
-            logits = network(given) if flat is None else network(given.squeeze(2 + flat)).unsqueeze(2 + flat)
-            logits = logits.flip(dims) if dims else logits
-            for one, other in plan.swapped_ranks if 0 in flip else ():
-                pair = upload([one, other], logits.device, np.int64)
-                logits[:, pair] = logits[:, pair.flip(0)]
-            yield logits
-            del logits
-
-    return predict
-
-
-def windows_over(image: torch.Tensor, plan: Plan, network: Any, like: Any, budget: float) -> Windows:
-    """The windows of a batch of one image, with the size, overlap, batch and weights of the inferer `like`."""
-    size = list(np.ravel(like.roi_size))
-    outputs = len(plan.outputs)
-    if plan.flat_axis is not None and len(size) == 2:
-        size.insert(plan.flat_axis, 1)
-    size = [int(side) for side in settings.per_axis("roi_size", size[0] if len(size) == 1 else size, 3)]
-    size = [whole if side <= 0 else side for side, whole in zip(size, image.shape[2:], strict=True)]
-    batch = int(np.clip(budget / 4 // (4 * outputs * math.prod(size)), 1, like.sw_batch_size))
-    overlap = settings.per_axis("overlap", like.overlap, 3)
-    predict = _versions(plan, network)
-    weighting = like.mode, like.sigma_scale, plan.arithmetic == "nnunet"
-    return Windows(plain_tensor(image)[0], predict, outputs, size, overlap, batch, *weighting)
-
-
 def _tiles(members: Sequence[Windows], axis: int, budget: float) -> list[int]:
     """As few columns as let the sums fit the budget. None is made narrower than a window."""
     whole = sum(
-        4 * (one.outputs + 1) * math.prod(one.shape) * min(1, one.size[axis] / one.shape[axis]) for one in members
+        4 * (one.channels + 1) * math.prod(one.shape) * min(1, one.size[axis] / one.shape[axis]) for one in members
     )
     tiles = [1, 1, 1]
     room = np.divide(members[0].shape, members[0].size)
@@ -121,13 +85,6 @@ def _mean_of(members: Sequence[Windows], axis: int, plan: Plan) -> Any:
         return lambda first, end: sum((read(first, end) for read in others), head(first, end)) / len(members)
 
     return open_column
-
-
-def budget_for(device: torch.device, memory: float | None) -> float:
-    """The bytes for the windows' sums."""
-    if memory is not None:
-        return settings.positive("memory", memory) * GB
-    return _HOST_BYTES if (total := total_bytes(device)) is None else _DEVICE_SHARE * total
 
 
 def needs_logits(postprocessing: Any) -> bool:
@@ -177,12 +134,14 @@ class LabelMapInferer(Inferer):
     """Gives label values on the scan's own grid, in memory that depends on neither its length nor the labels.
 
     The result is that of the `inferer`, averaged over the plan's flips and resampled, but no logits are kept.
+    A batch has as many windows as fit. If memory runs out all the same, it tries fewer, then sums in main memory.
 
     Args:
         plan: the model's.
         inferer: a `SlidingWindowInferer`, of which the size, overlap, batch and weights are taken. Any other, or one
             with a padding of its own, is run as it is, and gives whole logits.
-        memory: GB for the windows' sums; by default 1.25, or 30% of a GPU. With less, more windows are run twice.
+        memory: GB for the windows' sums; by default 1.25, or 30% of a GPU's free memory. With less, more windows are
+            run twice.
         axes: those to flip, in place of the plan's.
     """
 
@@ -205,35 +164,46 @@ class LabelMapInferer(Inferer):
         """Give whole logits, as stock transforms expect, unless it begins with `RestoreLabelMapd`."""
         self.gives_logits = self.gives_logits or needs_logits(postprocessing)
 
-    def _logits(self, image: torch.Tensor, network: Callable[..., Any]) -> torch.Tensor:
-        """All logits of a batch of one, from windows that MONAI's inferer would place otherwise."""
-        windows = windows_over(image, self.plan, network, self.inferer, budget_for(image.device, self.memory))
-        return traced_like(predict_whole([windows], self.plan), image)
+    def _attempt(self, members: Sequence[Windows], image: torch.Tensor, room: Room) -> torch.Tensor:
+        progress = Progress(sum(windows.count for windows in members), "window")
+        with contextlib.closing(progress), reusing_memory(), tuning_cudnn():
+            for windows in members:
+                windows.on_progress = progress.add
+            if self.gives_logits:
+                return traced_like(predict_whole(members, self.plan), image)
+            return predict_labels(members, self.plan, target_of(image), room.sums_bytes)
+
+    @torch.no_grad()
+    def _predict(self, images: Sequence[torch.Tensor], members: Sequence[tuple[Plan, Any, Any]]) -> torch.Tensor:
+        """The result for one scan, from its image for each member's plan, network and windows."""
+        room = Room.on(images[0].device, self.memory)
+        while True:
+            windows = [windows_over(image, *member, room) for image, member in zip(images, members, strict=True)]
+            try:
+                return self._attempt(windows, images[0], room)
+            except (RuntimeError, MemoryError) as error:
+                smaller = room.smaller(max(own.batch for own in windows))
+                if smaller is None or not is_out_of_memory(error):
+                    raise
+            room = smaller
+            logger.info("Out of memory. Trying %d window(s) at once, with sums on %s.", room.most_windows, room.device)
+            gc.collect()  # a traceback holds the tensors of its frames, in cycles
+            torch.cuda.empty_cache()
 
     def __call__(self, inputs: torch.Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
-        def forward(batch: torch.Tensor) -> Any:
+        def with_arguments(batch: torch.Tensor) -> Any:
             return network(batch, *args, **kwargs)
 
-        if self.gives_logits and self.plan.arithmetic == "nnunet" and _is_plain(self.inferer):
-            return torch.cat([self._logits(image, forward) for image in inputs.split(1)])
-        if self.gives_logits:
-            versions = _versions(self.plan, forward)
+        forward = with_arguments if args or kwargs else network
+        # MONAI's inferer would place the windows otherwise than nnU-Net.
+        if self.gives_logits and not (self.plan.arithmetic == "nnunet" and _is_plain(self.inferer)):
+            versions = logit_versions(self.plan, forward)
             count = 2 ** len(self.plan.flip_axes)
             return self.inferer(inputs, lambda batch: sum(logits.float() for logits in versions(batch)) / count)
-        budget = budget_for(inputs.device, self.memory)
-        results = []
-        for image in [inputs] if len(inputs) == 1 else inputs.split(1):
-            windows = windows_over(image, self.plan, forward, self.inferer, budget)
-            with torch.no_grad():
-                results.append(predict_labels([windows], self.plan, target_of(image), budget))
+        images = [inputs] if len(inputs) == 1 else inputs.split(1)
+        results = [self._predict([image], [(self.plan, forward, self.inferer)]) for image in images]
         return results[0] if len(results) == 1 else torch.cat(results)
 
     def predict_together(self, members: Sequence[Any], images: Sequence[torch.Tensor]) -> torch.Tensor:
         """The result of an ensemble's mean probabilities, from a scan as each of its `members` has prepared it."""
-        budget = budget_for(images[0].device, self.memory)
-        windows = []
-        for member, image in zip(members, images, strict=True):
-            windows.append(windows_over(image, member.inferer.plan, member.network, member.inferer.inferer, budget))
-        if self.gives_logits:
-            return traced_like(predict_whole(windows, self.plan), images[0])
-        return predict_labels(windows, self.plan, target_of(images[0]), budget)
+        return self._predict(images, [(one.inferer.plan, one.network, one.inferer.inferer) for one in members])

@@ -23,7 +23,8 @@ from monai_ext.tasks.segmentation.prediction.components import keep_largest, kee
 from monai_ext.tasks.segmentation.prediction.decoding import Taps, decode_logits
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.paths import safe_name
-from monai_ext.workflow.outputs import PredictionSaver, placed
+from monai_ext.workflow.outputs import placed
+from monai_ext.workflow.saving import PredictionSaver
 
 # By the ending of a label map, that of the file which holds overlapping structures in its format.
 _LAYERED = {".nrrd": ".seg.nrrd", ".seg.nrrd": ".seg.nrrd", ".seg.dcm": ".seg.dcm", ".rtstruct.dcm": ".rtstruct.dcm"}
@@ -103,6 +104,8 @@ class LabelMapSaver(PredictionSaver):
 
     Structures that may overlap get a folder of masks, in a format that cannot hold them in one file.
     """
+
+    writes_in_background = True
 
     def __init__(self, folder: PathLike, output_format: str | None = None) -> None:
         super().__init__(folder)

@@ -18,7 +18,7 @@ from monai_ext.engines.batches import BatchTransforms
 from monai_ext.engines.parallel import place, to_channels_last
 from monai_ext.engines.precision import Precision
 from monai_ext.errors import SettingError
-from monai_ext.models.network_io import first_output
+from monai_ext.models.network_io import keep_first_output
 from monai_ext.seeding import derive_seed
 from monai_ext.tasks.segmentation.datasets import PreprocessedCases
 from monai_ext.tasks.segmentation.plan import Plan
@@ -81,6 +81,7 @@ def _validation_seconds(
 ) -> float:
     """Of this rank's share of the cases, going by the time that some take for their size."""
     network = place(copy.deepcopy(network), run.device, plan.channels_last).eval()
+    keep_first_output(network)
     start = time.monotonic()
     voxels = 0
     for number in sorted(
@@ -89,7 +90,7 @@ def _validation_seconds(
         case = cases[number]
         image = list_data_collate([case["image"]]).to(run.device)
         with torch.no_grad(), Precision(run.settings["amp"], run.device, None).autocast():
-            pred = inferer(image, lambda windows: first_output(network(windows)))
+            pred = inferer(image, network)
         RestoreLabelMapd(plan)({**case, "pred": pred[0]})
         voxels += cases.sizes[number]
         if time.monotonic() - start > trial:

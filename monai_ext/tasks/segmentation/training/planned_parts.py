@@ -6,6 +6,7 @@ import copy
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from monai.transforms import RandScaleIntensityd, RandShiftIntensityd
 from torch import nn
@@ -22,13 +23,12 @@ from monai_ext.volumes.patches import RandPatchd
 from monai_ext.workflow.networks import is_stock
 from monai_ext.workflow.run import Run
 
-_MARGIN = 0.125  # of a patch, on each side
-
 
 class PlannedPatchd(RandPatchd):
-    """Cuts the `plan`'s patches, with a margin for any `augmentation` on the device. `options` are for `RandPatchd`.
+    """Cuts the `plan`'s patches, rotated and zoomed as the `augmentation` draws it. `options` are for `RandPatchd`.
 
-    If the plan augments in the loader, it also warps and mirrors them, and changes their brightness.
+    A warp here reads as much of the scan as it needs. One on the device would leave a patch's corners empty.
+    If the plan augments in the loader, it also mirrors the patches, and changes their brightness.
     """
 
     def __init__(self, plan: Plan, augmentation: Any = None, **options: Any) -> None:
@@ -41,11 +41,26 @@ class PlannedPatchd(RandPatchd):
                 RandShiftIntensityd("image", 0.1, prob=0.5),
             ]
         else:
-            planned |= {"warp_prob": 0, "margin": _MARGIN if augmentation else 0}
+            planned |= {"warp_prob": 0, "margin": plan.margin if augmentation else 0}
         super().__init__(plan.patch_size, plan.spacing, **planned | options)
+        self.axes = plan.axes
+        is_warped_later = self.margin.any() or not isinstance(augmentation, RandAugmentd)
+        self.augmentation = None if is_warped_later else augmentation
+
+    def _draw_warp(self) -> np.ndarray | None:
+        if self.augmentation is None or self.warp_prob:
+            return super()._draw_warp()
+        drawn = self.augmentation.draw_warp(np.random.default_rng(self.R.randint(2**31)))
+        if drawn is None:
+            return None
+        warp = np.eye(3)
+        warp[np.ix_(self.axes, self.axes)] = drawn
+        return warp
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         sample = super().__call__(data)
+        if self.augmentation is not None:
+            sample["is_warped"] = True
         for transform in self.intensities:
             sample = transform(sample)
         return sample
