@@ -17,7 +17,7 @@ def _number_or_text(text: str) -> float | str:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dataset", type=Path, help="a folder of labeled scans, a datalist (.json) or a manifest (.csv)")
-    parser.add_argument("--gpu-memory", "--gpu_memory", type=float, help="GB to plan for; by default this device's")
+    parser.add_argument("--gpu-memory", "--gpu_memory", type=float, help="GB; by default this device's, up to 24")
     parser.add_argument("--train-time", "--train_time", type=_number_or_text, help="seconds or HH:MM:SS on this device")
     parser.add_argument("--recipe", choices=("short", "full"), help="by default by the device")
     parser.add_argument("--fold", type=_number_or_text, help="which split of several, from 0; or all")

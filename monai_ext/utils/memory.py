@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import os
 import platform
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,8 @@ GB = 2**30
 _TRIM_THRESHOLD = -1  # glibc's numbers for these options
 _MMAP_THRESHOLD = -3
 _MMAP_MAX = -4
+_USUAL_MMAP_MAX = 2**16
+_LONG_SECONDS = 5  # after work that long, giving memory back and getting it again costs little
 
 
 def _storages(value: Any) -> set[Any]:
@@ -61,22 +64,27 @@ def host_bytes() -> int | None:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
 
 
-def _set_glibc(options: dict[int, int]) -> None:
+def _call_glibc(function: str, *arguments: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        for option, value in options.items():
-            ctypes.CDLL(None).mallopt(option, value)
+        getattr(ctypes.CDLL(None), function)(*arguments)
 
 
 def keep_freed_memory() -> None:
     """Have glibc keep up to 512 MB for reuse. Getting fresh pages for every tensor costs a CPU's step a tenth more."""
-    _set_glibc({_TRIM_THRESHOLD: 2**29, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16})
+    _call_glibc("mallopt", _TRIM_THRESHOLD, 2**29)
+    _call_glibc("mallopt", _MMAP_THRESHOLD, 2**25)
 
 
 @contextlib.contextmanager
 def reusing_memory() -> Iterator[None]:
     """Inside it, glibc keeps freed blocks of any size. For large tensors, fresh pages can take half of the time."""
-    _set_glibc({_TRIM_THRESHOLD: -1, _MMAP_MAX: 0})
+    start = time.monotonic()
+    _call_glibc("mallopt", _TRIM_THRESHOLD, -1)
+    _call_glibc("mallopt", _MMAP_MAX, 0)
     try:
         yield
     finally:
+        _call_glibc("mallopt", _MMAP_MAX, _USUAL_MMAP_MAX)
         keep_freed_memory()
+        if time.monotonic() - start > _LONG_SECONDS:
+            _call_glibc("malloc_trim", 0)

@@ -12,14 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from scipy import ndimage
 from torch import nn
 from tqdm import tqdm
 
 from monai_ext.cases.names import words
-from monai_ext.cases.scans.extents import content_box, content_mask, nonzero_mask
 from monai_ext.errors import DataError, SettingError
-from monai_ext.io.geometry import ANISOTROPY, ras_extent, resampled_shape, to_ras
+from monai_ext.io.geometry import ras_extent, resampled_shape, to_ras
 from monai_ext.io.volumes import MAX_VOXELS, Grid, Volume
 from monai_ext.labels import LabelTable
 from monai_ext.losses import PartialDiceCELoss, PooledDiceCELoss
@@ -29,6 +27,7 @@ from monai_ext.models.plan import StoredPlan
 from monai_ext.networks import NnUNet, ResidualUNet
 from monai_ext.optimizers import ConvMuon
 from monai_ext.regions import Regions
+from monai_ext.tasks.segmentation.arithmetic import ARITHMETICS, OwnArithmetic
 from monai_ext.tasks.segmentation.axis_order import (
     FILE,
     ORDERS,
@@ -44,13 +43,7 @@ from monai_ext.tasks.segmentation.plan_wording import SHORT_NAMES, plan_facts
 from monai_ext.tasks.segmentation.prediction.decoding import BitDecoder, Decoder, PaintingDecoder
 from monai_ext.utils import settings
 from monai_ext.utils.arguments import check_arguments
-from monai_ext.volumes.preprocessing import (
-    NORMALIZATIONS,
-    normalized,
-    resampled,
-    resampled_by_splines,
-    with_shared_figures,
-)
+from monai_ext.volumes.preprocessing import NORMALIZATIONS, normalized, with_shared_figures
 from monai_ext.volumes.stock_steps import around_resampling, built, through_steps
 from monai_ext.workflow.networks import build_network
 
@@ -62,14 +55,6 @@ OPTIMIZERS: dict[str, tuple[type[torch.optim.Optimizer], dict[str, Any]]] = {
     "adamw": (torch.optim.AdamW, {"weight_decay": 0.05, "fused": True}),
 }
 _SIZE_ARGUMENTS = ("img_size", "input_image_size")
-
-
-def _separate_axis(old: Sequence[float], new: Sequence[float]) -> int:
-    """nnU-Net's thick axis for a change of spacing: the one with the largest voxels, in the first that is uneven."""
-    for spacing in np.round([old, new], 5):
-        if spacing.max() > ANISOTROPY * spacing.min():
-            return int(spacing.argmax()) if np.count_nonzero(spacing == spacing.max()) == 1 else -1
-    return -1
 
 
 @dataclass
@@ -181,7 +166,7 @@ class Plan(StoredPlan):
         self.optimizer_kind = settings.choice("optimizer_kind", self.optimizer_kind, OPTIMIZERS)
         self.augmentation = settings.choice("augmentation", self.augmentation, ("device", "loader"))
         self.axis_order = settings.choice("axis_order", self.axis_order, ORDERS)
-        self.arithmetic = settings.choice("arithmetic", self.arithmetic, ("own", "nnunet"))
+        self.arithmetic = settings.choice("arithmetic", self.arithmetic, ARITHMETICS)
         self.largest_unions = [[settings.integer("largest_unions", v) for v in own] for own in self.largest_unions]
         self.flat_axis = settings.choice("flat_axis", self.flat_axis, (None, 0, 1, 2))
         self.spacing = [settings.positive("spacing", v) for v in settings.per_axis("spacing", self.spacing, 3)]
@@ -356,11 +341,14 @@ class Plan(StoredPlan):
         if self.axis_order == UNKNOWN:
             shared_order(paths)
 
+    def spacing_for(self, scan_spacing: Sequence[float]) -> list[float]:
+        """That of a scan after preprocessing. A 2D network leaves its slices where they are."""
+        return [own if axis == self.flat_axis else self.spacing[axis] for axis, own in enumerate(scan_spacing)]
+
     def shape_for(self, grid: Grid, name: object, sides: Sequence[int] | None = None) -> list[int]:
         """The sides of a scan after preprocessing, or those of a part of it with these `sides`."""
         whole, spacing = ras_extent(self.oriented(grid))
-        target = [own if axis == self.flat_axis else self.spacing[axis] for axis, own in enumerate(spacing)]
-        shape = resampled_shape(sides or whole, spacing, target)
+        shape = resampled_shape(sides or whole, spacing, self.spacing_for(spacing))
         if math.prod(shape) > MAX_VOXELS:
             raise DataError(
                 f"{name} would have the shape {shape} at the plan's spacing of {self.spacing} mm; the limit is "
@@ -370,32 +358,16 @@ class Plan(StoredPlan):
 
     def thick_axis(self, grid: Grid, is_way_back: bool = True) -> int:
         """The axis along which a scan's slices are not interpolated; -1 if there is none."""
-        own = ras_extent(self.oriented(grid))[1]
         if not self.keeps_thick_slices:
             return -1
-        if self.arithmetic == "nnunet":
-            target = [side if axis == self.flat_axis else self.spacing[axis] for axis, side in enumerate(own)]
-            return _separate_axis(target, own) if is_way_back else _separate_axis(own, target)
-        for spacing in (self.spacing, own):
-            if max(spacing) > ANISOTROPY * sorted(spacing)[1]:
-                return int(np.argmax(spacing))
-        return -1
+        return self._arithmetic().thick_axis(ras_extent(self.oriented(grid))[1], is_way_back)
 
     def box_of(self, volumes: Sequence[Volume]) -> list[list[int]]:
         """By axis, the first index and the end of the part of a scan that the network sees."""
-        if self.arithmetic == "nnunet":
-            return content_box(nonzero_mask(self._channels(volumes)), margin=0)
-        if self.crop:
-            return content_box(content_mask(self._channels(volumes)))
-        return [[0, side] for side in ras_extent(self.oriented(volumes[0].grid))[0]]
+        return self._arithmetic().box(self._channels(volumes))
 
-    def _mask(self, channels: Sequence[np.ndarray], part: tuple[slice, ...]) -> np.ndarray | None:
-        """Within a `part` of the channels, what is not padding, if the normalization may need that."""
-        if self.arithmetic != "nnunet":
-            return content_mask(channels)[part] if self.crop else None
-        if any(rule.get("is_masked") for rule in self.normalization):
-            return ndimage.binary_fill_holes(nonzero_mask([channel[part] for channel in channels]))
-        return None
+    def _arithmetic(self) -> OwnArithmetic:
+        return ARITHMETICS[self.arithmetic](self)
 
     def _channels(self, volumes: Sequence[Volume]) -> list[np.ndarray]:
         channels = [channel for volume in volumes for channel in to_ras(volume.array, self.oriented(volume.grid))]
@@ -406,10 +378,10 @@ class Plan(StoredPlan):
         part = tuple(itertools.starmap(slice, self.box_of(volumes) if box is None else box))
         channels = self._channels(volumes)
         grid = volumes[0].grid
-        mask = self._mask(channels, part)
+        mask = self._arithmetic().mask(channels, part)
         shape = self.shape_for(grid, name, channels[0][part].shape)
         thick = self.thick_axis(grid, is_way_back=False)
-        resample = resampled_by_splines if self.arithmetic == "nnunet" else resampled
+        resample = self._arithmetic().resample
         if "steps" in self.normalization[0]:
             inside = [channel[part] for channel in channels]
             return through_steps(inside, self.normalization, lambda channel: resample(channel, shape, thick))

@@ -37,7 +37,7 @@ from monai_ext.workflow.schema import (
 
 SETTINGS = (
     Setting("train_time", duration, None, "Seconds or `HH:MM:SS` that the whole run is planned to take", resume=FIXED),
-    Setting("gpu_memory", positive, None, "GB to plan for; by default the device's", resume=FIXED),
+    Setting("gpu_memory", positive, None, "GB to plan for; by default the device's, up to 24", resume=FIXED),
     Setting(
         "recipe", partial(choice, options=RECIPES), None, "`short` or `full`; by default by the device", resume=FIXED
     ),
