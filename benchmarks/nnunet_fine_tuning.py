@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from monai_ext.cases.layouts.labeled import read_labeled
-
 
 def dice_after(output, *words):
     subprocess.run([sys.executable, "-m", "monai_ext", *map(str, words)], check=True)
@@ -15,10 +13,10 @@ def dice_after(output, *words):
 
 
 def main(model, data, work, seconds, validated):
-    names = read_labeled(data).names
+    names = json.loads((data / "split.json").read_text())["validation"]
     split = work / "split.json"
     work.mkdir(parents=True, exist_ok=True)
-    split.write_text(json.dumps({"train": names[-10:], "val": names[-12 - validated : -12]}))
+    split.write_text(json.dumps({"train": names[:10], "val": names[-validated:]}))
     source = work / "source"
     scores = {"source": dice_after(source, "evaluate", model, data, "--split_file", split, "--output_dir", source)}
     runs = {
@@ -36,8 +34,8 @@ def main(model, data, work, seconds, validated):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="one fold of it")
-    parser.add_argument("data", type=Path, help="its last ten cases train; the model must not know the last forty")
+    parser.add_argument("data", type=Path, help="the first ten of its split.json's validation cases train")
     parser.add_argument("work", type=Path)
-    parser.add_argument("--seconds", type=int, default=90)
-    parser.add_argument("--validated", type=int, default=10, help="the number of cases that are scored")
+    parser.add_argument("--seconds", type=int, default=120)
+    parser.add_argument("--validated", type=int, default=20, help="the number of cases that are scored")
     main(**vars(parser.parse_args()))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from monai_ext.engines.checkpoint import CheckpointFolder
 from monai_ext.errors import DataError
 from monai_ext.models.config import Config
 from monai_ext.models.fine_tuning import start_from
@@ -124,6 +125,23 @@ def source(tmp_path_factory):
     settings |= {"labels": {"bright": 1, "dark": 2}, "network_args": {"features": [12, 20]}}
     bundles.run("segmentation", "train", root / "data", root / "run", **settings).ok()
     return root
+
+
+@pytest.mark.parametrize(
+    ("settings", "rate"),
+    [
+        ({"labels": {"dark": 1, "bright": 2}}, 0.001),
+        ({"labels": {"dot": 1, "bright": 2, "dark": 3}}, 0.01),
+        ({"labels": {"dark": 1, "bright": 2}, "network_args": {"features": [12, 24]}}, 0.01),
+    ],
+)
+def test_the_rate_is_lower_where_nothing_starts_afresh(source, settings, rate, tmp_path):
+    brief = {"max_epochs": 1, "epoch_length": 1, "batch_size": 2}
+    run = ("segmentation", "train", source / "data", tmp_path)
+    bundles.run(*run, init_weights=str(source / "run"), **brief, **settings).ok()
+    assert CheckpointFolder(tmp_path / "models").load()["identity"]["learning_rate"] == rate
+    if rate < 0.01:
+        assert "Resuming" in bundles.run(*run, **settings, **brief | {"max_epochs": 2}).ok().log
 
 
 @pytest.mark.parametrize("labels", [{"dark": 1, "bright": 2}, {"dot": 1, "bright": 2, "dark": 3}])

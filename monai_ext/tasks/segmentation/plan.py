@@ -81,6 +81,7 @@ class Plan(StoredPlan):
         recipe: "short" or "full", which has chosen the sizes and the next three.
         loss_kind: "pooled" for `PooledDiceCELoss`, or "partial" for `PartialDiceCELoss`.
         optimizer_kind: "muon", "sgd" or "adamw".
+        peak_rate: the `learning_rate`, unless that is set.
         foreground_prob: the share of the patches that are placed on a label.
         augmentation: "device" for `RandAugmentd`; or "loader", where patches are warped and mirrored as they are cut.
         margin: patches are cut larger by this share of their size on each side, and warped on the device. With none,
@@ -109,7 +110,7 @@ class Plan(StoredPlan):
     shared = ("labels", "channels", "regions", "axis_order", "largest_unions")
     records = (
         *("recipe", "steps", "max_epochs", "memory_gb", "reasons", "largest_component", "batch_share", "_ranges"),
-        *("spellings", "colors", "has_orientation"),
+        *("spellings", "colors", "has_orientation", "peak_rate"),
     )
     origin = None  # type: Any  # of an nnU-Net model in use: its data set's name, and the content of its dataset.json
     step_seconds = 0.0  # in a trial on a GPU. It varies between runs, and so is not stored
@@ -143,6 +144,7 @@ class Plan(StoredPlan):
     takes_pictures: bool = False
     loss_kind: str = "pooled"
     optimizer_kind: str = "muon"
+    peak_rate: float = 0.01
     foreground_prob: float = 0.66
     augmentation: str = "device"
     margin: float = 0.0

@@ -29,6 +29,7 @@ _COVERED = (
     "takes_pictures",
     "flat_axis",
     "margin",
+    "peak_rate",
     "keeps_thick_slices",
     "chooses_components",
 )

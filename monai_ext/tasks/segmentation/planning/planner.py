@@ -35,6 +35,7 @@ from monai_ext.workflow.run import Run
 _CROP_BELOW = 0.75  # the share of the median scan that is not padding
 _TRAINING_SHARE = 0.85  # of the time; the rest validates
 _VALIDATED_ONCE_SECONDS = 900
+_FINE_TUNING_RATE = 0.001  # on a few cases, the usual one makes a good model forget
 _USUAL_BYTES = 24 * GB  # the steps are fixed, so a plan for more makes a run longer in proportion
 _CHOICES = ("recipe", "spacing", "normalization", "patch_size", "network_name", "network_args", "mirror_axes")
 _SIZES = ("spacing", "patch_size", "network_name")
@@ -251,6 +252,12 @@ def _sized(plan: Plan, request: Request, run: Run, recipe: str | None) -> tuple[
     return plan, "for a few minutes on a CPU" if is_short else "for a GPU"
 
 
+def _has_nothing_new(plan: Plan, source: Plan) -> bool:
+    """Whether the `source` has weights for all of the plan's network, with each input and output."""
+    is_alike = (plan.network_name, plan.network_args) == (source.network_name, source.network_args)
+    return is_alike and len(plan.channels) == len(source.channels) and None not in plan.rows_in(source)
+
+
 def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any], augmentation: str, patch_voxels: float) -> Plan:
     run = scans.run
     plan, request = _outline(scans, chosen, augmentation)
@@ -268,6 +275,8 @@ def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any], augmentation: str,
         plan.steps = run.settings["epoch_length"] * plan.max_epochs
         plan.reasons["steps"] = "as set"
     _check_depth(plan, request)
+    if run.source_plan is not None and _has_nothing_new(plan, run.source_plan):
+        plan.peak_rate = _FINE_TUNING_RATE
     if plan.recipe == "short" and not chosen["normalization"] and run.settings["degradation"] != "ct":
         rules = equalized(plan.normalization, [stats for _, stats in scans.train])
         if rules != plan.normalization:
@@ -313,7 +322,8 @@ def make_plan(
     run = scans.run
     saved = scans.saved_plan
     if saved is not None and run.mode != "train":
-        run.fill_in(max_epochs=saved.max_epochs, val_interval=saved.max_epochs)  # for MONAI's check of the trainer
+        # For MONAI's check of the trainer.
+        run.fill_in(max_epochs=saved.max_epochs, val_interval=saved.max_epochs, learning_rate=saved.peak_rate)
         return saved
     if run.device.type == "cpu":
         keep_freed_memory()
@@ -330,5 +340,5 @@ def make_plan(
         interval = 50
     elif (run.settings["train_time"] or math.inf) < _VALIDATED_ONCE_SECONDS:
         interval = 20
-    run.fill_in(max_epochs=plan.max_epochs, val_interval=interval)
+    run.fill_in(max_epochs=plan.max_epochs, val_interval=interval, learning_rate=plan.peak_rate)
     return plan
