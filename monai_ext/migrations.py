@@ -61,7 +61,6 @@ def _segmentation(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
         "loss_kind": "partial" if _class_of("loss", folder) == "PartialDiceCELoss" else "pooled",
         "optimizer_kind": "adamw" if _class_of("optimizer", folder) == "AdamW" else optimizer,
         "foreground_prob": 0.33 if recipe == "full" else 0.66,
-        "margin": 0.125,
     }
 
 
@@ -97,6 +96,8 @@ _CHANGED_FIELDS = {
 
 def migrate_plan(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The content of the `plan.json` in `folder`, in today's format. It is changed in place."""
+    if plan["task"] == "segmentation":
+        plan.setdefault("margin", 0.125)  # such a run warped its patches on the device
     if plan["format_version"] == PLAN_FORMAT:
         return plan
     if changed := _CHANGED_FIELDS.get(plan["task"]):

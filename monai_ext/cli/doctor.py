@@ -8,13 +8,31 @@ import math
 from pathlib import Path
 from typing import Any
 
+from monai_ext.errors import SettingError
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dataset", nargs="?", type=Path, help="a segmentation data set, whose planned step is tried")
-    parser.add_argument("--gpu-memory", "--gpu_memory", type=float, help="GB to plan that for")
+    parser.epilog = "After DATA, any other flag, such as --gpu_memory 8, is a setting of its training."
+    parser.allow_abbrev = False
+    parser.set_defaults(settings=[])
+    parser.add_argument("dataset", nargs="?", type=Path, metavar="DATA", help="a segmentation data set, to plan for")
     parser.add_argument("--output-dir", "--output_dir", type=Path, default=Path(), help="where training will write")
     parser.add_argument("--device", help="as in the bundles; by default CUDA, else MPS, else the CPU")
     parser.add_argument("--timeout", type=float, default=60.0, help="seconds after which a check counts as hung")
+
+
+def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The further flags, read as a bundle reads them."""
+    import fire
+
+    from monai_ext.workflow.schema import find_task
+
+    given: dict[str, Any] = {}
+    fire.Fire(lambda **flags: given.update(flags), arguments.settings)
+    known = find_task("segmentation").declared if arguments.dataset else {}
+    if unknown := [name for name in given if name not in known]:
+        raise SettingError(f"doctor has no --{unknown[0]}. After DATA, it takes the settings of segmentation.")
+    return given
 
 
 def _planned_step(given: dict[str, Any]) -> Any:
@@ -40,6 +58,6 @@ def run(arguments: argparse.Namespace) -> int:
     from monai_ext.utils import settings
 
     device = int(arguments.device) if (arguments.device or "").isdecimal() else arguments.device
-    given = {"dataset_dir": arguments.dataset, "device": device, "gpu_memory": arguments.gpu_memory}
+    given = _settings(arguments) | {"dataset_dir": arguments.dataset, "device": device}
     make_step = None if arguments.dataset is None else functools.partial(_planned_step, given)
     return Examination(arguments.output_dir, device, settings.positive("--timeout", arguments.timeout), make_step).run()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from typing import Any
 
@@ -11,6 +12,7 @@ from monai_ext.engines.parts import attached
 from monai_ext.utils import settings
 
 _USUAL_SECONDS = 600.0
+_LONGEST_SECONDS = 3600.0  # however slow saving is
 _BEFORE_VALIDATION_SECONDS = 30.0  # nothing can be saved during one, and it may outlast a scheduler's grace period
 _CHEAP_SECONDS = 0.5  # a checkpoint that takes less is written after every epoch
 _SAVING_SHARE = 0.01  # of the time. Saves at a best score, at a stop and at the end come on top
@@ -31,8 +33,8 @@ class CheckpointSchedule:
         self.saved_step = -1
         self._start = time.monotonic()
         self._saved_time = self._start
-        self._last_cost = 0.0
-        self._total_cost = 0.0
+        self._costs: list[float] = []
+        self._usual_cost = 0.0
 
     def mark_saved(self) -> None:
         """Note that the trainer's present state is on the disk."""
@@ -40,8 +42,9 @@ class CheckpointSchedule:
         self._saved_time = time.monotonic()
 
     def count_save(self, seconds: float) -> None:
-        self._last_cost = seconds
-        self._total_cost += seconds
+        """Note how long a save took. The median counts, so that one stall of the disk does not hold off the next."""
+        self._costs.append(seconds)
+        self._usual_cost = statistics.median_low(self._costs)
 
     def _validation_follows(self) -> bool:
         """Whether the next update is the last of an epoch that will be validated."""
@@ -60,13 +63,13 @@ class CheckpointSchedule:
         now = time.monotonic()
         unsaved = now - self._saved_time
         step = self.trainer.state.iteration
-        if self.saved_step < 0 or (self.seconds and unsaved >= self.seconds):
+        if self.saved_step < 0 or unsaved >= (self.seconds or _LONGEST_SECONDS):
             return True
         if self.interval and step // self.interval > self.saved_step // self.interval:
             return True
-        if self._total_cost > _FREE_SECONDS + _SAVING_SHARE * (now - self._start):
+        if self._usual_cost * len(self._costs) > _FREE_SECONDS + _SAVING_SHARE * (now - self._start):
             return False
-        if not (self.interval or self.trainer.steps_in_epoch) and self._last_cost < _CHEAP_SECONDS:
+        if not (self.interval or self.trainer.steps_in_epoch) and self._usual_cost < _CHEAP_SECONDS:
             return True
         if unsaved >= _BEFORE_VALIDATION_SECONDS and self._validation_follows():
             return True

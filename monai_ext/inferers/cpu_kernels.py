@@ -95,27 +95,18 @@ def _moments(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _instance_norm(
-    in_place: bool,
-    x: torch.Tensor,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any,
-    bias: Any,
-    *,
-    eps: float,
-    **_: Any,
+    x: torch.Tensor, running_mean: Any, running_var: Any, weight: Any, bias: Any, *, eps: float, **_: Any
 ) -> torch.Tensor | None:
-    """Torch's own would copy its input out of the layout, and leave the next convolution to copy it back."""
+    """In place. Torch's own would copy its input out of the layout, and leave the next convolution to copy it back."""
     if running_mean is not None:
         return None
-    result = (x if in_place else torch.empty_like(x)).movedim(1, -1)
-    for rows, own_result in zip(x.movedim(1, -1).flatten(1, 2), result.flatten(1, 2), strict=True):
+    for rows in x.movedim(1, -1).flatten(1, 2):
         mean, variance = _moments(rows)
         scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
         shift = (0 if bias is None else bias) - mean * scale
         scales, shifts = (values.float().expand(rows.shape[1:]).contiguous() for values in (scale, shift))
-        torch.addcmul(shifts, rows, scales, out=own_result)
-    return result.movedim(-1, 1)
+        torch.addcmul(shifts, rows, scales, out=rows)
+    return x
 
 
 class CpuKernels(TorchFunctionMode):
@@ -124,23 +115,25 @@ class CpuKernels(TorchFunctionMode):
     The results are torch's, to rounding. The network itself is not changed.
 
     Args:
-        norms_in_place: the network never uses the input of an instance norm again, so that may be overwritten.
+        is_known: the network takes tensors in any layout, and never uses the input of an instance norm again. Any
+            other network gets only the faster convolution, which keeps the layout.
     """
 
-    def __init__(self, norms_in_place: bool = False) -> None:
+    def __init__(self, is_known: bool = False) -> None:
         super().__init__()
-        self.norms_in_place = norms_in_place
+        self.is_known = is_known
 
     def _faster(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor | None:
         """The result of a call as torch's layers make it, if there is a faster way to it."""
         if func is F.conv3d and len(args) == 7 and _is_channels_last(args[0]):
             return _conv3d(*args)
-        if func is F.conv_transpose3d and len(args) == 8 and _is_channels_last(args[0]):
+        if self.is_known and func is F.conv_transpose3d and len(args) == 8 and _is_channels_last(args[0]):
             return _conv_transpose3d(*args)
-        if func is F.instance_norm and _is_channels_last(args[0]):
-            return _instance_norm(self.norms_in_place, *args, **kwargs)
+        if self.is_known and func is F.instance_norm and _is_channels_last(args[0]):
+            return _instance_norm(*args, **kwargs)
         return None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = None if torch.is_grad_enabled() else self._faster(func, args, kwargs or {})
+        is_left_to_torch = torch.compiler.is_compiling() or torch.is_grad_enabled()
+        result = None if is_left_to_torch else self._faster(func, args, kwargs or {})
         return func(*args, **(kwargs or {})) if result is None else result

@@ -127,3 +127,5 @@ def start_from(network: nn.Module, plan: StoredPlan, source: Model) -> None:
     load_weights(network, path, strict=False, key=source.key, adapt=rearranged)
     new = [name for name, row in zip(plan.class_names(), rows, strict=True) if row is None]
     logger.info("The outputs are matched by name. These start afresh: %s.", abbreviate(new) or "none")
+    if dropped := [name for row, name in enumerate(source.plan.class_names()) if row not in rows]:
+        logger.info("These of init_weights are dropped: %s.", abbreviate(dropped))

@@ -18,11 +18,26 @@ def first_output(output: Any) -> Any:
     return first_output(output[0]) if isinstance(output, list | tuple) else output
 
 
+class _FirstOutputHook:
+    def __init__(self, in_training: bool) -> None:
+        self.in_training = in_training
+
+    def __call__(self, network: nn.Module, _: Any, output: Any) -> Any:
+        return first_output(output) if self.in_training or not network.training else None
+
+
 def keep_first_output(network: nn.Module, in_training: bool = True) -> None:
     """Make the network give only its `first_output`: in evaluation, and `in_training` too."""
-    network.register_forward_hook(
-        lambda own, _, output: first_output(output) if in_training or not own.training else None
-    )
+    network.register_forward_hook(_FirstOutputHook(in_training))
+
+
+def is_hooked(network: nn.Module) -> bool:
+    """Whether any of its layers has a `forward` of its own, or a hook that `keep_first_output` did not put there."""
+    for layer in network.modules():
+        hooks = [*layer._forward_hooks.values(), *layer._forward_pre_hooks.values()]
+        if "forward" in vars(layer) or not all(isinstance(hook, _FirstOutputHook) for hook in hooks):
+            return True
+    return False
 
 
 def check_shapes(network: nn.Module, takes: Sequence[int], gives: Sequence[int], advice: str) -> None:

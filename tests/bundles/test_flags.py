@@ -165,7 +165,9 @@ def test_arguments_change_the_planned_parts_or_are_refused(bundle, build, refuse
 
 def test_the_full_recipe_keeps_its_optimizer(build):
     optimizer = build("segmentation", "train", part="optimizer", gpu_memory=8, **{"optimizer#weight_decay": 0.1})
-    assert type(optimizer) is torch.optim.SGD and optimizer.defaults["weight_decay"] == 0.1
+    assert type(optimizer).__name__ == "ConvMuon" and optimizer.defaults["weight_decay"] == 0.1
+    optimizer = build("segmentation", "train", part="optimizer", gpu_memory=8, **{"plan#optimizer_kind": "sgd"})
+    assert type(optimizer) is torch.optim.SGD and optimizer.defaults["nesterov"]
 
 
 def test_a_flip_that_would_confuse_twins_is_refused(refused, tmp_path):

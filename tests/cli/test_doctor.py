@@ -119,6 +119,11 @@ def test_the_planned_step_on_two_ranks(tmp_path, phantoms):
     assert found["planned step"][0] == "ok" and "the short recipe" in found["planned step"][1]
 
 
+@pytest.mark.parametrize("words", [["--gpu_memory", "8"], ["data", "--gpu_memroy", "8"]])
+def test_a_flag_that_would_do_nothing_is_refused(words, capsys):
+    assert main(["doctor", *words]) == 1 and "doctor has no --gpu_mem" in capsys.readouterr().err
+
+
 def test_pinned_blocks_count_as_powers_of_two(monkeypatch):
     step = PlannedStep("", 1, [2**30 + 1, 2**27])
     site = Site(None, None, None, 1, step=step, device=torch.device("cuda"))

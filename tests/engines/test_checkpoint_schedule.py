@@ -20,13 +20,13 @@ class Idle(ValidationHandler):
 def saves(tmp_path, monkeypatch):
     """Trains in epochs of 100 s, and gives the steps that were saved, and the share of the time that this took."""
 
-    def train(cost, epochs, **options):
+    def train(cost, epochs, stalled=None, **options):
         clock = types.SimpleNamespace(now=0.0)
         steps = []
 
         def save(_, content):
             steps.append(content["iteration"])
-            clock.now += cost
+            clock.now += 180 if len(steps) == stalled else cost
 
         for module in (checkpoint_schedule, resume):
             monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
@@ -52,6 +52,11 @@ def test_a_large_one_is_written_every_ten_minutes(saves):
 def test_saving_takes_under_a_fiftieth_of_the_time(saves, cost):
     steps, share = saves(cost, 60, train_handlers=[Idle(1)])
     assert share < 0.02 and len(steps) > 2
+
+
+def test_a_stall_of_the_disk_does_not_hold_off_the_next_checkpoints(saves):
+    assert saves(0.1, 4, stalled=2)[0] == [0, 5, 10, 15, 20]
+    assert saves(0.1, 38, stalled=1)[0] == [0, 180, 185, 190]
 
 
 def test_what_is_set_holds_whatever_it_costs(saves):

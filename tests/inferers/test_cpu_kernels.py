@@ -16,14 +16,14 @@ from monai_ext.inferers.winograd import WinogradConvolution
 from monai_ext.networks import NnUNet, ResidualUNet
 
 
-def assert_as_torch(layer, x, tolerance=1e-4, **options):
+def assert_as_torch(layer, x, tolerance=1e-4, is_known=True):
     given = to_channels_last(x.clone())
     with torch.no_grad():
         expected = copy.deepcopy(layer).double()(x.double())
-        with CpuKernels(**options):
+        with CpuKernels(is_known):
             found = layer(given)
     torch.testing.assert_close(found.double(), expected, atol=tolerance * float(expected.abs().max()), rtol=0)
-    assert torch.equal(given, x)
+    assert is_known or torch.equal(given, x)
 
 
 @settings(max_examples=30)
@@ -79,7 +79,7 @@ def test_a_norm_of_values_far_from_zero():
 
 
 @pytest.mark.parametrize(
-    ("build", "in_place"),
+    ("build", "is_known"),
     [
         (lambda: NnUNet(3, 1, 3, [4, 8], [[3] * 3] * 2, [[1] * 3, [2] * 3], [2, 2], [2], is_residual=True), True),
         (lambda: ResidualUNet(3, 1, 3, [4, 8], [2], norm="instance"), True),
@@ -87,11 +87,11 @@ def test_a_norm_of_values_far_from_zero():
         (lambda: SegResNet(3, 4, 1, 3, norm="instance", blocks_down=(1, 1), blocks_up=(1,)), False),
     ],
 )
-def test_whole_networks(build, in_place, monkeypatch):
+def test_whole_networks(build, is_known, monkeypatch):
     monkeypatch.setattr(cpu_kernels, "_WINOGRAD_CHANNELS", 1)
     monkeypatch.setattr(cpu_kernels, "_WINOGRAD_PLANE", 1)
     torch.manual_seed(0)
-    assert_as_torch(place(build().eval(), "cpu", True), torch.randn(2, 1, 16, 8, 12), norms_in_place=in_place)
+    assert_as_torch(place(build().eval(), "cpu", True), torch.randn(2, 1, 16, 8, 12), is_known=is_known)
 
 
 def test_wide_layers_take_winograds_way_but_not_with_gradients(monkeypatch):
@@ -109,7 +109,15 @@ def test_wide_layers_take_winograds_way_but_not_with_gradients(monkeypatch):
 def test_a_norm_in_bfloat16():
     x = to_channels_last(torch.randn(1, 4, 6, 6, 6, generator=torch.Generator().manual_seed(0)).bfloat16())
     norm = nn.InstanceNorm3d(4, affine=True)
-    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), CpuKernels():
-        found = norm(x)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), CpuKernels(True):
+        found = norm(x.clone())
     assert found.dtype == torch.bfloat16
     torch.testing.assert_close(found.float(), norm(x.float()), atol=0.02, rtol=0)
+
+
+def test_a_compiled_network_is_left_to_torch():
+    layer = nn.Conv3d(2, 2, 3, padding=1).requires_grad_(False)
+    x = to_channels_last(torch.randn(1, 2, 4, 4, 4))
+    with torch.no_grad(), CpuKernels():
+        found = torch.compile(layer, backend="eager")(x)
+    torch.testing.assert_close(found, layer(x))

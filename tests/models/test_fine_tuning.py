@@ -19,6 +19,8 @@ from tests.support import bundles, overlays
 from tests.support.models import saved, segmenter
 
 BOXES = {"bright": (np.s_[4:12, 2:7, 4:12], 200), "dark": (np.s_[4:12, 9:14, 4:12], -200), "dot": (np.s_[13:, :3], 0)}
+WIDER = {"_target_": "monai_ext.networks.ResidualUNet", "spatial_dims": 3, "in_channels": 1, "out_channels": 3}
+WIDER |= {"features": [12, 24], "strides": [2]}
 STILL = {"max_epochs": 1, "epoch_length": 1, "learning_rate": 1e-9, "ema_decay": 1}
 NETWORKS = {
     "planned": {"network_args": {"features": [4, 8, 8], "strides": [2, 2], "heads": 2}, "patch_size": [8, 16, 8]},
@@ -133,6 +135,7 @@ def source(tmp_path_factory):
         ({"labels": {"dark": 1, "bright": 2}}, 0.001),
         ({"labels": {"dot": 1, "bright": 2, "dark": 3}}, 0.01),
         ({"labels": {"dark": 1, "bright": 2}, "network_args": {"features": [12, 24]}}, 0.01),
+        ({"labels": {"dark": 1, "bright": 2}, "network_def": WIDER}, 0.01),
     ],
 )
 def test_the_rate_is_lower_where_nothing_starts_afresh(source, settings, rate, tmp_path):

@@ -161,6 +161,8 @@ def test_learned_cases_are_not_scored(tmp_path):
     ):
         with pytest.raises(DataError, match="does not list the cases"):
             opened("segmentation", data, tmp_path / "out", "evaluate", **settings)
+    with pytest.raises(DataError, match="does not list the cases"):  # it has case02, and so perhaps the others
+        opened("segmentation", data, tmp_path / "out", init_weights=model / "fold_0", split_file=splits, fold=1)
     shutil.copy(model / "dataset.json", data)
     with pytest.raises(DataError, match="does not list the cases"):
         opened("segmentation", data, tmp_path / "out", init_weights=model / "fold_1")

@@ -108,3 +108,8 @@ def test_a_planned_patch_is_warped_once_and_has_no_empty_corners(flat_axis):
         assert steps.std() < 1e-4  # a ramp stays one
         slopes.add(round(float(steps.mean()), 3))
     assert len(slopes) > 15 and min(slopes) < 0.8 and max(slopes) > 1.1
+
+
+def test_an_augmentation_of_another_kind_gets_a_margin():
+    plan = Plan.example()
+    assert PlannedPatchd(plan, [make_augmentation(plan)]).margin.tolist() == [4, 4, 4]

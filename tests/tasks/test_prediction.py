@@ -102,6 +102,19 @@ def test_features_are_blended_where_they_are_fewer_than_the_labels(swapped, is_o
     assert_wins(LabelMapInferer(plan, windows, 1e-7)(noted(plan, image, (17, 9, 15)), network), expected, range(9))
 
 
+@pytest.mark.parametrize("change", ["hook", "head"])
+def test_a_changed_network_is_run_as_it_is(change):
+    plan = dataclasses.replace(PLAN, labels={f"l{value}": value for value in range(9)})
+    network = ResidualUNet(3, 1, 9, [3, 4], [2])
+    if change == "hook":
+        network.register_forward_hook(lambda _, __, logits: -logits)
+    else:
+        network.heads[0] = torch.nn.Sequential(torch.nn.Tanh(), network.heads[0])
+    network.eval().requires_grad_(False)
+    image, windows = smooth((13, 9, 20)), SlidingWindowInferer(PLAN.patch_size, 2, 0.5)
+    assert_wins(LabelMapInferer(plan, windows)(image, network), windows(image, network), range(9))
+
+
 @pytest.mark.parametrize(("most", "batches"), [(2, [4, 2]), (1, [4, 2, 1]), (0, [4, 2, 1])])
 def test_fewer_windows_are_tried_when_memory_runs_out(most, batches):
     image, network, windows = smooth((6, 12, 20)), network_of(4), SlidingWindowInferer(PLAN.patch_size, 4, 0.5)
@@ -124,11 +137,15 @@ def test_fewer_windows_are_tried_when_memory_runs_out(most, batches):
 def test_a_batch_follows_the_free_memory(monkeypatch):
     windows = SlidingWindowInferer([160, 192, 192], 4)
     image = torch.empty(1, 1, 300, 300, 300, device="meta")
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: False)
     batches = []
     for free in (8, 24, 80):
         monkeypatch.setattr(f"{windows_over.__module__}.free_bytes", lambda _, free=free: free * 2**30)
         batches.append(windows_over(image, PLAN, None, windows, Room.on(image.device, None)).batch)
     assert batches == [1, 3, 4]
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    monkeypatch.setattr(f"{windows_over.__module__}.total_bytes", lambda _: 24 * 2**30)
+    assert windows_over(image, PLAN, None, windows, Room.on(image.device, None)).batch == 3
 
 
 def test_the_log_counts_each_window_once(monkeypatch, caplog):

@@ -29,7 +29,6 @@ _COVERED = (
     "takes_pictures",
     "flat_axis",
     "margin",
-    "peak_rate",
     "keeps_thick_slices",
     "chooses_components",
 )
@@ -81,6 +80,7 @@ def plan_facts(plan: Any) -> dict[str, Noted]:
         "mirror_axes": _mirroring(plan),
         "network_name": plan.network_name,
         "network_args": in_words(plan.network_args),
+        "peak_rate": f"{plan.peak_rate:g}, unless learning_rate is set" if "peak_rate" in plan.reasons else None,
         "largest_component": _listed(plan.largest_component) or None,
         **dict.fromkeys(_COVERED),
     }

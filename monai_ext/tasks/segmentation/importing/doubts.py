@@ -24,13 +24,14 @@ def settle_axis_order(run: Run, table: LabeledTable) -> None:
 
 
 def _may_be_training_data(run: Run, table: LabeledTable, split: Split) -> bool:
-    """In an evaluation any `imagesTr` may be. In fine-tuning, the data set must look like the model's."""
+    """In an evaluation any `imagesTr` may be. In fine-tuning, the data set must look like the model's, or share a case."""
     if run.mode != "train":
         scored = (case for case in table.labeled if case.name in split.validation)
         return any(casefold(case.images[0].parent.name) == "imagestr" for case in scored)
     name, description = run.source_plan.origin or (None, {})
     is_alike = bool(description) and {key.lower(): value for key, value in description.items()} == table.description
-    return is_alike or table.root.resolve().name == name
+    listed = {*run.source_plan.validation_cases, *description.get("dataset", ())}
+    return is_alike or not listed.isdisjoint(table.names) or table.root.resolve().name == name
 
 
 def refuse_perhaps_learned(run: Run, table: LabeledTable, split: Split) -> None:

@@ -252,10 +252,12 @@ def _sized(plan: Plan, request: Request, run: Run, recipe: str | None) -> tuple[
     return plan, "for a few minutes on a CPU" if is_short else "for a GPU"
 
 
-def _has_nothing_new(plan: Plan, source: Plan) -> bool:
-    """Whether the `source` has weights for all of the plan's network, with each input and output."""
-    is_alike = (plan.network_name, plan.network_args) == (source.network_name, source.network_args)
-    return is_alike and len(plan.channels) == len(source.channels) and None not in plan.rows_in(source)
+def _has_nothing_new(plan: Plan, run: Run) -> bool:
+    """Whether the run's source has weights for all of its network, with each input and output."""
+    source = run.source_plan
+    if run.config.gives_network or (plan.network_name, plan.network_args) != (source.network_name, source.network_args):
+        return False
+    return len(plan.channels) == len(source.channels) and None not in plan.rows_in(source)
 
 
 def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any], augmentation: str, patch_voxels: float) -> Plan:
@@ -275,8 +277,9 @@ def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any], augmentation: str,
         plan.steps = run.settings["epoch_length"] * plan.max_epochs
         plan.reasons["steps"] = "as set"
     _check_depth(plan, request)
-    if run.source_plan is not None and _has_nothing_new(plan, run.source_plan):
+    if run.source_plan is not None and _has_nothing_new(plan, run):
         plan.peak_rate = _FINE_TUNING_RATE
+        plan.reasons["peak_rate"] = "a tenth of the usual one, since init_weights give every output already"
     if plan.recipe == "short" and not chosen["normalization"] and run.settings["degradation"] != "ct":
         rules = equalized(plan.normalization, [stats for _, stats in scans.train])
         if rules != plan.normalization:

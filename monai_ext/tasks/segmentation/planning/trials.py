@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import math
 import time
@@ -137,16 +138,18 @@ def real_step_seconds(plan: Plan, device: torch.device, amp: Any, seconds: float
         (image, target) = _made_up_batch(plan, plan.batch_share, device)
         precision = Precision(amp, device, None)
         image = to_channels_last(image) if plan.channels_last else image
-        optimizer_state = [torch.empty_like(parameter) for parameter in network.parameters() for _ in range(3)]
+        optimizer = plan.make_optimizer(network.parameters(), 0.0)
+        averaged = copy.deepcopy(network)
 
         def step(_: int) -> None:
+            optimizer.zero_grad()
             with precision.autocast():
                 loss = _loss(plan)(network(image), target)
             loss.backward()
+            optimizer.step()
 
         result = seconds_per_call(step, device, seconds)
         if validates:
             with precision.autocast():
-                _validate(plan, network, device)
-        del optimizer_state
+                _validate(plan, averaged, device)
     return result

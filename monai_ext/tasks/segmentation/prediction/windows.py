@@ -10,17 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from monai_ext.degradation.batches import upload
 from monai_ext.engines.parallel import to_channels_last
 from monai_ext.inferers.cpu_kernels import CpuKernels
 from monai_ext.inferers.slabs import Head, Predict, Windows
 from monai_ext.metrics.overlap import plain_tensor
+from monai_ext.models.network_io import is_hooked
 from monai_ext.networks import NnUNet, ResidualUNet
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils import settings
 from monai_ext.utils.devices import CPU
-from monai_ext.utils.memory import GB, free_bytes
+from monai_ext.utils.memory import GB, free_bytes, total_bytes
 
 _HOST_SUMS_BYTES = 1.25 * GB
 _HOST_BATCH_BYTES = 0.25 * GB  # on a CPU, larger batches are no faster
@@ -48,8 +50,11 @@ class Room(NamedTuple):
 
     @classmethod
     def on(cls, device: torch.device, memory: float | None) -> Room:
-        """By what is free on a GPU, unless the sums' `memory` is given in GB."""
-        free = free_bytes(device)
+        """By what is free on a GPU, unless the sums' `memory` is given in GB.
+
+        Where results must repeat, all of it counts as free, since another batch may round differently.
+        """
+        free = total_bytes(device) if torch.are_deterministic_algorithms_enabled() else free_bytes(device)
         room = cls(device, _HOST_SUMS_BYTES, _HOST_BATCH_BYTES)
         if free is not None:
             room = cls(device, _SUMS_SHARE * free, _BATCH_SHARE * free)
@@ -65,8 +70,11 @@ class Room(NamedTuple):
 
 
 def _has_known_layers(network: Any) -> bool:
-    """A subclass may compute something else."""
-    return type(network) in (ResidualUNet, NnUNet)
+    """Whether it is one of our networks as that was built. A subclass or a hook may compute something else."""
+    if type(network) not in (ResidualUNet, NnUNet) or is_hooked(network):
+        return False
+    layer = network.last_layer()
+    return type(layer) in (nn.Conv2d, nn.Conv3d) and max(layer.kernel_size) == 1 and layer.bias is not None
 
 
 def _under_flips(plan: Plan, network: Network, batch: torch.Tensor) -> Iterator[tuple[torch.Tensor, bool]]:
@@ -131,7 +139,7 @@ def _tuned(call: Network, has_known_layers: bool) -> Network:
     def tuned(batch: torch.Tensor) -> torch.Tensor:
         if not batch.is_cpu:
             return call(batch)
-        with CpuKernels(norms_in_place=has_known_layers):
+        with CpuKernels(has_known_layers):
             return call(to_channels_last(batch) if has_known_layers else batch)
 
     return tuned

@@ -23,6 +23,8 @@ from monai_ext.volumes.patches import RandPatchd
 from monai_ext.workflow.networks import is_stock
 from monai_ext.workflow.run import Run
 
+_MARGIN = 0.125  # of a patch on each side, for an augmentation whose warps are not known here
+
 
 class PlannedPatchd(RandPatchd):
     """Cuts the `plan`'s patches, rotated and zoomed as the `augmentation` draws it. `options` are for `RandPatchd`.
@@ -40,8 +42,10 @@ class PlannedPatchd(RandPatchd):
                 RandScaleIntensityd("image", 0.1, prob=0.5),
                 RandShiftIntensityd("image", 0.1, prob=0.5),
             ]
+        elif isinstance(augmentation, RandAugmentd):
+            planned |= {"warp_prob": 0, "margin": plan.margin}
         else:
-            planned |= {"warp_prob": 0, "margin": plan.margin if augmentation else 0}
+            planned |= {"warp_prob": 0, "margin": _MARGIN if augmentation else 0}
         super().__init__(plan.patch_size, plan.spacing, **planned | options)
         self.axes = plan.axes
         is_warped_later = self.margin.any() or not isinstance(augmentation, RandAugmentd)
