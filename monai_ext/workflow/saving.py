@@ -64,7 +64,7 @@ class PredictionSaver:
             return
         self._wait()
         without_images = [{key: sample[key] for key in sample.keys() - {"image", "others"}} for sample in samples]
-        thread = ThreadPoolExecutor(1)
+        thread = ThreadPoolExecutor(1, "saving")
         self._writing = thread.submit(self._save_each, without_images, self.outputs)
         thread.shutdown(wait=False)
 

@@ -163,7 +163,7 @@ def test_the_exports_of_all_bundles(exports, tmp_path):
     assert directions[0].tolist() == [[0] * 8]
     card = (exports["segmentation"] / "docs" / "README.md").read_text()
     assert "| Dice of liver | 0.9668 |" in card and "| Training cases | 3 |" in card and "optimistic" in card
-    assert '"torch<2.16"' in card and "torch>=2.8,<2.16" in (ROOT / "setup.cfg").read_text()
+    assert '"torch<2.16"' in card and "torch>=2.8,!=2.9.*,<2.16" in (ROOT / "setup.cfg").read_text()
     formats = json.loads((exports["segmentation"] / "configs" / "metadata.json").read_text())["network_data_format"]
     assert (
         formats["inputs"]["image"]["spacing"] == [8, 8, 8] and formats["outputs"]["pred"]["channel_def"]["1"] == "liver"

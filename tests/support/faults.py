@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import threading
 import subprocess
 import sys
 from pathlib import Path
@@ -56,7 +57,15 @@ def kill_in_validation(epoch):
 
 
 def kill_before_case(number):
-    _on_event(SupervisedEvaluatorMGPU, Events.ITERATION_STARTED, lambda state: state.iteration == number, _kill)
+    """Once the cases before it are saved, which may go on in the background."""
+
+    def kill():
+        for thread in threading.enumerate():
+            if thread.name.startswith("saving"):
+                thread.join()
+        _kill()
+
+    _on_event(SupervisedEvaluatorMGPU, Events.ITERATION_STARTED, lambda state: state.iteration == number, kill)
 
 
 def log_checked_inputs():

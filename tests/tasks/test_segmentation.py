@@ -44,7 +44,7 @@ def test_cut_equals_slicing_a_padded_array(start, size):
 def test_a_warped_patch_equals_scipys_and_is_rigid_in_mm():
     rng, spacing = np.random.RandomState(0), np.array([1.0, 1.5, 2.0])
     sample = {"image": rng.rand(1, 30, 24, 20).astype(np.float32), "label": rng.randint(9, size=(1, 30, 24, 20))}
-    transform = RandPatchd((12, 10, 8), spacing, max_degrees=40, max_zoom=0).set_random_state(1)
+    transform = RandPatchd((12, 10, 8), spacing, warp_prob=1, max_degrees=40, max_zoom=0).set_random_state(1)
     warp, start, half = transform._draw_warp(), np.array([20, -2, 5]), np.array([5.5, 4.5, 3.5])
     in_mm = warp * spacing[:, None] / spacing
     np.testing.assert_allclose(in_mm @ in_mm.T, np.eye(3), atol=1e-12)

@@ -24,7 +24,7 @@ def settle_axis_order(run: Run, table: LabeledTable) -> None:
 
 
 def _may_be_training_data(run: Run, table: LabeledTable, split: Split) -> bool:
-    """In an evaluation any `imagesTr` may be. In fine-tuning, the data set must look like the model's, or share a case."""
+    """In an evaluation any `imagesTr` may be. In fine-tuning, it must look like the model's data, or share a case."""
     if run.mode != "train":
         scored = (case for case in table.labeled if case.name in split.validation)
         return any(casefold(case.images[0].parent.name) == "imagestr" for case in scored)
