@@ -25,8 +25,11 @@ def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The further flags, read as a bundle reads them."""
     import fire
 
+    from monai_ext.utils.paths import existing_path
     from monai_ext.workflow.schema import find_task
 
+    if arguments.dataset is not None:
+        existing_path("DATA", arguments.dataset)
     given: dict[str, Any] = {}
     fire.Fire(lambda **flags: given.update(flags), arguments.settings)
     known = find_task("segmentation").declared if arguments.dataset else {}

@@ -234,6 +234,6 @@ class RandAugmentd(Randomizable, Transform):
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         keys = [key for key in ("image", "label", "unknown") if key in data]
-        tensors = {key: plain_tensor(data[key])[None] for key in keys}
+        tensors: dict[Hashable, Any] = {key: plain_tensor(data[key])[None] for key in keys}
         batch = self.batch({**data, **tensors}, [int(self.R.randint(2**31))])
         return {**data, **{key: batch[key][0] for key in keys}}

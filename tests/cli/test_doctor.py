@@ -119,7 +119,7 @@ def test_the_planned_step_on_two_ranks(tmp_path, phantoms):
     assert found["planned step"][0] == "ok" and "the short recipe" in found["planned step"][1]
 
 
-@pytest.mark.parametrize("words", [["--gpu_memory", "8"], ["data", "--gpu_memroy", "8"]])
+@pytest.mark.parametrize("words", [["--gpu_memory=8"], [".", "--gpu_memroy", "8"]])
 def test_a_flag_that_would_do_nothing_is_refused(words, capsys):
     assert main(["doctor", *words]) == 1 and "doctor has no --gpu_mem" in capsys.readouterr().err
 

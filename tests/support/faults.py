@@ -4,9 +4,9 @@ import multiprocessing
 import os
 import resource
 import signal
-import threading
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 from ignite.engine import Engine, Events

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from monai_ext.cases.layouts.labeled import LabeledTable
 from monai_ext.cases.splits import Split
 from monai_ext.errors import DataError
@@ -28,7 +30,8 @@ def _may_be_training_data(run: Run, table: LabeledTable, split: Split) -> bool:
     if run.mode != "train":
         scored = (case for case in table.labeled if case.name in split.validation)
         return any(casefold(case.images[0].parent.name) == "imagestr" for case in scored)
-    name, description = run.source_plan.origin or (None, {})
+    origin: Any = run.source_plan.origin or (None, {})
+    name, description = origin
     is_alike = bool(description) and {key.lower(): value for key, value in description.items()} == table.description
     listed = {*run.source_plan.validation_cases, *description.get("dataset", ())}
     return is_alike or not listed.isdisjoint(table.names) or table.root.resolve().name == name

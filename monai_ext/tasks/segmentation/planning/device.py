@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+from typing import Any
 
 import torch
 
@@ -36,7 +37,7 @@ def sized_for_device(plan: Plan, request: Request, run: Run) -> Plan:
         candidate = sized(plan, request)
         if run.device.type != "cuda" or request.has_own_network:
             return candidate
-        seconds = run.world.gather(_tried(candidate, run))
+        seconds: list[Any] = run.world.gather(_tried(candidate, run))
         torch.cuda.empty_cache()
         if None not in seconds:
             candidate.step_seconds = max(seconds)
