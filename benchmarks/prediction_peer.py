@@ -90,6 +90,7 @@ def predict(model, inputs, output, device):
     predictor = nnUNetPredictor(device=torch.device(device), allow_tqdm=False)
     with lightened_nnunet():
         predictor.initialize_from_trained_model_folder(str(model), [0])
+    output.mkdir(parents=True, exist_ok=True)
     predictor.predict_from_files_sequential(str(inputs), str(output))
 
 
