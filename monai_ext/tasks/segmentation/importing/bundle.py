@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from monai.networks import nets
 
@@ -17,9 +17,6 @@ from monai_ext.tasks.segmentation.importing.bundle_config import BundleConfig, C
 from monai_ext.tasks.segmentation.importing.bundle_transforms import Preprocessing, activation_of
 from monai_ext.tasks.segmentation.planning.stock_networks import derive_network_args
 from monai_ext.utils.weights import load_weights
-
-if TYPE_CHECKING:
-    from monai_ext.tasks.segmentation.plan import Plan
 
 _WINDOW_INFERERS = ("SlidingWindowInferer", "SlidingWindowInfererAdapt")
 _FROM_THE_PLAN = ("spatial_dims", "dimensions", "in_channels", "out_channels", "img_size", "input_image_size")
@@ -188,7 +185,7 @@ def _fields(config: BundleConfig, settings: Mapping[str, Any]) -> dict[str, Any]
     return {**layout, **named, "network_name": name, "network_args": _network_args(name, arguments, defaults)}
 
 
-def read_bundle(kind: type[Plan], weights: Path, settings: Mapping[str, Any]) -> Plan:
+def read_bundle(kind: Any, weights: Path, settings: Mapping[str, Any]) -> Any:
     """The plan from which some `weights` in the `models` folder of a MONAI bundle are fine-tuned.
 
     It is not for predicting. `Spacingd` samples up to half a voxel beside our grid, which leaves the Dice as it is and
