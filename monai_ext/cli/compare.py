@@ -9,7 +9,7 @@ from pathlib import Path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", type=Path, metavar="A", help="the output of score, summarize or an evaluation")
     parser.add_argument("b", type=Path, metavar="B", help="likewise; differences are B minus A")
-    parser.add_argument("--output", type=Path, help="for comparison.json, .csv and .md; without it all is printed")
+    parser.add_argument("--output", type=Path, help="for the tables, a report, and figures; without it all is printed")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -11,7 +11,7 @@ from monai_ext.cli.launch import add_bundle_arguments, model_settings, run_bundl
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_bundle_arguments(parser, has_model=True)
     parser.add_argument("input", metavar="INPUT", type=Path, help="a file, a folder or a list")
-    parser.add_argument("output", metavar="OUT", type=Path, help="gets predictions/ and predictions.csv")
+    parser.add_argument("output", metavar="OUT", type=Path, help="gets predictions/, and tables of what to review")
 
 
 def run(arguments: argparse.Namespace) -> int:

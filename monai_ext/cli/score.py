@@ -26,11 +26,13 @@ def _missing_structures(text: str) -> Any:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("predictions", type=Path, help="a folder with a file, or a folder of masks, for each case")
     parser.add_argument("truth", type=Path, help="likewise, or a data set")
-    parser.add_argument("--output", type=Path, required=True, help="for metrics.json, cases.csv and report.html")
+    parser.add_argument("--output", type=Path, required=True, help="for the scores, a report, and figures")
     parser.add_argument("--kind", choices=("labels", "images"), help="by default as the first true files look")
     missing = "a case without a prediction fails (the default), is scored as empty, or is left out"
     parser.add_argument("--missing", choices=("fail", "empty", "skip"), default="fail", help=missing)
-    parser.add_argument("--no-report", "--no_report", action="store_true", help="write no report.html")
+    parser.add_argument(
+        "--no-report", "--no_report", action="store_true", help="write no report.html, figures or tables"
+    )
     labels = parser.add_argument_group("label maps")
     labels.add_argument("--labels", type=_labels, help="""name -> value, as in "{'liver': 1}", or a JSON file""")
     lacking = "what it means that a true file lacks a structure: unknown or absent, or a dictionary of those by label"

@@ -17,7 +17,7 @@ def add_evaluation_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run's folder, or one with a cases.csv")
-    parser.add_argument("--output", type=Path, required=True, help="for summary.json, summary.csv and summary.md")
+    parser.add_argument("--output", type=Path, required=True, help="for the tables, a report, and figures")
     parser.add_argument("--dataset-dir", "--dataset_dir", type=Path, help="by default where it was in training")
     parser.add_argument("--bundle", help="the folder of your own bundle; by default the installed one")
     add_evaluation_arguments(parser)

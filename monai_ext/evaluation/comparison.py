@@ -10,34 +10,25 @@ import numpy as np
 
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.evaluation import markdown
-from monai_ext.evaluation.results import Results, miss_counts, read_results, split_columns, write_results
-from monai_ext.evaluation.tables import Content, cases_in_words, caveats, conditions, score_tables
+from monai_ext.evaluation.comparison_files import Comparison, markdown_parts, write_comparison
+from monai_ext.evaluation.results import Results, miss_counts, read_results, split_columns
+from monai_ext.evaluation.tables import Content, conditions
 from monai_ext.metrics.base import mean_of_known
 from monai_ext.metrics.overlap import MISS_COUNTS
 from monai_ext.metrics.statistics import holm_adjusted, paired_p_value, summarize_values
 from monai_ext.reports.cases import unknown_cases
 from monai_ext.reports.wording import UNKNOWN_DIAGONAL, counted
-from monai_ext.utils.files import csv_text, json_text
 
 _OF_THE_DATA = ("true_volume", "input_psnr", "input_ssim")  # the same for any method
 _BEST = {"dice": 1.0, "iou": 1.0, "precision": 1.0, "surface_dice": 1.0, "lesion_f1": 1.0, "hd95": 0.0}
-_TITLES = {
-    "count": "Pairs",
-    "mean_a": "A",
-    "mean_b": "B",
-    "difference": "B - A",
-    "interval": "95% interval",
-    "p": "p",
-    "p_holm": "Holm's p",
-    "only_a": "Only A",
-    "only_b": "Only B",
-}
 
 Columns = Mapping[str, np.ndarray]  # one side's scores of the paired cases
 
 
-def _difference(of_a: Columns, of_b: Columns, key: str, score: str, label: str | None, patients: list[str]) -> Content:
-    """The entry of the column `key`, which holds the `score` of a `label`."""
+def _difference(
+    of_a: Columns, of_b: Columns, key: str, score: str, label: str | None, patients: list[str]
+) -> tuple[Content, np.ndarray]:
+    """The entry of the column `key`, which holds the `score` of a `label`, and its cases' differences."""
     a = of_a[key]
     b = of_b[key]
     is_drawn = ~(np.isnan(of_a.get(f"true_volume_{label}", 0)) | np.isnan(of_b.get(f"true_volume_{label}", 0)))
@@ -68,12 +59,13 @@ def _difference(of_a: Columns, of_b: Columns, key: str, score: str, label: str |
         "only_a": int(np.sum(~np.isnan(a))) - summary.count,
         "only_b": int(np.sum(~np.isnan(b))) - summary.count,
     }
-    return entry | {
+    entry |= {
         f"{kind}_{side}": int(np.nansum(own[kind]))
         for kind in MISS_COUNTS
         for side, own in misses.items()
         if kind in own
     }
+    return entry, differences
 
 
 def _correct(entries: Iterable[Content]) -> None:
@@ -136,8 +128,8 @@ def _unequally_drawn(a: Columns, b: Columns, names: Sequence[str]) -> list[str]:
     ]
 
 
-def _compare(a: Results, b: Results) -> Content:
-    """The content of `comparison.json`: for each score that both have, B minus A on the cases that both have."""
+def _compare(a: Results, b: Results) -> Comparison:
+    """For each score that both have, B minus A on the cases that both have."""
     a.require_all_cases()
     b.require_all_cases()
     in_b = set(b.names)
@@ -152,11 +144,12 @@ def _compare(a: Results, b: Results) -> Content:
     _check_truths(of_a, of_b, names)
     unequal = _unequally_drawn(of_a, of_b, names)
     has_same_labels = not unequal and not _own_labels(a, b) and not _own_labels(b, a)
-    scores = {
+    compared = {
         key: _difference(of_a, of_b, key, score, label, patients)
         for key, (score, label) in split_columns([key for key in of_a if key in of_b]).items()
         if score not in _OF_THE_DATA + MISS_COUNTS and (label is not None or has_same_labels)
     }
+    scores = {key: entry for key, (entry, _) in compared.items()}
     if not scores:
         raise DataError(f"{a.path} and {b.path} have no per-case score in common. Give results of the same task.")
     _correct(scores.values())
@@ -168,7 +161,7 @@ def _compare(a: Results, b: Results) -> Content:
         )
     if a.has_unknown_distances() or b.has_unknown_distances():
         notes.append(UNKNOWN_DIAGONAL)
-    return {
+    content = {
         "a": str(a.path),
         "b": str(b.path),
         **conditions([a, b], patients),
@@ -176,25 +169,14 @@ def _compare(a: Results, b: Results) -> Content:
         "notes": notes,
         "scores": scores,
     }
+    return Comparison(content, names, of_a, of_b, {key: differences for key, (_, differences) in compared.items()})
 
 
 def compare_sources(a: Path, b: Path, output: Path | None = None) -> str:
-    """Write `comparison.json`, `.csv` and `.md`, and return how the Markdown begins, or with no `output` all."""
+    """Write the files of a comparison, and return how its Markdown begins, or with no `output` all of that."""
     comparison = _compare(read_results(a), read_results(b))
-    notes = [
-        f"A is {comparison['a']}, and B is {comparison['b']}.",
-        f"Paired: {cases_in_words(comparison)}.",
-        "p is of Wilcoxon's signed-rank test. Holm's correction is over the labels of each score.",
-        *caveats(comparison),
-        *comparison["notes"],
-    ]
-    parts = ["# Comparison", markdown.bullets(notes), *score_tables(comparison, _TITLES)]
+    parts = markdown_parts(comparison.content)
     if output is None:
         return markdown.document(parts)
-    texts = {
-        "comparison.csv": csv_text(list(comparison["scores"].values())),
-        "comparison.md": markdown.document(parts),
-        "comparison.json": json_text(comparison),
-    }
-    write_results(output, texts)
+    write_comparison(output, comparison, markdown.document(parts))
     return markdown.document(parts[:3])

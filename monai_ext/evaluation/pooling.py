@@ -11,20 +11,17 @@ from typing import Any
 import numpy as np
 
 from monai_ext.errors import DataError, abbreviate
-from monai_ext.evaluation import markdown
 from monai_ext.evaluation.last_weights import TrainedRun
 from monai_ext.evaluation.launching import Bundle
-from monai_ext.evaluation.results import OPTIONS, Results, miss_counts, read_results, split_columns, write_results
-from monai_ext.evaluation.tables import Content, cases_in_words, caveats, conditions, score_tables
+from monai_ext.evaluation.results import OPTIONS, Results, read_results, split_columns
+from monai_ext.evaluation.summary_files import write_summary
+from monai_ext.evaluation.tables import Content, conditions, summarized_scores
 from monai_ext.metrics.overlap import MISS_COUNTS
-from monai_ext.metrics.statistics import summarize_values
 from monai_ext.reports.cases import unknown_cases
 from monai_ext.reports.misses import recounted
-from monai_ext.reports.wording import UNITS_BY_LENGTH, UNKNOWN_DIAGONAL, counted, title_of
-from monai_ext.utils.files import csv_text, json_text
+from monai_ext.reports.wording import UNKNOWN_DIAGONAL, counted
 from monai_ext.utils.paths import safe_name
 
-_TITLES = {"count": "Cases", "mean": "Mean", "std": "SD", "median": "Median", "interval": "95% interval"}
 _MOST_UNEQUAL = 1.25  # the steps of the longest run over those of the shortest, where a clock chose them
 _MAY_DIFFER = (
     *("output_dir", "dataset_dir", "cache_dir", "fold", "device", "distributed", "num_workers", "timeout"),
@@ -167,41 +164,18 @@ def _rows(folds: Mapping[str, Results]) -> list[Content]:
     return rows if any(results.scores for results in folds.values()) else []
 
 
-def _pooled_scores(results: Collection[Results], patients: Sequence[str]) -> Content:
-    """By column, the statistics of all cases together."""
-    columns = {
+def _pooled_columns(results: Collection[Results]) -> dict[str, np.ndarray]:
+    """The scores of all cases together."""
+    return {
         key: np.concatenate([item.scores.get(key, np.full(len(item.names), np.nan)) for item in results])
         for key in dict.fromkeys(key for item in results for key in item.scores)
     }
-    return {
-        key: {"score": score, "label": label, **summarize_values(columns[key], patients)._asdict()}
-        | {kind: int(np.nansum(counts)) for kind, counts in miss_counts(columns, label).items()}
-        for key, (score, label) in split_columns(columns).items()
-        if score not in MISS_COUNTS
-    }
-
-
-def _markdown(summary: Content) -> list[str]:
-    """The title with the notes, and then the tables, the headline score's first."""
-    notes = summary["notes"]
-    if summary["cases"]:
-        unit = "patients" if summary["patients"] else "cases"
-        method = f"{cases_in_words(summary)}. Intervals are of the mean, by a bootstrap of the {unit}."
-        notes = [method, *caveats(summary), *notes]
-    runs = summary["runs"]
-    keys = dict.fromkeys(key for run in runs for key in run["scores"])
-    by_run = markdown.table(
-        ["Run", "Cases", *(title_of(key, UNITS_BY_LENGTH[summary["length_unit"]]) for key in keys)],
-        ([run["run"], run["cases"], *map(run["scores"].get, keys)] for run in runs),
-    )
-    title = f"# Summary of {counted(len(runs), 'run')}"
-    return [title, markdown.bullets(notes), *score_tables(summary, _TITLES), f"## Each run\n\n{by_run}"]
 
 
 def summarize_runs(
     sources: Sequence[Path], output: Path, bundle_for: Callable[[str], Bundle], settings: Mapping[str, Any]
 ) -> str:
-    """Write `summary.json`, `.csv` and `.md`, and the pooled `cases.csv`. Return the beginning of the Markdown.
+    """Write the files of a summary, and return the beginning of its Markdown.
 
     Args:
         sources: runs, whose last weights are scored; or folders or files of scores, which are taken as they are.
@@ -222,6 +196,7 @@ def summarize_runs(
     _check_patients(evaluated.values())
     rows = _rows(folds)
     patients = [row.get("patient", "") for row in rows]
+    columns = _pooled_columns(folds.values())
     summary = {
         **conditions(folds.values(), patients),
         "notes": [*_remarks_on_runs(list(runs.values())), *_remarks_on_scores(folds.values(), given.values())],
@@ -229,10 +204,6 @@ def summarize_runs(
             {"run": name, "source": str(results.path), "cases": len(results.names), "scores": _own_scores(results)}
             for name, results in folds.items()
         ],
-        "scores": _pooled_scores(folds.values(), patients),
+        "scores": summarized_scores(columns, patients),
     }
-    parts = _markdown(summary)
-    tables = {"summary.csv": csv_text(list(summary["scores"].values())), "cases.csv": csv_text(rows)} if rows else {}
-    texts = {**tables, "summary.md": markdown.document(parts), "summary.json": json_text(summary)}
-    write_results(output, texts, following=[] if rows else ["summary.csv", "cases.csv"])
-    return markdown.document(parts[:3])
+    return write_summary(output, summary, rows, columns)

@@ -30,7 +30,7 @@ OPTIONS = ("surface_tolerance", "lesion_iou", "y_channel", "crop_border", "data_
 # Numbers, but no scores.
 _FACTS = ("label", "score", "decision", "true_pixels", "marked_pixels", "same", "distance", "run", "fold")
 _TEXTS = ("case", "patient", "failure", "first", "second")
-_FRACTIONS = re.compile(r"(dice|iou|precision|recall|surface_dice|lesion_f1|f1|ssim)(_|$)")
+FRACTIONS = re.compile(r"(dice|iou|precision|recall|surface_dice|lesion_f1|f1|ssim)(_|$)")
 _MAX_FRACTION = 1.001  # with room for rounding
 
 
@@ -158,7 +158,7 @@ def _check_cell(place: str, column: str, cell: str) -> None:
                 "thousands separator or percent sign."
             ) from error
         raise DataError(f"{place} has text in the column {column}. Keep only numbers or empty cells there.") from error
-    if value > _MAX_FRACTION and _FRACTIONS.match(column):
+    if value > _MAX_FRACTION and FRACTIONS.match(column):
         raise DataError(f"{place} has {cell} in the column {column}, which ends at 1. Divide percentages by 100.")
 
 

@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from nibabel import orientations
 
 from monai_ext.cases.problems import LISTED_NAMES, Problem, grouped
 from monai_ext.errors import DataError
 from monai_ext.evaluation.label_cases import LabelCase, LabelScorer
-from monai_ext.evaluation.results import write_results
+from monai_ext.evaluation.paper import PAPER_FILES, score_figures, volume_figures, write_paper_files
+from monai_ext.evaluation.results import read_results, write_results
 from monai_ext.evaluation.scoring import Scored
 from monai_ext.evaluation.sources import Pair
-from monai_ext.io.geometry import Grid, ras_extent, to_ras
+from monai_ext.evaluation.tables import SUMMARY_TITLES, score_tables, summarized_scores
+from monai_ext.io.geometry import Grid, ras_affine, ras_extent, to_ras
 from monai_ext.io.label_maps import on_grid
 from monai_ext.io.planes import read_any
 from monai_ext.io.structures import Structure, paint
@@ -67,7 +68,7 @@ def _draw(pair: Pair, case: LabelCase, labels: list[str]) -> dict[str, Any]:
         ras_extent(grid)[1],
         ["no label", *labels],
         ignore_label=len(labels) + 1,
-        affine=grid.affine @ orientations.inv_ornt_aff(orientations.io_orientation(grid.affine), grid.shape),
+        affine=ras_affine(grid),
         is_placed=grid.is_placed,
     )
     return planes.draw(_scan(pair, case))
@@ -86,7 +87,15 @@ def _without_lesion_counts(scores: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in scores.items() if not key.startswith(LESION_COUNTS)}
 
 
-def _parts(scored: Scored, scorer: LabelScorer | None) -> Iterator[str]:
+def _paper_section(folder: Path, scored: Scored) -> str:
+    """Write the figures and tables of the scores in `folder`, as a summary has them. A clip counts as one case."""
+    results = read_results(folder / "cases.csv")
+    content = {"length_unit": scored.length_unit or "mm", "scores": summarized_scores(results.scores, results.patients)}
+    figures = [*score_figures(content, results.scores), *volume_figures(content, results.scores)]
+    return write_paper_files(folder, score_tables(content, SUMMARY_TITLES), figures)
+
+
+def _parts(folder: Path, scored: Scored, scorer: LabelScorer | None) -> Iterator[str]:
     yield page.facts({"Predictions": scored.sources.predictions, "Truth": scored.sources.truth})
     if scored.failures:
         yield page.heading("Failures")
@@ -98,6 +107,8 @@ def _parts(scored: Scored, scorer: LabelScorer | None) -> Iterator[str]:
     means = {} if scored.failures else _without_lesion_counts(scored.means)
     yield page.heading("Scores") + page.note(f"With {options_in_words(scored.options, units)}.")
     yield from score_sections(means, list(map(_without_lesion_counts, scored.rows())), scored.labels, units=units)
+    if not scored.failures:
+        yield _paper_section(folder, scored)
     if scorer and not scored.failures:
         yield page.heading("Lesions")
         yield page.note(
@@ -114,7 +125,7 @@ def _parts(scored: Scored, scorer: LabelScorer | None) -> Iterator[str]:
 def write_scores(folder: Path, scored: Scored, scorer: LabelScorer | None, report: bool) -> None:
     """Write `cases.csv`, `metrics.json` and the `report`, for which the `scorer` reads the worst cases again."""
     texts = {"cases.csv": csv_text(scored.rows()), "metrics.json": json_text(scored.record())}
-    write_results(folder, texts, following=["report.html"])
+    write_results(folder, texts, following=PAPER_FILES)
     if report:
         title = f"Scores of {scored.sources.predictions.absolute().name}"
-        page.save_page(folder / "report.html", title, _parts(scored, scorer))
+        page.save_page(folder / "report.html", title, _parts(folder, scored, scorer))

@@ -1,19 +1,36 @@
-"""What a summary and a comparison share: the conditions of their scores, and a Markdown table for each kind."""
+"""What `summarize`, `compare` and `score` share: the conditions of their scores, and a table for each kind."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from monai_ext.errors import DataError
 from monai_ext.evaluation import markdown
-from monai_ext.evaluation.results import OPTIONS, Results
+from monai_ext.evaluation.results import FRACTIONS, OPTIONS, Results, miss_counts, split_columns
 from monai_ext.metrics.overlap import MISS_COUNTS
-from monai_ext.metrics.statistics import count_patients
-from monai_ext.reports.wording import FEW_CASES, MISSES, UNITS_BY_LENGTH, counted, figure, options_in_words, title_of
+from monai_ext.metrics.statistics import count_patients, summarize_values
+from monai_ext.reports.page import Number
+from monai_ext.reports.wording import (
+    FEW_CASES,
+    MISSES,
+    UNITS_BY_LENGTH,
+    counted,
+    decimals_for,
+    options_in_words,
+    title_of,
+)
 
 Content = dict[str, Any]  # of `summary.json` or `comparison.json`, or of one of its scores
+
+SUMMARY_TITLES = {"count": "Cases", "mean": "Mean", "std": "SD", "median": "Median", "interval": "95% interval"}
+_IN_OWN_UNIT = ("mean", "std", "median", "mean_a", "mean_b", "difference")
+_FRACTION_DECIMALS = 4
+_P_DECIMALS = 4
+_LEAST_P = 0.0001
 
 
 def conditions(results: Collection[Results], patients: Sequence[str]) -> Content:
@@ -54,18 +71,53 @@ def caveats(content: Content) -> Iterator[str]:
         yield f"An interval from fewer than {FEW_CASES} independent cases holds the true mean less often than 95%."
 
 
-def _cell(entry: Content, key: str) -> Any:
+class ScoreTable(NamedTuple):
+    """Of one kind of `score`: its `title`, and its `columns`, each a title and its cells as text."""
+
+    score: str
+    title: str
+    columns: list[tuple[str, Sequence[Any]]]
+
+    def as_markdown(self) -> str:
+        return f"{markdown.heading(self.title)}\n\n{markdown.table(self.columns)}"
+
+
+def _p_value(value: float) -> Number:
+    return Number(f"<{_LEAST_P}") if value < _LEAST_P else Number.of(value, _P_DECIMALS)
+
+
+def _cells(entries: Sequence[Content], key: str, decimals: int) -> list[Number]:
     if key == "interval":
-        return markdown.interval(entry["low"], entry["high"])
-    return figure(entry[key], 2) if key in ("p", "p_holm") else entry.get(key)
+        return [Number.of_range(entry["low"], entry["high"], decimals) for entry in entries]
+    if key in ("p", "p_holm"):
+        return [_p_value(entry[key]) for entry in entries]
+    return [Number.of(entry.get(key), decimals if key in _IN_OWN_UNIT else 0) for entry in entries]
 
 
-def score_tables(content: Content, titles: Mapping[str, str]) -> Iterator[str]:
-    """For each kind of score, a heading and a table of its labels. Its columns are the `titles` and the misses."""
+def score_tables(content: Content, titles: Mapping[str, str]) -> list[ScoreTable]:
+    """For each kind of score, a table of its labels. Its columns are the `titles` and the misses.
+
+    All values in the score's own unit have the same decimals.
+    """
     titles = {**titles, **{key: key.replace("_", " ").title() for key in _misses(content)}}
-    tables = defaultdict(list)
+    by_score = defaultdict(list)
     for entry in content["scores"].values():
-        tables[entry["score"]].append([entry["label"] or "whole case", *(_cell(entry, key) for key in titles)])
-    for score, rows in tables.items():
-        heading = markdown.heading(title_of(score, UNITS_BY_LENGTH[content["length_unit"]]))
-        yield f"{heading}\n\n{markdown.table(['Label', *titles.values()], rows)}"
+        by_score[entry["score"]].append(entry)
+    tables = []
+    for score, entries in by_score.items():
+        means = (value for entry in entries for key, value in entry.items() if key.startswith("mean"))
+        decimals = _FRACTION_DECIMALS if FRACTIONS.match(score) else decimals_for(means)
+        columns: list[Any] = [("Label", [entry["label"] or "whole case" for entry in entries])]
+        columns += [(title, _cells(entries, key, decimals)) for key, title in titles.items()]
+        tables.append(ScoreTable(score, title_of(score, UNITS_BY_LENGTH[content["length_unit"]]), columns))
+    return tables
+
+
+def summarized_scores(columns: Mapping[str, np.ndarray], patients: Sequence[str]) -> Content:
+    """By each of the `columns` of scores, the statistics of its cases."""
+    return {
+        key: {"score": score, "label": label, **summarize_values(columns[key], patients)._asdict()}
+        | {kind: int(np.nansum(counts)) for kind, counts in miss_counts(columns, label).items()}
+        for key, (score, label) in split_columns(columns).items()
+        if score not in MISS_COUNTS
+    }

@@ -67,13 +67,14 @@ class ModelFiles:
         return graphs.scripted(self._whole(parts)), parts
 
     def write_members(self, parts: Sequence[nn.Module]) -> None:
-        """Each member's plan and threshold, and the weights of its part."""
+        """Each member's plan, threshold and limits, and the weights of its part."""
         for member, part, name in zip(self.members, parts, self.folders, strict=True):
             folder = self.root / name
             member.public_plan().save(folder)
             save_weights(part, folder / "model.pt")
             if not self.members[1:]:
                 store_threshold(folder, ["model.pt"], member.network, member.threshold)
+        self.task.store_limits(self.root / self.folders[0], [member.network for member in self.members])
 
     def write_script(self, script: Any, configs: Mapping[str, Any]) -> None:
         """`models/model.ts`, with the `configs` inside it by their file names."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from monai_ext.io.pixels import count_non_finite
 from monai_ext.utils import settings
 from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.outputs import placed
+from monai_ext.workflow.verdicts import Verdict
 
 IN_MEMORY = Path("The array")  # in messages
 _MOST_CHANNELS = 16
@@ -88,12 +89,14 @@ class Source:
     Attributes:
         paths: empty for values in memory.
         name: the first path, or `IN_MEMORY`.
+        notes: the warnings about it so far.
     """
 
     def __init__(self, value: Any, spacing: Any = None, affine: Any = None) -> None:
         listed = value if isinstance(value, list | tuple) else [value]
         self.paths = [_existing(path) for path in listed] if all(map(_is_path, listed)) else []
         self.name = self.paths[0] if self.paths else IN_MEMORY
+        self.notes: list[str] = []
         self._meta = getattr(value, "meta", {})
         self._array = np.empty(0) if self.paths else _channels_first(_array_of(value), self._meta)
         self._affine = self._geometry(value, spacing, affine)
@@ -113,6 +116,12 @@ class Source:
         if affine is not None:
             return np.asarray(affine, float)
         return own if own is None or own.shape != (4, 4) else _to_ras_millimeters(self._meta) @ own
+
+    def warn(self, notes: Iterable[str]) -> None:
+        """Log warnings about this input, and keep them for its result."""
+        for note in notes:
+            job_logger.warning("%s", note)
+            self.notes.append(note)
 
     def only_path(self) -> Path:
         if len(self.paths) > 1:
@@ -179,7 +188,9 @@ class Source:
         return self._typed(self._array.reshape(shape[0], -1, *shape[-2:]))
 
     def result(self, values: torch.Tensor, affine: np.ndarray | None = None) -> MetaTensor:
-        """A result with this input's file name. Without an `affine`, its last axes are rows and columns."""
+        """A result with this input's name and warnings. Without an `affine`, its last axes are rows and columns."""
         values = values.as_subclass(torch.Tensor).cpu()
         values = values.mT if affine is None and self._is_transposed and values.ndim > 2 else values
-        return placed(values, self.name if self.paths else self._meta.get("filename_or_obj", "array"), affine)
+        result = placed(values, self.name if self.paths else self._meta.get("filename_or_obj", "array"), affine)
+        result.meta.update(Verdict(self.notes).cells())
+        return result

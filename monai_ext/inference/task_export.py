@@ -89,11 +89,15 @@ class TaskExport:
     table = "outputs.csv"
 
     def __init__(self, predictor: Predictor) -> None:
+        self.model = predictor.model
         self.plan = predictor.plan
         self.bundle = predictor.bundle
         self.roles = predictor.roles
         self.threshold = predictor.threshold
         self.network = predictor.model.new_network().requires_grad_(False)
+
+    def store_limits(self, folder: Path, networks: Sequence[nn.Module]) -> None:
+        """Put into the first member's `folder` whatever the task judges the results of these `networks` by."""
 
     def graph(self, network: nn.Module) -> nn.Module:
         """The network, as its only child `module`, with the steps that stock transforms cannot express."""

@@ -134,6 +134,11 @@ def ras_extent(grid: Grid) -> tuple[list[int], list[float]]:
     return [grid.shape[axis] for axis in axes], [grid.spacing[axis] for axis in axes]
 
 
+def ras_affine(grid: Grid) -> np.ndarray:
+    """The affine after `to_ras`."""
+    return grid.affine @ orientations.inv_ornt_aff(orientations.io_orientation(grid.affine), grid.shape)
+
+
 def resampled_shape(shape: Sequence[int], spacing: Sequence[float], target: Sequence[float]) -> list[int]:
     """The sides that cover the same field of view at the `target` spacing."""
     return [max(1, round(side * old / new)) for side, old, new in zip(shape, spacing, target, strict=True)]

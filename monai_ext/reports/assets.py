@@ -36,9 +36,10 @@ td svg { display: block }
 .tiles b { font-size: 24px; line-height: 1.3 } .tiles b small { margin-left: .3em; font-size: 15px }
 img { width: 100%; display: block }
 figure { margin: 0; min-width: 0 }
-.figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, var(--width)), 1fr)); gap: .8em }
+.figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, var(--width)), 1fr)); gap: .8em;
+  align-items: start }
 .columns { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 480px), 1fr)); gap: 0 2em }
-.case { margin-bottom: 1.4em }
+.case { margin-bottom: 1.4em } .named > p { margin: .1em 0 } .named { break-inside: avoid }
 .case .figures { grid-template-columns: repeat(var(--across), 1fr); gap: 2px 4px; align-items: end;
   max-width: calc(var(--across) * 200px) }
 .case figcaption { font-size: 12px } .case img { outline: 1px solid #0002 }
@@ -48,6 +49,18 @@ figure { margin: 0; min-width: 0 }
 .warnings { max-height: 18em; overflow: auto; margin: 0; padding: 0; list-style: none }
 .warnings li { margin-bottom: .3em; padding: .3em .7em; background: #fff8e6; border-left: 3px solid #e0a100;
   white-space: pre-line; overflow-wrap: anywhere }
+.filter { display: flex; flex-wrap: wrap; gap: .4em 1.2em; align-items: center }
+.filter [type=search] { flex: 0 1 22em; padding: .3em .5em; font: inherit } .filter output { color: #56626e }
+.filtered > table { width: 100%; table-layout: fixed }
+.filtered > table > thead th { z-index: 1; width: 7.5em } .filtered > table > thead th:first-child { width: 20% }
+.filtered > table > thead th:last-child { width: auto; padding-left: 1.5em }
+.filtered > table > tbody > tr > td { vertical-align: top; overflow-wrap: anywhere }
+.filtered > table > tbody > tr > td:last-child { padding-left: 1.5em }
+.marked > td:first-child { box-shadow: inset 3px 0 #e0a100; font-weight: 600 }
+.filtered ul { margin: 0 0 .4em; padding-left: 1.1em } .filtered .scroll { margin: .3em 0 }
+.filtered .case { margin: 0; content-visibility: auto; contain-intrinsic-height: auto 280px }
+.filtered .case .figures { max-width: calc(var(--across) * 240px) }
+summary { color: #1f6fb2; cursor: pointer }
 @media (max-width: 480px) { .tiles { grid-template-columns: 1fr 1fr } .facts th { white-space: normal } }
 @media print { .scroll, .warnings { max-height: none; overflow: visible } .case, figure { break-inside: avoid } }
 """
@@ -61,7 +74,7 @@ document.addEventListener("click", event => {
   const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
   const keyed = Array.from(body.rows, row => {
     const text = row.cells[heading.cellIndex].textContent;
-    return [isNumeric ? parseFloat(text.replaceAll(",", "").replace("inf", "Infinity")) : text, row];
+    return [isNumeric ? parseFloat(text.replace(/[,<]/g, "").replace("inf", "Infinity")) : text, row];
   });
   keyed.sort(([a], [b]) => isNumeric ? isNaN(a) - isNaN(b) || sign * (a - b) || 0 : sign * collator.compare(a, b));
   for (const other of heading.parentNode.cells) other.removeAttribute("aria-sort");
@@ -69,6 +82,23 @@ document.addEventListener("click", event => {
   body.replaceChildren();
   for (const [, row] of keyed) body.append(row);
 });
+document.addEventListener("input", event => {
+  const box = event.target.closest(".filtered");
+  const words = box.querySelector("[type=search]").value.toLowerCase().split(/\\s+/);
+  const onlyMarked = box.querySelector("[type=checkbox]").checked, rows = box.querySelector("table").tBodies[0].rows;
+  let shown = 0;
+  for (const row of rows) {
+    row.searched ??= [row.cells[0], row.cells[1], ...row.querySelectorAll("li, .scroll td:first-child")]
+      .filter(part => !part.closest("details")).map(part => part.textContent).join(" ").toLowerCase();
+    row.hidden = (onlyMarked && !row.matches(".marked")) || !words.every(word => row.searched.includes(word));
+    shown += !row.hidden;
+  }
+  box.querySelector("output").value = `${shown} of ${rows.length}`;
+});
+document.addEventListener("toggle", ({target}) => {
+  target.insertAdjacentHTML("beforeend", target.dataset.content ?? "");
+  delete target.dataset.content;
+}, true);
 """
 
 _SCRIPT_HASH = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode()

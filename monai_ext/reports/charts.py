@@ -18,6 +18,7 @@ _STYLE = {
     "text.parse_math": False,  # a name may hold dollar signs
     "svg.fonttype": "none",  # the browser draws the text
     "svg.hashsalt": "monai_ext",  # or the ids are random
+    "pdf.fonttype": 42,  # journals refuse Type 3 fonts
     "font.size": 8,
     "axes.axisbelow": True,
     "axes.formatter.limits": (-4, 7),
@@ -28,16 +29,37 @@ _FEW_POINTS = 30
 _NOT_IN_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
+def printable(text: str) -> str:
+    """Without what an SVG file cannot hold."""
+    return _NOT_IN_XML.sub("?", text)
+
+
 @contextlib.contextmanager
-def saved_figure(file: IO[bytes], kind: str, inches: tuple[float, float], layout: Any = None) -> Iterator[Any]:
-    """A figure to draw on, which is then saved as "svg" or "png". Neither the time nor a matplotlibrc changes it."""
+def new_figure(inches: tuple[float, float], layout: Any = None) -> Iterator[Any]:
+    """A figure to draw on and to `save`, which no matplotlibrc changes."""
     from matplotlib import figure, style
 
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        canvas = figure.Figure(inches, dpi=110, layout=layout)
-        yield canvas
-        canvas.savefig(file, format=kind, metadata={"Date": None})
+        yield figure.Figure(inches, dpi=110, layout=layout)
+
+
+def save(figure: Any, file: IO[bytes], kind: str, **options: Any) -> None:
+    """As "svg", "pdf" or "png", without the time."""
+    figure.savefig(file, format=kind, metadata={"CreationDate" if kind == "pdf" else "Date": None}, **options)
+
+
+@contextlib.contextmanager
+def saved_figure(file: IO[bytes], kind: str, inches: tuple[float, float], layout: Any = None) -> Iterator[Any]:
+    """A `new_figure`, which is saved once it is drawn."""
+    with new_figure(inches, layout) as figure:
+        yield figure
+        save(figure, file, kind)
+
+
+def svg_text(file: bytes) -> str:
+    """As a page takes it."""
+    return base64.b64encode(file[file.index(b"<svg") :]).decode()
 
 
 def _chart(draw: Any, series: Mapping[str, Any], x_label: str, y_label: str) -> str:
@@ -47,13 +69,12 @@ def _chart(draw: Any, series: Mapping[str, Any], x_label: str, y_label: str) -> 
         axes = figure.add_axes((0.23, 0.19, 0.73, 0.74))  # a layout engine would double the time
         axes.locator_params(nbins=5)
         handles = [draw(axes, values) for values in series.values()]
-        x_label, y_label, *names = (_NOT_IN_XML.sub("?", text) for text in (x_label, y_label, *series))
+        x_label, y_label, *names = map(printable, (x_label, y_label, *series))
         axes.set(xlabel=x_label, ylabel=y_label)
         axes.grid()
         if len(names) > 1:
             axes.legend(handles, names, loc="best")
-    svg = file.getvalue()
-    return base64.b64encode(svg[svg.index(b"<svg") :]).decode()
+    return svg_text(file.getvalue())
 
 
 def plot(curves: Mapping[str, tuple[Points, Points]], x_label: str, y_label: str) -> str:

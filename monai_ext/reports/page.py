@@ -15,6 +15,8 @@ from monai_ext.reports.assets import POLICY, SCRIPT, STYLE
 from monai_ext.reports.wording import as_shown, decimals_for
 from monai_ext.utils.files import PathLike, write_text
 
+Columns = Iterable[tuple[str, Sequence[Any]]]
+
 _FORMATS = {"/9j/": "jpeg", "PHN2": "svg+xml"}  # by the start of a file's base64 text
 _SMALL_WIDTH = 200  # up to which an image is enlarged without smoothing
 
@@ -29,6 +31,18 @@ class Noted(NamedTuple):
 
 class Markup(str):
     """A table's cell that this module has drawn, and that is not escaped."""
+
+
+class Number(str):
+    """A cell whose digits are chosen already. It is aligned and sorted as a number."""
+
+    @classmethod
+    def of(cls, value: float | None, decimals: int) -> Number:
+        return cls("\N{EN DASH}" if value is None or value != value else f"{value:z,.{decimals}f}")
+
+    @classmethod
+    def of_range(cls, low: float, high: float, decimals: int) -> Number:
+        return cls(f"{cls.of(low, decimals)} to {cls.of(high, decimals)}" if low == low else cls.of(low, decimals))
 
 
 def _text(value: Any) -> str:
@@ -47,7 +61,7 @@ def _image(text: str, description: str) -> str:
     kind = _FORMATS.get(text[:4], "png")
     is_small = kind == "png" and int.from_bytes(base64.b64decode(text[:32])[16:20], "big") <= _SMALL_WIDTH
     start = "<img class=small" if is_small else "<img"
-    return f'{start} alt="{_text(description)}" src="data:image/{kind};base64,{_text(text)}">'
+    return f'{start} alt="{_text(description)}" loading=lazy src="data:image/{kind};base64,{_text(text)}">'
 
 
 def heading(text: str, level: int = 2) -> str:
@@ -83,44 +97,75 @@ def warnings(messages: Iterable[Noted | str]) -> str:
     return f'<ul class="warnings">{"".join(items)}</ul>'
 
 
-def strip(values: np.ndarray, ends: tuple[float, float]) -> Markup:
+def bullets(items: Iterable[str]) -> str:
+    return f"<ul>{''.join(f'<li>{_text(item)}' for item in items)}</ul>"
+
+
+def folded(summary: str, content: str) -> str:
+    """What a click shows. Until then it is only text to the browser, so that thousands of them load quickly."""
+    quoted = content.replace("&", "&amp;").replace("'", "&#39;")
+    return f"<details data-content='{quoted}'><summary>{_text(summary)}</summary></details>"
+
+
+def strip(values: np.ndarray, ends: tuple[float, float], band: Sequence[float] | None = None) -> Markup:
     """A cell with a tick for each value between the `ends`, a box over the middle half, and a bar at the median.
 
-    A table has one for each label. As files by matplotlib, 117 would break the time and size in docs/report.md.
+    A `band` marks a range below them. A table has one for each label. As files by matplotlib, 117
+    would break the time and size in docs/report.md.
     """
     places = np.interp(values[np.isfinite(values)], ends, (2, 138)).round()
     first, median, third = np.quantile(places, (0.25, 0.5, 0.75))
     ticks = "".join(f"M{x} 7v6" for x in np.unique(places.astype(int)))
+    line = ""
+    if band is not None:
+        start, end = np.interp(band, ends, (2, 138)).round()
+        line = f'<path d="M{start - 1} 19H{end + 1}" stroke="#2e9e5b" stroke-width="3"/>'
     return Markup(
         '<svg width="140" height="20" aria-hidden="true"><path d="M2 10H138M2 4v12M138 4v12" stroke="#d5dbe1"/>'
         f'<path d="M{first} 2H{third}v16H{first}" fill="#b5d3ee"/><path d="{ticks}" stroke="#1f6fb2"/>'
-        f'<path d="M{median} 1v18" stroke="#1c2530" stroke-width="2"/></svg>'
+        f'<path d="M{median} 1v18" stroke="#1c2530" stroke-width="2"/>{line}</svg>'
     )
 
 
-def _number_cells(values: Sequence[Any]) -> list[str]:
+def number_cells(values: Sequence[Any]) -> list[Number]:
     """With equally many decimals, so that their points line up."""
     known = [value for value in values if value is not None and value == value]
     is_whole = all(isinstance(value, numbers.Integral) for value in known)
     decimals = 0 if is_whole else decimals_for(known)
-    return ["\N{EN DASH}" if value is None or value != value else f"{value:,.{decimals}f}" for value in values]
+    return [Number.of(value, decimals) for value in values]
 
 
 def _column(title: str, values: Sequence[Any]) -> list[str]:
     """The heading and the cells of a table's column. Their end tags are optional, and would add a fifth to a table."""
     if all(value is None or isinstance(value, float | numbers.Real) for value in values):
-        cells = (f"<td class=n>{text}" for text in _number_cells(values))
+        values = number_cells(values)
+    if all(isinstance(value, Number) for value in values):
+        cells = (f"<td class=n>{_text(value)}" for value in values)
         return [f"<th data-numeric><button>{_text(title)}</button></th>", *cells]
     is_drawn = Markup in map(type, values)
     label = _text(title) if is_drawn else f"<button>{_text(title)}</button>"
     return [f"<th>{label}</th>", *(f"<td>{_text(value)}" for value in values)]
 
 
-def table(columns: Iterable[tuple[str, Sequence[Any]]]) -> str:
-    """A table that a click on a heading sorts. Each column is a title and its cells: text, numbers or strips."""
+def _table(columns: Columns, row_starts: Iterable[str]) -> str:
     head, *rows = map("".join, zip(*itertools.starmap(_column, columns), strict=True))
-    body = "".join(f"\n<tr>{row}" for row in rows)
-    return f'<div class="scroll"><table><thead><tr>{head}</thead><tbody>{body}</tbody></table></div>'
+    body = "".join(f"\n{start}{row}" for start, row in zip(row_starts, rows, strict=False))
+    return f"<table><thead><tr>{head}</thead><tbody>{body}</tbody></table>"
+
+
+def table(columns: Columns) -> str:
+    """A table that a click on a heading sorts. Each column is a title and its cells: text, numbers or strips."""
+    return f'<div class="scroll">{_table(columns, itertools.repeat("<tr>"))}</div>'
+
+
+def filtered_table(columns: Columns, are_marked: Iterable[bool], only_marked: str) -> str:
+    """A `table` of any height, under a search field and a box, called `only_marked`, that hides the other rows."""
+    controls = (
+        '<p class="filter"><input type=search aria-label=Filter placeholder="Filter by name, label or reason">'
+        f"<label><input type=checkbox> {_text(only_marked)}</label><output></output></p>"
+    )
+    starts = ("<tr class=marked>" if is_marked else "<tr>" for is_marked in are_marked)
+    return f'<div class="filtered">{controls}{_table(columns, starts)}</div>'
 
 
 def _figures(images: Mapping[str, str], style: str) -> str:
@@ -136,15 +181,20 @@ def figures(images: Mapping[str, str], width: int = 280) -> str:
     return _figures(images, f"--width: {int(width)}px")
 
 
-def case(name: str, note: str, images: Mapping[str, str], legend: Mapping[str, Sequence[int]], remark: str = "") -> str:
-    """One case's images, three in a row, with the names of their colors and a `remark` on what they show."""
+def drawing(images: Mapping[str, str], legend: Mapping[str, Sequence[int]], remark: str = "") -> str:
+    """Images, three in a row, with the names of their colors and a `remark` on what they show."""
     keys = "".join(
         f'<span class="key"><i style="background: #{bytes(color).hex()}"></i>{_text(label)}</span>'
         for label, color in legend.items()
     )
     below = "".join(f'<p class="note">{part}</p>' for part in (keys, _text(remark)) if part)
     grid = _figures(images, f"--across: {min(3, len(images))}")
-    return f'<div class="case"><p><b>{_text(name)}</b> {_small(note)}</p>{grid}{below}</div>'
+    return f'<div class="case">{grid}{below}</div>'
+
+
+def case(name: str, note: str, images: Mapping[str, str], legend: Mapping[str, Sequence[int]], remark: str = "") -> str:
+    """One case's `drawing`, under its name."""
+    return f'<div class="named"><p><b>{_text(name)}</b> {_small(note)}</p>{drawing(images, legend, remark)}</div>'
 
 
 def columns(parts: Iterable[str]) -> str:

@@ -2,37 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from monai_ext.labels import LabelTable, color_of
+from monai_ext.labels import LabelTable
 from monai_ext.regions import Regions
-from monai_ext.reports.views import Planes, View, finished, tinted
+from monai_ext.reports.backdrops import backdrops, joined
+from monai_ext.reports.colors import ERROR_COLORS, ERRORS, NAMED_COLORS, label_color
+from monai_ext.reports.views import Planes, finished, tinted
 from monai_ext.reports.wording import counted
 from monai_ext.reports.worst_error import densest_voxel
-
-ERRORS = {"missed": (40, 130, 255), "false": (255, 45, 45), "other label": (255, 225, 0)}
-ERROR_COLORS = np.array([(0, 0, 0), *ERRORS.values()], np.uint8)
-_NAMED_COLORS = 16
-_AIR = -800
-_SOFT_TISSUE = (-160, 260)  # in Hounsfield units
-
-
-def _joined(planes: Iterable[np.ndarray]) -> np.ndarray:
-    """The values of all planes in one row."""
-    return np.concatenate(list(planes), axis=None)
-
-
-def _gray_range(values: np.ndarray, subject: np.ndarray) -> tuple[float, float]:
-    """Nearly all values or, of a CT, those of soft tissue and of the `subject` in question."""
-    low, high = np.quantile(values, (0.005, 0.995))
-    if low > _AIR or high < _SOFT_TISSUE[0]:
-        return low, high
-    first, third = np.quantile(subject, (0.25, 0.75)) if len(subject) else (0, 0)
-    return min(_SOFT_TISSUE[0], first - 200), max(_SOFT_TISSUE[1], third + 100)
 
 
 class ErrorPlanes:
@@ -100,16 +81,6 @@ class ErrorPlanes:
             kinds = [(predicted <= true).all(0), (true <= predicted).all(0)]
         return self._is_wrong(truth, pred) * np.select(kinds, [1, 2], 3)
 
-    def _backdrops(self, image: np.ndarray | None, subject: np.ndarray) -> list[Image.Image]:
-        """Each view's plane of the image, in one range of values. `subject` says which of their voxels must show."""
-        if image is None:
-            return [Image.new("RGB", self.planes.size)] * len(self.planes.views)
-        cuts = self.planes.cut(image.reshape(-1, *self.planes.shape))
-        planes = [np.nan_to_num(plane.astype(np.float32), posinf=0, neginf=0) for plane in cuts]
-        low, high = _gray_range(_joined(planes), _joined(plane[0] for plane in planes)[subject])
-        scaled = [(plane - low) / (high - low or 1) for plane in planes]
-        return list(map(View.smooth, self.planes.views, scaled))
-
     def draw(self, image: np.ndarray | None) -> dict[str, Any]:
         """The `images`, `legend` and `remark` for `page.case`, over an `image` on the label maps' grid, or over black.
 
@@ -120,11 +91,13 @@ class ErrorPlanes:
             "prediction": list(map(self._numbers, self._pred)),
             "errors": list(map(self._errors, self._truth, self._pred)),
         }
-        true, predicted, wrong = map(_joined, marks.values())
+        true, predicted, wrong = map(joined, marks.values())
         in_truth, in_prediction = self._at_cross
         subject = true == in_truth if in_truth else (predicted == in_prediction) & (predicted > 0)
-        views = list(zip(self.planes.views, self._backdrops(image, subject), self.planes.annotations(), strict=True))
-        colors = np.array(list(map(color_of, range(len(self.names)))), np.uint8)
+        views = list(
+            zip(self.planes.views, backdrops(self.planes, image, subject), self.planes.annotations(), strict=True)
+        )
+        colors = np.array(list(map(label_color, range(len(self.names)))), np.uint8)
         images = {}
         for row, maps in marks.items():
             look = (ERROR_COLORS, 0.8) if row == "errors" else (colors, 0.2)
@@ -135,7 +108,7 @@ class ErrorPlanes:
 
         areas = np.bincount(np.append(true, predicted))
         present = sorted(np.flatnonzero(areas[1:]) + 1, key=lambda n: (n not in self._at_cross, -areas[n]))
-        legend = {self.names[number]: color_of(int(number)) for number in sorted(present[:_NAMED_COLORS])}
+        legend = {self.names[number]: label_color(int(number)) for number in sorted(present[:NAMED_COLORS])}
         legend |= {f"error: {kind}": color for n, (kind, color) in enumerate(ERRORS.items(), 1) if n in wrong}
 
         remark = "No voxel is wrong."
@@ -145,6 +118,6 @@ class ErrorPlanes:
                 f"{self.names[in_prediction]} in the prediction."
             )
         remark += self.planes.cropping()
-        if len(present) > _NAMED_COLORS:
-            remark += f" The legend leaves out {counted(len(present) - _NAMED_COLORS, 'smaller label')}."
+        if len(present) > NAMED_COLORS:
+            remark += f" The legend leaves out {counted(len(present) - NAMED_COLORS, 'smaller label')}."
         return {"images": images, "legend": legend, "remark": remark}

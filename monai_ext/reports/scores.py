@@ -45,10 +45,10 @@ def _split_keys(keys: Mapping[str, Any], names: Sequence[str]) -> tuple[list[str
     return named, [key for key in keys if key not in taken and key not in _NOT_SCORES]
 
 
-def _range(low: float, high: float) -> str:
-    """With as many digits as tell the ends apart."""
-    fewest = decimals_for([high, low])
-    decimals = next((n for n in range(fewest, 8) if round(low, n) != round(high, n)), 8)
+def _range(low: float, high: float, decimals: int | None = None) -> str:
+    """By default with as many digits as tell the ends apart."""
+    if decimals is None:
+        decimals = next((n for n in range(decimals_for([high, low]), 8) if round(low, n) != round(high, n)), 8)
     between = " to " if low < 0 else "\N{EN DASH}"
     return f"{low:,.{decimals}f}{between}{high:,.{decimals}f}"
 
@@ -103,10 +103,11 @@ def _spread(values: np.ndarray, cases: CaseColumns) -> list[tuple[str, Any]]:
     finite = values[np.isfinite(values)]
     tenths = math.ceil(10 * finite.max())
     ends = min(math.floor(10 * finite.min()), tenths - 1) / 10, tenths / 10
+    decimals = decimals_for([np.abs(finite).max()])
     rows = []
     for column in values.T:
         count, _, std, median, low, high = summarize_values(column, cases.patients)
-        interval = _range(low, high) if low < high else "\N{EN DASH}"
+        interval = _range(low, high, decimals) if low < high else "\N{EN DASH}"
         rows.append([interval, std, median, page.strip(column, ends) if count else None, count])
     scale = f"{ends[0]:g}\N{NO-BREAK SPACE}to\N{NO-BREAK SPACE}{ends[1]:g}"
     return list(zip(["95% CI", "SD", "Median", f"Each case, {scale}", "Cases"], zip(*rows, strict=True), strict=True))

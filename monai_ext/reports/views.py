@@ -109,9 +109,13 @@ class Planes:
             _add_scale_bar(masks[0], self.scale)
         return masks
 
+    def titles(self) -> list[str]:
+        if len(self.axes) == 1:
+            return ["image"]
+        return [name if self.is_placed else f"across axis {axis}" for name, axis in self.axes.items()]
+
     def captions(self, row: str) -> list[str]:
-        titles = [name if self.is_placed else f"across axis {axis}" for name, axis in self.axes.items()]
-        return [f"{row}, {title}" for title in titles] if len(titles) > 1 else [row]
+        return [f"{row}, {title}" for title in self.titles()] if len(self.axes) > 1 else [row]
 
     def position(self) -> str:
         """Words to add to the point's name, if its place is known."""
@@ -131,9 +135,11 @@ def tinted(image: Image.Image, marks: np.ndarray, colors: np.ndarray, opacity: f
     return Image.composite(Image.fromarray(colors.take(marks, axis=0)), image, Image.fromarray(alpha))
 
 
-def finished(image: Image.Image, annotation: Image.Image | None = None, is_exact: bool = False) -> str:
+def finished(
+    image: Image.Image, annotation: Image.Image | None = None, is_exact: bool = False, quality: int = 88
+) -> str:
     """The image as text, with the `annotation` in white. Unless it `is_exact` it is a JPEG, a fifth as large."""
     if annotation is not None:
         image.paste("black", (1, 1), annotation)
         image.paste("white", (0, 0), annotation)
-    return encoded(image, "PNG") if is_exact else encoded(image, "JPEG", quality=88, subsampling=0)
+    return encoded(image, "PNG") if is_exact else encoded(image, "JPEG", quality=quality, subsampling=0)

@@ -163,7 +163,7 @@ def _attach_prediction_saver(run: Run, evaluator: Any) -> None:
     if run.outputs is not None:
         evaluator.add_event_handler(Events.STARTED, run.outputs.claim)
     if run.mode == "evaluate":
-        evaluator.add_event_handler(Events.COMPLETED, run.outputs.finish)
+        evaluator.add_event_handler(Events.COMPLETED, lambda: run.outputs.finish())
 
 
 def _new_evaluator(run: Run, options: dict[str, Any]) -> SupervisedEvaluatorMGPU:
@@ -204,6 +204,8 @@ def make_evaluator(
         if not run.settings.get("choose_threshold"):  # predictions would be made before there is one
             _attach_prediction_saver(run, evaluator)
         writers = [*_score_savers(run, evaluator), _report(run, plan, evaluator)]
+    if run.task.calibrator is not None and run.mode != "inference" and writes_results:
+        writers.append(run.task.calibrator(run, plan))
     for writer in writers:
         writer.attach(evaluator)
     attach_thresholds(run, plan, evaluator, options["postprocessing"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,15 @@ from monai_ext.cases.problems import Problem, list_problems, warn_of
 from monai_ext.cases.table import TEST, TRAIN, Case
 from monai_ext.errors import DataError
 from monai_ext.io.raster import RASTER_SUFFIXES, Source, is_raster, list_rasters, read_raster
+from monai_ext.reports.wording import counted
 from monai_ext.shared_work import map_shared
-from monai_ext.utils.logs import job_logger
+from monai_ext.utils.logs import announce, job_logger
 from monai_ext.utils.paths import safe_name
 from monai_ext.workflow.input_faults import NO_MEMORY, fault_of
 from monai_ext.workflow.outputs import Outputs
 from monai_ext.workflow.run import Run
 from monai_ext.workflow.saved_outputs import Origin, SavedOutputs
+from monai_ext.workflow.verdicts import REVIEW_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -35,25 +37,29 @@ def announce_left_out(problems: Sequence[Problem], usable: int) -> None:
         job_logger.warning("These inputs are left out:\n%s", list_problems(problems))
 
 
-def finish_inference(run: Run, outputs: Outputs, problems: Sequence[Problem]) -> None:
-    """Say where the predictions are. Every rank must call this.
+def finish_inference(
+    run: Run, outputs: Outputs, problems: Sequence[Problem], origins: Mapping[str, Any] | None = None
+) -> None:
+    """Say where the predictions are, and last how many are to be reviewed. Every rank must call this.
 
     Raises:
         DataError: if there are none, or if inputs were left out without `skip_bad_cases`: those with `problems`, which
-            failed their check, and those that failed later.
+            failed their check and have their files among the `origins`, and those that failed later.
     """
-    outputs.finish()
-    problems = [*problems, *(Problem(stem, fault) for stem, fault in outputs.faults.items())]
+    problems = outputs.finish(problems, origins)
     count = len(outputs.stems) - len(outputs.faults)
     if not count:
         raise DataError(f"No input can be processed:\n{list_problems(problems)}")
     logger.info("Wrote the predictions for %d input(s) to %s.", count, outputs.folder)
-    if not problems:
-        return
-    summary = f"{len(problems)} input(s) got no prediction; the other {count} did:\n{list_problems(problems)}"
-    if not run.settings.get("skip_bad_cases"):
-        raise DataError(f"{summary}\nFix them, or accept this with --skip_bad_cases true.")
-    job_logger.warning("%s", summary)
+    report = run.output_dir / REVIEW_FILE
+    where = report if report.is_file() else run.output_dir / "predictions.csv"
+    tally = f"{outputs.to_review} of {counted(count, 'result')} to review. See {where}."
+    if problems:
+        summary = f"{len(problems)} input(s) got no prediction; the other {count} did:\n{list_problems(problems)}"
+        if not run.settings.get("skip_bad_cases"):
+            raise DataError(f"{summary}\nFix them, or accept this with --skip_bad_cases true.\n{tally}")
+        job_logger.warning("%s", summary)
+    announce("%s", tally)
 
 
 class CheckedInputs(Sequence[dict[str, Any]]):
@@ -74,7 +80,9 @@ class CheckedInputs(Sequence[dict[str, Any]]):
         self.problems = [*problems, *(Problem(case.name, fault) for case, (fault, _) in found if fault)]
         warn_of([Problem(case.name, note) for case, (_, notes) in found for note in notes], names=None)
         announce_left_out(self.problems, len(self.cases))
-        self.outputs = Outputs(run, {case.name: self.origin(case) for case in self.cases})
+        self._left_out = {case.name: self._shown(case) for case, (fault, _) in found if fault}
+        notes = {case.name: own for case, (fault, own) in found if fault is None}
+        self.outputs = Outputs(run, {case.name: self.origin(case) for case in self.cases}, notes)
         self.cases = [self.cases[number] for number in self.outputs.pending(self.outputs.stems)]
 
     def _unsaved(self, cases: Sequence[Case]) -> list[Case]:
@@ -85,13 +93,19 @@ class CheckedInputs(Sequence[dict[str, Any]]):
         for case in cases:
             with contextlib.suppress(DataError):  # which its check will report
                 origins[case.name] = self.origin(case)
-        if saved := SavedOutputs(self.run, origins).done:
-            logger.info("Finished inputs are not checked again. Any warnings of them are in the earlier call's output.")
+        saved = SavedOutputs(self.run, origins).done
         return [case for case in cases if case.name not in saved]
 
     def origin(self, case: Case) -> Origin:
         """The input's files, or its name in a table."""
         return case.images
+
+    def _shown(self, case: Case) -> Path | str | None:
+        """What `predictions.csv` calls an input; None if even that cannot be read."""
+        with contextlib.suppress(DataError, IndexError):
+            origin = self.origin(case)
+            return origin if isinstance(origin, str) else origin[0].absolute()
+        return None
 
     def check(self, case: Case) -> Sequence[str] | None:
         """Raise `DataError` if the case cannot be processed. Return what to warn of, if anything."""
@@ -127,7 +141,7 @@ class CheckedInputs(Sequence[dict[str, Any]]):
 
     def finish(self) -> None:
         """Say where the predictions are, and fail if inputs were left out without `skip_bad_cases`."""
-        finish_inference(self.run, self.outputs, self.problems)
+        finish_inference(self.run, self.outputs, self.problems, self._left_out)
 
 
 def _listed_images(source: Path, split: str) -> list[Path]:

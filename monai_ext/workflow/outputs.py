@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from monai.data import MetaTensor
 
+from monai_ext.cases.problems import Problem
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.handlers.savers import set_aside
 from monai_ext.utils.files import PathLike, remove_partial_versions, write_csv, write_error
@@ -21,6 +22,7 @@ from monai_ext.utils.locking import locked
 from monai_ext.workflow.input_faults import NO_MEMORY
 from monai_ext.workflow.run import Run
 from monai_ext.workflow.saved_outputs import Origin, Row, SavedOutputs
+from monai_ext.workflow.verdicts import Verdict, VerdictFolder
 
 _PATIENCE_SECONDS = 600.0  # another job may be moving or listing very many files
 
@@ -45,10 +47,18 @@ class Outputs(SavedOutputs):
     Attributes:
         earlier: the folder to which this call has moved what it replaces, if any.
         faults: by its stem, why an input failed after its check. Each rank has only its own until `share_faults`.
+        notes: by its stem, the warnings about an input.
+        to_review: how many of this call's results a person should look at, once it is finished.
     """
 
-    def __init__(self, run: Run, inputs: Mapping[str, Origin]) -> None:
+    def __init__(
+        self, run: Run, inputs: Mapping[str, Origin], notes: Mapping[str, Sequence[str]] | None = None
+    ) -> None:
         super().__init__(run, inputs)
+        self.notes = {stem: own for stem, own in (notes or {}).items() if own}
+        self.to_review = 0
+        self._verdicts = VerdictFolder(run.output_dir)
+        self._has_structures = run.task.calibrator is not None
         if self.done:
             logger.info("Going on after the %d prediction(s) that an earlier call has saved.", len(self.done))
         self._world = run.world
@@ -68,10 +78,15 @@ class Outputs(SavedOutputs):
             files = [path for stem in stale for path in self._files(stem)]
             if not listed and self._table.exists():  # somebody else's
                 files.append(self._table)
+            if self._has_structures:
+                files += self._verdicts.foreign_files()
+            rows = [listed[stem] for stem in stale if stem in listed]
             if files:
                 self.earlier = kept = set_aside(self.folder.parent, files)
-                if rows := [listed[stem] for stem in stale if stem in listed]:
+                if rows:
                     write_csv(kept / self._table.name, rows)
+                    self._verdicts.write_summaries(rows, self._verdicts.read(rows), kept)
+            self._verdicts.forget(row["key"] for row in rows)
             if stale:
                 write_csv(self._table, list((listed | {stem: self._rows[stem] for stem in stale}).values()))
             yield
@@ -81,7 +96,9 @@ class Outputs(SavedOutputs):
 
         def claim_all() -> None:
             with self.claimed(self._rows):
-                pass
+                for stem, notes in self.notes.items():
+                    if not self._verdicts.has(self._rows[stem]["key"]):
+                        self.keep_verdict(stem, Verdict(list(notes)))
 
         self._world.on_first(claim_all)
 
@@ -102,6 +119,11 @@ class Outputs(SavedOutputs):
                 file.writelines(json.dumps(entry) + "\n" for entry in entries)
         except OSError as error:
             raise write_error(self._own_journal, error) from error
+
+    def keep_verdict(self, stem: str, verdict: Verdict) -> None:
+        """For the tables and the report, which `finish` writes."""
+        if stem in self._rows:
+            self._verdicts.keep(self._rows[stem]["key"], verdict)
 
     def leave_out(self, stem: str, fault: str) -> None:
         """Note that an input has failed. `finish` deletes what has been written for it."""
@@ -124,7 +146,7 @@ class Outputs(SavedOutputs):
             for path in set(self._files(stem)) - kept - whole:
                 _delete(path, kept)
             if not whole:
-                del listed[stem]
+                self._verdicts.forget([listed.pop(stem)["key"]])
 
     def _tidy(self) -> None:
         """Delete the half-written files of killed calls."""
@@ -132,7 +154,24 @@ class Outputs(SavedOutputs):
         frames = [path for folder in written if folder.is_dir() for path in folder.iterdir()]
         remove_partial_versions([self._table, *written, *frames])
 
-    def _close(self) -> None:
+    def _left_out_rows(self, problems: Sequence[Problem], origins: Mapping[str, Any]) -> Iterator[Row]:
+        for stem, text in problems:
+            given = self._rows[stem]["input"] if stem in self._rows else origins.get(stem or "")
+            verdict = Verdict([f"There is no prediction. {text}"])
+            yield {"input": given or stem, "output": None, **verdict.cells(), "stem": stem or "", "key": None}
+
+    def _write_tables(self, listed: dict[str, Row], left_out: Iterable[Row]) -> int:
+        """Enter this call's verdicts, and return how many of its results are to be reviewed."""
+        verdicts = self._verdicts.read(listed.values())
+        own = [listed[stem] for stem in self.stems if stem not in self.faults]
+        for row in own:
+            row |= verdicts.get(row["key"], Verdict()).cells()
+        rows = [*listed.values(), *(row for row in left_out if row["stem"] not in listed)]
+        write_csv(self._table, rows)
+        self._verdicts.write_summaries(rows, verdicts, self._table.parent)
+        return sum(row["review"] for row in own)
+
+    def _close(self, left_out: Iterable[Row]) -> int:
         with locked(self._progress, _PATIENCE_SECONDS):
             listed = self._listed()
             if taken := self._stale(listed, self.stems):
@@ -148,14 +187,22 @@ class Outputs(SavedOutputs):
                 listed[stem]["output"] = "; ".join(names or tables)
                 if stem in self.tables and not names:
                     del listed[stem]
-            write_csv(self._table, list(listed.values()))
+            to_review = self._write_tables(listed, left_out)
             self._tidy()
         shutil.rmtree(self._journal, ignore_errors=True)
+        return to_review
 
-    def finish(self) -> None:
-        """Once every rank is done, enter the files in the table, and forget the progress."""
+    def finish(self, problems: Sequence[Problem] = (), origins: Mapping[str, Any] | None = None) -> list[Problem]:
+        """Once every rank is done, enter the files and verdicts in the tables, and forget the progress.
+
+        Args:
+            problems: of the inputs that failed their check. They are returned, with those that failed later.
+            origins: by its stem, the file of such an input.
+        """
         self.share_faults()
-        self._world.on_first(self._close)
+        problems = [*problems, *(Problem(stem, fault) for stem, fault in self.faults.items())]
+        self.to_review = self._world.on_first(lambda: self._close(self._left_out_rows(problems, origins or {})))
+        return problems
 
 
 def placed(prediction: torch.Tensor, filename: PathLike, affine: Any = None) -> MetaTensor:

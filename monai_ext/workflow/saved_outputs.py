@@ -22,7 +22,7 @@ from monai_ext.workflow.thresholds import THRESHOLDS_FILE
 Row = dict[str, Any]
 Origin = str | Sequence[Path]
 
-_COLUMNS = ["input", "output", "weights", "stem", "key"]
+_COLUMNS = {"input", "output", "weights", "stem", "key"}  # by which the table is known as ours
 _CSV: Any = {"newline": "", "encoding": "utf-8-sig"}
 _NO_INPUT = re.compile(r"^\.|\.(csv|json|html)$")  # a run writes such files, perhaps among its data
 _STAMPED_FILES = 10_000
@@ -94,6 +94,7 @@ class SavedOutputs:
             rows[stem] = shown, _digest(method, shown, stamp)
         rows |= dict.fromkeys(self.tables, (source, _digest(method, tree, rows)))
         common = {"output": None, "weights": "; ".join(str(path.absolute()) for path in weights)}
+        common |= {"review": None, "reason": None}
         described = {stem: {"input": given, **common, "stem": stem, "key": key} for stem, (given, key) in rows.items()}
         return described, self._progress / _digest(method, source)
 
@@ -102,9 +103,13 @@ class SavedOutputs:
         return [path for suffix in suffixes if (path := self.folder / f"{stem}{suffix}").exists()]
 
     def _listed(self) -> dict[str, Row]:
-        """The table's rows by their stems; none if the file is somebody else's."""
+        """The table's rows by their stems; none if the file is somebody else's.
+
+        The row of an input that was left out has no key, and lasts only until the next call.
+        """
         with contextlib.suppress(FileNotFoundError, ValueError, csv.Error), open(self._table, **_CSV) as file:
-            if (rows := csv.DictReader(file)).fieldnames == _COLUMNS:
+            rows = csv.DictReader(file)
+            if _COLUMNS.issubset(rows.fieldnames or ()):
                 return {row["stem"].removeprefix("'"): row for row in rows if row["key"]}
         return {}
 

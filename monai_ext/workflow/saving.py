@@ -42,6 +42,10 @@ class PredictionSaver:
         """Write the file of one item, whose `pred` is in `sample`. Return its row for `write_tables`, as JSON data."""
         raise NotImplementedError
 
+    def without_image(self, sample: dict[str, Any]) -> dict[str, Any]:
+        """What a saver that `writes_in_background` gets of a sample, so that the image's memory is free meanwhile."""
+        return {key: sample[key] for key in sample.keys() - {"image", "others"}}
+
     def write_tables(self, rows: list[Row]) -> None:
         """Write the files that cover all items."""
 
@@ -59,13 +63,14 @@ class PredictionSaver:
         else:
             keys = batch.keys() - {"others"}  # the images of an ensemble's later members
             samples = [{**{key: batch[key][n] for key in keys}, "pred": pred} for n, pred in enumerate(output["pred"])]
+        if self.writes_in_background:
+            samples = list(map(self.without_image, samples))
         if not (self.writes_in_background and self.is_resumable and self.outputs is not None):
             self._save_all(samples)
             return
         self._wait()
-        without_images = [{key: sample[key] for key in sample.keys() - {"image", "others"}} for sample in samples]
         thread = ThreadPoolExecutor(1, "saving")
-        self._writing = thread.submit(self._save_each, without_images, self.outputs)
+        self._writing = thread.submit(self._save_each, samples, self.outputs)
         thread.shutdown(wait=False)
 
     def _wait(self) -> None:

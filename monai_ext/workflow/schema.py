@@ -137,6 +137,7 @@ class Task:
         suffixes: what that adds to an input's stem to name its file or folder.
         tables: the files that it writes for all inputs together.
         examples: the `ExampleSaver` that draws cases for the report.
+        calibrator: makes, for a run and its plan, a handler that learns from the scored cases how to judge results.
         curves: the scores that the report plots, in groups that share an axis.
         groups: gives, from the task's metric, the names that have scores of their own.
         group_kind: what those names are.
@@ -160,6 +161,7 @@ class Task:
     suffixes: Sequence[str] = ()
     tables: Sequence[str] = ()
     examples: Callable[..., Any] | None = None
+    calibrator: Callable[[Any, Any], Any] | None = None
     curves: Sequence[Sequence[str]] = ()
     groups: Callable[[Any], Sequence[str]] = lambda metric: ()
     group_kind: str = "label"

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from ignite.engine import Events
 from torch import nn
 
@@ -19,8 +17,8 @@ from monai_ext.metrics.thresholds import Threshold, ThresholdMetric
 from monai_ext.models.model import Model
 from monai_ext.models.plan import StoredPlan
 from monai_ext.models.recorded_transforms import steps_of
+from monai_ext.models.weight_notes import read_notes, store_note, weights_digest
 from monai_ext.utils import settings
-from monai_ext.utils.files import read_json, write_json
 from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.run import Run
 
@@ -30,43 +28,20 @@ _NONE_CHOSEN = "No threshold can be chosen, since there is no negative to choose
 logger = logging.getLogger(__name__)
 
 
-def weights_digest(network: nn.Module) -> str:
-    """Of the values alone, so that neither the file's name and format nor the device counts."""
-    digest = hashlib.sha256()
-    for tensor in network.state_dict().values():
-        if isinstance(tensor, torch.Tensor):
-            digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:32]
+def _parsed(entry: dict[str, Any]) -> Threshold:
+    rate = None if entry["rate"] is None else settings.positive("rate", entry["rate"])
+    return Threshold(settings.number("value", entry["value"]), rate, int(entry["negatives"]))
 
 
 def _read(folder: Path) -> dict[str, tuple[str, Threshold]]:
     """By the name of a weights file, its digest and its threshold."""
-    path = folder / THRESHOLDS_FILE
-    entries = {}
-    content = read_json(path) if path.is_file() else {}
-    try:
-        for name, entry in content.items():
-            rate = None if entry["rate"] is None else settings.positive("rate", entry["rate"])
-            value = settings.number("value", entry["value"])
-            count = int(entry["negatives"])
-            entries[name] = entry["weights_digest"], Threshold(value, rate, count)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise DataError(f"{path} is not as it was written ({error}). Restore it, or remove it.") from error
-    return entries
+    return read_notes(folder / THRESHOLDS_FILE, _parsed)
 
 
 def store_threshold(folder: Path, names: Sequence[str], network: nn.Module, threshold: Threshold | None) -> None:
     """Enter the threshold of the `network`, whose weights have these file `names`. None removes it."""
-    entries = _read(folder)
-    digest = weights_digest(network)
-    for name in {*names, *(name for name, (other, _) in entries.items() if other == digest)}:
-        if threshold is None:
-            entries.pop(name, None)
-        else:
-            entries[name] = digest, threshold
-    content = {name: {**one._asdict(), "weights_digest": key} for name, (key, one) in sorted(entries.items())}
-    if content or (folder / THRESHOLDS_FILE).exists():
-        write_json(folder / THRESHOLDS_FILE, content)
+    note = None if threshold is None else threshold._asdict()
+    store_note(folder / THRESHOLDS_FILE, names, weights_digest(network), note)
 
 
 def find_threshold(given: Any, model: Model, network: nn.Module) -> Threshold | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from monai_ext.io.pixels import shows_air
 FEWEST_CASES = 3  # that have a median to be far from
 _OTHER_UNIT = 100  # as a factor between voxel sizes
 _ODD_SPACING = 4
+_OTHER_UNIT_THAN_MODEL = 8  # the nearest units, millimeters and centimeters, are 10 apart
 _ODD_SIZE = 3
 _ODD_INTENSITY = 10
 
@@ -108,14 +109,23 @@ def ranges_of(all_stats: Sequence[CaseStatistics]) -> dict[str, Any]:
     }
 
 
-def other_units(spacing: Sequence[float], profiles: Sequence[units.Profile], plan: Any) -> Iterator[str]:
-    """How the voxels or intensities of a scan seem to be in other units than those that a `plan` was made from."""
-    ranges = plan.training_ranges
+def _voxel_factor(spacing: Sequence[float], plan: Any) -> float:
+    """How many times a scan's voxels are beyond those that a `plan` was made from."""
     usual = [_size(plan.spacing)]
     if plan.arithmetic == "nnunet":  # which may have been trained on scans that were made coarse beforehand
         usual.insert(0, usual[0] / _ODD_SPACING)
-    if _factor(_size(spacing), ranges.get("voxel", usual)) > _ODD_SPACING:
-        yield f"its voxels measure {sides_text(spacing)} mm, and the model works at {sides_text(plan.spacing)}"
+    return _factor(_size(spacing), plan.training_ranges.get("voxel", usual))
+
+
+def _voxels_text(spacing: Sequence[float], plan: Any) -> str:
+    return f"its voxels measure {sides_text(spacing)} mm, and the model works at {sides_text(plan.spacing)}"
+
+
+def other_units(spacing: Sequence[float], profiles: Sequence[units.Profile], plan: Any) -> Iterator[str]:
+    """How the voxels or intensities of a scan seem to be in other units than those that a `plan` was made from."""
+    ranges = plan.training_ranges
+    if _voxel_factor(spacing, plan) > _OTHER_UNIT_THAN_MODEL:
+        yield _voxels_text(spacing, plan)
     for number, (profile, rule) in enumerate(zip(profiles, plan.normalization, strict=True)):
         if profile and units.has_other_units(profile, rule, ranges, number):
             theirs = (ranges["low"][number][0], ranges["high"][number][1]) if ranges else (rule["low"], rule["high"])
@@ -123,11 +133,12 @@ def other_units(spacing: Sequence[float], profiles: Sequence[units.Profile], pla
             yield f"its intensities run from {ours}, and those in training from {units.describe(theirs)}"
 
 
-def other_size(shape: Sequence[int], spacing: Sequence[float], ranges: Mapping[str, Any]) -> str | None:
-    """Say so if a scan covers far more or less than the cases whose `ranges_of` a plan holds."""
-    if ranges and _factor(_size(spacing, shape), ranges["size"]) > _ODD_SIZE:
-        return f"it covers {sides_text(np.multiply(shape, spacing))} mm, and no training scan was near that size"
-    return None
+def other_sizes(shape: Sequence[int], spacing: Sequence[float], plan: Any) -> Iterator[str]:
+    """How a scan or its voxels are far larger or smaller than those that a `plan` was made from."""
+    if _voxel_factor(spacing, plan) > _ODD_SPACING:
+        yield _voxels_text(spacing, plan)
+    if plan.training_ranges and _factor(_size(spacing, shape), plan.training_ranges["size"]) > _ODD_SIZE:
+        yield f"it covers {sides_text(np.multiply(shape, spacing))} mm, and no training scan was near that size"
 
 
 def misread_units(plan: Any, path: Path, spacing: Sequence[float], profiles: Sequence[units.Profile]) -> str | None:

@@ -16,6 +16,7 @@ import numpy as np
 from monai_ext.cases.copies import fingerprint_of
 from monai_ext.cases.scans.extents import content_box, content_mask, label_extents
 from monai_ext.cases.scans.overlaps import real_overlaps
+from monai_ext.cases.scans.parts import Parts, parts_of
 from monai_ext.cases.scans.reading import Truth, read_label
 from monai_ext.cases.scans.units import profile_of, thinned
 from monai_ext.cases.table import Case
@@ -35,7 +36,7 @@ _QUANTILES = (np.arange(256) + 0.5) / 256
 _MASK_VALUES = 16
 _LABEL_VALUES = 1024
 _BORDER_SHARE = 0.4  # of a label map's voxels, at most this many differ from the next
-_VERSION = 6
+_VERSION = 7
 
 
 @dataclass
@@ -55,6 +56,7 @@ class CaseStatistics:
         content: the sides of the box around what is not padding. `cuts_labels` says that a label reaches beyond it.
         boxes: for each of the `values`, by axis, its first index and its end.
         runs: for each of the `values`, by axis, the number of straight runs through it.
+        large_parts: for each of the `values`, how many of its parts hold a tenth of it or more.
         mask_like: the numbers of the image files that look like label maps.
         profiles: per channel, the percentiles of `profile_of`.
         fingerprint: the fields of its images' `Fingerprint`.
@@ -78,6 +80,7 @@ class CaseStatistics:
     cuts_labels: bool = False
     boxes: list[list[list[int]]] = field(default_factory=list)
     runs: list[list[int]] = field(default_factory=list)
+    large_parts: list[int] = field(default_factory=list)
     mask_like: list[int] = field(default_factory=list)
     profiles: list[list[float]] = field(default_factory=list)
     fingerprint: list[Any] = field(default_factory=list)
@@ -141,12 +144,15 @@ def _measure_extents(images: Sequence[Volume], label: Truth, ignore_label: int |
     grid = images[0].grid
     box = np.array(content_box(content_mask([channel for image in images for channel in to_ras(image.array, grid)])))
     stats.boxes, stats.runs = label_extents(to_ras(label.array, grid)[0], stats.values)
+    parts = parts_of(label.array[0])
+    stats.large_parts = [parts.get(value, Parts()).large for value in stats.values]
     for value in {value for value, _ in stats.overlaps}:
         place = stats.values.index(value)
         mask = drawn_mask(label.array, label.covered, [value]).view(np.uint8)
         boxes, runs = label_extents(to_ras(mask, grid)[0], [1])
         stats.boxes[place] = boxes[0]
         stats.runs[place] = runs[0]
+        stats.large_parts[place] = parts_of(mask[0])[1].large
     labeled = [own for value, own in zip(stats.values, stats.boxes, strict=True) if value not in (0, ignore_label)]
     stats.content = np.diff(box)[:, 0].tolist()
     stats.cuts_labels = any(((np.array(own) - box) * [1, -1] < 0).any() for own in labeled)

@@ -10,18 +10,17 @@ from PIL import Image
 
 from monai_ext.handlers.examples import ExampleSaver
 from monai_ext.io.geometry import resize_labels
-from monai_ext.labels import color_of
 from monai_ext.metrics.detection import roc_curve
 from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.metrics.thresholds import ThresholdMetric
 from monai_ext.reports.charts import plot
+from monai_ext.reports.colors import ERROR_COLORS, ERRORS, label_color
 from monai_ext.reports.figures import fitted
-from monai_ext.reports.planes import ERROR_COLORS, ERRORS
 from monai_ext.reports.views import finished, tinted
 
 _SIDE = 384
 _UNDECIDED = "Shown before the threshold, which clears the mask of an image whose score is not above it."
-_GREEN = color_of(2)  # which stands out on tissue and on metal
+_GREEN = label_color(1)  # which stands out on tissue and on metal
 _MASK_COLORS = np.array([(0, 0, 0), _GREEN], np.uint8)
 
 

@@ -17,7 +17,6 @@ from monai_ext.io.geometry import from_ras
 from monai_ext.tasks.restoration import large
 from monai_ext.tasks.restoration.cache import oriented
 from monai_ext.tasks.restoration.datasets import as_input, check_image, read_input
-from monai_ext.utils.logs import job_logger
 
 
 class Prediction(TaskPrediction):
@@ -56,8 +55,7 @@ class Prediction(TaskPrediction):
         in_strips = is_large and large.allows_strips(
             self.plan, self.inferer.members[0].inferer, self.inferer.postprocessing
         )
-        for note in (*check_image(self.plan, image, in_strips, self.settings["check_units"]), *whole.notes):
-            job_logger.warning("%s", note)
+        source.warn([*check_image(self.plan, image, in_strips, self.settings["check_units"]), *whole.notes])
         item = {**as_input(self.plan, whole.colors, whole.alpha), "path": str(source.name), "grid": image.grid}
         restored = self._from_strips(item) if in_strips else self.postprocess(self.infer(item))["pred"]
         if image.grid is None:

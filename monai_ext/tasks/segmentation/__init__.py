@@ -3,7 +3,8 @@
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.prediction.components import ComponentChooser
 from monai_ext.tasks.segmentation.prediction.inferer import LabelMapInferer
-from monai_ext.tasks.segmentation.prediction.label_maps import RestoreLabelMapd, SaveLabelMapd
+from monai_ext.tasks.segmentation.prediction.label_maps import RestoreLabelMapd
+from monai_ext.tasks.segmentation.prediction.saving import SaveLabelMapd
 from monai_ext.tasks.segmentation.task import TASK
 from monai_ext.tasks.segmentation.training.pacing import fit_epoch_length
 from monai_ext.tasks.segmentation.training.planned_parts import (

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from nibabel import orientations
 
 from monai_ext.handlers.examples import ExampleSaver, LateDrawing
-from monai_ext.io.geometry import ras_extent, to_ras
+from monai_ext.io.geometry import Volume, ras_affine, ras_extent, to_ras
 from monai_ext.io.planes import grid_of, is_plane, read_any
 from monai_ext.labels import LabelTable
 from monai_ext.regions import Regions
@@ -19,11 +18,10 @@ from monai_ext.reports.planes import ErrorPlanes
 from monai_ext.tasks.segmentation.prediction.label_maps import label_map_of
 
 
-def _scan(path: Path) -> np.ndarray:
-    """Its colors, or its first channel. The network's input would not do: it is clipped to the labels' values."""
-    volume = read_any(path)
+def backdrop_of(volume: Volume, path: Path | str) -> np.ndarray:
+    """A scan's colors, or its first channel. The network's input would not do: it is clipped to the labels' values."""
     channels = to_ras(volume.array, volume.grid)
-    return channels if len(channels) == 3 and is_plane(path) else channels[0]
+    return channels if len(channels) == 3 and is_plane(Path(path)) else channels[0]
 
 
 def _painted(regions: Regions, truth: np.ndarray, codes: np.ndarray, hidden: Collection[str]) -> np.ndarray:
@@ -66,7 +64,7 @@ class LabelExamples(ExampleSaver):
             table,
             ignore_label=getattr(self.metric, "ignore_label", None),
             regions=regions,
-            affine=grid.affine @ orientations.inv_ornt_aff(orientations.io_orientation(grid.affine), grid.shape),
+            affine=ras_affine(grid),
             is_placed=grid.is_placed,
         )
-        return LateDrawing(lambda: planes.draw(_scan(path)))
+        return LateDrawing(lambda: planes.draw(backdrop_of(read_any(path), path)))

@@ -13,8 +13,9 @@ from monai_ext.tasks.segmentation.plan import RECIPES, Plan
 from monai_ext.tasks.segmentation.plan_wording import plan_facts
 from monai_ext.tasks.segmentation.planning.planner import make_plan
 from monai_ext.tasks.segmentation.prediction.inputs import UnlabeledScans
-from monai_ext.tasks.segmentation.prediction.label_maps import LabelMapSaver
 from monai_ext.tasks.segmentation.prediction.predictor import Prediction
+from monai_ext.tasks.segmentation.prediction.saving import LabelMapSaver
+from monai_ext.tasks.segmentation.review.calibration import LimitChooser
 from monai_ext.utils.settings import choice, duration, flag, integer, positive
 from monai_ext.workflow.schema import (
     ALWAYS,
@@ -84,7 +85,8 @@ SETTINGS = (
 TASK = Task(
     SETTINGS,
     batch_share=4,
-    saver=lambda run, folder: LabelMapSaver(folder, run.settings.get("output_format")),
+    saver=LabelMapSaver,
+    calibrator=LimitChooser,
     suffixes=["", ".png", *dict.fromkeys(LABEL_FORMATS.values())],
     examples=LabelExamples,
     curves=[["dice"]],

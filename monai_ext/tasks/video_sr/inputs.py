@@ -81,10 +81,16 @@ class InputWindows(Sequence[dict[str, Any]]):
         windows: one for each frame.
         endings: by a clip's name, of the video that it becomes. Its items have that clip's file as `video`, and `crf`.
         faults: of the inputs that failed their check.
+        notes: by a clip's name, the warnings about it.
     """
 
     def __init__(
-        self, run: Run, windows: FrameWindows, endings: Mapping[str, str] | None = None, faults: Sequence[Problem] = ()
+        self,
+        run: Run,
+        windows: FrameWindows,
+        endings: Mapping[str, str] | None = None,
+        faults: Sequence[Problem] = (),
+        notes: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         self.run = run
         self.windows = windows
@@ -93,7 +99,7 @@ class InputWindows(Sequence[dict[str, Any]]):
         self.faults = faults
         self.crf = run.settings.get("crf", DEFAULT_CRF)
         self._folder = run.output_dir / "predictions"
-        self.outputs = Outputs(run, {clip.name: clip.files() for clip in self.clips})
+        self.outputs = Outputs(run, {clip.name: clip.files() for clip in self.clips}, notes)
         for name in run.world.on_first(self._gone):
             self.outputs.done.pop(name, None)
         self._pending = self.outputs.pending([f"{c.name}/{Path(frame).stem}" for c in self.clips for frame in c.frames])
@@ -149,13 +155,23 @@ class InputWindows(Sequence[dict[str, Any]]):
 
 
 def _ending(clip: Clip, output_format: str | None) -> str:
-    """Of the video that a clip becomes. What stands in the way, or would be left out of it, is said now."""
+    """Of the video that a clip becomes. What stands in the way is said now."""
     check_encoder()
-    video = open_video(clip.path)
-    ending = f".{output_format}" if output_format else own_ending(video)
-    if lost := lost_streams(video, ending):
-        job_logger.warning("%s has streams that its result will lack: %s.", clip.path, abbreviate(lost))
-    return ending
+    return f".{output_format}" if output_format else own_ending(open_video(clip.path))
+
+
+def video_notes(clip: Clip) -> list[str]:
+    """The warnings that were logged when the clip was found."""
+    return [f"{clip.path} {note}" for note in open_video(clip.path).notes] if clip.is_video else []
+
+
+def _notes(clip: Clip, ending: str | None) -> list[str]:
+    """All warnings about a clip, with one of what a video with this `ending` would lack."""
+    notes = video_notes(clip)
+    if ending and (lost := lost_streams(open_video(clip.path), ending)):
+        notes.append(f"{clip.path} has streams that its result will lack: {abbreviate(lost)}.")
+        job_logger.warning("%s", notes[-1])
+    return notes
 
 
 def _check_length(clip: Clip, size: int, padding: str) -> None:
@@ -178,15 +194,17 @@ def input_windows(run: Run, plan: Plan) -> InputWindows:
     faults: list[Problem] = []
     clips: list[Clip] = []
     endings: dict[str, str] = {}
+    notes: dict[str, list[str]] = {}
     for clip in find_clips(first_folder(root, LOW_FOLDERS) or root, run.written_folders(), faults):
         try:
             _check_length(clip, plan.frames, padding)
             if clip.is_video and wanted != "png":
                 endings[clip.name] = _ending(clip, wanted)
+            notes[clip.name] = _notes(clip, endings.get(clip.name))
         except DataError as error:
             faults.append(Problem(clip.name, str(error)))
         else:
             clips.append(clip)
     announce_left_out(faults, len(clips))
     run.protect_inputs([clip.path for clip in clips])
-    return InputWindows(run, every_window(plan, clips, padding, run.settings["cache_mb"]), endings, faults)
+    return InputWindows(run, every_window(plan, clips, padding, run.settings["cache_mb"]), endings, faults, notes)

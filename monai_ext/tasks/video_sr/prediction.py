@@ -13,7 +13,7 @@ from monai_ext.inference.task_prediction import TaskPrediction
 from monai_ext.io.formats import read_image
 from monai_ext.io.pixels import is_scaled, peak_of, to_type
 from monai_ext.io.video import open_video
-from monai_ext.tasks.video_sr.inputs import every_window
+from monai_ext.tasks.video_sr.inputs import every_window, video_notes
 
 _MAX_VIDEO_BYTES = 8 * 2**30
 
@@ -68,6 +68,7 @@ class Prediction(TaskPrediction):
             windows = every_window(self.plan, [clip], padding)
             windows.cache = held
         clip = windows.clips[0]
+        source.notes += video_notes(clip)
         restored = torch.empty(0)
         for number in range(len(windows)):
             sample = self.postprocess(self.infer(windows[number]))

@@ -25,6 +25,7 @@ from monai_ext.tasks.segmentation.export.config import stock_config
 from monai_ext.tasks.segmentation.export.ensemble import ensemble_config
 from monai_ext.tasks.segmentation.export.nnunet import nnunet_config
 from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.tasks.segmentation.review.limits import find_limits, store_limits
 from monai_ext.utils.logs import job_logger
 
 _MANY_OUTPUTS = 24
@@ -125,6 +126,11 @@ class Export(TaskExport):
             f"Stock transforms hold all {len(self.plan.outputs)} logits of a scan, about three times over: "
             f"{gigabytes:.0f} GB for 512 x 512 x 300 voxels. monai_ext's own inference does not."
         )
+
+    def store_limits(self, folder: Path, networks: Sequence[nn.Module]) -> None:
+        limits = find_limits(self.model, networks)
+        if limits is not None:
+            store_limits(folder, "model.pt", networks, limits)
 
     def graph(self, network: nn.Module) -> nn.Module:
         return MirroredLogits(network, self.plan)

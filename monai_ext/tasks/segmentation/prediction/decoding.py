@@ -51,6 +51,11 @@ def interpolated(values: torch.Tensor, taps: Sequence[Taps]) -> torch.Tensor:
     return values
 
 
+def largest_channel(logits: torch.Tensor) -> torch.Tensor:
+    """`argmax` over the last axis. On a CPU it is NumPy's, which is vectorized."""
+    return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+
+
 def _smallest_type(largest: int) -> Any:
     return np.uint8 if largest < 256 else np.min_scalar_type(-largest - 1)
 
@@ -75,9 +80,7 @@ class Decoder:
         self.dtype = self.values.dtype
 
     def _codes(self, logits: torch.Tensor) -> torch.Tensor:
-        if logits.is_cpu:  # NumPy's is vectorized
-            return torch.from_numpy(logits.numpy().argmax(-1)).int()
-        return logits.argmax(-1).int()
+        return largest_channel(logits).int()
 
     def _mixed(self, logits: torch.Tensor, taps: Sequence[Sequence[torch.Tensor]], where: torch.Tensor) -> torch.Tensor:
         rows = where.new_zeros(len(where), 1)

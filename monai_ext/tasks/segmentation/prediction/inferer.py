@@ -19,6 +19,7 @@ from monai_ext.inferers.progress import Progress
 from monai_ext.inferers.slabs import Column, Windows
 from monai_ext.models.recorded_transforms import steps_of
 from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.tasks.segmentation.prediction.certainty import Certainty
 from monai_ext.tasks.segmentation.prediction.decoding import Reader, Taps, decode, interpolated
 from monai_ext.tasks.segmentation.prediction.label_maps import RestoreLabelMapd
 from monai_ext.tasks.segmentation.prediction.windows import Room, logit_versions, windows_over
@@ -45,9 +46,13 @@ def target_of(image: Any) -> tuple[list[int], int] | None:
     return (sides[:3], axis) if is_unmoved else None
 
 
-def traced_like(logits: torch.Tensor, image: torch.Tensor) -> torch.Tensor:
-    """With the image's metadata, without which `Invertd` passes them over."""
-    return MetaTensor(logits).copy_meta_from(image) if isinstance(image, MetaTensor) else logits
+def _with_certainty(pred: torch.Tensor, image: torch.Tensor, certainty: Certainty) -> MetaTensor:
+    """Logits also get the image's metadata, without which `Invertd` passes them over."""
+    result = MetaTensor(pred, torch.eye(4)[None])
+    if isinstance(image, MetaTensor) and pred.is_floating_point():
+        result.copy_meta_from(image)
+    result.meta = {**result.meta, "certainty": certainty.result()[None]}
+    return result
 
 
 def _tiles(members: Sequence[Windows], axis: int, budget: float) -> list[int]:
@@ -63,8 +68,9 @@ def _tiles(members: Sequence[Windows], axis: int, budget: float) -> list[int]:
     return tiles
 
 
-def _mean_of(members: Sequence[Windows], axis: int, plan: Plan) -> Any:
+def _mean_of(members: Sequence[Windows], axis: int, plan: Plan, certainty: Certainty) -> Any:
     """Opens columns of the mean of the members' probabilities or logits, on the first one's grid."""
+    count = certainty.add if plan.averages_logits else certainty.add_probabilities
     maps = [[Taps.between(*sides) for sides in zip(one.shape, members[0].shape, strict=True)] for one in members]
 
     def open_member(windows: Windows, taps: list[Taps], box: Sequence[range], thickness: int) -> Reader:
@@ -81,8 +87,19 @@ def _mean_of(members: Sequence[Windows], axis: int, plan: Plan) -> Any:
         return read
 
     def open_column(box: Sequence[range], thickness: int) -> Reader:
-        head, *others = (open_member(*member, box, thickness) for member in zip(members, maps, strict=True))
-        return lambda first, end: sum((read(first, end) for read in others), head(first, end)) / len(members)
+        readers = [open_member(*member, box, thickness) for member in zip(members, maps, strict=True)]
+
+        def read(first: int, end: int) -> torch.Tensor:
+            total = readers[0](first, end)
+            labels = [count(total)]
+            for reader in readers[1:]:
+                values = reader(first, end)
+                labels.append(count(values))
+                total += values
+            certainty.compare(labels)
+            return total.div_(len(members)) if readers[1:] else total
+
+        return read
 
     return open_column
 
@@ -95,29 +112,25 @@ def needs_logits(postprocessing: Any) -> bool:
     return True
 
 
-def predict_whole(members: Sequence[Windows], plan: Plan) -> torch.Tensor:
+def predict_whole(members: Sequence[Windows], plan: Plan, certainty: Certainty) -> torch.Tensor:
     """(1, outputs, X, Y, Z) on the first member's grid: the logits of the members' mean."""
     box = list(map(range, members[0].shape))
     length = members[0].shape[0]
-    mean = _mean_of(members, 0, plan)(box, length)(0, length).movedim(-1, 0)[None]
+    mean = _mean_of(members, 0, plan, certainty)(box, length)(0, length).movedim(-1, 0)[None]
     if plan.averages_logits:
         return mean
     return mean.logit_(1e-7) if plan.regions else mean.clamp_(min=1e-30).log_()
 
 
 def predict_labels(
-    members: Sequence[Windows], plan: Plan, target: tuple[list[int], int] | None, budget: float
+    members: Sequence[Windows], plan: Plan, target: tuple[list[int], int] | None, budget: float, certainty: Certainty
 ) -> torch.Tensor:
     """(1, channels, X, Y, Z) of label values, on the host, on the `target` grid or else on the first member's."""
     first = members[0]
     sides, thick = target or (first.shape, -1)
     axis = int(np.divide(first.shape, first.size).argmax())
     taps = [Taps.between(old, new, n == thick) for n, (old, new) in enumerate(zip(first.shape, sides, strict=True))]
-
-    def open_column(box: Sequence[range], thickness: int) -> Reader:
-        return Column(first, box, axis, thickness).read
-
-    columns = open_column if len(members) == 1 else _mean_of(members, axis, plan)
+    columns = _mean_of(members, axis, plan, certainty)
     decoder = plan.decoder(threshold=0 if len(members) == 1 or plan.averages_logits else 0.5)
     return decode(columns, decoder, taps, axis, _tiles(members, axis, budget), first.outputs)[None]
 
@@ -134,6 +147,7 @@ class LabelMapInferer(Inferer):
     """Gives label values on the scan's own grid, in memory that depends on neither its length nor the labels.
 
     The result is that of the `inferer`, averaged over the plan's flips and resampled, but no logits are kept.
+    Its `meta` has the `certainty`: for each output the confidence, and the agreement of an ensemble's members.
     A batch has as many windows as fit. If memory runs out all the same, it tries fewer, then sums in main memory.
 
     Args:
@@ -164,17 +178,20 @@ class LabelMapInferer(Inferer):
         """Give whole logits, as stock transforms expect, unless it begins with `RestoreLabelMapd`."""
         self.gives_logits = self.gives_logits or needs_logits(postprocessing)
 
-    def _attempt(self, members: Sequence[Windows], image: torch.Tensor, room: Room) -> torch.Tensor:
+    def _attempt(self, members: Sequence[Windows], image: torch.Tensor, room: Room) -> MetaTensor:
         progress = Progress(sum(windows.count for windows in members), "window")
+        certainty = Certainty(len(self.plan.outputs), bool(self.plan.regions))
         with contextlib.closing(progress), reusing_memory(), tuning_cudnn():
             for windows in members:
                 windows.on_progress = progress.add
             if self.gives_logits:
-                return traced_like(predict_whole(members, self.plan), image)
-            return predict_labels(members, self.plan, target_of(image), room.sums_bytes)
+                pred = predict_whole(members, self.plan, certainty)
+            else:
+                pred = predict_labels(members, self.plan, target_of(image), room.sums_bytes, certainty)
+        return _with_certainty(pred, image, certainty)
 
     @torch.no_grad()
-    def _predict(self, images: Sequence[torch.Tensor], members: Sequence[tuple[Plan, Any, Any]]) -> torch.Tensor:
+    def _predict(self, images: Sequence[torch.Tensor], members: Sequence[tuple[Plan, Any, Any]]) -> MetaTensor:
         """The result for one scan, from its image for each member's plan, network and windows."""
         room = Room.on(images[0].device, self.memory)
         while True:
@@ -202,7 +219,11 @@ class LabelMapInferer(Inferer):
             return self.inferer(inputs, lambda batch: sum(logits.float() for logits in versions(batch)) / count)
         images = [inputs] if len(inputs) == 1 else inputs.split(1)
         results = [self._predict([image], [(self.plan, forward, self.inferer)]) for image in images]
-        return results[0] if len(results) == 1 else torch.cat(results)
+        if len(results) == 1:
+            return results[0]
+        batch = MetaTensor(torch.cat(results))
+        batch.meta = {**batch.meta, "certainty": torch.cat([result.meta["certainty"] for result in results])}
+        return batch
 
     def predict_together(self, members: Sequence[Any], images: Sequence[torch.Tensor]) -> torch.Tensor:
         """The result of an ensemble's mean probabilities, from a scan as each of its `members` has prepared it."""

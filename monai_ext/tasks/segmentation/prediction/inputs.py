@@ -14,7 +14,7 @@ from monai_ext.cases.layouts.scans import find_inputs, single_images
 from monai_ext.cases.manifests import read_list
 from monai_ext.cases.names import missing_channel, split_channel, words
 from monai_ext.cases.scans import units
-from monai_ext.cases.scans.outliers import misread_units, other_size
+from monai_ext.cases.scans.outliers import misread_units, other_sizes
 from monai_ext.cases.scans.reading import read_scan
 from monai_ext.cases.scans.stated_units import unknown_unit
 from monai_ext.cases.table import Case
@@ -100,7 +100,7 @@ def check_scan(
     profiles = [units.profile_of(channel) for volume in volumes for channel in volume.array]
     if check_units and (text := unknown_unit(plan, paths) or misread_units(plan, first, spacing, profiles)):
         raise DataError(text)
-    if how := other_size(shape, spacing, plan.training_ranges):
+    if how := "; ".join(other_sizes(shape, spacing, plan)):
         notes.append(f"{first} is unlike the training data, so its labels may be wrong: {how}.")
     return notes
 

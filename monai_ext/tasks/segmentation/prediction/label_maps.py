@@ -1,10 +1,9 @@
-"""From the network's logits to a label map on the scan's own grid, and into a file."""
+"""From the network's logits to a label map on the scan's own grid."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,21 +12,17 @@ from monai.transforms import Transform
 
 from monai_ext.errors import SettingError
 from monai_ext.io.geometry import ras_extent, resize_labels, to_ras
-from monai_ext.io.label_files import label_ending, write_labels, write_structures
 from monai_ext.io.planes import grid_of
-from monai_ext.io.structures import Structure
 from monai_ext.metrics.overlap import plain_tensor
-from monai_ext.regions import bit_of
 from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.tasks.segmentation.prediction.certainty import Certainty
 from monai_ext.tasks.segmentation.prediction.components import keep_largest, keep_largest_of_union
 from monai_ext.tasks.segmentation.prediction.decoding import Taps, decode_logits
-from monai_ext.utils.files import PathLike
-from monai_ext.utils.paths import safe_name
 from monai_ext.workflow.outputs import placed
-from monai_ext.workflow.saving import PredictionSaver
 
-# By the ending of a label map, that of the file which holds overlapping structures in its format.
-_LAYERED = {".nrrd": ".seg.nrrd", ".seg.nrrd": ".seg.nrrd", ".seg.dcm": ".seg.dcm", ".rtstruct.dcm": ".rtstruct.dcm"}
+
+def _are_probabilities(pred: torch.Tensor) -> bool:
+    return bool(pred.min() >= 0 and pred.max() <= 1)
 
 
 class RestoreLabelMapd(Transform):
@@ -35,7 +30,8 @@ class RestoreLabelMapd(Transform):
 
     It takes logits, probabilities, the float channel numbers of a stock argmax, or the integer values that
     `LabelMapInferer` gives. Of the plan's `largest_component` labels, only that is kept, unless `components` is false
-    or training is still choosing them. A sample without `label_names` gets the plan's.
+    or training is still choosing them. A sample without `label_names` gets the plan's. The sample also gets the
+    network's `certainty`, by which its result is judged.
 
     If the plan keeps overlaps, `pred` has a bit for each label in place of its value, 24 to a channel.
     """
@@ -48,7 +44,7 @@ class RestoreLabelMapd(Transform):
         plan = self.plan
         count = len(self.plan.outputs)
         if len(pred) == count:
-            are_probabilities = bool(plan.regions) and pred.min() >= 0 and pred.max() <= 1
+            are_probabilities = bool(plan.regions) and _are_probabilities(pred)
             pairs = enumerate(zip(pred.shape[1:], sides, strict=True))
             taps = [Taps.between(old, new, axis == thick_axis) for axis, (old, new) in pairs]
             return decode_logits(pred, plan.decoder(0.5 if are_probabilities else 0), taps)
@@ -59,6 +55,19 @@ class RestoreLabelMapd(Transform):
             f"RestoreLabelMapd takes {count} channels of logits, or one of their numbers, and got {len(pred)} of "
             "something else. Check the transforms before it."
         )
+
+    def _certainty(self, pred: torch.Tensor) -> np.ndarray:
+        """As `LabelMapInferer` has noted it, or else from another inferer's logits. All is NaN without either."""
+        noted = getattr(pred, "meta", {}).get("certainty")
+        if noted is not None:
+            return noted.reshape(2, -1).numpy()
+        certainty = Certainty(len(self.plan.outputs), bool(self.plan.regions))
+        if pred.is_floating_point() and len(pred) == len(self.plan.outputs):
+            values = plain_tensor(pred)
+            count = certainty.add_probabilities if _are_probabilities(values) else certainty.add
+            for plane in values.movedim(0, -1):
+                count(plane)
+        return certainty.result().numpy()
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         grid = data.get("grid") or grid_of(data["path"])
@@ -77,7 +86,8 @@ class RestoreLabelMapd(Transform):
         label_map = np.zeros((len(values), *grid.shape), values.dtype)
         to_ras(label_map, plan.oriented(grid))[(slice(None), *itertools.starmap(slice, box))] = values
         named: dict[Hashable, Any] = {"label_names": plan.labels, "are_bits": plan.keeps_overlaps}
-        return {**named, **data, "pred": placed(torch.from_numpy(label_map), data["path"], grid.affine)}
+        restored = placed(torch.from_numpy(label_map), data["path"], grid.affine)
+        return {**named, **data, "pred": restored, "certainty": self._certainty(data["pred"])}
 
 
 def label_map_of(values: torch.Tensor, are_bits: bool = False) -> np.ndarray:
@@ -89,52 +99,3 @@ def label_map_of(values: torch.Tensor, are_bits: bool = False) -> np.ndarray:
         return values.numpy()
     array = values.numpy()
     return array.astype(np.uint8 if array.max() < 256 else np.int32)
-
-
-def structures_of(codes: np.ndarray, labels: Mapping[str, int]) -> list[Structure]:
-    """The structures of a prediction (channels, X, Y, Z) that has a bit for each of the labels above 0."""
-    structures = [Structure(name, value) for name, value in labels.items() if value]
-    for number, structure in enumerate(structures):
-        structure.add(bit_of(codes, number).astype(bool))
-    return structures
-
-
-class LabelMapSaver(PredictionSaver):
-    """Writes `<name>` on the grid of the scan at `path`, in the `output_format` or else in that scan's own.
-
-    Structures that may overlap get a folder of masks, in a format that cannot hold them in one file.
-    """
-
-    writes_in_background = True
-
-    def __init__(self, folder: PathLike, output_format: str | None = None) -> None:
-        super().__init__(folder)
-        self.output_format = output_format
-
-    def save(self, sample: Mapping[Any, Any]) -> None:
-        scan = Path(sample["path"])
-        stem = self.folder / safe_name(sample["name"])
-        ending = label_ending(scan, self.output_format)
-        are_bits = bool(sample.get("are_bits"))
-        label_map = label_map_of(sample["pred"], are_bits)
-        grid = grid_of(scan)
-        labels = sample.get("label_names", {})
-        if not are_bits:
-            write_labels(Path(f"{stem}{ending}"), label_map, grid, labels)
-        elif ending in _LAYERED:
-            write_structures(Path(f"{stem}{_LAYERED[ending]}"), structures_of(label_map, labels), grid)
-        else:
-            for item in structures_of(label_map, labels):
-                write_labels(stem / f"{safe_name(item.name)}{ending}", item.mask(grid.shape), grid, {item.name: 1})
-
-
-class SaveLabelMapd(Transform):
-    """Write `pred` to `folder`, on the grid of the scan at `path`, in the `output_format` or that scan's own."""
-
-    def __init__(self, folder: PathLike, output_format: str | None = None) -> None:
-        self.folder = Path(folder)
-        self.output_format = output_format
-
-    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        LabelMapSaver(self.folder, self.output_format).save(data)
-        return dict(data)

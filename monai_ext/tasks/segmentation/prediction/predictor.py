@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,24 @@ from monai_ext.inference.task_prediction import TaskPrediction
 from monai_ext.io.geometry import Grid, Volume, to_ras
 from monai_ext.io.planes import as_volume, is_plane
 from monai_ext.metrics.overlap import plain_tensor
+from monai_ext.models.model import Model
 from monai_ext.tasks.segmentation.prediction.decoding import Taps, interpolated
 from monai_ext.tasks.segmentation.prediction.inputs import check_channel_order, check_scan
 from monai_ext.tasks.segmentation.prediction.label_maps import label_map_of
-from monai_ext.utils.logs import job_logger
+from monai_ext.tasks.segmentation.review.findings import appearance_of, findings_of
+from monai_ext.tasks.segmentation.review.judge import Judge
+from monai_ext.tasks.segmentation.review.limits import find_limits
 
 
 class Prediction(TaskPrediction):
-    """Gives label values (1, X, Y, Z) on the scan's own grid; for a 2D image, (1, rows, columns)."""
+    """Gives label values (1, X, Y, Z) on the scan's own grid; for a 2D image, (1, rows, columns).
+
+    Its `meta` has the verdict: `review`, `reason`, and `structures`, with a dictionary for each label.
+    """
+
+    def __init__(self, model: Model, device: torch.device, settings: Mapping[str, Any]) -> None:
+        super().__init__(model, device, settings)
+        self.judge = Judge(self.plan, find_limits(model, [member.network for member in self.inferer.members]))
 
     def _is_image(self, source: Source) -> bool:
         return is_plane(source.name) if source.paths else self.plan.takes_pictures
@@ -35,8 +46,7 @@ class Prediction(TaskPrediction):
         else:
             volumes = [as_volume(source.image().numpy()) if self._is_image(source) else source.volume()]
         check_units = self.settings["check_units"]
-        for note in check_scan(self.plan, volumes, source.paths or [source.name], self._is_image(source), check_units):
-            job_logger.warning("%s", note)
+        source.warn(check_scan(self.plan, volumes, source.paths or [source.name], self._is_image(source), check_units))
         return volumes
 
     def item(self, source: Source) -> dict[str, Any]:
@@ -47,8 +57,13 @@ class Prediction(TaskPrediction):
         return source.result(values[..., 0].mT) if self._is_image(source) else source.result(values, grid.affine)
 
     def _labels(self, source: Source, sample: dict[str, Any]) -> MetaTensor:
-        label_map = label_map_of(self.postprocess(sample)["pred"], self.plan.keeps_overlaps)
-        return self._placed(source, torch.from_numpy(label_map), sample["grid"])
+        appearance = appearance_of(sample["image"])
+        sample = self.postprocess(sample)
+        label_map = label_map_of(sample["pred"], self.plan.keeps_overlaps)
+        result = self._placed(source, torch.from_numpy(label_map), sample["grid"])
+        verdict = self.judge(findings_of(self.plan, sample, appearance), source.notes)
+        result.meta.update(verdict.cells(), structures=verdict.structure_rows())
+        return result
 
     def result(self, source: Source) -> MetaTensor:
         return self._labels(source, self.infer(self.item(source)))

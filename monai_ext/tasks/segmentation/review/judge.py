@@ -1,0 +1,120 @@
+"""The verdict on a prediction: its findings against the model's limits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from monai_ext.errors import abbreviate
+from monai_ext.reports.wording import figure
+from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.tasks.segmentation.review.findings import Findings, StructureFindings
+from monai_ext.tasks.segmentation.review.limits import Limits, StructureLimits
+from monai_ext.workflow.verdicts import Verdict
+
+SOME_CHECKS = "Only some checks ran. For all, score this model on three or more labeled cases with monai-ext evaluate."
+_AGREEMENT_WITHOUT_LIMITS = 0.5
+_NAMED_STRUCTURES = 5
+
+
+def _is_below(value: float, limit: float | None) -> bool:
+    return limit is not None and value < limit
+
+
+def _doubts_on_certainty(confidence: float, agreement: float, limits: Limits | StructureLimits) -> Iterator[str]:
+    if _is_below(confidence, limits.confidence):
+        yield f"a confidence of {confidence:.3f}, where {limits.confidence:.3f} or more is usual"
+    if _is_below(agreement, limits.agreement):
+        yield f"an agreement of {agreement:.3f} among the members, where {limits.agreement:.3f} or more is expected"
+
+
+def _doubts_on_structure(found: StructureFindings, limits: StructureLimits, findings: Findings, unit: str) -> list[str]:
+    """Each is to follow "has"."""
+    if not found.parts.voxels:
+        return ["no voxel, though every labeled case has some"] if limits.is_always_there else []
+    doubts = []
+    if limits.volumes and limits.true_volumes and not limits.volumes[0] <= found.volume <= limits.volumes[1]:
+        least, most = (figure(end, 3) for end in limits.true_volumes)
+        doubts.append(f"a size of {figure(found.volume, 3)} {unit}, where the labeled cases have {least} to {most}")
+    if limits.large_parts is not None and found.parts.large > limits.large_parts:
+        doubts.append(f"{found.parts.large} large parts, which is more than in any labeled case")
+    if limits.edges is not None and (edges := [edge for edge in found.edges if edge not in limits.edges]):
+        where = f"the scan's {' and '.join(edges)} edge" if findings.grid.is_placed else "an edge of the image"
+        doubts.append(f"a cut by {where}, which no labeled case has")
+    return [*doubts, *_doubts_on_certainty(found.confidence, found.agreement, limits)]
+
+
+def _doubts_on_appearance(measures: np.ndarray, limits: Sequence[Sequence[float]]) -> Iterator[str]:
+    """Of one channel."""
+    low, high = np.transpose(limits)
+    if np.isnan(measures).any():
+        yield "blank"
+    if (measures < low)[:-1].any() or (measures > high)[:-1].any():
+        yield "of other intensities"
+    if measures[-1] < low[-1]:
+        yield "smoother"
+    if measures[-1] > high[-1]:
+        yield "noisier or sharper"
+
+
+def _rounded(value: float) -> float:
+    """Further digits would depend on the device and its memory."""
+    return round(value, 4)
+
+
+class Judge:
+    """Gives the verdict on a result of the model with this `plan`. Without `limits`, few checks are left."""
+
+    def __init__(self, plan: Plan, limits: Limits | None) -> None:
+        self.plan = plan
+        self.limits = limits or Limits(is_never_empty=True, agreement=_AGREEMENT_WITHOUT_LIMITS)
+
+    def _on_whole(self, findings: Findings) -> Iterator[str]:
+        limits = self.limits
+        if 2 * limits.failed_cases > limits.cases:
+            yield f"The model has a Dice under 0.5 on {limits.failed_cases} of its {limits.cases} validation cases."
+        for name, measures, ends in zip(self.plan.channels, findings.appearance, limits.appearance or (), strict=False):
+            if hows := " and ".join(_doubts_on_appearance(measures, ends)):
+                subject = f"The channel {name}" if self.plan.channels[1:] else "The scan"
+                yield f"{subject} is unlike the validation cases: it is {hows}."
+        if limits.is_never_empty and not any(own.parts.voxels for own in findings.structures.values()):
+            yield "No structure was found."
+        if doubts := " and ".join(
+            _doubts_on_certainty(findings.mean("confidence"), findings.mean("agreement"), limits)
+        ):
+            yield f"The result has {doubts}."
+
+    def _row(self, name: str, findings: Findings) -> dict[str, Any]:
+        """Of one structure: its row of `structures.csv`, and for the report its `usual_volumes`."""
+        found = findings.structures[name]
+        limits = self.limits.structures.get(name, StructureLimits())
+        is_in_pixels = self.plan.takes_pictures and not findings.grid.is_placed
+        doubts = _doubts_on_structure(found, limits, findings, "thousand pixels" if is_in_pixels else "mL")
+        return {
+            "label": name,
+            "volume_ml": math.nan if is_in_pixels else float(f"{found.volume:.12g}"),
+            "parts": found.parts.count,
+            "confidence": _rounded(found.confidence),
+            "agreement": _rounded(found.agreement),
+            "voxels": found.parts.voxels,
+            "reason": f"{name} has {'; '.join(doubts)}." if doubts else "",
+            "usual_volumes": limits.true_volumes,
+        }
+
+    def __call__(self, findings: Findings, notes: Sequence[str] = ()) -> Verdict:
+        """The `notes` are the warnings about the input, each of which is a reason too."""
+        rows = [self._row(name, findings) for name in findings.structures]
+        doubted = [row for row in rows if row["reason"]]
+        reasons = [*notes, *self._on_whole(findings), *(row["reason"] for row in doubted[:_NAMED_STRUCTURES])]
+        if others := [row["label"] for row in doubted[_NAMED_STRUCTURES:]]:
+            reasons.append(f"Also doubtful: {abbreviate(others)}.")
+        confidence = findings.mean("confidence")
+        has_structures = any(row["voxels"] for row in rows)
+        is_complete = self.limits.confidence is not None
+        caveat = "" if is_complete else SOME_CHECKS
+        if is_complete and has_structures and math.isnan(confidence):
+            caveat = "Only some checks ran, since the postprocessing gets no probabilities."
+        return Verdict(reasons, caveat, _rounded(confidence), rows)
