@@ -24,9 +24,8 @@ def bullets(items: Iterable[str]) -> str:
     return "\n".join(f"- {text(item)}" for item in items)
 
 
-def table(columns: Iterable[tuple[str, Sequence[Any]]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """The first column holds names, and the others are aligned as numbers."""
-    header, *rows = zip(*([title, *cells] for title, cells in columns), strict=True)
     lines = [map(text, header), ["---", *["---:"] * (len(header) - 1)], *(map(text, row) for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 

@@ -79,7 +79,8 @@ class ScoreTable(NamedTuple):
     columns: list[tuple[str, Sequence[Any]]]
 
     def as_markdown(self) -> str:
-        return f"{markdown.heading(self.title)}\n\n{markdown.table(self.columns)}"
+        header, cells = zip(*self.columns, strict=True)
+        return f"{markdown.heading(self.title)}\n\n{markdown.table(header, zip(*cells, strict=True))}"
 
 
 def _p_value(value: float) -> Number:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import io
+import logging
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,6 +40,7 @@ def new_figure(inches: tuple[float, float], layout: Any = None) -> Iterator[Any]
     """A figure to draw on and to `save`, which no matplotlibrc changes."""
     from matplotlib import figure, style
 
+    logging.getLogger("fontTools").setLevel(logging.WARNING)  # or it lists each glyph of a PDF
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield figure.Figure(inches, dpi=110, layout=layout)

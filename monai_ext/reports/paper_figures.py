@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from monai_ext.reports.charts import new_figure, printable, save
-from monai_ext.reports.wording import figure as figure_of
+from monai_ext.reports.wording import decimals_for
 
 Files = dict[str, bytes]  # by their ending
 
@@ -92,8 +92,9 @@ def _agreement_panel(axes: Any, means: np.ndarray, differences: np.ndarray, titl
     _dots(axes, means, differences)
     for level, style in ((low, "--"), (bias, "-"), (high, "--")):
         axes.axhline(level, color=_INK, linewidth=0.8, linestyle=style)
-    limits = "" if math.isnan(low) else f" ({figure_of(low, 3)} to {figure_of(high, 3)})"
-    axes.set_title(f"{title}\nbias {figure_of(bias, 3)}{limits}", fontsize=8)
+    decimals = max(0, decimals_for([np.abs(differences).max()]) - 1)
+    limits = "" if math.isnan(low) else f" ({low:z.{decimals}f} to {high:z.{decimals}f})"
+    axes.set_title(f"{title}\nbias {bias:z.{decimals}f}{limits}", fontsize=8)
 
 
 def bland_altman_figure(volumes: Mapping[str, tuple[np.ndarray, np.ndarray]], unit: str) -> Files:

@@ -75,10 +75,9 @@ def _findings(result: Result, is_drawn: bool, decimals: int) -> page.Markup:
         parts.append(page.drawing(**result.drawing))
     if doubted := [row for row in result.structures if row["reason"]]:
         parts.append(_structure_table(doubted[:_DOUBTED_ROWS], decimals))
-    whole = [page.note(result.path)]
     if result.structures:
-        whole.append(_structure_table(result.structures, decimals))
-    parts.append(page.folded(f"Its file and {counted(len(result.structures), 'label')}", "".join(whole)))
+        whole = page.note(result.path) + _structure_table(result.structures, decimals)
+        parts.append(page.folded(f"Its file and {counted(len(result.structures), 'label')}", whole))
     return page.Markup("".join(parts))
 
 
@@ -92,7 +91,6 @@ def _label_table(by_label: Mapping[str, Sequence[Row]], decimals: int) -> Iterat
         strips.append(page.strip(own, (0, top), usual) if len(own) else None)
     unit = "1,000 px" if _is_in_pixels(firsts) else "mL"
     medians = (float(np.median(own)) if len(own) else math.nan for own in volumes)
-    yield page.heading("By label")
     yield page.note(
         "Each strip runs from 0 to its largest volume. A tick is a scan, the box holds the middle half, and the green "
         "band is the range of the labeled cases that the model was trained and validated on."
@@ -128,8 +126,7 @@ def _parts(results: Sequence[Result]) -> Iterator[str]:
         by_label.setdefault(row["label"], []).append(row)
     decimals = decimals_for(max(map(_volume, rows)) for rows in by_label.values())
     yield page.note(_MEANING)
-    yield from _label_table(by_label, decimals)
-    yield page.heading("By scan")
+    yield page.folded("The volumes of all scans, by label", "".join(_label_table(by_label, decimals)))
     shown = sorted(results, key=_urgency)[:MOST_RESULTS]
     remarks = ["The doubtful ones come first, and among them the least confident. A click on a heading sorts."]
     if len(shown) < len(results):

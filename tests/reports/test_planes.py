@@ -1,18 +1,24 @@
+import re
+
 import nibabel as nib
 import numpy as np
 import pytest
 import torch
 from monai.data import MetaTensor
 
-from monai_ext.labels import color_of
+from monai_ext.io.planes import read_any
 from monai_ext.metrics import LabelScores
 from monai_ext.regions import Regions
-from monai_ext.reports.planes import ERRORS, ErrorPlanes
+from monai_ext.reports.colors import ERRORS, label_color
+from monai_ext.reports.planes import ErrorPlanes
 from monai_ext.reports.worst_error import densest_voxel
 from monai_ext.tasks.detection.examples import MaskExamples
 from monai_ext.tasks.restoration.examples import RestorationExamples
+from monai_ext.tasks.segmentation import Plan
 from monai_ext.tasks.segmentation.examples import LabelExamples
+from monai_ext.tasks.segmentation.review.drawing import draw_doubt
 from tests.support.bundles import decoded
+from tests.support.judged import save
 
 LABELS = {"background": 0, "liver": 3, "tumor": 7}
 
@@ -50,7 +56,7 @@ def test_a_ball_is_round_and_of_one_size_in_every_plane():
         assert np.ptp(where(text, ERRORS["missed"]), axis=0) * decoded(text).size / pixels_per_mm == pytest.approx(
             [41, 41], abs=3
         )
-    assert drawn["legend"] == {"liver": color_of(1), "error: missed": ERRORS["missed"]}
+    assert drawn["legend"] == {"liver": label_color(1), "error: missed": ERRORS["missed"]}
 
 
 @pytest.mark.parametrize("axes", ["RAS", "LPI", "SLA"])
@@ -130,3 +136,20 @@ def test_a_masks_errors_are_drawn_in_the_images_own_proportions(tmp_path):
     assert decoded(text).width == 2 * decoded(text).height
     for kind, middle in {"missed": (0.1, 0.3), "false": (0.5, 0.3)}.items():
         assert where(text, ERRORS[kind]).mean(axis=0) == pytest.approx(middle, abs=0.02)
+
+
+def test_a_doubtful_structure_is_outlined_at_its_place_without_the_scans_padding(tmp_path):
+    image, label = np.zeros((2, 60, 60, 40), np.float32)
+    image[30:50, 10:30, 5:25] = 1
+    label[42:48, 22:28, 7:13], label[32:36, 12:16, 18:22] = 2, 1
+    path = save(tmp_path / "scan.nii", image, nib.affines.from_matvec(np.eye(3), (100, 0, 0)))
+    rows = [
+        {"label": "label_1", "voxels": 64, "reason": "", "confidence": 0.1},
+        {"label": "label_2", "voxels": 216, "reason": "It is large.", "confidence": 0.9},
+    ]
+    drawn = draw_doubt(Plan.example(), {"path": path, "pred": torch.tensor(label)[None]}, read_any(path), rows)
+    assert re.fullmatch(r"The cross marks label_2 at R 14[45], A 2[45], S (9|10) mm\.", drawn["remark"])
+    assert drawn["legend"] == {"label_2": label_color(2)} and list(drawn["images"]) == ["axial", "coronal", "sagittal"]
+    pixels = np.asarray(decoded(drawn["images"]["axial"]), float)
+    outline = np.argwhere(pixels[..., 2] - pixels[..., 0] > 100) / pixels.shape[:2]
+    assert [outline.min(), outline.max()] == pytest.approx([4 / 24, 10 / 24], abs=0.02)

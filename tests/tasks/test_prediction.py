@@ -19,6 +19,7 @@ from monai_ext.io.geometry import Grid
 from monai_ext.networks import NnUNet, ResidualUNet
 from monai_ext.tasks.segmentation import LabelMapInferer, Plan, RestoreLabelMapd
 from monai_ext.tasks.segmentation.prediction import decoding
+from monai_ext.tasks.segmentation.prediction.certainty import Certainty
 from monai_ext.tasks.segmentation.prediction.components import keep_largest
 from monai_ext.tasks.segmentation.prediction.inferer import predict_labels
 from monai_ext.tasks.segmentation.prediction.windows import Room, windows_over
@@ -218,7 +219,7 @@ def test_an_ensemble_averages_probabilities_across_grids():
     plan = dataclasses.replace(PLAN)
     plan.join([PLAN])
     plan = LabelMapInferer(plan, windows, axes=[]).plan
-    assert_wins(predict_labels(members, plan, (target, -1), 100), expected, PLAN.table.values)
+    assert_wins(predict_labels(members, plan, (target, -1), 100, Certainty(4, False)), expected, PLAN.table.values)
 
 
 def test_only_the_chosen_labels_lose_their_smaller_parts():

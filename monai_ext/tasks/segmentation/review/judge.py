@@ -26,24 +26,24 @@ def _is_below(value: float, limit: float | None) -> bool:
 
 def _doubts_on_certainty(confidence: float, agreement: float, limits: Limits | StructureLimits) -> Iterator[str]:
     if _is_below(confidence, limits.confidence):
-        yield f"a confidence of {confidence:.3f}, where {limits.confidence:.3f} or more is usual"
+        yield f"has a confidence of {confidence:.3f}, where {limits.confidence:.3f} or more is usual"
     if _is_below(agreement, limits.agreement):
-        yield f"an agreement of {agreement:.3f} among the members, where {limits.agreement:.3f} or more is expected"
+        yield f"has an agreement of {agreement:.3f} among the members, where {limits.agreement:.3f} or more is expected"
 
 
 def _doubts_on_structure(found: StructureFindings, limits: StructureLimits, findings: Findings, unit: str) -> list[str]:
-    """Each is to follow "has"."""
+    """Each is to follow its name."""
     if not found.parts.voxels:
-        return ["no voxel, though every labeled case has some"] if limits.is_always_there else []
+        return ["is empty, though every labeled case has it"] if limits.is_always_there else []
     doubts = []
     if limits.volumes and limits.true_volumes and not limits.volumes[0] <= found.volume <= limits.volumes[1]:
         least, most = (figure(end, 3) for end in limits.true_volumes)
-        doubts.append(f"a size of {figure(found.volume, 3)} {unit}, where the labeled cases have {least} to {most}")
+        doubts.append(f"measures {figure(found.volume, 3)} {unit}, where the labeled cases have {least} to {most}")
     if limits.large_parts is not None and found.parts.large > limits.large_parts:
-        doubts.append(f"{found.parts.large} large parts, which is more than in any labeled case")
+        doubts.append(f"has {found.parts.large} large parts, more than in any labeled case")
     if limits.edges is not None and (edges := [edge for edge in found.edges if edge not in limits.edges]):
         where = f"the scan's {' and '.join(edges)} edge" if findings.grid.is_placed else "an edge of the image"
-        doubts.append(f"a cut by {where}, which no labeled case has")
+        doubts.append(f"is cut by {where}, as in no labeled case")
     return [*doubts, *_doubts_on_certainty(found.confidence, found.agreement, limits)]
 
 
@@ -82,10 +82,10 @@ class Judge:
                 yield f"{subject} is unlike the validation cases: it is {hows}."
         if limits.is_never_empty and not any(own.parts.voxels for own in findings.structures.values()):
             yield "No structure was found."
-        if doubts := " and ".join(
+        if doubts := ". It ".join(
             _doubts_on_certainty(findings.mean("confidence"), findings.mean("agreement"), limits)
         ):
-            yield f"The result has {doubts}."
+            yield f"The result {doubts}."
 
     def _row(self, name: str, findings: Findings) -> dict[str, Any]:
         """Of one structure: its row of `structures.csv`, and for the report its `usual_volumes`."""
@@ -100,15 +100,18 @@ class Judge:
             "confidence": _rounded(found.confidence),
             "agreement": _rounded(found.agreement),
             "voxels": found.parts.voxels,
-            "reason": f"{name} has {'; '.join(doubts)}." if doubts else "",
+            "reason": f"{name} {'. It '.join(doubts)}." if doubts else "",
             "usual_volumes": limits.true_volumes,
         }
 
     def __call__(self, findings: Findings, notes: Sequence[str] = ()) -> Verdict:
         """The `notes` are the warnings about the input, each of which is a reason too."""
         rows = [self._row(name, findings) for name in findings.structures]
-        doubted = [row for row in rows if row["reason"]]
-        reasons = [*notes, *self._on_whole(findings), *(row["reason"] for row in doubted[:_NAMED_STRUCTURES])]
+        reasons = [*notes, *self._on_whole(findings)]
+        if empty := [row["label"] for row in rows if row["reason"] and not row["voxels"]]:
+            reasons.append(f"Empty, though in every labeled case: {abbreviate(empty)}.")
+        doubted = [row for row in rows if row["reason"] and row["voxels"]]
+        reasons += [row["reason"] for row in doubted[:_NAMED_STRUCTURES]]
         if others := [row["label"] for row in doubted[_NAMED_STRUCTURES:]]:
             reasons.append(f"Also doubtful: {abbreviate(others)}.")
         confidence = findings.mean("confidence")
