@@ -52,7 +52,7 @@ def _volume(row: Row) -> float:
 
 def _usual_volumes(rows: Sequence[Row], decimals: int) -> list[page.Number]:
     ranges = (row["usual_volumes"] or (math.nan, math.nan) for row in rows)
-    return [page.Number.of_range(*ends, decimals) for ends in ranges]
+    return [page.Number.of_range(least, most, decimals) for least, most in ranges]
 
 
 def _structure_table(rows: Sequence[Row], decimals: int) -> str:
@@ -134,7 +134,7 @@ def _parts(results: Sequence[Result]) -> Iterator[str]:
     if any(result.drawing for result in shown[MOST_DRAWINGS:]):
         remarks.append(f"The first {MOST_DRAWINGS} have images.")
     yield page.note(" ".join(remarks))
-    columns = [
+    columns: page.Columns = [
         ("Scan", [result.name for result in shown]),
         ("Verdict", list(map(_verdict_in_words, shown))),
         ("Confidence", [page.Number.of(result.confidence, 3) for result in shown]),

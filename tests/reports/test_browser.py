@@ -74,7 +74,7 @@ def test_the_review_sorts_and_filters_and_keeps_names_as_text(browser, tmp_path)
         page.get_by_label("Filter").fill("cut")
         assert names.all_text_contents() == [MARKUP]
         for _ in range(3):
-            page.locator("summary:visible").click()
+            page.locator("td summary:visible").click()
         cells = page.locator("details[open] td")
         cells.first.wait_for()
         assert [text.strip() for text in cells.all_text_contents()] == [MARKUP, "1.500", "2.000 to 3.000", "1", "0.800"]

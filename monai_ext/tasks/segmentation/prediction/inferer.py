@@ -221,7 +221,7 @@ class LabelMapInferer(Inferer):
         results = [self._predict([image], [(self.plan, forward, self.inferer)]) for image in images]
         if len(results) == 1:
             return results[0]
-        batch = MetaTensor(torch.cat(results))
+        batch = MetaTensor(torch.cat(tuple(results)))
         batch.meta = {**batch.meta, "certainty": torch.cat([result.meta["certainty"] for result in results])}
         return batch
 

@@ -40,6 +40,6 @@ def draw_doubt(
     shown = {value: (name, numbers[name]) for name, value in values.items()}
     focus = None if subject is None else values[subject]
     box = content_box(content_mask([*image.reshape(-1, *label_map.shape), label_map]))
-    part = (..., *itertools.starmap(slice, box))
+    part: Any = (..., *itertools.starmap(slice, box))
     affine = ras_affine(grid) @ from_matvec(np.eye(3), [first for first, _ in box])
     return draw_outlines(image[part], label_map[part], shown, focus, ras_extent(grid)[1], affine, grid.is_placed)

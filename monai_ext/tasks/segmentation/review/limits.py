@@ -64,7 +64,7 @@ class Limits:
 
 def _parsed(entry: dict[str, Any]) -> Limits:
     structures = {name: StructureLimits(**own) for name, own in entry["structures"].items()}
-    limits = Limits(**entry | {"structures": structures})
+    limits = dataclasses.replace(Limits(**entry), structures=structures)
     checked: list[Any] = [limits, *structures.values()]
     for own in checked:
         for name in ("confidence", "agreement"):
