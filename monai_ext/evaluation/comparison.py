@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.evaluation import markdown
 from monai_ext.evaluation.comparison_files import Comparison, markdown_parts, write_comparison
+from monai_ext.evaluation.paper import Columns
 from monai_ext.evaluation.results import Results, miss_counts, read_results, split_columns
 from monai_ext.evaluation.tables import Content, conditions
 from monai_ext.metrics.base import mean_of_known
@@ -21,8 +22,6 @@ from monai_ext.reports.wording import UNKNOWN_DIAGONAL, counted
 
 _OF_THE_DATA = ("true_volume", "input_psnr", "input_ssim")  # the same for any method
 _BEST = {"dice": 1.0, "iou": 1.0, "precision": 1.0, "surface_dice": 1.0, "lesion_f1": 1.0, "hd95": 0.0}
-
-Columns = Mapping[str, np.ndarray]  # one side's scores of the paired cases
 
 
 def _difference(

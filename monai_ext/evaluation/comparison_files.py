@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from monai_ext.evaluation import markdown
-from monai_ext.evaluation.paper import PAPER_FILES, Columns, score_figures, volume_figures, write_paper_files
+from monai_ext.evaluation.paper import Columns, paper_files, score_figures, volume_figures, write_paper_files
 from monai_ext.evaluation.results import write_results
 from monai_ext.evaluation.tables import Content, ScoreTable, cases_in_words, caveats, score_tables
 from monai_ext.reports import page
@@ -78,7 +78,7 @@ def write_comparison(output: Path, comparison: Comparison, as_markdown: str) -> 
         "comparison.md": as_markdown,
         "comparison.json": json_text(content),
     }
-    write_results(output, texts, following=PAPER_FILES)
+    write_results(output, texts, following=["comparison.html", *paper_files(output, "comparison")])
     tables = score_tables(content, _TITLES)
     figures = [
         *score_figures(content, comparison.differences, are_differences=True),
@@ -86,5 +86,5 @@ def write_comparison(output: Path, comparison: Comparison, as_markdown: str) -> 
         *volume_figures(content, comparison.of_b, "B"),
     ]
     first, *others = (page.heading(table.title) + page.table(table.columns) for table in tables)
-    sections = [page.bullets(_notes(content)), first, write_paper_files(output, tables, figures)]
-    page.save_page(output / "report.html", "Comparison", [*sections, *_table_of_cases(comparison), *others])
+    sections = [page.bullets(_notes(content)), first, write_paper_files(output, "comparison", tables, figures)]
+    page.save_page(output / "comparison.html", "Comparison", [*sections, *_table_of_cases(comparison), *others])

@@ -17,7 +17,6 @@ from monai_ext.reports.wording import UNITS_BY_LENGTH, title_of
 from monai_ext.utils.files import atomic_write, write_text
 from monai_ext.utils.paths import safe_name
 
-PAPER_FILES = ("report.html", "figures", "tables")
 _PLOTTED = ("dice", "hd95", "surface_dice", "psnr", "ssim", "f1")
 
 Columns = Mapping[str, np.ndarray]
@@ -45,8 +44,7 @@ def score_figures(content: Content, values: Columns, are_differences: bool = Fal
         if are_differences:
             title = f"{title}, B \N{MINUS SIGN} A"
         caption = f"{title}. A dot is a case, the diamond is the mean, and the bar its 95% interval."
-        name = f"{score}_differences" if are_differences else score
-        yield Figure(safe_name(name), caption, cases_figure(samples, title, marks_zero=are_differences))
+        yield Figure(safe_name(score), caption, cases_figure(samples, title, marks_zero=are_differences))
 
 
 def volume_figures(content: Content, columns: Columns, method: str = "") -> Iterator[Figure]:
@@ -66,13 +64,20 @@ def volume_figures(content: Content, columns: Columns, method: str = "") -> Iter
         yield Figure(f"bland_altman_{method.lower()}".rstrip("_"), caption, files)
 
 
-def write_paper_files(folder: Path, tables: Sequence[ScoreTable], figures: Sequence[Figure]) -> str:
+def paper_files(folder: Path, prefix: str) -> list[str]:
+    """The figures and tables that a command with this `prefix` has left in the `folder`."""
+    patterns = (f"figures/{prefix}_*.svg", f"figures/{prefix}_*.pdf", f"tables/{prefix}_*.tex")
+    return [path.relative_to(folder).as_posix() for pattern in patterns for path in sorted(folder.glob(pattern))]
+
+
+def write_paper_files(folder: Path, prefix: str, tables: Sequence[ScoreTable], figures: Sequence[Figure]) -> str:
     """Write each table as LaTeX, and each figure as SVG and PDF. Return the report's section on them."""
     for table in tables:
-        write_text(folder / "tables" / f"{safe_name(table.score)}.tex", latex.table(table.title, table.columns))
+        path = folder / "tables" / f"{prefix}_{safe_name(table.score)}.tex"
+        write_text(path, latex.table(table.title, table.columns))
     for figure in figures:
         for ending, content in figure.files.items():
-            with atomic_write(folder / "figures" / f"{figure.name}.{ending}") as file:
+            with atomic_write(folder / "figures" / f"{prefix}_{figure.name}.{ending}") as file:
                 file.write(content)
     if not figures:
         return ""

@@ -13,7 +13,7 @@ import numpy as np
 from monai_ext.cases.problems import LISTED_NAMES, Problem, grouped
 from monai_ext.errors import DataError
 from monai_ext.evaluation.label_cases import LabelCase, LabelScorer
-from monai_ext.evaluation.paper import PAPER_FILES, score_figures, volume_figures, write_paper_files
+from monai_ext.evaluation.paper import paper_files, score_figures, volume_figures, write_paper_files
 from monai_ext.evaluation.results import read_results, write_results
 from monai_ext.evaluation.scoring import Scored
 from monai_ext.evaluation.sources import Pair
@@ -92,7 +92,7 @@ def _paper_section(folder: Path, scored: Scored) -> str:
     results = read_results(folder / "cases.csv")
     content = {"length_unit": scored.length_unit or "mm", "scores": summarized_scores(results.scores, results.patients)}
     figures = [*score_figures(content, results.scores), *volume_figures(content, results.scores)]
-    return write_paper_files(folder, score_tables(content, SUMMARY_TITLES), figures)
+    return write_paper_files(folder, "scores", score_tables(content, SUMMARY_TITLES), figures)
 
 
 def _parts(folder: Path, scored: Scored, scorer: LabelScorer | None) -> Iterator[str]:
@@ -125,7 +125,7 @@ def _parts(folder: Path, scored: Scored, scorer: LabelScorer | None) -> Iterator
 def write_scores(folder: Path, scored: Scored, scorer: LabelScorer | None, report: bool) -> None:
     """Write `cases.csv`, `metrics.json` and the `report`, for which the `scorer` reads the worst cases again."""
     texts = {"cases.csv": csv_text(scored.rows()), "metrics.json": json_text(scored.record())}
-    write_results(folder, texts, following=PAPER_FILES)
+    write_results(folder, texts, following=["report.html", *paper_files(folder, "scores")])
     if report:
         title = f"Scores of {scored.sources.predictions.absolute().name}"
         page.save_page(folder / "report.html", title, _parts(folder, scored, scorer))

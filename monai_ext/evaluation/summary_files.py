@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from monai_ext.evaluation import markdown
-from monai_ext.evaluation.paper import PAPER_FILES, score_figures, volume_figures, write_paper_files
+from monai_ext.evaluation.paper import paper_files, score_figures, volume_figures, write_paper_files
 from monai_ext.evaluation.results import write_results
 from monai_ext.evaluation.tables import SUMMARY_TITLES, Content, ScoreTable, cases_in_words, caveats, score_tables
 from monai_ext.metrics.overlap import MISS_COUNTS
@@ -55,9 +55,14 @@ def write_summary(output: Path, summary: Content, rows: Sequence[Content], colum
     parts = [f"# {title}", markdown.bullets(_notes(summary)), *(table.as_markdown() for table in tables)]
     texts = {"summary.csv": csv_text(list(summary["scores"].values())), "cases.csv": csv_text(rows)} if rows else {}
     texts |= {"summary.md": markdown.document(parts), "summary.json": json_text(summary)}
-    write_results(output, texts, following=[*PAPER_FILES, *(() if rows else ("summary.csv", "cases.csv"))])
-    figures = write_paper_files(output, tables, [*score_figures(summary, columns), *volume_figures(summary, columns)])
+    write_results(
+        output,
+        texts,
+        following=["summary.html", *paper_files(output, "summary"), *(() if rows else ("summary.csv", "cases.csv"))],
+    )
+    drawn = [*score_figures(summary, columns), *volume_figures(summary, columns)]
+    figures = write_paper_files(output, "summary", tables, drawn)
     scores = _score_sections(summary, rows) if rows else ()
     sections = [page.bullets(_notes(summary)), *scores, figures, page.heading(by_run.title), page.table(by_run.columns)]
-    page.save_page(output / "report.html", title, sections)
+    page.save_page(output / "summary.html", title, sections)
     return markdown.document(parts[:3])

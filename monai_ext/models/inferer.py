@@ -12,6 +12,7 @@ from monai_ext.engines.parallel import place
 from monai_ext.models.model import Model
 from monai_ext.models.network_io import keep_first_output
 from monai_ext.models.recorded_transforms import postprocessing_for, preprocessing_for
+from monai_ext.utils.weights import unwrap
 
 
 class Member(NamedTuple):
@@ -66,6 +67,11 @@ class ModelInferer(Inferer):
         self.postprocessing = postprocessing_for(first.plan, postprocessing, transforms[0], is_scored)
         if expect := getattr(first.inferer, "expect_postprocessing", None):
             expect(self.postprocessing)
+
+    @property
+    def networks(self) -> list[Any]:
+        """The members', without any wrapper."""
+        return [unwrap(member.network) for member in self.members]
 
     @staticmethod
     def prepare_batch(batch: Mapping[str, Any], device: torch.device, *_: Any, **__: Any) -> tuple[Any, ...]:

@@ -93,7 +93,7 @@ def _label_table(by_label: Mapping[str, Sequence[Row]], decimals: int) -> Iterat
     medians = (float(np.median(own)) if len(own) else math.nan for own in volumes)
     yield page.note(
         "Each strip runs from 0 to its largest volume. A tick is a scan, the box holds the middle half, and the green "
-        "band is the range of the labeled cases that the model was trained and validated on."
+        "band is the range of the labeled cases from which the model has its limits."
     )
     yield page.table(
         [

@@ -16,7 +16,6 @@ from monai_ext.cases.problems import Problem, list_problems, warn_of
 from monai_ext.cases.table import TEST, TRAIN, Case
 from monai_ext.errors import DataError
 from monai_ext.io.raster import RASTER_SUFFIXES, Source, is_raster, list_rasters, read_raster
-from monai_ext.reports.wording import counted
 from monai_ext.shared_work import map_shared
 from monai_ext.utils.logs import announce, job_logger
 from monai_ext.utils.paths import safe_name
@@ -53,7 +52,7 @@ def finish_inference(
     logger.info("Wrote the predictions for %d input(s) to %s.", count, outputs.folder)
     report = run.output_dir / REVIEW_FILE
     where = report if report.is_file() else run.output_dir / "predictions.csv"
-    tally = f"{outputs.to_review} of {counted(count, 'result')} to review. See {where}."
+    tally = f"{outputs.tally}. See {where}."
     if problems:
         summary = f"{len(problems)} input(s) got no prediction; the other {count} did:\n{list_problems(problems)}"
         if not run.settings.get("skip_bad_cases"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,8 +22,8 @@ from monai_ext.utils.files import PathLike, remove_partial_versions, write_csv, 
 from monai_ext.utils.locking import locked
 from monai_ext.workflow.input_faults import NO_MEMORY
 from monai_ext.workflow.run import Run
-from monai_ext.workflow.saved_outputs import Origin, Row, SavedOutputs
-from monai_ext.workflow.verdicts import Verdict, VerdictFolder
+from monai_ext.workflow.saved_outputs import Origin, Row, SavedOutputs, left_out_id
+from monai_ext.workflow.verdicts import NO_CHECKS, Verdict, VerdictFolder, tally_of
 
 _PATIENCE_SECONDS = 600.0  # another job may be moving or listing very many files
 
@@ -48,7 +49,7 @@ class Outputs(SavedOutputs):
         earlier: the folder to which this call has moved what it replaces, if any.
         faults: by its stem, why an input failed after its check. Each rank has only its own until `share_faults`.
         notes: by its stem, the warnings about an input.
-        to_review: how many of this call's results a person should look at, once it is finished.
+        tally: once it is finished, says how many of this call's results a person should look at.
     """
 
     def __init__(
@@ -56,9 +57,9 @@ class Outputs(SavedOutputs):
     ) -> None:
         super().__init__(run, inputs)
         self.notes = {stem: own for stem, own in (notes or {}).items() if own}
-        self.to_review = 0
-        self._verdicts = VerdictFolder(run.output_dir)
-        self._has_structures = run.task.calibrator is not None
+        self.tally = ""
+        self._verdicts = VerdictFolder(run.output_dir, run.task.judges_results)
+        self._unchecked = NO_CHECKS if run.task.judges_results else ""
         if self.done:
             logger.info("Going on after the %d prediction(s) that an earlier call has saved.", len(self.done))
         self._world = run.world
@@ -78,15 +79,14 @@ class Outputs(SavedOutputs):
             files = [path for stem in stale for path in self._files(stem)]
             if not listed and self._table.exists():  # somebody else's
                 files.append(self._table)
-            if self._has_structures:
-                files += self._verdicts.foreign_files()
+            files += self._verdicts.foreign_files()
             rows = [listed[stem] for stem in stale if stem in listed]
             if files:
                 self.earlier = kept = set_aside(self.folder.parent, files)
                 if rows:
                     write_csv(kept / self._table.name, rows)
                     self._verdicts.write_summaries(rows, self._verdicts.read(rows), kept)
-            self._verdicts.forget(row["key"] for row in rows)
+            self._verdicts.forget([row["key"] for row in rows])
             if stale:
                 write_csv(self._table, list((listed | {stem: self._rows[stem] for stem in stale}).values()))
             yield
@@ -98,7 +98,7 @@ class Outputs(SavedOutputs):
             with self.claimed(self._rows):
                 for stem, notes in self.notes.items():
                     if not self._verdicts.has(self._rows[stem]["key"]):
-                        self.keep_verdict(stem, Verdict(list(notes)))
+                        self.keep_verdict(stem, Verdict(list(notes), self._unchecked))
 
         self._world.on_first(claim_all)
 
@@ -160,18 +160,27 @@ class Outputs(SavedOutputs):
             verdict = Verdict([f"There is no prediction. {text}"])
             yield {"input": given or stem, "output": None, **verdict.cells(), "stem": stem or "", "key": None}
 
-    def _write_tables(self, listed: dict[str, Row], left_out: Iterable[Row]) -> int:
-        """Enter this call's verdicts, and return how many of its results are to be reviewed."""
-        verdicts = self._verdicts.read(listed.values())
-        own = [listed[stem] for stem in self.stems if stem not in self.faults]
-        for row in own:
-            row |= verdicts.get(row["key"], Verdict()).cells()
-        rows = [*listed.values(), *(row for row in left_out if row["stem"] not in listed)]
-        write_csv(self._table, rows)
-        self._verdicts.write_summaries(rows, verdicts, self._table.parent)
-        return sum(row["review"] for row in own)
+    def _enter_left_out(self, listed: dict[str, Row], left_out: Iterable[Row]) -> None:
+        """Such a row stays until its input gets a prediction, or is gone."""
+        predicted = {left_out_id(self._rows[stem]) for stem in self.stems if stem not in self.faults}
+        for name, row in list(listed.items()):
+            if not row["key"] and (name in predicted or not os.path.exists(row["input"])):
+                del listed[name]
+        for row in left_out:
+            listed[left_out_id(row)] = listed.get(left_out_id(row), {}) | row
 
-    def _close(self, left_out: Iterable[Row]) -> int:
+    def _write_tables(self, listed: dict[str, Row]) -> str:
+        """Enter this call's verdicts, and return their `tally`."""
+        verdicts = self._verdicts.read(listed.values())
+        lacking = Verdict(caveat=self._unchecked)
+        own = {stem: verdicts.get(listed[stem]["key"], lacking) for stem in self.stems if stem not in self.faults}
+        for stem, verdict in own.items():
+            listed[stem] |= verdict.cells()
+        write_csv(self._table, list(listed.values()))
+        self._verdicts.write_summaries(listed.values(), verdicts, self._table.parent)
+        return tally_of(own.values())
+
+    def _close(self, left_out: Iterable[Row]) -> str:
         with locked(self._progress, _PATIENCE_SECONDS):
             listed = self._listed()
             if taken := self._stale(listed, self.stems):
@@ -187,10 +196,11 @@ class Outputs(SavedOutputs):
                 listed[stem]["output"] = "; ".join(names or tables)
                 if stem in self.tables and not names:
                     del listed[stem]
-            to_review = self._write_tables(listed, left_out)
+            self._enter_left_out(listed, left_out)
+            tally = self._write_tables(listed)
             self._tidy()
         shutil.rmtree(self._journal, ignore_errors=True)
-        return to_review
+        return tally
 
     def finish(self, problems: Sequence[Problem] = (), origins: Mapping[str, Any] | None = None) -> list[Problem]:
         """Once every rank is done, enter the files and verdicts in the tables, and forget the progress.
@@ -201,7 +211,7 @@ class Outputs(SavedOutputs):
         """
         self.share_faults()
         problems = [*problems, *(Problem(stem, fault) for stem, fault in self.faults.items())]
-        self.to_review = self._world.on_first(lambda: self._close(self._left_out_rows(problems, origins or {})))
+        self.tally = self._world.on_first(lambda: self._close(self._left_out_rows(problems, origins or {})))
         return problems
 
 

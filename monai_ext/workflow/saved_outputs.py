@@ -49,6 +49,11 @@ def _entries(journal: Path) -> Iterator[list[Any]]:
         yield from map(json.loads, lines)
 
 
+def left_out_id(row: Row) -> str:
+    """Of the row of an input that got no prediction. Such a row has no key, and its stem may be another's too."""
+    return f"/{row['input']}"
+
+
 class SavedOutputs:
     """What `predictions/` holds for some inputs. It changes nothing, and every rank must build it.
 
@@ -103,14 +108,11 @@ class SavedOutputs:
         return [path for suffix in suffixes if (path := self.folder / f"{stem}{suffix}").exists()]
 
     def _listed(self) -> dict[str, Row]:
-        """The table's rows by their stems; none if the file is somebody else's.
-
-        The row of an input that was left out has no key, and lasts only until the next call.
-        """
+        """The table's rows by their stems, or by `left_out_id`; none if the file is somebody else's."""
         with contextlib.suppress(FileNotFoundError, ValueError, csv.Error), open(self._table, **_CSV) as file:
             rows = csv.DictReader(file)
             if _COLUMNS.issubset(rows.fieldnames or ()):
-                return {row["stem"].removeprefix("'"): row for row in rows if row["key"]}
+                return {row["stem"].removeprefix("'") if row["key"] else left_out_id(row): row for row in rows}
         return {}
 
     def _stale(self, listed: Mapping[str, Row], stems: Iterable[str]) -> list[str]:

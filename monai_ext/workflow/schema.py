@@ -177,6 +177,11 @@ class Task:
     prediction: Any = None
     export: Any = None
 
+    @property
+    def judges_results(self) -> bool:
+        """Whether its saver gives a verdict on each result."""
+        return self.calibrator is not None
+
     @functools.cached_property
     def declared(self) -> dict[str, Setting]:
         """All settings by name."""

@@ -5,16 +5,18 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from monai_ext.reports.review import Result, save_review
+from monai_ext.reports.wording import counted
 from monai_ext.utils.files import read_text, remove_partial_versions, write_csv, write_text
 
 STRUCTURES_FILE = "structures.csv"
 REVIEW_FILE = "review.html"
+NO_CHECKS = "No checks ran, since the bundle's own evaluator did not save it."
 _STRUCTURE_COLUMNS = ("label", "volume_ml", "parts", "confidence", "agreement", "voxels", "reason")
 
 Row = Mapping[str, Any]
@@ -46,11 +48,18 @@ class Verdict:
         return [{name: row[name] for name in _STRUCTURE_COLUMNS} for row in self.structures]
 
 
+def tally_of(verdicts: Collection[Verdict]) -> str:
+    """As in "2 of 9 results to review"."""
+    tally = f"{sum(bool(verdict.reasons) for verdict in verdicts)} of {counted(len(verdicts), 'result')} to review"
+    return f"{tally}, but not all checks ran" if any(verdict.caveat for verdict in verdicts) else tally
+
+
 class VerdictFolder:
     """Keeps each verdict under the key of its result, so that the report covers all calls into an `output_dir`."""
 
-    def __init__(self, output_dir: Path) -> None:
+    def __init__(self, output_dir: Path, has_structures: bool) -> None:
         self.output_dir = output_dir
+        self.has_structures = has_structures
         self.folder = output_dir / ".verdicts"
 
     def _path(self, key: str) -> Path:
@@ -67,17 +76,25 @@ class VerdictFolder:
         kept = {path.stem: path for path in self.folder.glob("*.json")}
         return {key: Verdict(**json.loads(read_text(kept[key]))) for row in rows if (key := row["key"]) in kept}
 
-    def forget(self, keys: Iterable[str]) -> None:
-        for key in keys if self.folder.is_dir() else ():
-            self._path(key).unlink(missing_ok=True)
+    def forget(self, keys: Collection[str]) -> None:
+        """Delete these verdicts, and the files that show them until `write_summaries` makes new ones."""
+        kept = list(filter(Path.is_file, map(self._path, keys))) if self.folder.is_dir() else []
+        for path in [*self._summaries(), *kept] if kept else ():
+            path.unlink()
+
+    def _summaries(self) -> list[Path]:
+        """Only a task that has structures writes them."""
+        paths = [self.output_dir / name for name in (STRUCTURES_FILE, REVIEW_FILE) if self.has_structures]
+        return list(filter(Path.exists, paths))
 
     def foreign_files(self) -> list[Path]:
         """Those that would be replaced, and that were not written from this folder."""
-        paths = (self.output_dir / name for name in (STRUCTURES_FILE, REVIEW_FILE))
-        return [] if self.folder.is_dir() else list(filter(Path.exists, paths))
+        return [] if self.folder.is_dir() else self._summaries()
 
     def write_summaries(self, rows: Iterable[Row], verdicts: Mapping[str, Verdict], folder: Path) -> None:
         """Write `structures.csv` and the report of these rows into `folder`, if their task has structures."""
+        if not self.has_structures:
+            return
         structures = []
         results = []
         for row in rows:

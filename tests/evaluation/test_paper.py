@@ -36,19 +36,16 @@ def written(tmp_path_factory):
 
 
 def test_each_figure_is_an_svg_and_a_pdf_and_is_in_the_report(written):
-    expected = {
-        "summary": ["bland_altman", "dice"],
-        "comparison": ["bland_altman_a", "bland_altman_b", "dice_differences"],
-    }
+    expected = {"summary": ["bland_altman", "dice"], "comparison": ["bland_altman_a", "bland_altman_b", "dice"]}
     for name, figures in expected.items():
         folder = written / name / "figures"
-        assert names_in(folder) == [f"{figure}.{ending}" for figure in figures for ending in ("pdf", "svg")]
+        assert names_in(folder) == [f"{name}_{figure}.{ending}" for figure in figures for ending in ("pdf", "svg")]
         assert all(
             b"/Type3" not in path.read_bytes() and path.read_bytes()[:4] == b"%PDF" for path in folder.glob("*.pdf")
         )
-        shown = list(Report(written / name).images.values())
+        shown = list(Report(written / name, f"{name}.html").images.values())
         assert all(texts_in(path) in shown for path in folder.glob("*.svg"))
-    assert f"{LABELS[1]} (n = 30)" in texts_in(written / "summary" / "figures" / "dice.svg")
+    assert f"{LABELS[1]} (n = 30)" in texts_in(written / "summary" / "figures" / "summary_dice.svg")
 
 
 def test_bland_and_altmans_limits(written):
@@ -56,7 +53,7 @@ def test_bland_and_altmans_limits(written):
     differences = np.array([float(row["volume_rib"]) - float(row["true_volume_rib"]) for row in rows])
     bias, reach = differences.mean(), 1.96 * differences.std(ddof=1)
     expected = f"bias {bias:.0f} ({bias - reach:.0f} to {bias + reach:.0f})"
-    assert expected in texts_in(written / "summary" / "figures" / "bland_altman.svg")
+    assert expected in texts_in(written / "summary" / "figures" / "summary_bland_altman.svg")
 
 
 def test_a_column_has_one_number_of_digits(written):
@@ -70,7 +67,8 @@ def test_a_column_has_one_number_of_digits(written):
         numbers = re.findall(r"\d[\d,]*(?:\.(\d+))?", " ".join(column))
         assert len(set(map(len, numbers))) <= 1, column
     assert (
-        r" & 0.0002 & 0.0002 to 0.0002 & \textless{}0.0001 & " in (written / "comparison/tables/dice.tex").read_text()
+        r" & 0.0002 & 0.0002 to 0.0002 & \textless{}0.0001 & "
+        in (written / "comparison/tables/comparison_dice.tex").read_text()
     )
 
 
@@ -88,18 +86,20 @@ def test_score_writes_them_too_and_earlier_ones_go_with_their_scores(tmp_path):
     truth = write_boxes(tmp_path / "data", 2)
     arguments = ("score", truth / "labelsTr", truth, "--output", tmp_path / "out")
     assert command(*arguments) == 0
-    figures = {path.stem for path in (tmp_path / "out" / "figures").iterdir()}
+    figures = {path.stem.removeprefix("scores_") for path in (tmp_path / "out" / "figures").iterdir()}
     assert figures == {"dice", "hd95", "surface_dice", "bland_altman"}
-    assert r"bright & 2 & 1.0000 & 0.0000 & 1.0000" in (tmp_path / "out" / "tables" / "dice.tex").read_text()
+    assert r"bright & 2 & 1.0000 & 0.0000 & 1.0000" in (tmp_path / "out" / "tables" / "scores_dice.tex").read_text()
+    (tmp_path / "out" / "figures" / "mine.svg").touch()
     assert command(*arguments, "--surface-tolerance", 2, "--no-report") == 0
-    assert {"figures", "tables"} <= set(names_in(tmp_path / "out" / "earlier" / "1")) - set(names_in(tmp_path / "out"))
+    assert names_in(tmp_path / "out" / "figures") == ["mine.svg"] and not names_in(tmp_path / "out" / "tables")
+    assert "scores_dice.pdf" in names_in(tmp_path / "out" / "earlier" / "1" / "figures")
 
 
 def test_many_labels_share_a_panel_and_a_second_call_gives_the_same_bytes(tmp_path):
     scores = write_label_scores(tmp_path / "a", [f"rib {number}" for number in range(13)], cases=3)
     for name in ("one", "two"):
         assert command("summarize", scores, "--output", tmp_path / name) == 0
-    assert "All 13 labels" in texts_in(tmp_path / "one" / "figures" / "bland_altman.svg")
+    assert "All 13 labels" in texts_in(tmp_path / "one" / "figures" / "summary_bland_altman.svg")
     for path in (tmp_path / "one" / "figures").iterdir():
         assert path.read_bytes() == (tmp_path / "two" / "figures" / path.name).read_bytes()
 

@@ -84,7 +84,7 @@ def test_the_review_sorts_and_filters_and_keeps_names_as_text(browser, tmp_path)
 def test_the_reports_of_scores_sort_and_keep_names_as_text(browser, tmp_path, name):
     folders = [write_label_scores(tmp_path / side, [MARKUP, "liver"], shift) for side, shift in (("a", 0), ("b", 0.02))]
     assert command(name, *folders[: 1 + (name == "compare")], "--output", tmp_path / "out") == 0
-    with opened(browser, tmp_path / "out" / "report.html") as page:
+    with opened(browser, next((tmp_path / "out").glob("*.html"))) as page:
         assert page.get_by_role("cell", name=MARKUP, exact=True).count()
         cases = page.locator("table", has=page.get_by_text("c11"))
         cases.locator("th").nth(2).click()

@@ -114,10 +114,10 @@ class Report(HTMLParser):
     Its one script must be ours, and the only one that its policy allows. An SVG image is given as its texts.
     """
 
-    def __init__(self, output):
+    def __init__(self, output, name="report.html"):
         super().__init__()
         self.texts, self.images, self.tables, self._cells = [], {}, [], None
-        source = (output / "report.html").read_text()
+        source = (output / name).read_text()
         self.feed(source)
         digest = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode()
         assert source.count("<script") == source.count(f"<script>{SCRIPT}</script>") == 1

@@ -1,19 +1,25 @@
 """Which results are marked for review, and where that is written."""
 
+import dataclasses
 import json
 import shutil
 
 import nibabel
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from monai_ext.errors import DataError
 from monai_ext.inference import Predictor, export
+from monai_ext.io.geometry import Grid
 from monai_ext.io.label_files import LABEL_FORMATS, read_structures
 from monai_ext.io.planes import grid_of
+from monai_ext.tasks.segmentation import Plan
 from monai_ext.tasks.segmentation.review.bounds import least_score, usual_range
+from monai_ext.tasks.segmentation.review.findings import findings_of
+from monai_ext.tasks.segmentation.review.limits import Limits, StructureLimits, widened
 from monai_ext.utils.files import write_csv
 from tests.support import bundles, clinical
 from tests.support.judged import BRIGHT, box_model, boxes, save, write_boxes
@@ -108,7 +114,7 @@ def test_the_tables_cover_all_calls_and_lose_nothing(model, tmp_path):
     save(tmp_path / "second" / "usual.nii", image)
     predict(model, tmp_path / "second", output).ok()
     rows = rows_of(output)
-    assert rows["'=half"]["seen by"] == "me" and "1 NaN or infinite" in rows["usual"]["reason"] and len(rows) == 2
+    assert rows["'=half"]["seen by"] == "me" and "1 NaN or infinite" in rows["usual"]["reason"] and len(rows) == 3
     found = [(row["input"], row["label"], row["volume_ml"]) for row in table(output / "structures.csv")]
     half, usual = rows["'=half"]["input"], rows["usual"]["input"]
     assert found == [
@@ -119,6 +125,69 @@ def test_the_tables_cover_all_calls_and_lose_nothing(model, tmp_path):
     ]
     assert {row["input"] for row in table(output / "earlier" / "2" / "structures.csv")} == {
         str(tmp_path / "first" / "usual.nii")
+    }
+
+
+def test_a_failed_input_has_a_row_beside_its_namesake_until_it_succeeds(model, tmp_path):
+    def outputs_after(folder):
+        predict(model, tmp_path / folder, tmp_path, skip_bad_cases=True).ok()
+        rows = table(tmp_path / "predictions.csv")
+        return {row["input"][-7:]: row["output"] for row in rows if row["stem"] == "x"}
+
+    for name in ("a/x.nii", "b/x.nii", "b/y.nii"):
+        save(tmp_path / name, boxes()[0])
+    (tmp_path / "b" / "x.nii").write_bytes(b"no scan")
+    outputs_after("a")
+    assert outputs_after("b") == {"a/x.nii": "x.nii.gz", "b/x.nii": ""}
+    save(tmp_path / "b" / "x.nii", boxes()[0])
+    assert outputs_after("b") == {"b/x.nii": "x.nii.gz"}
+
+
+def test_a_result_that_another_evaluator_saves_is_not_said_to_have_passed(model, tmp_path):
+    parts = {"network": "@network", "inferer": "@inferer", "val_data_loader": "@dataloader", "device": "cpu"}
+    saver = {"_target_": "monai_ext.tasks.segmentation.SaveLabelMapd", "folder": str(tmp_path / "predictions")}
+    parts["postprocessing"] = {"_target_": "Compose", "transforms": ["@postprocessing", saver]}
+    scan = save(tmp_path / "scans" / "x.nii", boxes()[0])
+    job = predict(model, scan, tmp_path, evaluator={"_target_": "SupervisedEvaluator", **parts}).ok()
+    assert rows_of(tmp_path)["x"]["reason"].startswith("No checks ran") and "not all checks ran" in job.log
+
+
+def test_a_postprocessing_of_ones_own_changes_no_confidence_and_hides_no_value(model):
+    restore = {"_target_": "monai_ext.tasks.segmentation.RestoreLabelMapd", "plan": "@plan"}
+    decide = {"_target_": "AsDiscreted", "keys": "pred", "argmax": True, "to_onehot": 3}
+    rename = {"_target_": "MapLabelValued", "keys": "pred", "orig_labels": [2], "target_labels": [7], "dtype": "uint8"}
+    faint = boxes(contrast=0.62, noise=0.02)[0]
+
+    def rows(*steps, **overrides):
+        predictor = Predictor(model, "cpu", overrides={"postprocessing#transforms": list(steps), **overrides})
+        return predictor(faint, 1).meta["structures"]
+
+    assert rows(decide, restore)[0]["confidence"] == pytest.approx(rows(restore)[0]["confidence"], abs=1e-3)
+    assert np.isnan(rows(decide, restore, inferer="@windows")[0]["confidence"])
+    assert {row["label"]: row["voxels"] for row in rows(restore, rename)} == {"bright": 480, "dark": 0, "label_7": 480}
+
+
+def test_limits_come_from_no_learned_case_and_keep_the_ranges_of_training(tmp_path):
+    names = [f"case_{number}" for number in range(6)]
+    model = box_model(tmp_path / "run", train_cases=names)
+    bundles.run("segmentation", "evaluate", write_boxes(tmp_path / "data"), model, split_file="all").ok()
+    assert not (model / "models" / "limits.json").exists()
+    trained = Limits(structures={"bright": StructureLimits([1, 9], [0.5, 12], False, 3, ["left"])})
+    new = Limits(confidence=0.9, structures={"bright": StructureLimits([2, 10], [1, 20], True, 1, [], 0.8)})
+    assert widened(new, trained).structures["bright"] == StructureLimits([1, 10], [0.5, 20], False, 3, ["left"], 0.8)
+
+
+def test_overlapping_structures_are_measured_each_in_its_own_box(tmp_path):
+    names = [f"part {number}" for number in range(26)]
+    labels = {"background": 0} | {name: value for value, name in enumerate(names, 1)}
+    plan = dataclasses.replace(Plan.example(), labels=labels, regions={name: [labels[name]] for name in names})
+    codes = np.zeros((2, 9, 8, 7), np.int32)
+    codes[0, 2:6, 3:, 1:4], codes[1, :3, 1:5, 2:4], codes[1, 7, 6, 5] = 4, 2, 2
+    sample = {"pred": torch.tensor(codes), "grid": Grid((9, 8, 7), 1, np.eye(4))}
+    found = findings_of(plan, sample, np.zeros((1, 4))).structures
+    assert {name: (own.parts, own.edges) for name, own in found.items() if own.parts.voxels} == {
+        "part 2": ((60, 1, 1), ["anterior"]),
+        "part 25": ((25, 2, 1), ["left"]),
     }
 
 

@@ -19,7 +19,7 @@ from monai_ext.io.pixels import shows_air
 FEWEST_CASES = 3  # that have a median to be far from
 _OTHER_UNIT = 100  # as a factor between voxel sizes
 _ODD_SPACING = 4
-_OTHER_UNIT_THAN_MODEL = 8  # the nearest units, millimeters and centimeters, are 10 apart
+_ODD_SPACING_TO_MARK = 8  # the nearest units, millimeters and centimeters, are 10 apart
 _ODD_SIZE = 3
 _ODD_INTENSITY = 10
 
@@ -121,10 +121,10 @@ def _voxels_text(spacing: Sequence[float], plan: Any) -> str:
     return f"its voxels measure {sides_text(spacing)} mm, and the model works at {sides_text(plan.spacing)}"
 
 
-def other_units(spacing: Sequence[float], profiles: Sequence[units.Profile], plan: Any) -> Iterator[str]:
+def _other_units(spacing: Sequence[float], profiles: Sequence[units.Profile], plan: Any, most: float) -> Iterator[str]:
     """How the voxels or intensities of a scan seem to be in other units than those that a `plan` was made from."""
     ranges = plan.training_ranges
-    if _voxel_factor(spacing, plan) > _OTHER_UNIT_THAN_MODEL:
+    if _voxel_factor(spacing, plan) > most:
         yield _voxels_text(spacing, plan)
     for number, (profile, rule) in enumerate(zip(profiles, plan.normalization, strict=True)):
         if profile and units.has_other_units(profile, rule, ranges, number):
@@ -141,7 +141,13 @@ def other_sizes(shape: Sequence[int], spacing: Sequence[float], plan: Any) -> It
         yield f"it covers {sides_text(np.multiply(shape, spacing))} mm, and no training scan was near that size"
 
 
-def misread_units(plan: Any, path: Path, spacing: Sequence[float], profiles: Sequence[units.Profile]) -> str | None:
-    """Say so if the scan at `path` seems to be in other units than the training data of a model's `plan`."""
-    hows = "; ".join(other_units(spacing, profiles, plan))
+def misread_units(
+    plan: Any, path: Path, spacing: Sequence[float], profiles: Sequence[units.Profile], is_marked: bool = False
+) -> str | None:
+    """Say so if the scan at `path` seems to be in other units than the training data of a model's `plan`.
+
+    Where its result `is_marked` for review by `other_sizes`, only voxels that fit another unit count.
+    """
+    most = _ODD_SPACING_TO_MARK if is_marked else _ODD_SPACING
+    hows = "; ".join(_other_units(spacing, profiles, plan, most))
     return f"{path} seems to be in other units than the training data: {hows}. {units.ADVICE}" if hows else None

@@ -14,6 +14,7 @@ from monai_ext.tasks.segmentation.prediction.decoding import largest_channel
 _FAINT = 0.01  # a label with a lower probability is not counted, so that the size of the background does not matter
 _FAINT_LOGIT = math.log(_FAINT / (1 - _FAINT))
 _CACHED_VALUES = 2**20
+_SLAB_VALUES = 2**24
 
 
 class Certainty:
@@ -86,3 +87,12 @@ class Certainty:
         confidence = 2 * self._inside / (self._inside + self._outside + voxels)
         agreement = 2 * self._agreeing / (voxels * (self._members - 1 or math.nan))
         return torch.tensor(np.stack([confidence, agreement]))
+
+
+def certainty_of(values: torch.Tensor, are_regions: bool, are_probabilities: bool = False) -> torch.Tensor:
+    """The `Certainty.result` of one model's whole output (outputs, X, Y, Z)."""
+    certainty = Certainty(len(values), are_regions)
+    count = certainty.add_probabilities if are_probabilities else certainty.add
+    for slab in values.movedim(0, -1).split(max(1, _SLAB_VALUES // values[:, 0].numel())):
+        count(slab)
+    return certainty.result()

@@ -17,9 +17,10 @@ from monai.inferers import Inferer, SlidingWindowInferer, SlidingWindowInfererAd
 
 from monai_ext.inferers.progress import Progress
 from monai_ext.inferers.slabs import Column, Windows
+from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.models.recorded_transforms import steps_of
 from monai_ext.tasks.segmentation.plan import Plan
-from monai_ext.tasks.segmentation.prediction.certainty import Certainty
+from monai_ext.tasks.segmentation.prediction.certainty import Certainty, certainty_of
 from monai_ext.tasks.segmentation.prediction.decoding import Reader, Taps, decode, interpolated
 from monai_ext.tasks.segmentation.prediction.label_maps import RestoreLabelMapd
 from monai_ext.tasks.segmentation.prediction.windows import Room, logit_versions, windows_over
@@ -46,13 +47,17 @@ def target_of(image: Any) -> tuple[list[int], int] | None:
     return (sides[:3], axis) if is_unmoved else None
 
 
-def _with_certainty(pred: torch.Tensor, image: torch.Tensor, certainty: Certainty) -> MetaTensor:
-    """Logits also get the image's metadata, without which `Invertd` passes them over."""
-    result = MetaTensor(pred, torch.eye(4)[None])
-    if isinstance(image, MetaTensor) and pred.is_floating_point():
-        result.copy_meta_from(image)
-    result.meta = {**result.meta, "certainty": certainty.result()[None]}
-    return result
+def _traced_like(logits: torch.Tensor, image: torch.Tensor) -> torch.Tensor:
+    """With the image's metadata, without which `Invertd` passes them over."""
+    return MetaTensor(logits).copy_meta_from(image) if isinstance(image, MetaTensor) else logits
+
+
+def _with_certainty(pred: torch.Tensor, certainties: Sequence[torch.Tensor]) -> MetaTensor:
+    """A batch whose `meta` has that of each scan."""
+    if not isinstance(pred, MetaTensor):
+        pred = MetaTensor(pred, torch.eye(4).expand(len(pred), 4, 4))
+    pred.meta = {**pred.meta, "certainty": torch.stack(tuple(certainties))}
+    return pred
 
 
 def _tiles(members: Sequence[Windows], axis: int, budget: float) -> list[int]:
@@ -185,10 +190,10 @@ class LabelMapInferer(Inferer):
             for windows in members:
                 windows.on_progress = progress.add
             if self.gives_logits:
-                pred = predict_whole(members, self.plan, certainty)
+                pred = _traced_like(predict_whole(members, self.plan, certainty), image)
             else:
                 pred = predict_labels(members, self.plan, target_of(image), room.sums_bytes, certainty)
-        return _with_certainty(pred, image, certainty)
+        return _with_certainty(pred, [certainty.result()])
 
     @torch.no_grad()
     def _predict(self, images: Sequence[torch.Tensor], members: Sequence[tuple[Plan, Any, Any]]) -> MetaTensor:
@@ -216,14 +221,15 @@ class LabelMapInferer(Inferer):
         if self.gives_logits and not (self.plan.arithmetic == "nnunet" and _is_plain(self.inferer)):
             versions = logit_versions(self.plan, forward)
             count = 2 ** len(self.plan.flip_axes)
-            return self.inferer(inputs, lambda batch: sum(logits.float() for logits in versions(batch)) / count)
+            pred = self.inferer(inputs, lambda batch: sum(logits.float() for logits in versions(batch)) / count)
+            return _with_certainty(pred, [certainty_of(own, bool(self.plan.regions)) for own in plain_tensor(pred)])
         images = [inputs] if len(inputs) == 1 else inputs.split(1)
         results = [self._predict([image], [(self.plan, forward, self.inferer)]) for image in images]
         if len(results) == 1:
             return results[0]
-        batch = MetaTensor(torch.cat(tuple(results)))
-        batch.meta = {**batch.meta, "certainty": torch.cat([result.meta["certainty"] for result in results])}
-        return batch
+        batch = torch.cat([result.as_tensor() for result in results])
+        certainties = [result.meta["certainty"][0] for result in results]
+        return _with_certainty(_traced_like(batch, inputs) if self.gives_logits else batch, certainties)
 
     def predict_together(self, members: Sequence[Any], images: Sequence[torch.Tensor]) -> torch.Tensor:
         """The result of an ensemble's mean probabilities, from a scan as each of its `members` has prepared it."""

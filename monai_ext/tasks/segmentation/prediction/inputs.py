@@ -98,7 +98,9 @@ def check_scan(
     volumes = volumes * (len(plan.channels) // channels)  # a gray image stands for each color
     shape, spacing = ras_extent(volumes[0].grid)
     profiles = [units.profile_of(channel) for volume in volumes for channel in volume.array]
-    if check_units and (text := unknown_unit(plan, paths) or misread_units(plan, first, spacing, profiles)):
+    if check_units and (
+        text := unknown_unit(plan, paths) or misread_units(plan, first, spacing, profiles, is_marked=True)
+    ):
         raise DataError(text)
     if how := "; ".join(other_sizes(shape, spacing, plan)):
         notes.append(f"{first} is unlike the training data, so its labels may be wrong: {how}.")

@@ -15,7 +15,7 @@ from monai_ext.io.geometry import ras_extent, resize_labels, to_ras
 from monai_ext.io.planes import grid_of
 from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.tasks.segmentation.plan import Plan
-from monai_ext.tasks.segmentation.prediction.certainty import Certainty
+from monai_ext.tasks.segmentation.prediction.certainty import certainty_of
 from monai_ext.tasks.segmentation.prediction.components import keep_largest, keep_largest_of_union
 from monai_ext.tasks.segmentation.prediction.decoding import Taps, decode_logits
 from monai_ext.workflow.outputs import placed
@@ -57,17 +57,14 @@ class RestoreLabelMapd(Transform):
         )
 
     def _certainty(self, pred: torch.Tensor) -> np.ndarray:
-        """As `LabelMapInferer` has noted it, or else from another inferer's logits. All is NaN without either."""
+        """As `LabelMapInferer` has noted it, or else from another inferer's output. NaN if that is decided already."""
         noted = getattr(pred, "meta", {}).get("certainty")
         if noted is not None:
             return noted.reshape(2, -1).numpy()
-        certainty = Certainty(len(self.plan.outputs), bool(self.plan.regions))
-        if pred.is_floating_point() and len(pred) == len(self.plan.outputs):
-            values = plain_tensor(pred)
-            count = certainty.add_probabilities if _are_probabilities(values) else certainty.add
-            for plane in values.movedim(0, -1):
-                count(plane)
-        return certainty.result().numpy()
+        values = plain_tensor(pred)
+        if len(values) != len(self.plan.outputs) or not values.is_floating_point() or not values.frac().any():
+            return np.full((2, len(self.plan.outputs)), np.nan)
+        return certainty_of(values, bool(self.plan.regions), _are_probabilities(values)).numpy()
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         grid = data.get("grid") or grid_of(data["path"])

@@ -33,7 +33,7 @@ class Prediction(TaskPrediction):
 
     def __init__(self, model: Model, device: torch.device, settings: Mapping[str, Any]) -> None:
         super().__init__(model, device, settings)
-        self.judge = Judge(self.plan, find_limits(model, [member.network for member in self.inferer.members]))
+        self.judge = Judge(self.plan, find_limits(model, self.inferer.networks))
 
     def _is_image(self, source: Source) -> bool:
         return is_plane(source.name) if source.paths else self.plan.takes_pictures

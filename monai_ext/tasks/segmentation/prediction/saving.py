@@ -67,8 +67,7 @@ class LabelMapSaver(PredictionSaver):
 
     def attach(self, engine: Any) -> None:
         super().attach(engine)
-        networks = [engine.module, *(member.network for member in engine.inferer.members[1:])]
-        self.judge = Judge(engine.inferer.members[0].plan, find_limits(self.run.model, networks))
+        self.judge = Judge(engine.inferer.members[0].plan, find_limits(self.run.model, engine.inferer.networks))
 
     def without_image(self, sample: dict[str, Any]) -> dict[str, Any]:
         return super().without_image(sample) | {"appearance": appearance_of(sample["image"])}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,14 +26,22 @@ from monai_ext.tasks.segmentation.review.bounds import (
     usual_volumes,
 )
 from monai_ext.tasks.segmentation.review.findings import (
-    EDGES,
     QUANTILES,
     StructureFindings,
     appearance_of,
     findings_of,
+    reached_edges,
     structure_values,
 )
-from monai_ext.tasks.segmentation.review.limits import LIMITS_FILE, Limits, StructureLimits, store_limits, stored_limits
+from monai_ext.tasks.segmentation.review.limits import (
+    LIMITS_FILE,
+    Limits,
+    StructureLimits,
+    find_limits,
+    store_limits,
+    stored_limits,
+    widened,
+)
 from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.run import Run
 
@@ -63,21 +71,13 @@ class _Truth(NamedTuple):
     edges: set[str]
 
 
-def _reached_edges(box: Sequence[Sequence[int]], shape: Sequence[int]) -> Iterator[str]:
-    for (first, end), side, (low, high) in zip(box, shape, EDGES, strict=True):
-        if first == 0:
-            yield low
-        if end == side:
-            yield high
-
-
 def _truth(stats: CaseStatistics, values: Sequence[int]) -> _Truth:
     """Of the structure that these values make up."""
     places = [place for place, value in enumerate(stats.values) if value in values]
     return _Truth(
         sum(stats.counts[place] for place in places) * math.prod(stats.spacing) / 1000,
         sum(stats.large_parts[place] for place in places),
-        {edge for place in places for edge in _reached_edges(stats.boxes[place], stats.shape)},
+        {edge for place in places for edge, *_ in reached_edges(stats.boxes[place], stats.shape)},
     )
 
 
@@ -154,7 +154,7 @@ class LimitChooser:
 
     def attach(self, evaluator: Any) -> None:
         self._metric: Any = next((part for part in attached(evaluator) if isinstance(part, LabelScores)), None)
-        self._networks = [evaluator.module, *(member.network for member in evaluator.inferer.members[1:])]
+        self._networks = evaluator.inferer.networks
         if not isinstance(getattr(evaluator.data_loader.dataset, "data", None), PreprocessedCases):
             return
         if self.run.mode != "train" and self.run.world.on_first(self._is_complete):
@@ -178,7 +178,9 @@ class LimitChooser:
     def _add(self, evaluator: Any) -> None:
         if not isinstance(evaluator.state.output, list):
             return
-        learned = {case.name for case, _ in self.run.cases.train}
+        # An evaluation refuses learned cases, unless it is told to score all.
+        may_be_learned = self.run.mode == "train" or self.run.settings["split_file"] == "all"
+        learned = set(self.plan.train_cases) if may_be_learned else set()
         state = evaluator.state
         for item, output, scores in zip(state.batch, state.output, self._metric.latest(), strict=True):
             if item["name"] in learned or "certainty" not in output:
@@ -209,8 +211,9 @@ class LimitChooser:
         if self._limits.confidence is None:
             logger.info("Fewer than %d cases were predicted well, so no limits for review are stored.", FEWEST_CASES)
             return
+        limits = widened(self._limits, find_limits(self.run.model, self._networks))
         try:
-            store_limits(weights.parent, name, self._networks, self._limits)
+            store_limits(weights.parent, name, self._networks, limits)
         except WriteError as error:
             job_logger.warning("The limits for review are not stored. Evaluate a copy of the model. %s", error)
         else:

@@ -14,7 +14,7 @@ from monai_ext.io.geometry import Volume, ras_affine, ras_extent
 from monai_ext.reports.outlines import draw_outlines
 from monai_ext.tasks.segmentation.examples import backdrop_of
 from monai_ext.tasks.segmentation.plan import Plan
-from monai_ext.tasks.segmentation.review.findings import structure_maps
+from monai_ext.tasks.segmentation.review.findings import label_values, ras_prediction
 
 
 def _most_doubtful(rows: Sequence[Mapping[str, Any]]) -> str | None:
@@ -22,6 +22,16 @@ def _most_doubtful(rows: Sequence[Mapping[str, Any]]) -> str | None:
     found = [row for row in rows if row["voxels"]]
     chosen = min(found, key=lambda row: (not row["reason"], np.nan_to_num(row["confidence"], nan=1)), default=None)
     return None if chosen is None else chosen["label"]
+
+
+def _label_map_with(name: str | None, plan: Plan, sample: Mapping[Any, Any]) -> tuple[np.ndarray, dict[str, int]]:
+    """All labels, with their values by name. Of regions, which may overlap, only the named one."""
+    pred = ras_prediction(plan, sample)
+    regions = plan.region_table
+    if regions is None:
+        return pred[0], label_values(plan, sample)
+    name = name or regions.names[0]
+    return regions.predicted(regions.names.index(name), pred).view(np.uint8), {name: 1}
 
 
 def draw_doubt(
@@ -33,12 +43,11 @@ def draw_doubt(
     """
     grid = scan.grid
     subject = _most_doubtful(rows)
-    maps = structure_maps(plan, sample)
-    label_map, values = next(own for own in maps if subject in own[1] or subject is None)
+    label_map, values = _label_map_with(subject, plan, sample)
     image = backdrop_of(scan, sample["path"])
     numbers = {name: number for number, name in enumerate((row["label"] for row in rows), 1)}
     shown = {value: (name, numbers[name]) for name, value in values.items()}
-    focus = None if subject is None else values[subject]
+    focus = values.get(subject or "")
     box = content_box(content_mask([*image.reshape(-1, *label_map.shape), label_map]))
     part: Any = (..., *itertools.starmap(slice, box))
     affine = ras_affine(grid) @ from_matvec(np.eye(3), [first for first, _ in box])

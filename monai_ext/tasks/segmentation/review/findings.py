@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from monai_ext.cases.scans.extents import content_box
 from monai_ext.cases.scans.parts import Parts, parts_of
-from monai_ext.io.geometry import Grid, to_ras
+from monai_ext.io.geometry import Grid, ras_extent, to_ras
 from monai_ext.io.planes import grid_of
 from monai_ext.metrics.base import mean_of_known
 from monai_ext.metrics.overlap import plain_tensor
+from monai_ext.regions import Regions, bit_of
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.prediction.label_maps import label_map_of
 
-EDGES = (("left", "right"), ("posterior", "anterior"), ("inferior", "superior"))  # by axis, the low end first
+Box = Sequence[Sequence[int]]  # by axis, the first index and the end
+
+_EDGES = (("left", "right"), ("posterior", "anterior"), ("inferior", "superior"))  # by axis, the low end first
 QUANTILES = (0.1, 0.5, 0.9)
 _CUT_AREA = 0.1  # of a face of the cube that has a structure's volume; less only touches the edge
 _SAMPLED_VOXELS = 50_000
+_UNKNOWN = (math.nan, math.nan)
 
 
 class StructureFindings(NamedTuple):
@@ -82,42 +88,71 @@ def grid_of_sample(sample: Mapping[Any, Any]) -> Grid:
     return sample.get("grid") or grid_of(sample["path"])
 
 
-def structure_maps(plan: Plan, sample: Mapping[Any, Any]) -> Iterator[tuple[np.ndarray, dict[str, int]]]:
-    """A prediction as label maps in R, A, S order, each with its names' values. Each region gets its own."""
-    pred = to_ras(label_map_of(sample["pred"], plan.keeps_overlaps), grid_of_sample(sample))
-    if plan.region_table is None:
-        values = sample.get("label_names", plan.labels)
-        yield pred[0], {name: values.get(name, value) for name, value in plan.labels.items() if value}
+def ras_prediction(plan: Plan, sample: Mapping[Any, Any]) -> np.ndarray:
+    """(channels, R, A, S)."""
+    return to_ras(label_map_of(sample["pred"], plan.keeps_overlaps), grid_of_sample(sample))
+
+
+def label_values(plan: Plan, sample: Mapping[Any, Any]) -> dict[str, int]:
+    """By name, the value that each exclusive label has in a sample's prediction."""
+    values = sample.get("label_names", plan.labels)
+    return {name: values.get(name, value) for name, value in plan.labels.items() if value}
+
+
+def _region_boxes(regions: Regions, pred: np.ndarray) -> Iterator[Box]:
+    """A box around each region, so that none takes a pass over the whole scan. Painted ones are few, and share one."""
+    if regions.painted is not None:
+        yield from [content_box(pred[0] != 0, 0)] * len(regions)
         return
-    for number, name in enumerate(plan.regions):
-        yield plan.region_table.predicted(number, pred).view(np.uint8), {name: 1}
+    columns = np.bitwise_or.reduce(pred, 3)
+    profiles = [np.bitwise_or.reduce(columns, 2), np.bitwise_or.reduce(columns, 1), np.bitwise_or.reduce(pred, (1, 2))]
+    for number in range(len(regions)):
+        places = [np.flatnonzero(bit_of(profile, number)) for profile in profiles]
+        yield [[own[0], own[-1] + 1] if len(own) else [0, 1] for own in places]
 
 
-def _areas_on_edges(label_map: np.ndarray, largest: int) -> dict[str, np.ndarray]:
-    """By the name of an edge, the voxels that each value has on it. A 2D image has four."""
-    areas = {}
-    for axis, names in enumerate(EDGES):
-        for end, name in zip((0, -1), names, strict=True):
-            if label_map.shape[axis] > 1:
-                areas[name] = np.bincount(np.moveaxis(label_map, axis, 0)[end].ravel(), minlength=largest + 1)
-    return areas
+def _label_maps(plan: Plan, sample: Mapping[Any, Any]) -> Iterator[tuple[np.ndarray, Box, dict[str, int]]]:
+    """Parts of a prediction, each with its place and its names' values. Each region gets its own."""
+    pred = ras_prediction(plan, sample)
+    regions = plan.region_table
+    if regions is None:
+        yield pred[0], [[0, side] for side in pred.shape[1:]], label_values(plan, sample)
+        return
+    for number, box in enumerate(_region_boxes(regions, pred)):
+        part = pred[(slice(None), *itertools.starmap(slice, box))]
+        yield regions.predicted(number, part).view(np.uint8), box, {regions.names[number]: 1}
+
+
+def reached_edges(box: Box, shape: Sequence[int]) -> Iterator[tuple[str, int, int]]:
+    """The edges of a scan that a box reaches, each with its name, its axis and its index. A 2D image has four."""
+    for axis, ((first, end), side, (low, high)) in enumerate(zip(box, shape, _EDGES, strict=True)):
+        if first == 0 and side > 1:
+            yield low, axis, 0
+        if end == side > 1:
+            yield high, axis, -1
 
 
 def findings_of(plan: Plan, sample: Mapping[Any, Any], appearance: np.ndarray) -> Findings:
-    """Of a sample after all postprocessing, whose `pred` is on the grid of its scan."""
+    """Of a sample after all postprocessing, whose `pred` is on the grid of its scan.
+
+    A value that the postprocessing has brought in is called `label_<value>`.
+    """
     grid = grid_of_sample(sample)
     voxel_volume = abs(np.linalg.det(grid.affine[:3, :3])) / 1000
     axes = max(1, sum(side > 1 for side in grid.shape))
-    unknown = np.full((2, len(plan.outputs)), math.nan)
-    certainty = dict(zip(plan.outputs, np.asarray(sample.get("certainty", unknown)).T.tolist(), strict=True))
+    certainty = dict(zip(plan.outputs, np.transpose(sample.get("certainty", [[]])).tolist(), strict=False))
     structures = {}
-    for label_map, values in structure_maps(plan, sample):
+    for label_map, box, values in _label_maps(plan, sample):
         found = parts_of(label_map)
-        areas = _areas_on_edges(label_map, max(values.values()))
+        values |= {f"label_{value}": value for value in sorted(found.keys() - set(values.values()))}
+        areas = {
+            edge: np.bincount(np.moveaxis(label_map, axis, 0)[index].ravel(), minlength=max(values.values()) + 1)
+            for edge, axis, index in reached_edges(box, ras_extent(grid)[0])
+        }
         for name, value in values.items():
             parts = found.get(value, Parts())
             least_area = _CUT_AREA * parts.voxels ** (1 - 1 / axes)
             edges = [edge for edge, area in areas.items() if area[value] > least_area]
-            confidence, agreement = certainty[name] if parts.voxels else (math.nan, math.nan)
+            confidence, agreement = certainty.get(name, _UNKNOWN) if parts.voxels else _UNKNOWN
             structures[name] = StructureFindings(parts, parts.voxels * voxel_volume, edges, confidence, agreement)
     return Findings(structures, appearance, grid)

@@ -91,7 +91,7 @@ class Judge:
         """Of one structure: its row of `structures.csv`, and for the report its `usual_volumes`."""
         found = findings.structures[name]
         limits = self.limits.structures.get(name, StructureLimits())
-        is_in_pixels = self.plan.takes_pictures and not findings.grid.is_placed
+        is_in_pixels = not findings.grid.is_placed and findings.grid.spacing == (1, 1, 1) and 1 in findings.grid.shape
         doubts = _doubts_on_structure(found, limits, findings, "thousand pixels" if is_in_pixels else "mL")
         return {
             "label": name,

@@ -90,12 +90,16 @@ def _median(values: Iterable[Any]) -> Any:
     return np.median(known, axis=0).tolist() if known else None
 
 
+def _union(ranges: Iterable[list[float] | None]) -> list[float] | None:
+    ends = [end for own in ranges for end in own or ()]
+    return [min(ends), max(ends)] if ends else None
+
+
 def _pooled_structure(members: Sequence[StructureLimits]) -> StructureLimits:
-    ends = [end for member in members for end in member.true_volumes or ()]
     edges = [member.edges for member in members if member.edges is not None]
     return StructureLimits(
-        [min(ends), max(ends)] if ends else None,
-        _median(member.volumes for member in members),
+        _union(member.true_volumes for member in members),
+        _union(member.volumes for member in members),
         all(member.is_always_there for member in members),
         max((member.large_parts for member in members if member.large_parts is not None), default=None),
         sorted({edge for own in edges for edge in own}) if edges else None,
@@ -119,6 +123,19 @@ def _pooled(members: Sequence[Limits]) -> Limits:
             for name in names
         },
     )
+
+
+def widened(limits: Limits, earlier: Limits | None) -> Limits:
+    """New `limits` that also allow what the labeled cases behind the `earlier` ones have."""
+    if earlier is None:
+        return limits
+    structures = {}
+    for name, own in limits.structures.items():
+        known = [one for one in (own, earlier.structures.get(name)) if one is not None and one.true_volumes]
+        pooled = _pooled_structure(known) if known else own
+        structures[name] = dataclasses.replace(pooled, confidence=own.confidence, agreement=own.agreement)
+    is_never_empty = limits.is_never_empty and earlier.is_never_empty
+    return dataclasses.replace(limits, is_never_empty=is_never_empty, structures=structures)
 
 
 def find_limits(model: Model, networks: Sequence[nn.Module]) -> Limits | None:
