@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from monai_ext.reports.page import Number
@@ -31,10 +31,17 @@ def _cell(value: Any) -> str:
     return text
 
 
-def table(title: str, columns: Iterable[tuple[str, Sequence[Any]]]) -> str:
-    """A `tabular` with the rules of booktabs. The first column holds names, and the others are aligned as numbers."""
-    rows = zip(*([name, *cells] for name, cells in columns), strict=True)
+def table(title: str, columns: Sequence[tuple[str, Sequence[Any]]]) -> str:
+    """A `tabular` with the rules of booktabs. The first column holds names, and the others are aligned as numbers.
+
+    So that it fits a page, counts that are 0 in every row are only named in a comment.
+    """
+    zeros = [name for name, cells in columns[1:] if set(cells) == {"0"}]
+    rows = zip(*([name, *cells] for name, cells in columns if name not in zeros), strict=True)
     header, *body = (" & ".join(map(_cell, row)) + r" \\" for row in rows)
+    lines = [f"% {_cell(title)}. It needs \\usepackage{{booktabs}}."]
+    if zeros:
+        lines.append(f"% 0 in every row: {_cell(', '.join(zeros))}.")
     alignment = "l" + "r" * header.count(" & ")
-    start = [f"% {_cell(title)}. It needs \\usepackage{{booktabs}}.", f"\\begin{{tabular}}{{{alignment}}}"]
-    return "\n".join([*start, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
+    lines += [r"{\footnotesize\setlength{\tabcolsep}{3pt}%", f"\\begin{{tabular}}{{{alignment}}}", r"\toprule"]
+    return "\n".join([*lines, header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}}", ""])

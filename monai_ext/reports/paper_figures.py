@@ -93,7 +93,7 @@ def _agreement_panel(axes: Any, means: np.ndarray, differences: np.ndarray, titl
     for level, style in ((low, "--"), (bias, "-"), (high, "--")):
         axes.axhline(level, color=_INK, linewidth=0.8, linestyle=style)
     decimals = max(0, decimals_for([np.abs(differences).max()]) - 1)
-    limits = "" if math.isnan(low) else f" ({low:z.{decimals}f} to {high:z.{decimals}f})"
+    limits = "" if math.isnan(low) else f", limits {low:z.{decimals}f} to {high:z.{decimals}f}"
     axes.set_title(f"{title}\nbias {bias:z.{decimals}f}{limits}", fontsize=8)
 
 

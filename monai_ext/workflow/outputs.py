@@ -78,8 +78,9 @@ class Outputs(SavedOutputs):
             stale = self._stale(listed, stems)
             files = [path for stem in stale for path in self._files(stem)]
             if not listed and self._table.exists():  # somebody else's
-                files.append(self._table)
-            files += self._verdicts.foreign_files()
+                files += [self._table, *self._verdicts.summaries()]
+            elif not self._verdicts.folder.is_dir():  # so they cannot be written again
+                files += self._verdicts.summaries()
             rows = [listed[stem] for stem in stale if stem in listed]
             if files:
                 self.earlier = kept = set_aside(self.folder.parent, files)

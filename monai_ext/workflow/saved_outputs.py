@@ -13,7 +13,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from monai_ext.errors import DataError
 from monai_ext.io.formats import file_stamp
+from monai_ext.io.spreadsheets import read_table
 from monai_ext.utils.files import PathLike
 from monai_ext.workflow.run import Run
 from monai_ext.workflow.schema import COMMON
@@ -47,6 +49,19 @@ def _stamp_of_tree(root: Path, without: Sequence[Path]) -> str:
 def _entries(journal: Path) -> Iterator[list[Any]]:
     with open(journal) as lines, contextlib.suppress(ValueError):  # a kill may have cut the last line
         yield from map(json.loads, lines)
+
+
+def _read_rows(table: Path) -> list[Row]:
+    """Of the table as we write it, at any size, or as a spreadsheet has saved it again. Empty for another's."""
+    with contextlib.suppress(ValueError, csv.Error), open(table, **_CSV) as file:
+        rows = csv.DictReader(file, restval="")
+        if _COLUMNS.issubset(rows.fieldnames or ()):
+            return [row for row in rows if row["input"]]
+    with contextlib.suppress(DataError):
+        header, body = read_table(table, sorted(_COLUMNS), []) or ([], [])
+        if _COLUMNS.issubset(header):
+            return [dict(zip(header, cells, strict=True)) for _, cells in body]
+    return []
 
 
 def left_out_id(row: Row) -> str:
@@ -109,11 +124,16 @@ class SavedOutputs:
 
     def _listed(self) -> dict[str, Row]:
         """The table's rows by their stems, or by `left_out_id`; none if the file is somebody else's."""
-        with contextlib.suppress(FileNotFoundError, ValueError, csv.Error), open(self._table, **_CSV) as file:
-            rows = csv.DictReader(file)
-            if _COLUMNS.issubset(rows.fieldnames or ()):
-                return {row["stem"].removeprefix("'") if row["key"] else left_out_id(row): row for row in rows}
-        return {}
+        rows = _read_rows(self._table) if self._table.is_file() else []
+        return {self._listed_stem(row) if row["key"] else left_out_id(row): row for row in rows}
+
+    def _listed_stem(self, row: Row) -> str:
+        """A spreadsheet saves `0007` as `7`, and leaves the name of its file alone."""
+        stem = row["stem"].removeprefix("'")
+        output = row["output"].removeprefix("'").partition("; ")[0]
+        if output and not output.startswith(stem) and output not in self.tables:
+            row["stem"] = stem = min((output.removesuffix(suffix) for suffix in self._suffixes), key=len, default=stem)
+        return stem
 
     def _stale(self, listed: Mapping[str, Row], stems: Iterable[str]) -> list[str]:
         return [stem for stem in stems if listed.get(stem, {}).get("key") != self._rows[stem]["key"]]

@@ -79,17 +79,13 @@ class VerdictFolder:
     def forget(self, keys: Collection[str]) -> None:
         """Delete these verdicts, and the files that show them until `write_summaries` makes new ones."""
         kept = list(filter(Path.is_file, map(self._path, keys))) if self.folder.is_dir() else []
-        for path in [*self._summaries(), *kept] if kept else ():
+        for path in [*self.summaries(), *kept] if kept else ():
             path.unlink()
 
-    def _summaries(self) -> list[Path]:
-        """Only a task that has structures writes them."""
+    def summaries(self) -> list[Path]:
+        """The files in the place of those that `write_summaries` writes."""
         paths = [self.output_dir / name for name in (STRUCTURES_FILE, REVIEW_FILE) if self.has_structures]
         return list(filter(Path.exists, paths))
-
-    def foreign_files(self) -> list[Path]:
-        """Those that would be replaced, and that were not written from this folder."""
-        return [] if self.folder.is_dir() else self._summaries()
 
     def write_summaries(self, rows: Iterable[Row], verdicts: Mapping[str, Verdict], folder: Path) -> None:
         """Write `structures.csv` and the report of these rows into `folder`, if their task has structures."""
@@ -105,7 +101,8 @@ class VerdictFolder:
             elif row["key"] not in verdicts:
                 verdict.reasons = [row["reason"]] if row.get("review") in (1, "1") else []
                 verdict.caveat = "What was measured of it is no longer there. Predict it again."
-            results.append(Result(row["stem"], str(row["input"]), bool(row["output"]), **vars(verdict)))
+            name = row["stem"].removeprefix("'")
+            results.append(Result(name, str(row["input"]), bool(row["output"]), **vars(verdict)))
         if structures:
             write_csv(folder / STRUCTURES_FILE, structures)
             save_review(folder / REVIEW_FILE, results)

@@ -52,7 +52,7 @@ def test_bland_and_altmans_limits(written):
     rows = table(written / "a" / "cases.csv")
     differences = np.array([float(row["volume_rib"]) - float(row["true_volume_rib"]) for row in rows])
     bias, reach = differences.mean(), 1.96 * differences.std(ddof=1)
-    expected = f"bias {bias:.0f} ({bias - reach:.0f} to {bias + reach:.0f})"
+    expected = f"bias {bias:.0f}, limits {bias - reach:.0f} to {bias + reach:.0f}"
     assert expected in texts_in(written / "summary" / "figures" / "summary_bland_altman.svg")
 
 
@@ -75,11 +75,12 @@ def test_a_column_has_one_number_of_digits(written):
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
 def test_latex_sets_the_tables_and_figures(written, tmp_path):
     parts = [rf"\input{{{path}}}" for path in written.glob("*/tables/*.tex")]
-    parts += [rf"\includegraphics{{{path}}}" for path in written.glob("*/figures/*.pdf")]
+    parts += [rf"\includegraphics[width=9cm]{{{path}}}" for path in written.glob("*/figures/*.pdf")]
     start = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
     (tmp_path / "paper.tex").write_text("\n\n".join([start, *parts, r"\end{document}"]))
     subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, check=True, stdin=subprocess.DEVNULL)
-    assert (tmp_path / "paper.pdf").stat().st_size
+    too_wide = re.findall(r"Overfull .hbox \((\d+)", (tmp_path / "paper.log").read_text(errors="replace"))
+    assert (tmp_path / "paper.pdf").stat().st_size and max(map(int, too_wide), default=0) < 60
 
 
 def test_score_writes_them_too_and_earlier_ones_go_with_their_scores(tmp_path):

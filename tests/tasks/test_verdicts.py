@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -18,6 +19,7 @@ from monai_ext.io.label_files import LABEL_FORMATS, read_structures
 from monai_ext.io.planes import grid_of
 from monai_ext.tasks.segmentation import Plan
 from monai_ext.tasks.segmentation.review.bounds import least_score, usual_range
+from monai_ext.tasks.segmentation.review.calibration import ScoredResult, choose_limits
 from monai_ext.tasks.segmentation.review.findings import findings_of
 from monai_ext.tasks.segmentation.review.limits import Limits, StructureLimits, widened
 from monai_ext.utils.files import write_csv
@@ -189,6 +191,25 @@ def test_overlapping_structures_are_measured_each_in_its_own_box(tmp_path):
         "part 2": ((60, 1, 1), ["anterior"]),
         "part 25": ((25, 2, 1), ["left"]),
     }
+
+
+def test_a_table_that_a_spreadsheet_has_saved_again_is_continued(model, tmp_path):
+    for name in ("first/0007.nii", "first/Müller.nii", "second/0007.nii"):
+        save(tmp_path / name, boxes()[0])
+    predict(model, tmp_path / "first", tmp_path).ok()
+    text = (tmp_path / "predictions.csv").read_text().replace(",0007,", ",7,").replace(",", ";")
+    (tmp_path / "predictions.csv").write_text(text, encoding="cp1252")
+    predict(model, tmp_path / "second", tmp_path).ok()
+    found = {stem: Path(row["input"]).parent.name for stem, row in rows_of(tmp_path).items()}
+    assert found == {"0007": "second", "Müller": "first"} and len(table(tmp_path / "structures.csv")) == 4
+
+
+def test_mediocre_validation_cases_do_not_loosen_the_limits():
+    good = [ScoredResult({}, 0.94 + case / 1000, np.nan, np.ones((1, 4)), 0.88, {}) for case in range(6)]
+    poor = [good[0]._replace(confidence=0.8 + case / 100, dice=0.58 + case / 60) for case in range(10)]
+    plan = dataclasses.replace(Plan.example(), labels={"background": 0, "a": 1})
+    results = [result._replace(dices={"a": 0}) for result in good + poor]
+    assert choose_limits(plan, [], results).confidence == choose_limits(plan, [], results[:6]).confidence > 0.9
 
 
 def test_a_table_of_the_last_release_is_continued(model, tmp_path):

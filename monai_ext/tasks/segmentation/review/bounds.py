@@ -36,10 +36,14 @@ def usual_factors(values: Sequence[float] | np.ndarray, rate: float, least_facto
     return None if ends is None else np.exp(ends).tolist()
 
 
-def least_score(scores: Sequence[float], rate: float) -> float | None:
-    """The lower bound of scores that end at 1. It is their distance from 1 that varies by factors."""
-    ends = usual_factors(1 + _DOUBT_OFFSET - np.array(scores), rate, _LEAST_DOUBT_FACTOR)
-    return None if ends is None else max(0.0, 1 + _DOUBT_OFFSET - ends[1] - 1e-9)
+def least_score(scores: Sequence[float], rate: float, most_factor: float = math.inf) -> float | None:
+    """The lower bound of scores that end at 1. Their distance from 1 may grow by the `most_factor` at most."""
+    doubts = 1 + _DOUBT_OFFSET - np.array(scores)
+    ends = usual_factors(doubts, rate, _LEAST_DOUBT_FACTOR)
+    if ends is None:
+        return None
+    most = min(ends[1] + 1e-9, most_factor * float(np.nanmedian(doubts)))
+    return max(0.0, 1 + _DOUBT_OFFSET - most)
 
 
 def usual_volumes(volumes: Sequence[float], cases: int) -> list[float]:

@@ -46,7 +46,9 @@ from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.run import Run
 
 _FAILED_BELOW = 0.5  # in Dice
+_SOUND_SHARE = 0.85  # of the upper quartile of the Dice
 _RATE = 0.005  # of false alarms, for each kind of check; a kind's labels or measures share it
+_MOST_DOUBT_FACTOR = 2.0  # for a whole result, over the median
 _AGREEMENT_FOR_DICE = 0.9
 _LEAST_ROUGHNESS_FACTOR = 2.0
 _LEAST_SHIFT = 0.3  # of the span between the outer quantiles
@@ -120,13 +122,20 @@ def _appearance_limits(appearances: np.ndarray) -> list[list[list[float]]] | Non
     return None if any(None in ranges for ranges in channels) else channels
 
 
+def _sound(results: Sequence[ScoredResult]) -> list[ScoredResult]:
+    """Those near the model's better ones. Mediocre results would give limits that failures pass."""
+    dices = [result.dice for result in results if not math.isnan(result.dice)]
+    least = max(_FAILED_BELOW, _SOUND_SHARE * float(np.quantile(dices or [0], 0.75)))
+    return [result for result in results if not result.dice < least]
+
+
 def choose_limits(plan: Plan, cases: Sequence[ReadCase], results: Sequence[ScoredResult]) -> Limits:
     """From all labeled `cases`, and the `results` on those that the weights have not learned."""
-    sound = [result for result in results if not result.dice < _FAILED_BELOW]
-    limits = Limits(len(results), len(results) - len(sound))
-    limits.confidence = least_score([result.confidence for result in sound], _RATE)
+    sound = _sound(results)
+    limits = Limits(len(results), sum(result.dice < _FAILED_BELOW for result in results))
+    limits.confidence = least_score([result.confidence for result in sound], _RATE, _MOST_DOUBT_FACTOR)
     limits.agreement = _least_agreement([own.agreement for own in sound], [own.dice for own in sound], _RATE)
-    limits.appearance = _appearance_limits(np.array([result.appearance for result in results])) if results else None
+    limits.appearance = _appearance_limits(np.array([result.appearance for result in sound])) if sound else None
     structures = structure_values(plan)
     labeled = {value for values in structures.values() for value in values}
     limits.is_never_empty = all(labeled.intersection(stats.values) for _, stats in cases)
@@ -158,6 +167,7 @@ class LimitChooser:
         if not isinstance(getattr(evaluator.data_loader.dataset, "data", None), PreprocessedCases):
             return
         if self.run.mode != "train" and self.run.world.on_first(self._is_complete):
+            logger.info("The model keeps the limits for review that it has in %s.", LIMITS_FILE)
             return
         evaluator.add_event_handler(Events.STARTED, self._results.clear)
         if self._metric is not None:

@@ -95,7 +95,7 @@ class Judge:
         doubts = _doubts_on_structure(found, limits, findings, "thousand pixels" if is_in_pixels else "mL")
         return {
             "label": name,
-            "volume_ml": math.nan if is_in_pixels else float(f"{found.volume:.12g}"),
+            "volume_ml": math.nan if is_in_pixels else float(f"{found.volume:.7g}"),
             "parts": found.parts.count,
             "confidence": _rounded(found.confidence),
             "agreement": _rounded(found.agreement),

@@ -46,7 +46,7 @@ class Limits:
 
     Attributes:
         cases: how many were scored to choose them.
-        failed_cases: how many of those had a Dice under one half, and were left out.
+        failed_cases: how many of those had a Dice under one half.
         is_never_empty: every labeled case has some structure.
         confidence: of a whole result, the least that is not doubted; `agreement` likewise.
         appearance: for each channel and each of its measures, the ends of what is not doubted.
