@@ -58,7 +58,8 @@ figure { margin: 0; min-width: 0 }
 .filtered > table > tbody > tr > td:last-child { padding-left: 1.5em }
 .marked > td:first-child { box-shadow: inset 3px 0 #e0a100; font-weight: 600 }
 .filtered ul { margin: 0 0 .4em; padding-left: 1.1em } .filtered .scroll { margin: .3em 0 }
-.filtered .case { margin: 0; content-visibility: auto; contain-intrinsic-height: auto 280px }
+.filtered .case { margin: 0 } .cell { content-visibility: auto; contain-intrinsic-height: auto 1.45em }
+.marked .cell { contain-intrinsic-height: auto 30em }
 .filtered .case .figures { max-width: calc(var(--across) * 240px) }
 summary { color: #1f6fb2; cursor: pointer }
 @media (max-width: 480px) { .tiles { grid-template-columns: 1fr 1fr } .facts th { white-space: normal } }

@@ -101,6 +101,11 @@ def bullets(items: Iterable[str]) -> str:
     return f"<ul>{''.join(f'<li>{_text(item)}' for item in items)}</ul>"
 
 
+def cell(parts: Iterable[str]) -> Markup:
+    """Of a `filtered_table`, from this module's other parts. A browser lays it out only when it comes into view."""
+    return Markup(f'<div class="cell">{"".join(parts)}</div>')
+
+
 def folded(summary: str, content: str) -> str:
     """What a click shows. Until then it is only text to the browser, so that thousands of them load quickly."""
     quoted = content.replace("&", "&amp;").replace("'", "&#39;")

@@ -78,7 +78,7 @@ def _findings(result: Result, is_drawn: bool, decimals: int) -> page.Markup:
     if result.structures:
         whole = page.note(result.path) + _structure_table(result.structures, decimals)
         parts.append(page.folded(f"Its file and {counted(len(result.structures), 'label')}", whole))
-    return page.Markup("".join(parts))
+    return page.cell(parts)
 
 
 def _label_table(by_label: Mapping[str, Sequence[Row]], decimals: int) -> Iterator[str]:
