@@ -98,6 +98,7 @@ def migrate_plan(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The content of the `plan.json` in `folder`, in today's format. It is changed in place."""
     if plan["task"] == "segmentation":
         plan.setdefault("margin", 0.125)  # such a run warped its patches on the device
+        plan.setdefault("interpolates_labels", False)
     if plan["format_version"] == PLAN_FORMAT:
         return plan
     if changed := _CHANGED_FIELDS.get(plan["task"]):

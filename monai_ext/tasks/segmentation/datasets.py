@@ -22,6 +22,7 @@ from monai_ext.io.planes import grid_of
 from monai_ext.regions import bit_of
 from monai_ext.shared_work import map_shared
 from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.tasks.segmentation.training.label_resampling import resample_labels
 from monai_ext.utils.paths import safe_name
 from monai_ext.workflow.run import Run
 
@@ -88,7 +89,9 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
         shapes = [(stats.content if plan.crop else stats.shape, stats.spacing) for _, stats in cases]
         self.sizes = [math.prod(resampled_shape(*extent, plan.spacing)) for extent in shapes]
         more = (plan.flat_axis, plan.crop, plan.regions, plan.ignore_label, plan.keeps_thick_slices, *plan.conventions)
-        self._settings = repr((_VERSION, plan.spacing, plan.normalization, plan.table.values, *more))
+        self._settings = repr(
+            (_VERSION, plan.spacing, plan.normalization, plan.table.values, *more, plan.interpolates_labels)
+        )
         map_shared(self._ensure, range(len(self)), run.world, "Preprocessing")
 
     def __len__(self) -> int:
@@ -133,7 +136,10 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
         regions = self.plan.region_table
         whole = label.array if regions is None else regions.codes(label.array[0], label.covered, self.plan.ignore_label)
         inside = to_ras(whole, self.plan.oriented(images[0].grid))[(slice(None), *itertools.starmap(slice, box))]
-        values = resize_labels(inside, image.shape[1:])
+        if self.plan.interpolates_labels:
+            values = resample_labels(inside, image.shape[1:], self.plan.thick_axis(images[0].grid, is_way_back=False))
+        else:
+            values = resize_labels(inside, image.shape[1:])
         if regions is not None:
             drawn = [number for number, name in enumerate(regions.names) if name not in case.unknown]
             points = [_foreground_points(bit_of(values, number) * (values[0] >= 0), 2) for number in drawn]

@@ -87,6 +87,7 @@ class Plan(StoredPlan):
         margin: patches are cut larger by this share of their size on each side, and warped on the device. With none,
             they are warped as they are cut.
         keeps_thick_slices: those of a scan are not interpolated.
+        interpolates_labels: training resamples each label's mask linearly, and not by its nearest neighbor.
         chooses_components: validation fills in `largest_component`.
         flat_axis: the network is 2D, and takes the slices across this axis one by one.
         crop: scans are cut to the box around what is not padding.
@@ -149,6 +150,7 @@ class Plan(StoredPlan):
     augmentation: str = "device"
     margin: float = 0.0
     keeps_thick_slices: bool = True
+    interpolates_labels: bool = True
     chooses_components: bool = True
     spellings: dict[str, int] = field(default_factory=dict)
     partly_drawn: list[str] = field(default_factory=list)

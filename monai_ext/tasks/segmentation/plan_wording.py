@@ -30,6 +30,7 @@ _COVERED = (
     "flat_axis",
     "margin",
     "keeps_thick_slices",
+    "interpolates_labels",
     "chooses_components",
 )
 

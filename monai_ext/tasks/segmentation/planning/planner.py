@@ -157,7 +157,7 @@ def _outline(scans: LabeledScans, chosen: Mapping[str, Any], augmentation: str) 
         )
     rules = choose_normalization(all_stats, scans.channels, chosen["normalization"], scans.has_guessed_channels)
     reasons = {
-        "spacing": "the median; for few, thick slices, the 10th percentile across them",
+        "spacing": "the median, or a common one next to it; for few, thick slices, the 10th percentile across them",
         "normalization": "by the channel's name, or by air in a CT's units",
     }
     if is_picture:

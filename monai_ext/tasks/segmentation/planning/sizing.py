@@ -13,6 +13,9 @@ from monai_ext.io.geometry import ANISOTROPY
 _SMALLEST_SIDE = 4  # of the deepest feature map
 _SLICE_WISE = 8  # the ratio of spacings from which slices are taken one by one
 _FEWEST_SLICES = 4
+_COMMON_SHARE = 0.25  # of the cases
+_FEWEST_COMMON = 3
+_NEAR_MEDIAN = 0.05
 
 
 class Fingerprint(NamedTuple):
@@ -50,9 +53,18 @@ def rounded(spacing: Sequence[float] | np.ndarray) -> list[float]:
     return [float(f"{side:.5g}") for side in spacing]
 
 
+def _usual(sizes: np.ndarray) -> float:
+    """The median, or a common size next to it, at which those scans need no resampling."""
+    median = float(np.median(sizes))
+    values, counts = np.unique(rounded(sizes), return_counts=True)
+    common = float(values[counts.argmax()])
+    is_common = counts.max() >= max(_FEWEST_COMMON, _COMMON_SHARE * len(sizes))
+    return common if is_common and math.isclose(common, median, rel_tol=_NEAR_MEDIAN) else median
+
+
 def native_spacing(data: Fingerprint) -> list[float]:
-    """The median. An axis with few, thick slices takes its 10th percentile, so that thin slices are not lost."""
-    target = np.median(data.spacings, axis=0)
+    """The usual one. An axis with few, thick slices takes its 10th percentile, so that thin slices are not lost."""
+    target = np.array([_usual(sizes) for sizes in data.spacings.T])
     shape = np.median(data.shapes, axis=0)
     coarse = int(target.argmax())
     others = np.delete(target, coarse).max()
