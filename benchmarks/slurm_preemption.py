@@ -93,7 +93,7 @@ def cluster(root):
 
 def documented_script(data, output):
     """Cut to one node with two CPU ranks."""
-    script = re.search(r"```bash\n(#!/bin/bash\n#SBATCH.*?)```", (ROOT / "docs" / "resume.md").read_text(), re.S)[1]
+    script = re.search(r"```bash\n(#!/bin/bash\n#SBATCH.*?)```", (ROOT / "docs" / "gpus.md").read_text(), re.S)[1]
     for old, new in {
         "--nodes=2": "--nodes=1",
         " --gpus-per-node=4": "",

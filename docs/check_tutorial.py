@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 PAGE = Path(__file__).with_name("tutorial.md")
-RESULTS = ("run/report.html", "run/eval/metrics.json", "run/predictions.csv", "exported_predictions/**/*_pred.nii.gz")
+RESULTS = ("run/report.html", "run/eval/metrics.json", "results/review.html", "exported_predictions/**/*_pred.nii.gz")
 
 
 def script(source, folder, extras):

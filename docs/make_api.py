@@ -1,4 +1,4 @@
-"""Write `docs/api.md` from the docstrings: `python -m docs.make_api`.
+"""Write `docs/api.md` and `docs/task_api.md` from the docstrings: `python -m docs.make_api`.
 
 It reads the imported objects, not their source, since some docstrings take their `Args` from a base class.
 """
@@ -12,10 +12,20 @@ from pathlib import Path
 import monai_ext
 
 PAGE = Path(__file__).with_name("api.md")
-INTRODUCTION = """# API reference
+TASK_PAGE = Path(__file__).with_name("task_api.md")
+OF_TASKS = ("monai_ext.workflow", "monai_ext.tasks.")
+METHOD = """`python -m docs.make_api` generates this page from the docstrings, so edit those. An argument that means the
+same as further up in its package is not explained again."""
+INTRODUCTIONS = {
+    PAGE: f"""# API
 
-Every public name, by package. `python -m docs.make_api` generates this page from the docstrings, so edit those.
-The examples assume `import torch`, `import numpy as np`, and the name that they show."""
+What you call from a script or a config of your own. The examples assume `import torch` and `import numpy as np`.
+{METHOD}""",
+    TASK_PAGE: f"""# API for tasks
+
+The parts that the bundles' configs name, and those from which you build [a task](recipes.md#a-task).
+{METHOD}""",
+}
 SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises|Examples?):\n((?: .*\n|\n)+)", re.M)
 
 
@@ -78,14 +88,28 @@ def blocks(name, item):
             yield f"**`{call}`**: {markdown(method)}"
 
 
-def reference():
-    parts = [INTRODUCTION]
+def without_repeats(block, explained):
+    """Leave out the entries of arguments that are among the `explained` ones, and add the others to those."""
+    lines = []
+    for line in block.splitlines():
+        if not (line.startswith("- `") and line in explained):
+            lines.append(line)
+        explained.add(line)
+    return re.sub(r"\n\nArgs:\n(?!\n- )", "", "\n".join(lines)).strip()
+
+
+def pages():
+    """Each page's path, and its text as it should be."""
+    parts = {path: [text] for path, text in INTRODUCTIONS.items()}
     for package in packages():
-        parts += [f"## {package.__name__}", markdown(package)]
+        own = parts[TASK_PAGE if package.__name__.startswith(OF_TASKS) else PAGE]
+        own += [f"## {package.__name__}", markdown(package)]
+        explained = set()
         for name in package.__all__:
-            parts += blocks(name, getattr(package, name))
-    return "\n\n".join(filter(None, parts)) + "\n"
+            own += [without_repeats(block, explained) for block in blocks(name, getattr(package, name))]
+    return {path: "\n\n".join(filter(None, own)) + "\n" for path, own in parts.items()}
 
 
 if __name__ == "__main__":
-    PAGE.write_text(reference(), encoding="utf-8")
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")

@@ -7,15 +7,13 @@ from pathlib import Path
 from monai_ext.workflow import schema
 
 BUNDLES = Path(__file__).parents[1] / "bundles"
-HEADER = "| Setting | Default | Meaning | Used in | A resume may change it |\n|---|---|---|---|---|\n"
+HEADER = "| Setting | Default | Meaning | Used in |\n|---|---|---|---|\n"
 
 
 def row(setting):
     default = "" if setting.default is None else f"`{json.dumps(setting.default).strip(chr(34))}`"
     modes = "all" if setting.modes == schema.ALWAYS else ", ".join(setting.modes) or "an overlay"
-    is_of_training = "train" in setting.modes or not setting.modes
-    is_free = {True: "yes", False: "no"}[setting.resume == schema.FREE] if is_of_training else ""
-    return f"| `{setting.name}` | {default} | {setting.help} | {modes} | {is_free} |\n"
+    return f"| `{setting.name}` | {default} | {setting.help} | {modes} |\n"
 
 
 def pages():

@@ -24,9 +24,9 @@ def run_example(folder, blocks):
         exec(block, {})
 
 
-@pytest.mark.parametrize(("page", "size"), [*((page, 1) for page in EXAMPLES), ("trainer.md", 2), ("gpus.md", 2)])
+@pytest.mark.parametrize(("page", "size"), [*((page, 1) for page in EXAMPLES), ("trainer.md", 2), ("drop_in.md", 2)])
 def test_examples_run(tmp_path, page, size):
-    if page == "export.md":
+    if page in ("export.md", "review.md"):
         (tmp_path / "OUT").symlink_to(STORED / "segmentation" / "trained")
         (tmp_path / "scan.nii").symlink_to(STORED / "segmentation" / "data" / "images" / "phantom_000.nii")
     launch(size, run_example, tmp_path, EXAMPLES[page]).ok()

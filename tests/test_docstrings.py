@@ -45,5 +45,6 @@ def test_examples_run(module, tmp_path, monkeypatch):
 
 
 def test_the_reference_is_current():
-    is_current = make_api.PAGE.read_text(encoding="utf-8") == make_api.reference()
-    assert is_current, "docs/api.md is stale. Write it anew with: python -m docs.make_api"
+    for path, text in make_api.pages().items():
+        is_current = path.read_text(encoding="utf-8") == text
+        assert is_current, f"{path.name} is stale. Write it anew with: python -m docs.make_api"

@@ -95,7 +95,7 @@ COMMON = (
     Setting("accumulation_steps", integer, 1, "Steps for each update"),
     Setting("ema_decay", functools.partial(number, minimum=0, maximum=1), 0.99, "Of the saved weights", resume=FIXED),
     Setting("val_interval", integer, 5, "In epochs; the last is always validated", resume=FREE),
-    Setting("init_weights", path, None, "A run or a weights file to [fine-tune](#fine-tuning)", resume=FREE),
+    Setting("init_weights", path, None, "A run or a weights file to [fine-tune](../docs/fine_tuning.md)", resume=FREE),
     Setting("checkpoint_interval", integer, None, "Steps; else by the time that saving takes", resume=FREE),
     Setting("time_limit", duration, None, "Seconds or `HH:MM:SS`, after which it saves", resume=FREE),
     Setting("num_workers", count, 0, "For each process; with CUDA 4, or 1 in inference", ALWAYS, FREE),

@@ -66,7 +66,7 @@ def test_it_scales_logs_once_and_resumes_exactly(data, tmp_path, size):
 
 
 def test_the_documented_shared_cache_trains_as_a_cache_dataset_does(data, tmp_path):
-    snippet = re.search(r"```json\n(.*?)```", (ROOT / "docs" / "gpus.md").read_text(), re.S)[1]
+    snippet = re.search(r"```json\n(.*?)```", (ROOT / "docs" / "drop_in.md").read_text(), re.S)[1]
     shared = json.loads("{" + snippet + "}")["dataset"]
     shared["dataset"]["cache_dir"] = str(tmp_path / "cache")
     changes = {**documented_changes(), "epochs": 1}

@@ -40,7 +40,7 @@ def test_a_script_gets_the_declared_defaults_and_checks(tmp_path):
 
 @pytest.mark.parametrize("bundle", bundle_names())
 def test_a_config_has_one_setting_a_line_and_names_only_what_is_documented(bundle):
-    reference = (BUNDLES.parent / "docs" / "api.md").read_text()
+    reference = "".join(path.read_text() for path in (BUNDLES.parent / "docs").glob("*api.md"))
     for path in set((BUNDLES / bundle / "configs").glob("*.json")) - {BUNDLES / bundle / "configs" / "metadata.json"}:
         text = path.read_text()
         assert len(re.findall(r'^    "', text, re.M)) == len(json.loads(text)), path
