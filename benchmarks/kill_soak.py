@@ -42,7 +42,7 @@ SCENARIOS = {
 MORE_DATA = {"segmentation": {"count": 24}, "restoration": {"count": 16}}
 COMPARED = {
     "train": ["models/model*.pt", "models/discriminator.pt", "models/*.json", "eval/*", "logs/*.csv"],
-    "inference": ["predictions/**/*", "predictions.csv", "earlier/**/*"],
+    "inference": ["predictions/**/*", "*.csv", "review.html", "earlier/**/*"],
 }
 RESUMED = re.compile("Resuming from step|is already finished|Going on after")
 PATIENCE = 1200

@@ -11,6 +11,7 @@ from PIL import Image
 
 from tests.support import allocations, bundles
 from tests.support.formats import FIXTURES
+from tests.support.results import table
 from tests.support.stored import assert_same_prediction
 from tests.support.videos import counted, decoded, write_cine, write_movie
 
@@ -70,9 +71,13 @@ def test_an_input_that_lacks_memory_costs_only_itself(bundle, settings, tmp_path
     summary = outcome.logs[0].partition(f"{len(stages)} input(s) got no prediction; the other 2 did")[2]
     assert "not enough memory" in summary and all(stage in summary for stage in stages), outcome.log
     assert_predicted(bundle, tmp_path, "az")
-    for path in [tmp_path / "predictions.csv", *(tmp_path / "predictions").glob("*.csv")]:
-        names = column(path, "stem" if path.parent == tmp_path else "name")
-        assert [name[0] for name in names if not name.endswith((".csv", ".npy", ".json"))] == ["a", "z"]
+    for path in (tmp_path / "predictions").glob("*.csv"):
+        assert [name[0] for name in column(path, "name")] == ["a", "z"]
+    rows = [row for row in table(tmp_path / "predictions.csv") if not row["stem"].endswith((".csv", ".npy", ".json"))]
+    assert [row["stem"] for row in rows if row["output"]] == ["a", "z"]
+    failed = {row["stem"]: row for row in rows if not row["output"]}
+    assert failed.keys() == set(stages)
+    assert all(row["review"] == "1" and "not enough memory" in row["reason"] for row in failed.values())
     assert not [path for path in (tmp_path / "predictions").iterdir() if path.name.startswith(STAGES)]
 
 
