@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from monai_ext.utils import settings
+from monai_ext.utils.bfloat16 import cpu_bfloat16
 from monai_ext.utils.logs import job_logger
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -40,7 +41,11 @@ class Precision:
             self.kwargs["dtype"] = _DTYPES[str(amp)]
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        return torch.autocast(self.device_type, **self.kwargs) if self.enabled else contextlib.nullcontext()
+        if not self.enabled:
+            return contextlib.nullcontext()
+        if self.device_type == "cpu" and self.kwargs["dtype"] == torch.bfloat16:
+            return cpu_bfloat16(**self.kwargs)
+        return torch.autocast(self.device_type, **self.kwargs)
 
     def make_scaler(self) -> torch.amp.GradScaler | None:
         """Only fp16 needs its gradients scaled."""

@@ -12,6 +12,7 @@ from torch import nn
 from monai_ext.errors import SettingError
 from monai_ext.networks.narrow_norm import NarrowBatchNorm
 from monai_ext.utils import settings
+from monai_ext.utils.bfloat16 import cpu_bfloat16, has_bfloat16
 
 _NORMS = ("batch", "instance")
 
@@ -72,6 +73,9 @@ class ResidualUNet(nn.Module):
         add_skips: add the encoder's features to the decoder's, which halves the decoder's cost, and do not join them.
         heads: for deep supervision, the number of levels that give logits.
 
+    Attributes:
+        trains_in_bfloat16: on a CPU that has it. The logits, and all of an evaluation, stay in float32.
+
     Example:
         >>> ResidualUNet(2, 1, 3, features=[4, 8], strides=[[2, 2]])(torch.rand(2, 1, 8, 6)).shape
         torch.Size([2, 3, 8, 6])
@@ -91,6 +95,7 @@ class ResidualUNet(nn.Module):
         heads: int = 1,
     ) -> None:
         super().__init__()
+        self.trains_in_bfloat16 = False
         levels = len(features)
         norm = settings.choice("norm", norm, _NORMS)
         add_skips = settings.flag("add_skips", add_skips)
@@ -133,11 +138,22 @@ class ResidualUNet(nn.Module):
     def last_layer(self) -> Any:
         return self.heads[0]
 
-    def forward(self, x: torch.Tensor) -> Any:
+    def _logits(self, x: torch.Tensor) -> list[torch.Tensor]:
+        """Of each head."""
         outputs = self._decoded(x)
-        if not self.training or len(self.heads) == 1:
-            return self.heads[0](outputs[0])
-        logits = []  # TorchScript takes a comprehension's type from the annotation, and fails on Any
-        for level, head in enumerate(self.heads):
-            logits.append(head(outputs[level]))
+        return [head(outputs[level]) for level, head in enumerate(self.heads)]
+
+    @torch.jit.unused
+    def _training_logits(self, x: torch.Tensor) -> list[torch.Tensor]:
+        if not (self.trains_in_bfloat16 and x.is_cpu and has_bfloat16()):
+            return self._logits(x)
+        with cpu_bfloat16():
+            return [logits.float() for logits in self._logits(x)]
+
+    def forward(self, x: torch.Tensor) -> Any:
+        if not self.training:
+            return self.heads[0](self.last_features(x))
+        logits = self._logits(x) if torch.jit.is_scripting() else self._training_logits(x)
+        if len(logits) == 1:
+            return logits[0]
         return logits

@@ -82,6 +82,7 @@ class Plan(StoredPlan):
         loss_kind: "pooled" for `PooledDiceCELoss`, or "partial" for `PartialDiceCELoss`.
         optimizer_kind: "muon", "sgd" or "adamw".
         peak_rate: the `learning_rate`, unless that is set.
+        bfloat16: a `ResidualUNet` trains in it, on a CPU that has it.
         foreground_prob: the share of the patches that are placed on a label.
         augmentation: "device" for `RandAugmentd`; or "loader", where patches are warped and mirrored as they are cut.
         margin: patches are cut larger by this share of their size on each side, and warped on the device. With none,
@@ -111,7 +112,7 @@ class Plan(StoredPlan):
     shared = ("labels", "channels", "regions", "axis_order", "largest_unions")
     records = (
         *("recipe", "steps", "max_epochs", "memory_gb", "reasons", "largest_component", "batch_share", "_ranges"),
-        *("spellings", "colors", "has_orientation", "peak_rate"),
+        *("spellings", "colors", "has_orientation", "peak_rate", "bfloat16"),
     )
     origin = None  # type: Any  # of an nnU-Net model in use: its data set's name, and the content of its dataset.json
     step_seconds = 0.0  # in a trial on a GPU. It varies between runs, and so is not stored
@@ -146,6 +147,7 @@ class Plan(StoredPlan):
     loss_kind: str = "pooled"
     optimizer_kind: str = "muon"
     peak_rate: float = 0.01
+    bfloat16: bool = False
     foreground_prob: float = 0.66
     augmentation: str = "device"
     margin: float = 0.0
@@ -273,7 +275,10 @@ class Plan(StoredPlan):
     def planned_network(self) -> nn.Module:
         derived: dict[str, Any] = {"spatial_dims": len(self.axes), "in_channels": len(self.channels)}
         derived |= {"out_channels": len(self.outputs), **dict.fromkeys(_SIZE_ARGUMENTS, self.network_patch)}
-        return build_network(self.network_name, self.network_args, derived, [ResidualUNet, NnUNet])
+        network = build_network(self.network_name, self.network_args, derived, [ResidualUNet, NnUNet])
+        if isinstance(network, ResidualUNet):
+            network.trains_in_bfloat16 = self.bfloat16
+        return network
 
     def make_loss(self, **options: Any) -> nn.Module:
         """The planned loss, with these further arguments."""

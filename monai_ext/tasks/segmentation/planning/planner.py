@@ -28,6 +28,7 @@ from monai_ext.tasks.segmentation.planning.mirroring import with_mirroring, with
 from monai_ext.tasks.segmentation.planning.normalization import choose_normalization, equalized
 from monai_ext.tasks.segmentation.planning.recipes import DEFAULT_WORK, Request, given_levels
 from monai_ext.utils import settings
+from monai_ext.utils.bfloat16 import has_bfloat16
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.memory import GB, keep_freed_memory, total_bytes
 from monai_ext.workflow.run import Run
@@ -229,6 +230,10 @@ def _add_resources(request: Request, run: Run) -> None:
         request.spread = run.given_batch_size / request.batch_share
 
 
+def _may_use_bfloat16(run: Run) -> bool:
+    return run.device.type == "cpu" and run.settings["amp"] == "auto" and not run.config.gives_network
+
+
 def _sized(plan: Plan, request: Request, run: Run, recipe: str | None) -> tuple[Plan, str]:
     """The plan with its recipe and sizes, and what they are for."""
     seconds = run.settings["train_time"]
@@ -265,7 +270,9 @@ def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any], augmentation: str,
     plan, request = _outline(scans, chosen, augmentation)
     request.patch_voxels = patch_voxels
     _add_resources(request, run)
+    plan.bfloat16 = _may_use_bfloat16(run) and all(run.world.gather(has_bfloat16()))
     plan, reason = _sized(plan, request, run, chosen["recipe"])
+    plan.bfloat16 &= plan.network_name == "ResidualUNet"
     plan.reasons["recipe"] = reason
     plan.reasons["patch_size"] = _reason(run, "patch_size", plan.reasons["patch_size"])
     plan.reasons["network"] = _reason(run, "network_name", plan.reasons["network"])
@@ -292,6 +299,7 @@ def _continued(saved: Plan, scans: LabeledScans, chosen: Mapping[str, Any]) -> P
     """The saved plan, with whatever the settings or the data now say otherwise, so that a resume can refuse that."""
     now, request = _outline(scans, chosen, saved.augmentation)
     changes = _of_data(scans)
+    changes["bfloat16"] = saved.bfloat16 and _may_use_bfloat16(scans.run)
     changes |= {name: getattr(now, name) for name in ("spacing", "normalization") if chosen[name] is not None}
     if len(now.channels) != len(saved.channels):
         changes["normalization"] = now.normalization

@@ -23,7 +23,7 @@ from monai_ext.utils.memory import GB
 FULL_STEPS = 250_000
 FULL_EPOCH_LENGTH = 250
 DEFAULT_WORK = 5e8  # about five minutes on two cores
-_FULL: dict[str, Any] = {"recipe": "full", "foreground_prob": 0.33}
+_FULL: dict[str, Any] = {"recipe": "full", "foreground_prob": 0.33, "bfloat16": False}
 _SHORT: dict[str, Any] = {"recipe": "short", "foreground_prob": 0.66}
 _FULL_BLOCKS = (1, 3, 4, 6, 6, 6, 6, 6)
 _MOST_FEATURES = {2: 512, 3: 320}
