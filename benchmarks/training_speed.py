@@ -37,7 +37,9 @@ def main(data, peer, folder, threads, rounds, device):
             ours.append(steps_a_second(ROOT, data, folder / "ours", count, ["--device", device]))
             theirs.append(steps_a_second(peer, data, folder / "theirs", count, ["--device", device]))
         ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
-        print(f"{count} thread(s): {statistics.median(ours):.1f} steps a second; 0.2.0, {statistics.median(theirs):.1f}")
+        print(
+            f"{count} thread(s): {statistics.median(ours):.1f} steps a second; 0.2.0, {statistics.median(theirs):.1f}"
+        )
         print(f"Ours is {statistics.median(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f}).")
 
 

@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from monai_ext.inferers.winograd import WinogradConvolution
+from monai_ext.utils.channel_rows import moments, rescale
+from monai_ext.utils.voxel_pairs import convolve_pairs, is_faster_in_pairs
 
 _WINOGRAD_CHANNELS = 32  # with fewer, or in a smaller plane, its transforms cost what it saves
 _WINOGRAD_PLANE = 16 * 16
-_VALUES_IN_CACHE = 2**17
 _ALIGNMENT = 64  # in bytes
 _SPARE_VALUES = 1024
 
@@ -51,6 +52,8 @@ def _conv3d(
         or not torch.backends.mkldnn.is_available()
     ):
         return None
+    if bias is None and is_faster_in_pairs(x, weight, stride, padding, dilation, groups):
+        return convolve_pairs(x, weight)
     is_plain = stride == dilation == (1, 1, 1) and groups == 1 and weight.shape[1] == x.shape[1]
     keeps_shape = weight.shape[2:] == (3, 3, 2 * padding[-1] + 1) and padding[:2] == (1, 1)
     is_large = min(weight.shape[:2]) >= _WINOGRAD_CHANNELS and x.shape[3] * x.shape[4] >= _WINOGRAD_PLANE
@@ -80,32 +83,18 @@ def _conv_transpose3d(
     return blocks.view(count, depth * stride[0], height * stride[1], width * stride[2], -1).movedim(-1, 1)
 
 
-def _moments(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The mean and the variance by channel of (rows, voxels, channels), in one pass through main memory."""
-    parts = rows.split(max(1, _VALUES_IN_CACHE // rows[0].numel()))
-    origin = rows[::31].mean((0, 1), dtype=torch.float32)  # near the mean, so that the squares lose no digits
-    origins = origin.expand(rows.shape[1:]).contiguous()
-    sums = torch.zeros(2, *rows.shape[1:], dtype=torch.float64)
-    for part in parts:
-        centered = part - origins
-        sums[0] += centered.sum(0)
-        sums[1] += centered.square_().sum(0)
-    offset, square = sums.mean(1) / len(rows)
-    return origin + offset, (square - offset**2).clamp(min=0)
-
-
 def _instance_norm(
     x: torch.Tensor, running_mean: Any, running_var: Any, weight: Any, bias: Any, *, eps: float, **_: Any
 ) -> torch.Tensor | None:
     """In place. Torch's own would copy its input out of the layout, and leave the next convolution to copy it back."""
     if running_mean is not None:
         return None
-    for rows in x.movedim(1, -1).flatten(1, 2):
-        mean, variance = _moments(rows)
-        scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
-        shift = (0 if bias is None else bias) - mean * scale
-        scales, shifts = (values.float().expand(rows.shape[1:]).contiguous() for values in (scale, shift))
-        torch.addcmul(shifts, rows, scales, out=rows)
+    channels = x.shape[1]
+    weight = torch.ones(channels) if weight is None else weight.float()
+    bias = torch.zeros(channels) if bias is None else bias.float()
+    for rows in x.movedim(1, -1).flatten(1, 2).flatten(2):
+        mean, variance = moments(rows, channels)
+        rescale(rows, mean, weight * (variance + eps).rsqrt(), bias, out=rows)
     return x
 
 

@@ -69,6 +69,11 @@ def _is_intact(path: Path) -> bool:
     return False
 
 
+def _maps(paths: Mapping[str, Path]) -> dict[str, np.ndarray]:
+    """NumPy would resolve a `Path`, folder by folder, which takes longer than mapping its file."""
+    return {part: np.load(str(path), mmap_mode="r") for part, path in paths.items()}
+
+
 def mapped(
     paths: Mapping[str, Path], build: Callable[[], Mapping[str, np.ndarray]], verify: bool = False
 ) -> dict[str, np.ndarray]:
@@ -84,10 +89,10 @@ def mapped(
     stale = [path for path in paths.values() if verify and not _is_intact(path)]
     if not stale:
         with contextlib.suppress(OSError, ValueError, EOFError):
-            return {part: np.load(path, mmap_mode="r") for part, path in paths.items()}
+            return _maps(paths)
     arrays = build()
     with _unless_deleted(), contextlib.suppress(FileNotFoundError):
         for part, path in paths.items():
             save_array(path, arrays[part], checksum=True)
-        return {part: np.load(path, mmap_mode="r") for part, path in paths.items()}
+        return _maps(paths)
     return {part: np.ascontiguousarray(arrays[part]) for part in paths}

@@ -32,6 +32,16 @@ class _SumByClass(torch.autograd.Function):
         return F.pad(gradient, (0, 1))[ctx.saved_tensors[0]], None, None
 
 
+def _sum_where(annotated: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """By class, of the `values` (batch, classes, voxels) of the `annotated` voxels."""
+    if values.is_cpu and annotated.all():
+        return values.sum((0, 2))
+    # With one column, the gradient would be an outer product, for which CUDA needs a C compiler at run time.
+    columns = torch.stack([annotated, ~annotated], -1).float()
+    with torch.autocast(values.device.type.replace("meta", "cpu"), enabled=False):
+        return torch.bmm(values, columns).sum(0)[:, 0]
+
+
 def _dice_loss(common: torch.Tensor, predicted: torch.Tensor, true: torch.Tensor) -> torch.Tensor:
     """The mean over the structures that are there. For an absent one, Dice has no gradient to give."""
     is_present = true > 0
@@ -85,10 +95,7 @@ class PooledDiceCELoss(nn.Module):
         errors = F.nll_loss(log_p, classes, ignore_index=count, reduction="none").flatten()
         common: Any = _SumByClass.apply(torch.exp(-errors), classes.flatten(), count)
         true: Any = _SumByClass.apply(torch.ones_like(errors), classes.flatten(), count)
-        # With one column, the gradient would be an outer product, for which CUDA needs a C compiler at run time.
-        columns = torch.stack([annotated, ~annotated], -1).float()
-        with torch.autocast(logits.device.type.replace("meta", "cpu"), enabled=False):
-            predicted = torch.bmm(log_p.exp(), columns).sum(0)[:, 0]
+        predicted = _sum_where(annotated, log_p.exp())
         return errors.sum() / true.sum().clamp(min=1) + _dice_loss(common[1:], predicted[1:], true[1:])
 
     @staticmethod

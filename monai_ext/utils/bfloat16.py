@@ -11,8 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from monai_ext.utils.voxel_pairs import convolve_pairs, is_faster_in_pairs
+
 _LEAST_DEPTH = 4  # with one or two planes, oneDNN reads memory that it has not written
 _VOXELS_IN_A_ROW = 32
+_PLAIN = (F.conv2d, F.conv3d)
+_TRANSPOSED = (F.conv_transpose2d, F.conv_transpose3d)
 
 
 def has_bfloat16() -> bool:
@@ -28,24 +32,31 @@ def _with_bias(x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
     return rows.view(voxels.shape).movedim(-1, 1)
 
 
-class _Repairs(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        is_transposed = func in (F.conv_transpose2d, F.conv_transpose3d)
-        if not (is_transposed or func is F.conv3d) or len(args) < 3:
-            return func(*args, **kwargs)
-        x, weight, bias, *others = args
-        if weight.ndim == 5 and x.shape[-3] < _LEAST_DEPTH:
-            with torch.autocast("cpu", enabled=False):
-                return func(x.to(weight.dtype), weight, bias, *others, **kwargs)
-        if is_transposed and bias is not None and x.ndim == weight.ndim and torch.is_grad_enabled():
+def _convolve(func: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *others: Any) -> Any:
+    if weight.ndim == 5 and x.shape[-3] < _LEAST_DEPTH:
+        with torch.autocast("cpu", enabled=False):
+            return func(x.to(weight.dtype), weight, bias, *others)
+    is_usual = type(x) is torch.Tensor and x.ndim == weight.ndim and weight.dtype == torch.float32
+    if is_usual and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        if func in _TRANSPOSED and bias is not None:
             # oneDNN's gradient of this bias takes eight times as long as those of the input and the weight.
-            return _with_bias(func(x, weight, None, *others, **kwargs), bias)
-        return func(*args, **kwargs)
+            return _with_bias(func(x, weight, None, *others), bias)
+        if func in _PLAIN and bias is None and len(others) == 4 and is_faster_in_pairs(x, weight, *others):
+            return convolve_pairs(x.bfloat16(), weight.bfloat16())
+    return func(x, weight, bias, *others)
+
+
+class _Convolutions(TorchFunctionMode):
+    """Takes over those that torch's layers call."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _PLAIN + _TRANSPOSED and len(args) >= 3 and not kwargs and torch.is_autocast_enabled("cpu"):
+            return _convolve(func, *args)
+        return func(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
 def cpu_bfloat16(**options: Any) -> Iterator[None]:
     """`torch.autocast` with these `options`, but thin volumes are convolved in float32."""
-    with torch.autocast("cpu", **{**options, "dtype": torch.bfloat16}), _Repairs():
+    with torch.autocast("cpu", **{**options, "dtype": torch.bfloat16}), _Convolutions():
         yield

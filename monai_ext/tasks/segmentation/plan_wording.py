@@ -82,7 +82,9 @@ def plan_facts(plan: Any) -> dict[str, Noted]:
         "network_name": plan.network_name,
         "network_args": in_words(plan.network_args),
         "peak_rate": f"{plan.peak_rate:g}, unless learning_rate is set" if "peak_rate" in plan.reasons else None,
-        "bfloat16": "in training steps, since this processor has it; --amp false keeps float32" if plan.bfloat16 else None,
+        "bfloat16": "in training steps, since this processor has it; --amp false keeps float32"
+        if plan.bfloat16
+        else None,
         "largest_component": _listed(plan.largest_component) or None,
         **dict.fromkeys(_COVERED),
     }
