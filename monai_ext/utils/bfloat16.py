@@ -11,9 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from monai_ext.utils.voxel_pairs import convolve_pairs, is_faster_in_pairs
+from monai_ext.utils.voxel_pairs import SHORTEST_SIDE, convolve_pairs, is_faster_in_pairs
 
-_LEAST_DEPTH = 4  # with one or two planes, oneDNN reads memory that it has not written
 _VOXELS_IN_A_ROW = 32
 _PLAIN = (F.conv2d, F.conv3d)
 _TRANSPOSED = (F.conv_transpose2d, F.conv_transpose3d)
@@ -33,7 +32,7 @@ def _with_bias(x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
 
 
 def _convolve(func: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *others: Any) -> Any:
-    if weight.ndim == 5 and x.shape[-3] < _LEAST_DEPTH:
+    if min(x.shape[2 - weight.ndim :]) < SHORTEST_SIDE:
         with torch.autocast("cpu", enabled=False):
             return func(x.to(weight.dtype), weight, bias, *others)
     is_usual = type(x) is torch.Tensor and x.ndim == weight.ndim and weight.dtype == torch.float32
@@ -57,6 +56,6 @@ class _Convolutions(TorchFunctionMode):
 
 @contextlib.contextmanager
 def cpu_bfloat16(**options: Any) -> Iterator[None]:
-    """`torch.autocast` with these `options`, but thin volumes are convolved in float32."""
+    """`torch.autocast` with these `options`, but images with a very short side are convolved in float32."""
     with torch.autocast("cpu", **{**options, "dtype": torch.bfloat16}), _Convolutions():
         yield

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+# With a side of 1 or 2, oneDNN gives garbage or crashes: in pairs, and in bfloat16 for other convolutions too.
+SHORTEST_SIDE = 4
 _MOST_OUTPUTS = 8  # half of an AVX-512 vector
 
 
@@ -17,7 +19,9 @@ def is_faster_in_pairs(
     ones = (1,) * (weight.ndim - 2)
     is_plain = stride == dilation == ones and groups == 1 and x.ndim == weight.ndim and x.shape[1] == weight.shape[1]
     keeps_shape = weight.shape[-1] == 3 and padding == tuple((side - 1) / 2 for side in weight.shape[2:])
-    can_pair = x.is_cpu and x.shape[-1] % 2 == 0 and x.movedim(1, -1).is_contiguous()
+    can_pair = (
+        x.is_cpu and x.shape[-1] % 2 == 0 and min(x.shape[2:]) >= SHORTEST_SIDE and x.movedim(1, -1).is_contiguous()
+    )
     return is_plain and keeps_shape and can_pair and len(weight) <= _MOST_OUTPUTS and _has_wide_vectors()
 
 

@@ -10,7 +10,9 @@ import torch
 
 from monai_ext.datasets.synthetic.phantoms import PHANTOM_LABELS, write_phantoms
 from monai_ext.io.volumes import list_volumes, stem
+from monai_ext.utils.bfloat16 import has_bfloat16
 from tests.support import bundles
+from tests.support.results import table
 from tests.support.scans import rewrite
 
 QUICK = {"max_epochs": 1, "epoch_length": 3}
@@ -293,3 +295,18 @@ def test_names_stay_text_in_the_report(phantoms, tmp_path):
     report = bundles.Report(tmp_path)
     assert report.texts.count(name) >= 2 and any(text.startswith("=<b>phantom") for text in report.texts)
     assert "Dice against severity" in report.images and rows(tmp_path)[0]["case"].startswith("'=<b>")
+
+
+@pytest.mark.skipif(not has_bfloat16(), reason="this processor has no bfloat16")
+def test_a_short_run_takes_bfloat16_unless_amp_is_off_and_resumes_exactly(phantoms, tmp_path):
+    def plan(name):
+        return json.loads((tmp_path / name / "models" / "plan.json").read_text())
+
+    for name, settings in (("whole", {}), ("plain", {"amp": False})):
+        run("train", phantoms, tmp_path / name, threads=2, **settings, **QUICK).ok()
+    assert plan("whole")["bfloat16"] and not plan("plain")["bfloat16"]
+    assert run("train", phantoms, tmp_path / "cut", threads=2, time_limit=0.001, **QUICK).codes == [75]
+    run("train", phantoms, tmp_path / "cut", threads=2, **QUICK).ok()
+    assert bundles.results(tmp_path / "cut") == bundles.results(tmp_path / "whole")
+    losses = [[float(row["loss"]) for row in table(tmp_path / name / "logs/train.csv")] for name in ("whole", "plain")]
+    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.02)

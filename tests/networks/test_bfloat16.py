@@ -31,10 +31,11 @@ def with_gradients(output, inputs):
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)
-@given(st.lists(st.tuples(st.integers(1, 5), st.sampled_from([1, 3])), min_size=1, max_size=2), st.data())
+@given(st.lists(st.tuples(st.integers(4, 7), st.sampled_from([1, 3])), min_size=1, max_size=2), st.data())
 def test_a_convolution_in_pairs_is_torchs(first_axes, data):
     sides, kernel = zip(*first_axes, strict=True)
-    batch, channels, outputs, pairs = (data.draw(st.integers(1, most)) for most in (2, 9, 8, 4))
+    batch, channels, outputs = (data.draw(st.integers(1, most)) for most in (2, 9, 8))
+    pairs = data.draw(st.integers(2, 20))
     torch.manual_seed(0)
     x = torch.randn(batch, *sides, 2 * pairs, channels).movedim(-1, 1).requires_grad_()
     weight = torch.randn(outputs, channels, *kernel, 3, requires_grad=True)
