@@ -77,13 +77,15 @@ def main(work, ct, peer, folder, threads, device, amp):
         subprocess.run([sys.executable, "-c", WRITE_SHORT_MODEL, model], check=True, cwd=peer)
         peer_call = inference(model, inputs, theirs, "--device", device), peer
     for count in threads:
-        seconds, peak = measure(inference(model, inputs, ours, "--device", device, "--amp", amp), ROOT, ours, count)
-        print(f"{count} thread(s), ours: {seconds:.0f} s, {peak:.2f} GB", flush=True)
         peer_seconds, peer_peak = measure(*peer_call, theirs, count)
-        equal = np.mean(labels_in(ours) == labels_in(theirs))
-        print(f"{count} thread(s), the peer: {peer_seconds:.0f} s, {peer_peak:.2f} GB")
-        print(f"Ours is {peer_seconds / seconds:.2f} times as fast, in {peak / peer_peak:.2f} of the memory.")
-        print(f"Equal labels: {equal:.5%}", flush=True)
+        print(f"{count} thread(s), the peer: {peer_seconds:.1f} s, {peer_peak:.2f} GB", flush=True)
+        for precision in amp:
+            command = inference(model, inputs, ours, "--device", device, "--amp", precision)
+            seconds, peak = measure(command, ROOT, ours, count)
+            equal = np.mean(labels_in(ours) == labels_in(theirs))
+            print(f"{count} thread(s), ours with amp {precision}: {seconds:.1f} s, {peak:.2f} GB")
+            print(f"Ours is {peer_seconds / seconds:.2f} times as fast, in {peak / peer_peak:.2f} of the memory.")
+            print(f"Equal labels: {equal:.5%}", flush=True)
 
 
 if __name__ == "__main__":
@@ -94,5 +96,5 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="for the files")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--amp", default="auto", help="ours")
+    parser.add_argument("--amp", nargs="+", default=["auto"], help="ours; each is timed")
     main(**vars(parser.parse_args()))
