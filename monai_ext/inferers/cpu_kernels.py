@@ -87,7 +87,7 @@ def _instance_norm(
     x: torch.Tensor, running_mean: Any, running_var: Any, weight: Any, bias: Any, *, eps: float, **_: Any
 ) -> torch.Tensor | None:
     """In place. Torch's own would copy its input out of the layout, and leave the next convolution to copy it back."""
-    if running_mean is not None:
+    if running_mean is not None or x.dtype == torch.float64:
         return None
     channels = x.shape[1]
     weight = torch.ones(channels) if weight is None else weight.float()

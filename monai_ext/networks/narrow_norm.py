@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from monai_ext.utils.channel_rows import moments, rescale, sums, tiled
+from monai_ext.utils.channel_rows import VOXELS_IN_A_ROW, moments, rescale, sums, tiled
 
 _FEW_CHANNELS = 16
-_VOXELS_IN_A_ROW = 32
 
 
 def _rows(x: torch.Tensor) -> torch.Tensor:
-    return x.movedim(1, -1).reshape(-1, _VOXELS_IN_A_ROW * x.shape[1])
+    return x.movedim(1, -1).reshape(-1, VOXELS_IN_A_ROW * x.shape[1])
 
 
 class _Normalize(torch.autograd.Function):
@@ -33,6 +32,7 @@ class _Normalize(torch.autograd.Function):
         return result, mean, variance
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor, *_: Any) -> Any:
         inputs, weight, mean, inverse = ctx.saved_tensors
         rows = _rows(gradient)
@@ -46,7 +46,7 @@ class _Normalize(torch.autograd.Function):
 
 
 class NarrowBatchNorm(nn.modules.batchnorm._BatchNorm):
-    """Torch's batch normalization for any number of axes, with the same results and the same state."""
+    """Torch's batch normalization for any number of axes, with the same results and state, but no second gradient."""
 
     is_plain_batch_norm = True  # so that it may be synchronized over the ranks
 
@@ -58,9 +58,9 @@ class NarrowBatchNorm(nn.modules.batchnorm._BatchNorm):
             state = self.running_mean, self.running_var, self.weight, self.bias
             return nn.functional.batch_norm(x, *state, self.training, self.momentum, self.eps)  # type: ignore[arg-type]
         count = x.numel() // x.shape[1]
-        is_usual = x.dtype in (torch.float32, torch.bfloat16) and self.weight.dtype == torch.float32
+        is_usual = x.dtype in (torch.float32, torch.bfloat16) and self.affine and self.weight.dtype == torch.float32
         is_slow = self.training and x.is_cpu and is_usual and x.shape[1] < _FEW_CHANNELS
-        if not is_slow or count % _VOXELS_IN_A_ROW or not x.movedim(1, -1).is_contiguous() or self.momentum is None:
+        if not is_slow or count % VOXELS_IN_A_ROW or not x.movedim(1, -1).is_contiguous() or self.momentum is None:
             return super().forward(x)
         result, mean, variance = _Normalize.apply(x, self.weight, self.bias, self.eps)
         buffers: Any = self.running_mean, self.running_var, self.num_batches_tracked

@@ -145,9 +145,10 @@ class ResidualUNet(nn.Module):
 
     @torch.jit.unused
     def _training_logits(self, x: torch.Tensor) -> list[torch.Tensor]:
-        if not (self.trains_in_bfloat16 and x.is_cpu and has_bfloat16()):
+        is_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if not (self.trains_in_bfloat16 and x.is_cpu and is_float32 and has_bfloat16()):
             return self._logits(x)
-        with cpu_bfloat16():
+        with cpu_bfloat16(is_tuned=True):
             return [logits.float() for logits in self._logits(x)]
 
     def forward(self, x: torch.Tensor) -> Any:

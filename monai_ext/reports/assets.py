@@ -12,11 +12,10 @@ h3 { margin: 1.4em 0 .4em; font-size: 1.05em }
 p { margin: .5em 0 }
 figcaption, small, .note { color: #56626e; font-size: 13px; font-weight: normal }
 table { border-collapse: separate; border-spacing: 0; font-size: 14px; font-variant-numeric: tabular-nums }
-th, td { padding: .25em .45em; text-align: left; border-bottom: 1px solid #e6eaee }
-thead th { position: sticky; top: 0; background: #f3f5f7; vertical-align: bottom }
-th button { all: unset; cursor: pointer }
+th, td { padding: .25em 5px; text-align: left; border-bottom: 1px solid #e6eaee }
+thead th { position: sticky; top: 0; background: #f3f5f7; vertical-align: bottom; font-size: 13px }
+th button { all: unset; cursor: pointer; text-decoration: underline dotted #98a3ae }
 th button:focus-visible { outline: 2px solid #1f6fb2 }
-th button::after { content: "\\a0\\2195"; color: #98a3ae }
 [aria-sort=ascending] button::after { content: "\\a0\\2191"; color: #1f6fb2 }
 [aria-sort=descending] button::after { content: "\\a0\\2193"; color: #1f6fb2 }
 .scroll { overflow: auto; max-height: 36em; border: 1px solid #e6eaee; border-radius: 4px;

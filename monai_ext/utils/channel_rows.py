@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import torch
 
+VOXELS_IN_A_ROW = 32
+
 
 def tiled(values: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """The `values` by channel, once for each voxel in a row."""

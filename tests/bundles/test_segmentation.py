@@ -16,6 +16,7 @@ from tests.support.results import table
 from tests.support.scans import rewrite
 
 QUICK = {"max_epochs": 1, "epoch_length": 3}
+FULL = {"recipe": "full", "patch_size": 16, "batch_size": 2, "network_args": {"features": [4, 8]}}
 
 
 def run(mode, data, output, **settings):
@@ -302,11 +303,11 @@ def test_a_short_run_takes_bfloat16_unless_amp_is_off_and_resumes_exactly(phanto
     def plan(name):
         return json.loads((tmp_path / name / "models" / "plan.json").read_text())
 
-    for name, settings in (("whole", {}), ("plain", {"amp": False})):
+    for name, settings in (("whole", {}), ("plain", {"amp": False}), ("full", FULL)):
         run("train", phantoms, tmp_path / name, threads=2, **settings, **QUICK).ok()
-    assert plan("whole")["bfloat16"] and not plan("plain")["bfloat16"]
+    assert plan("whole")["bfloat16"] and not plan("plain")["bfloat16"] and not plan("full")["bfloat16"]
     assert run("train", phantoms, tmp_path / "cut", threads=2, time_limit=0.001, **QUICK).codes == [75]
-    run("train", phantoms, tmp_path / "cut", threads=2, **QUICK).ok()
+    run("train", phantoms, tmp_path / "cut", threads=2, amp=True, **QUICK).ok()
     assert bundles.results(tmp_path / "cut") == bundles.results(tmp_path / "whole")
     losses = [[float(row["loss"]) for row in table(tmp_path / name / "logs/train.csv")] for name in ("whole", "plain")]
     assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.02)

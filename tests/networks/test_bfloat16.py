@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from monai_ext.engines.parallel import to_channels_last
+from monai_ext.engines.precision import Precision
 from monai_ext.networks import ResidualUNet, unet
 from monai_ext.networks.narrow_norm import NarrowBatchNorm
 from monai_ext.utils.bfloat16 import cpu_bfloat16, has_bfloat16
@@ -45,6 +47,16 @@ def test_a_convolution_in_pairs_is_torchs(first_axes, data):
     torch.testing.assert_close(found, expected, check_dtype=False, atol=1e-4, rtol=1e-4)
 
 
+class ByKeywords(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        convolve = F.conv2d if x.ndim == 4 else F.conv3d
+        return convolve(x, weight=self.layer.weight, bias=self.layer.bias, padding=1)
+
+
 def check_layers_of_many_shapes():
     generator = torch.Generator().manual_seed(0)
     for number in range(300):
@@ -55,12 +67,14 @@ def check_layers_of_many_shapes():
             plain(channels, outputs, 3, 1, 1, bias=False),
             plain(channels, outputs, 3, 2, 1),
             transposed(channels, outputs, 2, 2),
-        ][number % 3]
+            plain(channels, outputs, (1, 3, 3)[-len(sides) :], (1, 2, 2)[-len(sides) :], 1),
+            ByKeywords(plain(channels, outputs, 3)),
+        ][number % 5]
         x = to_channels_last(torch.randn(2, channels, *sides)).requires_grad_()
         expected = with_gradients(layer(x), [x, *layer.parameters()])
         runs = []
         for _ in range(2):
-            with cpu_bfloat16():
+            with cpu_bfloat16(is_tuned=True):
                 output = layer(x)
             runs.append(with_gradients(output, [x, *layer.parameters()]))
         for first, second, right in zip(*runs, expected, strict=True):
@@ -79,7 +93,7 @@ def test_gradients_are_right_and_repeat_whatever_fresh_memory_holds():
 def test_a_region_without_autocast_stays_in_float32():
     layer = nn.Conv2d(4, 4, 3, padding=1, bias=False)
     x = to_channels_last(torch.randn(1, 4, 6, 6))
-    with cpu_bfloat16(), torch.autocast("cpu", enabled=False):
+    with cpu_bfloat16(is_tuned=True), torch.autocast("cpu", enabled=False):
         inside = layer(x)
     assert torch.equal(inside, layer(x))
 
@@ -115,3 +129,20 @@ def test_the_network_trains_in_bfloat16_and_evaluates_in_float32(sides, monkeypa
     expected.square().mean().backward()
     gradients = (torch.cat([weight.grad.flatten() for weight in one.parameters()]) for one in (mixed, plain))
     assert error(*gradients) < 0.1
+
+
+def test_amp_leaves_a_network_that_computes_its_activations_again_working():
+    layers = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1, bias=False), nn.ConvTranspose2d(4, 4, 2, 2))
+    x = to_channels_last(torch.randn(2, 4, 6, 6))
+    with Precision("bf16", torch.device("cpu"), None).autocast():
+        output = checkpoint(layers, x, use_reentrant=False)
+    found = with_gradients(output, list(layers.parameters()))
+    assert max(map(error, found, with_gradients(layers(x), list(layers.parameters())))) < 0.03
+
+
+def test_a_network_in_float64_or_under_autocast_keeps_its_precision():
+    network = ResidualUNet(2, 1, 2, [4, 8], [2])
+    network.trains_in_bfloat16 = True
+    with torch.autocast("cpu", torch.float16):
+        assert network(torch.rand(2, 1, 8, 8)).dtype == torch.float16
+    assert network.double()(torch.rand(2, 1, 8, 8).double()).dtype == torch.float64

@@ -20,6 +20,7 @@ _NORMALIZATIONS = {
     "rescale_to_0_1": "each scan's range becomes 0 to 1",
     "rgb_to_0_1": "divided by 255",
 }
+_BFLOAT16 = "in training steps, on a processor that has it; --amp false keeps float32"
 SHORT_NAMES = {"network_name": "network", "memory_gb": "memory", "batch_share": "batch"}
 # By the lines of other fields.
 _COVERED = (
@@ -82,9 +83,7 @@ def plan_facts(plan: Any) -> dict[str, Noted]:
         "network_name": plan.network_name,
         "network_args": in_words(plan.network_args),
         "peak_rate": f"{plan.peak_rate:g}, unless learning_rate is set" if "peak_rate" in plan.reasons else None,
-        "bfloat16": "in training steps, since this processor has it; --amp false keeps float32"
-        if plan.bfloat16
-        else None,
+        "bfloat16": _BFLOAT16 if plan.bfloat16 and "network_def" not in plan.overlays else None,
         "largest_component": _listed(plan.largest_component) or None,
         **dict.fromkeys(_COVERED),
     }

@@ -230,8 +230,8 @@ def _add_resources(request: Request, run: Run) -> None:
         request.spread = run.given_batch_size / request.batch_share
 
 
-def _may_use_bfloat16(run: Run) -> bool:
-    return run.device.type == "cpu" and run.settings["amp"] == "auto" and not run.config.gives_network
+def _allows_bfloat16(run: Run) -> bool:
+    return settings.literal(run.settings["amp"]) in ("auto", True) and not run.config.gives_network
 
 
 def _sized(plan: Plan, request: Request, run: Run, recipe: str | None) -> tuple[Plan, str]:
@@ -270,7 +270,7 @@ def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any], augmentation: str,
     plan, request = _outline(scans, chosen, augmentation)
     request.patch_voxels = patch_voxels
     _add_resources(request, run)
-    plan.bfloat16 = _may_use_bfloat16(run) and all(run.world.gather(has_bfloat16()))
+    plan.bfloat16 = _allows_bfloat16(run) and all(run.world.gather(run.device.type == "cpu" and has_bfloat16()))
     plan, reason = _sized(plan, request, run, chosen["recipe"])
     plan.bfloat16 &= plan.network_name == "ResidualUNet"
     plan.reasons["recipe"] = reason
@@ -299,7 +299,7 @@ def _continued(saved: Plan, scans: LabeledScans, chosen: Mapping[str, Any]) -> P
     """The saved plan, with whatever the settings or the data now say otherwise, so that a resume can refuse that."""
     now, request = _outline(scans, chosen, saved.augmentation)
     changes = _of_data(scans)
-    changes["bfloat16"] = saved.bfloat16 and _may_use_bfloat16(scans.run)
+    changes["bfloat16"] = saved.bfloat16 and _allows_bfloat16(scans.run)
     changes |= {name: getattr(now, name) for name in ("spacing", "normalization") if chosen[name] is not None}
     if len(now.channels) != len(saved.channels):
         changes["normalization"] = now.normalization
