@@ -103,6 +103,8 @@ class SavedOutputs:
         general = {"skip_bad_cases", *(setting.name for setting in COMMON)}
         if run.settings.get("weights_key"):
             general.remove("weights_key")
+        if run.settings.get("amp", "auto") != "auto":
+            general.remove("amp")
         config = {name: value for name, value in run.config.raw().items() if name not in general}
         thresholds = [folder / THRESHOLDS_FILE for folder in (*(path.parent for path in weights), run.model_dir)]
         method = _digest(file_stamp([*weights, run.model_dir / "plan.json", *thresholds]), config)

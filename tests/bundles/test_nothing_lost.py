@@ -77,6 +77,15 @@ def test_a_second_inference_keeps_the_first_ones_files(bundle, tmp_path):
     assert overlays.files(tmp_path / "out" / "predictions").keys() == first.keys()
 
 
+def test_results_in_another_precision_keep_the_first_ones(tmp_path):
+    run("detection", "inference", tmp_path).ok()
+    first = overlays.files(tmp_path / "predictions")
+    run("detection", "inference", tmp_path, amp="bf16").ok()
+    assert (
+        overlays.files(tmp_path / "earlier" / "1" / "predictions") == first != overlays.files(tmp_path / "predictions")
+    )
+
+
 @every_bundle
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_killed_inference_goes_on(bundle, tmp_path, size):

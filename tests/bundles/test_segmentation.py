@@ -311,3 +311,11 @@ def test_a_short_run_takes_bfloat16_unless_amp_is_off_and_resumes_exactly(phanto
     assert bundles.results(tmp_path / "cut") == bundles.results(tmp_path / "whole")
     losses = [[float(row["loss"]) for row in table(tmp_path / name / "logs/train.csv")] for name in ("whole", "plain")]
     assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.02)
+
+
+def test_a_run_that_was_planned_in_bfloat16_says_when_amp_ends_that(phantoms, tmp_path):
+    assert run("train", phantoms, tmp_path, time_limit=0.001, **QUICK).codes == [75]
+    file = tmp_path / "models" / "plan.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"bfloat16": True}))
+    assert "was planned in bfloat16" in run("train", phantoms, tmp_path, amp=False, **QUICK).ok().log
+    assert not json.loads(file.read_text())["bfloat16"]

@@ -300,6 +300,8 @@ def _continued(saved: Plan, scans: LabeledScans, chosen: Mapping[str, Any]) -> P
     now, request = _outline(scans, chosen, saved.augmentation)
     changes = _of_data(scans)
     changes["bfloat16"] = saved.bfloat16 and _allows_bfloat16(scans.run)
+    if saved.bfloat16 and not changes["bfloat16"]:
+        job_logger.warning("The run was planned in bfloat16. From here on, amp alone decides its precision.")
     changes |= {name: getattr(now, name) for name in ("spacing", "normalization") if chosen[name] is not None}
     if len(now.channels) != len(saved.channels):
         changes["normalization"] = now.normalization
