@@ -1,15 +1,17 @@
 """Kill runs with SIGKILL at random moments, give the same command again, and compare with undisturbed runs.
 
 Run it from the repository as `python -m benchmarks.kill_soak`. It shares the kills among the five bundles and the
-adversarial phase, each on one, two and three ranks. Two kills in three hit training, and the others inference.
-Validation and checkpoints are frequent, so that many kills land in them. The ranks are forked from a process that has
-imported MONAI, so none is spent on imports. Exits non-zero unless all results are identical.
+adversarial phase, with their default networks, each on one, two and three ranks. They hit training with its planning,
+fine-tuning, inference and the export, which is always one process. Validation and checkpoints are frequent, so that
+many kills land in them. The ranks are forked from a process that has imported MONAI, so none is spent on imports. Exits
+non-zero unless all results are identical.
 """
 
 import argparse
 import collections
 import contextlib
 import itertools
+import math
 import os
 import random
 import re
@@ -21,6 +23,7 @@ import time
 from pathlib import Path
 
 from monai_ext.engines.checkpoint import CheckpointFolder
+from monai_ext.inference import export
 from tests.support.bundles import TINY, config_files, run_files
 from tests.support.processes import Job
 from tests.support.vgg import write_vgg
@@ -28,22 +31,22 @@ from tests.support.vgg import write_vgg
 STEPS = {"max_epochs": 4, "epoch_length": 6, "batch_size": 6, "accumulation_steps": 2}
 OFTEN = {"val_interval": 1, "checkpoint_interval": 2}
 SCENARIOS = {
-    "segmentation": (
-        "segmentation",
-        "train",
-        {"network_name": "UNet", "network_args": {"channels": [4, 8], "dropout": 0.1}},
-    ),
+    "segmentation": ("segmentation", "train", {}),
     "restoration": ("restoration", "train", {"patch_size": 32}),
-    "adversarial": ("restoration", "adversarial", {"patch_size": 16, "discriminator_def#features": 2}),
+    "adversarial": ("restoration", "adversarial", {"patch_size": 16}),
     "video_sr": ("video_sr", "train", {}),
     "detection": ("detection", "train", {}),
     "embedding": ("embedding", "train", {}),
 }
 MORE_DATA = {"segmentation": {"count": 24}, "restoration": {"count": 16}}
+TRAINED = ["models/model*.pt", "models/discriminator.pt", "models/*.json", "eval/*", "logs/*.csv"]
 COMPARED = {
-    "train": ["models/model*.pt", "models/discriminator.pt", "models/*.json", "eval/*", "logs/*.csv"],
+    "training": TRAINED,
+    "fine-tuning": TRAINED,
     "inference": ["predictions/**/*", "*.csv", "review.html", "earlier/**/*"],
+    "export": ["**/*"],
 }
+SHARES = {"training": 0.4, "fine-tuning": 0.2, "inference": 0.25, "export": 0.15}
 RESUMED = re.compile("Resuming from step|is already finished|Going on after")
 PATIENCE = 1200
 
@@ -67,12 +70,28 @@ class Command:
         return len(list(self.output.glob("cache/**/[!.]*.*")))
 
     def can_resume(self):
-        if self.stage == "train":  # the first checkpoint is of step 0, and holds no work
+        if self.stage in ("training", "fine-tuning"):  # the first checkpoint is of step 0, and holds no work
             folder = CheckpointFolder(self.output / "models")
             return folder.previous.exists() and folder.load(quiet=True) is not None
         with contextlib.suppress(FileNotFoundError):  # a finished call removes its journal
             return any(path.stat().st_size for path in self.output.glob(".progress/*/*.jsonl"))
         return False
+
+
+def export_once(run, folder, device):
+    if not folder.exists():  # a kill may come after it is in its place
+        export(run, folder, device=device)
+
+
+class Export(Command):
+    """The export of a run. What it leaves beside its folder counts too."""
+
+    def __init__(self, run, output, device):
+        super().__init__(None, "export", 1, output, {})
+        self.arguments = run, output / "bundle", device
+
+    def start(self):
+        return Job(1, export_once, *self.arguments)
 
 
 class Undisturbed:
@@ -120,7 +139,9 @@ def wait_for_moment(command, job, whole, is_first):
     """A first kill comes during preprocessing, if there is any, or before a state is saved. The others at any time."""
     start, rest = time.monotonic(), whole.seconds - whole.resumable
     cached = random.randrange(1, whole.cached) if is_first and whole.caching else None
-    seconds = random.uniform(0, whole.resumable) if is_first else whole.resumable + random.uniform(-0.3, 0.6) * rest
+    seconds = whole.resumable + random.uniform(-0.3, 0.6) * rest
+    if is_first or command.stage == "export":
+        seconds = random.uniform(0, whole.resumable)
     while is_running(job) and (command.cached() < cached if cached else time.monotonic() - start < seconds):
         time.sleep(0.002)
 
@@ -156,9 +177,29 @@ def soak(command, kills, counts):
     return len(whole.results)
 
 
+def commands(name, ranks, folder, device, vgg):
+    """Those of one scenario, in their order, on data that this writes."""
+    bundle, mode, own = SCENARIOS[name]
+    TINY[bundle].write(folder / "data", **MORE_DATA.get(bundle, {}))
+    run = folder / "run"
+    common = {"dataset_dir": str(folder / "data"), "device": device}
+    settings = {**common, **TINY[bundle].settings, **STEPS, **OFTEN, **own}
+    settings.pop("network_args", None)
+    if mode == "adversarial":
+        settings["vgg"] = str(vgg)
+    files = config_files(bundle, mode)
+    yield Command(files, "training", ranks, run, settings)
+    yield Command(files, "fine-tuning", ranks, folder / "tuned", {**settings, "init_weights": str(run)})
+    settings = {**common, "model_dir": str(run)}
+    if bundle == "embedding":
+        settings["dataloader#batch_size"] = 8  # or one batch would hold all
+    yield Command(config_files(bundle, "inference"), "inference", ranks, folder / "applied", settings)
+    yield Export(run, folder / "exported", device)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=300, help="at least")
+    parser.add_argument("--kills", type=int, default=500, help="at least")
     parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--device", default="cpu")
@@ -166,20 +207,14 @@ def main():
     arguments = parser.parse_args()
     random.seed(arguments.seed)
     cells, counts = list(itertools.product(arguments.ranks, arguments.scenarios)), collections.Counter()
-    each, root = -(-arguments.kills // len(cells)), Path(tempfile.mkdtemp(prefix="kill_soak"))
+    each = arguments.kills / len(cells)
+    root = Path(tempfile.mkdtemp(prefix="kill_soak"))
     write_vgg(root / "vgg.pth")
     for ranks, name in cells:
-        (bundle, mode, own), folder = SCENARIOS[name], root / f"{name}_{ranks}"
-        TINY[bundle].write(folder / "data", **MORE_DATA.get(bundle, {}))
-        common = {"dataset_dir": str(folder / "data"), "device": arguments.device}
-        settings = {**common, **TINY[bundle].settings, **STEPS, **OFTEN, **own}
-        settings |= {"vgg": str(root / "vgg.pth")} if mode == "adversarial" else {}
-        training = Command(config_files(bundle, mode), "train", ranks, folder / "run", settings)
-        settings = {**common, "model_dir": str(folder / "run" / "models")}
-        settings |= {"dataloader#batch_size": 8} if bundle == "embedding" else {}  # or one batch would hold all
-        inference = Command(config_files(bundle, "inference"), "inference", ranks, folder / "applied", settings)
-        files = soak(training, each - each // 3, counts) + soak(inference, max(1, each // 3), counts)
-        print(f"{name} on {ranks} rank(s): {files} files are identical after {each} kills.", flush=True)
+        for command in commands(name, ranks, root / f"{name}_{ranks}", arguments.device, root / "vgg.pth"):
+            kills = math.ceil(each * SHARES[command.stage])
+            files = soak(command, kills, counts)
+            print(f"{name}, {ranks} rank(s), {command.stage}: {files} files are equal after {kills} kills.", flush=True)
     shutil.rmtree(root)  # it stays if something differs
     print(f"Identical, byte for byte, after {counts.total()} kills:")
     for (stage, when), count in sorted(counts.items()):

@@ -21,6 +21,7 @@ from monai_ext.tasks.segmentation import Plan
 from monai_ext.tasks.segmentation.review.bounds import least_score, usual_range
 from monai_ext.tasks.segmentation.review.calibration import ScoredResult, choose_limits
 from monai_ext.tasks.segmentation.review.findings import findings_of
+from monai_ext.tasks.segmentation.review.judge import _apart
 from monai_ext.tasks.segmentation.review.limits import Limits, StructureLimits, widened
 from monai_ext.utils.files import write_csv
 from tests.support import bundles, clinical
@@ -287,3 +288,7 @@ def test_a_further_usual_value_passes_a_bound_as_often_as_asked():
     passed = [values[-1] > usual_range(values[:-1], 0.02, 0)[1] for values in samples]
     assert np.mean(passed) == pytest.approx(0.02, abs=0.007)
     assert usual_range([1, 2, np.nan], 0.02, 0) is None and 0.99 < least_score([1.0] * 5, 0.01) < 0.995
+
+
+def test_a_value_just_below_its_limit_is_shown_below_it():
+    assert _apart(0.9338, 0.9341) == ("0.933", "0.935") and _apart(0.9341, 0.9342) == ("0.934", "0.935")

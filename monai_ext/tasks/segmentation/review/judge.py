@@ -20,15 +20,18 @@ _AGREEMENT_WITHOUT_LIMITS = 0.5
 _NAMED_STRUCTURES = 5
 
 
-def _is_below(value: float, limit: float | None) -> bool:
-    return limit is not None and value < limit
+def _apart(value: float, limit: float) -> tuple[str, str]:
+    """A value and the limit that it is below, rounded away from each other, so that they never look equal."""
+    return f"{math.floor(1000 * value) / 1000:.3f}", f"{math.ceil(1000 * limit) / 1000:.3f}"
 
 
 def _doubts_on_certainty(confidence: float, agreement: float, limits: Limits | StructureLimits) -> Iterator[str]:
-    if _is_below(confidence, limits.confidence):
-        yield f"has a confidence of {confidence:.3f}, where {limits.confidence:.3f} or more is usual"
-    if _is_below(agreement, limits.agreement):
-        yield f"has an agreement of {agreement:.3f} among the members, where {limits.agreement:.3f} or more is expected"
+    if limits.confidence is not None and confidence < limits.confidence:
+        found, least = _apart(confidence, limits.confidence)
+        yield f"has a confidence of {found}, where {least} or more is usual"
+    if limits.agreement is not None and agreement < limits.agreement:
+        found, least = _apart(agreement, limits.agreement)
+        yield f"has an agreement of {found} among the members, where {least} or more is expected"
 
 
 def _doubts_on_structure(found: StructureFindings, limits: StructureLimits, findings: Findings, unit: str) -> list[str]:
