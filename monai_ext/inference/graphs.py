@@ -62,14 +62,17 @@ def compiled(network: nn.Module, example: torch.Tensor) -> Any:
 
 
 def archive(script: Any, files: Mapping[str, str]) -> bytes:
-    """A TorchScript file with these extra `files`, and without source locations, which name the user's folders."""
+    """A TorchScript file with these extra `files`, which is the same whenever and wherever it is made.
+
+    So it has no dates, no source locations, which name the user's folders, and not torch's digest of those.
+    """
     whole = io.BytesIO()
     lean = io.BytesIO()
     torch.jit.save(script, whole, files)
     with zipfile.ZipFile(whole) as source, zipfile.ZipFile(lean, "w") as target:
         for name in source.namelist():
-            if not name.endswith(".debug_pkl"):
-                target.writestr(name, source.read(name))
+            if not name.endswith((".debug_pkl", "/serialization_id")):
+                target.writestr(zipfile.ZipInfo(name), source.read(name))
     return lean.getvalue()
 
 

@@ -333,3 +333,10 @@ def test_an_export_asks_for_its_bundle_root(exports, tmp_path):
     parser["bundle_root"] = str(tmp_path)
     with pytest.raises(SystemExit, match="Add --bundle_root"):
         parser.get_parsed_content("network_def")
+
+
+def test_a_script_holds_no_date_and_nothing_that_follows_from_the_users_folders(tmp_path):
+    folder = export(STORED / "segmentation" / "trained", tmp_path / "bundle", device="cpu")
+    with zipfile.ZipFile(folder / "models" / "model.ts") as script:
+        assert {entry.date_time[0] for entry in script.infolist()} == {1980}
+        assert not any("debug" in name or "serialization_id" in name for name in script.namelist())
