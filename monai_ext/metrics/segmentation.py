@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -38,6 +38,28 @@ def _column(batch: Any, key: str) -> Any:
     return () if values is None else values
 
 
+class _Voxels(NamedTuple):
+    """Each case's `spacing` in mm, as (cases, axes), and the volume of its voxels in `ml`."""
+
+    spacing: torch.Tensor
+    ml: torch.Tensor
+
+
+def _voxels_of(label: Any, batch: Any, cases: int, axes: int) -> _Voxels:
+    stated = column(batch, "spacing")
+    steps = torch.eye(axes, dtype=torch.float64)
+    if stated is not None:
+        steps = torch.stack([torch.as_tensor(case) for case in stated]).reshape(cases, axes).cpu().diag_embed()
+    elif hasattr(label, "affine"):
+        steps = label.affine[..., :-1, :axes]
+    steps = steps.double().expand(cases, -1, axes)
+    heights = torch.linalg.qr(steps).R.diagonal(dim1=1, dim2=2).abs()  # below the spacing if the grid is sheared
+    ml = heights.prod(1) / 1000
+    if (volumes := column(batch, "voxel_ml")) is not None:
+        ml = ml.new_tensor(list(map(float, volumes)))
+    return _Voxels(steps.norm(dim=1), ml)
+
+
 class LabelScores(CaseMetric):
     """Per-label Dice, IoU, precision, recall and volume, and optionally HD95 and surface Dice, keyed by name.
 
@@ -48,7 +70,8 @@ class LabelScores(CaseMetric):
 
     Predictions and truths are (batch, channels, ...) or lists of (channels, ...). One channel is a label map; of
     several, the largest counts, so logits need no postprocessing and the engine no `decollate`. Voxel sizes come from
-    the batch's `spacing`, else from a MetaTensor, else they are 1 mm.
+    the batch's `spacing`, else from a MetaTensor, else they are 1 mm. A spacing does not give the volume of a sheared
+    voxel, so the batch may state that as `voxel_ml`.
 
     A label is not scored in a case whose `unknown` in the batch, a flag for each label or region, is set for it. A
     case's `covered` has the true voxels that other labels hide, each as a row of its value and its flat index.
@@ -91,14 +114,6 @@ class LabelScores(CaseMetric):
             return strongest
         return torch.tensor(self.table.values, dtype=torch.int32, device=data.device)[strongest]
 
-    def _spacing(self, label: Any, batch: Any, cases: int, axes: int) -> torch.Tensor:
-        spacing = column(batch, "spacing")
-        if spacing is not None:
-            return torch.stack([torch.as_tensor(case) for case in spacing]).reshape(cases, axes).cpu().double()
-        if hasattr(label, "affine"):
-            return label.affine[..., :-1, :axes].norm(dim=-2).expand(cases, axes).double()
-        return torch.ones(cases, axes, dtype=torch.float64)
-
     def measure(self, pred: Any, label: Any, batch: Any) -> torch.Tensor:
         if isinstance(pred, list | tuple):  # the cases may differ in size
             cases = batch if isinstance(batch, list) and len(batch) == len(pred) else [None] * len(pred)
@@ -112,11 +127,11 @@ class LabelScores(CaseMetric):
             raise DataError(f"pred {tuple(pred.shape)} and label {tuple(label.shape)} may differ only in channels.")
         covered = [plain_tensor(rows).cpu().numpy() for rows in _column(batch, "covered")]
         covered = covered or [NOTHING_COVERED] * len(maps[1])
+        voxels = _voxels_of(label, batch, len(maps[1]), maps[1].ndim - 2)
         if self.regions is not None:
-            records = self._measure_regions(self.regions, maps[0].cpu().numpy(), maps[1].cpu().numpy(), covered, batch)
+            records = self._measure_regions(self.regions, maps[0].cpu().numpy(), maps[1].cpu().numpy(), covered, voxels)
         else:
-            spacing = self._spacing(label, batch, len(maps[1]), maps[1].ndim - 2)
-            records = self._measure_labels(maps[0], maps[1], covered, spacing)
+            records = self._measure_labels(maps[0], maps[1], covered, voxels)
         for record, flags in zip(records, _column(batch, "unknown"), strict=False):
             is_unknown = plain_tensor(flags).cpu()[1 - len(self.table) :]
             record[:3, is_unknown] = 0
@@ -124,7 +139,7 @@ class LabelScores(CaseMetric):
         return records
 
     def _measure_labels(
-        self, pred: torch.Tensor, label: torch.Tensor, covered: list[np.ndarray], spacing: torch.Tensor
+        self, pred: torch.Tensor, label: torch.Tensor, covered: list[np.ndarray], voxels: _Voxels
     ) -> torch.Tensor:
         true = self._values(label.to(pred.device))
         has_covered = any(map(len, covered))
@@ -136,21 +151,20 @@ class LabelScores(CaseMetric):
             values, indices = torch.from_numpy(rows).T
             there = predicted[number].flatten().cpu()[indices]
             counts[number, ::2] += label_totals(there[None], values[None], self.table, None)[0, ::2]
-        record = [counts, (spacing.prod(1) / 1000).view(-1, 1, 1).expand_as(counts[:, :1])]
+        record = [counts, voxels.ml.view(-1, 1, 1).expand_as(counts[:, :1])]
         if self.surface_tolerance is not None:
             surfaces = [
                 surface_table(ours, theirs, self.table, sides, self.surface_tolerance, self.ignore_label, rows)
-                for ours, theirs, sides, rows in zip(predicted, true, spacing, covered, strict=True)
+                for ours, theirs, sides, rows in zip(predicted, true, voxels.spacing, covered, strict=True)
             ]
             record.append(torch.tensor(np.array(surfaces)))
         return torch.cat(record, dim=1)
 
     def _measure_regions(
-        self, regions: Regions, pred: np.ndarray, label: np.ndarray, covered: list[np.ndarray], batch: Any
+        self, regions: Regions, pred: np.ndarray, label: np.ndarray, covered: list[np.ndarray], voxels: _Voxels
     ) -> torch.Tensor:
         records = []
         nothing = [NOTHING_COVERED] * len(label)
-        spacing = self._spacing(label, batch, len(label), label.ndim - 2)
         is_ignored = label == (-1 if self.ignore_label is None else self.ignore_label)
         for number, values in enumerate(regions.members.values()):
             ours = regions.predicted(number, pred.swapaxes(0, 1))[:, None]
@@ -158,7 +172,7 @@ class LabelScores(CaseMetric):
             theirs = theirs.astype(np.uint8)
             theirs[is_ignored] = 2
             mask = plain_tensor(ours.view(np.uint8))
-            records.append(self._binary._measure_labels(mask, plain_tensor(theirs), nothing, spacing))
+            records.append(self._binary._measure_labels(mask, plain_tensor(theirs), nothing, voxels))
         return torch.cat(records, dim=2)
 
     def case_scores(self, records: np.ndarray) -> dict[str, np.ndarray]:

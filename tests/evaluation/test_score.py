@@ -304,3 +304,11 @@ def test_agrees_with_monai_on_a_real_abdomen(real_data, tmp_path, score):
     save(tmp_path / "pred.nii", pred := np.roll(truth, (1, -2), (0, 1)), image.affine)
     expected = {names[str(v)]: by_monai(pred == v, truth == v, (3, 3, 3), 3) for v in np.unique(truth)[1::2]}
     assert_scores(score("--surface-tolerance", 3, pred="pred.nii", truth=source), expected)
+
+
+def test_volumes_of_a_tilted_scan_go_by_the_distance_between_its_slices(tmp_path, score):
+    tilted = AFFINE.copy()
+    tilted[1, 2] = 1.25
+    save(tmp_path / "pred" / "a.nii", PRED, tilted)
+    save(tmp_path / "truth" / "a.nii", TRUTH, tilted)
+    assert score("--labels", NAMES)["true_volume_tumor"] == pytest.approx(26 * 3.75 / 1000)

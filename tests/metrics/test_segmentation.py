@@ -114,3 +114,21 @@ def test_overlapping_and_unknown_labels_are_scored_one_by_one(are_regions):
         for kind, values in alone.items():
             assert scores[f"{kind}_{name}"][0] == pytest.approx(np.nan if name == "s1" else values[name], nan_ok=True)
     assert scores["invented"] == scores["missed"] == 0
+
+
+@pytest.mark.parametrize("regions", [None, Regions({"organ": [1]}, [1])])
+@pytest.mark.parametrize("is_stated", [False, True])
+def test_voxel_sizes_of_a_tilted_scan(regions, is_stated):
+    affine = torch.tensor([[2.0, 0, 0, 0], [0, 3, 3, 0], [0, 0, 4, 0], [0, 0, 0, 1]])
+    label = torch.zeros(1, 6, 6, 6)
+    label[0, 1, 1, 1] = 1
+    pred = label.roll(2, 1)
+    case = {}
+    if is_stated:
+        case = {"spacing": torch.tensor([2.0, 3, 5]), "voxel_ml": torch.tensor(0.024)}
+    else:
+        label = MetaTensor(label, affine=affine)
+    metric = LabelScores({"organ": 1}, surface_tolerance=1.0, regions=regions)
+    scores = metric.summarize(["a"], metric.measure([pred], [label], [case]).numpy())
+    assert scores["true_volume_organ"] == pytest.approx(0.024)
+    assert scores["hd95"] == 4
