@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import signal
-import threading
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from monai_ext.data.workers import JOB_SIGNALS
+from monai_ext.utils.failures import catching_signals
 
 TIME_LIMIT_EXIT_CODE = 75  # EX_TEMPFAIL: try again later
 
@@ -41,15 +41,12 @@ class StopRequest:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         """Catch the signals for a while. A second Ctrl-C interrupts at once."""
-        numbers = JOB_SIGNALS if threading.current_thread() is threading.main_thread() else []
-        before = [signal.signal(number, self._note) for number in numbers]
-        try:
-            yield
-        finally:
-            self._signal = 0
-            self._since = time.monotonic()
-            for number, handler in zip(numbers, before, strict=True):
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        with catching_signals(JOB_SIGNALS, self._note):
+            try:
+                yield
+            finally:
+                self._signal = 0
+                self._since = time.monotonic()
 
 
 def describe(exit_code: int) -> str:

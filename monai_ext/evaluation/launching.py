@@ -6,7 +6,6 @@ import json
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,13 +15,13 @@ from monai.bundle import ConfigParser
 
 from monai_ext.errors import SettingError
 from monai_ext.utils.bundles import BUNDLES, find_bundle
+from monai_ext.utils.failures import catching_signals
 from monai_ext.utils.files import read_text
 
 _TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 _PASSED_ON = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 _NO_SETTINGS = ("bundle_root", "mode", "imports", "initialize", "run", "finalize")
-_WITHOUT_WORKING_FOLDER = "-P" if sys.version_info >= (3, 11) else "-I"
 
 
 def verbatim(value: Any) -> str:
@@ -59,14 +58,11 @@ def call(arguments: Sequence[str]) -> int:
             if number != signal.SIGINT:  # the terminal sends Ctrl-C to both, and a second one would abort the saving
                 process.send_signal(number)
 
-        numbers = [*_PASSED_ON, signal.SIGINT] if threading.current_thread() is threading.main_thread() else []
-        before = [signal.signal(number, note) for number in numbers]
-        try:
+        with catching_signals([*_PASSED_ON, signal.SIGINT], note):
             code = process.wait()
-        finally:
-            for number, handler in zip(numbers, before, strict=True):
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
-    return 128 + received[0] if received else 128 - code if code < 0 else code
+    if received:
+        return 128 + received[0]
+    return 128 - code if code < 0 else code
 
 
 @dataclass
@@ -110,5 +106,5 @@ class Bundle:
         files = json.dumps([str(path) for path in (*self.files(mode), *overlays)], ensure_ascii=False)
         launcher = [*_TORCHRUN, f"--nproc_per_node={processes}"] if processes > 1 else []
         if mode == "evaluate" and self.folder.parent == BUNDLES and not self.overlays and _is_working_in_a_run():
-            launcher = [_WITHOUT_WORKING_FOLDER, *launcher]  # or a numpy.py that came with the run would be imported
+            launcher = ["-P", *launcher]  # or a numpy.py that came with the run would be imported
         return call([*launcher, "-m", "monai.bundle", "run", "--config_file", files, *flags])

@@ -1,4 +1,4 @@
-"""How a process ends when it, another rank or its launcher fails."""
+"""How a process ends when it is asked to, or when it, another rank or its launcher fails."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import signal
 import sys
 import threading
 import time
-from types import TracebackType
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType, TracebackType
 
 from monai_ext.errors import causes, find_ours
 from monai_ext.utils.launcher import is_torchrun
@@ -60,6 +61,17 @@ def report_errors(rank: int = 0, size: int = 1) -> None:
             os._exit(1)
 
     sys.excepthook = hook
+
+
+@contextlib.contextmanager
+def catching_signals(numbers: Sequence[int], handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Give these signals to the `handler` for a while. Only the main thread can, so any other catches none."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                before = signal.signal(number, handler)
+                stack.callback(signal.signal, number, before or signal.SIG_DFL)
+        yield
 
 
 def follow_launcher() -> None:
