@@ -137,13 +137,20 @@ class SupervisedEvaluatorMGPU(SupervisedEvaluator):
         if not idle or self._idle_ranks == self.world.size:
             return super().run(global_epoch)
         # Ignite cannot run on no data, but this rank's metrics and handlers must still meet the others'.
+        self._run_without_ignite(global_epoch)
+
+    def _run_without_ignite(self, global_epoch: int, steps: Callable[[], None] | None = None) -> None:
+        """Fire the events of a run and its one epoch, with any `steps` in between."""
         self.state.max_epochs = max(global_epoch, 1)
         self.state.epoch = global_epoch - 1
         self.state.iteration = 0
         self.fire_event(Events.STARTED)
         self.state.epoch += 1
-        for event in (Events.EPOCH_STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED):
-            self.fire_event(event)
+        self.fire_event(Events.EPOCH_STARTED)
+        if steps is not None:
+            steps()
+        self.fire_event(Events.EPOCH_COMPLETED)
+        self.fire_event(Events.COMPLETED)
 
     def _prepare_metrics(self) -> None:
         if self.world.size > 1:

@@ -41,21 +41,15 @@ class InferenceEvaluator(SupervisedEvaluatorMGPU):
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         """Predict this rank's inputs. Every rank must call this."""
-        state = self.state
-        state.dataloader = self.data_loader
-        state.max_epochs = max(global_epoch, 1)
-        state.epoch = global_epoch - 1
-        state.iteration = 0
-        self.fire_event(Events.STARTED)
-        state.epoch += 1
-        self.fire_event(Events.EPOCH_STARTED)
+        self.state.dataloader = self.data_loader
+        self._run_without_ignite(global_epoch, self._run_steps)
+
+    def _run_steps(self) -> None:
         for step in range(len(self.data_loader)):
             if self.should_terminate:
                 break
             self._run_step(step)
         self.data_loader.close()
-        self.fire_event(Events.EPOCH_COMPLETED)
-        self.fire_event(Events.COMPLETED)
 
     def _is_left_out(self, index: int) -> bool:
         return self._stem_of(index) in self._outputs.faults
