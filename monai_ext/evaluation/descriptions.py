@@ -45,6 +45,12 @@ class Description(NamedTuple):
         spelled = {name: [value] for name, value in self.table.spellings.items()}
         return {name_key(name): sorted(values) for name, values in (spelled | self.members).items()}
 
+    def unnamed_in(self, other: Description) -> dict[str, int]:
+        """Those of its labels, with their values, for which the `other` has none of the spellings."""
+        known = other.values_by_key()
+        matched = {value for name, value in self.table.spellings.items() if name_key(name) in known}
+        return {name: value for name, value in self.table.as_dict().items() if value not in matched}
+
     def moved_in(self, other: Description) -> list[str]:
         """Those of its names to which the `other` gives other values."""
         ours = self.values_by_key()

@@ -43,9 +43,7 @@ def _renamed(scored: Description, own: Description) -> dict[str, int]:
     """The `own` labels that have no name of a scored one, but its value, unless a shared name has other values."""
     if scored.moved_in(own):
         return {}
-    known = scored.values_by_key()
-    matched = {value for name, value in own.table.spellings.items() if name_key(name) in known}
-    return {name: value for name, value in own.table.as_dict().items() if value in set(scored.table.values) - matched}
+    return {name: value for name, value in own.unnamed_in(scored).items() if value in scored.table.values}
 
 
 def _with_spellings(scored: Description, spellings: Mapping[str, int]) -> Description:
@@ -218,11 +216,10 @@ def _require_common_values(sources: Sources, table: LabeledTable, labels: LabelT
 
 def _note_left_out(sources: Sources, reading: _Reading) -> None:
     """Say which true labels a model does not have."""
-    if reading.scored and reading.scored.is_plan and reading.true:
-        known = reading.scored.values_by_key()
-        matched = {value for name, value in reading.true.table.spellings.items() if name_key(name) in known}
-        if names := [name for name, value in reading.true.table.as_dict().items() if value not in {0, *matched}]:
-            sources.note(f"The model has no {abbreviate(names)}, which is not scored. To score it, give --labels.")
+    if not (reading.scored and reading.scored.is_plan and reading.true):
+        return
+    if names := [name for name, value in reading.true.unnamed_in(reading.scored).items() if value]:
+        sources.note(f"The model has no {abbreviate(names)}, which is not scored. To score it, give --labels.")
 
 
 def _foreground(sources: Sources, pairs: list[Pair], reading: _Reading, missing: Any) -> LabelNames:

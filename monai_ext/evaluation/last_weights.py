@@ -17,7 +17,7 @@ from monai_ext.evaluation.data_stamp import data_stamp
 from monai_ext.evaluation.launching import Bundle, verbatim
 from monai_ext.evaluation.provenance import LAST_WEIGHTS, Model
 from monai_ext.evaluation.results import Results, read_results
-from monai_ext.models.files import read_record, read_settings
+from monai_ext.models.files import read_record
 from monai_ext.utils.files import atomic_write, write_json
 from monai_ext.utils.weights import load_file
 from monai_ext.workflow.model_choice import initial_weights
@@ -35,14 +35,12 @@ def is_finished(run: Path) -> bool:
     return weights.is_file() and (not checkpoint.is_file() or bool(load_file(checkpoint).get("finished", True)))
 
 
-class TrainedRun:
-    """A run's `folder`, with its `plan` and the `settings` of its training."""
+class TrainedRun(Model):
+    """The last weights of the run in a `folder`."""
 
     def __init__(self, folder: Path) -> None:
+        super().__init__(folder / "models" / LAST_WEIGHTS)
         self.folder = folder
-        self.weights = folder / "models" / LAST_WEIGHTS
-        self.plan = read_record(folder / "models" / "plan.json")
-        self.settings = read_settings(folder)
         if not is_finished(folder):
             raise DataError(f"{folder} is not finished, so it has no last weights. Run its training command again.")
         if self.settings.get("fold") == "all":
@@ -69,7 +67,7 @@ class TrainedRun:
     def check_start(self) -> None:
         """Stop if the weights that it began with were trained on its validation cases, in the same data set."""
         start = self._start()
-        if start is None or start.data is None or start.is_from_elsewhere(self.settings.get("dataset_dir")):
+        if start is None or start.data is None or start.is_from_elsewhere(self.data):
             return
         if seen := sorted(set(start.plan.get("train_cases", ())) & set(self.plan.get("validation_cases", ()))):
             raise DataError(

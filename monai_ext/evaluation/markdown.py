@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from monai_ext.reports.wording import as_shown, figure
+from monai_ext.reports.wording import as_shown
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 
@@ -28,10 +28,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """The first column holds names, and the others are aligned as numbers."""
     lines = [map(text, header), ["---", *["---:"] * (len(header) - 1)], *(map(text, row) for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
-def interval(low: float, high: float) -> str:
-    return f"{figure(low)} to {figure(high)}" if low == low else figure(low)
 
 
 def document(parts: Iterable[str]) -> str:

@@ -14,7 +14,7 @@ from monai_ext.errors import DataError
 from monai_ext.evaluation.sources import Pair
 from monai_ext.io import nifti
 from monai_ext.io.dicom.headers import is_dicom
-from monai_ext.io.geometry import Grid, Volume, check_sides
+from monai_ext.io.geometry import CORNERS, Grid, Volume, check_sides
 from monai_ext.io.label_files import list_labels, named_structures, read_structures
 from monai_ext.io.label_maps import as_whole_numbers, on_grid
 from monai_ext.io.planes import Coding, grid_of, read_label_map
@@ -92,7 +92,7 @@ def _own_grid(path: Path, only: Names) -> Grid | None:
 
 def _holding(grid: Grid, other: Grid, path: Path) -> Grid:
     """`grid`, continued until it holds `other`. Slicer crops each file to its segments."""
-    corners = np.array(list(np.ndindex(2, 2, 2))) * np.subtract(other.shape, 1)
+    corners = CORNERS * np.subtract(other.shape, 1)
     inside = np.rint(apply_affine(np.linalg.inv(grid.affine) @ other.affine, corners)).astype(int)
     start = np.minimum(0, inside.min(0))
     end = np.maximum(grid.shape, inside.max(0) + 1)

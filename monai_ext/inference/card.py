@@ -16,7 +16,15 @@ from monai_ext.migrations import migrate_scores
 from monai_ext.reports.cases import CaseColumns
 from monai_ext.reports.intervals import interval_of
 from monai_ext.reports.misses import recounted
-from monai_ext.reports.wording import MISSES, UNKNOWN_DIAGONAL, counted, misses_in_words, threshold_caveat, title_of
+from monai_ext.reports.wording import (
+    MISSES,
+    UNKNOWN_DIAGONAL,
+    counted,
+    figure,
+    misses_in_words,
+    threshold_caveat,
+    title_of,
+)
 from monai_ext.utils.files import read_json, read_text
 from monai_ext.utils.logs import job_logger
 from monai_ext.workflow.backbones import public_backbone
@@ -81,9 +89,12 @@ def _scores(task: TaskExport, weights: Path) -> Iterator[str]:
     keys = task.scores or [key for key, value in scores.items() if isinstance(value, float)]
     titles = {key: title_of(key, units) for key in keys}
     titles |= {f"{keys[0]}_{name}": f"{title_of(keys[0])} of {name}" for name in labels}
-    known = {key: float(scores[key]) for key in titles if scores.get(key) is not None}
-    ends = {key: interval_of(key, value, cases, labels) for key, value in known.items()}
-    lines = [[titles[key], value, markdown.interval(*ends[key]) if ends[key] else None] for key, value in known.items()]  # type: ignore[misc]
+    lines = []
+    for key, title in titles.items():
+        if scores.get(key) is not None:
+            value = float(scores[key])
+            ends = interval_of(key, value, cases, labels)
+            lines.append([title, value, " to ".join(map(figure, ends or ()))])
     yield _standing(task.plan, scores, cases)
     if task.threshold is not None:
         yield threshold_caveat(scores)
@@ -91,7 +102,7 @@ def _scores(task: TaskExport, weights: Path) -> Iterator[str]:
         yield f"These scores hold {misses}."
     if "invented" in scores:
         yield MISSES
-    if known.get("hd95") == float("inf"):
+    if "hd95" in titles and scores.get("hd95") == float("inf"):
         yield UNKNOWN_DIAGONAL
     yield markdown.table(["Score", "Value", "95% interval"], lines)
 

@@ -45,7 +45,7 @@ def _own_metric(evaluator: Any) -> CaseMetric | None:
 
 def _report(run: Run, plan: StoredPlan, evaluator: Any) -> ReportWriter:
     metric = _own_metric(evaluator)
-    return ReportWriter(run, plan, evaluator, () if metric is None else run.task.groups(metric), run.task.group_kind)
+    return ReportWriter(run, plan, evaluator, () if metric is None else run.task.groups(metric))
 
 
 def _takes_one_output(loss: Any) -> bool:

@@ -10,17 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ignite.engine import Engine, Events
+from ignite.engine import Events
 
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.migrations import migrate_example
+from monai_ext.models.files import read_record
 from monai_ext.models.plan import StoredPlan
 from monai_ext.reports import page
 from monai_ext.reports.charts import plot
 from monai_ext.reports.figures import as_text
 from monai_ext.reports.scores import score_sections
 from monai_ext.reports.wording import counted, in_words, name_of, title_of
-from monai_ext.utils.files import read_at, read_json
+from monai_ext.utils.files import read_at
 from monai_ext.utils.warning_log import LoggedWarning, read_warnings, save_recording
 from monai_ext.workflow.report_facts import plan_facts, setting_facts, title_for
 from monai_ext.workflow.run import Run
@@ -36,10 +37,6 @@ _STAGES = {
 }
 
 logger = logging.getLogger(__name__)
-
-
-def _saved(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
 
 
 def _rows(path: Path) -> list[dict[str, str]]:
@@ -139,34 +136,29 @@ class ReportWriter:
     Args:
         run: the bundle's run.
         plan: its plan.
-        evaluator: if this is attached to a trainer, the evaluator that validates it.
+        evaluator: the engine that this is attached to or, if that is a trainer, the one that validates it.
         names: of the labels or sets that have scores of their own.
-        kind: which of the two they are.
     """
 
-    def __init__(
-        self, run: Run, plan: StoredPlan, evaluator: Engine | None = None, names: Any = (), kind: str = "label"
-    ) -> None:
+    def __init__(self, run: Run, plan: StoredPlan, evaluator: Any, names: Sequence[str]) -> None:
         self.run = run
         self.plan = plan
         self.evaluator = evaluator
         self.names = list(names)
-        self.kind = kind
         self._score_files: list[tuple[int, int, int]] = []
         self._score_parts: list[str] = []
         self._written = time.monotonic()
 
     def attach(self, engine: Any) -> None:
-        evaluator: Any = self.evaluator or engine
         self._groups = [*self.run.task.curves]
-        key = evaluator.state.key_metric_name
+        key = self.evaluator.state.key_metric_name
         if not any(key in group for group in self._groups):
             self._groups.append([key])
         engine.add_event_handler(Events.STARTED, lambda: save_recording(self._logs, engine.state.rank))
         if engine.state.rank > 0:
             return
-        if evaluator is not engine:
-            evaluator.add_event_handler(Events.COMPLETED, self._refresh)
+        if self.evaluator is not engine:
+            self.evaluator.add_event_handler(Events.COMPLETED, self._refresh)
         engine.add_event_handler(Events.COMPLETED | Events.TERMINATE, self._write)
 
     @property
@@ -194,7 +186,7 @@ class ReportWriter:
         paths = [folder / "metrics.json", folder / "cases.csv"]
         files = [(s.st_ino, s.st_mtime_ns, s.st_size) for s in map(Path.stat, filter(Path.exists, paths))]
         if files != self._score_files:
-            scores = _saved(paths[0])
+            scores = read_record(paths[0])
             rows = _rows(paths[1])
             stage = scores.get("stage", "validation" if self.run.mode == "train" else "evaluation")
             text = _STAGES.get(stage, "")
@@ -202,12 +194,13 @@ class ReportWriter:
                 weights = f"the weights are {scores['weights']}" if scores["weights"] else "there are no weights"
                 text += f" The data is {scores['dataset_dir']}, and {weights}."
             parts = [page.heading("Scores"), page.paragraph(text)]
-            self._score_parts = [*parts, *score_sections(scores, rows, self.names, self.kind, units)] if scores else []
+            sections = score_sections(scores, rows, self.names, self.run.task.group_kind, units)
+            self._score_parts = [*parts, *sections] if scores else []
             self._score_files = files
         return self._score_parts
 
     def _parts(self, folder: Path) -> Iterator[str]:
-        examples = _saved(folder / "eval" / "examples.json")
+        examples = read_record(folder / "eval" / "examples.json")
         units = self.run.task.units(self.plan)
         warnings = read_warnings(self._logs)
         summary = counted(len(warnings), "warning") if warnings else "no warnings"
@@ -221,9 +214,9 @@ class ReportWriter:
         if (robustness := folder / "eval" / "robustness.png").exists():
             image = as_text(read_at(robustness, 0, robustness.stat().st_size))
             yield page.heading("Robustness") + page.figures({"Dice against severity": image}, 1180)
-        if seconds := _saved(self._logs / "timing.json"):
+        if seconds := read_record(self._logs / "timing.json"):
             yield from _time(seconds)
-        record = _saved(folder / "run.json")
+        record = read_record(folder / "run.json")
         tables: dict[str, Any] = {"Plan": plan_facts(self.run, self.plan), "Settings": setting_facts(self.run, record)}
         yield page.columns(page.heading(title) + page.facts(facts) for title, facts in tables.items())
         if record:
