@@ -14,6 +14,7 @@ import monai_ext
 PAGE = Path(__file__).with_name("api.md")
 TASK_PAGE = Path(__file__).with_name("task_api.md")
 OF_TASKS = ("monai_ext.workflow", "monai_ext.tasks.")
+BASES_OF_TASKS = ("TaskExport", "TaskPrediction", "ExampleSaver", "FidelityExamples", "CaseMetric")
 METHOD = """`python -m docs.make_api` generates this page from the docstrings, so edit those. An argument that means the
 same as further up in its package is not explained again."""
 INTRODUCTIONS = {
@@ -95,18 +96,24 @@ def without_repeats(block, explained):
         if not (line.startswith("- `") and line in explained):
             lines.append(line)
         explained.add(line)
-    return re.sub(r"\n\nArgs:\n(?!\n- )", "", "\n".join(lines)).strip()
+    return re.sub(r"\n\n(Args|Attributes):\n(?!\n- )", "", "\n".join(lines)).strip()
 
 
 def pages():
     """Each page's path, and its text as it should be."""
     parts = {path: [text] for path, text in INTRODUCTIONS.items()}
+    bases = ["## Classes to build on"]
     for package in packages():
         own = parts[TASK_PAGE if package.__name__.startswith(OF_TASKS) else PAGE]
         own += [f"## {package.__name__}", markdown(package)]
         explained = set()
         for name in package.__all__:
-            own += [without_repeats(block, explained) for block in blocks(name, getattr(package, name))]
+            item = getattr(package, name)
+            if name in BASES_OF_TASKS:
+                bases += blocks(f"{package.__name__}.{name}", item)
+            else:
+                own += [without_repeats(block, explained) for block in blocks(name, item)]
+    parts[TASK_PAGE] += bases
     return {path: "\n\n".join(filter(None, own)) + "\n" for path, own in parts.items()}
 
 

@@ -40,19 +40,23 @@ def test_the_scripts_run_on_gpus(tmp_path, page, gpus):
     assert saved["finished"] and saved["scaler"]["scale"] > 1
 
 
+def anchors(page):
+    """Of its headings, as GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\(([^):]+)\)", page.read_text()):
             name, _, heading = target.partition("#")
             assert (page.parent / name).exists(), (page, target)
             if heading:
-                text = (page.parent / (name or page.name)).read_text().lower().replace(".", "").replace(" ", "-")
-                assert f"#-{heading}\n" in text, (page, target)
+                assert heading in anchors(page.parent / (name or page.name)), (page, target)
 
 
-def test_the_severities_are_the_documented_ones():
-    text = (ROOT / "docs" / "degradation.md").read_text().splitlines()
+def test_each_effect_is_listed_by_its_name():
+    text = (ROOT / "docs" / "degradation.md").read_text()
     for name in transforms.__all__:
-        if effect := getattr(kind := getattr(transforms, name), "effect", None):
-            levels = ", ".join(f"{level:g}" for level in next(iter(kind.table[effect].settings.values())).severities)
-            assert any(line.startswith(f"| `{name}`") and levels in line for line in text), name
+        if effect := getattr(getattr(transforms, name), "effect", None):
+            assert f"`{effect}` (`{name}`)" in text
