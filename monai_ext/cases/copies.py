@@ -59,8 +59,10 @@ def _sample(channels: Sequence[np.ndarray]) -> np.ndarray:
     return values[:1] if (values == values[:1]).all() else values
 
 
-def _thumbnail(values: np.ndarray) -> str:
-    gray = torch.from_numpy(values.mean(axis=0).squeeze())
+def _thumbnail(values: np.ndarray, shape: Sequence[int]) -> str:
+    """Of the `_sample` of an image of this `shape`. An axis stays even if the sample has only one of its slices."""
+    flat_axes = tuple(axis for axis, side in enumerate(shape) if side == 1)
+    gray = torch.from_numpy(values.mean(axis=0).squeeze(flat_axes))
     if gray.ndim not in _THUMBNAIL_SIDE:
         return ""
     cells = F.interpolate(gray[None, None].double(), _THUMBNAIL_SIDE[gray.ndim], mode="area").flatten()
@@ -89,7 +91,7 @@ def fingerprint_of(channels: Sequence[np.ndarray] | np.ndarray) -> Fingerprint:
     digest = hashlib.blake2b(repr(shape).encode(), digest_size=8)
     for own in sorted(hashlib.blake2b(channel.data).digest() for channel in values):  # in any order
         digest.update(own)
-    return Fingerprint([digest.hexdigest()], shape, _thumbnail(values))
+    return Fingerprint([digest.hexdigest()], shape, _thumbnail(values, channels[0].shape))
 
 
 def _identical(prints: Mapping[str, Fingerprint]) -> Iterator[Copy]:

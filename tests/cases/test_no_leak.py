@@ -163,6 +163,14 @@ def test_scans_that_only_resemble_each_other_are_no_copies():
     assert find_copies({name: fingerprint_of(scan[None]) for name, scan in scans.items()}, {}) == []
 
 
+def test_a_copy_is_found_among_large_stacks_of_two_slices():
+    rng = np.random.default_rng(0)
+    stacks = {name: rng.integers(0, 200, (16, 16, 2), np.uint8).repeat(96, 0).repeat(96, 1) for name in "abcde"}
+    stacks["brighter"] = stacks["a"] + 5
+    prints = {name: fingerprint_of([stack]) for name, stack in stacks.items()}
+    assert find_copies(prints, {}) == [("a", "brighter", ALIKE)]
+
+
 def test_a_copy_is_found_in_another_format_and_axis_order(tmp_path):
     write_cases("segmentation", tmp_path / "train", "abc")
     flipped = np.diag([-1.0, 1, 1, 1]) + np.eye(4, k=3) * 50

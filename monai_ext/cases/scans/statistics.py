@@ -36,7 +36,7 @@ _QUANTILES = (np.arange(256) + 0.5) / 256
 _MASK_VALUES = 16
 _LABEL_VALUES = 1024
 _BORDER_SHARE = 0.4  # of a label map's voxels, at most this many differ from the next
-_VERSION = 7
+_VERSION = 8
 
 
 @dataclass
