@@ -41,9 +41,8 @@ def fill_odd(contours: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray
 
 
 class _Area(NamedTuple):
-    """A contour, and the pixels inside it as the mask of a box."""
+    """The pixels inside a contour, as the mask of a box."""
 
-    points: np.ndarray
     start: np.ndarray
     mask: np.ndarray
 
@@ -51,7 +50,7 @@ class _Area(NamedTuple):
     def of(cls, points: np.ndarray, shape: Sequence[int]) -> _Area:
         start = np.floor(points.min(0)).clip(0, shape).astype(int)
         end = np.ceil(points.max(0)).clip(0, shape).astype(int)
-        return cls(points, start, fill_odd([points - start], (end - start).tolist()))
+        return cls(start, fill_odd([points - start], (end - start).tolist()))
 
     def part_of(self, array: np.ndarray) -> np.ndarray:
         """A view of this box in an array of the whole slice."""

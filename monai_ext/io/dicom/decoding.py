@@ -16,7 +16,7 @@ from monai_ext.errors import DataError, require
 from monai_ext.io.dicom.headers import DEFLATED, Pixels, library, read_file
 from monai_ext.utils.files import read_at
 
-_MAX_FRAME_PIXELS = 8192**2
+MAX_FRAME_PIXELS = 8192**2
 _FRAME_MARKERS = {0xFFC0, 0xFFC1, 0xFFC2, 0xFFC3, 0xFFF7}  # JPEG's and JPEG-LS's "start of frame"
 _HEADER_MARKERS = {*_FRAME_MARKERS, 0xFFC4, 0xFFDB, 0xFFDD, *range(0xFFE0, 0xFFF0), 0xFFF8, 0xFFFE, 0xFFFF}
 _SCAN_MARKER = 0xFFDA
@@ -61,7 +61,7 @@ def _check_streams(data: bytes, syntax: Any, options: dict[str, Any]) -> None:
     """Decoders take the memory that a stream asks for, fill in or stall on a short one, and GDCM aborts."""
     uid = library().uid
     shape = (options["rows"], options["columns"])
-    if shape[0] * shape[1] > _MAX_FRAME_PIXELS:
+    if shape[0] * shape[1] > MAX_FRAME_PIXELS:
         raise ValueError(f"it claims compressed frames of {shape[1]} x {shape[0]} pixels")
     is_2000 = syntax in uid.JPEG2000TransferSyntaxes
     if not (is_2000 or syntax in uid.JPEGTransferSyntaxes or syntax in uid.JPEGLSTransferSyntaxes):

@@ -14,8 +14,7 @@ import numpy as np
 from monai_ext import __version__
 from monai_ext.errors import DataError
 from monai_ext.io.damage import blaming
-from monai_ext.io.dicom.headers import library, read_start, text
-from monai_ext.io.dicom.series import Frame
+from monai_ext.io.dicom.headers import Frame, library, read_start, text
 from monai_ext.io.geometry import Grid
 from monai_ext.io.structures import one_line
 from monai_ext.utils.files import atomic_write
@@ -72,7 +71,7 @@ def item_of(**elements: Any) -> Any:
     return dataset
 
 
-def in_study(source: Any) -> Any:
+def _in_study(source: Any) -> Any:
     """A data set with the patient, study and frame of reference of `source`, left empty where that has none."""
     dataset = item_of(SpecificCharacterSet="ISO_IR 192")
     for keyword in _STUDY:
@@ -90,22 +89,23 @@ def in_study(source: Any) -> Any:
     return dataset
 
 
-def series_number(source: Any) -> int:
+def _series_number(source: Any) -> int:
     """One that viewers list after the scanner's."""
     number = text(source, "SeriesNumber")
     return 1000 + (int(number) % 10**6 if number.isdecimal() else 0)
 
 
-def as_new(dataset: Any, source: Any, sop_class: str, description: str) -> None:
-    """Make it the first instance of a new series."""
+def new_instance(source: Any, sop_class: str, description: str) -> Any:
+    """The data set of the first instance of a new series, in the study of `source`."""
     pydicom = library()
+    dataset = _in_study(source)
     now = datetime.datetime.now()
     dataset.update(
         item_of(
             SOPClassUID=sop_class,
             SOPInstanceUID=pydicom.uid.generate_uid(),
             SeriesInstanceUID=pydicom.uid.generate_uid(),
-            SeriesNumber=series_number(source),
+            SeriesNumber=_series_number(source),
             SeriesDescription=description,
             InstanceNumber=1,
             SoftwareVersions=__version__,
@@ -115,6 +115,7 @@ def as_new(dataset: Any, source: Any, sop_class: str, description: str) -> None:
     )
     dataset.file_meta = pydicom.dataset.FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian  # which has room for long contours
+    return dataset
 
 
 def reference_to(frame: Frame, source: Any) -> Any:

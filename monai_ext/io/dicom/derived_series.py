@@ -17,9 +17,8 @@ from monai_ext.io.dicom.acquired import acquired_grid, acquired_levels, has_even
 from monai_ext.io.dicom.classic import CAPTURE, class_of, slice_attributes
 from monai_ext.io.dicom.derived import (
     MAKER,
-    as_new,
     decimals,
-    in_study,
+    new_instance,
     read_source,
     reference_to,
     save,
@@ -52,8 +51,7 @@ def _in_16_bits(array: np.ndarray) -> tuple[type, float]:
 
 def _new_series(source: Any, shape: Sequence[int], affine: np.ndarray) -> Any:
     """What all slices of the result share. `shape` and `affine`, to DICOM's axes, are of its (X, Y, Z)."""
-    dataset = in_study(source)
-    as_new(dataset, source, getattr(library().uid, class_of(source)), _PROCESSED)
+    dataset = new_instance(source, getattr(library().uid, class_of(source)), _PROCESSED)
     spacing = voxel_sizes(affine)
     dataset.Columns = shape[0]
     dataset.Rows = shape[1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import MutableSequence
+from collections.abc import Iterable, MutableSequence
 from typing import Any
 
 from monai_ext.io.dicom.importing import library
@@ -58,6 +58,11 @@ def first(dataset: Any, *keywords: str) -> Any:
     for keyword in keywords:
         dataset = (dataset.get(keyword) or [library().Dataset()])[0]
     return dataset
+
+
+def items_in(datasets: Iterable[Any], keyword: str) -> list[Any]:
+    """The items of a sequence, from all of the data sets that have it."""
+    return [item for dataset in datasets for item in dataset.get(keyword) or ()]
 
 
 def has_groups(dataset: Any) -> bool:

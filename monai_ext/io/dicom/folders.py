@@ -10,7 +10,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from monai_ext.errors import DataError, MissingExtraError, MonaiExtError, abbreviate
-from monai_ext.io.dicom.headers import DAMAGED, IMAGE, OTHER, RTSTRUCT, SEG, Header, is_dicom, read_header, stamp_of
+from monai_ext.io.dicom.headers import (
+    DAMAGED,
+    IMAGE,
+    OTHER,
+    RTSTRUCT,
+    SEG,
+    Header,
+    cache_key,
+    is_dicom,
+    read_header,
+    stamp_of,
+)
 from monai_ext.utils.caching import BoundedCache
 from monai_ext.utils.paths import MAX_DEPTH, visible
 
@@ -93,13 +104,9 @@ def _scan(folder: Path) -> tuple[Scan, int]:
     return found, min(size, _CACHE_MB * 2**19)  # the largest folders need the cache most
 
 
-def _key(folder: Path) -> tuple[object, ...]:
-    return folder, os.path.abspath(folder), stamp_of(folder)
-
-
 def scan(folder: Path) -> Scan:
     """Remembered until a file is added to the folder or removed."""
-    return _scans.get(_key(folder), lambda: _scan(folder))
+    return _scans.get(cache_key(folder), lambda: _scan(folder))
 
 
 def _folders_under(folder: Path, depth: int = MAX_DEPTH) -> Iterator[Path]:
@@ -186,7 +193,7 @@ def series_at(path: Path) -> Series:
             raise _refusal(header_of(path)) from None
     for folder in _folders_under(path) if path.is_dir() else [path.parent]:
         if not all(_is_current(header) for header, _ in scan(folder).by_name.values()):
-            _scans.discard(_key(folder))
+            _scans.discard(cache_key(folder))
     return _find(path)
 
 

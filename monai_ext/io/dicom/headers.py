@@ -181,6 +181,11 @@ def stamp_of(path: Path) -> tuple[int, ...]:
     return ()
 
 
+def cache_key(path: Path) -> tuple[object, ...]:
+    """For what is remembered of a file or folder. It changes with that, and with the working directory."""
+    return path, os.path.abspath(path), stamp_of(path)
+
+
 def _plane(place: Any, direction: Any, measures: Any) -> Plane:
     """From the data sets that hold a frame's position, its orientation and its pixel size."""
     position = _required(place, "ImagePositionPatient", 3)

@@ -15,7 +15,8 @@ from monai_ext.io.contours import are_traced, fill_nested, fill_odd, fill_traced
 from monai_ext.io.damage import blaming
 from monai_ext.io.dicom.acquired import SliceMap
 from monai_ext.io.dicom.derived import MAKER
-from monai_ext.io.dicom.headers import is_cut, numbers, read_file, text
+from monai_ext.io.dicom.elements import is_cut, items_in, numbers, text
+from monai_ext.io.dicom.headers import read_file
 from monai_ext.io.dicom.privacy import hide_patient, without_patient
 from monai_ext.io.dicom.references import check_references
 from monai_ext.io.geometry import Grid
@@ -146,9 +147,9 @@ def _references(dataset: Any, roi: _Roi) -> tuple[str, set[str]]:
     frames = dataset.get("ReferencedFrameOfReferenceSequence") or []
     own = text(roi.entry, "ReferencedFrameOfReferenceUID")
     frames = [frame for frame in frames if text(frame, "FrameOfReferenceUID") == own] or frames[:1]
-    studies = [study for frame in frames for study in frame.get("RTReferencedStudySequence") or ()]
-    series = [one for study in studies for one in study.get("RTReferencedSeriesSequence") or ()]
-    images = [image for item in roi.contours[:1] for image in item.get("ContourImageSequence") or ()]
+    studies = items_in(frames, "RTReferencedStudySequence")
+    series = items_in(studies, "RTReferencedSeriesSequence")
+    images = items_in(roi.contours[:1], "ContourImageSequence")
     uids = {text(one, "SeriesInstanceUID") for one in series}
     uids |= {text(image, "ReferencedSOPInstanceUID") for image in images}
     stated = [own, *(text(holder, "FrameOfReferenceUID") for holder in (*frames, dataset))]

@@ -14,19 +14,17 @@ from monai_ext.io.contours import outlines
 from monai_ext.io.dicom.derived import (
     MAKER,
     SEGMENTED,
-    as_new,
     decimals,
-    in_study,
     item_of,
     long_string,
+    new_instance,
     read_source,
     reference_to,
     save,
     source_frames,
     unvalidated,
 )
-from monai_ext.io.dicom.headers import library
-from monai_ext.io.dicom.series import Frame
+from monai_ext.io.dicom.headers import Frame, library
 from monai_ext.io.geometry import Grid
 from monai_ext.io.structures import Structure, name_key
 from monai_ext.labels import color_of
@@ -67,9 +65,8 @@ def write_structures(path: Path, structures: Sequence[Structure], like: Grid) ->
     """Each structure's value becomes its ROINumber. An empty one is listed with no contour."""
     frames = source_frames(like, path)
     source = read_source(frames[0].file.path)
-    dataset = in_study(source)
     references = [reference_to(frame, source) for frame in frames]
-    as_new(dataset, source, library().uid.RTStructureSetStorage, SEGMENTED)
+    dataset = new_instance(source, library().uid.RTStructureSetStorage, SEGMENTED)
     dataset.update({"Modality": "RTSTRUCT", "Manufacturer": MAKER, "OperatorsName": "", "StructureSetLabel": MAKER})
     dataset.StructureSetDate = dataset.InstanceCreationDate
     dataset.StructureSetTime = dataset.InstanceCreationTime

@@ -16,17 +16,8 @@ from monai_ext.io.damage import blaming
 from monai_ext.io.dicom.acquired import SliceMap
 from monai_ext.io.dicom.decoding import decoded_frames, read_frames
 from monai_ext.io.dicom.derived import MAKER
-from monai_ext.io.dicom.headers import (
-    Pixels,
-    Plane,
-    first,
-    frame_count,
-    frame_groups,
-    library,
-    planes_of,
-    read_start,
-    text,
-)
+from monai_ext.io.dicom.elements import first, frame_count, frame_groups, items_in, library, text
+from monai_ext.io.dicom.headers import Pixels, Plane, planes_of, read_start
 from monai_ext.io.dicom.privacy import hide_patient, without_patient
 from monai_ext.io.dicom.references import check_references
 from monai_ext.io.geometry import Grid, check_sides
@@ -145,7 +136,7 @@ def _owners(dataset: Any) -> list[int]:
 def _referenced_uids(dataset: Any) -> set[str]:
     """Of the series and images that the file refers to."""
     series = dataset.get("ReferencedSeriesSequence") or []
-    images = [image for one in series for image in one.get("ReferencedInstanceSequence") or ()]
+    images = items_in(series, "ReferencedInstanceSequence")
     uids = {text(one, "SeriesInstanceUID") for one in series}
     return uids | {text(image, "ReferencedSOPInstanceUID") for image in images}
 

@@ -17,20 +17,18 @@ from monai_ext.io.dicom.acquired import has_even_slices
 from monai_ext.io.dicom.derived import (
     MAKER,
     SEGMENTED,
-    as_new,
     decimals,
-    in_study,
     item_of,
     long_string,
+    new_instance,
     read_source,
     reference_to,
     save,
     source_frames,
     unvalidated,
 )
-from monai_ext.io.dicom.headers import library, text
+from monai_ext.io.dicom.headers import Frame, library, text
 from monai_ext.io.dicom.seg import VALUE_PREFIX
-from monai_ext.io.dicom.series import Frame
 from monai_ext.io.geometry import Grid
 from monai_ext.io.structures import Box, Structure
 from monai_ext.labels import color_of
@@ -171,8 +169,7 @@ def write_structures(path: Path, structures: Sequence[Structure], like: Grid) ->
     """Segments are numbered from 1, as the standard asks, and each one's description has its structure's value."""
     frames = source_frames(like, path)
     source = read_source(frames[0].file.path)
-    dataset = in_study(source)
-    as_new(dataset, source, library().uid.SegmentationStorage, SEGMENTED)
+    dataset = new_instance(source, library().uid.SegmentationStorage, SEGMENTED)
     dataset.file_meta.TransferSyntaxUID = library().uid.ExplicitVRLittleEndian
     dataset.update(_CONSTANT)
     dataset.ContentDate = dataset.InstanceCreationDate

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
-from monai_ext.io.dicom.headers import stamp_of
+from monai_ext.io.dicom.headers import cache_key
 from monai_ext.io.video.base import Video
 from monai_ext.io.video.cines import Cine, is_cine
 from monai_ext.io.video.movies import Movie, is_movie
@@ -32,4 +31,4 @@ def open_video(path: Path) -> Video:
         video = Movie(path) if is_movie(path) else Cine(path)
         return video, _BYTES_PER_FILE + _BYTES_PER_FRAME * len(video)
 
-    return _indexes.get((path, os.path.abspath(path), stamp_of(path)), index)
+    return _indexes.get(cache_key(path), index)

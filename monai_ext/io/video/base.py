@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from monai_ext.errors import DataError
+from monai_ext.io.dicom.decoding import MAX_FRAME_PIXELS
 
-MAX_FRAME_PIXELS = 8192**2
 BT709 = 1  # the codes of ITU-T H.273
 UNSPECIFIED = 2
 BT601 = 6
