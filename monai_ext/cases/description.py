@@ -47,7 +47,7 @@ def _check_painting(regions: Regions) -> None:
             )
 
 
-def parse_regions(labels: Any, painted: Any = None) -> Regions | None:
+def parse_regions(labels: Any, painted: Any) -> Regions | None:
     """nnU-Net's regions, if any label is a list of several values.
 
     Without its `regions_class_order`, each is `painted` with the one value of it that no later region has.

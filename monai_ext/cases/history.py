@@ -7,8 +7,8 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from monai_ext.errors import DataError, abbreviate
-from monai_ext.shared_work import map_shared
+from monai_ext.cases.problems import read_each
+from monai_ext.errors import abbreviate
 from monai_ext.utils.logs import job_logger
 
 _SAMPLED_CASES = 32
@@ -55,20 +55,9 @@ def pixel_digest(image: Any) -> str:
     return hashlib.blake2b(image.numpy().tobytes(), digest_size=8).hexdigest()
 
 
-def _digests(run: Selecting, names: Sequence[str], digest: Callable[[str], str]) -> dict[str, str]:
-    def try_digest(name: str) -> str:
-        try:
-            return digest(name)
-        except DataError:  # reported if the case is used
-            return ""
-
-    found = map_shared(try_digest, names, run.world, "Sampling")
-    return {name: value for name, value in zip(names, found, strict=True) if value}
-
-
 def other_contents(run: Selecting, record: Record, names: Sequence[str], digest: Callable[[str], str]) -> set[str]:
     """Those of `names` that are not the `record`'s cases of those names. Outside its sample, the majority decides."""
-    digests = _digests(run, sorted(record.sample_digests.keys() & names), digest)
+    digests = read_each(digest, sorted(record.sample_digests.keys() & names), run.world, "Sampling")
     others = {name for name, found in digests.items() if found != record.sample_digests[name]}
     if others:
         job_logger.warning(
@@ -90,6 +79,6 @@ def namesakes(run: Selecting, plan: Any, names: Sequence[str], digest: Callable[
         digest: of a case's contents, by its name.
     """
     if run.mode == "train":
-        run.sample_digests = _digests(run, names[:: len(names) // _SAMPLED_CASES + 1], digest)
+        run.sample_digests = read_each(digest, names[:: len(names) // _SAMPLED_CASES + 1], run.world, "Sampling")
         return set()
     return set() if plan is None else other_contents(run, Record.of(plan), names, digest)

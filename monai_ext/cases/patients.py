@@ -13,7 +13,6 @@ from monai_ext.cases.channels import numbered_channel_sets
 from monai_ext.cases.folders import is_layout_folder, side_of_folder
 from monai_ext.cases.groups import Mark, join
 from monai_ext.cases.names import shared_start, words
-from monai_ext.cases.problems import Problem
 from monai_ext.cases.table import TEST, Case, Table
 from monai_ext.io.dicom.folders import first_header
 from monai_ext.io.volumes import stem
@@ -122,7 +121,7 @@ def find_patients(table: Table) -> None:
         is_stated = patients is not given or table.is_listed  # and not the layout's own finding
         if is_stated and len(patients) == len(cases) > 1 and len(set(patients.values())) == 1:
             text = "All cases have one patient id, as after some anonymizers, so that id is not used."
-            table.notes.append(Problem(None, text))
+            table.add_note(text)
         else:
             marks += [(name, (number, patient)) for name, patient in patients.items()]
     firsts = join([case.name for case in cases], marks)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from monai_ext.cases.groups import group_by
-from monai_ext.errors import abbreviate
+from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.dicom.folders import why_left_out
+from monai_ext.runtime import World
+from monai_ext.shared_work import map_shared
 from monai_ext.utils.logs import job_logger
 
 _NOTES = re.compile(
@@ -19,12 +21,27 @@ _PARTICULARS = re.compile(r"\S*[/\\\d]\S*|(?<=kept:).*|(?<= lacks ).*(?=, which)
 _FEWEST_GROUPED = 4
 LISTED_NAMES = 10
 
+Item = TypeVar("Item")
+
 
 class Problem(NamedTuple):
     """A fault, with its file and fix. Leaving out `case` gets round it; None means that nothing does."""
 
     case: str | None
     text: str
+
+
+def read_each(read: Callable[[Item], Any], items: Sequence[Item], world: World, what: str) -> dict[Item, Any]:
+    """By item, what `read` finds, if anything. The ranks share the work. A fault is left to whoever uses the item."""
+
+    def attempt(item: Item) -> Any:
+        try:
+            return read(item)
+        except DataError:
+            return None
+
+    results = map_shared(attempt, items, world, what)
+    return {item: found for item, found in zip(items, results, strict=True) if found}
 
 
 def _kind(problem: Problem) -> str:

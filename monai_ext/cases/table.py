@@ -92,6 +92,10 @@ class Table:
         """Enter a problem of the named case, or of the whole data set."""
         self.problems.append(Problem(case, text))
 
+    def add_doubt(self, text: str, case: str | None = None) -> None:
+        """Enter a doubt on the named case, or on the whole data set."""
+        self.doubts.append(Problem(case, text))
+
     def add_note(self, text: str, case: str | None = None) -> None:
         """Enter a note on the named case, or on the whole data set."""
         self.notes.append(Problem(case, text))

@@ -32,6 +32,11 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_-]+(?=\w)", "_", text)
 
 
+def by_name_key(values: Mapping[str, int]) -> dict[str, int]:
+    """The same values, each under the `name_key` of its name."""
+    return {name_key(name): value for name, value in values.items()}
+
+
 def one_line(name: str) -> str:
     """A name as a header can hold it: no line breaks, and none of the bytes of a file name that are not UTF-8."""
     return " ".join(name.encode(errors="replace").decode().split())

@@ -88,7 +88,7 @@ def _marked_cases(marked: MarkedImages, low: Path | None, scale: int | None, is_
     return _with_partners(cases, marked.root, low) if is_elsewhere else cases
 
 
-def read_clean(root: Path, low: Path | None, scale: int | None, degrades: bool, without: Skipped = ()) -> Table:
+def read_clean(root: Path, low: Path | None, scale: int | None, degrades: bool, without: Skipped) -> Table:
     """The rows of a restoration data set, under names that may still repeat.
 
     Args:

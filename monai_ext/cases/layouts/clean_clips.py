@@ -69,7 +69,7 @@ def read_clips(root: Path, low: Path | None, without: Skipped) -> ClipTable:
         if partner is not None and not case.fault:
             case = case._replace(low_quality=partner.path)
             if text := misplacement(case.images[0], partner.path, reorients=False):
-                table.doubts.append(Problem(case.name, text))
+                table.add_doubt(text, case.name)
         table.cases[number] = case
     table.folders_are_classes = locate(root, "sep_testlist.txt").is_file()  # Vimeo-90K's own lists part its folders
     finish(table)

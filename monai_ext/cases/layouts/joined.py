@@ -8,7 +8,6 @@ from pathlib import Path
 from monai_ext.cases.description import parse_labels
 from monai_ext.cases.layouts.tree import Tree
 from monai_ext.cases.manifests import drop_repeated_tests, place_of, read_list
-from monai_ext.cases.problems import Problem
 from monai_ext.cases.splits import SPLIT_FILES
 from monai_ext.cases.table import TEST, VALIDATION, Case, Table
 from monai_ext.errors import DataError, SettingError
@@ -61,7 +60,7 @@ def follow_inner_lists(tree: Tree) -> None:
         elif len(tree.inner_lists) == 1 and _holds_only_names(source):
             tree.add_note(text)
         else:
-            tree.doubts.append(Problem(None, f"{text} {_USE_A_MANIFEST}"))
+            tree.add_doubt(f"{text} {_USE_A_MANIFEST}")
 
 
 def doubt_unstated_descriptions(table: Table) -> None:
@@ -77,4 +76,4 @@ def doubt_unstated_descriptions(table: Table) -> None:
     if len(labels) > 1 and not table.description.get("labels"):
         one, other, *_ = labels.values()
         text = f"{one} and {other} declare different labels. In {table.root}, give each row its own under dataset_json."
-        table.doubts.append(Problem(None, text))
+        table.add_doubt(text)

@@ -28,7 +28,7 @@ from monai_ext.cases.manifests import (
 )
 from monai_ext.cases.names import words
 from monai_ext.cases.pairing import note_unused_dicom
-from monai_ext.cases.problems import Problem, list_problems
+from monai_ext.cases.problems import list_problems
 from monai_ext.cases.table import TEST, Case, Table
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.dicom.folders import first_header, why_left_out
@@ -297,7 +297,7 @@ def _take_file_names(table: LabeledTable, names: list[str]) -> None:
             f"The files are named {', '.join(names)}, and {table.description_file} declares the channels "
             f"{', '.join(declared)}. Declare them by the files' names, or list each case's files in a manifest."
         )
-        table.doubts.append(Problem(None, text))
+        table.add_doubt(text)
 
 
 def order_channels(table: LabeledTable, wanted: list[str]) -> bool:

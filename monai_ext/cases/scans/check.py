@@ -22,7 +22,7 @@ from monai_ext.errors import abbreviate
 from monai_ext.io.planes import is_plane
 from monai_ext.io.volumes import stem
 from monai_ext.labels import LabelTable
-from monai_ext.runtime import SOLO, World
+from monai_ext.runtime import World
 from monai_ext.shared_work import map_shared
 
 
@@ -112,7 +112,7 @@ def _sound(read: list[ReadCase], table: LabeledTable) -> dict[str, ReadCase]:
 
 
 def check_cases(
-    table: LabeledTable, names: Collection[str], cache_dir: Path | None, world: World = SOLO, check_units: bool = True
+    table: LabeledTable, names: Collection[str], cache_dir: Path | None, world: World, check_units: bool
 ) -> Findings:
     """Read the named cases, sharing the work among the ranks, and enter what is wrong or odd in the table."""
     cases = [case for case in table.labeled if case.name in names]

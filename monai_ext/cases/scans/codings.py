@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from monai_ext.cases.colors import BACKGROUND, IGNORE, name_colors
+from monai_ext.cases.problems import read_each
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.io.arrays import save_note
 from monai_ext.io.color_masks import BLACK, NAMING_EXAMPLE, Colors, Palette, colors_in, palette_in
@@ -19,7 +20,6 @@ from monai_ext.io.label_files import named_structures
 from monai_ext.io.planes import Coding, is_plane, read_label_map
 from monai_ext.io.soft_edges import FEWEST_BLENDS, Levels, levels_of
 from monai_ext.runtime import SOLO, World
-from monai_ext.shared_work import map_shared
 from monai_ext.utils.files import read_json
 
 _WHITE = 255
@@ -193,10 +193,4 @@ def _survey(
             save_note(note, found)
         return found
 
-    def attempt(path: Path) -> Any:
-        with contextlib.suppress(DataError):  # reported when the case is read
-            return remembered(path)
-        return None
-
-    results = map_shared(attempt, paths, world, "Reading masks")
-    return {path: found for path, found in zip(paths, results, strict=True) if found}
+    return read_each(remembered, paths, world, "Reading masks")

@@ -9,7 +9,7 @@ from typing import Any
 from monai_ext.cases.layouts.labeled import LabeledTable
 from monai_ext.cases.scans.drawn import UNKNOWN, annotated_labels, incomplete_labels, meanings_by_label
 from monai_ext.cases.table import Case
-from monai_ext.io.structures import Structure, name_key
+from monai_ext.io.structures import Structure, by_name_key, name_key
 from monai_ext.labels import LabelTable
 
 
@@ -26,9 +26,10 @@ class Matcher:
 
     def __init__(self, table: LabeledTable, labels: LabelTable, description: Path | None, missing: Any) -> None:
         self.table = table
-        self.members = {name: [value] for name, value in labels.as_dict().items() if value}
+        self.labels = labels.as_dict()
+        self.members = {name: [value] for name, value in self.labels.items() if value}
         self.values = {"background": 0, **labels.spellings}
-        by_key = {name_key(name): value for name, value in self.values.items()}
+        by_key = by_name_key(self.values)
         own, own_ignore = table.own_labels.get(description, (labels, table.ignore_label))
         self.recoding = dict.fromkeys(own.values, 0)
         for name, value in own.spellings.items():
@@ -49,7 +50,6 @@ class Matcher:
             if own_ignore is not None:
                 self.recoding[own_ignore] = table.ignore_label
         self.meanings = meanings_by_label(missing, self.names)
-        self.labels = labels.as_dict()
         self.incomplete = incomplete_labels(table.drawn_in, self.names)
         others = [*table.drawn_in, *self.values, *(table.replaced.spellings if table.replaced else ())]
         self.listed_names = dict.fromkeys(map(name_key, others), "") | self.names

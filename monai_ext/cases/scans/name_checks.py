@@ -11,7 +11,7 @@ from monai_ext.cases.layouts.labeled import LabeledTable
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.scans.spellings import likely_spellings
 from monai_ext.errors import abbreviate
-from monai_ext.io.structures import name_key
+from monai_ext.io.structures import by_name_key, name_key
 from monai_ext.labels import LabelTable
 
 
@@ -24,7 +24,7 @@ def _as_flag(labels: Mapping[str, int]) -> str:
 
 def _joining_entry(labels: LabelTable, groups: list[list[str]], is_declared: bool) -> dict[str, int]:
     """All the labels, with the names of each group under one value."""
-    by_key = {name_key(name): value for name, value in labels.spellings.items()}
+    by_key = by_name_key(labels.spellings)
     members = {value: [name for name, own in labels.spellings.items() if own == value] for value in labels.values[1:]}
     for group in groups:
         first, *others = dict.fromkeys(by_key[name_key(name)] for name in group if by_key.get(name_key(name)))
@@ -46,7 +46,7 @@ def check_spellings(table: LabeledTable, labels: LabelTable, is_declared: bool) 
             known = next((other for other in cases_of if name_key(other) == name_key(name)), name)
             cases = [case.name for case in table.cases if case.description == description]
             cases_of[known] = [*cases_of.get(known, ()), *cases]
-    by_key = {name_key(name): value for name, value in labels.spellings.items()}
+    by_key = by_name_key(labels.spellings)
     unknown = {case.name: case.unknown for case in table.cases}
     groups = []
     is_harmful = not is_declared
@@ -87,7 +87,7 @@ def doubt_unseen_labels(table: LabeledTable) -> None:
     unseen = [name for name, value in table.labels.as_dict().items() if value and value not in seen]
     if unseen and seen - {0}:
         text = f"No case in {table.root} has {abbreviate(unseen)} drawn. Correct the name, or leave it out of --labels."
-        table.doubts.append(Problem(None, text))
+        table.add_doubt(text)
 
 
 def names_summary(table: LabeledTable) -> list[str]:

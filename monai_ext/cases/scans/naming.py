@@ -5,14 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from monai_ext.cases.layouts.labeled import LabeledTable
-from monai_ext.cases.problems import Problem
 from monai_ext.cases.scans.drawn import UNKNOWN, annotated_values
 from monai_ext.cases.scans.matcher import Matcher
 from monai_ext.cases.scans.name_checks import check_spellings
 from monai_ext.cases.table import Case
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.label_files import named_structures
-from monai_ext.io.structures import Structure, name_key, numbered, recognize
+from monai_ext.io.structures import Structure, by_name_key, name_key, numbered, recognize
 from monai_ext.labels import LabelTable
 from monai_ext.runtime import SOLO, World
 from monai_ext.shared_work import map_shared
@@ -55,7 +54,7 @@ def _labels_of_files(
             'has which value, under "labels" in dataset.json or with --labels.'
         )
     if values:
-        by_key = {name_key(name): value for name, value in values.items()}
+        by_key = by_name_key(values)
         known = {spelling: by_key[name_key(name)] for spelling, name in further.items() if name_key(name) in by_key}
         return LabelTable(values | known | values)
     listed = [annotated_values(case.annotated) for case in plain if case.annotated]
@@ -89,16 +88,16 @@ def _doubt_values(table: LabeledTable, plain: list[Case]) -> None:
             f"{unnamed[0].label} is joined with other data sets, and no dataset.json names its values. Put one with "
             '"labels" into its data set\'s folder, or give its row one under dataset_json.'
         )
-        table.doubts.append(Problem(None, text))
+        table.add_doubt(text)
     if plain and table.replaced is not None and table.labels is not None and not table.own_labels:
-        before = {name_key(name): value for name, value in table.replaced.spellings.items()}
+        before = by_name_key(table.replaced.spellings)
         moved = [name for name, value in table.labels.spellings.items() if before.get(name_key(name), value) != value]
         if moved:
             text = (
                 f"--labels gives {abbreviate(moved)} other values than {table.description_file} does, and label maps "
                 "are not renumbered. Give the values that the files have, and correct that file if it is wrong."
             )
-            table.doubts.append(Problem(None, text))
+            table.add_doubt(text)
 
 
 def _note_names(table: LabeledTable, named: Named) -> None:
@@ -154,7 +153,7 @@ def assign_values(
             text = (
                 f"{description} has none of the labels {abbreviate(list(matcher.members))}. Add its names to --labels."
             )
-            table.doubts.append(Problem(None, text))
+            table.add_doubt(text)
     for number, case in enumerate(table.cases):
         if case.name in named or not plain:  # a fault is then found as that of a file with names
             table.cases[number] = case._replace(structures=tuple(table.labels.spellings.items()))

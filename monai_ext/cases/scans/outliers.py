@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from monai_ext.cases.problems import Problem
 from monai_ext.cases.scans import units
 from monai_ext.cases.scans.statistics import CaseStatistics, ReadCase
 from monai_ext.cases.table import Table
@@ -78,7 +77,7 @@ def check_intensities(cases: Sequence[ReadCase], channels: Sequence[str], table:
             text = f"{path} has intensities from {ranges}."
             if _is_offset(profile, usual, channels[channel].strip().lower() in ("ct", "cta")):
                 if check_units:
-                    table.doubts.append(Problem(case.name, f"{text} {units.ADVICE}"))
+                    table.add_doubt(f"{text} {units.ADVICE}", case.name)
             elif _factor(np.ptp(profile), [np.ptp(usual)]) > _ODD_INTENSITY:
                 table.add_note(f"{text} Check its units.", case.name)
 

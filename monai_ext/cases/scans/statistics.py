@@ -122,17 +122,20 @@ def _read_images(case: Case, stats: CaseStatistics) -> list[Volume]:
     return images
 
 
+def _counted(array: np.ndarray) -> Counter[int]:
+    values, counts = np.unique(array, return_counts=True)
+    return Counter(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+
+
 def _count_labels(case: Case, grid: Grid, stats: CaseStatistics) -> Truth:
     label = read_label(case, grid)
-    values, counts = np.unique(label.array, return_counts=True)
-    if len(values) > MAX_LABELS:
+    sizes = _counted(label.array)
+    if len(sizes) > MAX_LABELS:
         raise DataError(
-            f"{case.label} has {len(values):,} values from {values[0]:g} to {values[-1]:g}; the limit is {MAX_LABELS}. "
+            f"{case.label} has {len(sizes):,} values from {min(sizes):g} to {max(sizes):g}; the limit is {MAX_LABELS}. "
             "Check that image and label map are not exchanged."
         )
-    sizes = Counter(dict(zip(values.tolist(), counts.tolist(), strict=True)))
-    values, counts = np.unique(label.covered[:, 0], return_counts=True)
-    sizes.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+    sizes += _counted(label.covered[:, 0])
     stats.values = sorted(sizes)
     stats.counts = [sizes[value] for value in stats.values]
     stats.covered_digest = label.covered_digest

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from monai_ext.cases.folders import side_of_folder
+from monai_ext.cases.groups import group_by
 from monai_ext.cases.layouts.identities import person_of
 from monai_ext.cases.table import Case
 from monai_ext.datasets.identity.identities import IdentityImages, JoinedIdentities
@@ -151,9 +152,7 @@ class ListedIdentities(_NamedClasses):
 
     def __init__(self, cases: Sequence[Case]) -> None:
         super().__init__()
-        groups: dict[object, list[Case]] = {}
-        for case in cases:
-            groups.setdefault(case.identity or case.patient or (case.name,), []).append(case)
+        groups = group_by(cases, lambda case: case.identity or case.patient or (case.name,))
         self._rows = list(groups.values())
         self.classes = [own[0].name for own in self._rows]
         listed = {case.images[0] for case in cases}

@@ -13,6 +13,7 @@ from monai_ext.utils.files import PathLike, write_json
 
 ABDOMEN_LABELS = {"background": 0, "liver": 1, "spleen": 2, "kidneys": 3, "aorta": 4, "vertebrae": 5}
 _FIELD = (348, 264, 208)  # mm along R, A and S
+_SPACING = (3, 3, 4)
 _LEVEL = 32  # mm from one vertebra to the next
 _FAT = -100
 _MUSCLE = 55
@@ -22,10 +23,10 @@ _BONE = 620  # Hounsfield units, as are the numbers that are painted below
 class _Body:
     """Paints shapes, later over earlier, in millimeters from the middle of a body that each seed bends differently."""
 
-    def __init__(self, rng: np.random.RandomState, spacing: Sequence[float]) -> None:
+    def __init__(self, rng: np.random.RandomState) -> None:
         self.rng = rng
-        shape = [round(side / size) for side, size in zip(_FIELD, spacing, strict=True)]
-        sides = zip(shape, spacing, rng.uniform(0.96, 1.08, 3), strict=True)
+        shape = [round(side / size) for side, size in zip(_FIELD, _SPACING, strict=True)]
+        sides = zip(shape, _SPACING, rng.uniform(0.96, 1.08, 3), strict=True)
         straight = np.ix_(*(((np.arange(n) - (n - 1) / 2) * size * zoom).astype(np.float32) for n, size, zoom in sides))
         self.x, self.y, self.z = (
             straight[axis] + self._wave(straight[axis - 1]) + self._wave(straight[axis - 2]) for axis in range(3)
@@ -106,9 +107,9 @@ def _paint_spine(body: _Body) -> None:
     body.paint(canal < 1, 25)
 
 
-def make_abdomen(seed: int, spacing: Sequence[float] = (3, 3, 4)) -> tuple[np.ndarray, np.ndarray]:
+def make_abdomen(seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Return an image in Hounsfield units (int16) and its label map (uint8), both (X, Y, Z) in RAS+ order."""
-    body = _Body(np.random.RandomState(seed), spacing)
+    body = _Body(np.random.RandomState(seed))
     grain = body.texture(1.2)
     _paint_organs(body, _paint_wall(body) < 0.78, grain)
     _paint_spine(body)
@@ -116,11 +117,11 @@ def make_abdomen(seed: int, spacing: Sequence[float] = (3, 3, 4)) -> tuple[np.nd
     return np.rint(image + 8 * body.rng.standard_normal(image.shape)).astype(np.int16), body.label
 
 
-def write_abdomens(folder: PathLike, count: int, spacing: Sequence[float] = (3, 3, 4)) -> Path:
+def write_abdomens(folder: PathLike, count: int) -> Path:
     """Write scans as `images/`, `labels/` and a dataset.json, and return the folder."""
     folder = Path(folder)
     for number in range(count):
-        write_scan(folder, f"abdomen_{number:03d}", *make_abdomen(number, spacing), spacing)
+        write_scan(folder, f"abdomen_{number:03d}", *make_abdomen(number), _SPACING)
     description = {"name": "generated abdominal CT", "channel_names": {"0": "CT"}, "labels": ABDOMEN_LABELS}
     write_json(folder / "dataset.json", description)
     return folder
