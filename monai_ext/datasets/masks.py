@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from monai_ext.cases.layouts.masked import read_mask_folders, read_mvtec
 from monai_ext.cases.table import Case
@@ -32,6 +33,20 @@ def _has_blends(values: np.ndarray) -> bool:
     return len(is_flat) >= _FEW_LEVELS and 2 * is_flat.sum() < len(is_flat)
 
 
+def _without_ground(image: Image.Image) -> Image.Image:
+    """Black where it is transparent, whatever color is stored there. One of a single color, or black, is its alpha."""
+    pixels = np.array(image)
+    colors = pixels[..., :-1]
+    alpha = pixels[..., -1]
+    if alpha.min() == alpha.max():
+        return image
+    is_one_color = (colors == colors[0, 0]).all()
+    colors[alpha == 0] = 0
+    if is_one_color or not colors.any():
+        return Image.fromarray(alpha)
+    return Image.fromarray(pixels)
+
+
 def read_mask(source: Source) -> torch.Tensor:
     """A mask (1, rows, columns) of 0 and 1, as uint8.
 
@@ -46,8 +61,7 @@ def read_mask(source: Source) -> torch.Tensor:
             if all(r == g == b for r, g, b in colors) and len(colors) == len(image.getcolors(256)) and max(colors)[0]:
                 image = image.convert("L")  # an optimizer's gray palette, whose order means nothing
         elif image.mode in ("RGBA", "LA"):
-            *is_even, is_opaque = (low == high for low, high in image.getextrema())
-            image = image.getchannel("A") if all(is_even) and not is_opaque else image
+            image = _without_ground(image)
         values = np.asarray(image if len(image.getbands()) == 1 else image.convert("RGB"))
     values = values if values.ndim == 2 else values.max(axis=2)
     highest = float(values.max())

@@ -169,6 +169,15 @@ def test_masks_of_every_kind_agree():
         assert np.array_equal(read_mask(Encoded(data, "mask"))[0], truth)
 
 
+@pytest.mark.parametrize("mode", ["RGBA", "LA"])
+@pytest.mark.parametrize("mark", [(255, 0, 0, 255), (255, 0, 0, 128), (0, 0, 0, 255)])
+def test_the_color_under_a_transparent_ground_is_no_mark(mode, mark):
+    pixels = np.full((16, 16, 4), (255, 255, 255, 0), np.uint8)
+    pixels[4:8, 4:12] = mark
+    data = encoded(Image.fromarray(pixels).convert(mode))
+    assert np.array_equal(read_mask(Encoded(data, "mask"))[0], pixels[..., 3] > 0)
+
+
 def test_folders_match_masks_by_stem(tmp_path):
     raw = FIXTURES / "parquet" / "path_only" / "raw" / "train"
     for ours, theirs in zip(MaskFolders(raw), ParquetImages(raw.parents[1] / "tables"), strict=True):
