@@ -64,7 +64,7 @@ class Windows:
         like_nnunet: the windows lie where nnU-Net puts them, and have its Gaussian.
         head: the weight (outputs, features) and the bias of a network's last layer, where `predict` gives that layer's
             input. The layer is linear, so it is applied once, to the average.
-        device: of the sums; by default the image's.
+        device: of the sums.
 
     Attributes:
         channels: of the sums.
@@ -82,9 +82,9 @@ class Windows:
         batch: int,
         mode: str,
         sigma_scale: Sequence[float] | float,
-        like_nnunet: bool = False,
-        head: Head | None = None,
-        device: torch.device | None = None,
+        like_nnunet: bool,
+        head: Head | None,
+        device: torch.device,
     ) -> None:
         self.image = image
         self.predict = predict
@@ -98,8 +98,8 @@ class Windows:
             weights = _voxel_gaussian(size, sigma_scale)
         else:
             weights = compute_importance_map(tuple(size), mode, sigma_scale)
-        self.weights = weights.to(device or image.device, non_blocking=True)
-        self.head = None if head is None else [part.to(self.weights.device) for part in head]
+        self.weights = weights.to(device, non_blocking=True)
+        self.head = None if head is None else [part.to(device) for part in head]
         self.channels = outputs if head is None else head[0].shape[1]
         self.count = math.prod(map(len, self.starts))
         self.on_progress: Callable[[float], None] = lambda share: None

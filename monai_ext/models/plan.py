@@ -27,6 +27,12 @@ def channel_names(count: int) -> list[str]:
     return ["red", "green", "blue"] if count == 3 else ["intensity"]
 
 
+def check_dictionary(name: str, value: Any) -> None:
+    """Refuse a setting that is set to anything else."""
+    if not isinstance(value, dict | None):
+        raise SettingError(f"{name} must be a dictionary, as in \"{{'name': 1}}\"; got {value!r}.")
+
+
 @dataclasses.dataclass
 class StoredPlan:
     """The base of each bundle's plan. Its fields are plain data, checked in `__post_init__`.
@@ -124,8 +130,8 @@ class StoredPlan:
             kept = {name: getattr(source, name) for name in cls.inherited}
         changed = {name for name, value in given.items() if value not in (None, kept.get(name))}
         for name, value in given.items():
-            if name.endswith("_args") and not isinstance(value, dict | None):
-                raise SettingError(f"{name} must be a dictionary, as in \"{{'name': 1}}\"; got {value!r}.")
+            if name.endswith("_args"):
+                check_dictionary(name, value)
             if cls.owners.get(name) in changed or kept.get(name) is None:
                 continue
             if value is None:

@@ -15,10 +15,10 @@ from scipy.spatial.transform import Rotation
 from monai_ext.degradation.batches import full_precision, per_sample, upload
 from monai_ext.degradation.fields import Stream
 from monai_ext.errors import SettingError
-from monai_ext.io.geometry import ANISOTROPY
 from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.utils import settings
 from monai_ext.utils.interpolation import interpolate_linear
+from monai_ext.volumes.patches import slice_axis
 
 PROBABILITIES = {
     **{"rotation": 0.2, "zoom": 0.2, "noise": 0.1, "blur": 0.2, "brightness": 0.15, "contrast": 0.15},
@@ -127,12 +127,8 @@ class RandAugmentd(Randomizable, Transform):
             settings.choice("probabilities", name, PROBABILITIES): settings.number(name, chance, 0, 1)
             for name, chance in (probabilities or {}).items()
         }
-        extent = self.size * self.spacing
-        self._axes = list(axes)  # those that are warped and blurred
-        if len(axes) == 3 and self.spacing.max() > ANISOTROPY * self.spacing.min():
-            self._axes.remove(int(self.spacing.argmax()))
-        elif len(axes) == 3 and extent.max() > ANISOTROPY * extent.min():
-            self._axes.remove(int(extent.argmin()))
+        across = slice_axis(self.size, self.spacing) if len(axes) == 3 else None
+        self._axes = [axis for axis in axes if axis != across]  # those that are warped and blurred
 
     def draw_warp(self, rng: np.random.Generator) -> np.ndarray | None:
         """From offsets in the patch to offsets in the input, both in voxels. None for neither rotation nor zoom."""
@@ -150,8 +146,7 @@ class RandAugmentd(Randomizable, Transform):
     def draw(self, seed: int, channels: int) -> dict[str, Any]:
         """One sample's parameters: its `warp` and `flips`, and by effect a value for each channel that gets it."""
         rng = np.random.default_rng(seed)
-        params: dict[str, Any] = {}
-        params["warp"] = self.draw_warp(rng)
+        params: dict[str, Any] = {"warp": self.draw_warp(rng)}
         params["flips"] = [axis for axis in self.mirror_axes if rng.random() < 0.5]
         for name, (low, high) in _RANGES.items():
             offered = range(channels if rng.random() < self.probabilities[name] else 0)

@@ -30,6 +30,14 @@ def cut(array: np.ndarray, start: Sequence[int], size: Sequence[int]) -> torch.T
     return torch.from_numpy(block)
 
 
+def slice_axis(size: np.ndarray, spacing: np.ndarray) -> int | None:
+    """The axis that a warp leaves alone: the one across thick slices, or else across a thin patch of this `size`."""
+    if spacing.max() > ANISOTROPY * spacing.min():
+        return int(spacing.argmax())
+    extent = size * spacing
+    return int(extent.argmin()) if extent.max() > ANISOTROPY * extent.min() else None
+
+
 class RandPatchd(Randomizable, Transform):
     """Cut a random patch, perhaps rotated and zoomed, from `image` and `label`, reading only the block under it.
 
@@ -90,9 +98,7 @@ class RandPatchd(Randomizable, Transform):
             return None
         angles = self.R.uniform(-self.max_degrees, self.max_degrees, 3)
         zoom = np.full(3, self.R.uniform(1 - self.max_zoom, 1 + self.max_zoom))
-        extent = self.size * self.spacing
-        if self.spacing.max() > ANISOTROPY * self.spacing.min() or extent.max() > ANISOTROPY * extent.min():
-            across = self.spacing.argmax() if self.spacing.max() > ANISOTROPY * self.spacing.min() else extent.argmin()
+        if (across := slice_axis(self.size, self.spacing)) is not None:
             angles = angles * (np.arange(3) == across)
             zoom[across] = 1
         rotation = Rotation.from_euler("xyz", angles, degrees=True).as_matrix()

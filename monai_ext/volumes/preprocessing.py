@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,11 @@ NORMALIZATIONS = ("ct", "volume", "color", "none", "rescale_to_0_1", "rgb_to_0_1
 _LEVELS = 9
 _EQUALIZED_SHARE = 0.75
 _VALUES_AT_ONCE = 2**20
+
+
+def index_of(box: Iterable[Sequence[int]]) -> tuple[Any, ...]:
+    """For an array's last axes, for each of which the `box` has the first index and the end."""
+    return (..., *itertools.starmap(slice, box))
 
 
 def _parts(values: np.ndarray) -> list[np.ndarray]:

@@ -178,10 +178,10 @@ class LabeledImages:
         return sorted(row for name in names for row in self._numbers[name])
 
     def _fingerprint(self, case: Case) -> Fingerprint:
+        rows = self._with_tests
         prints = []
         for row in self._numbers[case.name]:
-            source, index = self._with_tests.locate(row)
-            image = self._with_tests.image(row) if self.stage.adapts else source.pair(index)[0]  # which checks the mask
+            image = rows.image(row) if self.stage.adapts else rows.pair(row)[0]  # which checks the mask
             prints.append(fingerprint_of(image.numpy()))
         return prints[0]._replace(digests=[digest for own in prints for digest in own.digests])
 

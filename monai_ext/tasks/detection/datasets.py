@@ -70,11 +70,10 @@ class TrainingCrops(Randomizable, _Selection):
         return self.rows.blocks(self.numbers)
 
     def _load(self, row: int) -> tuple[tuple[torch.Tensor, torch.Tensor | None], int]:
-        source, index = self.rows.locate(row)
         if self.adapts or not self.rows.has_mask[row]:
-            image = self.plan.fit(read_raster(source.source(index, "image")))
+            image = self.plan.fit(self.rows.image(row))
             return (image, None), image.nbytes
-        image, mask = source.pair(index)
+        image, mask = self.rows.pair(row)
         image = self.plan.fit(image)
         mask = resized(mask * 255, self.plan.image_size)
         return (image, mask), image.nbytes + mask.nbytes
@@ -128,8 +127,7 @@ class ValidationImages(_Selection):
 
     def __getitem__(self, index: Any) -> Any:
         row = self.numbers[index]
-        source, number = self.rows.locate(row)
-        image, mask = source.pair(number)
+        image, mask = self.rows.pair(row)
         return {
             **as_input(self.plan, image),
             "label": mask,

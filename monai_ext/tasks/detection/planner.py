@@ -54,7 +54,7 @@ def make_plan(images: LabeledImages) -> Plan:
     saved = images.saved_plan
     rows = images.rows
     train = images.train
-    if images.run.mode != "train" and saved is not None:
+    if run.mode != "train" and saved is not None:
         return saved
     given = Plan.chosen_fields(run.settings, saved, run.source_plan)
     patch = settings.integer("patch_size", 16 if given["patch_size"] is None else given["patch_size"])

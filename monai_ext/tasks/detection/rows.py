@@ -96,6 +96,10 @@ class Rows:
         source, index = self.locate(row)
         return read_raster(source.source(index, "image"))
 
+    def pair(self, row: int) -> tuple[torch.Tensor, torch.Tensor]:
+        source, index = self.locate(row)
+        return source.pair(index)
+
     def has_empty_mask(self, row: int) -> bool:
         source, index = self.locate(row)
         return not read_mask(source.source(index, "mask")).any()

@@ -53,10 +53,8 @@ class Export(TaskExport):
 
     def __init__(self, predictor: Predictor) -> None:
         super().__init__(predictor)
-        plan = self.plan
-        network = self.network
-        self._is_planned = isinstance(network, CosineEmbedder) and "network_def" not in plan.overlays
-        for part in (part for part in network.modules() if isinstance(part, CosineEmbedder)):
+        self._is_planned = isinstance(self.network, CosineEmbedder) and "network_def" not in self.plan.overlays
+        for part in (part for part in self.network.modules() if isinstance(part, CosineEmbedder)):
             part.directions = nn.Parameter(torch.zeros_like(part.directions[: 1 if self._is_planned else None]), False)
 
     def public_plan(self) -> Any:

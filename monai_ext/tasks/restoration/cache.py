@@ -77,8 +77,8 @@ def _decode(path: Path) -> tuple[Facts, np.ndarray]:
     if image.grid is not None:
         facts.profile = profile_of(values)
         facts.is_label_like = is_label_like(values)
-    facts.notes = [] if image.grid is None else list(image.grid.notes)
-    if image.grid is None and has_transparency(path):
+        facts.notes = list(image.grid.notes)
+    elif has_transparency(path):
         facts.notes.append(f"{path} has transparent pixels. Training and scores take its colors alone, without alpha.")
     return facts, values
 

@@ -118,7 +118,7 @@ class TrainingPatches(Randomizable, _Pairs):
 
     def __getitem__(self, index: Any) -> Any:
         plan = self.plan
-        (name, clean, low) = self.pairs[index]
+        name, clean, low = self.pairs[index]
         source, ratio = (clean, 1) if low is None else (low, np.array(plan.scale))
         count, *sides = source.facts.shape
         size = np.floor_divide(plan.patch_size, ratio)

@@ -86,8 +86,7 @@ class Export(TaskExport):
 
     def __init__(self, predictor: Predictor) -> None:
         super().__init__(predictor)
-        plan = self.plan
-        self.is_2d = len(plan.scale) == 2
+        self.is_2d = len(self.plan.scale) == 2
         self.suffixes = stock.IMAGE_SUFFIXES if self.is_2d else stock.VOLUME_SUFFIXES
 
     def graph(self, network: nn.Module) -> nn.Module:
@@ -118,8 +117,8 @@ class Export(TaskExport):
 
     def formats(self) -> tuple[dict[str, Any], dict[str, Any]]:
         plan = self.plan
-        names = channel_names(self.plan.channels)
-        free = ["*"] * len(self.plan.scale)
+        names = channel_names(plan.channels)
+        free = ["*"] * len(plan.scale)
         if plan.hounsfield:
             takes = "Hounsfield units"
         elif self.is_2d:

@@ -14,6 +14,7 @@ from torch import nn
 
 from monai_ext import networks
 from monai_ext.errors import DataError, SettingError, abbreviate
+from monai_ext.models.plan import check_dictionary
 from monai_ext.utils.files import PathLike
 from monai_ext.utils.logs import job_logger
 from monai_ext.utils.state_dicts import Part, ambiguous, preference, tensors_of
@@ -56,7 +57,7 @@ def _count(shapes: Shapes, pattern: str, step: int = 1) -> int:
 
 
 def _rrdb(shapes: Shapes) -> tuple[Generator, nn.Module]:
-    (features, folded, _, _) = shapes["conv_first.weight"]
+    features, folded, _, _ = shapes["conv_first.weight"]
     channels = shapes["conv_last.weight"][0]
     scale = {1: 4, 4: 2, 16: 1}[folded // channels]
     growth = shapes["body.0.rdb1.conv1.weight"][0]
@@ -66,7 +67,7 @@ def _rrdb(shapes: Shapes) -> tuple[Generator, nn.Module]:
 
 
 def _srvgg(shapes: Shapes) -> tuple[Generator, nn.Module]:
-    (features, channels, _, _) = shapes["body.0.weight"]
+    features, channels, _, _ = shapes["body.0.weight"]
     count = _count(shapes, "body.{}.weight", 2)
     scale = math.isqrt(shapes[f"body.{2 * count - 2}.weight"][0] // channels)
     arguments: dict[str, Any] = {"num_in_ch": channels, "num_feat": features, "num_conv": count - 2}
@@ -113,8 +114,7 @@ def _generators_in(entries: Mapping[str, dict[str, Any]]) -> Iterator[tuple[Part
 
 def _told(path: Path, key: str | None, network_args: Any) -> Generator | None:
     """The network of the weights, with `network_args` for what they do not show; None if we know of none."""
-    if not isinstance(network_args, dict | None):
-        raise SettingError(f"network_args must be a dictionary, as in \"{{'name': 1}}\"; got {network_args!r}.")
+    check_dictionary("network_args", network_args)
     known = dict(_generators_in(read_weights(path)))
     parts = [part for part in known if part.answers_to(key)] or list(known)  # loading names a key that is wrong
     if not parts:

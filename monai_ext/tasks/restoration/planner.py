@@ -66,7 +66,7 @@ def _source(images: CleanImages) -> Plan | None:
     return source
 
 
-def _clean_prob(images: CleanImages, given: float | None, degrading: dict[str, Any], scale: list[int]) -> float:
+def _clean_prob(given: float | None, degrading: dict[str, Any], scale: list[int]) -> float:
     """The share of nearly clean patches: by default only under the usual MRI effects at the scan's own size."""
     kind = degrading["degradation"]
     if given and kind != "mri":
@@ -131,7 +131,7 @@ def make_plan(images: CleanImages) -> Plan:
     patch = np.maximum(1, np.minimum(wanted, median) // step) * step
     arguments = (found.arguments if found else _usual_arguments(name, scale)) | (given["network_args"] or {})
     channels = 3 if axes == 2 and any(fact.shape[0] == 3 for fact in facts) else 1
-    clean_prob = _clean_prob(images, given["clean_prob"], degrading, scale)
+    clean_prob = _clean_prob(given["clean_prob"], degrading, scale)
     is_hounsfield = kind == "ct" or (axes == 3 and has_air and kind in (None, "bicubic"))
     if source is not None and has_air and kind in (None, "bicubic"):
         is_hounsfield = source.hounsfield

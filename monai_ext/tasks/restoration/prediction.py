@@ -39,7 +39,7 @@ class Prediction(TaskPrediction):
         """The postprocessed prediction, without ever holding all of it as floats."""
         member = self.inferer.members[0]
         strips = member.inferer.strips(self.batch_of(self.inferer.preprocessing(item)["image"]), member.network)
-        (channels, *sides) = item["image"].shape
+        channels, *sides = item["image"].shape
         step = self.plan.scale[0]
         if "alpha" in item:
             channels += 1

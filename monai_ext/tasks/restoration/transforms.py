@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from monai.transforms import Transform
-from nibabel import orientations
 from nibabel.affines import from_matvec
 
 from monai_ext.io.appearance import read_color_space
 from monai_ext.io.formats import Image, write_image
-from monai_ext.io.geometry import from_ras, ras_extent
+from monai_ext.io.geometry import from_ras, ras_affine, ras_extent
 from monai_ext.io.pixels import to_type
 from monai_ext.io.strips import write_strips
 from monai_ext.io.volumes import Grid, is_volume, read_grid
@@ -29,8 +28,7 @@ from monai_ext.workflow.saving import PredictionSaver
 def _ras_affine(grid: Grid, shape: Sequence[int]) -> np.ndarray:
     """That of a volume in R, A, S order with these sides, which covers the grid's space."""
     ratios = np.divide(ras_extent(grid)[0], shape)
-    to_file = orientations.inv_ornt_aff(orientations.io_orientation(grid.affine), grid.shape)
-    return grid.affine @ to_file @ from_matvec(np.diag(ratios), (ratios - 1) / 2)
+    return ras_affine(grid) @ from_matvec(np.diag(ratios), (ratios - 1) / 2)
 
 
 def in_own_units(pred: torch.Tensor, item: Mapping[Any, Any]) -> torch.Tensor:

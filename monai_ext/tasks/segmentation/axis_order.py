@@ -42,8 +42,10 @@ def stated_order(given: Any) -> str:
     """The order that the setting `axis_order` gives: itself, or that of the scan at this path."""
     if given is None:
         return UNKNOWN
-    if str(given).lower() == FILE or str(given).upper() in _ANY_ORDER:
-        return FILE if str(given).lower() == FILE else str(given).upper()
+    if str(given).lower() == FILE:
+        return FILE
+    if str(given).upper() in _ANY_ORDER:
+        return str(given).upper()
     path = Path(str(given)).expanduser()
     if not path.is_file() or own_ending(path) == ".dicom":
         raise SettingError(

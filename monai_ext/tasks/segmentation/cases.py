@@ -72,12 +72,13 @@ class LabeledScans:
             table.has_named_files = False
         if plan is not None and all(name == f"label_{value}" for name, value in plan.labels.items() if value):
             table.own_labels.clear()  # a model without names knows its labels only by their values
-        if plan is not None and not is_training:
-            self._hold_to_model(table, plan)
+        scored = None if is_training else plan
+        if scored is not None:
+            self._hold_to_model(table, scored)
         if is_training:
             settle_axis_order(run, table)
-        if is_training and (learned := plan or run.source_plan):
-            _follow_channels(table, learned.channels)
+            if learned := plan or run.source_plan:
+                _follow_channels(table, learned.channels)
         if plan is not None and plan.keeps_overlaps and table.labels is not None:
             take_values(table, plan)
         self.colors = assign_codings(table, plan, run.cache_dir, run.world)
@@ -87,8 +88,8 @@ class LabeledScans:
         if is_training:
             doubt_unseen_labels(table)
         self.ignore_label = table.ignore_label
-        if plan is not None and not is_training:
-            plan.ignore_label = table.ignore_label
+        if scored is not None:
+            scored.ignore_label = table.ignore_label
 
         selection = Selection(run, table, plan, self._fingerprint, lambda case: self._statistics(case).image_digest)
         split = selection.split(given["split_file"], given["fold"])
@@ -99,9 +100,9 @@ class LabeledScans:
         _ask_about_missing(table, names, is_training)
         if check_units:
             self._check_units(table, findings.sound, run.source_plan if is_training else plan)
-        table.doubts += doubts_on_sides(findings.sound, findings.labels, None if is_training else plan)
-        if plan is not None and not is_training:
-            plan.check_axis_order([case.images[0] for case, _ in findings.sound.values()])
+        table.doubts += doubts_on_sides(findings.sound, findings.labels, scored)
+        if scored is not None:
+            scored.check_axis_order([case.images[0] for case, _ in findings.sound.values()])
         refuse_perhaps_learned(run, table, split)
         split = selection.accept(split)
         self.train = [findings.sound[name] for name in split.train]
@@ -110,11 +111,11 @@ class LabeledScans:
             raise DataError(f"{table.root} has no labels. Name them in dataset.json, or with --labels.")
         if is_training and not any(set(stats.values) - {0, table.ignore_label} for _, stats in self.train):
             raise DataError(f"The training cases in {table.root} hold nothing but background. Change the split.")
-        if not is_training:
-            for case, _ in self.validation:
-                label_ending(case.images[0], run.settings.get("output_format"))
         if is_training:
             self._require_drawn(table)
+        else:
+            for case, _ in self.validation:
+                label_ending(case.images[0], run.settings.get("output_format"))
         self.labels = findings.labels
         self.regions = table.regions or self._regions_for_overlaps(findings)
         self.channels = findings.channels

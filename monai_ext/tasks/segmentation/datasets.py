@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -24,6 +23,7 @@ from monai_ext.shared_work import map_shared
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.training.label_resampling import resample_labels
 from monai_ext.utils.paths import safe_name
+from monai_ext.volumes.preprocessing import index_of
 from monai_ext.workflow.run import Run
 
 _VERSION = 1
@@ -135,7 +135,7 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
             return arrays
         regions = self.plan.region_table
         whole = label.array if regions is None else regions.codes(label.array[0], label.covered, self.plan.ignore_label)
-        inside = to_ras(whole, self.plan.oriented(images[0].grid))[(slice(None), *itertools.starmap(slice, box))]
+        inside = to_ras(whole, self.plan.oriented(images[0].grid))[index_of(box)]
         if self.plan.interpolates_labels:
             values = resample_labels(inside, image.shape[1:], self.plan.thick_axis(images[0].grid, is_way_back=False))
         else:

@@ -247,6 +247,10 @@ class Plan(StoredPlan):
         return [self.patch_size[axis] for axis in self.axes]
 
     @property
+    def network_spacing(self) -> list[float]:
+        return [self.spacing[axis] for axis in self.axes]
+
+    @property
     def channels_last(self) -> bool:
         """Whether that memory layout pays. Instance normalization copies its input out of it."""
         return self.network_args.get("norm") != "instance"
@@ -260,6 +264,15 @@ class Plan(StoredPlan):
     def swapped_ranks(self) -> list[list[int]]:
         """The `swapped_labels` as channels."""
         return [[self.table.values.index(self.labels[name]) for name in pair] for pair in self.swapped_labels]
+
+    @property
+    def mirrored_outputs(self) -> list[int]:
+        """For each output channel, the one that takes its place when the first axis is flipped."""
+        order = list(range(len(self.outputs)))
+        for one, other in self.swapped_ranks:
+            order[one] = other
+            order[other] = one
+        return order
 
     def decoder(self, threshold: float = 0) -> Decoder:
         """From the network's outputs to label values. The `threshold` is for regions."""

@@ -63,7 +63,7 @@ def _mirroring(plan: Any) -> str:
 def plan_facts(plan: Any) -> dict[str, Noted]:
     """Each choice of a segmentation `plan` with its reason, by the name of its field."""
     slices = "".join(f", in {name} slices" for name, axis in PLANES.items() if axis == plan.flat_axis)
-    spacing = sides_text([plan.spacing[axis] for axis in plan.axes])
+    spacing = sides_text(plan.network_spacing)
     patch = sides_text(plan.network_patch)
     rules = list(map(_normalization, plan.normalization))
     by_channel = "\n".join(f"{channel}: {rule}" for channel, rule in zip(plan.channels, rules, strict=True))

@@ -100,7 +100,7 @@ class Export(TaskExport):
 
     def formats(self) -> tuple[dict[str, Any], dict[str, Any]]:
         plan = self.plan
-        colors = channel_names(self.plan.channels)
+        colors = channel_names(plan.channels)
         names = [f"frame_{number}_{color}" for number in range(plan.frames) for color in colors]
         takes = f"A window of {plan.frames} frames in 0..1, stacked on the channel axis. Rows first, of any size."
         target = "first" if plan.border_mode else "middle"

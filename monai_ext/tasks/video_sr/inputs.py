@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -74,29 +74,39 @@ def every_window(plan: Plan, clips: Sequence[Clip], padding: str | None, cache_m
 
 
 class InputWindows(Sequence[dict[str, Any]]):
-    """Those of some windows that a killed run of the same command has not saved.
+    """The `plan`'s window for every frame that the `run` is given in `dataset_dir`; of pairs, for the inputs.
 
-    Args:
-        run: the bundle's run.
-        windows: one for each frame.
+    A clip that cannot be opened, or is too short, is left out. So are the frames that a killed run of the same command
+    has saved.
+
+    Attributes:
         endings: by a clip's name, of the video that it becomes. Its items have that clip's file as `video`, and `crf`.
         faults: of the inputs that failed their check.
-        notes: by a clip's name, the warnings about it.
     """
 
-    def __init__(
-        self,
-        run: Run,
-        windows: FrameWindows,
-        endings: Mapping[str, str] | None = None,
-        faults: Sequence[Problem] = (),
-        notes: Mapping[str, Sequence[str]] | None = None,
-    ) -> None:
+    def __init__(self, run: Run, plan: Plan) -> None:
         self.run = run
-        self.windows = windows
-        self.clips = windows.clips
-        self.endings = endings or {}
-        self.faults = faults
+        root = existing_path("dataset_dir", run.settings["dataset_dir"])
+        padding = settings.choice("padding", run.settings["padding"] or plan.padding, PADDINGS)
+        wanted = run.settings.get("output_format")
+        self.faults: list[Problem] = []
+        self.endings: dict[str, str] = {}
+        clips = []
+        notes = {}
+        for clip in find_clips(first_folder(root, LOW_FOLDERS) or root, run.written_folders(), self.faults):
+            try:
+                _check_length(clip, plan.frames, padding)
+                if clip.is_video and wanted != "png":
+                    self.endings[clip.name] = _ending(clip, wanted)
+                notes[clip.name] = _notes(clip, self.endings.get(clip.name))
+            except DataError as error:
+                self.faults.append(Problem(clip.name, str(error)))
+            else:
+                clips.append(clip)
+        announce_left_out(self.faults, len(clips))
+        run.protect_inputs([clip.path for clip in clips])
+        self.windows = every_window(plan, clips, padding, run.settings["cache_mb"])
+        self.clips = self.windows.clips
         self.crf = run.settings.get("crf", DEFAULT_CRF)
         self._folder = run.output_dir / "predictions"
         self.outputs = Outputs(run, {clip.name: clip.files() for clip in self.clips}, notes)
@@ -181,30 +191,3 @@ def _check_length(clip: Clip, size: int, padding: str) -> None:
             f"{clip.path} has {len(clip)} frame(s), and a window with {padding} padding needs {needed}. "
             "Give --padding replicate."
         )
-
-
-def input_windows(run: Run, plan: Plan) -> InputWindows:
-    """The `plan`'s window for every frame that the `run` is given in `dataset_dir`; of pairs, for the inputs.
-
-    A clip that cannot be opened, or is too short, is left out.
-    """
-    root = existing_path("dataset_dir", run.settings["dataset_dir"])
-    padding = settings.choice("padding", run.settings["padding"] or plan.padding, PADDINGS)
-    wanted = run.settings.get("output_format")
-    faults: list[Problem] = []
-    clips: list[Clip] = []
-    endings: dict[str, str] = {}
-    notes: dict[str, list[str]] = {}
-    for clip in find_clips(first_folder(root, LOW_FOLDERS) or root, run.written_folders(), faults):
-        try:
-            _check_length(clip, plan.frames, padding)
-            if clip.is_video and wanted != "png":
-                endings[clip.name] = _ending(clip, wanted)
-            notes[clip.name] = _notes(clip, endings.get(clip.name))
-        except DataError as error:
-            faults.append(Problem(clip.name, str(error)))
-        else:
-            clips.append(clip)
-    announce_left_out(faults, len(clips))
-    run.protect_inputs([clip.path for clip in clips])
-    return InputWindows(run, every_window(plan, clips, padding, run.settings["cache_mb"]), endings, faults, notes)

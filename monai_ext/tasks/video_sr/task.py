@@ -8,7 +8,7 @@ from monai_ext.io.video.writing import MUXERS
 from monai_ext.tasks.video_sr.cases import CleanClips
 from monai_ext.tasks.video_sr.datasets import ValidationWindows, training_windows
 from monai_ext.tasks.video_sr.export import Export
-from monai_ext.tasks.video_sr.inputs import input_windows
+from monai_ext.tasks.video_sr.inputs import InputWindows
 from monai_ext.tasks.video_sr.plan import Plan
 from monai_ext.tasks.video_sr.planner import make_plan
 from monai_ext.tasks.video_sr.prediction import Prediction
@@ -76,7 +76,7 @@ TASK = Task(
     plan=Plan,
     open_cases=CleanClips,
     make_plan=make_plan,
-    items={"train": training_windows, "validation": ValidationWindows, "inputs": input_windows},
+    items={"train": training_windows, "validation": ValidationWindows, "inputs": InputWindows},
     prediction=Prediction,
     export=Export,
 )

@@ -38,6 +38,7 @@ _SIDES = (
     " for n, old, new in zip(x.shape[1:], @pixdim_in_mm(x), @spacing)]"
 )
 _THIN_SIDES = "$lambda x: [x.shape[1 + axis] if axis == @thick_axis(x) else n for axis, n in enumerate(@sides(x))]"
+STRETCH = "$lambda x, sides, mode: torch.nn.functional.interpolate(x, list(sides), mode=mode)"
 _RESIZE = "$lambda x, sides, mode: monai.transforms.Resize(sides, mode=mode)(x)"
 # Invertd would undo NormalizeIntensityd on the logits. So only the moves stay on record, without their owners' ids.
 _MOVES = "$lambda x: [op for op in x.applied_operations if re.match('Orientation|Flip|Crop|Resize', op['class'])]"
@@ -49,10 +50,24 @@ _CASES = "$[{'image': paths} if @is_complete(paths) else sys.exit(f'{paths} lack
 _VOXELS_IN_A_BATCH = 2**21
 
 
+def window_size(plan: Plan) -> list[int]:
+    """Stock transforms give a 2D image no third axis."""
+    return plan.network_patch if plan.takes_pictures else plan.patch_size
+
+
+def linear_mode(plan: Plan) -> str:
+    return "bilinear" if plan.takes_pictures else "trilinear"
+
+
+def ct_range(rule: Mapping[str, Any]) -> list[float]:
+    """What the ends of a "ct" normalization become."""
+    return [(rule[end] - rule["mean"]) / (rule["std"] or 1) for end in ("low", "high")]
+
+
 def _scaling(rule: Mapping[str, Any], key: str, is_masked: bool) -> list[Config]:
     """`preprocessing.normalized`, after any equalization."""
     if rule["kind"] == "ct":
-        low, high = ((rule[end] - rule["mean"]) / (rule["std"] or 1) for end in ("low", "high"))
+        low, high = ct_range(rule)
         return [
             step("ScaleIntensityRanged", key, a_min=rule["low"], a_max=rule["high"], b_min=low, b_max=high, clip=True)
         ]
@@ -123,7 +138,7 @@ def resampling(plan: Plan) -> tuple[Config, str]:
         "resize": _RESIZE,
     }
     if (thick := _thick_axis(plan)) is None:
-        return ids, f"$lambda x: @resize(x, @sides(x), '{'bilinear' if plan.takes_pictures else 'trilinear'}')"
+        return ids, f"$lambda x: @resize(x, @sides(x), '{linear_mode(plan)}')"
     ids |= {"thick_axis": thick, "thin_sides": _THIN_SIDES}
     return ids, "$lambda x: @resize(@resize(x, @thin_sides(x), 'trilinear'), @sides(x), 'nearest-exact')"
 
@@ -178,7 +193,7 @@ def windows(plan: Plan) -> Config:
     """The stock inferer of the plan's windows."""
     return {
         "_target_": "SlidingWindowInferer",
-        "roi_size": plan.network_patch if plan.takes_pictures else plan.patch_size,
+        "roi_size": window_size(plan),
         "sw_batch_size": min(4, max(1, _VOXELS_IN_A_BATCH // math.prod(plan.patch_size))),
         "overlap": 0.5,
         "mode": "gaussian",

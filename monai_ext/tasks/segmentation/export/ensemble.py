@@ -18,7 +18,6 @@ from monai_ext.tasks.segmentation.plan import Plan
 _STACK = "$lambda x: torch.cat([normalize({'image': x.clone()})['image'] for normalize in @normalizations])"
 _PREPARED = "$lambda scan, n: @resamplings[n]({'image': scan.chunk(len(@windows))[n].clone()})['image'].as_tensor()"
 _LOGITS = "$lambda scan, network, n, device: @windows[n](@prepared(scan, n)[None].to(device), network, n)"
-_STRETCH = "$lambda x, sides, mode: torch.nn.functional.interpolate(x, list(sides), mode=mode)"
 _EACH = "$lambda scan, network, device: (@activation(@logits(scan, network, n, device)) for n in range(len(@windows)))"
 _MEAN = "$lambda each: reduce(lambda total, x: total + @stretch(x, total.shape[2:], @linear), each) / len(@windows)"
 _THICK_SIDES = (
@@ -61,8 +60,8 @@ def ensemble_config(plans: Sequence[Plan], recorded: Sequence[Sequence[Config]],
         "normalizations": [f"@normalization_{number}" for number in numbers],
         "resamplings": [f"@resampling_{number}" for number in numbers],
         "windows": [f"@windows_{number}" for number in numbers],
-        "linear": "bilinear" if first.takes_pictures else "trilinear",
-        "stretch": _STRETCH,
+        "linear": config.linear_mode(first),
+        "stretch": config.STRETCH,
         "prepared": _PREPARED,
         "logits": _LOGITS,
         "activation": "$lambda x: x.sigmoid_()" if first.regions else "$lambda x: x.softmax(1)",

@@ -21,7 +21,7 @@ _RESAMPLING = {
     "own_spacing": "$lambda x: [round(float(side), 5) for side in @pixdim_in_mm(x)]",
     "new_spacing": "$lambda x: [round(new or own, 5) for own, new in zip(@own_spacing(x), @spacing)]",
     "but_along": "$lambda axis, sides, others: [others[n] if n == axis else side for n, side in enumerate(sides)]",
-    "stretch": "$lambda x, sides, mode: torch.nn.functional.interpolate(x, list(sides), mode=mode)",
+    "stretch": config.STRETCH,
     "zoomed": (
         "$lambda c, sides: c if list(c.shape) == list(sides) else package('scipy.ndimage')[0].zoom("
         "c, np.divide(sides, c.shape), order=3, mode='nearest', grid_mode=True)"
@@ -77,10 +77,10 @@ def nnunet_config(plans: Sequence[Plan], closing: Sequence[Config]) -> Config:
     has_thick_slices = first.keeps_thick_slices and not first.takes_pictures
     return {
         **{name: usual[name] for name in ("spacing", "pixdim_in_mm", "sides")},
-        "linear": "bilinear" if first.takes_pictures else "trilinear",
+        "linear": config.linear_mode(first),
         "separate_axis": _SEPARATE_AXIS if has_thick_slices else "$lambda one, other: -1",
         **_RESAMPLING,
-        "patch": first.network_patch if first.takes_pictures else first.patch_size,
+        "patch": config.window_size(first),
         "outputs": len(first.outputs),
         "logits": mean if count > 1 else "$lambda window, network: network(window)",
         **_WINDOWS,

@@ -21,7 +21,7 @@ from monai_ext.models.recorded_transforms import own_steps
 from monai_ext.models.stored_parts import describe
 from monai_ext.regions import bit_of
 from monai_ext.tasks.segmentation.axis_order import FILE, UNKNOWN
-from monai_ext.tasks.segmentation.export.config import stock_config
+from monai_ext.tasks.segmentation.export.config import ct_range, stock_config, window_size
 from monai_ext.tasks.segmentation.export.ensemble import ensemble_config
 from monai_ext.tasks.segmentation.export.nnunet import nnunet_config
 from monai_ext.tasks.segmentation.plan import Plan
@@ -56,10 +56,7 @@ class MirroredLogits(nn.Module):
         self.flat_axis = 0 if plan.flat_axis is None or plan.takes_pictures else 2 + plan.flat_axis
         self.mirrored = sum(2**axis for axis in plan.flip_axes if axis in plan.axes)  # a bit for each axis
         self.exchanges = bool(plan.swapped_labels)
-        self.order = list(range(len(plan.outputs)))
-        for one, other in plan.swapped_ranks:
-            self.order[one] = other
-            self.order[other] = one
+        self.order = plan.mirrored_outputs
 
     def _logits(self, image: torch.Tensor) -> torch.Tensor:
         if self.flat_axis > 0:
@@ -90,9 +87,9 @@ def _names_only_monai(recipe: Any) -> bool:
     return not isinstance(recipe, list) or all(map(_names_only_monai, recipe))
 
 
-def _stock_steps(recipe: Any) -> list[stock.Config]:
-    """The user's own transforms in a recorded chain, for the exported config."""
-    steps = own_steps(recipe)
+def _stock_steps(plan: Plan, name: str) -> list[stock.Config]:
+    """The user's own transforms in the recorded chain of this `name`, for the exported config."""
+    steps = own_steps(plan.overlays.get(name))
     for step in steps:
         if not (isinstance(step, dict) and _names_only_monai(step) and "keys" in step):
             raise ExportError(f"The model was validated with {describe(step)}, which MONAI lacks. Use Predictor.")
@@ -110,7 +107,7 @@ class Export(TaskExport):
         super().__init__(predictor)
         plan = self.plan
         self.suffixes = stock.IMAGE_SUFFIXES if plan.takes_pictures else stock.VOLUME_SUFFIXES
-        self.patch = plan.network_patch if plan.takes_pictures else plan.patch_size
+        self.patch = window_size(plan)
         self.window = [len(plan.channels), *self.patch]
         if plan.keeps_overlaps and plan.takes_pictures and len(plan.outputs) > _PNG_CHANNELS:
             raise ExportError(
@@ -136,12 +133,10 @@ class Export(TaskExport):
         return MirroredLogits(network, self.plan)
 
     def config(self) -> stock.Config:
-        overlays = self.plan.overlays
-        if self.plan.arithmetic == "nnunet":
-            return nnunet_config([self.plan], _stock_steps(overlays.get("postprocessing")))
-        return stock_config(
-            self.plan, *(_stock_steps(overlays.get(name)) for name in ("preprocessing", "postprocessing"))
-        )
+        plan = self.plan
+        if plan.arithmetic == "nnunet":
+            return nnunet_config([plan], _stock_steps(plan, "postprocessing"))
+        return stock_config(plan, _stock_steps(plan, "preprocessing"), _stock_steps(plan, "postprocessing"))
 
     def ensemble_graph(self, graphs: Sequence[nn.Module]) -> nn.Module:
         return OneOfMembers(graphs)
@@ -151,13 +146,13 @@ class Export(TaskExport):
         if len({plan.takes_pictures for plan in plans}) > 1:
             raise ExportError("The ensemble has members for 2D images and for volumes. Export those of one kind.")
         if any(plan.arithmetic == "nnunet" for plan in plans):
-            return nnunet_config(plans, _stock_steps(self.plan.overlays.get("postprocessing")))
+            return nnunet_config(plans, _stock_steps(self.plan, "postprocessing"))
         if any("steps" in plan.normalization[0] for plan in plans):
             raise ExportError(
                 "An ensemble that was fine-tuned from a MONAI bundle cannot be exported. Export one fold."
             )
-        recorded = [_stock_steps(plan.overlays.get("preprocessing")) for plan in plans]
-        return ensemble_config(plans, recorded, _stock_steps(self.plan.overlays.get("postprocessing")))
+        recorded = [_stock_steps(plan, "preprocessing") for plan in plans]
+        return ensemble_config(plans, recorded, _stock_steps(self.plan, "postprocessing"))
 
     def check_own_transforms(self) -> None:
         """Stock transforms are repeated, unless they come before the bundle's own postprocessing."""
@@ -170,14 +165,14 @@ class Export(TaskExport):
 
     def _input_format(self) -> dict[str, Any]:
         plan = self.plan
-        rules = self.plan.normalization
+        rules = plan.normalization
         is_ct = all(rule["kind"] == "ct" for rule in rules)
-        ends = [(rule[end] - rule["mean"]) / (rule["std"] or 1) for rule in rules for end in ("low", "high") if is_ct]
+        ends = [end for rule in rules for end in ct_range(rule)] if is_ct else []
         axes = "as the file has them" if plan.axis_order in (FILE, UNKNOWN) else ", ".join(plan.axis_order)
         if plan.takes_pictures:
             is_flipped = plan.axis_order == "RAS"
             axes = "columns from right to left, then rows from bottom to top" if is_flipped else "columns, then rows"
-        spacing = sides_text([plan.spacing[axis] for axis in plan.axes])
+        spacing = sides_text(plan.network_spacing)
         unit = "of the image's pixels" if plan.takes_pictures else "mm"
         kinds = ", ".join(dict.fromkeys(rule["kind"] for rule in rules))
         return entry(
@@ -234,7 +229,7 @@ class Export(TaskExport):
     def write_example(self, folder: Path) -> Path:
         """Padded, on other axes and at another spacing than the plan's, and of about one window."""
         plan = self.plan
-        count = len(self.plan.channels)
+        count = len(plan.channels)
         wanted = (np.array(plan.patch_size) - 2).clip(3) | 1  # odd, so that no two slices are equally near
         if math.prod(plan.patch_size) < _TWO_WINDOWS_BELOW:
             wanted[plan.axes[0]] += 6
@@ -252,7 +247,7 @@ class Export(TaskExport):
     def compared(self, predictor: Predictor, path: Path, results: Sequence[dict[str, Any]]) -> dict[str, Any]:
         """Logarithms of probabilities, which show a fault even where all is background."""
         plan = self.plan
-        (labels, probabilities) = predictor(path, probabilities=True)
+        labels, probabilities = predictor(path, probabilities=True)
         logits, pred = (results[0][key].as_tensor() for key in ("raw", "pred"))
         logits, pred = (logits.mT, pred.mT) if plan.takes_pictures else (logits, pred)
         if plan.keeps_overlaps:

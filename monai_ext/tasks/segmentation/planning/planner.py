@@ -18,6 +18,7 @@ from monai_ext.engines.precision import Precision
 from monai_ext.errors import SettingError
 from monai_ext.io.geometry import sides_text
 from monai_ext.io.planes import is_plane
+from monai_ext.models.plan import check_dictionary
 from monai_ext.tasks.segmentation.cases import LabeledScans
 from monai_ext.tasks.segmentation.orientation import is_oriented
 from monai_ext.tasks.segmentation.plan import OPTIMIZERS, Plan
@@ -93,10 +94,7 @@ def _choices(scans: LabeledScans) -> dict[str, Any]:
     run = scans.run
     chosen = json.loads(json.dumps({name: run.settings[name] for name in _CHOICES}))
     chosen["network_args"] = chosen["network_args"] or {}
-    if not isinstance(chosen["network_args"], Mapping):
-        raise SettingError(
-            f"network_args must be a dictionary, as in \"{{'name': 1}}\"; got {chosen['network_args']!r}."
-        )
+    check_dictionary("network_args", chosen["network_args"])
     if scans.saved_plan is None and (first_fold := run.settings["plan_sizes"]):
         _take_sizes(chosen, first_fold)
         chosen["recipe"] = first_fold["recipe"]
@@ -190,9 +188,15 @@ def _outline(scans: LabeledScans, chosen: Mapping[str, Any], augmentation: str) 
     plan = with_mirroring(plan, positions, chosen["mirror_axes"], is_picture, None if scans.saved_plan else allowed)
     if plan.arithmetic == "nnunet" and chosen["mirror_axes"] is None:
         plan = with_mirroring_of(source, plan, positions)
-    request = Request(data, None, None, keeps_spacing=bool(chosen["spacing"]), patch_size=patch)
-    request.network_name = chosen["network_name"]
-    request.network_args = chosen["network_args"]
+    request = Request(
+        data,
+        None,
+        None,
+        keeps_spacing=bool(chosen["spacing"]),
+        patch_size=patch,
+        network_name=chosen["network_name"],
+        network_args=chosen["network_args"],
+    )
     return plan, request
 
 
@@ -201,9 +205,8 @@ def _check_depth(plan: Plan, request: Request) -> None:
     if request.patch_size is None or plan.network_name != "ResidualUNet" or "strides" in request.network_args:
         return
     patch = plan.network_patch
-    spacing = [plan.spacing[axis] for axis in plan.axes]
     possible = sizing.levels_for(
-        patch, spacing, given_levels(request.network_args) or request.most_levels(len(patch)), False
+        patch, plan.network_spacing, given_levels(request.network_args) or request.most_levels(len(patch)), False
     )
     if (possible.total >= 4 * np.prod([[1] * len(patch), *plan.network_args["strides"]], axis=0)).any():
         job_logger.warning(

@@ -107,21 +107,20 @@ def given_levels(arguments: Mapping[str, Any]) -> int:
 def _with_network(plan: Plan, request: Request, patch: list[int], share: int) -> Plan:
     """The plan with this patch of the network's axes, or the nearest that the network takes."""
     given = dict(request.network_args)
-    spacing = [plan.spacing[axis] for axis in plan.axes]
     name = request.network_name or "ResidualUNet"
     if request.network_name is None:
         advice = "For a network of MONAI's, name it too, as in --network_name UNet."
         check_arguments("network_args", ResidualUNet, given, advice)
     if name == "ResidualUNet":
         count = given_levels(given)
-        levels = levels_for(patch, spacing, count or request.most_levels(len(patch)))
+        levels = levels_for(patch, plan.network_spacing, count or request.most_levels(len(patch)))
         spare = range(count - len(levels.kernels))
         levels = Levels(
             levels.strides + [[1] * len(patch) for _ in spare], levels.kernels + [levels.kernels[-1] for _ in spare]
         )
         derived = _own_arguments(request, levels, len(patch), share)
     else:
-        derived = derive_network_args(name, given, patch, spacing)
+        derived = derive_network_args(name, given, patch, plan.network_spacing)
     sides = patch if plan.flat_axis is None else [*patch[: plan.flat_axis], 1, *patch[plan.flat_axis :]]
     plan = dataclasses.replace(
         plan, patch_size=sides, network_name=name, network_args=derived | given, batch_share=share
@@ -141,14 +140,15 @@ def _within(plan: Plan, request: Request, voxels: float) -> Plan:
     """The largest patch of which enough fit these `voxels`, and as many as do."""
     shapes = request.data.shapes_at(plan.spacing)
     shape = np.median(shapes, axis=0)[plan.axes]
-    spacing = [plan.spacing[axis] for axis in plan.axes]
     slices = 1 if plan.flat_axis is None else np.median(shapes[:, plan.flat_axis])
     fewest = request.batch_share or _fewest_patches(request, voxels, shape)
     if request.patch_size is not None:
         patch = [request.patch_size[axis] for axis in plan.axes]
     else:
         each = min(voxels / fewest, _MOST_VOXELS[len(shape)], request.patch_voxels)
-        patch = patch_for(each, shape, spacing, request.most_levels(len(shape)), may_pad=request.work is None)
+        patch = patch_for(
+            each, shape, plan.network_spacing, request.most_levels(len(shape)), may_pad=request.work is None
+        )
     if request.work is None and request.memory is not None:
         voxels = min(
             voxels,

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -32,11 +32,9 @@ _CONTEXT_BYTES = 0.5 * GB
 _WINDOWS = 4  # in a batch of the bundle's validation
 
 
-@contextlib.contextmanager
-def undisturbed(device: torch.device) -> Iterator[None]:
+def undisturbed(device: torch.device) -> AbstractContextManager[Any]:
     """Leave the global generators as they are, so that a run does not depend on the trials before it."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        yield
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 def _made_up_batch(plan: Plan, count: int, device: torch.device | str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -85,7 +83,7 @@ def with_fitting_patch(plan: Plan) -> Plan:
 def step_bytes(plan: Plan, count: int, is_half: bool) -> tuple[float, float]:
     """The device memory of a training step on `count` patches: what is fixed, and what grows with the voxels."""
     network = on_meta(plan)
-    (image, target) = _made_up_batch(plan, count, "meta")
+    image, target = _made_up_batch(plan, count, "meta")
     weights = sum(parameter.numel() for parameter in network.parameters())
     if is_half:  # autocast has no effect on meta
         network = network.half()
@@ -135,7 +133,7 @@ def real_step_seconds(plan: Plan, device: torch.device, amp: Any, seconds: float
     """
     with undisturbed(device):
         network = place(plan.planned_network(), device, plan.channels_last)
-        (image, target) = _made_up_batch(plan, plan.batch_share, device)
+        image, target = _made_up_batch(plan, plan.batch_share, device)
         precision = Precision(amp, device, None)
         image = to_channels_last(image) if plan.channels_last else image
         optimizer = plan.make_optimizer(network.parameters(), 0.0)

@@ -42,6 +42,12 @@ class Taps(NamedTuple):
         return range(int(low[0]), int(high[-1]) + 1), Taps(low - low[0], high - low[0], share)
 
 
+def taps_between(old: Sequence[int], new: Sequence[int], thick_axis: int = -1) -> list[Taps]:
+    """By axis, for two shapes. Along the `thick_axis`, unless that is -1, each slice is the nearest one."""
+    sides = zip(old, new, strict=True)
+    return [Taps.between(*ends, nearest=axis == thick_axis) for axis, ends in enumerate(sides)]
+
+
 def interpolated(values: torch.Tensor, taps: Sequence[Taps]) -> torch.Tensor:
     """(x, y, z, channels) on the new grid."""
     for axis, (low, high, share) in enumerate(taps):

@@ -21,7 +21,7 @@ from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.models.recorded_transforms import steps_of
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.prediction.certainty import Certainty, certainty_of
-from monai_ext.tasks.segmentation.prediction.decoding import Reader, Taps, decode, interpolated
+from monai_ext.tasks.segmentation.prediction.decoding import Reader, decode, interpolated, taps_between
 from monai_ext.tasks.segmentation.prediction.label_maps import RestoreLabelMapd
 from monai_ext.tasks.segmentation.prediction.windows import Room, logit_versions, windows_over
 from monai_ext.utils import settings
@@ -76,9 +76,9 @@ def _tiles(members: Sequence[Windows], axis: int, budget: float) -> list[int]:
 def _mean_of(members: Sequence[Windows], axis: int, plan: Plan, certainty: Certainty) -> Any:
     """Opens columns of the mean of the members' probabilities or logits, on the first one's grid."""
     count = certainty.add if plan.averages_logits else certainty.add_probabilities
-    maps = [[Taps.between(*sides) for sides in zip(one.shape, members[0].shape, strict=True)] for one in members]
 
-    def open_member(windows: Windows, taps: list[Taps], box: Sequence[range], thickness: int) -> Reader:
+    def open_member(windows: Windows, box: Sequence[range], thickness: int) -> Reader:
+        taps = taps_between(windows.shape, members[0].shape)
         own, near = map(list, zip(*(one.part(part) for one, part in zip(taps, box, strict=True)), strict=True))
         column = Column(windows, own, axis, math.ceil(thickness * windows.shape[axis] / members[0].shape[axis]) + 2)
 
@@ -92,7 +92,7 @@ def _mean_of(members: Sequence[Windows], axis: int, plan: Plan, certainty: Certa
         return read
 
     def open_column(box: Sequence[range], thickness: int) -> Reader:
-        readers = [open_member(*member, box, thickness) for member in zip(members, maps, strict=True)]
+        readers = [open_member(windows, box, thickness) for windows in members]
 
         def read(first: int, end: int) -> torch.Tensor:
             total = readers[0](first, end)
@@ -134,7 +134,7 @@ def predict_labels(
     first = members[0]
     sides, thick = target or (first.shape, -1)
     axis = int(np.divide(first.shape, first.size).argmax())
-    taps = [Taps.between(old, new, n == thick) for n, (old, new) in enumerate(zip(first.shape, sides, strict=True))]
+    taps = taps_between(first.shape, sides, thick)
     columns = _mean_of(members, axis, plan, certainty)
     decoder = plan.decoder(threshold=0 if len(members) == 1 or plan.averages_logits else 0.5)
     return decode(columns, decoder, taps, axis, _tiles(members, axis, budget), first.outputs)[None]

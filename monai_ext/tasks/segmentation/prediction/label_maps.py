@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -11,14 +10,19 @@ import torch
 from monai.transforms import Transform
 
 from monai_ext.errors import SettingError
-from monai_ext.io.geometry import ras_extent, resize_labels, to_ras
+from monai_ext.io.geometry import Grid, ras_extent, resize_labels, to_ras
 from monai_ext.io.planes import grid_of
 from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.prediction.certainty import certainty_of
 from monai_ext.tasks.segmentation.prediction.components import keep_largest, keep_largest_of_union
-from monai_ext.tasks.segmentation.prediction.decoding import Taps, decode_logits
+from monai_ext.tasks.segmentation.prediction.decoding import decode_logits, taps_between
+from monai_ext.volumes.preprocessing import index_of
 from monai_ext.workflow.outputs import placed
+
+
+def grid_of_sample(sample: Mapping[Any, Any]) -> Grid:
+    return sample.get("grid") or grid_of(sample["path"])
 
 
 def _are_probabilities(pred: torch.Tensor) -> bool:
@@ -42,11 +46,10 @@ class RestoreLabelMapd(Transform):
 
     def _decode(self, pred: torch.Tensor, sides: Sequence[int], thick_axis: int) -> torch.Tensor:
         plan = self.plan
-        count = len(self.plan.outputs)
+        count = len(plan.outputs)
         if len(pred) == count:
             are_probabilities = bool(plan.regions) and _are_probabilities(pred)
-            pairs = enumerate(zip(pred.shape[1:], sides, strict=True))
-            taps = [Taps.between(old, new, axis == thick_axis) for axis, (old, new) in pairs]
+            taps = taps_between(pred.shape[1:], sides, thick_axis)
             return decode_logits(pred, plan.decoder(0.5 if are_probabilities else 0), taps)
         pred = pred.cpu()
         if len(pred) == 1 and not plan.regions and torch.isin(pred, torch.arange(count).to(pred)).all():
@@ -67,7 +70,7 @@ class RestoreLabelMapd(Transform):
         return certainty_of(values, bool(self.plan.regions), _are_probabilities(values)).numpy()
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        grid = data.get("grid") or grid_of(data["path"])
+        grid = grid_of_sample(data)
         pred = plain_tensor(data["pred"])
         plan = self.plan
         shape = ras_extent(plan.oriented(grid))[0]
@@ -81,7 +84,7 @@ class RestoreLabelMapd(Transform):
         for union in plan.largest_unions if self.components else ():
             keep_largest_of_union(values[0], union)
         label_map = np.zeros((len(values), *grid.shape), values.dtype)
-        to_ras(label_map, plan.oriented(grid))[(slice(None), *itertools.starmap(slice, box))] = values
+        to_ras(label_map, plan.oriented(grid))[index_of(box)] = values
         named: dict[Hashable, Any] = {"label_names": plan.labels, "are_bits": plan.keeps_overlaps}
         restored = placed(torch.from_numpy(label_map), data["path"], grid.affine)
         return {**named, **data, "pred": restored, "certainty": self._certainty(data["pred"])}

@@ -17,12 +17,13 @@ from monai_ext.io.geometry import Grid, Volume, to_ras
 from monai_ext.io.planes import as_volume, is_plane
 from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.models.model import Model
-from monai_ext.tasks.segmentation.prediction.decoding import Taps, interpolated
+from monai_ext.tasks.segmentation.prediction.decoding import interpolated, taps_between
 from monai_ext.tasks.segmentation.prediction.inputs import check_channel_order, check_scan
 from monai_ext.tasks.segmentation.prediction.label_maps import label_map_of
 from monai_ext.tasks.segmentation.review.findings import appearance_of, findings_of
 from monai_ext.tasks.segmentation.review.judge import Judge
 from monai_ext.tasks.segmentation.review.limits import find_limits
+from monai_ext.volumes.preprocessing import index_of
 
 
 class Prediction(TaskPrediction):
@@ -71,8 +72,7 @@ class Prediction(TaskPrediction):
     def _probabilities(self, logits: torch.Tensor, grid: Grid, box: np.ndarray) -> torch.Tensor:
         """On the scan's grid. One model's logits are interpolated, and several models' mean probabilities."""
         sides = np.diff(box)[:, 0].tolist()
-        thick = self.plan.thick_axis(grid)
-        taps = [Taps.between(logits.shape[1 + axis], sides[axis], axis == thick) for axis in range(3)]
+        taps = taps_between(logits.shape[1:], sides, self.plan.thick_axis(grid))
 
         def activated(values: torch.Tensor) -> torch.Tensor:
             return values.sigmoid() if self.plan.regions else values.softmax(-1)
@@ -84,7 +84,7 @@ class Prediction(TaskPrediction):
             inside = interpolated(activated(values), taps)
         whole = np.zeros((len(logits), *grid.shape), np.float32)
         whole[0] = not self.plan.regions  # what is cropped away is background
-        to_ras(whole, self.plan.oriented(grid))[(slice(None), *map(slice, *box.T))] = inside.movedim(-1, 0).numpy()
+        to_ras(whole, self.plan.oriented(grid))[index_of(box)] = inside.movedim(-1, 0).numpy()
         return torch.from_numpy(whole)
 
     def with_probabilities(self, source: Source) -> tuple[MetaTensor, MetaTensor]:
@@ -96,8 +96,7 @@ class Prediction(TaskPrediction):
         sample = self.infer(self.item(source), inferer)
         logits = sample["pred"]
         probabilities = self._probabilities(logits, sample["grid"], sample["box"].numpy())
-        if (
-            not self.plan.averages_logits and not first.inferer.gives_logits
-        ):  # whose labels come from interpolated probabilities
+        # An ensemble's labels come from interpolated probabilities.
+        if not self.plan.averages_logits and not first.inferer.gives_logits:
             sample["pred"] = logits.sigmoid() if self.plan.regions else logits.softmax(0)
         return self._labels(source, sample), self._placed(source, probabilities, sample["grid"])

@@ -126,8 +126,7 @@ def _head(plan: Plan, network: Any) -> Head | None:
     weight = layer.weight.detach().flatten(1).float()
     bias = layer.bias.detach().float()
     if plan.swapped_labels:
-        partners = {one: other for pair in plan.swapped_ranks for one, other in (pair, pair[::-1])}
-        order = upload([partners.get(rank, rank) for rank in range(len(bias))], bias.device, np.int64)
+        order = upload(plan.mirrored_outputs, bias.device, np.int64)
         weight = torch.cat([weight, weight[order]], 1)
         bias = (bias + bias[order]) / 2
     return (weight, bias) if weight.shape[1] < len(weight) else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from monai_ext.reports.outlines import draw_outlines
 from monai_ext.tasks.segmentation.examples import backdrop_of
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.tasks.segmentation.review.findings import label_values, ras_prediction
+from monai_ext.volumes.preprocessing import index_of
 
 
 def _most_doubtful(rows: Sequence[Mapping[str, Any]]) -> str | None:
@@ -45,10 +45,10 @@ def draw_doubt(
     subject = _most_doubtful(rows)
     label_map, values = _label_map_with(subject, plan, sample)
     image = backdrop_of(scan, sample["path"])
-    numbers = {name: number for number, name in enumerate((row["label"] for row in rows), 1)}
+    numbers = {row["label"]: number for number, row in enumerate(rows, 1)}
     shown = {value: (name, numbers[name]) for name, value in values.items()}
     focus = values.get(subject or "")
     box = content_box(content_mask([*image.reshape(-1, *label_map.shape), label_map]))
-    part: Any = (..., *itertools.starmap(slice, box))
+    part = index_of(box)
     affine = ras_affine(grid) @ from_matvec(np.eye(3), [first for first, _ in box])
     return draw_outlines(image[part], label_map[part], shown, focus, ras_extent(grid)[1], affine, grid.is_placed)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,12 +12,12 @@ import torch
 from monai_ext.cases.scans.extents import content_box
 from monai_ext.cases.scans.parts import Parts, parts_of
 from monai_ext.io.geometry import Grid, ras_extent, to_ras
-from monai_ext.io.planes import grid_of
 from monai_ext.metrics.base import mean_of_known
 from monai_ext.metrics.overlap import plain_tensor
 from monai_ext.regions import Regions, bit_of
 from monai_ext.tasks.segmentation.plan import Plan
-from monai_ext.tasks.segmentation.prediction.label_maps import label_map_of
+from monai_ext.tasks.segmentation.prediction.label_maps import grid_of_sample, label_map_of
+from monai_ext.volumes.preprocessing import index_of
 
 Box = Sequence[Sequence[int]]  # by axis, the first index and the end
 
@@ -84,10 +83,6 @@ def structure_values(plan: Plan) -> dict[str, list[int]]:
     return plan.regions or {name: [value] for name, value in plan.labels.items() if value}
 
 
-def grid_of_sample(sample: Mapping[Any, Any]) -> Grid:
-    return sample.get("grid") or grid_of(sample["path"])
-
-
 def ras_prediction(plan: Plan, sample: Mapping[Any, Any]) -> np.ndarray:
     """(channels, R, A, S)."""
     return to_ras(label_map_of(sample["pred"], plan.keeps_overlaps), grid_of_sample(sample))
@@ -119,8 +114,7 @@ def _label_maps(plan: Plan, sample: Mapping[Any, Any]) -> Iterator[tuple[np.ndar
         yield pred[0], [[0, side] for side in pred.shape[1:]], label_values(plan, sample)
         return
     for number, box in enumerate(_region_boxes(regions, pred)):
-        part = pred[(slice(None), *itertools.starmap(slice, box))]
-        yield regions.predicted(number, part).view(np.uint8), box, {regions.names[number]: 1}
+        yield regions.predicted(number, pred[index_of(box)]).view(np.uint8), box, {regions.names[number]: 1}
 
 
 def reached_edges(box: Box, shape: Sequence[int]) -> Iterator[tuple[str, int, int]]:

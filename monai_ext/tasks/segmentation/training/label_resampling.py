@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from monai_ext.io.geometry import resize_labels
-from monai_ext.tasks.segmentation.prediction.decoding import Taps
+from monai_ext.tasks.segmentation.prediction.decoding import Taps, taps_between
 
 _VOXELS_AT_ONCE = 2**17
 _NEAREST_LEAD = 1e-6  # decides a tie
@@ -45,8 +45,7 @@ def resample_labels(label_map: np.ndarray, shape: Sequence[int], thick_axis: int
     result = resize_labels(label_map, shape)
     if result is label_map:
         return result
-    sides = enumerate(zip(label_map.shape[1:], shape, strict=True))
-    taps = [Taps.between(old, new, axis == thick_axis) for axis, (old, new) in sides]
+    taps = taps_between(label_map.shape[1:], shape, thick_axis)
     borders = np.argwhere(_has_mixed_neighbors(label_map, taps))
     for first in range(0, len(borders), _VOXELS_AT_ONCE):
         where = borders[first : first + _VOXELS_AT_ONCE]

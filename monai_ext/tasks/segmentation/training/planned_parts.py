@@ -145,9 +145,8 @@ def make_augmentation(plan: Plan, probabilities: Mapping[str, float] | None = No
     """The `plan`'s augmentation, with other `probabilities`; None if it augments in the loader."""
     if plan.augmentation == "loader":
         return None
-    spacing = [plan.spacing[axis] for axis in plan.axes]
     flips = [plan.axes.index(axis) for axis in plan.flip_axes]
-    return RandAugmentd(plan.network_patch, spacing, flips, plan.swapped_ranks, probabilities)
+    return RandAugmentd(plan.network_patch, plan.network_spacing, flips, plan.swapped_ranks, probabilities)
 
 
 def device_transforms(plan: Plan, augmentation: Any, others: Any) -> list[Any]:

@@ -38,7 +38,7 @@ def training_degradation(plan: Plan, kind: str | None) -> Any:
     """The batch transform for a `kind` of degradation, in the `plan`'s spacing and units; None if it is unset."""
     if settings.literal(kind) is None:
         return None
-    options: dict[str, Any] = {"spacing": [plan.spacing[axis] for axis in plan.axes], "prob": _TRAINING_PROB}
+    options: dict[str, Any] = {"spacing": plan.network_spacing, "prob": _TRAINING_PROB}
     if (kind := settings.choice("degradation", kind, CHAINS)) == "ct":
         units = {rule["std"] if rule["kind"] == "ct" else rule["kind"] for rule in plan.normalization}
         is_rescaled = "none" in units and "steps" in plan.normalization[0]
@@ -90,7 +90,7 @@ class DegradedCases(Sequence[dict[str, Any]]):
         return {"name": case.name, "image": list(case.images), "label": case.label}
 
     def __getitem__(self, index: Any) -> Any:
-        (effect, severity) = self.conditions[index // len(self.cases)]
+        effect, severity = self.conditions[index // len(self.cases)]
         case = self.cases[index % len(self.cases)]
         volumes = read_scan(case.images)
         if effect != "clean":
