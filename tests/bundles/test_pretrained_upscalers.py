@@ -94,6 +94,16 @@ def test_our_own_model_needs_no_plan_in_2d(tmp_path, caplog):
         Predictor(tmp_path / "model.pt", "cpu")(torch.linspace(-1000, 400, 48).view(1, 6, 8))
 
 
+def test_our_own_weights_alone_are_not_scored_in_hounsfield_units(tmp_path):
+    torch.save(ResidualUpscaler(2, 1, 2, features=4, blocks=1).state_dict(), tmp_path / "model.pt")
+    for number in range(3):
+        image = 1400 * torch.rand(1, 32, 32, generator=torch.Generator().manual_seed(number)) - 1000
+        write_raster(tmp_path / "data" / str(number), image, torch.float32)
+    weights = str(tmp_path / "model.pt")
+    outcome = run("evaluate", tmp_path / "data", tmp_path / "out", weights=weights, degradation="bicubic")
+    assert outcome.codes == [1] and "weights alone do not tell" in outcome.log and "Traceback" not in outcome.log
+
+
 def test_what_the_weights_cannot_tell_is_asked_for(basicsr, tmp_path):
     def refused(content, message, **overrides):
         torch.save(content, tmp_path / "w.pth")

@@ -154,6 +154,8 @@ def make_plan(images: CleanImages) -> Plan:
     )
     if saved is not None:
         plan = dataclasses.replace(plan, layout=saved.layout, loss_kind=saved.loss_kind)
+    if run.mode != "train":
+        plan.knows_units = run.model.plan.knows_units
     if (plan.patch_size > largest).any():
         raise SettingError(
             f"patch_size {plan.patch_size} is over twice the largest image, {shapes.max(axis=0).tolist()}, so patches "
