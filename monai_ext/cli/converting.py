@@ -10,7 +10,7 @@ from pathlib import Path
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.geometry import Grid, sides_text
 from monai_ext.io.label_files import holds_overlaps, named_structures, read_structures, write_labels, write_structures
-from monai_ext.io.structures import Structure, name_key, numbered, paint
+from monai_ext.io.structures import Structure, by_name_key, name_key, numbered, paint
 from monai_ext.io.volumes import has_volume_ending, is_volume, list_volumes, read_grid, read_volume, write_volume
 from monai_ext.utils.files import atomic_folder
 from monai_ext.utils.paths import casefold, safe_name
@@ -57,7 +57,7 @@ def _write_one_file(target: Path, structures: Sequence[Structure], grid: Grid) -
     """Write all structures into one file, which keeps their overlaps if its format can."""
     _refuse_existing(target)
     labels = numbered([structures])
-    values = {name_key(name): value for name, value in labels.items()}
+    values = by_name_key(labels)
     if holds_overlaps(target) and labels:
         valued = [replace(item, value=values[key]) for item in structures if (key := name_key(item.name)) in values]
         write_structures(target, sorted(valued, key=lambda item: item.value or 0), grid)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
 
 from monai_ext.cases.table import Case
 from monai_ext.errors import abbreviate
@@ -118,8 +117,7 @@ class LabelScorer:
         grid = case.grid
         surface = boundary_scores(pred, truth, grid.spacing[::-1], self.tolerance, grid.shape[::-1])
         lesions = lesion_counts(pred, truth, self.lesion_iou)
-        voxel_ml = abs(linalg.det(grid.affine[:3, :3])) / 1000
-        return Record._make([*counts, voxel_ml, *surface, *lesions, grid.is_placed])
+        return Record._make([*counts, grid.voxel_ml, *surface, *lesions, grid.is_placed])
 
     def __call__(self, pair: Pair) -> tuple[dict[str, Record], list[str]]:
         """The records of the labels that the case has or leaves unknown, and the notes on its files."""

@@ -14,7 +14,7 @@ from monai_ext.errors import DataError, abbreviate
 from monai_ext.evaluation.sources import Pair, Sources
 from monai_ext.io import nifti
 from monai_ext.io.label_files import named_structures
-from monai_ext.io.structures import Structure, name_key, numbered, recognize
+from monai_ext.io.structures import Structure, by_name_key, name_key, numbered, recognize
 
 WHITE = 255  # which many tools save a mask with
 FOREGROUND = "foreground"
@@ -123,7 +123,7 @@ def names_of_files(sources: Sources, pairs: Sequence[Pair]) -> LabelNames:
     predicted = [listed_structures(pair.pred) for pair in pairs if pair.pred]
     files = next((side for side in (true, predicted) if any(items for items, _ in side)), [])
     values = dict(sorted(numbered([items for items, _ in files]).items(), key=lambda entry: entry[1]))
-    by_key = {name_key(name): value for name, value in values.items()}
+    by_key = by_name_key(values)
     is_numbered = all(by_key.get(name_key(item.name), item.value) == item.value for items, _ in files for item in items)
     members = {name: [value if is_numbered else -value] for name, value in values.items()}  # no map has values below 0
     if len(values) == 1:

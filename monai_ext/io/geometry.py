@@ -63,6 +63,12 @@ class Grid:
         return tuple(np.linalg.norm(self.affine[:3, :3], axis=0).tolist())
 
     @property
+    def voxel_ml(self) -> float:
+        """A voxel's volume in milliliters. On a sheared grid that is less than the product of its `spacing`."""
+        across, down, deep = self.affine[:3, :3].T
+        return abs(float(np.cross(across, down) @ deep)) / 1000
+
+    @property
     def is_sheared(self) -> bool:
         """Whether the axes are not at right angles, as with a tilted gantry."""
         axes = self.affine[:3, :3] / self.spacing

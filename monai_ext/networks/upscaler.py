@@ -41,7 +41,7 @@ def local_mean(images: torch.Tensor, side: int) -> torch.Tensor:
 
 def _factors(name: str, value: int | Sequence[int], spatial_dims: int) -> list[int]:
     axes = settings.choice("spatial_dims", spatial_dims, (2, 3))
-    return [settings.integer(name, factor) for factor in settings.per_axis(name, value, axes)]
+    return settings.each_axis(settings.integer, name, value, axes)
 
 
 class _Block(nn.Module):

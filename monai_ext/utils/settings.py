@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from monai_ext.errors import SettingError
@@ -67,6 +67,11 @@ def per_axis(name: str, value: Any, axes: int) -> list[Any]:
     if len(value) != axes:
         raise SettingError(f"{name} must be one value or a list of {axes}, got {list(value)}.")
     return list(value)
+
+
+def each_axis(check: Callable[[str, Any], Any], name: str, value: Any, axes: int) -> list[Any]:
+    """Return `per_axis`, with each value as `check` returns it."""
+    return [check(name, one) for one in per_axis(name, value, axes)]
 
 
 def duration(name: str, value: Any) -> float:

@@ -118,9 +118,7 @@ class RandAugmentd(Randomizable, Transform):
     ) -> None:
         self.size = np.array([settings.integer("patch_size", side) for side in patch_size])
         axes = range(settings.choice("The length of patch_size", len(self.size), (2, 3)))
-        self.spacing = np.array(
-            [settings.positive("spacing", v) for v in settings.per_axis("spacing", spacing, len(axes))]
-        )
+        self.spacing = np.array(settings.each_axis(settings.positive, "spacing", spacing, len(axes)))
         self.mirror_axes = [settings.choice("mirror_axes", axis, axes) for axis in mirror_axes]
         self.partners = {one: other for pair in swapped for one, other in (pair, pair[::-1])}
         self.probabilities = PROBABILITIES | {

@@ -68,10 +68,8 @@ class RandPatchd(Randomizable, Transform):
         margin: float = 0.0,
         flat_axis: int | None = None,
     ) -> None:
-        self.size = np.array(
-            [settings.integer("patch_size", v) for v in settings.per_axis("patch_size", patch_size, 3)]
-        )
-        self.spacing = np.array([settings.positive("spacing", v) for v in settings.per_axis("spacing", spacing, 3)])
+        self.size = np.array(settings.each_axis(settings.integer, "patch_size", patch_size, 3))
+        self.spacing = np.array(settings.each_axis(settings.positive, "spacing", spacing, 3))
         self.foreground_prob = settings.number("foreground_prob", foreground_prob, 0, 1)
         self.warp_prob = settings.number("warp_prob", warp_prob, 0, 1)
         self.max_degrees = settings.number("max_degrees", max_degrees, 0, 180)

@@ -43,11 +43,11 @@ def save(path, array, affine=None):
     return path
 
 
-def write_boxes(folder, count=6, first_seed=0):
+def write_boxes(folder, count=6, first_seed=0, affine=None):
     for seed in range(first_seed, first_seed + count):
         bright = np.s_[4 + seed % 3 : 16, 4:10, 5 : 12 + seed % 2]
         image, label = boxes(seed, [bright], [np.s_[6:16, 14 : 19 + seed % 6 // 2, 5:13]])
-        save(folder / "imagesTr" / f"case_{seed}.nii", image)
-        save(folder / "labelsTr" / f"case_{seed}.nii", label)
+        save(folder / "imagesTr" / f"case_{seed}.nii", image, affine)
+        save(folder / "labelsTr" / f"case_{seed}.nii", label, affine)
     write_json(folder / "dataset.json", {"labels": LABELS, "channel_names": {"0": "t1"}})
     return folder

@@ -261,6 +261,17 @@ def test_a_sheared_voxel_has_the_volume_of_its_determinant(tmp_path):
     assert bright["volume_ml"] == pytest.approx(bright["voxels"] / 1000) and bright["voxels"] > 400
 
 
+def test_scores_and_limits_have_the_volumes_of_sheared_voxels(tmp_path):
+    affine = np.array([[1, 0, 0, 0], [0, 1, 0.5, 0], [0, 0, 1, 0], [0, 0, 0, 1.0]])
+    data = write_boxes(tmp_path / "data", affine=affine)
+    bundles.run("segmentation", "evaluate", data, box_model(tmp_path / "run")).ok()
+    volumes = [np.sum(nibabel.load(path).get_fdata() == 1) / 1000 for path in sorted(data.glob("labelsTr/*"))]
+    rows = table(tmp_path / "run" / "eval" / "cases.csv")
+    assert [float(row["true_volume_bright"]) for row in rows] == pytest.approx(volumes)
+    limits = json.loads((tmp_path / "run" / "models" / "limits.json").read_text())
+    assert limits["model.pt"]["structures"]["bright"]["true_volumes"] == pytest.approx([min(volumes), max(volumes)])
+
+
 def test_an_image_without_a_pixel_size_gets_no_milliliters(tmp_path):
     model = segmenter(tmp_path, flat_axis=2, takes_pictures=True, patch_size=[8, 8, 1], spacing=[1, 1, 1])
     Image.fromarray(np.random.default_rng(0).integers(0, 255, (20, 30), np.uint8)).save(tmp_path / "noise.png")

@@ -67,6 +67,7 @@ class CaseStatistics:
     image_digest: str = ""
     shape: list[int] = field(default_factory=list)
     spacing: list[float] = field(default_factory=list)
+    voxel_ml: float = 0.0
     channels: int = 0
     values: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
@@ -181,6 +182,7 @@ def case_statistics(case: Case, ignore_label: int | None) -> CaseStatistics:
     if len(images) > 1:
         stats.mask_like = [number for number, image in enumerate(images) if is_label_like(image.array)]
     stats.shape, stats.spacing = ras_extent(images[0].grid)
+    stats.voxel_ml = images[0].grid.voxel_ml
     _measure_extents(images, label, ignore_label, stats)
     inside = (label.array[0] > 0) & (label.array[0] != (ignore_label or 0))
     for channel in (channel for image in images for channel in image.array):

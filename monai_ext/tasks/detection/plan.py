@@ -72,8 +72,7 @@ class Plan(BackbonePlan):
             name = "false_positive_rate"
             self.false_positive_rate = settings.number(name, settings.positive(name, rate), 0, 1)
         self.image_size, self.crop_size = (
-            [settings.integer(name, side) for side in settings.per_axis(name, getattr(self, name), 2)]
-            for name in ("image_size", "crop_size")
+            settings.each_axis(settings.integer, name, getattr(self, name), 2) for name in ("image_size", "crop_size")
         )
         if any(side % self.patch_size for side in self.image_size + self.crop_size):
             raise SettingError(

@@ -64,7 +64,7 @@ def make_plan(images: LabeledImages) -> Plan:
         sampled = sorted(train)[:: len(train) // _SAMPLED_ROWS + 1]
         median = np.median([rows.image(row).shape[1:] for row in sampled], axis=0)
         size = (np.maximum(1, np.rint(median * min(1, (_PIXELS / median.prod()) ** 0.5) / unit)) * unit).tolist()
-    size = [settings.integer("image_size", side) for side in settings.per_axis("image_size", size, 2)]
+    size = settings.each_axis(settings.integer, "image_size", size, 2)
     # Without a mask there is no telling whether a crop shows what makes its image positive.
     all_masked = rows.has_mask[train][rows.labels[train] > 0].all()
     crop = np.minimum(size, -(-_CROP_SIDE // unit) * unit).tolist() if all_masked else size

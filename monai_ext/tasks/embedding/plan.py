@@ -64,9 +64,7 @@ class Plan(BackbonePlan):
 
     def __post_init__(self) -> None:
         self.white_level = settings.choice("white_level", self.white_level, WHITES)
-        self.image_size = [
-            settings.integer("image_size", s) for s in settings.per_axis("image_size", self.image_size, 2)
-        ]
+        self.image_size = settings.each_axis(settings.integer, "image_size", self.image_size, 2)
         self.embedding_size = settings.integer("embedding_size", self.embedding_size, 2)
         self.num_classes = settings.integer("num_classes", self.num_classes)
         self.mirror = settings.flag("mirror", self.mirror)

@@ -35,7 +35,7 @@ def make_plan(identities: Identities) -> Plan:
         sampled = train[:: len(train) // _SAMPLED_IMAGES + 1]
         median = np.median([identities.images[int(index)]["image"].shape[1:] for index in sampled], axis=0)
         size = np.ceil(median * min(1, _LONGEST_SIDE / median.max())).tolist()
-    size = [settings.integer("image_size", side) for side in settings.per_axis("image_size", size, 2)]
+    size = settings.each_axis(settings.integer, "image_size", size, 2)
     name = given["network_name"] or "Regressor"
     plan = Plan(
         image_size=size,

@@ -20,7 +20,7 @@ from monai_ext.io.geometry import ras_extent, to_ras
 from monai_ext.io.pixels import shows_air
 from monai_ext.utils.files import read_json
 
-_VERSION = 3
+_VERSION = 4
 SAMPLED_VALUES = 2**16
 
 

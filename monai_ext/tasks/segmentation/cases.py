@@ -40,7 +40,7 @@ def _follow_channels(table: LabeledTable, learned: list[str]) -> None:
         text = (
             f"{table.root} has the channels {table.channels}, and init_weights take {learned}. Put them in that order."
         )
-        table.doubts.append(Problem(None, text))
+        table.add_doubt(text)
 
 
 def _ask_about_missing(table: LabeledTable, names: Collection[str], is_training: bool) -> None:
@@ -160,7 +160,7 @@ class LabeledScans:
                 model, case.images[0], spacing, stats.profiles
             ):
                 advice = " To fine-tune on other units, set normalization and spacing." if is_training else ""
-                table.doubts.append(Problem(name, text + advice))
+                table.add_doubt(text + advice, name)
 
     def _statistics(self, case: Case) -> CaseStatistics:
         return cached_statistics(case, self.ignore_label, self.run.cache_dir)
@@ -181,7 +181,7 @@ class LabeledScans:
         if theirs != ours and len(ours) > 1 and (table.has_named_files or not is_unnamed):
             advice = "Give them the model's names, or list each case's files in the model's order in a manifest."
             if not (table.is_listed and table.has_named_files):
-                table.doubts.append(Problem(None, f"{difference} {advice}"))
+                table.add_doubt(f"{difference} {advice}")
         elif theirs != ours and not is_unnamed:
             table.notes.append(Problem(None, difference))
         table.channels = plan.channels

@@ -58,6 +58,7 @@ def truth_of(case: Case, plan: Plan, cached: Mapping[str, np.ndarray] | None = N
     item = {
         "label": torch.from_numpy(np.array(cached["truth"], np.int32, order="C")),
         "spacing": torch.tensor(grid.spacing, dtype=torch.float64),
+        "voxel_ml": torch.tensor(grid.voxel_ml, dtype=torch.float64),
         "unknown": _unknown_outputs(case, plan),
         "name": case.name,
         "path": str(case.images[0]),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from monai_ext.cases.layouts.labeled import LabeledTable
 from monai_ext.cases.scans.spellings import likely_spellings
 from monai_ext.errors import DataError, abbreviate
-from monai_ext.io.structures import name_key
+from monai_ext.io.structures import by_name_key, name_key
 from monai_ext.labels import LabelTable
 from monai_ext.tasks.segmentation.plan import Plan
 
@@ -45,7 +45,7 @@ def match_labels(table: LabeledTable, plan: Plan, is_given: bool) -> None:
     spellings = plan.table.spellings
     declared = table.labels
     if declared is not None:
-        values = {name_key(name): value for name, value in spellings.items()}
+        values = by_name_key(spellings)
         moved = [name for name, value in declared.spellings.items() if values.get(name_key(name), value) != value]
         if moved and plan.painted is not None:
             raise DataError(

@@ -175,10 +175,8 @@ class Plan(StoredPlan):
         self.arithmetic = settings.choice("arithmetic", self.arithmetic, ARITHMETICS)
         self.largest_unions = [[settings.integer("largest_unions", v) for v in own] for own in self.largest_unions]
         self.flat_axis = settings.choice("flat_axis", self.flat_axis, (None, 0, 1, 2))
-        self.spacing = [settings.positive("spacing", v) for v in settings.per_axis("spacing", self.spacing, 3)]
-        self.patch_size = [
-            settings.integer("patch_size", v) for v in settings.per_axis("patch_size", self.patch_size, 3)
-        ]
+        self.spacing = settings.each_axis(settings.positive, "spacing", self.spacing, 3)
+        self.patch_size = settings.each_axis(settings.integer, "patch_size", self.patch_size, 3)
         self.mirror_axes = sorted({settings.choice("mirror_axes", axis, range(3)) for axis in self.mirror_axes})
         for rule in settings.per_axis("normalization", self.normalization, len(self.channels)):
             for step in itertools.chain(*around_resampling([rule])):

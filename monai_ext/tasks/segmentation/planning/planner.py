@@ -78,7 +78,7 @@ def _three(name: str, value: Any, check: Any) -> list[Any] | None:
     if value is None:
         return None
     value = [*value, 1] if isinstance(value, list | tuple) and len(value) == 2 else value
-    return [check(name, side) for side in settings.per_axis(name, value, 3)]
+    return settings.each_axis(check, name, value, 3)
 
 
 def _take_sizes(chosen: dict[str, Any], other: Mapping[str, Any]) -> None:

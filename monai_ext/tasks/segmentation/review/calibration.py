@@ -77,7 +77,7 @@ def _truth(stats: CaseStatistics, values: Sequence[int]) -> _Truth:
     """Of the structure that these values make up."""
     places = [place for place, value in enumerate(stats.values) if value in values]
     return _Truth(
-        sum(stats.counts[place] for place in places) * math.prod(stats.spacing) / 1000,
+        sum(stats.counts[place] for place in places) * stats.voxel_ml,
         sum(stats.large_parts[place] for place in places),
         {edge for place in places for edge, *_ in reached_edges(stats.boxes[place], stats.shape)},
     )

@@ -132,7 +132,6 @@ def findings_of(plan: Plan, sample: Mapping[Any, Any], appearance: np.ndarray) -
     A value that the postprocessing has brought in is called `label_<value>`.
     """
     grid = grid_of_sample(sample)
-    voxel_volume = abs(np.linalg.det(grid.affine[:3, :3])) / 1000
     axes = max(1, sum(side > 1 for side in grid.shape))
     certainty = dict(zip(plan.outputs, np.transpose(sample.get("certainty", [[]])).tolist(), strict=False))
     structures = {}
@@ -148,5 +147,5 @@ def findings_of(plan: Plan, sample: Mapping[Any, Any], appearance: np.ndarray) -
             least_area = _CUT_AREA * parts.voxels ** (1 - 1 / axes)
             edges = [edge for edge, area in areas.items() if area[value] > least_area]
             confidence, agreement = certainty.get(name, _UNKNOWN) if parts.voxels else _UNKNOWN
-            structures[name] = StructureFindings(parts, parts.voxels * voxel_volume, edges, confidence, agreement)
+            structures[name] = StructureFindings(parts, parts.voxels * grid.voxel_ml, edges, confidence, agreement)
     return Findings(structures, appearance, grid)
