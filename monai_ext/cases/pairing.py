@@ -123,6 +123,12 @@ def note_unused_dicom(folders: Iterable[Path], table: Table) -> None:
                     table.add_note(f"{header.path} {header.reason}, and is left out.")
 
 
+def series_of(path: Path) -> str:
+    """The UID of the DICOM series at `path`; empty for any other image."""
+    header = dicom.first_header(path)
+    return header.series if header else ""
+
+
 def by_reference(labels: Sequence[Header], images: Sequence[Path]) -> dict[Path, Path]:
     """For SEG and RTSTRUCT files, the series that they name or else share a frame of reference with.
 

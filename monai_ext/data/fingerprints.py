@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import numbers
 import os
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -96,3 +96,18 @@ def fingerprint(dataset: Any) -> str:
     listing = "\0".join(text.removeprefix(root).lstrip(os.sep) for text in contents)
     digest = hashlib.blake2b(listing.encode(errors="replace"), digest_size=6)
     return f"{len(dataset)} items, digest {digest.hexdigest()}"
+
+
+def inner_fingerprint(dataset: Any, samplers: Iterable[Any]) -> str:
+    """Of what chooses among the cases beside the list of a data set: those that it wraps, and its samplers' indices."""
+    found = [dataset]
+    for node in found:
+        held = getattr(node, "__dict__", {}).values()
+        inner = [item for item in held if isinstance(item, torch.utils.data.Dataset) and isinstance(item, Sized)]
+        found += [item for item in inner if not any(item is known for known in found)]
+    parts = [fingerprint(node) for node in found[1:]]
+    for sampler in samplers:
+        indices = getattr(sampler, "indices", sampler)
+        if isinstance(indices, list | tuple | range | np.ndarray | torch.Tensor):
+            parts += sorted(map(str, indices))
+    return hashlib.blake2b(repr(parts).encode(), digest_size=6).hexdigest()

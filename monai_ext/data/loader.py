@@ -32,8 +32,8 @@ class KeyedLoader:
     Args:
         dataset: anything with a length and integer indexing.
         batch_size: samples per step, over all processes. If it does not divide, the first ranks take one more.
-        shuffle: draw a new order for each pass.
-        seed: the key of the order and of all draws.
+        shuffle: draw a new order for each pass. Without it, and outside of our trainer, a pass ends with a short batch.
+        seed: the key of the order and of all draws. By default our trainer's, and elsewhere 0.
         num_workers: loading processes for each rank.
         collate_fn: MONAI's `list_data_collate` by default.
         persistent_workers: keep the workers, and their prefetching, from one pass to the next. Turn it off for a
@@ -52,7 +52,7 @@ class KeyedLoader:
         batch_size: int = 1,
         shuffle: bool = True,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         num_workers: int = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         persistent_workers: bool = True,
@@ -71,15 +71,15 @@ class KeyedLoader:
             )
         self.dataset = dataset
         self.batch_size = settings.integer("batch_size", batch_size)
-        self.seed = settings.integer("seed", seed, 0)
+        self.has_seed = seed is not None
+        self.seed = settings.integer("seed", seed, 0) if self.has_seed else 0
+        self.shuffle = settings.flag("shuffle", shuffle)
         self.num_workers = settings.integer("num_workers", num_workers, 0)
         self.collate_fn = collate_fn or list_data_collate
         self.persistent_workers = persistent_workers and not isinstance(dataset, SmartCacheDataset)
         self.worker_init_fn = worker_init_fn
         self.loader_kwargs = loader_kwargs
-        self.order: Order = StreamOrder(
-            len(dataset), self.batch_size, self.seed, settings.flag("shuffle", shuffle), blocks_of(dataset)
-        )
+        self.order: Order = self._stream_order(ends_passes=not self.shuffle)
         self.step = 0
         self.waited = 0.0
         self._world: World | None = None
@@ -92,13 +92,22 @@ class KeyedLoader:
     def __len__(self) -> int:
         return len(self.order)
 
-    def bound(self, world: World, order: Order | None = None) -> KeyedLoader:
-        """A copy at step 0 that serves one rank of `world`, in another `order` if that is given."""
+    def _stream_order(self, ends_passes: bool) -> StreamOrder:
+        blocks = blocks_of(self.dataset)
+        return StreamOrder(len(self.dataset), self.batch_size, self.seed, self.shuffle, blocks, ends_passes)
+
+    def bound(self, world: World, order: Order | None = None, seed: int | None = None) -> KeyedLoader:
+        """A copy at step 0 that serves one rank of `world`, in full batches or in another `order`.
+
+        It takes the `seed` if it has none of its own.
+        """
         loader = copy.copy(self)
         loader.step = 0
         loader._stream = None
         loader._world = world
-        loader.order = self.order if order is None else order
+        if seed is not None and not self.has_seed:
+            loader.seed = seed
+        loader.order = loader._stream_order(ends_passes=False) if order is None else order
         return loader
 
     def share(self, step: int) -> RankBatch:

@@ -49,7 +49,7 @@ class StreamOrder:
     """An endless stream of passes over the data, cut into full global batches, which may span two passes.
 
     `blocks` is each item's block and each block's share of a cache. If they do not all fit, a pass takes the blocks in
-    a random order, and shuffles together as many as do.
+    a random order, and shuffles together as many as do. With `ends_passes`, a pass's last batch is short instead.
     """
 
     def __init__(
@@ -59,7 +59,9 @@ class StreamOrder:
         seed: int,
         shuffle: bool,
         blocks: tuple[np.ndarray, np.ndarray] | None = None,
+        ends_passes: bool = False,
     ) -> None:
+        self.ends_passes = ends_passes
         self.blocks = blocks if blocks is not None and blocks[1].sum() > 1 else None
         self.length = length
         self.batch_size = batch_size
@@ -102,7 +104,13 @@ class StreamOrder:
                 f"batch_size is {self.batch_size}, and counts the samples of all processes together, but there are "
                 f"{size} processes. Raise batch_size to at least {size}, or start fewer processes."
             )
-        positions = [step * self.batch_size + place for place in block(self.batch_size, rank, size)]
+        first = step * self.batch_size
+        count = self.batch_size
+        if self.ends_passes:
+            number, batch = divmod(step, len(self))
+            first = number * self.length + batch * self.batch_size
+            count = max(size, min(count, self.length - batch * self.batch_size))
+        positions = [first + place for place in block(count, rank, size)]
         return RankBatch([self._index(p) for p in positions], [derive_seed(self.seed, "sample", p) for p in positions])
 
 

@@ -64,13 +64,13 @@ def _mention_copies_of_cache(dataset: Any) -> None:
         )
 
 
-def _keyed_for_training(loader: KeyedLoader, world: World, shard_data: bool) -> KeyedLoader:
+def _keyed_for_training(loader: KeyedLoader, world: World, seed: int, shard_data: bool) -> KeyedLoader:
     if shard_data and _differs_by_rank(loader.dataset, world):
         raise SettingError(
             "The ranks hold different data sets, but KeyedLoader shares out the data itself. Give every rank the "
             "whole data set, in the same order (sort file lists, seed the split)."
         )
-    bound = loader.bound(world)
+    bound = loader.bound(world, seed=seed)
     if len(bound):
         bound.share(0)  # refuses a batch that is smaller than the world
     _mention_copies_of_cache(loader.dataset)
@@ -86,7 +86,7 @@ def training_loader(
     """
     loader = loader.given if isinstance(loader, PlainLoader) else loader
     if isinstance(loader, KeyedLoader):
-        return _keyed_for_training(loader, world, shard_data)
+        return _keyed_for_training(loader, world, seed, shard_data)
     if not can_rebuild(loader):
         _refuse_stream(loader, world, shard_data)
         return loader

@@ -27,6 +27,8 @@ from monai_ext.errors import ResumeError
 from monai_ext.utils.weights import unwrap
 
 SCHEDULE_LENGTHS = ("T_max", "total_iters", "total_steps", "t_total")
+_SCHEDULE_SETTINGS = (*SCHEDULE_LENGTHS, "milestones", "_milestones", "step_size", "gamma", "T_0", "T_mult")
+_USED_TYPES = (LRScheduler, Engine, nn.Module)  # by a function
 _HELD_TYPES = (LRScheduler, Serializable, nn.Module)  # Serializable covers engines, Checkpoint and EarlyStopping
 
 
@@ -43,7 +45,7 @@ def attached(engine: Engine) -> Iterator[Any]:
                 args = (*args, *function.args, *function.keywords.values())
                 function = function.func
             yield getattr(function, "__self__", function)
-            yield from (item for item in (*args, *kwargs.values()) if isinstance(item, LRScheduler | Engine))
+            yield from (item for item in (*args, *kwargs.values()) if isinstance(item, _USED_TYPES))
 
 
 def _held(owner: Any) -> list[Any]:
@@ -54,7 +56,7 @@ def _held(owner: Any) -> list[Any]:
         except ValueError:  # a variable that has no value yet
             return []
         named = sorted({**used.globals, **used.nonlocals}.items())
-        return [item for _, item in named if isinstance(item, LRScheduler | Engine)]
+        return [item for _, item in named if isinstance(item, _USED_TYPES)]
     return [item for item in getattr(owner, "__dict__", {}).values() if isinstance(item, _HELD_TYPES)]
 
 
@@ -127,11 +129,36 @@ class LoaderState:
             loader.restore_sampler_epoch(saved["sampler_epoch"])
 
 
+class TrainableState:
+    """Which parameters a handler has frozen or freed. The others stay as the script has set them."""
+
+    def __init__(self, networks: Iterable[nn.Module]) -> None:
+        self.parameters = [parameter for network in networks for parameter in network.parameters()]
+        self._start = [parameter.requires_grad for parameter in self.parameters]
+
+    def state_dict(self) -> dict[str, Any]:
+        now = [parameter.requires_grad for parameter in self.parameters]
+        return {str(number): flag for number, flag in enumerate(now) if flag != self._start[number]}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for number, parameter in enumerate(self.parameters):
+            parameter.requires_grad_(saved.get(str(number), self._start[number]))
+
+
+def _settings_of(state: dict[str, Any]) -> list[Any]:
+    """From a scheduler's state, what a script is likely to derive from the run's length, in nested schedulers too."""
+    return [*map(state.get, _SCHEDULE_SETTINGS), *map(_settings_of, state.get("_schedulers", ()))]
+
+
+def _steps_of(state: dict[str, Any]) -> int:
+    return state["last_epoch"] if "last_epoch" in state else _steps_of(state["_schedulers"][0])
+
+
 class SchedulerState:
     """A learning rate scheduler that may have been built for a longer run than the one it resumes.
 
-    Its saved state would bring back the old length, and with it a rate of zero. So a scheduler of another length is
-    stepped from its own start to the saved position instead.
+    Its saved state would bring back the old length, and with it a rate of zero. So a scheduler with other settings
+    is stepped from its own start to the saved position instead.
     """
 
     def __init__(self, scheduler: LRScheduler) -> None:
@@ -151,14 +178,14 @@ class SchedulerState:
                 group["lr"] = base * factor(scheduler.last_epoch)
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        if all(saved.get(key) == self._start.get(key) for key in SCHEDULE_LENGTHS):
+        if _settings_of(saved) == _settings_of(self._start):
             return self.scheduler.load_state_dict(saved)
         self.scheduler.load_state_dict(copy.deepcopy(self._start))
         for group, rate in zip(self.scheduler.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # about stepping without the optimizer
-            for _ in range(saved["last_epoch"] - self._start["last_epoch"]):
+            for _ in range(_steps_of(saved) - _steps_of(self._start)):
                 self.scheduler.step()
 
 

@@ -15,12 +15,21 @@ from monai.handlers import ValidationHandler
 from monai.utils import ensure_tuple
 from torch.optim.lr_scheduler import LRScheduler
 
-from monai_ext.data.fingerprints import fingerprint
+from monai_ext.data.fingerprints import fingerprint, inner_fingerprint
 from monai_ext.data.loader import KeyedLoader
 from monai_ext.data.plain import PlainLoader
+from monai_ext.data.sampler import samplers_of
 from monai_ext.engines.checkpoint import CheckpointFolder, decode, encode
 from monai_ext.engines.checkpoint_schedule import CheckpointSchedule
-from monai_ext.engines.parts import EngineState, LoaderState, MetricState, SchedulerState, attached, find_parts
+from monai_ext.engines.parts import (
+    EngineState,
+    LoaderState,
+    MetricState,
+    SchedulerState,
+    TrainableState,
+    attached,
+    find_parts,
+)
 from monai_ext.engines.preemption import Preempted, StopRequest, describe
 from monai_ext.errors import ResumeError, abbreviate
 from monai_ext.utils import settings
@@ -111,10 +120,12 @@ class Resumer:
             job_logger.warning("After a resume SmartCacheDataset starts from its first cases again, and is not exact.")
         if trainer.seed_is_given and loader.seed != trainer.seed:
             identity["loader's seed"] = loader.seed
+        samplers = samplers_of(loader.batches) if isinstance(loader, PlainLoader) else []
         return {
             **identity,
             "batch_size": loader.batch_size,
             "data set": self.world.broadcast(fingerprint(loader.dataset)),
+            "cases within the data set": self.world.broadcast(inner_fingerprint(loader.dataset, samplers)),
         }
 
     def _shared(self) -> dict[str, Any]:
@@ -138,7 +149,11 @@ class Resumer:
         also = [trainer.loss_function, *trainer.batch_transforms.transforms, *self.objects.values()]
         known += [companion.network for companion in trainer.companions]
         also += [companion.loss_function for companion in trainer.companions]
-        self._parts = {**find_parts(trainer, also, known), **{f"object.{name}": item for name, item in named.items()}}
+        networks = [trainer.module, *(companion.network for companion in trainer.companions)]
+        trainable = self._parts.get("trainable") or TrainableState(networks)  # as they were before the first call
+        self._parts = find_parts(trainer, also, known) | {"trainable": trainable}
+        for name, item in named.items():
+            self._parts[f"object.{name}"] = SchedulerState(item) if isinstance(item, LRScheduler) else item
         self._parts["loader"] = LoaderState(trainer)
         if self._lacks_scheduler():
             job_logger.warning(
@@ -148,7 +163,7 @@ class Resumer:
 
     def _lacks_scheduler(self) -> bool:
         is_scheduled = any("initial_lr" in group for group in self.trainer.optimizer.param_groups)
-        kinds = SchedulerState | LRScheduler | ParamScheduler
+        kinds = SchedulerState | ParamScheduler
         return is_scheduled and not any(isinstance(part, kinds) for part in self._parts.values())
 
     def _best(self) -> str:
@@ -173,6 +188,7 @@ class Resumer:
             content |= {
                 "identity": self.identity,
                 "seed": trainer.seed,
+                "loader_seed": trainer.loader_seed,
                 "iteration": state.iteration,
                 "epoch": state.epoch,
                 "steps_in_epoch": trainer.steps_in_epoch,
@@ -245,7 +261,7 @@ class Resumer:
                 "Raise max_epochs, or choose another output_dir (checkpoint_dir in a script)."
             )
         state.epoch_length = saved["epoch_length"]
-        trainer.seek(saved["iteration"], saved["epoch"], saved["steps_in_epoch"], saved["seed"])
+        trainer.seek(saved["iteration"], saved["epoch"], saved["steps_in_epoch"], saved["seed"], saved["loader_seed"])
         self._restore(saved)
         if done:
             state.epoch = saved["epoch"]
@@ -259,7 +275,7 @@ class Resumer:
                 f"The run in {self.files.folder} was saved without its optimizer's scheduler, which would start again. "
                 f"Bring that to epoch {saved['epoch']}, step {saved['iteration']}, and add it to checkpoint_objects."
             )
-        known = {*saved, *saved["ranks"][0], "loader"}  # without its state, the loader's place follows from the step
+        known = {*saved, *saved["ranks"][0], "loader", "trainable"}  # without a state, these follow from the step
         if new := [name for name in (*self._shared(), *self._parts) if name not in known]:
             job_logger.warning("The checkpoint has no state for %s, which start afresh.", abbreviate(new))
         if len(saved["ranks"]) != self.world.size:

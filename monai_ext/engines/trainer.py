@@ -66,7 +66,8 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         companions: further networks, each with its own optimizer and loss, such as a discriminator.
         ddp_kwargs: arguments for DistributedDataParallel, such as `find_unused_parameters`.
         shard_data: false says that each rank's plain loader holds its own data already.
-        seed: keys each step's draws, such as dropout. By default the `KeyedLoader`'s, else torch's initial seed.
+        seed: keys each step's draws, such as dropout, and a loader without a seed of its own. By default the
+            `KeyedLoader`'s, else torch's, which `set_determinism` sets.
         max_skipped_steps: this many non-finite updates in a row raise `NonFiniteError`.
         checkpoint_dir: save checkpoints there, and resume from them when `run` is called.
         checkpoint_interval: steps between checkpoints. A new best score also causes one.
@@ -157,12 +158,14 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         self._is_filler = False
         self._suspects: list[tuple[int, bool]] = []
 
-        if seed is None and isinstance(train_data_loader, KeyedLoader):
+        if seed is None and isinstance(train_data_loader, KeyedLoader) and train_data_loader.has_seed:
             seed = train_data_loader.seed
         self.seed_is_given = seed is not None
         self.seed = self.world.broadcast(torch.initial_seed() if seed is None else settings.integer("seed", seed, 0))
+        self.loader_seed = self.seed
         # With nothing to share or to resume, a plain loader and the global generators are left as MONAI has them.
-        self._keyed = self.seed_is_given or self.world.size > 1 or checkpoint_dir is not None
+        has_keyed_loader = isinstance(train_data_loader, KeyedLoader)
+        self._keyed = has_keyed_loader or self.seed_is_given or self.world.size > 1 or checkpoint_dir is not None
         self._given_loader = train_data_loader
         self._shard_data = settings.flag("shard_data", shard_data)
 
@@ -240,7 +243,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         if not self._keyed:
             return loader
         is_first = not isinstance(getattr(self, "data_loader", None), PlainLoader)
-        return training_loader(loader, self.world, self.seed, self._shard_data, self.position, is_first)
+        return training_loader(loader, self.world, self.loader_seed, self._shard_data, self.position, is_first)
 
     def set_data(self, data: Iterable[Any]) -> None:
         """Switch to another loader, which is shared out like the first."""
@@ -260,15 +263,17 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         """How many steps of the present epoch have been started."""
         return self.state.iteration - self._epoch_start
 
-    def seek(self, iteration: int, epoch: int, steps_in_epoch: int, seed: int) -> None:
+    def seek(self, iteration: int, epoch: int, steps_in_epoch: int, seed: int, loader_seed: int | None = None) -> None:
         """Make the next `run` continue after `iteration`, the last of `steps_in_epoch` steps made in `epoch`."""
+        loader_seed = seed if loader_seed is None else loader_seed
         over = steps_in_epoch == self.state.epoch_length
         self.state.iteration = iteration
         self.state.epoch = epoch if over else epoch - 1
         self._init_iter = 0 if over else steps_in_epoch
         self.should_terminate = False
-        if seed != self.seed:
-            self.seed = seed
+        self.seed = seed
+        if loader_seed != self.loader_seed:
+            self.loader_seed = loader_seed
             self.data_loader = self._fit(self._given_loader)
         if isinstance(self.data_loader, PlainLoader):  # for a checkpoint that holds no position
             number, place = divmod(iteration, self.data_loader.dealt)

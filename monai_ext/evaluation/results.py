@@ -31,6 +31,7 @@ OPTIONS = ("surface_tolerance", "lesion_iou", "y_channel", "crop_border", "data_
 _FACTS = ("label", "score", "decision", "true_pixels", "marked_pixels", "same", "distance", "run", "fold")
 _TEXTS = ("case", "patient", "failure", "first", "second")
 FRACTIONS = re.compile(r"(dice|iou|precision|recall|surface_dice|lesion_f1|f1|ssim)(_|$)")
+_OF_LABELS = ("dice", "iou", "precision", "recall", "hd95", "surface_dice", "lesion_f1")
 _MAX_FRACTION = 1.001  # with room for rounding
 
 
@@ -55,7 +56,7 @@ def split_columns(columns: Collection[str]) -> dict[str, tuple[str, str | None]]
         fitting = (
             (score, label)
             for score, label in cuts
-            if f"dice_{label}" in columns and (score in columns or score.endswith("volume"))
+            if score in _OF_LABELS or (f"dice_{label}" in columns and (score in columns or score.endswith("volume")))
         )
         parts[column] = next(fitting, (column, None))
     return parts

@@ -141,6 +141,11 @@ class LabelScores(CaseMetric):
     def _measure_labels(
         self, pred: torch.Tensor, label: torch.Tensor, covered: list[np.ndarray], voxels: _Voxels
     ) -> torch.Tensor:
+        if label.shape[1] > 1 and (label == 1).sum(1, dtype=torch.int16).max() > 1:
+            raise DataError(
+                "The truth has voxels that are set in several channels, and LabelScores would count only one of them. "
+                "For overlapping channels, use MONAI's MeanDice, or give a label map and regions."
+            )
         true = self._values(label.to(pred.device))
         has_covered = any(map(len, covered))
         # In this case a channel is a rank, and the values are not needed.

@@ -121,6 +121,7 @@ def paired_p_value(differences: Any, patients: Sequence[Any] | None = None) -> f
     if not len(known):
         return math.nan
     means = np.bincount(numbers, known.clip(-_HUGE, _HUGE)) / np.bincount(numbers)
+    means = np.array([round(mean, 10) for mean in means.tolist()])  # so that 0.9 - 0.8 ties with 0.8 - 0.7
     if len(means) > _MOST_ENUMERATED:
         return float(stats.wilcoxon(means).pvalue) if means.any() else 1.0
     ranks = stats.rankdata(np.abs(means[means != 0])) * np.sign(means[means != 0])

@@ -18,6 +18,7 @@ from monai.data import MetaTensor
 from monai_ext.cases.problems import Problem
 from monai_ext.errors import DataError, abbreviate
 from monai_ext.handlers.savers import set_aside
+from monai_ext.reports.wording import counted
 from monai_ext.utils.files import PathLike, remove_partial_versions, write_csv, write_error
 from monai_ext.utils.locking import locked
 from monai_ext.workflow.input_faults import NO_MEMORY
@@ -213,6 +214,8 @@ class Outputs(SavedOutputs):
         self.share_faults()
         problems = [*problems, *(Problem(stem, fault) for stem, fault in self.faults.items())]
         self.tally = self._world.on_first(lambda: self._close(self._left_out_rows(problems, origins or {})))
+        if problems:
+            self.tally += f", and {counted(len({one.case for one in problems}), 'input')} got none"
         return problems
 
 

@@ -1,5 +1,6 @@
 """Resume in scripts that use the trainer with stock parts. Kills and signals are in tests/bundles."""
 
+import contextlib
 import json
 import shutil
 import signal
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from ignite.engine import Events
-from monai.data import DataLoader, DistributedSampler
+from monai.data import ArrayDataset, DataLoader, DistributedSampler
 from monai.handlers import (
     CheckpointLoader,
     CheckpointSaver,
@@ -19,6 +20,7 @@ from monai.handlers import (
     ValidationHandler,
     from_engine,
 )
+from torch.optim import lr_scheduler
 
 from monai_ext.data import KeyedLoader
 from monai_ext.engines import Preempted, SupervisedEvaluatorMGPU
@@ -156,7 +158,7 @@ def test_a_finished_run_rests_until_it_is_given_more_epochs(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"loader": KeyedLoader(toy.augmented(), 4, seed=1)}, "seed: was 0, now 1"),
+        ({"loader": KeyedLoader(toy.augmented(), 4, seed=2)}, "seed: was 1, now 2"),
         ({"loader": KeyedLoader(toy.augmented(), 5)}, "batch_size: was 4, now 5"),
         ({"loader": KeyedLoader(toy.augmented(11), 4)}, "data set: was 10 items"),
         ({"identity": {"labels": {"a": 2}}}, "labels: was {'a': 1}, now {'a': 2}"),
@@ -236,7 +238,21 @@ def test_interrupt_and_terminate_epoch_still_work(tmp_path):
         assert engine.state.iteration == 8 and torch.equal(toy.weights(engine.module), toy.weights(expected.module))
 
 
-@pytest.mark.parametrize("kind", [torch.optim.lr_scheduler.PolynomialLR, torch.optim.lr_scheduler.CosineAnnealingLR])
+SCHEDULES = {
+    "polynomial": lr_scheduler.PolynomialLR,
+    "cosine": lr_scheduler.CosineAnnealingLR,
+    "restarts": lr_scheduler.CosineAnnealingWarmRestarts,
+    "steps": lambda optimizer, epochs: lr_scheduler.StepLR(optimizer, epochs // 2),
+    "milestones": lambda optimizer, epochs: lr_scheduler.MultiStepLR(optimizer, [epochs - 1]),
+    "exponential": lambda optimizer, epochs: lr_scheduler.ExponentialLR(optimizer, 0.01 ** (1 / epochs)),
+    "chained": lambda optimizer, epochs: lr_scheduler.ChainedScheduler([lr_scheduler.PolynomialLR(optimizer, epochs)]),
+    "warmed up": lambda optimizer, epochs: lr_scheduler.SequentialLR(
+        optimizer, [lr_scheduler.ConstantLR(optimizer), lr_scheduler.CosineAnnealingLR(optimizer, epochs - 1)], [1]
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", SCHEDULES.values(), ids=SCHEDULES)
 def test_more_epochs_follow_the_longer_stock_schedule(tmp_path, kind):
     def rates(folder, epochs):
         net, seen = toy.network(), []
@@ -251,15 +267,86 @@ def test_more_epochs_follow_the_longer_stock_schedule(tmp_path, kind):
     assert rates(tmp_path / "short", 4) == rates(tmp_path / "long", 4)[6:]
 
 
-def test_a_changed_torch_seed_is_refused_with_a_plain_loader(tmp_path):
+@pytest.mark.parametrize("kind", [DataLoader, KeyedLoader])
+def test_a_changed_torch_seed_is_refused(tmp_path, kind):
     def run(seed):
         net = toy.network()
         torch.manual_seed(seed)
-        train(tmp_path, loader=DataLoader(toy.items(), batch_size=4), net=net)
+        train(tmp_path, loader=kind(toy.items(), batch_size=4), net=net)
 
     run(1)
     with pytest.raises(ResumeError, match="seed: was 1, now 2"):
         run(2)
+
+
+def order_of(seed, loader_seed=None):
+    net, seen = toy.network(), []
+    torch.manual_seed(seed)
+    engine = toy.trainer(KeyedLoader(toy.items(), 4, seed=loader_seed), net)
+    engine.add_event_handler(Events.ITERATION_STARTED, lambda e: seen.append(e.state.batch["index"].tolist()))
+    engine.run()
+    return seen
+
+
+def test_a_loader_without_a_seed_takes_the_scripts():
+    assert order_of(1) != order_of(2) == order_of(1, loader_seed=2)
+
+
+@pytest.mark.parametrize("trainer_seed", [None, 7])
+def test_a_version_1_checkpoint_keeps_the_loaders_former_seed(tmp_path, trainer_seed):
+    def start(crash, loader_seed):
+        net, seen = toy.network(), []
+        options = {"checkpoint_dir": tmp_path, "checkpoint_interval": 1, "seed": trainer_seed}
+        engine = toy.trainer(KeyedLoader(toy.items(), 4, seed=loader_seed), net, **options)
+        engine.add_event_handler(Events.ITERATION_STARTED, lambda e: seen.append(e.state.batch["index"].tolist()))
+        crash_at(engine, crash)
+        with contextlib.suppress(Crash):
+            engine.run()
+        return seen
+
+    start(2, loader_seed=0)
+    saved = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
+    del saved["loader_seed"]
+    torch.save(saved | {"format_version": 1}, tmp_path / "checkpoint.pt")
+    expected = order_of(5, loader_seed=0)
+    assert start(4, None) == expected[1:4] and start(None, None) == expected[3:]
+
+
+@pytest.mark.parametrize("chooser", ["sampler", "wrapper"])
+def test_another_fold_of_one_data_set_is_refused(tmp_path, chooser):
+    def loader(indices):
+        if chooser == "sampler":
+            return DataLoader(toy.items(), batch_size=2, sampler=torch.utils.data.SubsetRandomSampler(indices))
+        images = [toy.items()[index]["image"] for index in indices]
+        return KeyedLoader(ArrayDataset(images, seg=images), 2)
+
+    train(tmp_path, loader=loader([0, 1, 2, 3]))
+    train(tmp_path, loader=loader([0, 1, 2, 3]), max_epochs=3)
+    with pytest.raises(ResumeError, match="cases within the data set"):
+        train(tmp_path, loader=loader([4, 5, 6, 7]))
+
+
+def thawed_and_averaged(folder, crash=None):
+    net = toy.network()
+    average = torch.optim.swa_utils.AveragedModel(net)
+    net[0].requires_grad_(False)
+    engine = toy.trainer(net=net, max_epochs=4, checkpoint_dir=folder, checkpoint_interval=1)
+    engine.add_event_handler(Events.EPOCH_STARTED(once=2), lambda: net.requires_grad_(True))
+    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: average.update_parameters(net))
+    crash_at(engine, crash)
+    engine.run()
+    return torch.cat([toy.weights(net), toy.weights(average)])
+
+
+def test_a_thawed_layer_and_a_functions_module_are_resumed(tmp_path):
+    with pytest.raises(Crash):
+        thawed_and_averaged(tmp_path / "killed", crash=8)
+    assert torch.equal(thawed_and_averaged(tmp_path / "killed"), thawed_and_averaged(tmp_path / "whole"))
+
+
+def test_a_layer_that_is_thawed_during_a_run_learns_from_all_ranks(tmp_path):
+    for result in launch(2, thawed_and_averaged, tmp_path / "two").ok().results:
+        torch.testing.assert_close(result, thawed_and_averaged(tmp_path / "one"))
 
 
 def test_a_metric_logger_keeps_each_step_once(tmp_path):

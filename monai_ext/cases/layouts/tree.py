@@ -10,7 +10,7 @@ from monai_ext.cases.groups import group_by
 from monai_ext.cases.layouts.matching import match_folders, match_siblings
 from monai_ext.cases.manifests import stated_side
 from monai_ext.cases.names import is_label_name, with_distinct_names, without_twins
-from monai_ext.cases.pairing import by_reference, dicom_labels, note_unused_dicom
+from monai_ext.cases.pairing import by_reference, dicom_labels, note_unused_dicom, series_of
 from monai_ext.cases.problems import Problem
 from monai_ext.cases.table import TEST, Case, Table
 from monai_ext.errors import abbreviate
@@ -57,9 +57,10 @@ class Tree(Table):
             if pair := paired_folders_in(folder):
                 match_folders(*pair, self)
                 inner[:] = [entry for entry in inner if entry not in pair]
-        self._sort_volumes(folders)
+        references = [header for folder in folders for header in dicom_labels(folder)]
+        self._sort_volumes(folders, {header.series for header in references} - {""})
         note_unused_dicom(folders, self)
-        self._match_references([header for folder in folders for header in dicom_labels(folder)])
+        self._match_references(references)
         self._match_names()
         self.inner_lists = [path for folder in folders[1:] for name in _LISTS if (path := folder / name).is_file()]
         labeled = with_distinct_names([case for case in self.cases if case.label])
@@ -71,14 +72,18 @@ class Tree(Table):
             self.cases[number] = case._replace(split=side)
         self.has_test_list = TEST in stated.values()
 
-    def _sort_volumes(self, folders: list[Path]) -> None:
-        """Tell images from labels, by the folder that they lie in. A folder of masks counts as one file."""
+    def _sort_volumes(self, folders: list[Path], drawn_on: set[str]) -> None:
+        """Tell images from labels, by the folder that they lie in. A folder of masks counts as one file.
+
+        A series whose UID is among the `drawn_on` ones is an image, whatever it is called.
+        """
         root = self.root
         listed = {folder: list_volumes(folder) for folder in folders}
         homes = {path: folder for folder, paths in listed.items() if len(paths) > 1 for path in paths}
         for path in without_twins(joined([path for paths in listed.values() for path in paths]), self):
             home = homes.get(path, root if path == root else path.parent)
-            (self._labels if path != root and is_label_name(path) else self._images)[home].append(path)
+            is_label = path != root and is_label_name(path) and not (drawn_on and series_of(path) in drawn_on)
+            (self._labels if is_label else self._images)[home].append(path)
         for folder in folders[1:]:
             if is_label_name(folder) and self._images.get(folder.parent) and listed[folder] not in ([], [folder]):
                 self._take_volumes(folder)
@@ -107,14 +112,21 @@ class Tree(Table):
             if header.path not in pairs:
                 self._labels[header.path.parent].append(header.path)
         drawn_on = group_by(pairs, pairs.__getitem__)
+        named = {header.path: header.series for header in references}
         for image, labels in drawn_on.items():
             name = stem(labels[0]) if image.is_file() and image.parent == self.root else self._top_name(image)
-            if len(labels) == 1:
-                self.cases.append(Case(name, (image,), labels[0]))
-            else:
+            self.cases.append(Case(name, (image,), labels[0]))
+            if len(labels) > 1:
                 listed = abbreviate(list(map(str, labels)))
                 text = f"Several files label {image}: {listed}. Name one, or a folder of them, in a manifest."
                 self.add_problem(text, name)
+                self.add_doubt(text, name)  # so that a written table has it
+            elif named[labels[0]] not in ("", series_of(image)):
+                self.add_doubt(
+                    f"{labels[0]} names a series that is not here, and {image} only shares its frame of reference. Add "
+                    "that series. If the labels hold for this one too, list the two in a manifest.",
+                    name,
+                )
         for paths in self._images.values():
             paths[:] = [path for path in paths if path not in drawn_on]
 

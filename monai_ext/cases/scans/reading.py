@@ -20,8 +20,8 @@ from monai_ext.io.structures import Structure, name_key, paint
 from monai_ext.regions import NOTHING_COVERED
 
 STRIPED = (
-    "on no two neighboring slices, so those between would count as background. Interpolate the contours, give the "
-    "series that they were drawn on, or name other labels."
+    "mostly on slices that are no neighbors, so those between would count as background. Interpolate the contours, "
+    "give the series that they were drawn on, or name other labels."
 )
 
 

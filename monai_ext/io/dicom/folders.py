@@ -26,6 +26,7 @@ from monai_ext.utils.caching import BoundedCache
 from monai_ext.utils.paths import MAX_DEPTH, visible
 
 _SAME_STEP = 1e-3  # of a pixel's size
+_PART = "begins a part of the same series, in {} file(s), that has another size or orientation"
 _BYTES_PER_FRAME = 2500
 _CACHE_MB = 256
 _scans = BoundedCache(_CACHE_MB)
@@ -84,7 +85,11 @@ def _grouped(headers: Sequence[Header]) -> list[Series]:
         reason = "has another size or orientation than the rest of its series"
         kept = {id(stack) for stack in large}
         strays = [stack[0]._replace(kind=OTHER, reason=reason) for stack in stacks if id(stack) not in kept]
-        found += [Series(stack, strays + others[uid] + unknown[:1]) for stack in large]
+        for stack in large:
+            parts = [
+                part[0]._replace(kind=OTHER, reason=_PART.format(len(part))) for part in large if part is not stack
+            ]
+            found.append(Series(stack, strays + parts + others[uid] + unknown[:1]))
     return found
 
 
@@ -94,6 +99,7 @@ def _scan(folder: Path) -> tuple[Scan, int]:
     by_name: dict[str, tuple[Header, Series | None]] = {header.path.name: (header, None) for header in headers}
     for one in series:
         by_name |= {header.path.name: (header, None) for header in one.others}
+    for one in series:
         by_name |= {header.path.name: (header, one) for header in one.files}
     labels = [header for header in headers if header.kind in (SEG, RTSTRUCT)]
     radiographs = {header.path.name for header in headers if header.is_radiograph}

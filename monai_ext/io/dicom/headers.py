@@ -49,6 +49,7 @@ _LABEL_CLASSES = {
     "1.2.840.10008.5.1.4.1.1.481.3": RTSTRUCT,
 }
 _PIXEL_KEYWORDS = {0x7FE00010: "PixelData", 0x7FE00008: "FloatPixelData", 0x7FE00009: "DoubleFloatPixelData"}
+_SLICE_CLASSES = ("CT Image Storage", "MR Image Storage", "Positron Emission Tomography Image Storage")
 _RADIOGRAPHY = ("CR", "DX", "MG", "IO", "PX", "RG", "XA", "RF")
 _RADIOGRAPH_CLASSES = ("Radiography", "X-Ray Image")  # in their names
 _CONTOURS_TAG = 0x30060039
@@ -325,6 +326,10 @@ def _as_image(header: Header, dataset: Any, pixels: Pixels, class_name: str) -> 
     try:
         planes = tuple(planes_of(dataset))
     except LookupError as error:
+        if class_name in _SLICE_CLASSES and kinds.startswith("ORIGINAL"):
+            return header._replace(
+                kind=DAMAGED, reason=f"has no {error.args[0]}, which a slice needs. Export it again."
+            )
         is_x_ray = header.modality in _RADIOGRAPHY or any(words in class_name for words in _RADIOGRAPH_CLASSES)
         if not is_x_ray or frame_count(dataset) > 1:
             return header._replace(kind=OTHER, reason=f"has no {error.args[0]}, and so no place in a volume")

@@ -11,7 +11,7 @@ from monai_ext.io.geometry import Grid
 
 
 def check_references(path: Path, frame_of_reference: str, uids: Collection[str], grid: Grid) -> list[str]:
-    """Refuse labels whose coordinates mean nothing on the image, and return a note if the two do not say.
+    """Refuse labels whose coordinates mean nothing on the image, and note those of another or an unknown series.
 
     Args:
         path: the SEG or RTSTRUCT.
@@ -24,16 +24,16 @@ def check_references(path: Path, frame_of_reference: str, uids: Collection[str],
         return []
     files = [frame.file for frames in grid.header for frame in frames]
     image = files[0]
-    own = {image.series, image.frame_of_reference, *(file.instance for file in files)} - {""}
-    stated = {frame_of_reference, *uids} - {""}
-    if own & stated:
+    named = set(uids) - {""}
+    if named & {image.series, *(file.instance for file in files)}:
         return []
     patient = header_of(path).patient
-    if stated and patient and image.patient and patient != image.patient:
+    if (named or frame_of_reference) and patient and image.patient and patient != image.patient:
         raise DataError(
-            f"{path} is of another patient, series and frame of reference than {image.path}. Give the labels that were "
-            "drawn on that image."
+            f"{path} is of another patient and series than {image.path}. Give the labels that were drawn on that image."
         )
+    if frame_of_reference and frame_of_reference == image.frame_of_reference:
+        return [f"{path} was drawn on another series of the same frame of reference as its image."] if named else []
     if frame_of_reference and image.frame_of_reference:
         raise DataError(
             f"{path} was drawn on another series and frame of reference than {image.path}, so its coordinates do not "

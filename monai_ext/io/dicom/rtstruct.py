@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
@@ -137,9 +138,9 @@ def _rasterize(roi: _Roi, contours: Sequence[np.ndarray], dataset: Any, grid: Gr
         yield f"{path} has {structure.name} on {beyond} slice(s) beyond the image, which are left out."
     elif not structure.pieces:
         yield f"{path} has contours of {structure.name} that enclose no voxel of the image."
-    if len(inside) > 2 and np.diff(inside).min() > 1:
+    if len(inside) > 2 and statistics.median_low(np.diff(inside)) > 1:
         structure.is_striped = len(structure.pieces) > 2 and _lie_in_line([box for box, _ in structure.pieces], axis)
-        yield f"{path} has {structure.name} on no two neighboring slices. The slices between are left empty."
+        yield f"{path} has {structure.name} mostly on slices that are no neighbors. The slices between are left empty."
 
 
 def _references(dataset: Any, roi: _Roi) -> tuple[str, set[str]]:

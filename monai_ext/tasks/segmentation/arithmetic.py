@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +10,11 @@ import numpy as np
 from scipy import ndimage
 
 from monai_ext.cases.scans.extents import content_box, content_mask, nonzero_mask
-from monai_ext.io.geometry import ANISOTROPY
+from monai_ext.io.geometry import ANISOTROPY, resampled_shape
 from monai_ext.volumes.preprocessing import resampled, resampled_by_splines
 
 Channels = Sequence[np.ndarray]
+AFFINE_NOISE = 3e-7  # relative, in the length of a column that is stored in float32
 
 
 class OwnArithmetic:
@@ -33,12 +35,26 @@ class OwnArithmetic:
         """Within a `part` of the channels, what is not padding, if the normalization may need that."""
         return content_mask(channels)[part] if self.plan.crop else None
 
+    def shape(self, sides: Sequence[int], scan_spacing: Sequence[float]) -> list[int]:
+        """Those `sides` after resampling."""
+        return resampled_shape(sides, scan_spacing, self.plan.spacing_for(scan_spacing))
+
     def thick_axis(self, scan_spacing: Sequence[float], is_way_back: bool) -> int:
         """The axis along which slices are not interpolated; -1 if there is none."""
         for spacing in (self.plan.spacing, scan_spacing):
             if max(spacing) > ANISOTROPY * sorted(spacing)[1]:
                 return int(np.argmax(spacing))
         return -1
+
+
+def _as_in_a_header(size: float) -> float:
+    """A voxel's size as nnU-Net gets it from NIfTI: in float32, and without the noise of a turned affine.
+
+    Its last bit decides for ordinary scans, such as those with slices of just three pixels' thickness.
+    """
+    if float(np.float32(size)) != size and math.isclose(round(size, 5), size, rel_tol=AFFINE_NOISE):
+        size = round(size, 5)
+    return float(np.float32(size))
 
 
 class NnunetArithmetic(OwnArithmetic):
@@ -54,11 +70,17 @@ class NnunetArithmetic(OwnArithmetic):
             return ndimage.binary_fill_holes(nonzero_mask([channel[part] for channel in channels]))
         return None
 
+    def shape(self, sides: Sequence[int], scan_spacing: Sequence[float]) -> list[int]:
+        own = list(map(_as_in_a_header, scan_spacing))
+        sizes = zip(sides, own, self.plan.spacing_for(own), strict=True)
+        return [max(1, round(old / new * side)) for side, old, new in sizes]
+
     def thick_axis(self, scan_spacing: Sequence[float], is_way_back: bool) -> int:
         """The one with the largest voxels, in the old spacing if that is uneven, and else in the new one."""
-        target = self.plan.spacing_for(scan_spacing)
-        for spacing in np.round([target, scan_spacing] if is_way_back else [scan_spacing, target], 5):
-            if spacing.max() > ANISOTROPY * spacing.min():
+        own = list(map(_as_in_a_header, scan_spacing))
+        target = self.plan.spacing_for(own)
+        for spacing in np.array([target, own] if is_way_back else [own, target]):
+            if spacing.max() / spacing.min() > ANISOTROPY:
                 return int(spacing.argmax()) if np.count_nonzero(spacing == spacing.max()) == 1 else -1
         return -1
 

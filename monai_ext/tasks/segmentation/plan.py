@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from monai_ext.cases.names import words
 from monai_ext.errors import DataError, SettingError
-from monai_ext.io.geometry import ras_extent, resampled_shape, to_ras
+from monai_ext.io.geometry import ras_extent, to_ras
 from monai_ext.io.volumes import MAX_VOXELS, Grid, Volume
 from monai_ext.labels import LabelTable
 from monai_ext.losses import PartialDiceCELoss, PooledDiceCELoss
@@ -368,7 +368,7 @@ class Plan(StoredPlan):
     def shape_for(self, grid: Grid, name: object, sides: Sequence[int] | None = None) -> list[int]:
         """The sides of a scan after preprocessing, or those of a part of it with these `sides`."""
         whole, spacing = ras_extent(self.oriented(grid))
-        shape = resampled_shape(sides or whole, spacing, self.spacing_for(spacing))
+        shape = self._arithmetic().shape(sides or whole, spacing)
         if math.prod(shape) > MAX_VOXELS:
             raise DataError(
                 f"{name} would have the shape {shape} at the plan's spacing of {self.spacing} mm; the limit is "

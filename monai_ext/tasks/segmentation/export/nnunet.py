@@ -10,16 +10,23 @@ from collections.abc import Sequence
 from monai_ext.errors import ExportError
 from monai_ext.inference.stock import Config
 from monai_ext.io.geometry import ANISOTROPY
+from monai_ext.tasks.segmentation.arithmetic import AFFINE_NOISE
 from monai_ext.tasks.segmentation.export import config
 from monai_ext.tasks.segmentation.plan import Plan
 
 _SEPARATE_AXIS = (
     "$lambda one, other: next((s.index(max(s)) if s.count(max(s)) == 1 else -1"
-    f" for s in (one, other) if max(s) > {ANISOTROPY} * min(s)), -1)"
+    f" for s in (one, other) if max(s) / min(s) > {ANISOTROPY}), -1)"
 )
 _RESAMPLING = {
-    "own_spacing": "$lambda x: [round(float(side), 5) for side in @pixdim_in_mm(x)]",
-    "new_spacing": "$lambda x: [round(new or own, 5) for own, new in zip(@own_spacing(x), @spacing)]",
+    "float32": "$lambda size: float(np.float32(size))",
+    "is_noisy": f"$lambda size: @float32(size) != size and abs(round(size, 5) / size - 1) <= {AFFINE_NOISE}",
+    "own_spacing": "$lambda x: [@float32(round(s, 5) if @is_noisy(s) else s) for s in @pixdim_in_mm(x).tolist()]",
+    "new_spacing": "$lambda x: [new or own for own, new in zip(@own_spacing(x), @spacing)]",
+    "sides": (
+        "$lambda x: [max(1, round(old / new * n))"
+        " for n, old, new in zip(x.shape[1:], @own_spacing(x), @new_spacing(x))]"
+    ),
     "but_along": "$lambda axis, sides, others: [others[n] if n == axis else side for n, side in enumerate(sides)]",
     "stretch": config.STRETCH,
     "zoomed": (
@@ -76,7 +83,7 @@ def nnunet_config(plans: Sequence[Plan], closing: Sequence[Config]) -> Config:
     mean = f"$lambda window, network: sum(network(window, n) for n in range({count})) / {count}"
     has_thick_slices = first.keeps_thick_slices and not first.takes_pictures
     return {
-        **{name: usual[name] for name in ("spacing", "pixdim_in_mm", "sides")},
+        **{name: usual[name] for name in ("spacing", "pixdim_in_mm")},
         "linear": config.linear_mode(first),
         "separate_axis": _SEPARATE_AXIS if has_thick_slices else "$lambda one, other: -1",
         **_RESAMPLING,

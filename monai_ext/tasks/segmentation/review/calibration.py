@@ -218,7 +218,8 @@ class LimitChooser:
     def _store_evaluated(self) -> None:
         weights, *others = self.run.model.weights
         name = f"{weights.name} with {len(others)} more" if others else weights.name
-        if self._limits.confidence is None:
+        has_failed = self._limits.has_mostly_failed and self._limits.cases >= FEWEST_CASES
+        if self._limits.confidence is None and not has_failed:
             logger.info("Fewer than %d cases were predicted well, so no limits for review are stored.", FEWEST_CASES)
             return
         limits = widened(self._limits, find_limits(self.run.model, self._networks))

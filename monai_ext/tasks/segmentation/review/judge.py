@@ -15,7 +15,7 @@ from monai_ext.tasks.segmentation.review.findings import Findings, StructureFind
 from monai_ext.tasks.segmentation.review.limits import Limits, StructureLimits
 from monai_ext.workflow.verdicts import Verdict
 
-SOME_CHECKS = "Only some checks ran. For all, score this model on three or more labeled cases with monai-ext evaluate."
+SOME_CHECKS = "Only some checks ran. For all, give monai-ext evaluate three or more cases that this model gets right."
 _AGREEMENT_WITHOUT_LIMITS = 0.5
 _NAMED_STRUCTURES = 5
 
@@ -77,7 +77,7 @@ class Judge:
 
     def _on_whole(self, findings: Findings) -> Iterator[str]:
         limits = self.limits
-        if 2 * limits.failed_cases > limits.cases:
+        if limits.has_mostly_failed:
             yield f"The model has a Dice under 0.5 on {limits.failed_cases} of its {limits.cases} validation cases."
         for name, measures, ends in zip(self.plan.channels, findings.appearance, limits.appearance or (), strict=False):
             if hows := " and ".join(_doubts_on_appearance(measures, ends)):

@@ -61,6 +61,10 @@ class Limits:
     appearance: list[list[list[float]]] | None = None
     structures: dict[str, StructureLimits] = field(default_factory=dict)
 
+    @property
+    def has_mostly_failed(self) -> bool:
+        return 2 * self.failed_cases > self.cases
+
 
 def _parsed(entry: dict[str, Any]) -> Limits:
     structures = {name: StructureLimits(**own) for name, own in entry["structures"].items()}
