@@ -81,7 +81,12 @@ def test_what_was_converted_in_place_counts_once(tmp_path):
 
 @pytest.mark.parametrize(
     ("series", "labels"),
-    [("{}/study/2-CT", "{}/study/300-SEG/1-1.dcm"), ("images/{}", "labels/{}_drawn.dcm"), ("{}", "{}/SEG0001")],
+    [
+        ("{}/study/2-CT", "{}/study/300-SEG/1-1.dcm"),
+        ("images/{}", "labels/{}_drawn.dcm"),
+        ("{}", "{}/SEG0001"),
+        ("{}/CT with mask", "{}/1.dcm"),
+    ],
 )
 def test_dicom_is_paired_by_reference_and_gives_the_patient(tmp_path, series, labels):
     for name, patient in (("a", "P1"), ("b", "P1"), ("c", "P2")):
@@ -90,6 +95,23 @@ def test_dicom_is_paired_by_reference_and_gives_the_patient(tmp_path, series, la
     layout = read_labeled(tmp_path)
     assert listing(layout) == {name: [series.format(name), labels.format(name)] for name in "abc"}
     assert layout.patients["a"] == layout.patients["b"] != layout.patients["c"] and not layout.problems
+
+
+def test_labels_whose_series_is_missing_are_not_paired_without_a_doubt(tmp_path):
+    frame = {"FrameOfReferenceUID": "1.2.3"}
+    for folder in ("left_behind", "export/a/phase"):
+        clinical.write_series(tmp_path / folder, BLOCK, np.eye(4), **frame)
+    clinical.write_seg(tmp_path / "export/a/1.dcm", tmp_path / "left_behind", BLOCK, np.eye(4), {"x": 1})
+    ((case, text),) = read_labeled(tmp_path / "export").doubts
+    assert case == "a" and "names a series that is not here" in text
+
+
+def test_a_series_with_two_sets_of_labels_keeps_its_row(tmp_path):
+    clinical.write_series(tmp_path / "a" / "CT", BLOCK, np.eye(4))
+    for name in ("1.dcm", "2.dcm"):
+        clinical.write_seg(tmp_path / "a" / name, tmp_path / "a" / "CT", BLOCK, np.eye(4), {"x": 1})
+    layout = read_labeled(tmp_path)
+    assert list(listing(layout)) == ["a"] and "Several files label" in dict(layout.problems)["a"]
 
 
 def test_a_flat_export_with_a_series_that_nobody_labeled(tmp_path):

@@ -71,7 +71,8 @@ def test_one_structure(files, convert, capsys, folder, source, image, expected, 
     array, affine = load(convert(f"{folder}/{source}", reference=f"{folder}/{image}"))
     mask, place = load(files / folder / expected)
     assert_same((array > 0, affine), (mask > 0, place))
-    assert np.count_nonzero(array) == count and "Note" not in capsys.readouterr().err
+    assert np.count_nonzero(array) == count
+    assert ("Note" in capsys.readouterr().err) == (image == "mf.dcm")  # a copy of the series, under another UID
 
 
 def test_a_sparse_label_map_seg(files, convert):

@@ -124,3 +124,9 @@ def test_a_moved_data_set_is_the_same_and_a_changed_one_is_not():
 
     assert listing("/a", "xyz") == listing("/b/c", "xyz")
     assert len({listing("/a", names) for names in ("xyz", "xzy", "xyw", "xy")}) == 4
+
+
+def test_an_unshuffled_loader_by_itself_gives_each_case_once_in_a_pass():
+    loader = KeyedLoader(toy.items(5), 4, shuffle=False)
+    for _ in range(2):
+        assert [batch["index"].tolist() for batch in loader] == [[0, 1, 2, 3], [4]]

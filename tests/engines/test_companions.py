@@ -54,7 +54,7 @@ def verdict(logits, value):
 
 @pytest.mark.parametrize("decollate", [False, True, "views"])
 def test_weights_and_logs_are_those_of_a_plain_loop(decollate, tmp_path):
-    net, critic, loader, expected = toy.network(), make_critic(), KeyedLoader(toy.augmented(), 4, seed=0), []
+    net, critic, loader, expected = toy.network(), make_critic(), KeyedLoader(toy.augmented(), 4, seed=3), []
     ours, theirs = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9), torch.optim.Adam(critic.parameters(), 0.05)
     for batch in map(loader.batch_at, range(6)):
         pred = net(batch["image"])
@@ -68,7 +68,7 @@ def test_weights_and_logs_are_those_of_a_plain_loop(decollate, tmp_path):
         theirs.step()
         expected.append([loss.item() for loss in (pixel + fooled, pixel, fooled, real + fake, real, fake)])
 
-    engine = gan(decollate=decollate, train_handlers=[HistoryHandler(tmp_path, tensorboard=False)])
+    engine = gan(loader=loader, decollate=decollate, train_handlers=[HistoryHandler(tmp_path, tensorboard=False)])
     engine.run()
     torch.testing.assert_close(both(engine), torch.cat([toy.weights(net), toy.weights(critic)]))
     rows = csv.DictReader((tmp_path / "train.csv").read_text().splitlines())

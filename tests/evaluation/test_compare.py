@@ -90,3 +90,12 @@ def test_a_folder_with_several_meanings_is_refused(tmp_path, capsys):
     ):
         folder = write(tmp_path / inner, A, range(3))
         assert command("compare", tmp_path, folder / "cases.csv") == 1 and text in capsys.readouterr().err
+
+
+def test_a_table_of_labels_alone_gets_holms_correction(tmp_path):
+    for name, values in (("a", A), ("b", B)):
+        rows = [{"case": f"c{n}"} | dict(zip(COLUMNS, row, strict=True)) for n, row in enumerate(values)]
+        write_csv(tmp_path / f"{name}.csv", rows)
+    assert command("compare", tmp_path / "a.csv", tmp_path / "b.csv", "--output", tmp_path / "out") == 0
+    first = record(tmp_path / "out" / "comparison.json")["scores"][COLUMNS[0]]
+    assert first["p_holm"] / first["p"] == pytest.approx(3)

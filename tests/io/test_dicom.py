@@ -227,6 +227,21 @@ def test_a_localizer_within_the_series_is_left_out(folder, tags, note):
     assert_reads(folder, note=note)
 
 
+def test_each_part_of_a_series_whose_pixels_change_names_the_other(folder):
+    paths = write_series(folder, ARRAY, AFFINE, PixelSpacing=lambda level: [0.75, 0.5] if level < 3 else [1, 1])
+    assert list_volumes(folder) == [paths[0], paths[3]]
+    assert "in 2 file(s), that has another size" in read_grid(paths[0]).notes[0]
+    assert "in 3 file(s), that has another size" in read_grid(paths[3]).notes[0]
+
+
+@pytest.mark.parametrize("lacking", [2, 5])
+def test_slices_without_a_pixel_size_are_listed_and_refused(folder, lacking):
+    write_series(folder, ARRAY, AFFINE, PixelSpacing=lambda level: None if level < lacking else [0.75, 0.5])
+    (path,) = list_volumes(folder)
+    with pytest.raises(DataError, match="has no PixelSpacing"):
+        read_grid(path)
+
+
 def test_a_mixed_export(folder):
     first = write_series(folder, ARRAY, AFFINE)
     seg = clinical.write_seg(folder / "SEG1", folder, ARRAY > 2900, AFFINE, {"a": 1})

@@ -131,7 +131,7 @@ def test_contours_within_contours_are_holes(tmp_path):
     ("levels", "kind", "message"),
     [
         ((4, 5), "CLOSED_PLANAR", "1 slice(s) beyond"),
-        ((0, 2, 4), "CLOSEDPLANAR_XOR", "no two neighboring"),
+        ((0, 2, 4), "CLOSEDPLANAR_XOR", "slices that are no neighbors"),
         ((1,), "OPEN_PLANAR", "no closed contours for a"),
         ((1.5,), "CLOSED_PLANAR", "Error: 0.5 of a slice off"),
         ((9,), "CLOSED_PLANAR", "Error: no contour inside"),
@@ -174,6 +174,12 @@ def test_a_seg_of_another_image_is_refused(series, tmp_path, affine, message):
         masks(clinical.write_seg(tmp_path / "a.dcm", series, LABELS, affine, NAMES))
 
 
+@pytest.mark.parametrize(("levels", "is_striped"), [((0, 1, 3, 6, 9), True), ((0, 1, 2, 3, 9), False)])
+def test_contours_that_were_mostly_not_interpolated_are_known(tmp_path, levels, is_striped):
+    path = clinical.write_rtstruct(tmp_path / "RS", {"a": [square(0.5, 3.5, z) for z in levels]}, AFFINE)
+    assert read_structures(path, Grid((6, 6, 10), 1, AFFINE)).items[0].is_striped == is_striped
+
+
 @pytest.mark.parametrize("name", ["a.seg.dcm", "a.rtstruct.dcm"])
 def test_labels_need_the_series_or_its_frame_of_reference(series, tmp_path, name):
     write_labels(path := tmp_path / name, LABELS, read_grid(series), NAMES)
@@ -182,8 +188,11 @@ def test_labels_need_the_series_or_its_frame_of_reference(series, tmp_path, name
     def other(folder, **tags):
         return read_grid(clinical.write_series(tmp_path / folder, LABELS, AFFINE, **tags)[0])
 
-    for keyword in ("SeriesInstanceUID", "FrameOfReferenceUID"):
-        assert not read_structures(path, other(keyword, **{keyword: source.get(keyword)})).notes
+    assert not read_structures(path, other("same", SeriesInstanceUID=source.SeriesInstanceUID)).notes
+    frame = {"FrameOfReferenceUID": source.FrameOfReferenceUID}
+    assert "another series of the same frame" in read_structures(path, other("phase", **frame)).notes[0]
+    with pytest.raises(DataError, match="another patient"):
+        read_structures(path, other("stranger", PatientID="P2", **frame))
     assert "placed as it is" in read_structures(path, other("bare", FrameOfReferenceUID=None)).notes[0]
     later = other("later")
     assert not read_structures(path, later, only=["spleen"]).notes

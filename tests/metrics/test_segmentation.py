@@ -132,3 +132,9 @@ def test_voxel_sizes_of_a_tilted_scan(regions, is_stated):
     scores = metric.summarize(["a"], metric.measure([pred], [label], [case]).numpy())
     assert scores["true_volume_organ"] == pytest.approx(0.024)
     assert scores["hd95"] == 4
+
+
+def test_a_truth_in_overlapping_channels_is_refused():
+    label = torch.tensor([[0, 0, 0], [1, 1, 0], [1, 0, 0]])
+    with pytest.raises(DataError, match="set in several channels"):
+        LabelScores({"whole": 1, "core": 2}).update([[label], [label]])

@@ -68,3 +68,9 @@ def test_holm_rejects_what_the_step_down_procedure_rejects():
         passes = np.sort(p_values) <= level / np.arange(9, 0, -1)
         assert set(p_values[adjusted[:9] <= level]) == set(np.sort(p_values)[: passes.cumprod().sum()])
     assert math.isnan(adjusted[9])
+
+
+def test_equal_differences_of_rounded_scores_are_ties():
+    a, b = np.random.default_rng(0).integers(80, 90, (2, 25))
+    differences = b / 100 - a / 100
+    assert paired_p_value(differences) == stats.wilcoxon(b - a).pvalue != stats.wilcoxon(differences).pvalue

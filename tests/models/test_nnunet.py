@@ -10,11 +10,13 @@ import nibabel
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.transform import Rotation
 from skimage.transform import resize
 
 from benchmarks.nnunet_fixture import LABELS, blobs
 from monai_ext.errors import DataError, SettingError
-from monai_ext.inference import Predictor
+from monai_ext.inference import Predictor, export
+from monai_ext.io.geometry import Grid
 from monai_ext.tasks.segmentation import Plan
 from monai_ext.tasks.segmentation.prediction.components import keep_largest_of_union
 from monai_ext.volumes.preprocessing import resampled_by_splines
@@ -45,6 +47,29 @@ def test_on_real_scans(real_data):
     predictor = Predictor(real_data / "nnunet_model", "cpu")
     path = real_data / "nnunet_model" / "expected" / "hippocampus_014.nii.gz"
     assert_agree(predictor(real_data / "msd_hippocampus" / "imagesTr" / path.name)[0], clinical.load(path)[0])
+
+
+@pytest.mark.parametrize("is_turned", [False, True])
+@pytest.mark.parametrize(
+    ("spacing", "slices", "thick_axis"), [((0.7, 0.7, 2.1), 44, -1), ((0.8, 0.8, 2.4), 50, 2), ((1, 1, 1.5), 32, -1)]
+)
+def test_ties_fall_as_in_nnunet(spacing, slices, thick_axis, is_turned):
+    """The expected values are those of its `compute_new_shape` and `determine_do_sep_z_and_axis`."""
+    turn = Rotation.from_euler("xyz", np.multiply([20, -15, 25], is_turned), degrees=True).as_matrix()
+    affine = nibabel.affines.from_matvec(turn * spacing).astype(np.float32)
+    grid = Grid((20, 20, 21), 1, affine.astype(np.float64))
+    plan = dataclasses.replace(Plan.example(), arithmetic="nnunet", spacing=[1, 1, 1])
+    assert (plan.shape_for(grid, "scan")[2], plan.thick_axis(grid)) == (slices, thick_axis)
+
+
+def test_an_export_breaks_ties_alike(tmp_path):
+    """An export is kept only if it gives the run's result for the scan to check."""
+    turn = Rotation.from_euler("xyz", [20, -15, 25], degrees=True).as_matrix()
+    (image,), _, _ = blobs(None, 0)
+    scan = tmp_path / "scan.nii"
+    save(scan, image, nibabel.affines.from_matvec(turn * [0.8, 0.8, 2.4]))
+    folder = export(FOLDERS / "residual_regions" / "model", tmp_path / "bundle", check=scan, device="cpu")
+    assert (folder / "models" / "model.ts").is_file()
 
 
 def test_splines_are_scikit_images():

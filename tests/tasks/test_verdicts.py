@@ -101,7 +101,9 @@ def test_the_tables_cover_all_calls_and_lose_nothing(model, tmp_path):
     save(tmp_path / "first" / "=half.nii", boxes(51, dark=[])[0])
     (tmp_path / "first" / "broken.nii").write_bytes(b"no scan")
     job = predict(model, tmp_path / "first", output, skip_bad_cases=True).ok()
-    assert job.log.splitlines()[-1].endswith(f"1 of 2 results to review. See {output / 'review.html'}.")
+    assert job.log.splitlines()[-1].endswith(
+        f"1 of 2 results to review, and 1 input got none. See {output / 'review.html'}."
+    )
     rows = rows_of(output)
     assert {stem: (row["review"], bool(row["output"])) for stem, row in rows.items()} == {
         "usual": ("0", True),
@@ -303,3 +305,9 @@ def test_a_further_usual_value_passes_a_bound_as_often_as_asked():
 
 def test_a_value_just_below_its_limit_is_shown_below_it():
     assert _apart(0.9338, 0.9341) == ("0.933", "0.935") and _apart(0.9341, 0.9342) == ("0.934", "0.935")
+
+
+def test_a_model_that_fails_its_evaluation_has_every_result_marked(tmp_path):
+    run = box_model(tmp_path / "run", gain=-12.0)
+    bundles.run("segmentation", "evaluate", write_boxes(tmp_path / "data"), run).ok()
+    assert "a Dice under 0.5 on 6 of its 6" in Predictor(run, "cpu")(boxes()[0], 1).meta["reason"]

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
 import nibabel
 import numpy as np
@@ -14,6 +13,7 @@ from monai.networks.nets import UNet
 from monai.transforms import Compose, Orientation
 
 from monai_ext.cases.scans.reading import read_scan
+from monai_ext.cases.table import Table
 from monai_ext.errors import DataError
 from monai_ext.inference import Predictor
 from monai_ext.inference.stock import inference_config
@@ -152,7 +152,8 @@ def test_without_an_orientation_the_order_is_left_to_the_files_or_a_setting(tmp_
 
 
 def test_a_channel_that_the_source_has_in_another_place_is_a_doubt():
-    table = SimpleNamespace(channels=["FLAIR", "T1w", "t1gd"], has_named_files=False, root="data", doubts=[])
+    table = Table(channels=["FLAIR", "T1w", "t1gd"])
+    table.has_named_files = False
     _follow_channels(table, ["flair", "T1", "T1c"])
     assert not table.doubts
     _follow_channels(table, ["T1c", "T1", "FLAIR"])

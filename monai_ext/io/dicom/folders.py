@@ -86,9 +86,8 @@ def _grouped(headers: Sequence[Header]) -> list[Series]:
         kept = {id(stack) for stack in large}
         strays = [stack[0]._replace(kind=OTHER, reason=reason) for stack in stacks if id(stack) not in kept]
         for stack in large:
-            parts = [
-                part[0]._replace(kind=OTHER, reason=_PART.format(len(part))) for part in large if part is not stack
-            ]
+            rest = [part for part in large if part is not stack]
+            parts = [part[0]._replace(kind=OTHER, reason=_PART.format(len(part))) for part in rest]
             found.append(Series(stack, strays + parts + others[uid] + unknown[:1]))
     return found
 

@@ -327,9 +327,8 @@ def _as_image(header: Header, dataset: Any, pixels: Pixels, class_name: str) -> 
         planes = tuple(planes_of(dataset))
     except LookupError as error:
         if class_name in _SLICE_CLASSES and kinds.startswith("ORIGINAL"):
-            return header._replace(
-                kind=DAMAGED, reason=f"has no {error.args[0]}, which a slice needs. Export it again."
-            )
+            reason = f"has no {error.args[0]}, which a slice needs, so it must be exported again."
+            return header._replace(kind=DAMAGED, reason=reason)
         is_x_ray = header.modality in _RADIOGRAPHY or any(words in class_name for words in _RADIOGRAPH_CLASSES)
         if not is_x_ray or frame_count(dataset) > 1:
             return header._replace(kind=OTHER, reason=f"has no {error.args[0]}, and so no place in a volume")
