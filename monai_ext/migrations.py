@@ -114,9 +114,11 @@ def migrate_plan(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
 def migrate_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint in today's format. It is changed in place, and only in its identity and seeds."""
     identity = checkpoint["identity"]
-    checkpoint.setdefault("loader_seed", identity.get("loader's seed", checkpoint.get("seed")))
+    checkpoint.setdefault("loader_seed", 0)  # for a KeyedLoader that has none
     if checkpoint["format_version"] == CHECKPOINT_FORMAT:
         return checkpoint
+    if "seed" in identity:
+        identity.setdefault("loader's seed", identity["seed"])
     if "validation set" in identity:  # which only a bundle's run has
         _migrate_identity(identity)
     elif identity.get("seed") == 0:  # as a KeyedLoader had by default, whatever the script's seed

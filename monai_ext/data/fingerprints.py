@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from monai.data import Dataset
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Subset, SubsetRandomSampler, TensorDataset
 
 _SAMPLED_VALUES = 4096
 _IMAGE = "image:"
@@ -102,12 +102,12 @@ def inner_fingerprint(dataset: Any, samplers: Iterable[Any]) -> str:
     """Of what chooses among the cases beside the list of a data set: those that it wraps, and its samplers' indices."""
     found = [dataset]
     for node in found:
-        held = getattr(node, "__dict__", {}).values()
+        held = () if hasattr(node, "fingerprint") else getattr(node, "__dict__", {}).values()
         inner = [item for item in held if isinstance(item, torch.utils.data.Dataset) and isinstance(item, Sized)]
         found += [item for item in inner if not any(item is known for known in found)]
     parts = [fingerprint(node) for node in found[1:]]
     for sampler in samplers:
-        indices = getattr(sampler, "indices", sampler)
+        indices = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
         if isinstance(indices, list | tuple | range | np.ndarray | torch.Tensor):
             parts += sorted(map(str, indices))
     return hashlib.blake2b(repr(parts).encode(), digest_size=6).hexdigest()

@@ -9,7 +9,7 @@ import functools
 import inspect
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import ignite.distributed as idist
@@ -27,8 +27,7 @@ from monai_ext.errors import ResumeError
 from monai_ext.utils.weights import unwrap
 
 SCHEDULE_LENGTHS = ("T_max", "total_iters", "total_steps", "t_total")
-_SCHEDULE_SETTINGS = (*SCHEDULE_LENGTHS, "milestones", "_milestones", "step_size", "gamma", "T_0", "T_mult")
-_USED_TYPES = (LRScheduler, Engine, nn.Module)  # by a function
+_FROM_LENGTH = ("milestones", "_milestones", "step_size", "gamma", "T_0", "T_mult")  # as scripts often derive these
 _HELD_TYPES = (LRScheduler, Serializable, nn.Module)  # Serializable covers engines, Checkpoint and EarlyStopping
 
 
@@ -45,7 +44,7 @@ def attached(engine: Engine) -> Iterator[Any]:
                 args = (*args, *function.args, *function.keywords.values())
                 function = function.func
             yield getattr(function, "__self__", function)
-            yield from (item for item in (*args, *kwargs.values()) if isinstance(item, _USED_TYPES))
+            yield from (item for item in (*args, *kwargs.values()) if isinstance(item, LRScheduler | Engine))
 
 
 def _held(owner: Any) -> list[Any]:
@@ -56,7 +55,7 @@ def _held(owner: Any) -> list[Any]:
         except ValueError:  # a variable that has no value yet
             return []
         named = sorted({**used.globals, **used.nonlocals}.items())
-        return [item for _, item in named if isinstance(item, _USED_TYPES)]
+        return [item for _, item in named if isinstance(item, LRScheduler | Engine | nn.Module)]
     return [item for item in getattr(owner, "__dict__", {}).values() if isinstance(item, _HELD_TYPES)]
 
 
@@ -130,24 +129,32 @@ class LoaderState:
 
 
 class TrainableState:
-    """Which parameters a handler has frozen or freed. The others stay as the script has set them."""
+    """Which parameters a handler has frozen or freed. The others stay as the script has set them.
+
+    Attributes:
+        is_in_memory: this process has run already, so the flags are right as they are.
+    """
 
     def __init__(self, networks: Iterable[nn.Module]) -> None:
         self.parameters = [parameter for network in networks for parameter in network.parameters()]
         self._start = [parameter.requires_grad for parameter in self.parameters]
+        self.is_in_memory = False
 
     def state_dict(self) -> dict[str, Any]:
         now = [parameter.requires_grad for parameter in self.parameters]
         return {str(number): flag for number, flag in enumerate(now) if flag != self._start[number]}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if self.is_in_memory:
+            return
         for number, parameter in enumerate(self.parameters):
             parameter.requires_grad_(saved.get(str(number), self._start[number]))
 
 
-def _settings_of(state: dict[str, Any]) -> list[Any]:
-    """From a scheduler's state, what a script is likely to derive from the run's length, in nested schedulers too."""
-    return [*map(state.get, _SCHEDULE_SETTINGS), *map(_settings_of, state.get("_schedulers", ()))]
+def _settings_of(state: dict[str, Any], names: Sequence[str]) -> list[Any]:
+    """Those entries of a scheduler's state, and of the schedulers within it."""
+    own = [value.tolist() if hasattr(value, "tolist") else value for value in map(state.get, names)]
+    return own + [_settings_of(inner, names) for inner in state.get("_schedulers", ())]
 
 
 def _steps_of(state: dict[str, Any]) -> int:
@@ -157,36 +164,49 @@ def _steps_of(state: dict[str, Any]) -> int:
 class SchedulerState:
     """A learning rate scheduler that may have been built for a longer run than the one it resumes.
 
-    Its saved state would bring back the old length, and with it a rate of zero. So a scheduler with other settings
-    is stepped from its own start to the saved position instead.
+    Its saved state would bring back the old length, and with it a rate of zero. So a scheduler of another length is
+    stepped from its own start to the saved position instead.
+
+    Attributes:
+        is_replayed: that has been done, which undoes what any other scheduler has done to the rate.
     """
 
     def __init__(self, scheduler: LRScheduler) -> None:
         self.scheduler = scheduler
+        self.is_replayed = False
         self._start = copy.deepcopy(scheduler.state_dict())
         self._rates = [group["lr"] for group in scheduler.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
         return self.scheduler.state_dict()
 
-    def follow_new_length(self) -> None:
-        """A `LambdaLR` may have been given a longer run, while the optimizer holds the shorter one's rate."""
-        scheduler = self.scheduler
-        if isinstance(scheduler, LambdaLR):
-            groups = zip(scheduler.optimizer.param_groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
-            for group, base, factor in groups:
-                group["lr"] = base * factor(scheduler.last_epoch)
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        if _settings_of(saved) == _settings_of(self._start):
-            return self.scheduler.load_state_dict(saved)
+    def _replay(self, steps: int) -> None:
+        self.is_replayed = True
         self.scheduler.load_state_dict(copy.deepcopy(self._start))
         for group, rate in zip(self.scheduler.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # about stepping without the optimizer
-            for _ in range(_steps_of(saved) - _steps_of(self._start)):
+            for _ in range(steps - _steps_of(self._start)):
                 self.scheduler.step()
+
+    def follow_new_length(self) -> None:
+        """After loading, in a run with another `max_epochs`, which a setting or a `LambdaLR`'s function may follow."""
+        scheduler = self.scheduler
+        loaded = scheduler.state_dict()
+        holds_functions = any("lr_lambdas" in inner for inner in loaded.get("_schedulers", ()))
+        if holds_functions or _settings_of(loaded, _FROM_LENGTH) != _settings_of(self._start, _FROM_LENGTH):
+            self._replay(_steps_of(loaded))
+        elif isinstance(scheduler, LambdaLR):
+            groups = zip(scheduler.optimizer.param_groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+            for group, base, factor in groups:
+                group["lr"] = base * factor(scheduler.last_epoch)
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if _settings_of(saved, SCHEDULE_LENGTHS) == _settings_of(self._start, SCHEDULE_LENGTHS):
+            self.scheduler.load_state_dict(copy.deepcopy(saved))
+        else:
+            self._replay(_steps_of(saved))
 
 
 def _make_safe(checkpoint: Checkpoint) -> None:
@@ -203,7 +223,7 @@ def _make_safe(checkpoint: Checkpoint) -> None:
     vars(saver)["remove"] = remove
 
 
-def find_parts(trainer: Engine, also: Iterable[Any], known: Iterable[Any]) -> dict[str, Any]:
+def find_parts(trainer: Engine, also: Iterable[Any], known: Sequence[Any]) -> dict[str, Any]:
     """Name everything stateful that hangs on the trainer or on the engines that it runs.
 
     Names are a class and a count, so that adding a handler of another kind does not shift them.
@@ -215,6 +235,7 @@ def find_parts(trainer: Engine, also: Iterable[Any], known: Iterable[Any]) -> di
     """
     parts: dict[str, Any] = {}
     seen = {id(item) for item in known}
+    of_functions: list[nn.Module] = []
     counts = Counter[str]()
 
     def visit(item: Any, engine: Engine) -> None:
@@ -228,7 +249,10 @@ def find_parts(trainer: Engine, also: Iterable[Any], known: Iterable[Any]) -> di
             _make_safe(item)
         if not _has_state(item):
             for held in _held(item):
-                visit(held, engine)
+                if inspect.isfunction(item) and isinstance(held, nn.Module):
+                    of_functions.append(held)
+                else:
+                    visit(held, engine)
             return
         kind = "Trainer" if item is trainer else "Evaluator" if isinstance(item, Engine) else type(item).__name__
         name = f"{kind}.{counts[kind]}"
@@ -246,4 +270,9 @@ def find_parts(trainer: Engine, also: Iterable[Any], known: Iterable[Any]) -> di
 
     for start in (trainer, *also):
         visit(start, trainer)
+    # These come last, so that they take no name that a stored run has given to another part.
+    saved = [item for item in (*known, *parts.values()) if isinstance(item, nn.Module)]
+    seen |= {id(layer) for network in saved for layer in network.modules()}
+    for module in of_functions:
+        visit(module, trainer)
     return parts

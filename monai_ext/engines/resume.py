@@ -118,7 +118,7 @@ class Resumer:
             return identity
         if isinstance(loader.dataset, SmartCacheDataset):
             job_logger.warning("After a resume SmartCacheDataset starts from its first cases again, and is not exact.")
-        if trainer.seed_is_given and loader.seed != trainer.seed:
+        if not isinstance(loader, PlainLoader):
             identity["loader's seed"] = loader.seed
         samplers = samplers_of(loader.batches) if isinstance(loader, PlainLoader) else []
         return {
@@ -150,7 +150,8 @@ class Resumer:
         known += [companion.network for companion in trainer.companions]
         also += [companion.loss_function for companion in trainer.companions]
         networks = [trainer.module, *(companion.network for companion in trainer.companions)]
-        trainable = self._parts.get("trainable") or TrainableState(networks)  # as they were before the first call
+        trainable = self._parts.get("trainable") or TrainableState(networks)
+        trainable.is_in_memory = bool(self._parts)
         self._parts = find_parts(trainer, also, known) | {"trainable": trainable}
         for name, item in named.items():
             self._parts[f"object.{name}"] = SchedulerState(item) if isinstance(item, LRScheduler) else item
@@ -222,15 +223,25 @@ class Resumer:
                     f"The {name} in {self.files.folder} does not fit this run's: {' '.join(str(error).split())[:300]}\n"
                     "Restore the earlier settings, or choose another output_dir (checkpoint_dir in a script)."
                 ) from error
-        for part in self._parts.values() if saved["max_epochs"] != trainer.state.max_epochs else ():
-            if isinstance(part, SchedulerState):
-                part.follow_new_length()
+        self._follow_schedules(saved["max_epochs"])
         # An optimizer treats a gradient of zero and no gradient differently.
         for parameter, has_gradient in zip(trainer.update.parameters(), saved["has_gradient"], strict=True):
             if has_gradient and not trainer.optim_set_to_none and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         trainer.skipped_in_a_row = saved["skipped_in_a_row"]
         self._mark_saved()
+
+    def _follow_schedules(self, saved_epochs: int) -> None:
+        schedules = [part for part in self._parts.values() if isinstance(part, SchedulerState)]
+        if saved_epochs != self.trainer.state.max_epochs:
+            for schedule in schedules:
+                schedule.follow_new_length()
+        optimizers = [id(schedule.scheduler.optimizer) for schedule in schedules]
+        if any(one.is_replayed and optimizers.count(id(one.scheduler.optimizer)) > 1 for one in schedules):
+            raise ResumeError(
+                f"The run in {self.files.folder} has several schedulers on one optimizer, and one has other settings "
+                "now. Restore those, or start a new run from its weights. Nothing was changed."
+            )
 
     def _check_global_batch(self, saved: dict[str, Any]) -> None:
         loader = self.trainer.data_loader
@@ -253,6 +264,8 @@ class Resumer:
         if saved is None:
             return True
         self._check_global_batch(saved)
+        if "loader's seed" in self.identity and not trainer.data_loader.has_seed:
+            self.identity["loader's seed"] = saved["loader_seed"]  # which it is about to get
         check_identity(saved["identity"], self.identity, self.files.folder)
         done = saved["finished"] and state.max_epochs <= saved["max_epochs"]
         if not done and saved["epoch"] > state.max_epochs:

@@ -243,7 +243,9 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         if not self._keyed:
             return loader
         is_first = not isinstance(getattr(self, "data_loader", None), PlainLoader)
-        return training_loader(loader, self.world, self.loader_seed, self._shard_data, self.position, is_first)
+        is_keyed = isinstance(loader, KeyedLoader) and not isinstance(loader, PlainLoader)
+        seed = self.loader_seed if is_keyed else self.seed
+        return training_loader(loader, self.world, seed, self._shard_data, self.position, is_first)
 
     def set_data(self, data: Iterable[Any]) -> None:
         """Switch to another loader, which is shared out like the first."""
@@ -271,8 +273,8 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         self.state.epoch = epoch if over else epoch - 1
         self._init_iter = 0 if over else steps_in_epoch
         self.should_terminate = False
-        self.seed = seed
-        if loader_seed != self.loader_seed:
+        if seed != self.seed or loader_seed != self.loader_seed:
+            self.seed = seed
             self.loader_seed = loader_seed
             self.data_loader = self._fit(self._given_loader)
         if isinstance(self.data_loader, PlainLoader):  # for a checkpoint that holds no position

@@ -31,7 +31,7 @@ OPTIONS = ("surface_tolerance", "lesion_iou", "y_channel", "crop_border", "data_
 _FACTS = ("label", "score", "decision", "true_pixels", "marked_pixels", "same", "distance", "run", "fold")
 _TEXTS = ("case", "patient", "failure", "first", "second")
 FRACTIONS = re.compile(r"(dice|iou|precision|recall|surface_dice|lesion_f1|f1|ssim)(_|$)")
-_OF_LABELS = ("dice", "iou", "precision", "recall", "hd95", "surface_dice", "lesion_f1")
+_OF_LABELS = ("dice", "iou", "hd95", "surface_dice", "lesion_f1")
 _MAX_FRACTION = 1.001  # with room for rounding
 
 
@@ -48,16 +48,18 @@ def _repeated(names: Iterable[str]) -> str:
     return abbreviate([name for name, count in Counter(names).items() if name and count > 1])
 
 
+def _is_of_label(score: str, label: str, columns: Collection[str]) -> bool:
+    if f"dice_{label}" in columns and (score in columns or score.endswith(("volume", "precision", "recall"))):
+        return True
+    return score in _OF_LABELS and sum(column.startswith(f"{score}_") for column in columns) > 1
+
+
 def split_columns(columns: Collection[str]) -> dict[str, tuple[str, str | None]]:
     """Each column's score and label, as in `dice_liver`. The label is None for a column of the whole case."""
     parts: dict[str, tuple[str, str | None]] = {}
     for column in columns:
         cuts = ((column[:at], column[at + 1 :]) for at, letter in enumerate(column) if letter == "_")
-        fitting = (
-            (score, label)
-            for score, label in cuts
-            if score in _OF_LABELS or (f"dice_{label}" in columns and (score in columns or score.endswith("volume")))
-        )
+        fitting = ((score, label) for score, label in cuts if _is_of_label(score, label, columns))
         parts[column] = next(fitting, (column, None))
     return parts
 

@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from monai_ext import cli
 from monai_ext.cases.layouts.labeled import read_labeled
 from monai_ext.cases.layouts.scans import find_scans
 from monai_ext.cases.leaks import Relations
 from monai_ext.io.volumes import list_volumes
 from tests.support import clinical
+from tests.support.results import table
 
 BRATS = ["flair", "t1", "t1ce", "t2"]
 BLOCK = np.pad(np.ones((2, 2, 2), np.uint8), 1)
@@ -102,16 +104,19 @@ def test_labels_whose_series_is_missing_are_not_paired_without_a_doubt(tmp_path)
     for folder in ("left_behind", "export/a/phase"):
         clinical.write_series(tmp_path / folder, BLOCK, np.eye(4), **frame)
     clinical.write_seg(tmp_path / "export/a/1.dcm", tmp_path / "left_behind", BLOCK, np.eye(4), {"x": 1})
-    ((case, text),) = read_labeled(tmp_path / "export").doubts
-    assert case == "a" and "names a series that is not here" in text
+    assert cli.main(["check", str(tmp_path / "export"), "--table", str(tmp_path / "cases.csv")]) == 1
+    assert "another series of the same frame" in table(tmp_path / "cases.csv")[0]["problem"]
 
 
 def test_a_series_with_two_sets_of_labels_keeps_its_row(tmp_path):
-    clinical.write_series(tmp_path / "a" / "CT", BLOCK, np.eye(4))
-    for name in ("1.dcm", "2.dcm"):
-        clinical.write_seg(tmp_path / "a" / name, tmp_path / "a" / "CT", BLOCK, np.eye(4), {"x": 1})
+    for study, names in (("s1", ["1.dcm", "2.dcm"]), ("s2", ["1.dcm"])):
+        folder = tmp_path / "a" / study
+        clinical.write_series(folder / "CT", BLOCK, np.eye(4))
+        for name in names:
+            clinical.write_seg(folder / name, folder / "CT", BLOCK, np.eye(4), {"x": 1})
     layout = read_labeled(tmp_path)
-    assert list(listing(layout)) == ["a"] and "Several files label" in dict(layout.problems)["a"]
+    ((case, text),) = layout.problems
+    assert list(listing(layout)) == ["s1", "s2"] and case == "s1" and "Several files label" in text
 
 
 def test_a_flat_export_with_a_series_that_nobody_labeled(tmp_path):

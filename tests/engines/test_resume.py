@@ -24,6 +24,7 @@ from torch.optim import lr_scheduler
 
 from monai_ext.data import KeyedLoader
 from monai_ext.engines import Preempted, SupervisedEvaluatorMGPU
+from monai_ext.engines.parts import find_parts
 from monai_ext.errors import ResumeError
 from tests.support import faults, toy
 from tests.support.formats import FIXTURES
@@ -246,6 +247,9 @@ SCHEDULES = {
     "milestones": lambda optimizer, epochs: lr_scheduler.MultiStepLR(optimizer, [epochs - 1]),
     "exponential": lambda optimizer, epochs: lr_scheduler.ExponentialLR(optimizer, 0.01 ** (1 / epochs)),
     "chained": lambda optimizer, epochs: lr_scheduler.ChainedScheduler([lr_scheduler.PolynomialLR(optimizer, epochs)]),
+    "function within": lambda optimizer, epochs: lr_scheduler.SequentialLR(
+        optimizer, [lr_scheduler.ConstantLR(optimizer), lr_scheduler.LambdaLR(optimizer, lambda n: 1 - n / epochs)], [1]
+    ),
     "warmed up": lambda optimizer, epochs: lr_scheduler.SequentialLR(
         optimizer, [lr_scheduler.ConstantLR(optimizer), lr_scheduler.CosineAnnealingLR(optimizer, epochs - 1)], [1]
     ),
@@ -347,6 +351,40 @@ def test_a_thawed_layer_and_a_functions_module_are_resumed(tmp_path):
 def test_a_layer_that_is_thawed_during_a_run_learns_from_all_ranks(tmp_path):
     for result in launch(2, thawed_and_averaged, tmp_path / "two").ok().results:
         torch.testing.assert_close(result, thawed_and_averaged(tmp_path / "one"))
+
+
+def test_a_second_call_keeps_what_the_script_has_thawed(tmp_path):
+    net = toy.network()
+    net[0].requires_grad_(False)
+    engine = toy.trainer(net=net, checkpoint_dir=tmp_path)
+    engine.run()
+    frozen = toy.weights(net[0])
+    net.requires_grad_(True)
+    engine.state.max_epochs = 3
+    engine.run()
+    assert not torch.equal(toy.weights(net[0]), frozen)
+
+
+def test_a_functions_modules_take_no_other_parts_name():
+    net, teacher, other = toy.network(), toy.network(), toy.network()
+    first = net[0]
+    engine = toy.trainer(net=net)
+    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: (first, other))
+    parts = find_parts(engine, [teacher], [net])
+    assert parts["Sequential.0"] is teacher and parts["Sequential.1"] is other and "Conv2d.0" not in parts
+
+
+def test_more_epochs_for_two_loose_schedulers_are_refused(tmp_path):
+    def run(epochs):
+        net = toy.network()
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        schedulers = lr_scheduler.ExponentialLR(optimizer, 0.5), lr_scheduler.MultiStepLR(optimizer, [epochs + 1])
+        handlers = list(map(LrScheduleHandler, schedulers))
+        toy.trainer(None, net, epochs, optimizer, train_handlers=handlers, checkpoint_dir=tmp_path).run()
+
+    run(2)
+    with pytest.raises(ResumeError, match="several schedulers"):
+        run(4)
 
 
 def test_a_metric_logger_keeps_each_step_once(tmp_path):

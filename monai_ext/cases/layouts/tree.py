@@ -60,11 +60,12 @@ class Tree(Table):
         references = [header for folder in folders for header in dicom_labels(folder)]
         self._sort_volumes(folders, {header.series for header in references} - {""})
         note_unused_dicom(folders, self)
-        self._match_references(references)
+        drawn_on = self._match_references(references)
         self._match_names()
         self.inner_lists = [path for folder in folders[1:] for name in _LISTS if (path := folder / name).is_file()]
         labeled = with_distinct_names([case for case in self.cases if case.label])
         self.cases = labeled + [case for case in self.cases if not case.label]
+        self._refuse_several_labels(drawn_on)
         stated = self._stated_sides()
         for number, case in enumerate(self.cases):
             parts = case.images[0].relative_to(self.root).parts
@@ -105,30 +106,32 @@ class Tree(Table):
         parts = [part for part in image.relative_to(self.root).parts if not side_of_folder(part)]
         return stem(parts[0] if parts else image)
 
-    def _match_references(self, references: list[Header]) -> None:
-        """Take the series that SEG and RTSTRUCT files refer to. The other such files go by their folders and names."""
+    def _match_references(self, references: list[Header]) -> dict[Path, list[Path]]:
+        """Take the series that SEG and RTSTRUCT files refer to, and return each with those files.
+
+        The other such files go by their folders and names.
+        """
         pairs = by_reference(references, [path for paths in self._images.values() for path in paths])
         for header in references:
             if header.path not in pairs:
                 self._labels[header.path.parent].append(header.path)
         drawn_on = group_by(pairs, pairs.__getitem__)
-        named = {header.path: header.series for header in references}
         for image, labels in drawn_on.items():
             name = stem(labels[0]) if image.is_file() and image.parent == self.root else self._top_name(image)
             self.cases.append(Case(name, (image,), labels[0]))
-            if len(labels) > 1:
-                listed = abbreviate(list(map(str, labels)))
-                text = f"Several files label {image}: {listed}. Name one, or a folder of them, in a manifest."
-                self.add_problem(text, name)
-                self.add_doubt(text, name)  # so that a written table has it
-            elif named[labels[0]] not in ("", series_of(image)):
-                self.add_doubt(
-                    f"{labels[0]} names a series that is not here, and {image} only shares its frame of reference. Add "
-                    "that series. If the labels hold for this one too, list the two in a manifest.",
-                    name,
-                )
         for paths in self._images.values():
             paths[:] = [path for path in paths if path not in drawn_on]
+        return drawn_on
+
+    def _refuse_several_labels(self, drawn_on: dict[Path, list[Path]]) -> None:
+        """Once the cases have their final names."""
+        for case in self.cases:
+            labels = drawn_on.get(case.images[0], [])
+            if len(labels) > 1:
+                listed = abbreviate(list(map(str, labels)))
+                text = f"Several files label {case.images[0]}: {listed}. Name one, or a folder of them, in a manifest."
+                self.add_problem(text, case.name)
+                self.add_doubt(text, case.name)  # so that a written table has it
 
     def _match_names(self) -> None:
         complete = set()

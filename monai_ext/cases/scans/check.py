@@ -19,6 +19,7 @@ from monai_ext.cases.scans.stated_units import mixed_units
 from monai_ext.cases.scans.statistics import CaseStatistics, ReadCase, cached_statistics
 from monai_ext.cases.table import Case
 from monai_ext.errors import abbreviate
+from monai_ext.io.dicom.references import OF_OTHER_SERIES
 from monai_ext.io.planes import is_plane
 from monai_ext.io.volumes import stem
 from monai_ext.labels import LabelTable
@@ -80,6 +81,12 @@ def _check_case(case: Case, stats: CaseStatistics, table: LabeledTable, channels
                 f"Name them {where}, or remove them from the file."
             )
     doubts = [note for note in stats.notes if note.endswith(STRIPED)]
+    if not table.is_listed:
+        doubts += [
+            f"{note} Add that series. If the labels hold for {case.images[0]} too, list the two in a manifest."
+            for note in dict.fromkeys(stats.notes)
+            if note.endswith(OF_OTHER_SERIES)
+        ]
     is_numbered = all(split_channel(stem(path)) for path in case.images)
     # A mask that became a channel only by lying beside the image may give the labels away.
     if not table.is_listed and not is_numbered and len(stats.mask_like) < len(case.images):

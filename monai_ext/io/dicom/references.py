@@ -9,6 +9,8 @@ from monai_ext.errors import DataError
 from monai_ext.io.dicom.folders import header_of
 from monai_ext.io.geometry import Grid
 
+OF_OTHER_SERIES = "was drawn on another series of the same frame of reference as its image."
+
 
 def check_references(path: Path, frame_of_reference: str, uids: Collection[str], grid: Grid) -> list[str]:
     """Refuse labels whose coordinates mean nothing on the image, and note those of another or an unknown series.
@@ -33,7 +35,7 @@ def check_references(path: Path, frame_of_reference: str, uids: Collection[str],
             f"{path} is of another patient and series than {image.path}. Give the labels that were drawn on that image."
         )
     if frame_of_reference and frame_of_reference == image.frame_of_reference:
-        return [f"{path} was drawn on another series of the same frame of reference as its image."] if named else []
+        return [f"{path} {OF_OTHER_SERIES}"] if named else []
     if frame_of_reference and image.frame_of_reference:
         raise DataError(
             f"{path} was drawn on another series and frame of reference than {image.path}, so its coordinates do not "
