@@ -153,7 +153,8 @@ class TrainableState:
 
 def _settings_of(state: dict[str, Any], names: Sequence[str]) -> list[Any]:
     """Those entries of a scheduler's state, and of the schedulers within it."""
-    own = [value.tolist() if hasattr(value, "tolist") else value for value in map(state.get, names)]
+    values = [state[name] for name in names if name in state]
+    own = [value.tolist() if hasattr(value, "tolist") else value for value in values]
     return own + [_settings_of(inner, names) for inner in state.get("_schedulers", ())]
 
 
