@@ -21,16 +21,9 @@ from monai_ext.data.plain import PlainLoader
 from monai_ext.data.sampler import samplers_of
 from monai_ext.engines.checkpoint import CheckpointFolder, decode, encode
 from monai_ext.engines.checkpoint_schedule import CheckpointSchedule
-from monai_ext.engines.parts import (
-    EngineState,
-    LoaderState,
-    MetricState,
-    SchedulerState,
-    TrainableState,
-    attached,
-    find_parts,
-)
+from monai_ext.engines.parts import EngineState, LoaderState, MetricState, TrainableState, attached, find_parts
 from monai_ext.engines.preemption import Preempted, StopRequest, describe
+from monai_ext.engines.scheduler_state import SchedulerState
 from monai_ext.errors import ResumeError, abbreviate
 from monai_ext.utils import settings
 from monai_ext.utils.devices import CPU

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from monai_ext.data.fingerprints import fingerprint
-from monai_ext.engines.parts import SCHEDULE_LENGTHS
+from monai_ext.engines.scheduler_state import SCHEDULE_LENGTHS
 from monai_ext.models.config import Config
 from monai_ext.models.plan import StoredPlan
 from monai_ext.models.stored_parts import describe
