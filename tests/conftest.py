@@ -20,11 +20,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    """Real GPUs are for `-m gpu`. All other tests expect the defaults of a CPU, or simulate a GPU."""
+    if config.getoption("markexpr") != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("gpu"):
         needed = mark.args[0] if mark.args else 1
         if torch.cuda.device_count() < needed:
-            pytest.skip(f"needs {needed} CUDA device(s)")
+            pytest.skip(f"needs {needed} CUDA device(s), and -m gpu")
 
 
 @pytest.fixture(autouse=True)

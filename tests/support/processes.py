@@ -19,8 +19,9 @@ ROOT = Path(__file__).resolve().parents[2]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 CANNOT_SIMULATE = "This torch is too old for simulated GPUs."  # a process that says so skips its test
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["monai_ext.workflow", "tests.support.preload"])
+# The server's warm-up would start CUDA's driver, which a fork cannot use.
+_context = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
+multiprocessing.set_forkserver_preload(["monai_ext.workflow", "tests.support.preload"])
 
 
 def skip_unless_simulated(log):

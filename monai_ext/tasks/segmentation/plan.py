@@ -343,7 +343,8 @@ class Plan(StoredPlan):
         lines = ["Plan:"]
         for name, fact in plan_facts(self).items():
             if fact.value is not None:
-                lines.append(f"  {SHORT_NAMES.get(name, name)}: {fact.value}")
+                label = f"  {SHORT_NAMES.get(name, name)}: "
+                lines.append(label + fact.value.replace("\n", "\n" + " " * len(label)))
             if fact.note:
                 lines.append(f"      {fact.note}")
         if self.expected_seconds:

@@ -268,6 +268,20 @@ def _has_nothing_new(plan: Plan, run: Run) -> bool:
     return len(plan.channels) == len(source.channels) and None not in plan.rows_in(source)
 
 
+def _set_length(plan: Plan, run: Run) -> None:
+    """Give the plan the steps that the settings ask for, and their expected time."""
+    epochs = run.settings["max_epochs"]
+    epoch_length = run.settings["epoch_length"]
+    is_timed = run.settings["train_time"] is not None
+    if epoch_length or (epochs and not is_timed):
+        epoch_length = epoch_length or max(1, round(plan.steps / plan.max_epochs))
+        plan.steps = epoch_length * (epochs or plan.max_epochs)
+        plan.reasons["steps"] = "as set"
+    plan.max_epochs = epochs or plan.max_epochs
+    if not is_timed:
+        plan.expected_seconds = plan.step_seconds * plan.steps
+
+
 def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any], augmentation: str, patch_voxels: float) -> Plan:
     run = scans.run
     plan, request = _outline(scans, chosen, augmentation)
@@ -279,13 +293,7 @@ def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any], augmentation: str,
     plan.reasons["recipe"] = reason
     plan.reasons["patch_size"] = _reason(run, "patch_size", plan.reasons["patch_size"])
     plan.reasons["network"] = _reason(run, "network_name", plan.reasons["network"])
-    epoch_length = run.settings["epoch_length"] or plan.steps / plan.max_epochs
-    plan.max_epochs = run.settings["max_epochs"] or plan.max_epochs
-    if plan.step_seconds and run.settings["train_time"] is None:
-        plan.expected_seconds = plan.step_seconds * epoch_length * plan.max_epochs
-    if run.settings["epoch_length"]:
-        plan.steps = run.settings["epoch_length"] * plan.max_epochs
-        plan.reasons["steps"] = "as set"
+    _set_length(plan, run)
     _check_depth(plan, request)
     if run.source_plan is not None and _has_nothing_new(plan, run):
         plan.peak_rate = _FINE_TUNING_RATE

@@ -22,7 +22,6 @@ from monai_ext.models.network_io import keep_first_output
 from monai_ext.seeding import derive_seed
 from monai_ext.tasks.segmentation.datasets import PreprocessedCases
 from monai_ext.tasks.segmentation.plan import Plan
-from monai_ext.tasks.segmentation.planning.recipes import FULL_EPOCH_LENGTH
 from monai_ext.tasks.segmentation.planning.trials import seconds_per_call, undisturbed
 from monai_ext.tasks.segmentation.prediction.label_maps import RestoreLabelMapd
 from monai_ext.tasks.segmentation.training.planned_parts import check_activation, over_heads
@@ -113,7 +112,6 @@ def fit_epoch_length(
     plan: Plan,
     network: nn.Module,
     loss: Any,
-    cases: PreprocessedCases,
     loader: Any,
     batch_transform: Any,
     validation: PreprocessedCases,
@@ -125,8 +123,7 @@ def fit_epoch_length(
         run: the bundle's run.
         plan: its plan, which gets the result as its `steps`.
         network: is copied for the timing trial, as `loss` is.
-        cases: the training cases.
-        loader: theirs.
+        loader: of the training cases.
         batch_transform: the trainer's.
         validation: the validation cases, whose time with the `inferer` is set aside.
     """
@@ -138,7 +135,7 @@ def fit_epoch_length(
         check_activation(run, plan, network, loss)
     _check_host_memory(run, plan)
     seconds = None if run.resumed or given else run.settings.get("train_time")
-    steps = FULL_EPOCH_LENGTH if plan.recipe == "full" else max(1, round(plan.steps / 20))
+    steps = max(1, round(plan.steps / plan.max_epochs))
     if seconds is not None:
         trial = min(_TRIAL_SHARE * seconds, _LONGEST_TRIAL)
         with undisturbed(run.device):
