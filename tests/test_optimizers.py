@@ -10,13 +10,27 @@ from monai_ext.optimizers.muon import ConvMuon, orthogonalized
 @pytest.mark.parametrize("is_cpu", [True, False])
 def test_each_singular_value_goes_through_the_polynomial(shape, is_cpu, monkeypatch):
     torch.manual_seed(0)
-    matrix = torch.randn(shape) * torch.logspace(0, -3, shape[1])
-    left, values, right = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
+    matrices = torch.randn(3, *shape) * torch.logspace(0, -3, shape[1]) * torch.logspace(-2, 2, 3)[:, None, None]
+    scaled = matrices.double() / matrices.norm(dim=(1, 2), keepdim=True)
+    left, values, right = torch.linalg.svd(scaled, full_matrices=False)
     for _ in range(5):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
     monkeypatch.setattr(torch.Tensor, "is_cpu", is_cpu, raising=False)
-    torch.testing.assert_close(orthogonalized(matrix), (left * values @ right).float(), atol=5e-3, rtol=0)
-    assert not orthogonalized(0 * matrix).any()
+    torch.testing.assert_close(orthogonalized(matrices), (left * values[:, None] @ right).float(), atol=5e-3, rtol=0)
+    assert not orthogonalized(0 * matrices).any()
+
+
+def test_kernels_of_one_shape_move_as_each_would_alone():
+    torch.manual_seed(0)
+    together = [torch.randn(8, width, 3, 3) for width in (8, 16, 8, 8)]
+    alone = copy.deepcopy(together)
+    optimizers = [ConvMuon(together), *(ConvMuon([weight]) for weight in alone)]
+    for _ in range(3):
+        for number, (one, other) in enumerate(zip(together, alone, strict=True)):
+            one.grad = other.grad = torch.randn_like(one) * 10**number
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(together, alone)
 
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has it from 2.9")

@@ -36,10 +36,7 @@ def _sum_where(annotated: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """By class, of the `values` (batch, classes, voxels) of the `annotated` voxels."""
     if values.is_cpu and annotated.all():
         return values.sum((0, 2))
-    # With one column, the gradient would be an outer product, for which CUDA needs a C compiler at run time.
-    columns = torch.stack([annotated, ~annotated], -1).float()
-    with torch.autocast(values.device.type.replace("meta", "cpu"), enabled=False):
-        return torch.bmm(values, columns).sum(0)[:, 0]
+    return (values * annotated[:, None]).sum((0, 2))  # as a matrix product, this took 40% of a GPU's step
 
 
 def _dice_loss(common: torch.Tensor, predicted: torch.Tensor, true: torch.Tensor) -> torch.Tensor:

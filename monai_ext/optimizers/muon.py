@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,29 +16,30 @@ _ADAM_RMS = 0.2  # the usual size of an entry of Adam's update
 _FEWEST_CHANNELS = 8
 
 
-def orthogonalized(matrix: torch.Tensor) -> torch.Tensor:
-    """The matrix with its singular values brought near 1, by Newton-Schulz iterations."""
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalized(matrix.T).T
+def orthogonalized(matrices: torch.Tensor) -> torch.Tensor:
+    """A batch of matrices with their singular values brought near 1, by Newton-Schulz iterations."""
+    _, rows, columns = matrices.shape
+    if rows > columns:
+        return orthogonalized(matrices.mT).mT
     first, third, fifth = _POLYNOMIAL
-    matrix = matrix / torch.linalg.vector_norm(matrix).clamp(min=1e-12)
-    identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+    matrices = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    identity = torch.eye(rows, dtype=matrices.dtype, device=matrices.device)
 
     def factor_for(gram: torch.Tensor) -> torch.Tensor:
-        return torch.addmm(gram, gram, gram, beta=third, alpha=fifth).add_(identity, alpha=first)
+        return torch.baddbmm(gram, gram, gram, beta=third, alpha=fifth).add_(identity, alpha=first)
 
-    if not matrix.is_cpu:  # a GPU may multiply in TF32, whose rounding would grow without bound in the loop below
+    if not matrices.is_cpu:  # a GPU may multiply in TF32, whose rounding would grow without bound in the loop below
         for _ in range(_ITERATIONS):
-            matrix = factor_for(matrix @ matrix.T) @ matrix
-        return matrix
+            matrices = factor_for(matrices @ matrices.mT) @ matrices
+        return matrices
     # Each iteration multiplies from the left, so all of them can be done on the small square matrix.
-    gram = matrix @ matrix.T
+    gram = matrices @ matrices.mT
     product = factor = factor_for(gram)
     for _ in range(_ITERATIONS - 1):
         gram = factor @ gram @ factor
         factor = factor_for(gram)
         product = factor @ product
-    return product @ matrix
+    return product @ matrices
 
 
 def _is_kernel(weight: torch.Tensor) -> bool:
@@ -72,15 +74,24 @@ class ConvMuon(torch.optim.Optimizer):
         defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "betas": betas, "eps": eps}
         super().__init__(params, defaults)
 
-    def _move_kernel(self, weight: Any, group: dict[str, Any]) -> None:
+    def _nesterov_momentum(self, weight: Any, momentum: float) -> torch.Tensor:
         gradient = weight.grad.flatten(1)
         state = self.state[weight]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(gradient)
-        mean = state["momentum_buffer"].lerp_(gradient, 1 - group["momentum"])
-        update = orthogonalized(gradient.lerp(mean, group["momentum"]))
-        rate = group["lr"] * _ADAM_RMS * math.sqrt(max(update.shape))
-        weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.reshape(weight.shape), alpha=rate)
+        mean = state["momentum_buffer"].lerp_(gradient, 1 - momentum)
+        return gradient.lerp(mean, momentum)
+
+    def _move_kernels(self, weights: list[Any], group: dict[str, Any]) -> None:
+        """Those of one shape go together, since a GPU takes longer to start each operation than to do it."""
+        alike = defaultdict(list)
+        for weight in weights:
+            alike[weight.shape, weight.dtype, weight.device].append(weight)
+        for kernels in alike.values():
+            momenta = torch.stack([self._nesterov_momentum(weight, group["momentum"]) for weight in kernels])
+            rate = group["lr"] * _ADAM_RMS * math.sqrt(max(momenta.shape[1:]))
+            for weight, update in zip(kernels, orthogonalized(momenta), strict=True):
+                weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.reshape(weight.shape), alpha=rate)
 
     def _move_others(self, weights: list[Any], group: dict[str, Any]) -> None:
         for weight in (weight for weight in weights if not self.state[weight]):
@@ -97,6 +108,5 @@ class ConvMuon(torch.optim.Optimizer):
             weights = [weight for weight in group["params"] if weight.grad is not None]
             with torch.no_grad():
                 self._move_others([weight for weight in weights if not _is_kernel(weight)], group)
-                for weight in filter(_is_kernel, weights):
-                    self._move_kernel(weight, group)
+                self._move_kernels([weight for weight in weights if _is_kernel(weight)], group)
         return loss

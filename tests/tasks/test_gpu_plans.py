@@ -38,6 +38,11 @@ def test_a_large_gpu_is_planned_for_24_gb_unless_more_is_asked_for(settings, pla
     assert f"that fits {planned_for} GB" in log and "duration: about " in log
 
 
+@pytest.mark.parametrize(("settings", "steps"), [({"max_epochs": 3}, "750"), ({"epoch_length": 2}, "2,000")])
+def test_the_plan_prints_the_steps_that_are_set(settings, steps, phantoms):
+    assert f"  steps: {steps}\n      as set\n" in planned(phantoms, settings)[0]
+
+
 def test_a_plan_shrinks_when_cudnn_has_no_room(phantoms):
     _, voxels = planned(phantoms, {"amp": False})
     log, fewer = planned(phantoms, {"amp": False}, convolution=4 * 8 * voxels - 1)  # the decoder joins 8 channels
