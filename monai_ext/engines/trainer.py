@@ -441,10 +441,11 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         report = f"Step {self.state.iteration} was skipped: its {culprit} is not finite. Cases: {cases or 'unknown'}."
         job_logger.warning(report)
         if self.skipped_in_a_row >= self.max_skipped_steps:
+            of_fp16 = "" if self.scaler is None else " If the network overflows fp16, go on with amp bf16 or false."
             raise NonFiniteError(
                 f"{report}\nThat makes {self.skipped_in_a_row} in a row, so training stops; none of them reached the "
                 "weights. Check those cases (`monai-ext check`, trainer.batch_at(step)), or fine-tune from the "
-                "checkpoint in another folder, at a lower learning rate."
+                f"checkpoint in another folder, at a lower learning rate.{of_fp16}"
             )
 
 

@@ -1,14 +1,18 @@
-"""What a network takes and gives: its prediction among several outputs, and the check of its shapes."""
+"""What a network takes and gives: its prediction, safe from an overflow, and the check of its shapes."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from monai_ext.errors import SettingError
+
+logger = logging.getLogger(__name__)
 
 
 def first_output(output: Any) -> Any:
@@ -18,17 +22,40 @@ def first_output(output: Any) -> Any:
     return first_output(output[0]) if isinstance(output, list | tuple) else output
 
 
+@functools.cache
+def _mention_overflow() -> None:
+    logger.info("Where the network overflows fp16, it is run again in float32. With amp false, it runs once.")
+
+
+def without_overflow(prediction: Any, predict_again: Callable[[], Any]) -> Any:
+    """The `prediction`; or, if fp16's autocast has left it not finite, that in float32.
+
+    Weights that were trained in another type may give values above 65,504, and NaN would pass for background.
+    """
+    if not isinstance(prediction, torch.Tensor) or prediction.is_meta:
+        return prediction
+    kind = prediction.device.type
+    is_fp16 = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
+    if not is_fp16 or prediction.sum(dtype=torch.float32).isfinite():
+        return prediction
+    _mention_overflow()
+    with torch.autocast(kind, enabled=False):
+        return predict_again()
+
+
 class _FirstOutputHook:
     def __init__(self, in_training: bool) -> None:
         self.in_training = in_training
 
-    def __call__(self, network: nn.Module, _: Any, output: Any) -> Any:
-        return first_output(output) if self.in_training or not network.training else None
+    def __call__(self, network: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        if network.training:
+            return first_output(output) if self.in_training else None
+        return without_overflow(first_output(output), lambda: first_output(network.forward(*args, **kwargs)))
 
 
 def keep_first_output(network: nn.Module, in_training: bool = True) -> None:
-    """Make the network give only its `first_output`: in evaluation, and `in_training` too."""
-    network.register_forward_hook(_FirstOutputHook(in_training))
+    """Make the network give only its `first_output`: in evaluation, `without_overflow`, and `in_training` too."""
+    network.register_forward_hook(_FirstOutputHook(in_training), with_kwargs=True)
 
 
 def is_hooked(network: nn.Module) -> bool:

@@ -177,6 +177,10 @@ class StoredPlan:
         check_shapes(network, takes, gives, self.network_advice)
         return network
 
+    def training_amp(self, amp: Any, device: torch.device) -> Any:
+        """The trainer's `amp` on this device, for the setting of that name."""
+        return amp
+
     def class_names(self) -> list[str]:
         """What the rows of the network's last layer stand for. Fine-tuning matches them by these names."""
         return self.network_io()["outputs"][0]

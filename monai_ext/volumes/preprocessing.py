@@ -16,6 +16,7 @@ NORMALIZATIONS = ("ct", "volume", "color", "none", "rescale_to_0_1", "rgb_to_0_1
 _LEVELS = 9
 _EQUALIZED_SHARE = 0.75
 _VALUES_AT_ONCE = 2**20
+_NEGLIGIBLE = 1e-12  # a spline's far weights would be subnormal, which an Intel processor is many times slower at
 
 
 def index_of(box: Iterable[Sequence[int]]) -> tuple[Any, ...]:
@@ -112,6 +113,7 @@ def resampled(channel: np.ndarray, shape: Sequence[int], thick_axis: int) -> tor
 def _spline_matrix(old: int, new: int) -> torch.Tensor:
     """(new, old): the cubic spline through `old` values, at `new` places between the same outer faces."""
     matrix = ndimage.zoom(np.eye(old), (new / old, 1), order=3, mode="nearest", grid_mode=True)
+    matrix[np.abs(matrix) < _NEGLIGIBLE] = 0
     return torch.from_numpy(matrix).float()
 
 

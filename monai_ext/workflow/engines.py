@@ -83,6 +83,7 @@ def make_trainer(
     usual = {
         **_placement(run),
         **{name: run.settings[name] for name in _TRAINERS_SETTINGS if name in run.settings},
+        "amp": plan.training_amp(run.settings["amp"], run.device),
         "non_blocking": True,
         "decollate": "views",
         "optim_set_to_none": True,

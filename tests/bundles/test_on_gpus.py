@@ -1,4 +1,4 @@
-"""Every bundle with its GPU defaults: fp16 and its scaler, deterministic kernels, pinned memory, and NCCL."""
+"""Every bundle with its GPU defaults: half precision, deterministic kernels, pinned memory, and NCCL."""
 
 import json
 from functools import partial
@@ -30,7 +30,8 @@ def test_train_resume_evaluate_infer(bundle, gpus, tmp_path):
     assert " on cuda:0" in log and "Grad strides" not in log and "deterministic implementation" not in log
     assert gpus.is_real or "Waits in step 2: 1" in log
     saved = torch.load(whole / "models" / "checkpoint.pt", weights_only=True, map_location="cpu")
-    assert saved["scaler"]["scale"] > 1 and saved["optimizer"]["state"], "no update got past the scaler"
+    assert saved["optimizer"]["state"], "no update was made"
+    assert bundle == "segmentation" or saved["scaler"]["scale"] > 1
 
     kill = partial(faults.kill_at_step, 5, rank=gpus.count - 1)
     assert any(run(gpus, bundle, "train", data, killed, kill, **SHORT).codes)

@@ -305,6 +305,12 @@ class Plan(StoredPlan):
         check_arguments("optimizer", kind, options, "For another class, name it in optimizer#_target_.")
         return kind(params, **{"lr": lr, **usual, **options})
 
+    def training_amp(self, amp: Any, device: torch.device) -> Any:
+        """`ConvMuon` lets weights grow until a step overflows fp16, so a GPU takes bf16, or else float32."""
+        if settings.literal(amp) in ("auto", True) and device.type == "cuda" and self.optimizer_kind == "muon":
+            return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else False
+        return amp
+
     def rows_in(self, source: Plan) -> list[int | None]:
         """Any spellings match, whatever their case and separators. A label without a name goes by its value."""
         by_name = {words(name): row for row, name in enumerate(source.outputs)}

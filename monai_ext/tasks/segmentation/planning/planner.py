@@ -216,7 +216,7 @@ def _check_depth(plan: Plan, request: Request) -> None:
         )
 
 
-def _add_resources(request: Request, run: Run) -> None:
+def _add_resources(request: Request, plan: Plan, run: Run) -> None:
     """Note the memory, the precision and the batch that the run has."""
     given = run.settings["gpu_memory"]
     memory = total_bytes(run.device) if given is None else given * GB
@@ -224,7 +224,8 @@ def _add_resources(request: Request, run: Run) -> None:
     if given is None and request.memory is not None and request.memory > _USUAL_BYTES:
         request.capacity = request.memory
         request.memory = _USUAL_BYTES
-    request.is_half = Precision(run.settings["amp"], torch.device("cuda"), None).enabled and memory is not None
+    precision = Precision(plan.training_amp(run.settings["amp"], run.device), torch.device("cuda"), None)
+    request.is_half = memory is not None and all(run.world.gather(precision.enabled))
     # A timing needs the planned network to fit.
     request.has_own_network = run.config.gives_network and run.settings["train_time"] is None
     request.batch_share = run.given_share
@@ -286,7 +287,7 @@ def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any], augmentation: str,
     run = scans.run
     plan, request = _outline(scans, chosen, augmentation)
     request.patch_voxels = patch_voxels
-    _add_resources(request, run)
+    _add_resources(request, plan, run)
     plan.bfloat16 = _allows_bfloat16(run) and all(run.world.gather(run.device.type == "cpu" and has_bfloat16()))
     plan, reason = _sized(plan, request, run, chosen["recipe"])
     plan.bfloat16 &= plan.network_name == "ResidualUNet"

@@ -134,7 +134,7 @@ def real_step_seconds(plan: Plan, device: torch.device, amp: Any, seconds: float
     with undisturbed(device):
         network = place(plan.planned_network(), device, plan.channels_last)
         image, target = _made_up_batch(plan, plan.batch_share, device)
-        precision = Precision(amp, device, None)
+        precision = Precision(plan.training_amp(amp, device), device, None)
         image = to_channels_last(image) if plan.channels_last else image
         optimizer = plan.make_optimizer(network.parameters(), 0.0)
         averaged = copy.deepcopy(network)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from monai_ext.engines.parallel import to_channels_last
 from monai_ext.inferers.cpu_kernels import CpuKernels
 from monai_ext.inferers.slabs import Head, Predict, Windows
 from monai_ext.metrics.overlap import plain_tensor
-from monai_ext.models.network_io import is_hooked
+from monai_ext.models.network_io import is_hooked, without_overflow
 from monai_ext.networks import NnUNet, ResidualUNet
 from monai_ext.tasks.segmentation.plan import Plan
 from monai_ext.utils import settings
@@ -104,6 +105,10 @@ def logit_versions(plan: Plan, network: Network) -> Predict:
     return predict
 
 
+def _last_features(network: Any, batch: torch.Tensor) -> torch.Tensor:
+    return without_overflow(network.last_features(batch), lambda: network.last_features(batch))
+
+
 def _feature_versions(plan: Plan, network: Network) -> Predict:
     """Like `logit_versions`, for the last features. With sided labels, mirrored ones get channels of their own."""
 
@@ -157,7 +162,7 @@ def windows_over(image: torch.Tensor, plan: Plan, network: Any, like: Any, room:
         predict = logit_versions(plan, _tuned(network, _has_known_layers(network)))
         voxel_bytes = _ACTIVATION_BYTES + 2 * 4 * outputs  # the logits, and their flipped copy
     else:
-        predict = _feature_versions(plan, _tuned(network.last_features, True))
+        predict = _feature_versions(plan, _tuned(functools.partial(_last_features, network), True))
         voxel_bytes = _ACTIVATION_BYTES
     fitting = room.batch_bytes // (voxel_bytes * math.prod(size))
     batch = int(max(1, min(fitting, like.sw_batch_size, room.most_windows)))

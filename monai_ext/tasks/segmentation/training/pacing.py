@@ -42,7 +42,7 @@ def _step_seconds(
 ) -> float:
     """Of real steps on real batches, with a copy of the network."""
     network = place(copy.deepcopy(network), run.device, plan.channels_last)
-    precision = Precision(run.settings["amp"], run.device, None)
+    precision = Precision(plan.training_amp(run.settings["amp"], run.device), run.device, None)
     loss = over_heads(plan, copy.deepcopy(loss))
     loss = loss.to(run.device) if isinstance(loss, nn.Module) else loss
     optimizer = plan.make_optimizer(network.parameters(), 1e-4)
