@@ -44,6 +44,12 @@ def _with_true_for_false(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: True if value == "false" else value for name, value in arguments.items()}
 
 
+def _state_shortcuts(fields: dict[str, Any]) -> None:
+    """A plan or an identity that does not name them has plain ones, whatever today's planner would choose."""
+    if fields.get("network_name") == "ResidualUNet" and "network_args" in fields:
+        fields["network_args"].setdefault("norm_shortcuts", False)
+
+
 def _segmentation(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
     recipe = plan.get("recipe")
     if recipe is None:
@@ -99,6 +105,7 @@ def migrate_plan(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
     if plan["task"] == "segmentation":
         plan.setdefault("margin", 0.125)  # such a run warped its patches on the device
         plan.setdefault("interpolates_labels", False)
+        _state_shortcuts(plan)
     if plan["format_version"] == PLAN_FORMAT:
         return plan
     if changed := _CHANGED_FIELDS.get(plan["task"]):
@@ -115,6 +122,7 @@ def migrate_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint in today's format. It is changed in place, and only in its identity and seeds."""
     identity = checkpoint["identity"]
     checkpoint.setdefault("loader_seed", 0)  # for a KeyedLoader that has none
+    _state_shortcuts(identity)
     if checkpoint["format_version"] == CHECKPOINT_FORMAT:
         return checkpoint
     if "seed" in identity:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from monai_ext.models.files import read_record, read_settings
+from monai_ext.models.files import read_plan, read_settings
 
 _LENGTH = ("epoch_length", "batch_size")
 _SIZES = ("recipe", "spacing", "patch_size", "network_name", "network_args", "max_epochs")
@@ -23,7 +23,7 @@ def settings_like(fold: Path) -> dict[str, Any]:
     Its labels may overlap if this one's do, so that the two can form an ensemble.
     """
     settings = read_settings(fold)
-    plan = read_record(fold / "models" / "plan.json")
+    plan = read_plan(fold / "models")
     shared = {name: settings[name] for name in _LENGTH if settings.get(name) is not None}
     if plan.get("task") == "segmentation":  # whose sizes may follow from a timing
         keeps_overlaps = bool(plan.get("regions")) and plan.get("painted") is None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,12 +18,17 @@ from monai_ext.utils.bfloat16 import cpu_bfloat16, has_bfloat16
 _NORMS = ("batch", "instance")
 
 
+def _normalized(layer: Any, norm: str) -> nn.Sequential:
+    if norm == "batch":
+        return nn.Sequential(layer, NarrowBatchNorm(layer.out_channels))
+    return nn.Sequential(layer, Norm[Norm.INSTANCE, len(layer.kernel_size)](layer.out_channels, affine=True))
+
+
 def _convolution(given: int, made: int, kernel: Sequence[int], stride: Any, norm: str) -> nn.Sequential:
     padding = [side // 2 for side in kernel]
-    layer = Conv[Conv.CONV, len(kernel)](given, made, tuple(kernel), stride, tuple(padding), bias=False)
-    if norm == "batch":
-        return nn.Sequential(layer, NarrowBatchNorm(made))
-    return nn.Sequential(layer, Norm[Norm.INSTANCE, len(kernel)](made, affine=True))
+    return _normalized(
+        Conv[Conv.CONV, len(kernel)](given, made, tuple(kernel), stride, tuple(padding), bias=False), norm
+    )
 
 
 def _activated(layers: nn.Sequential) -> nn.Sequential:
@@ -30,12 +36,16 @@ def _activated(layers: nn.Sequential) -> nn.Sequential:
 
 
 class _Block(nn.Module):
-    def __init__(self, given: int, made: int, kernel: Sequence[int], stride: Sequence[int], norm: str) -> None:
+    def __init__(
+        self, given: int, made: int, kernel: Sequence[int], stride: Sequence[int], norm: str, norm_shortcut: bool
+    ) -> None:
         super().__init__()
         self.first = _activated(_convolution(given, made, kernel, tuple(stride), norm))
         self.second = _convolution(made, made, kernel, 1, norm)
-        is_same = given == made and max(stride) == 1
-        self.skip = nn.Identity() if is_same else Conv[Conv.CONV, len(kernel)](given, made, *[tuple(stride)] * 2)
+        self.skip: nn.Module = nn.Identity()
+        if given != made or max(stride) > 1:
+            layer = Conv[Conv.CONV, len(kernel)](given, made, tuple(stride), tuple(stride), bias=not norm_shortcut)
+            self.skip = _normalized(layer, norm) if norm_shortcut else layer
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return nn.functional.leaky_relu(self.second(self.first(x)) + self.skip(x), inplace=True)
@@ -72,6 +82,8 @@ class ResidualUNet(nn.Module):
         norm: "batch" or "instance".
         add_skips: add the encoder's features to the decoder's, which halves the decoder's cost, and do not join them.
         heads: for deep supervision, the number of levels that give logits.
+        norm_shortcuts: normalize each block's shortcut that is a convolution. Without that, their gains multiply from
+            level to level, and a wide network's features outgrow fp16.
 
     Attributes:
         trains_in_bfloat16: on a CPU that has it. The logits, and all of an evaluation, stay in float32.
@@ -93,12 +105,14 @@ class ResidualUNet(nn.Module):
         norm: str = "batch",
         add_skips: bool = False,
         heads: int = 1,
+        norm_shortcuts: bool = False,
     ) -> None:
         super().__init__()
         self.trains_in_bfloat16 = False
         levels = len(features)
         norm = settings.choice("norm", norm, _NORMS)
         add_skips = settings.flag("add_skips", add_skips)
+        block = functools.partial(_Block, norm=norm, norm_shortcut=settings.flag("norm_shortcuts", norm_shortcuts))
         kernels = kernels or [3] * levels
         blocks = blocks or [1] * levels
         if not levels == len(strides) + 1 == len(kernels) == len(blocks):
@@ -108,10 +122,10 @@ class ResidualUNet(nn.Module):
         self.encoder = nn.ModuleList()
         for level, width in enumerate(features):
             if level:
-                first = _Block(features[level - 1], width, sides[level], steps[level], norm)
+                first = block(features[level - 1], width, sides[level], steps[level])
             else:
                 first = _activated(_convolution(in_channels, width, sides[0], 1, norm))  # type: ignore[assignment]
-            more = (_Block(width, width, sides[level], steps[0], norm) for _ in range(blocks[level] - bool(level)))
+            more = (block(width, width, sides[level], steps[0]) for _ in range(blocks[level] - bool(level)))
             self.encoder.append(nn.Sequential(first, *more))
         self.decoder = nn.ModuleList(
             _Up(features[level + 1], features[level], sides[level], steps[level + 1], norm, add_skips)

@@ -68,10 +68,27 @@ def train_overflowing(gpus, data, output, *faults, **settings):
 @pytest.mark.parametrize("faults", [(), (without_bf16,)])
 def test_segmentation_trains_with_or_without_bf16(faults, gpus, phantoms, tmp_path):
     assert "was skipped" not in train_overflowing(gpus, phantoms, tmp_path, *faults).ok().log
-    assert json.loads((tmp_path / "models" / "plan.json").read_text())["recipe"] == "full"
+    assert json.loads((tmp_path / "models" / "plan.json").read_text())["network_args"]["norm_shortcuts"]
 
 
 def test_a_run_that_stops_in_fp16_goes_on_as_its_message_says(phantoms, tmp_path):
     stopped = train_overflowing(Gpus(1), phantoms, tmp_path, amp="fp16", checkpoint_interval=2)
     assert stopped.codes == [1] and "go on with amp bf16" in stopped.log
     assert "Resuming from step 4" in train_overflowing(Gpus(1), phantoms, tmp_path, amp="bf16").ok().log
+
+
+def largest_feature(norm_shortcuts):
+    """With weights ten times their first size, as ConvMuon makes them within a few hundred steps."""
+    torch.manual_seed(0)
+    network = ResidualUNet(3, 1, 2, [8] * 6, [2] * 5, norm="instance", norm_shortcuts=norm_shortcuts)
+    found = []
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Conv3d | torch.nn.ConvTranspose3d):
+            layer.weight.data *= 10
+            layer.register_forward_hook(lambda _, __, output: found.append(output.abs().max().item()))
+    network(torch.randn(1, 1, 64, 32, 32))
+    return max(found)
+
+
+def test_normalized_shortcuts_keep_a_deep_networks_features_small():
+    assert 50 * largest_feature(True) < largest_feature(False)

@@ -70,6 +70,15 @@ def test_a_model_scores_and_predicts_as_it_did(name, tmp_path):
     assert_predicted_as_stored(name, tmp_path)
 
 
+def test_fine_tuning_keeps_the_whole_network_of_a_full_plan(tmp_path):
+    source = RELEASE / "segmentation_full" / "finished"
+    brief = {"max_epochs": 1, "epoch_length": 1, "batch_size": 2, "recipe": "full", "gpu_memory": 8}
+    run("segmentation_full", "train", tmp_path, init_weights=str(source), **brief)
+    before, after = (torch.load(folder / "models" / "model.pt", weights_only=True) for folder in (source, tmp_path))
+    torch.testing.assert_close(after, before, atol=0.01, rtol=0)
+    assert read(tmp_path / "models" / "plan.json")["peak_rate"] == 0.001
+
+
 def test_an_export_predicts_as_its_run_did(tmp_path):
     export, scan = RELEASE / "segmentation" / "export", RELEASE / "segmentation" / "data/images/sub-00_ses-1.nii"
     settings = {"bundle_root": str(export), "dataset_dir": str(scan), "output_dir": str(tmp_path)}

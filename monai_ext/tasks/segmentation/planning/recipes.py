@@ -90,6 +90,7 @@ def _own_arguments(request: Request, levels: Levels, axes: int, share: int) -> d
         "norm": "instance" if is_full and share < 16 else "batch",
         "add_skips": not is_full,
         "heads": max(1, count - 2) if request.width > 8 else 1,
+        "norm_shortcuts": request.width > 8,
     }
 
 
