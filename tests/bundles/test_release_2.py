@@ -73,7 +73,7 @@ def test_a_model_scores_and_predicts_as_it_did(name, tmp_path):
 def test_fine_tuning_keeps_the_whole_network_of_a_full_plan(tmp_path):
     source = RELEASE / "segmentation_full" / "finished"
     brief = {"max_epochs": 1, "epoch_length": 1, "batch_size": 2, "recipe": "full", "gpu_memory": 8}
-    run("segmentation_full", "train", tmp_path, init_weights=str(source), **brief)
+    run("segmentation_full", "train", tmp_path, init_weights=str(source), fold="all", **brief)
     before, after = (torch.load(folder / "models" / "model.pt", weights_only=True) for folder in (source, tmp_path))
     torch.testing.assert_close(after, before, atol=0.01, rtol=0)
     assert read(tmp_path / "models" / "plan.json")["peak_rate"] == 0.001
