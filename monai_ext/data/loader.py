@@ -22,23 +22,25 @@ from monai_ext.utils import settings
 class KeyedLoader:
     """A loader whose batches, with their augmentations, depend on the seed and the step alone.
 
-    The data is an endless stream of shuffled passes, cut into full batches; iterating gives the next pass's worth of
-    them. Every draw for a sample (MONAI's random transforms; the torch, NumPy and `random` globals) is keyed by its
-    position in the stream, so neither the number of workers nor of processes changes a global batch.
+    For our trainer the data is an endless stream of shuffled passes, cut into full batches. Every draw for a sample
+    (MONAI's random transforms; the torch, NumPy and `random` globals) is keyed by its position in the stream, so
+    neither the number of workers nor of processes changes a global batch.
 
-    `SupervisedEvaluatorMGPU` reads the same loader differently: each case once, in order, `batch_size` at a time in
-    each process, with draws keyed by the case.
+    Iterating gives the next pass, with each case once, so that its last batch may be short. If that has fewer cases
+    than there are processes, it is filled up from the next pass. `SupervisedEvaluatorMGPU` reads each case once, in
+    order, `batch_size` at a time in each process, with draws keyed by the case.
 
     Args:
         dataset: anything with a length and integer indexing.
         batch_size: samples per step, over all processes. If it does not divide, the first ranks take one more.
-        shuffle: draw a new order for each pass. Without it, and outside of our trainer, a pass ends with a short batch.
+        shuffle: draw a new order for each pass.
         seed: the key of the order and of all draws. By default our trainer's, and elsewhere 0.
         num_workers: loading processes for each rank.
         collate_fn: MONAI's `list_data_collate` by default.
         persistent_workers: keep the workers, and their prefetching, from one pass to the next. Turn it off for a
             data set that changes between epochs. For `SmartCacheDataset` it is always off.
         worker_init_fn: called in each worker; it need not seed anything.
+        drop_last: iterating gives no short batch, but the full ones that our trainer gets. No case is dropped.
         loader_kwargs: `pin_memory`, `prefetch_factor`, `timeout` or `multiprocessing_context`, as in torch.
 
     Attributes:
@@ -57,13 +59,13 @@ class KeyedLoader:
         collate_fn: Callable[[list[Any]], Any] | None = None,
         persistent_workers: bool = True,
         worker_init_fn: Callable[[int], None] | None = None,
+        drop_last: bool = False,
         **loader_kwargs: Any,
     ) -> None:
         if isinstance(dataset, IterableDataset) or not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
             raise SettingError(
                 f"KeyedLoader needs a data set with a length and indexing, got {type(dataset).__name__}."
             )
-        loader_kwargs.pop("drop_last", None)  # no training batch is ever short
         if unknown := set(loader_kwargs) - {"pin_memory", "prefetch_factor", "timeout", "multiprocessing_context"}:
             raise SettingError(
                 f"KeyedLoader orders and shards the data itself and takes no {', '.join(sorted(unknown))}. "
@@ -79,7 +81,7 @@ class KeyedLoader:
         self.persistent_workers = persistent_workers and not isinstance(dataset, SmartCacheDataset)
         self.worker_init_fn = worker_init_fn
         self.loader_kwargs = loader_kwargs
-        self.order: Order = self._stream_order(ends_passes=not self.shuffle)
+        self.order: Order = self._stream_order(ends_passes=not settings.flag("drop_last", drop_last))
         self.step = 0
         self.waited = 0.0
         self._world: World | None = None

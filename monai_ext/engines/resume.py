@@ -12,7 +12,6 @@ from ignite.engine import Engine, Events
 from ignite.handlers import ParamScheduler
 from monai.data import SmartCacheDataset
 from monai.handlers import ValidationHandler
-from monai.utils import ensure_tuple
 from torch.optim.lr_scheduler import LRScheduler
 
 from monai_ext.data.fingerprints import fingerprint, inner_fingerprint
@@ -21,6 +20,7 @@ from monai_ext.data.plain import PlainLoader
 from monai_ext.data.sampler import samplers_of
 from monai_ext.engines.checkpoint import CheckpointFolder, decode, encode
 from monai_ext.engines.checkpoint_schedule import CheckpointSchedule
+from monai_ext.engines.identity import check_identity, loss_identity, optimizer_identity
 from monai_ext.engines.parts import EngineState, LoaderState, MetricState, TrainableState, attached, find_parts
 from monai_ext.engines.preemption import Preempted, StopRequest, describe
 from monai_ext.engines.scheduler_state import SchedulerState
@@ -30,35 +30,6 @@ from monai_ext.utils.devices import CPU
 from monai_ext.utils.files import PathLike, remove_partial_files
 from monai_ext.utils.locking import locked
 from monai_ext.utils.logs import announce, job_logger
-
-_NO_HYPERPARAMETERS = ("lr", "foreach", "fused", "capturable", "differentiable")  # lr has an entry of its own
-
-
-def check_identity(saved: Mapping[str, Any], identity: Mapping[str, Any], folder: PathLike) -> None:
-    """Refuse to continue a run under settings that would make it another run."""
-    changes = [
-        f"  {name}: was {saved[name]}, now {value}"
-        for name, value in identity.items()
-        if saved.get(name, value) != value
-    ]
-    if changes:
-        raise ResumeError(
-            "\n".join([f"The run in {folder} cannot be continued, because these differ:", *changes])
-            + "\nTo continue it, restore them. To start afresh, choose another output_dir (checkpoint_dir in a script)."
-            f"\nTo fine-tune, do that and add --init_weights {CheckpointFolder(folder).newest} "
-            "(monai_ext.engines.load_weights in a script). Nothing was changed."
-        )
-
-
-def _identity_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Its kind and hyperparameters, which the saved ones would replace unseen."""
-    identity: dict[str, Any] = {"optimizer": type(optimizer).__name__}
-    if "lr" in optimizer.defaults:
-        identity["learning_rate"] = float(optimizer.defaults["lr"])
-    for name, value in optimizer.defaults.items():
-        if name not in _NO_HYPERPARAMETERS and all(isinstance(v, int | float) for v in ensure_tuple(value)):
-            identity[f"the optimizer's {name}"] = ", ".join(str(float(v)) for v in ensure_tuple(value))
-    return identity
 
 
 class Resumer:
@@ -94,10 +65,11 @@ class Resumer:
     def _own_identity(self) -> dict[str, Any]:
         trainer = self.trainer
         loader = self.trainer.data_loader
-        identity = {"accumulation_steps": trainer.accumulation_steps, **_identity_of(trainer.optimizer)}
+        identity = {"accumulation_steps": trainer.accumulation_steps, **optimizer_identity(trainer.optimizer)}
+        identity |= loss_identity(trainer.loss_function)
         identity["companions"] = ", ".join(companion.name for companion in trainer.companions) or "none"
         for companion in trainer.companions:
-            identity |= {f"{companion.name}: {name}": v for name, v in _identity_of(companion.optimizer).items()}
+            identity |= {f"{companion.name}: {name}": v for name, v in optimizer_identity(companion.optimizer).items()}
         if trainer.state.epoch_length is not None:
             identity["epoch_length"] = trainer.state.epoch_length
         if trainer.seed_is_given or trainer.seed < 2**32:  # a seed that torch chose itself has 64 bits

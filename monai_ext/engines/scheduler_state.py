@@ -38,13 +38,16 @@ class SchedulerState:
         self.scheduler = scheduler
         self.is_replayed = False
         self._start = copy.deepcopy(scheduler.state_dict())
+        self._built_with = _settings_of(self._start, _FROM_LENGTH)
+        self._was_built_with = self._built_with  # the saved one, before any handler changed it
         self._rates = [group["lr"] for group in scheduler.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
-        return self.scheduler.state_dict()
+        return {**self.scheduler.state_dict(), "built_with": self._was_built_with}
 
     def _replay(self, steps: int) -> None:
         self.is_replayed = True
+        self._was_built_with = self._built_with
         self.scheduler.load_state_dict(copy.deepcopy(self._start))
         for group, rate in zip(self.scheduler.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate
@@ -58,7 +61,7 @@ class SchedulerState:
         scheduler = self.scheduler
         loaded = scheduler.state_dict()
         holds_functions = any("lr_lambdas" in inner for inner in loaded.get("_schedulers", ()))
-        if holds_functions or _settings_of(loaded, _FROM_LENGTH) != _settings_of(self._start, _FROM_LENGTH):
+        if holds_functions or self._was_built_with != self._built_with:
             self._replay(_steps_of(loaded))
         elif isinstance(scheduler, LambdaLR):
             groups = zip(scheduler.optimizer.param_groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
@@ -66,7 +69,9 @@ class SchedulerState:
                 group["lr"] = base * factor(scheduler.last_epoch)
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        saved = copy.deepcopy(saved)
+        self._was_built_with = saved.pop("built_with", _settings_of(saved, _FROM_LENGTH))
         if _settings_of(saved, SCHEDULE_LENGTHS) == _settings_of(self._start, SCHEDULE_LENGTHS):
-            self.scheduler.load_state_dict(copy.deepcopy(saved))
+            self.scheduler.load_state_dict(saved)
         else:
             self._replay(_steps_of(saved))

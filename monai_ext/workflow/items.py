@@ -30,5 +30,6 @@ def make_loader(run: Run, dataset: Any, training: bool = False, **options: Any) 
     workers = run.settings["num_workers"]
     usual: dict[str, Any] = {"num_workers": workers if training or run.mode == "inference" else min(workers, 1)}
     if training:
-        usual |= {"batch_size": run.batch_size, "seed": run.seed, "pin_memory": run.device.type == "cuda"}
+        usual |= {"batch_size": run.batch_size, "seed": run.seed, "drop_last": True}
+        usual["pin_memory"] = run.device.type == "cuda"
     return KeyedLoader(dataset, **{**usual, **options})

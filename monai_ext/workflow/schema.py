@@ -102,9 +102,7 @@ COMMON = (
     Setting("device", anything, None, "By default CUDA, MPS or the CPU. A list means DataParallel", ALWAYS, FREE),
     Setting("distributed", anything, None, "By default as the launcher has it", ALWAYS, FREE),
     Setting("timeout", anything, int(DEFAULT_TIMEOUT), "Seconds that a rank waits for the others", ALWAYS, FREE),
-    Setting(
-        "amp", anything, "auto", "`fp16`, `bf16` or false; `auto` is fp16 on CUDA, but see segmentation", ALWAYS, FREE
-    ),
+    Setting("amp", anything, "auto", "`fp16`, `bf16` or false; `auto` is fp16 on CUDA, or as planned", ALWAYS, FREE),
     Setting("compile", flag, False, "Use `torch.compile`", resume=FREE),
     Setting("sync_batch_norm", flag, False, "Take batch statistics over all ranks", resume=FREE),
     Setting("deterministic", flag, True, "Ask for the kernels that an exact resume needs", LABELED, FREE),

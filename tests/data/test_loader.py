@@ -47,8 +47,8 @@ def images(loader, passes=2):
 
 
 def test_batches_depend_on_neither_workers_nor_ranks():
-    expected = images(KeyedLoader(stock_data(), 5, seed=3))
-    with_workers = images(KeyedLoader(stock_data(), 5, seed=3, num_workers=2))
+    expected = images(KeyedLoader(stock_data(), 5, seed=3, drop_last=True))
+    with_workers = images(KeyedLoader(stock_data(), 5, seed=3, num_workers=2, drop_last=True))
     ranks = [images(KeyedLoader(stock_data(), 5, seed=3).bound(World(rank, 3))) for rank in range(3)]
     assert [len(rank[0]) for rank in ranks] == [4, 4, 2]
     for step, batch in enumerate(expected):
@@ -70,9 +70,16 @@ def test_any_step_can_be_rebuilt_or_sought():
 
 @given(st.integers(1, 20), st.integers(1, 9), st.integers(1, 4), st.integers(0, 2**40))
 def test_the_stream_is_a_row_of_permutations(length, extra, size, seed):
-    loader = KeyedLoader(range(length), size - 1 + extra, seed=seed)
+    loader = KeyedLoader(range(length), size - 1 + extra, seed=seed, drop_last=True)
     stream = [i for s in range(3 * len(loader)) for r in range(size) for i in loader.order.share(s, r, size).indices]
     assert all(sorted(stream[n * length : (n + 1) * length]) == list(range(length)) for n in range(3))
+
+
+@given(st.integers(1, 20), st.integers(1, 9), st.booleans())
+def test_each_iteration_gives_each_case_once(length, batch_size, shuffle):
+    loader = KeyedLoader(range(length), batch_size, shuffle)
+    for _ in range(3):
+        assert sorted(torch.cat(list(loader)).tolist()) == list(range(length))
 
 
 def test_keys_never_change():

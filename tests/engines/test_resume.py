@@ -20,6 +20,7 @@ from monai.handlers import (
     ValidationHandler,
     from_engine,
 )
+from monai.losses import DiceCELoss
 from torch.optim import lr_scheduler
 
 from monai_ext.data import KeyedLoader
@@ -269,6 +270,38 @@ def test_more_epochs_follow_the_longer_stock_schedule(tmp_path, kind):
 
     rates(tmp_path / "short", 2)
     assert rates(tmp_path / "short", 4) == rates(tmp_path / "long", 4)[6:]
+
+
+def test_more_epochs_keep_what_a_handler_did_to_the_schedule(tmp_path):
+    def last_rate(epochs):
+        net = toy.network()
+        optimizer = torch.optim.SGD(net.parameters(), 1e-3)
+        scheduler = lr_scheduler.ExponentialLR(optimizer, 0.9)
+        handlers = [LrScheduleHandler(scheduler)]
+        engine = toy.trainer(None, net, epochs, optimizer, train_handlers=handlers, checkpoint_dir=tmp_path)
+        engine.add_event_handler(Events.EPOCH_STARTED(once=2), lambda: setattr(scheduler, "gamma", 0.5))
+        engine.run()
+        return optimizer.param_groups[0]["lr"]
+
+    assert [last_rate(epochs) for epochs in (2, 3, 5)] == pytest.approx([0.9e-3 * 0.5**n for n in (1, 2, 4)])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (torch.nn.MSELoss(), torch.nn.L1Loss(), "was MSELoss, now L1Loss"),
+        (torch.nn.functional.mse_loss, torch.nn.functional.l1_loss, "was mse_loss, now l1_loss"),
+        (torch.nn.HuberLoss(), torch.nn.HuberLoss(delta=0.5), "loss_function.delta: was 1.0, now 0.5"),
+        (DiceCELoss(sigmoid=True), DiceCELoss(sigmoid=True, batch=True), "dice.batch: was False, now True"),
+    ],
+)
+def test_a_changed_loss_is_refused(tmp_path, first, second, message):
+    toy.trainer(max_epochs=1, loss_function=first, checkpoint_dir=tmp_path).run()
+    with pytest.raises(ResumeError, match=message):
+        toy.trainer(max_epochs=1, loss_function=second, checkpoint_dir=tmp_path).run()
+    longer = toy.trainer(max_epochs=2, loss_function=first, checkpoint_dir=tmp_path)
+    longer.run()
+    assert longer.state.epoch == 2
 
 
 @pytest.mark.parametrize("kind", [DataLoader, KeyedLoader])
