@@ -16,7 +16,8 @@ TASK_PAGE = Path(__file__).with_name("task_api.md")
 OF_TASKS = ("monai_ext.workflow", "monai_ext.tasks.")
 BASES_OF_TASKS = ("TaskExport", "TaskPrediction", "ExampleSaver", "FidelityExamples", "CaseMetric")
 METHOD = """`python -m docs.make_api` generates this page from the docstrings, so edit those. An argument that means the
-same as further up in its package is not explained again."""
+same as further up in its package is not explained again. The tensor functions behind the transforms, and the bundles' own
+plans, have only their first sentence here; `help()` gives the rest."""
 INTRODUCTIONS = {
     PAGE: f"""# API
 
@@ -89,6 +90,14 @@ def blocks(name, item):
             yield f"**`{call}`**: {markdown(method)}"
 
 
+def brief_blocks(name, item):
+    """The entry of a name that few users call."""
+    yield f"### {name}"
+    if inspect.isroutine(item):
+        yield f"```text\n{signature(name, item)}\n```"
+    yield markdown(item).partition("\n\n")[0]
+
+
 def without_repeats(block, explained):
     """Leave out the entries of arguments that are among the `explained` ones, and add the others to those."""
     lines = []
@@ -111,6 +120,8 @@ def pages():
             item = getattr(package, name)
             if name in BASES_OF_TASKS:
                 bases += blocks(f"{package.__name__}.{name}", item)
+            elif name == "Plan" or (package.__name__ == "monai_ext.degradation" and inspect.isroutine(item)):
+                own += brief_blocks(name, item)
             else:
                 own += [without_repeats(block, explained) for block in blocks(name, item)]
     parts[TASK_PAGE] += bases
