@@ -16,8 +16,8 @@ TASK_PAGE = Path(__file__).with_name("task_api.md")
 OF_TASKS = ("monai_ext.workflow", "monai_ext.tasks.")
 BASES_OF_TASKS = ("TaskExport", "TaskPrediction", "ExampleSaver", "FidelityExamples", "CaseMetric")
 METHOD = """`python -m docs.make_api` generates this page from the docstrings, so edit those. An argument that means the
-same as further up in its package is not explained again. The tensor functions behind the transforms, and the bundles' own
-plans, have only their first sentence here; `help()` gives the rest."""
+same as further up in its package is not explained again. The tensor functions behind the transforms, and the
+bundles' own plans, have only their first sentence here; `help()` gives the rest."""
 INTRODUCTIONS = {
     PAGE: f"""# API
 

@@ -122,7 +122,8 @@ def migrate_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint in today's format. It is changed in place, and only in its identity and seeds."""
     identity = checkpoint["identity"]
     checkpoint.setdefault("loader_seed", 0)  # for a KeyedLoader that has none
-    _state_shortcuts(identity)
+    if {"validation set", "mirror_axes"} <= identity.keys():  # a run of the segmentation bundle
+        _state_shortcuts(identity)
     if checkpoint["format_version"] == CHECKPOINT_FORMAT:
         return checkpoint
     if "seed" in identity:

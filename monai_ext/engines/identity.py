@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.nn.modules.loss import _Loss
 from monai_ext.engines.checkpoint import CheckpointFolder
 from monai_ext.errors import ResumeError
 from monai_ext.utils.files import PathLike
+from monai_ext.utils.weights import unwrap
 
 _NO_HYPERPARAMETERS = ("lr", "foreach", "fused", "capturable", "differentiable")  # lr has an entry of its own
 
@@ -43,18 +45,14 @@ def optimizer_identity(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return identity
 
 
-def _package_of(item: Any) -> str:
-    return type(item).__module__.partition(".")[0]
-
-
 def loss_identity(loss: Any) -> dict[str, Any]:
-    """Its name, and the settings of a loss of torch's or MONAI's. Ours have no name here, so they can be renamed."""
-    if _package_of(loss) == "monai_ext":
-        return {"loss_function": "one of monai_ext's"}
+    """Its name, and the plain settings of a loss of torch's or MONAI's."""
+    loss = unwrap(loss) if isinstance(loss, torch.nn.Module) else loss
+    loss = loss.func if isinstance(loss, functools.partial) else loss
     identity: dict[str, Any] = {"loss_function": getattr(loss, "__name__", type(loss).__name__)}
     parts = loss.named_modules(prefix="loss_function") if isinstance(loss, torch.nn.Module) else ()
     for path, part in parts:
-        if isinstance(part, _Loss) and _package_of(part) in ("torch", "monai"):
+        if isinstance(part, _Loss) and type(part).__module__.startswith(("torch.", "monai.")):
             plain = {name: value for name, value in vars(part).items() if type(value) in (bool, int, float, str)}
             identity |= {f"{path}.{name}": value for name, value in plain.items() if name != "training"}
     return identity

@@ -61,7 +61,8 @@ class SchedulerState:
         scheduler = self.scheduler
         loaded = scheduler.state_dict()
         holds_functions = any("lr_lambdas" in inner for inner in loaded.get("_schedulers", ()))
-        if holds_functions or self._was_built_with != self._built_with:
+        is_built_alike = self._built_with in (self._was_built_with, _settings_of(loaded, _FROM_LENGTH))
+        if holds_functions or not is_built_alike:
             self._replay(_steps_of(loaded))
         elif isinstance(scheduler, LambdaLR):
             groups = zip(scheduler.optimizer.param_groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True)

@@ -27,42 +27,47 @@ def _mention_overflow() -> None:
     logger.info("Where the network overflows fp16, it is run again in float32. With amp false, it runs once.")
 
 
-def without_overflow(prediction: Any, predict_again: Callable[[], Any]) -> Any:
-    """The `prediction`; or, if fp16's autocast has left it not finite, that in float32.
+def without_overflow(output: Any, run_again: Callable[[], Any]) -> Any:
+    """A network's `output`; or, if fp16's autocast has left its prediction not finite, that in float32.
 
     Weights that were trained in another type may give values above 65,504, and NaN would pass for background.
     """
+    prediction = first_output(output)
     if not isinstance(prediction, torch.Tensor) or prediction.is_meta:
-        return prediction
+        return output
     kind = prediction.device.type
     is_fp16 = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
     if not is_fp16 or prediction.sum(dtype=torch.float32).isfinite():
-        return prediction
+        return output
     _mention_overflow()
     with torch.autocast(kind, enabled=False):
-        return predict_again()
+        return run_again()
+
+
+def _overflow_hook(network: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+    return output if network.training else without_overflow(output, lambda: network.forward(*args, **kwargs))
 
 
 class _FirstOutputHook:
     def __init__(self, in_training: bool) -> None:
         self.in_training = in_training
 
-    def __call__(self, network: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        if network.training:
-            return first_output(output) if self.in_training else None
-        return without_overflow(first_output(output), lambda: first_output(network.forward(*args, **kwargs)))
+    def __call__(self, network: nn.Module, _: Any, output: Any) -> Any:
+        return first_output(output) if self.in_training or not network.training else None
 
 
 def keep_first_output(network: nn.Module, in_training: bool = True) -> None:
     """Make the network give only its `first_output`: in evaluation, `without_overflow`, and `in_training` too."""
-    network.register_forward_hook(_FirstOutputHook(in_training), with_kwargs=True)
+    network.register_forward_hook(_overflow_hook, prepend=True, with_kwargs=True)  # the network's own hooks follow it
+    network.register_forward_hook(_FirstOutputHook(in_training))
 
 
 def is_hooked(network: nn.Module) -> bool:
     """Whether any of its layers has a `forward` of its own, or a hook that `keep_first_output` did not put there."""
     for layer in network.modules():
         hooks = [*layer._forward_hooks.values(), *layer._forward_pre_hooks.values()]
-        if "forward" in vars(layer) or not all(isinstance(hook, _FirstOutputHook) for hook in hooks):
+        are_ours = all(hook is _overflow_hook or isinstance(hook, _FirstOutputHook) for hook in hooks)
+        if "forward" in vars(layer) or not are_ours:
             return True
     return False
 

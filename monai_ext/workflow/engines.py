@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -33,6 +34,8 @@ from monai_ext.workflow.run import Run
 from monai_ext.workflow.thresholds import attach_thresholds
 
 _TRAINERS_SETTINGS = ("compile", "sync_batch_norm", "accumulation_steps", "checkpoint_interval")
+
+logger = logging.getLogger(__name__)
 
 
 def _placement(run: Run) -> dict[str, Any]:
@@ -83,7 +86,6 @@ def make_trainer(
     usual = {
         **_placement(run),
         **{name: run.settings[name] for name in _TRAINERS_SETTINGS if name in run.settings},
-        "amp": plan.training_amp(run.settings["amp"], run.device),
         "non_blocking": True,
         "decollate": "views",
         "optim_set_to_none": True,
@@ -91,6 +93,10 @@ def make_trainer(
         "identity": identity_of(run, plan, _cases_of(evaluator.data_loader)),
         "time_limit": run.time_left(),
     }
+    if "dtype" not in (options.get("amp_kwargs") or {}):
+        usual["amp"] = plan.training_amp(run.settings["amp"], run.device)
+    if run.settings["amp"] and not usual["amp"]:
+        logger.info("This GPU has no bf16, so steps are in float32. amp fp16 is faster and smaller, but may overflow.")
     trainer = SupervisedTrainerMGPU(train_handlers=handlers, **{**usual, **options})
     if _takes_one_output(trainer.loss_function):
         keep_first_output(trainer.module)

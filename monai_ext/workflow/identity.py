@@ -55,5 +55,6 @@ def identity_of(run: Run, plan: StoredPlan, validation: Any) -> dict[str, Any]:
         **{name: value for name, value in run.settings.items() if name in fixed},
         **{f"the config's {name}": text for name, text in describe_parts(run.config).items()},
         **plan.identity(),
+        "loss_function": "as the config and the plan have it",  # in place of its name, which may be one of ours
         "validation set": fingerprint(validation),
     }

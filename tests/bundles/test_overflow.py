@@ -1,12 +1,14 @@
 """Networks whose activations pass 65,504, the largest number of fp16."""
 
 import json
+import re
 from functools import partial
 
 import pytest
 import torch
 from monai.inferers import SlidingWindowInferer
 
+from monai_ext.models.network_io import keep_first_output
 from monai_ext.networks import ResidualUNet
 from monai_ext.tasks.segmentation import LabelMapInferer, Plan
 from monai_ext.utils.bundles import bundle_names
@@ -21,6 +23,14 @@ def overflow_convolutions():
     """Each computes what it did, by way of values that are 2**20 times as large."""
     for kind in (torch.nn.Conv2d, torch.nn.Conv3d):
         kind.forward = lambda layer, x, forward=kind.forward: forward(layer, x) * 2.0**10 * 2.0**10 / 2.0**20
+
+
+def print_training_types():
+    def hook(layer, _, output):
+        if isinstance(layer, torch.nn.Conv3d) and output.requires_grad and not output.is_meta:
+            print("Trained in", output.dtype)
+
+    torch.nn.modules.module.register_module_forward_hook(hook)
 
 
 def without_bf16():
@@ -58,6 +68,16 @@ def test_more_labels_than_last_features(gpus):
     gpus.launch(1, predict_from_last_features).ok()
 
 
+def test_a_networks_own_hooks_act_once_on_what_is_run_again():
+    network = torch.nn.Linear(1, 1, bias=False).eval()
+    torch.nn.init.constant_(network.weight, 1e3)
+    network.register_forward_pre_hook(lambda _, args: args[0] * 2)
+    network.register_forward_hook(lambda _, __, output: output / 1e5)
+    keep_first_output(network)
+    with torch.autocast("cpu", torch.float16):
+        assert network(torch.tensor([100.0])).item() == 2
+
+
 def train_overflowing(gpus, data, output, *faults, **settings):
     setup = partial(gpus, overflow_convolutions, *faults)
     settings = BRIEF | TINY["segmentation"].settings | settings
@@ -65,9 +85,11 @@ def train_overflowing(gpus, data, output, *faults, **settings):
 
 
 @on_gpus(1)
-@pytest.mark.parametrize("faults", [(), (without_bf16,)])
-def test_segmentation_trains_with_or_without_bf16(faults, gpus, phantoms, tmp_path):
-    assert "was skipped" not in train_overflowing(gpus, phantoms, tmp_path, *faults).ok().log
+@pytest.mark.parametrize(("faults", "dtype"), [((), "bfloat16"), ((without_bf16,), "float32")])
+def test_segmentation_trains_with_or_without_bf16(faults, dtype, gpus, phantoms, tmp_path):
+    log = train_overflowing(gpus, phantoms, tmp_path, print_training_types, *faults).ok().log
+    assert "was skipped" not in log and set(re.findall(r"Trained in torch.(\w+)", log)) == {dtype}
+    assert ("has no bf16" in log) == (dtype == "float32")
     assert json.loads((tmp_path / "models" / "plan.json").read_text())["network_args"]["norm_shortcuts"]
 
 

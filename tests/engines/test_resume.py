@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 import signal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ from monai_ext.data import KeyedLoader
 from monai_ext.engines import Preempted, SupervisedEvaluatorMGPU
 from monai_ext.engines.parts import find_parts
 from monai_ext.errors import ResumeError
+from monai_ext.losses import CharbonnierLoss, PSNRLoss
 from tests.support import faults, toy
 from tests.support.formats import FIXTURES
 from tests.support.processes import launch
@@ -273,17 +275,18 @@ def test_more_epochs_follow_the_longer_stock_schedule(tmp_path, kind):
 
 
 def test_more_epochs_keep_what_a_handler_did_to_the_schedule(tmp_path):
-    def last_rate(epochs):
+    def last_rate(epochs, *more):
         net = toy.network()
         optimizer = torch.optim.SGD(net.parameters(), 1e-3)
         scheduler = lr_scheduler.ExponentialLR(optimizer, 0.9)
         handlers = [LrScheduleHandler(scheduler)]
         engine = toy.trainer(None, net, epochs, optimizer, train_handlers=handlers, checkpoint_dir=tmp_path)
         engine.add_event_handler(Events.EPOCH_STARTED(once=2), lambda: setattr(scheduler, "gamma", 0.5))
-        engine.run()
+        for engine.state.max_epochs in (epochs, *more):
+            engine.run()
         return optimizer.param_groups[0]["lr"]
 
-    assert [last_rate(epochs) for epochs in (2, 3, 5)] == pytest.approx([0.9e-3 * 0.5**n for n in (1, 2, 4)])
+    assert [last_rate(2), last_rate(3, 4), last_rate(6)] == pytest.approx([0.9e-3 * 0.5**n for n in (1, 3, 5)])
 
 
 @pytest.mark.parametrize(
@@ -291,6 +294,8 @@ def test_more_epochs_keep_what_a_handler_did_to_the_schedule(tmp_path):
     [
         (torch.nn.MSELoss(), torch.nn.L1Loss(), "was MSELoss, now L1Loss"),
         (torch.nn.functional.mse_loss, torch.nn.functional.l1_loss, "was mse_loss, now l1_loss"),
+        (partial(torch.nn.functional.mse_loss), partial(torch.nn.functional.l1_loss), "was mse_loss, now l1_loss"),
+        (CharbonnierLoss(), PSNRLoss(), "was CharbonnierLoss, now PSNRLoss"),
         (torch.nn.HuberLoss(), torch.nn.HuberLoss(delta=0.5), "loss_function.delta: was 1.0, now 0.5"),
         (DiceCELoss(sigmoid=True), DiceCELoss(sigmoid=True, batch=True), "dice.batch: was False, now True"),
     ],
@@ -300,6 +305,14 @@ def test_a_changed_loss_is_refused(tmp_path, first, second, message):
     with pytest.raises(ResumeError, match=message):
         toy.trainer(max_epochs=1, loss_function=second, checkpoint_dir=tmp_path).run()
     longer = toy.trainer(max_epochs=2, loss_function=first, checkpoint_dir=tmp_path)
+    longer.run()
+    assert longer.state.epoch == 2
+
+
+def test_a_script_resumes_with_its_loss_compiled_and_an_identity_of_its_own(tmp_path):
+    options = {"checkpoint_dir": tmp_path, "identity": {"network_name": "ResidualUNet", "network_args": None}}
+    toy.trainer(max_epochs=1, loss_function=torch.nn.MSELoss(), **options).run()
+    longer = toy.trainer(max_epochs=2, loss_function=torch.compile(torch.nn.MSELoss(), backend="eager"), **options)
     longer.run()
     assert longer.state.epoch == 2
 

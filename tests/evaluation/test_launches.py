@@ -150,7 +150,7 @@ def trainings(monkeypatch):
         flags = dict(word[2:].split("=", 1) for word in arguments if word.startswith("--") and "=" in word)
         started.append(given := dict(ConfigParser(flags).get_parsed_content()))
         folder, task = Path(given["output_dir"]), Path(json.loads(arguments[4])[0]).parents[1].name
-        write_json(folder / "models" / "plan.json", {"task": task, **SIZES})
+        write_json(folder / "models" / "plan.json", {"task": task, "format_version": 3, **SIZES})
         write_json(
             folder / "run.json", {"settings": {"epoch_length": 10 + int(given["fold"]), "batch_size": 3} | given}
         )
@@ -166,7 +166,8 @@ def test_every_fold_follows_the_first_to_begin(tmp_path, trainings, bundle):
     words = ["cross-validate", "--bundle", bundle, "--dataset_dir", tmp_path, "--output_dir", tmp_path / "out"]
     assert command(*words, "--folds", 2) == command(*words, "--folds", 2) == command(*words) == 0
     assert [given.get("epoch_length") for given in trainings] == [None, 12, 12, 12, 12]
-    assert trainings[-1].get("plan_sizes") == (SIZES | {"keeps_overlaps": False} if bundle == "segmentation" else None)
+    sizes = SIZES | {"keeps_overlaps": False, "network_args": SIZES["network_args"] | {"norm_shortcuts": False}}
+    assert trainings[-1].get("plan_sizes") == (sizes if bundle == "segmentation" else None)
     write_text(tmp_path / "out" / "fold_0" / "models" / "checkpoint.pt", "damaged")
     folds.CrossValidation(launching.Bundle(BUNDLES / bundle), tmp_path, tmp_path / "out").train([0])
     assert "epoch_length" not in trainings[-1]  # its checkpoint has that
@@ -179,6 +180,7 @@ def test_a_job_waits_for_the_one_that_is_planning(tmp_path, trainings, monkeypat
     def held_by_another(folder):
         attempts.append(folder)
         if len(attempts) == 2:
+            write_json(tmp_path / "fold_0" / "models" / "plan.json", {"task": "segmentation", "format_version": 3})
             write_json(tmp_path / "fold_0" / "run.json", {"settings": {"epoch_length": "$1 / 0"}})
         raise ResumeError("Another job")
         yield

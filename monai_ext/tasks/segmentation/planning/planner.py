@@ -286,6 +286,7 @@ def _set_length(plan: Plan, run: Run) -> None:
 def _new_plan(scans: LabeledScans, chosen: Mapping[str, Any], augmentation: str, patch_voxels: float) -> Plan:
     run = scans.run
     plan, request = _outline(scans, chosen, augmentation)
+    plan.optimizer_kind = chosen["optimizer_kind"] or plan.optimizer_kind  # which decides the precision
     request.patch_voxels = patch_voxels
     _add_resources(request, plan, run)
     plan.bfloat16 = _allows_bfloat16(run) and all(run.world.gather(run.device.type == "cpu" and has_bfloat16()))
@@ -354,8 +355,9 @@ def make_plan(
         keep_freed_memory()
     chosen = _choices(scans)
     chosen["recipe"] = chosen["recipe"] or recipe
+    chosen["optimizer_kind"] = settings.choice("optimizer_kind", optimizer_kind, (None, *OPTIMIZERS))
     plan = _new_plan(scans, chosen, augmentation, patch_voxels) if saved is None else _continued(saved, scans, chosen)
-    plan.optimizer_kind = settings.choice("optimizer_kind", optimizer_kind or plan.optimizer_kind, OPTIMIZERS)
+    plan.optimizer_kind = chosen["optimizer_kind"] or plan.optimizer_kind
     # DynUNet passes its heads' outputs through one list, which DataParallel's replicas would share.
     if plan.network_args.get("deep_supervision") and len(run.devices) > 1:
         raise SettingError("Deep supervision does not work with DataParallel. Use torchrun, with one device each.")
