@@ -39,7 +39,9 @@ def test_drawn_windows_hold_their_frames_in_any_worker(tmp_path):
     write_cine(tmp_path / "b.dcm", counted(20))
     windows = FrameWindows(tmp_path, 3, training=True, reverse=True, frame_steps=[1, 4], held_out_frames=5, cache_mb=0)
     windows[0]  # so that a decoder is open when the workers start
-    alone, shared = (next(iter(KeyedLoader(windows, 24, num_workers=n, persistent_workers=False))) for n in (0, 1))
+    alone, shared = (
+        next(iter(KeyedLoader(windows, 24, drop_last=True, num_workers=n, persistent_workers=False))) for n in (0, 1)
+    )
     assert torch.equal(alone["image"], shared["image"])
     assert [[number_of(frame * 255) for frame in window] for window in alone["image"]] == alone["numbers"].tolist()
     held_out = pickle.loads(pickle.dumps(FrameWindows(tmp_path, 3, held_out_frames=5)))
@@ -57,7 +59,7 @@ def test_flips_and_rotations_have_a_switch_each_that_moves_no_other_draw(tmp_pat
     image = np.arange(16, dtype=np.uint8).reshape(4, 4)
     write_cine(tmp_path / "a.dcm", np.stack([image] * 9), "MONOCHROME2")
     both, chosen = (
-        next(iter(KeyedLoader(FrameWindows(tmp_path, 3, training=True, reverse=True, **switches), 64)))
+        next(iter(KeyedLoader(FrameWindows(tmp_path, 3, training=True, reverse=True, **switches), 64, drop_last=True)))
         for switches in ({}, {"flip": flip, "rotate": rotate})
     )
     expected = [image, image[:, ::-1]][: 1 + flip]

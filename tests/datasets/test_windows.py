@@ -55,8 +55,8 @@ def test_training_windows_fit_and_stay_aligned(tmp_path, border_mode):
     write_clip(tmp_path / "small" / "X2" / "000", 10)
     options = {"low_quality": tmp_path / "small", "scale": 2, "crop_size": 8, "frame_steps": (1, 3, 9), "reverse": True}
     windows = FrameWindows(tmp_path / "sharp", 3, training=True, border_mode=border_mode, **options)
-    batch = KeyedLoader(windows, 200).batch_at(0)
-    assert torch.equal(batch["image"], next(iter(KeyedLoader(windows, 200, num_workers=1)))["image"])
+    batch = KeyedLoader(windows, 200, drop_last=True).batch_at(0)
+    assert torch.equal(batch["image"], next(iter(KeyedLoader(windows, 200, drop_last=True, num_workers=1)))["image"])
     assert torch.equal(F.interpolate(batch["image"][:, 0 if border_mode else 1], scale_factor=2), batch["label"])
     assert (batch["image"][:, :, 0] == batch["image"][:, :1, 0]).all()
     assert {(b - a, c - b) for a, b, c in places(batch["image"])} == {(1, 1), (-1, -1), (3, 3), (-3, -3)}

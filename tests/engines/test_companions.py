@@ -54,7 +54,12 @@ def verdict(logits, value):
 
 @pytest.mark.parametrize("decollate", [False, True, "views"])
 def test_weights_and_logs_are_those_of_a_plain_loop(decollate, tmp_path):
-    net, critic, loader, expected = toy.network(), make_critic(), KeyedLoader(toy.augmented(), 4, seed=3), []
+    net, critic, loader, expected = (
+        toy.network(),
+        make_critic(),
+        KeyedLoader(toy.augmented(), 4, seed=3, drop_last=True),
+        [],
+    )
     ours, theirs = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9), torch.optim.Adam(critic.parameters(), 0.05)
     for batch in map(loader.batch_at, range(6)):
         pred = net(batch["image"])
