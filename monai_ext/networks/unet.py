@@ -26,9 +26,8 @@ def _normalized(layer: Any, norm: str) -> nn.Sequential:
 
 def _convolution(given: int, made: int, kernel: Sequence[int], stride: Any, norm: str) -> nn.Sequential:
     padding = [side // 2 for side in kernel]
-    return _normalized(
-        Conv[Conv.CONV, len(kernel)](given, made, tuple(kernel), stride, tuple(padding), bias=False), norm
-    )
+    layer = Conv[Conv.CONV, len(kernel)](given, made, tuple(kernel), stride, tuple(padding), bias=False)
+    return _normalized(layer, norm)
 
 
 def _activated(layers: nn.Sequential) -> nn.Sequential:
