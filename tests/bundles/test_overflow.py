@@ -49,6 +49,16 @@ def test_a_model_from_a_cpu_scores_the_same_on_a_gpu(bundle, gpus, tmp_path):
     assert all(found[key] == pytest.approx(expected[key], abs=0.01) for key in TINY[bundle].scores)
 
 
+@on_gpus(2)
+@pytest.mark.parametrize("placement", [{"size": 2, "device": None}, {"device": [0, 1]}], ids=["ranks", "DataParallel"])
+def test_on_two_gpus(placement, gpus, phantoms, tmp_path):
+    bundles.run("segmentation", "train", phantoms, tmp_path / "cpu", **BRIEF, **TINY["segmentation"].settings).ok()
+    settings = {"setup": partial(gpus, overflow_convolutions), "model_dir": str(tmp_path / "cpu"), **placement}
+    log = bundles.run("segmentation", "evaluate", phantoms, tmp_path / "gpu", **settings).ok().log
+    assert "run again in float32" in log
+    assert bundles.scores(tmp_path / "gpu")["dice"] == pytest.approx(bundles.scores(tmp_path / "cpu")["dice"], abs=1e-3)
+
+
 def predict_from_last_features():
     labels = {f"label_{value}": value for value in range(6)}
     plan = Plan(labels, ["c"], [1] * 3, [{"kind": "none"}], [8] * 3, "", {})
