@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from monai_ext.utils.files import PathLike
 from monai_ext.utils.weights import unwrap
 
 _NO_HYPERPARAMETERS = ("lr", "foreach", "fused", "capturable", "differentiable")  # lr has an entry of its own
+_MAX_WEIGHTS = 4096  # a larger tensor is no weight for each class
 
 
 def check_identity(saved: Mapping[str, Any], identity: Mapping[str, Any], folder: PathLike) -> None:
@@ -45,14 +47,28 @@ def optimizer_identity(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return identity
 
 
+def _described(value: Any) -> Any:
+    """A loss's setting as plain data, or None if it is of another kind."""
+    if type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, torch.Tensor) and value.numel() <= _MAX_WEIGHTS:
+        numbers = [f"{number:.6g}" for number in value.flatten().tolist()]
+        return ", ".join(numbers[:1] if len(set(numbers)) == 1 else numbers)  # MONAI repeats a single weight in use
+    return value.__name__ if inspect.isroutine(value) else None
+
+
 def loss_identity(loss: Any) -> dict[str, Any]:
-    """Its name, and the plain settings of a loss of torch's or MONAI's."""
+    """Its name, and its settings if it is a `partial` or of torch's or MONAI's."""
     loss = unwrap(loss) if isinstance(loss, torch.nn.Module) else loss
-    loss = loss.func if isinstance(loss, functools.partial) else loss
-    identity: dict[str, Any] = {"loss_function": getattr(loss, "__name__", type(loss).__name__)}
+    settings: dict[str, Any] = {}
+    if isinstance(loss, functools.partial):
+        settings = {f"loss_function.{name}": value for name, value in loss.keywords.items()}
+        loss = loss.func
     parts = loss.named_modules(prefix="loss_function") if isinstance(loss, torch.nn.Module) else ()
     for path, part in parts:
         if isinstance(part, _Loss) and type(part).__module__.startswith(("torch.", "monai.")):
-            plain = {name: value for name, value in vars(part).items() if type(value) in (bool, int, float, str)}
-            identity |= {f"{path}.{name}": value for name, value in plain.items() if name != "training"}
-    return identity
+            own = vars(part) | part._buffers
+            settings |= {f"{path}.{name}": value for name, value in own.items() if name != "training"}
+    described = {name: "None" if value is None else _described(value) for name, value in settings.items()}
+    identity = {name: value for name, value in described.items() if value is not None}
+    return {"loss_function": getattr(loss, "__name__", type(loss).__name__), **identity}

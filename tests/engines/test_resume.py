@@ -21,7 +21,8 @@ from monai.handlers import (
     ValidationHandler,
     from_engine,
 )
-from monai.losses import DiceCELoss
+from monai.losses import DiceCELoss, DiceLoss
+from torch.nn import BCEWithLogitsLoss
 from torch.optim import lr_scheduler
 
 from monai_ext.data import KeyedLoader
@@ -298,6 +299,10 @@ def test_more_epochs_keep_what_a_handler_did_to_the_schedule(tmp_path):
         (CharbonnierLoss(), PSNRLoss(), "was CharbonnierLoss, now PSNRLoss"),
         (torch.nn.HuberLoss(), torch.nn.HuberLoss(delta=0.5), "loss_function.delta: was 1.0, now 0.5"),
         (DiceCELoss(sigmoid=True), DiceCELoss(sigmoid=True, batch=True), "dice.batch: was False, now True"),
+        (BCEWithLogitsLoss(), BCEWithLogitsLoss(pos_weight=torch.tensor(3.0)), "pos_weight: was None, now 3"),
+        (DiceLoss(sigmoid=True, weight=2), DiceLoss(sigmoid=True, weight=3), "class_weight: was 2, now 3"),
+        (DiceLoss(other_act=torch.tanh), DiceLoss(other_act=torch.relu), "other_act: was tanh, now relu"),
+        (partial(torch.nn.functional.huber_loss, delta=1), partial(torch.nn.functional.huber_loss, delta=2), "delta"),
     ],
 )
 def test_a_changed_loss_is_refused(tmp_path, first, second, message):
