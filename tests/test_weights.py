@@ -181,3 +181,12 @@ def test_damaged_safetensors_give_our_error(tmp_path, content):
         load_weights(blank(), tmp_path / "w.safetensors")
     except DataError as error:
         assert "w.safetensors" in str(error)
+
+
+def test_weights_of_a_diverged_training_are_refused(tmp_path):
+    network = toy.network()
+    name, parameter = next(network.named_parameters())
+    parameter.data.view(-1)[0] = torch.nan
+    save_weights(network, tmp_path / "w.pt")
+    with pytest.raises(DataError, match=f"w.pt hold NaN, in {name}, so"):
+        load_weights(blank(), tmp_path / "w.pt")

@@ -209,7 +209,7 @@ def load_weights(
             of a PReLU where it has a LeakyReLU.
 
     Raises:
-        DataError: when the file is missing or damaged, when nothing in it fits, or when several things fit equally.
+        DataError: when the file is missing or damaged or holds NaN, or when nothing or several things in it fit.
     """
     entries = read_weights(path)
     if adapt is not None:
@@ -226,6 +226,11 @@ def load_weights(
         raise DataError(
             f"The weights in {path} do not fit this network: {len(fitting)} of its {len(wanted)} tensors match by name "
             f"and shape ({_misfit(saved, wanted, unfilled, unused)}). Use the network that they were trained with."
+        )
+    if spoiled := [name for name, value in fitting.items() if torch.is_tensor(value) and value.isnan().any()]:
+        raise DataError(
+            f"The weights in {path} hold NaN, in {abbreviate(spoiled, 3)}, so their training has diverged. "
+            "Give an earlier checkpoint."
         )
     if whole_layers:
         _refuse_partial_layers(network, path, [taken.submodule + name for name in unused])
