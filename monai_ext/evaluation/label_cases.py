@@ -115,7 +115,7 @@ class LabelScorer:
         pred, truth = (_mask_in(box, side) & is_scored for side in sides)
         counts = map(np.count_nonzero, (pred & truth, pred, truth))
         grid = case.grid
-        surface = boundary_scores(pred, truth, grid.spacing[::-1], self.tolerance, grid.shape[::-1])
+        surface = boundary_scores(pred, truth, grid.voxel_edges[::-1], self.tolerance, grid.shape[::-1])
         lesions = lesion_counts(pred, truth, self.lesion_iou)
         return Record._make([*counts, grid.voxel_ml, *surface, *lesions, grid.is_placed])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 from collections.abc import Sequence
@@ -63,9 +64,14 @@ class Grid:
         return tuple(np.linalg.norm(self.affine[:3, :3], axis=0).tolist())
 
     @property
+    def voxel_edges(self) -> np.ndarray:
+        """For each of the file's axes, a row with the step in mm from one voxel to the next."""
+        return self.affine[:3, :3].T
+
+    @property
     def voxel_ml(self) -> float:
         """A voxel's volume in milliliters. On a sheared grid that is less than the product of its `spacing`."""
-        across, down, deep = self.affine[:3, :3].T
+        across, down, deep = self.voxel_edges
         return abs(float(np.cross(across, down) @ deep)) / 1000
 
     @property
@@ -119,6 +125,16 @@ def sides_text(sides: Sequence[float] | np.ndarray) -> str:
     return " x ".join(f"{side:.4g}" for side in sides)
 
 
+@functools.lru_cache(maxsize=64)
+def _nearest_axes(columns: tuple[float, ...]) -> np.ndarray:
+    return orientations.io_orientation(affines.from_matvec(np.reshape(columns, (3, 3))))
+
+
+def _orientation(grid: Grid) -> np.ndarray:
+    """NiBabel's account of where its axes run. It is asked a dozen times for each case, and takes an SVD."""
+    return _nearest_axes(tuple(grid.affine[:3, :3].ravel().tolist()))
+
+
 def _reorient(array: np.ndarray, change: np.ndarray) -> np.ndarray:
     """Flip and permute the last three axes of (channels, X, Y, Z)."""
     return np.moveaxis(orientations.apply_orientation(np.moveaxis(array, 0, 3), change), 3, 0)
@@ -126,23 +142,23 @@ def _reorient(array: np.ndarray, change: np.ndarray) -> np.ndarray:
 
 def to_ras(array: np.ndarray, grid: Grid) -> np.ndarray:
     """A view of (channels, X, Y, Z) whose axes run closest to right, anterior and superior. Nothing is interpolated."""
-    return _reorient(array, orientations.io_orientation(grid.affine))
+    return _reorient(array, _orientation(grid))
 
 
 def from_ras(array: np.ndarray, grid: Grid) -> np.ndarray:
     """Undo `to_ras`."""
-    return _reorient(array, orientations.ornt_transform(_RAS, orientations.io_orientation(grid.affine)))
+    return _reorient(array, orientations.ornt_transform(_RAS, _orientation(grid)))
 
 
 def ras_extent(grid: Grid) -> tuple[list[int], list[float]]:
     """The shape and spacing after `to_ras`."""
-    axes = np.argsort(orientations.io_orientation(grid.affine)[:, 0])
+    axes = np.argsort(_orientation(grid)[:, 0])
     return [grid.shape[axis] for axis in axes], [grid.spacing[axis] for axis in axes]
 
 
 def ras_affine(grid: Grid) -> np.ndarray:
     """The affine after `to_ras`."""
-    return grid.affine @ orientations.inv_ornt_aff(orientations.io_orientation(grid.affine), grid.shape)
+    return grid.affine @ orientations.inv_ornt_aff(_orientation(grid), grid.shape)
 
 
 def resampled_shape(shape: Sequence[int], spacing: Sequence[float], target: Sequence[float]) -> list[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,26 +38,16 @@ def _column(batch: Any, key: str) -> Any:
     return () if values is None else values
 
 
-class _Voxels(NamedTuple):
-    """Each case's `spacing` in mm, as (cases, axes), and the volume of its voxels in `ml`."""
-
-    spacing: torch.Tensor
-    ml: torch.Tensor
-
-
-def _voxels_of(label: Any, batch: Any, cases: int, axes: int) -> _Voxels:
-    stated = column(batch, "spacing")
-    steps = torch.eye(axes, dtype=torch.float64)
-    if stated is not None:
-        steps = torch.stack([torch.as_tensor(case) for case in stated]).reshape(cases, axes).cpu().diag_embed()
+def _voxel_edges(label: Any, batch: Any, cases: int, axes: int) -> torch.Tensor:
+    """(cases, axes, coordinates): the step in mm from one voxel to the next."""
+    edges = torch.eye(axes)
+    if (stated := column(batch, "voxel_edges")) is not None:
+        edges = torch.stack([torch.as_tensor(case) for case in stated])
+    elif (stated := column(batch, "spacing")) is not None:
+        edges = torch.stack([torch.as_tensor(case) for case in stated]).reshape(cases, axes).diag_embed()
     elif hasattr(label, "affine"):
-        steps = label.affine[..., :-1, :axes]
-    steps = steps.double().expand(cases, -1, axes)
-    heights = torch.linalg.qr(steps).R.diagonal(dim1=1, dim2=2).abs()  # below the spacing if the grid is sheared
-    ml = heights.prod(1) / 1000
-    if (volumes := column(batch, "voxel_ml")) is not None:
-        ml = ml.new_tensor(list(map(float, volumes)))
-    return _Voxels(steps.norm(dim=1), ml)
+        edges = label.affine[..., :-1, :axes].mT
+    return edges.cpu().double().expand(cases, axes, -1)
 
 
 class LabelScores(CaseMetric):
@@ -70,8 +60,8 @@ class LabelScores(CaseMetric):
 
     Predictions and truths are (batch, channels, ...) or lists of (channels, ...). One channel is a label map; of
     several, the largest counts, so logits need no postprocessing and the engine no `decollate`. Voxel sizes come from
-    the batch's `spacing`, else from a MetaTensor, else they are 1 mm. A spacing does not give the volume of a sheared
-    voxel, so the batch may state that as `voxel_ml`.
+    the batch's `spacing`, else from a MetaTensor, else they are 1 mm. For a sheared grid, the batch may state
+    `voxel_edges` instead, as `affine[:3, :3].T`.
 
     A label is not scored in a case whose `unknown` in the batch, a flag for each label or region, is set for it. A
     case's `covered` has the true voxels that other labels hide, each as a row of its value and its flat index.
@@ -127,11 +117,11 @@ class LabelScores(CaseMetric):
             raise DataError(f"pred {tuple(pred.shape)} and label {tuple(label.shape)} may differ only in channels.")
         covered = [plain_tensor(rows).cpu().numpy() for rows in _column(batch, "covered")]
         covered = covered or [NOTHING_COVERED] * len(maps[1])
-        voxels = _voxels_of(label, batch, len(maps[1]), maps[1].ndim - 2)
+        edges = _voxel_edges(label, batch, len(maps[1]), maps[1].ndim - 2)
         if self.regions is not None:
-            records = self._measure_regions(self.regions, maps[0].cpu().numpy(), maps[1].cpu().numpy(), covered, voxels)
+            records = self._measure_regions(self.regions, maps[0].cpu().numpy(), maps[1].cpu().numpy(), covered, edges)
         else:
-            records = self._measure_labels(maps[0], maps[1], covered, voxels)
+            records = self._measure_labels(maps[0], maps[1], covered, edges)
         for record, flags in zip(records, _column(batch, "unknown"), strict=False):
             is_unknown = plain_tensor(flags).cpu()[1 - len(self.table) :]
             record[:3, is_unknown] = 0
@@ -139,7 +129,7 @@ class LabelScores(CaseMetric):
         return records
 
     def _measure_labels(
-        self, pred: torch.Tensor, label: torch.Tensor, covered: list[np.ndarray], voxels: _Voxels
+        self, pred: torch.Tensor, label: torch.Tensor, covered: list[np.ndarray], edges: torch.Tensor
     ) -> torch.Tensor:
         if label.shape[1] > 1 and (label == 1).sum(1, dtype=torch.int16).max() > 1:
             raise DataError(
@@ -156,17 +146,19 @@ class LabelScores(CaseMetric):
             values, indices = torch.from_numpy(rows).T
             there = predicted[number].flatten().cpu()[indices]
             counts[number, ::2] += label_totals(there[None], values[None], self.table, None)[0, ::2]
-        record = [counts, voxels.ml.view(-1, 1, 1).expand_as(counts[:, :1])]
+        heights = torch.linalg.qr(edges.mT).R.diagonal(dim1=1, dim2=2).abs()  # below the spacing on a sheared grid
+        voxel_ml = heights.prod(1) / 1000
+        record = [counts, voxel_ml.view(-1, 1, 1).expand_as(counts[:, :1])]
         if self.surface_tolerance is not None:
             surfaces = [
-                surface_table(ours, theirs, self.table, sides, self.surface_tolerance, self.ignore_label, rows)
-                for ours, theirs, sides, rows in zip(predicted, true, voxels.spacing, covered, strict=True)
+                surface_table(ours, theirs, self.table, own, self.surface_tolerance, self.ignore_label, rows)
+                for ours, theirs, own, rows in zip(predicted, true, edges.numpy(), covered, strict=True)
             ]
             record.append(torch.tensor(np.array(surfaces)))
         return torch.cat(record, dim=1)
 
     def _measure_regions(
-        self, regions: Regions, pred: np.ndarray, label: np.ndarray, covered: list[np.ndarray], voxels: _Voxels
+        self, regions: Regions, pred: np.ndarray, label: np.ndarray, covered: list[np.ndarray], edges: torch.Tensor
     ) -> torch.Tensor:
         records = []
         nothing = [NOTHING_COVERED] * len(label)
@@ -177,7 +169,7 @@ class LabelScores(CaseMetric):
             theirs = theirs.astype(np.uint8)
             theirs[is_ignored] = 2
             mask = plain_tensor(ours.view(np.uint8))
-            records.append(self._binary._measure_labels(mask, plain_tensor(theirs), nothing, voxels))
+            records.append(self._binary._measure_labels(mask, plain_tensor(theirs), nothing, edges))
         return torch.cat(records, dim=2)
 
     def case_scores(self, records: np.ndarray) -> dict[str, np.ndarray]:

@@ -6,6 +6,7 @@ SciPy's erosion and a k-d tree alone would double the time of `score` in docs/be
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -35,44 +36,55 @@ def _boundary(mask: np.ndarray) -> np.ndarray:
     return padded
 
 
+def _in_own_space(spacing: Any, axes: Sequence[int]) -> np.ndarray:
+    """For each of the `axes`, a row with a voxel's edge in mm. Those at right angles are laid along the coordinates."""
+    edges = (np.diag(spacing) if np.ndim(spacing) == 1 else np.asarray(spacing))[axes].astype(float)
+    lengths = np.linalg.norm(edges, axis=1)
+    cosines = edges @ edges.T / np.outer(lengths, lengths)
+    return np.diag(lengths) if np.allclose(cosines, np.eye(len(axes)), atol=1e-3) else edges
+
+
 @functools.lru_cache(maxsize=16)
-def _shells(spacing: tuple[float, ...]) -> list[tuple[float, np.ndarray]]:
+def _shells(edges: tuple[tuple[float, ...], ...]) -> list[tuple[float, np.ndarray]]:
     """By rising distance in mm, the steps to all voxels that far away."""
-    steps = np.array(list(np.ndindex(*[2 * _REACH + 1] * len(spacing)))) - _REACH
-    lengths = np.linalg.norm(steps * spacing, axis=1)
-    limit = min((_REACH + 1) * min(spacing), np.sort(lengths)[: _NEIGHBORS + 2][-1])
+    steps = np.array(list(np.ndindex(*[2 * _REACH + 1] * len(edges)))) - _REACH
+    lengths = np.linalg.norm(steps @ edges, axis=1)
+    least_height = 1 / np.linalg.norm(np.linalg.pinv(edges), axis=0).max()  # from one layer of voxels to the next
+    limit = min((_REACH + 1) * least_height, np.sort(lengths)[: _NEIGHBORS + 2][-1])
     return [(float(length), steps[lengths == length]) for length in np.unique(lengths[lengths < limit])]
 
 
-def _distances(ours: np.ndarray, theirs: np.ndarray, spacing: tuple[float, ...]) -> np.ndarray:
+def _distances(ours: np.ndarray, theirs: np.ndarray, edges: np.ndarray) -> np.ndarray:
     """From each voxel of one boundary to the nearest of the other, in mm and in no order."""
     left = np.flatnonzero(ours)
     targets = theirs.ravel()
     found = []
-    for length, steps in _shells(spacing):
+    for length, steps in _shells(tuple(map(tuple, edges))):
         is_near = targets.take((steps @ ours.strides)[:, None] + left).any(0)
         found.append(np.full(np.count_nonzero(is_near), length))
         if not len(left := left[~is_near]):
             return np.concatenate(found)
-    far, every = (np.transpose(np.unravel_index(x, ours.shape)) * spacing for x in (left, np.flatnonzero(targets)))
+    far, every = (np.transpose(np.unravel_index(x, ours.shape)) @ edges for x in (left, np.flatnonzero(targets)))
     return np.concatenate([*found, KDTree(every, 32, compact_nodes=False, balanced_tree=False).query(far)[0]])
 
 
 def boundary_scores(
-    pred: np.ndarray, truth: np.ndarray, spacing: Sequence[float], tolerance: float, scan_shape: Sequence[int]
+    pred: np.ndarray, truth: np.ndarray, spacing: Any, tolerance: float, scan_shape: Sequence[int]
 ) -> tuple[float, float]:
     """HD95 and surface Dice of two masks of one shape, which may be cut from a `scan_shape` to a box around both.
 
-    If only one is empty, HD95 is the scan's diagonal, which is longer than any distance within the scan.
+    The `spacing` has a length or an edge for each axis. If only one mask is empty, HD95 is the scan's longest diagonal,
+    which is longer than any distance within the scan.
     """
     if not pred.any() and not truth.any():
         return math.nan, math.nan
     axes = long_axes(scan_shape)
-    sides = tuple(float(spacing[axis]) for axis in axes)
+    edges = _in_own_space(spacing, axes)
     if not pred.any() or not truth.any():
-        return float(np.linalg.norm(np.take(scan_shape, axes) * sides)), 0.0
+        diagonals = np.array(list(itertools.product(*((side, -side) for side in np.take(scan_shape, axes))))) @ edges
+        return float(np.linalg.norm(diagonals, axis=1).max()), 0.0
     ours, theirs = (_boundary(mask.reshape(np.take(mask.shape, axes))) for mask in (pred, truth))
-    distances = _distances(ours, theirs, sides), _distances(theirs, ours, sides)
+    distances = _distances(ours, theirs, edges), _distances(theirs, ours, edges)
     is_matched = np.concatenate(distances) <= tolerance * (1 + 1e-6)
     return float(max(np.percentile(side, 95) for side in distances)), float(is_matched.mean())
 
@@ -125,7 +137,7 @@ def surface_scores(
         pred: a label map, with or without a channel axis of one.
         label: the true label map.
         label_names: name -> value.
-        spacing: mm per voxel along each spatial axis.
+        spacing: mm per voxel along each spatial axis; for a sheared grid, `affine[:3, :3].T`.
         tolerance: the distance in mm up to which a boundary voxel counts as matched.
         ignore_label: voxels with this true value count as background in both maps.
     """

@@ -312,3 +312,12 @@ def test_volumes_of_a_tilted_scan_go_by_the_distance_between_its_slices(tmp_path
     save(tmp_path / "pred" / "a.nii", PRED, tilted)
     save(tmp_path / "truth" / "a.nii", TRUTH, tilted)
     assert score("--labels", NAMES)["true_volume_tumor"] == pytest.approx(26 * 3.75 / 1000)
+
+
+def test_distances_in_a_tilted_scan_allow_for_its_shear(tmp_path, score):
+    tilted = np.array([[2.0, 0, 0, 0], [0, 3, 3, 0], [0, 0, 4, 0], [0, 0, 0, 1]])
+    truth = np.zeros((5, 6, 7), np.uint8)
+    truth[1, 1, 1] = 1
+    save(tmp_path / "pred" / "a.nii", np.roll(truth, (-1, 1), (1, 2)), tilted)
+    save(tmp_path / "truth" / "a.nii", truth, tilted)
+    assert score("--labels", "{'organ': 1}")["hd95_organ"] == pytest.approx(4)

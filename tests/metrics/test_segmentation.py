@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from monai.data import MetaTensor
 from monai.metrics import compute_dice, compute_hausdorff_distance, compute_iou, compute_surface_dice
+from scipy.ndimage import binary_erosion
+from scipy.spatial.distance import cdist
 
 from monai_ext.datasets.synthetic.phantoms import PHANTOM_LABELS, make_phantom
 from monai_ext.errors import DataError
@@ -122,16 +124,35 @@ def test_voxel_sizes_of_a_tilted_scan(regions, is_stated):
     affine = torch.tensor([[2.0, 0, 0, 0], [0, 3, 3, 0], [0, 0, 4, 0], [0, 0, 0, 1]])
     label = torch.zeros(1, 6, 6, 6)
     label[0, 1, 1, 1] = 1
-    pred = label.roll(2, 1)
+    pred = label.roll((-1, 1), (2, 3))  # straight up, from one slice to the next
     case = {}
     if is_stated:
-        case = {"spacing": torch.tensor([2.0, 3, 5]), "voxel_ml": torch.tensor(0.024)}
+        case = {"spacing": torch.tensor([2.0, 3, 5]), "voxel_edges": affine[:3, :3].T}
     else:
         label = MetaTensor(label, affine=affine)
     metric = LabelScores({"organ": 1}, surface_tolerance=1.0, regions=regions)
     scores = metric.summarize(["a"], metric.measure([pred], [label], [case]).numpy())
     assert scores["true_volume_organ"] == pytest.approx(0.024)
     assert scores["hd95"] == 4
+
+
+@given(st.integers(0, 2**16), st.floats(-3, 3), st.sampled_from([0.02, 0.3]))
+def test_distances_on_a_sheared_grid_are_those_between_points_in_space(seed, shear, density):
+    edges = np.array([[0.7, 0, 0], [0, 0.9, 0], [0, shear, 1.1]])
+    masks = np.random.default_rng(seed).random((2, 7, 8, 9)) < density
+    masks[:, 3, 3, 3] = True
+    ours, theirs = (np.argwhere(mask & ~binary_erosion(mask)) @ edges for mask in masks)
+    distances = cdist(ours, theirs)
+    sides = distances.min(0), distances.min(1)
+    scores = surface_scores(*masks.astype(np.uint8), {"organ": 1}, edges, tolerance=1.23)
+    assert scores["hd95"]["organ"] == pytest.approx(max(np.percentile(side, 95) for side in sides), rel=2e-3)
+    assert scores["surface_dice"]["organ"] == pytest.approx(np.mean(np.concatenate(sides) <= 1.23))
+
+
+def test_a_miss_on_a_sheared_grid_has_its_longest_diagonal():
+    edges = np.array([[1, 0, 0], [0, 1, 0], [0, -1, 1]])
+    scores = surface_scores(np.zeros((2, 3, 6)), np.ones((2, 3, 6)), {"organ": 1}, edges)
+    assert scores["hd95"]["organ"] == 11  # the length of (2, 3 + 6, 6)
 
 
 def test_a_truth_in_overlapping_channels_is_refused():
