@@ -93,6 +93,6 @@ def mapped(
     arrays = build()
     with _unless_deleted(), contextlib.suppress(FileNotFoundError):
         for part, path in paths.items():
-            save_array(path, arrays[part], checksum=True)
+            save_array(path, arrays[part], durable=False, checksum=True)  # after a power cut, `verify` mends it
         return _maps(paths)
     return {part: np.ascontiguousarray(arrays[part]) for part in paths}

@@ -59,7 +59,7 @@ def test_ties_fall_as_in_nnunet(spacing, slices, thick_axis, is_turned):
     affine = nibabel.affines.from_matvec(turn * spacing).astype(np.float32)
     grid = Grid((20, 20, 21), 1, affine.astype(np.float64))
     plan = dataclasses.replace(Plan.example(), arithmetic="nnunet", spacing=[1, 1, 1])
-    assert (plan.shape_for(grid, "scan")[2], plan.thick_axis(grid)) == (slices, thick_axis)
+    assert (plan.preprocessing.shape_for(grid, "scan")[2], plan.preprocessing.thick_axis(grid)) == (slices, thick_axis)
 
 
 def test_an_export_breaks_ties_alike(tmp_path):

@@ -44,7 +44,7 @@ def smooth(shape):
 
 def noted(plan, image, target, spacing=(1, 1, 1)):
     box = [[0, side] for side in target]
-    return plan.as_item(image[0], Grid(target, 1, np.diag([*spacing, 1.0])), box)["image"][None]
+    return plan.preprocessing.as_item(image[0], Grid(target, 1, np.diag([*spacing, 1.0])), box)["image"][None]
 
 
 def assert_wins(labels, logits, values):

@@ -106,7 +106,7 @@ def test_scaling_keeps_its_side_of_the_resampling_also_in_an_export(scaling, is_
     else:
         wanted = scale({"image": voxels})["image"][:, 1::3, 1::3, 1::3]
     plan = source_of(tmp_path).plan
-    np.testing.assert_allclose(plan.preprocess(read_scan([scan]), scan), wanted, atol=1e-4)
+    np.testing.assert_allclose(plan.preprocessing.image(read_scan([scan]), scan), wanted, atol=1e-4)
     exported = ConfigParser(inference_config([], stock_config(plan, [], []))).get_parsed_content("preprocessing")
     np.testing.assert_allclose(exported({"image": scan})["image"], wanted, atol=1e-4)
 

@@ -27,7 +27,7 @@ def thinned(values: np.ndarray) -> np.ndarray:
 def profile_of(channel: np.ndarray) -> list[float]:
     """The 1st, 5th, 10th, ..., 95th and 99.9th percentile of the finite values; empty if there are none."""
     values = thinned(channel)
-    values = values[np.isfinite(values)]
+    values = np.sort(values[np.isfinite(values)])  # quicker than NumPy's own search for so many quantiles
     return np.quantile(values, _SHARES).tolist() if len(values) else []
 
 

@@ -58,7 +58,7 @@ def truth_of(case: Case, plan: Plan, cached: Mapping[str, np.ndarray] | None = N
     item = {
         "label": torch.from_numpy(np.array(cached["truth"], np.int32, order="C")),
         "spacing": torch.tensor(grid.spacing, dtype=torch.float64),
-        "voxel_ml": torch.tensor(grid.voxel_ml, dtype=torch.float64),
+        "voxel_edges": torch.tensor(grid.voxel_edges, dtype=torch.float64),
         "unknown": _unknown_outputs(case, plan),
         "name": case.name,
         "path": str(case.images[0]),
@@ -126,19 +126,21 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
         case = self.cases[index]
         table = self.plan.table
         images = read_scan(case.images)
-        label = read_label(case, images[0].grid)
+        grid = images[0].grid
+        label = read_label(case, grid)
         if (digest_of([*images, label]), label.covered_digest) != (self._digests[index], self._covered_digests[index]):
             raise DataError(f"The files of {case.name} changed during the run. Restore them, or start a new run.")
-        box = np.array(self.plan.box_of(images))
-        image = self.plan.preprocess(images, case.images[0], box).numpy()
+        preprocessing = self.plan.preprocessing
+        box = np.array(preprocessing.box_of(images))
+        image = preprocessing.image(images, case.images[0], box).numpy()
         arrays = {"image": image, "truth": label.array, "covered": label.covered, "box": box}
         if not self.training:
             return arrays
         regions = self.plan.region_table
         whole = label.array if regions is None else regions.codes(label.array[0], label.covered, self.plan.ignore_label)
-        inside = to_ras(whole, self.plan.oriented(images[0].grid))[index_of(box)]
+        inside = to_ras(whole, preprocessing.oriented(grid))[index_of(box)]
         if self.plan.interpolates_labels:
-            values = resample_labels(inside, image.shape[1:], self.plan.thick_axis(images[0].grid, is_way_back=False))
+            values = resample_labels(inside, image.shape[1:], preprocessing.thick_axis(grid, is_way_back=False))
         else:
             values = resize_labels(inside, image.shape[1:])
         if regions is not None:
@@ -163,7 +165,7 @@ class PreprocessedCases(Sequence[dict[str, Any]]):
             unknown = {"unknown": _unknown_outputs(case, self.plan)} if self.plan.partly_drawn else {}
             return {**item, **unknown, "name": case.name}
         image = torch.from_numpy(np.array(item["image"]))
-        prepared = self.plan.as_item(image, grid_of(case.images[0]), item["box"])
+        prepared = self.plan.preprocessing.as_item(image, grid_of(case.images[0]), item["box"])
         if self.plan.other_plans:  # whose preprocessing is not cached
             prepared = self.plan.prepare(read_scan(case.images), case.images[0])
         return prepared | truth_of(case, self.plan, item)

@@ -1,24 +1,20 @@
-"""The segmentation plan, and the preprocessing that it prescribes."""
+"""The segmentation plan."""
 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from monai.data import MetaTensor
 from torch import nn
 from tqdm import tqdm
 
 from monai_ext.cases.names import words
-from monai_ext.errors import DataError, SettingError
-from monai_ext.io.geometry import ras_extent, to_ras
-from monai_ext.io.volumes import MAX_VOXELS, Grid, Volume
+from monai_ext.errors import SettingError
+from monai_ext.io.volumes import Volume
 from monai_ext.labels import LabelTable
 from monai_ext.losses import PartialDiceCELoss, PooledDiceCELoss
 from monai_ext.models.files import bundle_config_file
@@ -27,24 +23,16 @@ from monai_ext.models.plan import StoredPlan
 from monai_ext.networks import NnUNet, ResidualUNet
 from monai_ext.optimizers import ConvMuon
 from monai_ext.regions import Regions
-from monai_ext.tasks.segmentation.arithmetic import ARITHMETICS, OwnArithmetic
-from monai_ext.tasks.segmentation.axis_order import (
-    FILE,
-    ORDERS,
-    UNKNOWN,
-    in_usual_sequence,
-    seen_as,
-    shared_order,
-    stated_order,
-)
+from monai_ext.tasks.segmentation.axis_order import FILE, ORDERS, UNKNOWN, in_usual_sequence, shared_order, stated_order
 from monai_ext.tasks.segmentation.importing.bundle import read_bundle
 from monai_ext.tasks.segmentation.importing.nnunet import read_nnunet
 from monai_ext.tasks.segmentation.plan_wording import SHORT_NAMES, plan_facts
 from monai_ext.tasks.segmentation.prediction.decoding import BitDecoder, Decoder, PaintingDecoder
+from monai_ext.tasks.segmentation.preprocessing import ARITHMETICS, Preprocessing
 from monai_ext.utils import settings
 from monai_ext.utils.arguments import check_arguments
-from monai_ext.volumes.preprocessing import NORMALIZATIONS, normalized, with_shared_figures
-from monai_ext.volumes.stock_steps import around_resampling, built, through_steps
+from monai_ext.volumes.preprocessing import NORMALIZATIONS
+from monai_ext.volumes.stock_steps import around_resampling, built
 from monai_ext.workflow.networks import build_network
 
 RECIPES = ("short", "full")
@@ -359,72 +347,19 @@ class Plan(StoredPlan):
             lines.append(f"      a trial step took {self.step_seconds:.3g} s; train_time plans for another time")
         return "\n".join(lines)
 
-    def oriented(self, grid: Grid) -> Grid:
-        """The grid with which `to_ras` and `ras_extent` give the network's axes."""
-        return seen_as(grid, self.axis_order)
-
     def check_axis_order(self, paths: Sequence[Path]) -> None:
         """Refuse scans that leave a doubt about the order in which the model should see them."""
         if self.axis_order == UNKNOWN:
             shared_order(paths)
 
-    def spacing_for(self, scan_spacing: Sequence[float]) -> list[float]:
-        """That of a scan after preprocessing. A 2D network leaves its slices where they are."""
-        return [own if axis == self.flat_axis else self.spacing[axis] for axis, own in enumerate(scan_spacing)]
-
-    def shape_for(self, grid: Grid, name: object, sides: Sequence[int] | None = None) -> list[int]:
-        """The sides of a scan after preprocessing, or those of a part of it with these `sides`."""
-        whole, spacing = ras_extent(self.oriented(grid))
-        shape = self._arithmetic().shape(sides or whole, spacing)
-        if math.prod(shape) > MAX_VOXELS:
-            raise DataError(
-                f"{name} would have the shape {shape} at the plan's spacing of {self.spacing} mm; the limit is "
-                f"{MAX_VOXELS:,} voxels. Check the voxel size and units in its header, and the spacing setting."
-            )
-        return shape
-
-    def thick_axis(self, grid: Grid, is_way_back: bool = True) -> int:
-        """The axis along which a scan's slices are not interpolated; -1 if there is none."""
-        if not self.keeps_thick_slices:
-            return -1
-        return self._arithmetic().thick_axis(ras_extent(self.oriented(grid))[1], is_way_back)
-
-    def box_of(self, volumes: Sequence[Volume]) -> list[list[int]]:
-        """By axis, the first index and the end of the part of a scan that the network sees."""
-        return self._arithmetic().box(self._channels(volumes))
-
-    def _arithmetic(self) -> OwnArithmetic:
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """The steps from a scan's files to the network's input."""
         return ARITHMETICS[self.arithmetic](self)
-
-    def _channels(self, volumes: Sequence[Volume]) -> list[np.ndarray]:
-        channels = [channel for volume in volumes for channel in to_ras(volume.array, self.oriented(volume.grid))]
-        return channels * len(self.channels) if len(channels) == 1 else channels
-
-    def preprocess(self, volumes: Sequence[Volume], name: object, box: Any = None) -> torch.Tensor:
-        """Reorient, crop, normalize and resample the files of one scan into (channels, R, A, S), float32."""
-        part = tuple(itertools.starmap(slice, self.box_of(volumes) if box is None else box))
-        channels = self._channels(volumes)
-        grid = volumes[0].grid
-        mask = self._arithmetic().mask(channels, part)
-        shape = self.shape_for(grid, name, channels[0][part].shape)
-        thick = self.thick_axis(grid, is_way_back=False)
-        resample = self._arithmetic().resample
-        if "steps" in self.normalization[0]:
-            inside = [channel[part] for channel in channels]
-            return through_steps(inside, self.normalization, lambda channel: resample(channel, shape, thick))
-        rules = zip(channels, with_shared_figures(channels, self.normalization), strict=True)
-        # In an ensemble the box may be another member's, which must not change this one's mean and deviation.
-        seen, kept = (part, ...) if self.crop else (..., part)
-        parts = [resample(normalized(channel[seen], rule, mask)[kept], shape, thick) for channel, rule in rules]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-    def as_item(self, image: torch.Tensor, grid: Grid, box: Any) -> dict[str, Any]:
-        """A preprocessed `image` and its `box`, with what `LabelMapInferer` needs to go back to the scan's grid."""
-        note = torch.tensor([*np.diff(box)[:, 0], *image.shape[1:], self.thick_axis(grid)])
-        return {"image": MetaTensor(image, meta={"resampled": note}), "box": torch.tensor(np.array(box))}
 
     def prepare(self, volumes: Sequence[Volume], name: object) -> dict[str, Any]:
         """The item for the files of one scan, which messages call by `name`."""
-        box = self.box_of(volumes)
-        item = self.as_item(self.preprocess(volumes, name, box), volumes[0].grid, box)
-        return item | self.other_images(lambda plan: plan.preprocess(volumes, name, box))
+        box = self.preprocessing.box_of(volumes)
+        image = self.preprocessing.image(volumes, name, box)
+        item = self.preprocessing.as_item(image, volumes[0].grid, box)
+        return item | self.other_images(lambda plan: plan.preprocessing.image(volumes, name, box))

@@ -116,7 +116,7 @@ def _with_normalization(plan: Plan, resampling: Config) -> list[Config]:
 
 
 def _thick_axis(plan: Plan) -> str | None:
-    """`Plan.thick_axis`, as an expression."""
+    """`Preprocessing.thick_axis`, as an expression."""
     if not plan.keeps_thick_slices or plan.takes_pictures:
         return None
     if max(plan.spacing) > ANISOTROPY * sorted(plan.spacing)[1]:

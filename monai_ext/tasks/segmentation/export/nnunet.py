@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from monai_ext.errors import ExportError
 from monai_ext.inference.stock import Config
 from monai_ext.io.geometry import ANISOTROPY
-from monai_ext.tasks.segmentation.arithmetic import AFFINE_NOISE
 from monai_ext.tasks.segmentation.export import config
 from monai_ext.tasks.segmentation.plan import Plan
+from monai_ext.tasks.segmentation.preprocessing import AFFINE_NOISE
 
 _SEPARATE_AXIS = (
     "$lambda one, other: next((s.index(max(s)) if s.count(max(s)) == 1 else -1"

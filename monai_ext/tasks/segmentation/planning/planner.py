@@ -312,6 +312,7 @@ def _continued(saved: Plan, scans: LabeledScans, chosen: Mapping[str, Any]) -> P
     """The saved plan, with whatever the settings or the data now say otherwise, so that a resume can refuse that."""
     now, request = _outline(scans, chosen, saved.augmentation)
     changes = _of_data(scans)
+    changes["optimizer_kind"] = chosen["optimizer_kind"] or saved.optimizer_kind
     changes["bfloat16"] = saved.bfloat16 and _allows_bfloat16(scans.run)
     if saved.bfloat16 and not changes["bfloat16"]:
         job_logger.warning("The run was planned in bfloat16. From here on, amp alone decides its precision.")
@@ -357,7 +358,6 @@ def make_plan(
     chosen["recipe"] = chosen["recipe"] or recipe
     chosen["optimizer_kind"] = settings.choice("optimizer_kind", optimizer_kind, (None, *OPTIMIZERS))
     plan = _new_plan(scans, chosen, augmentation, patch_voxels) if saved is None else _continued(saved, scans, chosen)
-    plan.optimizer_kind = chosen["optimizer_kind"] or plan.optimizer_kind
     # DynUNet passes its heads' outputs through one list, which DataParallel's replicas would share.
     if plan.network_args.get("deep_supervision") and len(run.devices) > 1:
         raise SettingError("Deep supervision does not work with DataParallel. Use torchrun, with one device each.")

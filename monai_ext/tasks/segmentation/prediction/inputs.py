@@ -88,7 +88,7 @@ def check_scan(
         )
     if is_2d and plan.flat_axis != 2:
         raise DataError(f"{first} is a 2D image, and the model is for volumes. Use another model.")
-    plan.shape_for(volumes[0].grid, first)
+    plan.preprocessing.shape_for(volumes[0].grid, first)
     if text := unknown_sides(plan, first, volumes[0].grid.is_oriented):
         raise DataError(text)
     notes = [note for volume in volumes for note in volume.grid.notes]

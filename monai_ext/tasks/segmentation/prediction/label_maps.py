@@ -73,18 +73,18 @@ class RestoreLabelMapd(Transform):
         grid = grid_of_sample(data)
         pred = plain_tensor(data["pred"])
         plan = self.plan
-        shape = ras_extent(plan.oriented(grid))[0]
+        shape = ras_extent(plan.preprocessing.oriented(grid))[0]
         box = np.array(data["box"].tolist() if "box" in data else [[0, side] for side in shape])
         sides = np.diff(box)[:, 0].tolist()
         if pred.is_floating_point():
-            pred = self._decode(pred, sides, plan.thick_axis(grid))
+            pred = self._decode(pred, sides, plan.preprocessing.thick_axis(grid))
         values = resize_labels(pred.cpu().numpy(), sides)
         if self.components and plan.largest_component and not plan.is_choosing_components:
             values = keep_largest(values[0], [plan.labels[name] for name in plan.largest_component])[None]
         for union in plan.largest_unions if self.components else ():
             keep_largest_of_union(values[0], union)
         label_map = np.zeros((len(values), *grid.shape), values.dtype)
-        to_ras(label_map, plan.oriented(grid))[index_of(box)] = values
+        to_ras(label_map, plan.preprocessing.oriented(grid))[index_of(box)] = values
         named: dict[Hashable, Any] = {"label_names": plan.labels, "are_bits": plan.keeps_overlaps}
         restored = placed(torch.from_numpy(label_map), data["path"], grid.affine)
         return {**named, **data, "pred": restored, "certainty": self._certainty(data["pred"])}

@@ -72,7 +72,7 @@ class Prediction(TaskPrediction):
     def _probabilities(self, logits: torch.Tensor, grid: Grid, box: np.ndarray) -> torch.Tensor:
         """On the scan's grid. One model's logits are interpolated, and several models' mean probabilities."""
         sides = np.diff(box)[:, 0].tolist()
-        taps = taps_between(logits.shape[1:], sides, self.plan.thick_axis(grid))
+        taps = taps_between(logits.shape[1:], sides, self.plan.preprocessing.thick_axis(grid))
 
         def activated(values: torch.Tensor) -> torch.Tensor:
             return values.sigmoid() if self.plan.regions else values.softmax(-1)
@@ -84,7 +84,7 @@ class Prediction(TaskPrediction):
             inside = interpolated(activated(values), taps)
         whole = np.zeros((len(logits), *grid.shape), np.float32)
         whole[0] = not self.plan.regions  # what is cropped away is background
-        to_ras(whole, self.plan.oriented(grid))[index_of(box)] = inside.movedim(-1, 0).numpy()
+        to_ras(whole, self.plan.preprocessing.oriented(grid))[index_of(box)] = inside.movedim(-1, 0).numpy()
         return torch.from_numpy(whole)
 
     def with_probabilities(self, source: Source) -> tuple[MetaTensor, MetaTensor]:
