@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import ignite.distributed as idist
@@ -16,13 +16,17 @@ from ignite.engine import Engine
 from ignite.handlers import Checkpoint, DiskSaver
 from ignite.metrics import Metric
 from monai.metrics import Cumulative
+from monai.transforms import Randomizable
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from monai_ext.data.loader import KeyedLoader
 from monai_ext.data.plain import PlainLoader
+from monai_ext.engines.changes import ChangedNumbers, Changes, FrozenParameters, UsedGenerators
 from monai_ext.engines.checkpoint import encode
 from monai_ext.engines.scheduler_state import SchedulerState
 from monai_ext.errors import ResumeError
+from monai_ext.seeding import find_randomizables
 from monai_ext.utils.weights import unwrap
 
 _HELD_TYPES = (LRScheduler, Serializable, nn.Module)  # Serializable covers engines, Checkpoint and EarlyStopping
@@ -44,15 +48,19 @@ def attached(engine: Engine) -> Iterator[Any]:
             yield from (item for item in (*args, *kwargs.values()) if isinstance(item, LRScheduler | Engine))
 
 
+def _used_by(function: Any) -> list[Any]:
+    """The values of the outer variables that a function names."""
+    try:
+        used = inspect.getclosurevars(function)
+    except (ValueError, TypeError):  # a variable has no value yet, or this is no function of Python's
+        return []
+    return [item for _, item in sorted({**used.globals, **used.nonlocals}.items())]
+
+
 def _held(owner: Any) -> list[Any]:
     """The stateful things that a handler refers to."""
     if inspect.isfunction(owner):
-        try:
-            used = inspect.getclosurevars(owner)
-        except ValueError:  # a variable that has no value yet
-            return []
-        named = sorted({**used.globals, **used.nonlocals}.items())
-        return [item for _, item in named if isinstance(item, LRScheduler | Engine | nn.Module)]
+        return [item for item in _used_by(owner) if isinstance(item, LRScheduler | Engine | nn.Module)]
     return [item for item in getattr(owner, "__dict__", {}).values() if isinstance(item, _HELD_TYPES)]
 
 
@@ -125,29 +133,6 @@ class LoaderState:
             loader.restore_sampler_epoch(saved["sampler_epoch"])
 
 
-class TrainableState:
-    """Which parameters a handler has frozen or freed. The others stay as the script has set them.
-
-    Attributes:
-        is_in_memory: this process has run already, so the flags are right as they are.
-    """
-
-    def __init__(self, networks: Iterable[nn.Module]) -> None:
-        self.parameters = [parameter for network in networks for parameter in network.parameters()]
-        self._start = [parameter.requires_grad for parameter in self.parameters]
-        self.is_in_memory = False
-
-    def state_dict(self) -> dict[str, Any]:
-        now = [parameter.requires_grad for parameter in self.parameters]
-        return {str(number): flag for number, flag in enumerate(now) if flag != self._start[number]}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        if self.is_in_memory:
-            return
-        for number, parameter in enumerate(self.parameters):
-            parameter.requires_grad_(saved.get(str(number), self._start[number]))
-
-
 def _make_safe(checkpoint: Checkpoint) -> None:
     """Make a stock saver write atomically, never delete a file that it is about to replace, and bear a replay."""
     saver = checkpoint.save_handler
@@ -215,3 +200,32 @@ def find_parts(trainer: Engine, also: Iterable[Any], known: Sequence[Any]) -> di
     for module in of_functions:
         visit(module, trainer)
     return parts
+
+
+def _unkeyed_transforms(trainer: Any, engines: Iterable[Engine]) -> list[Randomizable]:
+    """The random ones in a `prepare_batch`, an `iteration_update`, or an evaluator's plain loader."""
+    functions = [trainer.own_update]
+    datasets = []
+    for engine in engines:
+        functions.append(getattr(engine, "prepare_batch", None))
+        loader = getattr(engine, "data_loader", None)
+        if not isinstance(loader, KeyedLoader):
+            datasets.append(getattr(loader, "dataset", None))
+    used = [item for function in functions for item in _used_by(function) if isinstance(item, Randomizable)]
+    return find_randomizables([functions, used, datasets])
+
+
+def find_changes(trainer: Any, parts: Mapping[str, Any]) -> dict[str, Changes]:
+    """Begin to watch what may change in the trainer and in the engines among its `parts`."""
+    learners = [trainer, *trainer.companions]
+    networks = [trainer.module, *(companion.network for companion in trainer.companions)]
+    losses = [learner.loss_function for learner in learners if isinstance(learner.loss_function, nn.Module)]
+    layers = [layer for module in (*networks, *losses) for layer in module.modules()]
+    dataset = getattr(trainer.data_loader, "dataset", None)
+    transforms = find_randomizables([dataset, trainer.batch_transforms.transforms])
+    engines = [part.engine for part in parts.values() if isinstance(part, EngineState)]
+    return {
+        "trainable": FrozenParameters(networks),
+        "numbers": ChangedNumbers([*layers, *transforms]),
+        "generators": UsedGenerators(_unkeyed_transforms(trainer, engines)),
+    }

@@ -18,10 +18,11 @@ from monai_ext.data.fingerprints import fingerprint, inner_fingerprint
 from monai_ext.data.loader import KeyedLoader
 from monai_ext.data.plain import PlainLoader
 from monai_ext.data.sampler import samplers_of
+from monai_ext.engines.changes import Changes
 from monai_ext.engines.checkpoint import CheckpointFolder, decode, encode
 from monai_ext.engines.checkpoint_schedule import CheckpointSchedule
 from monai_ext.engines.identity import check_identity, loss_identity, optimizer_identity
-from monai_ext.engines.parts import EngineState, LoaderState, MetricState, TrainableState, attached, find_parts
+from monai_ext.engines.parts import EngineState, LoaderState, MetricState, attached, find_changes, find_parts
 from monai_ext.engines.preemption import Preempted, StopRequest, describe
 from monai_ext.engines.scheduler_state import SchedulerState
 from monai_ext.errors import ResumeError, abbreviate
@@ -58,6 +59,7 @@ class Resumer:
         self.identity = encode({**self._own_identity(), **(identity or {})}, "identity")
         self.stop = StopRequest(None if time_limit is None else settings.duration("time_limit", time_limit))
         self._parts: dict[str, Any] = {}
+        self._changes: dict[str, Changes] = {}
         self._pending: dict[str, Any] | None = None
         self._saved_best = ""
         self._exit_code = 0
@@ -114,10 +116,11 @@ class Resumer:
         also = [trainer.loss_function, *trainer.batch_transforms.transforms, *self.objects.values()]
         known += [companion.network for companion in trainer.companions]
         also += [companion.loss_function for companion in trainer.companions]
-        networks = [trainer.module, *(companion.network for companion in trainer.companions)]
-        trainable = self._parts.get("trainable") or TrainableState(networks)
-        trainable.is_in_memory = bool(self._parts)
-        self._parts = find_parts(trainer, also, known) | {"trainable": trainable}
+        self._parts = find_parts(trainer, also, known)
+        for changes in self._changes.values():
+            changes.is_in_memory = True
+        self._changes = self._changes or find_changes(trainer, self._parts)
+        self._parts |= self._changes
         for name, item in named.items():
             self._parts[f"object.{name}"] = SchedulerState(item) if isinstance(item, LRScheduler) else item
         self._parts["loader"] = LoaderState(trainer)
@@ -184,9 +187,11 @@ class Resumer:
             try:
                 part.load_state_dict(decode(source[name], device))
             except (RuntimeError, ValueError, KeyError) as error:
+                of_groups = " If a handler added a parameter group, add it before run." if name == "optimizer" else ""
                 raise ResumeError(
                     f"The {name} in {self.files.folder} does not fit this run's: {' '.join(str(error).split())[:300]}\n"
                     "Restore the earlier settings, or choose another output_dir (checkpoint_dir in a script)."
+                    f"{of_groups}"
                 ) from error
         self._follow_schedules(saved["max_epochs"])
         # An optimizer treats a gradient of zero and no gradient differently.
@@ -250,10 +255,11 @@ class Resumer:
             return False
         if self._lacks_scheduler():
             raise ResumeError(
-                f"The run in {self.files.folder} was saved without its optimizer's scheduler, which would start again. "
-                f"Bring that to epoch {saved['epoch']}, step {saved['iteration']}, and add it to checkpoint_objects."
+                f"The run in {self.files.folder} has a scheduler that is not among the handlers. If you took it out, "
+                f"put it back. Otherwise bring it to epoch {saved['epoch']}, step {saved['iteration']}, and add it to "
+                "checkpoint_objects."
             )
-        known = {*saved, *saved["ranks"][0], "loader", "trainable"}  # without a state, these follow from the step
+        known = {*saved, *saved["ranks"][0], "loader", *self._changes}  # without a state, these follow from the step
         if new := [name for name in (*self._shared(), *self._parts) if name not in known]:
             job_logger.warning("The checkpoint has no state for %s, which start afresh.", abbreviate(new))
         if len(saved["ranks"]) != self.world.size:

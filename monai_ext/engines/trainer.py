@@ -180,7 +180,7 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         self.net = self._wrap(network, runtime, sync_batch_norm, ddp_kwargs)
         self._ddp = next((m for m in self.net.modules() if isinstance(m, DistributedDataParallel)), None)
         self._watch = None if self._ddp is None else ddp.GradientWatch(self._ddp)
-        self._own_update = iteration_update
+        self.own_update = iteration_update
         super().__init__(
             device=runtime.device,
             max_epochs=settings.integer("max_epochs", max_epochs),
@@ -374,9 +374,9 @@ class SupervisedTrainerMGPU(SupervisedTrainer):
         return self._transform(self.data_loader.batch_at(settings.integer("step", step) - 1), step, self._share(step))
 
     def _run_own_update(self, engine: Engine, batch: Any) -> Any:
-        assert self._own_update is not None
+        assert self.own_update is not None
         self._made_step = False
-        output = self._own_update(engine, batch)
+        output = self.own_update(engine, batch)
         if self.world.size > 1 and not self._made_step and isinstance(output, dict) and Keys.LOSS in output:
             loss = torch.as_tensor(output[Keys.LOSS]).detach().mean().item()
             output[Keys.LOSS] = self.world.sum([loss])[0] / self.world.size
