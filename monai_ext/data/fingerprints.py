@@ -79,8 +79,24 @@ def _contents(node: Any) -> Iterator[str]:
 
 
 def listed_images(dataset: Any) -> set[str]:
-    """The file paths that a data set lists, and digests of the images that it holds."""
+    """The file paths that a data set lists, and digests of the images that it holds; or else a subset's indices."""
+    if isinstance(dataset, Dataset):
+        return listed_images(dataset.data)
+    if isinstance(dataset, Subset):
+        records = [_record(dataset, index) for index in range(len(dataset))]
+        whole = fingerprint(dataset.dataset)
+        return listed_images(records) or {f"{whole}: {index}" for index in map(int, dataset.indices)}
     return {text for text in _contents(dataset) if os.sep in text or text.startswith(_IMAGE)}
+
+
+def listed_indices(samplers: Iterable[Any]) -> list[str]:
+    """Those that the samplers were given to choose from."""
+    listed: list[str] = []
+    for sampler in samplers:
+        indices = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
+        if isinstance(indices, list | tuple | range | np.ndarray | torch.Tensor):
+            listed += sorted(map(str, indices))
+    return listed
 
 
 def fingerprint(dataset: Any) -> str:
@@ -105,9 +121,5 @@ def inner_fingerprint(dataset: Any, samplers: Iterable[Any]) -> str:
         held = () if hasattr(node, "fingerprint") else getattr(node, "__dict__", {}).values()
         inner = [item for item in held if isinstance(item, torch.utils.data.Dataset) and isinstance(item, Sized)]
         found += [item for item in inner if not any(item is known for known in found)]
-    parts = [fingerprint(node) for node in found[1:]]
-    for sampler in samplers:
-        indices = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
-        if isinstance(indices, list | tuple | range | np.ndarray | torch.Tensor):
-            parts += sorted(map(str, indices))
+    parts = [fingerprint(node) for node in found[1:]] + listed_indices(samplers)
     return hashlib.blake2b(repr(parts).encode(), digest_size=6).hexdigest()

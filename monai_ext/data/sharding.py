@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+import numpy as np
 from monai.data import CacheDataset
 from torch.utils.data import DistributedSampler
 
-from monai_ext.data.fingerprints import fingerprint, listed_images
+from monai_ext.data.fingerprints import fingerprint, listed_images, listed_indices
 from monai_ext.data.loader import KeyedLoader
 from monai_ext.data.plain import PlainEvaluationLoader, PlainLoader, Position, can_rebuild
 from monai_ext.data.sampler import FixedOrder, block, samplers_of
@@ -18,19 +19,28 @@ from monai_ext.seeding import derive_seed
 from monai_ext.utils.launcher import local_size
 from monai_ext.utils.logs import announce
 
+_PADDED_CASES = 2  # that two ranks may share, when parts are made equally long
+
 logger = logging.getLogger(__name__)
+
+
+def _refuse_overlap(listed: set[str], count: int, world: World) -> None:
+    """Stop if the ranks' `count` cases each, known by what is `listed`, have more in common than padding explains."""
+    first, *others = world.gather(listed)
+    padding = _PADDED_CASES / max(1, world.broadcast(count))
+    allowed = float(np.clip(padding, 0.25, 0.5)) * len(first)
+    if any(len(first & other) > allowed for other in others):
+        raise SettingError(
+            "The ranks list many of the same cases, but not in the same order or not all the same. "
+            "Sort the file list and seed the split, so that every rank has the same data set."
+        )
 
 
 def _differs_by_rank(dataset: Any, world: World) -> bool:
     """Whether each rank was given its own part of the data, as with `partition_dataset`."""
     if world.size == 1 or len(set(world.gather(fingerprint(dataset)))) == 1:
         return False
-    first, *others = world.gather(listed_images(dataset))
-    if any(2 * len(first & other) > len(first) for other in others):
-        raise SettingError(
-            "The ranks list mostly the same cases, but not in the same order or not all the same. "
-            "Sort the file list and seed the split, so that every rank has the same data set."
-        )
+    _refuse_overlap(listed_images(dataset), len(dataset), world)
     return True
 
 
@@ -43,7 +53,10 @@ def _picks_differ_by_rank(plain: PlainLoader, world: World) -> bool:
     if world.size == 1:
         return False
     picked = sorted(repr(key) for batch in plain.draw(0, plain.sampler_epoch()) for key in batch)
-    return len(set(world.gather(derive_seed(*picked)))) > 1
+    if len(set(world.gather(derive_seed(*picked)))) == 1:
+        return False
+    _refuse_overlap(set(listed_indices(samplers_of(plain.batches))), len(picked), world)
+    return True
 
 
 def _refuse_stream(loader: Any, world: World, shard_data: bool) -> None:

@@ -11,6 +11,7 @@ from monai.handlers import MeanDice, MetricsSaver, StatsHandler, TensorBoardStat
 from monai.transforms import AsDiscreted, Compose, Lambda, RandGaussianNoised
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.utils.data import Subset, random_split
 
 from monai_ext.data import KeyedLoader, share_cache
 from monai_ext.data.sampler import block
@@ -63,6 +64,7 @@ class Own(torch.utils.data.Dataset):
 def train_plain(kind):
     world, data, seen = Runtime().world, toy.items(11), []
     torch.manual_seed(world.rank)
+    own_generator = torch.Generator().manual_seed(world.rank)
     loader = {
         "ordered": lambda: DataLoader(data, batch_size=2),
         "shuffled": lambda: DataLoader(data, batch_size=1, shuffle=True),
@@ -72,6 +74,9 @@ def train_plain(kind):
         "own sampler": lambda: DataLoader(data, sampler=range(world.rank, 8, 2)),
         "reversed": lambda: DataLoader(data[:: 1 - 2 * world.rank]),
         "list": lambda: list(DataLoader(data[:8], batch_size=2)),
+        "own subset": lambda: DataLoader(Subset(data, range(world.rank, 8, 2))),
+        "random split": lambda: DataLoader(random_split(data, [8, 3], own_generator)[0]),
+        "random indices": lambda: DataLoader(data, sampler=torch.randperm(11, generator=own_generator)[:8].tolist()),
         "stream": lambda: iter(DataLoader(data)),
         "unsorted": lambda: DataLoader([f"/scans/{i}.nii" for i in range(4)][:: 1 - 2 * world.rank]),
     }[kind]()
@@ -89,7 +94,15 @@ def test_a_plain_loader_trains_like_one_with_the_global_batch():
 
 @pytest.mark.parametrize(
     ("kind", "count"),
-    [("shuffled", 11), ("sampler", 8), ("partitioned", 8), ("list", 8), ("own class", 8), ("own sampler", 8)],
+    [
+        ("shuffled", 11),
+        ("sampler", 8),
+        ("partitioned", 8),
+        ("list", 8),
+        ("own class", 8),
+        ("own sampler", 8),
+        ("own subset", 8),
+    ],
 )
 def test_plain_loaders_are_shared_out_once(kind, count):
     (first, _), (second, _) = launch(2, train_plain, kind).ok().results
@@ -98,7 +111,13 @@ def test_plain_loaders_are_shared_out_once(kind, count):
 
 @pytest.mark.parametrize(
     ("kind", "message"),
-    [("stream", "shard_data=False"), ("unsorted", "Sort the file list"), ("reversed", "same order")],
+    [
+        ("stream", "shard_data=False"),
+        ("unsorted", "Sort the file list"),
+        ("reversed", "same order"),
+        ("random split", "seed the split"),
+        ("random indices", "seed the split"),
+    ],
 )
 def test_data_that_cannot_be_shared_out_is_refused(kind, message):
     outcome = launch(2, train_plain, kind)
