@@ -190,6 +190,11 @@ class RandDegradationd(GloballyRandomizable, MapTransform):
         if not self._shape(data, batched):
             return result
         for key in self.key_iterator(data):
+            if RECORD_KEY in data and self.target_keys.get(key) in data:
+                raise DataError(
+                    f"{type(self).__name__} would replace {self.target_keys[key]!r} with an image that is degraded "
+                    "already. Give target_key only to the first degradation."
+                )
             original = data[key]
             images = as_tensor(original) if batched else as_tensor(original)[None]
             if len(images) != len(params):

@@ -171,6 +171,12 @@ def test_an_accelerator_gets_batched_work_and_is_never_read(subject):
     assert sum(seen.counts[name] for name in ("mm", "bmm", "_fft_r2c")) < 64
 
 
+def test_a_clean_target_is_not_replaced_by_a_degraded_one(subject):
+    degraded = subject.make(target_key="clean")({"image": subject.image()})
+    with pytest.raises(DataError, match="only to the first"):
+        subject.make(target_key="clean")(degraded)
+
+
 def test_axes_are_never_guessed(subject):
     with pytest.raises(DataError, match=r"t\.batch"):
         subject.make()({"image": subject.image()[None, None]})
