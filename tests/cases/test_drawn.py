@@ -233,6 +233,15 @@ def test_a_label_lacks_the_parts_that_other_cases_have(tmp_path):
     assert [name for name, own in unknown(plan, items).items() if own] == ["c1"]
 
 
+def test_a_case_with_two_names_for_one_structure_takes_nothing_from_the_others(tmp_path):
+    lungs = {"Lungs": LEFT + RIGHT}
+    cases = [lungs | {"Lung_L": LEFT, "Lung_R": RIGHT}, lungs, lungs | {"Pulmo": LEFT + RIGHT}, {"Pulmo": LEFT + RIGHT}]
+    data = write_masks(tmp_path, [*cases, {"Lung_L": LEFT}])
+    labels = dict.fromkeys(["Lungs", "Lung_L", "Lung_R", "Pulmo"], 1)
+    plan, items = prepared(data, labels=labels, missing_structures="unknown")
+    assert [name for name, own in unknown(plan, items).items() if own] == ["c4"]
+
+
 def test_a_hyphen_may_be_a_minus(tmp_path):
     data = write_masks(tmp_path, [{"Lung-GTV": LEFT, "Lung_GTV": RIGHT, "PTV-5": LEFT, "PTV 5": RIGHT}] * 5)
     assert np.array_equal(prepared(data, labels={"lung - gtv": 1})[1]["c0"]["label"][0], LEFT)

@@ -56,3 +56,7 @@ def test_names_with_a_side(name):
 @pytest.mark.parametrize("name", ["liver", "vertebrae_L1", "cleft", "bright spot", "label_1", "Rectum", "PRV"])
 def test_names_without_a_side(name):
     assert not has_side(name)
+
+
+def test_one_case_with_both_spellings_does_not_part_them():
+    assert likely_spellings({"Parotid_L": "abcd", "Lt Parotid": "aef"}) == [["Parotid_L", "Lt Parotid"]]

@@ -117,6 +117,9 @@ def match_siblings(folder: Path, images: Sequence[Path], labels: Sequence[Path],
             listed = abbreviate([path.name for path in found])
             text = f"{folder} has several label files: {listed}. Keep one, or put masks in a folder named masks."
             table.add_problem(text, name)
+        elif key not in claimed and label in (header.path for header in dicom_labels(folder)):
+            text = f"{label} refers to no series here, or to several. Keep just its own, or pair them in a manifest."
+            table.add_problem(text, name)
         elif key not in claimed:
             table.add_problem(f"{label} has no image of a like name. Add it, or remove the labels.", name)
         else:

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from monai_ext.cases.groups import group_by
-from monai_ext.cases.scans.spellings import likely_spellings
 from monai_ext.errors import DataError, SettingError, abbreviate
 from monai_ext.io.structures import name_key
 from monai_ext.utils import settings
@@ -34,29 +31,6 @@ def meanings_by_label(given: Any, names: Mapping[str, str]) -> dict[str, str]:
         labels = abbreviate(list(dict.fromkeys(names.values())), _LISTED_CASES)
         raise SettingError(f"missing_structures names {abbreviate(others)}, and the labels are {labels}. Correct it.")
     return {names[name_key(name)]: meaning for name, meaning in given.items()}
-
-
-def incomplete_labels(drawn_in: Mapping[str, Collection[str]], names: Mapping[str, str]) -> dict[str, set[str]]:
-    """By case, the labels of which it has some parts drawn, where another case has those and more.
-
-    Args:
-        drawn_in: by name, the cases that have it drawn.
-        names: the label for each `name_key`. Its names are parts, such as two lungs, unless they are spelled alike.
-    """
-    incomplete = defaultdict(set)
-    for label, own in group_by(drawn_in, lambda name: names.get(name_key(name))).items():
-        if label is None or len(own) < 2:
-            continue
-        alike = {name: group[0] for group in likely_spellings(dict.fromkeys(own, ())) for name in group}
-        parts = defaultdict(set)
-        for name in own:
-            for case in drawn_in[name]:
-                parts[case].add(alike.get(name, name))
-        kinds = set(map(frozenset, parts.values()))
-        for case, drawn in parts.items():
-            if any(drawn < other for other in kinds):
-                incomplete[case].add(label)
-    return incomplete
 
 
 def question_of(lacking: Mapping[str, Collection[str]]) -> str:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from monai_ext.cases.layouts.labeled import LabeledTable
-from monai_ext.cases.scans.drawn import UNKNOWN, annotated_labels, incomplete_labels, meanings_by_label
+from monai_ext.cases.scans.drawn import UNKNOWN, annotated_labels, meanings_by_label
+from monai_ext.cases.scans.joined_names import incomplete_labels
 from monai_ext.cases.table import Case
 from monai_ext.io.structures import Structure, by_name_key, name_key
 from monai_ext.labels import LabelTable
@@ -50,7 +51,7 @@ class Matcher:
             if own_ignore is not None:
                 self.recoding[own_ignore] = table.ignore_label
         self.meanings = meanings_by_label(missing, self.names)
-        self.incomplete = incomplete_labels(table.drawn_in, self.names)
+        self.incomplete = incomplete_labels(table.drawn_in, self.names, table.cases)
         others = [*table.drawn_in, *self.values, *(table.replaced.spellings if table.replaced else ())]
         self.listed_names = dict.fromkeys(map(name_key, others), "") | self.names
         self.listed_values = dict.fromkeys(self.recoding, "") | own_names

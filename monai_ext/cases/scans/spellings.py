@@ -56,7 +56,7 @@ def _are_alike(one: _Parts, other: _Parts) -> bool:
 def likely_spellings(cases_of: Mapping[str, Collection[str]]) -> list[list[str]]:
     """The groups of names that are probably one structure, such as `Parotid_L` and `Lt Parotid`.
 
-    The names of a group have the same side and numbers, and no case has two of them.
+    The names of a group have the same side and numbers, and at most half of a name's cases have another of them too.
 
     Args:
         cases_of: for each name, the cases that have it drawn.
@@ -70,7 +70,7 @@ def likely_spellings(cases_of: Mapping[str, Collection[str]]) -> list[list[str]]
         cases = set(cases_of[name])
         for group in groups:
             is_alike = any(_are_alike(parts[name], parts[other]) for other in group)
-            if is_alike and all(cases.isdisjoint(cases_of[other]) for other in group):
+            if is_alike and all(2 * len(cases.intersection(cases_of[other])) <= len(cases) for other in group):
                 group.append(name)
                 break
         else:
