@@ -11,10 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
+from monai_ext.cases.groups import group_by
 from monai_ext.cases.layouts.labeled import LabeledTable, read_labeled
 from monai_ext.cases.layouts.tree import paired_folders_in
 from monai_ext.cases.manifests import is_list
-from monai_ext.cases.pairing import by_reference, dicom_labels
+from monai_ext.cases.pairing import by_reference, dicom_labels, series_of
 from monai_ext.cases.patients import patient_pseudonyms
 from monai_ext.cases.problems import Problem, list_problems
 from monai_ext.cases.table import Case
@@ -28,6 +29,7 @@ from monai_ext.io.planes import is_plane, read_any, read_label_map
 from monai_ext.io.soft_edges import levels_of
 from monai_ext.io.volumes import stem
 from monai_ext.utils.paths import casefold
+from monai_ext.workflow.saved_outputs import read_rows
 
 LABELS = "labels"
 IMAGES = "images"
@@ -175,8 +177,30 @@ def _dicom_patients(pairs: list[Pair]) -> dict[str, str]:
     return patients
 
 
+def _by_series(sources: Sources, items: list[Item]) -> dict[str, list[Item]]:
+    """By case, the predictions that were made on its DICOM series, as they or their run's table say."""
+    series = {
+        header.path: header.series for home in {item.path.parent for item in items} for header in dicom_labels(home)
+    }
+    of_truths = {pair.name: series_of(pair.image) for pair in sources.pairs if pair.image}
+    for home in {pair.truth.parent for pair in sources.pairs}:
+        series |= {header.path: header.series for header in dicom_labels(home)}
+    owners = group_by(sources.pairs, lambda pair: of_truths.get(pair.name) or series.get(pair.truth))
+    table = sources.predictions.parent / "predictions.csv"
+    for row in read_rows(table) if any(owners) and table.is_file() else ():
+        series.setdefault(sources.predictions / row["output"], series_of(Path(row["input"])))
+    found = group_by(items, lambda item: series.get(item.path))
+    return {
+        pairs[0].name: found[uid] for uid, pairs in owners.items() if uid and len(pairs) == 1 and len(found[uid]) == 1
+    }
+
+
 def _add_predictions(sources: Sources, items: list[Item]) -> None:
-    found, loose = pair_names([pair.name for pair in sources.pairs], items)
+    referred = _by_series(sources, items)
+    claimed = set().union(*referred.values())
+    names = [pair.name for pair in sources.pairs if pair.name not in referred]
+    found, loose = pair_names(names, [item for item in items if item not in claimed])
+    found |= referred
     if not found:
         theirs, ours = (abbreviate([x.name for x in side], 3) or "nothing" for side in (items, sources.pairs))
         raise DataError(

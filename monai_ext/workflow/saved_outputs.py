@@ -51,7 +51,7 @@ def _entries(journal: Path) -> Iterator[list[Any]]:
         yield from map(json.loads, lines)
 
 
-def _read_rows(table: Path) -> list[Row]:
+def read_rows(table: Path) -> list[Row]:
     """Of the table as we write it, at any size, or as a spreadsheet has saved it again. Empty for another's."""
     with contextlib.suppress(ValueError, csv.Error), open(table, **_CSV) as file:
         rows = csv.DictReader(file, restval="")
@@ -126,7 +126,7 @@ class SavedOutputs:
 
     def _listed(self) -> dict[str, Row]:
         """The table's rows by their stems, or by `left_out_id`; none if the file is somebody else's."""
-        rows = _read_rows(self._table) if self._table.is_file() else []
+        rows = read_rows(self._table) if self._table.is_file() else []
         return {self._listed_stem(row) if row["key"] else left_out_id(row): row for row in rows}
 
     def _listed_stem(self, row: Row) -> str:

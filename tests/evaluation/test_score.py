@@ -321,3 +321,17 @@ def test_distances_in_a_tilted_scan_allow_for_its_shear(tmp_path, score):
     save(tmp_path / "pred" / "a.nii", np.roll(truth, (-1, 1), (1, 2)), tilted)
     save(tmp_path / "truth" / "a.nii", truth, tilted)
     assert score("--labels", "{'organ': 1}")["hd95_organ"] == pytest.approx(4)
+
+
+@pytest.mark.parametrize("ending", [".seg.dcm", ".rtstruct.dcm", ".nii.gz"])
+def test_a_prediction_goes_to_the_series_that_it_was_made_on_whatever_its_name(tmp_path, score, ending):
+    patient, folder = tmp_path / "truth" / "pt_1", tmp_path / "pred" / "predictions"
+    rows = ["input,output,weights,stem,key"]
+    for series, name, labels in ((patient / "plan", "plan", PRED), (patient / "contrast", "pt_1", TRUTH)):
+        clinical.write_series(series, TRUTH.astype(np.int16), AFFINE, FrameOfReferenceUID="1.2.3")
+        write_labels(folder / f"{name}{ending}", labels, read_grid(series), NAMES)
+        rows.append(f"{series},{name}{ending},model.pt,{name},0")
+    if ending == ".nii.gz":
+        (folder.parent / "predictions.csv").write_text("\n".join(rows))
+    write_labels(patient / "RS.rtstruct.dcm", TRUTH, read_grid(patient / "plan"), NAMES)
+    assert_scores(score("--labels", NAMES, pred="pred/predictions"))

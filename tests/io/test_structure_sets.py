@@ -219,3 +219,24 @@ def test_dciodvfy_finds_no_error(tmp_path, scan):
         write_structures(tmp_path / name, structures, read_grid(folder))
         said = subprocess.run(["dciodvfy", tmp_path / name], capture_output=True, text=True, errors="replace").stderr
         assert "Error" not in said and ("Segmentation" in said or "RTStructureSet" in said), said
+
+
+def test_contours_in_two_planes_of_one_slice_make_no_hole(tmp_path):
+    path = clinical.write_rtstruct(tmp_path / "rs.dcm", {"gland": [square(2, 12), square(3, 11, level=1.2)]}, AFFINE)
+    with pytest.raises(DataError, match="gland has contours in two planes"):
+        sizes(path)
+
+
+def test_structures_in_two_frames_of_reference_are_not_put_on_one_image(tmp_path):
+    def change(dataset):
+        dataset.ReferencedFrameOfReferenceSequence = [item(FrameOfReferenceUID=uid) for uid in ("1.2.3", "1.2.4")]
+        for entry, uid in zip(dataset.StructureSetROISequence, ("1.2.3", "1.2.4"), strict=True):
+            entry.ReferencedFrameOfReferenceUID = uid
+        dataset.ApprovalStatus = "REJECTED"
+
+    contours = {"cord": [square(2, 5)], "GTV_MR": [square(8, 12)]}
+    path = edit(clinical.write_rtstruct(tmp_path / "rs.dcm", contours, AFFINE), change)
+    with pytest.raises(DataError, match="several frames of reference: cord; GTV_MR"):
+        sizes(path)
+    assert sizes(path, only=["cord"]) == {"cord": 9, "GTV_MR": 0}
+    assert read_structures(path, GRID, only=["cord"]).notes == [f"{path} is marked as rejected."]

@@ -24,6 +24,7 @@ from monai_ext.io.geometry import Grid
 from monai_ext.io.structures import Box, Structure, Structures, is_wanted, name_key, tell_apart
 
 _OFF_SLICE = 0.25  # of the distance between slices
+_SAME_PLANE = 0.1  # likewise
 _FARTHEST = 1e9  # mm
 
 
@@ -96,13 +97,17 @@ def _by_slice(contours: Sequence[np.ndarray], what: str) -> tuple[int, dict[int,
     extents = np.max([np.ptp(points, axis=0) for points in contours], 0).round(3)
     axis = min((2, 1, 0), key=lambda axis: extents[axis])
     slices = defaultdict(list)
+    planes: dict[int, float] = {}
     for points in contours:
-        level = round(float(points[:, axis].mean()))
+        plane = float(points[:, axis].mean())
+        level = round(plane)
         if (off := np.abs(points[:, axis] - level).max()) > _OFF_SLICE:
             raise DataError(
                 f"{what} has contours that lie {off:.2g} of a slice off the image's slices. Give the series that it "
                 "was drawn on."
             )
+        if abs(planes.setdefault(level, plane) - plane) > _SAME_PLANE:  # one would pass for a hole in the other
+            raise DataError(f"{what} has contours in two planes within a slice. Give the series that it was drawn on.")
         slices[level].append(np.delete(points, axis, 1))
     return axis, slices
 
@@ -157,6 +162,21 @@ def _references(dataset: Any, roi: _Roi) -> tuple[str, set[str]]:
     return next(filter(None, stated), ""), uids
 
 
+def _refuse_several_frames(dataset: Any, rois: Sequence[_Roi], path: Path) -> None:
+    """Their coordinates cannot all hold on one image. A planning system may keep an MRI's contours beside a CT's."""
+    frames = defaultdict(list)
+    for roi in rois:
+        if roi.contours:
+            frames[_references(dataset, roi)[0]].append(roi.structure.name)
+    listed = {text(frame, "FrameOfReferenceUID") for frame in dataset.get("ReferencedFrameOfReferenceSequence") or []}
+    if len(listed & frames.keys()) > 1:
+        groups = "; ".join(map(abbreviate, frames.values()))
+        raise DataError(
+            f"{path} has structures in several frames of reference: {groups}. Give --labels with only those of the "
+            "image, or export those alone."
+        )
+
+
 def _reaches(points: np.ndarray, grid: Grid) -> bool:
     """Whether the box around a contour meets the image."""
     return bool((points.max(0) >= -0.5).all() and (points.min(0) <= np.subtract(grid.shape, 0.5)).all())
@@ -173,6 +193,7 @@ def read_structures(path: Path, grid: Grid, only: Collection[str] | None) -> Str
         if only is None and any(int(item.ReferencedROINumber) not in listed for item in dataset.ROIContourSequence):
             raise ValueError("it has contours of an ROI that it does not list")
         wanted = [roi for roi in rois if is_wanted(roi.structure, only)]
+        _refuse_several_frames(dataset, wanted, path)
         for roi in wanted:
             if not roi.contours:
                 continue
@@ -189,6 +210,8 @@ def read_structures(path: Path, grid: Grid, only: Collection[str] | None) -> Str
             reached.append(any(_reaches(points, grid) for points in contours))
     if reached and not any(reached):
         raise DataError(f"{path} has no contour inside the image. Give the series that it was drawn on.")
+    if text(dataset, "ApprovalStatus") == "REJECTED":
+        notes.append(f"{path} is marked as rejected.")
     if others := [mark.name for mark in marks if is_wanted(mark, only)]:
         notes.append(f"{path} has no closed contours for {abbreviate(others)}, which are left out.")
     if (only is None or wanted) and not any(roi.contours for roi in rois):
