@@ -14,6 +14,7 @@ from monai_ext.evaluation.sources import Sources
 from monai_ext.io.structures import name_key
 from monai_ext.labels import LabelTable
 from monai_ext.models.files import BEST_WEIGHTS
+from monai_ext.models.nnunet_files import is_nnunet
 from monai_ext.models.plan import PLAN_FILE
 from monai_ext.regions import Regions
 from monai_ext.utils.files import read_json
@@ -114,12 +115,12 @@ def predicting_model(sources: Sources) -> Model | None:
         return None
     listed = weights_of_predictions(sources.predictions, (pair.pred for pair in sources.pairs if pair.pred))
     models = map(Model, [*listed, folder.with_name("models") / BEST_WEIGHTS])
-    return next((model for model in models if model.plan), None)
+    return next((model for model in models if model.plan or is_nnunet(model.weights)), None)
 
 
 def predicted_description(sources: Sources, model: Model | None) -> Description | None:
-    """That of the `dataset.json` which nnU-Net leaves with its predictions, or of the `model`'s plan."""
+    """That of the `dataset.json` which nnU-Net leaves with its predictions, or of the `model`, be it ours or its."""
     paths = [locate(sources.predictions, "dataset.json")] if sources.predictions.is_dir() else []
     if model is not None:
-        paths.append(model.weights.with_name(PLAN_FILE))
+        paths += [model.weights.with_name(PLAN_FILE), model.weights.parent.with_name("dataset.json")]
     return next(filter(None, map(_from_file, paths)), None)

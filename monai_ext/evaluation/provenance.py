@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from monai_ext.errors import DataError, abbreviate
-from monai_ext.models.files import BEST_WEIGHTS, read_record, read_settings
+from monai_ext.models.files import BEST_WEIGHTS, is_described, read_record, read_settings
 from monai_ext.utils.files import read_text
 
 LAST_WEIGHTS = "model_final.pt"
@@ -24,7 +24,7 @@ def locate_weights(listed: str, output_dir: Path) -> list[Path]:
     found = []
     for name in filter(None, listed.split("; ")):
         places = [start / name for start in starts]
-        found.append(next((path for path in places if (path.parent / "plan.json").is_file()), places[0]))
+        found.append(next((path for path in places if is_described(path)), places[0]))
     return found
 
 

@@ -227,3 +227,16 @@ def test_the_commands_of_the_how_to(tmp_path):
     assert (plan["network_name"], plan["axis_order"], len(plan["labels"])) == ("NnUNet", "LAS", 4)
     tuned = Predictor(tmp_path / "TUNED", "cpu")(SCAN)[0].numpy()
     assert np.count_nonzero(tuned != found) < 0.02 * np.count_nonzero(found)
+
+
+def test_score_knows_the_names_of_the_labels_that_a_model_of_nnunets_predicted(tmp_path):
+    clinic.command("predict", SLICES / "model", SCAN, tmp_path / "out")
+    (predicted,) = (tmp_path / "out" / "predictions").iterdir()
+    image = nibabel.load(predicted)
+    labels = json.loads((SLICES / "model" / "dataset.json").read_text())["labels"]
+    exchange = np.array([0, 2, 1, *range(3, len(labels))], np.uint8)
+    save(tmp_path / "truth" / predicted.name, exchange[np.asarray(image.dataobj)], image.affine)
+    exchanged = {name: int(exchange[value]) for name, value in labels.items()}
+    (tmp_path / "truth" / "dataset.json").write_text(json.dumps({"labels": exchanged}))
+    clinic.command("score", tmp_path / "out", tmp_path / "truth", "--output", tmp_path / "scores", "--no-report")
+    assert json.loads((tmp_path / "scores" / "metrics.json").read_text())["dice"] == 1

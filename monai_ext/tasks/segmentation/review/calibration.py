@@ -220,7 +220,7 @@ class LimitChooser:
         name = f"{weights.name} with {len(others)} more" if others else weights.name
         has_failed = self._limits.has_mostly_failed and self._limits.cases >= FEWEST_CASES
         if self._limits.confidence is None and not has_failed:
-            logger.info("Fewer than %d cases were predicted well, so no limits for review are stored.", FEWEST_CASES)
+            logger.info("Fewer than %d cases were predicted well, so no review limits are added.", FEWEST_CASES)
             return
         limits = widened(self._limits, find_limits(self.run.model, self._networks))
         try:
