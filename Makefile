@@ -8,7 +8,7 @@ demo: $(VENV)/.installed
 	$(BIN)/monai-ext demo segmentation
 
 QUICK := tests/test_layout.py tests/test_docstrings.py tests/test_migrations.py tests/bundles/test_settings.py \
-	tests/bundles/test_release_2.py tests/inference/test_predictor.py tests/losses tests/metrics tests/transforms
+	tests/bundles/test_releases.py tests/inference/test_predictor.py tests/losses tests/metrics tests/transforms
 
 quick: lint
 	$(BIN)/pytest -q -n 2 --dist worksteal $(QUICK)

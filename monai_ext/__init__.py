@@ -3,4 +3,4 @@
 Nothing heavy is imported here, so that the command line answers without loading torch.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

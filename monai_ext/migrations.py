@@ -4,6 +4,7 @@
 |---|---|
 | Plan 1, checkpoint 1 | 0.1.0 |
 | Plan 2, checkpoint 1 | 0.2.0 |
+| Plan 3, checkpoint 2 | 0.3.0 |
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
-"""Runs that release 0.2.0 stored must resume, score and predict as they did. See `fixtures/release_2/README.md`."""
+"""Runs that the releases since 0.2.0 stored must resume, score and predict as they did. See `fixtures/README.md`."""
 
 import json
 import shutil
+from pathlib import Path
 
 import monai.bundle
 import pytest
@@ -9,11 +10,14 @@ import torch
 
 from tests.support import bundles, faults
 from tests.support.formats import FIXTURES
+from tests.support.freeze import bundle_of
 from tests.support.processes import launch
 from tests.support.stored import assert_same_prediction, losses
 
-RELEASE = FIXTURES / "release_2"
-every_run = pytest.mark.parametrize("name", sorted(path.name for path in RELEASE.iterdir() if path.is_dir()))
+RELEASES = ["release_2", "release_3"]
+RUNS = [f"{release}/{path.name}" for release in RELEASES for path in sorted((FIXTURES / release).glob("*/"))]
+every_run = pytest.mark.parametrize("name", RUNS)
+every_segmentation = pytest.mark.parametrize("name", [f"{release}/segmentation" for release in RELEASES])
 
 
 def read(path):
@@ -21,8 +25,8 @@ def read(path):
 
 
 def run(name, mode, output, **settings):
-    bundle = "segmentation" if name.startswith("segmentation") else name
-    return bundles.run(bundle, mode, RELEASE / name / "data", output, setup=faults.lack_numba, **settings).ok().log
+    bundle = bundle_of(Path(name).name)
+    return bundles.run(bundle, mode, FIXTURES / name / "data", output, setup=faults.lack_numba, **settings).ok().log
 
 
 def cases(output):
@@ -31,7 +35,7 @@ def cases(output):
 
 
 def assert_predicted_as_stored(name, output):
-    stored = RELEASE / name / "finished"
+    stored = FIXTURES / name / "finished"
     files = list((stored / "predictions").rglob("*.*"))
     assert files
     for file in files:
@@ -40,30 +44,31 @@ def assert_predicted_as_stored(name, output):
 
 @every_run
 def test_a_killed_run_goes_on_with_its_cases_to_the_same_weights(name, tmp_path):
-    output = shutil.copytree(RELEASE / name / "killed", tmp_path / "run")
-    log = run(name, "train", output, **read(RELEASE / name / "settings.json"))
+    output = shutil.copytree(FIXTURES / name / "killed", tmp_path / "run")
+    log = run(name, "train", output, **read(FIXTURES / name / "settings.json"))
     assert "Resuming from step" in log and "start afresh" not in log
-    stored_train, stored_validation = cases(RELEASE / name / "finished")
+    stored_train, stored_validation = cases(FIXTURES / name / "finished")
     assert cases(output)[1] == stored_validation
     assert stored_train in (None, cases(output)[0])
-    assert losses(output) == pytest.approx(losses(RELEASE / name / "finished"), rel=1e-4)
+    assert losses(output) == pytest.approx(losses(FIXTURES / name / "finished"), rel=1e-4)
     weights = torch.load(output / "models" / "model_final.pt", weights_only=True)
-    norms = read(RELEASE / name / "final_norms.json")
+    norms = read(FIXTURES / name / "final_norms.json")
     assert {key: float(weights[key].norm()) for key in norms} == pytest.approx(norms, rel=1e-3, abs=1e-5)
 
 
-def test_a_finished_run_can_be_extended(tmp_path):
-    output = shutil.copytree(RELEASE / "segmentation" / "finished", tmp_path / "run")
-    run("segmentation", "train", output, **read(RELEASE / "segmentation" / "settings.json") | {"max_epochs": 3})
-    assert cases(output) == cases(RELEASE / "segmentation" / "finished")
+@every_segmentation
+def test_a_finished_run_can_be_extended(name, tmp_path):
+    output = shutil.copytree(FIXTURES / name / "finished", tmp_path / "run")
+    run(name, "train", output, **read(FIXTURES / name / "settings.json") | {"max_epochs": 3})
+    assert cases(output) == cases(FIXTURES / name / "finished")
     assert len(losses(output)) == 9
 
 
 @every_run
 def test_a_model_scores_and_predicts_as_it_did(name, tmp_path):
-    models = str(RELEASE / name / "finished" / "models")
+    models = str(FIXTURES / name / "finished" / "models")
     run(name, "evaluate", tmp_path / "evaluated", model_dir=models)
-    scores, stored = bundles.scores(tmp_path / "evaluated"), read(RELEASE / name / "scores.json")
+    scores, stored = bundles.scores(tmp_path / "evaluated"), read(FIXTURES / name / "scores.json")
     for score in stored.keys() & {"dice", "psnr", "ssim", "auc", "f1", "accuracy"}:
         assert scores[score] == pytest.approx(stored[score], rel=2e-3, abs=2e-3), score
     run(name, "inference", tmp_path, model_dir=models)
@@ -71,17 +76,18 @@ def test_a_model_scores_and_predicts_as_it_did(name, tmp_path):
 
 
 def test_fine_tuning_keeps_the_whole_network_of_a_full_plan(tmp_path):
-    source = RELEASE / "segmentation_full" / "finished"
+    source = FIXTURES / "release_2/segmentation_full" / "finished"
     brief = {"max_epochs": 1, "epoch_length": 1, "batch_size": 2, "recipe": "full", "gpu_memory": 8}
-    run("segmentation_full", "train", tmp_path, init_weights=str(source), fold="all", **brief)
+    run("release_2/segmentation_full", "train", tmp_path, init_weights=str(source), fold="all", **brief)
     before, after = (torch.load(folder / "models" / "model.pt", weights_only=True) for folder in (source, tmp_path))
     torch.testing.assert_close(after, before, atol=0.01, rtol=0)
     assert read(tmp_path / "models" / "plan.json")["peak_rate"] == 0.001
 
 
-def test_an_export_predicts_as_its_run_did(tmp_path):
-    export, scan = RELEASE / "segmentation" / "export", RELEASE / "segmentation" / "data/images/sub-00_ses-1.nii"
+@every_segmentation
+def test_an_export_predicts_as_its_run_did(name, tmp_path):
+    export, scan = FIXTURES / name / "export", min((FIXTURES / name / "data").glob("images*/*"))
     settings = {"bundle_root": str(export), "dataset_dir": str(scan), "output_dir": str(tmp_path)}
     launch(1, monai.bundle.run, config_file=str(export / "configs" / "inference.json"), **settings).ok()
     (written,) = tmp_path.rglob("*.nii.gz")
-    assert_same_prediction(written, RELEASE / "segmentation" / "finished/predictions/sub-00_ses-1.nii.gz")
+    assert_same_prediction(written, min((FIXTURES / name / "finished" / "predictions").iterdir()))
