@@ -79,13 +79,7 @@ def _contents(node: Any) -> Iterator[str]:
 
 
 def listed_images(dataset: Any) -> set[str]:
-    """The file paths that a data set lists, and digests of the images that it holds; or else a subset's indices."""
-    if isinstance(dataset, Dataset):
-        return listed_images(dataset.data)
-    if isinstance(dataset, Subset):
-        records = [_record(dataset, index) for index in range(len(dataset))]
-        whole = fingerprint(dataset.dataset)
-        return listed_images(records) or {f"{whole}: {index}" for index in map(int, dataset.indices)}
+    """The file paths that a data set lists, and digests of the images that it holds."""
     return {text for text in _contents(dataset) if os.sep in text or text.startswith(_IMAGE)}
 
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-import numpy as np
-from monai.data import CacheDataset
-from torch.utils.data import DistributedSampler
+from monai.data import CacheDataset, Dataset
+from torch.utils.data import DistributedSampler, Subset
 
 from monai_ext.data.fingerprints import fingerprint, listed_images, listed_indices
 from monai_ext.data.loader import KeyedLoader
@@ -19,20 +18,16 @@ from monai_ext.seeding import derive_seed
 from monai_ext.utils.launcher import local_size
 from monai_ext.utils.logs import announce
 
-_PADDED_CASES = 2  # that two ranks may share, when parts are made equally long
-
 logger = logging.getLogger(__name__)
 
 
-def _refuse_overlap(listed: set[str], count: int, world: World) -> None:
-    """Stop if the ranks' `count` cases each, known by what is `listed`, have more in common than padding explains."""
+def _refuse_overlap(listed: set[Any], world: World) -> None:
+    """Stop if the ranks have most of what is `listed` in common. Their parts of a data set would have little."""
     first, *others = world.gather(listed)
-    padding = _PADDED_CASES / max(1, world.broadcast(count))
-    allowed = float(np.clip(padding, 0.25, 0.5)) * len(first)
-    if any(len(first & other) > allowed for other in others):
+    if any(2 * len(first & other) > len(first) for other in others):
         raise SettingError(
-            "The ranks list many of the same cases, but not in the same order or not all the same. "
-            "Sort the file list and seed the split, so that every rank has the same data set."
+            "The ranks list mostly the same cases, but not in the same order or not all the same. Sort the file list "
+            "and seed the split, so that every rank has the same data set. If that is meant, pass shard_data=False."
         )
 
 
@@ -40,7 +35,12 @@ def _differs_by_rank(dataset: Any, world: World) -> bool:
     """Whether each rank was given its own part of the data, as with `partition_dataset`."""
     if world.size == 1 or len(set(world.gather(fingerprint(dataset)))) == 1:
         return False
-    _refuse_overlap(listed_images(dataset), len(dataset), world)
+    while isinstance(dataset, Dataset) and isinstance(dataset.data, Dataset | Subset):
+        dataset = dataset.data
+    if not all(world.gather(isinstance(dataset, Subset))):
+        _refuse_overlap(listed_images(dataset), world)
+    elif not _differs_by_rank(dataset.dataset, world):
+        _refuse_overlap(set(map(int, dataset.indices)), world)
     return True
 
 
@@ -55,7 +55,7 @@ def _picks_differ_by_rank(plain: PlainLoader, world: World) -> bool:
     picked = sorted(repr(key) for batch in plain.draw(0, plain.sampler_epoch()) for key in batch)
     if len(set(world.gather(derive_seed(*picked)))) == 1:
         return False
-    _refuse_overlap(set(listed_indices(samplers_of(plain.batches))), len(picked), world)
+    _refuse_overlap(set(listed_indices(samplers_of(plain.batches))), world)
     return True
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,6 @@ class Changes:
     """
 
     def __init__(self) -> None:
-        self._start: dict[str, Any] = {}
         self._start = self._read()
         self.is_in_memory = False
 
@@ -67,23 +66,29 @@ class FrozenParameters(Changes):
 
 
 class ChangedNumbers(Changes):
-    """The floats of the `owners` that a handler has changed, such as a loss's weight or a dropout's rate.
+    """The numbers that a handler has changed, such as a loss's weight or a dropout's rate.
 
-    Flags and whole numbers are left out: they often describe a cache, which a new process lacks.
+    Args:
+        losses: all their numbers are watched.
+        others: only their floats are. A whole number often describes a cache, which a new process lacks.
     """
 
-    def __init__(self, owners: Iterable[Any]) -> None:
-        self.owners = _named(owners)
+    def __init__(self, losses: Sequence[Any], others: Iterable[Any]) -> None:
+        self.owners = _named([*losses, *others])
+        self._watched = set()
+        for key, owner, value in self._numbers():
+            if type(value) is float or any(owner is loss for loss in losses):
+                self._watched.add(key)
         super().__init__()
 
-    def _read(self) -> dict[str, Any]:
-        numbers = {}
+    def _numbers(self) -> Iterator[tuple[str, Any, float]]:
         for owner_name, owner in self.owners.items():
             for name, value in vars(owner).items():
-                key = f"{owner_name}.{name}"
-                if isinstance(value, float) or (type(value) is int and key in self._start):
-                    numbers[key] = float(value)
-        return numbers
+                if type(value) is int or isinstance(value, float | np.floating):
+                    yield f"{owner_name}.{name}", owner, value if type(value) is int else float(value)
+
+    def _read(self) -> dict[str, Any]:
+        return {key: value for key, _, value in self._numbers() if type(value) is float or key in self._watched}
 
     def _write(self, key: str, value: Any) -> None:
         owner_name, _, name = key.rpartition(".")

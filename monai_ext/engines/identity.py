@@ -51,7 +51,7 @@ def _described(value: Any) -> Any:
     """A loss's setting as plain data, or None if it is of another kind."""
     if type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, torch.Tensor) and value.numel() <= _MAX_WEIGHTS:
+    if isinstance(value, torch.Tensor) and value.numel() <= _MAX_WEIGHTS and not value.requires_grad:
         numbers = [f"{number:.6g}" for number in value.flatten().tolist()]
         return ", ".join(numbers[:1] if len(set(numbers)) == 1 else numbers)  # MONAI repeats a single weight in use
     return value.__name__ if inspect.isroutine(value) else None

@@ -220,12 +220,14 @@ def find_changes(trainer: Any, parts: Mapping[str, Any]) -> dict[str, Changes]:
     learners = [trainer, *trainer.companions]
     networks = [trainer.module, *(companion.network for companion in trainer.companions)]
     losses = [learner.loss_function for learner in learners if isinstance(learner.loss_function, nn.Module)]
-    layers = [layer for module in (*networks, *losses) for layer in module.modules()]
-    dataset = getattr(trainer.data_loader, "dataset", None)
+    layers = [layer for network in networks for layer in network.modules()]
+    loader = trainer.data_loader
+    is_copied = getattr(loader, "num_workers", 0) and getattr(loader, "persistent_workers", False)
+    dataset = None if is_copied else getattr(loader, "dataset", None)  # lasting workers never see a handler's change
     transforms = find_randomizables([dataset, trainer.batch_transforms.transforms])
     engines = [part.engine for part in parts.values() if isinstance(part, EngineState)]
     return {
         "trainable": FrozenParameters(networks),
-        "numbers": ChangedNumbers([*layers, *transforms]),
+        "numbers": ChangedNumbers([part for loss in losses for part in loss.modules()], [*layers, *transforms]),
         "generators": UsedGenerators(_unkeyed_transforms(trainer, engines)),
     }

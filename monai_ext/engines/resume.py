@@ -18,7 +18,7 @@ from monai_ext.data.fingerprints import fingerprint, inner_fingerprint
 from monai_ext.data.loader import KeyedLoader
 from monai_ext.data.plain import PlainLoader
 from monai_ext.data.sampler import samplers_of
-from monai_ext.engines.changes import Changes
+from monai_ext.engines.changes import Changes, UsedGenerators
 from monai_ext.engines.checkpoint import CheckpointFolder, decode, encode
 from monai_ext.engines.checkpoint_schedule import CheckpointSchedule
 from monai_ext.engines.identity import check_identity, loss_identity, optimizer_identity
@@ -68,7 +68,7 @@ class Resumer:
         trainer = self.trainer
         loader = self.trainer.data_loader
         identity = {"accumulation_steps": trainer.accumulation_steps, **optimizer_identity(trainer.optimizer)}
-        identity |= loss_identity(trainer.loss_function)
+        identity |= self.world.broadcast(loss_identity(trainer.loss_function))  # ranks may weigh by their own data
         identity["companions"] = ", ".join(companion.name for companion in trainer.companions) or "none"
         for companion in trainer.companions:
             identity |= {f"{companion.name}: {name}": v for name, v in optimizer_identity(companion.optimizer).items()}
@@ -182,7 +182,7 @@ class Resumer:
         work = [(name, part, saved) for name, part in self._shared().items()]
         work += [(name, part, own) for name, part in self._parts.items()]
         for name, part, source in work:
-            if name not in source or (isinstance(part, MetricState) and not same_world):
+            if name not in source or (isinstance(part, MetricState | UsedGenerators) and not same_world):
                 continue
             try:
                 part.load_state_dict(decode(source[name], device))

@@ -177,30 +177,47 @@ def _dicom_patients(pairs: list[Pair]) -> dict[str, str]:
     return patients
 
 
-def _by_series(sources: Sources, items: list[Item]) -> dict[str, list[Item]]:
-    """By case, the predictions that were made on its DICOM series, as they or their run's table say."""
-    series = {
-        header.path: header.series for home in {item.path.parent for item in items} for header in dicom_labels(home)
-    }
-    of_truths = {pair.name: series_of(pair.image) for pair in sources.pairs if pair.image}
-    for home in {pair.truth.parent for pair in sources.pairs}:
-        series |= {header.path: header.series for header in dicom_labels(home)}
-    owners = group_by(sources.pairs, lambda pair: of_truths.get(pair.name) or series.get(pair.truth))
+def _referred_series(paths: Iterable[Path]) -> dict[Path, str]:
+    """For the SEG and RTSTRUCT files in the folders of these paths, the UID of the series that each names."""
+    headers = [header for home in {path.parent for path in paths} for header in dicom_labels(home)]
+    return {header.path: header.series for header in headers if header.series}
+
+
+def _predicted_series(sources: Sources, items: list[Item]) -> dict[Path, str]:
+    """By prediction, the DICOM series that it was made on, where it or its run's table says so."""
+    series = _referred_series(item.path for item in items)
     table = sources.predictions.parent / "predictions.csv"
-    for row in read_rows(table) if any(owners) and table.is_file() else ():
-        series.setdefault(sources.predictions / row["output"], series_of(Path(row["input"])))
-    found = group_by(items, lambda item: series.get(item.path))
-    return {
-        pairs[0].name: found[uid] for uid, pairs in owners.items() if uid and len(pairs) == 1 and len(found[uid]) == 1
-    }
+    for row in read_rows(table) if table.is_file() else ():
+        for name in row["output"].split("; "):
+            path = sources.predictions / name.split("/")[0]
+            if name and path not in series and (uid := series_of(Path(row["input"]))):
+                series[path] = uid
+    return series
+
+
+def _pair_by_series(sources: Sources, items: list[Item], by_name: dict[str, list[Item]]) -> dict[str, list[Item]]:
+    """Correct the pairing `by_name`: a prediction belongs to the one case whose series it was made on."""
+    of_truths = _referred_series(pair.truth for pair in sources.pairs)
+    owners = group_by(sources.pairs, lambda pair: (pair.image and series_of(pair.image)) or of_truths.get(pair.truth))
+    if not any(owners):
+        return by_name
+    series = _predicted_series(sources, items)
+    referred = {}
+    for uid, own in group_by(items, lambda item: series.get(item.path)).items():
+        if uid and len(own) == len(owners.get(uid, ())) == 1:
+            referred[owners[uid][0].name] = own[0]
+    found = {name: [item] for name, item in referred.items()}
+    for name, own in by_name.items():
+        for item in own:
+            is_of_other_series = name in referred and item.path in series
+            if not is_of_other_series and item not in referred.values():
+                found.setdefault(name, []).append(item)
+    return found
 
 
 def _add_predictions(sources: Sources, items: list[Item]) -> None:
-    referred = _by_series(sources, items)
-    claimed = set().union(*referred.values())
-    names = [pair.name for pair in sources.pairs if pair.name not in referred]
-    found, loose = pair_names(names, [item for item in items if item not in claimed])
-    found |= referred
+    by_name, loose = pair_names([pair.name for pair in sources.pairs], items)
+    found = _pair_by_series(sources, items, by_name)
     if not found:
         theirs, ours = (abbreviate([x.name for x in side], 3) or "nothing" for side in (items, sources.pairs))
         raise DataError(
@@ -213,7 +230,7 @@ def _add_predictions(sources: Sources, items: list[Item]) -> None:
             pair.pred = own[0].path
             if len(own) > 1:
                 pair.fault = f"{pair.pred} and {own[1].path} both fit it. Remove one."
-    if guessed := [f"{found[name][0].path.name} for {name}" for name in loose if len(found[name]) == 1]:
+    if guessed := [f"{found[name][0].path.name} for {name}" for name in loose if found.get(name) == by_name[name][:1]]:
         sources.note(f"These are paired by how their names begin: {abbreviate(guessed)}.")
     taken = set().union(*found.values())
     if spare := [item.name for item in items if item not in taken]:

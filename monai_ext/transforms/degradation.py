@@ -61,6 +61,12 @@ def offset_seeds(params: Any, offset: int) -> Any:
     return {key: item + offset if key == "seed" else offset_seeds(item, offset) for key, item in params.items()}
 
 
+def _is_degraded(data: Sample, key: Hashable) -> bool:
+    """By the record of a sample, or of a batch's first."""
+    record = ensure_tuple(data.get(RECORD_KEY, "[]"))[0]
+    return any(str(key) in entry["keys"] for entry in json.loads(record))
+
+
 def _wrap_as(result: torch.Tensor, original: Any) -> Any:
     """Give `result` the container, floating type and metadata of `original`; the affine follows a change of size."""
     dtype = as_tensor(original[:0]).dtype if isinstance(original, np.ndarray) else original.dtype
@@ -190,7 +196,7 @@ class RandDegradationd(GloballyRandomizable, MapTransform):
         if not self._shape(data, batched):
             return result
         for key in self.key_iterator(data):
-            if RECORD_KEY in data and self.target_keys.get(key) in data:
+            if self.target_keys.get(key) in data and _is_degraded(data, key):
                 raise DataError(
                     f"{type(self).__name__} would replace {self.target_keys[key]!r} with an image that is degraded "
                     "already. Give target_key only to the first degradation."

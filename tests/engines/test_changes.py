@@ -1,5 +1,7 @@
 """What has no `state_dict`, and must all the same be as it was when a run resumes."""
 
+import os
+
 import pytest
 import torch
 from ignite.engine import Events
@@ -9,9 +11,11 @@ from monai.handlers import MeanSquaredError, ValidationHandler, from_engine
 from monai.losses import DiceCELoss
 from monai.transforms import RandGaussianNoised
 
+from monai_ext.data import KeyedLoader
 from monai_ext.engines import SupervisedEvaluatorMGPU
 from monai_ext.transforms import RandPixelNoised
 from tests.support import toy
+from tests.support.processes import launch
 
 
 def crash():
@@ -37,7 +41,9 @@ def results(make, folder):
 @pytest.mark.parametrize("changed", ["loss", "layer", "transform"])
 def test_a_number_that_a_handler_set_once_is_kept(tmp_path, changed):
     def make(**options):
-        trainer = toy.trainer(net=toy.network(dropout=0.5), loss_function=DiceCELoss(sigmoid=True), **options)
+        trainer = toy.trainer(
+            net=toy.network(dropout=0.5), loss_function=DiceCELoss(sigmoid=True, lambda_ce=1), **options
+        )
         owner, name = {
             "loss": (trainer.loss_function, "lambda_ce"),
             "layer": (trainer.module[2], "p"),
@@ -48,6 +54,35 @@ def test_a_number_that_a_handler_set_once_is_kept(tmp_path, changed):
 
     whole, resumed = results(make, tmp_path)
     assert whole == resumed
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_see_a_changed_transform_after_a_resume_only_if_they_did_before(tmp_path, persistent):
+    def make(**options):
+        loader = KeyedLoader(toy.augmented(), 4, num_workers=1, persistent_workers=persistent)
+        trainer = toy.trainer(loader, **options)
+        noise = loader.dataset.transform.transforms[1]
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=3), lambda: setattr(noise, "prob", 0))
+        return trainer, {}
+
+    whole, resumed = results(make, tmp_path)
+    assert whole == resumed
+
+
+def train_by_rank(folder, epochs):
+    """With a class weight and a noise of this rank's own. Returns its last noise."""
+    rank = int(os.environ.get("RANK", 0))
+    noise = RandGaussianNoised("image", 1.0).set_random_state(rank)
+    options = {"max_epochs": epochs, "checkpoint_dir": folder}
+    options["prepare_batch"] = lambda batch, *_, **__: (noise(batch)["image"], batch["label"])
+    toy.trainer(loss_function=torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor(1.0 + rank)), **options).run()
+    return noise.rand_gaussian_noise.noise.flatten()[0]
+
+
+def test_ranks_keep_their_own_draws_and_weights_when_there_are_more_of_them(tmp_path):
+    launch(1, train_by_rank, tmp_path, 1).ok()
+    first, second = launch(2, train_by_rank, tmp_path, 2).ok().results
+    assert first != second
 
 
 def test_a_number_that_no_handler_changed_follows_the_script(tmp_path):

@@ -335,3 +335,11 @@ def test_a_prediction_goes_to_the_series_that_it_was_made_on_whatever_its_name(t
         (folder.parent / "predictions.csv").write_text("\n".join(rows))
     write_labels(patient / "RS.rtstruct.dcm", TRUTH, read_grid(patient / "plan"), NAMES)
     assert_scores(score("--labels", NAMES, pred="pred/predictions"))
+
+
+def test_a_copy_of_the_truth_does_not_take_the_place_of_a_named_prediction(tmp_path, score):
+    series = clinical.write_series(tmp_path / "truth" / "pt_1", TRUTH.astype(np.int16), AFFINE)[0].parent
+    for path in (series / "RS.rtstruct.dcm", tmp_path / "pred" / "clinical.rtstruct.dcm"):
+        write_labels(path, TRUTH, read_grid(series), NAMES)
+    save(tmp_path / "pred" / "pt_1.nii.gz", PRED)
+    assert score("--labels", NAMES, code=1)["dice"] is None

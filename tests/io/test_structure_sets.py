@@ -225,6 +225,8 @@ def test_contours_in_two_planes_of_one_slice_make_no_hole(tmp_path):
     path = clinical.write_rtstruct(tmp_path / "rs.dcm", {"gland": [square(2, 12), square(3, 11, level=1.2)]}, AFFINE)
     with pytest.raises(DataError, match="gland has contours in two planes"):
         sizes(path)
+    beside = {"lungs": [square(2, 5, level=0.9), square(8, 12, level=1.1)]}  # as on slices that are slightly tilted
+    assert sizes(clinical.write_rtstruct(tmp_path / "beside.dcm", beside, AFFINE)) == {"lungs": 25}
 
 
 def test_structures_in_two_frames_of_reference_are_not_put_on_one_image(tmp_path):

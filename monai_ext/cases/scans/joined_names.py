@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -13,25 +13,29 @@ from monai_ext.cases.table import Case
 from monai_ext.errors import DataError
 from monai_ext.io.label_files import read_structures
 from monai_ext.io.planes import grid_of
-from monai_ext.io.structures import name_key, paint
+from monai_ext.io.structures import Structure, name_key, paint
 
 _READ_CASES = 3
 _COVERED_SHARE = 0.75  # two drawings of one organ share more, and one lung is less of both
 
 
-def _covers(case: Case, some: Collection[str], others: Collection[str]) -> bool:
-    """Whether, in this case, the structures with `some` names cover most of each of the `others`."""
+def _read(case: Case, names: Collection[str]) -> tuple[list[Structure], Sequence[int]]:
+    """Its structures of these names, and its shape."""
     try:
         grid = grid_of(case.images[0])
-        items = read_structures(str(case.label), grid, only=[*some, *others]).items
+        return read_structures(str(case.label), grid, only=names).items, grid.shape
     except DataError:  # reported when the case is read
-        return False
-    covered, _ = paint(items, dict.fromkeys(map(name_key, some), 1), grid.shape)
-    for item in items:
+        return [], (1, 1, 1)
+
+
+def _cover_all(names: Collection[str], structures: Sequence[Structure], shape: Sequence[int]) -> bool:
+    """Whether the structures of these names cover most of each other one."""
+    covered, _ = paint(structures, dict.fromkeys(map(name_key, names), 1), shape)
+    for item in structures:
         inside = sum(np.count_nonzero(covered[box][mask]) for box, mask in item.pieces)
         if inside < _COVERED_SHARE * item.size:
             return False
-    return True
+    return bool(structures)
 
 
 def _lacking_parts(drawn_in: Mapping[str, Collection[str]], cases: Mapping[str, Case]) -> list[str]:
@@ -42,13 +46,17 @@ def _lacking_parts(drawn_in: Mapping[str, Collection[str]], cases: Mapping[str, 
         for case in own_cases:
             parts[case].add(spelled.get(name, name))
     kinds = group_by(parts, lambda case: frozenset(parts[case]))
-    lacking = []
-    for drawn, own_cases in kinds.items():
-        some = [name for name in drawn_in if spelled.get(name, name) in drawn]
-        fuller = [case for other in kinds if drawn < other for case in kinds[other][:_READ_CASES]]
-        if not all(_covers(cases[case], some, drawn_in.keys() - some) for case in fuller):
-            lacking += own_cases
-    return lacking
+    lacking = set()
+    for fuller, own_cases in kinds.items():
+        for case in own_cases[:_READ_CASES]:
+            doubtful = [drawn for drawn in kinds if drawn < fuller and drawn not in lacking]
+            if not doubtful:
+                break
+            structures, shape = _read(cases[case], list(drawn_in))
+            for drawn in doubtful:
+                if not _cover_all([name for name in drawn_in if spelled.get(name, name) in drawn], structures, shape):
+                    lacking.add(drawn)
+    return [case for drawn in lacking for case in kinds[drawn]]
 
 
 def incomplete_labels(

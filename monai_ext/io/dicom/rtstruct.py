@@ -92,24 +92,32 @@ def _points(item: Any) -> np.ndarray:
     return points
 
 
+def _are_stacked(contours: Sequence[np.ndarray], axis: int) -> bool:
+    """Whether one of a slice's contours lies above another, where it could pass for a hole in it."""
+    lows = np.array([points.min(0) for points in contours])
+    highs = np.array([points.max(0) for points in contours])
+    if np.ptp(lows[:, axis]) <= _SAME_PLANE:
+        return False
+    gaps = np.maximum(lows[:, None] - highs, lows - highs[:, None])  # between each two boxes, by axis
+    return bool(((gaps[..., axis] > _SAME_PLANE) & (np.delete(gaps, axis, 2) < 0).all(2)).any())
+
+
 def _by_slice(contours: Sequence[np.ndarray], what: str) -> tuple[int, dict[int, list[np.ndarray]]]:
     """The grid's axis across the contours, and their points in the other two by the slice that they lie on."""
     extents = np.max([np.ptp(points, axis=0) for points in contours], 0).round(3)
     axis = min((2, 1, 0), key=lambda axis: extents[axis])
     slices = defaultdict(list)
-    planes: dict[int, float] = {}
     for points in contours:
-        plane = float(points[:, axis].mean())
-        level = round(plane)
+        level = round(float(points[:, axis].mean()))
         if (off := np.abs(points[:, axis] - level).max()) > _OFF_SLICE:
             raise DataError(
                 f"{what} has contours that lie {off:.2g} of a slice off the image's slices. Give the series that it "
                 "was drawn on."
             )
-        if abs(planes.setdefault(level, plane) - plane) > _SAME_PLANE:  # one would pass for a hole in the other
-            raise DataError(f"{what} has contours in two planes within a slice. Give the series that it was drawn on.")
-        slices[level].append(np.delete(points, axis, 1))
-    return axis, slices
+        slices[level].append(points)
+    if any(_are_stacked(own, axis) for own in slices.values()):
+        raise DataError(f"{what} has contours in two planes within a slice. Give the series that it was drawn on.")
+    return axis, {level: [np.delete(points, axis, 1) for points in own] for level, own in slices.items()}
 
 
 def _lie_in_line(boxes: Sequence[Box], axis: int) -> bool:
