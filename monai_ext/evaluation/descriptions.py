@@ -119,7 +119,7 @@ def predicting_model(sources: Sources) -> Model | None:
 
 
 def predicted_description(sources: Sources, model: Model | None) -> Description | None:
-    """That of the `dataset.json` which nnU-Net leaves with its predictions, or of the `model`, be it ours or its."""
+    """That of the `dataset.json` which nnU-Net leaves with its predictions, or of the `model`'s own files."""
     paths = [locate(sources.predictions, "dataset.json")] if sources.predictions.is_dir() else []
     if model is not None:
         paths += [model.weights.with_name(PLAN_FILE), model.weights.parent.with_name("dataset.json")]

@@ -23,6 +23,7 @@ from monai_ext.errors import DataError, abbreviate
 from monai_ext.evaluation.pairing import Item, image_items, label_items, pair_names, unread
 from monai_ext.io.color_masks import is_color_mask
 from monai_ext.io.dicom import folders as dicom
+from monai_ext.io.dicom.headers import Header
 from monai_ext.io.label_files import named_structures
 from monai_ext.io.label_maps import as_whole_numbers
 from monai_ext.io.planes import is_plane, read_any, read_label_map
@@ -148,6 +149,11 @@ def _pairs_of_items(items: list[Item]) -> list[Pair]:
     return list(pairs.values())
 
 
+def _labels_beside(paths: Iterable[Path]) -> list[Header]:
+    """The SEG and RTSTRUCT files in the folders of these paths."""
+    return [header for home in {path.parent for path in paths} for header in dicom_labels(home)]
+
+
 def _add_images(sources: Sources, folder: Path | None) -> None:
     """From the given folder, or the one that lies beside the labels, as `imagesTs` does beside `labelsTs`."""
     truth = sources.truth.absolute()
@@ -160,7 +166,7 @@ def _add_images(sources: Sources, folder: Path | None) -> None:
     else:
         items = image_items(folder)
     found, _ = pair_names([pair.name for pair in pairs], items)
-    headers = [header for home in {pair.truth.parent for pair in pairs} for header in dicom_labels(home)]
+    headers = _labels_beside(pair.truth for pair in pairs)
     referred = by_reference(headers, [item.path for item in items])
     for pair in pairs:
         pair.image = referred.get(pair.truth) or next((item.path for item in found.get(pair.name, ())), pair.image)
@@ -179,8 +185,7 @@ def _dicom_patients(pairs: list[Pair]) -> dict[str, str]:
 
 def _referred_series(paths: Iterable[Path]) -> dict[Path, str]:
     """For the SEG and RTSTRUCT files in the folders of these paths, the UID of the series that each names."""
-    headers = [header for home in {path.parent for path in paths} for header in dicom_labels(home)]
-    return {header.path: header.series for header in headers if header.series}
+    return {header.path: header.series for header in _labels_beside(paths) if header.series}
 
 
 def _predicted_series(sources: Sources, items: list[Item]) -> dict[Path, str]:
